@@ -1,0 +1,157 @@
+//! Talks to the hub: enrols if it must, and then hears what the hub wants for as long as it can.
+
+use std::convert::Infallible;
+
+use anyhow::{Context, anyhow, bail};
+use postern_proto::enrolment::{EnrolmentKey, binding, fingerprint};
+use postern_proto::v1::node_service_client::NodeServiceClient;
+use postern_proto::v1::{
+    AgentMessage, Assignment, ChallengeReply, ChallengeRequest, EnrolRequest, GetConfigRequest, Hello, HubMessage,
+    Identity, agent_message, enrol_request, hub_message, identity,
+};
+use postern_proto::{Backoff, MESSAGE_LIMIT, StateDir, connect_any, describe};
+use secrecy::ExposeSecret;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::Channel;
+use tonic::{Code, Status, Streaming};
+
+use crate::settings::{Proof, Settings};
+use crate::state::{Shared, follow_line};
+use crate::{aws, config};
+
+const ENROLMENT_KEY: &str = "enrolment.key";
+
+/// One connection to a hub.
+pub struct Session<'a> {
+    client: NodeServiceClient<Channel>,
+    settings: &'a Settings,
+    dir: &'a StateDir,
+    state: &'a Shared,
+}
+
+pub async fn stay_in_touch(settings: &Settings, dir: &StateDir, state: &Shared) -> Infallible {
+    let mut backoff = Backoff::default();
+    loop {
+        let attempt = async {
+            let client = NodeServiceClient::new(connect_any(&settings.hubs, settings.pin).await?);
+            Session { client: client.max_decoding_message_size(MESSAGE_LIMIT), settings, dir, state }
+                .run(&mut backoff)
+                .await
+        };
+        let Err::<Infallible, _>(cause) = attempt.await;
+        let why = cause.downcast_ref::<Status>().map_or_else(|| format!("{cause:#}"), describe);
+        state.send_modify(|state| (state.hub, state.config) = (Err(why), None));
+        backoff.wait().await;
+    }
+}
+
+impl Session<'_> {
+    async fn run(self, backoff: &mut Backoff) -> anyhow::Result<Infallible> {
+        let key = self.state.borrow().wireguard_key.public();
+        let (outbox, mut inbox) = match self.attend(key.0).await {
+            Err(cause) if cause.downcast_ref::<Status>().is_some_and(|status| status.code() == Code::NotFound) => {
+                self.state.send_modify(|state| state.wanted.iter_mut().for_each(|wanted| wanted.gateways.clear()));
+                self.enrol().await?;
+                self.attend(key.0).await?
+            }
+            other => other?,
+        };
+        if self.settings.credential.is_some() {
+            self.dir.remove(ENROLMENT_KEY)?;
+        }
+
+        let listen = async {
+            while let Some(HubMessage { kind }) = inbox.message().await? {
+                if let Some(hub_message::Kind::Assignment(assignment)) = kind {
+                    *backoff = Backoff::default();
+                    self.accept(assignment);
+                }
+            }
+            bail!("the hub closed the connection")
+        };
+        let report = follow_line(self.state, async |line| {
+            let _ = outbox.send(AgentMessage { kind: Some(agent_message::Kind::Status(line.into())) }).await;
+        });
+        let mut changes = self.state.subscribe();
+        tokio::select! {
+            ended = listen => ended,
+            never = report => Ok(never),
+            failed = config::deliver(&self, self.state) => failed,
+            _ = changes.wait_for(|state| state.wireguard_key.public() != key) => Err(anyhow!("telling it a new WireGuard key")),
+        }
+    }
+
+    pub async fn download_config(&self) -> anyhow::Result<Vec<u8>> {
+        let request = GetConfigRequest { identity: Some(self.identity().await?) };
+        Ok(self.client.clone().get_config(request).await?.into_inner().yaml)
+    }
+
+    fn accept(&self, assignment: Assignment) {
+        self.state.send_modify(|state| {
+            if assignment.is_admitted() {
+                state.wanted = assignment.tunnel.clone();
+            } else if let Some(wanted) = &mut state.wanted {
+                wanted.gateways.clear();
+            }
+            state.hub = Ok(assignment);
+        });
+    }
+
+    async fn attend(
+        &self,
+        wireguard_key: [u8; 32],
+    ) -> anyhow::Result<(mpsc::Sender<AgentMessage>, Streaming<HubMessage>)> {
+        let hello = Hello {
+            identity: Some(self.identity().await?),
+            wireguard_public_key: wireguard_key.into(),
+            agent_version: env!("CARGO_PKG_VERSION").into(),
+        };
+        let (outbox, messages) = mpsc::channel(1);
+        outbox.send(AgentMessage { kind: Some(agent_message::Kind::Hello(hello)) }).await?;
+        Ok((outbox, self.client.clone().attend(ReceiverStream::new(messages)).await?.into_inner()))
+    }
+
+    async fn enrol(&self) -> anyhow::Result<()> {
+        let (key, pin) = (self.enrolment_key()?, &self.settings.pin);
+        let unprovable = "this machine has not enrolled; set POSTERN_TOKEN, or on EC2 POSTERN_PLATFORM=aws";
+        let (challenge, proof) = match self.settings.proof.as_ref().context(unprovable)? {
+            Proof::Token(token) => {
+                (self.challenge("").await?, enrol_request::Proof::Token(token.expose_secret().into()))
+            }
+            Proof::Aws(metadata_service) => {
+                let identity = aws::Identity::fetch(*metadata_service).await?;
+                let challenge = self.challenge(&identity.region).await?;
+                let proof = identity.sign(&challenge, &binding(pin, &challenge.nonce, key.public()))?;
+                (challenge, enrol_request::Proof::Aws(proof))
+            }
+        };
+        let hostname = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into();
+        self.client
+            .clone()
+            .enrol(EnrolRequest { key: Some(key.prove(pin, &challenge.nonce)), proof: Some(proof), hostname })
+            .await?;
+        Ok(())
+    }
+
+    async fn identity(&self) -> anyhow::Result<Identity> {
+        let kind = match &self.settings.credential {
+            Some(credential) => identity::Kind::Credential(credential.expose_secret().into()),
+            None => {
+                identity::Kind::Key(self.enrolment_key()?.prove(&self.settings.pin, &self.challenge("").await?.nonce))
+            }
+        };
+        Ok(Identity { kind: Some(kind) })
+    }
+
+    async fn challenge(&self, aws_region: &str) -> anyhow::Result<ChallengeReply> {
+        Ok(self.client.clone().challenge(ChallengeRequest { aws_region: aws_region.into() }).await?.into_inner())
+    }
+
+    /// It is on disk before the hub ever sees it, so a restarted agent is the same node.
+    fn enrolment_key(&self) -> anyhow::Result<EnrolmentKey> {
+        let key = EnrolmentKey::from_seed(&self.dir.key(ENROLMENT_KEY)?);
+        self.state.send_modify(|state| state.fingerprint = Some(fingerprint(key.public())));
+        Ok(key)
+    }
+}

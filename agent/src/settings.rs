@@ -1,0 +1,70 @@
+//! The agent's settings, which all come from its environment.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use anyhow::{Context, bail};
+use postern_proto::Pin;
+use secrecy::SecretString;
+
+pub const DEFAULT_STATE_DIR: &str = "/run/postern";
+
+pub struct Settings {
+    pub hubs: Vec<SocketAddr>,
+    pub pin: Pin,
+    /// Without one, only a key that has already enrolled gets in.
+    pub proof: Option<Proof>,
+    pub credential: Option<SecretString>,
+    pub state_dir: PathBuf,
+}
+
+pub enum Proof {
+    /// With the address of the instance metadata service.
+    Aws(SocketAddr),
+    Token(SecretString),
+}
+
+impl Settings {
+    pub fn from_environment() -> anyhow::Result<Self> {
+        let required =
+            |name: &str| variable(name).with_context(|| format!("{name} is not set; `postern user-data` prints it"));
+        let hub =
+            |text: &str| text.trim().parse().ok().with_context(|| format!("POSTERN_HUB: {text:?} is not IP:PORT"));
+        let proof = match (
+            variable("POSTERN_PLATFORM").map(|name| name.to_lowercase()).as_deref(),
+            variable("POSTERN_TOKEN"),
+        ) {
+            (None, token) => token.map(|token| Proof::Token(token.into())),
+            (Some("aws"), None) => Some(Proof::Aws(metadata_service()?)),
+            (Some("aws"), Some(_)) => bail!("set POSTERN_PLATFORM=aws or POSTERN_TOKEN, not both"),
+            (Some(other), _) => {
+                bail!("POSTERN_PLATFORM: {other:?} is unknown; off AWS leave it unset, and set POSTERN_TOKEN")
+            }
+        };
+        Ok(Self {
+            hubs: required("POSTERN_HUB")?.split(',').map(hub).collect::<Result<_, _>>()?,
+            pin: required("POSTERN_HUB_PIN")?.parse().context("POSTERN_HUB_PIN")?,
+            proof,
+            credential: variable("POSTERN_CREDENTIAL").map(Into::into),
+            state_dir: state_dir().unwrap_or(DEFAULT_STATE_DIR.into()),
+        })
+    }
+}
+
+pub fn state_dir() -> Option<PathBuf> {
+    variable("POSTERN_STATE_DIR").map(Into::into)
+}
+
+/// Trimmed, since an environment file saved with CRLF leaves a `\r` on each value.
+fn variable(name: &str) -> Option<String> {
+    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+}
+
+/// The variable is the one that AWS's SDKs read, as for the service's IPv6 address.
+fn metadata_service() -> anyhow::Result<SocketAddr> {
+    const NAME: &str = "AWS_EC2_METADATA_SERVICE_ENDPOINT";
+    let url = variable(NAME).unwrap_or("http://169.254.169.254".into());
+    let authority = url.strip_prefix("http://").unwrap_or(&url).trim_end_matches('/');
+    let address = authority.parse().or_else(|_| format!("{authority}:80").parse());
+    address.ok().with_context(|| format!("{NAME}: {url:?} is not http://IP[:PORT]"))
+}

@@ -1,0 +1,93 @@
+//! What the agent knows, and the one line that says what it is doing.
+
+use std::convert::Infallible;
+
+use postern_proto::StateDir;
+use postern_proto::text::printable;
+use postern_proto::v1::{Assignment, TunnelSettings};
+use postern_tunnel::{PeerStats, PrivateKey};
+use prost::Message;
+use tokio::sync::watch;
+
+pub const WIREGUARD_KEY: &str = "wireguard.key";
+/// So that the tunnel comes back after a restart, with the hub down.
+pub const TUNNEL_SETTINGS: &str = "tunnel.pb";
+
+pub type Shared = watch::Sender<State>;
+
+pub struct State {
+    pub wireguard_key: PrivateKey,
+    /// Of the enrolment key, if that is in use.
+    pub fingerprint: Option<String>,
+    /// What the hub wants, while it is connected; or why it is not.
+    pub hub: Result<Assignment, String>,
+    /// A node that is cut off keeps these with no gateway, so that its traffic takes no other way.
+    pub wanted: Option<TunnelSettings>,
+    pub tunnel: Result<Option<PeerStats>, String>,
+    /// How giving Talos its config is going.
+    pub config: Option<String>,
+}
+
+impl State {
+    pub fn load(dir: &StateDir) -> anyhow::Result<Self> {
+        Ok(Self {
+            wireguard_key: PrivateKey::from_bytes(dir.key(WIREGUARD_KEY)?),
+            fingerprint: None,
+            hub: Err("connecting".into()),
+            // If it is damaged the hub sends it again.
+            wanted: dir.read(TUNNEL_SETTINGS)?.and_then(|bytes| TunnelSettings::decode(&bytes[..]).ok()),
+            tunnel: Ok(None),
+            config: None,
+        })
+    }
+
+    pub fn tunnel_is_up(&self) -> bool {
+        matches!(self.tunnel, Ok(Some(PeerStats { since_handshake: Some(_), .. })))
+    }
+
+    pub fn line(&self) -> String {
+        let line = match &self.hub {
+            Err(why) if self.tunnel_is_up() => format!("the tunnel is up; waiting for the hub: {why}"),
+            Err(why) => format!("waiting for the hub: {why}"),
+            Ok(Assignment { name, state, reason, .. }) if state == "pending" => {
+                let fingerprint = self.fingerprint.as_deref().unwrap_or("unknown");
+                format!("waiting for approval ({reason}); fingerprint {fingerprint}; run: postern nodes approve {name}")
+            }
+            Ok(assignment) if !assignment.is_admitted() => {
+                format!("{} is {}, and has no tunnel ({})", assignment.name, assignment.state, assignment.reason)
+            }
+            Ok(assignment) => self.line_when_admitted(assignment),
+        };
+        printable(&line)
+    }
+
+    fn line_when_admitted(&self, Assignment { name, tunnel, .. }: &Assignment) -> String {
+        match (tunnel, &self.tunnel, &self.config) {
+            (_, Err(why), _) => format!("waiting to set the tunnel up: {why}"),
+            (Some(tunnel), ..) if !self.tunnel_is_up() => match tunnel.gateways.first() {
+                Some(gateway) => format!("waiting for a handshake with the gateway at UDP {}", gateway.endpoint),
+                None => "waiting for a gateway to connect to the hub".into(),
+            },
+            (.., Some(progress)) => progress.clone(),
+            (Some(tunnel), ..) => format!("{name} is up at {}; its resolver is {}", tunnel.address, tunnel.resolver),
+            (None, ..) => format!("{name} is up, with no tunnel: its cluster bypasses the gateway"),
+        }
+    }
+}
+
+/// Calls `say` with the line, now and whenever it changes.
+pub async fn follow_line(state: &Shared, mut say: impl AsyncFnMut(&str)) -> Infallible {
+    let (mut changes, mut said) = (state.subscribe(), String::new());
+    loop {
+        let line = changes.borrow_and_update().line();
+        if line != said {
+            say(&line).await;
+            said = line;
+        }
+        let _ = changes.changed().await;
+    }
+}
+
+pub async fn narrate(state: &Shared) -> Infallible {
+    follow_line(state, async |line| tracing::info!("{line}")).await
+}

@@ -1,0 +1,82 @@
+//! What the hub asks of AWS: who signed a proof, and what EC2 knows of that instance.
+//!
+//! The SDK is slow to compile, and no type of it leaves this crate.
+
+mod ec2;
+mod sts;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use aws_config::timeout::TimeoutConfig;
+use aws_config::{BehaviorVersion, Region};
+use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
+pub use ec2::Instance;
+use postern_proto::v1::AwsProof;
+pub use sts::Signer;
+use tokio::sync::Mutex;
+
+/// Short enough that an agent hears why before its own call ends.
+const TIMEOUT: Duration = Duration::from_secs(8);
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum Error {
+    /// The proof is no good, and never will be.
+    #[error("{0}")]
+    Refused(String),
+    #[error("{0}")]
+    Unavailable(String),
+}
+
+/// Makes no call until it is asked something, and takes its credentials from the default chain.
+#[derive(Default)]
+pub struct Aws {
+    regions: Mutex<HashMap<String, Arc<Clients>>>,
+}
+
+struct Clients {
+    sts: sts::Sts,
+    ec2: ec2::Ec2,
+}
+
+impl Aws {
+    /// The host that a node must sign its proof for.
+    pub async fn sts_host(&self, region: &str) -> Result<String, Error> {
+        Ok(self.clients(region).await?.sts.host.clone())
+    }
+
+    /// The instance that signed `proof` over `binding`. It may be anyone's: check the account.
+    pub async fn identify(&self, proof: &AwsProof, binding: &str) -> Result<Signer, Error> {
+        self.clients(&proof.region).await?.sts.identify(proof, binding).await
+    }
+
+    /// `None` may only mean that EC2 does not show it yet. Calls that come together share one request.
+    pub async fn describe(&self, region: &str, instance_id: &str) -> Result<Option<Instance>, Error> {
+        self.clients(region).await?.ec2.describe(instance_id).await
+    }
+
+    async fn clients(&self, region: &str) -> Result<Arc<Clients>, Error> {
+        let mut regions = self.regions.lock().await;
+        if let Some(clients) = regions.get(region) {
+            return Ok(clients.clone());
+        }
+        let config = aws_config::defaults(BehaviorVersion::latest())
+            .region(Region::new(region.to_owned()))
+            .http_client(
+                aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring)).build_https(),
+            )
+            .timeout_config(TimeoutConfig::builder().operation_timeout(TIMEOUT).build())
+            .load()
+            .await;
+        let endpoint = std::env::var("AWS_ENDPOINT_URL_STS").ok().or(config.endpoint_url().map(str::to_owned));
+        let clients = Arc::new(Clients { sts: sts::Sts::new(region, endpoint)?, ec2: ec2::Ec2::new(&config) });
+        regions.insert(region.into(), clients.clone());
+        Ok(clients)
+    }
+}
+
+/// The innermost cause, which is the one that says something.
+fn root_cause(error: &dyn std::error::Error) -> String {
+    error.source().map_or_else(|| error.to_string(), root_cause)
+}

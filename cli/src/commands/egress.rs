@@ -1,0 +1,178 @@
+//! `egress`.
+
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::{Args, Subcommand};
+use postern_policy::presets::{self, Preset};
+use postern_policy::{Attempt, Mode, Policy, Protocol, Reason, Verdict};
+use postern_proto::text::{now, time};
+use postern_proto::v1::{AllowForAWhileRequest, ClusterName, SuggestRulesReply, SuggestRulesRequest};
+use serde::Serialize;
+
+use super::seconds;
+use crate::failure::{Failure, Outcome};
+use crate::output::{Format, lines, note};
+use crate::{Global, files};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Say which rule allows a destination, or why none does and what rule would. Exits 1 if it is denied
+    Explain(Explain),
+    /// Print the presets and rules that would allow what the log shows, as YAML to paste
+    Suggest {
+        /// The cluster's name
+        #[arg(long)]
+        cluster: String,
+        /// How far back to look
+        #[arg(long, value_name = "TIME", default_value = "7d", value_parser = seconds)]
+        since: u64,
+    },
+    /// Add a rule that ends by itself
+    Allow {
+        /// The cluster's name
+        #[arg(long)]
+        cluster: String,
+        /// A host, a pattern, an address or a range, with an optional :PORT
+        destination: String,
+        /// How long it lasts, up to 30d; 0s ends it now
+        #[arg(long = "for", value_name = "TIME", value_parser = seconds)]
+        seconds: u64,
+        /// tls, tcp, udp or icmp [default: tls for a host on port 443, else tcp]
+        #[arg(long)]
+        protocol: Option<Protocol>,
+    },
+    /// List the presets, each with its hosts and its risk
+    Presets,
+}
+
+#[derive(Args)]
+pub struct Explain {
+    /// Ask the hub about this cluster
+    #[arg(long, required_unless_present = "file", conflicts_with = "file")]
+    cluster: Option<String>,
+    /// Or read this cluster file, with no hub
+    #[arg(short, long)]
+    file: Option<PathBuf>,
+    /// A host, an address or a URL, with an optional :PORT
+    destination: String,
+    /// tls, tcp, udp or icmp [default: tls for a host on port 443, else tcp]
+    #[arg(long)]
+    protocol: Option<Protocol>,
+}
+
+#[derive(Serialize)]
+struct Explanation {
+    verdict: &'static str,
+    reason: String,
+    /// The rule that allows it.
+    rule: Option<String>,
+    /// The rule that would.
+    suggestion: Option<String>,
+    /// Denied, and let through all the same by `mode: observe`.
+    observed: bool,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Outcome {
+        match self {
+            Self::Explain(explain) => explain.run(global).await,
+            Self::Suggest { cluster, since } => {
+                let request = SuggestRulesRequest { cluster, since_seconds: since };
+                let suggestion = global.hub().await?.suggest_rules(request).await?.into_inner();
+                if suggestion.presets.is_empty() && suggestion.rules.is_empty() && global.output == Format::Text {
+                    note("The cluster file already allows all that the log shows, and that a rule can allow.");
+                    return Ok(());
+                }
+                global.show(&suggestion, || as_yaml(&suggestion))
+            }
+            Self::Allow { cluster, destination, seconds, protocol } => {
+                let request =
+                    AllowForAWhileRequest { cluster, destination, protocol: protocol.map(|p| p.to_string()), seconds };
+                let rule = global.hub().await?.allow_for_a_while(request).await?.into_inner();
+                let until = if seconds == 0 {
+                    "has ended".into()
+                } else {
+                    format!("is allowed until {}", time(rule.expires_at))
+                };
+                global.show(&rule, || lines([format!("{} {until}", rule.rule)]))
+            }
+            Self::Presets => {
+                global.show(presets::all(), || presets::all().iter().map(describe).collect::<Vec<_>>().join("\n"))
+            }
+        }
+    }
+}
+
+impl Explain {
+    async fn run(self, global: &Global) -> Outcome {
+        let attempt = Attempt::parse(&self.destination, self.protocol);
+        let attempt = attempt
+            .map_err(|cause| Failure::Invalid(format!("{:?} is not a destination: {cause}", self.destination)))?;
+        let egress = match &self.file {
+            Some(file) => files::cluster(file)?.policy(),
+            None => {
+                let name = ClusterName { name: self.cluster.unwrap_or_default() };
+                let json = global.hub().await?.get_policy(name).await?.into_inner().egress;
+                serde_json::from_str(&json).context("cannot read the hub's policy; upgrade this CLI")?
+            }
+        };
+        let explanation = explain(&Policy::new(egress, now()), &attempt);
+        global.show(&explanation, || {
+            let first = format!("{}: {}", explanation.verdict, explanation.reason);
+            let observed = explanation.observed.then(|| "`mode: observe` lets it through for now, and logs it.".into());
+            let advice = explanation
+                .suggestion
+                .iter()
+                .flat_map(|rule| ["This under egress.allow would allow it:".into(), format!("  - {rule}")]);
+            lines([first].into_iter().chain(observed).chain(advice))
+        })?;
+        if explanation.verdict == "allowed" { Ok(()) } else { Err(Failure::No) }
+    }
+}
+
+fn explain(policy: &Policy, attempt: &Attempt) -> Explanation {
+    let allowed =
+        |reason: String, rule| Explanation { verdict: "allowed", reason, rule, suggestion: None, observed: false };
+    match policy.replay(attempt) {
+        _ if policy.mode == Mode::Bypass => {
+            allowed("the cluster has `mode: bypass`, so no gateway sees it".into(), None)
+        }
+        _ if policy.is_direct(attempt) => allowed("nodes reach it without the tunnel".into(), None),
+        Verdict::Allow(rule, _) => {
+            let until = rule.until.map(|until| format!(", until {}", time(until))).unwrap_or_default();
+            allowed(format!("by the rule {rule}{until}"), Some(rule.to_string()))
+        }
+        Verdict::NeedHello => allowed("if its ClientHello names an allowed host".into(), None),
+        Verdict::Deny(reason) => Explanation {
+            verdict: "denied",
+            reason: match &attempt.host {
+                Some(host) if reason == Reason::NoRule && policy.knows(host) => {
+                    format!("a rule names {host}, but not for this port and protocol")
+                }
+                None if reason == Reason::NoGrant => {
+                    "no cidr rule allows it, so it is reached only through an allowed name".into()
+                }
+                _ => reason.to_string(),
+            },
+            rule: None,
+            suggestion: attempt.rule().map(|rule| rule.to_yaml()),
+            observed: policy.overlooks(reason),
+        },
+    }
+}
+
+fn as_yaml(SuggestRulesReply { presets, rules }: &SuggestRulesReply) -> String {
+    let mut yaml = vec![
+        "# Nodes asked for these, so read them before you add them to the cluster file.".into(),
+        "egress:".to_owned(),
+    ];
+    yaml.extend((!presets.is_empty()).then(|| format!("  presets: [{}]", presets.join(", "))));
+    yaml.extend((!rules.is_empty()).then(|| "  allow:".into()));
+    lines(yaml.into_iter().chain(rules.iter().map(|rule| format!("    - {rule}"))))
+}
+
+fn describe(preset: &Preset) -> String {
+    let head = [format!("{}: {}", preset.name, preset.purpose), format!("  Risk: {}.", preset.risk)];
+    lines(head.into_iter().chain(preset.entries.iter().map(|entry| format!("  - {entry}"))))
+}

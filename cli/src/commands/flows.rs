@@ -1,0 +1,93 @@
+//! `flows`.
+
+use clap::Args;
+use postern_proto::text::time;
+use postern_proto::v1::{Flow, ListFlowsRequest};
+
+use super::seconds;
+use crate::Global;
+use crate::failure::Outcome;
+use crate::output::{Column, Format, lines, note, print};
+
+#[derive(Args)]
+pub struct Flows {
+    /// Only this cluster's
+    #[arg(long)]
+    cluster: Option<String>,
+    /// Only this node's
+    #[arg(long)]
+    node: Option<String>,
+    /// Only denials, with those that `mode: observe` let through
+    #[arg(long)]
+    denied: bool,
+    /// How far back to look
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = seconds)]
+    since: u64,
+    /// Show only the latest so many; 0 shows all
+    #[arg(long, value_name = "N", default_value_t = 10_000)]
+    limit: u32,
+    /// Go on with each record as it comes. With `-o json`, one object a line
+    #[arg(short, long)]
+    follow: bool,
+}
+
+const FLOWS: &[Column<Flow>] = &[
+    ("TIME", |flow| time(flow.last_at)),
+    ("NODE", |flow| flow.node.clone()),
+    ("VERDICT", |flow| if flow.observed { "would deny".into() } else { flow.verdict.clone() }),
+    ("PROTOCOL", |flow| flow.protocol.clone()),
+    ("DESTINATION", destination),
+    ("TIMES", |flow| flow.count.to_string()),
+    ("SENT", |flow| size(flow.bytes_sent)),
+    ("RECEIVED", |flow| size(flow.bytes_received)),
+    ("WHY", |flow| flow.rule.clone().unwrap_or_else(|| flow.reason.clone())),
+];
+/// A stream cannot be measured first.
+const WIDTHS: [usize; 9] = [20, 20, 10, 8, 44, 5, 9, 9, 0];
+
+impl Flows {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let Self { cluster, node, denied, since, limit, follow } = self;
+        let request = ListFlowsRequest { cluster, node, denied, since_seconds: since, limit, follow };
+        let mut pages = global.hub().await?.list_flows(request).await?.into_inner();
+        if follow && global.output == Format::Text {
+            print(&lines([row(FLOWS.iter().map(|(heading, _)| heading.to_string()))]))?;
+        }
+        let mut flows = Vec::new();
+        while let Some(page) = pages.message().await? {
+            match (follow, global.output) {
+                (false, _) => flows.extend(page.flows),
+                (true, Format::Text) => {
+                    print(&lines(page.flows.iter().map(|f| row(FLOWS.iter().map(|(_, cell)| cell(f))))))?
+                }
+                (true, Format::Json) => {
+                    print(
+                        &page.flows.iter().flat_map(serde_json::to_string).map(|line| line + "\n").collect::<String>(),
+                    )?;
+                }
+            }
+        }
+        if limit > 0 && flows.len() >= limit as usize {
+            note(&format!("These are the latest {limit}; --limit 0 shows all."));
+        }
+        global.list(&flows, FLOWS, "No such flow in that time; --since looks further back.")
+    }
+}
+
+pub fn destination(flow: &Flow) -> String {
+    let port = flow.port.map(|port| format!(":{port}")).unwrap_or_default();
+    match (&flow.host, &flow.address) {
+        (Some(host), Some(address)) => format!("{host}{port} ({address})"),
+        (Some(only), None) | (None, Some(only)) => format!("{only}{port}"),
+        (None, None) => "-".into(),
+    }
+}
+
+fn row(cells: impl Iterator<Item = String>) -> String {
+    cells.zip(WIDTHS).map(|(cell, width)| format!("{cell:width$}")).collect::<Vec<_>>().join("  ")
+}
+
+fn size(bytes: u64) -> String {
+    let unit = [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter().find(|(shift, _)| bytes >> shift > 0);
+    unit.map_or(format!("{bytes} B"), |(shift, unit)| format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64))
+}

@@ -1,0 +1,42 @@
+//! `gateways`.
+
+use clap::Subcommand;
+use postern_proto::v1::{Gateway, ListGatewaysRequest, RemoveGatewayRequest};
+
+use crate::Global;
+use crate::failure::Outcome;
+use crate::output::{Column, lines, or_dash, yes_no};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List the gateways, with what is wrong with any
+    List,
+    /// Take a gateway out of use. Its nodes move to the next
+    Remove { id: String },
+}
+
+const GATEWAYS: &[Column<Gateway>] = &[
+    ("ID", |gateway| gateway.id.clone()),
+    ("ENDPOINT", |gateway| or_dash(&gateway.endpoint)),
+    ("ZONE", |gateway| or_dash(&gateway.zone)),
+    ("CONNECTED", |gateway| yes_no(gateway.connected)),
+    ("NODES", |gateway| gateway.nodes.to_string()),
+    ("DROPPED RECORDS", |gateway| gateway.dropped_records.to_string()),
+    ("PROBLEM", |gateway| or_dash(&gateway.problem)),
+];
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Outcome {
+        match self {
+            Self::List => {
+                let gateways = global.hub().await?.list_gateways(ListGatewaysRequest {}).await?.into_inner().gateways;
+                global.list(&gateways, GATEWAYS, "There is no gateway; `postern tokens create --gateway` admits one.")
+            }
+            Self::Remove { id } => {
+                global.confirm(&format!("remove gateway {id} and end the connections through it"))?;
+                let gateway = global.hub().await?.remove_gateway(RemoveGatewayRequest { id }).await?.into_inner();
+                global.show(&gateway, || lines([format!("gateway {} is removed", gateway.id)]))
+            }
+        }
+    }
+}

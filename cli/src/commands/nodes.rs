@@ -1,0 +1,204 @@
+//! `nodes` and `peers`.
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use clap::{Args, Subcommand};
+use postern_proto::text::time;
+use postern_proto::v1::{
+    AddPeerRequest, DecideNodesRequest, Decision, Event, GetNodeRequest, ListNodesRequest, ListRefusalsRequest, Node,
+    Refusal,
+};
+use serde::Serialize;
+use serde_json::json;
+
+use super::InPool;
+use crate::Global;
+use crate::failure::Outcome;
+use crate::output::{Column, age, fields, lines, note, or_dash, table, yes_no};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// List nodes
+    List {
+        /// Only this cluster's
+        #[arg(long)]
+        cluster: Option<String>,
+        /// Only those that wait for approval, with their fingerprints and why they wait
+        #[arg(long)]
+        pending: bool,
+        /// Instead, the callers that the hub turned away, and why
+        #[arg(long, conflicts_with_all = ["cluster", "pending"])]
+        refused: bool,
+    },
+    /// Show what the hub verified of a node, what the node claims, and its history
+    Show {
+        /// An id, an instance id, a name or an unambiguous prefix
+        node: String,
+    },
+    /// Let pending nodes in. A Talos node then gets its config, and with it the cluster's secrets
+    Approve(Which),
+    /// Refuse pending nodes
+    Reject(Which),
+    /// Cut approved nodes off
+    Revoke(Which),
+    /// Delete nodes' records, so that their machines may enrol again, pending
+    Forget(Which),
+}
+
+#[derive(Args)]
+pub struct Which {
+    /// Each an id, an instance id, a name or an unambiguous prefix
+    #[arg(required = true, value_name = "NODE")]
+    nodes: Vec<String>,
+    /// Kept in the node's history
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Peers {
+    /// Admit a WireGuard key, and print its wg-quick file
+    Add {
+        name: String,
+        #[command(flatten)]
+        pool: InPool,
+        /// As `wg pubkey` prints it
+        #[arg(long, value_name = "KEY", value_parser = wireguard_key)]
+        public_key: [u8; 32],
+    },
+}
+
+const NODES: &[Column<Node>] = &[
+    ("NAME", |node| node.name.clone()),
+    ("CLUSTER", |node| node.cluster.clone()),
+    ("POOL", |node| node.pool.clone()),
+    ("STATE", |node| format!("{}{}", node.state, if node.alert.is_some() { " (ALERT)" } else { "" })),
+    ("CONNECTED", |node| yes_no(node.connected)),
+    ("ADDRESS", |node| or_dash(&node.address)),
+    ("TUNNEL", |node| or_dash(&node.tunnel_address)),
+    ("AGE", |node| age(node.created_at)),
+];
+
+const PENDING: &[Column<Node>] = &[
+    NODES[0],
+    NODES[1],
+    NODES[2],
+    ("ROLE", |node| node.role.clone()),
+    NODES[5],
+    ("FINGERPRINT", |node| or_dash(&node.fingerprint)),
+    ("WAITS BECAUSE", |node| {
+        node.alert.iter().fold(node.reason.clone(), |why, alert| format!("{why}; ALERT: {alert}"))
+    }),
+];
+
+const REFUSALS: &[Column<Refusal>] = &[
+    ("LAST", |refusal| time(refusal.last_at)),
+    ("ADDRESS", |refusal| refusal.address.clone()),
+    ("TIMES", |refusal| refusal.count.to_string()),
+    ("REASON", |refusal| refusal.reason.clone()),
+];
+
+const EVENTS: &[Column<Event>] = &[
+    ("TIME", |event| time(event.at)),
+    ("EVENT", |event| event.action.clone()),
+    ("DETAIL", |event| event.detail.clone()),
+];
+
+#[derive(Serialize)]
+struct Shown {
+    #[serde(flatten)]
+    node: Node,
+    events: Vec<Event>,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Outcome {
+        match self {
+            Self::List { refused: true, .. } => {
+                let refusals = global.hub().await?.list_refusals(ListRefusalsRequest {}).await?.into_inner().refusals;
+                global.list(&refusals, REFUSALS, "The hub has turned nobody away.")
+            }
+            Self::List { cluster, pending, .. } => {
+                let nodes =
+                    global.hub().await?.list_nodes(ListNodesRequest { cluster, pending }).await?.into_inner().nodes;
+                let if_empty =
+                    "No such node. If a machine should be here, `postern nodes list --refused` may say why it is not.";
+                global.list(&nodes, if pending { PENDING } else { NODES }, if_empty)
+            }
+            Self::Show { node } => {
+                let reply = global.hub().await?.get_node(GetNodeRequest { node }).await?.into_inner();
+                let shown = Shown { node: reply.node.unwrap_or_default(), events: reply.events };
+                global.show(&shown, || format!("{}\n{}", describe(&shown.node), table(&shown.events, EVENTS)))
+            }
+            Self::Approve(which) => which.decide(global, Decision::Approve).await,
+            Self::Reject(which) => which.decide(global, Decision::Reject).await,
+            Self::Revoke(which) => which.decide(global, Decision::Revoke).await,
+            Self::Forget(which) => which.decide(global, Decision::Forget).await,
+        }
+    }
+}
+
+impl Which {
+    async fn decide(self, global: &Global, decision: Decision) -> Outcome {
+        let named = self.nodes.join(", ");
+        match decision {
+            Decision::Revoke => global.confirm(&format!("cut off {named}, open connections included"))?,
+            Decision::Forget => global.confirm(&format!("cut off {named} and delete the record"))?,
+            _ => {}
+        }
+        let request = DecideNodesRequest {
+            nodes: self.nodes,
+            decision: decision.into(),
+            reason: self.reason.unwrap_or_default(),
+        };
+        let nodes = global.hub().await?.decide_nodes(request).await?.into_inner().nodes;
+
+        let may_hold_secrets = |node: &Node| node.role != "host" && node.tunnel_address.is_some();
+        if matches!(decision, Decision::Revoke | Decision::Forget) && nodes.iter().any(may_hold_secrets) {
+            note(
+                "warning: the cluster's tokens and keys in a node's config stay good; if it was compromised, rotate them",
+            );
+        }
+        let outcome = |node: &Node| {
+            format!("{} is {}", node.name, if decision == Decision::Forget { "forgotten" } else { &node.state })
+        };
+        global.show(&nodes, || lines(nodes.iter().map(outcome)))
+    }
+}
+
+impl Peers {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let Self::Add { name, pool: InPool { cluster, pool }, public_key } = self;
+        let request = AddPeerRequest { name, cluster, pool, public_key: public_key.into() };
+        let reply = global.hub().await?.add_peer(request).await?.into_inner();
+        global.show(&json!({"node": reply.node, "wg_quick": reply.wg_quick}), || reply.wg_quick.clone())
+    }
+}
+
+fn describe(node: &Node) -> String {
+    let (instance, claims) = (node.instance.as_ref(), node.claims.clone().unwrap_or_default());
+    let tunnel = |address: &String| format!("{address}, {}", if node.tunnel_up { "up" } else { "down" });
+    fields([
+        ("name", Some(node.name.clone())),
+        ("id", Some(node.id.clone())),
+        ("pool", Some(format!("{} ({}) of cluster {}", node.pool, node.role, node.cluster))),
+        ("state", Some(format!("{}: {}", node.state, node.reason))),
+        ("ALERT", node.alert.clone()),
+        ("connected", Some(yes_no(node.connected))),
+        ("tunnel", node.tunnel_address.as_ref().map(tunnel)),
+        ("fingerprint", node.fingerprint.clone()),
+        ("enrolled from", node.address.clone()),
+        ("AWS account", instance.map(|instance| instance.account.clone())),
+        ("AWS group", instance.map(|instance| instance.group.clone())),
+        ("AWS image", instance.map(|instance| instance.image.clone())),
+        ("AWS address", instance.map(|instance| format!("{} in {}", instance.private_address, instance.zone))),
+        ("AWS launch", instance.map(|instance| time(instance.launched_at))),
+        ("claims host name", claims.hostname),
+        ("claims version", claims.agent_version),
+        ("claims status", claims.status),
+    ])
+}
+
+fn wireguard_key(text: &str) -> Result<[u8; 32], &'static str> {
+    let key = BASE64_STANDARD.decode(text.trim()).ok().and_then(|bytes| bytes.try_into().ok());
+    key.filter(|key| *key != [0; 32]).ok_or("a WireGuard key is 44 characters of base64, as `wg pubkey` prints it")
+}

@@ -1,0 +1,51 @@
+//! How a command ends when it does not succeed.
+
+use std::process::ExitCode;
+
+use postern_proto::text::printable;
+
+pub type Outcome<T = ()> = Result<T, Failure>;
+
+pub enum Failure {
+    /// A wrong call or an invalid file.
+    Invalid(String),
+    Failed(String),
+    /// The answer is no, and has been printed.
+    No,
+    /// Whoever was reading, such as `head`, has seen enough.
+    ReaderLeft,
+}
+
+impl Failure {
+    pub fn report(self) -> ExitCode {
+        if let Self::Invalid(message) | Self::Failed(message) = &self {
+            eprintln!("error: {}", printable(message));
+        }
+        match self {
+            Self::ReaderLeft => ExitCode::SUCCESS,
+            Self::Failed(_) | Self::No => ExitCode::FAILURE,
+            Self::Invalid(_) => 2.into(),
+        }
+    }
+}
+
+impl From<tonic::Status> for Failure {
+    fn from(status: tonic::Status) -> Self {
+        match status.code() {
+            tonic::Code::InvalidArgument => Self::Invalid(postern_proto::describe(&status)),
+            _ => Self::Failed(postern_proto::describe(&status)),
+        }
+    }
+}
+
+impl From<anyhow::Error> for Failure {
+    fn from(cause: anyhow::Error) -> Self {
+        Self::Failed(format!("{cause:#}"))
+    }
+}
+
+impl From<std::io::Error> for Failure {
+    fn from(cause: std::io::Error) -> Self {
+        if cause.kind() == std::io::ErrorKind::BrokenPipe { Self::ReaderLeft } else { Self::Failed(cause.to_string()) }
+    }
+}

@@ -1,0 +1,111 @@
+//! `postern`: the operator's commands, and the servers.
+
+mod commands;
+mod failure;
+mod files;
+mod hub;
+mod output;
+#[cfg(feature = "server")]
+mod servers;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::commands::{clusters, egress, flows, gateways, local, nodes, tokens};
+use crate::failure::Outcome;
+
+/// Runs Talos Kubernetes clusters in networks with no route out.
+#[derive(Parser)]
+#[command(name = "postern", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Operator options")]
+struct Global {
+    /// How to reach the hub: its admin.yaml [default: ~/.config/postern/config.yaml]
+    #[arg(long, global = true, env = "POSTERN_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// The form of the result
+    #[arg(short, long, global = true, value_enum, default_value_t)]
+    output: output::Format,
+    /// Do not ask before a destructive command
+    #[arg(short, long, global = true)]
+    yes: bool,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[cfg(feature = "server")]
+    #[command(flatten)]
+    Server(Box<servers::Command>),
+    /// Make or change a cluster from its file, and show what changes
+    Apply(clusters::Apply),
+    /// Check a cluster file, with no hub
+    Validate(local::Validate),
+    /// Print a pool's machine config, with stand-in values for what only a hub knows
+    Render(local::Render),
+    /// List, show and delete clusters
+    #[command(subcommand)]
+    Clusters(clusters::Command),
+    /// See nodes, and decide which may join
+    #[command(subcommand)]
+    Nodes(nodes::Command),
+    /// Make and revoke join tokens
+    #[command(subcommand)]
+    Tokens(tokens::Command),
+    /// Print what a pool's machines boot with
+    UserData(tokens::UserData),
+    /// Add stock WireGuard clients to a host pool
+    #[command(subcommand)]
+    Peers(nodes::Peers),
+    /// List and remove gateways
+    #[command(subcommand)]
+    Gateways(gateways::Command),
+    /// Show what left, and what was denied
+    Flows(flows::Flows),
+    /// Explain, suggest and bend egress rules
+    #[command(subcommand)]
+    Egress(egress::Command),
+}
+
+fn main() -> ExitCode {
+    let Cli { command, global } = Cli::parse();
+    #[cfg(feature = "server")]
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    #[cfg(not(feature = "server"))]
+    let mut runtime = tokio::runtime::Builder::new_current_thread();
+    let outcome =
+        runtime.enable_all().build().map_err(Into::into).and_then(|runtime| runtime.block_on(run(command, &global)));
+    outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
+}
+
+async fn run(command: Command, global: &Global) -> Outcome {
+    match command {
+        #[cfg(feature = "server")]
+        Command::Server(server) => Ok(server.run().await?),
+        Command::Apply(command) => command.run(global).await,
+        Command::Validate(command) => command.run(global),
+        Command::Render(command) => command.run(),
+        Command::Clusters(command) => command.run(global).await,
+        Command::Nodes(command) => command.run(global).await,
+        Command::Tokens(command) => command.run(global).await,
+        Command::UserData(command) => command.run(global).await,
+        Command::Peers(command) => command.run(global).await,
+        Command::Gateways(command) => command.run(global).await,
+        Command::Flows(command) => command.run(global).await,
+        Command::Egress(command) => command.run(global).await,
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn the_commands_and_flags_do_not_clash() {
+    <Cli as clap::CommandFactory>::command().debug_assert();
+}

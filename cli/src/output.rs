@@ -1,0 +1,104 @@
+//! Results on standard output, and everything else on standard error. Text from elsewhere is escaped on its way.
+
+use std::io::{self, IsTerminal, Write};
+
+use comfy_table::Table;
+use comfy_table::presets::NOTHING;
+use postern_proto::text::{self, printable};
+use serde::Serialize;
+
+use crate::Global;
+use crate::failure::{Failure, Outcome};
+
+#[derive(Clone, Copy, Default, PartialEq, clap::ValueEnum)]
+pub enum Format {
+    #[default]
+    Text,
+    Json,
+}
+
+/// A column's heading, and its cell for an item.
+pub type Column<T> = (&'static str, fn(&T) -> String);
+
+impl Global {
+    /// Prints `value` as JSON, or else what `text` makes.
+    pub fn show(&self, value: &(impl Serialize + ?Sized), text: impl FnOnce() -> String) -> Outcome {
+        match self.output {
+            Format::Json => print(&format!("{}\n", serde_json::to_string_pretty(value).map_err(anyhow::Error::from)?)),
+            Format::Text => print(&text()),
+        }
+    }
+
+    /// `if_empty` says what to do next.
+    pub fn list<T: Serialize>(&self, items: &[T], columns: &[Column<T>], if_empty: &str) -> Outcome {
+        if items.is_empty() && self.output == Format::Text {
+            note(if_empty);
+            return Ok(());
+        }
+        self.show(items, || table(items, columns))
+    }
+
+    pub fn confirm(&self, what: &str) -> Outcome {
+        if self.yes {
+            return Ok(());
+        }
+        if !io::stdin().is_terminal() {
+            return Err(Failure::Invalid(format!("this would {what}; pass --yes to do it")));
+        }
+        eprint!("This will {}. Go on? [y/N] ", printable(what));
+        let mut answer = String::new();
+        io::stdin().read_line(&mut answer)?;
+        match answer.trim().to_lowercase().as_str() {
+            "y" | "yes" => Ok(()),
+            _ => Err(Failure::Failed("nothing was changed".into())),
+        }
+    }
+}
+
+/// Prints `text` as it is: it is a file, or has been escaped.
+pub fn print(text: &str) -> Outcome {
+    let mut out = io::stdout().lock();
+    Ok(out.write_all(text.as_bytes()).and_then(|()| out.flush())?)
+}
+
+pub fn note(text: &str) {
+    eprintln!("{}", printable(text));
+}
+
+pub fn lines(lines: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    lines.into_iter().map(|line| printable(line.as_ref()) + "\n").collect()
+}
+
+pub fn table<T>(items: &[T], columns: &[Column<T>]) -> String {
+    let headings = columns.iter().map(|(heading, _)| heading.to_string()).collect();
+    let rows = items.iter().map(|item| columns.iter().map(|(_, cell)| cell(item)).collect());
+    aligned([headings].into_iter().chain(rows))
+}
+
+/// A name and a value on each line. Those with no value are left out.
+pub fn fields<const N: usize>(fields: [(&str, Option<String>); N]) -> String {
+    aligned(fields.into_iter().filter_map(|(name, value)| Some(vec![name.to_owned(), value?])))
+}
+
+fn aligned(rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table.load_style(NOTHING).add_rows(rows.map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()));
+    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    table.trim_fmt() + "\n"
+}
+
+pub fn or_dash(value: &Option<impl ToString>) -> String {
+    value.as_ref().map_or("-".into(), ToString::to_string)
+}
+
+pub fn yes_no(value: bool) -> String {
+    if value { "yes" } else { "no" }.into()
+}
+
+/// How long ago, in its largest unit.
+pub fn age(time: i64) -> String {
+    let seconds = text::now().saturating_sub(time).max(0);
+    let (size, unit) =
+        [(86_400, 'd'), (3600, 'h'), (60, 'm')].into_iter().find(|(size, _)| seconds >= *size).unwrap_or((1, 's'));
+    format!("{}{unit}", seconds / size)
+}

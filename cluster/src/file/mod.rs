@@ -1,0 +1,153 @@
+//! Reads a cluster file. Whatever is wrong with it is refused with its line.
+
+mod egress;
+mod pools;
+#[cfg(test)]
+mod tests;
+
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use postern_policy::HostName;
+use postern_talos::Version;
+use postern_talos::yaml::{self, Error, Node};
+
+use crate::{Aws, Cluster, EgressSection, Network, Role, Talos};
+
+const TALOS_KEYS: [&str; 5] = ["talos", "kubernetes", "endpoint", "endpointAddresses", "installImage"];
+
+pub fn read(text: &str) -> Result<Cluster, Error> {
+    let root = yaml::parse_one(text)?;
+    let keys = [&TALOS_KEYS[..], &["name", "network", "aws", "pools", "egress"]].concat();
+    only_keys(&root, &keys, &["patches", "manifests"])?;
+
+    let name = name(root.required("name")?)?;
+    let aws = root.get("aws").map(aws).transpose()?;
+    let pools = pools::read(root.required("pools")?, aws.is_some())?;
+    let network = root.get("network").map(network).transpose()?.unwrap_or_default();
+    let talos = if pools.iter().any(|pool| pool.role != Role::Host) {
+        if network.nodes.is_empty() {
+            return Err(root
+                .get("network")
+                .unwrap_or(&root)
+                .error("Talos pools need `network.nodes`: where they live"));
+        }
+        Some(talos(&root)?)
+    } else if let Some((key, node)) = TALOS_KEYS.iter().find_map(|key| Some((key, root.get(key)?))) {
+        return Err(
+            node.error(format!("`{key}` is for clusters with a controlplane or worker pool, and this has none"))
+        );
+    } else {
+        None
+    };
+
+    let mut cluster = Cluster { name, talos, network, aws, pools, egress: EgressSection::default() };
+    cluster.egress = egress::read(root.get("egress"), &cluster)?;
+    Ok(cluster)
+}
+
+/// Names of clusters, pools and peers become host names and arguments, so they are DNS labels.
+pub fn check_name(name: &str) -> Result<(), String> {
+    let plain = name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+    if plain && (1..=48).contains(&name.len()) && !name.starts_with('-') && !name.ends_with('-') {
+        return Ok(());
+    }
+    Err(format!("{name:?} is not a name: use up to 48 of a-z, 0-9 and inner hyphens"))
+}
+
+fn name(node: &Node) -> Result<String, Error> {
+    let name = node.text()?;
+    check_name(name).map(|()| name.to_owned()).map_err(|message| node.error(message))
+}
+
+/// Like [`Node::only_keys`]. The `unsupported` keys may be there while they are empty: ignoring one would mislead.
+fn only_keys(map: &Node, known: &[&str], unsupported: &[&str]) -> Result<(), Error> {
+    map.only_keys(&[known, unsupported].concat())?;
+    match map.entries()?.iter().find(|e| unsupported.contains(&e.key.as_str()) && !list(map, &e.key).is_empty()) {
+        Some(entry) => Err(Error::new(entry.line, format!("this version of Postern does not support `{}`", entry.key))),
+        None => Ok(()),
+    }
+}
+
+fn list<'a>(map: &'a Node, key: &str) -> &'a [Node] {
+    map.get(key).map_or(&[], Node::items)
+}
+
+/// A value with no space or control character in it.
+fn word(node: &Node, what: &str) -> Result<String, Error> {
+    match node.text()? {
+        text if !text.is_empty() && text.chars().all(|c| c.is_ascii_graphic()) => Ok(text.into()),
+        text => Err(node.error(format!("{text:?} is not {what}"))),
+    }
+}
+
+/// A range, or one address as a range.
+fn range(node: &Node) -> Result<Ipv4Net, Error> {
+    let text = node.text()?;
+    match text.parse().or_else(|_| text.parse::<Ipv4Addr>().map(Ipv4Net::from)) {
+        Ok(range) if range == Ipv4Net::trunc(&range) => Ok(range),
+        Ok(range) => Err(node.error(format!("{range} is ambiguous; write {} or {}/32", range.trunc(), range.addr()))),
+        Err(_) => Err(node.error(format!("{text:?} is not an IPv4 range like 10.20.0.0/16"))),
+    }
+}
+
+fn network(node: &Node) -> Result<Network, Error> {
+    node.only_keys(&["nodes", "direct"])?;
+    let ranges = |key: &str| list(node, key).iter().map(range).collect::<Result<_, _>>();
+    Ok(Network { nodes: ranges("nodes")?, direct: ranges("direct")? })
+}
+
+fn aws(node: &Node) -> Result<Aws, Error> {
+    node.only_keys(&["account", "region"])?;
+    let (account_node, region_node) = (node.required("account")?, node.required("region")?);
+    // AWS's console shows an account as 1111-2222-3333.
+    let account = account_node.text()?.replace('-', "");
+    if account.len() != 12 || !account.bytes().all(|byte| byte.is_ascii_digit()) {
+        return Err(account_node.error(format!("{account:?} is not an AWS account: 12 digits, with any leading zeros")));
+    }
+    let region = region_node.text()?.to_ascii_lowercase();
+    if check_name(&region).is_err() || region.split('-').count() < 3 || !region.ends_with(|c: char| c.is_ascii_digit())
+    {
+        return Err(region_node.error(format!("{region:?} is not an AWS region like eu-west-1")));
+    }
+    Ok(Aws { account, region })
+}
+
+fn talos(root: &Node) -> Result<Talos, Error> {
+    let (talos_node, kubernetes_node) = (root.required("talos")?, root.required("kubernetes")?);
+    let version: Version = talos_node.parse("a Talos version")?;
+    version.check_talos().map_err(|cause| talos_node.error(format!("{cause}, not {version}")))?;
+    let kubernetes: Version = kubernetes_node.parse("a Kubernetes version")?;
+    kubernetes
+        .check_kubernetes_on(&version)
+        .map_err(|cause| kubernetes_node.error(format!("{cause}, not {kubernetes}")))?;
+
+    let (endpoint_host, endpoint_port) = endpoint(root.required("endpoint")?)?;
+    let addresses = list(root, "endpointAddresses");
+    if let (Some(first), Ok(address)) = (addresses.first(), endpoint_host.parse::<Ipv4Addr>()) {
+        return Err(
+            first.error(format!("`endpointAddresses` are for a name, and the endpoint is the address {address}"))
+        );
+    }
+    Ok(Talos {
+        version,
+        kubernetes,
+        endpoint_host,
+        endpoint_port,
+        endpoint_addresses: addresses.iter().map(|node| node.parse("an IPv4 address")).collect::<Result<_, _>>()?,
+        install_image: root.get("installImage").map(|node| word(node, "an image reference")).transpose()?,
+    })
+}
+
+fn endpoint(node: &Node) -> Result<(String, u16), Error> {
+    let text = node.text()?;
+    let parse = || {
+        let (_, authority) = text.split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("https"))?;
+        let authority = authority.trim_end_matches('/');
+        let (host, port) = authority.rsplit_once(':').unwrap_or((authority, "443"));
+        let address = host.parse::<Ipv4Addr>().ok().map(|address| address.to_string());
+        let host = address.or_else(|| host.parse::<HostName>().ok().map(String::from))?;
+        Some((host, port.parse().ok().filter(|port| *port > 0)?))
+    };
+    parse().ok_or_else(|| node.error(format!("{text:?} is not an endpoint like https://api.prod.internal:6443")))
+}

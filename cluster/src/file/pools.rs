@@ -1,0 +1,73 @@
+//! The `pools` section.
+
+use std::collections::BTreeMap;
+
+use postern_policy::HostName;
+use postern_talos::yaml::{Entry, Error, Node};
+
+use super::{name, only_keys, word};
+use crate::{Approval, Pool, Role};
+
+pub fn read(section: &Node, has_aws: bool) -> Result<Vec<Pool>, Error> {
+    let mut pools: Vec<Pool> = Vec::new();
+    for node in section.items() {
+        let pool = pool(node)?;
+        if pools.iter().any(|other| other.name == pool.name) {
+            return Err(node.error(format!("there is already a pool named {}", pool.name)));
+        }
+        if let (Some(asg), Some(at)) = (&pool.asg, node.get("asg")) {
+            if !has_aws {
+                return Err(at.error("a pool with an `asg` needs the `aws` section, with `account` and `region`"));
+            }
+            if let Some(other) = pools.iter().find(|other| other.asg == pool.asg) {
+                return Err(at.error(format!("the group {asg:?} already belongs to pool {}", other.name)));
+            }
+        }
+        pools.push(pool);
+    }
+    if pools.is_empty() { Err(section.error("a cluster needs at least one pool")) } else { Ok(pools) }
+}
+
+fn pool(node: &Node) -> Result<Pool, Error> {
+    let keys = ["name", "role", "asg", "approval", "labels", "installDisk"];
+    only_keys(node, &keys, &["patches", "nodes", "interface", "vip"])?;
+    let role = node.required("role")?.choice(&Role::NAMES)?;
+    if let (Role::Host, Some(at)) = (role, node.get("labels").or(node.get("installDisk"))) {
+        return Err(at.error("a host pool gets no Talos config, so it takes no `labels` or `installDisk`"));
+    }
+    let labels = node.get("labels").map(Node::entries).transpose()?.unwrap_or_default();
+    Ok(Pool {
+        name: name(node.required("name")?)?,
+        role,
+        asg: node.get("asg").map(group).transpose()?,
+        approval: node.get("approval").map_or(Ok(Approval::Manual), |node| node.choice(&Approval::NAMES))?,
+        labels: labels.iter().map(label).collect::<Result<BTreeMap<_, _>, _>>()?,
+        install_disk: node.get("installDisk").map(|node| word(node, "a disk like /dev/vda")).transpose()?,
+    })
+}
+
+fn group(node: &Node) -> Result<String, Error> {
+    match node.text()? {
+        name if (1..=255).contains(&name.len()) && !name.contains(char::is_control) => Ok(name.into()),
+        name => Err(node.error(format!("{name:?} is not the name of an Auto Scaling group"))),
+    }
+}
+
+/// Kubernetes' rules for labels, which Talos would otherwise apply only at boot.
+fn label(Entry { key, line, node }: &Entry) -> Result<(String, String), Error> {
+    let is_word = |text: &str| {
+        text.len() <= 63
+            && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            && text.trim_matches(['-', '_', '.']) == text
+    };
+    let is_domain =
+        |text: &str| !text.contains('_') && text.parse::<HostName>().is_ok_and(|name| name.as_str() == text);
+    let (prefix, name) = key.split_once('/').map_or((None, key.as_str()), |(prefix, name)| (Some(prefix), name));
+    if name.is_empty() || !is_word(name) || !prefix.is_none_or(is_domain) {
+        return Err(Error::new(*line, format!("{key:?} is not a Kubernetes label key, like tier or example.com/tier")));
+    }
+    match if node.is_null() { "" } else { node.text()? } {
+        value if is_word(value) => Ok((key.clone(), value.into())),
+        value => Err(node.error(format!("{value:?} is not a label value: up to 63 letters, digits and inner `-_.`"))),
+    }
+}

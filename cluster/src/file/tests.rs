@@ -1,0 +1,157 @@
+use super::*;
+
+const CLEAN: &str = r#"name: prod
+talos: v1.12.6
+kubernetes: v1.34.3
+endpoint: https://api.prod.internal:6443
+network:
+  nodes: [10.20.0.0/16]
+aws:
+  account: "011122223333"
+  region: eu-west-1
+pools:
+  - name: control
+    role: controlplane
+    asg: prod-control
+    labels: {release: "1.10"}
+egress:
+  presets: [quay.io]
+  allow:
+    - host: "*.xn--bcher-kva.example"
+    - {cidr: 203.0.113.0/24, ports: [5432, 8000-8100]}
+"#;
+
+fn with(from: &str, to: &str) -> Result<Cluster, Error> {
+    assert!(CLEAN.contains(from), "{from}");
+    read(&CLEAN.replace(from, to))
+}
+
+#[test]
+fn a_file_means_the_same_however_people_write_it() {
+    for (from, to) in [
+        ("v1.12.6", "1.12.6"),
+        ("\"011122223333\"", "011122223333"),
+        ("\"011122223333\"", "0111-2222-3333"),
+        ("\"1.10\"", "1.10"),
+        ("[10.20.0.0/16]", "10.20.0.0/16"),
+        ("[quay.io]", "quay.io"),
+        ("xn--bcher-kva.example", "BÜCHER.Example."),
+        ("api.prod.internal:6443", "API.Prod.Internal.:6443/"),
+        ("name: prod", "---\n\"name\": \"prod\""),
+        ("[5432, 8000-8100]", "[\"8000-8100\", 8050, \"5432\"]"),
+        ("role: controlplane", "role: controlplane\n    patches: []\n    approval: null"),
+    ] {
+        assert_eq!(with(from, to), read(CLEAN), "{to}");
+    }
+}
+
+#[test]
+fn json_is_read_like_yaml() {
+    let json = "{\n\t\"name\":\"a\",\n\t\"pools\":[{\"name\":\"b\",\"role\":\"host\"}],\n\t\"egress\":\t{\"allow\":[{\"cidr\":\"10.0.0.0\\/8\",\"ports\":[22]}]}\n}";
+    let yaml = "name: a\npools: {name: b, role: host}\negress: {allow: {cidr: 10.0.0.0/8, ports: 22}}";
+    assert_eq!(read(json).unwrap(), read(yaml).unwrap());
+}
+
+#[test]
+fn a_mistake_is_refused_with_its_line_and_its_fix() {
+    for (from, to, expected) in [
+        ("kubernetes:", "kubernets:", "line 3: unknown key \"kubernets\"; did you mean `kubernetes`?"),
+        (
+            "role: controlplane",
+            "role: control-plane",
+            "line 12: unknown value \"control-plane\"; did you mean `controlplane`?",
+        ),
+        ("[quay.io]", "[quay.oi]", "line 16: unknown value \"quay.oi\"; did you mean `quay.io`?"),
+        ("v1.12.6", "v1.10.0", "line 2: Postern supports Talos 1.11 to 1.14, not v1.10.0"),
+        ("v1.12.6", "1.12", "line 2: \"1.12\" is not a Talos version: a version has three parts"),
+        ("v1.34.3", "v1.36.0", "line 3: Talos 1.12 runs Kubernetes 1.30 to 1.35, not v1.36.0"),
+        ("https://api", "http://api", "line 4: \"http://api.prod.internal:6443\" is not an endpoint"),
+        ("10.20.0.0/16", "10.20.0.5/16", "line 6: 10.20.0.5/16 is ambiguous; write 10.20.0.0/16 or 10.20.0.5/32"),
+        ("\"011122223333\"", "11122223333", "line 8: \"11122223333\" is not an AWS account"),
+        ("eu-west-1", "eu-west-1a", "line 9: \"eu-west-1a\" is not an AWS region"),
+        ("\"1.10\"", "a b", "line 14: \"a b\" is not a label value"),
+        ("asg: prod-control", "patches: [a.yaml]", "line 13: this version of Postern does not support `patches`"),
+        ("8000-8100", "8100-8000", "line 19: \"8100-8000\" is not a port"),
+        ("[5432, 8000-8100]", "[]", "line 19: `ports` is empty"),
+        ("203.0.113.0/24", "169.254.169.254", "line 19: 169.254.169.254/32 is loopback, link-local"),
+        ("*.xn--bcher-kva.example", "*.s3.amazonaws.com", "line 18: anyone can get a name under \"s3.amazonaws.com\""),
+        ("name: prod", "name: \"a\\e[2J\"", "line 1: \"a\\u{1b}[2J\" is not a name"),
+    ] {
+        let error = with(from, to).unwrap_err().to_string();
+        assert!(error.starts_with(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_url_pasted_as_a_host_is_answered_with_the_right_rule() {
+    for (pasted, rule) in [
+        ("https://Example.com/a/b?c", "{host: example.com}"),
+        ("https://example.com:8443", "{host: example.com, ports: [8443], protocol: tls}"),
+        ("http://example.com/", "{host: example.com, ports: [80]}"),
+        ("ssh://git@example.com/x.git", "{host: example.com, ports: [22]}"),
+        ("example.com:5432", "{host: example.com, ports: [5432]}"),
+        ("192.0.2.7", "{cidr: 192.0.2.7/32}"),
+        ("192.0.2.0/24", "{cidr: 192.0.2.0/24}"),
+    ] {
+        let error = with("*.xn--bcher-kva.example", pasted).unwrap_err();
+        assert!(error.message.ends_with(&format!("; write {rule}")), "{error}");
+        with("host: \"*.xn--bcher-kva.example\"", rule).unwrap();
+    }
+}
+
+#[test]
+fn a_wildcard_over_a_public_suffix_passes_when_the_rule_says_that_it_means_it() {
+    let cluster = with("host: \"*.xn--bcher-kva.example\"", "{host: \"*.com\", publicSuffix: true}").unwrap();
+    assert_eq!(cluster.egress.allow[0].to_yaml(), "{host: \"*.com\"}");
+}
+
+#[test]
+fn the_rule_after_the_limit_is_refused() {
+    let file = |rules: usize| format!("{CLEAN}{}", "    - {host: a.example}\n".repeat(rules - 2));
+    assert!(read(&file(50_000)).is_ok());
+    assert!(read(&file(50_001)).unwrap_err().message.contains("limit of 50,000"));
+}
+
+#[test]
+fn the_talos_preset_is_what_this_version_and_platform_need() {
+    let hosts = |cluster: Cluster| -> Vec<String> {
+        let rules = cluster.policy().rules.into_iter().filter(|rule| rule.preset.as_deref() == Some("talos"));
+        rules.map(|rule| rule.to_yaml()).collect()
+    };
+    let usual = hosts(read(CLEAN).unwrap());
+    let extra = |cluster: Result<Cluster, Error>| -> Vec<String> {
+        hosts(cluster.unwrap()).into_iter().filter(|host| !usual.contains(host)).collect()
+    };
+    assert_eq!(
+        usual,
+        [
+            "{host: registry.k8s.io}",
+            "{host: cdn.registry.k8s.io}",
+            "{host: \"*-docker.pkg.dev\"}",
+            "{host: prod-registry-k8s-io-eu-west-1.s3.dualstack.eu-west-1.amazonaws.com}",
+            "{host: ghcr.io}",
+            "{host: pkg-containers.githubusercontent.com}",
+        ]
+    );
+    assert_eq!(extra(with("v1.12.6", "v1.11.6")), ["{host: gcr.io}", "{host: storage.googleapis.com}"]);
+    assert_eq!(extra(with("asg: prod-control", "")), ["{host: time.cloudflare.com, ports: [123], protocol: udp}"]);
+    let newest = read(&CLEAN.replace("asg: prod-control", "").replace("v1.12.6", "v1.14.0"));
+    assert_eq!(extra(newest)[1], "{host: time.cloudflare.com, ports: [4460], protocol: tls}");
+    assert!(hosts(with("presets: [quay.io]", "talosPreset: false").unwrap()).is_empty());
+}
+
+#[test]
+fn every_preset_can_be_used_and_those_for_aws_say_what_they_need() {
+    for preset in postern_policy::presets::all() {
+        let rules = with("[quay.io]", &preset.name).unwrap().policy().rules;
+        assert!(rules.iter().any(|rule| rule.preset.as_ref() == Some(&preset.name)) && !preset.risk.is_empty());
+    }
+    let error = read("name: a\npools: {name: b, role: host}\negress: {presets: ecr}").unwrap_err();
+    assert!(error.message.ends_with("add an `aws` section"), "{error}");
+}
+
+#[test]
+fn changes_are_listed_setting_by_setting() {
+    let (before, after) = (read(CLEAN).unwrap(), with("[quay.io]", "[docker.io]").unwrap());
+    assert_eq!(after.changes_from(Some(&before)), ["- egress.presets: quay.io", "+ egress.presets: docker.io"]);
+}

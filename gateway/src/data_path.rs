@@ -1,0 +1,218 @@
+//! The running tunnel, firewall and resolver, kept in step with what the hub says.
+
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use ahash::{AHashMap, AHashSet};
+use anyhow::{Context, ensure};
+use ipnet::Ipv4Net;
+use postern_policy::{Egress, Grants, Policy};
+use postern_proto::text::now;
+use postern_proto::v1::{ClusterPolicy, GatewayStatus, GatewayUpdate, TunnelPeer};
+use postern_proto::{Snapshot, StateDir};
+use postern_tunnel::net::gateway::{self as net, Forwarding};
+use postern_tunnel::{Peer, PrivateKey, PublicKey, Socket, Tun, Tunnel};
+use tokio::task::JoinSet;
+
+use crate::dns::{Resolver, Server, Upstream};
+use crate::firewall::{Change, Firewall, FlowLimits};
+use crate::grant_file::GrantFile;
+use crate::log::FlowLog;
+use crate::roster::{Cluster, Member, Roster};
+use crate::{Settings, lock};
+
+/// A session that is older than this has expired.
+const SESSION_LIFE: Duration = Duration::from_secs(180);
+
+/// What can be had before anything is changed or the hub is asked.
+pub struct Parts {
+    pub tun: Tun,
+    pub socket: Socket,
+    pub upstream: Upstream,
+}
+
+pub struct DataPath {
+    // In the order in which they stop: no packet is forwarded after the table has gone.
+    _resolver: JoinSet<()>,
+    tunnel: Tunnel<Firewall>,
+    forwarding: Forwarding,
+    range: Ipv4Net,
+    pub snapshot: Snapshot,
+    roster: Arc<Mutex<Roster>>,
+    grant_file: Arc<GrantFile>,
+    /// Read from disk, for clusters that have not been named yet.
+    loaded_grants: AHashMap<String, Grants>,
+    max_grants: usize,
+    off_limits: Vec<Ipv4Net>,
+}
+
+impl DataPath {
+    pub async fn start(
+        parts: Parts,
+        key: PrivateKey,
+        everything: GatewayUpdate,
+        dir: Arc<StateDir>,
+        settings: &Settings,
+        log: FlowLog,
+    ) -> anyhow::Result<Self> {
+        let range: Ipv4Net = everything.tunnel_range.parse().context("the hub sent no tunnel range")?;
+        let address = range.hosts().next().context("the tunnel range is empty")?;
+        let (grant_file, loaded_grants) = GrantFile::open(dir, settings.max_grants_per_cluster)?;
+        let (grant_file, roster) = (Arc::new(grant_file), Arc::<Mutex<Roster>>::default());
+
+        let forwarding = Forwarding::set_up(Ipv4Net::new_assert(address, range.prefix_len())).await?;
+        let server = Server::bind(address)?;
+        let mut resolver = JoinSet::new();
+        resolver
+            .spawn(server.serve(Resolver::new(roster.clone(), parts.upstream, grant_file.clone(), log.clone()).into()));
+        let firewall = Firewall::new(address, flow_limits(settings.max_flows_per_node), log);
+        let mut path = Self {
+            _resolver: resolver,
+            tunnel: Tunnel::start(parts.tun, parts.socket, key, firewall)?,
+            forwarding,
+            range,
+            snapshot: Snapshot::default(),
+            roster,
+            grant_file,
+            loaded_grants,
+            max_grants: settings.max_grants_per_cluster,
+            off_limits: Vec::new(),
+        };
+        path.apply(everything).await?;
+        path.loaded_grants = AHashMap::new();
+        Ok(path)
+    }
+
+    pub async fn apply(&mut self, update: GatewayUpdate) -> anyhow::Result<()> {
+        ensure!(
+            update.tunnel_range == self.range.to_string(),
+            "the hub's tunnel range is {} and this gateway's was {}; start it with an empty --data-dir",
+            update.tunnel_range,
+            self.range
+        );
+        let clusters: Vec<_> = update.clusters.iter().map(|cluster| self.compile(cluster)).collect();
+        let mut changes: Vec<_> = clusters.iter().cloned().map(Change::Policy).collect();
+        let (mut gone, mut come) = (Vec::new(), Vec::new());
+        {
+            let mut roster = lock(&self.roster);
+            roster.clusters.extend(clusters.into_iter().map(|cluster| (cluster.name.clone(), cluster)));
+            update.removed_clusters.iter().for_each(|name| drop(roster.clusters.remove(name)));
+
+            for (key, address) in update.removed_peers.iter().filter_map(|id| parse(self.snapshot.peers.get(id)?)) {
+                roster.members.remove(&address);
+                changes.push(Change::Leave(address));
+                gone.push(key);
+            }
+            for peer in &update.peers {
+                let (Some((key, address)), Some(cluster)) = (parse(peer), roster.clusters.get(&peer.cluster).cloned())
+                else {
+                    tracing::warn!(node = peer.name, "the hub sent a peer that makes no sense");
+                    continue;
+                };
+                come.push((key, address));
+                // A node that only has a new key keeps its flows.
+                if roster.members.get(&address).is_none_or(|member| member.id != peer.node_id) {
+                    let (id, name) = (peer.node_id.clone(), peer.name.clone());
+                    let member = Arc::new(Member { id, name, cluster: peer.cluster.clone(), address });
+                    roster.members.insert(address, member.clone());
+                    changes.push(Change::Join(member, cluster));
+                }
+            }
+        }
+        self.refresh_off_limits().await?;
+        // In two steps, so that a node that must leave is still sent its resets.
+        self.tunnel.with(|engine| engine.filter.change(changes)).await?;
+        let set_peers = self.tunnel.with(|engine| {
+            gone.into_iter().for_each(|key| engine.remove_peer(key));
+            come.into_iter().for_each(|(key, address)| engine.set_peer(key, Peer::Node(address)));
+        });
+        set_peers.await?;
+        self.snapshot.apply(update);
+        Ok(())
+    }
+
+    /// Ends the temporary rules that are due. That is the gateway's job, since the hub may be down by then.
+    pub async fn expire_rules(&mut self) -> anyhow::Result<()> {
+        let is_stale = |cluster: &&Arc<Cluster>| cluster.policy.good_until.is_some_and(|until| until <= now());
+        let clusters: Vec<_> = (lock(&self.roster).clusters.values().filter(is_stale))
+            .filter_map(|cluster| self.snapshot.clusters.get(&cluster.name).cloned())
+            .collect();
+        if clusters.is_empty() {
+            return Ok(());
+        }
+        self.apply(GatewayUpdate { tunnel_range: self.range.to_string(), clusters, ..GatewayUpdate::default() }).await
+    }
+
+    /// Looks at the host again, and tidies up. An error means that the data path is dead.
+    pub async fn check(&mut self) -> anyhow::Result<GatewayStatus> {
+        self.refresh_off_limits().await?;
+        let live = self.tunnel.with(|engine| {
+            let live = engine.peers().filter(|peer| peer.since_handshake.is_some_and(|age| age < SESSION_LIFE));
+            live.map(|peer| peer.key).collect::<AHashSet<_>>()
+        });
+        let live = live.await?;
+        let peers = self.snapshot.peers.values().filter(|peer| parse(peer).is_some_and(|(key, _)| live.contains(&key)));
+        let live_nodes = peers.map(|peer| peer.node_id.clone()).collect();
+
+        let mut problem = self.forwarding.obstacle().unwrap_or_else(|cause| Some(cause.to_string()));
+        if self.grant_file.is_due() {
+            problem = problem.or(self.save_grants().await.err().map(|cause| format!("{cause:#}")));
+        }
+        Ok(GatewayStatus { problem: problem.unwrap_or_default(), live_nodes })
+    }
+
+    /// Resets every connection, so that clients retry at once, and writes their last records.
+    pub async fn stop(self) -> anyhow::Result<()> {
+        let leaving = lock(&self.roster).members.keys().copied().map(Change::Leave).collect();
+        self.tunnel.with(|engine| engine.filter.change(leaving)).await?;
+        self.save_grants().await
+    }
+
+    async fn save_grants(&self) -> anyhow::Result<()> {
+        let clusters: Vec<_> = lock(&self.roster).clusters.values().cloned().collect();
+        let file = self.grant_file.clone();
+        tokio::task::spawn_blocking(move || file.rewrite(&clusters)).await?.context("cannot save the grants")
+    }
+
+    fn compile(&mut self, ClusterPolicy { name, egress }: &ClusterPolicy) -> Arc<Cluster> {
+        let egress: Egress = serde_json::from_str(egress).unwrap_or_else(|cause| {
+            tracing::error!(cluster = name, "cannot read the policy, so all is denied; upgrade this gateway: {cause}");
+            Egress::default()
+        });
+        tracing::info!(cluster = name, mode = %egress.mode, rules = egress.rules.len(), "policy in force");
+        let kept = lock(&self.roster).clusters.get(name).map(|cluster| cluster.grants.clone());
+        let loaded = || Mutex::new(self.loaded_grants.remove(name).unwrap_or(Grants::new(self.max_grants))).into();
+        Arc::new(Cluster {
+            name: name.clone(),
+            policy: Policy::new(egress, now()),
+            grants: kept.unwrap_or_else(loaded),
+        })
+    }
+
+    async fn refresh_off_limits(&mut self) -> anyhow::Result<()> {
+        let mut ranges: Vec<Ipv4Net> = net::host_addresses().await?.into_iter().map(Ipv4Net::from).collect();
+        ranges.extend(lock(&self.roster).clusters.values().flat_map(|cluster| &cluster.policy.nodes));
+        ranges.push(self.range);
+        ranges.sort();
+        if ranges != self.off_limits {
+            self.off_limits = ranges.clone();
+            self.tunnel.with(|engine| engine.filter.change(vec![Change::OffLimits(ranges)])).await?;
+        }
+        Ok(())
+    }
+}
+
+fn parse(peer: &TunnelPeer) -> Option<(PublicKey, Ipv4Addr)> {
+    Some((PublicKey(peer.public_key[..].try_into().ok()?), peer.address.parse().ok()?))
+}
+
+/// When conntrack is full the kernel drops packets in silence, so our own limits stay below it.
+fn flow_limits(wanted_per_node: usize) -> FlowLimits {
+    let in_all = net::conntrack_limit().map_or(usize::MAX, |kernel| kernel / 4 * 3);
+    let per_node = wanted_per_node.min(in_all / 2);
+    if per_node < wanted_per_node {
+        tracing::warn!("a node may have {per_node} open flows; raise net.netfilter.nf_conntrack_max for more");
+    }
+    FlowLimits { per_node, in_all }
+}

@@ -1,0 +1,196 @@
+//! One flow: its verdict, its counters and its record.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use postern_policy::{Destination, Hello, HostName, Reason, Rule, Timestamp, Transport, Verdict};
+use postern_proto::text;
+use postern_proto::v1::Flow as Record;
+use postern_tunnel::Injected;
+
+use super::connection::Connection;
+use super::packet::reset;
+use crate::lock;
+use crate::log::{self, FlowLog};
+use crate::roster::{Cluster, Member};
+
+const HELLO_TIME: Duration = Duration::from_secs(10);
+/// How often the record of a long flow is brought up to date.
+const UPDATE_INTERVAL: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub node_port: u16,
+    pub to: Destination,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Standing {
+    AwaitingHello,
+    Allowed(Arc<Rule>),
+    /// Denied, and let through by `mode: observe`.
+    Observed(Reason),
+    Denied(Reason),
+}
+
+pub struct Flow {
+    id: u64,
+    started_at: Timestamp,
+    pub last_seen: Instant,
+    pub standing: Standing,
+    /// It was let through at some time, so it has a record of its own even if it is denied in the end.
+    pub got_through: bool,
+    /// A name that was granted for the address when the flow was judged.
+    granted: Option<HostName>,
+    pub tcp: Option<Connection>,
+    pub bytes_sent: u64,
+    pub bytes_received: u64,
+    /// When its record was last written, with how many bytes, and whether as open.
+    written: Option<(Instant, u64, bool)>,
+}
+
+impl Flow {
+    pub fn new(id: u64, tcp: Option<Connection>, now: Instant) -> Self {
+        Self {
+            id,
+            started_at: text::now(),
+            last_seen: now,
+            standing: Standing::AwaitingHello,
+            got_through: false,
+            granted: None,
+            tcp,
+            bytes_sent: 0,
+            bytes_received: 0,
+            written: None,
+        }
+    }
+
+    /// Judges the flow by all that is known of it, and returns how many granted names that took.
+    ///
+    /// The grant that it was let in by still counts after it has ended: only a policy ends a flow.
+    pub fn judge(&mut self, to: Destination, cluster: &Cluster) -> usize {
+        let (policy, mut grants, now) = (&cluster.policy, lock(&cluster.grants), text::now());
+        let (mut weighed, mut first) = (0, None);
+        let names = self.granted.iter().chain(grants.names(to.address, now)).inspect(|&name| {
+            weighed += 1;
+            first.get_or_insert_with(|| name.clone());
+        });
+        let is_granted = |name: &HostName| self.granted.as_ref() == Some(name) || grants.holds(to.address, name, now);
+        let verdict = match (policy.judge(to, names), self.hello()) {
+            (Verdict::NeedHello, Some(hello)) | (Verdict::Deny(Reason::NoRule), Some(hello @ Hello::Name(_))) => {
+                policy.judge_hello(to, hello, is_granted)
+            }
+            (verdict, _) => verdict,
+        };
+
+        let asked_for = self.server_name().filter(|name| is_granted(name)).cloned();
+        let (standing, name) = match verdict {
+            Verdict::Allow(rule, name) => (Standing::Allowed(rule), name),
+            Verdict::NeedHello => (Standing::AwaitingHello, None),
+            Verdict::Deny(reason) if policy.overlooks(reason) => (Standing::Observed(reason), None),
+            Verdict::Deny(reason) => (Standing::Denied(reason), None),
+        };
+        if let Some(name) = &name {
+            grants.renew(to.address, name, now);
+        }
+        self.granted = name.or(asked_for).or(first);
+        self.set_standing(standing);
+        weighed
+    }
+
+    pub fn set_standing(&mut self, standing: Standing) {
+        self.got_through |= matches!(standing, Standing::Allowed(_) | Standing::Observed(_));
+        if self.standing != standing {
+            (self.standing, self.written) = (standing, None);
+        }
+    }
+
+    pub fn is_late_with_hello(&self, now: Instant) -> bool {
+        let answered = self.tcp.as_ref().filter(|tcp| !tcp.is_closed()).and_then(|tcp| tcp.answered);
+        self.standing == Standing::AwaitingHello && answered.is_some_and(|answered| now - answered > HELLO_TIME)
+    }
+
+    pub fn has_expired(&self, now: Instant) -> bool {
+        let seconds = match &self.tcp {
+            Some(tcp) if tcp.is_closed() => 10,
+            Some(tcp) if tcp.answered.is_none() => 60,
+            Some(tcp) if tcp.is_half_closed() => 600,
+            // Longer than the two hours after which TCP's own keepalive starts.
+            Some(_) => 4 * 3600,
+            None => 120,
+        };
+        now - self.last_seen > Duration::from_secs(seconds)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.tcp.as_ref().is_some_and(Connection::is_closed)
+    }
+
+    /// Resets both ends of a TCP connection, so that neither waits.
+    pub fn cut(&self, key: Key, node: Ipv4Addr, injected: &mut Injected) {
+        let Some(tcp) = self.tcp.as_ref().filter(|tcp| !tcp.is_closed()) else { return };
+        let (node, server) = (SocketAddrV4::new(node, key.node_port), SocketAddrV4::new(key.to.address, key.to.port));
+        injected.to_peers.extend(tcp.node.resets(&tcp.server).map(|(seq, ack)| reset(server, node, seq, ack)));
+        injected.to_host.extend(tcp.server.resets(&tcp.node).map(|(seq, ack)| reset(node, server, seq, ack)));
+    }
+
+    /// Writes the flow's record if that would tell a reader anything new.
+    pub fn log(&mut self, to: Destination, member: &Member, ended: bool, now: Instant, log: &FlowLog) {
+        let (bytes, open) = (self.bytes_sent + self.bytes_received, !ended && !self.is_closed());
+        let is_news = match self.written {
+            None => !open || self.standing != Standing::AwaitingHello,
+            Some((at, then, was_open)) => was_open != open || (then != bytes && (ended || now - at >= UPDATE_INTERVAL)),
+        };
+        if is_news {
+            self.written = Some((now, bytes, open));
+            let mut record = log::record(self.id, member);
+            self.describe(to, &mut record);
+            record.last_at -= (now - self.last_seen).as_secs() as Timestamp;
+            let (bytes_sent, bytes_received) = (self.bytes_sent, self.bytes_received);
+            log.write(&Record { bytes_sent, bytes_received, started_at: self.started_at, open, ..record });
+        }
+    }
+
+    pub fn describe(&self, to: Destination, record: &mut Record) {
+        record.host = self.host().map(HostName::to_string);
+        record.resolved = self.granted.is_some() && self.host() == self.granted.as_ref();
+        record.address = Some(to.address.to_string());
+        record.port = (to.transport != Transport::Icmp).then_some(to.port.into());
+        record.protocol = match to.transport {
+            Transport::Tcp if self.server_name().is_some() => "tls",
+            Transport::Tcp => "tcp",
+            Transport::Udp => "udp",
+            Transport::Icmp => "icmp",
+        }
+        .into();
+        let (verdict, reason) = match &self.standing {
+            Standing::AwaitingHello => ("allowed", "it ended before its ClientHello".into()),
+            Standing::Allowed(rule) => {
+                record.rule = Some(rule.to_string());
+                ("allowed", "a rule allows it".into())
+            }
+            Standing::Observed(reason) | Standing::Denied(reason) => {
+                record.code = Some(reason.code().into());
+                ("denied", reason.to_string())
+            }
+        };
+        (record.verdict, record.reason) = (verdict.into(), reason);
+        record.observed = matches!(self.standing, Standing::Observed(_));
+    }
+
+    pub fn host(&self) -> Option<&HostName> {
+        self.server_name().or(self.granted.as_ref())
+    }
+
+    fn hello(&self) -> Option<&Hello> {
+        self.tcp.as_ref()?.hello.as_ref()
+    }
+
+    fn server_name(&self) -> Option<&HostName> {
+        match self.hello()? {
+            Hello::Name(name) => Some(name),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! The one door out of a cluster: it ends the nodes' tunnels, answers their DNS, and judges each flow.
+//!
+//! The hub says who the nodes are and what each cluster allows. The gateway holds no cluster secret, and goes on under
+//! the last that it was told while the hub is down.
+
+mod data_path;
+mod dns;
+mod firewall;
+mod grant_file;
+mod link;
+mod log;
+mod roster;
+mod run;
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+
+use postern_proto::Pin;
+pub use run::Gateway;
+use secrecy::SecretString;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub data_dir: PathBuf,
+    /// The address at which nodes reach this gateway.
+    pub advertise: IpAddr,
+    pub wireguard_listen: SocketAddr,
+    /// If there are none, the host's resolvers.
+    pub dns_upstreams: Vec<SocketAddr>,
+    pub zone: Option<String>,
+    /// A file to append flow records to as JSON lines; `-` is standard output.
+    pub flow_log: Option<PathBuf>,
+    pub max_flows_per_node: usize,
+    pub max_grants_per_cluster: usize,
+}
+
+#[derive(Clone, Debug)]
+pub struct HubAccess {
+    pub addresses: Vec<SocketAddr>,
+    pub pin: Pin,
+    /// Needed until the gateway has registered.
+    pub token: Option<SecretString>,
+}
+
+/// No lock here guards anything that a panic could leave half done.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,110 @@
+//! The gateway's connection to the hub: registering once, then updates down and reports up.
+
+use anyhow::{Context, anyhow};
+use postern_proto::v1::gateway_report::Kind;
+use postern_proto::v1::gateway_service_client::GatewayServiceClient;
+use postern_proto::v1::{FlowBatch, GatewayHello, GatewayReport, GatewayStatus, GatewayUpdate, RegisterRequest};
+use postern_proto::{Backoff, Bearer, MESSAGE_LIMIT, connect_any, describe};
+use secrecy::{ExposeSecret, SecretString};
+use tokio::sync::{mpsc, watch};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::transport::Channel;
+use tonic::{Code, Status};
+
+use crate::HubAccess;
+use crate::log::Reader;
+
+const FLOWS_IN_A_REPORT: usize = 2048;
+
+pub enum News {
+    Everything(GatewayUpdate),
+    Changes(GatewayUpdate),
+    /// The hub is there, and does not know this gateway.
+    Disowned,
+}
+
+pub struct Link {
+    pub hub: HubAccess,
+    pub credential: SecretString,
+    pub hello: GatewayHello,
+    pub status: watch::Receiver<GatewayStatus>,
+    pub flows: Reader,
+    pub news: mpsc::Sender<News>,
+}
+
+/// Returns the gateway's id.
+pub async fn register(channel: Channel, hub: &HubAccess, credential: &SecretString) -> anyhow::Result<String> {
+    let token = hub.token.as_ref().context("pass --token, from `postern tokens create --gateway`")?;
+    let request =
+        RegisterRequest { token: token.expose_secret().into(), credential: credential.expose_secret().into() };
+    let reply = GatewayServiceClient::new(channel).register(request).await;
+    Ok(reply.map_err(|status| anyhow!("cannot register: {}", describe(&status)))?.into_inner().gateway_id)
+}
+
+impl Link {
+    pub async fn run(mut self) {
+        let (mut backoff, mut last_complaint) = (Backoff::default(), String::new());
+        loop {
+            let complaint = match connect_any(&self.hub.addresses, self.hub.pin).await {
+                Err(cause) => cause.to_string(),
+                Ok(channel) => match self.sync(channel.clone(), &mut backoff).await {
+                    Ok(()) => "the hub closed the connection".into(),
+                    Err(status) if status.code() == Code::Unauthenticated => {
+                        // It would never hear of a revocation again, so it must not go on serving.
+                        let _ = self.news.send(News::Disowned).await;
+                        let Err(cause) = register(channel, &self.hub, &self.credential).await else { continue };
+                        format!("{}; {cause}", describe(&status))
+                    }
+                    Err(status) => describe(&status),
+                },
+            };
+            if complaint != last_complaint {
+                tracing::warn!("waiting for the hub: {complaint}");
+                last_complaint = complaint;
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn sync(&mut self, channel: Channel, backoff: &mut Backoff) -> Result<(), Status> {
+        let (reports, outgoing) = mpsc::channel(2);
+        let report = async |kind: Kind| reports.send(GatewayReport { kind: Some(kind) }).await.is_ok();
+        report(Kind::Hello(self.hello.clone())).await;
+        let client = GatewayServiceClient::with_interceptor(channel, Bearer(self.credential.clone()));
+        let stream = client.max_decoding_message_size(MESSAGE_LIMIT).sync(ReceiverStream::new(outgoing)).await;
+        let mut updates = stream?.into_inner();
+
+        // Apart from the reports, so that a hub that is slow to take flows delays no revocation.
+        let receive = async {
+            let mut news: fn(GatewayUpdate) -> News = News::Everything;
+            while let Some(update) = updates.message().await? {
+                *backoff = Backoff::default();
+                let _ = self.news.send(news(update)).await;
+                news = News::Changes;
+            }
+            Ok(())
+        };
+        let send = async {
+            self.status.mark_changed();
+            loop {
+                let mut flows = Vec::new();
+                let kind = tokio::select! {
+                    Ok(()) = self.status.changed() => Kind::Status(self.status.borrow_and_update().clone()),
+                    1.. = self.flows.records.recv_many(&mut flows, FLOWS_IN_A_REPORT) => {
+                        Kind::Flows(FlowBatch { flows, dropped: self.flows.dropped() })
+                    }
+                    else => break,
+                };
+                if !report(kind).await {
+                    break;
+                }
+            }
+            std::future::pending().await
+        };
+        tracing::info!("connected to the hub");
+        tokio::select! {
+            ended = receive => ended,
+            never = send => never,
+        }
+    }
+}

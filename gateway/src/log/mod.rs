@@ -1,0 +1,93 @@
+//! The flow log. Writing to it never waits: a reader that falls behind loses records, and they are counted.
+
+mod denials;
+mod json_lines;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+pub use denials::Denials;
+pub use json_lines::JsonLines;
+use postern_proto::text::now;
+use postern_proto::v1::Flow;
+use tokio::sync::mpsc;
+
+use crate::roster::Member;
+
+/// How many records wait for each reader.
+const BUFFER: usize = 32_768;
+
+#[derive(Clone)]
+pub struct FlowLog {
+    /// Starts at random, so that ids differ across gateways and restarts.
+    next_id: Arc<AtomicU64>,
+    readers: Vec<(mpsc::Sender<Flow>, Arc<AtomicU64>)>,
+}
+
+pub struct Reader {
+    pub records: mpsc::Receiver<Flow>,
+    dropped: Arc<AtomicU64>,
+}
+
+impl Default for FlowLog {
+    fn default() -> Self {
+        Self { next_id: Arc::new(fastrand::u64(..).into()), readers: Vec::new() }
+    }
+}
+
+impl FlowLog {
+    pub fn add_reader(&mut self) -> Reader {
+        let ((sender, records), dropped) = (mpsc::channel(BUFFER), Arc::<AtomicU64>::default());
+        self.readers.push((sender, dropped.clone()));
+        Reader { records, dropped }
+    }
+
+    pub fn new_id(&self) -> u64 {
+        self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    pub fn write(&self, record: &Flow) {
+        for (reader, dropped) in &self.readers {
+            match reader.try_reserve() {
+                Ok(room) => room.send(record.clone()),
+                Err(_) => drop(dropped.fetch_add(1, Ordering::Relaxed)),
+            }
+        }
+    }
+}
+
+impl Reader {
+    pub fn dropped(&self) -> u64 {
+        self.dropped.load(Ordering::Relaxed)
+    }
+}
+
+/// A record of something that `member` did just now, to fill in.
+pub fn record(id: u64, member: &Member) -> Flow {
+    Flow {
+        id: format!("{id:016x}"),
+        cluster: member.cluster.clone(),
+        node: member.name.clone(),
+        node_id: member.id.clone(),
+        count: 1,
+        started_at: now(),
+        last_at: now(),
+        ..Flow::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_that_falls_behind_loses_records_and_they_are_counted_and_another_loses_none() {
+        let mut log = FlowLog::default();
+        let (slow, mut quick) = (log.add_reader(), log.add_reader());
+        for _ in 0..BUFFER + 5 {
+            log.write(&Flow::default());
+            quick.records.try_recv().unwrap();
+        }
+        assert_eq!((slow.records.len(), slow.dropped(), quick.dropped()), (BUFFER, 5, 0));
+    }
+}

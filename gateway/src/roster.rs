@@ -1,0 +1,37 @@
+//! Who is at each tunnel address, and what their cluster allows.
+
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex};
+
+use ahash::AHashMap;
+use postern_policy::{Grants, Policy};
+
+#[derive(Debug)]
+pub struct Member {
+    pub id: String,
+    pub name: String,
+    pub cluster: String,
+    pub address: Ipv4Addr,
+}
+
+/// A new policy makes a new one of these, around the same grants.
+#[derive(Debug)]
+pub struct Cluster {
+    pub name: String,
+    pub policy: Policy,
+    pub grants: Arc<Mutex<Grants>>,
+}
+
+/// What the resolver reads. The firewall is handed each change, so that packets never wait for this.
+#[derive(Default)]
+pub struct Roster {
+    pub clusters: AHashMap<String, Arc<Cluster>>,
+    pub members: AHashMap<Ipv4Addr, Arc<Member>>,
+}
+
+impl Roster {
+    pub fn at(&self, address: Ipv4Addr) -> Option<(Arc<Member>, Arc<Cluster>)> {
+        let member = self.members.get(&address)?;
+        Some((member.clone(), self.clusters.get(&member.cluster)?.clone()))
+    }
+}

@@ -1,0 +1,170 @@
+//! A gateway's life: take what it needs, register, serve, and leave the host as it was.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use postern_proto::v1::{GatewayHello, GatewayStatus, GatewayUpdate};
+use postern_proto::{StateDir, connect_any};
+use postern_tunnel::net::gateway::DEVICE;
+use postern_tunnel::{PrivateKey, Socket, Tun};
+use prost::Message;
+use secrecy::SecretString;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+
+use crate::data_path::{DataPath, Parts};
+use crate::dns::Upstream;
+use crate::link::{self, Link, News};
+use crate::log::{FlowLog, JsonLines};
+use crate::{HubAccess, Settings};
+
+const ID: &str = "gateway.id";
+const CREDENTIAL: &str = "credential.key";
+const WIREGUARD_KEY: &str = "wireguard.key";
+/// One `GatewayUpdate` that is everything, to start from while the hub is down.
+const SNAPSHOT: &str = "snapshot.pb";
+const CHECK_INTERVAL: Duration = Duration::from_secs(2);
+const EXPIRY_INTERVAL: Duration = Duration::from_millis(500);
+/// How long the last flow records are given to leave, at the end.
+const FAREWELL: Duration = Duration::from_millis(200);
+
+pub struct Gateway {
+    settings: Settings,
+    parts: Parts,
+}
+
+impl Gateway {
+    /// Takes the port and the device. Nothing lasts if this fails, or if the result is dropped.
+    pub fn bind(settings: Settings) -> anyhow::Result<Self> {
+        let listen = settings.wireguard_listen;
+        let socket = Socket::bind(listen);
+        let socket =
+            socket.with_context(|| format!("cannot listen for WireGuard on UDP {listen} (--wireguard-listen)"))?;
+        let parts = Parts { socket, tun: Tun::open(DEVICE)?, upstream: Upstream::new(&settings.dns_upstreams)? };
+        Ok(Self { settings, parts })
+    }
+
+    pub fn is_registered(&self) -> bool {
+        self.settings.data_dir.join(ID).exists()
+    }
+
+    /// Serves until `stop` is ready.
+    pub async fn run(self, hub: HubAccess, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+        let (dir, credential) = self.join(&hub).await?;
+        let Self { settings, parts } = self;
+        let key = PrivateKey::from_bytes(dir.key(WIREGUARD_KEY)?);
+        let endpoint = SocketAddr::new(settings.advertise, parts.socket.local_addr()?.port());
+        let hello = GatewayHello {
+            wireguard_public_key: key.public().0.into(),
+            endpoint: endpoint.to_string(),
+            zone: settings.zone.clone().unwrap_or_default(),
+            version: env!("CARGO_PKG_VERSION").into(),
+        };
+
+        let mut log = FlowLog::default();
+        if let Some(path) = &settings.flow_log {
+            JsonLines::open(path)?.follow(log.add_reader());
+        }
+        let (status, status_watch) = watch::channel(GatewayStatus::default());
+        let (news_sender, mut news) = mpsc::channel(1);
+        let mut link = JoinSet::new();
+        link.spawn(
+            Link { hub, credential, hello, status: status_watch, flows: log.add_reader(), news: news_sender }.run(),
+        );
+
+        let mut stop = std::pin::pin!(stop);
+        let everything = match load_snapshot(&dir)? {
+            Some(saved) => saved,
+            None => tokio::select! {
+                first = first_update(&mut news) => first?,
+                () = &mut stop => return Ok(()),
+            },
+        };
+        let mut path = DataPath::start(parts, key, everything, dir.clone(), &settings, log).await?;
+        tracing::info!(%endpoint, "the gateway is ready");
+
+        let (snapshots, saver) = save_snapshots(dir, path.snapshot.everything());
+        let mut checks = tokio::time::interval(CHECK_INTERVAL);
+        let mut expiries = tokio::time::interval(EXPIRY_INTERVAL);
+        loop {
+            tokio::select! {
+                () = &mut stop => break,
+                _ = expiries.tick() => path.expire_rules().await?,
+                _ = checks.tick() => publish(&status, path.check().await?),
+                Some(news) = news.recv() => {
+                    path.apply(match news {
+                        News::Changes(changes) => changes,
+                        News::Everything(everything) => path.snapshot.changes_to(everything),
+                        News::Disowned => path.snapshot.changes_to(GatewayUpdate { peers: vec![], ..path.snapshot.everything() }),
+                    }).await?;
+                    snapshots.send_replace(path.snapshot.everything());
+                }
+            }
+        }
+        drop(snapshots);
+        path.stop().await?;
+        tokio::time::sleep(FAREWELL).await;
+        Ok(saver.await?)
+    }
+
+    /// Opens the data folder. A new gateway reaches the hub first, so that a wrong address leaves nothing behind.
+    async fn join(&self, hub: &HubAccess) -> anyhow::Result<(Arc<StateDir>, SecretString)> {
+        let mut channel = None;
+        if !self.is_registered() {
+            ensure!(hub.token.is_some(), "a new gateway needs --token; `postern tokens create --gateway` makes one");
+            channel = Some(connect_any(&hub.addresses, hub.pin).await?);
+        }
+        let dir = StateDir::open(&self.settings.data_dir)?;
+        let credential = postern_proto::token::format(postern_proto::token::Kind::Gateway, &dir.key(CREDENTIAL)?);
+        if let Some(channel) = channel {
+            let id = link::register(channel, hub, &credential).await?;
+            dir.write(ID, format!("{id}\n").as_bytes())?;
+        }
+        Ok((dir.into(), credential))
+    }
+}
+
+fn load_snapshot(dir: &StateDir) -> anyhow::Result<Option<GatewayUpdate>> {
+    let decoded = dir.read(SNAPSHOT)?.map(|bytes| GatewayUpdate::decode(&bytes[..])).transpose();
+    decoded
+        .with_context(|| format!("{} is damaged; remove it, and the hub sends it again", dir.join(SNAPSHOT).display()))
+}
+
+async fn first_update(news: &mut mpsc::Receiver<News>) -> anyhow::Result<GatewayUpdate> {
+    loop {
+        if let News::Everything(everything) = news.recv().await.context("the link to the hub has stopped")? {
+            return Ok(everything);
+        }
+    }
+}
+
+/// Writes the latest of what it is sent, apart from the loop that must not wait for a disk.
+fn save_snapshots(
+    dir: Arc<StateDir>,
+    first: GatewayUpdate,
+) -> (watch::Sender<GatewayUpdate>, tokio::task::JoinHandle<()>) {
+    let (sender, mut latest) = watch::channel(first);
+    latest.mark_changed();
+    let saver = tokio::spawn(async move {
+        while latest.changed().await.is_ok() {
+            let (dir, bytes) = (dir.clone(), latest.borrow_and_update().encode_to_vec());
+            if let Ok(Err(cause)) = tokio::task::spawn_blocking(move || dir.write(SNAPSHOT, &bytes)).await {
+                tracing::error!("cannot save the peers and policy, so a restart would use older ones: {cause}");
+            }
+        }
+    });
+    (sender, saver)
+}
+
+fn publish(status: &watch::Sender<GatewayStatus>, new: GatewayStatus) {
+    status.send_if_modified(|old| {
+        match new.problem.as_str() {
+            same if same == old.problem => {}
+            "" => tracing::info!("the gateway's problem is gone"),
+            problem => tracing::error!("{problem}"),
+        }
+        std::mem::replace(old, new) != *old
+    });
+}

@@ -1,0 +1,111 @@
+-- Plain SQL that SQLite and PostgreSQL both take. Times are Unix seconds, and keys and hashes are hexadecimal.
+
+CREATE TABLE settings (
+    name  TEXT PRIMARY KEY,
+    value TEXT NOT NULL
+);
+
+CREATE TABLE clusters (
+    name       TEXT PRIMARY KEY,
+    -- Random, and new at each apply.
+    revision   TEXT NOT NULL,
+    -- The file as it was applied, and what it meant then, as JSON. Only the second is read back, so a later
+    -- release that is stricter about files still opens every cluster.
+    file       TEXT NOT NULL,
+    spec       TEXT NOT NULL,
+    -- Both are set with the first Talos pool, and kept. The secrets are sealed.
+    shape      TEXT,
+    secrets    TEXT,
+    updated_at BIGINT NOT NULL
+);
+
+CREATE TABLE temporary_rules (
+    cluster    TEXT NOT NULL REFERENCES clusters (name) ON DELETE CASCADE,
+    rule       TEXT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    PRIMARY KEY (cluster, rule)
+);
+
+CREATE TABLE nodes (
+    id             TEXT PRIMARY KEY,
+    name           TEXT NOT NULL,
+    cluster        TEXT NOT NULL REFERENCES clusters (name),
+    pool           TEXT NOT NULL,
+    role           TEXT NOT NULL,
+    state          TEXT NOT NULL,
+    reason         TEXT NOT NULL,
+    -- Null for a stock WireGuard peer.
+    enrolment_key  TEXT UNIQUE,
+    address        TEXT,
+    -- The binding of an instance to one key.
+    instance_id    TEXT UNIQUE,
+    instance       TEXT,
+    generation     BIGINT NOT NULL,
+    wireguard_key  TEXT UNIQUE,
+    tunnel_address TEXT UNIQUE,
+    hostname       TEXT,
+    agent_version  TEXT,
+    alert          TEXT,
+    created_at     BIGINT NOT NULL,
+    UNIQUE (cluster, name)
+);
+CREATE INDEX nodes_by_state ON nodes (cluster, state);
+
+-- Instance ids and enrolment keys that must wait for an operator if they enrol again.
+CREATE TABLE forgotten (
+    identity TEXT PRIMARY KEY
+);
+
+CREATE TABLE tokens (
+    id         TEXT PRIMARY KEY,
+    hash       TEXT NOT NULL UNIQUE,
+    -- Both null for a gateway's.
+    cluster    TEXT REFERENCES clusters (name) ON DELETE CASCADE,
+    pool       TEXT,
+    uses       BIGINT NOT NULL,
+    used       BIGINT NOT NULL,
+    expires_at BIGINT NOT NULL,
+    revoked_at BIGINT
+);
+
+CREATE TABLE gateways (
+    id            TEXT PRIMARY KEY,
+    hash          TEXT NOT NULL UNIQUE,
+    wireguard_key TEXT,
+    endpoint      TEXT,
+    zone          TEXT,
+    version       TEXT,
+    created_at    BIGINT NOT NULL
+);
+
+CREATE TABLE users (
+    name TEXT PRIMARY KEY,
+    role TEXT NOT NULL,
+    hash TEXT NOT NULL UNIQUE
+);
+
+CREATE TABLE audit (
+    number  BIGINT PRIMARY KEY,
+    at      BIGINT NOT NULL,
+    actor   TEXT NOT NULL,
+    address TEXT,
+    action  TEXT NOT NULL,
+    subject TEXT NOT NULL,
+    detail  TEXT NOT NULL
+);
+CREATE INDEX audit_by_subject ON audit (subject);
+
+CREATE TABLE refusals (
+    address  TEXT NOT NULL,
+    reason   TEXT NOT NULL,
+    count    BIGINT NOT NULL,
+    first_at BIGINT NOT NULL,
+    last_at  BIGINT NOT NULL,
+    PRIMARY KEY (address, reason)
+);
+
+-- When no hub was running.
+CREATE TABLE outages (
+    began_at BIGINT NOT NULL,
+    ended_at BIGINT NOT NULL
+);

@@ -1,0 +1,71 @@
+//! `GatewayService`.
+
+use std::sync::Arc;
+
+use postern_proto::v1::gateway_report::Kind;
+use postern_proto::v1::gateway_service_server::GatewayService;
+use postern_proto::v1::{GatewayReport, GatewayUpdate, RegisterReply, RegisterRequest};
+use tonic::{Request, Streaming};
+
+use super::gate::{GatewayId, Peer, found};
+use super::{Api, Reply, Stream, reply, stream};
+use crate::enrol::claim;
+use crate::error::Error;
+use crate::ops::Told;
+use crate::store::{Actor, Topic};
+
+#[tonic::async_trait]
+impl GatewayService for Api {
+    type SyncStream = Stream<GatewayUpdate>;
+
+    async fn register(&self, request: Request<RegisterRequest>) -> Reply<RegisterReply> {
+        let peer: Peer = found(&request)?;
+        let id = self.noted(&peer, self.0.register_gateway(request.into_inner(), peer.address).await);
+        reply(id.map(|gateway_id| RegisterReply { gateway_id }))
+    }
+
+    async fn sync(&self, request: Request<Streaming<GatewayReport>>) -> Reply<Self::SyncStream> {
+        let (GatewayId(id), peer, core): (_, Peer, _) = (found(&request)?, found(&request)?, self.0.clone());
+        let mut reports = request.into_inner();
+        let Some(Kind::Hello(hello)) = reports.message().await?.and_then(|report| report.kind) else {
+            return Err(Error::Invalid("the first report must be a hello".into()).into());
+        };
+        core.greet_gateway(&Actor::new("gateway", peer.address), &id, hello).await?;
+        tracing::info!(gateway = id, address = %peer.address, "a gateway connected");
+
+        stream(|updates| async move {
+            let visit = core.presence.gateways.arrive(&id);
+            let mut changes = core.store.subscribe(Topic::Gateways);
+            let send = async {
+                let (mut told, mut is_first) = (Told::default(), true);
+                loop {
+                    let update = core.gateway_update(&id, &mut told).await?;
+                    if std::mem::take(&mut is_first) || !update.changes_nothing() {
+                        let _ = updates.send(Ok(update)).await;
+                    }
+                    let _ = changes.changed().await;
+                }
+            };
+            let receive = async {
+                while let Some(report) = reports.message().await? {
+                    match report.kind {
+                        Some(Kind::Status(status)) => visit.update(|said| {
+                            said.problem = claim(&status.problem);
+                            said.live_nodes = Arc::new(status.live_nodes.into_iter().collect());
+                        }),
+                        Some(Kind::Flows(batch)) => {
+                            visit.update(|said| said.dropped_records = batch.dropped);
+                            // The stream must go on, since it also carries revocations.
+                            if let Err(cause) = core.flows.add(&batch.flows).await {
+                                tracing::error!("{} flow records are lost: {cause}", batch.flows.len());
+                            }
+                        }
+                        _ => {}
+                    }
+                }
+                Ok(())
+            };
+            tokio::select! { ended = send => ended, ended = receive => ended }
+        })
+    }
+}

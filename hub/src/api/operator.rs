@@ -1,0 +1,109 @@
+//! `OperatorService`.
+
+use postern_proto::v1::operator_service_server::OperatorService;
+use postern_proto::v1::*;
+use secrecy::ExposeSecret;
+use tonic::Request;
+
+use super::gate::found;
+use super::{Api, Reply, Stream, reply, stream};
+
+#[tonic::async_trait]
+impl OperatorService for Api {
+    type ListFlowsStream = Stream<ListFlowsReply>;
+
+    async fn apply_cluster(&self, request: Request<ApplyClusterRequest>) -> Reply<ApplyClusterReply> {
+        reply(self.0.apply(&found(&request)?, request.into_inner()).await)
+    }
+
+    async fn list_clusters(&self, _: Request<ListClustersRequest>) -> Reply<ListClustersReply> {
+        reply(self.0.list_clusters().await.map(|clusters| ListClustersReply { clusters }))
+    }
+
+    async fn get_cluster(&self, request: Request<ClusterName>) -> Reply<GetClusterReply> {
+        reply(self.0.get_cluster(&request.get_ref().name).await)
+    }
+
+    async fn delete_cluster(&self, request: Request<ClusterName>) -> Reply<DeleteClusterReply> {
+        reply(self.0.delete_cluster(&found(&request)?, &request.get_ref().name).await.map(|()| DeleteClusterReply {}))
+    }
+
+    async fn export_secrets(&self, request: Request<ClusterName>) -> Reply<ExportSecretsReply> {
+        let yaml = self.0.export_secrets(&found(&request)?, &request.get_ref().name).await;
+        reply(yaml.map(|yaml| ExportSecretsReply { yaml: yaml.expose_secret().into() }))
+    }
+
+    async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesReply> {
+        reply(self.0.list_nodes(request.into_inner()).await.map(|nodes| ListNodesReply { nodes }))
+    }
+
+    async fn get_node(&self, request: Request<GetNodeRequest>) -> Reply<GetNodeReply> {
+        reply(self.0.get_node(&request.get_ref().node).await)
+    }
+
+    async fn decide_nodes(&self, request: Request<DecideNodesRequest>) -> Reply<ListNodesReply> {
+        let (actor, request) = (found(&request)?, request.into_inner());
+        let nodes = self.0.decide(&actor, &request.nodes, request.decision(), &request.reason).await;
+        reply(nodes.map(|nodes| ListNodesReply { nodes }))
+    }
+
+    async fn list_refusals(&self, _: Request<ListRefusalsRequest>) -> Reply<ListRefusalsReply> {
+        self.0.refusals.flush(&self.0.store).await?;
+        reply(self.0.store.read().await?.refusals().await.map(|refusals| ListRefusalsReply { refusals }))
+    }
+
+    async fn get_user_data(&self, request: Request<GetUserDataRequest>) -> Reply<GetUserDataReply> {
+        reply(self.0.user_data(request.into_inner()).await.map(|text| GetUserDataReply { text }))
+    }
+
+    async fn add_peer(&self, request: Request<AddPeerRequest>) -> Reply<AddPeerReply> {
+        reply(self.0.add_peer(&found(&request)?, request.into_inner()).await)
+    }
+
+    async fn create_token(&self, request: Request<CreateTokenRequest>) -> Reply<NewToken> {
+        reply(self.0.create_token(&found(&request)?, request.into_inner()).await)
+    }
+
+    async fn list_tokens(&self, _: Request<ListTokensRequest>) -> Reply<ListTokensReply> {
+        reply(self.0.list_tokens().await.map(|tokens| ListTokensReply { tokens }))
+    }
+
+    async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<Token> {
+        reply(self.0.revoke_token(&found(&request)?, &request.get_ref().id).await)
+    }
+
+    async fn list_gateways(&self, _: Request<ListGatewaysRequest>) -> Reply<ListGatewaysReply> {
+        reply(self.0.list_gateways().await.map(|gateways| ListGatewaysReply { gateways }))
+    }
+
+    async fn remove_gateway(&self, request: Request<RemoveGatewayRequest>) -> Reply<Gateway> {
+        reply(self.0.remove_gateway(&found(&request)?, &request.get_ref().id).await)
+    }
+
+    async fn list_flows(&self, request: Request<ListFlowsRequest>) -> Reply<Self::ListFlowsStream> {
+        let (core, request) = (self.0.clone(), request.into_inner());
+        let filter = core.flow_filter(&request).await?;
+        stream(|pages| async move {
+            let mut cursor = core.flows.cursor(filter, Some(request.limit).filter(|limit| *limit > 0)).await?;
+            loop {
+                match cursor.next_page().await? {
+                    Some(flows) => drop(pages.send(Ok(ListFlowsReply { flows })).await),
+                    None if request.follow => cursor.wait_for_more().await,
+                    None => return Ok(()),
+                }
+            }
+        })
+    }
+
+    async fn get_policy(&self, request: Request<ClusterName>) -> Reply<GetPolicyReply> {
+        reply(self.0.policy(&request.get_ref().name).await.map(|egress| GetPolicyReply { egress }))
+    }
+
+    async fn suggest_rules(&self, request: Request<SuggestRulesRequest>) -> Reply<SuggestRulesReply> {
+        reply(self.0.suggest_rules(&request.get_ref().cluster, request.get_ref().since_seconds).await)
+    }
+
+    async fn allow_for_a_while(&self, request: Request<AllowForAWhileRequest>) -> Reply<TemporaryRule> {
+        reply(self.0.allow_for_a_while(&found(&request)?, request.into_inner()).await)
+    }
+}

@@ -1,0 +1,139 @@
+//! What an enrolled node may have: its assignment at any time, and its config until it has used its credential.
+
+use std::net::IpAddr;
+
+use anyhow::Context;
+use postern_cluster::Role;
+use postern_policy::Mode;
+use postern_proto::v1::identity::Kind;
+use postern_proto::v1::{Assignment, Hello, Identity, TunnelSettings};
+use postern_talos::config::Instance;
+use secrecy::SecretString;
+
+use super::claim;
+use crate::Core;
+use crate::error::{Error, Result};
+use crate::keys::Keys;
+use crate::store::{Actor, NodeRecord, State, Tx};
+
+/// How a caller showed that it is a node.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Shown {
+    EnrolmentKey,
+    Credential,
+}
+
+impl Core {
+    /// Takes an agent's hello. The first use of a credential makes the node configured.
+    pub async fn greet(&self, hello: Hello, address: IpAddr) -> Result<(String, Shown)> {
+        let (seen, shown) = self.authenticate(hello.identity, address).await?;
+        let wireguard_key = hello.wireguard_public_key[..].try_into();
+        let wireguard_key: [u8; 32] =
+            wireguard_key.map_err(|_| Error::Invalid("a WireGuard key has 32 bytes".into()))?;
+
+        let mut tx = self.store.write().await?;
+        let mut node = current(&mut tx, &seen.id, shown).await?;
+        if tx.node_with_wireguard_key(&wireguard_key).await?.is_some_and(|other| other.id != node.id) {
+            return Err(Error::Denied(format!("node {} offered another node's WireGuard key", node.name)));
+        }
+        let becomes_configured = shown == Shown::Credential && node.state == State::Approved;
+        if becomes_configured {
+            (node.state, node.reason) = (State::Configured, "it has applied its config".into());
+            tx.audit(&Actor::new("node", address), "configured", &node.id, "its credential was first used").await?;
+            tracing::info!(node = node.name, cluster = node.cluster, "configured");
+        }
+        let said = (Some(wireguard_key), claim(&hello.agent_version));
+        if becomes_configured || said != (node.wireguard_key, node.agent_version.clone()) {
+            (node.wireguard_key, node.agent_version) = said;
+            tx.save_node(&node).await?;
+            tx.commit().await?;
+        }
+        Ok((seen.id, shown))
+    }
+
+    pub async fn assignment(&self, node_id: &str, shown: Shown) -> Result<Assignment> {
+        let mut tx = self.store.read().await?;
+        let node = current(&mut tx, node_id, shown).await?;
+        let cluster = tx.cluster(&node.cluster).await?;
+
+        let mut tunnel = None;
+        if let Some(address) =
+            node.tunnel_address.filter(|_| node.state.is_admitted() && cluster.spec.egress.mode != Mode::Bypass)
+        {
+            tunnel = Some(TunnelSettings {
+                address: address.to_string(),
+                resolver: self.resolver().to_string(),
+                direct: cluster.spec.direct_ranges(node.role).iter().map(ToString::to_string).collect(),
+                gateways: crate::ops::gateways_for(&mut tx, &node).await?,
+            });
+        }
+        let awaits_config = node.state == State::Approved && node.role != Role::Host;
+        Ok(Assignment {
+            node_id: node.id,
+            name: node.name,
+            cluster: node.cluster,
+            state: node.state.to_string(),
+            reason: node.reason,
+            tunnel,
+            config_revision: if awaits_config { cluster.revision.clone() } else { String::new() },
+        })
+    }
+
+    pub async fn machine_config(&self, identity: Option<Identity>, address: IpAddr) -> Result<SecretString> {
+        let (seen, shown) = self.authenticate(identity, address).await?;
+        let denied = |why: &str| Error::Denied(format!("node {} gets no config: {why}", seen.name));
+        if shown == Shown::Credential {
+            return Err(denied("a node's credential brings back its tunnel, and never a config"));
+        }
+        let mut tx = self.store.write().await?;
+        let node = current(&mut tx, &seen.id, shown).await?;
+        if node.state != State::Approved {
+            return Err(denied(&format!("it is {} ({})", node.state, node.reason)));
+        }
+        let cluster = tx.cluster(&node.cluster).await?;
+        let pool = cluster.spec.pool(&node.pool).filter(|pool| pool.role != Role::Host);
+        let (pool, shape) = pool.zip(cluster.shape).ok_or_else(|| denied("it is in a host pool"))?;
+        let identity = postern_cluster::Identity {
+            name: &node.name,
+            credential: &self.keys.credential(&node.id, node.generation),
+            instance: node.instance.as_ref().map(|i| Instance { id: &i.id, region: &i.region, zone: &i.zone }),
+        };
+        let (secrets, hub) = (self.secrets_of(&cluster)?, self.hub_address());
+        let config = cluster.spec.machine_config(pool, &identity, &secrets, shape, &hub, self.resolver());
+        let config = config.context("a Talos pool has no Talos settings")?;
+        tx.audit(&Actor::new("node", address), "config released", &node.id, &format!("to {address}")).await?;
+        tx.commit().await.map(|()| config)
+    }
+
+    async fn authenticate(&self, identity: Option<Identity>, address: IpAddr) -> Result<(NodeRecord, Shown)> {
+        let (node, shown) = match identity.and_then(|identity| identity.kind) {
+            None => return Err(Error::Unknown("the caller gave no identity".into())),
+            Some(Kind::Key(proof)) => {
+                let key = self.check_key(&proof, address)?;
+                let node = self.store.read().await?.node_with_enrolment_key(&key).await?;
+                (node.ok_or_else(|| Error::NotFound("this key has not enrolled".into()))?, Shown::EnrolmentKey)
+            }
+            Some(Kind::Credential(credential)) => {
+                let node = self.store.read().await?.node(&Keys::node_of(&credential).unwrap_or_default()).await?;
+                let node = node.filter(|node| self.keys.is_credential_of(&credential, &node.id, node.generation));
+                let unknown = || {
+                    Error::Unknown("the credential is no node's; if the node was forgotten, reset the machine".into())
+                };
+                (node.ok_or_else(unknown)?, Shown::Credential)
+            }
+        };
+        match node.address.filter(|own| node.instance.is_some() && *own != address) {
+            Some(own) => Err(Error::Denied(format!("node {} may call only from {own}, where it enrolled", node.name))),
+            None => Ok((node, shown)),
+        }
+    }
+}
+
+/// The node as it is now, if what it showed is still good.
+async fn current(tx: &mut Tx, id: &str, shown: Shown) -> Result<NodeRecord> {
+    let node = tx.node(id).await?.ok_or_else(|| Error::NotFound("the hub has forgotten this node".into()))?;
+    if node.state == State::Configured && shown == Shown::EnrolmentKey {
+        return Err(Error::Denied(format!("node {} is configured, so its enrolment key is no longer good", node.name)));
+    }
+    Ok(node)
+}

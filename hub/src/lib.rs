@@ -1,0 +1,73 @@
+//! The hub: it decides which machines are nodes, gives them their configs, and tells gateways who may go where.
+//!
+//! `api` speaks gRPC and checks who calls. `enrol` and `ops` do the work, each change in one transaction of `store`.
+
+mod api;
+mod enrol;
+mod error;
+mod keys;
+mod ops;
+mod presence;
+mod refusals;
+mod run;
+mod store;
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use ipnet::Ipv4Net;
+use postern_aws::Aws;
+use postern_cluster::HubAddress;
+use postern_proto::Pin;
+pub use run::{Hub, Listeners};
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub data_dir: PathBuf,
+    /// The address at which nodes and gateways reach this hub.
+    pub advertise: IpAddr,
+    pub node_listen: SocketAddr,
+    pub operator_listen: SocketAddr,
+    /// `HOST[:PORT]`, for `admin.yaml`.
+    pub operator_advertise: Option<String>,
+    /// Fixed at the first start.
+    pub tunnel_range: Option<Ipv4Net>,
+    /// If unset, `secrets.key` in the data folder.
+    pub secrets_key_file: Option<PathBuf>,
+    /// Replaces the admin's token, and writes `admin.yaml` again.
+    pub new_admin: bool,
+    pub flow_retention: Duration,
+    pub flow_max_records: u32,
+}
+
+/// What every call works with.
+struct Core {
+    store: store::Store,
+    flows: store::FlowStore,
+    keys: keys::Keys,
+    pin: Pin,
+    address: SocketAddr,
+    tunnel_range: Ipv4Net,
+    aws: Aws,
+    challenges: enrol::Challenges,
+    attempts: enrol::Attempts,
+    presence: presence::Presence,
+    refusals: refusals::Refusals,
+}
+
+impl Core {
+    fn hub_address(&self) -> HubAddress {
+        HubAddress { addresses: self.address.to_string(), pin: self.pin.to_string() }
+    }
+
+    /// The first address of the tunnel range, on every gateway.
+    fn resolver(&self) -> std::net::Ipv4Addr {
+        (self.tunnel_range.network().to_bits() + 1).into()
+    }
+}
+
+/// No lock here guards anything that a panic could leave half done.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

@@ -1,0 +1,153 @@
+//! Gateways: letting them in, and what they are told.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use postern_policy::{Mode, Rule};
+use postern_proto::Snapshot;
+use postern_proto::text::now;
+use postern_proto::token::Kind;
+use postern_proto::v1::{
+    self, ClusterPolicy, GatewayEndpoint, GatewayHello, GatewayUpdate, RegisterRequest, TunnelPeer,
+};
+
+use super::egress::policy_json;
+use super::{pick, use_token};
+use crate::Core;
+use crate::enrol::claim;
+use crate::error::{Error, Result};
+use crate::keys::{hash, new_id};
+use crate::store::{Actor, GatewayRecord, NodeRecord, Tx};
+
+/// What one stream has sent so far.
+#[derive(Default)]
+pub struct Told {
+    snapshot: Snapshot,
+    /// What each cluster's policy was made from, so that it is not made again for every node that joins.
+    sources: HashMap<String, (String, Vec<Rule>)>,
+}
+
+impl Core {
+    pub async fn register_gateway(&self, request: RegisterRequest, address: IpAddr) -> Result<String> {
+        self.attempts.count(address, std::time::Instant::now())?;
+        if Kind::of(&request.credential) != Some(Kind::Gateway) {
+            return Err(Error::Invalid("that is not a gateway's credential".into()));
+        }
+        let (mut tx, hash) = (self.store.write().await?, hash(&request.credential));
+        if let Some(known) = tx.gateway_with(&hash).await? {
+            return Ok(known.id);
+        }
+        let token = use_token(&mut tx, &request.token).await?;
+        if token.pool.is_some() {
+            return Err(Error::Denied(format!("join token {} is for a node, not a gateway", token.id)));
+        }
+        let gateway = GatewayRecord { id: new_id(), hash, created_at: now(), ..GatewayRecord::default() };
+        tx.save_gateway(&gateway).await?;
+        tx.audit(
+            &Actor::new("gateway", address),
+            "gateway registered",
+            &gateway.id,
+            &format!("by join token {}", token.id),
+        )
+        .await?;
+        tx.commit().await.map(|()| gateway.id)
+    }
+
+    pub async fn greet_gateway(&self, actor: &Actor, id: &str, hello: GatewayHello) -> Result<()> {
+        let (Ok(key), Ok(endpoint)) = (hello.wireguard_public_key[..].try_into(), hello.endpoint.parse()) else {
+            return Err(Error::Invalid("a gateway needs a WireGuard key and an endpoint".into()));
+        };
+        let mut tx = self.store.write().await?;
+        for old in tx.gateways().await? {
+            let new = match old.id == id {
+                true => GatewayRecord {
+                    wireguard_key: Some(key),
+                    endpoint: Some(endpoint),
+                    zone: claim(&hello.zone),
+                    version: claim(&hello.version),
+                    ..old.clone()
+                },
+                // This one has taken its place, with a new key.
+                false => GatewayRecord { endpoint: old.endpoint.filter(|theirs| *theirs != endpoint), ..old.clone() },
+            };
+            if new != old {
+                tx.save_gateway(&new).await?;
+                tx.audit(actor, "gateway changed", &new.id, &format!("gateway {id} is at {endpoint}")).await?;
+            }
+        }
+        tx.commit().await
+    }
+
+    /// What has changed since this stream was last told.
+    pub async fn gateway_update(&self, id: &str, told: &mut Told) -> Result<GatewayUpdate> {
+        let mut tx = self.store.read().await?;
+        if !tx.gateways().await?.iter().any(|gateway| gateway.id == id) {
+            return Err(Error::Unknown("this gateway was removed".into()));
+        }
+        let mut everything = GatewayUpdate { tunnel_range: self.tunnel_range.to_string(), ..GatewayUpdate::default() };
+        for cluster in tx.clusters().await? {
+            let name = &cluster.spec.name;
+            let source = (cluster.revision.clone(), tx.temporary_rules(name).await?);
+            everything.clusters.push(match told.snapshot.clusters.get(name) {
+                Some(same) if told.sources.get(name) == Some(&source) => same.clone(),
+                _ => ClusterPolicy { name: name.clone(), egress: policy_json(&cluster.spec, &source.1)? },
+            });
+            told.sources.insert(name.clone(), source);
+            if cluster.spec.egress.mode != Mode::Bypass {
+                everything.peers.extend(tx.nodes(Some(name)).await?.into_iter().filter_map(peer));
+            }
+        }
+        let changes = told.snapshot.changes_to(everything);
+        told.snapshot.apply(changes.clone());
+        Ok(changes)
+    }
+
+    pub async fn list_gateways(&self) -> Result<Vec<v1::Gateway>> {
+        Ok(self.store.read().await?.gateways().await?.into_iter().map(|gateway| self.view_gateway(gateway)).collect())
+    }
+
+    pub async fn remove_gateway(&self, actor: &Actor, wanted: &str) -> Result<v1::Gateway> {
+        let mut tx = self.store.write().await?;
+        let gateway = pick(&tx.gateways().await?, "gateway", wanted, |gateway| vec![&gateway.id])?.clone();
+        tx.delete_gateway(&gateway.id).await?;
+        tx.audit(actor, "gateway removed", &gateway.id, "").await?;
+        tx.commit().await.map(|()| self.view_gateway(gateway))
+    }
+
+    fn view_gateway(&self, gateway: GatewayRecord) -> v1::Gateway {
+        let presence = self.presence.gateways.get(&gateway.id);
+        let (connected, presence) = (presence.is_some(), presence.unwrap_or_default());
+        v1::Gateway {
+            id: gateway.id,
+            endpoint: gateway.endpoint.map(|endpoint| endpoint.to_string()),
+            zone: gateway.zone,
+            version: gateway.version,
+            connected,
+            nodes: presence.live_nodes.len() as u32,
+            problem: presence.problem,
+            dropped_records: presence.dropped_records,
+        }
+    }
+}
+
+/// Those in the node's own zone first, and then by age. The order does not follow who is connected, so it never flaps.
+pub async fn gateways_for(tx: &mut Tx, node: &NodeRecord) -> Result<Vec<GatewayEndpoint>> {
+    let mut gateways = tx.gateways().await?;
+    let zone = node.instance.as_ref().map(|instance| &instance.zone);
+    gateways.sort_by_key(|gateway| zone.is_none() || gateway.zone.as_ref() != zone);
+    let endpoint = |gateway: GatewayRecord| {
+        Some(GatewayEndpoint { public_key: gateway.wireguard_key?.into(), endpoint: gateway.endpoint?.to_string() })
+    };
+    Ok(gateways.into_iter().filter_map(endpoint).collect())
+}
+
+fn peer(node: NodeRecord) -> Option<TunnelPeer> {
+    let (public_key, address) = (node.wireguard_key?.into(), node.tunnel_address?.to_string());
+    node.state.is_admitted().then_some(TunnelPeer {
+        node_id: node.id,
+        name: node.name,
+        cluster: node.cluster,
+        public_key,
+        address,
+    })
+}

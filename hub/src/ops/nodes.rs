@@ -1,0 +1,121 @@
+//! Showing nodes, and deciding on them.
+
+use postern_proto::enrolment::fingerprint;
+use postern_proto::v1::{self, Claims, Decision, GetNodeReply, ListNodesRequest};
+
+use super::pick;
+use crate::Core;
+use crate::enrol::claim;
+use crate::error::{Error, Result};
+use crate::store::{Actor, NodeRecord, State, Tx};
+
+impl Core {
+    pub async fn list_nodes(&self, ListNodesRequest { cluster, pending }: ListNodesRequest) -> Result<Vec<v1::Node>> {
+        let mut tx = self.store.read().await?;
+        if let Some(cluster) = &cluster {
+            tx.cluster(cluster).await?;
+        }
+        let nodes = tx.nodes(cluster.as_deref()).await?.into_iter();
+        Ok(nodes.filter(|node| !pending || node.state == State::Pending).map(|node| self.view(node)).collect())
+    }
+
+    pub async fn get_node(&self, wanted: &str) -> Result<GetNodeReply> {
+        let mut tx = self.store.read().await?;
+        let node = pick_node(&tx.nodes(None).await?, wanted)?;
+        Ok(GetNodeReply { events: tx.events(&node.id).await?, node: Some(self.view(node)) })
+    }
+
+    /// Changes every named node, or none. To repeat a decision changes nothing.
+    pub async fn decide(
+        &self,
+        actor: &Actor,
+        wanted: &[String],
+        decision: Decision,
+        note: &str,
+    ) -> Result<Vec<v1::Node>> {
+        let mut tx = self.store.write().await?;
+        let all = tx.nodes(None).await?;
+        let mut nodes = wanted.iter().map(|wanted| pick_node(&all, wanted)).collect::<Result<Vec<_>>>()?;
+        nodes.sort_by(|a, b| (&a.name, &a.id).cmp(&(&b.name, &b.id)));
+        nodes.dedup_by(|a, b| a.id == b.id);
+
+        let note = claim(note).map(|note| format!(": {note}")).unwrap_or_default();
+        let reason = |verb: &str| format!("{verb} by {}{note}", actor.name);
+        for node in &mut nodes {
+            let (name, state) = (&node.name, node.state);
+            let wrong = |advice: &str| Err(Error::Conflict(format!("node {name} is {state}; {advice}")));
+            match (decision, state) {
+                (Decision::Approve, State::Pending) => self.approve(&mut tx, node, actor, reason("approved")).await?,
+                (Decision::Reject, State::Pending) => {
+                    enter(&mut tx, node, State::Rejected, actor, reason("rejected")).await?
+                }
+                (Decision::Revoke, State::Approved | State::Configured) => {
+                    enter(&mut tx, node, State::Revoked, actor, reason("revoked")).await?;
+                }
+                (Decision::Forget, _) => {
+                    tx.audit(actor, "forgotten", &node.id, &reason("forgotten")).await?;
+                    tx.forget_node(node).await?;
+                }
+                (Decision::Approve, State::Approved | State::Configured)
+                | (Decision::Reject | Decision::Revoke, State::Rejected | State::Revoked) => {}
+                (Decision::Approve, _) => return wrong("`postern nodes forget` lets it enrol again, pending"),
+                (Decision::Reject, _) => return wrong("`postern nodes revoke` cuts it off"),
+                (Decision::Revoke, _) => return wrong("`postern nodes reject` refuses it"),
+                (Decision::Unspecified, _) => return Err(Error::Invalid("the request holds no decision".into())),
+            }
+        }
+        tx.commit().await?;
+        tracing::info!(by = actor.name, ?decision, nodes = ?nodes.iter().map(|node| &node.name).collect::<Vec<_>>(), "decided");
+        Ok(nodes.into_iter().map(|node| self.view(node)).collect())
+    }
+
+    pub async fn approve(&self, tx: &mut Tx, node: &mut NodeRecord, actor: &Actor, reason: String) -> Result<()> {
+        node.tunnel_address = Some(tx.free_tunnel_address(self.tunnel_range).await?);
+        enter(tx, node, State::Approved, actor, reason).await
+    }
+
+    pub(super) fn view(&self, node: NodeRecord) -> v1::Node {
+        let (agent, tunnel_up) = (self.presence.agents.get(&node.id), self.presence.has_tunnel(&node.id));
+        v1::Node {
+            connected: if node.enrolment_key.is_some() { agent.is_some() } else { tunnel_up },
+            id: node.id,
+            name: node.name,
+            cluster: node.cluster,
+            pool: node.pool,
+            role: node.role.to_string(),
+            state: node.state.to_string(),
+            reason: node.reason,
+            tunnel_address: node.tunnel_address.map(|address| address.to_string()),
+            tunnel_up: tunnel_up && node.state.is_admitted(),
+            fingerprint: node.enrolment_key.map(|key| fingerprint(&key)),
+            address: node.address.map(|address| address.to_string()),
+            instance: node.instance.map(|instance| v1::Instance {
+                id: instance.id,
+                account: instance.account,
+                zone: instance.zone,
+                group: instance.group,
+                image: instance.image,
+                private_address: instance.private_address.to_string(),
+                launched_at: instance.launched_at,
+            }),
+            claims: Some(Claims {
+                hostname: node.hostname,
+                agent_version: node.agent_version,
+                status: agent.flatten(),
+            }),
+            alert: node.alert,
+            created_at: node.created_at,
+        }
+    }
+}
+
+pub fn pick_node(nodes: &[NodeRecord], wanted: &str) -> Result<NodeRecord> {
+    pick(nodes, "node", wanted, |node| [node.id.as_str(), &node.name].into_iter().chain(node.instance_id()).collect())
+        .cloned()
+}
+
+async fn enter(tx: &mut Tx, node: &mut NodeRecord, state: State, actor: &Actor, reason: String) -> Result<()> {
+    tx.audit(actor, &state.to_string(), &node.id, &reason).await?;
+    (node.state, node.reason) = (state, reason);
+    tx.save_node(node).await
+}

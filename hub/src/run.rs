@@ -1,0 +1,173 @@
+//! Starting a hub, and keeping it running.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, bail, ensure};
+use ipnet::Ipv4Net;
+use postern_proto::token::{self, Kind};
+use postern_proto::v1::CreateTokenRequest;
+use postern_proto::{Pin, StateDir};
+use secrecy::{ExposeSecret, SecretString};
+use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
+
+use crate::keys::{Keys, Sealer, hash};
+use crate::store::{Actor, FlowStore, Store, Tx};
+use crate::{Core, Settings, api};
+
+const STORE: &str = "hub.db";
+const FLOWS: &str = "flows.db";
+const SECRETS_KEY: &str = "secrets.key";
+const ADMIN: &str = "admin.yaml";
+const DEFAULT_TUNNEL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
+
+pub struct Listeners {
+    node: TcpListener,
+    operator: TcpListener,
+}
+
+pub struct Hub {
+    core: Arc<Core>,
+    listeners: Listeners,
+    _dir: StateDir,
+}
+
+impl Listeners {
+    /// Comes before anything is written, so that a port in use changes nothing.
+    pub async fn bind(settings: &Settings) -> anyhow::Result<Self> {
+        let bind = async |address: SocketAddr, flag: &str| {
+            TcpListener::bind(address).await.with_context(|| format!("cannot listen on TCP {address} ({flag})"))
+        };
+        let node = bind(settings.node_listen, "--node-listen").await?;
+        Ok(Self { node, operator: bind(settings.operator_listen, "--operator-listen").await? })
+    }
+}
+
+impl Hub {
+    pub async fn open(settings: &Settings, listeners: Listeners) -> anyhow::Result<Self> {
+        let given_key = settings.secrets_key_file.as_ref().map(|path| {
+            let key = std::fs::read(path).and_then(|text| StateDir::parse_key(&text));
+            key.with_context(|| {
+                format!("cannot read the secrets key {}; `openssl rand -hex 32` makes one", path.display())
+            })
+        });
+        let (given_key, dir) = (given_key.transpose()?, StateDir::open(&settings.data_dir)?);
+        if given_key.is_none() && dir.join(STORE).exists() && !dir.join(SECRETS_KEY).exists() {
+            bail!(
+                "{} is missing; put it back, or name the store's key with --secrets-key-file",
+                dir.join(SECRETS_KEY).display()
+            );
+        }
+        let sealer = Sealer::new(&given_key.map_or_else(|| dir.key(SECRETS_KEY), Ok)?);
+
+        let store = Store::open(&dir.join(STORE)).await?;
+        let mut tx = store.write().await?;
+        let keys = Keys::load(&mut tx, sealer).await?;
+        let (pin, tunnel_range) = (keys.pin()?, tunnel_range(&mut tx, settings.tunnel_range).await?);
+        if settings.new_admin || !tx.has_users().await? {
+            write_admin(&mut tx, &dir, &operator_address(settings, listeners.operator.local_addr()?), pin).await?;
+        }
+        tx.note_start().await?;
+        tx.commit().await?;
+
+        let core = Core {
+            store,
+            flows: FlowStore::open(&dir.join(FLOWS), settings.flow_retention, settings.flow_max_records).await?,
+            keys,
+            pin,
+            address: SocketAddr::new(settings.advertise, listeners.node.local_addr()?.port()),
+            tunnel_range,
+            aws: Default::default(),
+            challenges: Default::default(),
+            attempts: Default::default(),
+            presence: Default::default(),
+            refusals: Default::default(),
+        };
+        Ok(Self { core: core.into(), listeners, _dir: dir })
+    }
+
+    /// How a gateway in this process reaches the hub.
+    pub fn local_access(&self) -> anyhow::Result<(SocketAddr, Pin)> {
+        let mut address = self.listeners.node.local_addr()?;
+        match address.ip() {
+            IpAddr::V4(Ipv4Addr::UNSPECIFIED) => address.set_ip(Ipv4Addr::LOCALHOST.into()),
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => address.set_ip(Ipv6Addr::LOCALHOST.into()),
+            _ => {}
+        }
+        Ok((address, self.core.pin))
+    }
+
+    /// A join token for such a gateway.
+    pub async fn local_gateway_token(&self) -> anyhow::Result<SecretString> {
+        let request = CreateTokenRequest { gateway: true, uses: 1, ttl_seconds: 60, ..CreateTokenRequest::default() };
+        Ok(self.core.create_token(&Actor::new("hub", None), request).await?.token.into())
+    }
+
+    /// Serves until `stop` is ready.
+    pub async fn run(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+        let (core, Listeners { node, operator }) = (&self.core, self.listeners);
+        let tls = TlsAcceptor::from(core.keys.tls()?);
+        tracing::info!(nodes = %core.address, operators = %operator.local_addr()?, pin = %core.pin, "the hub is ready");
+        let note_alive = async || {
+            let mut tx = core.store.write().await?;
+            tx.note_alive().await?;
+            tx.commit().await
+        };
+        tokio::select! {
+            () = stop => {}
+            () = api::serve(node, tls.clone(), api::node_routes(core)) => {}
+            () = api::serve(operator, tls, api::operator_routes(core)) => {}
+            () = every(1, async || core.refusals.flush(&core.store).await) => {}
+            () = every(30, &note_alive) => {}
+            () = every(60, async || core.flows.drop_old().await) => {}
+        }
+        Ok(note_alive().await?)
+    }
+}
+
+async fn every(seconds: u64, chore: impl AsyncFn() -> crate::error::Result<()>) {
+    loop {
+        if let Err(cause) = chore().await {
+            tracing::error!("{cause}");
+        }
+        tokio::time::sleep(Duration::from_secs(seconds)).await;
+    }
+}
+
+async fn tunnel_range(tx: &mut Tx, wanted: Option<Ipv4Net>) -> anyhow::Result<Ipv4Net> {
+    let Some(stored) = tx.setting("tunnel_range").await? else {
+        let range = wanted.unwrap_or(DEFAULT_TUNNEL_RANGE);
+        tx.set_setting("tunnel_range", &range.to_string()).await?;
+        return Ok(range);
+    };
+    let stored = stored.parse()?;
+    ensure!(
+        wanted.is_none_or(|wanted| wanted == stored),
+        "--tunnel-range cannot change: nodes' configs rest on {stored}"
+    );
+    Ok(stored)
+}
+
+fn operator_address(settings: &Settings, listening: SocketAddr) -> String {
+    let with_port = |host: IpAddr| SocketAddr::new(host, listening.port()).to_string();
+    match settings.operator_advertise.as_deref().map(|host| (host, host.parse())) {
+        Some((_, Ok(address))) => with_port(address),
+        Some((host, _)) if host.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()) => host.into(),
+        Some((host, _)) => format!("{host}:{}", listening.port()),
+        None if listening.ip().is_unspecified() => with_port(settings.advertise),
+        None => listening.to_string(),
+    }
+}
+
+/// The file is written before the commit. After a crash between the two, the next start does both again.
+async fn write_admin(tx: &mut Tx, dir: &StateDir, address: &str, pin: Pin) -> anyhow::Result<()> {
+    let token = token::generate(Kind::User);
+    let config = serde_json::json!({"hub": address, "pin": pin.to_string(), "token": token.expose_secret()});
+    dir.write(ADMIN, postern_talos::yaml::emit(&[config.into()]).as_bytes())?;
+    tx.save_admin(&hash(token.expose_secret())).await?;
+    tx.audit(&Actor::new("hub", None), "user created", "admin", "").await?;
+    tracing::info!("to use the CLI: export POSTERN_CONFIG={}", dir.join(ADMIN).display());
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! Clusters, and their temporary rules.
+
+use std::sync::Arc;
+
+use postern_cluster::Cluster;
+use postern_policy::Rule;
+use postern_proto::text::now;
+use postern_talos::config::Shape;
+use sqlx::{Row as _, query, query_scalar};
+
+use super::{Topic, Tx, decoded, from_json, required, to_json};
+use crate::error::{Error, Result};
+use crate::lock;
+
+pub struct ClusterRecord {
+    pub spec: Cluster,
+    pub revision: String,
+    pub file: String,
+    pub shape: Option<Shape>,
+    pub sealed_secrets: Option<String>,
+    pub updated_at: i64,
+}
+
+impl Tx {
+    pub async fn find_cluster(&mut self, name: &str) -> Result<Option<Arc<ClusterRecord>>> {
+        let revision = query_scalar("SELECT revision FROM clusters WHERE name = $1").bind(name);
+        let Some::<String>(revision) = revision.fetch_optional(&mut *self.db).await? else { return Ok(None) };
+        if let Some(known) = lock(&self.shared.clusters).get(name).filter(|known| known.revision == revision) {
+            return Ok(Some(known.clone()));
+        }
+        let row = query("SELECT * FROM clusters WHERE name = $1").bind(name).fetch_one(&mut *self.db).await?;
+        let cluster = Arc::new(ClusterRecord {
+            spec: required(&row, "spec", from_json)?,
+            revision,
+            file: row.try_get("file")?,
+            shape: decoded(&row, "shape", from_json)?,
+            sealed_secrets: row.try_get("secrets")?,
+            updated_at: row.try_get("updated_at")?,
+        });
+        lock(&self.shared.clusters).insert(name.into(), cluster.clone());
+        Ok(Some(cluster))
+    }
+
+    pub async fn cluster(&mut self, name: &str) -> Result<Arc<ClusterRecord>> {
+        let missing = || Error::NotFound(format!("there is no cluster {name:?}; `postern clusters list` shows them"));
+        self.find_cluster(name).await?.ok_or_else(missing)
+    }
+
+    pub async fn clusters(&mut self) -> Result<Vec<Arc<ClusterRecord>>> {
+        let names: Vec<String> =
+            query_scalar("SELECT name FROM clusters ORDER BY name").fetch_all(&mut *self.db).await?;
+        let mut clusters = Vec::new();
+        for name in names {
+            clusters.push(self.cluster(&name).await?);
+        }
+        Ok(clusters)
+    }
+
+    pub async fn save_cluster(&mut self, cluster: &ClusterRecord) -> Result<()> {
+        let sql = "INSERT INTO clusters VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (name) DO UPDATE SET
+                   revision = $2, file = $3, spec = $4, shape = $5, secrets = $6, updated_at = $7";
+        query(sql)
+            .bind(&cluster.spec.name)
+            .bind(&cluster.revision)
+            .bind(&cluster.file)
+            .bind(to_json(&cluster.spec)?)
+            .bind(cluster.shape.as_ref().map(to_json).transpose()?)
+            .bind(&cluster.sealed_secrets)
+            .bind(cluster.updated_at)
+            .execute(&mut *self.db)
+            .await?;
+        self.touched.extend([Topic::Assignments, Topic::Gateways]);
+        Ok(())
+    }
+
+    pub async fn delete_cluster(&mut self, name: &str) -> Result<()> {
+        query("DELETE FROM clusters WHERE name = $1").bind(name).execute(&mut *self.db).await?;
+        lock(&self.shared.clusters).remove(name);
+        self.touched.push(Topic::Gateways);
+        Ok(())
+    }
+
+    /// Those that have not ended, each with its `until`.
+    pub async fn temporary_rules(&mut self, cluster: &str) -> Result<Vec<Rule>> {
+        let sql = "SELECT * FROM temporary_rules WHERE cluster = $1 AND expires_at > $2 ORDER BY rule";
+        let rows = query(sql).bind(cluster).bind(now()).fetch_all(&mut *self.db).await?;
+        rows.iter()
+            .map(|row| Ok(Rule { until: row.try_get("expires_at")?, ..required(row, "rule", from_json)? }))
+            .collect()
+    }
+
+    /// A rule that is there already gets the new end.
+    pub async fn save_temporary_rule(&mut self, cluster: &str, rule: &Rule, until: i64) -> Result<()> {
+        let sql =
+            "INSERT INTO temporary_rules VALUES ($1, $2, $3) ON CONFLICT (cluster, rule) DO UPDATE SET expires_at = $3";
+        query(sql).bind(cluster).bind(to_json(rule)?).bind(until).execute(&mut *self.db).await?;
+        query("DELETE FROM temporary_rules WHERE expires_at <= $1").bind(now()).execute(&mut *self.db).await?;
+        self.touched.push(Topic::Gateways);
+        Ok(())
+    }
+}

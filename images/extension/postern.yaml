@@ -1,0 +1,17 @@
+# The agent as a Talos extension service. In an image this is /usr/local/etc/containers/postern.yaml, and the
+# container's root, /usr/local/lib/containers/postern/, holds the static binary and nothing else.
+name: postern
+restart: always
+# Talos has no shell, so a waiting node shows its fingerprint on the console.
+logToConsole: true
+container:
+  entrypoint: /postern-agent
+  mounts:
+    - {source: /dev/net/tun, destination: /dev/net/tun, type: bind, options: [bind, rw]}
+    # It outlives a restart of the agent and not a reboot. /var is read-only until there is a full config.
+    - {source: /run/postern, destination: /run/postern, type: bind, options: [bind, rw]}
+# Not on `cri` or on the time: both wait for the config, which this service fetches.
+depends:
+  - path: /dev/net/tun
+  - network: [addresses]
+  - configuration: true

@@ -1,0 +1,49 @@
+//! Which addresses are the internet's.
+
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scope {
+    Public,
+    /// Reached only by a CIDR rule that lies inside this range.
+    Private(Ipv4Net),
+    /// Never reached, by any rule or in any mode.
+    Forbidden,
+}
+
+const fn range(octets: [u8; 4], prefix: u8) -> Ipv4Net {
+    Ipv4Net::new_assert(Ipv4Addr::new(octets[0], octets[1], octets[2], octets[3]), prefix)
+}
+
+const FORBIDDEN: [Ipv4Net; 7] = [
+    range([0, 0, 0, 0], 8),
+    range([127, 0, 0, 0], 8),
+    // Link-local, which holds the metadata service of most clouds.
+    range([169, 254, 0, 0], 16),
+    // Azure's host services and Alibaba's metadata lie outside it.
+    range([168, 63, 129, 16], 32),
+    range([100, 100, 100, 200], 32),
+    // Protocol assignments, among them Oracle's old metadata address.
+    range([192, 0, 0, 0], 24),
+    // Multicast, reserved and broadcast.
+    range([224, 0, 0, 0], 3),
+];
+
+const PRIVATE: [Ipv4Net; 5] = [
+    range([10, 0, 0, 0], 8),
+    range([100, 64, 0, 0], 10),
+    range([172, 16, 0, 0], 12),
+    range([192, 168, 0, 0], 16),
+    range([198, 18, 0, 0], 15),
+];
+
+/// The scope of a range that lies wholly in one, and otherwise `Public`: it opens only its public part.
+pub fn scope(addresses: impl Into<Ipv4Net>) -> Scope {
+    let addresses = addresses.into();
+    if FORBIDDEN.iter().any(|range| range.contains(&addresses)) {
+        return Scope::Forbidden;
+    }
+    PRIVATE.into_iter().find(|range| range.contains(&addresses)).map_or(Scope::Public, Scope::Private)
+}

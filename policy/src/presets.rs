@@ -1,0 +1,118 @@
+//! Named sets of rules for well-known services. Their hosts are data, in `presets.json`.
+
+use std::fmt;
+use std::sync::LazyLock;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{PortRange, Protocol, Rule, Target};
+
+/// The preset that Talos pools get unasked.
+pub const TALOS: &str = "talos";
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Preset {
+    pub name: String,
+    pub purpose: String,
+    /// What else it lets a cluster do.
+    pub risk: String,
+    pub entries: Vec<Entry>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Entry {
+    /// A host, in which `{region}` and `{account}` are the cluster's own; or `preset:` and another preset's name.
+    pub host: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub port: Option<u16>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub protocol: Option<Protocol>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub when: Vec<Condition>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Condition {
+    /// Some Talos pool is not an Auto Scaling group.
+    OffAws,
+    /// Talos is 1.N or older.
+    TalosUpTo(u32),
+    TalosFrom(u32),
+    Regions(Vec<String>),
+}
+
+/// What presets need to know of a cluster.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Context<'a> {
+    pub talos_minor: Option<u32>,
+    pub off_aws: bool,
+    /// The account and the region.
+    pub aws: Option<(&'a str, &'a str)>,
+}
+
+#[derive(Debug, PartialEq, thiserror::Error)]
+#[error("the preset `{0}` needs the cluster's account and region; add an `aws` section")]
+pub struct NeedsAws(String);
+
+pub fn all() -> &'static [Preset] {
+    static PRESETS: LazyLock<Vec<Preset>> =
+        LazyLock::new(|| serde_json::from_str(include_str!("presets.json")).expect("a test reads the presets"));
+    &PRESETS
+}
+
+pub fn named(name: &str) -> Option<&'static Preset> {
+    all().iter().find(|preset| preset.name == name)
+}
+
+impl Preset {
+    pub fn rules(&self, context: Context<'_>) -> Result<Vec<Rule>, NeedsAws> {
+        let mut rules = Vec::new();
+        for entry in self.entries.iter().filter(|entry| entry.when.iter().all(|condition| condition.holds(context))) {
+            match entry.host.strip_prefix("preset:").and_then(named) {
+                Some(included) => rules.extend(included.rules(context)?),
+                None => rules.push(entry.rule(context).ok_or_else(|| NeedsAws(self.name.clone()))?),
+            }
+        }
+        Ok(rules.into_iter().map(|rule| Rule { preset: Some(self.name.clone()), ..rule }).collect())
+    }
+}
+
+impl Entry {
+    fn rule(&self, context: Context<'_>) -> Option<Rule> {
+        let host = match context.aws {
+            Some((account, region)) => self.host.replace("{account}", account).replace("{region}", region),
+            None => self.host.clone(),
+        };
+        let ports = self.port.iter().map(|&port| PortRange(port, port)).collect();
+        Rule::new(Target::Host(host.parse().ok()?), ports, self.protocol).ok()
+    }
+}
+
+impl fmt::Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.host)?;
+        self.port.iter().try_for_each(|port| write!(f, ":{port}"))?;
+        self.protocol.iter().try_for_each(|protocol| write!(f, " over {protocol}"))?;
+        self.when.iter().try_for_each(|condition| match condition {
+            Condition::OffAws => write!(f, ", off AWS"),
+            Condition::TalosUpTo(minor) => write!(f, ", up to Talos 1.{minor}"),
+            Condition::TalosFrom(minor) => write!(f, ", from Talos 1.{minor}"),
+            Condition::Regions(regions) if regions.len() > 3 => write!(f, ", in {} regions", regions.len()),
+            Condition::Regions(regions) => write!(f, ", in {}", regions.join(", ")),
+        })
+    }
+}
+
+impl Condition {
+    fn holds(&self, context: Context<'_>) -> bool {
+        match self {
+            Self::OffAws => context.off_aws,
+            Self::TalosUpTo(last) => context.talos_minor.is_some_and(|minor| minor <= *last),
+            Self::TalosFrom(first) => context.talos_minor.is_some_and(|minor| minor >= *first),
+            Self::Regions(regions) => context.aws.is_some_and(|(_, ours)| regions.iter().any(|region| region == ours)),
+        }
+    }
+}

@@ -1,0 +1,50 @@
+//! Compiles the `.proto` files, with no need for protoc.
+
+/// These hold a secret, and get a `Debug` that shows no field in `src/v1.rs`.
+const SECRET: &[&str] = &[
+    "AwsProof",
+    "EnrolRequest",
+    "ExportSecretsReply",
+    "GetUserDataReply",
+    "GetUserDataRequest",
+    "Identity",
+    "MachineConfig",
+    "NewToken",
+    "RegisterRequest",
+];
+
+/// The CLI prints these as JSON.
+const PRINTED: &[&str] = &[
+    "ApplyClusterReply",
+    "Claims",
+    "Cluster",
+    "Event",
+    "Flow",
+    "Gateway",
+    "Instance",
+    "NewToken",
+    "Node",
+    "Pool",
+    "Refusal",
+    "SuggestRulesReply",
+    "TemporaryRule",
+    "Token",
+];
+const TIMES: &[&str] =
+    &["at", "created_at", "expires_at", "first_at", "last_at", "launched_at", "started_at", "updated_at"];
+
+fn main() -> Result<(), Box<dyn std::error::Error>> {
+    println!("cargo::rerun-if-changed=postern");
+    let files = ["flow", "node", "gateway", "operator"].map(|name| format!("postern/v1/{name}.proto"));
+    let path = |message: &str| format!(".postern.v1.{message}");
+
+    let mut builder = tonic_prost_build::configure().build_transport(false).skip_debug(SECRET.iter().map(|m| path(m)));
+    for message in PRINTED {
+        builder = builder.message_attribute(path(message), "#[derive(serde::Serialize)]");
+        for field in TIMES {
+            builder =
+                builder.field_attribute(format!("{}.{field}", path(message)), r#"#[serde(serialize_with = "time")]"#);
+        }
+    }
+    Ok(builder.compile_fds(protox::compile(files, ["."])?)?)
+}

@@ -1,0 +1,59 @@
+//! What a node signs to enrol. The agent and the hub each build these bytes, and they must match.
+
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use ring::digest::{SHA256, digest};
+use ring::rand::{SystemRandom, generate};
+use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
+
+use crate::Pin;
+use crate::v1::KeyProof;
+
+/// The one request that a node signs with its AWS identity: a POST of this body to `/`.
+pub const STS_BODY: &str = "Action=GetCallerIdentity&Version=2011-06-15";
+pub const STS_CONTENT_TYPE: &str = "application/x-www-form-urlencoded; charset=utf-8";
+/// The signed header that holds the [`binding`].
+pub const BINDING_HEADER: &str = "x-postern-binding";
+pub const STS_SIGNED_HEADERS: &str = "content-type;host;x-amz-date;x-amz-security-token;x-postern-binding";
+
+/// Ties a proof to one hub, one challenge and one key, so that it is no use for any other.
+pub fn binding(pin: &Pin, nonce: &[u8], public_key: &[u8]) -> String {
+    let [nonce, key] = [nonce, public_key].map(|bytes| BASE64_URL_SAFE_NO_PAD.encode(bytes));
+    format!("postern-v1;hub={pin};nonce={nonce};key={key}")
+}
+
+/// What a person compares between a node's console and the hub's list.
+pub fn fingerprint(public_key: &[u8]) -> String {
+    let hash = digest(&SHA256, public_key);
+    hash.as_ref()[..10].chunks(2).map(hex::encode).collect::<Vec<_>>().join("-")
+}
+
+pub fn random() -> [u8; 32] {
+    generate(&SystemRandom::new()).expect("the kernel supplies random bytes").expose()
+}
+
+/// The key that a node is known by until it has a credential.
+pub struct EnrolmentKey(Ed25519KeyPair);
+
+impl EnrolmentKey {
+    pub fn from_seed(seed: &[u8; 32]) -> Self {
+        Self(Ed25519KeyPair::from_seed_unchecked(seed).expect("any 32 bytes are a seed"))
+    }
+
+    pub fn public(&self) -> &[u8] {
+        self.0.public_key().as_ref()
+    }
+
+    pub fn prove(&self, pin: &Pin, nonce: &[u8]) -> KeyProof {
+        let signature = self.0.sign(binding(pin, nonce, self.public()).as_bytes());
+        KeyProof { public_key: self.public().into(), nonce: nonce.into(), signature: signature.as_ref().into() }
+    }
+}
+
+impl KeyProof {
+    /// Whether the key signed this nonce for the hub with `pin`. The nonce's freshness is the hub's to check.
+    pub fn is_valid_for(&self, pin: &Pin) -> bool {
+        let message = binding(pin, &self.nonce, &self.public_key);
+        UnparsedPublicKey::new(&ED25519, &self.public_key).verify(message.as_bytes(), &self.signature).is_ok()
+    }
+}

@@ -1,0 +1,31 @@
+//! Postern's gRPC services, their pinned TLS, and what the three programs that speak them must agree on.
+
+mod backoff;
+mod client;
+pub mod enrolment;
+mod pin;
+mod snapshot;
+mod state_dir;
+pub mod text;
+pub mod token;
+pub mod v1;
+
+pub use backoff::Backoff;
+pub use client::{Bearer, ConnectError, connect, connect_any, describe};
+pub use pin::{HUB_NAME, InvalidPin, Pin};
+pub use snapshot::Snapshot;
+pub use state_dir::StateDir;
+
+/// Where `postern user-data` tells a plain host's agent to keep its state.
+pub const HOST_STATE_DIR: &str = "/var/lib/postern-agent";
+
+/// The most that a caller may send before it has shown who it is.
+pub const ENROLMENT_MESSAGE_LIMIT: usize = 64 << 10;
+/// The most that anyone may: room for a cluster file at its own limit, and for every cluster's policy.
+pub const MESSAGE_LIMIT: usize = 128 << 20;
+
+/// The ciphers of every TLS connection to a hub.
+#[expect(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc would not fit in the agent")]
+pub fn crypto() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
+    rustls::crypto::ring::default_provider().into()
+}

@@ -1,0 +1,49 @@
+//! All that a hub has told a gateway. Both ends keep one, so that only changes need to be sent or acted on.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use crate::v1::{ClusterPolicy, GatewayUpdate, TunnelPeer};
+
+#[derive(Debug, Default)]
+pub struct Snapshot {
+    tunnel_range: String,
+    pub clusters: BTreeMap<String, ClusterPolicy>,
+    /// By node id.
+    pub peers: BTreeMap<String, TunnelPeer>,
+}
+
+impl Snapshot {
+    /// Turns an update that is everything into the changes from this.
+    pub fn changes_to(&self, mut everything: GatewayUpdate) -> GatewayUpdate {
+        let clusters: BTreeSet<&String> = everything.clusters.iter().map(|cluster| &cluster.name).collect();
+        let peers: BTreeSet<&String> = everything.peers.iter().map(|peer| &peer.node_id).collect();
+        everything.removed_clusters = self.clusters.keys().filter(|name| !clusters.contains(name)).cloned().collect();
+        everything.removed_peers = self.peers.keys().filter(|id| !peers.contains(id)).cloned().collect();
+        everything.clusters.retain(|cluster| self.clusters.get(&cluster.name) != Some(cluster));
+        everything.peers.retain(|peer| self.peers.get(&peer.node_id) != Some(peer));
+        everything
+    }
+
+    pub fn apply(&mut self, update: GatewayUpdate) {
+        self.tunnel_range = update.tunnel_range;
+        update.removed_clusters.iter().for_each(|name| drop(self.clusters.remove(name)));
+        update.removed_peers.iter().for_each(|id| drop(self.peers.remove(id)));
+        self.clusters.extend(update.clusters.into_iter().map(|cluster| (cluster.name.clone(), cluster)));
+        self.peers.extend(update.peers.into_iter().map(|peer| (peer.node_id.clone(), peer)));
+    }
+
+    pub fn everything(&self) -> GatewayUpdate {
+        GatewayUpdate {
+            tunnel_range: self.tunnel_range.clone(),
+            clusters: self.clusters.values().cloned().collect(),
+            peers: self.peers.values().cloned().collect(),
+            ..GatewayUpdate::default()
+        }
+    }
+}
+
+impl GatewayUpdate {
+    pub fn changes_nothing(&self) -> bool {
+        self.clusters.len() + self.removed_clusters.len() + self.peers.len() + self.removed_peers.len() == 0
+    }
+}

@@ -1,0 +1,40 @@
+//! How values are written for people.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+/// `text` with everything escaped that a terminal would act on, or that would reorder or hide what is around it.
+pub fn printable(text: &str) -> String {
+    let mut printable = String::with_capacity(text.len());
+    for c in text.chars() {
+        let hidden =
+            matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}');
+        if c.is_control() || hidden {
+            printable.extend(c.escape_default());
+        } else {
+            printable.push(c);
+        }
+    }
+    printable
+}
+
+/// Unix seconds as RFC 3339.
+pub fn time(unix: i64) -> String {
+    const END_OF_9999: i64 = 253_402_300_799;
+    let time = UNIX_EPOCH + Duration::from_secs(unix.clamp(0, END_OF_9999).unsigned_abs());
+    humantime::format_rfc3339_seconds(time).to_string()
+}
+
+/// The time in Unix seconds, as every message and record has it.
+pub fn now() -> i64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn escapes_and_line_breaks_become_visible_and_other_text_stays() {
+        assert_eq!(printable("é \"a\"\x1b[2J\n\u{202e}"), r#"é "a"\u{1b}[2J\n\u{202e}"#);
+    }
+}

@@ -1,0 +1,50 @@
+//! The messages and services of `postern/v1/*.proto`.
+
+use std::fmt;
+
+include!(concat!(env!("OUT_DIR"), "/postern.v1.rs"));
+
+macro_rules! debug_without_fields {
+    ($($message:ty),*) => {$(
+        impl fmt::Debug for $message {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.debug_struct(stringify!($message)).finish_non_exhaustive()
+            }
+        }
+    )*};
+}
+
+debug_without_fields!(
+    AwsProof,
+    EnrolRequest,
+    ExportSecretsReply,
+    GetUserDataReply,
+    GetUserDataRequest,
+    Identity,
+    MachineConfig,
+    NewToken,
+    RegisterRequest
+);
+
+impl Assignment {
+    /// Whether the node may use the tunnel, if its cluster has one.
+    pub fn is_admitted(&self) -> bool {
+        self.tunnel.is_some() || ["approved", "configured"].contains(&self.state.as_str())
+    }
+}
+
+fn time<S: serde::Serializer>(unix: &i64, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&crate::text::time(*unix))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_that_holds_a_credential_does_not_show_it() {
+        let identity = Identity { kind: Some(identity::Kind::Credential("hunter2".into())) };
+        let shown = format!("{:?}", Hello { identity: Some(identity), ..Hello::default() });
+        assert!(shown.contains("Identity { .. }") && !shown.contains("hunter2"), "{shown}");
+    }
+}

@@ -1,0 +1,174 @@
+//! A cluster's keys and tokens, in the form of talosctl's `secrets.yaml`.
+
+use std::fmt;
+
+use aws_lc_rs::encoding::AsDer;
+use aws_lc_rs::rand::{self, SystemRandom};
+use aws_lc_rs::rsa;
+use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, Ed25519KeyPair};
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, Engine};
+use rcgen::{
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, KeyUsagePurpose,
+};
+use secrecy::SecretString;
+use serde_json::json;
+use time::{Duration, OffsetDateTime};
+
+use crate::yaml::{self, Node};
+
+/// Every certificate and key is base64 of PEM, as a machine config has it.
+#[derive(Clone)]
+pub struct Secrets {
+    pub(crate) cluster_id: String,
+    pub(crate) cluster_secret: String,
+    pub(crate) bootstrap_token: String,
+    pub(crate) secretbox_key: String,
+    pub(crate) trustd_token: String,
+    pub(crate) etcd: Authority,
+    pub(crate) kubernetes: Authority,
+    pub(crate) aggregator: Authority,
+    pub(crate) service_account_key: String,
+    pub(crate) os: Authority,
+}
+
+#[derive(Clone, serde::Serialize)]
+pub(crate) struct Authority {
+    pub crt: String,
+    pub key: String,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot generate the cluster's keys: {0}")]
+pub struct GenerateError(Box<dyn std::error::Error + Send + Sync>);
+
+type Generated<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+impl Secrets {
+    /// Takes up to a few seconds, for the RSA key.
+    pub fn generate() -> Result<Self, GenerateError> {
+        let generate = || -> Generated<Self> {
+            Ok(Self {
+                cluster_id: BASE64_URL_SAFE.encode(random::<32>()?),
+                cluster_secret: BASE64_STANDARD.encode(random::<32>()?),
+                bootstrap_token: token()?,
+                secretbox_key: BASE64_STANDARD.encode(random::<32>()?),
+                trustd_token: token()?,
+                etcd: Authority::p256(Some("etcd"))?,
+                kubernetes: Authority::p256(Some("kubernetes"))?,
+                aggregator: Authority::p256(None)?,
+                service_account_key: rsa_key()?,
+                os: Authority::ed25519("talos")?,
+            })
+        };
+        generate().map_err(GenerateError)
+    }
+
+    pub fn from_yaml(text: &str) -> Result<Self, yaml::Error> {
+        let root = yaml::parse_one(text)?;
+        let at = |path: &[&str]| path.iter().try_fold(&root, |node, key| node.required(key));
+        let value = |path: &[&str]| at(path)?.text().map(str::to_owned);
+        let pem = |name: &str, part: &str| {
+            let node = at(&["certs", name, part])?;
+            match BASE64_STANDARD.decode(node.text()?).is_ok_and(|pem| pem::parse(pem).is_ok()) {
+                true => node.text().map(str::to_owned),
+                false => Err(node.error(format!("`certs.{name}.{part}` is not base64 of PEM"))),
+            }
+        };
+        let authority = |name: &str| Ok(Authority { crt: pem(name, "crt")?, key: pem(name, "key")? });
+        Ok(Self {
+            cluster_id: value(&["cluster", "id"])?,
+            cluster_secret: value(&["cluster", "secret"])?,
+            bootstrap_token: value(&["secrets", "bootstraptoken"])?,
+            secretbox_key: value(&["secrets", "secretboxencryptionsecret"])?,
+            trustd_token: value(&["trustdinfo", "token"])?,
+            etcd: authority("etcd")?,
+            kubernetes: authority("k8s")?,
+            aggregator: authority("k8saggregator")?,
+            service_account_key: pem("k8sserviceaccount", "key")?,
+            os: authority("os")?,
+        })
+    }
+
+    pub fn to_yaml(&self) -> SecretString {
+        let document = json!({
+            "cluster": {"id": self.cluster_id, "secret": self.cluster_secret},
+            "secrets": {"bootstraptoken": self.bootstrap_token, "secretboxencryptionsecret": self.secretbox_key},
+            "trustdinfo": {"token": self.trustd_token},
+            "certs": {
+                "etcd": self.etcd,
+                "k8s": self.kubernetes,
+                "k8saggregator": self.aggregator,
+                "k8sserviceaccount": {"key": self.service_account_key},
+                "os": self.os,
+            },
+        });
+        yaml::emit(&[Node::from(document)]).into()
+    }
+}
+
+impl fmt::Debug for Secrets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Secrets").finish_non_exhaustive()
+    }
+}
+
+impl Authority {
+    fn p256(organisation: Option<&str>) -> Generated<Self> {
+        let key = EcdsaKeyPair::generate(&ECDSA_P256_SHA256_ASN1_SIGNING)?;
+        let crt = self_signed(key.to_pkcs8v1()?.as_ref(), organisation)?;
+        Ok(Self { crt, key: encode("EC PRIVATE KEY", key.private_key().as_der()?.as_ref()) })
+    }
+
+    fn ed25519(organisation: &str) -> Generated<Self> {
+        // Go reads only the first version of PKCS#8, and rcgen writes the second.
+        let key = Ed25519KeyPair::generate()?.to_pkcs8v1()?;
+        Ok(Self {
+            crt: self_signed(key.as_ref(), Some(organisation))?,
+            key: encode("ED25519 PRIVATE KEY", key.as_ref()),
+        })
+    }
+}
+
+fn self_signed(pkcs8: &[u8], organisation: Option<&str>) -> Generated<String> {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    if let Some(organisation) = organisation {
+        params.distinguished_name.push(DnType::OrganizationName, organisation);
+    }
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign];
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+    // An hour early, for nodes whose clocks are a little behind the hub's.
+    params.not_before = OffsetDateTime::now_utc() - Duration::HOUR;
+    params.not_after = params.not_before + Duration::days(3650);
+    Ok(encode("CERTIFICATE", params.self_signed(&rcgen::KeyPair::try_from(pkcs8)?)?.der()))
+}
+
+fn rsa_key() -> Generated<String> {
+    // PKCS#8 holds the PKCS#1 key last, behind a version, an algorithm and two lengths that are this long at this size.
+    const WRAPPING: usize = 26;
+    let pkcs8 = rsa::KeyPair::generate(rsa::KeySize::Rsa4096)?.as_der()?;
+    let pkcs1 = &pkcs8.as_ref()[WRAPPING..];
+    rsa::KeyPair::from_der(pkcs1)?;
+    Ok(encode("RSA PRIVATE KEY", pkcs1))
+}
+
+fn encode(label: &str, der: &[u8]) -> String {
+    let style = pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF);
+    BASE64_STANDARD.encode(pem::encode_config(&pem::Pem::new(label, der), style))
+}
+
+/// In the form of a Kubernetes bootstrap token.
+fn token() -> Generated<String> {
+    let mut token = String::new();
+    while token.len() < 22 {
+        // Taking only the bytes that already are such characters favours none of them.
+        let characters = random::<64>()?.into_iter().filter(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit());
+        token.extend(characters.map(char::from));
+    }
+    Ok(format!("{}.{}", &token[..6], &token[6..22]))
+}
+
+fn random<const N: usize>() -> Generated<[u8; N]> {
+    Ok(rand::generate(&SystemRandom::new())?.expose())
+}

@@ -1,0 +1,63 @@
+//! From nodes to text.
+
+use super::{Node, Value};
+
+pub fn emit(documents: &[Node]) -> String {
+    let texts = documents.iter().map(|document| {
+        let mut out = String::new();
+        write(document, 0, &mut out);
+        out
+    });
+    texts.collect::<Vec<_>>().join("---\n")
+}
+
+/// Writes `node` from where the line now ends, and its later lines at `indent`.
+fn write(node: &Node, indent: usize, out: &mut String) {
+    let margin = |index: usize| " ".repeat(if index == 0 { 0 } else { indent });
+    match &node.value {
+        Value::List(items) if !items.is_empty() => {
+            for (index, item) in items.iter().enumerate() {
+                *out += &format!("{}- ", margin(index));
+                write(item, indent + 2, out);
+            }
+        }
+        Value::Map(entries) if !entries.is_empty() => {
+            for (index, entry) in entries.iter().enumerate() {
+                *out += &format!("{}{}:", margin(index), string(&entry.key));
+                *out += &if is_block(&entry.node) { format!("\n{}", " ".repeat(indent + 2)) } else { " ".into() };
+                write(&entry.node, indent + 2, out);
+            }
+        }
+        Value::List(_) => *out += "[]\n",
+        Value::Map(_) => *out += "{}\n",
+        Value::Scalar { text, quoted: false } if !text.contains('\n') => *out += &format!("{text}\n"),
+        Value::Scalar { text, .. } => *out += &format!("{}\n", string(text)),
+    }
+}
+
+fn is_block(node: &Node) -> bool {
+    match &node.value {
+        Value::Scalar { .. } => false,
+        Value::List(items) => !items.is_empty(),
+        Value::Map(entries) => !entries.is_empty(),
+    }
+}
+
+/// `text` so that every reader of YAML 1.1 or 1.2 takes it for this very string.
+fn string(text: &str) -> String {
+    const WORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
+    let plain = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-./:@=+".contains(c))
+        && !text.ends_with(':')
+        && !WORDS.iter().any(|word| word.eq_ignore_ascii_case(text));
+    if plain {
+        return text.into();
+    }
+    let escaped = text.chars().map(|c| match c {
+        '"' | '\\' => format!("\\{c}"),
+        '\n' => "\\n".into(),
+        ' '..='~' => c.into(),
+        _ => format!("\\U{:08x}", u32::from(c)),
+    });
+    format!("\"{}\"", escaped.collect::<String>())
+}

@@ -1,0 +1,72 @@
+//! YAML with each scalar kept as it was typed, and with line numbers.
+//!
+//! A usual YAML value turns `1.10` into 1.1, `007` into 7 and `no` into false before anyone has said what the field is.
+//! Here the reader of a field decides.
+
+mod emit;
+mod parse;
+mod read;
+#[cfg(test)]
+mod tests;
+
+pub use emit::emit;
+pub use parse::{SIZE_LIMIT, decode, parse, parse_one};
+pub use read::nearest;
+
+#[derive(Clone, Debug)]
+pub struct Node {
+    pub value: Value,
+    /// Zero in a node that came from no file.
+    pub line: usize,
+}
+
+#[derive(Clone, Debug)]
+pub enum Value {
+    /// Unless `quoted`, it may also be a number, a boolean or null.
+    Scalar {
+        text: String,
+        quoted: bool,
+    },
+    List(Vec<Node>),
+    Map(Vec<Entry>),
+}
+
+#[derive(Clone, Debug)]
+pub struct Entry {
+    pub key: String,
+    pub line: usize,
+    pub node: Node,
+}
+
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[error("line {line}: {message}")]
+pub struct Error {
+    pub line: usize,
+    pub message: String,
+}
+
+impl Error {
+    pub fn new(line: usize, message: impl Into<String>) -> Self {
+        Self { line, message: message.into() }
+    }
+
+    /// As editors and terminals link it: `FILE:LINE: message`.
+    pub fn in_file(&self, file: impl std::fmt::Display) -> String {
+        format!("{file}:{}: {}", self.line, self.message)
+    }
+}
+
+impl From<serde_json::Value> for Node {
+    fn from(json: serde_json::Value) -> Self {
+        use serde_json::Value as Json;
+        let value = match json {
+            Json::String(text) => Value::Scalar { text, quoted: true },
+            Json::Array(items) => Value::List(items.into_iter().map(Self::from).collect()),
+            Json::Object(map) => {
+                Value::Map(map.into_iter().map(|(key, json)| Entry { key, line: 0, node: json.into() }).collect())
+            }
+            other => Value::Scalar { text: other.to_string(), quoted: false },
+        };
+        Self { value, line: 0 }
+    }
+}

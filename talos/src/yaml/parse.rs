@@ -1,0 +1,158 @@
+//! From bytes to nodes, with anchors and `<<` expanded, within bounds.
+
+use std::collections::{HashMap, HashSet};
+
+use saphyr_parser::{Event, Parser, ScalarStyle, StrInput, Tag};
+
+use super::{Entry, Error, Node, Value};
+
+/// For a file, and for it again with its aliases expanded.
+pub const SIZE_LIMIT: usize = 16 << 20;
+const DEPTH_LIMIT: usize = 64;
+/// What a copied node counts for besides its text, so that a million empty lists are not free.
+const NODE_SIZE: usize = 8;
+
+/// The text of a file in UTF-8 or UTF-16, with or without a byte-order mark, with its line ends made `\n`.
+pub fn decode(bytes: &[u8]) -> Result<String, Error> {
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let (pairs, odd) = bytes.as_chunks();
+        let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok();
+        text.filter(|_| odd.is_empty()).ok_or_else(|| Error::new(1, "the file is damaged UTF-16; save it as UTF-8"))
+    };
+    let text = match bytes {
+        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes)?,
+        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes.into()).map_err(|bad| {
+            let line = bytes[..bad.utf8_error().valid_up_to()].split(|byte| *byte == b'\n').count();
+            Error::new(line, "this line is neither UTF-8 nor UTF-16; save the file as UTF-8")
+        })?,
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// Every document that is not empty.
+pub fn parse(text: &str) -> Result<Vec<Node>, Error> {
+    let left =
+        SIZE_LIMIT.checked_sub(text.len()).ok_or_else(|| Error::new(1, "the file is over the limit of 16 MiB"))?;
+    // The parser takes a NUL for the end of the file, and would drop the rest in silence.
+    if let Some(line) = text.lines().position(|line| line.contains('\0')) {
+        return Err(Error::new(line + 1, "this line holds a NUL character; is this a text file?"));
+    }
+    let mut loader = Loader { parser: Parser::new_from_str(text), anchors: HashMap::new(), left };
+    let mut documents = Vec::new();
+    loop {
+        match loader.next()? {
+            (Event::StreamEnd, _) => return Ok(documents),
+            (Event::DocumentStart(_), _) => documents.extend(loader.node(0)?.filter(|node| !node.is_null())),
+            _ => {}
+        }
+    }
+}
+
+pub fn parse_one(text: &str) -> Result<Node, Error> {
+    let mut documents = parse(text)?.into_iter();
+    match (documents.next(), documents.next()) {
+        (Some(only), None) => Ok(only),
+        (None, _) => Err(Error::new(1, "the file is empty")),
+        (_, Some(second)) => Err(second.error("a second document starts here, and this file takes one")),
+    }
+}
+
+struct Loader<'a> {
+    parser: Parser<'a, StrInput<'a>>,
+    anchors: HashMap<usize, Node>,
+    /// How many more bytes copies may take.
+    left: usize,
+}
+
+impl<'a> Loader<'a> {
+    fn next(&mut self) -> Result<(Event<'a>, usize), Error> {
+        match self.parser.next_event() {
+            Some(Ok((event, span))) => Ok((event, span.start.line())),
+            Some(Err(fault)) => Err(Error::new(fault.marker().line(), format!("not valid YAML: {}", fault.info()))),
+            None => Ok((Event::StreamEnd, 0)),
+        }
+    }
+
+    /// The next node, or `None` at the end of the list or map that holds it.
+    fn node(&mut self, depth: usize) -> Result<Option<Node>, Error> {
+        let (event, line) = self.next()?;
+        let (value, anchor) = match event {
+            Event::Alias(id) => {
+                let node =
+                    self.anchors.get(&id).ok_or_else(|| Error::new(line, "this alias is inside its own anchor"))?;
+                return copy(node, depth, line, &mut self.left).map(Some);
+            }
+            Event::Scalar(text, style, anchor, tag) => {
+                let quoted = is_string_tag(tag.as_deref(), line)? || style != ScalarStyle::Plain;
+                (Value::Scalar { text: text.into_owned(), quoted }, anchor)
+            }
+            Event::SequenceStart(anchor, _) => {
+                check_depth(depth, line)?;
+                let items = std::iter::from_fn(|| self.node(depth + 1).transpose());
+                (Value::List(items.collect::<Result<_, _>>()?), anchor)
+            }
+            Event::MappingStart(anchor, _) => {
+                check_depth(depth, line)?;
+                (Value::Map(self.entries(depth + 1)?), anchor)
+            }
+            _ => return Ok(None),
+        };
+        let node = Node { value, line };
+        if anchor != 0 {
+            self.anchors.insert(anchor, copy(&node, depth, line, &mut self.left)?);
+        }
+        Ok(Some(node))
+    }
+
+    fn entries(&mut self, depth: usize) -> Result<Vec<Entry>, Error> {
+        let (mut entries, mut merged, mut keys) = (Vec::new(), Vec::new(), HashSet::new());
+        while let Some(Node { value, line }) = self.node(depth)? {
+            let Value::Scalar { text: key, quoted } = value else { return Err(Error::new(line, "a key must be text")) };
+            let node = self.node(depth)?.ok_or_else(|| Error::new(line, "this key has no value"))?;
+            if key == "<<" && !quoted {
+                node.items().iter().try_for_each(|map| map.entries().map(|from| merged.extend_from_slice(from)))?;
+            } else if keys.insert(key.clone()) {
+                entries.push(Entry { key, line, node });
+            } else {
+                return Err(Error::new(line, format!("the key {key:?} is given twice")));
+            }
+        }
+        entries.extend(merged.into_iter().filter(|entry: &Entry| keys.insert(entry.key.clone())));
+        Ok(entries)
+    }
+}
+
+fn copy(node: &Node, depth: usize, line: usize, left: &mut usize) -> Result<Node, Error> {
+    charge(node, depth, line, left).map(|()| node.clone())
+}
+
+fn charge(node: &Node, depth: usize, line: usize, left: &mut usize) -> Result<(), Error> {
+    let size = match &node.value {
+        Value::Scalar { text, .. } => text.len(),
+        Value::List(items) => {
+            check_depth(depth, line)?;
+            items.iter().try_for_each(|item| charge(item, depth + 1, line, left))?;
+            0
+        }
+        Value::Map(entries) => {
+            check_depth(depth, line)?;
+            entries.iter().try_for_each(|entry| charge(&entry.node, depth + 1, line, left))?;
+            entries.iter().map(|entry| entry.key.len()).sum()
+        }
+    };
+    let too_large = || Error::new(line, "with its aliases expanded the file is over the limit of 16 MiB");
+    *left = left.checked_sub(size + NODE_SIZE).ok_or_else(too_large)?;
+    Ok(())
+}
+
+fn check_depth(depth: usize, line: usize) -> Result<(), Error> {
+    (depth < DEPTH_LIMIT).then_some(()).ok_or_else(|| Error::new(line, "nested deeper than the limit of 64"))
+}
+
+fn is_string_tag(tag: Option<&Tag>, line: usize) -> Result<bool, Error> {
+    match tag {
+        Some(tag) if !tag.is_yaml_core_schema() => Err(Error::new(line, format!("unknown tag {:?}", tag.to_string()))),
+        _ => Ok(tag.is_some_and(|tag| tag.suffix == "str")),
+    }
+}

@@ -1,0 +1,69 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use serde_json::json;
+
+use super::*;
+
+fn again(text: &str) -> String {
+    emit(&parse(text).unwrap())
+}
+
+fn fault(text: &str) -> String {
+    parse_one(text).unwrap_err().to_string()
+}
+
+#[test]
+fn scalars_stay_as_they_were_typed() {
+    let text = "a: 1.10\nb: 007\nc: no\nd: \"no\"\ne: 0644\nf: \"1.10\"\n";
+    assert_eq!(again(text), text);
+}
+
+#[test]
+fn anchors_and_merges_are_expanded_and_own_keys_win() {
+    assert_eq!(again("- &a {x: 1, z: 2}\n- {<<: *a, z: 3}"), "- x: 1\n  z: 2\n- z: 3\n  x: 1\n");
+}
+
+#[test]
+fn every_encoding_gives_the_same_text() {
+    let (clean, saved) = ("name: é\nx: 1\n", "name: é\r\nx: 1\r\n");
+    for mark in ["", "\u{feff}"] {
+        let text = format!("{mark}{saved}");
+        assert_eq!(decode(text.as_bytes()).unwrap(), clean);
+        for unit in [u16::to_le_bytes, u16::to_be_bytes] {
+            assert_eq!(decode(&text.encode_utf16().flat_map(unit).collect::<Vec<_>>()).unwrap(), clean);
+        }
+    }
+    assert_eq!(decode(b"a: 1\nb: \xe9").unwrap_err().line, 2);
+}
+
+#[test]
+fn what_would_lose_data_is_refused_with_its_line() {
+    assert_eq!(fault("a: 1\na: 2"), "line 2: the key \"a\" is given twice");
+    assert!(fault("a: 1\n\0b: 2").starts_with("line 2: this line holds a NUL"));
+    assert!(fault("a: 1\n---\nb: 2").starts_with("line 3: a second document"));
+    assert!(fault("a: !Ref b").starts_with("line 1: unknown tag"));
+}
+
+#[test]
+fn size_and_depth_are_bounded_also_through_aliases() {
+    let laughs: String = (0..40).map(|n| format!("a{}: &a{0} [*a{n}, *a{n}, *a{n}, *a{n}]\n", n + 1)).collect();
+    assert!(fault(&format!("a0: &a0 []\n{laughs}")).contains("limit of 16 MiB"));
+
+    let nested = |depth: usize, inner: &str| format!("{}{inner}{}", "[".repeat(depth), "]".repeat(depth));
+    assert!(parse(&nested(64, "")).is_ok());
+    assert!(fault(&nested(65, "")).contains("limit of 64"));
+    assert!(fault(&format!("- &a {}\n- {}", nested(40, ""), nested(40, "*a"))).contains("limit of 64"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn any_text_comes_back_as_the_same_text(text in prop_oneof![any::<String>(), "[a-z:#\\- \n\"'\\\\]{0,8}"]) {
+        let parsed = parse_one(&emit(&[json!({&text: [text]}).into()])).unwrap();
+        let [entry] = parsed.entries().unwrap() else { panic!("one key went in") };
+        prop_assert_eq!(&entry.key, &text);
+        let same = matches!(&entry.node.items()[0].value, Value::Scalar { text: found, .. } if *found == text);
+        prop_assert!(same);
+    }
+}

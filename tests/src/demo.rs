@@ -1,0 +1,121 @@
+//! Postern's story, told in a screen. Each line is printed only once it has been seen to be true.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::Instant;
+
+use crate::aws::Launch;
+use crate::talos::TalosNode;
+use crate::{DIR, Lab, eventually, internet, sandbox};
+
+pub const CLUSTER: &str = include_str!("../../examples/aws.yaml");
+const DOWNLOAD: u64 = 256 << 20;
+
+pub fn run(stay: bool) {
+    sandbox::furnish();
+    let (mut lab, began) = (Lab::new(), Instant::now());
+    println!("Postern's real hub, gateway and agent, with stand-ins for AWS and Talos.");
+
+    step("An instance in the cluster's network cannot reach the internet");
+    let direct = lab.machine().curl(&format!("https://{}/", internet::FILES));
+    assert!(!direct.succeeded());
+    say(&direct.stderr);
+
+    step("A hub and a gateway start, and the cluster file is applied");
+    lab.start(CLUSTER);
+    show(&lab, "clusters list");
+
+    step("Two groups scale up. Workers join by themselves; the control plane waits");
+    let control = lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0);
+    let workers = lab.scale_up("prod", "workers", &Launch::group("prod-workers"), 2);
+    workers.iter().for_each(|worker| drop(lab.wait_for_node(&worker.id, "configured")));
+    control.wait_for_console("postern nodes approve");
+    show(&lab, "nodes list");
+
+    step("An operator approves it. Each node applies its config and pulls its images");
+    show(&lab, &format!("nodes approve {}", control.id));
+    lab.wait_for_node(&control.id, "configured");
+    workers.iter().chain([&control]).for_each(TalosNode::wait_until_healthy);
+    say("3 of 3 nodes are configured and healthy");
+
+    step("An allowed download goes through the gateway");
+    let node = &workers[0].host;
+    let speed = node.curl(&format!("-o big -w '%{{speed_download}}' https://files.example.com/bytes/{DOWNLOAD}")).ok();
+    assert!(node.sh("sha256sum big; rm big").ok().starts_with(&internet::digest(DOWNLOAD)));
+    let speed = speed.parse::<f64>().unwrap() * 8e-9;
+    say(&format!(
+        "https://files.example.com: {} MiB, SHA-256 intact, {speed:.1} Gbit/s in this debug build",
+        DOWNLOAD >> 20
+    ));
+
+    step("Any other host is denied, and the log says so");
+    let denied = node.curl("https://other.example.net/");
+    assert!(!denied.succeeded());
+    say(&denied.stderr);
+    let flow = eventually("the denial is logged", || lab.list("flows --denied").pop());
+    let [node, host, reason] = ["node", "host", "reason"].map(|field| flow[field].as_str().unwrap());
+    say(&format!("{node} asked for {host}: {reason}"));
+    println!("\nThat took {:.0} s.", began.elapsed().as_secs_f32());
+
+    if stay {
+        invite(&workers[0]);
+        loop {
+            std::thread::park();
+        }
+    }
+}
+
+/// Keeps the id of the process that holds the lab's namespaces, which is not known inside them.
+pub fn note_process(id: u32) {
+    if std::env::args().any(|argument| argument == "--stay") {
+        fs::create_dir_all(doors()).unwrap();
+        fs::write(doors().join("pid"), id.to_string()).unwrap();
+    }
+}
+
+fn doors() -> PathBuf {
+    sandbox::profile_dir().with_file_name("demo")
+}
+
+/// Writes two scripts that enter the lab from another terminal.
+fn invite(node: &TalosNode) {
+    let doors = doors();
+    let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
+    let environment: Vec<String> =
+        sandbox::environment().iter().map(|(name, value)| quote(&format!("{name}={value}"))).collect();
+    let enter = format!(
+        "#!/bin/sh\npid=$(cat {pid})\n\
+         grep -qs postern-lab /proc/$pid/cmdline || {{ echo 'The lab is gone; run ./dev demo --stay.' >&2; exit 1; }}\n\
+         [ /proc/$pid/ns/user -ef /proc/self/ns/user ] || user='--user --preserve-credentials'\n\
+         exec nsenter --target $pid $user --mount --net --pid=/proc/$pid/ns/pid_for_children --wd=\"$PWD\" env -i {}",
+        environment.join(" "),
+        pid = quote(&doors.join("pid").display().to_string()),
+    );
+    let postern = quote(&sandbox::postern().display().to_string());
+    sandbox::write_script(&doors.join("postern"), &format!("{enter} {postern} \"$@\"\n"));
+    let shell = format!("{enter} PS1='{}# ' {DIR}/enter {} sh \"$@\"\n", node.id, node.host.name);
+    sandbox::write_script(&doors.join("node"), &shell);
+
+    let here = std::env::current_dir().unwrap();
+    let doors = doors.strip_prefix(here).unwrap_or(&doors).display();
+    println!(
+        "\nThe lab stays up until Ctrl-C. In another terminal:\n\n  \
+         {doors}/postern nodes list\n  \
+         {doors}/postern flows\n  \
+         {doors}/postern egress allow --cluster prod other.example.net --for 10m\n  \
+         {doors}/node      # a shell on {}; try: curl https://other.example.net",
+        node.id
+    );
+}
+
+fn step(title: &str) {
+    println!("\n{title}");
+}
+
+fn say(text: &str) {
+    text.lines().for_each(|line| println!("    {line}"));
+}
+
+fn show(lab: &Lab, arguments: &str) {
+    say(&format!("$ postern {arguments}\n{}", lab.cli(arguments).ok()));
+}

@@ -1,0 +1,118 @@
+//! A web server that has a certificate for any name, and sends bytes whose hash is known.
+
+use std::convert::Infallible;
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use axum::body::{Body, Bytes};
+use axum::extract::Path;
+use axum::routing::{get, put};
+use axum::{Extension, Router};
+use futures_util::{StreamExt, stream};
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use ring::digest::{Context, SHA256};
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+
+use crate::{Host, serve};
+
+pub const CA_FILE: &str = "/run/lab/ca.pem";
+/// What a slow download sends, ten times a second.
+const DRIP: u64 = 20_000;
+
+/// Of a prime length, so that bytes in the wrong place are wrong bytes.
+static BLOCK: LazyLock<Bytes> = LazyLock::new(|| {
+    let mut random = fastrand::Rng::with_seed(1);
+    (0..262_139).map(|_| random.u8(..)).collect()
+});
+
+/// The SHA-256 of what `/bytes/LEN` sends, in hexadecimal.
+pub fn digest(len: u64) -> String {
+    hash(pieces(len))
+}
+
+pub fn slow_url(seconds: u64) -> String {
+    format!("https://files.example.com/slow/{seconds}")
+}
+
+pub fn slow_digest(seconds: u64) -> String {
+    hash(drips(seconds))
+}
+
+pub(super) fn serve(host: &Host) {
+    let mut params = CertificateParams::default();
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.distinguished_name.push(DnType::CommonName, "Lab CA");
+    let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+    std::fs::write(CA_FILE, ca.pem()).unwrap();
+    let tls = serve::tls_builder().with_cert_resolver(Arc::new(AnyName(ca)));
+    for port in [443, 8443] {
+        serve::http(listen(host, port), Some(tls.clone()), routes(), |_| true);
+    }
+    serve_plain(host, 80);
+}
+
+/// The same pages with no TLS, on any host.
+pub fn serve_plain(host: &Host, port: u16) {
+    serve::http(listen(host, port), None, routes(), |_| true);
+}
+
+/// On IPv4 and IPv6.
+fn listen(host: &Host, port: u16) -> TcpListener {
+    host.inside(|| {
+        TcpListener::bind(("::", port)).or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))).unwrap()
+    })
+}
+
+fn routes() -> Router {
+    let slow = async |Path(seconds): Path<u64>| {
+        Body::from_stream(stream::iter(drips(seconds)).then(async |drip| {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            Ok::<_, Infallible>(drip)
+        }))
+    };
+    let upload = async |body: Body| {
+        let (mut chunks, mut hash) = (body.into_data_stream(), Context::new(&SHA256));
+        while let Some(Ok(chunk)) = chunks.next().await {
+            hash.update(&chunk);
+        }
+        hex::encode(hash.finish())
+    };
+    Router::new()
+        .route("/", get(async |Extension(from): Extension<SocketAddr>| from.ip().to_canonical().to_string()))
+        .route(
+            "/bytes/{len}",
+            get(async |Path(len)| Body::from_stream(stream::iter(pieces(len)).map(Ok::<_, Infallible>))),
+        )
+        .route("/slow/{seconds}", get(slow))
+        .route("/sha256", put(upload))
+}
+
+fn pieces(len: u64) -> impl Iterator<Item = Bytes> {
+    (0..len).step_by(BLOCK.len()).map(move |sent| BLOCK.slice(..BLOCK.len().min((len - sent) as usize)))
+}
+
+fn drips(seconds: u64) -> impl Iterator<Item = Bytes> {
+    (0..seconds as usize * 10).map(|start| BLOCK.slice(start..start + DRIP as usize))
+}
+
+fn hash(pieces: impl Iterator<Item = Bytes>) -> String {
+    let mut hash = Context::new(&SHA256);
+    pieces.for_each(|piece| hash.update(&piece));
+    hex::encode(hash.finish())
+}
+
+#[derive(Debug)]
+struct AnyName(CertifiedIssuer<'static, KeyPair>);
+
+impl ResolvesServerCert for AnyName {
+    fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
+        let (key, name) = (KeyPair::generate().ok()?, hello.server_name().unwrap_or("unnamed"));
+        let certificate = CertificateParams::new([name.to_owned()]).ok()?.signed_by(&key, &self.0).ok()?;
+        let (key, provider) =
+            (PrivatePkcs8KeyDer::from(key.serialize_der()), rustls::crypto::aws_lc_rs::default_provider());
+        CertifiedKey::from_der(vec![certificate.into()], key.into(), &provider).ok().map(Arc::new)
+    }
+}

@@ -1,0 +1,52 @@
+//! The lab: a small world of network namespaces with no link to the machine's own network.
+//!
+//! ```text
+//!  nodes 10.20.0.0/16 ── router ── edge 10.10.0.0/24: hub, gateway ── internet 198.51.100.0/24: DNS, web
+//!                          ├────── office 10.99.0.0/24
+//!                          └────── AWS stand-in
+//! ```
+//!
+//! The router has no default route, so only the gateway reaches the internet. The hub, the gateway and the agent are
+//! the shipped binaries. AWS and Talos are stand-ins, which run inside this process.
+
+pub mod aws;
+pub mod bench;
+pub mod clients;
+pub mod demo;
+mod host;
+pub mod internet;
+mod lab;
+mod process;
+pub mod sandbox;
+mod serve;
+pub mod talos;
+pub mod wireguard_go;
+
+use std::time::{Duration, Instant};
+
+pub use host::{Host, Output};
+pub use lab::{GATEWAY, HUB, Lab, RESOLVER, ROUTER};
+pub use process::Process;
+
+/// Inside the lab's own `/run`, so it goes when the lab does.
+pub const DIR: &str = "/run/lab";
+
+/// What `probe` gives once it gives something. Generous, since the machine may be busy.
+pub fn eventually<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
+    within(Duration::from_secs(60), what, probe)
+}
+
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    eventually(what, || holds().then_some(()));
+}
+
+pub fn within<T>(patience: Duration, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let began = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(began.elapsed() < patience, "gave up after {patience:?} waiting until {what}");
+        std::thread::sleep((began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(200)));
+    }
+}

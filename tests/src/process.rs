@@ -1,0 +1,71 @@
+//! A program that runs in the background, until it is stopped or dropped.
+
+use std::fs::{self, OpenOptions};
+use std::path::PathBuf;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+use crate::{wait_until, within};
+
+pub struct Process {
+    child: Child,
+    log: PathBuf,
+    /// Where its own lines start. Those before are an earlier run's.
+    log_start: usize,
+}
+
+impl Process {
+    pub fn start(command: &mut Command, log: PathBuf) -> Self {
+        let file = OpenOptions::new().append(true).create(true).open(&log).unwrap();
+        let log_start = file.metadata().unwrap().len() as usize;
+        let child = command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap();
+        Self { child, log, log_start }
+    }
+
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap()[self.log_start..]).into()
+    }
+
+    pub fn wait_for_log(&self, text: &str) {
+        wait_until(&format!("{} says {text:?}", self.log.display()), || self.log().contains(text));
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
+    /// Waits for it to end by itself, and returns its exit status.
+    pub fn finish(&mut self) -> Option<i32> {
+        let what = format!("the writer of {} has ended", self.log.display());
+        within(Duration::from_secs(300), &what, || self.child.try_wait().unwrap()).code()
+    }
+
+    pub fn terminate(&mut self) -> Option<i32> {
+        if self.is_running() {
+            kill(Pid::from_raw(self.child.id() as i32), Signal::SIGTERM).unwrap();
+        }
+        self.finish()
+    }
+
+    /// SIGKILL.
+    pub fn kill(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+
+    /// The most memory that it has had resident, in MiB.
+    pub fn peak_mib(&self) -> u64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
+        line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() / 1024
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

@@ -1,0 +1,161 @@
+//! Runs this program again as the first process of new namespaces. When that process ends, however it ends, the
+//! kernel ends everything in them, and they go.
+
+use std::io::Read;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::{env, fs};
+
+use crate::DIR;
+use crate::host::sh;
+
+const INSIDE: &str = "POSTERN_LAB_INSIDE";
+/// A test's exit status. Unlike 0, it cannot come from a run that matched no test.
+const PASSED: i32 = 42;
+
+/// Declares a test that runs in a lab of its own. It is skipped if a program that it `needs` is missing, except in CI.
+#[macro_export]
+macro_rules! lab_test {
+    ($(needs $($program:literal),+;)? fn $name:ident($lab:ident) $body:block) => {
+        #[test]
+        fn $name() {
+            let path = concat!(module_path!(), "::", stringify!($name));
+            $crate::sandbox::test(path, &[$($($program),+)?], |$lab: &mut $crate::Lab| $body);
+        }
+    };
+}
+
+pub fn is_inside() -> bool {
+    env::var_os(INSIDE).is_some() && std::process::id() == 1
+}
+
+/// The shipped `postern`, from the same build as this program.
+pub fn postern() -> PathBuf {
+    built(&profile_dir().join("postern"))
+}
+
+/// The static agent.
+pub fn agent() -> PathBuf {
+    built(&profile_dir().with_file_name("agent").join("postern-agent"))
+}
+
+pub fn lab_program() -> PathBuf {
+    built(&profile_dir().join("postern-lab"))
+}
+
+pub fn profile_dir() -> PathBuf {
+    let program = env::current_exe().unwrap();
+    program.ancestors().skip(1).find(|dir| !dir.ends_with("deps")).unwrap().into()
+}
+
+/// Says whether every program is there, and names those that are not.
+pub fn has_programs(test: &str, programs: &[&str]) -> bool {
+    let is_there =
+        |program: &str| env::split_paths(&env::var_os("PATH").unwrap()).any(|dir| dir.join(program).exists());
+    let missing: Vec<&str> = programs.iter().copied().filter(|program| !is_there(program)).collect();
+    if !missing.is_empty() {
+        assert!(env::var("CI").as_deref() != Ok("true"), "{missing:?} must be installed in CI");
+        // Past the test runner's capture, so that a skip is seen.
+        std::io::Write::write_all(&mut std::io::stderr(), format!("SKIPPED {test}: needs {missing:?}\n").as_bytes())
+            .unwrap();
+    }
+    missing.is_empty()
+}
+
+pub fn test(path: &str, programs: &[&str], body: impl FnOnce(&mut crate::Lab)) {
+    let (_, name) = path.split_once("::").unwrap();
+    if is_inside() {
+        furnish();
+        body(&mut crate::Lab::new());
+        std::process::exit(PASSED);
+    }
+    if has_programs(name, programs) {
+        let mut command = command().unwrap_or_else(|why| panic!("{why}"));
+        let mut child = command
+            .args([name, "--exact", "--nocapture"])
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let _lifeline = child.stdin.take();
+        let output = child.wait_with_output().unwrap();
+        assert!(output.status.code() == Some(PASSED), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+}
+
+/// This program with these arguments, inside. It lives only while the child's `stdin` is held.
+pub fn spawn(arguments: impl IntoIterator<Item = String>) -> Result<Child, String> {
+    command()?.args(arguments).spawn().map_err(|cause| cause.to_string())
+}
+
+/// Prepares the inside. It must come before anything else there.
+pub fn furnish() {
+    assert!(is_inside(), "this changes mounts and routes, so it runs only in the lab's own namespaces");
+    // The pipe closes when the process outside ends, even by SIGKILL.
+    std::thread::spawn(|| {
+        let _ = std::io::stdin().read(&mut [0]);
+        std::process::exit(1);
+    });
+    sh(&format!("mount -t tmpfs lab /run && mkdir -p {DIR} && ip link set lo up"));
+    // It may be a link into the /run that was just covered.
+    sh(r#"file=$(readlink -m /etc/resolv.conf); [ -e "$file" ] || { mkdir -p "${file%/*}" && touch "$file"; }"#);
+    let enter = format!(
+        "#!/bin/sh\nhost=$1; shift\nexec nsenter --net=/run/netns/$host unshare --mount \
+         sh -c 'mount --bind \"$0\" /etc/resolv.conf && exec \"$@\"' {DIR}/$host/resolv.conf \"$@\"\n"
+    );
+    write_script(&Path::new(DIR).join("enter"), &enter);
+}
+
+pub fn write_script(path: &Path, text: &str) {
+    fs::create_dir_all(path.parent().unwrap()).unwrap();
+    fs::write(path, text).unwrap();
+    fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
+}
+
+/// What the lab's processes have for an environment: no proxy, no real key and no way to real metadata.
+pub fn environment() -> Vec<(&'static str, String)> {
+    let fixed = [
+        ("HOME", DIR),
+        ("TMPDIR", DIR),
+        ("CURL_CA_BUNDLE", crate::internet::CA_FILE),
+        ("SSL_CERT_FILE", crate::internet::CA_FILE),
+        ("AWS_ACCESS_KEY_ID", crate::aws::HUB_KEY_ID),
+        ("AWS_SECRET_ACCESS_KEY", crate::aws::SECRET_KEY),
+        ("AWS_ENDPOINT_URL", crate::aws::API_URL),
+        ("AWS_EC2_METADATA_DISABLED", "true"),
+        ("AWS_EC2_METADATA_SERVICE_ENDPOINT", crate::aws::METADATA_URL),
+        ("POSTERN_CONFIG", crate::lab::ADMIN_CONFIG),
+    ];
+    let kept = ["PATH", "TERM"].into_iter().filter_map(|name| Some((name, env::var(name).ok()?)));
+    fixed.into_iter().map(|(name, value)| (name, value.into())).chain(kept).collect()
+}
+
+pub fn needs_user_namespace() -> bool {
+    !nix::unistd::geteuid().is_root()
+}
+
+fn command() -> Result<Command, String> {
+    let unshare = || {
+        let mut command = Command::new("unshare");
+        command.args(needs_user_namespace().then_some("--map-root-user"));
+        command.args(["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]);
+        command
+    };
+    let trial = unshare().args(["sh", "-c", "mount -t tmpfs lab /run && ip tuntap add mode tun"]).output();
+    let trial = trial.map_err(|cause| format!("cannot run unshare: {cause}"))?;
+    if !trial.status.success() {
+        let advice = if needs_user_namespace() { "without root, so it needs sudo" } else { "even as root" };
+        return Err(format!(
+            "this machine does not allow the lab {advice}: {}",
+            String::from_utf8_lossy(&trial.stderr).trim()
+        ));
+    }
+    let mut command = unshare();
+    command.arg(env::current_exe().unwrap()).env_clear().envs(environment()).env(INSIDE, "1").stdin(Stdio::piped());
+    Ok(command)
+}
+
+fn built(path: &Path) -> PathBuf {
+    assert!(path.exists(), "{} is not built; `./dev test` builds it", path.display());
+    path.into()
+}

@@ -1,0 +1,51 @@
+//! Starts the agent from the extension's own service file, in a container like the one that Talos gives it.
+
+use std::fs;
+use std::process::Command;
+
+use nix::sched::{CloneFlags, unshare};
+use postern_talos::yaml;
+
+use crate::{Host, Process, aws, sandbox};
+
+const SERVICE_FILE: &str = include_str!("../../../images/extension/postern.yaml");
+
+/// The agent is the first process of its own PID namespace, on a read-only root that holds nothing but itself.
+pub fn start(host: &Host, environment: &[String]) -> Process {
+    let service = yaml::parse_one(SERVICE_FILE).unwrap();
+    assert_eq!(service.required("name").unwrap().text().unwrap(), postern_talos::config::SERVICE);
+    for dependency in service.required("depends").unwrap().items() {
+        dependency
+            .only_keys(&["path", "network", "configuration"])
+            .expect("no other dependency is met in maintenance mode");
+    }
+    let container = service.required("container").unwrap();
+    let text = |node: &yaml::Node, key: &str| node.required(key).unwrap().text().unwrap().to_owned();
+    let (root, entrypoint) = (host.path("rootfs").display().to_string(), text(container, "entrypoint"));
+
+    let mut binds = vec![(sandbox::agent(), entrypoint.clone())];
+    for mount in container.required("mounts").unwrap().items() {
+        let source = text(mount, "source");
+        assert!(!source.starts_with("/var"), "/var is read-only before a full config");
+        let source = if source.starts_with("/dev/") { source.into() } else { host.path(&source[1..]) };
+        if !source.exists() {
+            fs::create_dir_all(&source).unwrap();
+        }
+        binds.push((source, text(mount, "destination")));
+    }
+    let mut script = format!("mkdir -p {root}; mount -t tmpfs rootfs {root}; cd {root}\n");
+    for (source, destination) in binds {
+        let make = if source.is_dir() { "mkdir -p" } else { "install -D /dev/null" };
+        script += &format!("{make} .{destination}; mount --bind '{}' .{destination}\n", source.display());
+    }
+    script += "mkdir proc; mount -t proc proc proc; mount --bind -o ro proc/sys proc/sys; mount -o remount,bind,ro \"$PWD\"\n";
+    script += &format!("exec env -i \"$@\" \"$(command -v chroot)\" . {entrypoint}");
+
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "sh", "-ec", &script, "container"]).args(environment);
+    command.arg(format!("AWS_EC2_METADATA_SERVICE_ENDPOINT={}", aws::METADATA_URL));
+    host.inside(|| {
+        unshare(CloneFlags::CLONE_NEWPID).unwrap();
+        host.start("agent", &mut command)
+    })
+}

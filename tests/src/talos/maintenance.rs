@@ -1,0 +1,52 @@
+//! The maintenance API: TLS with a throw-away certificate, and no client certificate.
+
+use std::net::{Ipv4Addr, TcpListener};
+use std::sync::mpsc::Sender;
+
+use postern_talos::API_PORT;
+use postern_talos::api::machine_service_server::{MachineService, MachineServiceServer};
+use postern_talos::api::{ApplyConfigurationReplies, ApplyConfigurationReply, ApplyConfigurationRequest, ApplyMode};
+use rustls::pki_types::PrivatePkcs8KeyDer;
+use tokio::task::JoinHandle;
+use tonic::service::Routes;
+use tonic::{Request, Response, Status};
+
+use super::Event;
+use super::config::Config;
+use crate::{Host, serve};
+
+const CONFIG_LIMIT: usize = 4 << 20;
+
+struct Maintenance(Sender<Event>);
+
+pub(super) fn listen(host: &Host, is_closed: bool, events: Sender<Event>) -> JoinHandle<()> {
+    let made_up = rcgen::generate_simple_self_signed(["maintenance-service.talos.dev".into()]).unwrap();
+    let key = PrivatePkcs8KeyDer::from(made_up.signing_key.serialize_der());
+    let mut tls = serve::tls_builder().with_single_cert(vec![made_up.cert.into()], key.into()).unwrap();
+    tls.alpn_protocols = vec![b"h2".into()];
+    let routes = Routes::new(MachineServiceServer::new(Maintenance(events)).max_decoding_message_size(CONFIG_LIMIT));
+    let listener = host.inside(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, API_PORT)).unwrap());
+    serve::http(listener, Some(tls), routes.into_axum_router(), move |from| !is_closed || from.ip().is_loopback())
+}
+
+#[tonic::async_trait]
+impl MachineService for Maintenance {
+    async fn apply_configuration(
+        &self,
+        request: Request<ApplyConfigurationRequest>,
+    ) -> Result<Response<ApplyConfigurationReplies>, Status> {
+        let request = request.into_inner();
+        if request.mode() != ApplyMode::Auto {
+            return Err(Status::unimplemented(format!("the stand-in takes mode AUTO alone, not {:?}", request.mode())));
+        }
+        let config = Config::parse(&String::from_utf8_lossy(&request.data));
+        let config = config.map_err(|fault| Status::invalid_argument(format!("failed to parse config: {fault}")))?;
+        let mut reply = ApplyConfigurationReply { mode: ApplyMode::Auto.into(), ..ApplyConfigurationReply::default() };
+        if request.dry_run {
+            reply.mode_details = "Dry run: the config is valid".into();
+        } else {
+            self.0.send(Event::Applied(config)).map_err(|_| Status::unavailable("the machine is off"))?;
+        }
+        Ok(Response::new(ApplyConfigurationReplies { messages: vec![reply] }))
+    }
+}

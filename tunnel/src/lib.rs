@@ -1,0 +1,24 @@
+//! WireGuard over a TUN device, and the routes and firewall around it.
+//!
+//! [`Engine`] turns packets into datagrams and back, and does no I/O. [`Tunnel`] runs one on a thread of its own,
+//! between a [`Tun`] and a [`Socket`]. The agent and the gateway differ only in their peers and their [`Filter`].
+
+mod checksum;
+mod engine;
+mod error;
+mod key;
+pub mod net;
+mod offload;
+mod run;
+mod tun;
+mod udp;
+
+pub use engine::{Engine, Filter, Injected, Peer, PeerStats, Unfiltered};
+pub use error::Error;
+pub use key::{PrivateKey, PublicKey};
+pub use run::Tunnel;
+pub use tun::Tun;
+pub use udp::{Socket, enlarge_buffers};
+
+/// 1500, less WireGuard's framing inside IPv6. A larger one would not help: the internet's is 1500.
+pub const MTU: u16 = 1420;

@@ -1,0 +1,12 @@
+//! The links, routes and nftables tables around the tunnel, set up over netlink with no other program.
+//!
+//! Every set-up is safe to repeat, and leaves open connections alone.
+
+pub mod gateway;
+mod nft;
+pub mod node;
+mod route;
+mod rule;
+
+/// The largest TCP segment that fits the tunnel.
+const MSS: u16 = crate::MTU - 40;

@@ -1,0 +1,143 @@
+//! Joins consecutive segments of one TCP connection into one write to the kernel.
+
+use std::io::IoSlice;
+use std::ops::Range;
+
+use super::*;
+use crate::checksum;
+
+const MAX_PACKET: usize = u16::MAX as usize;
+const MAX_SEGMENTS: usize = 64;
+/// Only packets with no IP options are merged.
+const IP: usize = 20;
+
+/// Packets are decrypted straight into this buffer, and leave it as a list of slices, so no payload is copied.
+pub struct Merger {
+    enabled: bool,
+    buffer: Box<[u8]>,
+    /// The run so far: the whole first packet, then the payloads of the rest.
+    pieces: Vec<Range<usize>>,
+    headers_len: usize,
+    payload_len: usize,
+}
+
+impl Merger {
+    /// When not `enabled`, every packet is delivered as it came.
+    pub fn new(enabled: bool) -> Self {
+        let longest_run = MAX_PACKET + MAX_SEGMENTS * (IP + 60);
+        Self {
+            enabled,
+            buffer: vec![0; longest_run + MAX_PACKET + 1].into(),
+            pieces: Vec::with_capacity(MAX_SEGMENTS),
+            headers_len: 0,
+            payload_len: 0,
+        }
+    }
+
+    /// Where to put the next packet. It has room for any datagram.
+    pub fn slot(&mut self) -> &mut [u8] {
+        let start = self.end();
+        &mut self.buffer[start..]
+    }
+
+    /// Takes the `len` bytes at the start of the slot as a packet. `deliver` gets each frame that is complete.
+    pub fn commit(&mut self, len: usize, deliver: &mut impl FnMut(&[IoSlice<'_>])) {
+        let range = self.end()..self.end() + len;
+        let packet = &self.buffer[range.clone()];
+        let Some(headers_len) = self.enabled.then(|| mergeable(packet)).flatten() else {
+            self.flush(deliver);
+            return deliver(&[IoSlice::new(&[0; HEADER_LEN]), IoSlice::new(&self.buffer[range])]);
+        };
+        let push = packet[IP + TCP_FLAGS] & TCP_PSH;
+        let payload_len = len - headers_len;
+
+        if self.is_continued_by(packet, headers_len) {
+            self.pieces.push(range.start + headers_len..range.end);
+            self.payload_len += payload_len;
+            self.buffer[IP + TCP_FLAGS] |= push;
+        } else {
+            self.flush(deliver);
+            self.buffer.copy_within(range, 0);
+            self.pieces.push(0..len);
+            (self.headers_len, self.payload_len) = (headers_len, payload_len);
+        }
+        if push != 0 || payload_len < self.segment_size() || self.pieces.len() == MAX_SEGMENTS {
+            self.flush(deliver);
+        }
+    }
+
+    /// Delivers the run so far, if there is one.
+    pub fn flush(&mut self, deliver: &mut impl FnMut(&[IoSlice<'_>])) {
+        let header = match self.pieces.len() {
+            0 => return,
+            1 => Header::default(),
+            _ => self.seal(),
+        }
+        .encode();
+        let mut slices = [IoSlice::new(&header); MAX_SEGMENTS + 1];
+        for (slice, piece) in slices[1..].iter_mut().zip(&self.pieces) {
+            *slice = IoSlice::new(&self.buffer[piece.clone()]);
+        }
+        deliver(&slices[..=self.pieces.len()]);
+        self.pieces.clear();
+    }
+
+    fn end(&self) -> usize {
+        self.pieces.last().map_or(0, |piece| piece.end)
+    }
+
+    fn segment_size(&self) -> usize {
+        self.pieces[0].len() - self.headers_len
+    }
+
+    fn is_continued_by(&self, packet: &[u8], headers_len: usize) -> bool {
+        if self.pieces.is_empty() || headers_len != self.headers_len {
+            return false;
+        }
+        let first = &self.buffer[..headers_len];
+        let same = |range: Range<usize>| packet[range.clone()] == first[range];
+        let may_fragment = first[6] & 0x40 == 0;
+        same(0..IP_LEN) // version, DSCP and ECN
+            && same(6..IP_CHECKSUM) // fragment flags, TTL, protocol
+            && same(12..IP + TCP_SEQ) // addresses and ports
+            && same(IP + 8..IP + TCP_FLAGS) // acknowledgement
+            && same(IP + 14..IP + TCP_CHECKSUM) // window
+            && same(IP + 18..headers_len) // options
+            && be32(packet, IP + TCP_SEQ) == be32(first, IP + TCP_SEQ).wrapping_add(self.payload_len as u32)
+            && (!may_fragment || be16(packet, IP_ID) == be16(first, IP_ID).wrapping_add(self.pieces.len() as u16))
+            && packet.len() - headers_len <= self.segment_size()
+            && packet.len() + self.payload_len <= MAX_PACKET
+    }
+
+    /// Makes the first packet's headers describe the whole run.
+    fn seal(&mut self) -> Header {
+        let len = self.headers_len + self.payload_len;
+        let (ip, tcp) = self.buffer.split_at_mut(IP);
+        put(ip, IP_LEN, &(len as u16).to_be_bytes());
+        checksum::fill(ip, IP_CHECKSUM, 0);
+        put(tcp, TCP_CHECKSUM, &checksum::fold(checksum::pseudo_header(ip, len - IP)).to_ne_bytes());
+        Header {
+            flags: NEEDS_CHECKSUM,
+            gso_type: GSO_TCPV4,
+            headers_len: self.headers_len as u16,
+            segment_size: self.segment_size() as u16,
+            checksum_start: IP as u16,
+            checksum_offset: TCP_CHECKSUM as u16,
+        }
+    }
+}
+
+/// The length of the headers, if `packet` is plain TCP data.
+///
+/// The kernel trusts a merged packet and checksums it afresh, so a corrupt segment must be kept out of one.
+fn mergeable(packet: &[u8]) -> Option<usize> {
+    let (ip_len, headers_len) = tcp_headers(packet)?;
+    let (ip, tcp) = packet.split_at(ip_len);
+    let plain = ip_len == IP
+        && packet.len() > headers_len
+        && be16(ip, 6) & 0x3fff == 0
+        && tcp[TCP_FLAGS] & !TCP_PSH == TCP_ACK
+        && checksum::is_valid(ip, 0)
+        && checksum::is_valid(tcp, checksum::pseudo_header(ip, tcp.len()));
+    plain.then_some(headers_len)
+}

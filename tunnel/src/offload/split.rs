@@ -1,0 +1,65 @@
+//! Cuts what the kernel hands over into packets that fit the wire.
+
+use super::*;
+use crate::checksum;
+
+/// Calls `emit` with each packet in `frame`, checksums complete. A malformed frame gives none.
+///
+/// No payload is copied: each segment's headers overwrite the end of the segment before it.
+pub fn split(frame: &mut [u8], mut emit: impl FnMut(&[u8])) {
+    let Some((header, packet)) = frame.split_first_chunk_mut() else { return };
+    let header = Header::decode(header);
+    match header.gso_type {
+        GSO_NONE if header.flags & NEEDS_CHECKSUM == 0 => emit(packet),
+        GSO_NONE => {
+            if finish_checksum(&header, packet).is_some() {
+                emit(packet);
+            }
+        }
+        GSO_TCPV4 if header.segment_size > 0 => split_tcp(packet, header.segment_size.into(), emit),
+        _ => {}
+    }
+}
+
+/// The kernel has left the pseudo-header's sum in the field.
+fn finish_checksum(header: &Header, packet: &mut [u8]) -> Option<()> {
+    let transport = packet.get_mut(usize::from(header.checksum_start)..)?;
+    let checksum = match !checksum::fold(checksum::sum(transport)) {
+        // To UDP zero means "no checksum", and to TCP the two are the same.
+        0 => 0xffff,
+        other => other,
+    };
+    let at = usize::from(header.checksum_offset);
+    transport.get_mut(at..at + 2)?.copy_from_slice(&checksum.to_ne_bytes());
+    Some(())
+}
+
+fn split_tcp(packet: &mut [u8], segment_size: usize, mut emit: impl FnMut(&[u8])) {
+    let Some((ip_len, headers_len)) = tcp_headers(packet) else { return };
+    let mut original = [0; 120];
+    let original = &mut original[..headers_len];
+    original.copy_from_slice(&packet[..headers_len]);
+    let payload_len = packet.len() - headers_len;
+
+    for (index, start) in (0..payload_len).step_by(segment_size).enumerate() {
+        let end = payload_len.min(start + segment_size);
+        let segment = &mut packet[start..end + headers_len];
+        let len = segment.len();
+        put(segment, 0, original);
+
+        let (ip, tcp) = segment.split_at_mut(ip_len);
+        put(ip, IP_LEN, &(len as u16).to_be_bytes());
+        put(ip, IP_ID, &be16(ip, IP_ID).wrapping_add(index as u16).to_be_bytes());
+        checksum::fill(ip, IP_CHECKSUM, 0);
+
+        put(tcp, TCP_SEQ, &be32(tcp, TCP_SEQ).wrapping_add(start as u32).to_be_bytes());
+        if start > 0 {
+            tcp[TCP_FLAGS] &= !TCP_CWR;
+        }
+        if end < payload_len {
+            tcp[TCP_FLAGS] &= !(TCP_FIN | TCP_PSH);
+        }
+        checksum::fill(tcp, TCP_CHECKSUM, checksum::pseudo_header(ip, len - ip_len));
+        emit(segment);
+    }
+}

@@ -1,0 +1,156 @@
+//! Splitting and merging, against packets and checksums that etherparse builds.
+
+use std::io::IoSlice;
+
+use etherparse::{IpHeaders, IpNumber, Ipv4Header, PacketBuilder, TcpOptionElement};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+use crate::checksum;
+
+#[derive(Clone, Debug)]
+struct Burst {
+    port: u16,
+    id: u16,
+    seq: u32,
+    timestamps: bool,
+    push: bool,
+    segment_size: usize,
+    payload: Vec<u8>,
+}
+
+impl Burst {
+    fn packet(&self, index: usize, payload: &[u8], push: bool) -> Vec<u8> {
+        let mut ip = Ipv4Header::new(0, 64, IpNumber::TCP, [198, 18, 0, 2], [192, 0, 2, 1]).unwrap();
+        ip.identification = self.id.wrapping_add(index as u16);
+        let seq = self.seq.wrapping_add((index * self.segment_size) as u32);
+        let mut tcp = PacketBuilder::ip(IpHeaders::Ipv4(ip, Default::default())).tcp(self.port, 443, seq, 512).ack(7);
+        if push {
+            tcp = tcp.psh();
+        }
+        if self.timestamps {
+            tcp = tcp.options(&[TcpOptionElement::Timestamp(1, 2)]).unwrap();
+        }
+        let mut packet = Vec::new();
+        tcp.write(&mut packet, payload).unwrap();
+        packet
+    }
+
+    /// What the kernel hands over with offloads off.
+    fn segments(&self) -> Vec<Vec<u8>> {
+        let chunks = self.payload.chunks(self.segment_size);
+        let last = chunks.len() - 1;
+        chunks.enumerate().map(|(index, chunk)| self.packet(index, chunk, self.push && index == last)).collect()
+    }
+
+    /// What it hands over with offloads on.
+    fn frame(&self) -> Vec<u8> {
+        let mut packet = self.packet(0, &self.payload, self.push);
+        leave_checksum_to_device(&mut packet, TCP_CHECKSUM);
+        let header = Header {
+            flags: NEEDS_CHECKSUM,
+            gso_type: GSO_TCPV4,
+            headers_len: (packet.len() - self.payload.len()) as u16,
+            segment_size: self.segment_size as u16,
+            checksum_start: 20,
+            checksum_offset: TCP_CHECKSUM as u16,
+        };
+        [&header.encode()[..], &packet].concat()
+    }
+}
+
+fn leave_checksum_to_device(packet: &mut [u8], offset: usize) {
+    let partial = checksum::fold(checksum::pseudo_header(packet, packet.len() - 20));
+    put(packet, 20 + offset, &partial.to_ne_bytes());
+}
+
+fn burst() -> impl Strategy<Value = Burst> {
+    let near_wrap = prop_oneof![any::<u32>(), u32::MAX - 3000..];
+    (1..3u16, any::<u16>(), near_wrap, any::<[bool; 2]>(), 1..1400usize, 1..65_000usize, any::<u8>()).prop_map(
+        |(port, id, seq, [timestamps, push], segment_size, len, salt)| {
+            let payload = (0..len.min(segment_size * 100)).map(|i| (i % 251) as u8 ^ salt).collect();
+            Burst { port, id, seq, timestamps, push, segment_size, payload }
+        },
+    )
+}
+
+fn split_all(frames: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
+    let mut packets = Vec::new();
+    for mut frame in frames {
+        split(&mut frame, |packet| packets.push(packet.to_vec()));
+    }
+    packets
+}
+
+fn merge_all(enabled: bool, packets: &[Vec<u8>]) -> Vec<Vec<u8>> {
+    let mut frames = Vec::new();
+    let mut deliver = |slices: &[IoSlice<'_>]| frames.push(slices.iter().flat_map(|s| s.iter().copied()).collect());
+    let mut merger = Merger::new(enabled);
+    for packet in packets {
+        assert!(merger.slot().len() > usize::from(u16::MAX));
+        put(merger.slot(), 0, packet);
+        merger.commit(packet.len(), &mut deliver);
+    }
+    merger.flush(&mut deliver);
+    frames
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn splitting_gives_the_packets_that_no_offload_would(burst in burst()) {
+        prop_assert_eq!(split_all([burst.frame()]), burst.segments());
+    }
+
+    #[test]
+    fn merging_gives_the_frame_that_the_kernel_would(burst in burst()) {
+        let segments = burst.segments();
+        prop_assume!((2..=64).contains(&segments.len()));
+        prop_assert_eq!(merge_all(true, &segments), [burst.frame()]);
+    }
+
+    /// The bytes that are damaged here are under a checksum, so a merge that hid the damage would show.
+    #[test]
+    fn offloads_on_and_off_deliver_the_same_bytes_through_loss_reordering_and_damage(
+        bursts in vec(burst(), 1..4),
+        mishaps in vec((0..3, any::<prop::sample::Index>(), any::<prop::sample::Index>()), 0..6),
+    ) {
+        let mut packets: Vec<_> = bursts.iter().flat_map(Burst::segments).collect();
+        for (kind, a, b) in mishaps {
+            let (first, second) = (a.index(packets.len()), b.index(packets.len()));
+            match kind {
+                0 if packets.len() > 1 => drop(packets.remove(first)),
+                1 => packets.swap(first, second),
+                _ => *b.get_mut(&mut packets[first]) ^= 0x04,
+            }
+        }
+        prop_assert_eq!(merge_all(false, &packets).len(), packets.len());
+        prop_assert_eq!(&split_all(merge_all(false, &packets)), &packets);
+        prop_assert_eq!(&split_all(merge_all(true, &packets)), &packets);
+    }
+
+    #[test]
+    fn a_checksum_left_to_the_device_is_completed(payload in vec(any::<u8>(), 0..1400)) {
+        let mut expected = Vec::new();
+        PacketBuilder::ipv4([198, 18, 0, 2], [192, 0, 2, 1], 64).udp(5, 53).write(&mut expected, &payload).unwrap();
+        let mut packet = expected.clone();
+        leave_checksum_to_device(&mut packet, 6);
+        let header = Header { flags: NEEDS_CHECKSUM, checksum_start: 20, checksum_offset: 6, ..Header::default() };
+        prop_assert_eq!(split_all([[&header.encode()[..], &packet].concat()]), [expected]);
+    }
+
+    #[test]
+    fn a_malformed_frame_never_yields_more_than_it_held(
+        burst in burst(),
+        len in 0..200usize,
+        noise in vec((0..50usize, any::<u8>()), 0..4),
+    ) {
+        let mut frame = burst.frame();
+        noise.into_iter().for_each(|(at, byte)| frame[at] = byte);
+        frame.truncate(len);
+        prop_assert!(split_all([frame]).iter().all(|packet| packet.len() + HEADER_LEN <= len));
+    }
+}

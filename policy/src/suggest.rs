@@ -21,16 +21,19 @@ pub fn suggest(
     connections: &BTreeSet<Attempt>,
     look_ups: &BTreeSet<HostName>,
 ) -> Suggestion {
-    let mut wanted = BTreeSet::new();
+    let (mut by_address, mut by_name) = (BTreeSet::new(), Vec::new());
     for attempt in connections {
         match policy.replay(attempt) {
+            Verdict::Allow(..) | Verdict::Deny(Reason::Forbidden) => {}
             // A name does not open a private address.
-            Verdict::Deny(Reason::Private) => drop(wanted.insert(Attempt { host: None, ..attempt.clone() })),
-            Verdict::Deny(Reason::Forbidden) | Verdict::Allow(..) => {}
-            _ if attempt.host.is_some() => drop(wanted.insert(Attempt { address: None, ..attempt.clone() })),
-            _ => drop(wanted.insert(attempt.clone())),
+            Verdict::Deny(reason) if reason != Reason::Private && attempt.host.is_some() => by_name.push(attempt),
+            _ => drop(by_address.insert(nameless(attempt))),
         }
     }
+    by_name.retain(|attempt| !by_address.contains(&nameless(attempt)));
+    let mut wanted = by_address;
+    wanted.extend(by_name.into_iter().map(|attempt| Attempt { address: None, ..attempt.clone() }));
+
     // A name that was denied led to no connection, so its port is a guess.
     let connected: BTreeSet<HostName> = wanted.iter().filter_map(|attempt| attempt.host.clone()).collect();
     let only_asked = look_ups.iter().filter(|name| !policy.knows(name) && !connected.contains(name));
@@ -52,6 +55,12 @@ pub fn suggest(
     }
     let rules = ports.into_iter().filter_map(|((target, protocol), ports)| Rule::new(target, ports, protocol).ok());
     Suggestion { presets, rules: rules.collect() }
+}
+
+/// The attempt as a CIDR rule sees it.
+fn nameless(attempt: &Attempt) -> Attempt {
+    let protocol = if attempt.protocol == Protocol::Tls { Protocol::Tcp } else { attempt.protocol };
+    Attempt { host: None, protocol, ..*attempt }
 }
 
 /// Removes from `wanted` what presets cover, and names them. One earns its place by its main host, or by two others.

@@ -117,7 +117,7 @@ impl Host {
     }
 
     pub fn curl(&self, arguments: &str) -> Output {
-        self.sh(&format!("exec curl --silent --show-error --fail --max-time 120 --connect-timeout 10 {arguments}"))
+        self.sh(&format!("curl --silent --show-error --fail --max-time 120 --connect-timeout 10 {arguments}"))
     }
 
     /// Starts a program in the background, with its output in the log of this name.

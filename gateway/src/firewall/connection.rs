@@ -74,13 +74,11 @@ impl Connection {
             true => self.opening.is_some() || self.answered.is_none(),
             false => self.answered.is_some() || (tcp.rst() && payload.is_empty()),
         };
-        let Some(opening) = self.opening.as_mut().filter(|_| in_turn && !payload.is_empty()) else {
-            return if in_turn { Screened::Pass } else { Screened::Drop };
-        };
         // A server takes an urgent byte out of the stream.
-        if tcp.urg() {
+        if !in_turn || (tcp.urg() && self.opening.is_some()) {
             return Screened::Drop;
         }
+        let Some(opening) = self.opening.as_mut().filter(|_| !payload.is_empty()) else { return Screened::Pass };
         let offset = tcp.sequence_number().wrapping_sub(self.first_seq).wrapping_sub(u32::from(!tcp.syn())) as usize;
         let Some(seen) = opening.stream.get(offset..) else {
             // After the hello any byte may pass. A number in the upper half lies before the stream, and may overlap it.

@@ -87,7 +87,7 @@ impl Core {
         tx.cluster(name).await?;
         if let count @ 1.. = tx.nodes(Some(name)).await?.len() {
             return Err(Error::Conflict(format!(
-                "cluster {name} still has {count} nodes; `postern nodes forget` them first"
+                "cluster {name} still has nodes ({count}); `postern nodes forget` them first"
             )));
         }
         tx.delete_cluster(name).await?;

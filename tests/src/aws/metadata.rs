@@ -14,7 +14,12 @@ pub fn routes(aws: Aws) -> Router {
     Router::new().route("/latest/api/token", put(token)).route("/latest/meta-data/{*path}", get(read)).with_state(aws)
 }
 
-async fn token(Extension(from): Extension<SocketAddr>, headers: HeaderMap) -> Result<String, StatusCode> {
+async fn token(
+    State(aws): State<Aws>,
+    Extension(from): Extension<SocketAddr>,
+    headers: HeaderMap,
+) -> Result<String, StatusCode> {
+    aws.cloud().metadata_calls += 1;
     headers.get("x-aws-ec2-metadata-token-ttl-seconds").map(|_| token_of(from)).ok_or(StatusCode::BAD_REQUEST)
 }
 

@@ -33,6 +33,7 @@ pub struct Cloud {
     pub lookups: Vec<usize>,
     /// How many calls of DescribeInstances miss a new instance.
     pub misses_at_first: usize,
+    pub metadata_calls: usize,
 }
 
 #[derive(Clone, Debug)]

@@ -1,0 +1,138 @@
+//! The agent on a plain Linux machine, and `serve`.
+
+use postern_lab::internet::{self, FILES};
+use postern_lab::{GATEWAY, Host, Output, lab_test, sandbox, wait_until};
+
+use crate::{HOSTS, assert_downloads, assert_has, network_state, one_host};
+
+fn agent(host: &Host, arguments: &str) -> Output {
+    host.sh(&format!("POSTERN_STATE_DIR=agent {} {arguments}", sandbox::agent().display()))
+}
+
+lab_test! {
+    needs "nft";
+    fn set_up_is_safe_to_repeat_and_down_leaves_the_machine_as_it_was(lab) {
+        lab.start(HOSTS);
+        let host = lab.machine();
+        host.sh("echo 1 > /proc/sys/net/ipv4/conf/all/rp_filter").ok();
+        let (before, mut command) = (network_state(&host), lab.agent_command(&host, "site", "hosts", &[]));
+        assert_has(&agent(&host, "status").stderr, "no agent is running");
+
+        let mut first = host.start("agent", &mut command);
+        first.wait_for_log("is up at 198.18.0.2; its resolver is 198.18.0.1");
+        assert_has(&agent(&host, "status").ok(), "is up at 198.18.0.2");
+        let up = network_state(&host);
+        assert_has(&Output::of(&mut lab.agent_command(&host, "site", "hosts", &[])).stderr, "another Postern process is using this folder");
+        assert_eq!(first.terminate(), Some(0));
+
+        // Its token is spent, and its key is enough.
+        let mut second = host.start("agent", &mut command);
+        second.wait_for_log(" is up at ");
+        assert_eq!(network_state(&host), up);
+        assert_eq!(lab.list("nodes list").iter().map(|node| &node["state"]).collect::<Vec<_>>(), ["approved"]);
+
+        agent(&host, "down").ok();
+        assert_eq!((second.finish(), network_state(&host)), (Some(0), before.clone()));
+        let mut third = host.start("agent", &mut command);
+        third.wait_for_log(" is up at ");
+        third.kill();
+        agent(&host, "down").ok();
+        assert_eq!(network_state(&host), before);
+        agent(&host, "down").ok();
+    }
+}
+
+lab_test! {
+    fn with_the_tunnel_down_traffic_never_falls_back_to_another_route(lab) {
+        let (host, mut agent) = one_host(lab, &[]);
+        // A server that the default route would reach.
+        let office = Host::new("office", [10, 99, 0, 5].into()).plug_in();
+        internet::serve_plain(&office, 80);
+        let reaches_office = || host.curl("--connect-timeout 1 http://10.99.0.5/").succeeded();
+        assert!(!reaches_office());
+
+        host.sh("ip link delete postern0").ok();
+        assert!(!reaches_office());
+        wait_until("the agent has made the device again", || host.curl("https://files.example.com/").succeeded());
+        agent.kill();
+        assert!(!reaches_office());
+        host.sh("ip link delete postern0").ok();
+        assert!(!reaches_office() && !host.sh(&format!("ip route get {FILES}")).succeeded());
+        self::agent(&host, "down").ok();
+        assert!(reaches_office());
+    }
+}
+
+lab_test! {
+    fn a_direct_range_stays_off_the_tunnel_for_as_long_as_the_file_says(lab) {
+        let (host, _agent) = one_host(lab, &[]);
+        internet::serve_plain(&Host::new("office", [10, 99, 0, 5].into()).plug_in(), 80);
+        let seen_from = || host.curl("--connect-timeout 1 http://10.99.0.5/").stdout;
+        lab.apply(&HOSTS.replace("network:", "network:\n  direct: 10.99.0.0/24")).ok();
+        wait_until("the office is reached directly", || seen_from() == host.address.to_string());
+        lab.apply(HOSTS).ok();
+        wait_until("it is not any more", || seen_from().is_empty());
+    }
+}
+
+lab_test! {
+    fn ipv6_egress_is_refused_and_ipv6_clients_get_replies(lab) {
+        lab.start(HOSTS);
+        let (host, office) = (lab.machine(), Host::new("office", [10, 99, 0, 5].into()).plug_in());
+        for (end, net) in [(&host, 20), (&office, 99)] {
+            Output::of(std::process::Command::new("sh").arg("-c").arg(format!(
+                "echo 1 > /proc/sys/net/ipv6/conf/all/forwarding; ip address add 2001:db8:{net}::1/64 dev net{net} nodad"
+            ))).ok();
+            end.sh(&format!("ip address add 2001:db8:{net}::5/64 dev eth0 nodad; ip route add default via 2001:db8:{net}::1")).ok();
+            internet::serve_plain(end, 80);
+        }
+        let reach = |from: &Host, net: u8| from.curl(&format!("--connect-timeout 3 http://[2001:db8:{net}::5]/"));
+        wait_until("IPv6 works", || reach(&host, 99).succeeded());
+
+        let agent = host.start("agent", &mut lab.agent_command(&host, "site", "hosts", &[]));
+        agent.wait_for_log(" is up at ");
+        assert_eq!(reach(&host, 99).code, Some(7));
+        assert_eq!(reach(&office, 20).ok(), "2001:db8:99::5");
+    }
+}
+
+lab_test! {
+    needs "nft";
+    fn serve_is_a_hub_and_a_gateway_in_one_process_and_leaves_the_host_as_it_was(lab) {
+        let site = lab.gateway_host.clone();
+        site.sh("echo 0 > /proc/sys/net/ipv4/ip_forward").ok();
+        let before = network_state(&site);
+        let serve = || {
+            let mut command = site.command(sandbox::postern());
+            command.args(["serve", "--data-dir", "../hub/data", "--operator-listen", "0.0.0.0:8443"]);
+            command.envs([("POSTERN_ADVERTISE", GATEWAY.to_string()), ("POSTERN_DNS_UPSTREAM", internet::DNS.to_string())]);
+            let process = site.start("serve", &mut command);
+            process.wait_for_log("the gateway is ready");
+            process
+        };
+        let mut first = serve();
+        lab.apply(HOSTS).ok();
+        let (host, _agent) = lab.join_host("site", "hosts");
+        assert_downloads(&host, 1 << 20);
+
+        first.kill();
+        let mut second = serve();
+        assert_eq!(lab.list("gateways list").len(), 1);
+        assert_eq!((second.terminate(), network_state(&site)), (Some(0), before));
+    }
+}
+
+lab_test! {
+    fn the_gateway_is_no_router_for_a_node_that_goes_around_the_tunnel(lab) {
+        lab.gateway_host.sh("echo 0 > /proc/sys/net/ipv4/ip_forward").ok();
+        lab.start(HOSTS);
+        let neighbour = Host::new("neighbour", [10, 10, 0, 50].into()).plug_in();
+        neighbour.sh(&format!("ip route replace default via {GATEWAY}")).ok();
+        lab.internet.host.sh(&format!("ip route add 10.10.0.0/24 via {}", internet::GATEWAY_OUTSIDE)).ok();
+        let gets_out = || neighbour.curl(&format!("--connect-timeout 2 http://{FILES}/")).succeeded();
+        assert!(!gets_out());
+        lab.gateway.take().unwrap().terminate();
+        lab.gateway_host.sh("echo 1 > /proc/sys/net/ipv4/ip_forward").ok();
+        assert!(gets_out(), "with plain forwarding it would");
+    }
+}

@@ -1,0 +1,103 @@
+//! The tunnel against a stock WireGuard, without its offloads, over a narrow path and over time.
+
+use std::fs;
+
+use postern_lab::internet::{self, OTHER};
+use postern_lab::{Host, RESOLVER, lab_test, sandbox, wait_until, wireguard_go};
+
+use crate::{HOSTS, assert_downloads, assert_has, assert_slow_download_completes, one_host};
+
+#[track_caller]
+fn assert_moves_each_way(host: &Host, len: u64) {
+    assert_downloads(host, len);
+    let echo = format!(
+        "https://files.example.com/bytes/{len} -o file; curl -sS -T file https://files.example.com/sha256; rm file"
+    );
+    assert_eq!(host.curl(&echo).ok(), internet::digest(len));
+}
+
+fn packets_delivered(host: &Host, device: &str) -> u64 {
+    let link: serde_json::Value =
+        serde_json::from_str(&host.sh(&format!("ip -json -stats link show {device}")).ok()).unwrap();
+    link[0]["stats64"]["rx"]["packets"].as_u64().unwrap()
+}
+
+lab_test! {
+    needs "nft", "wg", "wg-quick", "wireguard-go";
+    fn wireguard_go_set_up_from_peers_add_moves_256_mib_each_way_under_the_policy(lab) {
+        lab.start(HOSTS);
+        let host = lab.machine();
+        let (private, public) = wireguard_go::key_pair(&host);
+        let add = format!("peers add laptop --cluster site --pool hosts --public-key {public}");
+        let file = lab.cli(&add).ok();
+        assert_eq!(lab.cli(&add).ok(), file);
+        assert_has(&lab.cli(&add.replace("laptop", "twin")).stderr, "node laptop has this name or key");
+
+        fs::write(host.path("wg0.conf"), file.replace("# PrivateKey = ...", &format!("PrivateKey = {private}"))).unwrap();
+        sandbox::write_script(&host.path("bin/resolvconf"), &format!("#!/bin/sh\ncat > {}\n", host.path("resolv.conf").display()));
+        // wg-quick would take the kernel's WireGuard where there is one.
+        sandbox::write_script(&host.path("bin/ip"), "#!/bin/sh\ncase $* in *'type wireguard') exit 1; esac\nPATH=${PATH#*:} exec ip \"$@\"\n");
+        host.sh("PATH=$PWD/bin:$PATH wg-quick up ./wg0.conf > wg-quick.log 2>&1").ok();
+        assert_has(&host.sh("cat /etc/resolv.conf; ls /run/wireguard").ok(), &format!("nameserver {RESOLVER}\nwg0.sock"));
+
+        lab.wait_for_node("laptop", "approved");
+        assert_moves_each_way(&host, 256 << 20);
+        assert_eq!(host.curl(&format!("-k https://{OTHER}/")).code, Some(7));
+    }
+}
+
+lab_test! {
+    fn with_offloads_refused_at_either_end_the_same_bytes_arrive(lab) {
+        const LEN: u64 = 32 << 20;
+        let lab_program = sandbox::lab_program().display().to_string();
+        let (fast, _agent) = one_host(lab, &[]);
+        let slow = lab.machine();
+        let agent = slow.start("agent", &mut lab.agent_command(&slow, "site", "hosts", &[&lab_program, "refuse-offloads"]));
+        agent.wait_for_log(" is up at ");
+        for host in [&fast, &slow] {
+            assert_moves_each_way(host, LEN);
+        }
+        let segments = 2 * LEN / 1380;
+        assert!(packets_delivered(&fast, "postern0") < segments / 2 && packets_delivered(&slow, "postern0") > segments);
+        assert_eq!(["TUN", "UDP"].map(|kind| agent.log().matches(&format!("refuses {kind} offloads")).count()), [1, 1]);
+
+        lab.gateway.take().unwrap().terminate();
+        let mut command = lab.gateway_host.command(lab_program);
+        lab.start_gateway_as(command.arg("refuse-offloads").arg(sandbox::postern()).args(lab.gateway_arguments()));
+        assert_has(&lab.gateway.as_ref().unwrap().log(), "refuses TUN offloads");
+        for host in [&fast, &slow] {
+            wait_until("the node has a new session", || host.curl("https://files.example.com/").succeeded());
+            assert_moves_each_way(host, LEN);
+        }
+    }
+}
+
+lab_test! {
+    fn a_path_narrower_than_the_tunnel_is_slow_and_not_dead(lab) {
+        let (host, _agent) = one_host(lab, &[]);
+        for end in [&host, &lab.gateway_host] {
+            end.sh("ip link set eth0 mtu 1300").ok();
+        }
+        assert_moves_each_way(&host, 8 << 20);
+    }
+}
+
+lab_test! {
+    needs "nft";
+    fn a_download_outlasts_a_rekey_and_an_idle_node_sends_keepalives(lab) {
+        // WireGuard renews its keys after 120 s.
+        const SECONDS: u64 = 130;
+        let (busy, _agent) = one_host(lab, &[]);
+        let (idle, _other) = lab.join_host("site", "hosts");
+        idle.sh("nft 'table ip t { chain out { type filter hook output priority 0; udp dport 51820 udp length 40 counter; }; }'").ok();
+        assert_slow_download_completes(&busy, busy.start_slow_download(SECONDS, ""), SECONDS);
+
+        let status = busy.sh(&format!("POSTERN_STATE_DIR=agent {} status -o json", sandbox::agent().display())).ok();
+        let status: serde_json::Value = serde_json::from_str(&status).unwrap();
+        assert!(status["seconds_since_handshake"].as_u64().unwrap() < 100, "{status}");
+        let counter = idle.sh("nft list table ip t").ok();
+        let keepalives: u64 = counter.split_once("packets ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
+        assert!(keepalives >= SECONDS / 25, "{counter}");
+        assert_downloads(&idle, 1000);
+    }
+}

@@ -74,7 +74,7 @@ lab_test! {
 lab_test! {
     needs "dig";
     fn aaaa_https_and_svcb_are_empty_and_other_types_are_passed_on(lab) {
-        let records = vec![RData::AAAA("2001:db8::1".parse().unwrap()), RData::TXT(TXT::try_new(vec!["hello".into()]).unwrap())];
+        let records = vec![RData::AAAA("2001:db8::1".parse().unwrap()), RData::TXT(TXT::try_from("hello".to_owned()).unwrap())];
         lab.internet.zone.set("v6.example.com", 300, records);
         let (host, _agent) = one_host(lab, &["host: \"*.example.com\""]);
         for kind in ["AAAA", "HTTPS", "SVCB", "A"] {

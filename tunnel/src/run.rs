@@ -20,8 +20,10 @@ const TICK: Duration = Duration::from_millis(250);
 const TURN_BYTES: usize = 256 << 10;
 const TURN_FRAMES: usize = 64;
 
+type Change<F> = Box<dyn FnOnce(&mut Engine<F>) + Send>;
+
 enum Command<F> {
-    Run(Box<dyn FnOnce(&mut Engine<F>) + Send>),
+    Run(Change<F>),
     Stop,
 }
 

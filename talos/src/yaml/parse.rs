@@ -32,6 +32,15 @@ pub fn decode(bytes: &[u8]) -> Result<String, Error> {
 
 /// Every document that is not empty.
 pub fn parse(text: &str) -> Result<Vec<Node>, Error> {
+    // One that was pasted from a web page cannot be seen, and the parser trips over it only a line later.
+    let has_hard_space = |line: &str| line.trim_start_matches(' ').starts_with('\u{a0}') || line.contains(":\u{a0}");
+    documents(text).map_err(|fault| match text.lines().take(fault.line).position(has_hard_space) {
+        Some(index) => Error::new(index + 1, "this line has a no-break space (U+00A0) where YAML needs a plain one"),
+        None => fault,
+    })
+}
+
+fn documents(text: &str) -> Result<Vec<Node>, Error> {
     let left =
         SIZE_LIMIT.checked_sub(text.len()).ok_or_else(|| Error::new(1, "the file is over the limit of 16 MiB"))?;
     // The parser takes a NUL for the end of the file, and would drop the rest in silence.

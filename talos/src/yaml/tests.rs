@@ -41,6 +41,7 @@ fn what_would_lose_data_is_refused_with_its_line() {
     assert_eq!(fault("a: 1\na: 2"), "line 2: the key \"a\" is given twice");
     assert!(fault("a: 1\n\0b: 2").starts_with("line 2: this line holds a NUL"));
     assert!(fault("a: 1\n---\nb: 2").starts_with("line 3: a second document"));
+    assert!(fault("a:\u{a0}1\nb: 2").starts_with("line 1: this line has a no-break space"));
     assert!(fault("a: !Ref b").starts_with("line 1: unknown tag"));
 }
 

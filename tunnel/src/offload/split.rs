@@ -11,18 +11,14 @@ pub fn split(frame: &mut [u8], mut emit: impl FnMut(&[u8])) {
     let header = Header::decode(header);
     match header.gso_type {
         GSO_NONE if header.flags & NEEDS_CHECKSUM == 0 => emit(packet),
-        GSO_NONE => {
-            if finish_checksum(&header, packet).is_some() {
-                emit(packet);
-            }
-        }
+        GSO_NONE => finish_checksum(&header, packet).into_iter().for_each(emit),
         GSO_TCPV4 if header.segment_size > 0 => split_tcp(packet, header.segment_size.into(), emit),
         _ => {}
     }
 }
 
 /// The kernel has left the pseudo-header's sum in the field.
-fn finish_checksum(header: &Header, packet: &mut [u8]) -> Option<()> {
+fn finish_checksum<'a>(header: &Header, packet: &'a mut [u8]) -> Option<&'a [u8]> {
     let transport = packet.get_mut(usize::from(header.checksum_start)..)?;
     let checksum = match !checksum::fold(checksum::sum(transport)) {
         // To UDP zero means "no checksum", and to TCP the two are the same.
@@ -31,7 +27,7 @@ fn finish_checksum(header: &Header, packet: &mut [u8]) -> Option<()> {
     };
     let at = usize::from(header.checksum_offset);
     transport.get_mut(at..at + 2)?.copy_from_slice(&checksum.to_ne_bytes());
-    Some(())
+    Some(packet)
 }
 
 fn split_tcp(packet: &mut [u8], segment_size: usize, mut emit: impl FnMut(&[u8])) {

@@ -20,8 +20,10 @@ pub async fn deliver(session: &Session<'_>, state: &Shared) -> anyhow::Result<In
         let config = session.download_config().await?;
         tokio::select! {
             never = keep_applying(config, state) => match never {},
-            _ = changes.wait_for(|state| due(state) != revision.as_deref()) => state.send_modify(|state| state.config = None),
+            _ = changes.wait_for(|state| due(state) != revision.as_deref()) => {}
         }
+        // Not in the arm above, where what `wait_for` returns still holds the state's lock.
+        state.send_modify(|state| state.config = None);
     }
 }
 

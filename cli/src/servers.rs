@@ -146,7 +146,7 @@ impl Command {
 /// The gateway stops first, so that the hub is there for its last flow records.
 async fn serve(hub: Hub, gateway: Gateway, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let (address, pin) = hub.local_access()?;
-    let token = if gateway.is_registered() { None } else { Some(hub.local_gateway_token().await?) };
+    let token = hub.local_gateway_token(gateway.id().as_deref()).await?;
     let mut gateway_ended = Ok(());
     hub.run(async { gateway_ended = gateway.run(HubAccess { addresses: vec![address], pin, token }, stop).await })
         .await?;

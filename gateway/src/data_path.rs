@@ -66,7 +66,7 @@ impl DataPath {
         let mut resolver = JoinSet::new();
         resolver
             .spawn(server.serve(Resolver::new(roster.clone(), parts.upstream, grant_file.clone(), log.clone()).into()));
-        let firewall = Firewall::new(address, flow_limits(settings.max_flows_per_node), log);
+        let firewall = Firewall::new(address, flow_limits(settings.max_flows_per_node, net::conntrack_limit()), log);
         let mut path = Self {
             _resolver: resolver,
             tunnel: Tunnel::start(parts.tun, parts.socket, key, firewall)?,
@@ -92,8 +92,11 @@ impl DataPath {
             self.range
         );
         let clusters: Vec<_> = update.clusters.iter().map(|cluster| self.compile(cluster)).collect();
-        let mut changes: Vec<_> = clusters.iter().cloned().map(Change::Policy).collect();
-        let (mut gone, mut come) = (Vec::new(), Vec::new());
+        // The firewall before the resolver, so that no name resolves whose connection would still be refused.
+        let policies = clusters.iter().cloned().map(Change::Policy).collect();
+        self.tunnel.with(|engine| engine.filter.change(policies)).await?;
+
+        let (mut changes, mut gone, mut come) = (Vec::new(), Vec::new(), Vec::new());
         {
             let mut roster = lock(&self.roster);
             roster.clusters.extend(clusters.into_iter().map(|cluster| (cluster.name.clone(), cluster)));
@@ -113,8 +116,7 @@ impl DataPath {
                 come.push((key, address));
                 // A node that only has a new key keeps its flows.
                 if roster.members.get(&address).is_none_or(|member| member.id != peer.node_id) {
-                    let (id, name) = (peer.node_id.clone(), peer.name.clone());
-                    let member = Arc::new(Member { id, name, cluster: peer.cluster.clone(), address });
+                    let member = Arc::new(Member::new(&peer.node_id, &peer.name, &peer.cluster, address));
                     roster.members.insert(address, member.clone());
                     changes.push(Change::Join(member, cluster));
                 }
@@ -208,11 +210,19 @@ fn parse(peer: &TunnelPeer) -> Option<(PublicKey, Ipv4Addr)> {
 }
 
 /// When conntrack is full the kernel drops packets in silence, so our own limits stay below it.
-fn flow_limits(wanted_per_node: usize) -> FlowLimits {
-    let in_all = net::conntrack_limit().map_or(usize::MAX, |kernel| kernel / 4 * 3);
+fn flow_limits(wanted_per_node: usize, conntrack: Option<usize>) -> FlowLimits {
+    let in_all = conntrack.map_or(usize::MAX, |kernel| kernel / 4 * 3);
     let per_node = wanted_per_node.min(in_all / 2);
     if per_node < wanted_per_node {
         tracing::warn!("a node may have {per_node} open flows; raise net.netfilter.nf_conntrack_max for more");
     }
     FlowLimits { per_node, in_all }
+}
+
+#[cfg(test)]
+#[test]
+fn our_limits_on_flows_stay_below_the_kernels_and_one_node_cannot_take_them_all() {
+    let limits = [Some(262_144), Some(65_536), None].map(|kernel| flow_limits(65_536, kernel));
+    let expected = [(65_536, 196_608), (24_576, 49_152), (65_536, usize::MAX)];
+    assert_eq!(limits.map(|limits| (limits.per_node, limits.in_all)), expected);
 }

@@ -1,10 +1,12 @@
 //! The gateway's connection to the hub: registering once, then updates down and reports up.
 
+use std::sync::Arc;
+
 use anyhow::{Context, anyhow};
 use postern_proto::v1::gateway_report::Kind;
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
 use postern_proto::v1::{FlowBatch, GatewayHello, GatewayReport, GatewayStatus, GatewayUpdate, RegisterRequest};
-use postern_proto::{Backoff, Bearer, MESSAGE_LIMIT, connect_any, describe};
+use postern_proto::{Backoff, Bearer, MESSAGE_LIMIT, StateDir, connect_any, describe};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
@@ -14,6 +16,7 @@ use tonic::{Code, Status};
 use crate::HubAccess;
 use crate::log::Reader;
 
+pub const ID: &str = "gateway.id";
 const FLOWS_IN_A_REPORT: usize = 2048;
 
 pub enum News {
@@ -25,6 +28,7 @@ pub enum News {
 
 pub struct Link {
     pub hub: HubAccess,
+    pub dir: Arc<StateDir>,
     pub credential: SecretString,
     pub hello: GatewayHello,
     pub status: watch::Receiver<GatewayStatus>,
@@ -32,13 +36,18 @@ pub struct Link {
     pub news: mpsc::Sender<News>,
 }
 
-/// Returns the gateway's id.
-pub async fn register(channel: Channel, hub: &HubAccess, credential: &SecretString) -> anyhow::Result<String> {
-    let token = hub.token.as_ref().context("pass --token, from `postern tokens create --gateway`")?;
+pub async fn register(
+    channel: Channel,
+    hub: &HubAccess,
+    credential: &SecretString,
+    dir: &StateDir,
+) -> anyhow::Result<()> {
+    let token = hub.token.as_ref().context("restart it with a new --token; `postern serve` makes its own")?;
     let request =
         RegisterRequest { token: token.expose_secret().into(), credential: credential.expose_secret().into() };
     let reply = GatewayServiceClient::new(channel).register(request).await;
-    Ok(reply.map_err(|status| anyhow!("cannot register: {}", describe(&status)))?.into_inner().gateway_id)
+    let id = reply.map_err(|status| anyhow!("cannot register: {}", describe(&status)))?.into_inner().gateway_id;
+    Ok(dir.write(ID, format!("{id}\n").as_bytes())?)
 }
 
 impl Link {
@@ -52,7 +61,9 @@ impl Link {
                     Err(status) if status.code() == Code::Unauthenticated => {
                         // It would never hear of a revocation again, so it must not go on serving.
                         let _ = self.news.send(News::Disowned).await;
-                        let Err(cause) = register(channel, &self.hub, &self.credential).await else { continue };
+                        let Err(cause) = register(channel, &self.hub, &self.credential, &self.dir).await else {
+                            continue;
+                        };
                         format!("{}; {cause}", describe(&status))
                     }
                     Err(status) => describe(&status),

@@ -1,6 +1,7 @@
 //! Who is at each tunnel address, and what their cluster allows.
 
 use std::net::Ipv4Addr;
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 
 use ahash::AHashMap;
@@ -12,6 +13,8 @@ pub struct Member {
     pub name: String,
     pub cluster: String,
     pub address: Ipv4Addr,
+    /// How many flow records it has caused since the firewall's last sweep.
+    pub recent_records: AtomicU32,
 }
 
 /// A new policy makes a new one of these, around the same grants.
@@ -27,6 +30,12 @@ pub struct Cluster {
 pub struct Roster {
     pub clusters: AHashMap<String, Arc<Cluster>>,
     pub members: AHashMap<Ipv4Addr, Arc<Member>>,
+}
+
+impl Member {
+    pub fn new(id: &str, name: &str, cluster: &str, address: Ipv4Addr) -> Self {
+        Self { id: id.into(), name: name.into(), cluster: cluster.into(), address, recent_records: 0.into() }
+    }
 }
 
 impl Roster {

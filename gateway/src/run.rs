@@ -16,11 +16,10 @@ use tokio::task::JoinSet;
 
 use crate::data_path::{DataPath, Parts};
 use crate::dns::Upstream;
-use crate::link::{self, Link, News};
+use crate::link::{self, ID, Link, News};
 use crate::log::{FlowLog, JsonLines};
 use crate::{HubAccess, Settings};
 
-const ID: &str = "gateway.id";
 const CREDENTIAL: &str = "credential.key";
 const WIREGUARD_KEY: &str = "wireguard.key";
 /// One `GatewayUpdate` that is everything, to start from while the hub is down.
@@ -46,8 +45,9 @@ impl Gateway {
         Ok(Self { settings, parts })
     }
 
-    pub fn is_registered(&self) -> bool {
-        self.settings.data_dir.join(ID).exists()
+    /// What the hub called it when it registered, if it has.
+    pub fn id(&self) -> Option<String> {
+        std::fs::read_to_string(self.settings.data_dir.join(ID)).ok().map(|id| id.trim().into())
     }
 
     /// Serves until `stop` is ready.
@@ -71,7 +71,16 @@ impl Gateway {
         let (news_sender, mut news) = mpsc::channel(1);
         let mut link = JoinSet::new();
         link.spawn(
-            Link { hub, credential, hello, status: status_watch, flows: log.add_reader(), news: news_sender }.run(),
+            Link {
+                hub,
+                dir: dir.clone(),
+                credential,
+                hello,
+                status: status_watch,
+                flows: log.add_reader(),
+                news: news_sender,
+            }
+            .run(),
         );
 
         let mut stop = std::pin::pin!(stop);
@@ -112,15 +121,14 @@ impl Gateway {
     /// Opens the data folder. A new gateway reaches the hub first, so that a wrong address leaves nothing behind.
     async fn join(&self, hub: &HubAccess) -> anyhow::Result<(Arc<StateDir>, SecretString)> {
         let mut channel = None;
-        if !self.is_registered() {
+        if self.id().is_none() {
             ensure!(hub.token.is_some(), "a new gateway needs --token; `postern tokens create --gateway` makes one");
             channel = Some(connect_any(&hub.addresses, hub.pin).await?);
         }
         let dir = StateDir::open(&self.settings.data_dir)?;
         let credential = postern_proto::token::format(postern_proto::token::Kind::Gateway, &dir.key(CREDENTIAL)?);
         if let Some(channel) = channel {
-            let id = link::register(channel, hub, &credential).await?;
-            dir.write(ID, format!("{id}\n").as_bytes())?;
+            link::register(channel, hub, &credential, &dir).await?;
         }
         Ok((dir.into(), credential))
     }

@@ -10,3 +10,4 @@ CREATE TABLE flows (
     record  BYTEA NOT NULL
 );
 CREATE INDEX flows_by_age ON flows (last_at);
+CREATE INDEX flows_by_node ON flows (node_id, number);

@@ -99,10 +99,13 @@ impl Hub {
         Ok((address, self.core.pin))
     }
 
-    /// A join token for such a gateway.
-    pub async fn local_gateway_token(&self) -> anyhow::Result<SecretString> {
+    /// A join token for such a gateway, unless it has an id that the hub still knows.
+    pub async fn local_gateway_token(&self, id: Option<&str>) -> anyhow::Result<Option<SecretString>> {
+        if self.core.list_gateways().await?.iter().any(|gateway| Some(gateway.id.as_str()) == id) {
+            return Ok(None);
+        }
         let request = CreateTokenRequest { gateway: true, uses: 1, ttl_seconds: 60, ..CreateTokenRequest::default() };
-        Ok(self.core.create_token(&Actor::new("hub", None), request).await?.token.into())
+        Ok(Some(self.core.create_token(&Actor::new("hub", None), request).await?.token.into()))
     }
 
     /// Serves until `stop` is ready.

@@ -14,6 +14,7 @@ pub struct Attempt {
     pub host: Option<HostName>,
     /// If unknown, some public address.
     pub address: Option<Ipv4Addr>,
+    /// Zero for ICMP.
     pub port: u16,
     /// TLS means with a ClientHello that names `host`.
     pub protocol: Protocol,

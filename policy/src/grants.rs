@@ -1,6 +1,6 @@
 //! Which names a cluster has resolved to which addresses.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use hashlink::LinkedHashMap;
@@ -9,20 +9,31 @@ use crate::{HostName, Timestamp};
 
 /// Clients keep an answer long past its TTL, so a grant lasts at least this long from its last use.
 const SHORTEST_LIFE: Timestamp = 3600;
+/// So that no verdict takes long, however many names a node has pointed at one address.
+const NAMES_OF_AN_ADDRESS: usize = 64;
 
 type Key = (Ipv4Addr, HostName);
 
 #[derive(Debug)]
 pub struct Grants {
     limit: usize,
-    /// When each ends, the one that was idle longest first.
-    ends: LinkedHashMap<Key, Timestamp>,
-    by_address: BTreeSet<Key>,
+    /// The one that was idle longest first.
+    grants: LinkedHashMap<Key, Grant>,
+    /// By address and then by turn.
+    names: BTreeMap<(Ipv4Addr, u64), HostName>,
+    turns: u64,
+}
+
+#[derive(Debug)]
+struct Grant {
+    end: Timestamp,
+    /// When it was last resolved, counted in answers.
+    turn: u64,
 }
 
 impl Grants {
     pub fn new(limit: usize) -> Self {
-        Self { limit, ends: LinkedHashMap::new(), by_address: BTreeSet::new() }
+        Self { limit, grants: LinkedHashMap::new(), names: BTreeMap::new(), turns: 0 }
     }
 
     /// When a grant for an answer with this TTL ends.
@@ -33,43 +44,49 @@ impl Grants {
     /// Makes a grant last until `end` at least, and returns when it ended before.
     pub fn insert(&mut self, address: Ipv4Addr, name: &HostName, end: Timestamp) -> Option<Timestamp> {
         let key = (address, name.clone());
-        if let Some(known) = self.ends.to_back(&key) {
-            return Some(std::mem::replace(known, end.max(*known)));
-        }
-        if self.ends.len() >= self.limit
-            && let Some((idlest, _)) = self.ends.pop_front()
+        let before = self.remove(&key);
+        if let Some(idlest) =
+            self.grants.front().map(|(key, _)| key.clone()).filter(|_| self.grants.len() >= self.limit)
         {
-            self.by_address.remove(&idlest);
+            self.remove(&idlest);
         }
-        self.by_address.insert(key.clone());
-        self.ends.insert(key, end);
-        None
+        self.turns += 1;
+        self.names.insert((address, self.turns), name.clone());
+        self.grants.insert(key, Grant { end: end.max(before.unwrap_or(end)), turn: self.turns });
+        before
     }
 
     /// Notes that a flow used a grant, which renews it.
     pub fn renew(&mut self, address: Ipv4Addr, name: &HostName, now: Timestamp) {
-        if let Some(end) = self.ends.to_back(&(address, name.clone())) {
-            *end = Self::end_for(0, now).max(*end);
+        if let Some(grant) = self.grants.to_back(&(address, name.clone())) {
+            grant.end = Self::end_for(0, now).max(grant.end);
         }
     }
 
     pub fn holds(&self, address: Ipv4Addr, name: &HostName, now: Timestamp) -> bool {
-        self.ends.get(&(address, name.clone())).is_some_and(|end| now < *end)
+        self.grants.get(&(address, name.clone())).is_some_and(|grant| now < grant.end)
     }
 
+    /// The names that were resolved to an address most lately, the latest first. [`Self::holds`] knows them all.
     pub fn names(&self, address: Ipv4Addr, now: Timestamp) -> impl Iterator<Item = &HostName> {
-        let keys = self.by_address.range((address, HostName::least())..).take_while(move |key| key.0 == address);
-        keys.filter(move |key| self.ends.get(*key).is_some_and(|end| now < *end)).map(|key| &key.1)
+        let latest = self.names.range((address, 0)..=(address, u64::MAX)).rev().take(NAMES_OF_AN_ADDRESS);
+        latest.map(|(_, name)| name).filter(move |name| self.holds(address, name, now))
     }
 
     /// Frees the grants that have ended.
     pub fn sweep(&mut self, now: Timestamp) {
-        self.ends.retain(|key, end| now < *end || !self.by_address.remove(key));
+        self.grants.retain(|key, grant| now < grant.end || self.names.remove(&(key.0, grant.turn)).is_none());
     }
 
     /// Idlest first.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (Ipv4Addr, &HostName, Timestamp)> {
-        self.ends.iter().map(|((address, name), end)| (*address, name, *end))
+        self.grants.iter().map(|((address, name), grant)| (*address, name, grant.end))
+    }
+
+    fn remove(&mut self, key: &Key) -> Option<Timestamp> {
+        let grant = self.grants.remove(key)?;
+        self.names.remove(&(key.0, grant.turn));
+        Some(grant.end)
     }
 }
 
@@ -104,7 +121,7 @@ mod tests {
             grants.insert(number.into(), &endless, 100);
             grants.renew(ADDRESS, &busy, 0);
         }
-        assert_eq!((grants.ends.len(), grants.by_address.len()), (1000, 1000));
+        assert_eq!((grants.grants.len(), grants.names.len()), (1000, 1000));
         assert!(grants.holds(ADDRESS, &busy, 0));
         assert!((4001..5000).all(|number: u32| grants.holds(number.into(), &endless, 0)));
         assert_eq!(grants.names(4000.into(), 0).count(), 0);

@@ -43,11 +43,6 @@ impl HostName {
     pub fn as_str(&self) -> &str {
         &self.0
     }
-
-    /// Sorts before every name.
-    pub(crate) fn least() -> Self {
-        Self(Arc::default())
-    }
 }
 
 impl HostPattern {
@@ -68,13 +63,14 @@ impl HostPattern {
         let sample = format!("a.{parent}");
         let is_public = psl::suffix(sample.as_bytes())
             .is_some_and(|suffix| suffix.is_known() && suffix.as_bytes().len() >= parent.len());
-        // Nor does it hold every parent of a suffix that it holds, and `**` reaches through those.
-        let reaches_public = self.parts().0 && SHARED_PARENTS.contains(&parent);
+        // The list does not hold every parent of a suffix. A wildcard past the first label can reach through those.
+        let is_deep = self.parts().0 || self.0.split('.').skip(1).any(|label| label.contains('*'));
+        let reaches_public = is_deep && SHARED_PARENTS.iter().any(|shared| sample.ends_with(shared));
         (is_public || reaches_public).then_some(parent)
     }
 }
 
-const SHARED_PARENTS: [&str; 5] = ["amazonaws.com", "amazonaws.com.cn", "windows.net", "core.windows.net", "azure.com"];
+const SHARED_PARENTS: [&str; 4] = [".amazonaws.com", ".amazonaws.com.cn", ".windows.net", ".azure.com"];
 
 impl FromStr for HostName {
     type Err = NameError;
@@ -201,6 +197,8 @@ mod tests {
             ("acme-*.github.io", "github.io"),
             ("api.*.com", "com"),
             ("**.amazonaws.com", "amazonaws.com"),
+            ("**.eu-west-1.amazonaws.com", "eu-west-1.amazonaws.com"),
+            ("*.s3.*.amazonaws.com", "amazonaws.com"),
             ("example.*", "."),
         ] {
             assert_eq!(suffix(text).as_deref(), Some(expected), "{text}");

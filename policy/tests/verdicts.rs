@@ -219,7 +219,7 @@ fn any_attempt() -> impl Strategy<Value = Attempt> {
         |(host, last, port, protocol)| Attempt {
             host: host.map(|text| name(&text)),
             address: Some(Ipv4Addr::new(192, 0, 2, last)),
-            port,
+            port: if protocol == Protocol::Icmp { 0 } else { port },
             protocol,
         },
     )

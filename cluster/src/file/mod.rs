@@ -10,6 +10,7 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 use postern_policy::HostName;
 use postern_talos::Version;
+use postern_talos::config::{POD_SUBNET, SERVICE_SUBNET};
 use postern_talos::yaml::{self, Error, Node};
 
 use crate::{Aws, Cluster, EgressSection, Network, Role, Talos};
@@ -32,6 +33,7 @@ pub fn read(text: &str) -> Result<Cluster, Error> {
                 .unwrap_or(&root)
                 .error("Talos pools need `network.nodes`: where they live"));
         }
+        check_node_ranges(root.required("network")?)?;
         Some(talos(&root)?)
     } else if let Some((key, node)) = TALOS_KEYS.iter().find_map(|key| Some((key, root.get(key)?))) {
         return Err(
@@ -95,6 +97,17 @@ fn network(node: &Node) -> Result<Network, Error> {
     node.only_keys(&["nodes", "direct"])?;
     let ranges = |key: &str| list(node, key).iter().map(range).collect::<Result<_, _>>();
     Ok(Network { nodes: ranges("nodes")?, direct: ranges("direct")? })
+}
+
+/// Talos never takes an address in the pod or service range for a node's own.
+fn check_node_ranges(network: &Node) -> Result<(), Error> {
+    list(network, "nodes").iter().try_for_each(|node| {
+        let nodes = range(node)?;
+        match [(POD_SUBNET, "pods"), (SERVICE_SUBNET, "services")].iter().find(|(taken, _)| taken.contains(&nodes)) {
+            Some((taken, by)) => Err(node.error(format!("nodes cannot live in {nodes}, since {taken} is for {by}"))),
+            None => Ok(()),
+        }
+    })
 }
 
 fn aws(node: &Node) -> Result<Aws, Error> {

@@ -68,6 +68,7 @@ fn a_mistake_is_refused_with_its_line_and_its_fix() {
         ("https://api", "http://api", "line 4: \"http://api.prod.internal:6443\" is not an endpoint"),
         ("10.20.0.0/16", "10.20.0.5/16", "line 6: 10.20.0.5/16 is ambiguous; write 10.20.0.0/16 or 10.20.0.5/32"),
         ("\"011122223333\"", "11122223333", "line 8: \"11122223333\" is not an AWS account"),
+        ("10.20.0.0/16", "10.100.0.0/16", "line 6: nodes cannot live in 10.100.0.0/16, since 10.96.0.0/12 is for"),
         ("eu-west-1", "eu-west-1a", "line 9: \"eu-west-1a\" is not an AWS region"),
         ("\"1.10\"", "a b", "line 14: \"a b\" is not a label value"),
         ("asg: prod-control", "patches: [a.yaml]", "line 13: this version of Postern does not support `patches`"),

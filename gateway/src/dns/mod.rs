@@ -24,9 +24,8 @@ use crate::roster::{Cluster, Member, Roster};
 const LONGEST_TTL: u32 = 30;
 /// The largest answer over UDP that fits the tunnel and any path with no fragments.
 const LARGEST_DATAGRAM: u16 = 1232;
-/// For one node: queries being answered, those of them that are upstream, and TCP connections.
+/// For one node: queries being answered, and TCP connections.
 const QUERIES: usize = 512;
-const UPSTREAM_QUERIES: usize = 64;
 const CONNECTIONS: usize = 32;
 
 pub struct Resolver {
@@ -40,14 +39,13 @@ pub struct Resolver {
 
 /// One node's share of the resolver.
 struct Share {
+    member: Arc<Member>,
     queries: Arc<Semaphore>,
-    upstream: Semaphore,
     connections: Arc<Semaphore>,
     denials: Mutex<Denials<(String, Reason)>>,
 }
 
 struct Caller {
-    member: Arc<Member>,
     cluster: Arc<Cluster>,
     share: Arc<Share>,
 }
@@ -60,8 +58,8 @@ impl Resolver {
     /// The tunnel holds each node to its own address, so the address says who asks.
     fn caller(&self, address: Ipv4Addr) -> Option<Caller> {
         let (member, cluster) = lock(&self.roster).at(address)?;
-        let share = lock(&self.shares).entry(member.id.clone()).or_insert_with(Share::new).clone();
-        Some(Caller { member, cluster, share })
+        let share = lock(&self.shares).entry(member.id.clone()).or_insert_with(|| Share::new(member)).clone();
+        Some(Caller { cluster, share })
     }
 
     /// The reply to a message, unless it is not worth one.
@@ -108,7 +106,7 @@ impl Resolver {
             // There is no IPv6 path; and HTTPS records carry addresses of their own, and keys that hide the name.
             RecordType::AAAA | RecordType::HTTPS | RecordType::SVCB => return Ok(Vec::new()),
             RecordType::ANY | RecordType::AXFR | RecordType::IXFR => return Err(ResponseCode::NotImp),
-            other => self.ask_upstream(caller, &name, other).await?,
+            other => self.upstream.look_up(&name, other).await?,
         };
         // A chain of CNAMEs is folded into the asked name, so that no client comes back to ask for a link of it.
         Ok(data.into_iter().map(|data| Record::from_rdata(query.name.clone(), ttl.min(LONGEST_TTL), data)).collect())
@@ -120,7 +118,7 @@ impl Resolver {
         let (found, ttl) = match endpoint {
             Some(endpoint) if !endpoint.addresses.is_empty() => (endpoint.addresses.clone(), LONGEST_TTL),
             _ => {
-                let (data, ttl) = self.ask_upstream(caller, name, RecordType::A).await?;
+                let (data, ttl) = self.upstream.look_up(name, RecordType::A).await?;
                 (data.iter().filter_map(|data| if let RData::A(a) = data { Some(a.0) } else { None }).collect(), ttl)
             }
         };
@@ -132,16 +130,6 @@ impl Resolver {
         }
         self.grants.grant(&caller.cluster, name, &addresses, ttl);
         Ok((addresses.into_iter().map(|address| RData::A(address.into())).collect(), ttl))
-    }
-
-    async fn ask_upstream(
-        &self,
-        caller: &Caller,
-        name: &HostName,
-        kind: RecordType,
-    ) -> Result<(Vec<RData>, u32), ResponseCode> {
-        let _turn = caller.share.upstream.acquire().await;
-        self.upstream.look_up(name, kind).await
     }
 
     fn deny(&self, caller: &Caller, name: String, reason: Reason, observed: bool) {
@@ -162,7 +150,7 @@ impl Resolver {
     ) {
         lock(&caller.share.denials).count(
             (name.clone(), reason),
-            &caller.member,
+            &caller.share.member,
             Instant::now(),
             &self.log,
             |record| {
@@ -177,17 +165,17 @@ impl Resolver {
     fn flush(&self) {
         lock(&self.shares).retain(|_, share| {
             let mut denials = lock(&share.denials);
-            denials.flush(Instant::now(), &self.log);
+            denials.flush(&share.member, Instant::now(), &self.log);
             !denials.is_empty() || Arc::strong_count(share) > 1
         });
     }
 }
 
 impl Share {
-    fn new() -> Arc<Self> {
+    fn new(member: Arc<Member>) -> Arc<Self> {
         Arc::new(Self {
+            member,
             queries: Semaphore::new(QUERIES).into(),
-            upstream: Semaphore::new(UPSTREAM_QUERIES),
             connections: Semaphore::new(CONNECTIONS).into(),
             denials: Mutex::default(),
         })

@@ -18,7 +18,6 @@ pub struct Connection {
     opening: Option<Box<Opening>>,
     pub node: Side,
     pub server: Side,
-    reset: bool,
 }
 
 #[derive(Default)]
@@ -33,6 +32,7 @@ pub struct Side {
     next_seq: Option<u32>,
     acknowledged: Option<u32>,
     finished: bool,
+    reset: bool,
 }
 
 #[derive(Debug, PartialEq)]
@@ -46,11 +46,16 @@ pub enum Screened {
 impl Connection {
     pub fn new(first_seq: u32) -> Self {
         let (node, server) = Default::default();
-        Self { first_seq, answered: None, hello: None, opening: Some(Box::default()), node, server, reset: false }
+        Self { first_seq, answered: None, hello: None, opening: Some(Box::default()), node, server }
     }
 
     pub fn is_closed(&self) -> bool {
-        self.reset || (self.node.finished && self.server.finished)
+        self.node.reset || self.is_closed_at_server()
+    }
+
+    /// A node can fake a reset, and the server and the kernel then keep the connection.
+    pub fn is_closed_at_server(&self) -> bool {
+        self.server.reset || (self.node.finished && self.server.finished)
     }
 
     pub fn is_half_closed(&self) -> bool {
@@ -102,15 +107,14 @@ impl Connection {
     }
 
     pub fn passed_from_node(&mut self, tcp: &TcpHeaderSlice<'_>, payload: &[u8]) {
-        self.reset |= tcp.rst();
         self.node.sent(tcp, payload);
     }
 
     pub fn passed_from_server(&mut self, tcp: &TcpHeaderSlice<'_>, payload: &[u8], now: Instant) {
-        self.reset |= tcp.rst();
+        self.server.reset |= tcp.rst();
         let acknowledged = tcp.acknowledgment_number().wrapping_sub(self.first_seq).wrapping_sub(1) as usize;
-        let on_the_syn = self.node.next_seq.map_or(0, |next| next.wrapping_sub(self.first_seq).wrapping_sub(1));
-        if self.answered.is_none() && tcp.syn() && tcp.ack() && acknowledged <= on_the_syn as usize {
+        // Data on a SYN is never forwarded, so a number past the first is the answer to another SYN.
+        if self.answered.is_none() && tcp.syn() && tcp.ack() && acknowledged == 0 {
             self.answered = Some(now);
         }
         if self.answered.is_some() {
@@ -136,6 +140,7 @@ impl Side {
             self.acknowledged = Some(tcp.acknowledgment_number());
         }
         self.finished |= tcp.fin();
+        self.reset |= tcp.rst();
     }
 
     /// The sequence number and acknowledgement of each reset to try on this end. It takes only the exact number that

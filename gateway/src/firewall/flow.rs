@@ -71,20 +71,23 @@ impl Flow {
     /// The grant that it was let in by still counts after it has ended: only a policy ends a flow.
     pub fn judge(&mut self, to: Destination, cluster: &Cluster) -> usize {
         let (policy, mut grants, now) = (&cluster.policy, lock(&cluster.grants), text::now());
-        let (mut weighed, mut first) = (0, None);
-        let names = self.granted.iter().chain(grants.names(to.address, now)).inspect(|&name| {
-            weighed += 1;
-            first.get_or_insert_with(|| name.clone());
-        });
-        let is_granted = |name: &HostName| self.granted.as_ref() == Some(name) || grants.holds(to.address, name, now);
-        let verdict = match (policy.judge(to, names), self.hello()) {
+        let is_granted = |name: &&HostName| self.granted.as_ref() == Some(name) || grants.holds(to.address, name, now);
+        let verdict_under = |names: &[&HostName]| match (policy.judge(to, names.iter().copied()), self.hello()) {
             (Verdict::NeedHello, Some(hello)) | (Verdict::Deny(Reason::NoRule), Some(hello @ Hello::Name(_))) => {
-                policy.judge_hello(to, hello, is_granted)
+                policy.judge_hello(to, hello, |name| is_granted(&name))
             }
             (verdict, _) => verdict,
         };
+        // The name that the flow is known by nearly always settles it, however many others the address has.
+        let mut names: Vec<&HostName> =
+            self.server_name().filter(is_granted).into_iter().chain(&self.granted).collect();
+        let mut verdict = verdict_under(&names);
+        if let Verdict::Deny(_) = verdict {
+            names.extend(grants.names(to.address, now));
+            verdict = verdict_under(&names);
+        }
 
-        let asked_for = self.server_name().filter(|name| is_granted(name)).cloned();
+        let (weighed, likeliest) = (names.len(), names.first().copied().cloned());
         let (standing, name) = match verdict {
             Verdict::Allow(rule, name) => (Standing::Allowed(rule), name),
             Verdict::NeedHello => (Standing::AwaitingHello, None),
@@ -94,7 +97,7 @@ impl Flow {
         if let Some(name) = &name {
             grants.renew(to.address, name, now);
         }
-        self.granted = name.or(asked_for).or(first);
+        self.granted = name.or(likeliest);
         self.set_standing(standing);
         weighed
     }
@@ -107,7 +110,7 @@ impl Flow {
     }
 
     pub fn is_late_with_hello(&self, now: Instant) -> bool {
-        let answered = self.tcp.as_ref().filter(|tcp| !tcp.is_closed()).and_then(|tcp| tcp.answered);
+        let answered = self.tcp.as_ref().and_then(|tcp| tcp.answered);
         self.standing == Standing::AwaitingHello && answered.is_some_and(|answered| now - answered > HELLO_TIME)
     }
 
@@ -129,7 +132,7 @@ impl Flow {
 
     /// Resets both ends of a TCP connection, so that neither waits.
     pub fn cut(&self, key: Key, node: Ipv4Addr, injected: &mut Injected) {
-        let Some(tcp) = self.tcp.as_ref().filter(|tcp| !tcp.is_closed()) else { return };
+        let Some(tcp) = self.tcp.as_ref().filter(|tcp| !tcp.is_closed_at_server()) else { return };
         let (node, server) = (SocketAddrV4::new(node, key.node_port), SocketAddrV4::new(key.to.address, key.to.port));
         injected.to_peers.extend(tcp.node.resets(&tcp.server).map(|(seq, ack)| reset(server, node, seq, ack)));
         injected.to_host.extend(tcp.server.resets(&tcp.node).map(|(seq, ack)| reset(node, server, seq, ack)));
@@ -148,7 +151,7 @@ impl Flow {
             self.describe(to, &mut record);
             record.last_at -= (now - self.last_seen).as_secs() as Timestamp;
             let (bytes_sent, bytes_received) = (self.bytes_sent, self.bytes_received);
-            log.write(&Record { bytes_sent, bytes_received, started_at: self.started_at, open, ..record });
+            log.write(member, &Record { bytes_sent, bytes_received, started_at: self.started_at, open, ..record });
         }
     }
 

@@ -1,8 +1,9 @@
 //! One node's flows, and its share of the gateway. What it does past that share harms only itself.
 
 use std::collections::VecDeque;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::SocketAddrV4;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hashlink::LinkedHashMap;
@@ -11,7 +12,7 @@ use postern_policy::{Destination, HostName, Reason, Transport};
 use super::Context;
 use super::connection::{Connection, Screened};
 use super::flow::{Flow, Key, Standing};
-use super::packet::{Body, Packet};
+use super::packet::{Body, Datagram, Packet, bare_syn};
 use crate::log::Denials;
 use crate::roster::{Cluster, Member};
 
@@ -19,12 +20,13 @@ use crate::roster::{Cluster, Member};
 const HELD_LIMIT: usize = 4 << 20;
 /// At its limit on flows, a node's idlest makes room if it has been silent this long.
 const IDLE: Duration = Duration::from_secs(30);
-/// The work that a node may cause in a second. A new flow costs one, and one for each granted name weighed for it.
+/// The work that a node may cause in a second. A verdict costs one, and one for every four names weighed for it.
 const EFFORT_A_SECOND: i64 = 200_000;
 const EFFORT_OF_A_REFUSAL: i64 = 40;
 /// Every node's queries share one socket, so each may have only so many in it.
 const UNANSWERED_QUERIES: u16 = 256;
 const FRAGMENTED_DATAGRAMS: usize = 64;
+const LONGEST_ICMP_ERROR: usize = 576;
 
 pub struct Node {
     pub member: Arc<Member>,
@@ -32,8 +34,8 @@ pub struct Node {
     /// Idlest first.
     flows: LinkedHashMap<Key, Flow, ahash::RandomState>,
     denials: Denials<(Destination, Option<HostName>, Reason)>,
-    /// The source, destination and IP id of the first fragments that passed lately.
-    fragments: VecDeque<(Ipv4Addr, Ipv4Addr, u16)>,
+    /// The first fragments that passed lately.
+    fragments: VecDeque<(Datagram, Key)>,
     /// How many of them came since the last sweep.
     new_fragments: usize,
     held: usize,
@@ -69,13 +71,14 @@ impl Node {
                 // An error goes only to whoever sent the packet that it is about.
                 Body::Error { transport, source, destination } => {
                     source.ip() == packet.destination.ip()
-                        && self.flows.contains_key(&key(transport, destination, source))
+                        && packet.bytes.len() <= LONGEST_ICMP_ERROR
+                        && self.sent_with(key(transport, destination, source), packet)
                 }
-                _ => return self.follows_first_fragment(packet),
+                _ => return self.first_fragment(packet).is_some_and(|key| self.sent_with(key, packet)),
             },
         };
         if admitted {
-            self.note_first_fragment(packet);
+            self.note_first_fragment(packet, key(Transport::Udp, packet.source, packet.destination));
         }
         admitted
     }
@@ -91,11 +94,18 @@ impl Node {
                 Body::Error { transport, source, destination } => {
                     self.flows.contains_key(&key(transport, source, destination))
                 }
-                _ => return self.follows_first_fragment(packet),
+                _ => {
+                    let Some(key) = self.first_fragment(packet) else { return false };
+                    self.flows
+                        .get_mut(&key)
+                        .into_iter()
+                        .for_each(|flow| flow.bytes_received += packet.payload.len() as u64);
+                    return true;
+                }
             },
         };
         if admitted {
-            self.note_first_fragment(packet);
+            self.note_first_fragment(packet, key(Transport::Udp, packet.destination, packet.source));
         }
         admitted
     }
@@ -117,13 +127,17 @@ impl Node {
 
     /// Called once a second.
     pub fn sweep(&mut self, context: &mut Context<'_>) {
+        self.member.recent_records.store(0, Ordering::Relaxed);
         let (member, overlooked) = (self.member.clone(), self.cluster.policy.overlooks(Reason::HelloTooSlow));
         self.end_flows(context, |key, flow, context| {
-            if flow.is_late_with_hello(context.now) {
+            let is_late = flow.is_late_with_hello(context.now);
+            if is_late && !flow.is_closed() {
                 let standing = if overlooked { Standing::Observed } else { Standing::Denied };
                 flow.set_standing(standing(Reason::HelloTooSlow));
             }
-            let ends = flow.has_expired(context.now) || matches!(flow.standing, Standing::Denied(_));
+            let ends = flow.has_expired(context.now)
+                || (is_late && flow.is_closed())
+                || matches!(flow.standing, Standing::Denied(_));
             if !ends {
                 flow.log(key.to, &member, false, context.now, &context.shared.log);
             }
@@ -132,7 +146,7 @@ impl Node {
         if self.flows.is_empty() {
             self.flows.shrink_to_fit();
         }
-        self.denials.flush(context.now, &context.shared.log);
+        self.denials.flush(&self.member, context.now, &context.shared.log);
         self.effort_left = EFFORT_A_SECOND.min(self.effort_left + EFFORT_A_SECOND);
         self.unanswered_queries = 0;
         // A datagram's fragments come within microseconds, and an old id must not stay a way out.
@@ -141,7 +155,7 @@ impl Node {
 
     pub fn close(mut self, context: &mut Context<'_>) {
         self.end_flows(context, |_, _, _| true);
-        self.denials.flush(context.now, &context.shared.log);
+        self.denials.flush(&self.member, context.now, &context.shared.log);
     }
 
     fn outbound(&mut self, key: Key, packet: &Packet<'_>, context: &mut Context<'_>) -> bool {
@@ -178,10 +192,15 @@ impl Node {
             self.end(key, context);
             return false;
         }
+        flow.last_seen = context.now;
         if let (Body::Tcp(tcp), Some(connection)) = (&packet.body, &mut flow.tcp) {
+            if tcp.syn() && !packet.payload.is_empty() {
+                connection.passed_from_node(tcp, &[]);
+                context.injected.to_host.extend(bare_syn(packet, tcp));
+                return false;
+            }
             connection.passed_from_node(tcp, packet.payload);
         }
-        flow.last_seen = context.now;
         flow.bytes_sent += packet.payload.len() as u64;
         true
     }
@@ -272,16 +291,23 @@ impl Node {
         }
     }
 
-    fn note_first_fragment(&mut self, packet: &Packet<'_>) {
-        if let Some(id) = packet.fragment {
+    /// Lets a packet out that is no part of a flow and goes with one, and counts it there.
+    fn sent_with(&mut self, key: Key, packet: &Packet<'_>) -> bool {
+        let flow = self.flows.get_mut(&key).filter(|flow| flow.standing != Standing::AwaitingHello);
+        flow.map(|flow| flow.bytes_sent += packet.payload.len() as u64).is_some()
+    }
+
+    fn note_first_fragment(&mut self, packet: &Packet<'_>, key: Key) {
+        if let Some(datagram) = packet.datagram() {
             self.fragments.truncate(FRAGMENTED_DATAGRAMS - 1);
-            self.fragments.push_front((*packet.source.ip(), *packet.destination.ip(), id));
+            self.fragments.push_front((datagram, key));
             self.new_fragments += 1;
         }
     }
 
-    fn follows_first_fragment(&self, packet: &Packet<'_>) -> bool {
-        packet.fragment.is_some_and(|id| self.fragments.contains(&(*packet.source.ip(), *packet.destination.ip(), id)))
+    /// The flow of the first fragment that this one follows.
+    fn first_fragment(&self, packet: &Packet<'_>) -> Option<Key> {
+        self.fragments.iter().find(|(datagram, _)| Some(*datagram) == packet.datagram()).map(|(_, key)| *key)
     }
 }
 
@@ -291,7 +317,7 @@ fn judge(flow: &mut Flow, to: Destination, cluster: &Cluster, context: &Context<
         flow.set_standing(Standing::Denied(Reason::Forbidden));
         return 1;
     }
-    1 + flow.judge(to, cluster) as i64
+    1 + flow.judge(to, cluster) as i64 / 4
 }
 
 fn transport(packet: &Packet<'_>) -> Option<Transport> {

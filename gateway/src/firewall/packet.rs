@@ -16,8 +16,11 @@ pub struct Packet<'a> {
     pub body: Body<'a>,
     pub payload: &'a [u8],
     /// Its IP id, if it is a fragment.
-    pub fragment: Option<u16>,
+    fragment: Option<u16>,
 }
+
+/// What the fragments of one datagram share: source, destination and IP id.
+pub type Datagram = (Ipv4Addr, Ipv4Addr, u16);
 
 pub enum Body<'a> {
     Tcp(TcpHeaderSlice<'a>),
@@ -68,6 +71,10 @@ impl<'a> Packet<'a> {
         })
     }
 
+    pub fn datagram(&self) -> Option<Datagram> {
+        self.fragment.map(|id| (*self.source.ip(), *self.destination.ip(), id))
+    }
+
     /// Tells the sender that this packet goes nowhere: a reset for TCP, and otherwise an ICMP error from `gateway`.
     pub fn refusal(&self, gateway: Ipv4Addr) -> Option<Vec<u8>> {
         match &self.body {
@@ -85,6 +92,13 @@ impl<'a> Packet<'a> {
             Body::Error { .. } | Body::LaterFragment | Body::Other => None,
         }
     }
+}
+
+/// A SYN without its data. The client sends that again once it is answered, as to a server with no Fast Open.
+pub fn bare_syn(packet: &Packet<'_>, tcp: &TcpHeaderSlice<'_>) -> Option<Vec<u8>> {
+    let ip = PacketBuilder::ipv4(packet.source.ip().octets(), packet.destination.ip().octets(), TTL);
+    let mut bytes = Vec::new();
+    ip.tcp_header(tcp.to_header()).write(&mut bytes, &[]).ok().map(|()| bytes)
 }
 
 /// The sequence number after a segment.

@@ -50,10 +50,10 @@ impl<K: Eq + std::hash::Hash> Denials<K> {
     }
 
     /// Writes the counts that have grown, and forgets the windows that are over.
-    pub fn flush(&mut self, at: Instant, log: &FlowLog) {
+    pub fn flush(&mut self, member: &Member, at: Instant, log: &FlowLog) {
         self.tallies.retain(|_, tally| {
             if std::mem::replace(&mut tally.written, tally.record.count) != tally.record.count {
-                log.write(&tally.record);
+                log.write(member, &tally.record);
             }
             at - tally.began < WINDOW
         });

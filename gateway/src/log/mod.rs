@@ -16,6 +16,8 @@ use crate::roster::Member;
 
 /// How many records wait for each reader.
 const BUFFER: usize = 32_768;
+/// Past this many records in a second, a node leaves the last quarter of a buffer to the others.
+const SHARE: u32 = 500;
 
 #[derive(Clone)]
 pub struct FlowLog {
@@ -46,11 +48,12 @@ impl FlowLog {
         self.next_id.fetch_add(1, Ordering::Relaxed)
     }
 
-    pub fn write(&self, record: &Flow) {
+    pub fn write(&self, member: &Member, record: &Flow) {
+        let is_past_share = member.recent_records.fetch_add(1, Ordering::Relaxed) >= SHARE;
         for (reader, dropped) in &self.readers {
-            match reader.try_reserve() {
-                Ok(room) => room.send(record.clone()),
-                Err(_) => drop(dropped.fetch_add(1, Ordering::Relaxed)),
+            match reader.try_reserve().ok().filter(|_| !is_past_share || reader.capacity() >= BUFFER / 4) {
+                Some(room) => room.send(record.clone()),
+                None => drop(dropped.fetch_add(1, Ordering::Relaxed)),
             }
         }
     }
@@ -81,13 +84,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_reader_that_falls_behind_loses_records_and_they_are_counted_and_another_loses_none() {
+    fn a_reader_that_falls_behind_loses_the_busiest_nodes_records_and_they_are_counted() {
         let mut log = FlowLog::default();
         let (slow, mut quick) = (log.add_reader(), log.add_reader());
-        for _ in 0..BUFFER + 5 {
-            log.write(&Flow::default());
+        let [busy, quiet] = ["busy", "quiet"].map(|name| Member::new(name, name, "c", [198, 18, 0, 2].into()));
+        for member in std::iter::repeat_n(&busy, BUFFER).chain([&quiet]) {
+            log.write(member, &record(0, member));
             quick.records.try_recv().unwrap();
         }
-        assert_eq!((slow.records.len(), slow.dropped(), quick.dropped()), (BUFFER, 5, 0));
+        assert_eq!((slow.records.len(), slow.dropped(), quick.dropped()), (BUFFER / 4 * 3 + 1, BUFFER as u64 / 4, 0));
     }
 }

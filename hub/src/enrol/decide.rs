@@ -54,12 +54,22 @@ pub fn place<'a>(
     Ok((cluster, pool, record))
 }
 
-/// Why a new node must wait for an operator, if it must. `outages` are the hub's, each as its start and end.
-pub fn reason_to_wait(node: &NodeRecord, pool: &Pool, was_forgotten: bool, outages: &[(i64, i64)]) -> Option<String> {
+/// What the hub's records say of a machine that is new to it.
+#[derive(Default)]
+pub struct Past {
+    pub was_forgotten: bool,
+    /// A node that joined by a token from this instance's address. If it is this instance, it may have pods by now.
+    pub token_node: Option<String>,
+    /// The hub's, each as its start and end.
+    pub outages: Vec<(i64, i64)>,
+}
+
+/// Why a new node must wait for an operator, if it must.
+pub fn reason_to_wait(node: &NodeRecord, pool: &Pool, past: &Past) -> Option<String> {
     let mut doubts = Vec::new();
     if let Some(instance) = &node.instance {
         let (launch, now) = (instance.launched_at, node.created_at);
-        let down: i64 = outages.iter().map(|&(began, ended)| (ended.min(now) - began.max(launch)).max(0)).sum();
+        let down: i64 = past.outages.iter().map(|&(began, ended)| (ended.min(now) - began.max(launch)).max(0)).sum();
         if now - launch - down > FRESH_SECONDS {
             doubts.push(format!("first seen {} minutes after its launch", (now - launch) / 60));
         }
@@ -67,7 +77,8 @@ pub fn reason_to_wait(node: &NodeRecord, pool: &Pool, was_forgotten: bool, outag
             doubts.push(format!("enrolled from {address}, and its own address is {}", instance.private_address));
         }
     }
-    if was_forgotten {
+    doubts.extend(past.token_node.iter().map(|name| format!("node {name} joined by a token from the same address")));
+    if past.was_forgotten {
         doubts.push("it was forgotten, and has enrolled again".into());
     }
     match pool.approval {
@@ -110,7 +121,7 @@ mod tests {
         let (pool, instance) = placed("111122223333", "eu-west-1", Some(instance())).unwrap();
         let (instance, address) = (Some(instance), Some(from.into()));
         let node = NodeRecord { instance, address, created_at: 10_000 + after, ..NodeRecord::new("prod", &pool) };
-        reason_to_wait(&node, &pool, was_forgotten, outages)
+        reason_to_wait(&node, &pool, &Past { was_forgotten, outages: outages.into(), token_node: None })
     }
 
     #[test]

@@ -124,9 +124,12 @@ impl Core {
         let detail = format!("{proof}, from {address}, with key {}", fingerprint(&key));
         tx.audit(&Actor::new("node", address), "enrolled", &node.id, &detail).await?;
 
-        let outages =
-            tx.outages_since(node.instance.as_ref().map_or(i64::MAX, |instance| instance.launched_at)).await?;
-        match decide::reason_to_wait(&node, pool, tx.was_forgotten(&node).await?, &outages) {
+        let mut past = decide::Past { was_forgotten: tx.was_forgotten(&node).await?, ..Default::default() };
+        if let Some(instance) = &node.instance {
+            past.outages = tx.outages_since(instance.launched_at).await?;
+            past.token_node = tx.token_node_at(instance.private_address).await?.map(|node| node.name);
+        }
+        match decide::reason_to_wait(&node, pool, &past) {
             None => {
                 let reason = format!("pool {} approves by itself", pool.name);
                 self.approve(&mut tx, &mut node, &Actor::new("hub", None), reason).await?;

@@ -1,6 +1,7 @@
 //! What an enrolled node may have: its assignment at any time, and its config until it has used its credential.
 
 use std::net::IpAddr;
+use std::time::Instant;
 
 use anyhow::Context;
 use postern_cluster::Role;
@@ -43,7 +44,8 @@ impl Core {
             tracing::info!(node = node.name, cluster = node.cluster, "configured");
         }
         let said = (Some(wireguard_key), claim(&hello.agent_version));
-        if becomes_configured || said != (node.wireguard_key, node.agent_version.clone()) {
+        let is_cut_off = matches!(node.state, State::Rejected | State::Revoked);
+        if becomes_configured || (!is_cut_off && said != (node.wireguard_key, node.agent_version.clone())) {
             (node.wireguard_key, node.agent_version) = said;
             tx.save_node(&node).await?;
             tx.commit().await?;
@@ -114,6 +116,7 @@ impl Core {
                 (node.ok_or_else(|| Error::NotFound("this key has not enrolled".into()))?, Shown::EnrolmentKey)
             }
             Some(Kind::Credential(credential)) => {
+                self.attempts.count(address, Instant::now())?;
                 let node = self.store.read().await?.node(&Keys::node_of(&credential).unwrap_or_default()).await?;
                 let node = node.filter(|node| self.keys.is_credential_of(&credential, &node.id, node.generation));
                 let unknown = || {

@@ -1,7 +1,8 @@
 //! Applying, showing and deleting clusters.
 
 use anyhow::Context;
-use postern_cluster::{Cluster, Role};
+use postern_cluster::Cluster;
+use postern_policy::Mode;
 use postern_proto::text::{now, printable};
 use postern_proto::v1::{self, ApplyClusterReply, ApplyClusterRequest, GetClusterReply, TemporaryRule};
 use postern_talos::Secrets;
@@ -32,6 +33,13 @@ impl Core {
         let (old, nodes) = (tx.find_cluster(&spec.name).await?, tx.nodes(Some(&spec.name)).await?);
         self.check_fits(&mut tx, &spec, &nodes).await?;
         let old_spec = old.as_ref().map(|old| &old.spec);
+        let bypasses = |spec: &Cluster| spec.egress.mode == Mode::Bypass;
+        if old_spec.is_some_and(|old| bypasses(old) != bypasses(&spec))
+            && nodes.iter().any(|node| node.state == State::Configured)
+        {
+            let why = "`egress.mode` cannot change to or from `bypass` while there are configured nodes: their configs name a resolver";
+            return Err(Error::Conflict(why.into()));
+        }
         let mut reply = ApplyClusterReply {
             cluster: spec.name.clone(),
             created: old.is_none(),
@@ -139,9 +147,9 @@ impl Core {
 fn stale_configs(old: &Cluster, new: &Cluster, nodes: &[NodeRecord]) -> Option<String> {
     let inputs = |spec: &Cluster, pool: &str| {
         let pool = spec.pool(pool).map(|pool| (pool.labels.clone(), pool.install_disk.clone()));
-        (spec.talos.clone(), spec.network.nodes.clone(), spec.egress.mode == postern_policy::Mode::Bypass, pool)
+        (spec.talos.clone(), spec.network.nodes.clone(), pool)
     };
-    let configured = nodes.iter().filter(|node| node.state == State::Configured && node.role != Role::Host);
+    let configured = nodes.iter().filter(|node| node.state == State::Configured);
     let count = configured.filter(|node| inputs(old, &node.pool) != inputs(new, &node.pool)).count();
     (count > 0)
         .then(|| format!("{count} configured nodes keep the machine config that they have; new nodes get the new one"))

@@ -59,6 +59,9 @@ impl Core {
         };
         let mut tx = self.store.write().await?;
         for old in tx.gateways().await? {
+            if old.id != id && old.endpoint == Some(endpoint) && self.presence.gateways.get(&old.id).is_some() {
+                return Err(Error::Conflict(format!("gateway {} is connected, and is at {endpoint}", old.id)));
+            }
             let new = match old.id == id {
                 true => GatewayRecord {
                     wireguard_key: Some(key),

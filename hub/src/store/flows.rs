@@ -1,6 +1,7 @@
 //! The flow log. It has a database of its own, so that a flood of records never delays an approval.
 
 use std::path::Path;
+use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
@@ -8,10 +9,10 @@ use postern_proto::text::now;
 use postern_proto::v1::Flow;
 use prost::Message;
 use sqlx::sqlite::SqliteSynchronous;
-use sqlx::{query, query_as, query_scalar};
+use sqlx::{Transaction, query, query_as, query_scalar};
 use tokio::sync::watch;
 
-use super::{Pools, open};
+use super::{Db, Pools, open};
 use crate::error::Result;
 
 const MIGRATIONS: &[&str] = &[include_str!("../../migrations/flows-0001.sql")];
@@ -23,6 +24,8 @@ pub struct FlowStore {
     pools: Pools,
     /// The number of the latest record.
     latest: watch::Sender<i64>,
+    /// What that was when the log was last trimmed, which is each time that a twentieth of its room has been written.
+    trimmed_at: AtomicI64,
     retention: Duration,
     max_records: u32,
 }
@@ -60,7 +63,7 @@ impl FlowStore {
     pub async fn open(path: &Path, retention: Duration, max_records: u32) -> anyhow::Result<Self> {
         let pools = open(path, SqliteSynchronous::Normal, MIGRATIONS).await?;
         let latest = query_scalar("SELECT COALESCE(MAX(number), 0) FROM flows").fetch_one(&pools.readers).await?;
-        Ok(Self { pools, latest: watch::Sender::new(latest), retention, max_records })
+        Ok(Self { pools, latest: watch::Sender::new(latest), trimmed_at: 0.into(), retention, max_records })
     }
 
     pub async fn add(&self, flows: &[Flow]) -> Result<()> {
@@ -74,12 +77,28 @@ impl FlowStore {
             let query = query(sql).bind(number).bind(&flow.id).bind(&flow.cluster).bind(&flow.node_id);
             query.bind(&flow.verdict).bind(flow.last_at).bind(flow.encode_to_vec()).execute(&mut *tx).await?;
         }
-        query("DELETE FROM flows WHERE number <= $1")
-            .bind(number - i64::from(self.max_records))
-            .execute(&mut *tx)
-            .await?;
+        if number - self.trimmed_at.load(Ordering::Relaxed) > i64::from(self.max_records / 20) {
+            self.trim(&mut tx).await?;
+            self.trimmed_at.store(number, Ordering::Relaxed);
+        }
         tx.commit().await?;
         self.latest.send_modify(|latest| *latest = number.max(*latest));
+        Ok(())
+    }
+
+    /// Takes from the nodes that have the most, so that a flood erases only its own node's history.
+    async fn trim(&self, tx: &mut Transaction<'_, Db>) -> Result<()> {
+        let sql = "SELECT node_id, COUNT(*) FROM flows GROUP BY node_id ORDER BY 2";
+        let counts: Vec<(String, i64)> = query_as(sql).fetch_all(&mut **tx).await?;
+        let mut room = i64::from(self.max_records - self.max_records / 20);
+        for (index, (node_id, count)) in counts.iter().enumerate() {
+            let kept = (room / (counts.len() - index) as i64).min(*count);
+            room -= kept;
+            if kept < *count {
+                let sql = "DELETE FROM flows WHERE number IN (SELECT number FROM flows WHERE node_id = $1 ORDER BY number LIMIT $2)";
+                query(sql).bind(node_id).bind(count - kept).execute(&mut **tx).await?;
+            }
+        }
         Ok(())
     }
 
@@ -125,7 +144,7 @@ mod tests {
     #[tokio::test]
     async fn the_log_keeps_the_latest_of_each_record_within_its_age_and_size() {
         let dir = tempfile::tempdir().unwrap();
-        let store = FlowStore::open(&dir.path().join("flows.db"), Duration::from_secs(100), 4).await.unwrap();
+        let store = FlowStore::open(&dir.path().join("flows.db"), Duration::from_secs(100), 3).await.unwrap();
         let flow =
             |id: &str, age: i64, count: u64| Flow { id: id.into(), last_at: now() - age, count, ..Flow::default() };
         let kept = async |last| -> Vec<_> {
@@ -141,5 +160,10 @@ mod tests {
         assert_eq!(kept(Some(1)).await, ["b2"]);
         store.drop_old().await.unwrap();
         assert_eq!(kept(None).await, ["c1", "b2"]);
+
+        let flood: Vec<_> =
+            (0..50).map(|n| Flow { node_id: "flooder".into(), ..flow(&format!("f{n}-"), 0, 1) }).collect();
+        store.add(&flood).await.unwrap();
+        assert_eq!(kept(None).await, ["b2", "f48-1", "f49-1"], "another node keeps its share");
     }
 }

@@ -129,6 +129,10 @@ impl Tx {
         self.one_node("SELECT * FROM nodes WHERE instance_id = $1", instance_id).await
     }
 
+    pub async fn token_node_at(&mut self, address: Ipv4Addr) -> Result<Option<NodeRecord>> {
+        self.one_node("SELECT * FROM nodes WHERE address = $1 AND instance_id IS NULL", &address.to_string()).await
+    }
+
     pub async fn nodes(&mut self, cluster: Option<&str>) -> Result<Vec<NodeRecord>> {
         let sql = "SELECT * FROM nodes WHERE $1 IS NULL OR cluster = $1 ORDER BY cluster, pool, created_at, name";
         query(sql).bind(cluster).fetch_all(&mut *self.db).await?.iter().map(read).collect()

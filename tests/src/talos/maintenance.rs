@@ -2,6 +2,7 @@
 
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::mpsc::Sender;
+use std::sync::{Arc, Mutex};
 
 use postern_talos::API_PORT;
 use postern_talos::api::machine_service_server::{MachineService, MachineServiceServer};
@@ -17,14 +18,20 @@ use crate::{Host, serve};
 
 const CONFIG_LIMIT: usize = 4 << 20;
 
-struct Maintenance(Sender<Event>);
+struct Maintenance(Sender<Event>, Arc<Mutex<super::Status>>);
 
-pub(super) fn listen(host: &Host, is_closed: bool, events: Sender<Event>) -> JoinHandle<()> {
+pub(super) fn listen(
+    host: &Host,
+    is_closed: bool,
+    events: Sender<Event>,
+    status: Arc<Mutex<super::Status>>,
+) -> JoinHandle<()> {
     let made_up = rcgen::generate_simple_self_signed(["maintenance-service.talos.dev".into()]).unwrap();
     let key = PrivatePkcs8KeyDer::from(made_up.signing_key.serialize_der());
     let mut tls = serve::tls_builder().with_single_cert(vec![made_up.cert.into()], key.into()).unwrap();
     tls.alpn_protocols = vec![b"h2".into()];
-    let routes = Routes::new(MachineServiceServer::new(Maintenance(events)).max_decoding_message_size(CONFIG_LIMIT));
+    let routes =
+        Routes::new(MachineServiceServer::new(Maintenance(events, status)).max_decoding_message_size(CONFIG_LIMIT));
     let listener = host.inside(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, API_PORT)).unwrap());
     serve::http(listener, Some(tls), routes.into_axum_router(), move |from| !is_closed || from.ip().is_loopback())
 }
@@ -41,6 +48,9 @@ impl MachineService for Maintenance {
         }
         let config = Config::parse(&String::from_utf8_lossy(&request.data));
         let config = config.map_err(|fault| Status::invalid_argument(format!("failed to parse config: {fault}")))?;
+        if let Some(refused) = self.1.lock().unwrap().refuses.filter(|refused| config.text.contains(refused)) {
+            return Err(Status::invalid_argument(format!("configuration validation failed: {refused}")));
+        }
         let mut reply = ApplyConfigurationReply { mode: ApplyMode::Auto.into(), ..ApplyConfigurationReply::default() };
         if request.dry_run {
             reply.mode_details = "Dry run: the config is valid".into();

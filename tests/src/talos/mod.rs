@@ -32,6 +32,8 @@ pub struct Status {
     pub agent_starts: usize,
     /// While set, a config that has been taken does not take effect yet.
     pub stalled: bool,
+    /// A config with this in it is refused.
+    pub refuses: Option<&'static str>,
 }
 
 enum Event {
@@ -127,7 +129,8 @@ impl Machine {
 
     fn activate(&mut self, config: &Config) {
         if !config.is_full {
-            self.api = Some(maintenance::listen(&self.host, config.api_is_closed, self.events.clone()));
+            self.api =
+                Some(maintenance::listen(&self.host, config.api_is_closed, self.events.clone(), self.status.clone()));
         }
         config.nameserver.inspect(|nameserver| self.host.set_resolver(*nameserver));
         if self.agent.as_ref().map(|(_, environment)| environment) == config.agent_environment.as_ref() {

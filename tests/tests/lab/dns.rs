@@ -80,6 +80,7 @@ lab_test! {
         for kind in ["AAAA", "HTTPS", "SVCB", "A"] {
             assert_empty(&dig(&host, &format!("{kind} v6.example.com")), "NOERROR");
         }
+        assert_eq!(lab.internet.zone.queries().len(), 1, "only the A went upstream");
         assert_eq!(dig(&host, "+short TXT v6.example.com").trim(), "\"hello\"");
         assert_empty(&dig(&host, "missing.example.com"), "NXDOMAIN");
     }

@@ -5,7 +5,7 @@ use std::net::{TcpStream, UdpSocket};
 use std::time::{Duration, Instant};
 
 use postern_lab::internet::{ECHO_PORT, FILES, GATEWAY_OUTSIDE, OTHER, serve_plain};
-use postern_lab::{Host, clients, lab_test, wait_until, within};
+use postern_lab::{Host, Lab, clients, lab_test, wait_until, within};
 
 use crate::{HOSTS, assert_downloads, assert_has, assert_slow_download_completes, hosts_with, one_host};
 
@@ -153,13 +153,17 @@ lab_test! {
 lab_test! {
     fn a_temporary_rule_ends_by_itself_with_its_flows_even_with_the_hub_down(lab) {
         let (host, _agent) = one_host(lab, &[]);
-        lab.cli("egress allow --cluster site https://Other.example.net/x --for 8s").ok();
+        lab.cli("egress allow --cluster site https://Other.example.net/x --for 1h").ok();
         lab.apply(&format!("{HOSTS}# applied again\n")).ok();
         assert_has(&lab.cli("egress explain --cluster site other.example.net").ok(), "{host: other.example.net}, temporary, until");
         assert_has(&lab.cli("clusters show site").ok(), "{host: other.example.net} is allowed until");
         assert_eq!(lab.cli("egress allow --cluster site *.com --for 1h").code, Some(2));
         let mut download = host.start_slow_download(120, "--url https://other.example.net/slow/120 --fail-early");
 
+        let gateway_log = |lab: &Lab| lab.gateway.as_ref().unwrap().log().matches("rules=2").count();
+        let before = gateway_log(lab);
+        lab.cli("egress allow --cluster site other.example.net --for 5s").ok();
+        wait_until("the gateway has the new end", || gateway_log(lab) > before);
         lab.hub.take().unwrap().kill();
         wait_until("the download is reset", || !download.is_running());
         assert_eq!(host.curl("https://other.example.net/").code, Some(6));

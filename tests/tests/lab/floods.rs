@@ -10,8 +10,8 @@ use postern_lab::{GATEWAY, Lab, RESOLVER, lab_test, wait_until};
 
 use crate::{assert_downloads, hosts_with};
 
-/// Far below what a queue or a table with no bound would take from these floods, and far above the ones there are.
-const MEMORY_MIB: u64 = 200;
+/// About twice what a gateway takes under these floods.
+const MEMORY_MIB: u64 = 120;
 const PACKETS: u32 = 400_000;
 const LONGEST: Duration = Duration::from_secs(20);
 

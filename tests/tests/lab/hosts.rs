@@ -1,5 +1,9 @@
 //! The agent on a plain Linux machine, and `serve`.
 
+use std::io::{Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::time::Duration;
+
 use postern_lab::internet::{self, FILES};
 use postern_lab::{GATEWAY, Host, Output, lab_test, sandbox, wait_until};
 
@@ -64,6 +68,28 @@ lab_test! {
 }
 
 lab_test! {
+    needs "nft";
+    fn the_session_that_starts_the_agent_stays_open(lab) {
+        lab.start(HOSTS);
+        let office = Host::new("office", [10, 99, 0, 5].into()).plug_in();
+        for before in ["true", "nft 'table ip tracks { chain in { type filter hook input priority 0; ct state new counter; }; }'"] {
+            let host = lab.machine();
+            host.sh(before).ok();
+            let listener = host.inside(|| TcpListener::bind("0.0.0.0:22")).unwrap();
+            let mut client = office.inside(|| TcpStream::connect((host.address, 22))).unwrap();
+            client.set_read_timeout(Some(Duration::from_secs(20))).unwrap();
+            let (mut server, _) = listener.accept().unwrap();
+
+            let agent = host.start("agent", &mut lab.agent_command(&host, "site", "hosts", &[]));
+            agent.wait_for_log(" is up at ");
+            // The machine speaks first, as it does when it prints that line.
+            server.write_all(b"!").and_then(|()| client.read_exact(&mut [0])).unwrap();
+            client.write_all(b"?").and_then(|()| server.read_exact(&mut [0])).unwrap();
+        }
+    }
+}
+
+lab_test! {
     fn a_direct_range_stays_off_the_tunnel_for_as_long_as_the_file_says(lab) {
         let (host, _agent) = one_host(lab, &[]);
         internet::serve_plain(&Host::new("office", [10, 99, 0, 5].into()).plug_in(), 80);
@@ -115,9 +141,14 @@ lab_test! {
         let (host, _agent) = lab.join_host("site", "hosts");
         assert_downloads(&host, 1 << 20);
 
+        site.sh("nft flush ruleset").ok();
+        first.wait_for_log("putting it back");
+        assert_downloads(&host, 1000);
+
+        lab.cli(&format!("gateways remove {} --yes", lab.list("gateways list")[0]["id"].as_str().unwrap())).ok();
         first.kill();
         let mut second = serve();
-        assert_eq!(lab.list("gateways list").len(), 1);
+        wait_until("its gateway has registered again", || lab.list("gateways list").len() == 1);
         assert_eq!((second.terminate(), network_state(&site)), (Some(0), before));
     }
 }

@@ -167,3 +167,19 @@ lab_test! {
         assert!(!node.host.sh("ip link show postern0").succeeded());
     }
 }
+
+lab_test! {
+    fn a_config_that_talos_refuses_shows_in_nodes_show_and_a_corrected_one_follows(lab) {
+        lab.start(&AWS.replace("asg: prod-control", "asg: prod-control\n    installDisk: /dev/nope"));
+        let node = lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0);
+        lab.wait_for_node(&node.id, "pending");
+        node.status().refuses = Some("/dev/nope");
+        lab.cli(&format!("nodes approve {}", node.id)).ok();
+        let shown = || lab.cli(&format!("nodes show {}", node.id)).ok();
+        wait_until("the operator can read why", || shown().contains("Talos refused the config: configuration validation failed: /dev/nope"));
+
+        lab.apply(AWS).ok();
+        lab.wait_for_node(&node.id, "configured");
+        assert_has(&lab.apply(&AWS.replace("egress:", "egress:\n  mode: bypass")).stderr, "cannot change to or from `bypass`");
+    }
+}

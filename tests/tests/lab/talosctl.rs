@@ -85,6 +85,8 @@ lab_test! {
         };
 
         assert!(!apply(&neighbour, &node.host.address.to_string(), "worker.yaml").succeeded());
+        let open = TalosNode::boot("", lab.machine(), "");
+        apply(&neighbour, &open.host.address.to_string(), "worker.yaml --dry-run").ok();
         assert_has(&apply(&node.host, "127.0.0.1", "bad.yaml").stderr, "did you mean `type`?");
         assert_has(&apply(&node.host, "127.0.0.1", "worker.yaml --dry-run").stderr, "Dry run: the config is valid");
         assert_has(&apply(&node.host, "127.0.0.1", "worker.yaml --mode staged").stderr, "not Staged");

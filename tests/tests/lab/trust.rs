@@ -155,6 +155,7 @@ lab_test! {
         assert_refused(lab, caller.enrol(for_another_key), bad_signature);
         let under_a_new_challenge = EnrolRequest { proof: caller.honest_request(&id, &key).proof, ..caller.honest_request(&id, &key) };
         assert_refused(lab, caller.enrol(under_a_new_challenge), bad_signature);
+        assert_eq!(lab.list("nodes list --refused")[0]["count"], 3);
         let mut without_the_private_key = caller.honest_request(&id, &key);
         without_the_private_key.key.as_mut().unwrap().signature[0] ^= 1;
         assert_refused(lab, caller.enrol(without_the_private_key), "the key's signature was not made for this hub and this key");
@@ -201,6 +202,19 @@ lab_test! {
         assert_has(&pending, "first seen 16 minutes after its launch");
         assert_has(&pending, "and its own address is 10.20.99.99");
         assert_has_nothing(&late);
+    }
+}
+
+lab_test! {
+    fn an_instance_that_joined_by_a_token_cannot_get_a_second_config_by_its_aws_identity(lab) {
+        lab.start(AWS);
+        let (host, pool) = (lab.machine(), "--cluster prod --pool workers");
+        let id = lab.aws.launch(host.address, &Launch::group("prod-workers"));
+        let node = TalosNode::boot(&id, host, &lab.cli(&format!("user-data {pool} --token {}", lab.token(pool))).ok());
+        node.wait_until_healthy();
+        let (pod, key) = (Caller::on(&node.host, lab), new_key());
+        pod.enrol(pod.honest_request(&id, &key)).unwrap();
+        assert_refused(lab, pod.config(pod.by_key(&key)), "joined by a token from the same address");
     }
 }
 

@@ -10,7 +10,7 @@ use nix::libc::{IPPROTO_TCP, IPPROTO_UDP};
 use super::MSS;
 use super::nft::{self, Chain};
 use super::route::Netlink;
-use super::rule::{ESTABLISHED_OR_RELATED, rule};
+use super::rule::{ESTABLISHED_OR_RELATED, NEW, rule};
 use crate::error::{During, Error};
 
 pub const DEVICE: &str = "postern-gw0";
@@ -21,6 +21,7 @@ const SOLE_ROUTER: &str = "forward-nothing-else";
 
 /// The gateway's nftables table, and forwarding. Dropping it leaves the host as it was.
 pub struct Forwarding {
+    resolver: Ipv4Net,
     /// Whether the host forwards only for us.
     sole_router: bool,
     /// The packets seen entering and leaving the forward hook, at the last look.
@@ -36,8 +37,8 @@ impl Forwarding {
         let left_behind = nft::forward_chains().during("read the nftables chains")?;
         let sole_router = was_off || left_behind.iter().any(|chain| chain.table == TABLE && chain.name == SOLE_ROUTER);
 
-        nft::replace(TABLE, firewall(resolver, sole_router)).during("install the nftables table")?;
-        let forwarding = Self { sole_router, counted: (0, 0), dropping: false };
+        let forwarding = Self { resolver, sole_router, counted: (0, 0), dropping: false };
+        forwarding.install()?;
         let netlink = Netlink::connect().during("open a netlink socket")?;
         netlink.bring_up(DEVICE, resolver).await.during("bring the tunnel's device up")?;
         if was_off {
@@ -46,12 +47,18 @@ impl Forwarding {
         Ok(forwarding)
     }
 
-    /// Says so if another firewall drops what the gateway forwards, or looks set to.
+    fn install(&self) -> Result<(), Error> {
+        nft::replace(TABLE, firewall(self.resolver, self.sole_router)).during("install the nftables table")
+    }
+
+    /// Says so if another firewall drops what the gateway forwards, or looks set to. It mends our own table.
     pub fn obstacle(&mut self) -> Result<Option<String>, Error> {
         let ours = nft::rules(TABLE).during("read the nftables rules")?;
         let count = |chain: &str| ours.iter().filter(|rule| rule.chain == chain).find_map(|rule| rule.packets);
         let (Some(entered), Some(left)) = (count("forward"), count("forwarded")) else {
-            return Ok(Some(format!("another program removed the nftables table `inet {TABLE}`; restart the gateway")));
+            tracing::warn!("another program removed the nftables table `inet {TABLE}`; putting it back");
+            self.counted = (0, 0);
+            return self.install().map(|()| None);
         };
         if entered > self.counted.0 {
             self.dropping = left == self.counted.1;
@@ -108,8 +115,7 @@ fn advice(culprit: &str) -> String {
 }
 
 fn firewall(resolver: Ipv4Net, sole_router: bool) -> Vec<Chain> {
-    use InetHookNumber::{Forward, LocalIn, PostRouting};
-    const NEW: u32 = 0b1000;
+    use InetHookNumber::{Forward, LocalIn, LocalOut, PostRouting, PreRouting};
 
     let from_node = || rule().iifname(DEVICE);
     let to_node = || rule().oifname(DEVICE);
@@ -129,7 +135,11 @@ fn firewall(resolver: Ipv4Net, sole_router: bool) -> Vec<Chain> {
         from_node().counter(),
     ];
     let masquerade = vec![to_node().accept(), rule().saddr(resolver.trunc().into()).masquerade_fully_random()];
+    let queries = vec![from_node().daddr(dns).notrack()];
     let mut chains = vec![
+        // Queries are no flows, so nothing else would keep a flood of them from filling conntrack.
+        Chain { name: "queries", kind: "filter", hook: PreRouting, priority: -300, rules: queries },
+        Chain { name: "answers", kind: "filter", hook: LocalOut, priority: -300, rules: vec![to_node().notrack()] },
         Chain { name: "input", kind: "filter", hook: LocalIn, priority: -150, rules: input },
         // Other firewalls run between these two, so the two counters show what they drop.
         Chain { name: "forward", kind: "filter", hook: Forward, priority: -150, rules: forward },

@@ -11,7 +11,7 @@ use rtnetlink::packet_route::rule::RuleAttribute;
 use super::MSS;
 use super::nft::{self, Chain};
 use super::route::{MAIN_TABLE, Netlink, Route, RoutingRule, Target};
-use super::rule::{ESTABLISHED_OR_RELATED, ORIGINAL, REPLY, rule};
+use super::rule::{ESTABLISHED_OR_RELATED, NEW, ORIGINAL, REPLY, rule};
 use crate::error::{During, Error};
 
 pub const DEVICE: &str = "postern0";
@@ -19,6 +19,7 @@ const NFT_TABLE: &str = "postern";
 const ROUTE_TABLE: u32 = 7443;
 /// Marks a connection that came in on another link. KubeSpan, kube-proxy, Calico and Cilium use other bits.
 const INBOUND: u32 = 0x10;
+const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 
 const LINK_LOCAL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16);
 const IPV6_LINK_LOCAL: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10);
@@ -128,14 +129,22 @@ fn firewall(direct: &[IpNet]) -> Vec<Chain> {
     inbound.extend(stays_here.map(|to| to.ct_direction(ORIGINAL).add_ct_mark(INBOUND).add_mark(INBOUND).accept()));
 
     let no_ipv6 = rule().oifname(DEVICE).ipv6().ct_direction(ORIGINAL).reject();
-    let replies = vec![rule().ct_direction(REPLY).ct_mark(INBOUND).add_mark(INBOUND)];
-    let forward = vec![no_ipv6.clone(), rule().oifname(DEVICE).clamp_mss(MSS), rule().iifname(DEVICE).clamp_mss(MSS)];
+    let mut replies: Vec<_> = direct.iter().map(|range| rule().daddr(*range).accept()).collect();
+    replies.extend([
+        rule().oifname("lo").accept(),
+        rule().ct_direction(REPLY).add_ct_mark(INBOUND),
+        // Such as the SSH session that starts the agent. Conntrack did not see it open, so the port says who serves.
+        rule().ct_state(NEW).tcp_syn(false).sport_below(FIRST_EPHEMERAL_PORT).add_ct_mark(INBOUND),
+        rule().ct_mark(INBOUND).add_mark(INBOUND),
+    ]);
+    let output = vec![rule().ct_mark(INBOUND).accept(), no_ipv6.clone()];
+    let forward = vec![no_ipv6, rule().oifname(DEVICE).clamp_mss(MSS), rule().iifname(DEVICE).clamp_mss(MSS)];
     let masquerade = vec![rule().oifname(DEVICE).masquerade()];
     vec![
         // After destination NAT, at -100, so that it sees where a packet really goes.
         Chain { name: "inbound", kind: "filter", hook: PreRouting, priority: -90, rules: inbound },
         Chain { name: "replies", kind: "route", hook: LocalOut, priority: -150, rules: replies },
-        Chain { name: "output", kind: "filter", hook: LocalOut, priority: 0, rules: vec![no_ipv6] },
+        Chain { name: "output", kind: "filter", hook: LocalOut, priority: 0, rules: output },
         Chain { name: "forward", kind: "filter", hook: Forward, priority: -150, rules: forward },
         Chain { name: "postrouting", kind: "nat", hook: PostRouting, priority: 100, rules: masquerade },
     ]

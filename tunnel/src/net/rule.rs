@@ -9,6 +9,7 @@ use nix::libc;
 use rtnetlink::packet_core::DefaultNla;
 
 pub const ESTABLISHED_OR_RELATED: u32 = 0b110;
+pub const NEW: u32 = 0b1000;
 pub const ORIGINAL: u8 = 0;
 pub const REPLY: u8 = 1;
 
@@ -51,11 +52,30 @@ impl Rule {
             .is(&port.to_be_bytes())
     }
 
+    /// TCP with the SYN flag, or without it.
+    pub fn tcp_syn(self, is_set: bool) -> Self {
+        const SYN: u8 = 0x02;
+        let flags = self.meta(MetaKey::L4Proto).is(&[libc::IPPROTO_TCP as u8]).payload(
+            libc::NFT_PAYLOAD_TRANSPORT_HEADER,
+            13,
+            1,
+        );
+        flags.bitwise(&[SYN], &[0]).is(&[if is_set { SYN } else { 0 }])
+    }
+
+    pub fn sport_below(self, port: u16) -> Self {
+        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 2).compare(Operator::LessThan, &port.to_be_bytes())
+    }
+
     pub fn fib_daddr_is_local(self) -> Self {
         const ADDRESS_TYPE: u32 = 3;
         const OF_DESTINATION: u32 = 2;
         self.raw("fib", &[(1, REGISTER), (2, ADDRESS_TYPE), (3, OF_DESTINATION)])
             .is(&u32::from(libc::RTN_LOCAL).to_ne_bytes())
+    }
+
+    pub fn ct_state(self, states: u32) -> Self {
+        self.ct(libc::NFT_CT_STATE).has_any(states)
     }
 
     pub fn ct_state_not(self, states: u32) -> Self {
@@ -83,16 +103,11 @@ impl Rule {
 
     /// Lowers the MSS that a SYN offers. The kernel never raises it.
     pub fn clamp_mss(self, mss: u16) -> Self {
-        const SYN: u8 = 0x02;
         const MSS_OPTION: u8 = 2;
         const TCP_OPTIONS: u32 = 1;
         let mut write = numbers(&[(3, 2), (4, 2), (6, TCP_OPTIONS), (7, REGISTER)]);
         write.push(DefaultNla::new(2, vec![MSS_OPTION]));
-        self.meta(MetaKey::L4Proto)
-            .is(&[libc::IPPROTO_TCP as u8])
-            .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1)
-            .bitwise(&[SYN], &[0])
-            .is(&[SYN])
+        self.tcp_syn(true)
             .immediate(Register::Reg1, value(&mss.to_be_bytes()))
             .push("exthdr", Expressions::Unknown(write))
     }
@@ -104,6 +119,10 @@ impl Rule {
     /// Masquerades to random ports, so that two connections made at once do not race for one.
     pub fn masquerade_fully_random(self) -> Self {
         self.raw("masq", &[(1, 1 << 4)])
+    }
+
+    pub fn notrack(self) -> Self {
+        self.raw("notrack", &[])
     }
 
     pub fn counter(self) -> Self {

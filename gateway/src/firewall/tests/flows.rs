@@ -31,6 +31,20 @@ fn a_grant_that_ends_leaves_its_flows_open_and_lets_no_new_one_in() {
 }
 
 #[test]
+fn a_flow_goes_by_the_name_that_was_resolved_last_and_thousands_on_one_address_cost_it_little() {
+    let mut bench = Bench::new(&[]);
+    *lock(&bench.grants) = Grants::new(10_000);
+    (0..5000).for_each(|number| bench.grant(&format!("n{number}.wild.example")));
+    bench.grant("n7.wild.example");
+    bench.set_policy(Mode::Observe, &["*.wild.example"]);
+    bench.connect(tcp(0, 22));
+    assert_eq!(bench.records()[0].host(), "n7.wild.example");
+
+    bench.set_policy(Mode::Enforce, &["*.wild.example"]);
+    (1..900).for_each(|number| _ = bench.connect_tls(tcp(number, 443), "n0.wild.example"));
+}
+
+#[test]
 fn use_renews_a_grant() {
     let mut bench = Bench::new(&["good.example"]);
     bench.connect_tls(tcp(1, 443), "good.example");
@@ -48,7 +62,7 @@ fn a_new_policy_ends_the_flows_that_it_no_longer_allows_and_only_those() {
 
     bench.set_policy(Mode::Enforce, &["good.example"]);
     let [to_node, to_server] = bench.resets().map(|resets| resets.iter().map(|(port, _)| *port).collect::<Vec<_>>());
-    assert_eq!((to_node, to_server), (vec![40_002, 40_003], vec![40_002, 40_003]));
+    assert_eq!((to_node, to_server), (vec![40_002, 40_003, 40_004], vec![40_002, 40_003, 40_004, 40_004]));
     assert_eq!(
         [kept, named_otherwise, ssh, faked_close].map(|tcp| bench.back(&tcp.reply(0, b"x"))),
         [true, false, false, false]
@@ -103,6 +117,12 @@ fn icmp_errors_pass_if_they_are_about_a_flow() {
             && !bench.out(&too_big(NODE, SERVER, &unknown.reply(0, b"")))
     );
     assert!(!bench.out(&too_big(NODE, router, &open.reply(0, b""))), "an error is no way to reach a third party");
+
+    bench.set_policy(Mode::Enforce, &["good.example:22", "good.example"]);
+    let (unnamed, error) = (bench.connect(tcp(3, 443)), too_big(NODE, SERVER, &open.reply(0, b"")));
+    assert!(!bench.out(&too_big(NODE, SERVER, &unnamed.reply(0, b""))), "nor to send before a hello");
+    assert!(!bench.out(&[error, vec![0; 1000]].concat()));
+    assert_eq!(bench.records()[0].bytes_sent, 28, "and what it carries is counted");
 }
 
 #[test]

@@ -66,10 +66,13 @@ fn data_on_the_syn_counts() {
     assert!(!bench.out(&tcp(1, 443).syn(&evil)));
     assert_eq!(bench.denials(), ["no-rule"]);
 
-    // A server with no Fast Open drops the data, and takes whatever comes next in its place.
+    // The SYN goes on without it, and what is sent in its place must be the same.
     let tcp = tcp(2, 443);
-    assert!(bench.out(&tcp.syn(&good)) && !bench.out(&tcp.syn(&evil)) && bench.back(&tcp.syn_ack()));
-    assert!(!bench.out(&tcp.data(0, &evil)) && bench.out(&tcp.data(0, &good)));
+    bench.resets();
+    assert!(!bench.out(&tcp.syn(&good)) && !bench.out(&tcp.syn(&evil)));
+    let [bare] = &bench.injected.to_host[..] else { panic!("one SYN") };
+    assert_eq!((bare.len(), &bare[12..28], bare[33]), (40, &tcp.syn(b"")[12..28], SYN));
+    assert!(bench.back(&tcp.syn_ack()) && !bench.out(&tcp.data(0, &evil)) && bench.out(&tcp.data(0, &good)));
 }
 
 #[test]
@@ -86,8 +89,28 @@ fn a_second_syn_on_the_same_ports_lends_no_verdict_to_the_first_connection() {
     let real = bench.connect(tcp(1, 443));
     let decoy = Tcp { first_seq: real.first_seq.wrapping_sub(100_000), ..real };
     // The server keeps its connection, and answers the new SYN with a plain acknowledgement.
-    assert!(bench.out(&decoy.syn(&good)) && bench.back(&real.reply(0, b"")));
-    assert!(!bench.out(&real.data(0, &evil)));
+    bench.out(&decoy.syn(&good));
+    assert!(bench.back(&real.reply(0, b"")) && !bench.out(&real.data(0, &evil)));
+}
+
+#[test]
+fn the_answer_to_one_syn_does_not_pass_for_the_answer_to_a_decoy_that_ends_where_it_begins() {
+    let (mut bench, (good, evil), real) = (Bench::new(&["good.example"]), good_and_evil(), tcp(1, 443));
+    let decoy = Tcp { first_seq: real.first_seq.wrapping_sub(good.len() as u32), ..real };
+    assert!(bench.out(&real.syn(b"")));
+    bench.out(&decoy.syn(&good));
+    assert!(bench.back(&real.syn_ack()) && !bench.out(&real.data(0, &evil)));
+}
+
+#[test]
+fn a_faked_reset_neither_stops_the_clock_nor_leaves_the_server_holding_on() {
+    let mut bench = Bench::new(&["good.example"]);
+    let tcp = bench.connect(tcp(1, 443));
+    assert!(bench.out(&tcp.flagged(999_999, RST, b"")));
+    bench.wait(6);
+    assert!(bench.out(&tcp.data(0, &[22])));
+    bench.wait(6);
+    assert!(bench.resets()[1].contains(&(40_001, tcp.seq(0))) && !bench.out(&tcp.data(1, &[3])));
 }
 
 #[test]

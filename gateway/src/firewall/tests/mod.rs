@@ -50,12 +50,7 @@ impl Bench {
         let mut bench = Self { firewall, now: Instant::now(), injected: Injected::default(), grants, log: reader };
         bench.grant("good.example");
         let cluster = bench.cluster(Mode::Enforce, rules);
-        let member = |address: Ipv4Addr| Member {
-            id: address.to_string(),
-            name: address.to_string(),
-            cluster: "c".into(),
-            address,
-        };
+        let member = |address: Ipv4Addr| Member::new(&address.to_string(), "node", "c", address);
         [NODE, OTHER_NODE]
             .into_iter()
             .for_each(|address| bench.change(Change::Join(member(address).into(), cluster.clone())));

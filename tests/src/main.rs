@@ -30,16 +30,21 @@ enum Cli {
         #[arg(trailing_var_arg = true, required = true)]
         command: Vec<String>,
     },
+    /// Run a program whose setgroups does nothing, as tcpdump needs in a user namespace
+    #[command(hide = true)]
+    IgnoreSetgroups {
+        #[arg(trailing_var_arg = true, required = true)]
+        command: Vec<String>,
+    },
 }
 
 fn main() -> anyhow::Result<ExitCode> {
     match Cli::parse() {
-        Cli::RefuseOffloads { command } => {
-            refuse_offloads()?;
-            return Err(Command::new(&command[0]).args(&command[1..]).exec().into());
-        }
+        Cli::RefuseOffloads { command } => return run_under(offload_calls()?, libc::EINVAL, &command),
+        Cli::IgnoreSetgroups { command } => return run_under([(libc::SYS_setgroups, vec![])].into(), 0, &command),
         _ if !sandbox::is_inside() => {
-            let mut inside = sandbox::spawn(std::env::args().skip(1)).map_err(anyhow::Error::msg)?;
+            let spawned = sandbox::spawn(std::env::args().skip(1)).inspect_err(|why| eprintln!("error: {why}"));
+            let Ok(mut inside) = spawned else { return Ok(ExitCode::FAILURE) };
             let _lifeline = inside.stdin.take();
             demo::note_process(inside.id());
             return Ok(if inside.wait()?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
@@ -50,16 +55,22 @@ fn main() -> anyhow::Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// By seccomp, so that the shipped binaries meet a real refusal and need no switch for it.
-fn refuse_offloads() -> anyhow::Result<()> {
+type Calls = BTreeMap<i64, Vec<SeccompRule>>;
+
+fn offload_calls() -> anyhow::Result<Calls> {
     let argument =
         |index: u8, value: u64| SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value);
     let udp = |option: i32| SeccompRule::new(vec![argument(1, libc::SOL_UDP as u64)?, argument(2, option as u64)?]);
-    let rules = BTreeMap::from([
+    Ok(BTreeMap::from([
         (libc::SYS_ioctl, vec![SeccompRule::new(vec![argument(1, libc::TUNSETOFFLOAD)?])?]),
         (libc::SYS_setsockopt, vec![udp(libc::UDP_SEGMENT)?, udp(libc::UDP_GRO)?]),
-    ]);
-    let refusal = SeccompAction::Errno(libc::EINVAL as u32);
-    let filter = SeccompFilter::new(rules, SeccompAction::Allow, refusal, std::env::consts::ARCH.try_into()?)?;
-    Ok(seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?)
+    ]))
+}
+
+/// Becomes `command`, with `calls` answered by `errno`. By seccomp, so a shipped binary needs no switch to meet a refusal.
+fn run_under(calls: Calls, errno: i32, command: &[String]) -> anyhow::Result<ExitCode> {
+    let answer = SeccompAction::Errno(errno as u32);
+    let filter = SeccompFilter::new(calls, SeccompAction::Allow, answer, std::env::consts::ARCH.try_into()?)?;
+    seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?;
+    Err(Command::new(&command[0]).args(&command[1..]).exec().into())
 }

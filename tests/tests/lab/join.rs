@@ -5,7 +5,7 @@ use std::process::Command;
 use postern_lab::aws::Launch;
 use postern_lab::internet::{self, FILES, GATEWAY_OUTSIDE, OTHER};
 use postern_lab::talos::TalosNode;
-use postern_lab::{DIR, GATEWAY, HUB, Host, Output, Process, lab_test, wait_until, wireguard_go};
+use postern_lab::{DIR, GATEWAY, HUB, Host, Output, Process, lab_test, sandbox, wait_until, wireguard_go};
 
 use crate::{AWS, assert_downloads, assert_has, worker};
 
@@ -16,9 +16,13 @@ lab_test! {
         let host = lab.machine();
         assert!(!host.curl(&format!("-k https://{FILES}/")).succeeded());
 
-        let mut tcpdump = Command::new("tcpdump");
-        tcpdump.args(["-Z", "root", "-U", "--immediate-mode", "-s", "96", "-i", &host.port(), "-w", &format!("{DIR}/link.pcap")]);
-        let mut capture = Process::start(&mut tcpdump, host.path("tcpdump.log"));
+        let tcpdump = |arguments: &[&str]| {
+            let mut command = Command::new(sandbox::lab_program());
+            command.args(["ignore-setgroups", "tcpdump", "-Z", "root", "-n"]).args(arguments).current_dir(DIR);
+            command
+        };
+        let mut listen = tcpdump(&["-U", "--immediate-mode", "-s", "96", "-i", &host.port(), "-w", "link.pcap"]);
+        let mut capture = Process::start(&mut listen, host.path("tcpdump.log"));
         capture.wait_for_log("listening on");
         let id = lab.aws.launch(host.address, &Launch::group("prod-control"));
         let control = TalosNode::boot(&id, host, &lab.cli("user-data --cluster prod --pool control").ok());
@@ -46,7 +50,7 @@ lab_test! {
         assert_eq!(control.host.sh("dig +short api.prod.internal").ok().trim(), "10.20.0.10");
 
         capture.terminate();
-        let seen = |filter: &str| Output::of(Command::new("tcpdump").args(["-Z", "root", "-nr", &format!("{DIR}/link.pcap"), filter])).ok();
+        let seen = |filter: &str| Output::of(&mut tcpdump(&["-r", "link.pcap", filter])).ok();
         let (wireguard, tls) = (format!("(host {GATEWAY} and udp port 51820)"), format!("(host {HUB} and tcp port 7443)"));
         assert!(seen(&wireguard).lines().count() > 100 && seen(&tls).lines().count() > 10);
         assert_eq!(seen(&format!("ip and not (src net 10.20.0.0/16 and dst net 10.20.0.0/16) and not {wireguard} and not {tls}")), "");

@@ -2,12 +2,14 @@
 
 /// These hold a secret, and get a `Debug` that shows no field in `src/v1.rs`.
 const SECRET: &[&str] = &[
+    "ApplyClusterRequest",
     "AwsProof",
     "EnrolRequest",
     "ExportSecretsReply",
     "GetUserDataReply",
     "GetUserDataRequest",
     "Identity",
+    "IncludedFile",
     "MachineConfig",
     "NewToken",
     "RegisterRequest",

@@ -2,9 +2,10 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use postern_cluster::Cluster;
+use postern_cluster::{Cluster, Included};
+use postern_proto::v1::IncludedFile;
 use postern_talos::yaml;
 
 use crate::failure::{Failure, Outcome};
@@ -26,6 +27,54 @@ pub fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, yaml::Error>) 
     parsed.map_err(|fault| Failure::Invalid(fault.in_file(name)))
 }
 
+/// A cluster file, with the patches and manifests that it names.
+pub struct Bundle {
+    pub cluster: Cluster,
+    pub text: String,
+    pub files: Vec<IncludedFile>,
+}
+
+pub fn bundle(path: &Path) -> Outcome<Bundle> {
+    let (folder, mut files) = (path.parent().unwrap_or(Path::new("")), Vec::<IncludedFile>::new());
+    let mut load = |named: &str| {
+        let found = included(folder, named)?;
+        // Two pools may name one patch.
+        if files.iter().all(|file| file.path != named) {
+            files.extend(found.iter().cloned().map(|Included { name, text }| IncludedFile {
+                path: named.into(),
+                name,
+                text,
+            }));
+        }
+        Ok(found)
+    };
+    let (text, cluster) = read(path, |text| postern_cluster::read_with(text, &mut load))?;
+    Ok(Bundle { cluster, text, files })
+}
+
 pub fn cluster(path: &Path) -> Outcome<Cluster> {
-    read(path, postern_cluster::read).map(|(_, cluster)| cluster)
+    bundle(path).map(|bundle| bundle.cluster)
+}
+
+/// The file that is `named` from `folder`; or if that is a folder, its YAML and JSON files by name.
+fn included(folder: &Path, named: &str) -> Result<Vec<Included>, String> {
+    let mut names = vec![Path::new(".").join(named)];
+    if let Ok(entries) = folder.join(&names[0]).read_dir() {
+        let is_wanted = |name: &PathBuf| {
+            let kind = name.extension().unwrap_or_default().to_ascii_lowercase();
+            ["yaml", "yml", "json"].iter().any(|wanted| kind == *wanted) && !name.to_string_lossy().starts_with('.')
+        };
+        let found = entries.flatten().map(|entry| PathBuf::from(entry.file_name())).filter(is_wanted);
+        names = found.map(|file| names[0].join(file)).collect();
+        names.sort();
+    }
+    if names.is_empty() {
+        return Err(format!("the folder {named:?} holds no .yaml, .yml or .json file"));
+    }
+    let load = |name: PathBuf| match read(&folder.join(&name), |_| Ok(())) {
+        Ok((text, ())) => Ok(Included { name: name.strip_prefix(".").unwrap_or(&name).display().to_string(), text }),
+        Err(Failure::Invalid(why) | Failure::Failed(why)) => Err(why),
+        Err(_) => Err(format!("cannot read {named:?}")),
+    };
+    names.into_iter().map(load).collect()
 }

@@ -7,6 +7,7 @@ mod hub;
 mod output;
 #[cfg(feature = "server")]
 mod servers;
+mod talosctl;
 
 use std::path::PathBuf;
 use std::process::ExitCode;

@@ -24,6 +24,8 @@ impl Cluster {
             lines.push(format!("endpoint: {}", talos.endpoint_url()));
             lines.extend(talos.endpoint_addresses.iter().map(|address| format!("endpointAddresses: {address}")));
             lines.extend(talos.install_image.iter().map(|image| format!("installImage: {image}")));
+            lines.extend((1..).zip(&talos.patches).map(|(number, patch)| format!("patch {number}: {patch:?}")));
+            lines.extend(talos.manifests.iter().map(|manifest| format!("manifest {manifest:?}")));
         }
         lines.extend(self.network.nodes.iter().map(|range| format!("network.nodes: {range}")));
         lines.extend(self.network.direct.iter().map(|range| format!("network.direct: {range}")));
@@ -34,6 +36,9 @@ impl Cluster {
             lines.push(format!("pool {name}: {}, approval {}{group}", pool.role, pool.approval));
             lines.extend(pool.labels.iter().map(|(key, value)| format!("pool {name}: label {key}={value}")));
             lines.extend(pool.install_disk.iter().map(|disk| format!("pool {name}: installDisk {disk}")));
+            lines.extend(
+                (1..).zip(&pool.patches).map(|(number, patch)| format!("pool {name}: patch {number}: {patch:?}")),
+            );
         }
         lines.push(format!("egress.mode: {}", self.egress.mode));
         lines.extend(self.egress.presets.iter().map(|preset| format!("egress.presets: {preset}")));

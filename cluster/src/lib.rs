@@ -7,6 +7,6 @@ mod file;
 mod machine;
 mod spec;
 
-pub use file::{check_name, read};
-pub use machine::{HubAddress, Identity};
-pub use spec::{Approval, Aws, Cluster, EgressSection, Network, Pool, Role, Talos};
+pub use file::{Loader, check_name, read, read_with};
+pub use machine::{HubAddress, Particulars};
+pub use spec::{Approval, Aws, Cluster, EgressSection, Included, Network, Pool, Role, Talos};

@@ -6,9 +6,14 @@ use postern_policy::Mode;
 use postern_proto::HOST_STATE_DIR;
 use postern_talos::Secrets;
 use postern_talos::config::{self, Instance, Machine, Shape};
+use postern_talos::patch::Patch;
+use postern_talos::yaml::{self, Node};
 use secrecy::{ExposeSecret, SecretString};
 
 use crate::{Cluster, Pool, Role};
+
+/// The most that Talos takes in maintenance mode, less room for the call around it.
+const CONFIG_LIMIT: usize = (4 << 20) - 64;
 
 /// How an agent finds the hub, and knows it.
 #[derive(Clone, Debug)]
@@ -18,11 +23,15 @@ pub struct HubAddress {
     pub pin: String,
 }
 
-/// What the hub knows of the one node that a config is for.
-pub struct Identity<'a> {
+/// All that a node's config needs beside the cluster file.
+pub struct Particulars<'a> {
     pub name: &'a str,
     pub credential: &'a SecretString,
     pub instance: Option<Instance<'a>>,
+    pub secrets: &'a Secrets,
+    pub shape: Shape,
+    pub hub: &'a HubAddress,
+    pub resolver: Ipv4Addr,
 }
 
 impl HubAddress {
@@ -44,20 +53,56 @@ impl Pool {
 }
 
 impl Cluster {
-    /// `None` for a `host` pool.
-    pub fn machine_config(
+    pub fn machine_config(&self, pool: &Pool, node: &Particulars<'_>) -> Result<SecretString, String> {
+        self.patched(pool, self.base(pool, node)?)
+    }
+
+    /// The config of a made-up node of a made-up hub. Unless a `shape` is given, it is that of a new cluster.
+    pub fn example_config(&self, pool: &Pool, secrets: &Secrets, shape: Option<Shape>) -> Result<SecretString, String> {
+        self.patched(pool, self.example_base(pool, secrets, shape)?)
+    }
+
+    pub(crate) fn example_base(
         &self,
         pool: &Pool,
-        node: &Identity<'_>,
         secrets: &Secrets,
-        shape: Shape,
-        hub: &HubAddress,
-        resolver: Ipv4Addr,
-    ) -> Option<SecretString> {
-        let talos = self.talos.as_ref().filter(|_| pool.role != Role::Host)?;
-        let machine = Machine {
+        shape: Option<Shape>,
+    ) -> Result<Vec<Node>, String> {
+        let region = pool.asg.as_ref().and(self.aws.as_ref()).map(|aws| aws.region.as_str());
+        let (zone, name) = (format!("{}a", region.unwrap_or_default()), format!("{}-000000000000", pool.name));
+        let instance = region.map(|region| Instance { id: "i-00000000000000000", region, zone: &zone });
+        let node = Particulars {
+            name: instance.map_or(&name, |instance| instance.id),
+            credential: &"stand-in".into(),
+            instance,
             secrets,
-            shape,
+            shape: shape.or(self.talos.as_ref().map(|talos| Shape::of(&talos.version))).unwrap_or(Shape::V1_12),
+            hub: &HubAddress { addresses: "192.0.2.1:7443".into(), pin: format!("sha256:{}", "0".repeat(64)) },
+            resolver: Ipv4Addr::new(198, 18, 0, 1),
+        };
+        self.base(pool, &node)
+    }
+
+    /// Always from the base: lists grow, so a patch that is applied twice is another patch.
+    fn patched(&self, pool: &Pool, mut config: Vec<Node>) -> Result<SecretString, String> {
+        for patch in self.talos.iter().flat_map(|talos| &talos.patches).chain(&pool.patches) {
+            let outcome = yaml::parse(&patch.text).and_then(|documents| Patch(&documents).apply_guarded(&mut config));
+            outcome.map_err(|fault| {
+                format!("the patch {} does not fit pool {}: {}", patch.name, pool.name, fault.message)
+            })?;
+        }
+        match yaml::emit(&config) {
+            text if text.len() <= CONFIG_LIMIT => Ok(text.into()),
+            _ => Err(format!("the config of pool {} is over the limit of 4 MiB, the most that Talos takes", pool.name)),
+        }
+    }
+
+    fn base(&self, pool: &Pool, node: &Particulars<'_>) -> Result<Vec<Node>, String> {
+        let talos = self.talos.as_ref().filter(|_| pool.role != Role::Host);
+        let talos = talos.ok_or_else(|| format!("pool {} is a host pool, which gets no machine config", pool.name))?;
+        let machine = Machine {
+            secrets: node.secrets,
+            shape: node.shape,
             cluster_name: &self.name,
             talos: &talos.version,
             kubernetes: &talos.kubernetes,
@@ -70,10 +115,11 @@ impl Cluster {
             labels: &pool.labels,
             install_image: talos.install_image.as_deref(),
             install_disk: pool.install_disk.as_deref(),
-            resolver: (self.egress.mode != Mode::Bypass).then_some(resolver),
+            manifests: &talos.manifests.iter().map(|manifest| (&*manifest.name, &*manifest.text)).collect::<Vec<_>>(),
+            resolver: (self.egress.mode != Mode::Bypass).then_some(node.resolver),
             instance: node.instance,
-            agent_environment: &hub.environment(format!("POSTERN_CREDENTIAL={}", node.credential.expose_secret())),
+            agent_environment: &node.hub.environment(format!("POSTERN_CREDENTIAL={}", node.credential.expose_secret())),
         };
-        Some(machine.render())
+        Ok(machine.documents())
     }
 }

@@ -31,6 +31,20 @@ pub struct Talos {
     pub endpoint_port: u16,
     pub endpoint_addresses: Vec<Ipv4Addr>,
     pub install_image: Option<String>,
+    #[serde(default)]
+    pub patches: Vec<Included>,
+    #[serde(default)]
+    pub manifests: Vec<Included>,
+    /// The ranges of pods and services, as they are after patches.
+    #[serde(default = "usual_subnets")]
+    pub subnets: Vec<Ipv4Net>,
+}
+
+/// A patch or a manifest.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Included {
+    pub name: String,
+    pub text: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -53,6 +67,8 @@ pub struct Pool {
     pub approval: Approval,
     pub labels: BTreeMap<String, String>,
     pub install_disk: Option<String>,
+    #[serde(default)]
+    pub patches: Vec<Included>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,7 +113,7 @@ impl Cluster {
     pub fn direct_ranges(&self, role: Role) -> Vec<Ipv4Net> {
         let mut ranges = [&self.network.nodes[..], &self.network.direct].concat();
         if let Some(talos) = self.talos.as_ref().filter(|_| role != Role::Host) {
-            ranges.extend([POD_SUBNET, SERVICE_SUBNET]);
+            ranges.extend(&talos.subnets);
             // The cluster must start with every gateway down.
             let endpoint = talos.endpoint_addresses.iter().copied().chain(talos.endpoint_host.parse().ok());
             ranges.extend(endpoint.map(Ipv4Net::from));
@@ -140,6 +156,18 @@ impl Cluster {
             }
         }
         warnings
+    }
+}
+
+/// Those of pods and of services, with no patch.
+pub(crate) fn usual_subnets() -> Vec<Ipv4Net> {
+    vec![POD_SUBNET, SERVICE_SUBNET]
+}
+
+/// The text may hold a secret, so a hash stands for it.
+impl fmt::Debug for Included {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.name, &postern_proto::enrolment::fingerprint(self.text.as_bytes())[..9])
     }
 }
 

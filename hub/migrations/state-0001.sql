@@ -10,7 +10,7 @@ CREATE TABLE clusters (
     -- Random, and new at each apply.
     revision   TEXT NOT NULL,
     -- The file as it was applied, and what it meant then, as JSON. Only the second is read back, so a later
-    -- release that is stricter about files still opens every cluster.
+    -- release that is stricter about files still opens every cluster. Both are sealed: a patch may hold a password.
     file       TEXT NOT NULL,
     spec       TEXT NOT NULL,
     -- Both are set with the first Talos pool, and kept. The secrets are sealed.

@@ -28,6 +28,7 @@ pub struct Keys {
     ca_key: KeyPair,
 }
 
+#[derive(Clone)]
 pub struct Sealer(LessSafeKey);
 
 impl Keys {

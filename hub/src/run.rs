@@ -62,7 +62,7 @@ impl Hub {
         }
         let sealer = Sealer::new(&given_key.map_or_else(|| dir.key(SECRETS_KEY), Ok)?);
 
-        let store = Store::open(&dir.join(STORE)).await?;
+        let store = Store::open(&dir.join(STORE), sealer.clone()).await?;
         let mut tx = store.write().await?;
         let keys = Keys::load(&mut tx, sealer).await?;
         let (pin, tunnel_range) = (keys.pin()?, tunnel_range(&mut tx, settings.tunnel_range).await?);

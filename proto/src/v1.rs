@@ -15,12 +15,14 @@ macro_rules! debug_without_fields {
 }
 
 debug_without_fields!(
+    ApplyClusterRequest,
     AwsProof,
     EnrolRequest,
     ExportSecretsReply,
     GetUserDataReply,
     GetUserDataRequest,
     Identity,
+    IncludedFile,
     MachineConfig,
     NewToken,
     RegisterRequest

@@ -4,7 +4,6 @@ use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
-use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -42,6 +41,8 @@ pub struct Machine<'a> {
     pub labels: &'a BTreeMap<String, String>,
     pub install_image: Option<&'a str>,
     pub install_disk: Option<&'a str>,
+    /// The name and the text of each. Only a control plane gets them.
+    pub manifests: &'a [(&'a str, &'a str)],
     /// The gateway's, unless the node has no tunnel.
     pub resolver: Option<Ipv4Addr>,
     pub instance: Option<Instance<'a>>,
@@ -79,7 +80,8 @@ fn agent_document(environment: &[String]) -> Value {
 }
 
 impl Machine<'_> {
-    pub fn render(&self) -> SecretString {
+    /// The base, which patches apply to.
+    pub fn documents(&self) -> Vec<Node> {
         let mut config = self.as_talosctl_writes_it();
         self.add_to(&mut config);
         let mut documents = vec![config];
@@ -88,7 +90,7 @@ impl Machine<'_> {
             documents.push(json!({"apiVersion": "v1alpha1", "kind": kind, "auto": "off", "hostname": hostname}));
         }
         documents.push(agent_document(self.agent_environment));
-        yaml::emit(&documents.into_iter().map(Node::from).collect::<Vec<_>>()).into()
+        documents.into_iter().map(Node::from).collect()
     }
 
     fn as_talosctl_writes_it(&self) -> Value {
@@ -188,6 +190,10 @@ impl Machine<'_> {
         config["machine"]["kubelet"]["nodeIP"] = json!({"validSubnets": self.node_subnets});
         if self.control_plane {
             config["cluster"]["etcd"]["advertisedSubnets"] = json!(self.node_subnets);
+        }
+        if self.control_plane && !self.manifests.is_empty() {
+            let manifests = self.manifests.iter().map(|(name, contents)| json!({"name": name, "contents": contents}));
+            config["cluster"]["inlineManifests"] = manifests.collect();
         }
         // The discovery service is on the internet, and a cluster must start with no way out.
         config["cluster"]["discovery"]["enabled"] = json!(false);

@@ -4,6 +4,8 @@
 pub mod config;
 pub mod maintenance;
 #[cfg(feature = "config")]
+pub mod patch;
+#[cfg(feature = "config")]
 mod secrets;
 #[cfg(feature = "config")]
 mod version;

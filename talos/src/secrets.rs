@@ -63,6 +63,24 @@ impl Secrets {
         generate().map_err(GenerateError)
     }
 
+    /// No keys at all, in a little more room than real ones take, to try a config with.
+    pub fn stand_in() -> Self {
+        let filler = |len: usize| "x".repeat(len);
+        let authority = Authority { crt: filler(1024), key: filler(512) };
+        Self {
+            cluster_id: filler(64),
+            cluster_secret: filler(64),
+            bootstrap_token: filler(64),
+            secretbox_key: filler(64),
+            trustd_token: filler(64),
+            etcd: authority.clone(),
+            kubernetes: authority.clone(),
+            aggregator: authority.clone(),
+            service_account_key: filler(4608),
+            os: authority,
+        }
+    }
+
     pub fn from_yaml(text: &str) -> Result<Self, yaml::Error> {
         let root = yaml::parse_one(text)?;
         let at = |path: &[&str]| path.iter().try_fold(&root, |node, key| node.required(key));

@@ -11,7 +11,7 @@ use super::ClusterFile;
 use super::flows::destination;
 use crate::failure::Outcome;
 use crate::output::{Column, fields, lines, note, or_dash, print, table};
-use crate::{Global, files};
+use crate::{Global, files, talosctl};
 
 #[derive(Args)]
 pub struct Apply {
@@ -64,10 +64,12 @@ const BROKEN: &[Column<Flow>] = &[
 
 impl Apply {
     pub async fn run(self, global: &Global) -> Outcome {
-        let (text, _) = files::read(&self.file.file, postern_cluster::read)?;
+        let files::Bundle { cluster, text, files } = files::bundle(&self.file.file)?;
+        let unchecked = talosctl::validate(&cluster)?;
         let request =
-            ApplyClusterRequest { file_name: self.file.file.display().to_string(), text, dry_run: self.dry_run };
-        let reply = global.hub().await?.apply_cluster(request).await?.into_inner();
+            ApplyClusterRequest { file_name: self.file.file.display().to_string(), text, files, dry_run: self.dry_run };
+        let mut reply = global.hub().await?.apply_cluster(request).await?.into_inner();
+        reply.warnings.extend(unchecked);
         reply.warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
         global.show(&reply, || self.describe(&reply))
     }

@@ -1,6 +1,8 @@
 //! Reads a cluster file. Whatever is wrong with it is refused with its line.
 
+mod configs;
 mod egress;
+mod included;
 mod pools;
 #[cfg(test)]
 mod tests;
@@ -10,17 +12,24 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 use postern_policy::HostName;
 use postern_talos::Version;
-use postern_talos::config::{POD_SUBNET, SERVICE_SUBNET};
 use postern_talos::yaml::{self, Error, Node};
 
+use self::included::Includer;
+pub use self::included::Loader;
 use crate::{Aws, Cluster, EgressSection, Network, Role, Talos};
 
-const TALOS_KEYS: [&str; 5] = ["talos", "kubernetes", "endpoint", "endpointAddresses", "installImage"];
+const TALOS_KEYS: [&str; 7] =
+    ["talos", "kubernetes", "endpoint", "endpointAddresses", "installImage", "patches", "manifests"];
 
+/// Reads a file that names no other.
 pub fn read(text: &str) -> Result<Cluster, Error> {
+    read_with(text, &mut |path| Err(format!("there is no file {path:?} here")))
+}
+
+pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
     let root = yaml::parse_one(text)?;
     let keys = [&TALOS_KEYS[..], &["name", "network", "aws", "pools", "egress"]].concat();
-    only_keys(&root, &keys, &["patches", "manifests"])?;
+    root.only_keys(&keys)?;
 
     let name = name(root.required("name")?)?;
     let aws = root.get("aws").map(aws).transpose()?;
@@ -33,9 +42,8 @@ pub fn read(text: &str) -> Result<Cluster, Error> {
                 .unwrap_or(&root)
                 .error("Talos pools need `network.nodes`: where they live"));
         }
-        check_node_ranges(root.required("network")?)?;
         Some(talos(&root)?)
-    } else if let Some((key, node)) = TALOS_KEYS.iter().find_map(|key| Some((key, root.get(key)?))) {
+    } else if let Some((key, node)) = TALOS_KEYS.iter().find_map(|key| Some((key, list(&root, key).first()?))) {
         return Err(
             node.error(format!("`{key}` is for clusters with a controlplane or worker pool, and this has none"))
         );
@@ -45,6 +53,7 @@ pub fn read(text: &str) -> Result<Cluster, Error> {
 
     let mut cluster = Cluster { name, talos, network, aws, pools, egress: EgressSection::default() };
     cluster.egress = egress::read(root.get("egress"), &cluster)?;
+    configs::add_to(&mut cluster, &root, &mut Includer::new(load, text.len()))?;
     Ok(cluster)
 }
 
@@ -99,17 +108,6 @@ fn network(node: &Node) -> Result<Network, Error> {
     Ok(Network { nodes: ranges("nodes")?, direct: ranges("direct")? })
 }
 
-/// Talos never takes an address in the pod or service range for a node's own.
-fn check_node_ranges(network: &Node) -> Result<(), Error> {
-    list(network, "nodes").iter().try_for_each(|node| {
-        let nodes = range(node)?;
-        match [(POD_SUBNET, "pods"), (SERVICE_SUBNET, "services")].iter().find(|(taken, _)| taken.contains(&nodes)) {
-            Some((taken, by)) => Err(node.error(format!("nodes cannot live in {nodes}, since {taken} is for {by}"))),
-            None => Ok(()),
-        }
-    })
-}
-
 fn aws(node: &Node) -> Result<Aws, Error> {
     node.only_keys(&["account", "region"])?;
     let (account_node, region_node) = (node.required("account")?, node.required("region")?);
@@ -149,6 +147,9 @@ fn talos(root: &Node) -> Result<Talos, Error> {
         endpoint_port,
         endpoint_addresses: addresses.iter().map(|node| node.parse("an IPv4 address")).collect::<Result<_, _>>()?,
         install_image: root.get("installImage").map(|node| word(node, "an image reference")).transpose()?,
+        patches: Vec::new(),
+        manifests: Vec::new(),
+        subnets: Vec::new(),
     })
 }
 

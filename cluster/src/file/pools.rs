@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use postern_policy::HostName;
 use postern_talos::yaml::{Entry, Error, Node};
 
-use super::{name, only_keys, word};
+use super::{list, name, only_keys, word};
 use crate::{Approval, Pool, Role};
 
 pub fn read(section: &Node, has_aws: bool) -> Result<Vec<Pool>, Error> {
@@ -29,11 +29,13 @@ pub fn read(section: &Node, has_aws: bool) -> Result<Vec<Pool>, Error> {
 }
 
 fn pool(node: &Node) -> Result<Pool, Error> {
-    let keys = ["name", "role", "asg", "approval", "labels", "installDisk"];
-    only_keys(node, &keys, &["patches", "nodes", "interface", "vip"])?;
+    let keys = ["name", "role", "asg", "approval", "labels", "installDisk", "patches"];
+    only_keys(node, &keys, &["nodes", "interface", "vip"])?;
     let role = node.required("role")?.choice(&Role::NAMES)?;
-    if let (Role::Host, Some(at)) = (role, node.get("labels").or(node.get("installDisk"))) {
-        return Err(at.error("a host pool gets no Talos config, so it takes no `labels` or `installDisk`"));
+    if let (Role::Host, Some(at)) =
+        (role, node.get("labels").or(node.get("installDisk")).or(list(node, "patches").first()))
+    {
+        return Err(at.error("a host pool gets no Talos config, so it takes no `labels`, `installDisk` or `patches`"));
     }
     let labels = node.get("labels").map(Node::entries).transpose()?.unwrap_or_default();
     Ok(Pool {
@@ -43,6 +45,7 @@ fn pool(node: &Node) -> Result<Pool, Error> {
         approval: node.get("approval").map_or(Ok(Approval::Manual), |node| node.choice(&Approval::NAMES))?,
         labels: labels.iter().map(label).collect::<Result<BTreeMap<_, _>, _>>()?,
         install_disk: node.get("installDisk").map(|node| word(node, "a disk like /dev/vda")).transpose()?,
+        patches: Vec::new(),
     })
 }
 

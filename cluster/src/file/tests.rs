@@ -71,7 +71,7 @@ fn a_mistake_is_refused_with_its_line_and_its_fix() {
         ("10.20.0.0/16", "10.100.0.0/16", "line 6: nodes cannot live in 10.100.0.0/16, since 10.96.0.0/12 is for"),
         ("eu-west-1", "eu-west-1a", "line 9: \"eu-west-1a\" is not an AWS region"),
         ("\"1.10\"", "a b", "line 14: \"a b\" is not a label value"),
-        ("asg: prod-control", "patches: [a.yaml]", "line 13: this version of Postern does not support `patches`"),
+        ("asg: prod-control", "vip: 10.20.0.9", "line 13: this version of Postern does not support `vip`"),
         ("8000-8100", "8100-8000", "line 19: \"8100-8000\" is not a port"),
         ("[5432, 8000-8100]", "[]", "line 19: `ports` is empty"),
         ("203.0.113.0/24", "169.254.169.254", "line 19: 169.254.169.254/32 is loopback, link-local"),
@@ -155,4 +155,64 @@ fn every_preset_can_be_used_and_those_for_aws_say_what_they_need() {
 fn changes_are_listed_setting_by_setting() {
     let (before, after) = (read(CLEAN).unwrap(), with("[quay.io]", "[docker.io]").unwrap());
     assert_eq!(after.changes_from(Some(&before)), ["- egress.presets: quay.io", "+ egress.presets: docker.io"]);
+}
+
+#[test]
+fn a_patch_may_not_change_identity_keys_the_endpoint_or_the_agent() {
+    for (patch, part) in [
+        ("{machine: {type: worker}}", "machine.type"),
+        ("{machine: {ca: {key: abc}}}", "machine.ca"),
+        ("{cluster: {acceptedCAs: [{crt: abc}]}}", "cluster.acceptedCAs"),
+        ("{cluster: {controlPlane: {endpoint: 'https://a.example'}}}", "cluster.controlPlane.endpoint"),
+        ("{cluster: {etcd: {$patch: delete}}}", "cluster.etcd.ca"),
+        ("[{op: copy, from: /cluster/token, path: /cluster/aescbcEncryptionSecret}]", "cluster.aescbcEncryptionSecret"),
+        ("[{op: remove, path: /machine/token}]", "machine.token"),
+        ("{apiVersion: v1alpha1, kind: ExtensionServiceConfig, name: postern, environment: [A=b]}", "the agent's"),
+        ("{apiVersion: v1alpha1, kind: ExtensionServiceConfig, name: postern, $patch: delete}", "the agent's"),
+    ] {
+        let error = read(&format!("{CLEAN}patches:\n  - {patch}")).unwrap_err().to_string();
+        assert!(error.starts_with(&format!("line 21: a patch may not change {part}")), "{error}");
+    }
+    read(&format!("{CLEAN}patches: {{machine: {{type: controlplane}}, cluster: {{clusterName: ''}}}}")).unwrap();
+}
+
+#[test]
+fn a_patch_is_the_same_in_place_as_text_and_in_a_file_and_a_json_patch_works_beside_other_documents() {
+    let patch = "[{op: replace, path: /machine/install/disk, value: /dev/vdb}, {op: move, from: /machine/time, path: /machine/env}]";
+    let config = |item: &str| {
+        let mut load = |path: &str| Ok(vec![crate::Included { name: path.into(), text: patch.into() }]);
+        let cluster = read_with(&format!("{CLEAN}patches:\n  - {item}"), &mut load).unwrap();
+        let config = cluster.example_config(&cluster.pools[0], &postern_talos::Secrets::stand_in(), None).unwrap();
+        secrecy::ExposeSecret::expose_secret(&config).to_owned()
+    };
+    let in_place = config(patch);
+    assert!(
+        in_place.contains("disk: /dev/vdb")
+            && in_place.contains("  env:\n    bootTimeout")
+            && in_place.contains("HostnameConfig")
+    );
+    assert_eq!([config("a.yaml"), config(&format!("|\n    {patch}\n"))], [in_place.clone(), in_place]);
+}
+
+#[test]
+fn a_patch_can_move_the_service_range_away_from_the_nodes() {
+    let file = CLEAN.replace("10.20.0.0/16", "10.100.0.0/16")
+        + "patches: {cluster: {network: {serviceSubnets: [172.30.0.0/16]}}}";
+    let direct = read(&file).unwrap().direct_ranges(Role::Worker);
+    assert_eq!(format!("{direct:?}"), "[10.100.0.0/16, 10.244.0.0/16, 172.30.0.0/16]");
+}
+
+#[test]
+fn what_a_file_takes_in_is_held_to_the_limits_and_a_fault_there_names_that_file() {
+    let fault = |keys: &str, text: String| {
+        let mut load = |path: &str| Ok(vec![crate::Included { name: path.into(), text: text.clone() }]);
+        read_with(&format!("{CLEAN}{keys}"), &mut load).unwrap_err().in_file("cluster.yaml")
+    };
+    let manifest = |mib: usize| format!("{{apiVersion: v1, kind: A}} # {}", "x".repeat(mib << 20));
+    assert!(fault("manifests: a.yaml", manifest(4)).contains("over the limit of 4 MiB"));
+    assert!(fault("manifests: [a.yaml, b.yaml]", manifest(8)).contains("over the limit of 16 MiB"));
+    assert!(fault("manifests: [a/x.yaml, b/x.yml]", manifest(0)).contains("two manifests are named \"x\""));
+    assert_eq!(fault("manifests: values.yaml", "\nreplicas: 1".into()), "values.yaml:2: `apiVersion` is missing");
+    let doubling = "- {op: copy, from: /machine, path: /machine/env}\n".repeat(100);
+    assert!(fault("patches: a.yaml", doubling).contains("limit of 64"));
 }

@@ -3,8 +3,7 @@
 use std::net::IpAddr;
 use std::time::Instant;
 
-use anyhow::Context;
-use postern_cluster::Role;
+use postern_cluster::{Particulars, Role};
 use postern_policy::Mode;
 use postern_proto::v1::identity::Kind;
 use postern_proto::v1::{Assignment, Hello, Identity, TunnelSettings};
@@ -95,14 +94,16 @@ impl Core {
         let cluster = tx.cluster(&node.cluster).await?;
         let pool = cluster.spec.pool(&node.pool).filter(|pool| pool.role != Role::Host);
         let (pool, shape) = pool.zip(cluster.shape).ok_or_else(|| denied("it is in a host pool"))?;
-        let identity = postern_cluster::Identity {
+        let particulars = Particulars {
             name: &node.name,
             credential: &self.keys.credential(&node.id, node.generation),
             instance: node.instance.as_ref().map(|i| Instance { id: &i.id, region: &i.region, zone: &i.zone }),
+            secrets: &self.secrets_of(&cluster)?,
+            shape,
+            hub: &self.hub_address(),
+            resolver: self.resolver(),
         };
-        let (secrets, hub) = (self.secrets_of(&cluster)?, self.hub_address());
-        let config = cluster.spec.machine_config(pool, &identity, &secrets, shape, &hub, self.resolver());
-        let config = config.context("a Talos pool has no Talos settings")?;
+        let config = cluster.spec.machine_config(pool, &particulars).map_err(|why| denied(&why))?;
         tx.audit(&Actor::new("node", address), "config released", &node.id, &format!("to {address}")).await?;
         tx.commit().await.map(|()| config)
     }

@@ -1,7 +1,7 @@
 //! Applying, showing and deleting clusters.
 
 use anyhow::Context;
-use postern_cluster::Cluster;
+use postern_cluster::{Cluster, Included, Role};
 use postern_policy::Mode;
 use postern_proto::text::{now, printable};
 use postern_proto::v1::{self, ApplyClusterReply, ApplyClusterRequest, GetClusterReply, TemporaryRule};
@@ -12,26 +12,30 @@ use secrecy::{ExposeSecret, SecretString};
 use crate::Core;
 use crate::error::{Error, Result};
 use crate::keys::new_id;
-use crate::store::{Actor, ClusterRecord, NodeRecord, State, Tx};
+use crate::store::{Actor, ClusterRecord, NodeRecord, State, Tx, place};
 
 impl Core {
     pub async fn apply(&self, actor: &Actor, request: ApplyClusterRequest) -> Result<ApplyClusterReply> {
-        let ApplyClusterRequest { file_name, text, dry_run } = request;
-        let (file, spec) = blocking(move || postern_cluster::read(&text).map(|spec| (text, spec)))
-            .await?
-            .map_err(|fault| Error::Invalid(fault.in_file(printable(&file_name))))?;
+        let dry_run = request.dry_run;
+        let (file, spec) = blocking(move || read(request)).await??;
         // Made before the transaction, since it takes a while.
         let has_secrets =
             self.store.read().await?.find_cluster(&spec.name).await?.is_some_and(|old| old.shape.is_some());
         let mut new_secrets = None;
         if spec.talos.is_some() && !has_secrets && !dry_run {
             let secrets = blocking(Secrets::generate).await?.map_err(anyhow::Error::from)?.to_yaml();
-            new_secrets = Some(self.keys.sealer.seal(&secrets_place(&spec.name), secrets.expose_secret().as_bytes())?);
+            new_secrets =
+                Some(self.keys.sealer.seal(&place(&spec.name, "secrets"), secrets.expose_secret().as_bytes())?);
         }
 
         let mut tx = if dry_run { self.store.read().await? } else { self.store.write().await? };
         let (old, nodes) = (tx.find_cluster(&spec.name).await?, tx.nodes(Some(&spec.name)).await?);
         self.check_fits(&mut tx, &spec, &nodes).await?;
+        // The file was tried in the shape of a new cluster, and this one may keep an older.
+        for pool in spec.pools.iter().filter(|pool| pool.role != Role::Host) {
+            let shape = old.as_ref().and_then(|old| old.shape);
+            spec.example_config(pool, &Secrets::stand_in(), shape).map_err(Error::Conflict)?;
+        }
         let old_spec = old.as_ref().map(|old| &old.spec);
         let bypasses = |spec: &Cluster| spec.egress.mode == Mode::Bypass;
         if old_spec.is_some_and(|old| bypasses(old) != bypasses(&spec))
@@ -113,7 +117,7 @@ impl Core {
     pub fn secrets_of(&self, cluster: &ClusterRecord) -> Result<Secrets> {
         let name = &cluster.spec.name;
         let none = || Error::NotFound(format!("cluster {name} has no Talos pool, and so no secrets"));
-        let yaml = self.keys.sealer.open(&secrets_place(name), cluster.sealed_secrets.as_ref().ok_or_else(none)?)?;
+        let yaml = self.keys.sealer.open(&place(name, "secrets"), cluster.sealed_secrets.as_ref().ok_or_else(none)?)?;
         let secrets = str::from_utf8(yaml.expose_secret()).ok().and_then(|yaml| Secrets::from_yaml(yaml).ok());
         Ok(secrets.with_context(|| format!("the secrets of cluster {name} are damaged"))?)
     }
@@ -143,10 +147,20 @@ impl Core {
     }
 }
 
+fn read(ApplyClusterRequest { file_name, text, files, .. }: ApplyClusterRequest) -> Result<(String, Cluster)> {
+    let mut load = |path: &str| {
+        let found = files.iter().filter(|file| file.path == path);
+        let found: Vec<_> = found.map(|file| Included { name: file.name.clone(), text: file.text.clone() }).collect();
+        if found.is_empty() { Err(format!("the request holds no file for {path:?}")) } else { Ok(found) }
+    };
+    let spec = postern_cluster::read_with(&text, &mut load);
+    Ok((text, spec.map_err(|fault| Error::Invalid(printable(&fault.in_file(file_name))))?))
+}
+
 /// A warning, if a change will not reach the nodes that already have their configs.
 fn stale_configs(old: &Cluster, new: &Cluster, nodes: &[NodeRecord]) -> Option<String> {
     let inputs = |spec: &Cluster, pool: &str| {
-        let pool = spec.pool(pool).map(|pool| (pool.labels.clone(), pool.install_disk.clone()));
+        let pool = spec.pool(pool).map(|pool| (pool.labels.clone(), pool.install_disk.clone(), pool.patches.clone()));
         (spec.talos.clone(), spec.network.nodes.clone(), pool)
     };
     let configured = nodes.iter().filter(|node| node.state == State::Configured);
@@ -183,10 +197,6 @@ async fn view(tx: &mut Tx, cluster: &ClusterRecord) -> Result<v1::Cluster> {
             .map(|rule| TemporaryRule { rule: rule.to_yaml(), expires_at: rule.until.unwrap_or(0) })
             .collect(),
     })
-}
-
-fn secrets_place(cluster: &str) -> String {
-    format!("clusters/{cluster}/secrets")
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {

@@ -6,6 +6,7 @@ use postern_cluster::Cluster;
 use postern_policy::Rule;
 use postern_proto::text::now;
 use postern_talos::config::Shape;
+use secrecy::ExposeSecret;
 use sqlx::{Row as _, query, query_scalar};
 
 use super::{Topic, Tx, decoded, from_json, required, to_json};
@@ -29,10 +30,13 @@ impl Tx {
             return Ok(Some(known.clone()));
         }
         let row = query("SELECT * FROM clusters WHERE name = $1").bind(name).fetch_one(&mut *self.db).await?;
+        let open = |column: &str, sealed: &str| {
+            String::from_utf8(self.shared.sealer.open(&place(name, column), sealed).ok()?.expose_secret().into()).ok()
+        };
         let cluster = Arc::new(ClusterRecord {
-            spec: required(&row, "spec", from_json)?,
+            spec: required(&row, "spec", |sealed| from_json(&open("spec", sealed)?))?,
             revision,
-            file: row.try_get("file")?,
+            file: required(&row, "file", |sealed| open("file", sealed))?,
             shape: decoded(&row, "shape", from_json)?,
             sealed_secrets: row.try_get("secrets")?,
             updated_at: row.try_get("updated_at")?,
@@ -59,11 +63,13 @@ impl Tx {
     pub async fn save_cluster(&mut self, cluster: &ClusterRecord) -> Result<()> {
         let sql = "INSERT INTO clusters VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (name) DO UPDATE SET
                    revision = $2, file = $3, spec = $4, shape = $5, secrets = $6, updated_at = $7";
+        let seal =
+            |column: &str, text: &str| self.shared.sealer.seal(&place(&cluster.spec.name, column), text.as_bytes());
         query(sql)
             .bind(&cluster.spec.name)
             .bind(&cluster.revision)
-            .bind(&cluster.file)
-            .bind(to_json(&cluster.spec)?)
+            .bind(seal("file", &cluster.file)?)
+            .bind(seal("spec", &to_json(&cluster.spec)?)?)
             .bind(cluster.shape.as_ref().map(to_json).transpose()?)
             .bind(&cluster.sealed_secrets)
             .bind(cluster.updated_at)
@@ -98,4 +104,9 @@ impl Tx {
         self.touched.push(Topic::Gateways);
         Ok(())
     }
+}
+
+/// What a sealed column of a cluster is bound to.
+pub fn place(cluster: &str, column: &str) -> String {
+    format!("clusters/{cluster}/{column}")
 }

@@ -19,7 +19,7 @@ use anyhow::{Context, anyhow};
 pub use audit::Actor;
 use changes::Changes;
 pub use changes::Topic;
-pub use clusters::ClusterRecord;
+pub use clusters::{ClusterRecord, place};
 pub use flows::{FlowFilter, FlowStore};
 pub use gateways::GatewayRecord;
 pub use nodes::{InstanceRecord, NodeRecord, State};
@@ -29,6 +29,7 @@ use sqlx::{Pool, Row as _, SqlStr, Sqlite, Transaction};
 pub use tokens::TokenRecord;
 
 use crate::error::Result;
+use crate::keys::Sealer;
 
 type Db = Sqlite;
 type Row = SqliteRow;
@@ -48,8 +49,8 @@ pub struct Tx {
     touched: Vec<Topic>,
 }
 
-#[derive(Default)]
 struct Shared {
+    sealer: Sealer,
     changes: Changes,
     /// Parsed, since one may hold 50,000 rules. An entry is good while its revision is the stored one.
     clusters: Mutex<HashMap<String, Arc<ClusterRecord>>>,
@@ -62,9 +63,10 @@ struct Pools {
 }
 
 impl Store {
-    pub async fn open(path: &Path) -> anyhow::Result<Self> {
+    pub async fn open(path: &Path, sealer: Sealer) -> anyhow::Result<Self> {
+        let shared = Shared { sealer, changes: Changes::default(), clusters: Mutex::default() }.into();
         // What the hub has acknowledged must outlive a power cut.
-        Ok(Self { pools: open(path, SqliteSynchronous::Full, MIGRATIONS).await?, shared: Arc::default() })
+        Ok(Self { pools: open(path, SqliteSynchronous::Full, MIGRATIONS).await?, shared })
     }
 
     pub async fn read(&self) -> Result<Tx> {

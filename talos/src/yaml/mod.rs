@@ -41,18 +41,38 @@ pub struct Entry {
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("line {line}: {message}")]
 pub struct Error {
+    /// Set if it is in another file than the one being read.
+    pub file: Option<String>,
     pub line: usize,
     pub message: String,
 }
 
 impl Error {
     pub fn new(line: usize, message: impl Into<String>) -> Self {
-        Self { line, message: message.into() }
+        Self { file: None, line, message: message.into() }
+    }
+
+    pub fn within(self, file: &str) -> Self {
+        Self { file: Some(file.into()), ..self }
     }
 
     /// As editors and terminals link it: `FILE:LINE: message`.
     pub fn in_file(&self, file: impl std::fmt::Display) -> String {
-        format!("{file}:{}: {}", self.line, self.message)
+        format!("{}:{}: {}", self.file.clone().unwrap_or(file.to_string()), self.line, self.message)
+    }
+}
+
+impl Node {
+    /// The same, with every part of it on one line of another file.
+    pub fn on_line(self, line: usize) -> Self {
+        let value = match self.value {
+            Value::List(items) => Value::List(items.into_iter().map(|item| item.on_line(line)).collect()),
+            Value::Map(entries) => {
+                Value::Map(entries.into_iter().map(|e| Entry { line, node: e.node.on_line(line), ..e }).collect())
+            }
+            scalar => scalar,
+        };
+        Self { value, line }
     }
 }
 

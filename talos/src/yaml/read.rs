@@ -20,6 +20,11 @@ impl Node {
         Some(&entry.node).filter(|node| !node.is_null())
     }
 
+    pub fn get_mut(&mut self, key: &str) -> Option<&mut Node> {
+        let Value::Map(entries) = &mut self.value else { return None };
+        entries.iter_mut().find(|entry| entry.key == key).map(|entry| &mut entry.node).filter(|node| !node.is_null())
+    }
+
     pub fn required(&self, key: &str) -> Result<&Node, Error> {
         self.entries()?;
         self.get(key).ok_or_else(|| self.error(format!("`{key}` is missing")))

@@ -49,7 +49,7 @@ impl Config {
                     config.api_is_closed |=
                         port == postern_talos::API_PORT && document.required("ingress")?.items().is_empty();
                 }
-                Some("HostnameConfig") => {}
+                Some("HostnameConfig" | "NetworkDefaultActionConfig") => {}
                 Some(other) => return Err(document.error(format!("{other:?} is not a registered kind"))),
             }
         }

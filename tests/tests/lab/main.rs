@@ -8,6 +8,7 @@ mod floods;
 mod flow_log;
 mod hosts;
 mod join;
+mod patches;
 mod sandbox;
 mod talosctl;
 mod trust;

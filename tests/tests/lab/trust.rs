@@ -335,7 +335,7 @@ lab_test! {
 
 lab_test! {
     fn no_secret_is_in_the_store_or_a_log_and_a_claim_cannot_drive_a_terminal(lab) {
-        lab.start(AWS);
+        lab.start(&format!("{AWS}patches: {{machine: {{env: {{PASSWORD: in-a-patch}}}}}}"));
         let node = worker(lab);
         let (caller, token) = (Caller::on(&lab.machine(), lab), lab.token("--cluster prod --pool control"));
         let key = Some(new_key().prove(&caller.pin, &caller.challenge().nonce));
@@ -344,8 +344,8 @@ lab_test! {
 
         let yaml = lab.cli("clusters export-secrets prod").ok() + &std::fs::read_to_string(lab.hub_host.path("data/admin.yaml")).unwrap();
         let values = yaml.lines().filter_map(|line| line.trim().split_once(": ")).filter(|(key, _)| !["hub", "pin"].contains(key));
-        let secrets: Vec<String> = values.map(|(_, value)| value.trim_matches('"').into()).chain([token, credential_of(&node)]).collect();
-        assert_eq!(secrets.len(), 17);
+        let secrets: Vec<String> = values.map(|(_, value)| value.trim_matches('"').into()).chain([token, credential_of(&node), "in-a-patch".into()]).collect();
+        assert_eq!(secrets.len(), 18);
         let patterns = secrets.iter().flat_map(|secret| [secret.clone(), hex::encode(secret)]).collect::<Vec<_>>().join("\n");
         std::fs::write(caller.host.path("patterns"), patterns).unwrap();
         let found = caller.host.sh("grep -rlaFf patterns ../hub ../gateway ../*/*.log").ok();

@@ -1,0 +1,66 @@
+//! Has talosctl judge a cluster's patched configs. It knows every field and its type, and we know only some.
+
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use anyhow::Context;
+use postern_cluster::{Cluster, Role};
+use postern_talos::{Secrets, Version};
+use secrecy::ExposeSecret;
+
+use crate::failure::{Failure, Outcome};
+
+/// Returns a warning if talosctl could not be asked. A config with no patch needs no judge.
+pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
+    let Some(talos) = &cluster.talos else { return Ok(None) };
+    let pools = cluster.pools.iter().filter(|pool| pool.role != Role::Host);
+    let pools: Vec<_> = pools.filter(|pool| talos.patches.len() + pool.patches.len() > 0).collect();
+    if pools.is_empty() {
+        return Ok(None);
+    }
+    let Some(version) = version() else {
+        return Ok(Some(
+            "talosctl is not on PATH, so a wrong field in a patch will show only when a node boots".into(),
+        ));
+    };
+    // Throw-away ones, so that no real key is handed to another program.
+    let secrets = Secrets::generate().map_err(anyhow::Error::from)?;
+    for pool in pools {
+        let config = cluster.example_config(pool, &secrets, None).map_err(Failure::Invalid)?;
+        let mode = if pool.asg.is_some() { "cloud" } else { "metal" };
+        match complaint(config.expose_secret(), mode).context("cannot run talosctl")? {
+            None => {}
+            Some(why) if version.minor < talos.version.minor => {
+                return Ok(Some(format!(
+                    "talosctl {version} is too old to be sure, and says of pool {}: {why}",
+                    pool.name
+                )));
+            }
+            Some(why) => {
+                return Err(Failure::Invalid(format!(
+                    "talosctl refuses the patched config of pool {}: {why}",
+                    pool.name
+                )));
+            }
+        }
+    }
+    Ok(None)
+}
+
+fn version() -> Option<Version> {
+    let output = Command::new("talosctl").args(["version", "--client", "--short"]).output().ok()?;
+    String::from_utf8_lossy(&output.stdout).split_whitespace().find_map(|word| word.parse().ok())
+}
+
+fn complaint(config: &str, mode: &str) -> std::io::Result<Option<String>> {
+    let mut talosctl = Command::new("talosctl");
+    talosctl.args(["validate", "--mode", mode, "--config", "/dev/stdin"]);
+    let mut child = talosctl.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
+    let mut input = child.stdin.take();
+    let output = std::thread::scope(|scope| {
+        scope.spawn(move || input.as_mut().map(|input| input.write_all(config.as_bytes())));
+        child.wait_with_output()
+    })?;
+    let words = String::from_utf8_lossy(&output.stderr).split_whitespace().collect::<Vec<_>>().join(" ");
+    Ok((!output.status.success()).then_some(words))
+}

@@ -1,0 +1,68 @@
+//! Tries each Talos pool's config with its patches, so that a mistake shows now and not when a machine boots.
+
+use ipnet::{IpNet, Ipv4Net};
+use postern_talos::Secrets;
+use postern_talos::yaml::{Error, Node};
+
+use super::included::{Includer, ReadPatch};
+use super::{list, range};
+use crate::{Cluster, Role};
+
+/// Adds the patches and manifests to `cluster`, and the ranges that its configs then give to pods and services.
+pub fn add_to(cluster: &mut Cluster, root: &Node, includer: &mut Includer<'_, '_>) -> Result<(), Error> {
+    let Some(talos) = &mut cluster.talos else { return Ok(()) };
+    let shared = includer.patches(root)?;
+    talos.patches = shared.iter().map(ReadPatch::stored).collect();
+    talos.manifests = includer.manifests(root)?;
+
+    let (secrets, mut subnets) = (Secrets::stand_in(), Vec::new());
+    for (index, node) in list(root, "pools").iter().enumerate() {
+        if cluster.pools[index].role == Role::Host {
+            continue;
+        }
+        let own = includer.patches(node)?;
+        cluster.pools[index].patches = own.iter().map(ReadPatch::stored).collect();
+        let pool = &cluster.pools[index];
+        let mut config = cluster.example_base(pool, &secrets, None).map_err(|why| node.error(why))?;
+        for patch in shared.iter().chain(&own) {
+            patch
+                .apply(&mut config)
+                .map_err(|fault| Error { message: format!("{} (for pool {})", fault.message, pool.name), ..fault })?;
+        }
+        cluster.example_config(pool, &secrets, None).map_err(|why| node.error(why))?;
+        subnets
+            .extend(subnets_of(&config).map_err(|fault| node.error(format!("after its patches, {}", fault.message)))?);
+    }
+    check_node_ranges(root.required("network")?, &subnets)?;
+    cluster.talos.iter_mut().for_each(|talos| talos.subnets = Ipv4Net::aggregate(&subnets));
+    Ok(())
+}
+
+/// The IPv4 ranges of pods and services. Where a list is unset or empty, Talos takes its usual one.
+fn subnets_of(config: &[Node]) -> Result<Vec<Ipv4Net>, Error> {
+    let network = config.iter().find_map(|document| document.get("cluster")?.get("network"));
+    let mut subnets = Vec::new();
+    for (key, usual) in ["podSubnets", "serviceSubnets"].into_iter().zip(crate::spec::usual_subnets()) {
+        let items = network.map_or(&[][..], |network| list(network, key));
+        subnets.extend(items.is_empty().then_some(usual));
+        for item in items {
+            if let IpNet::V4(subnet) = item.parse(&format!("a range for `{key}`"))? {
+                subnets.push(subnet.trunc());
+            }
+        }
+    }
+    Ok(subnets)
+}
+
+/// Talos never takes an address in the pod or service range for a node's own.
+fn check_node_ranges(network: &Node, subnets: &[Ipv4Net]) -> Result<(), Error> {
+    list(network, "nodes").iter().try_for_each(|node| {
+        let nodes = range(node)?;
+        match subnets.iter().find(|taken| taken.contains(&nodes)) {
+            Some(taken) => Err(node.error(format!(
+                "nodes cannot live in {nodes}, since {taken} is for pods or services; a patch of `cluster.network` can move those"
+            ))),
+            None => Ok(()),
+        }
+    })
+}

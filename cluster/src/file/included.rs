@@ -1,0 +1,97 @@
+//! `patches` and `manifests`: what a cluster file takes in from other files.
+
+use std::collections::HashSet;
+
+use postern_talos::patch::Patch;
+use postern_talos::yaml::{self, Error, Node, SIZE_LIMIT, Value};
+
+use super::list;
+use crate::Included;
+
+/// Gives the file at a path that a cluster file names, or a folder's files in order; or says why it cannot.
+pub type Loader<'a> = dyn FnMut(&str) -> Result<Vec<Included>, String> + 'a;
+
+/// Keeps count of what has been taken in.
+pub struct Includer<'a, 'b> {
+    load: &'a mut Loader<'b>,
+    size: usize,
+}
+
+/// A patch with the lines that it was written on, for as long as the file is being checked.
+pub struct ReadPatch {
+    /// Its own file, unless it is written in place.
+    file: Option<String>,
+    documents: Vec<Node>,
+}
+
+impl<'a, 'b> Includer<'a, 'b> {
+    pub fn new(load: &'a mut Loader<'b>, own_size: usize) -> Self {
+        Self { load, size: own_size }
+    }
+
+    /// Each item of `owner`'s `patches` is a path, a patch in place, or a patch as text.
+    pub fn patches(&mut self, owner: &Node) -> Result<Vec<ReadPatch>, Error> {
+        let mut patches = Vec::new();
+        for item in list(owner, "patches") {
+            match &item.value {
+                Value::Scalar { text, .. } if text.contains('\n') => {
+                    let fault = |fault: Error| item.error(format!("in this patch, {fault}"));
+                    let documents = yaml::parse(text).map_err(fault)?.into_iter().map(|node| node.on_line(item.line));
+                    patches.push(ReadPatch { file: None, documents: documents.collect() });
+                }
+                Value::Scalar { .. } => {
+                    for Included { name, text } in self.files(item)? {
+                        let documents = yaml::parse(&text).map_err(|fault| fault.within(&name))?;
+                        patches.push(ReadPatch { file: Some(name), documents });
+                    }
+                }
+                _ => patches.push(ReadPatch { file: None, documents: vec![item.clone()] }),
+            }
+        }
+        Ok(patches)
+    }
+
+    /// Each named as Talos will know it: by its file, less the folders and the extension.
+    pub fn manifests(&mut self, root: &Node) -> Result<Vec<Included>, Error> {
+        let (mut manifests, mut names) = (Vec::new(), HashSet::new());
+        for item in list(root, "manifests") {
+            for Included { name: file, text } in self.files(item)? {
+                let documents = yaml::parse(&text).map_err(|fault| fault.within(&file))?;
+                let is_object =
+                    |document: &Node| document.required("apiVersion").and(document.required("kind")).map(drop);
+                documents.iter().try_for_each(is_object).map_err(|fault| fault.within(&file))?;
+                let name = std::path::Path::new(&file).file_stem().unwrap_or_default().to_string_lossy().into_owned();
+                if !names.insert(name.clone()) {
+                    return Err(item.error(format!("two manifests are named {name:?}; rename the file {file}")));
+                }
+                manifests.push(Included { name, text });
+            }
+        }
+        Ok(manifests)
+    }
+
+    fn files(&mut self, item: &Node) -> Result<Vec<Included>, Error> {
+        // talosctl marks a path with `@`.
+        let files = (self.load)(item.text()?.trim_start_matches('@')).map_err(|why| item.error(why))?;
+        self.size += files.iter().map(|file| file.text.len()).sum::<usize>();
+        match self.size <= SIZE_LIMIT {
+            true => Ok(files),
+            false => {
+                Err(item
+                    .error("with this the cluster file, its patches and its manifests are over the limit of 16 MiB"))
+            }
+        }
+    }
+}
+
+impl ReadPatch {
+    pub fn apply(&self, config: &mut Vec<Node>) -> Result<(), Error> {
+        let outcome = Patch(&self.documents).apply_guarded(config);
+        outcome.map_err(|fault| self.file.iter().fold(fault, |fault, file| fault.within(file)))
+    }
+
+    /// With its aliases expanded, and its comments gone.
+    pub fn stored(&self) -> Included {
+        Included { name: self.file.clone().unwrap_or("in place".into()), text: yaml::emit(&self.documents) }
+    }
+}

@@ -1,0 +1,123 @@
+//! JSON Patch (RFC 6902), on nodes, so that scalars stay as they were typed.
+
+use super::merge::canonical;
+use crate::yaml::{Entry, Error, Node, SIZE_LIMIT, Value};
+
+#[derive(Clone, Copy)]
+enum Op {
+    Add,
+    Remove,
+    Replace,
+    Move,
+    Copy,
+    Test,
+}
+
+const OPS: [(&str, Op); 6] = [
+    ("add", Op::Add),
+    ("remove", Op::Remove),
+    ("replace", Op::Replace),
+    ("move", Op::Move),
+    ("copy", Op::Copy),
+    ("test", Op::Test),
+];
+
+/// No config is nested deeper, and each operation could otherwise make it deeper still.
+const DEPTH_LIMIT: usize = 64;
+
+pub fn apply(operation: &Node, root: &mut Node) -> Result<(), Error> {
+    operation.only_keys(&["op", "path", "from", "value"])?;
+    let pointer = |key: &str| operation.required(key).and_then(Pointer::parse);
+    let value = || {
+        let entry = operation.entries()?.iter().find(|entry| entry.key == "value");
+        entry.map(|entry| entry.node.clone()).ok_or_else(|| operation.error("`value` is missing"))
+    };
+    let path = pointer("path")?;
+    match operation.required("op")?.choice(&OPS)? {
+        Op::Add => path.add(root, value()?),
+        Op::Remove => path.remove(root).map(drop),
+        Op::Replace => value().and_then(|value| path.find(root).map(|old| *old = value)),
+        Op::Move => pointer("from")?.remove(root).and_then(|moved| path.add(root, moved)),
+        // Copying a part into itself doubles it.
+        Op::Copy if canonical(root).len() > SIZE_LIMIT => {
+            Err(operation.error("the config is over the limit of 16 MiB"))
+        }
+        Op::Copy => pointer("from")?.find(root).map(|copied| copied.clone()).and_then(|copied| path.add(root, copied)),
+        Op::Test if canonical(path.find(root)?) == canonical(&value()?) => Ok(()),
+        Op::Test => Err(operation.error("the test fails: the config has another value there")),
+    }?;
+    (depth(root) <= DEPTH_LIMIT).then_some(()).ok_or_else(|| operation.error("nested deeper than the limit of 64"))
+}
+
+struct Pointer {
+    parents: Vec<String>,
+    last: String,
+    absent: Error,
+}
+
+impl Pointer {
+    fn parse(node: &Node) -> Result<Self, Error> {
+        let text = node.text()?;
+        let steps = text
+            .strip_prefix('/')
+            .ok_or_else(|| node.error(format!("{text:?} is not a path like /machine/install/disk")))?;
+        let mut parents: Vec<String> =
+            steps.split('/').map(|step| step.replace("~1", "/").replace("~0", "~")).collect();
+        let (last, absent) =
+            (parents.pop().unwrap_or_default(), node.error(format!("the config has no place {text:?}")));
+        Ok(Self { parents, last, absent })
+    }
+
+    fn parent<'a>(&self, root: &'a mut Node) -> Result<&'a mut Node, Error> {
+        self.parents.iter().try_fold(root, |node, step| child(node, step)).ok_or_else(|| self.absent.clone())
+    }
+
+    fn find<'a>(&self, root: &'a mut Node) -> Result<&'a mut Node, Error> {
+        child(self.parent(root)?, &self.last).ok_or_else(|| self.absent.clone())
+    }
+
+    fn add(&self, root: &mut Node, node: Node) -> Result<(), Error> {
+        match &mut self.parent(root)?.value {
+            Value::Map(entries) => {
+                entries.retain(|entry| entry.key != self.last);
+                entries.push(Entry { key: self.last.clone(), line: self.absent.line, node });
+            }
+            Value::List(items) if self.last == "-" => items.push(node),
+            Value::List(items) => {
+                let index = self.last.parse().ok().filter(|index| *index <= items.len());
+                items.insert(index.ok_or_else(|| self.absent.clone())?, node);
+            }
+            Value::Scalar { .. } => return Err(self.absent.clone()),
+        }
+        Ok(())
+    }
+
+    fn remove(&self, root: &mut Node) -> Result<Node, Error> {
+        let removed = match &mut self.parent(root)?.value {
+            Value::Map(entries) => {
+                entries.extract_if(.., |entry| entry.key == self.last).next().map(|entry| entry.node)
+            }
+            Value::List(items) => {
+                self.last.parse().ok().filter(|index| *index < items.len()).map(|index| items.remove(index))
+            }
+            Value::Scalar { .. } => None,
+        };
+        removed.ok_or_else(|| self.absent.clone())
+    }
+}
+
+fn child<'a>(node: &'a mut Node, step: &str) -> Option<&'a mut Node> {
+    match &mut node.value {
+        Value::List(items) => items.get_mut(step.parse::<usize>().ok()?),
+        Value::Map(entries) => entries.iter_mut().find(|entry| entry.key == step).map(|entry| &mut entry.node),
+        Value::Scalar { .. } => None,
+    }
+}
+
+fn depth(node: &Node) -> usize {
+    match &node.value {
+        Value::Scalar { .. } => 0,
+        Value::List(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
+        Value::Map(entries) => 1 + entries.iter().map(|entry| depth(&entry.node)).max().unwrap_or(0),
+    }
+}

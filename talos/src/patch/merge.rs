@@ -1,0 +1,87 @@
+//! Strategic merge: maps merge, lists grow, and an empty value changes nothing.
+
+use super::TEXT_MAPS;
+use crate::yaml::{Entry, Error, Node, Value};
+
+/// By their parent's key and their own.
+const REPLACED: [(&str, &str); 5] = [
+    ("network", "podSubnets"),
+    ("network", "serviceSubnets"),
+    ("apiServer", "auditPolicy"),
+    ("", "ingress"),
+    ("portSelector", "ports"),
+];
+
+/// Merges `right` into `left`, which stands under `key`, which stands under `parent`.
+pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(), Error> {
+    let is_replaced = left.is_null() || REPLACED.contains(&(parent, key));
+    match (&mut left.value, &right.value) {
+        _ if changes_nothing(right, parent) => {}
+        (Value::Scalar { .. }, Value::Scalar { .. }) => *left = right.clone(),
+        _ if is_replaced => *left = right.clone(),
+        (Value::Map(entries), Value::Map(more)) => {
+            more.iter().try_for_each(|entry| merge_entry(entries, entry, key))?
+        }
+        (Value::List(items), Value::List(more)) => more.iter().try_for_each(|item| merge_item(items, item, key))?,
+        (Value::Map(_), _) => return Err(right.error(format!("`{key}` takes keys and values"))),
+        (Value::List(_), _) => return Err(right.error(format!("`{key}` takes a list"))),
+        (Value::Scalar { .. }, _) => return Err(right.error(format!("`{key}` takes one value"))),
+    }
+    Ok(())
+}
+
+/// Go's zero values, but for `false`.
+fn changes_nothing(node: &Node, parent: &str) -> bool {
+    let Value::Scalar { text, quoted } = &node.value else { return false };
+    node.is_null() || text.is_empty() || (text == "0" && !quoted && !TEXT_MAPS.contains(&parent))
+}
+
+fn merge_entry(entries: &mut Vec<Entry>, entry: &Entry, parent: &str) -> Result<(), Error> {
+    let position = entries.iter().position(|found| found.key == entry.key);
+    match (position, &entry.node.value) {
+        (Some(at), _) => return merge(&mut entries[at].node, &entry.node, parent, &entry.key),
+        // The items of a keyed list also merge with each other.
+        (None, Value::List(_)) if !item_keys(&entry.key).is_empty() => {
+            let mut node = Node { value: Value::List(Vec::new()), line: entry.node.line };
+            merge(&mut node, &entry.node, parent, &entry.key)?;
+            entries.push(Entry { key: entry.key.clone(), line: entry.line, node });
+        }
+        (None, _) => entries.push(entry.clone()),
+    }
+    Ok(())
+}
+
+fn merge_item(items: &mut Vec<Node>, item: &Node, list: &str) -> Result<(), Error> {
+    let spelt = |item: &Node, key: &str| item.get(key).map(canonical);
+    let key = item_keys(list).iter().find(|key| item.get(key).is_some());
+    match key.and_then(|key| items.iter_mut().find(|found| spelt(found, key) == spelt(item, key))) {
+        Some(same) => merge(same, item, list, "item")?,
+        None => items.push(item.clone()),
+    }
+    Ok(())
+}
+
+/// What makes two items of a list the same item: the first of these keys that the new one has.
+fn item_keys(list: &str) -> &'static [&'static str] {
+    match list {
+        "interfaces" => &["interface", "deviceSelector"],
+        "vlans" => &["vlanId"],
+        "admissionControl" => &["name"],
+        "configFiles" => &["mountPath"],
+        _ => &[],
+    }
+}
+
+/// The same text for the same value, whatever its quoting and the order of its keys.
+pub fn canonical(node: &Node) -> String {
+    match &node.value {
+        Value::Scalar { text, .. } => format!("{text:?}"),
+        Value::List(items) => format!("[{}]", items.iter().map(canonical).collect::<String>()),
+        Value::Map(entries) => {
+            let mut fields: Vec<String> =
+                entries.iter().map(|e| format!("{:?}: {}", e.key, canonical(&e.node))).collect();
+            fields.sort();
+            format!("{{{}}}", fields.concat())
+        }
+    }
+}

@@ -1,0 +1,77 @@
+//! Config patches, as talosctl applies them.
+//!
+//! talosctl merges Go structs, and we merge YAML with no schema. So a field's type is known here only where it decides
+//! the outcome, and a misspelt key is caught only directly under `machine` and `cluster`.
+
+mod delete;
+mod guard;
+mod json;
+mod merge;
+
+use crate::yaml::{Error, Node, Value};
+
+/// A strategic merge patch of one document or several, or a list of JSON 6902 operations.
+#[derive(Clone, Copy)]
+pub struct Patch<'a>(pub &'a [Node]);
+
+/// Maps from text to text. In them `0` is text like any other, and a key that is absent cannot be deleted.
+const TEXT_MAPS: [&str; 8] =
+    ["env", "extraArgs", "extraManifestHeaders", "nodeAnnotations", "nodeLabels", "nodeTaints", "sysctls", "sysfs"];
+
+impl Patch<'_> {
+    /// Applies the patch as talosctl would. An error's line is the patch's.
+    pub fn apply(self, config: &mut Vec<Node>) -> Result<(), Error> {
+        for document in self.0 {
+            match &document.value {
+                Value::List(operations) if self.0.len() == 1 => {
+                    let main = config.iter_mut().find(|found| id(found) == MAIN);
+                    let main = main.ok_or_else(|| document.error("there is no v1alpha1 document to patch"))?;
+                    operations.iter().try_for_each(|operation| json::apply(operation, main))?;
+                }
+                _ => merge_document(document, config)?,
+            }
+        }
+        config.iter().filter(|found| id(found) == MAIN).try_for_each(guard::check_keys)
+    }
+
+    /// The same, and refuses a change to what makes the machine this cluster's and this hub's.
+    pub fn apply_guarded(self, config: &mut Vec<Node>) -> Result<(), Error> {
+        let before = guard::fixed_parts(config);
+        self.apply(config)?;
+        guard::check_unchanged(&before, config, self.0)
+    }
+}
+
+/// A document's `apiVersion`, `kind` and `name`.
+type Id<'a> = [Option<&'a str>; 3];
+
+/// That of the `v1alpha1` document, which has none of them.
+const MAIN: Id<'static> = [None; 3];
+
+fn id(document: &Node) -> Id<'_> {
+    ["apiVersion", "kind", "name"].map(|key| document.get(key)?.text().ok())
+}
+
+fn merge_document(document: &Node, config: &mut Vec<Node>) -> Result<(), Error> {
+    document.entries()?;
+    match id(document) {
+        MAIN => guard::check_keys(document)?,
+        [Some(_), Some(_), _] => {}
+        _ => return Err(document.error("a document other than `machine` and `cluster` needs `apiVersion` and `kind`")),
+    }
+    let position = config.iter().position(|found| id(found) == id(document));
+    if delete::is_marked(document) {
+        config.remove(position.ok_or_else(|| document.error("there is no such document to delete"))?);
+        return Ok(());
+    }
+    // Deletions come first, so a patch can take an item out of a list and put another in its place.
+    let mut rest = document.clone();
+    delete::take_out(&mut rest, position.map(|at| &mut config[at]), "")?;
+    match position {
+        Some(at) => merge::merge(&mut config[at], &rest, "", ""),
+        None => {
+            config.push(rest);
+            Ok(())
+        }
+    }
+}

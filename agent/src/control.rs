@@ -13,7 +13,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
 
 use crate::settings::{DEFAULT_STATE_DIR, state_dir};
-use crate::state::{Shared, State};
+use crate::state::{Shared, State, WIREGUARD_KEY};
 
 const SOCKET: &str = "control.sock";
 const DONE: &str = "the tunnel, its routes and its firewall are removed\n";
@@ -73,7 +73,8 @@ pub async fn down() -> anyhow::Result<String> {
 
 /// A shell does not have the service's environment, so both usual places are tried.
 fn find_state_dir() -> PathBuf {
-    let used = || [DEFAULT_STATE_DIR, HOST_STATE_DIR].map(PathBuf::from).into_iter().find(|dir| dir.exists());
+    let was_used = |dir: &PathBuf| dir.join(WIREGUARD_KEY).try_exists().unwrap_or(true);
+    let used = || [DEFAULT_STATE_DIR, HOST_STATE_DIR].map(PathBuf::from).into_iter().find(was_used);
     state_dir().or_else(used).unwrap_or(DEFAULT_STATE_DIR.into())
 }
 

@@ -4,7 +4,7 @@ use ipnet::{IpNet, Ipv4Net};
 use postern_talos::Secrets;
 use postern_talos::yaml::{Error, Node};
 
-use super::included::{Includer, ReadPatch};
+use super::included::Includer;
 use super::{list, range};
 use crate::{Cluster, Role};
 
@@ -12,7 +12,7 @@ use crate::{Cluster, Role};
 pub fn add_to(cluster: &mut Cluster, root: &Node, includer: &mut Includer<'_, '_>) -> Result<(), Error> {
     let Some(talos) = &mut cluster.talos else { return Ok(()) };
     let shared = includer.patches(root)?;
-    talos.patches = shared.iter().map(ReadPatch::stored).collect();
+    talos.patches = shared.iter().map(|patch| patch.stored.clone()).collect();
     talos.manifests = includer.manifests(root)?;
 
     let (secrets, mut subnets) = (Secrets::stand_in(), Vec::new());
@@ -21,7 +21,7 @@ pub fn add_to(cluster: &mut Cluster, root: &Node, includer: &mut Includer<'_, '_
             continue;
         }
         let own = includer.patches(node)?;
-        cluster.pools[index].patches = own.iter().map(ReadPatch::stored).collect();
+        cluster.pools[index].patches = own.iter().map(|patch| patch.stored.clone()).collect();
         let pool = &cluster.pools[index];
         let mut config = cluster.example_base(pool, &secrets, None).map_err(|why| node.error(why))?;
         for patch in shared.iter().chain(&own) {

@@ -22,6 +22,8 @@ pub struct ReadPatch {
     /// Its own file, unless it is written in place.
     file: Option<String>,
     documents: Vec<Node>,
+    /// With its aliases expanded, and its comments gone.
+    pub stored: Included,
 }
 
 impl<'a, 'b> Includer<'a, 'b> {
@@ -37,15 +39,15 @@ impl<'a, 'b> Includer<'a, 'b> {
                 Value::Scalar { text, .. } if text.contains('\n') => {
                     let fault = |fault: Error| item.error(format!("in this patch, {fault}"));
                     let documents = yaml::parse(text).map_err(fault)?.into_iter().map(|node| node.on_line(item.line));
-                    patches.push(ReadPatch { file: None, documents: documents.collect() });
+                    patches.push(self.patch(item, None, documents.collect(), text.len())?);
                 }
                 Value::Scalar { .. } => {
                     for Included { name, text } in self.files(item)? {
-                        let documents = yaml::parse(&text).map_err(|fault| fault.within(&name))?;
-                        patches.push(ReadPatch { file: Some(name), documents });
+                        let documents = documents_of(&name, &text)?;
+                        patches.push(self.patch(item, Some(name), documents, text.len())?);
                     }
                 }
-                _ => patches.push(ReadPatch { file: None, documents: vec![item.clone()] }),
+                _ => patches.push(self.patch(item, None, vec![item.clone()], 0)?),
             }
         }
         Ok(patches)
@@ -56,7 +58,7 @@ impl<'a, 'b> Includer<'a, 'b> {
         let (mut manifests, mut names) = (Vec::new(), HashSet::new());
         for item in list(root, "manifests") {
             for Included { name: file, text } in self.files(item)? {
-                let documents = yaml::parse(&text).map_err(|fault| fault.within(&file))?;
+                let documents = documents_of(&file, &text)?;
                 let is_object =
                     |document: &Node| document.required("apiVersion").and(document.required("kind")).map(drop);
                 documents.iter().try_for_each(is_object).map_err(|fault| fault.within(&file))?;
@@ -70,12 +72,28 @@ impl<'a, 'b> Includer<'a, 'b> {
         Ok(manifests)
     }
 
+    /// Its aliases count as expanded. `counted` is how much of it has been counted as text.
+    fn patch(
+        &mut self,
+        item: &Node,
+        file: Option<String>,
+        documents: Vec<Node>,
+        counted: usize,
+    ) -> Result<ReadPatch, Error> {
+        let stored = Included { name: file.clone().unwrap_or("in place".into()), text: yaml::emit(&documents) };
+        self.count(item, stored.text.len().saturating_sub(counted)).map(|()| ReadPatch { file, documents, stored })
+    }
+
     fn files(&mut self, item: &Node) -> Result<Vec<Included>, Error> {
         // talosctl marks a path with `@`.
         let files = (self.load)(item.text()?.trim_start_matches('@')).map_err(|why| item.error(why))?;
-        self.size += files.iter().map(|file| file.text.len()).sum::<usize>();
+        self.count(item, files.iter().map(|file| file.text.len()).sum()).map(|()| files)
+    }
+
+    fn count(&mut self, item: &Node, size: usize) -> Result<(), Error> {
+        self.size += size;
         match self.size <= SIZE_LIMIT {
-            true => Ok(files),
+            true => Ok(()),
             false => {
                 Err(item
                     .error("with this the cluster file, its patches and its manifests are over the limit of 16 MiB"))
@@ -89,9 +107,12 @@ impl ReadPatch {
         let outcome = Patch(&self.documents).apply_guarded(config);
         outcome.map_err(|fault| self.file.iter().fold(fault, |fault, file| fault.within(file)))
     }
+}
 
-    /// With its aliases expanded, and its comments gone.
-    pub fn stored(&self) -> Included {
-        Included { name: self.file.clone().unwrap_or("in place".into()), text: yaml::emit(&self.documents) }
-    }
+/// An empty file is what a failed `helm template >` leaves.
+fn documents_of(file: &str, text: &str) -> Result<Vec<Node>, Error> {
+    let is_some = |documents: Vec<Node>| {
+        if documents.is_empty() { Err(Error::new(1, "the file is empty")) } else { Ok(documents) }
+    };
+    yaml::parse(text).and_then(is_some).map_err(|fault| fault.within(file))
 }

@@ -1,6 +1,7 @@
 //! What an enrolled node may have: its assignment at any time, and its config until it has used its credential.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Instant;
 
 use postern_cluster::{Particulars, Role};
@@ -11,10 +12,10 @@ use postern_talos::config::Instance;
 use secrecy::SecretString;
 
 use super::claim;
-use crate::Core;
 use crate::error::{Error, Result};
 use crate::keys::Keys;
-use crate::store::{Actor, NodeRecord, State, Tx};
+use crate::store::{Actor, ClusterRecord, NodeRecord, State, Tx};
+use crate::{Core, blocking};
 
 /// How a caller showed that it is a node.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -86,26 +87,41 @@ impl Core {
         if shown == Shown::Credential {
             return Err(denied("a node's credential brings back its tunnel, and never a config"));
         }
-        let mut tx = self.store.write().await?;
-        let node = current(&mut tx, &seen.id, shown).await?;
-        if node.state != State::Approved {
-            return Err(denied(&format!("it is {} ({})", node.state, node.reason)));
-        }
-        let cluster = tx.cluster(&node.cluster).await?;
-        let pool = cluster.spec.pool(&node.pool).filter(|pool| pool.role != Role::Host);
-        let (pool, shape) = pool.zip(cluster.shape).ok_or_else(|| denied("it is in a host pool"))?;
-        let particulars = Particulars {
-            name: &node.name,
-            credential: &self.keys.credential(&node.id, node.generation),
-            instance: node.instance.as_ref().map(|i| Instance { id: &i.id, region: &i.region, zone: &i.zone }),
-            secrets: &self.secrets_of(&cluster)?,
-            shape,
-            hub: &self.hub_address(),
-            resolver: self.resolver(),
+        let approved = async |tx: &mut Tx| match current(tx, &seen.id, shown).await? {
+            node if node.state == State::Approved => Ok(node),
+            node => Err(denied(&format!("it is {} ({})", node.state, node.reason))),
         };
-        let config = cluster.spec.machine_config(pool, &particulars).map_err(|why| denied(&why))?;
+        let node = approved(&mut self.store.read().await?).await?;
+        let cluster = self.store.read().await?.cluster(&node.cluster).await?;
+        let config = self.render(node, cluster).await?.map_err(|why| denied(&why))?;
+
+        // Asked again, since rendering is too slow to hold the store for.
+        let mut tx = self.store.write().await?;
+        let node = approved(&mut tx).await?;
         tx.audit(&Actor::new("node", address), "config released", &node.id, &format!("to {address}")).await?;
         tx.commit().await.map(|()| config)
+    }
+
+    /// The config, or why there is none.
+    async fn render(&self, node: NodeRecord, cluster: Arc<ClusterRecord>) -> Result<Result<SecretString, String>> {
+        let pool = cluster.spec.pool(&node.pool).filter(|pool| pool.role != Role::Host).cloned();
+        let Some((pool, shape)) = pool.zip(cluster.shape) else { return Ok(Err("it is in a host pool".into())) };
+        let (credential, secrets) = (self.keys.credential(&node.id, node.generation), self.secrets_of(&cluster)?);
+        let (hub, resolver) = (self.hub_address(), self.resolver());
+        blocking(move || {
+            let instance = node.instance.as_ref().map(|i| Instance { id: &i.id, region: &i.region, zone: &i.zone });
+            let node = Particulars {
+                name: &node.name,
+                credential: &credential,
+                instance,
+                secrets: &secrets,
+                shape,
+                hub: &hub,
+                resolver,
+            };
+            cluster.spec.machine_config(&pool, &node)
+        })
+        .await
     }
 
     async fn authenticate(&self, identity: Option<Identity>, address: IpAddr) -> Result<(NodeRecord, Shown)> {

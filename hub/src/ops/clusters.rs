@@ -9,20 +9,20 @@ use postern_talos::Secrets;
 use postern_talos::config::Shape;
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::Core;
 use crate::error::{Error, Result};
 use crate::keys::new_id;
 use crate::store::{Actor, ClusterRecord, NodeRecord, State, Tx, place};
+use crate::{Core, blocking};
 
 impl Core {
     pub async fn apply(&self, actor: &Actor, request: ApplyClusterRequest) -> Result<ApplyClusterReply> {
         let dry_run = request.dry_run;
         let (file, spec) = blocking(move || read(request)).await??;
-        // Made before the transaction, since it takes a while.
-        let has_secrets =
-            self.store.read().await?.find_cluster(&spec.name).await?.is_some_and(|old| old.shape.is_some());
+        // What takes a while is done before the transaction.
+        let kept_shape = self.store.read().await?.find_cluster(&spec.name).await?.and_then(|old| old.shape);
+        let spec = blocking(move || check_shape(&spec, kept_shape).map(|()| spec)).await??;
         let mut new_secrets = None;
-        if spec.talos.is_some() && !has_secrets && !dry_run {
+        if spec.talos.is_some() && kept_shape.is_none() && !dry_run {
             let secrets = blocking(Secrets::generate).await?.map_err(anyhow::Error::from)?.to_yaml();
             new_secrets =
                 Some(self.keys.sealer.seal(&place(&spec.name, "secrets"), secrets.expose_secret().as_bytes())?);
@@ -31,11 +31,6 @@ impl Core {
         let mut tx = if dry_run { self.store.read().await? } else { self.store.write().await? };
         let (old, nodes) = (tx.find_cluster(&spec.name).await?, tx.nodes(Some(&spec.name)).await?);
         self.check_fits(&mut tx, &spec, &nodes).await?;
-        // The file was tried in the shape of a new cluster, and this one may keep an older.
-        for pool in spec.pools.iter().filter(|pool| pool.role != Role::Host) {
-            let shape = old.as_ref().and_then(|old| old.shape);
-            spec.example_config(pool, &Secrets::stand_in(), shape).map_err(Error::Conflict)?;
-        }
         let old_spec = old.as_ref().map(|old| &old.spec);
         let bypasses = |spec: &Cluster| spec.egress.mode == Mode::Bypass;
         if old_spec.is_some_and(|old| bypasses(old) != bypasses(&spec))
@@ -157,6 +152,12 @@ fn read(ApplyClusterRequest { file_name, text, files, .. }: ApplyClusterRequest)
     Ok((text, spec.map_err(|fault| Error::Invalid(printable(&fault.in_file(file_name))))?))
 }
 
+/// A file is tried in the shape of a new cluster, and this one may keep an older.
+fn check_shape(spec: &Cluster, kept: Option<Shape>) -> Result<()> {
+    let mut pools = spec.pools.iter().filter(|pool| pool.role != Role::Host && kept.is_some());
+    pools.try_for_each(|pool| spec.example_config(pool, &Secrets::stand_in(), kept).map(drop).map_err(Error::Conflict))
+}
+
 /// A warning, if a change will not reach the nodes that already have their configs.
 fn stale_configs(old: &Cluster, new: &Cluster, nodes: &[NodeRecord]) -> Option<String> {
     let inputs = |spec: &Cluster, pool: &str| {
@@ -197,8 +198,4 @@ async fn view(tx: &mut Tx, cluster: &ClusterRecord) -> Result<v1::Cluster> {
             .map(|rule| TemporaryRule { rule: rule.to_yaml(), expires_at: rule.until.unwrap_or(0) })
             .collect(),
     })
-}
-
-async fn blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T> {
-    Ok(tokio::task::spawn_blocking(work).await.map_err(anyhow::Error::from)?)
 }

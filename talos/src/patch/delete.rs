@@ -1,7 +1,7 @@
 //! `$patch: delete`.
 
 use super::TEXT_MAPS;
-use crate::yaml::{Entry, Error, Node, Value};
+use crate::yaml::{Entry, Error, Node, Value, closest};
 
 const MARK: &str = "$patch";
 
@@ -39,7 +39,15 @@ fn delete_key(map: Option<&mut Node>, entry: &Entry, parent: &str) -> Result<(),
     let is_there = entries.extract_if(.., |found| found.key == entry.key).count() > 0;
     // A field that is not set is still there to Go, and deleting it changes nothing. A map's key is not.
     let is_map = TEXT_MAPS.contains(&parent) || ["mirrors", "config"].contains(&parent);
-    if is_map && !is_there { Err(absent()) } else { Ok(()) }
+    let siblings: Vec<&str> = entries.iter().map(|sibling| sibling.key.as_str()).collect();
+    // Once the mark is taken out, talosctl can no longer see a slip in the key.
+    let slip_for = closest(&entry.key, &siblings).filter(|meant| meant.len().abs_diff(entry.key.len()) <= 1);
+    match slip_for.filter(|_| !["machine", "cluster"].contains(&parent)) {
+        _ if is_there => Ok(()),
+        Some(meant) => Err(Error::new(entry.line, format!("{}; did you mean `{meant}`?", absent().message))),
+        None if is_map => Err(absent()),
+        None => Ok(()),
+    }
 }
 
 /// A marked item deletes the first that has the same value for its first other key.

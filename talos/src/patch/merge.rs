@@ -12,6 +12,9 @@ const REPLACED: [(&str, &str); 5] = [
     ("portSelector", "ports"),
 ];
 
+/// Each item of a list that merges by key is compared with every other.
+const KEYED_ITEMS: usize = 1000;
+
 /// Merges `right` into `left`, which stands under `key`, which stands under `parent`.
 pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(), Error> {
     let is_replaced = left.is_null() || REPLACED.contains(&(parent, key));
@@ -32,7 +35,7 @@ pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(
 
 /// Go's zero values, but for `false`.
 fn changes_nothing(node: &Node, parent: &str) -> bool {
-    let Value::Scalar { text, quoted } = &node.value else { return false };
+    let Value::Scalar { text, quoted } = &node.value else { return node.entries().is_ok_and(<[_]>::is_empty) };
     node.is_null() || text.is_empty() || (text == "0" && !quoted && !TEXT_MAPS.contains(&parent))
 }
 
@@ -54,6 +57,9 @@ fn merge_entry(entries: &mut Vec<Entry>, entry: &Entry, parent: &str) -> Result<
 fn merge_item(items: &mut Vec<Node>, item: &Node, list: &str) -> Result<(), Error> {
     let spelt = |item: &Node, key: &str| item.get(key).map(canonical);
     let key = item_keys(list).iter().find(|key| item.get(key).is_some());
+    if key.is_some() && items.len() >= KEYED_ITEMS {
+        return Err(item.error(format!("`{list}` is over the limit of {KEYED_ITEMS} items")));
+    }
     match key.and_then(|key| items.iter_mut().find(|found| spelt(found, key) == spelt(item, key))) {
         Some(same) => merge(same, item, list, "item")?,
         None => items.push(item.clone()),

@@ -30,7 +30,10 @@ fn write(node: &Node, indent: usize, out: &mut String) {
         }
         Value::List(_) => *out += "[]\n",
         Value::Map(_) => *out += "{}\n",
-        Value::Scalar { text, quoted: false } if !text.contains('\n') => *out += &format!("{text}\n"),
+        // Go's parser also breaks lines at U+2028 and its like, and would read keys into what we took for one value.
+        Value::Scalar { text, quoted: false } if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) => {
+            *out += &format!("{text}\n")
+        }
         Value::Scalar { text, .. } => *out += &format!("{}\n", string(text)),
     }
 }

@@ -11,7 +11,7 @@ mod tests;
 
 pub use emit::emit;
 pub use parse::{SIZE_LIMIT, decode, parse, parse_one};
-pub use read::nearest;
+pub use read::{closest, nearest};
 
 #[derive(Clone, Debug)]
 pub struct Node {

@@ -161,7 +161,9 @@ fn check_depth(depth: usize, line: usize) -> Result<(), Error> {
 
 fn is_string_tag(tag: Option<&Tag>, line: usize) -> Result<bool, Error> {
     match tag {
-        Some(tag) if !tag.is_yaml_core_schema() => Err(Error::new(line, format!("unknown tag {:?}", tag.to_string()))),
+        Some(tag) if !tag.is_yaml_core_schema() || tag.suffix == "binary" => {
+            Err(Error::new(line, format!("unsupported tag {:?}", tag.to_string())))
+        }
         _ => Ok(tag.is_some_and(|tag| tag.suffix == "str")),
     }
 }

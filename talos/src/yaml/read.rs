@@ -83,10 +83,13 @@ impl Node {
 
 /// Advice for a misspelt word: the one that it is close to, or else all that it could be.
 pub fn nearest(word: &str, known: &[&str]) -> String {
+    closest(word, known)
+        .map_or_else(|| format!("expected one of {}", known.join(", ")), |best| format!("did you mean `{best}`?"))
+}
+
+/// The known word that `word` looks like a slip for.
+pub fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     let word: String = word.to_lowercase().chars().take(64).collect();
     let distance = |known: &&str| strsim::damerau_levenshtein(&word, &known.to_lowercase());
-    match known.iter().copied().min_by_key(distance).filter(|best| distance(best) <= 1 + best.len() / 3) {
-        Some(best) => format!("did you mean `{best}`?"),
-        None => format!("expected one of {}", known.join(", ")),
-    }
+    known.iter().copied().min_by_key(distance).filter(|best| distance(best) <= 1 + best.len() / 3)
 }

@@ -19,6 +19,11 @@ fn scalars_stay_as_they_were_typed() {
 }
 
 #[test]
+fn what_another_parser_takes_for_a_line_break_stays_inside_its_value() {
+    assert_eq!(again("a: x\u{2028}b:\u{85}c"), "a: \"x\\U00002028b:\\U00000085c\"\n");
+}
+
+#[test]
 fn anchors_and_merges_are_expanded_and_own_keys_win() {
     assert_eq!(again("- &a {x: 1, z: 2}\n- {<<: *a, z: 3}"), "- x: 1\n  z: 2\n- z: 3\n  x: 1\n");
 }
@@ -42,7 +47,7 @@ fn what_would_lose_data_is_refused_with_its_line() {
     assert!(fault("a: 1\n\0b: 2").starts_with("line 2: this line holds a NUL"));
     assert!(fault("a: 1\n---\nb: 2").starts_with("line 3: a second document"));
     assert!(fault("a:\u{a0}1\nb: 2").starts_with("line 1: this line has a no-break space"));
-    assert!(fault("a: !Ref b").starts_with("line 1: unknown tag"));
+    assert!(["a: !Ref b", "a: !!binary YQ=="].iter().all(|text| fault(text).starts_with("line 1: unsupported tag")));
 }
 
 #[test]

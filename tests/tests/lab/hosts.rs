@@ -1,7 +1,7 @@
 //! The agent on a plain Linux machine, and `serve`.
 
 use std::io::{Read, Write};
-use std::net::{TcpListener, TcpStream};
+use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
 use postern_lab::internet::{self, FILES};
@@ -86,6 +86,21 @@ lab_test! {
             server.write_all(b"!").and_then(|()| client.read_exact(&mut [0])).unwrap();
             client.write_all(b"?").and_then(|()| server.read_exact(&mut [0])).unwrap();
         }
+    }
+}
+
+lab_test! {
+    fn an_icmp_error_to_a_container_does_not_take_its_flow_off_the_tunnel(lab) {
+        let (host, _agent) = one_host(lab, &["{cidr: 198.51.100.10, ports: 7, protocol: udp}"]);
+        // On a host pool its range is not one of the cluster's.
+        let socket = host.add_pod().inside(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
+        socket.connect((FILES, internet::ECHO_PORT)).and_then(|()| socket.set_read_timeout(Some(Duration::from_secs(10)))).unwrap();
+        let send = |ttl: u32| socket.set_ttl(ttl).and_then(|()| socket.send(b"?")).unwrap();
+        send(64);
+        socket.recv(&mut [0]).unwrap();
+        send(1);
+        send(64);
+        socket.recv(&mut [0]).unwrap();
     }
 }
 

@@ -11,7 +11,7 @@ use rtnetlink::packet_route::rule::RuleAttribute;
 use super::MSS;
 use super::nft::{self, Chain};
 use super::route::{MAIN_TABLE, Netlink, Route, RoutingRule, Target};
-use super::rule::{ESTABLISHED_OR_RELATED, NEW, ORIGINAL, REPLY, rule};
+use super::rule::{ESTABLISHED, ESTABLISHED_OR_RELATED, NEW, ORIGINAL, REPLY, rule};
 use crate::error::{During, Error};
 
 pub const DEVICE: &str = "postern0";
@@ -132,7 +132,8 @@ fn firewall(direct: &[IpNet]) -> Vec<Chain> {
     let mut replies: Vec<_> = direct.iter().map(|range| rule().daddr(*range).accept()).collect();
     replies.extend([
         rule().oifname("lo").accept(),
-        rule().ct_direction(REPLY).add_ct_mark(INBOUND),
+        // Not what is related: an ICMP error to a pod would mark the pod's own connection, and take it off the tunnel.
+        rule().ct_state(ESTABLISHED).ct_direction(REPLY).add_ct_mark(INBOUND),
         // Such as the SSH session that starts the agent. Conntrack did not see it open, so the port says who serves.
         rule().ct_state(NEW).tcp_syn(false).sport_below(FIRST_EPHEMERAL_PORT).add_ct_mark(INBOUND),
         rule().ct_mark(INBOUND).add_mark(INBOUND),

@@ -8,6 +8,7 @@ use netlink_packet_netfilter::nftables::{
 use nix::libc;
 use rtnetlink::packet_core::DefaultNla;
 
+pub const ESTABLISHED: u32 = 0b010;
 pub const ESTABLISHED_OR_RELATED: u32 = 0b110;
 pub const NEW: u32 = 0b1000;
 pub const ORIGINAL: u8 = 0;

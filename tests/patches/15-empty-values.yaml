@@ -1,0 +1,9 @@
+machine:
+  install:
+    extraKernelArgs:
+      $patch: delete
+  sysctls:
+    vm.swappiness: 0
+cluster:
+  apiServer:
+    auditPolicy: {}

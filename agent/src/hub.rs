@@ -2,7 +2,7 @@
 
 use std::convert::Infallible;
 
-use anyhow::{Context, anyhow, bail};
+use anyhow::{Context, bail};
 use postern_proto::enrolment::{EnrolmentKey, binding, fingerprint};
 use postern_proto::v1::node_service_client::NodeServiceClient;
 use postern_proto::v1::{
@@ -78,7 +78,7 @@ impl Session<'_> {
             ended = listen => ended,
             never = report => Ok(never),
             failed = config::deliver(&self, self.state) => failed,
-            _ = changes.wait_for(|state| state.wireguard_key.public() != key) => Err(anyhow!("telling it a new WireGuard key")),
+            _ = changes.wait_for(|state| state.wireguard_key.public() != key) => bail!("it must hear of a new key"),
         }
     }
 

@@ -88,7 +88,8 @@ pub struct HubFlags {
     #[arg(long, env = "POSTERN_NEW_ADMIN")]
     new_admin: bool,
     /// How long flow records are kept
-    #[arg(long, env = "POSTERN_FLOW_RETENTION", value_name = "TIME", default_value = "7d", value_parser = humantime::parse_duration)]
+    #[arg(long, env = "POSTERN_FLOW_RETENTION", value_name = "TIME", default_value = "7d")]
+    #[arg(value_parser = humantime::parse_duration)]
     flow_retention: Duration,
     /// How many flow records are kept at most
     #[arg(long, env = "POSTERN_FLOW_MAX_RECORDS", value_name = "N", default_value_t = 1_000_000)]

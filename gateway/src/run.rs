@@ -106,7 +106,9 @@ impl Gateway {
                     path.apply(match news {
                         News::Changes(changes) => changes,
                         News::Everything(everything) => path.snapshot.changes_to(everything),
-                        News::Disowned => path.snapshot.changes_to(GatewayUpdate { peers: vec![], ..path.snapshot.everything() }),
+                        News::Disowned => {
+                            path.snapshot.changes_to(GatewayUpdate { peers: vec![], ..path.snapshot.everything() })
+                        }
                     }).await?;
                     snapshots.send_replace(path.snapshot.everything());
                 }

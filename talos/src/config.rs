@@ -122,7 +122,11 @@ impl Machine<'_> {
                 "secret": secrets.cluster_secret,
                 "controlPlane": {"endpoint": self.endpoint_url},
                 "clusterName": self.cluster_name,
-                "network": {"dnsDomain": "cluster.local", "podSubnets": [POD_SUBNET], "serviceSubnets": [SERVICE_SUBNET]},
+                "network": {
+                    "dnsDomain": "cluster.local",
+                    "podSubnets": [POD_SUBNET],
+                    "serviceSubnets": [SERVICE_SUBNET],
+                },
                 "token": secrets.bootstrap_token,
                 "ca": {"crt": secrets.kubernetes.crt, "key": ""},
                 "discovery": {"enabled": true, "registries": {"kubernetes": {"disabled": true}, "service": {}}},

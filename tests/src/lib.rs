@@ -27,6 +27,7 @@ use std::time::{Duration, Instant};
 pub use host::{Host, Output};
 pub use lab::{GATEWAY, HUB, Lab, RESOLVER, ROUTER};
 pub use process::Process;
+pub use sandbox::lab_test;
 
 /// Inside the lab's own `/run`, so it goes when the lab does.
 pub const DIR: &str = "/run/lab";

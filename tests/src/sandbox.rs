@@ -13,18 +13,6 @@ const INSIDE: &str = "POSTERN_LAB_INSIDE";
 /// A test's exit status. Unlike 0, it cannot come from a run that matched no test.
 const PASSED: i32 = 42;
 
-/// Declares a test that runs in a lab of its own. It is skipped if a program that it `needs` is missing, except in CI.
-#[macro_export]
-macro_rules! lab_test {
-    ($(needs $($program:literal),+;)? fn $name:ident($lab:ident) $body:block) => {
-        #[test]
-        fn $name() {
-            let path = concat!(module_path!(), "::", stringify!($name));
-            $crate::sandbox::test(path, &[$($($program),+)?], |$lab: &mut $crate::Lab| $body);
-        }
-    };
-}
-
 pub fn is_inside() -> bool {
     env::var_os(INSIDE).is_some() && std::process::id() == 1
 }
@@ -49,7 +37,7 @@ pub fn profile_dir() -> PathBuf {
 }
 
 /// Says whether every program is there, and names those that are not.
-pub fn has_programs(test: &str, programs: &[&str]) -> bool {
+fn has_programs(test: &str, programs: &[&str]) -> bool {
     let is_there =
         |program: &str| env::split_paths(&env::var_os("PATH").unwrap()).any(|dir| dir.join(program).exists());
     let missing: Vec<&str> = programs.iter().copied().filter(|program| !is_there(program)).collect();
@@ -62,8 +50,10 @@ pub fn has_programs(test: &str, programs: &[&str]) -> bool {
     missing.is_empty()
 }
 
-pub fn test(path: &str, programs: &[&str], body: impl FnOnce(&mut crate::Lab)) {
-    let (_, name) = path.split_once("::").unwrap();
+/// Runs the calling test in a lab of its own. It is skipped if one of `programs` is missing, except in CI.
+pub fn lab_test(programs: &[&str], body: impl FnOnce(&mut crate::Lab)) {
+    // A closure's type is named after the function that it is in.
+    let (_crate, name) = std::any::type_name_of_val(&body).trim_end_matches("::{{closure}}").split_once("::").unwrap();
     if is_inside() {
         furnish();
         body(&mut crate::Lab::new());

@@ -154,9 +154,7 @@ impl Which {
 
         let may_hold_secrets = |node: &Node| node.role != "host" && node.tunnel_address.is_some();
         if matches!(decision, Decision::Revoke | Decision::Forget) && nodes.iter().any(may_hold_secrets) {
-            note(
-                "warning: the cluster's tokens and keys in a node's config stay good; if it was compromised, rotate them",
-            );
+            note("warning: the cluster's tokens and keys in a node's config stay good; rotate any that leaked");
         }
         let outcome = |node: &Node| {
             format!("{} is {}", node.name, if decision == Decision::Forget { "forgotten" } else { &node.state })

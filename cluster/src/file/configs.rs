@@ -60,7 +60,8 @@ fn check_node_ranges(network: &Node, subnets: &[Ipv4Net]) -> Result<(), Error> {
         let nodes = range(node)?;
         match subnets.iter().find(|taken| taken.contains(&nodes)) {
             Some(taken) => Err(node.error(format!(
-                "nodes cannot live in {nodes}, since {taken} is for pods or services; a patch of `cluster.network` can move those"
+                "nodes cannot live in {nodes}, since {taken} is for pods or services; \
+                 a patch of `cluster.network` can move those"
             ))),
             None => Ok(()),
         }

@@ -165,7 +165,8 @@ async fn second_key(mut tx: Tx, mut bound: NodeRecord, applicant: &Applicant) ->
         tx.commit().await?;
     }
     Ok(Error::Denied(format!(
-        "instance {name} is already bound to another key; if it rebooted before it had its config, run `postern nodes forget {name}`"
+        "instance {name} is already bound to another key; \
+         if it rebooted before it had its config, run `postern nodes forget {name}`"
     )))
 }
 

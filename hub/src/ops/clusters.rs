@@ -36,7 +36,8 @@ impl Core {
         if old_spec.is_some_and(|old| bypasses(old) != bypasses(&spec))
             && nodes.iter().any(|node| node.state == State::Configured)
         {
-            let why = "`egress.mode` cannot change to or from `bypass` while there are configured nodes: their configs name a resolver";
+            let why = "`egress.mode` cannot change to or from `bypass` while there are configured nodes: \
+                       their configs name a resolver";
             return Err(Error::Conflict(why.into()));
         }
         let mut reply = ApplyClusterReply {
@@ -135,7 +136,8 @@ impl Core {
         }
         match nodes.iter().find(|node| spec.pool(&node.pool).is_none_or(|pool| pool.role != node.role)) {
             Some(NodeRecord { name, pool, role, .. }) => Err(Error::Conflict(format!(
-                "pool {pool} must stay, with role {role}, while it has nodes such as {name}; `postern nodes forget` them first"
+                "pool {pool} must stay, with role {role}, while it has nodes such as {name}; \
+                 `postern nodes forget` them first"
             ))),
             None => Ok(()),
         }

@@ -65,7 +65,7 @@ impl Core {
             }
         }
         tx.commit().await?;
-        tracing::info!(by = actor.name, ?decision, nodes = ?nodes.iter().map(|node| &node.name).collect::<Vec<_>>(), "decided");
+        nodes.iter().for_each(|node| tracing::info!(node = node.name, by = actor.name, ?decision, "decided"));
         Ok(nodes.into_iter().map(|node| self.view(node)).collect())
     }
 

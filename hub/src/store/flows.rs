@@ -95,7 +95,8 @@ impl FlowStore {
             let kept = (room / (counts.len() - index) as i64).min(*count);
             room -= kept;
             if kept < *count {
-                let sql = "DELETE FROM flows WHERE number IN (SELECT number FROM flows WHERE node_id = $1 ORDER BY number LIMIT $2)";
+                let sql = "DELETE FROM flows WHERE number IN
+                           (SELECT number FROM flows WHERE node_id = $1 ORDER BY number LIMIT $2)";
                 query(sql).bind(node_id).bind(count - kept).execute(&mut **tx).await?;
             }
         }

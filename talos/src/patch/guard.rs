@@ -6,17 +6,18 @@ use crate::config::SERVICE;
 use crate::yaml::{Error, Node};
 
 const TOP: &str = "version debug persist machine cluster";
-const MACHINE: &str = "type token ca acceptedCAs certSANs controlPlane kubelet pods network disks install files env time \
-    sysctls sysfs registries systemDiskEncryption features udev logging kernel seccompProfiles baseRuntimeSpecOverrides \
-    nodeLabels nodeAnnotations nodeTaints";
-const CLUSTER: &str = "id secret controlPlane clusterName network token aescbcEncryptionSecret secretboxEncryptionSecret ca \
-    acceptedCAs aggregatorCA serviceAccount apiServer controllerManager proxy scheduler discovery etcd coreDNS \
-    externalCloudProvider extraManifests extraManifestHeaders inlineManifests adminKubeconfig allowSchedulingOnMasters \
-    allowSchedulingOnControlPlanes";
+const MACHINE: &str = "type token ca acceptedCAs certSANs controlPlane kubelet pods network disks install files env \
+    time sysctls sysfs registries systemDiskEncryption features udev logging kernel seccompProfiles \
+    baseRuntimeSpecOverrides nodeLabels nodeAnnotations nodeTaints";
+const CLUSTER: &str = "id secret controlPlane clusterName network token aescbcEncryptionSecret \
+    secretboxEncryptionSecret ca acceptedCAs aggregatorCA serviceAccount apiServer controllerManager proxy scheduler \
+    discovery etcd coreDNS externalCloudProvider extraManifests extraManifestHeaders inlineManifests adminKubeconfig \
+    allowSchedulingOnMasters allowSchedulingOnControlPlanes";
 
 const FIXED: &str = "version machine.type machine.token machine.ca machine.acceptedCAs cluster.id cluster.secret \
-    cluster.clusterName cluster.controlPlane.endpoint cluster.token cluster.ca cluster.acceptedCAs cluster.aggregatorCA \
-    cluster.serviceAccount cluster.aescbcEncryptionSecret cluster.secretboxEncryptionSecret cluster.etcd.ca";
+    cluster.clusterName cluster.controlPlane.endpoint cluster.token cluster.ca cluster.acceptedCAs \
+    cluster.aggregatorCA cluster.serviceAccount cluster.aescbcEncryptionSecret cluster.secretboxEncryptionSecret \
+    cluster.etcd.ca";
 const AGENT: &str = "the agent's ExtensionServiceConfig";
 
 /// Checks the keys of a `v1alpha1` document, and those of its two sections.

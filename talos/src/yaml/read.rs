@@ -11,7 +11,8 @@ impl Node {
     }
 
     pub fn is_null(&self) -> bool {
-        matches!(&self.value, Value::Scalar { text, quoted: false } if ["", "~", "null", "Null", "NULL"].contains(&&**text))
+        const SPELLINGS: [&str; 5] = ["", "~", "null", "Null", "NULL"];
+        matches!(&self.value, Value::Scalar { text, quoted: false } if SPELLINGS.contains(&text.as_str()))
     }
 
     /// The value of a key, unless it is absent or null.

@@ -4,13 +4,14 @@ use std::net::Ipv4Addr;
 
 use postern_talos::yaml::{self, Error, Node};
 
-const MACHINE: &str = "type token ca acceptedCAs certSANs controlPlane kubelet pods network disks install files env time \
-    sysctls sysfs registries systemDiskEncryption features udev logging kernel seccompProfiles baseRuntimeSpecOverrides \
-    nodeLabels nodeAnnotations nodeTaints";
-const CLUSTER: &str = "id secret controlPlane clusterName network token aescbcEncryptionSecret secretboxEncryptionSecret ca \
-    acceptedCAs aggregatorCA serviceAccount apiServer controllerManager proxy scheduler discovery etcd coreDNS \
-    externalCloudProvider extraManifests extraManifestHeaders inlineManifests adminKubeconfig allowSchedulingOnMasters \
-    allowSchedulingOnControlPlanes";
+// The stand-in's own copy, so that a mistake in the product's is not repeated here.
+const MACHINE: &str = "type token ca acceptedCAs certSANs controlPlane kubelet pods network disks install files env \
+    time sysctls sysfs registries systemDiskEncryption features udev logging kernel seccompProfiles \
+    baseRuntimeSpecOverrides nodeLabels nodeAnnotations nodeTaints";
+const CLUSTER: &str = "id secret controlPlane clusterName network token aescbcEncryptionSecret \
+    secretboxEncryptionSecret ca acceptedCAs aggregatorCA serviceAccount apiServer controllerManager proxy scheduler \
+    discovery etcd coreDNS externalCloudProvider extraManifests extraManifestHeaders inlineManifests adminKubeconfig \
+    allowSchedulingOnMasters allowSchedulingOnControlPlanes";
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {

@@ -40,9 +40,9 @@ fn udp_echo(host: &Host, port: u16, len: usize) -> std::io::Result<usize> {
     socket.recv(&mut [0; 9000])
 }
 
-lab_test! {
-    needs "python3";
-    fn real_clients_pass_on_an_allowed_name_and_fail_within_a_second_on_a_denied_or_forged_one(lab) {
+#[test]
+fn real_clients_pass_on_an_allowed_name_and_fail_within_a_second_on_a_denied_or_forged_one() {
+    lab_test(&["python3"], |lab| {
         lab.internet.zone.point("www.example.com", &[OTHER]);
         let (host, _agent) = one_host(lab, &["host: www.example.com"]);
         for name in ["files.example.com", "www.example.com"] {
@@ -50,8 +50,16 @@ lab_test! {
         }
         assert_eq!(quick_failure(&host, "https://other.example.net/"), 6);
         assert_eq!(quick_failure(&host, &with_name_at("files.example.com", postern_lab::internet::REGISTRIES)), 7);
-        assert_eq!(quick_failure(&host, &with_name_at("files.example.com", OTHER)), 35, "an allowed name at another address");
-        assert_eq!(quick_failure(&host, &with_name_at("other.example.net", FILES)), 35, "another name at a granted address");
+        assert_eq!(
+            quick_failure(&host, &with_name_at("files.example.com", OTHER)),
+            35,
+            "an allowed name at another address"
+        );
+        assert_eq!(
+            quick_failure(&host, &with_name_at("other.example.net", FILES)),
+            35,
+            "another name at a granted address"
+        );
         assert_eq!(quick_failure(&host, &format!("-k https://{FILES}/")), 35);
         assert_eq!(quick_failure(&host, "http://files.example.com:443/"), 56);
 
@@ -63,57 +71,83 @@ lab_test! {
 
         assert!(clients::client_hello("files.example.com").len() > 1380, "a post-quantum hello takes two segments");
         let rustls = |name: &str| {
-            let (mut tcp, mut tls, began) = (host.inside(|| TcpStream::connect((FILES, 443))).unwrap(), clients::tls_client(name), Instant::now());
-            tls.complete_io(&mut tcp).map(|_| tls.negotiated_key_exchange_group().unwrap().name()).map_err(|e| (e.kind(), began.elapsed().as_secs()))
+            let (mut tcp, mut tls, began) =
+                (host.inside(|| TcpStream::connect((FILES, 443))).unwrap(), clients::tls_client(name), Instant::now());
+            tls.complete_io(&mut tcp)
+                .map(|_| tls.negotiated_key_exchange_group().unwrap().name())
+                .map_err(|e| (e.kind(), began.elapsed().as_secs()))
         };
         assert_eq!(rustls("files.example.com"), Ok(rustls::NamedGroup::X25519MLKEM768));
         assert_eq!(rustls("other.example.net"), Err((ErrorKind::ConnectionReset, 0)));
 
         let codes = ["name-not-granted", "no-grant", "no-rule", "no-server-name", "not-tls"];
-        wait_until("each is logged with its reason", || codes.iter().all(|code| lab.list("flows --denied").iter().any(|flow| flow["code"] == *code)));
-    }
+        wait_until("each is logged with its reason", || {
+            codes.iter().all(|code| lab.list("flows --denied").iter().any(|flow| flow["code"] == *code))
+        });
+    });
 }
 
-lab_test! {
-    fn a_hello_that_comes_in_many_records_and_segments_is_judged_the_same(lab) {
+#[test]
+fn a_hello_that_comes_in_many_records_and_segments_is_judged_the_same() {
+    lab_test(&[], |lab| {
         let (host, _agent) = one_host(lab, &[]);
         assert_downloads(&host, 1);
         let answer = |name: &str| {
             let mut tcp = host.inside(|| TcpStream::connect((FILES, 443))).unwrap();
             tcp.set_nodelay(true).unwrap();
             let hello = clients::client_hello(name);
-            let records: Vec<u8> = hello[5..].chunks(50).flat_map(|part| [&[22, 3, 1, 0, part.len() as u8], part].concat()).collect();
+            let records: Vec<u8> =
+                hello[5..].chunks(50).flat_map(|part| [&[22, 3, 1, 0, part.len() as u8], part].concat()).collect();
             let mut first = [0];
-            records.chunks(37).try_for_each(|segment| tcp.write_all(segment)).and_then(|()| tcp.read_exact(&mut first)).map(|()| first[0])
+            records
+                .chunks(37)
+                .try_for_each(|segment| tcp.write_all(segment))
+                .and_then(|()| tcp.read_exact(&mut first))
+                .map(|()| first[0])
         };
         assert_eq!(answer("files.example.com").unwrap(), 22);
         assert_eq!(answer("other.example.net").unwrap_err().kind(), ErrorKind::ConnectionReset);
-    }
+    });
 }
 
-lab_test! {
-    needs "ping";
-    fn tcp_udp_and_icmp_rules_open_their_own_ports_and_protocol_and_no_other(lab) {
-        let rules = ["{host: files.example.com, ports: [79-81]}", "{host: files.example.com, ports: 7, protocol: udp}", "{cidr: 198.51.100.20, protocol: icmp}"];
+#[test]
+fn tcp_udp_and_icmp_rules_open_their_own_ports_and_protocol_and_no_other() {
+    lab_test(&["ping"], |lab| {
+        let rules = [
+            "{host: files.example.com, ports: [79-81]}",
+            "{host: files.example.com, ports: 7, protocol: udp}",
+            "{cidr: 198.51.100.20, protocol: icmp}",
+        ];
         let (host, _agent) = one_host(lab, &rules);
         host.curl("http://files.example.com/").ok();
         assert_eq!(quick_failure(&host, "https://files.example.com:8443/"), 7);
         assert_eq!(quick_failure(&host, &format!("http://files.example.com:{ECHO_PORT}/")), 7);
 
-        assert_eq!([100, 5000].map(|len| udp_echo(&host, ECHO_PORT, len).unwrap()), [100, 5000], "the larger in fragments");
-        assert_eq!(udp_echo(&host, 443, 1200).unwrap_err().kind(), ErrorKind::HostUnreachable, "QUIC is refused, not ignored");
+        assert_eq!(
+            [100, 5000].map(|len| udp_echo(&host, ECHO_PORT, len).unwrap()),
+            [100, 5000],
+            "the larger in fragments"
+        );
+        assert_eq!(
+            udp_echo(&host, 443, 1200).unwrap_err().kind(),
+            ErrorKind::HostUnreachable,
+            "QUIC is refused, not ignored"
+        );
 
         host.sh(&format!("ping -c 1 -W 5 {OTHER}")).ok();
         assert_has(&host.sh(&format!("ping -c 1 -W 5 {FILES}")).stdout, "Packet filtered");
-    }
+    });
 }
 
-lab_test! {
-    fn one_clusters_grants_rules_and_nodes_are_out_of_reach_of_anothers(lab) {
+#[test]
+fn one_clusters_grants_rules_and_nodes_are_out_of_reach_of_anothers() {
+    lab_test(&[], |lab| {
         let (ours, _agent) = one_host(lab, &[]);
         let open = "{cidr: 198.18.0.0/15, ports: 80}, {cidr: 10.0.0.0/8, ports: 80}, {cidr: 203.0.113.0/24, ports: 80}";
         let theirs = |mode: &str, rule: &str| {
-            format!("{{name: theirs, pools: {{name: hosts, role: host, approval: auto}}, egress: {{mode: {mode}, allow: [{open}, {rule}]}}}}")
+            format!(
+                "{{name: theirs, pools: {{name: hosts, role: host, approval: auto}}, egress: {{mode: {mode}, allow: [{open}, {rule}]}}}}"
+            )
         };
         lab.apply(&theirs("enforce", "{host: files.example.com}, {host: other.example.net}")).ok();
         let (stranger, _other) = lab.join_host("theirs", "hosts");
@@ -128,17 +162,23 @@ lab_test! {
         for mode in ["enforce", "observe"] {
             lab.apply(&theirs(mode, "{host: a.example}")).ok();
             lab.gateway.as_ref().unwrap().wait_for_log(&format!("cluster=\"theirs\" mode={mode} rules=4"));
-            for address in ["198.18.0.2".into(), ours.address.to_string(), "198.18.0.1".into(), GATEWAY_OUTSIDE.to_string()] {
+            for address in
+                ["198.18.0.2".into(), ours.address.to_string(), "198.18.0.1".into(), GATEWAY_OUTSIDE.to_string()]
+            {
                 assert_eq!(quick_failure(&stranger, &format!("http://{address}/")), 7, "{address} under {mode}");
             }
         }
-        wait_until("they are logged", || lab.list("flows --cluster theirs").iter().filter(|flow| flow["code"] == "forbidden").count() == 4);
-    }
+        wait_until("they are logged", || {
+            lab.list("flows --cluster theirs").iter().filter(|flow| flow["code"] == "forbidden").count() == 4
+        });
+    });
 }
 
-lab_test! {
-    fn an_applied_policy_is_in_force_within_a_second_and_ends_only_the_flows_that_it_no_longer_allows(lab) {
-        let ((kept, _agent), (cut, _other)) = (one_host(lab, &["host: other.example.net"]), lab.join_host("site", "hosts"));
+#[test]
+fn an_applied_policy_is_in_force_within_a_second_and_ends_only_the_flows_that_it_no_longer_allows() {
+    lab_test(&[], |lab| {
+        let ((kept, _agent), (cut, _other)) =
+            (one_host(lab, &["host: other.example.net"]), lab.join_host("site", "hosts"));
         let goes_on = kept.start_slow_download(6, "");
         let mut ends = cut.start_slow_download(60, "--url https://other.example.net/slow/60 --fail-early");
 
@@ -147,15 +187,19 @@ lab_test! {
         assert_has(&ends.log(), "reset by peer");
         cut.curl("https://new.wild.example.com/").ok();
         assert_slow_download_completes(&kept, goes_on, 6);
-    }
+    });
 }
 
-lab_test! {
-    fn a_temporary_rule_ends_by_itself_with_its_flows_even_with_the_hub_down(lab) {
+#[test]
+fn a_temporary_rule_ends_by_itself_with_its_flows_even_with_the_hub_down() {
+    lab_test(&[], |lab| {
         let (host, _agent) = one_host(lab, &[]);
         lab.cli("egress allow --cluster site https://Other.example.net/x --for 1h").ok();
         lab.apply(&format!("{HOSTS}# applied again\n")).ok();
-        assert_has(&lab.cli("egress explain --cluster site other.example.net").ok(), "{host: other.example.net}, temporary, until");
+        assert_has(
+            &lab.cli("egress explain --cluster site other.example.net").ok(),
+            "{host: other.example.net}, temporary, until",
+        );
         assert_has(&lab.cli("clusters show site").ok(), "{host: other.example.net} is allowed until");
         assert_eq!(lab.cli("egress allow --cluster site *.com --for 1h").code, Some(2));
         let mut download = host.start_slow_download(120, "--url https://other.example.net/slow/120 --fail-early");
@@ -169,16 +213,17 @@ lab_test! {
         assert_eq!(host.curl("https://other.example.net/").code, Some(6));
         lab.start_hub();
         assert_eq!(lab.cli("egress explain --cluster site other.example.net").code, Some(1));
-    }
+    });
 }
 
-lab_test! {
-    needs "nft";
-    fn masquerade_picks_random_ports_and_nothing_leaves_with_a_tunnel_address(lab) {
+#[test]
+fn masquerade_picks_random_ports_and_nothing_leaves_with_a_tunnel_address() {
+    lab_test(&["nft"], |lab| {
         let (host, _agent) = one_host(lab, &["{cidr: 198.51.100.10, ports: 7}"]);
         let server = &lab.internet.host;
         server.sh("nft 'table ip t { chain in { type filter hook prerouting priority -400; ip saddr 198.18.0.0/15 counter; }; }'").ok();
-        let streams: Vec<TcpStream> = (0..8).map(|_| host.inside(|| TcpStream::connect((FILES, ECHO_PORT))).unwrap()).collect();
+        let streams: Vec<TcpStream> =
+            (0..8).map(|_| host.inside(|| TcpStream::connect((FILES, ECHO_PORT))).unwrap()).collect();
         let seen = server.sh("ss -Htn state established sport = :7").ok();
         let kept = streams.iter().filter(|stream| seen.contains(&format!(":{}", stream.local_addr().unwrap().port())));
         assert!(seen.lines().count() == 8 && kept.count() < 3, "{seen}");
@@ -189,5 +234,5 @@ lab_test! {
         stream.write_all(b"?").unwrap();
         wait_until("a segment has come", || !lab.gateway_host.sh("nft list table ip t").ok().contains("packets 0 "));
         assert_has(&server.sh("nft list table ip t").ok(), "packets 0 ");
-    }
+    });
 }

@@ -10,8 +10,9 @@ use postern_lab::{RESOLVER, lab_test, wait_until, within};
 
 use crate::{AWS, HOSTS, assert_downloads, assert_has, assert_slow_download_completes, one_host, worker};
 
-lab_test! {
-    fn revoking_a_node_ends_its_traffic_within_a_second_and_for_good(lab) {
+#[test]
+fn revoking_a_node_ends_its_traffic_within_a_second_and_for_good() {
+    lab_test(&[], |lab| {
         lab.start(&format!("{AWS}    - {{cidr: {FILES}, ports: [{ECHO_PORT}]}}\n"));
         let (node, bystander) = (worker(lab), worker(lab));
         let mut idle = node.host.inside(|| TcpStream::connect((FILES, ECHO_PORT)).unwrap());
@@ -20,8 +21,11 @@ lab_test! {
         assert_eq!(lab.cli(&format!("nodes revoke {}", node.id)).code, Some(2), "it asks first");
 
         let revoked = lab.cli(&format!("nodes revoke {} --yes", node.id));
-        let open = || lab.internet.host.sh("ss -Htn state established '( sport = :443 or sport = :7 )'").ok().lines().count();
-        within(Duration::from_secs(1), "only the bystander's connection is open at the server", || (open() == 1).then_some(()));
+        let open =
+            || lab.internet.host.sh("ss -Htn state established '( sport = :443 or sport = :7 )'").ok().lines().count();
+        within(Duration::from_secs(1), "only the bystander's connection is open at the server", || {
+            (open() == 1).then_some(())
+        });
         let received = || node.host.path("slow").metadata().unwrap().len();
         assert_has(&revoked.stderr, "tokens and keys in a node's config stay good");
         node.wait_for_console("is revoked, and has no tunnel");
@@ -34,23 +38,31 @@ lab_test! {
         node.reboot();
         wait_until("it has called again", || node.console().matches("is revoked").count() == 2);
         assert!(!node.host.sh("ip link show postern0").succeeded());
-    }
+    });
 }
 
-lab_test! {
-    fn the_gateway_enforces_a_revocation_that_the_node_never_hears_of(lab) {
+#[test]
+fn the_gateway_enforces_a_revocation_that_the_node_never_hears_of() {
+    lab_test(&[], |lab| {
         let (host, _agent) = one_host(lab, &[]);
         let mut download = host.start_slow_download(60, "");
         host.sh(&format!("ip route add blackhole {}", postern_lab::HUB)).ok();
         lab.cli("nodes revoke hosts --yes").ok();
         within(Duration::from_secs(1), "the download is reset", || (!download.is_running()).then_some(()));
         assert_has(&download.log(), "reset by peer");
-        assert!(!host.curl(&format!("--connect-timeout 2 --resolve files.example.com:443:{FILES} https://files.example.com/")).succeeded());
-    }
+        assert!(
+            !host
+                .curl(&format!(
+                    "--connect-timeout 2 --resolve files.example.com:443:{FILES} https://files.example.com/"
+                ))
+                .succeeded()
+        );
+    });
 }
 
-lab_test! {
-    fn a_download_survives_the_agents_restart_at_config_time_and_the_tunnel_returns_after_a_reboot(lab) {
+#[test]
+fn a_download_survives_the_agents_restart_at_config_time_and_the_tunnel_returns_after_a_reboot() {
+    lab_test(&[], |lab| {
         lab.start(AWS);
         let node = lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0);
         lab.wait_for_node(&node.id, "pending");
@@ -72,11 +84,12 @@ lab_test! {
         assert_downloads(&node.host, 1 << 20);
         assert_eq!(lab.wait_for_node(&node.id, "configured")["tunnel_address"], address);
         assert_eq!(lab.aws.cloud().metadata_calls, calls, "it came back by its credential");
-    }
+    });
 }
 
-lab_test! {
-    fn killing_the_hub_loses_nothing_that_it_acknowledged_and_egress_goes_on(lab) {
+#[test]
+fn killing_the_hub_loses_nothing_that_it_acknowledged_and_egress_goes_on() {
+    lab_test(&[], |lab| {
         lab.start(AWS);
         let node = worker(lab);
         let waiting = lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0);
@@ -87,7 +100,9 @@ lab_test! {
         let (mut hub, acknowledged) = (lab.hub.take().unwrap(), std::sync::Mutex::new(Vec::new()));
         std::thread::scope(|scope| {
             scope.spawn(|| {
-                while let Ok(token) = serde_json::from_str::<serde_json::Value>(&lab.cli("tokens create --gateway -o json").stdout) {
+                while let Ok(token) =
+                    serde_json::from_str::<serde_json::Value>(&lab.cli("tokens create --gateway -o json").stdout)
+                {
                     acknowledged.lock().unwrap().push(token["id"].clone());
                 }
             });
@@ -108,18 +123,21 @@ lab_test! {
         assert_eq!(lab.cli("clusters get prod").ok(), AWS);
         lab.wait_for_node(&waiting.id, "configured");
         lab.wait_for_node(&node.id, "configured");
-    }
+    });
 }
 
-lab_test! {
-    fn with_the_hub_down_an_agent_and_a_killed_gateway_both_come_back_with_peers_policy_and_grants(lab) {
+#[test]
+fn with_the_hub_down_an_agent_and_a_killed_gateway_both_come_back_with_peers_policy_and_grants() {
+    lab_test(&[], |lab| {
         lab.start(HOSTS);
         let host = lab.machine();
         let mut command = lab.agent_command(&host, "site", "hosts", &[]);
         let mut agent = host.start("agent", &mut command);
         agent.wait_for_log(" is up at ");
         let mut cut = host.start_slow_download(120, "");
-        wait_until("the gateway has saved the peer", || lab.gateway_host.sh("grep -qa hosts- data/snapshot.pb").succeeded());
+        wait_until("the gateway has saved the peer", || {
+            lab.gateway_host.sh("grep -qa hosts- data/snapshot.pb").succeeded()
+        });
         lab.hub.take().unwrap().kill();
         lab.gateway.take().unwrap().kill();
         agent.kill();
@@ -132,13 +150,16 @@ lab_test! {
         assert_eq!(lab.internet.zone.queries().len(), asked, "the grant was loaded, not resolved again");
         assert!(!host.curl("https://other.example.net/").succeeded());
         // A connection that the new gateway never judged is reset at the server, not left to hang.
-        wait_until("the old connection is gone", || lab.internet.host.sh("ss -Htn state established sport = :443").ok().is_empty());
+        wait_until("the old connection is gone", || {
+            lab.internet.host.sh("ss -Htn state established sport = :443").ok().is_empty()
+        });
         cut.kill();
-    }
+    });
 }
 
-lab_test! {
-    fn an_agent_that_starts_before_the_hub_or_a_gateway_says_so_and_waits(lab) {
+#[test]
+fn an_agent_that_starts_before_the_hub_or_a_gateway_says_so_and_waits() {
+    lab_test(&[], |lab| {
         lab.start_hub();
         lab.apply(HOSTS).ok();
         let host = lab.machine();
@@ -152,11 +173,12 @@ lab_test! {
         agent.wait_for_log(" is up at ");
         assert_downloads(&host, 1000);
         assert_eq!(agent.log().matches("Connection refused").count(), 1, "a wait is said once");
-    }
+    });
 }
 
-lab_test! {
-    fn nodes_move_to_a_gateway_that_takes_the_place_of_a_lost_one(lab) {
+#[test]
+fn nodes_move_to_a_gateway_that_takes_the_place_of_a_lost_one() {
+    lab_test(&[], |lab| {
         let (host, _agent) = one_host(lab, &[]);
         let lost = lab.list("gateways list")[0]["id"].as_str().unwrap().to_owned();
         lab.gateway.take().unwrap().kill();
@@ -170,5 +192,5 @@ lab_test! {
         lab.cli(&format!("gateways remove {serving} --yes")).ok();
         lab.gateway.as_ref().unwrap().wait_for_log("does not know this gateway");
         assert!(!host.curl("--connect-timeout 2 https://files.example.com/").succeeded());
-    }
+    });
 }

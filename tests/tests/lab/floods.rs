@@ -10,7 +10,7 @@ use postern_lab::{GATEWAY, Lab, RESOLVER, lab_test, wait_until};
 
 use crate::{assert_downloads, hosts_with};
 
-/// About twice what a gateway takes under these floods.
+/// Half as much again as the DNS flood takes, which is the largest.
 const MEMORY_MIB: u64 = 120;
 const PACKETS: u32 = 400_000;
 const LONGEST: Duration = Duration::from_secs(20);
@@ -42,30 +42,45 @@ fn assert_contained(lab: &mut Lab, flags: &[&str], send: impl Fn(&UdpSocket, u32
     assert!(peak < MEMORY_MIB, "{peak} MiB");
 }
 
-lab_test! {
-    fn a_node_that_floods_dns_leaves_others_working(lab) {
-        let query = |number: u32| dns_query(&format!("n{number}.{}", ["wild.example.com", "denied.example.net"][number as usize % 2]));
-        assert_contained(lab, &[], |socket, number| _ = socket.send_to(&query(number), (RESOLVER, 53)));
+#[test]
+fn a_node_that_floods_dns_leaves_others_working() {
+    lab_test(&[], |lab| {
+        let query = |number: u32| {
+            dns_query(&format!("n{number}.{}", ["wild.example.com", "denied.example.net"][number as usize % 2]))
+        };
+        assert_contained(lab, &["--max-grants", "20000"], |socket, number| {
+            _ = socket.send_to(&query(number), (RESOLVER, 53))
+        });
         let asked = lab.internet.zone.asked_names();
         assert!(asked.len() > 100 && asked.iter().all(|name| name.ends_with(".example.com")));
-    }
+    });
 }
 
-lab_test! {
-    fn a_node_that_opens_flows_to_its_cap_leaves_others_working(lab) {
-        assert_contained(lab, &["--max-flows", "5000"], |socket, number| _ = socket.send_to(b"?", (FILES, 1000 + (number % 60_000) as u16)));
-        wait_until("the limit is logged", || lab.list("flows --denied").iter().any(|flow| flow["code"] == "too-many-flows"));
-    }
+#[test]
+fn a_node_that_opens_flows_to_its_cap_leaves_others_working() {
+    lab_test(&[], |lab| {
+        assert_contained(lab, &["--max-flows", "5000"], |socket, number| {
+            _ = socket.send_to(b"?", (FILES, 1000 + (number % 60_000) as u16))
+        });
+        wait_until("the limit is logged", || {
+            lab.list("flows --denied").iter().any(|flow| flow["code"] == "too-many-flows")
+        });
+    });
 }
 
-lab_test! {
-    fn a_node_that_sends_garbage_leaves_others_working(lab) {
+#[test]
+fn a_node_that_sends_garbage_leaves_others_working() {
+    lab_test(&[], |lab| {
         assert_contained(lab, &[], |socket, number| {
             let mut random = fastrand::Rng::with_seed(number.into());
-            let mut garbage: Vec<u8> = (0..random.choice([1, 12, 32, 64, 92, 148, 600]).unwrap()).map(|_| random.u8(..)).collect();
+            let mut garbage: Vec<u8> =
+                (0..random.choice([1, 12, 32, 64, 92, 148, 600]).unwrap()).map(|_| random.u8(..)).collect();
             garbage.iter_mut().zip([random.u8(1..5), 0, 0, 0]).for_each(|(byte, kind)| *byte = kind);
             // At the tunnel itself, at the resolver inside it, and at what is denied.
-            let _ = socket.send_to(&garbage, [(GATEWAY, 51820), (RESOLVER, 53), (FILES, random.u16(1..1000))][number as usize % 3]);
+            let _ = socket.send_to(
+                &garbage,
+                [(GATEWAY, 51820), (RESOLVER, 53), (FILES, random.u16(1..1000))][number as usize % 3],
+            );
         });
-    }
+    });
 }

@@ -10,21 +10,26 @@ use serde_json::{Value, json};
 
 use crate::{HOSTS, assert_downloads, assert_has, hosts_with, one_host};
 
-lab_test! {
-    needs "dig";
-    fn a_flow_is_logged_at_the_hub_and_in_a_file_and_can_be_filtered_and_followed(lab) {
+#[test]
+fn a_flow_is_logged_at_the_hub_and_in_a_file_and_can_be_filtered_and_followed() {
+    lab_test(&["dig"], |lab| {
         lab.start_hub();
         lab.apply(HOSTS).ok();
         lab.start_gateway(&["--flow-log", "flows.jsonl"]);
         let ((host, _agent), (other, _other)) = (lab.join_host("site", "hosts"), lab.join_host("site", "hosts"));
         let follow = |format: &str| {
-            Process::start(Command::new(sandbox::postern()).args(["flows", "--follow", "--denied", "-o", format]), host.path(&format!("{format}.log")))
+            Process::start(
+                Command::new(sandbox::postern()).args(["flows", "--follow", "--denied", "-o", format]),
+                host.path(&format!("{format}.log")),
+            )
         };
         let (text, lines) = (follow("text"), follow("json"));
 
         assert_downloads(&host, 1_000_000);
         other.sh(r"dig '\027[2J.example.net'").ok();
-        let flow = eventually("the flow has ended", || lab.list("flows").into_iter().find(|flow| flow["verdict"] == "allowed" && flow["open"] == false));
+        let flow = eventually("the flow has ended", || {
+            lab.list("flows").into_iter().find(|flow| flow["verdict"] == "allowed" && flow["open"] == false)
+        });
         let node = lab.list("nodes list").into_iter().find(|node| node["address"] == host.address.to_string()).unwrap();
         let expected = json!({
             "cluster": "site", "node": node["name"], "host": "files.example.com", "address": FILES, "port": 443, "protocol": "tls",
@@ -38,13 +43,16 @@ lab_test! {
         [&text, &lines].into_iter().for_each(|follower| follower.wait_for_log("2J.example.net"));
         assert!(!text.log().contains(['\x1b']) && !text.log().contains("files.example.com"));
         assert_eq!(serde_json::from_str::<Value>(&lines.log()).unwrap(), lab.list("flows --denied")[0]);
-        assert_eq!(lab.list(&format!("flows --cluster site --node {}", node["id"].as_str().unwrap())), std::slice::from_ref(&flow));
+        assert_eq!(
+            lab.list(&format!("flows --cluster site --node {}", node["id"].as_str().unwrap())),
+            std::slice::from_ref(&flow)
+        );
         assert_eq!((lab.list("flows").len(), lab.list("flows --limit 1").len()), (2, 1));
         wait_until("they are too old for a filter", || lab.list("flows --since 1s").is_empty());
 
         let file = std::fs::read_to_string(lab.gateway_host.path("flows.jsonl")).unwrap();
         assert!(file.lines().any(|line| serde_json::from_str::<Value>(line).unwrap() == flow), "{file}");
-    }
+    });
 }
 
 fn workload(host: &Host) {
@@ -67,8 +75,9 @@ fn workload(host: &Host) {
     udp.connect((OTHER, ECHO_PORT)).and_then(|()| udp.send(b"?")).and_then(|_| udp.recv(&mut [0])).unwrap();
 }
 
-lab_test! {
-    fn a_workload_run_under_observe_has_no_denial_under_enforce_with_the_suggested_rules(lab) {
+#[test]
+fn a_workload_run_under_observe_has_no_denial_under_enforce_with_the_suggested_rules() {
+    lab_test(&[], |lab| {
         ["quay.io", "cdn02.quay.io"].into_iter().for_each(|name| lab.internet.zone.point(name, &[REGISTRIES]));
         let closed = HOSTS.split_once("egress:").unwrap().0;
         lab.start(&format!("{closed}egress: {{mode: observe}}"));
@@ -93,11 +102,12 @@ lab_test! {
         workload(&fresh);
         wait_until("every flow is logged", || connections(lab.list("flows --cluster closed")) == 9);
         assert_eq!(lab.list("flows --cluster closed --denied"), [] as [Value; 0]);
-    }
+    });
 }
 
-lab_test! {
-    fn a_dry_run_lists_the_recent_flows_that_a_file_would_break_and_changes_nothing(lab) {
+#[test]
+fn a_dry_run_lists_the_recent_flows_that_a_file_would_break_and_changes_nothing() {
+    lab_test(&[], |lab| {
         let (host, _agent) = one_host(lab, &["host: other.example.net"]);
         for url in ["https://files.example.com/", "https://other.example.net/", "https://other.example.net/"] {
             host.curl(url).ok();
@@ -106,8 +116,14 @@ lab_test! {
         std::fs::write(host.path("new.yaml"), HOSTS).unwrap();
         let dry_run = format!("apply --dry-run -f {}", host.path("new.yaml").display());
         let broken = lab.json(&dry_run)["broken_flows"].clone();
-        assert_eq!((broken.as_array().unwrap().len(), &broken[0]["host"], &broken[0]["count"]), (1, &json!("other.example.net"), &json!(2)));
-        assert_has(&lab.cli(&dry_run).ok(), "- egress.allow: {host: other.example.net}\ncluster site would be changed\n\nThese passed");
+        assert_eq!(
+            (broken.as_array().unwrap().len(), &broken[0]["host"], &broken[0]["count"]),
+            (1, &json!("other.example.net"), &json!(2))
+        );
+        assert_has(
+            &lab.cli(&dry_run).ok(),
+            "- egress.allow: {host: other.example.net}\ncluster site would be changed\n\nThese passed",
+        );
         assert_eq!(lab.cli("clusters get site").ok(), hosts_with(&["host: other.example.net"]));
-    }
+    });
 }

@@ -13,9 +13,9 @@ fn agent(host: &Host, arguments: &str) -> Output {
     host.sh(&format!("POSTERN_STATE_DIR=agent {} {arguments}", sandbox::agent().display()))
 }
 
-lab_test! {
-    needs "nft";
-    fn set_up_is_safe_to_repeat_and_down_leaves_the_machine_as_it_was(lab) {
+#[test]
+fn set_up_is_safe_to_repeat_and_down_leaves_the_machine_as_it_was() {
+    lab_test(&["nft"], |lab| {
         lab.start(HOSTS);
         let host = lab.machine();
         host.sh("echo 1 > /proc/sys/net/ipv4/conf/all/rp_filter").ok();
@@ -26,7 +26,10 @@ lab_test! {
         first.wait_for_log("is up at 198.18.0.2; its resolver is 198.18.0.1");
         assert_has(&agent(&host, "status").ok(), "is up at 198.18.0.2");
         let up = network_state(&host);
-        assert_has(&Output::of(&mut lab.agent_command(&host, "site", "hosts", &[])).stderr, "another Postern process is using this folder");
+        assert_has(
+            &Output::of(&mut lab.agent_command(&host, "site", "hosts", &[])).stderr,
+            "another Postern process is using this folder",
+        );
         assert_eq!(first.terminate(), Some(0));
 
         // Its token is spent, and its key is enough.
@@ -43,11 +46,12 @@ lab_test! {
         agent(&host, "down").ok();
         assert_eq!(network_state(&host), before);
         agent(&host, "down").ok();
-    }
+    });
 }
 
-lab_test! {
-    fn with_the_tunnel_down_traffic_never_falls_back_to_another_route(lab) {
+#[test]
+fn with_the_tunnel_down_traffic_never_falls_back_to_another_route() {
+    lab_test(&[], |lab| {
         let (host, mut agent) = one_host(lab, &[]);
         // A server that the default route would reach.
         let office = Host::new("office", [10, 99, 0, 5].into()).plug_in();
@@ -64,15 +68,17 @@ lab_test! {
         assert!(!reaches_office() && !host.sh(&format!("ip route get {FILES}")).succeeded());
         self::agent(&host, "down").ok();
         assert!(reaches_office());
-    }
+    });
 }
 
-lab_test! {
-    needs "nft";
-    fn the_session_that_starts_the_agent_stays_open(lab) {
+#[test]
+fn the_session_that_starts_the_agent_stays_open() {
+    lab_test(&["nft"], |lab| {
         lab.start(HOSTS);
         let office = Host::new("office", [10, 99, 0, 5].into()).plug_in();
-        for before in ["true", "nft 'table ip tracks { chain in { type filter hook input priority 0; ct state new counter; }; }'"] {
+        for before in
+            ["true", "nft 'table ip tracks { chain in { type filter hook input priority 0; ct state new counter; }; }'"]
+        {
             let host = lab.machine();
             host.sh(before).ok();
             let listener = host.inside(|| TcpListener::bind("0.0.0.0:22")).unwrap();
@@ -86,26 +92,31 @@ lab_test! {
             server.write_all(b"!").and_then(|()| client.read_exact(&mut [0])).unwrap();
             client.write_all(b"?").and_then(|()| server.read_exact(&mut [0])).unwrap();
         }
-    }
+    });
 }
 
-lab_test! {
-    fn an_icmp_error_to_a_container_does_not_take_its_flow_off_the_tunnel(lab) {
+#[test]
+fn an_icmp_error_to_a_container_does_not_take_its_flow_off_the_tunnel() {
+    lab_test(&[], |lab| {
         let (host, _agent) = one_host(lab, &["{cidr: 198.51.100.10, ports: 7, protocol: udp}"]);
         // On a host pool its range is not one of the cluster's.
         let socket = host.add_pod().inside(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
-        socket.connect((FILES, internet::ECHO_PORT)).and_then(|()| socket.set_read_timeout(Some(Duration::from_secs(10)))).unwrap();
+        socket
+            .connect((FILES, internet::ECHO_PORT))
+            .and_then(|()| socket.set_read_timeout(Some(Duration::from_secs(10))))
+            .unwrap();
         let send = |ttl: u32| socket.set_ttl(ttl).and_then(|()| socket.send(b"?")).unwrap();
         send(64);
         socket.recv(&mut [0]).unwrap();
         send(1);
         send(64);
         socket.recv(&mut [0]).unwrap();
-    }
+    });
 }
 
-lab_test! {
-    fn a_direct_range_stays_off_the_tunnel_for_as_long_as_the_file_says(lab) {
+#[test]
+fn a_direct_range_stays_off_the_tunnel_for_as_long_as_the_file_says() {
+    lab_test(&[], |lab| {
         let (host, _agent) = one_host(lab, &[]);
         internet::serve_plain(&Host::new("office", [10, 99, 0, 5].into()).plug_in(), 80);
         let seen_from = || host.curl("--connect-timeout 1 http://10.99.0.5/").stdout;
@@ -113,18 +124,22 @@ lab_test! {
         wait_until("the office is reached directly", || seen_from() == host.address.to_string());
         lab.apply(HOSTS).ok();
         wait_until("it is not any more", || seen_from().is_empty());
-    }
+    });
 }
 
-lab_test! {
-    fn ipv6_egress_is_refused_and_ipv6_clients_get_replies(lab) {
+#[test]
+fn ipv6_egress_is_refused_and_ipv6_clients_get_replies() {
+    lab_test(&[], |lab| {
         lab.start(HOSTS);
         let (host, office) = (lab.machine(), Host::new("office", [10, 99, 0, 5].into()).plug_in());
         for (end, net) in [(&host, 20), (&office, 99)] {
             Output::of(std::process::Command::new("sh").arg("-c").arg(format!(
                 "echo 1 > /proc/sys/net/ipv6/conf/all/forwarding; ip address add 2001:db8:{net}::1/64 dev net{net} nodad"
             ))).ok();
-            end.sh(&format!("ip address add 2001:db8:{net}::5/64 dev eth0 nodad; ip route add default via 2001:db8:{net}::1")).ok();
+            end.sh(&format!(
+                "ip address add 2001:db8:{net}::5/64 dev eth0 nodad; ip route add default via 2001:db8:{net}::1"
+            ))
+            .ok();
             internet::serve_plain(end, 80);
         }
         let reach = |from: &Host, net: u8| from.curl(&format!("--connect-timeout 3 http://[2001:db8:{net}::5]/"));
@@ -134,19 +149,22 @@ lab_test! {
         agent.wait_for_log(" is up at ");
         assert_eq!(reach(&host, 99).code, Some(7));
         assert_eq!(reach(&office, 20).ok(), "2001:db8:99::5");
-    }
+    });
 }
 
-lab_test! {
-    needs "nft";
-    fn serve_is_a_hub_and_a_gateway_in_one_process_and_leaves_the_host_as_it_was(lab) {
+#[test]
+fn serve_is_a_hub_and_a_gateway_in_one_process_and_leaves_the_host_as_it_was() {
+    lab_test(&["nft"], |lab| {
         let site = lab.gateway_host.clone();
         site.sh("echo 0 > /proc/sys/net/ipv4/ip_forward").ok();
         let before = network_state(&site);
         let serve = || {
             let mut command = site.command(sandbox::postern());
             command.args(["serve", "--data-dir", "../hub/data", "--operator-listen", "0.0.0.0:8443"]);
-            command.envs([("POSTERN_ADVERTISE", GATEWAY.to_string()), ("POSTERN_DNS_UPSTREAM", internet::DNS.to_string())]);
+            command.envs([
+                ("POSTERN_ADVERTISE", GATEWAY.to_string()),
+                ("POSTERN_DNS_UPSTREAM", internet::DNS.to_string()),
+            ]);
             let process = site.start("serve", &mut command);
             process.wait_for_log("the gateway is ready");
             process
@@ -165,11 +183,12 @@ lab_test! {
         let mut second = serve();
         wait_until("its gateway has registered again", || lab.list("gateways list").len() == 1);
         assert_eq!((second.terminate(), network_state(&site)), (Some(0), before));
-    }
+    });
 }
 
-lab_test! {
-    fn the_gateway_is_no_router_for_a_node_that_goes_around_the_tunnel(lab) {
+#[test]
+fn the_gateway_is_no_router_for_a_node_that_goes_around_the_tunnel() {
+    lab_test(&[], |lab| {
         lab.gateway_host.sh("echo 0 > /proc/sys/net/ipv4/ip_forward").ok();
         lab.start(HOSTS);
         let neighbour = Host::new("neighbour", [10, 10, 0, 50].into()).plug_in();
@@ -180,5 +199,5 @@ lab_test! {
         lab.gateway.take().unwrap().terminate();
         lab.gateway_host.sh("echo 1 > /proc/sys/net/ipv4/ip_forward").ok();
         assert!(gets_out(), "with plain forwarding it would");
-    }
+    });
 }

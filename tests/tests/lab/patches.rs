@@ -38,16 +38,17 @@ fn both(desk: &Host, base: &str, patches: &[&Path]) -> [Option<String>; 2] {
     [theirs.map(Output::ok).and_then(normal), ours.ok().and_then(|()| normal(yaml::emit(&config)))]
 }
 
-lab_test! {
-    needs "talosctl";
-    fn each_patch_and_random_runs_of_them_give_what_talosctl_gives(lab) {
+#[test]
+fn each_patch_and_random_runs_of_them_give_what_talosctl_gives() {
+    lab_test(&["talosctl"], |lab| {
         let (desk, patches, mut random) = (lab.machine(), valid_patches(), fastrand::Rng::with_seed(1));
         let is_json = |path: &Path| path.ends_with("20-json6902.yaml");
         let mut agreed_results = 0;
         for version in ["v1.11", "v1.12"] {
             desk.sh(&format!("talosctl gen config demo https://cp.example.test:6443 --talos-version {version} --output {version} --with-docs=false --with-examples=false")).ok();
             let singles = patches.iter().map(|path| vec![path.as_path()]);
-            let runs = (0..20).map(|_| (0..random.usize(2..7)).map(|_| random.choice(&patches).unwrap().as_path()).collect());
+            let runs =
+                (0..20).map(|_| (0..random.usize(2..7)).map(|_| random.choice(&patches).unwrap().as_path()).collect());
             for (number, mut run) in singles.chain(runs).collect::<Vec<Vec<&Path>>>().into_iter().enumerate() {
                 // talosctl takes a JSON patch only while there is one document.
                 let has_one_document = version == "v1.11" && run.len() == 1;
@@ -60,19 +61,28 @@ lab_test! {
             }
         }
         assert!(agreed_results > 60, "{agreed_results}");
-    }
+    });
 }
 
-lab_test! {
-    needs "talosctl";
-    fn an_invalid_patch_is_refused_before_anything_changes(lab) {
+#[test]
+fn an_invalid_patch_is_refused_before_anything_changes() {
+    lab_test(&["talosctl"], |lab| {
         lab.start_hub();
         let with = |name: &str| format!("{AWS}patches: [{PATCHES}/{name}.yaml]\n");
         for (name, message) in [
-            ("90-invalid-unknown-field", "90-invalid-unknown-field.yaml:2: unknown key \"nodeLables\"; did you mean `nodeLabels`?"),
+            (
+                "90-invalid-unknown-field",
+                "90-invalid-unknown-field.yaml:2: unknown key \"nodeLables\"; did you mean `nodeLabels`?",
+            ),
             ("91-invalid-wrong-type", "91-invalid-wrong-type.yaml:2: `certSANs` takes a list"),
-            ("92-invalid-delete-missing-key", "92-invalid-delete-missing-key.yaml:3: there is no \"example.test/absent\""),
-            ("93-invalid-cni-name", "pool control: 1 error occurred: * v1alpha1.Config: 1 error occurred: * cni name should be one of"),
+            (
+                "92-invalid-delete-missing-key",
+                "92-invalid-delete-missing-key.yaml:3: there is no \"example.test/absent\"",
+            ),
+            (
+                "93-invalid-cni-name",
+                "pool control: 1 error occurred: * v1alpha1.Config: 1 error occurred: * cni name should be one of",
+            ),
         ] {
             let output = lab.apply(&with(name));
             assert_eq!((output.code, output.stderr.lines().count()), (Some(2), 1));
@@ -80,22 +90,31 @@ lab_test! {
         }
         assert!(lab.list("clusters list").is_empty());
         let mut without_talosctl = std::process::Command::new(sandbox::postern());
-        let output = Output::of(without_talosctl.args(["validate", "-f", "cluster.yaml"]).current_dir(DIR).env("PATH", ""));
+        let output =
+            Output::of(without_talosctl.args(["validate", "-f", "cluster.yaml"]).current_dir(DIR).env("PATH", ""));
         assert!(output.succeeded() && output.stderr.contains("warning: talosctl is not on PATH"), "{output:?}");
-    }
+    });
 }
 
-lab_test! {
-    needs "talosctl";
-    fn nodes_get_patches_and_control_planes_manifests_and_routes_follow_the_patched_ranges(lab) {
-        let manifest = format!("# caf\u{e9}\r\napiVersion: v1\r\nkind: ConfigMap\r\ndata:\r\n  a: \"{}\"\r\n---\r\n", "x".repeat(1_500_000));
+#[test]
+fn nodes_get_patches_and_control_planes_manifests_and_routes_follow_the_patched_ranges() {
+    lab_test(&["talosctl"], |lab| {
+        let manifest = format!(
+            "# caf\u{e9}\r\napiVersion: v1\r\nkind: ConfigMap\r\ndata:\r\n  a: \"{}\"\r\n---\r\n",
+            "x".repeat(1_500_000)
+        );
         fs::create_dir(format!("{DIR}/manifests")).unwrap();
         fs::write(format!("{DIR}/manifests/big.yaml"), &manifest).unwrap();
         fs::write(format!("{DIR}/manifests/README.md"), "Not a manifest.").unwrap();
-        let file = AWS.replace("labels: {tier: general}", "patches: {machine: {nodeLabels: {from: pool}}}").replace("asg: prod-control", "asg: prod-control\n    approval: auto");
+        let file = AWS
+            .replace("labels: {tier: general}", "patches: {machine: {nodeLabels: {from: pool}}}")
+            .replace("asg: prod-control", "asg: prod-control\n    approval: auto");
         let patch = "{machine: {nodeLabels: {from: cluster}}, cluster: {network: {serviceSubnets: [172.30.0.0/16]}}}";
-        lab.start(&format!("{file}manifests: manifests\npatches:\n  - {PATCHES}/13-scalar-spelling.yaml\n  - {patch}\n"));
-        let (worker, control) = (worker(lab), lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0));
+        lab.start(&format!(
+            "{file}manifests: manifests\npatches:\n  - {PATCHES}/13-scalar-spelling.yaml\n  - {patch}\n"
+        ));
+        let (worker, control) =
+            (worker(lab), lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0));
         control.wait_until_healthy();
 
         for (node, label, manifests) in [(&worker, "from: pool", 0), (&control, "from: cluster", 1)] {
@@ -108,5 +127,5 @@ lab_test! {
             assert!(!node.host.sh("ip route get 172.30.0.1").ok().contains("postern0"));
             assert_has(&node.host.sh("ip route get 10.96.0.1").ok(), "postern0");
         }
-    }
+    });
 }

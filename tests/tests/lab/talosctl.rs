@@ -14,9 +14,9 @@ fn assert_valid(host: &Host, config: &str) {
     host.sh("for mode in cloud metal; do talosctl validate --strict --mode $mode --config config.yaml; done").ok();
 }
 
-lab_test! {
-    needs "talosctl";
-    fn talosctl_accepts_the_user_data_and_the_configs_that_nodes_get_for_every_version(lab) {
+#[test]
+fn talosctl_accepts_the_user_data_and_the_configs_that_nodes_get_for_every_version() {
+    lab_test(&["talosctl"], |lab| {
         lab.start_hub();
         let desk = lab.machine();
         for minor in 11..=14 {
@@ -31,23 +31,30 @@ lab_test! {
                 let with_token = lab.cli(&format!("user-data {pool_flags} --token {}", lab.token(&pool_flags))).ok();
                 assert_valid(&desk, &with_token);
                 assert_valid(&desk, &lab.cli(&format!("user-data {pool_flags}")).ok());
-                for node in [lab.scale_up(&name, pool, &Launch::group(group), 1).remove(0), TalosNode::boot("", lab.machine(), &with_token)] {
+                for node in [
+                    lab.scale_up(&name, pool, &Launch::group(group), 1).remove(0),
+                    TalosNode::boot("", lab.machine(), &with_token),
+                ] {
                     wait_until("it has its config", || node.status().config.is_some());
                     let config = node.status().config.clone().unwrap().text;
                     assert_valid(&desk, &config);
                     assert_eq!(config.contains("kind: HostnameConfig"), minor > 11);
-                    assert_eq!(config.contains("key: LS0t"), pool == "control", "only a control plane holds private keys");
+                    assert_eq!(
+                        config.contains("key: LS0t"),
+                        pool == "control",
+                        "only a control plane holds private keys"
+                    );
                 }
             }
             // The next cluster takes the groups.
             lab.apply(&file.replace("    asg: prod-control\n", "").replace("    asg: prod-workers\n", "")).ok();
         }
-    }
+    });
 }
 
-lab_test! {
-    needs "talosctl";
-    fn talosctl_and_postern_each_take_the_others_secrets_and_write_the_same_base(lab) {
+#[test]
+fn talosctl_and_postern_each_take_the_others_secrets_and_write_the_same_base() {
+    lab_test(&["talosctl"], |lab| {
         lab.start_hub();
         let desk = lab.machine();
         lab.apply(AWS).ok();
@@ -63,25 +70,42 @@ lab_test! {
             fs::write(format!("{DIR}/cluster.yaml"), AWS.replace("v1.12.6", &format!("v1.{minor}.6"))).unwrap();
             for (pool, theirs) in [("control", "controlplane.yaml"), ("workers", "worker.yaml")] {
                 let secrets = desk.path(secrets);
-                assert_valid(&desk, &lab.cli(&format!("render -f cluster.yaml --pool {pool} --secrets {}", secrets.display())).ok());
-                let normal = |file: &str| desk.sh(&format!("talosctl machineconfig patch {file} --patch '{{\"debug\": false}}'")).ok();
+                assert_valid(
+                    &desk,
+                    &lab.cli(&format!("render -f cluster.yaml --pool {pool} --secrets {}", secrets.display())).ok(),
+                );
+                let normal = |file: &str| {
+                    desk.sh(&format!("talosctl machineconfig patch {file} --patch '{{\"debug\": false}}'")).ok()
+                };
                 let (ours, theirs) = (normal("config.yaml"), normal(theirs));
-                let lost = theirs.lines().filter(|line| !ours.lines().any(|own| own == *line)).map(str::trim).collect::<Vec<_>>();
+                let lost = theirs
+                    .lines()
+                    .filter(|line| !ours.lines().any(|own| own == *line))
+                    .map(str::trim)
+                    .collect::<Vec<_>>();
                 let changed = ["network: {}", "enabled: true", "auto: stable"];
-                assert_eq!(lost, changed[..if minor == 11 { 2 } else { 3 }], "the network, discovery and the host name");
+                assert_eq!(
+                    lost,
+                    changed[..if minor == 11 { 2 } else { 3 }],
+                    "the network, discovery and the host name"
+                );
             }
         }
-    }
+    });
 }
 
-lab_test! {
-    needs "talosctl";
-    fn talosctl_applies_a_config_to_the_stand_in_and_the_user_data_closes_that_port_to_others(lab) {
+#[test]
+fn talosctl_applies_a_config_to_the_stand_in_and_the_user_data_closes_that_port_to_others() {
+    lab_test(&["talosctl"], |lab| {
         lab.start(AWS);
-        let (node, neighbour) = (lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0), lab.machine());
+        let (node, neighbour) =
+            (lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0), lab.machine());
         node.host.sh("talosctl gen config other https://192.0.2.1:6443; sed 's/^machine:/machine:\\n    tipe: x/' worker.yaml > bad.yaml").ok();
         let apply = |from: &Host, to: &str, file: &str| {
-            from.sh(&format!("timeout 20 talosctl apply-config --insecure --nodes {to} --file {}", node.host.path(file).display()))
+            from.sh(&format!(
+                "timeout 20 talosctl apply-config --insecure --nodes {to} --file {}",
+                node.host.path(file).display()
+            ))
         };
 
         assert!(!apply(&neighbour, &node.host.address.to_string(), "worker.yaml").succeeded());
@@ -95,5 +119,5 @@ lab_test! {
         apply(&node.host, "127.0.0.1", "worker.yaml").ok();
         wait_until("it has the config", || node.status().config.is_some());
         assert_has(&node.status().config.as_ref().unwrap().text, "clusterName: other");
-    }
+    });
 }

@@ -123,8 +123,9 @@ fn assert_has_nothing(node: &TalosNode) {
     assert!(node.status().config.is_none() && !node.host.sh("ip link show postern0").succeeded());
 }
 
-lab_test! {
-    fn another_account_an_unknown_group_and_a_role_named_like_an_instance_are_refused(lab) {
+#[test]
+fn another_account_an_unknown_group_and_a_role_named_like_an_instance_are_refused() {
+    lab_test(&[], |lab| {
         lab.start(AWS);
         let honest = Launch::group("prod-workers");
         for (launch, reason) in [
@@ -139,26 +140,33 @@ lab_test! {
             assert_has_nothing(&node);
         }
         assert!(lab.list("nodes list").is_empty());
-    }
+    });
 }
 
-lab_test! {
-    fn a_proof_is_good_once_for_one_hub_and_one_key(lab) {
+#[test]
+fn a_proof_is_good_once_for_one_hub_and_one_key() {
+    lab_test(&[], |lab| {
         lab.start(AWS);
         let caller = Caller::on(&lab.machine(), lab);
         let (id, key) = (lab.aws.launch(caller.host.address, &Launch::group("prod-workers")), new_key());
-        let (other_hub, bad_signature): (Pin, _) = (format!("sha256:{}", "1".repeat(64)).parse().unwrap(), "STS refused the proof's signature");
+        let (other_hub, bad_signature): (Pin, _) =
+            (format!("sha256:{}", "1".repeat(64)).parse().unwrap(), "STS refused the proof's signature");
 
         let for_another_hub = caller.request(&id, &key, |nonce| binding(&other_hub, nonce, key.public()));
         assert_refused(lab, caller.enrol(for_another_hub), bad_signature);
         let for_another_key = caller.request(&id, &key, |nonce| binding(&caller.pin, nonce, new_key().public()));
         assert_refused(lab, caller.enrol(for_another_key), bad_signature);
-        let under_a_new_challenge = EnrolRequest { proof: caller.honest_request(&id, &key).proof, ..caller.honest_request(&id, &key) };
+        let under_a_new_challenge =
+            EnrolRequest { proof: caller.honest_request(&id, &key).proof, ..caller.honest_request(&id, &key) };
         assert_refused(lab, caller.enrol(under_a_new_challenge), bad_signature);
         assert_eq!(lab.list("nodes list --refused")[0]["count"], 3);
         let mut without_the_private_key = caller.honest_request(&id, &key);
         without_the_private_key.key.as_mut().unwrap().signature[0] ^= 1;
-        assert_refused(lab, caller.enrol(without_the_private_key), "the key's signature was not made for this hub and this key");
+        assert_refused(
+            lab,
+            caller.enrol(without_the_private_key),
+            "the key's signature was not made for this hub and this key",
+        );
         assert!(lab.list("nodes list").is_empty());
 
         let honest = caller.honest_request(&id, &key);
@@ -168,11 +176,12 @@ lab_test! {
         let identity = caller.by_key(&key);
         caller.config(identity.clone()).unwrap();
         assert_has(caller.config(identity).unwrap_err().message(), "this is a replay");
-    }
+    });
 }
 
-lab_test! {
-    fn a_second_key_for_a_bound_instance_is_refused_and_raises_an_alert(lab) {
+#[test]
+fn a_second_key_for_a_bound_instance_is_refused_and_raises_an_alert() {
+    lab_test(&[], |lab| {
         lab.start(AWS);
         let node = worker(lab);
         // As a pod on the host's network could.
@@ -187,26 +196,31 @@ lab_test! {
         lab.cli(&format!("nodes forget {} --yes", node.id)).ok();
         pod.enrol(pod.honest_request(&node.id, &key)).unwrap();
         assert_refused(lab, pod.config(pod.by_key(&key)), "it is pending (it was forgotten, and has enrolled again)");
-    }
+    });
 }
 
-lab_test! {
-    fn a_late_instance_and_one_at_a_strange_address_wait_even_in_a_pool_that_approves_by_itself(lab) {
+#[test]
+fn a_late_instance_and_one_at_a_strange_address_wait_even_in_a_pool_that_approves_by_itself() {
+    lab_test(&[], |lab| {
         lab.start(AWS);
-        let late = lab.scale_up("prod", "workers", &Launch { seconds_ago: 16 * 60, ..Launch::group("prod-workers") }, 1).remove(0);
+        let late = lab
+            .scale_up("prod", "workers", &Launch { seconds_ago: 16 * 60, ..Launch::group("prod-workers") }, 1)
+            .remove(0);
         lab.wait_for_node(&late.id, "pending");
-        let (thief, id) = (Caller::on(&lab.machine(), lab), lab.aws.launch([10, 20, 99, 99].into(), &Launch::group("prod-workers")));
+        let (thief, id) =
+            (Caller::on(&lab.machine(), lab), lab.aws.launch([10, 20, 99, 99].into(), &Launch::group("prod-workers")));
         thief.enrol(thief.honest_request(&id, &new_key())).unwrap();
 
         let pending = lab.cli("nodes list --pending").ok();
         assert_has(&pending, "first seen 16 minutes after its launch");
         assert_has(&pending, "and its own address is 10.20.99.99");
         assert_has_nothing(&late);
-    }
+    });
 }
 
-lab_test! {
-    fn an_instance_that_joined_by_a_token_cannot_get_a_second_config_by_its_aws_identity(lab) {
+#[test]
+fn an_instance_that_joined_by_a_token_cannot_get_a_second_config_by_its_aws_identity() {
+    lab_test(&[], |lab| {
         lab.start(AWS);
         let (host, pool) = (lab.machine(), "--cluster prod --pool workers");
         let id = lab.aws.launch(host.address, &Launch::group("prod-workers"));
@@ -215,11 +229,12 @@ lab_test! {
         let (pod, key) = (Caller::on(&node.host, lab), new_key());
         pod.enrol(pod.honest_request(&id, &key)).unwrap();
         assert_refused(lab, pod.config(pod.by_key(&key)), "joined by a token from the same address");
-    }
+    });
 }
 
-lab_test! {
-    fn a_used_expired_revoked_or_unknown_token_is_refused(lab) {
+#[test]
+fn a_used_expired_revoked_or_unknown_token_is_refused() {
+    lab_test(&[], |lab| {
         lab.start(&AWS.replace("    asg: prod-workers\n", ""));
         let pool = "--cluster prod --pool workers";
         let used = lab.token(pool);
@@ -243,21 +258,23 @@ lab_test! {
             assert_has_nothing(&node);
         }
         assert_eq!(lab.list("nodes list").len(), 1);
-    }
+    });
 }
 
-lab_test! {
-    fn a_token_does_not_outlive_its_pools_role(lab) {
+#[test]
+fn a_token_does_not_outlive_its_pools_role() {
+    lab_test(&[], |lab| {
         lab.start_hub();
         lab.apply(AWS).ok();
         lab.token("--cluster prod --pool workers");
         lab.apply(&AWS.replace("role: worker", "role: controlplane")).ok();
         assert_eq!(lab.list("tokens list")[0]["state"], "revoked");
-    }
+    });
 }
 
-lab_test! {
-    fn a_pending_or_rejected_node_gets_no_config_and_no_tunnel(lab) {
+#[test]
+fn a_pending_or_rejected_node_gets_no_config_and_no_tunnel() {
+    lab_test(&[], |lab| {
         lab.start(AWS);
         let node = lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0);
         assert!(lab.wait_for_node(&node.id, "pending")["tunnel_address"].is_null());
@@ -269,15 +286,17 @@ lab_test! {
         assert_refused(lab, caller.config(caller.by_key(&key)), "it is rejected (rejected by admin: not-ours)");
         assert_has(&lab.cli(&format!("nodes approve {}", node.id)).stderr, "is rejected; `postern nodes forget`");
         assert_has_nothing(&node);
-    }
+    });
 }
 
-lab_test! {
-    fn a_credential_brings_back_the_tunnel_from_the_nodes_own_address_and_nothing_else(lab) {
+#[test]
+fn a_credential_brings_back_the_tunnel_from_the_nodes_own_address_and_nothing_else() {
+    lab_test(&[], |lab| {
         lab.start(AWS);
         let node = lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0);
         lab.wait_for_node(&node.id, "pending");
-        let (own, key, elsewhere) = (Caller::on(&node.host, lab), enrolment_key_of(&node), Caller::on(&lab.machine(), lab));
+        let (own, key, elsewhere) =
+            (Caller::on(&node.host, lab), enrolment_key_of(&node), Caller::on(&lab.machine(), lab));
         lab.cli(&format!("nodes approve {}", node.id)).ok();
         lab.wait_for_node(&node.id, "configured");
         let credential = credential_of(&node);
@@ -290,66 +309,106 @@ lab_test! {
 
         let bearer = || Bearer(credential.as_str().into());
         for port in [7443, 8443] {
-            let export = async |hub| OperatorServiceClient::with_interceptor(hub, bearer()).export_secrets(ClusterName { name: "prod".into() }).await;
+            let export = async |hub| {
+                OperatorServiceClient::with_interceptor(hub, bearer())
+                    .export_secrets(ClusterName { name: "prod".into() })
+                    .await
+            };
             assert_refused(lab, own.call(port, export), "a node's credential cannot call an operator's methods");
         }
         let sync = async |hub| GatewayServiceClient::with_interceptor(hub, bearer()).sync(tokio_stream::empty()).await;
         assert_refused(lab, own.call(7443, sync), "a node's credential cannot call a gateway's methods");
-        let register = RegisterRequest { token: lab.token("--cluster prod --pool workers"), credential: "postern_gateway_x".into() };
-        assert_refused(lab, own.call(7443, async |hub| GatewayServiceClient::new(hub).register(register).await), "is for a node, not a gateway");
-        let guess = async |hub| OperatorServiceClient::with_interceptor(hub, Bearer("postern_user_x".into())).list_tokens(ListTokensRequest {}).await;
+        let register = RegisterRequest {
+            token: lab.token("--cluster prod --pool workers"),
+            credential: "postern_gateway_x".into(),
+        };
+        assert_refused(
+            lab,
+            own.call(7443, async |hub| GatewayServiceClient::new(hub).register(register).await),
+            "is for a node, not a gateway",
+        );
+        let guess = async |hub| {
+            OperatorServiceClient::with_interceptor(hub, Bearer("postern_user_x".into()))
+                .list_tokens(ListTokensRequest {})
+                .await
+        };
         assert_refused(lab, own.call(8443, guess), "does not know this user's token");
         assert_eq!(lab.list("gateways list").len(), 1);
-    }
+    });
 }
 
-lab_test! {
-    fn an_agent_refuses_a_hub_with_the_wrong_pin_and_keeps_its_token(lab) {
+#[test]
+fn an_agent_refuses_a_hub_with_the_wrong_pin_and_keeps_its_token() {
+    lab_test(&[], |lab| {
         lab.start(HOSTS);
         let (host, wrong) = (lab.machine(), format!("sha256:{}", "ab".repeat(32)));
         let agent = host.start("agent", lab.agent_command(&host, "site", "hosts", &[]).env("POSTERN_HUB_PIN", &wrong));
         agent.wait_for_log(&format!("does not have the pin {wrong}"));
         assert!(lab.list("nodes list").is_empty());
         assert!(lab.list("tokens list").iter().any(|token| token["kind"] == "node" && token["used"] == 0));
-    }
+    });
 }
 
-lab_test! {
-    fn a_stranger_is_held_to_the_limits_on_size_rate_and_time(lab) {
+#[test]
+fn a_stranger_is_held_to_the_limits_on_size_rate_and_time() {
+    lab_test(&[], |lab| {
         lab.start(AWS);
         let caller = Caller::on(&lab.machine(), lab);
         let large = caller.enrol(EnrolRequest { hostname: "x".repeat(65 << 10), ..EnrolRequest::default() });
         assert_has(large.unwrap_err().message(), "the limit is: 65536 bytes");
 
         let burst = caller.call(7443, async |hub| {
-            let call = |_| { let mut hub = NodeServiceClient::new(hub.clone()); async move { hub.enrol(EnrolRequest::default()).await } };
+            let call = |_| {
+                let mut hub = NodeServiceClient::new(hub.clone());
+                async move { hub.enrol(EnrolRequest::default()).await }
+            };
             Ok(tonic::Response::new(futures_util::future::join_all((0..100).map(call)).await))
         });
         assert!(burst.unwrap().iter().any(|outcome| outcome.as_ref().unwrap_err().code() == Code::ResourceExhausted));
         lab.wait_for_refusal("over the limit of 10 enrolment attempts a second");
 
-        let silent = async |hub| tokio::time::timeout(Duration::from_secs(60), NodeServiceClient::new(hub).attend(tokio_stream::pending())).await.unwrap();
+        let silent = async |hub| {
+            tokio::time::timeout(Duration::from_secs(60), NodeServiceClient::new(hub).attend(tokio_stream::pending()))
+                .await
+                .unwrap()
+        };
         assert_refused(lab, caller.call(7443, silent), "over the limit of 10 s");
-    }
+    });
 }
 
-lab_test! {
-    fn no_secret_is_in_the_store_or_a_log_and_a_claim_cannot_drive_a_terminal(lab) {
+#[test]
+fn no_secret_is_in_the_store_or_a_log_and_a_claim_cannot_drive_a_terminal() {
+    lab_test(&[], |lab| {
         lab.start(&format!("{AWS}patches: {{machine: {{env: {{PASSWORD: in-a-patch}}}}}}"));
         let node = worker(lab);
         let (caller, token) = (Caller::on(&lab.machine(), lab), lab.token("--cluster prod --pool control"));
         let key = Some(new_key().prove(&caller.pin, &caller.challenge().nonce));
-        let id = caller.enrol(EnrolRequest { key, proof: Some(enrol_request::Proof::Token(token.clone())), hostname: "a\x1b[2J\nb".into() }).unwrap().node_id;
+        let id = caller
+            .enrol(EnrolRequest {
+                key,
+                proof: Some(enrol_request::Proof::Token(token.clone())),
+                hostname: "a\x1b[2J\nb".into(),
+            })
+            .unwrap()
+            .node_id;
         assert_has(&lab.cli(&format!("nodes show {id}")).ok(), r"a\u{1b}[2J\nb");
 
-        let yaml = lab.cli("clusters export-secrets prod").ok() + &std::fs::read_to_string(lab.hub_host.path("data/admin.yaml")).unwrap();
-        let values = yaml.lines().filter_map(|line| line.trim().split_once(": ")).filter(|(key, _)| !["hub", "pin"].contains(key));
-        let secrets: Vec<String> = values.map(|(_, value)| value.trim_matches('"').into()).chain([token, credential_of(&node), "in-a-patch".into()]).collect();
+        let yaml = lab.cli("clusters export-secrets prod").ok()
+            + &std::fs::read_to_string(lab.hub_host.path("data/admin.yaml")).unwrap();
+        let values = yaml
+            .lines()
+            .filter_map(|line| line.trim().split_once(": "))
+            .filter(|(key, _)| !["hub", "pin"].contains(key));
+        let secrets: Vec<String> = values
+            .map(|(_, value)| value.trim_matches('"').into())
+            .chain([token, credential_of(&node), "in-a-patch".into()])
+            .collect();
         assert_eq!(secrets.len(), 18);
-        let patterns = secrets.iter().flat_map(|secret| [secret.clone(), hex::encode(secret)]).collect::<Vec<_>>().join("\n");
+        let patterns =
+            secrets.iter().flat_map(|secret| [secret.clone(), hex::encode(secret)]).collect::<Vec<_>>().join("\n");
         std::fs::write(caller.host.path("patterns"), patterns).unwrap();
         let found = caller.host.sh("grep -rlaFf patterns ../hub ../gateway ../*/*.log").ok();
         assert_eq!(found.trim(), "../hub/data/admin.yaml");
         assert_eq!(lab.hub_host.sh("find data ../gateway/data -perm /077").ok(), "");
-    }
+    });
 }

@@ -22,9 +22,9 @@ fn packets_delivered(host: &Host, device: &str) -> u64 {
     link[0]["stats64"]["rx"]["packets"].as_u64().unwrap()
 }
 
-lab_test! {
-    needs "nft", "wg", "wg-quick", "wireguard-go";
-    fn wireguard_go_set_up_from_peers_add_moves_256_mib_each_way_under_the_policy(lab) {
+#[test]
+fn wireguard_go_set_up_from_peers_add_moves_256_mib_each_way_under_the_policy() {
+    lab_test(&["nft", "wg", "wg-quick", "wireguard-go"], |lab| {
         lab.start(HOSTS);
         let host = lab.machine();
         let (private, public) = wireguard_go::key_pair(&host);
@@ -33,26 +33,38 @@ lab_test! {
         assert_eq!(lab.cli(&add).ok(), file);
         assert_has(&lab.cli(&add.replace("laptop", "twin")).stderr, "node laptop has this name or key");
 
-        fs::write(host.path("wg0.conf"), file.replace("# PrivateKey = ...", &format!("PrivateKey = {private}"))).unwrap();
-        sandbox::write_script(&host.path("bin/resolvconf"), &format!("#!/bin/sh\ncat > {}\n", host.path("resolv.conf").display()));
+        fs::write(host.path("wg0.conf"), file.replace("# PrivateKey = ...", &format!("PrivateKey = {private}")))
+            .unwrap();
+        sandbox::write_script(
+            &host.path("bin/resolvconf"),
+            &format!("#!/bin/sh\ncat > {}\n", host.path("resolv.conf").display()),
+        );
         // wg-quick would take the kernel's WireGuard where there is one.
-        sandbox::write_script(&host.path("bin/ip"), "#!/bin/sh\ncase $* in *'type wireguard') exit 1; esac\nPATH=${PATH#*:} exec ip \"$@\"\n");
+        sandbox::write_script(
+            &host.path("bin/ip"),
+            "#!/bin/sh\ncase $* in *'type wireguard') exit 1; esac\nPATH=${PATH#*:} exec ip \"$@\"\n",
+        );
         host.sh("PATH=$PWD/bin:$PATH wg-quick up ./wg0.conf > wg-quick.log 2>&1").ok();
-        assert_has(&host.sh("cat /etc/resolv.conf; ls /run/wireguard").ok(), &format!("nameserver {RESOLVER}\nwg0.sock"));
+        assert_has(
+            &host.sh("cat /etc/resolv.conf; ls /run/wireguard").ok(),
+            &format!("nameserver {RESOLVER}\nwg0.sock"),
+        );
 
         lab.wait_for_node("laptop", "approved");
         assert_moves_each_way(&host, 256 << 20);
         assert_eq!(host.curl(&format!("-k https://{OTHER}/")).code, Some(7));
-    }
+    });
 }
 
-lab_test! {
-    fn with_offloads_refused_at_either_end_the_same_bytes_arrive(lab) {
+#[test]
+fn with_offloads_refused_at_either_end_the_same_bytes_arrive() {
+    lab_test(&[], |lab| {
         const LEN: u64 = 32 << 20;
         let lab_program = sandbox::lab_program().display().to_string();
         let (fast, _agent) = one_host(lab, &[]);
         let slow = lab.machine();
-        let agent = slow.start("agent", &mut lab.agent_command(&slow, "site", "hosts", &[&lab_program, "refuse-offloads"]));
+        let agent =
+            slow.start("agent", &mut lab.agent_command(&slow, "site", "hosts", &[&lab_program, "refuse-offloads"]));
         agent.wait_for_log(" is up at ");
         for host in [&fast, &slow] {
             assert_moves_each_way(host, LEN);
@@ -69,22 +81,23 @@ lab_test! {
             wait_until("the node has a new session", || host.curl("https://files.example.com/").succeeded());
             assert_moves_each_way(host, LEN);
         }
-    }
+    });
 }
 
-lab_test! {
-    fn a_path_narrower_than_the_tunnel_is_slow_and_not_dead(lab) {
+#[test]
+fn a_path_narrower_than_the_tunnel_is_slow_and_not_dead() {
+    lab_test(&[], |lab| {
         let (host, _agent) = one_host(lab, &[]);
         for end in [&host, &lab.gateway_host] {
             end.sh("ip link set eth0 mtu 1300").ok();
         }
         assert_moves_each_way(&host, 8 << 20);
-    }
+    });
 }
 
-lab_test! {
-    needs "nft";
-    fn a_download_outlasts_a_rekey_and_an_idle_node_sends_keepalives(lab) {
+#[test]
+fn a_download_outlasts_a_rekey_and_an_idle_node_sends_keepalives() {
+    lab_test(&["nft"], |lab| {
         // WireGuard renews its keys after 120 s.
         const SECONDS: u64 = 130;
         let (busy, _agent) = one_host(lab, &[]);
@@ -99,5 +112,5 @@ lab_test! {
         let keepalives: u64 = counter.split_once("packets ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
         assert!(keepalives >= SECONDS / 25, "{counter}");
         assert_downloads(&idle, 1000);
-    }
+    });
 }

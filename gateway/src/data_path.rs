@@ -13,6 +13,7 @@ use postern_proto::v1::{ClusterPolicy, GatewayStatus, GatewayUpdate, TunnelPeer}
 use postern_proto::{Snapshot, StateDir};
 use postern_tunnel::net::gateway::{self as net, Forwarding};
 use postern_tunnel::{Peer, PrivateKey, PublicKey, Socket, Tun, Tunnel};
+use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::dns::{Resolver, Server, Upstream};
@@ -20,6 +21,7 @@ use crate::firewall::{Change, Firewall, FlowLimits};
 use crate::grant_file::GrantFile;
 use crate::log::FlowLog;
 use crate::roster::{Cluster, Member, Roster};
+use crate::upkeep::{Findings, Upkeep};
 use crate::{Settings, lock};
 
 /// A session that is older than this has expired.
@@ -34,13 +36,15 @@ pub struct Parts {
 
 pub struct DataPath {
     // In the order in which they stop: no packet is forwarded after the table has gone.
-    _resolver: JoinSet<()>,
+    _tasks: JoinSet<()>,
     tunnel: Tunnel<Firewall>,
-    forwarding: Forwarding,
+    _forwarding: Arc<Mutex<Forwarding>>,
     range: Ipv4Net,
     pub snapshot: Snapshot,
     roster: Arc<Mutex<Roster>>,
-    grant_file: Arc<GrantFile>,
+    upkeep: Upkeep,
+    pub findings: mpsc::Receiver<Findings>,
+    host_addresses: Vec<Ipv4Addr>,
     /// Read from disk, for clusters that have not been named yet.
     loaded_grants: AHashMap<String, Grants>,
     max_grants: usize,
@@ -62,19 +66,24 @@ impl DataPath {
         let (grant_file, roster) = (Arc::new(grant_file), Arc::<Mutex<Roster>>::default());
 
         let forwarding = Forwarding::set_up(Ipv4Net::new_assert(address, range.prefix_len())).await?;
-        let server = Server::bind(address)?;
-        let mut resolver = JoinSet::new();
-        resolver
+        let (forwarding, server, mut tasks) =
+            (Arc::new(Mutex::new(forwarding)), Server::bind(address)?, JoinSet::new());
+        tasks
             .spawn(server.serve(Resolver::new(roster.clone(), parts.upstream, grant_file.clone(), log.clone()).into()));
         let firewall = Firewall::new(address, flow_limits(settings.max_flows_per_node, net::conntrack_limit()), log);
+        let upkeep = Upkeep { forwarding: Arc::downgrade(&forwarding), roster: roster.clone(), grant_file };
+        let (finder, findings) = mpsc::channel(1);
+        tasks.spawn(upkeep.clone().run(finder));
         let mut path = Self {
-            _resolver: resolver,
+            _tasks: tasks,
             tunnel: Tunnel::start(parts.tun, parts.socket, key, firewall)?,
-            forwarding,
+            _forwarding: forwarding,
             range,
             snapshot: Snapshot::default(),
             roster,
-            grant_file,
+            upkeep,
+            findings,
+            host_addresses: net::host_addresses().await?,
             loaded_grants,
             max_grants: settings.max_grants_per_cluster,
             off_limits: Vec::new(),
@@ -146,8 +155,11 @@ impl DataPath {
         self.apply(GatewayUpdate { tunnel_range: self.range.to_string(), clusters, ..GatewayUpdate::default() }).await
     }
 
-    /// Looks at the host again, and tidies up. An error means that the data path is dead.
-    pub async fn check(&mut self) -> anyhow::Result<GatewayStatus> {
+    /// Takes in what was found of the host, and says how things stand. An error means that the data path is dead.
+    pub async fn check(&mut self, Findings { addresses, problem }: Findings) -> anyhow::Result<GatewayStatus> {
+        if let Some(addresses) = addresses {
+            self.host_addresses = addresses;
+        }
         self.refresh_off_limits().await?;
         let live = self.tunnel.with(|engine| {
             let live = engine.peers().filter(|peer| peer.since_handshake.is_some_and(|age| age < SESSION_LIFE));
@@ -156,11 +168,6 @@ impl DataPath {
         let live = live.await?;
         let peers = self.snapshot.peers.values().filter(|peer| parse(peer).is_some_and(|(key, _)| live.contains(&key)));
         let live_nodes = peers.map(|peer| peer.node_id.clone()).collect();
-
-        let mut problem = self.forwarding.obstacle().unwrap_or_else(|cause| Some(cause.to_string()));
-        if self.grant_file.is_due() {
-            problem = problem.or(self.save_grants().await.err().map(|cause| format!("{cause:#}")));
-        }
         Ok(GatewayStatus { problem: problem.unwrap_or_default(), live_nodes })
     }
 
@@ -168,13 +175,7 @@ impl DataPath {
     pub async fn stop(self) -> anyhow::Result<()> {
         let leaving = lock(&self.roster).members.keys().copied().map(Change::Leave).collect();
         self.tunnel.with(|engine| engine.filter.change(leaving)).await?;
-        self.save_grants().await
-    }
-
-    async fn save_grants(&self) -> anyhow::Result<()> {
-        let clusters: Vec<_> = lock(&self.roster).clusters.values().cloned().collect();
-        let file = self.grant_file.clone();
-        tokio::task::spawn_blocking(move || file.rewrite(&clusters)).await?.context("cannot save the grants")
+        self.upkeep.save_grants()
     }
 
     fn compile(&mut self, ClusterPolicy { name, egress }: &ClusterPolicy) -> Arc<Cluster> {
@@ -193,7 +194,7 @@ impl DataPath {
     }
 
     async fn refresh_off_limits(&mut self) -> anyhow::Result<()> {
-        let mut ranges: Vec<Ipv4Net> = net::host_addresses().await?.into_iter().map(Ipv4Net::from).collect();
+        let mut ranges: Vec<Ipv4Net> = self.host_addresses.iter().copied().map(Ipv4Net::from).collect();
         ranges.extend(lock(&self.roster).clusters.values().flat_map(|cluster| &cluster.policy.nodes));
         ranges.push(self.range);
         ranges.sort();

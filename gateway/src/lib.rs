@@ -11,6 +11,7 @@ mod link;
 mod log;
 mod roster;
 mod run;
+mod upkeep;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;

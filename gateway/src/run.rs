@@ -24,7 +24,6 @@ const CREDENTIAL: &str = "credential.key";
 const WIREGUARD_KEY: &str = "wireguard.key";
 /// One `GatewayUpdate` that is everything, to start from while the hub is down.
 const SNAPSHOT: &str = "snapshot.pb";
-const CHECK_INTERVAL: Duration = Duration::from_secs(2);
 const EXPIRY_INTERVAL: Duration = Duration::from_millis(500);
 /// How long the last flow records are given to leave, at the end.
 const FAREWELL: Duration = Duration::from_millis(200);
@@ -95,13 +94,12 @@ impl Gateway {
         tracing::info!(%endpoint, "the gateway is ready");
 
         let (snapshots, saver) = save_snapshots(dir, path.snapshot.everything());
-        let mut checks = tokio::time::interval(CHECK_INTERVAL);
         let mut expiries = tokio::time::interval(EXPIRY_INTERVAL);
         loop {
             tokio::select! {
                 () = &mut stop => break,
                 _ = expiries.tick() => path.expire_rules().await?,
-                _ = checks.tick() => publish(&status, path.check().await?),
+                Some(findings) = path.findings.recv() => publish(&status, path.check(findings).await?),
                 Some(news) = news.recv() => {
                     path.apply(match news {
                         News::Changes(changes) => changes,

@@ -44,12 +44,13 @@ fn revoking_a_node_ends_its_traffic_within_a_second_and_for_good() {
 #[test]
 fn the_gateway_enforces_a_revocation_that_the_node_never_hears_of() {
     lab_test(&[], |lab| {
-        let (host, _agent) = one_host(lab, &[]);
+        let (host, agent) = one_host(lab, &[]);
         let mut download = host.start_slow_download(60, "");
-        host.sh(&format!("ip route add blackhole {}", postern_lab::HUB)).ok();
+        lab.hub_host.sh(&format!("ip route add blackhole {}", host.address)).ok();
         lab.cli("nodes revoke hosts --yes").ok();
         within(Duration::from_secs(1), "the download is reset", || (!download.is_running()).then_some(()));
         assert_has(&download.log(), "reset by peer");
+        assert!(!agent.log().contains("revoked"));
         assert!(
             !host
                 .curl(&format!(

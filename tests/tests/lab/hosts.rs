@@ -175,7 +175,7 @@ fn serve_is_a_hub_and_a_gateway_in_one_process_and_leaves_the_host_as_it_was() {
         assert_downloads(&host, 1 << 20);
 
         site.sh("nft flush ruleset").ok();
-        first.wait_for_log("putting it back");
+        first.wait_for_log("it is back now");
         assert_downloads(&host, 1000);
 
         lab.cli(&format!("gateways remove {} --yes", lab.list("gateways list")[0]["id"].as_str().unwrap())).ok();

@@ -56,9 +56,10 @@ impl Forwarding {
         let ours = nft::rules(TABLE).during("read the nftables rules")?;
         let count = |chain: &str| ours.iter().filter(|rule| rule.chain == chain).find_map(|rule| rule.packets);
         let (Some(entered), Some(left)) = (count("forward"), count("forwarded")) else {
-            tracing::warn!("another program removed the nftables table `inet {TABLE}`; putting it back");
+            self.install()?;
+            tracing::warn!("another program removed the nftables table `inet {TABLE}`; it is back now");
             self.counted = (0, 0);
-            return self.install().map(|()| None);
+            return Ok(None);
         };
         if entered > self.counted.0 {
             self.dropping = left == self.counted.1;

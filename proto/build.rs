@@ -2,6 +2,7 @@
 
 /// These hold a secret, and get a `Debug` that shows no field in `src/v1.rs`.
 const SECRET: &[&str] = &[
+    "Access",
     "ApplyClusterRequest",
     "AwsProof",
     "EnrolRequest",
@@ -12,25 +13,32 @@ const SECRET: &[&str] = &[
     "IncludedFile",
     "MachineConfig",
     "NewToken",
+    "NewUser",
+    "OpenRelay",
     "RegisterRequest",
+    "RelayFrame",
 ];
 
 /// The CLI prints these as JSON.
 const PRINTED: &[&str] = &[
     "ApplyClusterReply",
+    "Check",
     "Claims",
     "Cluster",
     "Event",
     "Flow",
     "Gateway",
+    "Health",
     "Instance",
     "NewToken",
+    "NewUser",
     "Node",
     "Pool",
     "Refusal",
     "SuggestRulesReply",
     "TemporaryRule",
     "Token",
+    "User",
 ];
 const TIMES: &[&str] =
     &["at", "created_at", "expires_at", "first_at", "last_at", "launched_at", "started_at", "updated_at"];

@@ -9,18 +9,22 @@ use postern_proto::v1::{
     AgentMessage, Assignment, ChallengeReply, ChallengeRequest, EnrolRequest, GetConfigRequest, Hello, HubMessage,
     Identity, agent_message, enrol_request, hub_message, identity,
 };
-use postern_proto::{Backoff, MESSAGE_LIMIT, StateDir, connect_any, describe};
+use postern_proto::{Backoff, MESSAGE_LIMIT, StateDir, connect_one_of, describe};
 use secrecy::ExposeSecret;
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Code, Status, Streaming};
 
+use crate::log::Log;
+use crate::relay::Relays;
 use crate::settings::{Proof, Settings};
 use crate::state::{Shared, follow_line};
 use crate::{aws, config};
 
 const ENROLMENT_KEY: &str = "enrolment.key";
+const BOOT_ID: &str = "boot.id";
 
 /// One connection to a hub.
 pub struct Session<'a> {
@@ -30,13 +34,16 @@ pub struct Session<'a> {
     state: &'a Shared,
 }
 
-pub async fn stay_in_touch(settings: &Settings, dir: &StateDir, state: &Shared) -> Infallible {
+pub async fn stay_in_touch(settings: &Settings, dir: &StateDir, state: &Shared, log: &Log) -> Infallible {
     let mut backoff = Backoff::default();
     loop {
         let attempt = async {
-            let client = NodeServiceClient::new(connect_any(&settings.hubs, settings.pin).await?);
+            let (&hub, channel) = connect_one_of(&settings.hubs, settings.pin).await?;
+            let client = NodeServiceClient::new(channel);
+            let relays =
+                Relays { hub, pin: settings.pin, is_talos_node: settings.credential.is_some(), log: log.clone() };
             Session { client: client.max_decoding_message_size(MESSAGE_LIMIT), settings, dir, state }
-                .run(&mut backoff)
+                .run(&relays, &mut backoff)
                 .await
         };
         let Err::<Infallible, _>(cause) = attempt.await;
@@ -47,7 +54,7 @@ pub async fn stay_in_touch(settings: &Settings, dir: &StateDir, state: &Shared) 
 }
 
 impl Session<'_> {
-    async fn run(self, backoff: &mut Backoff) -> anyhow::Result<Infallible> {
+    async fn run(self, relays: &Relays, backoff: &mut Backoff) -> anyhow::Result<Infallible> {
         let key = self.state.borrow().wireguard_key.public();
         let (outbox, mut inbox) = match self.attend(key.0).await {
             Err(cause) if cause.downcast_ref::<Status>().is_some_and(|status| status.code() == Code::NotFound) => {
@@ -62,11 +69,18 @@ impl Session<'_> {
         }
 
         let listen = async {
+            // They end with the session. A relay that fails is the hub's to report.
+            let mut open = JoinSet::new();
             while let Some(HubMessage { kind }) = inbox.message().await? {
-                if let Some(hub_message::Kind::Assignment(assignment)) = kind {
-                    *backoff = Backoff::default();
-                    self.accept(assignment);
+                match kind {
+                    Some(hub_message::Kind::Assignment(assignment)) => {
+                        *backoff = Backoff::default();
+                        self.accept(assignment);
+                    }
+                    Some(hub_message::Kind::OpenRelay(request)) => drop(open.spawn(relays.clone().open(request))),
+                    None => {}
                 }
+                while open.try_join_next().is_some() {}
             }
             bail!("the hub closed the connection")
         };
@@ -106,6 +120,7 @@ impl Session<'_> {
             identity: Some(self.identity().await?),
             wireguard_public_key: wireguard_key.into(),
             agent_version: env!("CARGO_PKG_VERSION").into(),
+            boot_id: fingerprint(&self.dir.key(BOOT_ID)?),
         };
         let (outbox, messages) = mpsc::channel(1);
         outbox.send(AgentMessage { kind: Some(agent_message::Kind::Hello(hello)) }).await?;

@@ -1,4 +1,4 @@
-//! `postern-agent`: enrols this machine, holds its tunnel, and gives Talos its config.
+//! `postern-agent`: enrols this machine, holds its tunnel, gives Talos its config, and relays for the hub.
 //!
 //! Its parts run side by side and share one [`state::State`]: `hub` writes what the hub wants, `network` makes it so,
 //! and `control` tells whoever asks.
@@ -7,7 +7,9 @@ mod aws;
 mod config;
 mod control;
 mod hub;
+mod log;
 mod network;
+mod relay;
 mod settings;
 mod state;
 
@@ -16,9 +18,6 @@ use std::process::ExitCode;
 use postern_proto::StateDir;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
-use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::settings::Settings;
 use crate::state::State;
@@ -42,11 +41,6 @@ Settings:
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let ours = Targets::new().with_target("postern", Level::INFO);
-    // Talos and systemd both add the time.
-    let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false).without_time();
-    tracing_subscriber::registry().with(format).with(ours).init();
-
     let arguments: Vec<String> = std::env::args_os().skip(1).map(|text| text.to_string_lossy().into()).collect();
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] => match Settings::from_environment() {
@@ -75,6 +69,7 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
     // As a container's first process it is not stopped by a signal that it does not handle.
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let dir = StateDir::open(&settings.state_dir)?;
+    let log = log::Log::start(&dir);
     let state = watch::Sender::new(State::load(&dir)?);
     let control = control::Server::bind(&dir)?;
 
@@ -82,7 +77,7 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
         // The device and the routes stay, so that connections outlive a restart and nothing leaks meanwhile.
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
-        never = hub::stay_in_touch(&settings, &dir, &state) => match never {},
+        never = hub::stay_in_touch(&settings, &dir, &state, &log) => match never {},
         never = network::keep_up(&settings, &dir, &state) => match never {},
         never = state::narrate(&state) => match never {},
         asked_down = control.serve(&state) => asked_down,

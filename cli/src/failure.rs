@@ -12,6 +12,8 @@ pub enum Failure {
     Failed(String),
     /// The answer is no, and has been printed.
     No,
+    /// That of another program, which has spoken for itself.
+    Status(u8),
     /// Whoever was reading, such as `head`, has seen enough.
     ReaderLeft,
 }
@@ -25,6 +27,7 @@ impl Failure {
             Self::ReaderLeft => ExitCode::SUCCESS,
             Self::Failed(_) | Self::No => ExitCode::FAILURE,
             Self::Invalid(_) => 2.into(),
+            Self::Status(code) => code.into(),
         }
     }
 }

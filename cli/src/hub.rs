@@ -13,19 +13,38 @@ use crate::{Global, files};
 
 pub type Client = OperatorServiceClient<InterceptedService<Channel, Bearer>>;
 
+#[derive(Clone)]
+pub struct Config {
+    path: PathBuf,
+    /// `HOST:PORT`.
+    pub address: String,
+    pin: Pin,
+    token: String,
+}
+
 impl Global {
     pub async fn hub(&self) -> Outcome<Client> {
-        let path = self.config_path()?;
-        let (_, (address, pin, token)) = files::read(&path, |text| {
-            let config = yaml::parse_one(text)?;
-            let text = |key: &str| config.required(key)?.text().map(str::to_owned);
-            Ok((text("hub")?, config.required("pin")?.parse::<Pin>("a pin")?, text("token")?))
-        })?;
+        let Config { path, address, pin, token } = self.hub_config()?;
         let channel = connect(&address, pin).await;
         let channel =
             channel.map_err(|cause| Failure::Failed(format!("{cause}; check that it runs, and {}", path.display())))?;
         Ok(OperatorServiceClient::with_interceptor(channel, Bearer(token.into()))
             .max_decoding_message_size(MESSAGE_LIMIT))
+    }
+
+    /// Read once, since it may come from a pipe.
+    pub fn hub_config(&self) -> Outcome<Config> {
+        if let Some(known) = self.hub_config.get() {
+            return Ok(known.clone());
+        }
+        let path = self.config_path()?;
+        let (_, config) = files::read(&path, |text| {
+            let config = yaml::parse_one(text)?;
+            let text = |key: &str| config.required(key)?.text().map(str::to_owned);
+            let (address, pin) = (text("hub")?, config.required("pin")?.parse("a pin")?);
+            Ok(Config { path: path.clone(), address, pin, token: text("token")? })
+        })?;
+        Ok(self.hub_config.get_or_init(|| config).clone())
     }
 
     fn config_path(&self) -> Outcome<PathBuf> {

@@ -13,8 +13,9 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::{Args, Parser, Subcommand};
+use postern_proto::v1::Api;
 
-use crate::commands::{clusters, egress, flows, gateways, local, nodes, tokens};
+use crate::commands::{access, apply, clusters, egress, flows, gateways, health, local, nodes, tokens, users};
 use crate::failure::Outcome;
 
 /// Runs Talos Kubernetes clusters in networks with no route out.
@@ -39,6 +40,8 @@ struct Global {
     /// Do not ask before a destructive command
     #[arg(short, long, global = true)]
     yes: bool,
+    #[arg(skip)]
+    hub_config: std::cell::OnceCell<hub::Config>,
 }
 
 #[derive(Subcommand)]
@@ -47,14 +50,25 @@ enum Command {
     #[command(flatten)]
     Server(Box<servers::Command>),
     /// Make or change a cluster from its file, and show what changes
-    Apply(clusters::Apply),
+    Apply(apply::Apply),
     /// Check a cluster file, with no hub
     Validate(local::Validate),
-    /// Print a pool's machine config, with stand-in values for what only a hub knows
+    /// Print a pool's or a node's machine config, with stand-in values for what only a hub knows
     Render(local::Render),
     /// List, show and delete clusters
     #[command(subcommand)]
     Clusters(clusters::Command),
+    /// Show whether a cluster's nodes, etcd and Kubernetes are well, and what is in the way
+    Health(health::Command),
+    /// Print a kubeconfig that reaches a cluster through the hub, as you
+    Kubeconfig(access::File),
+    /// Print a talosconfig that does the same
+    Talosconfig(access::File),
+    /// Run a command, or a shell, in which kubectl and talosctl reach a cluster
+    Connect(access::Connect),
+    /// Make, list and revoke users
+    #[command(subcommand)]
+    Users(users::Command),
     /// See nodes, and decide which may join
     #[command(subcommand)]
     Nodes(nodes::Command),
@@ -95,6 +109,11 @@ async fn run(command: Command, global: &Global) -> Outcome {
         Command::Validate(command) => command.run(global),
         Command::Render(command) => command.run(),
         Command::Clusters(command) => command.run(global).await,
+        Command::Health(command) => command.run(global).await,
+        Command::Kubeconfig(command) => command.run(global, Api::Kubernetes).await,
+        Command::Talosconfig(command) => command.run(global, Api::Talos).await,
+        Command::Connect(command) => command.run(global).await,
+        Command::Users(command) => command.run(global).await,
         Command::Nodes(command) => command.run(global).await,
         Command::Tokens(command) => command.run(global).await,
         Command::UserData(command) => command.run(global).await,

@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use anyhow::Context;
-use postern_cluster::{Cluster, Role};
+use postern_cluster::{Cluster, NamedNode, Pool};
 use postern_talos::{Secrets, Version};
 use secrecy::ExposeSecret;
 
@@ -13,9 +13,11 @@ use crate::failure::{Failure, Outcome};
 /// Returns a warning if talosctl could not be asked. A config with no patch needs no judge.
 pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
     let Some(talos) = &cluster.talos else { return Ok(None) };
-    let pools = cluster.pools.iter().filter(|pool| pool.role != Role::Host);
-    let pools: Vec<_> = pools.filter(|pool| talos.patches.len() + pool.patches.len() > 0).collect();
-    if pools.is_empty() {
+    let is_patched = |(pool, node): &(&Pool, Option<&NamedNode>)| {
+        talos.patches.len() + pool.patches.len() + node.map_or(0, |node| node.patches.len()) > 0
+    };
+    let machines: Vec<_> = cluster.machines().filter(is_patched).collect();
+    if machines.is_empty() {
         return Ok(None);
     }
     let Some(version) = version() else {
@@ -25,21 +27,21 @@ pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
     };
     // Throw-away ones, so that no real key is handed to another program.
     let secrets = Secrets::generate().map_err(anyhow::Error::from)?;
-    for pool in pools {
-        let config = cluster.example_config(pool, &secrets, None).map_err(Failure::Invalid)?;
+    for (pool, node) in machines {
+        let config = cluster.example_config_of(pool, node, &secrets, None).map_err(Failure::Invalid)?;
         let mode = if pool.asg.is_some() { "cloud" } else { "metal" };
         match complaint(config.expose_secret(), mode).context("cannot run talosctl")? {
             None => {}
             Some(why) if version.minor < talos.version.minor => {
                 return Ok(Some(format!(
-                    "talosctl {version} is too old to be sure, and says of pool {}: {why}",
-                    pool.name
+                    "talosctl {version} is too old to be sure, and says of {}: {why}",
+                    pool.title(node)
                 )));
             }
             Some(why) => {
                 return Err(Failure::Invalid(format!(
-                    "talosctl refuses the patched config of pool {}: {why}",
-                    pool.name
+                    "talosctl refuses the patched config of {}: {why}",
+                    pool.title(node)
                 )));
             }
         }

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::Cluster;
+use crate::{Cluster, NamedNode, Pace};
 
 impl Cluster {
     /// A line for each setting that goes (`-`) or comes (`+`), from `before` to this.
@@ -39,10 +39,28 @@ impl Cluster {
             lines.extend(
                 (1..).zip(&pool.patches).map(|(number, patch)| format!("pool {name}: patch {number}: {patch:?}")),
             );
+            lines.extend(pool.interface.iter().map(|interface| format!("pool {name}: interface {interface}")));
+            lines.extend(pool.vip.iter().map(|vip| format!("pool {name}: vip {vip}")));
+            lines.extend(pool.nodes.iter().flat_map(|node| node_settings(name, node)));
+        }
+        if self.rollout != Pace::default() {
+            let Pace { workers, settle, timeout } = self.rollout;
+            lines.push(format!("rollout: {workers} workers at a time, settle {settle}s, timeout {timeout}s"));
         }
         lines.push(format!("egress.mode: {}", self.egress.mode));
         lines.extend(self.egress.presets.iter().map(|preset| format!("egress.presets: {preset}")));
         lines.extend(self.egress.allow.iter().map(|rule| format!("egress.allow: {rule}")));
         lines
     }
+}
+
+fn node_settings(pool: &str, node: &NamedNode) -> impl Iterator<Item = String> {
+    let address = node.address.map(|address| format!(" at {address}")).unwrap_or_default();
+    let gateway = node.gateway.map(|gateway| format!(" via {gateway}")).unwrap_or_default();
+    let mut lines = vec![format!("in pool {pool}{address}{gateway}")];
+    lines.extend(node.interface.iter().map(|interface| format!("interface {interface}")));
+    lines.extend(node.install_disk.iter().map(|disk| format!("installDisk {disk}")));
+    lines.extend(node.labels.iter().map(|(key, value)| format!("label {key}={value}")));
+    lines.extend((1..).zip(&node.patches).map(|(number, patch)| format!("patch {number}: {patch:?}")));
+    lines.into_iter().map(|line| format!("node {}: {line}", node.name))
 }

@@ -3,10 +3,14 @@
 //! The hub and the CLI share this crate, so `validate` and `render` with no hub agree with the hub.
 
 mod changes;
+mod config_changes;
 mod file;
+mod inputs;
 mod machine;
 mod spec;
+mod warnings;
 
 pub use file::{Loader, check_name, read, read_with};
+pub use inputs::Inputs;
 pub use machine::{HubAddress, Particulars};
-pub use spec::{Approval, Aws, Cluster, EgressSection, Included, Network, Pool, Role, Talos};
+pub use spec::{Approval, Aws, Cluster, EgressSection, Included, NamedNode, Network, Pace, Pool, Role, Talos};

@@ -4,13 +4,13 @@ use std::net::Ipv4Addr;
 
 use postern_policy::Mode;
 use postern_proto::HOST_STATE_DIR;
-use postern_talos::Secrets;
 use postern_talos::config::{self, Instance, Machine, Shape};
 use postern_talos::patch::Patch;
 use postern_talos::yaml::{self, Node};
+use postern_talos::{Secrets, Version};
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::{Cluster, Pool, Role};
+use crate::{Cluster, NamedNode, Pool, Role};
 
 /// The most that Talos takes in maintenance mode, less room for the call around it.
 const CONFIG_LIMIT: usize = (4 << 20) - 64;
@@ -28,6 +28,8 @@ pub struct Particulars<'a> {
     pub name: &'a str,
     pub credential: &'a SecretString,
     pub instance: Option<Instance<'a>>,
+    /// The kubelet's version, while it must stay behind the file's.
+    pub kubelet: Option<&'a Version>,
     pub secrets: &'a Secrets,
     pub shape: Shape,
     pub hub: &'a HubAddress,
@@ -54,17 +56,40 @@ impl Pool {
 
 impl Cluster {
     pub fn machine_config(&self, pool: &Pool, node: &Particulars<'_>) -> Result<SecretString, String> {
-        self.patched(pool, self.base(pool, node)?)
+        let named = pool.node(node.name);
+        as_text(&self.patched(pool, named, self.base(pool, node)?)?, pool, named)
     }
 
     /// The config of a made-up node of a made-up hub. Unless a `shape` is given, it is that of a new cluster.
     pub fn example_config(&self, pool: &Pool, secrets: &Secrets, shape: Option<Shape>) -> Result<SecretString, String> {
-        self.patched(pool, self.example_base(pool, secrets, shape)?)
+        self.example_config_of(pool, None, secrets, shape)
+    }
+
+    /// The same for a named node, if one is given.
+    pub fn example_config_of(
+        &self,
+        pool: &Pool,
+        named: Option<&NamedNode>,
+        secrets: &Secrets,
+        shape: Option<Shape>,
+    ) -> Result<SecretString, String> {
+        as_text(&self.example_documents(pool, named, secrets, shape)?, pool, named)
+    }
+
+    pub(crate) fn example_documents(
+        &self,
+        pool: &Pool,
+        named: Option<&NamedNode>,
+        secrets: &Secrets,
+        shape: Option<Shape>,
+    ) -> Result<Vec<Node>, String> {
+        self.patched(pool, named, self.example_base(pool, named, secrets, shape)?)
     }
 
     pub(crate) fn example_base(
         &self,
         pool: &Pool,
+        named: Option<&NamedNode>,
         secrets: &Secrets,
         shape: Option<Shape>,
     ) -> Result<Vec<Node>, String> {
@@ -72,9 +97,10 @@ impl Cluster {
         let (zone, name) = (format!("{}a", region.unwrap_or_default()), format!("{}-000000000000", pool.name));
         let instance = region.map(|region| Instance { id: "i-00000000000000000", region, zone: &zone });
         let node = Particulars {
-            name: instance.map_or(&name, |instance| instance.id),
+            name: named.map(|named| named.name.as_str()).or(instance.map(|instance| instance.id)).unwrap_or(&name),
             credential: &"stand-in".into(),
             instance,
+            kubelet: None,
             secrets,
             shape: shape.or(self.talos.as_ref().map(|talos| Shape::of(&talos.version))).unwrap_or(Shape::V1_12),
             hub: &HubAddress { addresses: "192.0.2.1:7443".into(), pin: format!("sha256:{}", "0".repeat(64)) },
@@ -84,42 +110,52 @@ impl Cluster {
     }
 
     /// Always from the base: lists grow, so a patch that is applied twice is another patch.
-    fn patched(&self, pool: &Pool, mut config: Vec<Node>) -> Result<SecretString, String> {
-        for patch in self.talos.iter().flat_map(|talos| &talos.patches).chain(&pool.patches) {
+    fn patched(&self, pool: &Pool, named: Option<&NamedNode>, mut config: Vec<Node>) -> Result<Vec<Node>, String> {
+        let shared = self.talos.iter().flat_map(|talos| &talos.patches);
+        for patch in shared.chain(&pool.patches).chain(named.iter().flat_map(|named| &named.patches)) {
             let outcome = yaml::parse(&patch.text).and_then(|documents| Patch(&documents).apply_guarded(&mut config));
             outcome.map_err(|fault| {
-                format!("the patch {} does not fit pool {}: {}", patch.name, pool.name, fault.message)
+                format!("the patch {} does not fit {}: {}", patch.name, pool.title(named), fault.message)
             })?;
         }
-        match yaml::emit(&config) {
-            text if text.len() <= CONFIG_LIMIT => Ok(text.into()),
-            _ => Err(format!("the config of pool {} is over the limit of 4 MiB, the most that Talos takes", pool.name)),
-        }
+        Ok(config)
     }
 
     fn base(&self, pool: &Pool, node: &Particulars<'_>) -> Result<Vec<Node>, String> {
         let talos = self.talos.as_ref().filter(|_| pool.role != Role::Host);
         let talos = talos.ok_or_else(|| format!("pool {} is a host pool, which gets no machine config", pool.name))?;
+        let named = pool.node(node.name);
+        let mut labels = pool.labels.clone();
+        labels.extend(named.iter().flat_map(|named| named.labels.clone()));
         let machine = Machine {
             secrets: node.secrets,
             shape: node.shape,
             cluster_name: &self.name,
             talos: &talos.version,
             kubernetes: &talos.kubernetes,
+            kubelet: node.kubelet.unwrap_or(&talos.kubernetes),
             endpoint_url: &talos.endpoint_url(),
             endpoint_host: &talos.endpoint_host,
             endpoint_addresses: &talos.endpoint_addresses,
             node_subnets: &self.network.nodes,
             control_plane: pool.role == Role::ControlPlane,
             hostname: node.name,
-            labels: &pool.labels,
+            link: pool.link(named),
+            labels: &labels,
             install_image: talos.install_image.as_deref(),
-            install_disk: pool.install_disk.as_deref(),
+            install_disk: named.and_then(|named| named.install_disk.as_deref()).or(pool.install_disk.as_deref()),
             manifests: &talos.manifests.iter().map(|manifest| (&*manifest.name, &*manifest.text)).collect::<Vec<_>>(),
             resolver: (self.egress.mode != Mode::Bypass).then_some(node.resolver),
             instance: node.instance,
             agent_environment: &node.hub.environment(format!("POSTERN_CREDENTIAL={}", node.credential.expose_secret())),
         };
         Ok(machine.documents())
+    }
+}
+
+pub(crate) fn as_text(config: &[Node], pool: &Pool, named: Option<&NamedNode>) -> Result<SecretString, String> {
+    match yaml::emit(config) {
+        text if text.len() <= CONFIG_LIMIT => Ok(text.into()),
+        _ => Err(format!("the config of {} is over the limit of 4 MiB, the most that Talos takes", pool.title(named))),
     }
 }

@@ -8,7 +8,9 @@ use ipnet::Ipv4Net;
 use postern_policy::presets::{self, Context};
 use postern_policy::{Egress, Endpoint, Mode, Rule};
 use postern_talos::Version;
+use postern_talos::boot::Link;
 use postern_talos::config::{POD_SUBNET, SERVICE_SUBNET};
+use postern_talos::yaml::nearest;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -20,6 +22,19 @@ pub struct Cluster {
     pub aws: Option<Aws>,
     pub pools: Vec<Pool>,
     pub egress: EgressSection,
+    #[serde(default)]
+    pub rollout: Pace,
+}
+
+/// How fast a change reaches the nodes that are running.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Pace {
+    /// How many may be changing at once.
+    pub workers: usize,
+    /// Seconds that a changed node must stay healthy.
+    pub settle: i64,
+    /// Seconds that it has to get that far.
+    pub timeout: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -69,6 +84,23 @@ pub struct Pool {
     pub install_disk: Option<String>,
     #[serde(default)]
     pub patches: Vec<Included>,
+    pub interface: Option<String>,
+    pub vip: Option<Ipv4Addr>,
+    #[serde(default)]
+    pub nodes: Vec<NamedNode>,
+}
+
+/// A machine that the file names. What it sets comes on top of its pool's.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NamedNode {
+    pub name: String,
+    /// With the length of its subnet. Without one it uses DHCP.
+    pub address: Option<Ipv4Net>,
+    pub gateway: Option<Ipv4Addr>,
+    pub interface: Option<String>,
+    pub install_disk: Option<String>,
+    pub labels: BTreeMap<String, String>,
+    pub patches: Vec<Included>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -105,8 +137,18 @@ impl Cluster {
     pub fn pool_or_advice(&self, name: &str) -> Result<&Pool, String> {
         self.pool(name).ok_or_else(|| {
             let names: Vec<&str> = self.pools.iter().map(|pool| pool.name.as_str()).collect();
-            format!("cluster {} has no pool {name:?}; {}", self.name, postern_talos::yaml::nearest(name, &names))
+            format!("cluster {} has no pool {name:?}; {}", self.name, nearest(name, &names))
         })
+    }
+
+    pub fn named_node(&self, name: &str) -> Option<(&Pool, &NamedNode)> {
+        self.pools.iter().find_map(|pool| Some((pool, pool.node(name)?)))
+    }
+
+    /// Every different config: that of each Talos pool, and that of each named node.
+    pub fn machines(&self) -> impl Iterator<Item = (&Pool, Option<&NamedNode>)> {
+        let pools = self.pools.iter().filter(|pool| pool.role != Role::Host);
+        pools.flat_map(|pool| [None].into_iter().chain(pool.nodes.iter().map(Some)).map(move |node| (pool, node)))
     }
 
     /// The ranges that a node of `role` reaches without the tunnel.
@@ -144,19 +186,6 @@ impl Cluster {
             aws: self.aws.as_ref().map(|aws| (aws.account.as_str(), aws.region.as_str())),
         }
     }
-
-    /// What is valid and yet probably not meant.
-    pub fn warnings(&self) -> Vec<String> {
-        let mut warnings = Vec::new();
-        for pool in &self.pools {
-            if pool.install_disk.is_some() && self.talos.as_ref().is_some_and(|talos| talos.install_image.is_none()) {
-                let name = &pool.name;
-                warnings
-                    .push(format!("pool {name} installs to disk with no `installImage`; a stock image has no agent"));
-            }
-        }
-        warnings
-    }
 }
 
 /// Those of pods and of services, with no patch.
@@ -168,6 +197,40 @@ pub(crate) fn usual_subnets() -> Vec<Ipv4Net> {
 impl fmt::Debug for Included {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} ({})", self.name, &postern_proto::enrolment::fingerprint(self.text.as_bytes())[..9])
+    }
+}
+
+impl Default for Pace {
+    /// A kubelet notices a changed static pod within 20 s, so a broken API server has shown itself by then.
+    fn default() -> Self {
+        Self { workers: 3, settle: 45, timeout: 15 * 60 }
+    }
+}
+
+impl Pool {
+    pub fn node(&self, name: &str) -> Option<&NamedNode> {
+        self.nodes.iter().find(|node| node.name == name)
+    }
+
+    /// The named node, or an error that names the nearest.
+    pub fn node_or_advice(&self, name: &str) -> Result<&NamedNode, String> {
+        self.node(name).ok_or_else(|| {
+            let names: Vec<&str> = self.nodes.iter().map(|node| node.name.as_str()).collect();
+            let advice = if names.is_empty() { "it has no `nodes`".into() } else { nearest(name, &names) };
+            format!("pool {} names no node {name:?}; {advice}", self.name)
+        })
+    }
+
+    /// How the node's network is set up, unless that is left to Talos.
+    pub fn link<'a>(&'a self, node: Option<&'a NamedNode>) -> Option<Link<'a>> {
+        let (address, gateway) = node.map_or((None, None), |node| (node.address, node.gateway));
+        let interface = node.and_then(|node| node.interface.as_ref()).or(self.interface.as_ref())?;
+        (address.is_some() || self.vip.is_some()).then_some(Link { interface, address, gateway, vip: self.vip })
+    }
+
+    /// As a message names it, or one of its nodes.
+    pub fn title(&self, node: Option<&NamedNode>) -> String {
+        node.map_or_else(|| format!("pool {}", self.name), |node| format!("node {}", node.name))
     }
 }
 

@@ -16,7 +16,9 @@ CREATE TABLE clusters (
     -- Both are set with the first Talos pool, and kept. The secrets are sealed.
     shape      TEXT,
     secrets    TEXT,
-    updated_at BIGINT NOT NULL
+    updated_at BIGINT NOT NULL,
+    -- How far the hub has got with it, as JSON. It is sealed too, since Talos's refusal of a config may quote it.
+    progress   TEXT
 );
 
 CREATE TABLE temporary_rules (
@@ -47,6 +49,10 @@ CREATE TABLE nodes (
     agent_version  TEXT,
     alert          TEXT,
     created_at     BIGINT NOT NULL,
+    -- The join token that it came by.
+    token_id       TEXT,
+    -- What it has been given, and the change that it is in, as JSON.
+    progress       TEXT NOT NULL,
     UNIQUE (cluster, name)
 );
 CREATE INDEX nodes_by_state ON nodes (cluster, state);
@@ -65,7 +71,9 @@ CREATE TABLE tokens (
     uses       BIGINT NOT NULL,
     used       BIGINT NOT NULL,
     expires_at BIGINT NOT NULL,
-    revoked_at BIGINT
+    revoked_at BIGINT,
+    -- The name of the one node that it is for.
+    node       TEXT
 );
 
 CREATE TABLE gateways (

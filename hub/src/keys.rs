@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, anyhow};
 use postern_proto::enrolment::random;
 use postern_proto::token::{self, Kind};
+use postern_proto::v1::Api;
 use postern_proto::{HUB_NAME, Pin};
 use rcgen::{
     BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
@@ -15,11 +16,12 @@ use rustls::ServerConfig;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
 use secrecy::{ExposeSecret, SecretBox, SecretSlice, SecretString};
 
-use crate::store::Tx;
+use crate::store::{Tx, UserRecord};
 
 /// Starts each sealed value, so that another scheme or key can follow.
 const SEALED_V1: &str = "v1:";
 const ID_LEN: usize = 12;
+const TAG_LEN: usize = digest::SHA256_OUTPUT_LEN;
 
 pub struct Keys {
     pub sealer: Sealer,
@@ -52,10 +54,17 @@ impl Keys {
         Ok(Pin::of(&self.ca)?)
     }
 
-    /// With a new certificate, whose key is never stored.
-    pub fn tls(&self) -> anyhow::Result<Arc<ServerConfig>> {
+    pub fn ca_pem(&self) -> String {
+        pem::encode_config(
+            &pem::Pem::new("CERTIFICATE", &*self.ca),
+            pem::EncodeConfig::new().set_line_ending(pem::LineEnding::LF),
+        )
+    }
+
+    /// With a new certificate for `names`, whose key is never stored.
+    pub fn tls(&self, names: Vec<String>, protocol: &[u8]) -> anyhow::Result<Arc<ServerConfig>> {
         let key = KeyPair::generate()?;
-        let mut params = CertificateParams::new([HUB_NAME.to_owned()])?;
+        let mut params = CertificateParams::new(names)?;
         params.distinguished_name.push(DnType::CommonName, HUB_NAME);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         let leaf = params.signed_by(&key, &Issuer::new(ca_params(), &self.ca_key))?;
@@ -66,7 +75,7 @@ impl Keys {
                 vec![leaf.into(), self.ca.clone()],
                 PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
             )?;
-        config.alpn_protocols = vec![b"h2".into()];
+        config.alpn_protocols = vec![protocol.into()];
         Ok(config.into())
     }
 
@@ -86,6 +95,28 @@ impl Keys {
         let message = format!("{node_id}/{generation}");
         secret.get(ID_LEN..).is_some_and(|tag| hmac::verify(&self.credentials, message.as_bytes(), tag).is_ok())
     }
+
+    /// Derived from the user's own token, so it ends when that does. It opens one API of one cluster, and not the hub's.
+    pub fn access_token(&self, api: Api, cluster: &str, user: &UserRecord) -> SecretString {
+        let tag = hmac::sign(&self.credentials, access(api, cluster, user).as_bytes());
+        token::format(Kind::Access, &[tag.as_ref(), cluster.as_bytes(), b"/", user.name.as_bytes()].concat())
+    }
+
+    /// The cluster and the user that an access token claims to be for.
+    pub fn holder_of(token: &str) -> Option<(String, String)> {
+        let secret = token::secret(Kind::Access, token)?;
+        let (cluster, user) = str::from_utf8(secret.get(TAG_LEN..)?).ok()?.split_once('/')?;
+        Some((cluster.into(), user.into()))
+    }
+
+    pub fn is_access_token_of(&self, token: &str, api: Api, cluster: &str, user: &UserRecord) -> bool {
+        let (secret, message) = (token::secret(Kind::Access, token).unwrap_or_default(), access(api, cluster, user));
+        secret.get(..TAG_LEN).is_some_and(|tag| hmac::verify(&self.credentials, message.as_bytes(), tag).is_ok())
+    }
+}
+
+fn access(api: Api, cluster: &str, user: &UserRecord) -> String {
+    format!("access/{}/{cluster}/{}", api.as_str_name(), user.hash)
 }
 
 impl Sealer {

@@ -1,14 +1,20 @@
 //! The hub: it decides which machines are nodes, gives them their configs, and tells gateways who may go where.
 //!
 //! `api` speaks gRPC and checks who calls. `enrol` and `ops` do the work, each change in one transaction of `store`.
+//! `reconcile` forms clusters and changes them, and reaches their nodes by `reach`, across a `relay`.
 
 mod api;
 mod enrol;
 mod error;
 mod keys;
+mod kube;
 mod ops;
 mod presence;
+mod reach;
+mod reconcile;
 mod refusals;
+mod relay;
+mod roles;
 mod run;
 mod store;
 
@@ -48,17 +54,32 @@ struct Core {
     keys: keys::Keys,
     pin: Pin,
     address: SocketAddr,
+    /// `HOST:PORT`, for users' configs.
+    operator_address: String,
+    started_at: i64,
     tunnel_range: Ipv4Net,
     aws: Aws,
     challenges: enrol::Challenges,
     attempts: enrol::Attempts,
     presence: presence::Presence,
     refusals: refusals::Refusals,
+    relays: relay::Relays,
+    connections: reach::Connections,
 }
 
 impl Core {
     fn hub_address(&self) -> HubAddress {
         HubAddress { addresses: self.address.to_string(), pin: self.pin.to_string() }
+    }
+
+    /// What the operators' port may be called. talosctl has no pin, and checks the name that it dials.
+    fn operator_names(&self) -> Vec<String> {
+        let host = self.operator_address.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
+        let mut names = vec![postern_proto::HUB_NAME.to_owned()];
+        for name in [&host.to_ascii_lowercase(), &self.address.ip().to_string(), "localhost", "127.0.0.1", "::1"] {
+            names.extend((name.is_ascii() && !names.iter().any(|known| known == name)).then(|| name.into()));
+        }
+        names
     }
 
     /// The first address of the tunnel range, on every gateway.

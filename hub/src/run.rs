@@ -11,11 +11,11 @@ use postern_proto::v1::CreateTokenRequest;
 use postern_proto::{Pin, StateDir};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::net::TcpListener;
-use tokio_rustls::TlsAcceptor;
 
 use crate::keys::{Keys, Sealer, hash};
-use crate::store::{Actor, FlowStore, Store, Tx};
-use crate::{Core, Settings, api};
+use crate::roles::UserRole;
+use crate::store::{Actor, FlowStore, Store, Tx, UserRecord};
+use crate::{Core, Settings, api, reconcile};
 
 const STORE: &str = "hub.db";
 const FLOWS: &str = "flows.db";
@@ -66,8 +66,9 @@ impl Hub {
         let mut tx = store.write().await?;
         let keys = Keys::load(&mut tx, sealer).await?;
         let (pin, tunnel_range) = (keys.pin()?, tunnel_range(&mut tx, settings.tunnel_range).await?);
-        if settings.new_admin || !tx.has_users().await? {
-            write_admin(&mut tx, &dir, &operator_address(settings, listeners.operator.local_addr()?), pin).await?;
+        let operator_address = operator_address(settings, listeners.operator.local_addr()?);
+        if settings.new_admin || tx.users().await?.is_empty() {
+            write_admin(&mut tx, &dir, &operator_address, pin).await?;
         }
         tx.note_start().await?;
         tx.commit().await?;
@@ -78,12 +79,16 @@ impl Hub {
             keys,
             pin,
             address: SocketAddr::new(settings.advertise, listeners.node.local_addr()?.port()),
+            operator_address,
+            started_at: postern_proto::text::now(),
             tunnel_range,
             aws: Default::default(),
             challenges: Default::default(),
             attempts: Default::default(),
             presence: Default::default(),
             refusals: Default::default(),
+            relays: Default::default(),
+            connections: Default::default(),
         };
         Ok(Self { core: core.into(), listeners, _dir: dir })
     }
@@ -111,7 +116,7 @@ impl Hub {
     /// Serves until `stop` is ready.
     pub async fn run(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let (core, Listeners { node, operator }) = (&self.core, self.listeners);
-        let tls = TlsAcceptor::from(core.keys.tls()?);
+        let (for_nodes, for_operators) = (api::for_nodes(core)?, api::for_operators(core)?);
         tracing::info!(nodes = %core.address, operators = %operator.local_addr()?, pin = %core.pin, "the hub is ready");
         let note_alive = async || {
             let mut tx = core.store.write().await?;
@@ -120,8 +125,10 @@ impl Hub {
         };
         tokio::select! {
             () = stop => {}
-            () = api::serve(node, tls.clone(), api::node_routes(core)) => {}
-            () = api::serve(operator, tls, api::operator_routes(core)) => {}
+            () = api::serve(node, for_nodes) => {}
+            () = api::serve(operator, for_operators) => {}
+            () = reconcile::run(core) => {}
+            () = core.connections.keep_closing_old() => {}
             () = every(1, async || core.refusals.flush(&core.store).await) => {}
             () = every(30, &note_alive) => {}
             () = every(60, async || core.flows.drop_old().await) => {}
@@ -169,7 +176,8 @@ async fn write_admin(tx: &mut Tx, dir: &StateDir, address: &str, pin: Pin) -> an
     let token = token::generate(Kind::User);
     let config = serde_json::json!({"hub": address, "pin": pin.to_string(), "token": token.expose_secret()});
     dir.write(ADMIN, postern_talos::yaml::emit(&[config.into()]).as_bytes())?;
-    tx.save_admin(&hash(token.expose_secret())).await?;
+    tx.save_user(&UserRecord { name: "admin".into(), role: UserRole::Admin, hash: hash(token.expose_secret()) })
+        .await?;
     tx.audit(&Actor::new("hub", None), "user created", "admin", "").await?;
     tracing::info!("to use the CLI: export POSTERN_CONFIG={}", dir.join(ADMIN).display());
     Ok(())

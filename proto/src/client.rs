@@ -48,10 +48,15 @@ pub async fn connect(address: &str, pin: Pin) -> Result<Channel, ConnectError> {
 
 /// Connects to whichever of several hubs answers, starting from a random one.
 pub async fn connect_any(addresses: &[impl Display], pin: Pin) -> Result<Channel, ConnectError> {
+    connect_one_of(addresses, pin).await.map(|(_, channel)| channel)
+}
+
+/// The same, and says which it was.
+pub async fn connect_one_of<A: Display>(addresses: &[A], pin: Pin) -> Result<(&A, Channel), ConnectError> {
     let mut result = Err(ConnectError::Unreachable { address: "no address".into(), cause: "none was given".into() });
     let start = fastrand::usize(..addresses.len().max(1));
     for address in addresses.iter().cycle().skip(start).take(addresses.len()) {
-        result = connect(&address.to_string(), pin).await;
+        result = connect(&address.to_string(), pin).await.map(|channel| (address, channel));
         if result.is_ok() {
             break;
         }

@@ -4,6 +4,7 @@ mod backoff;
 mod client;
 pub mod enrolment;
 mod pin;
+pub mod relay;
 mod snapshot;
 mod state_dir;
 pub mod text;
@@ -11,13 +12,19 @@ pub mod token;
 pub mod v1;
 
 pub use backoff::Backoff;
-pub use client::{Bearer, ConnectError, connect, connect_any, describe};
+pub use client::{Bearer, ConnectError, connect, connect_any, connect_one_of, describe};
 pub use pin::{HUB_NAME, InvalidPin, Pin};
 pub use snapshot::Snapshot;
 pub use state_dir::StateDir;
 
 /// Where `postern user-data` tells a plain host's agent to keep its state.
 pub const HOST_STATE_DIR: &str = "/var/lib/postern-agent";
+
+/// The server name by which kubectl asks a hub for a cluster's Kubernetes API.
+pub const KUBERNETES_NAME: &str = "kubernetes.postern.internal";
+
+/// In a talosconfig, stands for whichever control plane answers. Calls to it can only read.
+pub const ANY_CONTROL_PLANE: &str = "any-control-plane";
 
 /// The most that a caller may send before it has shown who it is.
 pub const ENROLMENT_MESSAGE_LIMIT: usize = 64 << 10;

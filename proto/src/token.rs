@@ -11,11 +11,15 @@ pub enum Kind {
     Node,
     Gateway,
     User,
+    /// Reaches one API of one cluster through the hub, as a user.
+    Access,
 }
 
 impl Kind {
     pub fn of(token: &str) -> Option<Self> {
-        [Self::Join, Self::Node, Self::Gateway, Self::User].into_iter().find(|kind| token.starts_with(kind.prefix()))
+        [Self::Join, Self::Node, Self::Gateway, Self::User, Self::Access]
+            .into_iter()
+            .find(|kind| token.starts_with(kind.prefix()))
     }
 
     pub fn prefix(self) -> &'static str {
@@ -24,6 +28,7 @@ impl Kind {
             Self::Node => "postern_node_",
             Self::Gateway => "postern_gateway_",
             Self::User => "postern_user_",
+            Self::Access => "postern_access_",
         }
     }
 
@@ -33,6 +38,7 @@ impl Kind {
             Self::Node => "a node's credential",
             Self::Gateway => "a gateway's credential",
             Self::User => "a user's token",
+            Self::Access => "the token of a kubeconfig or a talosconfig",
         }
     }
 }

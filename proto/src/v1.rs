@@ -15,6 +15,7 @@ macro_rules! debug_without_fields {
 }
 
 debug_without_fields!(
+    Access,
     ApplyClusterRequest,
     AwsProof,
     EnrolRequest,
@@ -25,7 +26,10 @@ debug_without_fields!(
     IncludedFile,
     MachineConfig,
     NewToken,
-    RegisterRequest
+    NewUser,
+    OpenRelay,
+    RegisterRequest,
+    RelayFrame
 );
 
 impl Assignment {

@@ -7,6 +7,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
+use crate::boot::Link;
 use crate::yaml::{self, Node};
 use crate::{API_PORT, Secrets, Version};
 
@@ -32,12 +33,15 @@ pub struct Machine<'a> {
     pub cluster_name: &'a str,
     pub talos: &'a Version,
     pub kubernetes: &'a Version,
+    /// Also kube-proxy's. In an upgrade it stays behind until every API server has moved.
+    pub kubelet: &'a Version,
     pub endpoint_url: &'a str,
     pub endpoint_host: &'a str,
     pub endpoint_addresses: &'a [Ipv4Addr],
     pub node_subnets: &'a [Ipv4Net],
     pub control_plane: bool,
     pub hostname: &'a str,
+    pub link: Option<Link<'a>>,
     pub labels: &'a BTreeMap<String, String>,
     pub install_image: Option<&'a str>,
     pub install_disk: Option<&'a str>,
@@ -105,7 +109,7 @@ impl Machine<'_> {
                 "ca": {"crt": secrets.os.crt, "key": ""},
                 "certSANs": [],
                 "kubelet": {
-                    "image": format!("ghcr.io/siderolabs/kubelet:{}", self.kubernetes),
+                    "image": format!("ghcr.io/siderolabs/kubelet:{}", self.kubelet),
                     "defaultRuntimeSeccompProfileEnabled": true,
                     "disableManifestsDirectory": true,
                 },
@@ -175,7 +179,11 @@ impl Machine<'_> {
         });
         let cluster = &mut config["cluster"];
         cluster["ca"] = json!(secrets.kubernetes);
-        cluster["secretboxEncryptionSecret"] = json!(secrets.secretbox_key);
+        for (field, key) in
+            [("aescbcEncryptionSecret", &secrets.aescbc_key), ("secretboxEncryptionSecret", &secrets.secretbox_key)]
+        {
+            key.iter().for_each(|key| cluster[field] = json!(key));
+        }
         cluster["aggregatorCA"] = json!(secrets.aggregator);
         cluster["serviceAccount"] = json!({"key": secrets.service_account_key});
         cluster["apiServer"] = json!({
@@ -184,7 +192,7 @@ impl Machine<'_> {
             "auditPolicy": {"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "rules": [{"level": "Metadata"}]},
         });
         cluster["controllerManager"] = json!({"image": image("controller-manager")});
-        cluster["proxy"] = json!({"image": image("proxy")});
+        cluster["proxy"] = json!({"image": format!("registry.k8s.io/kube-proxy:{}", self.kubelet)});
         cluster["scheduler"] = json!({"image": image("scheduler")});
         cluster["etcd"] = json!({"ca": secrets.etcd});
     }
@@ -207,6 +215,9 @@ impl Machine<'_> {
         machine["time"] = json!({"bootTimeout": "2m0s"});
         if self.shape == Shape::V1_11 {
             machine["network"]["hostname"] = json!(self.hostname);
+        }
+        if let Some(link) = self.link {
+            machine["network"]["interfaces"] = json!([link.in_config()]);
         }
         if let Some(resolver) = self.resolver {
             machine["network"]["nameservers"] = json!([resolver]);

@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
-use rustls::crypto::CryptoProvider;
 use rustls::pki_types::{CertificateDer, ServerName, UnixTime};
 use rustls::{ClientConfig, DigitallySignedStruct, SignatureScheme};
 use tokio::net::TcpStream;
@@ -16,9 +15,9 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tonic::transport::Endpoint;
 
-use crate::API_PORT;
 use crate::api::machine_service_client::MachineServiceClient;
 use crate::api::{ApplyConfigurationRequest, ApplyMode};
+use crate::{API_PORT, crypto};
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -48,11 +47,6 @@ pub async fn apply(config: Vec<u8>) -> Result<(), ApplyError> {
 
 fn root(cause: &dyn Error) -> &dyn Error {
     cause.source().map_or(cause, root)
-}
-
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, which loopback does not need")]
-fn crypto() -> CryptoProvider {
-    rustls::crypto::ring::default_provider()
 }
 
 async fn connect() -> io::Result<TlsStream<TcpStream>> {

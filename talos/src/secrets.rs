@@ -14,15 +14,18 @@ use secrecy::SecretString;
 use serde_json::json;
 use time::{Duration, OffsetDateTime};
 
+use crate::signer::{KeyError, Signer, decode};
 use crate::yaml::{self, Node};
 
 /// Every certificate and key is base64 of PEM, as a machine config has it.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Secrets {
     pub(crate) cluster_id: String,
     pub(crate) cluster_secret: String,
     pub(crate) bootstrap_token: String,
-    pub(crate) secretbox_key: String,
+    /// What Kubernetes' own Secrets are encrypted with. A cluster from before Talos 1.3 has the second, or both.
+    pub(crate) secretbox_key: Option<String>,
+    pub(crate) aescbc_key: Option<String>,
     pub(crate) trustd_token: String,
     pub(crate) etcd: Authority,
     pub(crate) kubernetes: Authority,
@@ -31,7 +34,7 @@ pub struct Secrets {
     pub(crate) os: Authority,
 }
 
-#[derive(Clone, serde::Serialize)]
+#[derive(Clone, PartialEq, serde::Serialize)]
 pub(crate) struct Authority {
     pub crt: String,
     pub key: String,
@@ -51,7 +54,8 @@ impl Secrets {
                 cluster_id: BASE64_URL_SAFE.encode(random::<32>()?),
                 cluster_secret: BASE64_STANDARD.encode(random::<32>()?),
                 bootstrap_token: token()?,
-                secretbox_key: BASE64_STANDARD.encode(random::<32>()?),
+                secretbox_key: Some(BASE64_STANDARD.encode(random::<32>()?)),
+                aescbc_key: None,
                 trustd_token: token()?,
                 etcd: Authority::p256(Some("etcd"))?,
                 kubernetes: Authority::p256(Some("kubernetes"))?,
@@ -71,7 +75,8 @@ impl Secrets {
             cluster_id: filler(64),
             cluster_secret: filler(64),
             bootstrap_token: filler(64),
-            secretbox_key: filler(64),
+            secretbox_key: Some(filler(64)),
+            aescbc_key: None,
             trustd_token: filler(64),
             etcd: authority.clone(),
             kubernetes: authority.clone(),
@@ -87,17 +92,29 @@ impl Secrets {
         let value = |path: &[&str]| at(path)?.text().map(str::to_owned);
         let pem = |name: &str, part: &str| {
             let node = at(&["certs", name, part])?;
-            match BASE64_STANDARD.decode(node.text()?).is_ok_and(|pem| pem::parse(pem).is_ok()) {
+            match decode(node.text()?).is_some() {
                 true => node.text().map(str::to_owned),
                 false => Err(node.error(format!("`certs.{name}.{part}` is not base64 of PEM"))),
             }
         };
-        let authority = |name: &str| Ok(Authority { crt: pem(name, "crt")?, key: pem(name, "key")? });
+        let authority = |name: &str| {
+            let (authority, node) =
+                (Authority { crt: pem(name, "crt")?, key: pem(name, "key")? }, at(&["certs", name])?);
+            authority.signer().map_err(|why| node.error(format!("`certs.{name}` cannot sign: {why}")))?;
+            Ok(authority)
+        };
+        let cluster_id = value(&["cluster", "id"])?;
+        let optional = |key: &str| value(&["secrets", key]).ok().filter(|text| !text.is_empty());
+        let aescbc_key = optional("aescbcencryptionsecret");
         Ok(Self {
-            cluster_id: value(&["cluster", "id"])?,
+            cluster_id,
             cluster_secret: value(&["cluster", "secret"])?,
             bootstrap_token: value(&["secrets", "bootstraptoken"])?,
-            secretbox_key: value(&["secrets", "secretboxencryptionsecret"])?,
+            secretbox_key: match aescbc_key {
+                Some(_) => optional("secretboxencryptionsecret"),
+                None => Some(value(&["secrets", "secretboxencryptionsecret"])?),
+            },
+            aescbc_key,
             trustd_token: value(&["trustdinfo", "token"])?,
             etcd: authority("etcd")?,
             kubernetes: authority("k8s")?,
@@ -107,10 +124,19 @@ impl Secrets {
         })
     }
 
+    /// Signs the certificates of the Talos API.
+    pub fn talos_signer(&self) -> Result<Signer, KeyError> {
+        self.os.signer()
+    }
+
+    pub fn kubernetes_signer(&self) -> Result<Signer, KeyError> {
+        self.kubernetes.signer()
+    }
+
     pub fn to_yaml(&self) -> SecretString {
-        let document = json!({
+        let mut document = json!({
             "cluster": {"id": self.cluster_id, "secret": self.cluster_secret},
-            "secrets": {"bootstraptoken": self.bootstrap_token, "secretboxencryptionsecret": self.secretbox_key},
+            "secrets": {"bootstraptoken": self.bootstrap_token},
             "trustdinfo": {"token": self.trustd_token},
             "certs": {
                 "etcd": self.etcd,
@@ -120,6 +146,11 @@ impl Secrets {
                 "os": self.os,
             },
         });
+        for (field, key) in
+            [("aescbcencryptionsecret", &self.aescbc_key), ("secretboxencryptionsecret", &self.secretbox_key)]
+        {
+            key.iter().for_each(|key| document["secrets"][field] = json!(key));
+        }
         yaml::emit(&[Node::from(document)]).into()
     }
 }
@@ -131,6 +162,10 @@ impl fmt::Debug for Secrets {
 }
 
 impl Authority {
+    fn signer(&self) -> Result<Signer, KeyError> {
+        Signer::new(&self.crt, &self.key)
+    }
+
     fn p256(organisation: Option<&str>) -> Generated<Self> {
         let key = EcdsaKeyPair::generate(&ECDSA_P256_SHA256_ASN1_SIGNING)?;
         let crt = self_signed(key.to_pkcs8v1()?.as_ref(), organisation)?;

@@ -6,14 +6,20 @@ use std::time::Instant;
 
 use crate::aws::Launch;
 use crate::talos::TalosNode;
-use crate::{DIR, Lab, eventually, internet, sandbox};
+use crate::{DIR, Lab, eventually, internet, sandbox, wait_until};
 
 pub const CLUSTER: &str = include_str!("../../examples/aws.yaml");
+const KUBERNETES: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
 const DOWNLOAD: u64 = 256 << 20;
 
 pub fn run(stay: bool) {
     sandbox::furnish();
     let (mut lab, began) = (Lab::new(), Instant::now());
+    let missing: Vec<&str> = KUBERNETES.into_iter().filter(|program| !sandbox::has_program(program)).collect();
+    if missing.is_empty() {
+        lab.real_control_planes();
+        lab.start_balancer();
+    }
     println!("Postern's real hub, gateway and agent, with stand-ins for AWS and Talos.");
 
     step("An instance in the cluster's network cannot reach the internet");
@@ -21,22 +27,20 @@ pub fn run(stay: bool) {
     assert!(!direct.succeeded());
     say(&direct.stderr);
 
-    step("A hub and a gateway start, and the cluster file is applied");
+    step("The cluster file is applied and two groups scale up. The control plane waits for a person");
     lab.start(CLUSTER);
-    show(&lab, "clusters list");
-
-    step("Two groups scale up. Workers join by themselves; the control plane waits");
     let control = lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0);
     let workers = lab.scale_up("prod", "workers", &Launch::group("prod-workers"), 2);
     workers.iter().for_each(|worker| drop(lab.wait_for_node(&worker.id, "configured")));
     control.wait_for_console("postern nodes approve");
     show(&lab, "nodes list");
 
-    step("An operator approves it. Each node applies its config and pulls its images");
+    step("An operator approves it. Nodes pull their images, and the hub bootstraps the cluster");
     show(&lab, &format!("nodes approve {}", control.id));
     lab.wait_for_node(&control.id, "configured");
     workers.iter().chain([&control]).for_each(TalosNode::wait_until_healthy);
     say("3 of 3 nodes are configured and healthy");
+    wait_until("etcd has started", || control.status().etcd_cluster_id.is_some());
 
     step("An allowed download goes through the gateway");
     let node = &workers[0].host;
@@ -55,6 +59,14 @@ pub fn run(stay: bool) {
     let flow = eventually("the denial is logged", || lab.list("flows --denied").pop());
     let [node, host, reason] = ["node", "host", "reason"].map(|field| flow[field].as_str().unwrap());
     say(&format!("{node} asked for {host}: {reason}"));
+
+    if missing.is_empty() {
+        step("Real kubectl reaches the real API server through the hub");
+        lab.cli("health prod --wait 5m").ok();
+        show(&lab, "connect prod -- kubectl get nodes");
+    } else {
+        step(&format!("With {} installed, the story would end with `kubectl get nodes`", missing.join(", ")));
+    }
     println!("\nThat took {:.0} s.", began.elapsed().as_secs_f32());
 
     if stay {

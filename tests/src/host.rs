@@ -6,6 +6,7 @@ use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
+use ipnet::Ipv4Net;
 use nix::sched::{CloneFlags, setns};
 
 use crate::{DIR, Process, wait_until};
@@ -14,6 +15,8 @@ use crate::{DIR, Process, wait_until};
 pub struct Host {
     pub name: String,
     pub address: Ipv4Addr,
+    prefix_len: u8,
+    gateway: Option<Ipv4Addr>,
 }
 
 #[derive(Debug)]
@@ -51,7 +54,13 @@ pub fn sh(script: &str) -> String {
 impl Host {
     /// A host with only a loopback.
     pub fn new(name: &str, address: Ipv4Addr) -> Self {
-        let host = Self { name: name.into(), address };
+        let [a, b, ..] = address.octets();
+        Self::with_link(name, Ipv4Net::new_assert(address, 24), Some(Ipv4Addr::new(a, b, 0, 1)))
+    }
+
+    /// The same, for a machine that is told its subnet and its gateway.
+    pub fn with_link(name: &str, address: Ipv4Net, gateway: Option<Ipv4Addr>) -> Self {
+        let host = Self { name: name.into(), address: address.addr(), prefix_len: address.prefix_len(), gateway };
         fs::create_dir_all(host.path("")).unwrap();
         host.set_resolver(Ipv4Addr::LOCALHOST);
         sh(&format!("ip netns add {name}; ip -n {name} link set lo up"));
@@ -60,13 +69,17 @@ impl Host {
 
     /// Gives it an `eth0` on the router's bridge for its address, with the router as its default route.
     pub fn plug_in(self) -> Self {
-        let (name, address, port, [a, b, ..]) = (&self.name, self.address, self.port(), self.address.octets());
+        let (Self { name, address, prefix_len, .. }, port, [a, b, c, d]) = (&self, self.port(), self.address.octets());
+        // The same after a reboot, or its neighbours would go on calling the old one.
+        let mac = format!("02:00:{a:02x}:{b:02x}:{c:02x}:{d:02x}");
+        let route = self.gateway.map(|gateway| format!("ip -n {name} route add default via {gateway} onlink dev eth0"));
         sh(&format!(
-            "ip link add {port} mtu 9001 type veth peer name eth0 mtu 9001 netns {name}
+            "ip link add {port} mtu 9001 type veth peer name eth0 address {mac} mtu 9001 netns {name}
              ip link set {port} master net{b} up
-             ip -n {name} address add {address}/24 dev eth0
+             ip -n {name} address add {address}/{prefix_len} dev eth0
              ip -n {name} link set eth0 up
-             ip -n {name} route add default via {a}.{b}.0.1 onlink dev eth0"
+             {}",
+            route.unwrap_or_default()
         ));
         self
     }
@@ -78,8 +91,14 @@ impl Host {
 
     /// Loses every link, route and connection, as a reboot does.
     pub fn power_cycle(&self) {
-        sh(&format!("ip link delete {}; ip netns delete {}", self.port(), self.name));
-        Self::new(&self.name, self.address).plug_in();
+        self.unplug();
+        sh(&format!("ip netns delete {}", self.name));
+        Self::with_link(&self.name, Ipv4Net::new_assert(self.address, self.prefix_len), self.gateway).plug_in();
+    }
+
+    /// Goes silent, until the next power cycle.
+    pub fn unplug(&self) {
+        sh(&format!("if ip link show {0}; then ip link delete {0}; fi", self.port()));
     }
 
     /// A pod on this node, as Flannel would make it: routed, and with an MTU far above the tunnel's.

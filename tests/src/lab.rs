@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::net::Ipv4Addr;
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::Value;
@@ -9,8 +10,8 @@ use serde_json::Value;
 use crate::aws::{Aws, Launch};
 use crate::host::sh;
 use crate::internet::{self, Internet};
-use crate::talos::TalosNode;
-use crate::{DIR, Host, Output, Process, eventually, sandbox, wait_until};
+use crate::talos::{Happening, TalosNode, world};
+use crate::{DIR, Host, Output, Process, balancer, eventually, sandbox, wait_until};
 
 /// The router's address in the nodes' network.
 pub const ROUTER: Ipv4Addr = Ipv4Addr::new(10, 20, 0, 1);
@@ -31,11 +32,13 @@ pub struct Lab {
 
 impl Lab {
     pub(crate) fn new() -> Self {
+        // A bridge with no MAC address of its own borrows a port's, and changes it as machines come and go.
         sh("echo 1 > /proc/sys/net/ipv4/ip_forward
             for net in 10/24 20/16 99/24; do
-                ip link add net${net%/*} mtu 9001 up type bridge
+                ip link add net${net%/*} address 02:01:00:00:00:${net%/*} mtu 9001 up type bridge
                 ip address add 10.${net%/*}.0.1/${net#*/} dev net${net%/*}
             done
+            ip address add 10.20.8.1/16 dev net20
             echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects");
         let (hub_host, gateway_host) = (Host::new("hub", HUB).plug_in(), Host::new("gateway", GATEWAY).plug_in());
         let internet = Internet::behind(&gateway_host);
@@ -92,7 +95,23 @@ impl Lab {
 
     /// Runs the CLI, with arguments that are split at spaces.
     pub fn cli(&self, arguments: &str) -> Output {
-        Output::of(Command::new(sandbox::postern()).args(arguments.split_whitespace()).current_dir(DIR))
+        Output::of(&mut self.cli_command(arguments))
+    }
+
+    /// The same in the background, with its output in the log of this name.
+    pub fn start_cli(&self, log: &str, arguments: &str) -> Process {
+        self.hub_host.start(log, &mut self.cli_command(arguments))
+    }
+
+    pub fn cli_command(&self, arguments: &str) -> Command {
+        let mut command = Command::new(sandbox::postern());
+        command.args(arguments.split_whitespace()).current_dir(DIR);
+        command
+    }
+
+    /// SIGKILL.
+    pub fn kill_hub(&mut self) {
+        self.hub = None;
     }
 
     #[track_caller]
@@ -142,6 +161,26 @@ impl Lab {
             TalosNode::boot(&self.aws.launch(host.address, launch), host, &user_data)
         };
         (0..count).map(boot).collect()
+    }
+
+    /// Boots Talos from an ISO, on a machine that has its address and user-data from the nocloud files in `dir`.
+    pub fn boot_nocloud(&self, name: &str, dir: &Path) -> TalosNode {
+        TalosNode::boot_nocloud(name, &Path::new(DIR).join(dir))
+    }
+
+    /// Control planes will run real etcd and kube-apiserver. It must come before any node boots.
+    pub fn real_control_planes(&self) {
+        world::make_real();
+    }
+
+    /// Starts the load balancer in front of the control planes, at [`crate::BALANCER`].
+    pub fn start_balancer(&self) {
+        balancer::start();
+    }
+
+    /// What has happened to the Talos nodes, by host name, oldest first.
+    pub fn journal(&self) -> Vec<(String, Happening)> {
+        world::journal()
     }
 
     /// The agent on a plain Linux machine, set up by the user-data of a host pool with a new token.

@@ -10,6 +10,7 @@
 //! the shipped binaries. AWS and Talos are stand-ins, which run inside this process.
 
 pub mod aws;
+mod balancer;
 pub mod bench;
 pub mod clients;
 pub mod demo;
@@ -24,6 +25,7 @@ pub mod wireguard_go;
 
 use std::time::{Duration, Instant};
 
+pub use balancer::BALANCER;
 pub use host::{Host, Output};
 pub use lab::{GATEWAY, HUB, Lab, RESOLVER, ROUTER};
 pub use process::Process;

@@ -3,7 +3,7 @@
 use std::fs::{self, OpenOptions};
 use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
@@ -44,10 +44,15 @@ impl Process {
     }
 
     pub fn terminate(&mut self) -> Option<i32> {
-        if self.is_running() {
-            kill(Pid::from_raw(self.child.id() as i32), Signal::SIGTERM).unwrap();
-        }
+        self.ask_to_end();
         self.finish()
+    }
+
+    /// SIGTERM, and SIGKILL if it outlasts `grace`.
+    pub fn stop_within(mut self, grace: Duration) {
+        let began = Instant::now();
+        self.ask_to_end();
+        wait_until("it has ended or had its time", || !self.is_running() || began.elapsed() >= grace);
     }
 
     /// SIGKILL.
@@ -61,6 +66,12 @@ impl Process {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
         let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
         line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() / 1024
+    }
+
+    fn ask_to_end(&mut self) {
+        if self.is_running() {
+            kill(Pid::from_raw(self.child.id() as i32), Signal::SIGTERM).unwrap();
+        }
     }
 }
 

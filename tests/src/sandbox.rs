@@ -36,11 +36,13 @@ pub fn profile_dir() -> PathBuf {
     program.ancestors().skip(1).find(|dir| !dir.ends_with("deps")).unwrap().into()
 }
 
+pub fn has_program(program: &str) -> bool {
+    env::split_paths(&env::var_os("PATH").unwrap()).any(|dir| dir.join(program).exists())
+}
+
 /// Says whether every program is there, and names those that are not.
 fn has_programs(test: &str, programs: &[&str]) -> bool {
-    let is_there =
-        |program: &str| env::split_paths(&env::var_os("PATH").unwrap()).any(|dir| dir.join(program).exists());
-    let missing: Vec<&str> = programs.iter().copied().filter(|program| !is_there(program)).collect();
+    let missing: Vec<&str> = programs.iter().copied().filter(|program| !has_program(program)).collect();
     if !missing.is_empty() {
         assert!(env::var("CI").as_deref() != Ok("true"), "{missing:?} must be installed in CI");
         // Past the test runner's capture, so that a skip is seen.

@@ -8,11 +8,16 @@ use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::service::TowerToHyperService;
 use rustls::ServerConfig;
+use rustls::pki_types::CertificateDer;
 use tokio::runtime::Runtime;
 use tokio::task::JoinHandle;
 use tokio_rustls::TlsAcceptor;
 
 pub static RUNTIME: LazyLock<Runtime> = LazyLock::new(|| Runtime::new().unwrap());
+
+/// A handler finds it as an `Extension`, if the caller showed one.
+#[derive(Clone)]
+pub struct ClientCertificate(pub CertificateDer<'static>);
 
 pub fn tls_builder() -> rustls::ConfigBuilder<ServerConfig, rustls::server::WantsServerCert> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
@@ -32,18 +37,23 @@ pub fn http(
         let listener = tokio::net::TcpListener::from_std(listener).unwrap();
         loop {
             let Some((tcp, from)) = listener.accept().await.ok().filter(|(_, from)| admits(*from)) else { continue };
-            let (tls, service) = (tls.clone(), TowerToHyperService::new(routes.clone().layer(Extension(from))));
+            let (tls, mut routes) = (tls.clone(), routes.clone().layer(Extension(from)));
             tokio::spawn(async move {
                 let _ = tcp.set_nodelay(true);
                 let Some(tls) = tls else {
+                    let service = TowerToHyperService::new(routes);
                     return http1::Builder::new().serve_connection(TokioIo::new(tcp), service).await;
                 };
                 let Ok(stream) = tls.accept(tcp).await else { return Ok(()) };
+                if let Some([leaf, ..]) = stream.get_ref().1.peer_certificates() {
+                    routes = routes.layer(Extension(ClientCertificate(leaf.clone().into_owned())));
+                }
+                let service = TowerToHyperService::new(routes);
                 match stream.get_ref().1.alpn_protocol() {
                     Some(b"h2") => {
                         http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await
                     }
-                    _ => http1::Builder::new().serve_connection(TokioIo::new(stream), service).await,
+                    _ => http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades().await,
                 }
             });
         }

@@ -1,26 +1,13 @@
-//! `apply` and `clusters`.
+//! `clusters`.
 
-use clap::{Args, Subcommand};
+use clap::Subcommand;
 use postern_proto::text::time;
-use postern_proto::v1::{
-    ApplyClusterReply, ApplyClusterRequest, Cluster, ClusterName, Flow, ListClustersRequest, Pool,
-};
+use postern_proto::v1::{Cluster, ClusterName, ListClustersRequest, Pool};
 use serde_json::json;
 
-use super::ClusterFile;
-use super::flows::destination;
-use crate::failure::Outcome;
-use crate::output::{Column, fields, lines, note, or_dash, print, table};
-use crate::{Global, files, talosctl};
-
-#[derive(Args)]
-pub struct Apply {
-    #[command(flatten)]
-    file: ClusterFile,
-    /// Change nothing, and also list the last day's flows that the file would deny
-    #[arg(long)]
-    dry_run: bool,
-}
+use crate::Global;
+use crate::failure::{Failure, Outcome};
+use crate::output::{Column, fields, lines, or_dash, print, table};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -54,43 +41,6 @@ const POOLS: &[Column<Pool>] = &[
     ("PENDING", |pool| pool.pending.to_string()),
 ];
 
-const BROKEN: &[Column<Flow>] = &[
-    ("DESTINATION", destination),
-    ("PROTOCOL", |flow| flow.protocol.clone()),
-    ("FLOWS", |flow| flow.count.to_string()),
-    ("LAST", |flow| time(flow.last_at)),
-    ("REASON", |flow| flow.reason.clone()),
-];
-
-impl Apply {
-    pub async fn run(self, global: &Global) -> Outcome {
-        let files::Bundle { cluster, text, files } = files::bundle(&self.file.file)?;
-        let unchecked = talosctl::validate(&cluster)?;
-        let request =
-            ApplyClusterRequest { file_name: self.file.file.display().to_string(), text, files, dry_run: self.dry_run };
-        let mut reply = global.hub().await?.apply_cluster(request).await?.into_inner();
-        reply.warnings.extend(unchecked);
-        reply.warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
-        global.show(&reply, || self.describe(&reply))
-    }
-
-    fn describe(&self, reply: &ApplyClusterReply) -> String {
-        let outcome = match (reply.changes.is_empty(), reply.created, self.dry_run) {
-            (true, ..) => "is unchanged",
-            (_, true, true) => "would be created",
-            (_, true, false) => "is created",
-            (_, false, true) => "would be changed",
-            (_, false, false) => "is changed",
-        };
-        let mut text = lines(&reply.changes) + &lines([format!("cluster {} {outcome}", reply.cluster)]);
-        if !reply.broken_flows.is_empty() {
-            text += "\nThese passed in the last day, and would be denied:\n";
-            text += &table(&reply.broken_flows, BROKEN);
-        }
-        text
-    }
-}
-
 impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
         let mut hub = global.hub().await?;
@@ -105,6 +55,11 @@ impl Command {
             }
             Self::Get { cluster: name } => {
                 let text = hub.get_cluster(ClusterName { name }).await?.into_inner().text;
+                if text.is_empty() {
+                    return Err(Failure::Failed(
+                        "only an admin may see the file, since a patch in it may hold a secret".into(),
+                    ));
+                }
                 global.show(&json!({"file": text}), || text.clone())
             }
             Self::Delete { cluster: name } => {

@@ -25,6 +25,9 @@ pub struct Render {
     /// The pool's name
     #[arg(long)]
     pool: String,
+    /// One of the pool's named nodes
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
     /// From `postern clusters export-secrets` or `talosctl gen secrets`
     #[arg(long, value_name = "FILE")]
     secrets: PathBuf,
@@ -45,7 +48,8 @@ impl Render {
     pub fn run(self) -> Outcome {
         let cluster = files::cluster(&self.file.file)?;
         let pool = cluster.pool_or_advice(&self.pool).map_err(Failure::Invalid)?;
+        let node = self.node.map(|name| pool.node_or_advice(&name)).transpose().map_err(Failure::Invalid)?;
         let (_, secrets) = files::read(&self.secrets, Secrets::from_yaml)?;
-        print(cluster.example_config(pool, &secrets, None).map_err(Failure::Invalid)?.expose_secret())
+        print(cluster.example_config_of(pool, node, &secrets, None).map_err(Failure::Invalid)?.expose_secret())
     }
 }

@@ -1,12 +1,16 @@
 //! The operator's commands, a file for each subject.
 
+pub mod access;
+pub mod apply;
 pub mod clusters;
 pub mod egress;
 pub mod flows;
 pub mod gateways;
+pub mod health;
 pub mod local;
 pub mod nodes;
 pub mod tokens;
+pub mod users;
 
 #[derive(clap::Args)]
 pub struct ClusterFile {

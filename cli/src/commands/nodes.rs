@@ -34,6 +34,11 @@ pub enum Command {
         /// An id, an instance id, a name or an unambiguous prefix
         node: String,
     },
+    /// Print the recent log of a node's agent
+    Logs {
+        /// An id, an instance id, a name or an unambiguous prefix
+        node: String,
+    },
     /// Let pending nodes in. A Talos node then gets its config, and with it the cluster's secrets
     Approve(Which),
     /// Refuse pending nodes
@@ -129,6 +134,10 @@ impl Command {
                 let shown = Shown { node: reply.node.unwrap_or_default(), events: reply.events };
                 global.show(&shown, || format!("{}\n{}", describe(&shown.node), table(&shown.events, EVENTS)))
             }
+            Self::Logs { node } => {
+                let log = global.hub().await?.get_node_log(GetNodeRequest { node }).await?.into_inner().lines;
+                global.show(&log, || lines(&log))
+            }
             Self::Approve(which) => which.decide(global, Decision::Approve).await,
             Self::Reject(which) => which.decide(global, Decision::Reject).await,
             Self::Revoke(which) => which.decide(global, Decision::Revoke).await,
@@ -181,6 +190,7 @@ fn describe(node: &Node) -> String {
         ("pool", Some(format!("{} ({}) of cluster {}", node.pool, node.role, node.cluster))),
         ("state", Some(format!("{}: {}", node.state, node.reason))),
         ("ALERT", node.alert.clone()),
+        ("ROLLOUT STOPPED", node.stop.clone()),
         ("connected", Some(yes_no(node.connected))),
         ("tunnel", node.tunnel_address.as_ref().map(tunnel)),
         ("fingerprint", node.fingerprint.clone()),

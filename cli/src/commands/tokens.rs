@@ -1,5 +1,8 @@
 //! `tokens` and `user-data`.
 
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
 use clap::{Args, Subcommand};
 use postern_proto::text::time;
 use postern_proto::v1::{CreateTokenRequest, GetUserDataRequest, ListTokensRequest, RevokeTokenRequest, Token};
@@ -7,8 +10,8 @@ use serde_json::json;
 
 use super::{InPool, seconds};
 use crate::Global;
-use crate::failure::Outcome;
-use crate::output::{Column, fields, lines, or_dash};
+use crate::failure::{Failure, Outcome};
+use crate::output::{Column, fields, lines, note, or_dash};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -20,8 +23,11 @@ pub enum Command {
         /// The pool that its machines join
         #[arg(long, required_unless_present = "gateway")]
         pool: Option<String>,
+        /// One of the pool's named nodes, which alone it admits
+        #[arg(long, value_name = "NAME")]
+        node: Option<String>,
         /// For a gateway, not a node
-        #[arg(long, conflicts_with_all = ["cluster", "pool"])]
+        #[arg(long, conflicts_with_all = ["cluster", "pool", "node"])]
         gateway: bool,
         /// How many machines it admits
         #[arg(long, value_name = "N", default_value_t = 1)]
@@ -46,6 +52,12 @@ pub struct UserData {
     /// A join token, for machines that are not in the pool's Auto Scaling group
     #[arg(long)]
     token: Option<String>,
+    /// Write the files of a nocloud volume into this folder. They hold a named node's static address
+    #[arg(long, value_name = "DIR", requires = "token")]
+    nocloud: Option<PathBuf>,
+    /// Print kernel arguments for the metal platform, which has no user-data
+    #[arg(long, requires = "token", conflicts_with = "nocloud")]
+    metal: bool,
 }
 
 const TOKENS: &[Column<Token>] = &[
@@ -53,6 +65,7 @@ const TOKENS: &[Column<Token>] = &[
     ("KIND", |token| token.kind.clone()),
     ("CLUSTER", |token| or_dash(&token.cluster)),
     ("POOL", |token| or_dash(&token.pool)),
+    ("NODE", |token| or_dash(&token.node)),
     ("STATE", |token| token.state.clone()),
     ("USED", |token| format!("{} of {}", token.used, token.uses)),
     ("EXPIRES", |token| time(token.expires_at)),
@@ -62,10 +75,10 @@ impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
         let mut hub = global.hub().await?;
         match self {
-            Self::Create { cluster, pool, gateway, uses, ttl } => {
+            Self::Create { cluster, pool, node, gateway, uses, ttl } => {
                 let (cluster, pool) = (cluster.unwrap_or_default(), pool.unwrap_or_default());
                 let new = hub
-                    .create_token(CreateTokenRequest { cluster, pool, gateway, uses, ttl_seconds: ttl })
+                    .create_token(CreateTokenRequest { cluster, pool, node, gateway, uses, ttl_seconds: ttl })
                     .await?
                     .into_inner();
                 global.show(&new, || {
@@ -94,7 +107,40 @@ impl Command {
 impl UserData {
     pub async fn run(self, global: &Global) -> Outcome {
         let request = GetUserDataRequest { cluster: self.pool.cluster, pool: self.pool.pool, token: self.token };
-        let text = global.hub().await?.get_user_data(request).await?.into_inner().text;
-        global.show(&json!({"user_data": text}), || text.clone())
+        let reply = global.hub().await?.get_user_data(request).await?.into_inner();
+        if reply.meta_data.is_none() && (self.metal || self.nocloud.is_some()) {
+            return Err(Failure::Invalid("--nocloud and --metal are for Talos, and this is a host pool".into()));
+        }
+        let all = json!({
+            "user_data": reply.text, "meta_data": reply.meta_data,
+            "network_config": reply.network_config, "kernel_arguments": reply.kernel_arguments,
+        });
+        let Some(folder) = self.nocloud else {
+            if reply.network_config.is_some() && !self.metal {
+                note(
+                    "This node has a static address, which only --nocloud DIR and --metal give it before it has joined.",
+                );
+            }
+            return global.show(&all, || if self.metal { lines(reply.kernel_arguments) } else { reply.text });
+        };
+        let files =
+            [("user-data", Some(reply.text)), ("meta-data", reply.meta_data), ("network-config", reply.network_config)];
+        let mut written = Vec::new();
+        for (name, text) in files {
+            let path = folder.join(name);
+            let outcome = replace(&folder, &path, text.as_deref());
+            outcome.map_err(|cause| Failure::Failed(format!("cannot write {}: {cause}", path.display())))?;
+            written.extend(text.map(|_| path.display().to_string()));
+        }
+        global.show(&all, || lines(written))
     }
+}
+
+/// For its owner's eyes alone, since user-data holds the token. With no text, another node's file must not stay.
+fn replace(folder: &Path, path: &Path, text: Option<&str>) -> io::Result<()> {
+    fs::create_dir_all(folder)?;
+    let Some(text) = text else { return if path.exists() { fs::remove_file(path) } else { Ok(()) } };
+    let file = tempfile::NamedTempFile::new_in(folder)?;
+    fs::write(&file, text)?;
+    Ok(file.persist(path).map(drop)?)
 }

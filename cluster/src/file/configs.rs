@@ -1,4 +1,4 @@
-//! Tries each Talos pool's config with its patches, so that a mistake shows now and not when a machine boots.
+//! Tries each pool's and each named node's config with its patches, so that a mistake shows now and not when a machine boots.
 
 use ipnet::{IpNet, Ipv4Net};
 use postern_talos::Secrets;
@@ -6,6 +6,7 @@ use postern_talos::yaml::{Error, Node};
 
 use super::included::Includer;
 use super::{list, range};
+use crate::machine::as_text;
 use crate::{Cluster, Role};
 
 /// Adds the patches and manifests to `cluster`, and the ranges that its configs then give to pods and services.
@@ -22,16 +23,26 @@ pub fn add_to(cluster: &mut Cluster, root: &Node, includer: &mut Includer<'_, '_
         }
         let own = includer.patches(node)?;
         cluster.pools[index].patches = own.iter().map(|patch| patch.stored.clone()).collect();
-        let pool = &cluster.pools[index];
-        let mut config = cluster.example_base(pool, &secrets, None).map_err(|why| node.error(why))?;
-        for patch in shared.iter().chain(&own) {
-            patch
-                .apply(&mut config)
-                .map_err(|fault| Error { message: format!("{} (for pool {})", fault.message, pool.name), ..fault })?;
+        let mut machines = vec![(node, None, Vec::new())];
+        for (position, named) in list(node, "nodes").iter().enumerate() {
+            let patches = includer.patches(named)?;
+            cluster.pools[index].nodes[position].patches = patches.iter().map(|patch| patch.stored.clone()).collect();
+            machines.push((named, Some(position), patches));
         }
-        cluster.example_config(pool, &secrets, None).map_err(|why| node.error(why))?;
-        subnets
-            .extend(subnets_of(&config).map_err(|fault| node.error(format!("after its patches, {}", fault.message)))?);
+        for (at, position, patches) in machines {
+            let pool = &cluster.pools[index];
+            let named = position.map(|position| &pool.nodes[position]);
+            let mut config = cluster.example_base(pool, named, &secrets, None).map_err(|why| at.error(why))?;
+            for patch in shared.iter().chain(&own).chain(&patches) {
+                let whose =
+                    |fault: Error| Error { message: format!("{} (for {})", fault.message, pool.title(named)), ..fault };
+                patch.apply(&mut config).map_err(whose)?;
+            }
+            as_text(&config, pool, named).map_err(|why| at.error(why))?;
+            subnets.extend(
+                subnets_of(&config).map_err(|fault| at.error(format!("after its patches, {}", fault.message)))?,
+            );
+        }
     }
     check_node_ranges(root.required("network")?, &subnets)?;
     cluster.talos.iter_mut().for_each(|talos| talos.subnets = Ipv4Net::aggregate(&subnets));

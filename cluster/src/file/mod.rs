@@ -3,11 +3,13 @@
 mod configs;
 mod egress;
 mod included;
+mod named;
 mod pools;
 #[cfg(test)]
 mod tests;
 
 use std::net::Ipv4Addr;
+use std::num::NonZeroUsize;
 
 use ipnet::Ipv4Net;
 use postern_policy::HostName;
@@ -16,10 +18,10 @@ use postern_talos::yaml::{self, Error, Node};
 
 use self::included::Includer;
 pub use self::included::Loader;
-use crate::{Aws, Cluster, EgressSection, Network, Role, Talos};
+use crate::{Aws, Cluster, EgressSection, Network, Pace, Role, Talos};
 
-const TALOS_KEYS: [&str; 7] =
-    ["talos", "kubernetes", "endpoint", "endpointAddresses", "installImage", "patches", "manifests"];
+const TALOS_KEYS: [&str; 8] =
+    ["talos", "kubernetes", "endpoint", "endpointAddresses", "installImage", "patches", "manifests", "rollout"];
 
 /// Reads a file that names no other.
 pub fn read(text: &str) -> Result<Cluster, Error> {
@@ -51,7 +53,9 @@ pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
         None
     };
 
-    let mut cluster = Cluster { name, talos, network, aws, pools, egress: EgressSection::default() };
+    let rollout = root.get("rollout").map(pace).transpose()?.unwrap_or_default();
+    let mut cluster = Cluster { name, talos, network, aws, pools, egress: EgressSection::default(), rollout };
+    named::check_together(&cluster, list(&root, "pools"))?;
     cluster.egress = egress::read(root.get("egress"), &cluster)?;
     configs::add_to(&mut cluster, &root, &mut Includer::new(load, text.len()))?;
     Ok(cluster)
@@ -69,15 +73,6 @@ pub fn check_name(name: &str) -> Result<(), String> {
 fn name(node: &Node) -> Result<String, Error> {
     let name = node.text()?;
     check_name(name).map(|()| name.to_owned()).map_err(|message| node.error(message))
-}
-
-/// Like [`Node::only_keys`]. The `unsupported` keys may be there while they are empty: ignoring one would mislead.
-fn only_keys(map: &Node, known: &[&str], unsupported: &[&str]) -> Result<(), Error> {
-    map.only_keys(&[known, unsupported].concat())?;
-    match map.entries()?.iter().find(|e| unsupported.contains(&e.key.as_str()) && !list(map, &e.key).is_empty()) {
-        Some(entry) => Err(Error::new(entry.line, format!("this version of Postern does not support `{}`", entry.key))),
-        None => Ok(()),
-    }
 }
 
 fn list<'a>(map: &'a Node, key: &str) -> &'a [Node] {
@@ -122,6 +117,22 @@ fn aws(node: &Node) -> Result<Aws, Error> {
         return Err(region_node.error(format!("{region:?} is not an AWS region like eu-west-1")));
     }
     Ok(Aws { account, region })
+}
+
+fn pace(node: &Node) -> Result<Pace, Error> {
+    node.only_keys(&["workers", "settle", "timeout"])?;
+    let seconds = |key: &str, usual: i64| {
+        let Some(at) = node.get(key) else { return Ok(usual) };
+        let time = humantime::parse_duration(at.text()?).ok().filter(|time| (1..=86_400).contains(&time.as_secs()));
+        time.map(|time| time.as_secs() as i64).ok_or_else(|| at.error(format!("`{key}` is a time from 1s to 24h")))
+    };
+    let usual = Pace::default();
+    let workers = node.get("workers").map(|at| at.parse::<NonZeroUsize>("a number of workers")).transpose()?;
+    let (settle, timeout) = (seconds("settle", usual.settle)?, seconds("timeout", usual.timeout)?);
+    match settle < timeout {
+        true => Ok(Pace { workers: workers.map_or(usual.workers, usize::from), settle, timeout }),
+        false => Err(node.error(format!("`timeout` ({timeout}s) must be longer than `settle` ({settle}s)"))),
+    }
 }
 
 fn talos(root: &Node) -> Result<Talos, Error> {

@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use postern_policy::HostName;
 use postern_talos::yaml::{Entry, Error, Node};
 
-use super::{list, name, only_keys, word};
+use super::{list, name, named, word};
 use crate::{Approval, Pool, Role};
+
+const TALOS_KEYS: [&str; 6] = ["labels", "installDisk", "patches", "nodes", "interface", "vip"];
 
 pub fn read(section: &Node, has_aws: bool) -> Result<Vec<Pool>, Error> {
     let mut pools: Vec<Pool> = Vec::new();
@@ -29,24 +31,53 @@ pub fn read(section: &Node, has_aws: bool) -> Result<Vec<Pool>, Error> {
 }
 
 fn pool(node: &Node) -> Result<Pool, Error> {
-    let keys = ["name", "role", "asg", "approval", "labels", "installDisk", "patches"];
-    only_keys(node, &keys, &["nodes", "interface", "vip"])?;
+    node.only_keys(&[&["name", "role", "asg", "approval"][..], &TALOS_KEYS].concat())?;
     let role = node.required("role")?.choice(&Role::NAMES)?;
-    if let (Role::Host, Some(at)) =
-        (role, node.get("labels").or(node.get("installDisk")).or(list(node, "patches").first()))
-    {
-        return Err(at.error("a host pool gets no Talos config, so it takes no `labels`, `installDisk` or `patches`"));
+    let first_of = |keys: &[&'static str]| keys.iter().find_map(|key| Some((*key, list(node, key).first()?)));
+    if let Some((key, at)) = first_of(&TALOS_KEYS).filter(|_| role == Role::Host) {
+        return Err(at.error(format!("a host pool gets no Talos config, so it takes no `{key}`")));
     }
-    let labels = node.get("labels").map(Node::entries).transpose()?.unwrap_or_default();
+    if let Some((key, at)) = first_of(&["nodes", "vip"]).filter(|_| node.get("asg").is_some()) {
+        return Err(at.error(format!("`{key}` is for machines off AWS, and this pool has an `asg`")));
+    }
+    if let Some(at) = node.get("vip").filter(|_| role != Role::ControlPlane) {
+        return Err(at.error("only control planes can share a `vip`"));
+    }
+    let interface = interface(node)?;
+    if let Some(at) = node.get("vip").filter(|_| interface.is_none()) {
+        return Err(at.error("a `vip` needs the pool's `interface`, like eth0"));
+    }
+    let nodes = list(node, "nodes").iter().map(|node| named::read(node, interface.is_some()));
     Ok(Pool {
         name: name(node.required("name")?)?,
         role,
         asg: node.get("asg").map(group).transpose()?,
         approval: node.get("approval").map_or(Ok(Approval::Manual), |node| node.choice(&Approval::NAMES))?,
-        labels: labels.iter().map(label).collect::<Result<BTreeMap<_, _>, _>>()?,
-        install_disk: node.get("installDisk").map(|node| word(node, "a disk like /dev/vda")).transpose()?,
+        labels: labels(node)?,
+        install_disk: install_disk(node)?,
         patches: Vec::new(),
+        vip: node.get("vip").map(|node| node.parse("an IPv4 address")).transpose()?,
+        nodes: nodes.collect::<Result<_, _>>()?,
+        interface,
     })
+}
+
+pub fn labels(owner: &Node) -> Result<BTreeMap<String, String>, Error> {
+    owner.get("labels").map(Node::entries).transpose()?.unwrap_or_default().iter().map(label).collect()
+}
+
+pub fn install_disk(owner: &Node) -> Result<Option<String>, Error> {
+    owner.get("installDisk").map(|node| word(node, "a disk like /dev/vda")).transpose()
+}
+
+/// It also goes into a kernel argument, where a colon would end it.
+pub fn interface(owner: &Node) -> Result<Option<String>, Error> {
+    let Some(node) = owner.get("interface") else { return Ok(None) };
+    let name = node.text()?;
+    match (1..=15).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
+        true => Ok(Some(name.into())),
+        false => Err(node.error(format!("{name:?} is not the name of a link, like eth0"))),
+    }
 }
 
 fn group(node: &Node) -> Result<String, Error> {

@@ -7,7 +7,8 @@ use postern_proto::v1::gateway_service_server::GatewayService;
 use postern_proto::v1::{GatewayReport, GatewayUpdate, RegisterReply, RegisterRequest};
 use tonic::{Request, Streaming};
 
-use super::gate::{GatewayId, Peer, found};
+use super::gate::{GatewayId, found};
+use super::peer::Peer;
 use super::{Api, Reply, Stream, reply, stream};
 use crate::enrol::claim;
 use crate::error::Error;

@@ -1,30 +1,35 @@
-//! The hub's two ports: TLS, HTTP/2, and the services behind each.
+//! The hub's two ports: TLS, HTTP, and the services behind each.
 
 mod gate;
 mod gateway;
+mod kubectl;
 mod node;
 mod operator;
+mod peer;
+mod talosctl;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use axum::{Extension, Router};
-use hyper::server::conn::http2;
+use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use postern_proto::v1::gateway_service_server::GatewayServiceServer;
 use postern_proto::v1::node_service_server::NodeServiceServer;
 use postern_proto::v1::operator_service_server::OperatorServiceServer;
-use postern_proto::{ENROLMENT_MESSAGE_LIMIT, MESSAGE_LIMIT};
-use tokio::net::TcpListener;
+use postern_proto::{ENROLMENT_MESSAGE_LIMIT, HUB_NAME, KUBERNETES_NAME, MESSAGE_LIMIT};
+use rustls::ServerConfig;
+use rustls::server::Acceptor;
+use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
-use tokio_rustls::TlsAcceptor;
+use tokio_rustls::LazyConfigAcceptor;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::Routes;
 use tonic::{Response, Status};
 
-use self::gate::Peer;
+use self::peer::Peer;
 use crate::Core;
 
 /// For a caller that has not shown who it is: to finish the TLS handshake, and to finish a call.
@@ -39,43 +44,71 @@ struct Api(Arc<Core>);
 type Reply<T> = Result<Response<T>, Status>;
 type Stream<T> = ReceiverStream<Result<T, Status>>;
 
-pub fn node_routes(core: &Arc<Core>) -> Router {
+/// What one port serves.
+pub struct Port {
+    core: Arc<Core>,
+    grpc: Site,
+    /// For callers that ask for it by name.
+    kubernetes: Option<Site>,
+}
+
+struct Site {
+    tls: Arc<ServerConfig>,
+    routes: Router,
+}
+
+pub fn for_nodes(core: &Arc<Core>) -> anyhow::Result<Port> {
     let gateways = |limit: usize| GatewayServiceServer::new(Api(core.clone())).max_decoding_message_size(limit);
     let nodes = NodeServiceServer::new(Api(core.clone())).max_decoding_message_size(ENROLMENT_MESSAGE_LIMIT);
     let routes = Routes::new(nodes).add_service(gateways(GATEWAY_REPORT_LIMIT)).into_axum_router();
-    gate::guard(routes.route_service(gate::REGISTER, gateways(ENROLMENT_MESSAGE_LIMIT)), core, gate::Port::Node)
+    let routes = routes.route_service(gate::REGISTER, gateways(ENROLMENT_MESSAGE_LIMIT));
+    let grpc =
+        Site { tls: core.keys.tls(vec![HUB_NAME.into()], b"h2")?, routes: gate::guard(routes, core, gate::Side::Node) };
+    Ok(Port { core: core.clone(), grpc, kubernetes: None })
 }
 
-pub fn operator_routes(core: &Arc<Core>) -> Router {
+pub fn for_operators(core: &Arc<Core>) -> anyhow::Result<Port> {
     let operators = OperatorServiceServer::new(Api(core.clone())).max_decoding_message_size(MESSAGE_LIMIT);
-    gate::guard(Routes::new(operators).into_axum_router(), core, gate::Port::Operator)
+    let routes = gate::guard(Routes::new(operators).into_axum_router(), core, gate::Side::Operator);
+    let grpc = Site { tls: core.keys.tls(core.operator_names(), b"h2")?, routes };
+    // HTTP/1.1, since `exec` and `port-forward` take over a connection.
+    let kubernetes =
+        Site { tls: core.keys.tls(vec![KUBERNETES_NAME.into()], b"http/1.1")?, routes: kubectl::routes(core) };
+    Ok(Port { core: core.clone(), grpc, kubernetes: Some(kubernetes) })
 }
 
-pub async fn serve(listener: TcpListener, tls: TlsAcceptor, routes: Router) {
+pub async fn serve(listener: TcpListener, port: Port) {
+    let port = Arc::new(port);
     loop {
-        let (tcp, from) = match listener.accept().await {
-            Ok(accepted) => accepted,
+        match listener.accept().await {
+            Ok((tcp, from)) => drop(tokio::spawn(attend(port.clone(), tcp, Peer::new(from.ip().to_canonical())))),
             Err(cause) => {
                 tracing::warn!("cannot accept a connection: {cause}");
                 tokio::time::sleep(Duration::from_secs(1)).await;
-                continue;
             }
-        };
-        let peer = Peer::new(from.ip().to_canonical());
-        let (tls, routes) = (tls.clone(), tower::Layer::layer(&Extension(peer.clone()), routes.clone()));
-        tokio::spawn(async move {
-            let _ = tcp.set_nodelay(true);
-            let Ok(Ok(stream)) = timeout(PATIENCE, tls.accept(tcp)).await else { return };
-            let mut http = http2::Builder::new(TokioExecutor::new());
-            http.timer(TokioTimer::new())
-                .keep_alive_interval(PING_INTERVAL)
-                .max_concurrent_streams(CALLS_ON_A_CONNECTION);
-            tokio::select! {
-                _ = http.serve_connection(TokioIo::new(stream), TowerToHyperService::new(routes)) => {}
-                () = peer.overstays() => {}
-            }
-        });
+        }
     }
+}
+
+async fn attend(port: Arc<Port>, tcp: TcpStream, peer: Peer) {
+    let _ = tcp.set_nodelay(true);
+    let handshake = async {
+        let start = LazyConfigAcceptor::new(Acceptor::default(), tcp).await?;
+        let named = port.kubernetes.as_ref().filter(|_| start.client_hello().server_name() == Some(KUBERNETES_NAME));
+        start.into_stream(named.unwrap_or(&port.grpc).tls.clone()).await.map(|stream| (TokioIo::new(stream), named))
+    };
+    let Ok(Ok((stream, named))) = timeout(PATIENCE, handshake).await else { return };
+    let routes = named.unwrap_or(&port.grpc).routes.clone();
+    let service = TowerToHyperService::new(tower::Layer::layer(&Extension(peer.clone()), routes));
+    let serve = async {
+        if named.is_some() {
+            return http1::Builder::new().serve_connection(stream, service).with_upgrades().await;
+        }
+        let mut http = http2::Builder::new(TokioExecutor::new());
+        http.timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).max_concurrent_streams(CALLS_ON_A_CONNECTION);
+        http.serve_connection(stream, service).await
+    };
+    tokio::select! { _ = serve => {}, () = peer.must_go(&port.core) => {} }
 }
 
 /// Runs `feed` on a task of its own, until it ends or the caller leaves. Its error is the stream's last item.

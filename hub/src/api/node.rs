@@ -1,19 +1,21 @@
 //! `NodeService`.
 
+use postern_proto::relay::{next_frame, write_frames};
 use postern_proto::v1::agent_message::Kind;
 use postern_proto::v1::node_service_server::NodeService;
 use postern_proto::v1::{
     AgentMessage, ChallengeReply, ChallengeRequest, EnrolReply, EnrolRequest, GetConfigRequest, HubMessage,
-    MachineConfig, hub_message,
+    MachineConfig, RelayFrame, RelayTarget, hub_message,
 };
 use secrecy::ExposeSecret;
 use tonic::{Request, Streaming};
 
-use super::gate::{Peer, found};
+use super::gate::found;
+use super::peer::Peer;
 use super::{Api, Reply, Stream, reply, stream};
 use crate::enrol::claim;
 use crate::error::{Error, Result};
-use crate::store::Topic;
+use crate::store::{State, Topic};
 
 impl Api {
     /// Keeps a refusal for the operator to read, since no person is at the other end of these calls.
@@ -25,6 +27,7 @@ impl Api {
 #[tonic::async_trait]
 impl NodeService for Api {
     type AttendStream = Stream<HubMessage>;
+    type RelayStream = Stream<RelayFrame>;
 
     async fn challenge(&self, request: Request<ChallengeRequest>) -> Reply<ChallengeReply> {
         reply(self.noted(&found(&request)?, self.0.challenge(&request.get_ref().aws_region).await))
@@ -50,17 +53,20 @@ impl NodeService for Api {
         let Some(Kind::Hello(hello)) = messages.message().await?.and_then(|message| message.kind) else {
             return Err(Error::Invalid("the first message must be a hello".into()).into());
         };
-        let (id, shown) = self.noted(&peer, core.greet(hello, peer.address).await)?;
-        peer.welcome();
+        let boot_id = hello.boot_id.clone();
+        let (node, shown) = self.noted(&peer, core.greet(hello, peer.address).await)?;
+        peer.welcome(None);
 
         stream(|replies| async move {
-            let visit = core.presence.agents.arrive(&id);
-            let mut own = core.store.subscribe(Topic::Node(id.clone()));
+            let visit = core.presence.agents.arrive(&node.id);
+            let mut relay_requests = core.relays.arrive(&node.id, &boot_id);
+            core.store.announce(&Topic::Cluster(node.cluster.clone()));
+            let mut own = core.store.subscribe(Topic::Node(node.id.clone()));
             let mut shared = core.store.subscribe(Topic::Assignments);
             let send = async {
                 let mut sent = None;
                 loop {
-                    let kind = Some(hub_message::Kind::Assignment(core.assignment(&id, shown).await?));
+                    let kind = Some(hub_message::Kind::Assignment(core.assignment(&node, shown).await?));
                     if kind != sent {
                         sent = kind.clone();
                         let _ = replies.send(Ok(HubMessage { kind })).await;
@@ -76,7 +82,45 @@ impl NodeService for Api {
                 }
                 Ok(())
             };
-            tokio::select! { ended = send => ended, ended = receive => ended }
+            let ask_for_relays = async {
+                while let Some(request) = relay_requests.recv().await {
+                    let _ = replies.send(Ok(HubMessage { kind: Some(hub_message::Kind::OpenRelay(request)) })).await;
+                }
+                // A later connection of the same node has taken over.
+                std::future::pending().await
+            };
+            tokio::select! { ended = send => ended, ended = receive => ended, never = ask_for_relays => never }
+        })
+    }
+
+    async fn relay(&self, request: Request<Streaming<RelayFrame>>) -> Reply<Self::RelayStream> {
+        let (peer, core): (Peer, _) = (found(&request)?, self.0.clone());
+        let mut frames = request.into_inner();
+        let (purpose, near_end) = core.relays.accept(&frames.message().await?.unwrap_or_default())?;
+        peer.welcome(None);
+
+        stream(|replies| async move {
+            let (mut reader, mut writer) = tokio::io::split(near_end);
+            let send = async {
+                while let Some(frame) = next_frame(&mut reader).await {
+                    let _ = replies.send(Ok(frame)).await;
+                }
+            };
+            let is_cut_off = async {
+                let mut changes = core.store.subscribe(Topic::Node(purpose.node_id.clone()));
+                loop {
+                    let node = core.store.read().await?.node(&purpose.node_id).await?;
+                    if purpose.target != RelayTarget::Log && node.is_none_or(|node| node.state != State::Configured) {
+                        return Ok(());
+                    }
+                    let _ = changes.changed().await;
+                }
+            };
+            tokio::select! {
+                () = send => Ok(()),
+                () = write_frames(&mut frames, &mut writer) => Ok(()),
+                ended = is_cut_off => ended,
+            }
         })
     }
 }

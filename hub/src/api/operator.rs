@@ -21,7 +21,7 @@ impl OperatorService for Api {
     }
 
     async fn get_cluster(&self, request: Request<ClusterName>) -> Reply<GetClusterReply> {
-        reply(self.0.get_cluster(&request.get_ref().name).await)
+        reply(self.0.get_cluster(&found(&request)?, &request.get_ref().name).await)
     }
 
     async fn delete_cluster(&self, request: Request<ClusterName>) -> Reply<DeleteClusterReply> {
@@ -33,12 +33,24 @@ impl OperatorService for Api {
         reply(yaml.map(|yaml| ExportSecretsReply { yaml: yaml.expose_secret().into() }))
     }
 
+    async fn get_health(&self, request: Request<ClusterName>) -> Reply<Health> {
+        reply(self.0.health(&found(&request)?, &request.get_ref().name).await)
+    }
+
+    async fn get_access(&self, request: Request<GetAccessRequest>) -> Reply<Access> {
+        reply(self.0.access(&found(&request)?, request.into_inner()).await)
+    }
+
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesReply> {
-        reply(self.0.list_nodes(request.into_inner()).await.map(|nodes| ListNodesReply { nodes }))
+        reply(self.0.list_nodes(&found(&request)?, request.into_inner()).await.map(|nodes| ListNodesReply { nodes }))
     }
 
     async fn get_node(&self, request: Request<GetNodeRequest>) -> Reply<GetNodeReply> {
-        reply(self.0.get_node(&request.get_ref().node).await)
+        reply(self.0.get_node(&found(&request)?, &request.get_ref().node).await)
+    }
+
+    async fn get_node_log(&self, request: Request<GetNodeRequest>) -> Reply<NodeLog> {
+        reply(self.0.node_log(&found(&request)?, &request.get_ref().node).await.map(|lines| NodeLog { lines }))
     }
 
     async fn decide_nodes(&self, request: Request<DecideNodesRequest>) -> Reply<ListNodesReply> {
@@ -53,7 +65,7 @@ impl OperatorService for Api {
     }
 
     async fn get_user_data(&self, request: Request<GetUserDataRequest>) -> Reply<GetUserDataReply> {
-        reply(self.0.user_data(request.into_inner()).await.map(|text| GetUserDataReply { text }))
+        reply(self.0.user_data(request.into_inner()).await)
     }
 
     async fn add_peer(&self, request: Request<AddPeerRequest>) -> Reply<AddPeerReply> {
@@ -70,6 +82,18 @@ impl OperatorService for Api {
 
     async fn revoke_token(&self, request: Request<RevokeTokenRequest>) -> Reply<Token> {
         reply(self.0.revoke_token(&found(&request)?, &request.get_ref().id).await)
+    }
+
+    async fn create_user(&self, request: Request<User>) -> Reply<NewUser> {
+        reply(self.0.create_user(&found(&request)?, request.into_inner()).await)
+    }
+
+    async fn list_users(&self, _: Request<ListUsersRequest>) -> Reply<ListUsersReply> {
+        reply(self.0.list_users().await.map(|users| ListUsersReply { users }))
+    }
+
+    async fn revoke_user(&self, request: Request<RevokeUserRequest>) -> Reply<User> {
+        reply(self.0.revoke_user(&found(&request)?, &request.get_ref().name).await)
     }
 
     async fn list_gateways(&self, _: Request<ListGatewaysRequest>) -> Reply<ListGatewaysReply> {

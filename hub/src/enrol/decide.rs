@@ -58,6 +58,8 @@ pub fn place<'a>(
 #[derive(Default)]
 pub struct Past {
     pub was_forgotten: bool,
+    /// It takes the place of a node that had another key.
+    pub lost_its_key: bool,
     /// A node that joined by a token from this instance's address. If it is this instance, it may have pods by now.
     pub token_node: Option<String>,
     /// The hub's, each as its start and end.
@@ -78,6 +80,13 @@ pub fn reason_to_wait(node: &NodeRecord, pool: &Pool, past: &Past) -> Option<Str
         }
     }
     doubts.extend(past.token_node.iter().map(|name| format!("node {name} joined by a token from the same address")));
+    let fixed = pool.node(&node.name).and_then(|named| Some(named.address?.addr()));
+    if let Some((address, fixed)) = node.address.zip(fixed).filter(|(address, fixed)| address != fixed) {
+        doubts.push(format!("enrolled from {address}, and the file gives it {fixed}"));
+    }
+    if past.lost_its_key {
+        doubts.push("it has come back with another key, as after a failed install".into());
+    }
     if past.was_forgotten {
         doubts.push("it was forgotten, and has enrolled again".into());
     }
@@ -121,7 +130,7 @@ mod tests {
         let (pool, instance) = placed("111122223333", "eu-west-1", Some(instance())).unwrap();
         let (instance, address) = (Some(instance), Some(from.into()));
         let node = NodeRecord { instance, address, created_at: 10_000 + after, ..NodeRecord::new("prod", &pool) };
-        reason_to_wait(&node, &pool, &Past { was_forgotten, outages: outages.into(), token_node: None })
+        reason_to_wait(&node, &pool, &Past { was_forgotten, outages: outages.into(), ..Past::default() })
     }
 
     #[test]

@@ -4,6 +4,7 @@ mod attempts;
 mod challenge;
 mod decide;
 mod release;
+mod token;
 
 use std::net::IpAddr;
 use std::time::Instant;
@@ -97,20 +98,6 @@ impl Core {
         self.add_node(tx, node, pool, applicant, &proof).await
     }
 
-    async fn enrol_by_token(&self, applicant: Applicant, token: &str) -> Result<String> {
-        let mut tx = self.store.write().await?;
-        if let Some(known) = tx.node_with_enrolment_key(&applicant.key).await? {
-            return Ok(known.id);
-        }
-        let token = crate::ops::use_token(&mut tx, token).await?;
-        let denied = |why: &str| Error::Denied(format!("join token {} is for {why}", token.id));
-        let (cluster, pool) = token.pool.as_ref().ok_or_else(|| denied("a gateway, not a node"))?;
-        let cluster = tx.cluster(cluster).await?;
-        let pool = cluster.spec.pool(pool).ok_or_else(|| denied("a pool that is gone"))?;
-        let node = NodeRecord::new(&cluster.spec.name, pool);
-        self.add_node(tx, node, pool, applicant, &format!("by join token {}", token.id)).await
-    }
-
     async fn add_node(
         &self,
         mut tx: Tx,
@@ -124,7 +111,8 @@ impl Core {
         let detail = format!("{proof}, from {address}, with key {}", fingerprint(&key));
         tx.audit(&Actor::new("node", address), "enrolled", &node.id, &detail).await?;
 
-        let mut past = decide::Past { was_forgotten: tx.was_forgotten(&node).await?, ..Default::default() };
+        let (was_forgotten, lost_its_key) = (tx.was_forgotten(&node).await?, node.generation > 1);
+        let mut past = decide::Past { was_forgotten, lost_its_key, ..Default::default() };
         if let Some(instance) = &node.instance {
             past.outages = tx.outages_since(instance.launched_at).await?;
             past.token_node = tx.token_node_at(instance.private_address).await?.map(|node| node.name);

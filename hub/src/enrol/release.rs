@@ -14,7 +14,8 @@ use secrecy::SecretString;
 use super::claim;
 use crate::error::{Error, Result};
 use crate::keys::Keys;
-use crate::store::{Actor, ClusterRecord, NodeRecord, State, Tx};
+use crate::reconcile::Goal;
+use crate::store::{Actor, ClusterRecord, NodeRecord, Setup, State, Tx};
 use crate::{Core, blocking};
 
 /// How a caller showed that it is a node.
@@ -26,14 +27,14 @@ pub enum Shown {
 
 impl Core {
     /// Takes an agent's hello. The first use of a credential makes the node configured.
-    pub async fn greet(&self, hello: Hello, address: IpAddr) -> Result<(String, Shown)> {
+    pub async fn greet(&self, hello: Hello, address: IpAddr) -> Result<(NodeRecord, Shown)> {
         let (seen, shown) = self.authenticate(hello.identity, address).await?;
         let wireguard_key = hello.wireguard_public_key[..].try_into();
         let wireguard_key: [u8; 32] =
             wireguard_key.map_err(|_| Error::Invalid("a WireGuard key has 32 bytes".into()))?;
 
         let mut tx = self.store.write().await?;
-        let mut node = current(&mut tx, &seen.id, shown).await?;
+        let mut node = current(&mut tx, &seen, shown).await?;
         if tx.node_with_wireguard_key(&wireguard_key).await?.is_some_and(|other| other.id != node.id) {
             return Err(Error::Denied(format!("node {} offered another node's WireGuard key", node.name)));
         }
@@ -50,12 +51,12 @@ impl Core {
             tx.save_node(&node).await?;
             tx.commit().await?;
         }
-        Ok((seen.id, shown))
+        Ok((seen, shown))
     }
 
-    pub async fn assignment(&self, node_id: &str, shown: Shown) -> Result<Assignment> {
+    pub async fn assignment(&self, seen: &NodeRecord, shown: Shown) -> Result<Assignment> {
         let mut tx = self.store.read().await?;
-        let node = current(&mut tx, node_id, shown).await?;
+        let node = current(&mut tx, seen, shown).await?;
         let cluster = tx.cluster(&node.cluster).await?;
 
         let mut tunnel = None;
@@ -87,23 +88,32 @@ impl Core {
         if shown == Shown::Credential {
             return Err(denied("a node's credential brings back its tunnel, and never a config"));
         }
-        let approved = async |tx: &mut Tx| match current(tx, &seen.id, shown).await? {
+        let approved = async |tx: &mut Tx| match current(tx, &seen, shown).await? {
             node if node.state == State::Approved => Ok(node),
             node => Err(denied(&format!("it is {} ({})", node.state, node.reason))),
         };
-        let node = approved(&mut self.store.read().await?).await?;
-        let cluster = self.store.read().await?.cluster(&node.cluster).await?;
+        let mut tx = self.store.read().await?;
+        let mut node = approved(&mut tx).await?;
+        let (cluster, control_planes) = (tx.cluster(&node.cluster).await?, tx.control_planes(&node.cluster).await?);
+        drop(tx);
+        let setup = Goal::new(&cluster, &control_planes).map(|goal| goal.setup_of(&node));
+        node.progress.setup.clone_from(&setup);
         let config = self.render(node, cluster).await?.map_err(|why| denied(&why))?;
 
         // Asked again, since rendering is too slow to hold the store for.
         let mut tx = self.store.write().await?;
-        let node = approved(&mut tx).await?;
+        let mut node = approved(&mut tx).await?;
+        // Talos may have taken an earlier one. If it has, the rollout will mend that.
+        let is_in_doubt = node.progress.setup.is_some() && node.progress.setup != setup;
+        node.progress.setup =
+            setup.map(|setup| if is_in_doubt { Setup { inputs: String::new(), ..setup } } else { setup });
+        tx.save_node_progress(&node).await?;
         tx.audit(&Actor::new("node", address), "config released", &node.id, &format!("to {address}")).await?;
         tx.commit().await.map(|()| config)
     }
 
-    /// The config, or why there is none.
-    async fn render(&self, node: NodeRecord, cluster: Arc<ClusterRecord>) -> Result<Result<SecretString, String>> {
+    /// The config for the node's setup, or why there is none.
+    pub async fn render(&self, node: NodeRecord, cluster: Arc<ClusterRecord>) -> Result<Result<SecretString, String>> {
         let pool = cluster.spec.pool(&node.pool).filter(|pool| pool.role != Role::Host).cloned();
         let Some((pool, shape)) = pool.zip(cluster.shape) else { return Ok(Err("it is in a host pool".into())) };
         let (credential, secrets) = (self.keys.credential(&node.id, node.generation), self.secrets_of(&cluster)?);
@@ -114,6 +124,7 @@ impl Core {
                 name: &node.name,
                 credential: &credential,
                 instance,
+                kubelet: node.progress.setup.as_ref().map(|setup| &setup.kubelet),
                 secrets: &secrets,
                 shape,
                 hub: &hub,
@@ -150,8 +161,9 @@ impl Core {
 }
 
 /// The node as it is now, if what it showed is still good.
-async fn current(tx: &mut Tx, id: &str, shown: Shown) -> Result<NodeRecord> {
-    let node = tx.node(id).await?.ok_or_else(|| Error::NotFound("the hub has forgotten this node".into()))?;
+async fn current(tx: &mut Tx, seen: &NodeRecord, shown: Shown) -> Result<NodeRecord> {
+    let node = tx.node(&seen.id).await?.filter(|node| node.generation == seen.generation);
+    let node = node.ok_or_else(|| Error::NotFound("the hub has forgotten this node".into()))?;
     if node.state == State::Configured && shown == Shown::EnrolmentKey {
         return Err(Error::Denied(format!("node {} is configured, so its enrolment key is no longer good", node.name)));
     }

@@ -10,9 +10,12 @@ use postern_proto::v1::{AllowForAWhileRequest, Flow, ListFlowsRequest, SuggestRu
 use super::nodes::pick_node;
 use crate::Core;
 use crate::error::{Error, Result};
-use crate::store::{Actor, FlowFilter, Tx};
+use crate::roles::UserRole;
+use crate::store::{Actor, ClusterRecord, FlowFilter, Tx};
 
 const RECENT_SECONDS: u64 = 86_400;
+/// Of one node, to explain why it is stuck.
+const LATEST_DENIALS: u32 = 100;
 const LONGEST_TEMPORARY_SECONDS: u64 = 30 * 86_400;
 
 impl Core {
@@ -81,6 +84,34 @@ impl Core {
         Ok(broken.into_values().collect())
     }
 
+    /// For each node, the hosts that it was denied lately and would be denied again, latest first.
+    pub async fn still_denied(&self, cluster: &ClusterRecord, node_ids: &[&str]) -> Result<Vec<Vec<String>>> {
+        let temporary = self.store.read().await?.temporary_rules(&cluster.spec.name).await?;
+        let (policy, mut all) =
+            (std::sync::LazyLock::new(|| Policy::new(egress(&cluster.spec, &temporary), now())), Vec::new());
+        for id in node_ids {
+            let filter = FlowFilter {
+                cluster: None,
+                node_id: Some(id.to_string()),
+                verdict: Some("denied"),
+                since: ago(RECENT_SECONDS),
+            };
+            let flows = self.flows.cursor(filter, Some(LATEST_DENIALS)).await?.next_page().await?;
+            let mut hosts = Vec::new();
+            for flow in flows.unwrap_or_default().iter().rev() {
+                let Some(host) = flow.host.as_ref().filter(|host| !hosts.contains(*host)) else { continue };
+                let denial = match attempt(flow).map(|attempt| policy.replay(&attempt)) {
+                    Some(Verdict::Deny(reason)) => Some(reason),
+                    Some(_) => None,
+                    None => host.parse().is_ok_and(|name| !policy.knows(&name)).then_some(Reason::NoRule),
+                };
+                hosts.extend(denial.filter(|reason| !policy.overlooks(*reason)).map(|_| host.clone()));
+            }
+            all.push(hosts);
+        }
+        Ok(all)
+    }
+
     pub async fn allow_for_a_while(&self, actor: &Actor, request: AllowForAWhileRequest) -> Result<TemporaryRule> {
         let AllowForAWhileRequest { cluster, destination, protocol, seconds } = request;
         let invalid = |cause: &dyn std::fmt::Display| Error::Invalid(format!("cannot allow {destination:?}: {cause}"));
@@ -89,6 +120,7 @@ impl Core {
         if matches!(&rule.target, Target::Host(pattern) if pattern.public_suffix().is_some()) {
             return Err(invalid(&"anyone can get a name that matches; only a cluster file can allow that"));
         }
+        actor.require(UserRole::for_temporary_rule(&rule), "allow more than one host by its name")?;
         if seconds > LONGEST_TEMPORARY_SECONDS {
             return Err(invalid(&"a temporary rule lasts 30 days at most; put a lasting one in the cluster file"));
         }

@@ -1,11 +1,14 @@
 //! What operators and gateways ask of the hub, apart from how they ask it.
 
+mod apply;
 mod clusters;
 mod egress;
+mod fit;
 mod gateways;
 mod nodes;
 mod peers;
 mod tokens;
+mod users;
 
 pub use gateways::{Told, gateways_for};
 pub use tokens::use_token;

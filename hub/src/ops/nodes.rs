@@ -1,28 +1,54 @@
 //! Showing nodes, and deciding on them.
 
 use postern_proto::enrolment::fingerprint;
-use postern_proto::v1::{self, Claims, Decision, GetNodeReply, ListNodesRequest};
+use postern_proto::text::printable;
+use postern_proto::v1::{self, Claims, Decision, GetNodeReply, ListNodesRequest, RelayTarget};
+use tokio::io::AsyncReadExt;
 
 use super::pick;
 use crate::Core;
 use crate::enrol::claim;
 use crate::error::{Error, Result};
-use crate::store::{Actor, NodeRecord, State, Tx};
+use crate::reach::in_time;
+use crate::roles::UserRole;
+use crate::store::{Actor, Formation, NodeRecord, State, Tx};
+
+const LOG_LIMIT: u64 = 256 << 10;
 
 impl Core {
-    pub async fn list_nodes(&self, ListNodesRequest { cluster, pending }: ListNodesRequest) -> Result<Vec<v1::Node>> {
+    pub async fn list_nodes(
+        &self,
+        actor: &Actor,
+        ListNodesRequest { cluster, pending }: ListNodesRequest,
+    ) -> Result<Vec<v1::Node>> {
         let mut tx = self.store.read().await?;
         if let Some(cluster) = &cluster {
             tx.cluster(cluster).await?;
         }
         let nodes = tx.nodes(cluster.as_deref()).await?.into_iter();
-        Ok(nodes.filter(|node| !pending || node.state == State::Pending).map(|node| self.view(node)).collect())
+        Ok(nodes.filter(|node| !pending || node.state == State::Pending).map(|node| self.view(actor, node)).collect())
     }
 
-    pub async fn get_node(&self, wanted: &str) -> Result<GetNodeReply> {
+    pub async fn get_node(&self, actor: &Actor, wanted: &str) -> Result<GetNodeReply> {
         let mut tx = self.store.read().await?;
         let node = pick_node(&tx.nodes(None).await?, wanted)?;
-        Ok(GetNodeReply { events: tx.events(&node.id).await?, node: Some(self.view(node)) })
+        let mut stop =
+            tx.progress(&node.cluster).await?.stop.filter(|stop| stop.node == node.name).map(|stop| stop.why);
+        stop.iter_mut().for_each(|why| actor.redact(why));
+        Ok(GetNodeReply { events: tx.events(&node.id).await?, node: Some(v1::Node { stop, ..self.view(actor, node) }) })
+    }
+
+    /// The agent's, which it keeps itself.
+    pub async fn node_log(&self, actor: &Actor, wanted: &str) -> Result<Vec<String>> {
+        let node = pick_node(&self.store.read().await?.nodes(None).await?, wanted)?;
+        let mut log = Vec::new();
+        let read = async {
+            in_time(self.relays.open(&node.id, RelayTarget::Log).await?.take(LOG_LIMIT).read_to_end(&mut log)).await
+        };
+        read.await.map_err(|why| Error::TryAgain(format!("cannot read the log of {}: {why}", node.name)))?;
+        let mut lines: Vec<String> = String::from_utf8_lossy(&log).lines().map(printable).collect();
+        lines.iter_mut().for_each(|line| actor.redact(line));
+        Ok(lines)
     }
 
     /// Changes every named node, or none. To repeat a decision changes nothing.
@@ -43,6 +69,8 @@ impl Core {
         let reason = |verb: &str| format!("{verb} by {}{note}", actor.name);
         for node in &mut nodes {
             let (name, state) = (&node.name, node.state);
+            let verb = decision.as_str_name().trim_start_matches("DECISION_").to_lowercase();
+            actor.require(UserRole::for_decision(decision, node), format_args!("{verb} {} {name}", node.role))?;
             let wrong = |advice: &str| Err(Error::Conflict(format!("node {name} is {state}; {advice}")));
             match (decision, state) {
                 (Decision::Approve, State::Pending) => self.approve(&mut tx, node, actor, reason("approved")).await?,
@@ -53,6 +81,7 @@ impl Core {
                     enter(&mut tx, node, State::Revoked, actor, reason("revoked")).await?;
                 }
                 (Decision::Forget, _) => {
+                    self.check_can_be_gone(&mut tx, node).await?;
                     tx.audit(actor, "forgotten", &node.id, &reason("forgotten")).await?;
                     tx.forget_node(node).await?;
                 }
@@ -66,7 +95,7 @@ impl Core {
         }
         tx.commit().await?;
         nodes.iter().for_each(|node| tracing::info!(node = node.name, by = actor.name, ?decision, "decided"));
-        Ok(nodes.into_iter().map(|node| self.view(node)).collect())
+        Ok(nodes.into_iter().map(|node| self.view(actor, node)).collect())
     }
 
     pub async fn approve(&self, tx: &mut Tx, node: &mut NodeRecord, actor: &Actor, reason: String) -> Result<()> {
@@ -74,8 +103,22 @@ impl Core {
         enter(tx, node, State::Approved, actor, reason).await
     }
 
-    pub(super) fn view(&self, node: NodeRecord) -> v1::Node {
+    /// To forget the node that was asked to start etcd is to say that it is gone, and another will be asked.
+    async fn check_can_be_gone(&self, tx: &mut Tx, node: &NodeRecord) -> Result<()> {
+        let was_asked = matches!(tx.progress(&node.cluster).await?.formation, Formation::Chosen(it) if it.was_asked && it.node_id == node.id);
+        match was_asked && node.state != State::Pending && self.presence.agents.get(&node.id).is_some() {
+            true => Err(Error::Conflict(format!(
+                "node {} may be starting etcd, and a second node would start a second cluster; turn it off for good first",
+                node.name
+            ))),
+            false => Ok(()),
+        }
+    }
+
+    pub(super) fn view(&self, actor: &Actor, node: NodeRecord) -> v1::Node {
         let (agent, tunnel_up) = (self.presence.agents.get(&node.id), self.presence.has_tunnel(&node.id));
+        let mut status = agent.clone().flatten();
+        status.iter_mut().for_each(|line| actor.redact(line));
         v1::Node {
             connected: if node.enrolment_key.is_some() { agent.is_some() } else { tunnel_up },
             id: node.id,
@@ -98,13 +141,10 @@ impl Core {
                 private_address: instance.private_address.to_string(),
                 launched_at: instance.launched_at,
             }),
-            claims: Some(Claims {
-                hostname: node.hostname,
-                agent_version: node.agent_version,
-                status: agent.flatten(),
-            }),
+            claims: Some(Claims { hostname: node.hostname, agent_version: node.agent_version, status }),
             alert: node.alert,
             created_at: node.created_at,
+            stop: None,
         }
     }
 }

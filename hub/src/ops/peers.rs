@@ -33,7 +33,10 @@ impl Core {
         if record.spec.egress.mode == Mode::Bypass {
             return Err(Error::Conflict(format!("cluster {cluster} has `egress.mode: bypass`, and so no tunnel")));
         }
-        let named = tx.nodes(Some(&cluster)).await?.into_iter().find(|node| node.name == name);
+        if record.spec.named_node(&name).is_some() {
+            return Err(Error::Conflict(format!("the cluster file gives the name {name} to a Talos node")));
+        }
+        let named = tx.node_named(&cluster, &name).await?;
         let node = match (named, tx.node_with_wireguard_key(&key).await?) {
             (Some(a), Some(b)) if a.id == b.id && a.pool == pool.name && a.state.is_admitted() => a,
             (Some(other), _) | (_, Some(other)) => {
@@ -53,7 +56,7 @@ impl Core {
             .ok_or_else(|| Error::Conflict("no gateway has connected yet, so a peer has none to call".into()))?;
         tx.commit().await?;
 
-        let node = self.view(node);
+        let node = self.view(actor, node);
         let wg_quick = format!(
             "[Interface]\n\
              # The private key never left its machine. Put it here:\n\

@@ -1,9 +1,10 @@
 //! Join tokens, and the user-data that carries one.
 
-use postern_cluster::Cluster;
+use postern_cluster::{Cluster, Role};
 use postern_proto::text::now;
 use postern_proto::token::{self, Kind};
-use postern_proto::v1::{self, CreateTokenRequest, GetUserDataRequest, NewToken};
+use postern_proto::v1::{self, CreateTokenRequest, GetUserDataReply, GetUserDataRequest, NewToken};
+use postern_talos::boot;
 use secrecy::ExposeSecret;
 
 use super::{pick, pool_of};
@@ -16,20 +17,33 @@ const LONGEST_LIFE: u64 = 3650 * 86_400;
 
 impl Core {
     pub async fn create_token(&self, actor: &Actor, request: CreateTokenRequest) -> Result<NewToken> {
-        let CreateTokenRequest { cluster, pool, gateway, uses, ttl_seconds } = request;
+        let CreateTokenRequest { cluster, pool, gateway, uses, ttl_seconds, node } = request;
         if uses == 0 || !(1..=LONGEST_LIFE).contains(&ttl_seconds) {
             return Err(Error::Invalid("a token needs at least one use, and a life from a second to ten years".into()));
+        }
+        if node.is_some() && (gateway || uses > 1) {
+            return Err(Error::Invalid("a named node's token has one use, and is not for a gateway".into()));
         }
         let mut tx = self.store.write().await?;
         let mut purpose = "a gateway".to_owned();
         if !gateway {
-            pool_of(&tx.cluster(&cluster).await?.spec, &pool)?;
-            purpose = format!("pool {pool} of cluster {cluster}");
+            let record = tx.cluster(&cluster).await?;
+            let pool = pool_of(&record.spec, &pool)?;
+            let named = node.as_ref().map(|name| pool.node_or_advice(name)).transpose().map_err(Error::NotFound)?;
+            purpose = format!("{} of cluster {cluster}", pool.title(named));
         }
         let (id, token, expires_at) = (new_id(), token::generate(Kind::Join), now() + ttl_seconds as i64);
         let (token, pool) = (token.expose_secret().to_owned(), (!gateway).then_some((cluster, pool)));
-        let record =
-            TokenRecord { id, hash: hash(&token), pool, uses: uses.into(), used: 0, expires_at, revoked_at: None };
+        let record = TokenRecord {
+            id,
+            hash: hash(&token),
+            pool,
+            node,
+            uses: uses.into(),
+            used: 0,
+            expires_at,
+            revoked_at: None,
+        };
         tx.save_token(&record).await?;
         tx.audit(actor, "token created", &record.id, &format!("for {purpose}, {uses} uses")).await?;
         tx.commit().await?;
@@ -79,19 +93,17 @@ impl Core {
         Ok(())
     }
 
-    pub async fn user_data(&self, GetUserDataRequest { cluster, pool, token }: GetUserDataRequest) -> Result<String> {
+    pub async fn user_data(
+        &self,
+        GetUserDataRequest { cluster, pool, token }: GetUserDataRequest,
+    ) -> Result<GetUserDataReply> {
         let mut tx = self.store.read().await?;
         let record = tx.cluster(&cluster).await?;
-        let pool = pool_of(&record.spec, &pool)?;
-        let token = token.as_deref().map(str::trim);
-        match token {
-            Some(token) => {
-                let token = valid_token(&mut tx, token).await?;
-                if token.pool != Some((cluster, pool.name.clone())) {
-                    return Err(Error::Conflict(format!("join token {} is not for this cluster and pool", token.id)));
-                }
-            }
-            None if pool.asg.is_some() => {}
+        let (pool, token) = (pool_of(&record.spec, &pool)?, token.as_deref().map(str::trim));
+        let text = pool.user_data(&self.hub_address(), token);
+        let token = match token {
+            Some(token) => valid_token(&mut tx, token).await?,
+            None if pool.asg.is_some() => return Ok(GetUserDataReply { text, ..GetUserDataReply::default() }),
             None => {
                 return Err(Error::Invalid(format!(
                     "pool {0} names no `asg`, so its machines need --token; \
@@ -99,8 +111,21 @@ impl Core {
                     pool.name
                 )));
             }
+        };
+        if token.pool != Some((cluster, pool.name.clone())) {
+            return Err(Error::Conflict(format!("join token {} is not for this cluster and pool", token.id)));
         }
-        Ok(pool.user_data(&self.hub_address(), token))
+        if pool.role == Role::Host {
+            return Ok(GetUserDataReply { text, ..GetUserDataReply::default() });
+        }
+        let named = token.node.as_ref().map(|name| pool.node_or_advice(name)).transpose().map_err(Error::NotFound)?;
+        let (link, hostname) = (pool.link(named), token.node.as_deref());
+        Ok(GetUserDataReply {
+            meta_data: Some(boot::meta_data(&token.id, hostname)),
+            network_config: link.and_then(|link| link.network_config()),
+            kernel_arguments: Some(boot::kernel_arguments(&text, hostname, link)),
+            text,
+        })
     }
 }
 
@@ -137,5 +162,5 @@ fn view(token: TokenRecord) -> v1::Token {
     let kind = if token.pool.is_some() { "node" } else { "gateway" }.into();
     let (cluster, pool) = token.pool.unzip();
     let (uses, used, expires_at) = (token.uses as u32, token.used as u32, token.expires_at);
-    v1::Token { id: token.id, kind, cluster, pool, state, uses, used, expires_at }
+    v1::Token { id: token.id, kind, cluster, pool, node: token.node, state, uses, used, expires_at }
 }

@@ -8,6 +8,7 @@ use sqlx::{query, query_as, query_scalar};
 
 use super::Tx;
 use crate::error::Result;
+use crate::roles::UserRole;
 
 const REFUSALS_KEPT: i64 = 1000;
 
@@ -16,11 +17,13 @@ pub struct Actor {
     /// A user's name, or `node`, `gateway` or `hub`.
     pub name: String,
     pub address: Option<IpAddr>,
+    /// Only a user has one.
+    pub role: Option<UserRole>,
 }
 
 impl Actor {
     pub fn new(name: &str, address: impl Into<Option<IpAddr>>) -> Self {
-        Self { name: name.into(), address: address.into() }
+        Self { name: name.into(), address: address.into(), role: None }
     }
 }
 

@@ -14,6 +14,9 @@ pub enum Topic {
     Assignments,
     /// Anything that gateways are told.
     Gateways,
+    /// A cluster or one of its nodes, for the reconciler.
+    Cluster(String),
+    Users,
 }
 
 #[derive(Default)]

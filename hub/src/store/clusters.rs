@@ -1,10 +1,11 @@
 //! Clusters, and their temporary rules.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use postern_cluster::Cluster;
+use postern_cluster::{Cluster, Inputs};
 use postern_policy::Rule;
 use postern_proto::text::now;
+use postern_talos::Signer;
 use postern_talos::config::Shape;
 use secrecy::ExposeSecret;
 use sqlx::{Row as _, query, query_scalar};
@@ -20,6 +21,21 @@ pub struct ClusterRecord {
     pub shape: Option<Shape>,
     pub sealed_secrets: Option<String>,
     pub updated_at: i64,
+    pub derived: Derived,
+}
+
+/// What follows from a record and is slow to work out, kept from its first use.
+#[derive(Default)]
+pub struct Derived {
+    inputs: OnceLock<Inputs>,
+    /// For the Talos API, and for Kubernetes'.
+    pub signers: OnceLock<(Signer, Signer)>,
+}
+
+impl ClusterRecord {
+    pub fn inputs(&self) -> &Inputs {
+        self.derived.inputs.get_or_init(|| Inputs::new(&self.spec))
+    }
 }
 
 impl Tx {
@@ -40,6 +56,7 @@ impl Tx {
             shape: decoded(&row, "shape", from_json)?,
             sealed_secrets: row.try_get("secrets")?,
             updated_at: row.try_get("updated_at")?,
+            derived: Derived::default(),
         });
         lock(&self.shared.clusters).insert(name.into(), cluster.clone());
         Ok(Some(cluster))
@@ -61,7 +78,7 @@ impl Tx {
     }
 
     pub async fn save_cluster(&mut self, cluster: &ClusterRecord) -> Result<()> {
-        let sql = "INSERT INTO clusters VALUES ($1, $2, $3, $4, $5, $6, $7) ON CONFLICT (name) DO UPDATE SET
+        let sql = "INSERT INTO clusters VALUES ($1, $2, $3, $4, $5, $6, $7, NULL) ON CONFLICT (name) DO UPDATE SET
                    revision = $2, file = $3, spec = $4, shape = $5, secrets = $6, updated_at = $7";
         let seal =
             |column: &str, text: &str| self.shared.sealer.seal(&place(&cluster.spec.name, column), text.as_bytes());
@@ -75,14 +92,14 @@ impl Tx {
             .bind(cluster.updated_at)
             .execute(&mut *self.db)
             .await?;
-        self.touched.extend([Topic::Assignments, Topic::Gateways]);
+        self.touched.extend([Topic::Assignments, Topic::Gateways, Topic::Cluster(cluster.spec.name.clone())]);
         Ok(())
     }
 
     pub async fn delete_cluster(&mut self, name: &str) -> Result<()> {
         query("DELETE FROM clusters WHERE name = $1").bind(name).execute(&mut *self.db).await?;
         lock(&self.shared.clusters).remove(name);
-        self.touched.push(Topic::Gateways);
+        self.touched.extend([Topic::Assignments, Topic::Gateways]);
         Ok(())
     }
 
@@ -101,7 +118,7 @@ impl Tx {
             "INSERT INTO temporary_rules VALUES ($1, $2, $3) ON CONFLICT (cluster, rule) DO UPDATE SET expires_at = $3";
         query(sql).bind(cluster).bind(to_json(rule)?).bind(until).execute(&mut *self.db).await?;
         query("DELETE FROM temporary_rules WHERE expires_at <= $1").bind(now()).execute(&mut *self.db).await?;
-        self.touched.push(Topic::Gateways);
+        self.touched.extend([Topic::Gateways, Topic::Cluster(cluster.into())]);
         Ok(())
     }
 }

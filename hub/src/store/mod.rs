@@ -6,8 +6,10 @@ mod clusters;
 mod flows;
 mod gateways;
 mod nodes;
+mod progress;
 mod settings;
 mod tokens;
+mod users;
 
 use std::collections::HashMap;
 use std::fs::OpenOptions;
@@ -19,14 +21,16 @@ use anyhow::{Context, anyhow};
 pub use audit::Actor;
 use changes::Changes;
 pub use changes::Topic;
-pub use clusters::{ClusterRecord, place};
+pub use clusters::{ClusterRecord, Derived, place};
 pub use flows::{FlowFilter, FlowStore};
 pub use gateways::GatewayRecord;
 pub use nodes::{InstanceRecord, NodeRecord, State};
+pub use progress::{Change, ChangeKind, Choice, ClusterProgress, Condition, Formation, NodeProgress, Setup, Stop};
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous};
 use sqlx::{Pool, Row as _, SqlStr, Sqlite, Transaction};
 pub use tokens::TokenRecord;
+pub use users::UserRecord;
 
 use crate::error::Result;
 use crate::keys::Sealer;
@@ -80,6 +84,11 @@ impl Store {
     /// Changes whenever a commit has touched `topic`. Subscribe first, and then read.
     pub fn subscribe(&self, topic: Topic) -> tokio::sync::watch::Receiver<()> {
         self.shared.changes.subscribe(topic)
+    }
+
+    /// For news that is not stored.
+    pub fn announce(&self, topic: &Topic) {
+        self.shared.changes.announce(topic);
     }
 
     async fn begin(&self, pool: &Pool<Db>) -> Result<Tx> {

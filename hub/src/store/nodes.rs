@@ -8,7 +8,7 @@ use postern_cluster::Role;
 use serde::{Deserialize, Serialize};
 use sqlx::{Row as _, query, query_scalar};
 
-use super::{Row, Topic, Tx, decoded, from_hex, from_json, required, to_json};
+use super::{NodeProgress, Row, Topic, Tx, decoded, from_hex, from_json, required, to_json};
 use crate::error::{Error, Result};
 
 #[derive(Clone, Debug)]
@@ -32,6 +32,8 @@ pub struct NodeRecord {
     pub agent_version: Option<String>,
     pub alert: Option<String>,
     pub created_at: i64,
+    pub token_id: Option<String>,
+    pub progress: NodeProgress,
 }
 
 /// What AWS vouched for when the node enrolled.
@@ -99,6 +101,8 @@ impl NodeRecord {
             agent_version: None,
             alert: None,
             created_at: postern_proto::text::now(),
+            token_id: None,
+            progress: NodeProgress::default(),
         }
     }
 
@@ -138,6 +142,21 @@ impl Tx {
         query(sql).bind(cluster).fetch_all(&mut *self.db).await?.iter().map(read).collect()
     }
 
+    pub async fn control_planes(&mut self, cluster: &str) -> Result<Vec<NodeRecord>> {
+        let sql = "SELECT * FROM nodes WHERE cluster = $1 AND role = 'controlplane' ORDER BY created_at, name";
+        query(sql).bind(cluster).fetch_all(&mut *self.db).await?.iter().map(read).collect()
+    }
+
+    pub async fn nodes_of_token(&mut self, token_id: &str) -> Result<Vec<NodeRecord>> {
+        let sql = "SELECT * FROM nodes WHERE token_id = $1";
+        query(sql).bind(token_id).fetch_all(&mut *self.db).await?.iter().map(read).collect()
+    }
+
+    pub async fn node_named(&mut self, cluster: &str, name: &str) -> Result<Option<NodeRecord>> {
+        let query = query("SELECT * FROM nodes WHERE cluster = $1 AND name = $2").bind(cluster).bind(name);
+        query.fetch_optional(&mut *self.db).await?.as_ref().map(read).transpose()
+    }
+
     pub async fn pending_count(&mut self, cluster: &str) -> Result<i64> {
         let sql = "SELECT COUNT(*) FROM nodes WHERE cluster = $1 AND state = 'pending'";
         Ok(query_scalar(sql).bind(cluster).fetch_one(&mut *self.db).await?)
@@ -145,10 +164,11 @@ impl Tx {
 
     /// Adds a node, or writes what can change of one.
     pub async fn save_node(&mut self, node: &NodeRecord) -> Result<()> {
-        let sql =
-            "INSERT INTO nodes VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18)
-                   ON CONFLICT (id) DO UPDATE SET state = $6, reason = $7, generation = $12, wireguard_key = $13,
-                   tunnel_address = $14, agent_version = $16, alert = $17";
+        let sql = "INSERT INTO nodes
+                   VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16, $17, $18, $19, $20)
+                   ON CONFLICT (id) DO UPDATE SET state = $6, reason = $7, enrolment_key = $8, address = $9,
+                   generation = $12, wireguard_key = $13, tunnel_address = $14, hostname = $15, agent_version = $16,
+                   alert = $17, token_id = $19, progress = $20";
         query(sql)
             .bind(&node.id)
             .bind(&node.name)
@@ -168,6 +188,8 @@ impl Tx {
             .bind(&node.agent_version)
             .bind(&node.alert)
             .bind(node.created_at)
+            .bind(&node.token_id)
+            .bind(to_json(&node.progress)?)
             .execute(&mut *self.db)
             .await?;
         self.touch(node);
@@ -212,8 +234,9 @@ impl Tx {
     }
 
     fn touch(&mut self, node: &NodeRecord) {
-        self.touched.push(Topic::Node(node.id.clone()));
-        self.touched.extend(node.tunnel_address.map(|_| Topic::Gateways));
+        self.touched.extend([Topic::Node(node.id.clone()), Topic::Cluster(node.cluster.clone())]);
+        // One that has begun again has lost an address, which gateways must hear of too.
+        self.touched.extend((node.tunnel_address.is_some() || node.generation > 1).then_some(Topic::Gateways));
     }
 
     async fn one_node(&mut self, sql: &'static str, value: &str) -> Result<Option<NodeRecord>> {
@@ -243,5 +266,7 @@ fn read(row: &Row) -> Result<NodeRecord> {
         agent_version: row.try_get("agent_version")?,
         alert: row.try_get("alert")?,
         created_at: row.try_get("created_at")?,
+        token_id: row.try_get("token_id")?,
+        progress: required(row, "progress", from_json)?,
     })
 }

@@ -1,4 +1,4 @@
-//! The hub's own: its settings, its users, and when it was down.
+//! The hub's own: its settings, and when it was down.
 
 use postern_proto::text::now;
 use sqlx::{query, query_scalar};
@@ -16,21 +16,6 @@ impl Tx {
     pub async fn set_setting(&mut self, name: &str, value: &str) -> Result<()> {
         let sql = "INSERT INTO settings VALUES ($1, $2) ON CONFLICT (name) DO UPDATE SET value = excluded.value";
         query(sql).bind(name).bind(value).execute(&mut *self.db).await?;
-        Ok(())
-    }
-
-    pub async fn has_users(&mut self) -> Result<bool> {
-        Ok(query("SELECT name FROM users LIMIT 1").fetch_optional(&mut *self.db).await?.is_some())
-    }
-
-    pub async fn user_with(&mut self, hash: &str) -> Result<Option<String>> {
-        Ok(query_scalar("SELECT name FROM users WHERE hash = $1").bind(hash).fetch_optional(&mut *self.db).await?)
-    }
-
-    pub async fn save_admin(&mut self, hash: &str) -> Result<()> {
-        let sql =
-            "INSERT INTO users VALUES ('admin', 'admin', $1) ON CONFLICT (name) DO UPDATE SET hash = excluded.hash";
-        query(sql).bind(hash).execute(&mut *self.db).await?;
         Ok(())
     }
 

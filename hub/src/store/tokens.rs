@@ -11,6 +11,8 @@ pub struct TokenRecord {
     pub hash: String,
     /// The cluster and the pool, or none for a gateway's token.
     pub pool: Option<(String, String)>,
+    /// The one named node that it is for.
+    pub node: Option<String>,
     pub uses: i64,
     pub used: i64,
     pub expires_at: i64,
@@ -40,7 +42,7 @@ impl Tx {
     }
 
     pub async fn save_token(&mut self, token: &TokenRecord) -> Result<()> {
-        let sql = "INSERT INTO tokens VALUES ($1, $2, $3, $4, $5, $6, $7, $8)
+        let sql = "INSERT INTO tokens VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
                    ON CONFLICT (id) DO UPDATE SET used = $6, revoked_at = $8";
         let (cluster, pool) = token.pool.clone().unzip();
         query(sql)
@@ -52,6 +54,7 @@ impl Tx {
             .bind(token.used)
             .bind(token.expires_at)
             .bind(token.revoked_at)
+            .bind(&token.node)
             .execute(&mut *self.db)
             .await?;
         Ok(())
@@ -63,6 +66,7 @@ fn read(row: &Row) -> Result<TokenRecord> {
         id: row.try_get("id")?,
         hash: row.try_get("hash")?,
         pool: Option::zip(row.try_get("cluster")?, row.try_get("pool")?),
+        node: row.try_get("node")?,
         uses: row.try_get("uses")?,
         used: row.try_get("used")?,
         expires_at: row.try_get("expires_at")?,

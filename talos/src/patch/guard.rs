@@ -31,6 +31,12 @@ pub fn check_keys(document: &Node) -> Result<(), Error> {
     Ok(())
 }
 
+/// Talos refuses any other name too, but cannot say where it was written.
+pub fn check_cni(patch: &[Node]) -> Result<(), Error> {
+    let name = find(patch, "cluster.network.cni.name").filter(|name| name.text().is_ok_and(|text| !text.is_empty()));
+    name.map_or(Ok(()), |name| name.choice(&[("flannel", ()), ("custom", ()), ("none", ())]))
+}
+
 /// Each part that may not change, by its name, with its value.
 pub fn fixed_parts(config: &[Node]) -> Vec<(&'static str, Option<String>)> {
     let is_set = |node: &&Node| node.text() != Ok("");
@@ -52,5 +58,5 @@ fn find<'a>(documents: &'a [Node], name: &str) -> Option<&'a Node> {
         return documents.iter().find(|document| id(document)[1..] == [Some("ExtensionServiceConfig"), Some(SERVICE)]);
     }
     let mut mains = documents.iter().filter(|document| id(document) == MAIN);
-    mains.find_map(|main| name.split('.').try_fold(main, |node, key| node.get(key)))
+    mains.find_map(|main| main.at(name))
 }

@@ -38,6 +38,7 @@ impl Patch<'_> {
     pub fn apply_guarded(self, config: &mut Vec<Node>) -> Result<(), Error> {
         let before = guard::fixed_parts(config);
         self.apply(config)?;
+        guard::check_cni(self.0)?;
         guard::check_unchanged(&before, config, self.0)
     }
 }

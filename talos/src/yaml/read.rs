@@ -21,6 +21,15 @@ impl Node {
         Some(&entry.node).filter(|node| !node.is_null())
     }
 
+    /// The value at a path of keys, like `metadata.name`.
+    pub fn at(&self, path: &str) -> Option<&Node> {
+        path.split('.').try_fold(self, |node, key| node.get(key))
+    }
+
+    pub fn text_at(&self, path: &str) -> Option<&str> {
+        self.at(path)?.text().ok()
+    }
+
     pub fn get_mut(&mut self, key: &str) -> Option<&mut Node> {
         let Value::Map(entries) = &mut self.value else { return None };
         entries.iter_mut().find(|entry| entry.key == key).map(|entry| &mut entry.node).filter(|node| !node.is_null())

@@ -70,10 +70,20 @@ fn describe_instances(cloud: &mut Cloud, form: &HashMap<String, String>) -> Repl
 }
 
 /// Its `launchTime` is always now, as after a stop and a start. Only its first interface tells its age.
-fn reservation(Instance { id, address, launch, launched_at, .. }: &Instance) -> String {
+fn reservation(Instance { id, address, launch, is_terminated, launched_at, .. }: &Instance) -> String {
     let tag =
         launch.group.map(|group| format!("<item><key>aws:autoscaling:groupName</key><value>{group}</value></item>"));
     let (tag, launched, now) = (tag.unwrap_or_default(), time(*launched_at), time(now()));
+    if *is_terminated {
+        // It has lost its address and its interfaces.
+        return format!(
+            "<item><ownerId>{ACCOUNT}</ownerId><instancesSet><item>\
+             <instanceId>{id}</instanceId><imageId>ami-0a1b2c3d4e5f60718</imageId><launchTime>{launched}</launchTime>\
+             <instanceState><code>48</code><name>terminated</name></instanceState>\
+             <placement><availabilityZone>{REGION}a</availabilityZone></placement>\
+             <tagSet>{tag}</tagSet><networkInterfaceSet/></item></instancesSet></item>"
+        );
+    }
     format!(
         "<item><ownerId>{ACCOUNT}</ownerId><instancesSet><item>\
          <instanceId>{id}</instanceId><imageId>ami-0a1b2c3d4e5f60718</imageId><launchTime>{now}</launchTime>\

@@ -50,6 +50,7 @@ pub struct Instance {
     pub id: String,
     pub address: Ipv4Addr,
     pub launch: Launch,
+    is_terminated: bool,
     launched_at: i64,
     misses_left: usize,
 }
@@ -78,8 +79,14 @@ impl Aws {
         let mut cloud = self.cloud();
         let id = format!("i-0{:016x}", fastrand::Rng::with_seed(cloud.instances.len() as u64 + 1).u64(..));
         let (launched_at, misses_left) = (now() - launch.seconds_ago, cloud.misses_at_first);
-        cloud.instances.push(Instance { id: id.clone(), address, launch: launch.clone(), launched_at, misses_left });
+        let (launch, is_terminated) = (launch.clone(), false);
+        cloud.instances.push(Instance { id: id.clone(), address, launch, is_terminated, launched_at, misses_left });
         id
+    }
+
+    /// Changes only what EC2 says. The machine runs until it is powered off.
+    pub fn terminate(&self, id: &str) {
+        self.cloud().instances.iter_mut().find(|instance| instance.id == id).unwrap().is_terminated = true;
     }
 }
 

@@ -28,6 +28,8 @@ impl Zone {
             ("other.example.net", OTHER),
             ("registry.k8s.io", REGISTRIES),
             ("ghcr.io", REGISTRIES),
+            ("quay.io", REGISTRIES),
+            ("registry.example.com", REGISTRIES),
         ] {
             zone.point(name, &[address]);
         }

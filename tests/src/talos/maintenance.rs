@@ -12,11 +12,11 @@ use tokio::task::JoinHandle;
 use tonic::service::Routes;
 use tonic::{Request, Response, Status};
 
-use super::Event;
 use super::config::Config;
-use crate::{Host, serve};
+use super::machine::Event;
+use crate::{Host, eventually, serve};
 
-const CONFIG_LIMIT: usize = 4 << 20;
+pub(super) const CONFIG_LIMIT: usize = 4 << 20;
 
 struct Maintenance(Sender<Event>, Arc<Mutex<super::Status>>);
 
@@ -32,8 +32,22 @@ pub(super) fn listen(
     tls.alpn_protocols = vec![b"h2".into()];
     let routes =
         Routes::new(MachineServiceServer::new(Maintenance(events, status)).max_decoding_message_size(CONFIG_LIMIT));
-    let listener = host.inside(|| TcpListener::bind((Ipv4Addr::UNSPECIFIED, API_PORT)).unwrap());
+    let bind = || TcpListener::bind((Ipv4Addr::UNSPECIFIED, API_PORT)).ok();
+    let listener = host.inside(|| eventually("the last listener has closed", bind));
     serve::http(listener, Some(tls), routes.into_axum_router(), move |from| !is_closed || from.ip().is_loopback())
+}
+
+/// The checks that a configured node makes too.
+pub(super) fn validate(request: &ApplyConfigurationRequest, status: &Mutex<super::Status>) -> Result<Config, Status> {
+    if request.mode() != ApplyMode::Auto {
+        return Err(Status::unimplemented(format!("the stand-in takes mode AUTO alone, not {:?}", request.mode())));
+    }
+    let config = Config::parse(&String::from_utf8_lossy(&request.data));
+    let config = config.map_err(|fault| Status::invalid_argument(format!("failed to parse config: {fault}")))?;
+    match status.lock().unwrap().refuses.filter(|refused| config.text.contains(refused)) {
+        Some(refused) => Err(Status::invalid_argument(format!("configuration validation failed: {refused}"))),
+        None => Ok(config),
+    }
 }
 
 #[tonic::async_trait]
@@ -43,14 +57,7 @@ impl MachineService for Maintenance {
         request: Request<ApplyConfigurationRequest>,
     ) -> Result<Response<ApplyConfigurationReplies>, Status> {
         let request = request.into_inner();
-        if request.mode() != ApplyMode::Auto {
-            return Err(Status::unimplemented(format!("the stand-in takes mode AUTO alone, not {:?}", request.mode())));
-        }
-        let config = Config::parse(&String::from_utf8_lossy(&request.data));
-        let config = config.map_err(|fault| Status::invalid_argument(format!("failed to parse config: {fault}")))?;
-        if let Some(refused) = self.1.lock().unwrap().refuses.filter(|refused| config.text.contains(refused)) {
-            return Err(Status::invalid_argument(format!("configuration validation failed: {refused}")));
-        }
+        let config = validate(&request, &self.1)?;
         let mut reply = ApplyConfigurationReply { mode: ApplyMode::Auto.into(), ..ApplyConfigurationReply::default() };
         if request.dry_run {
             reply.mode_details = "Dry run: the config is valid".into();

@@ -1,15 +1,21 @@
 //! End-to-end tests: the shipped binaries and real client programs, each test in a lab of its own.
 
+mod access;
+mod clusters;
 mod dns;
 mod egress;
 mod errors;
 mod faults;
 mod floods;
 mod flow_log;
+mod formation;
 mod hosts;
 mod join;
+mod named_nodes;
 mod patches;
+mod rollouts;
 mod sandbox;
+mod stand_in;
 mod talosctl;
 mod trust;
 mod tunnel;

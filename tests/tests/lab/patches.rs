@@ -79,15 +79,15 @@ fn an_invalid_patch_is_refused_before_anything_changes() {
                 "92-invalid-delete-missing-key",
                 "92-invalid-delete-missing-key.yaml:3: there is no \"example.test/absent\"",
             ),
-            (
-                "93-invalid-cni-name",
-                "pool control: 1 error occurred: * v1alpha1.Config: 1 error occurred: * cni name should be one of",
-            ),
+            ("93-invalid-cni-name", "93-invalid-cni-name.yaml:4: "),
         ] {
             let output = lab.apply(&with(name));
             assert_eq!((output.code, output.stderr.lines().count()), (Some(2), 1));
             assert_has(&output.stderr, message);
         }
+        let output = lab.apply(&format!("{AWS}patches: [{{machine: {{kubelet: {{extraArg: {{a: b}}}}}}}}]\n"));
+        assert_has(&output.stderr, "talosctl refuses the patched config of pool control");
+        assert_has(&output.stderr, "extraArg");
         assert!(lab.list("clusters list").is_empty());
         let mut without_talosctl = std::process::Command::new(sandbox::postern());
         let output =

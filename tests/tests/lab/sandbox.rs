@@ -11,6 +11,9 @@ use crate::assert_has;
 fn the_demo_tells_its_story_in_a_screen() {
     let story = Output::of(Command::new(sandbox::lab_program()).arg("demo")).ok();
     assert_has(&story, "SHA-256 intact");
+    if ["etcd", "kube-apiserver", "kubectl"].into_iter().all(sandbox::has_program) {
+        assert_eq!(story.split_once("kubectl get nodes\n").unwrap().1.matches(" Ready ").count(), 3, "{story}");
+    }
     assert!(story.lines().count() <= 40 && story.lines().all(|line| line.len() <= 100), "{story}");
 }
 

@@ -1,12 +1,37 @@
 //! Real talosctl, as the judge of our configs and of our `.proto`.
 
+use std::collections::BTreeSet;
 use std::fs;
 
 use postern_lab::aws::Launch;
 use postern_lab::talos::TalosNode;
 use postern_lab::{DIR, Host, lab_test, wait_until};
+use postern_talos::yaml::{self, Node, Value};
 
 use crate::{AWS, assert_has};
+
+/// Where our config differs from talosctl's, as the manual says.
+const ADDITIONS: &str =
+    "ExtensionServiceConfig.apiVersion ExtensionServiceConfig.environment ExtensionServiceConfig.kind
+    ExtensionServiceConfig.name HostnameConfig.auto HostnameConfig.hostname cluster.discovery.enabled
+    cluster.etcd.advertisedSubnets machine.kubelet.extraConfig.providerID machine.kubelet.nodeIP.validSubnets
+    machine.network.extraHostEntries machine.network.hostname machine.network.nameservers machine.nodeLabels.tier
+    machine.nodeLabels.topology.kubernetes.io/region machine.nodeLabels.topology.kubernetes.io/zone
+    machine.time.bootTimeout";
+
+/// Each scalar and each list of a config, with its path.
+fn values(config: &str) -> BTreeSet<(String, String)> {
+    fn below(path: &str, node: &Node) -> Vec<(String, String)> {
+        match &node.value {
+            Value::Map(entries) => {
+                entries.iter().flat_map(|it| below(&format!("{path}.{}", it.key), &it.node)).collect()
+            }
+            _ => vec![(path.trim_start_matches('.').into(), yaml::emit(std::slice::from_ref(node)))],
+        }
+    }
+    let documents = yaml::parse(config).unwrap();
+    documents.iter().flat_map(|document| below(document.text_at("kind").unwrap_or_default(), document)).collect()
+}
 
 #[track_caller]
 fn assert_valid(host: &Host, config: &str) {
@@ -78,17 +103,16 @@ fn talosctl_and_postern_each_take_the_others_secrets_and_write_the_same_base() {
                     desk.sh(&format!("talosctl machineconfig patch {file} --patch '{{\"debug\": false}}'")).ok()
                 };
                 let (ours, theirs) = (normal("config.yaml"), normal(theirs));
-                let lost = theirs
-                    .lines()
-                    .filter(|line| !ours.lines().any(|own| own == *line))
-                    .map(str::trim)
-                    .collect::<Vec<_>>();
-                let changed = ["network: {}", "enabled: true", "auto: stable"];
-                assert_eq!(
-                    lost,
-                    changed[..if minor == 11 { 2 } else { 3 }],
-                    "the network, discovery and the host name"
-                );
+                let (ours, theirs) = (values(&ours), values(&theirs));
+                let mut differences: Vec<&str> = ours.symmetric_difference(&theirs).map(|(path, _)| &**path).collect();
+                differences.dedup();
+                let is_expected = |path: &&str| match *path {
+                    "cluster.etcd.advertisedSubnets" => pool == "control",
+                    "machine.nodeLabels.tier" => pool == "workers",
+                    "machine.network.hostname" => minor == 11,
+                    _ => minor > 11 || !path.starts_with("HostnameConfig"),
+                };
+                assert_eq!(differences, ADDITIONS.split_whitespace().filter(is_expected).collect::<Vec<_>>());
             }
         }
     });

@@ -86,7 +86,8 @@ impl Caller {
     }
 
     fn attend(&self, identity: Option<Identity>) -> Result<(), Status> {
-        let hello = Hello { identity, wireguard_public_key: random().into(), agent_version: "".into() };
+        let hello =
+            Hello { identity, wireguard_public_key: random().into(), agent_version: "".into(), ..Hello::default() };
         let messages = tokio_stream::once(AgentMessage { kind: Some(agent_message::Kind::Hello(hello)) });
         self.call(7443, async |hub| NodeServiceClient::new(hub).attend(messages).await).map(drop)
     }

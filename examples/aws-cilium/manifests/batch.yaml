@@ -1,0 +1,10 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: batch
+---
+apiVersion: v1
+kind: ResourceQuota
+metadata: {name: batch, namespace: batch}
+spec:
+  hard: {pods: "200"}

@@ -1,0 +1,163 @@
+//! What a file cannot know by itself: whether it fits this hub, and the nodes that there are. Nothing here does I/O.
+
+use std::sync::Arc;
+
+use ipnet::Ipv4Net;
+use postern_cluster::{Cluster, Talos};
+use postern_policy::Mode;
+
+use crate::error::{Error, Result};
+use crate::reconcile::oldest_api_server;
+use crate::store::{ClusterRecord, NodeRecord, Setup, State};
+
+pub fn check_on_hub(spec: &Cluster, tunnel: Ipv4Net, clusters: &[Arc<ClusterRecord>]) -> Result<()> {
+    let mut direct = spec.pools.iter().flat_map(|pool| spec.direct_ranges(pool.role));
+    if let Some(range) = direct.find(|range| range.contains(&tunnel) || tunnel.contains(range)) {
+        return Err(Error::Conflict(format!(
+            "{range} stays off the tunnel, and overlaps the tunnel's own range {tunnel}"
+        )));
+    }
+    for other in clusters.iter().map(|other| &other.spec) {
+        let is_theirs = |asg: &&String| other.pools.iter().any(|pool| pool.asg.as_ref() == Some(asg));
+        let shared = spec.pools.iter().filter_map(|pool| pool.asg.as_ref()).find(is_theirs);
+        if let Some(asg) = shared.filter(|_| other.name != spec.name && other.aws == spec.aws) {
+            return Err(Error::Conflict(format!("the group {asg:?} already belongs to cluster {}", other.name)));
+        }
+    }
+    Ok(())
+}
+
+/// Returns warnings, or why the file is refused.
+pub fn check_on_nodes(old: Option<&Cluster>, new: &ClusterRecord, nodes: &[NodeRecord]) -> Result<Vec<String>, String> {
+    let (Some(old), new) = (old, &new.spec) else { return Ok(Vec::new()) };
+    for NodeRecord { name, pool, role, .. } in nodes {
+        let Some(kept) = new.pool(pool).filter(|kept| kept.role == *role) else {
+            return Err(format!(
+                "pool {pool} must stay, with role {role}, while it has nodes such as {name}; `postern nodes forget` them first"
+            ));
+        };
+        let was_named = old.pool(pool).is_some_and(|old| old.node(name).is_some());
+        if was_named && kept.node(name).is_none() {
+            return Err(format!(
+                "node {name} must stay in pool {pool} while it has a record; `postern nodes forget {name}` first"
+            ));
+        }
+        if !was_named && new.named_node(name).is_some() {
+            return Err(format!("the name {name} is taken by a node of pool {pool}"));
+        }
+    }
+    let configured = || nodes.iter().filter(|node| node.state == State::Configured);
+    if (old.egress.mode == Mode::Bypass) != (new.egress.mode == Mode::Bypass) && configured().next().is_some() {
+        let why = "their configs name a resolver";
+        return Err(format!("`egress.mode` cannot change to or from `bypass` while there are configured nodes: {why}"));
+    }
+    let Some((was, talos)) = old.talos.as_ref().zip(new.talos.as_ref()) else { return Ok(Vec::new()) };
+
+    if let Some(oldest) = oldest_api_server(nodes).filter(|oldest| talos.kubernetes.minor < oldest.minor) {
+        return Err(format!(
+            "every control plane has Kubernetes {oldest}, and there is no way back to {}",
+            talos.kubernetes
+        ));
+    }
+    for node in nodes.iter().filter(|node| node.state.is_admitted()) {
+        node.progress.setups().try_for_each(|setup| check_kubernetes(node, setup, talos))?;
+        node.progress
+            .setup
+            .iter()
+            .filter(|_| node.instance.is_none())
+            .try_for_each(|has| check_upgrade(node, has, talos))?;
+    }
+
+    let mut warnings = Vec::new();
+    if let count @ 1.. = configured().filter(|node| node.instance.is_some() && was.version != talos.version).count() {
+        warnings.push(format!("{count} instances keep their Talos until they are replaced by ones with a new image"));
+    }
+    if configured().next().is_some() && was.endpoint_url() != talos.endpoint_url() {
+        warnings.push("service account tokens name the endpoint, so pods need a restart once it has changed".into());
+    }
+    if configured().next().is_some() && was.subnets != talos.subnets {
+        warnings.push("the ranges of pods or services change, and Kubernetes does not move those that exist".into());
+    }
+    Ok(warnings)
+}
+
+fn check_kubernetes(node: &NodeRecord, has: &Setup, talos: &Talos) -> Result<(), String> {
+    match talos.kubernetes.minor > has.kubelet.minor + 1 {
+        true => Err(format!(
+            "Kubernetes goes one minor version at a time, and node {} has {}; let a v1.{} roll out first",
+            node.name,
+            has.kubelet,
+            has.kubelet.minor + 1
+        )),
+        false => Ok(()),
+    }
+}
+
+fn check_upgrade(node: &NodeRecord, has: &Setup, talos: &Talos) -> Result<(), String> {
+    let (name, from, to) = (&node.name, &has.talos, &talos.version);
+    if from == to {
+        Ok(())
+    } else if !talos.has_own_installer() {
+        Err(format!(
+            "node {name} has Talos {from}, and {to} needs an `installImage` of your own; a stock one would remove the agent"
+        ))
+    } else if talos.install_image == has.installer {
+        Err(format!("node {name} has Talos {from} from this very `installImage`; name one that has {to}"))
+    } else if from.minor.abs_diff(to.minor) > 1 {
+        Err(format!("Talos goes one minor version at a time, and node {name} has {from}"))
+    } else {
+        let outcome = has.kubelet.check_kubernetes_on(to);
+        outcome.map_err(|cause| format!("{cause}, and node {name} has {}; change `kubernetes` first", has.kubelet))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::reconcile::Goal;
+    use crate::store::Derived;
+
+    const FILE: &str = "{name: c, talos: v1.12.6, kubernetes: v1.30.1, installImage: 'r.example/i:1', endpoint: 'https://10.0.0.1',
+                         network: {nodes: [10.0.0.0/16]}, pools: [{name: p, role: controlplane, nodes: [{name: one}]}]}";
+
+    fn refusal(changes: &[(&str, &str)]) -> Option<String> {
+        let record = |file: &str| {
+            let (spec, derived) = (postern_cluster::read(file).unwrap(), Derived::default());
+            ClusterRecord {
+                spec,
+                revision: "".into(),
+                file: "".into(),
+                shape: None,
+                sealed_secrets: None,
+                updated_at: 0,
+                derived,
+            }
+        };
+        let old = record(FILE);
+        let mut node =
+            NodeRecord { name: "one".into(), state: State::Configured, ..NodeRecord::new("c", &old.spec.pools[0]) };
+        node.progress.setup = Some(Goal::new(&old, []).unwrap().setup_of(&node));
+        let new = record(&changes.iter().fold(FILE.to_owned(), |file, (from, to)| file.replace(from, to)));
+        check_on_nodes(Some(&old.spec), &new, &[node]).err()
+    }
+
+    #[test]
+    fn versions_move_one_step_at_a_time_and_talos_only_by_an_image_that_has_the_agent() {
+        let (patch, image, kubernetes) = (("v1.12.6", "v1.12.7"), ("i:1", "i:2"), ("v1.30.1", "v1.31.0"));
+        for allowed in [&[patch, image][..], &[kubernetes], &[("v1.30.1", "v1.30.0")], &[image]] {
+            assert_eq!(refusal(allowed), None);
+        }
+        for (changes, why) in [
+            (&[patch][..], "from this very `installImage`"),
+            (&[patch, ("installImage: 'r.example/i:1',", "")], "a stock one would remove the agent"),
+            (&[patch, ("r.example", "ghcr.io/siderolabs")], "a stock one would remove the agent"),
+            (&[("v1.12.6", "v1.13.0"), image, kubernetes], "change `kubernetes` first"),
+            (&[("v1.30.1", "v1.32.0")], "let a v1.31 roll out first"),
+            (&[("v1.12.6", "v1.11.0"), image, ("v1.30.1", "v1.29.0")], "no way back"),
+            (&[("name: one", "name: two")], "`postern nodes forget one` first"),
+        ] {
+            let refusal = refusal(changes).unwrap_or_default();
+            assert!(refusal.contains(why), "{changes:?}: {refusal}");
+        }
+    }
+}

@@ -1,0 +1,120 @@
+//! Forms each cluster and keeps it in line with its file: compare the record with the world, take a step, and again.
+//!
+//! `observe` makes a [`world::World`], `plan` turns that into steps with no I/O, and `act` takes them.
+
+mod act;
+mod bootstrap;
+mod goal;
+mod health;
+mod observe;
+mod plan;
+mod rollout;
+#[cfg(test)]
+mod simulation;
+mod step;
+mod world;
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+pub use goal::{Goal, oldest_api_server};
+use tokio::task::{AbortHandle, JoinSet};
+use tokio::time::sleep;
+
+use self::act::Basis;
+use crate::Core;
+use crate::error::{Error, Result};
+use crate::store::Topic;
+
+/// The pause between two looks at a cluster grows from the first to the second while nothing happens.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+
+/// One cluster's loop.
+struct Keeper {
+    core: Arc<Core>,
+    cluster: String,
+    calls: JoinSet<()>,
+    /// The call under way for each node that has one.
+    busy: HashMap<String, AbortHandle>,
+}
+
+/// Keeps one loop running for each cluster.
+pub async fn run(core: &Arc<Core>) {
+    let (mut changes, mut tasks) = (core.store.subscribe(Topic::Assignments), JoinSet::new());
+    let mut keepers: HashMap<String, AbortHandle> = HashMap::new();
+    loop {
+        match async { core.store.read().await?.clusters().await }.await {
+            Ok(clusters) => {
+                keepers.retain(|_, task| !task.is_finished());
+                for name in clusters.iter().filter(|cluster| cluster.spec.talos.is_some()).map(|it| &it.spec.name) {
+                    let keeper = || Keeper {
+                        core: core.clone(),
+                        cluster: name.clone(),
+                        calls: JoinSet::new(),
+                        busy: HashMap::new(),
+                    };
+                    keepers.entry(name.clone()).or_insert_with(|| tasks.spawn(keeper().run()));
+                }
+            }
+            Err(cause) => tracing::error!("cannot list the clusters: {cause}"),
+        }
+        tokio::select! {
+            _ = changes.changed() => {}
+            Some(_) = tasks.join_next() => {}
+            () = sleep(LONGEST_PAUSE) => {}
+        }
+    }
+}
+
+impl Keeper {
+    /// Ends when the cluster is deleted.
+    async fn run(mut self) {
+        let (mut news, mut last_news) =
+            (self.core.store.subscribe(Topic::Cluster(self.cluster.clone())), Instant::now());
+        loop {
+            let has_work = match self.pass().await {
+                Ok(has_work) => has_work,
+                Err(Error::NotFound(_)) => return,
+                Err(cause) => {
+                    tracing::error!(cluster = self.cluster, "{cause}");
+                    true
+                }
+            };
+            sleep(SHORTEST_PAUSE).await;
+            tokio::select! {
+                _ = news.changed() => last_news = Instant::now(),
+                Some(_) = self.calls.join_next() => {}
+                () = sleep(LONGEST_PAUSE.min(last_news.elapsed() / 10)), if has_work => {}
+            }
+        }
+    }
+
+    /// Returns whether the cluster must be looked at again even if no record changes.
+    async fn pass(&mut self) -> Result<bool> {
+        while self.calls.try_join_next().is_some() {}
+        // Before the store is read, so that a node which is not busy has its last answer in its record.
+        self.busy.retain(|_, call| !call.is_finished());
+        let mut world = self.core.recall(&self.cluster, &self.busy.keys().cloned().collect::<HashSet<_>>()).await?;
+        if !plan::has_work(&world) {
+            return Ok(false);
+        }
+        let is_rolling = rollout::plan(&world).unfinished > 0;
+        self.core.observe(&mut world, is_rolling).await?;
+
+        let steps = plan::next_steps(&world);
+        let basis = Arc::new(Basis { cluster: world.cluster, progress: world.progress });
+        for step in steps {
+            let Some(node) = self.core.prepare(&basis, &step).await?.filter(|_| step.has_call()) else { continue };
+            let (core, basis, id) = (self.core.clone(), basis.clone(), node.id.clone());
+            let call = self.calls.spawn(async move {
+                if let Err(cause) = core.carry_out(&basis, &step, &node).await {
+                    tracing::error!(node = node.name, "{cause}");
+                }
+            });
+            self.busy.insert(id, call);
+        }
+        Ok(true)
+    }
+}

@@ -1,0 +1,68 @@
+//! All that is to be done next. Nothing here, or in what it calls, does I/O or reads a clock.
+
+use std::collections::HashSet;
+
+use super::step::{Action, Step};
+use super::world::{Node, World};
+use super::{bootstrap, rollout};
+use crate::store::State;
+
+const RETRIES: usize = 5;
+const SECONDS_BETWEEN_RETRIES: i64 = 10 * 60;
+
+/// At most one for each node.
+pub fn next_steps(world: &World) -> Vec<Step> {
+    let mut steps: Vec<Step> = bootstrap::plan(world).and_then(Result::ok).into_iter().collect();
+    steps.extend(rollout::plan(world).steps);
+    steps.extend(world.nodes.iter().filter_map(|node| tend_new(world, node)));
+    steps.extend(furnish(world));
+
+    let mut taken: HashSet<String> = world.nodes.iter().filter(|n| n.is_busy).map(|n| n.record.id.clone()).collect();
+    steps.retain(|step| taken.insert(step.node.id.clone()));
+    steps
+}
+
+/// Whether there can be any step. If not, no node need be asked anything.
+pub fn has_work(world: &World) -> bool {
+    let (progress, goal) = (&world.progress, world.goal());
+    let is_settled = progress.formation.is_done() && progress.access_is_granted && progress.manifests_are_current;
+    let has_work = |Node { record, .. }: &Node| {
+        let is_due = goal.as_ref().is_some_and(|goal| goal.next_change(record).is_some());
+        record.state == State::Configured
+            && (is_due || record.progress.change.is_some() || !record.progress.was_healthy)
+    };
+    (!is_settled && world.control_planes().next().is_some()) || world.nodes.iter().any(has_work)
+}
+
+/// Looks after a node that has never been healthy. Once it has been, it may hold work, and is not rebooted unasked.
+fn tend_new(world: &World, node: &Node) -> Option<Step> {
+    let (seen, progress) = (node.seen.as_ref().ok()?, &node.record.progress);
+    if progress.was_healthy {
+        return None;
+    }
+    let Some(trouble) = &seen.trouble else { return Some(node.step(Action::NoteHealthy)) };
+    let has_etcd_to_join =
+        !world.progress.formation.is_done() || world.etcd.is_ok() || world.control_planes().count() == 1;
+    let cause_is_gone = node.has_way_out
+        && !node.denied.iter().any(|host| trouble.event.contains(host))
+        && (trouble.service != "etcd" || has_etcd_to_join);
+    let is_time = progress.retried_at.len() < RETRIES
+        && progress.retried_at.last().is_none_or(|last| world.now - last >= SECONDS_BETWEEN_RETRIES);
+    let no_change_is_near = progress.change.is_none()
+        && (!seen.etcd_runs || world.control_planes().all(|other| other.record.progress.change.is_none()));
+    (trouble.has_given_up() && cause_is_gone && is_time && no_change_is_near && world.why_etcd_needs(node).is_none())
+        .then(|| node.step(Action::Reboot { at: world.now }))
+}
+
+/// What the hub puts into Kubernetes. Manifests are read from a control plane, so all must have the new config first.
+fn furnish(world: &World) -> Option<Step> {
+    let (goal, mut control_planes) = (world.goal()?, world.control_planes());
+    let is_done = |node: &Node| node.record.progress.change.is_none() && goal.next_change(&node.record).is_none();
+    let action = match &world.progress {
+        _ if control_planes.clone().any(|node| node.is_busy) => return None,
+        progress if !progress.access_is_granted => Action::GrantAccess,
+        progress if !progress.manifests_are_current && control_planes.clone().all(is_done) => Action::ApplyManifests,
+        _ => return None,
+    };
+    Some(control_planes.find(|node| node.condition().serves_api)?.step(action))
+}

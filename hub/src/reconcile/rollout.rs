@@ -1,0 +1,189 @@
+//! Bringing running nodes in line with the file: control planes one at a time, and then workers a few at a time.
+
+use super::step::{Action, Step, describe};
+use super::world::{Node, Seen, World};
+use crate::store::{Change, ChangeKind, Setup};
+
+#[derive(Default)]
+pub struct Plan {
+    pub steps: Vec<Step>,
+    /// What the rollout waits for, a line each.
+    pub waits: Vec<String>,
+    /// How many nodes are in a change or have one coming.
+    pub unfinished: usize,
+}
+
+/// A node with a change coming.
+struct Due<'a> {
+    node: &'a Node,
+    kind: ChangeKind,
+    setup: Setup,
+}
+
+pub fn plan(world: &World) -> Plan {
+    let Some(goal) = world.goal() else { return Plan::default() };
+    let (mut plan, mut due, mut changing) = (Plan::default(), Vec::new(), 0);
+    for node in world.nodes.iter().filter(|node| node.record.state.is_admitted()) {
+        let next = goal.next_change(&node.record).map(|(kind, setup)| Due { node, kind, setup });
+        let Some((change, setup)) = node.record.progress.change.as_ref().zip(node.record.progress.setup.as_ref())
+        else {
+            due.extend(next);
+            continue;
+        };
+        changing += 1;
+        // The file has moved on, perhaps to undo what broke this very node.
+        let correction = next.filter(|next| next.kind <= change.kind && world.progress.stop.is_none());
+        let outcome = match correction.map(|next| begin(world, &next)) {
+            Some(Ok(action)) => Ok(action),
+            _ => follow(world, node, change, setup),
+        };
+        plan.add(node, outcome.map_err(|why| format!("{}, and {why}", describe(change, setup))));
+    }
+    plan.unfinished = due.len() + changing;
+    // A batch ends before the next begins, so that one node which is failing holds back all the rest.
+    if world.progress.stop.is_none() && changing == 0 {
+        begin_batch(world, due, &mut plan);
+    }
+    plan
+}
+
+fn begin_batch(world: &World, mut due: Vec<Due<'_>>, plan: &mut Plan) {
+    // A worker that is away gets its change when it is back. A control plane is waited for.
+    for away in due.extract_if(.., |due| !due.node.is_control_plane() && due.node.seen.is_err()) {
+        plan.add(away.node, begin(world, &away));
+    }
+    let Some(stage) = due.iter().map(Due::stage).min() else { return };
+    let is_proven = |pool: &str| {
+        let is_due = |node: &Node| due.iter().any(|due| due.node.record.id == node.record.id && due.stage() == stage);
+        let mut nodes = world.nodes.iter().filter(|node| node.record.pool == pool);
+        nodes.any(|node| node.condition().healthy && !is_due(node))
+    };
+
+    let mut now: Vec<&Due<'_>> = due.iter().filter(|due| due.stage() == stage).collect();
+    if now[0].node.is_control_plane() {
+        // One that is down goes first: the change may be its cure, and the others cannot be spared until then.
+        now.sort_by_key(|due| (due.node.condition().healthy, due.node.condition().serves_api));
+        let mut outcomes: Vec<_> = now.iter().map(|due| (due.node, begin(world, due))).collect();
+        let (node, outcome) = outcomes.swap_remove(outcomes.iter().position(|(_, it)| it.is_ok()).unwrap_or(0));
+        return plan.add(node, outcome);
+    }
+    // Each pool tries the change on one healthy node before it takes more.
+    let mut pools_begun = Vec::new();
+    now.sort_by_key(|due| !due.node.condition().healthy);
+    for due in now {
+        let pool = due.node.record.pool.as_str();
+        if pools_begun.len() < world.cluster.spec.rollout.workers && (!pools_begun.contains(&pool) || is_proven(pool)) {
+            pools_begun.push(pool);
+            plan.add(due.node, begin(world, due));
+        }
+    }
+}
+
+fn begin(world: &World, Due { node, kind, setup }: &Due<'_>) -> Result<Action, String> {
+    let seen = node.seen.as_ref().map_err(|why| format!("a change is due, but {why}"))?;
+    check_spared(world, node).map_err(|why| format!("a change is due, but {why}"))?;
+    let earlier = node.record.progress.change.as_ref();
+    let mut from =
+        earlier.map(|earlier| &earlier.from).or(node.record.progress.setup.as_ref()).unwrap_or(setup).clone();
+    if earlier.is_some_and(|earlier| earlier.kind == ChangeKind::Config) {
+        // Should this be refused too, the node is left with neither its first config nor this one.
+        from.inputs.clear();
+    }
+    let change = Change {
+        kind: *kind,
+        from,
+        began_at: world.now,
+        boot_id: seen.boot_id.clone(),
+        before: earlier.map_or(node.condition(), |earlier| earlier.before),
+        reboots: None,
+        well_since: None,
+    };
+    Ok(Action::Begin(Box::new((change, setup.clone()))))
+}
+
+/// Whether the cluster can do without `node` for a while.
+fn check_spared(world: &World, node: &Node) -> Result<(), String> {
+    if !node.is_control_plane() {
+        return Ok(());
+    }
+    world.why_etcd_needs(node).map_or(Ok(()), Err)?;
+    let is_lacking = |other: &&Node| other.record.id != node.record.id && !other.condition().serves_api;
+    match world.control_planes().find(is_lacking).filter(|_| node.condition().serves_api) {
+        Some(other) => Err(format!("the API server of {} is not up", other.record.name)),
+        None => Ok(()),
+    }
+}
+
+/// The next action for a node that is in a change, or what it waits for.
+fn follow(world: &World, node: &Node, change: &Change, setup: &Setup) -> Result<Action, String> {
+    let (pace, is_stopped) = (world.cluster.spec.rollout, world.progress.stop.is_some());
+    let after_reboot = node.seen.as_ref().ok().filter(|seen| seen.boot_id != change.boot_id);
+    match after_reboot.filter(|_| change.kind == ChangeKind::Upgrade).map(|seen| &seen.talos) {
+        Some(version) if *version == setup.talos.to_string() && change.reboots.is_none() => {
+            return Ok(Action::NoteRebooted);
+        }
+        Some(version) if *version != setup.talos.to_string() && change.reboots.is_some() => {
+            let why = format!("it came back with Talos {version}, not {}", setup.talos);
+            return Ok(Action::Stop { why, is_undone: true });
+        }
+        _ => {}
+    }
+    let Err(why) = check_well(node, change, setup) else {
+        let settle = if change.before.healthy { pace.settle } else { 0 };
+        return match change.well_since.map(|since| since.max(world.watched_since)) {
+            None => Ok(Action::NoteWell { since: Some(world.now) }),
+            Some(since) if world.now - since >= settle => Ok(Action::Finish),
+            Some(_) => Err(format!("it must stay healthy for {settle} s")),
+        };
+    };
+    let waited = world.now - change.began_at.max(world.watched_since).max(world.progress.resumed_at);
+    if change.well_since.is_some() {
+        Ok(Action::NoteWell { since: None })
+    } else if is_stopped {
+        Err(why)
+    } else if waited > pace.timeout || (waited > pace.settle && change.reboots.is_some() && node.given_up().is_some()) {
+        Ok(Action::Stop { why: format!("{waited} s after {}, {why}", describe(change, setup)), is_undone: false })
+    } else if change.reboots.is_none() && node.seen.is_ok() {
+        check_spared(world, node).map(|()| Action::Repeat)
+    } else {
+        Err(why)
+    }
+}
+
+/// Whether the node has made the change, and is no worse for it.
+fn check_well(node: &Node, change: &Change, setup: &Setup) -> Result<(), String> {
+    let Seen { boot_id, api_server, .. } = node.seen.as_ref()?;
+    let (before, kubelet) = (change.before, node.in_kubernetes.as_ref().map(|node| &node.kubelet));
+    let moves_api_server = before.serves_api && change.from.kubernetes != setup.kubernetes;
+    let moves_kubelet = before.healthy && change.from.kubelet != setup.kubelet;
+    match (change.reboots, node.ailment().filter(|_| before.healthy), api_server) {
+        (None, ..) => Err("it has not taken the change".into()),
+        (Some(true), ..) if *boot_id == change.boot_id => Err("it has not rebooted".into()),
+        (_, Some(ailment), _) => Err(ailment),
+        (.., Err(why)) if before.serves_api => Err(why.clone()),
+        (.., Ok(image)) if moves_api_server && !image.contains(&setup.kubernetes.to_string()) => {
+            Err(format!("its API server is not yet at {}", setup.kubernetes))
+        }
+        _ if moves_kubelet && kubelet.is_some_and(|version| *version != setup.kubelet.to_string()) => {
+            Err(format!("its kubelet is not yet at {}", setup.kubelet))
+        }
+        _ if before.ready && !node.condition().ready => Err("it is not Ready".into()),
+        _ => Ok(()),
+    }
+}
+
+impl Due<'_> {
+    /// Stages go in this order, and never overlap.
+    fn stage(&self) -> (ChangeKind, bool) {
+        (self.kind, !self.node.is_control_plane())
+    }
+}
+
+impl Plan {
+    fn add(&mut self, node: &Node, outcome: Result<Action, String>) {
+        match outcome {
+            Ok(action) => self.steps.push(node.step(action)),
+            Err(why) => self.waits.push(format!("{}: {why}", node.record.name)),
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Changes to a running cluster of three control planes and five workers.
+
+use super::*;
+
+const PATCH: (&str, &str) = ("patches: []", "patches: [{machine: {sysctls: {a: b}}}]");
+const TALOS: (&str, &str) = ("v1.12.6", "v1.13.1");
+const KUBERNETES: (&str, &str) = ("v1.33.2", "v1.34.3");
+
+impl Simulation {
+    fn running(seed: u64) -> Self {
+        let mut simulation = Self::new(seed);
+        simulation.progress.formation = Formation::Formed;
+        simulation.frailty = 0.05;
+        (0..3).for_each(|_| simulation.add("control").etcd = Some(1));
+        (0..5).for_each(|_| _ = simulation.add("workers"));
+        simulation
+    }
+
+    fn apply(&mut self, changes: &[(&str, &str)]) {
+        self.cluster = record(&changes.iter().fold(FILE.to_owned(), |file, (from, to)| file.replace(from, to)));
+        (self.progress.stop, self.progress.resumed_at) = (None, self.now);
+    }
+
+    /// Runs until the rollout has ended or stopped, and checks at every moment what must always hold.
+    fn roll(&mut self) {
+        for round in 0..3000 {
+            self.frailty = if round < 300 { self.frailty } else { 0.0 };
+            self.pass(|simulation| {
+                let (control_planes, workers) = simulation.machines.split_at(3);
+                let down =
+                    |machines: &[Machine]| machines.iter().filter(|machine| !simulation.is_well(machine)).count();
+                assert!(down(control_planes) <= 1 && down(workers) <= 2);
+                let oldest = control_planes.iter().map(|machine| machine.runs.kubernetes.minor).min().unwrap();
+                assert!(simulation.machines.iter().all(|machine| machine.runs.kubelet.minor <= oldest));
+            });
+            if self.progress.stop.is_some() || super::super::rollout::plan(&self.observe(&mut |_| {})).unfinished == 0 {
+                return;
+            }
+        }
+        panic!("the rollout never ends");
+    }
+
+    fn changed(&self) -> Vec<usize> {
+        let mut order: Vec<usize> = self.journal.iter().map(|(index, ..)| *index).collect();
+        order.dedup();
+        order
+    }
+}
+
+#[test]
+fn any_mix_of_changes_reaches_every_node_in_order_through_the_hubs_deaths() {
+    for seed in 0..140 {
+        let mut simulation = Simulation::running(seed);
+        let mix = [PATCH, TALOS, KUBERNETES].into_iter().enumerate().filter(|(bit, _)| (seed % 7 + 1) >> bit & 1 == 1);
+        simulation.apply(&mix.map(|(_, change)| change).collect::<Vec<_>>());
+        simulation.roll();
+
+        assert_eq!(simulation.progress.stop, None, "seed {seed}");
+        let goal = Goal::new(&simulation.cluster, []).unwrap();
+        assert!(
+            simulation.machines.iter().all(|machine| machine.runs == goal.setup_of(&machine.record)),
+            "seed {seed}"
+        );
+        assert!(simulation.journal.iter().map(|(index, kind, _)| (*kind, *index >= 3)).is_sorted(), "seed {seed}");
+    }
+}
+
+#[test]
+fn a_change_that_breaks_a_node_stops_there_and_its_undoing_starts_there() {
+    for seed in 0..48 {
+        let (mut simulation, victim) = (Simulation::running(seed), seed as usize % 8);
+        let (name, sound) = (simulation.machines[victim].record.name.clone(), simulation.machines[victim].runs.clone());
+        let broken = name.clone();
+        simulation.breaks = Box::new(move |machine| machine.record.name == broken && machine.runs != sound);
+        simulation.apply(&[[PATCH, TALOS][seed as usize / 8 % 2]]);
+        simulation.roll();
+        (0..100).for_each(|_| simulation.pass(|_| {}));
+
+        assert_eq!(simulation.progress.stop.as_ref().map(|stop| &stop.node), Some(&name), "seed {seed}");
+        // The first worker goes alone, and then two at a time. Who shares a batch depends on when the hub died.
+        let companions = usize::from(victim > 3);
+        let reached = simulation.changed().into_iter().max().unwrap();
+        assert!((victim..=victim + companions).contains(&reached), "seed {seed}");
+        assert!(simulation.has_quorum());
+
+        simulation.journal.clear();
+        simulation.apply(&[]);
+        simulation.roll();
+        assert_eq!((simulation.changed()[0], &simulation.progress.stop), (victim, &None), "seed {seed}");
+        assert!(simulation.machines.iter().all(|machine| simulation.is_well(machine)), "seed {seed}");
+    }
+}
+
+#[test]
+fn no_control_plane_changes_while_another_is_down_and_a_worker_that_is_away_holds_up_nobody() {
+    let mut simulation = Simulation::running(1);
+    simulation.machines[2].down_until = 200;
+    simulation.machines[4].is_connected = false;
+    simulation.apply(&[PATCH]);
+    (0..199).for_each(|_| simulation.pass(|_| {}));
+    assert!(simulation.changed().is_empty());
+
+    simulation.frailty = 0.0;
+    (0..300).for_each(|_| simulation.pass(|_| {}));
+    assert_eq!(simulation.changed(), [0, 1, 2, 3, 5, 6, 7]);
+    simulation.machines[4].is_connected = true;
+    simulation.roll();
+    assert_eq!(simulation.changed().last(), Some(&4));
+}

@@ -1,0 +1,148 @@
+//! How far the hub has got with a cluster and with each node. It is stored as JSON, so a new field needs a default.
+
+use std::collections::BTreeMap;
+
+use postern_talos::Version;
+use secrecy::ExposeSecret;
+use serde::{Deserialize, Serialize};
+use sqlx::{query, query_scalar};
+
+use super::{NodeRecord, Topic, Tx, place, to_json};
+use crate::error::Result;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct ClusterProgress {
+    pub formation: Formation,
+    /// Holds the rollout until the next `apply`.
+    pub stop: Option<Stop>,
+    /// When an `apply` last lifted one.
+    pub resumed_at: i64,
+    /// These two are cleared by each `apply`.
+    pub access_is_granted: bool,
+    pub manifests_are_current: bool,
+    /// The hash of each manifest as it was last applied, by Talos's id for it.
+    pub manifests: Option<BTreeMap<String, String>>,
+    /// Why the latest call failed, if it is one that the hub makes again.
+    pub trouble: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Formation {
+    #[default]
+    Unformed,
+    Chosen(Choice),
+    Formed,
+    /// It ran before the hub knew of it.
+    Imported,
+}
+
+/// The one control plane that may be bootstrapped.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Choice {
+    pub node_id: String,
+    /// A call may have reached it. This is stored before the call is made.
+    pub was_asked: bool,
+    /// The boot in which it said yes.
+    pub agreed_in: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Stop {
+    pub node: String,
+    pub why: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeProgress {
+    /// Set once a config has been released to it. In a change, it is what the change leads to.
+    pub setup: Option<Setup>,
+    pub change: Option<Change>,
+    /// At any time.
+    pub was_healthy: bool,
+    /// When the hub rebooted it because its services had given up.
+    pub retried_at: Vec<i64>,
+}
+
+/// All that tells two configs, or two installs, of one node apart.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Setup {
+    /// See [`postern_cluster::Inputs`]. Empty if it is not known which config the node took.
+    pub inputs: String,
+    pub kubernetes: Version,
+    pub kubelet: Version,
+    pub talos: Version,
+    pub installer: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Change {
+    pub kind: ChangeKind,
+    pub from: Setup,
+    pub began_at: i64,
+    /// The node's boot at that time.
+    pub boot_id: String,
+    /// It must get back to at least this.
+    pub before: Condition,
+    /// Whether the node reboots for it, once it has said so.
+    pub reboots: Option<bool>,
+    pub well_since: Option<i64>,
+}
+
+/// In the order that they are made.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    Upgrade,
+    Config,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Condition {
+    pub healthy: bool,
+    pub serves_api: bool,
+    pub ready: bool,
+}
+
+impl Formation {
+    pub fn is_done(&self) -> bool {
+        matches!(self, Self::Formed | Self::Imported)
+    }
+}
+
+impl NodeProgress {
+    /// What it runs, or may still run.
+    pub fn setups(&self) -> impl Iterator<Item = &Setup> {
+        self.change.iter().map(|change| &change.from).chain(&self.setup)
+    }
+}
+
+impl Tx {
+    pub async fn progress(&mut self, cluster: &str) -> Result<ClusterProgress> {
+        let sealed = query_scalar("SELECT progress FROM clusters WHERE name = $1").bind(cluster);
+        let Some::<String>(sealed) = sealed.fetch_optional(&mut *self.db).await?.flatten() else {
+            return Ok(ClusterProgress::default());
+        };
+        let json = self.shared.sealer.open(&place(cluster, "progress"), &sealed)?;
+        let damaged = |_| anyhow::anyhow!("the store holds a damaged `progress` of cluster {cluster}");
+        Ok(serde_json::from_slice(json.expose_secret()).map_err(damaged)?)
+    }
+
+    pub async fn save_progress(&mut self, cluster: &str, progress: &ClusterProgress) -> Result<()> {
+        let sealed = self.shared.sealer.seal(&place(cluster, "progress"), to_json(progress)?.as_bytes())?;
+        let sql = "UPDATE clusters SET progress = $2 WHERE name = $1";
+        query(sql).bind(cluster).bind(sealed).execute(&mut *self.db).await?;
+        self.touched.push(Topic::Cluster(cluster.into()));
+        Ok(())
+    }
+
+    /// Unlike `save_node`, it wakes no agent and no gateway.
+    pub async fn save_node_progress(&mut self, node: &NodeRecord) -> Result<()> {
+        let sql = "UPDATE nodes SET progress = $2 WHERE id = $1";
+        query(sql).bind(&node.id).bind(to_json(&node.progress)?).execute(&mut *self.db).await?;
+        self.touched.push(Topic::Cluster(node.cluster.clone()));
+        Ok(())
+    }
+}

@@ -1,0 +1,72 @@
+//! "Pulls" an image: a download by curl from its registry, which only the tunnel reaches.
+
+use std::time::{Duration, Instant};
+
+use super::system::{Phase, System};
+
+/// For Talos's 20 minutes. It must outlast the tunnel's start, or no reboot would help.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// One service's attempts.
+#[derive(Default)]
+pub struct Pulls {
+    failing_since: Option<Instant>,
+    pub has_given_up: bool,
+}
+
+pub fn tag(image: &str) -> Option<&str> {
+    Some(image.split('@').next()?.rsplit('/').next()?.split_once(':')?.1)
+}
+
+pub fn has(system: &System, image: &str) -> bool {
+    let status = system.status();
+    status.has_images || status.pulled.iter().any(|pulled| pulled == image)
+}
+
+pub fn pull(system: &System, image: &str, seconds_to_connect: u64) -> Result<(), String> {
+    if has(system, image) {
+        return Ok(());
+    }
+    let is_host = |first: &&str| first.contains(['.', ':']);
+    let registry = image.split_once('/').map(|(first, _)| first).filter(is_host).unwrap_or("registry-1.docker.io");
+    let mut curl = system.host.command("curl");
+    curl.args(["--silent", "--show-error", "--fail", "--max-time", "30", "--output", "/dev/null", "--connect-timeout"]);
+    let output =
+        crate::Output::of(curl.args([seconds_to_connect.to_string(), format!("https://{registry}/bytes/1000000")]));
+    if !output.succeeded() {
+        return Err(format!("failed to pull image {image:?}: {}", output.stderr.trim()));
+    }
+    system.status().pulled.push(image.into());
+    Ok(())
+}
+
+impl Pulls {
+    /// One attempt. The longer they have failed, the slower they get.
+    pub fn get(&mut self, system: &System, image: &str) -> Result<(), String> {
+        if has(system, image) {
+            return Ok(());
+        }
+        let failing_for = self.failing_since.map(|since| since.elapsed()).unwrap_or_default();
+        system.pause((failing_for / 5).min(Duration::from_secs(1)));
+        let outcome = pull(system, image, (failing_for.as_secs() / 3).clamp(1, 4));
+        self.failing_since = outcome.is_err().then(|| self.failing_since.unwrap_or_else(Instant::now));
+        self.has_given_up = outcome.is_err() && failing_for > PATIENCE && system.status().gives_up;
+        outcome
+    }
+
+    /// Whether the service has its images. If not, its state says why.
+    pub fn prepare(&mut self, system: &System, service: &'static str, images: &[&str]) -> bool {
+        if self.has_given_up {
+            return false;
+        }
+        if self.failing_since.is_none() && !images.iter().all(|image| has(system, image)) {
+            system.report(service, Phase::Preparing, "Running pre state");
+        }
+        let Err(why) = images.iter().try_for_each(|image| self.get(system, image)) else { return true };
+        match self.has_given_up {
+            true => system.report(service, Phase::Failed, format!("Failed to run pre stage: {why}")),
+            false => system.report(service, Phase::Preparing, why),
+        }
+        false
+    }
+}

@@ -43,7 +43,8 @@ pub struct Talos {
     pub kubernetes: Version,
     /// A name, or an IPv4 address.
     pub endpoint_host: String,
-    pub endpoint_port: u16,
+    /// Unset if it was not written. The URL is the issuer of tokens, so `:443` would make it another.
+    pub endpoint_port: Option<u16>,
     pub endpoint_addresses: Vec<Ipv4Addr>,
     pub install_image: Option<String>,
     #[serde(default)]
@@ -201,9 +202,9 @@ impl fmt::Debug for Included {
 }
 
 impl Default for Pace {
-    /// A kubelet notices a changed static pod within 20 s, so a broken API server has shown itself by then.
+    /// Kubernetes takes 50 s to see that a kubelet has gone silent.
     fn default() -> Self {
-        Self { workers: 3, settle: 45, timeout: 15 * 60 }
+        Self { workers: 3, settle: 90, timeout: 15 * 60 }
     }
 }
 
@@ -236,7 +237,8 @@ impl Pool {
 
 impl Talos {
     pub fn endpoint_url(&self) -> String {
-        format!("https://{}:{}", self.endpoint_host, self.endpoint_port)
+        let port = self.endpoint_port.map(|port| format!(":{port}")).unwrap_or_default();
+        format!("https://{}{port}", self.endpoint_host)
     }
 }
 

@@ -1,6 +1,7 @@
 //! TLS to a node's two APIs across its relay, with a certificate that is made for the one connection.
 
 use std::collections::HashMap;
+use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -104,10 +105,13 @@ impl<'a> Reach<'a> {
 
     /// What the other nodes may know it by, likeliest first.
     pub fn addresses(self) -> impl Iterator<Item = String> {
-        let node = self.node;
-        let fixed = self.cluster.spec.named_node(&node.name).and_then(|(_, named)| Some(named.address?.addr()));
-        let own = fixed.or(node.instance.as_ref().map(|instance| instance.private_address));
-        own.map(Into::into).into_iter().chain(node.address).map(|address| address.to_string())
+        self.fixed_address().map(Into::into).into_iter().chain(self.node.address).map(|address| address.to_string())
+    }
+
+    /// The file's, or EC2's.
+    pub fn fixed_address(self) -> Option<Ipv4Addr> {
+        let named = self.cluster.spec.named_node(&self.node.name).and_then(|(_, named)| Some(named.address?.addr()));
+        named.or(self.node.instance.as_ref().map(|instance| instance.private_address))
     }
 
     async fn connect(

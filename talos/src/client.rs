@@ -62,7 +62,7 @@ impl Client {
         // Talos refuses while any etcd member is down, even this very one, whose reboot costs the quorum nothing.
         let is_down = |service: &Service| service.id == "etcd" && !service.is_healthy();
         let force = self.services().await?.iter().any(is_down);
-        Ok(self.machine().upgrade(UpgradeRequest { image: image.into(), preserve: true, force }).await.map(drop)?)
+        Ok(self.machine().upgrade(UpgradeRequest { image: image.into(), force }).await.map(drop)?)
     }
 
     pub async fn reboot(&self) -> Result<()> {

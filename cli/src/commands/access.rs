@@ -93,7 +93,8 @@ async fn client_file(global: &Global, cluster: &str, api: Api, warns: bool) -> O
     let (hub, ca) = (global.hub_config()?.address, BASE64_STANDARD.encode(ca));
     if api == Api::Kubernetes {
         let name = format!("{user}@{cluster}");
-        let server = json!({"server": format!("https://{hub}"), "tls-server-name": server_names.first(), "certificate-authority-data": ca});
+        // The token says which cluster. The path is for kubectl, which keeps one cache for each URL.
+        let server = json!({"server": format!("https://{hub}/clusters/{cluster}"), "tls-server-name": server_names.first(), "certificate-authority-data": ca});
         return Ok(json!({
             "apiVersion": "v1",
             "kind": "Config",

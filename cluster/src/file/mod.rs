@@ -164,15 +164,18 @@ fn talos(root: &Node) -> Result<Talos, Error> {
     })
 }
 
-fn endpoint(node: &Node) -> Result<(String, u16), Error> {
+fn endpoint(node: &Node) -> Result<(String, Option<u16>), Error> {
     let text = node.text()?;
     let parse = || {
         let (_, authority) = text.split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("https"))?;
         let authority = authority.trim_end_matches('/');
-        let (host, port) = authority.rsplit_once(':').unwrap_or((authority, "443"));
+        let (host, port) = match authority.rsplit_once(':') {
+            Some((host, port)) => (host, Some(port.parse().ok().filter(|port| *port > 0)?)),
+            None => (authority, None),
+        };
         let address = host.parse::<Ipv4Addr>().ok().map(|address| address.to_string());
         let host = address.or_else(|| host.parse::<HostName>().ok().map(String::from))?;
-        Some((host, port.parse().ok().filter(|port| *port > 0)?))
+        Some((host, port))
     };
     parse().ok_or_else(|| node.error(format!("{text:?} is not an endpoint like https://api.prod.internal:6443")))
 }

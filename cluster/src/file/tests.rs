@@ -101,7 +101,7 @@ fn a_mistake_is_refused_with_its_line_and_its_fix() {
         ),
         ("pools:", "rollout: {settle: 5}\npools:", "line 10: `settle` is a time from 1s to 24h"),
         ("pools:", "rollout: {workers: 0}\npools:", "line 10: \"0\" is not a number of workers"),
-        ("pools:", "rollout: {timeout: 30s}\npools:", "line 10: `timeout` (30s) must be longer than `settle` (45s)"),
+        ("pools:", "rollout: {timeout: 30s}\npools:", "line 10: `timeout` (30s) must be longer than `settle` (90s)"),
         ("8000-8100", "8100-8000", "line 19: \"8100-8000\" is not a port"),
         ("[5432, 8000-8100]", "[]", "line 19: `ports` is empty"),
         ("203.0.113.0/24", "169.254.169.254", "line 19: 169.254.169.254/32 is loopback, link-local"),
@@ -250,4 +250,11 @@ fn what_a_file_takes_in_is_held_to_the_limits_and_a_fault_there_names_that_file(
     assert!(fault("patches: a.yaml", slip.into()).contains("did you mean `kubePrism`?"));
     let doubling = "- {op: copy, from: /machine, path: /machine/env}\n".repeat(100);
     assert!(fault("patches: a.yaml", doubling).contains("limit of 64"));
+}
+
+#[test]
+fn an_endpoint_has_a_port_only_if_one_was_written() {
+    for url in ["https://api.prod.internal", "https://api.prod.internal:443"] {
+        assert_eq!(with("https://api.prod.internal:6443", url).unwrap().talos.unwrap().endpoint_url(), url);
+    }
 }

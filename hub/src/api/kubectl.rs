@@ -34,6 +34,10 @@ pub fn routes(core: &Arc<Core>) -> Router {
 }
 
 async fn forward(core: &Arc<Core>, peer: &Peer, visitor: &Visitor, mut request: Request) -> Result<Response> {
+    let path = request.uri().path_and_query().map_or("", |path| path.as_str());
+    if let Some(rest) = path.strip_prefix(&format!("/clusters/{}/", visitor.cluster.spec.name)) {
+        *request.uri_mut() = format!("/{rest}").parse().map_err(anyhow::Error::from)?;
+    }
     let owner = (visitor.cluster.spec.name.clone(), visitor.user.hash.clone());
     let mut kept = peer.upstream.lock().await;
     let mut reusable = kept.take().filter(|old| old.owner == owner && old.opened.elapsed() < CERTIFICATE_LIFE / 2);

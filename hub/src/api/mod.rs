@@ -35,7 +35,9 @@ use crate::Core;
 /// For a caller that has not shown who it is: to finish the TLS handshake, and to finish a call.
 const PATIENCE: Duration = Duration::from_secs(10);
 const PING_INTERVAL: Duration = Duration::from_secs(20);
-const CALLS_ON_A_CONNECTION: u32 = 32;
+const CALLS_OF_A_NODE: u32 = 32;
+/// `talosctl dashboard` alone holds 18 for each node, on one connection.
+const CALLS_OF_AN_OPERATOR: u32 = 1024;
 const GATEWAY_REPORT_LIMIT: usize = 8 << 20;
 
 /// Implements each service, by handing its calls to the core.
@@ -48,6 +50,7 @@ type Stream<T> = ReceiverStream<Result<T, Status>>;
 pub struct Port {
     core: Arc<Core>,
     grpc: Site,
+    calls_on_a_connection: u32,
     /// For callers that ask for it by name.
     kubernetes: Option<Site>,
 }
@@ -64,7 +67,7 @@ pub fn for_nodes(core: &Arc<Core>) -> anyhow::Result<Port> {
     let routes = routes.route_service(gate::REGISTER, gateways(ENROLMENT_MESSAGE_LIMIT));
     let grpc =
         Site { tls: core.keys.tls(vec![HUB_NAME.into()], b"h2")?, routes: gate::guard(routes, core, gate::Side::Node) };
-    Ok(Port { core: core.clone(), grpc, kubernetes: None })
+    Ok(Port { core: core.clone(), grpc, calls_on_a_connection: CALLS_OF_A_NODE, kubernetes: None })
 }
 
 pub fn for_operators(core: &Arc<Core>) -> anyhow::Result<Port> {
@@ -74,7 +77,7 @@ pub fn for_operators(core: &Arc<Core>) -> anyhow::Result<Port> {
     // HTTP/1.1, since `exec` and `port-forward` take over a connection.
     let kubernetes =
         Site { tls: core.keys.tls(vec![KUBERNETES_NAME.into()], b"http/1.1")?, routes: kubectl::routes(core) };
-    Ok(Port { core: core.clone(), grpc, kubernetes: Some(kubernetes) })
+    Ok(Port { core: core.clone(), grpc, calls_on_a_connection: CALLS_OF_AN_OPERATOR, kubernetes: Some(kubernetes) })
 }
 
 pub async fn serve(listener: TcpListener, port: Port) {
@@ -105,7 +108,9 @@ async fn attend(port: Arc<Port>, tcp: TcpStream, peer: Peer) {
             return http1::Builder::new().serve_connection(stream, service).with_upgrades().await;
         }
         let mut http = http2::Builder::new(TokioExecutor::new());
-        http.timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL).max_concurrent_streams(CALLS_ON_A_CONNECTION);
+        http.timer(TokioTimer::new())
+            .keep_alive_interval(PING_INTERVAL)
+            .max_concurrent_streams(port.calls_on_a_connection);
         http.serve_connection(stream, service).await
     };
     tokio::select! { _ = serve => {}, () = peer.must_go(&port.core) => {} }

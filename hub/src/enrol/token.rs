@@ -27,13 +27,10 @@ impl Core {
             earlier = tx.node_named(&node.cluster, name).await?;
         }
         match earlier {
-            Some(earlier) if self.is_missing(&earlier) => node = begin_again(earlier),
+            Some(earlier) if self.may_begin_again(&earlier) => node = begin_again(earlier),
             Some(NodeRecord { name, state, .. }) => {
-                let is = if matches!(state, State::Rejected | State::Revoked) {
-                    state.to_string()
-                } else {
-                    "connected".into()
-                };
+                let is =
+                    if matches!(state, State::Rejected | State::Revoked) { state.to_string() } else { "in use".into() };
                 return Err(denied(&format!(
                     "node {name}, which is {is}; `postern nodes forget {name}` frees the name"
                 )));
@@ -56,14 +53,15 @@ impl Core {
         let Some(token) = tx.token_with(&hash(token)).await?.filter(is_spent) else { return Ok(None) };
         let mut nodes = tx.nodes_of_token(&token.id).await?;
         nodes.retain(|node| node.address == Some(applicant.address));
-        let may_be_it = |node: &NodeRecord| {
-            node.role != postern_cluster::Role::Host && !node.progress.was_healthy && self.is_missing(node)
-        };
+        let may_be_it = |node: &NodeRecord| node.role != postern_cluster::Role::Host && self.may_begin_again(node);
         Ok(nodes.pop().filter(|node| nodes.is_empty() && may_be_it(node)).map(|node| (token, node)))
     }
 
-    fn is_missing(&self, node: &NodeRecord) -> bool {
-        !matches!(node.state, State::Rejected | State::Revoked) && self.presence.agents.get(&node.id).is_none()
+    /// One that has been healthy may only be rebooting, and would be cut off for good.
+    fn may_begin_again(&self, node: &NodeRecord) -> bool {
+        !matches!(node.state, State::Rejected | State::Revoked)
+            && !node.progress.was_healthy
+            && self.presence.agents.get(&node.id).is_none()
     }
 }
 

@@ -10,25 +10,23 @@ const MANAGER: &str = "postern";
 /// Who made the object, if the hub did not.
 const FIRST_MANAGER: &str = "talos";
 
-impl Kube {
-    /// Applies each object of a manifest in its order, and goes on past one that fails: a later one may be what it needs.
-    pub async fn apply(&self, manifest: &str) -> Result<(), String> {
-        let documents = yaml::parse(manifest).map_err(|fault| format!("it is not YAML at line {}", fault.line))?;
-        let mut outcome = Ok(());
-        for object in documents.iter().flat_map(Node::items).filter(|object| !object.is_null()) {
-            let [kind, name] = ["kind", "metadata.name"].map(|path| object.text_at(path).unwrap_or_default());
-            match self.apply_one(object, kind, name).await {
-                Ok(()) => {}
-                Err(cause @ Error::NoAnswer(_)) => return Err(cause.to_string()),
-                Err(cause) => {
-                    outcome = outcome.and(Err(format!("Kubernetes refused the object {kind} {name}: {cause}")))
-                }
-            }
-        }
-        outcome
-    }
+/// Those of a manifest in its order, each after a title that tells it from the others.
+pub fn objects(manifest: &str) -> Result<Vec<(String, Node)>, String> {
+    let documents = yaml::parse(manifest).map_err(|fault| format!("a manifest is not YAML at line {}", fault.line))?;
+    let title = |object: &Node| {
+        ["kind", "metadata.namespace", "metadata.name"]
+            .iter()
+            .filter_map(|path| object.text_at(path))
+            .collect::<Vec<_>>()
+            .join("/")
+    };
+    let objects = documents.iter().flat_map(Node::items).filter(|object| !object.is_null());
+    Ok(objects.map(|object| (title(object), object.clone())).collect())
+}
 
-    async fn apply_one(&self, object: &Node, kind: &str, name: &str) -> Result<(), Error> {
+impl Kube {
+    pub async fn apply(&self, object: &Node) -> Result<(), Error> {
+        let [kind, name] = ["kind", "metadata.name"].map(|path| object.text_at(path).unwrap_or_default());
         let (path, text) = (self.path_of(object, kind, name).await?, yaml::emit(std::slice::from_ref(object)));
         let apply = async || {
             let body = Some(("application/apply-patch+yaml", text.clone()));

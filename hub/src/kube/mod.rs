@@ -2,6 +2,7 @@
 
 mod apply;
 
+pub use apply::objects;
 use std::collections::HashMap;
 
 use axum::body::{Body, Bytes, to_bytes};
@@ -106,6 +107,18 @@ impl Kube {
     pub async fn api_server_image(&self, node: &str) -> Result<String, Error> {
         let pod: Value = self.get(&format!("/api/v1/namespaces/kube-system/pods/kube-apiserver-{node}")).await?;
         Ok(text(&pod["spec"]["containers"][0]["image"]))
+    }
+
+    /// One that has no pod is turned off, or has not been shown yet.
+    pub async fn failing_controller(&self, node: &str) -> Option<&'static str> {
+        for name in ["kube-controller-manager", "kube-scheduler"] {
+            let pod = self.get::<Object>(&format!("/api/v1/namespaces/kube-system/pods/{name}-{node}")).await;
+            let is_ready = |condition: &Value| condition["type"] == "Ready" && condition["status"] == "True";
+            if pod.is_ok_and(|pod| !pod.status.conditions.iter().any(is_ready)) {
+                return Some(name);
+            }
+        }
+        None
     }
 
     async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Error> {

@@ -50,6 +50,11 @@ impl Core {
         let (old_spec, nodes) = (old.as_ref().map(|old| &old.spec), tx.nodes(Some(name)).await?);
         fit::check_on_hub(&new.spec, self.tunnel_range, &tx.clusters().await?)?;
         reply.warnings.extend(fit::check_on_nodes(old_spec, &new, &nodes).map_err(Error::Conflict)?);
+        if !nodes.is_empty() && reply.config_changes.iter().any(|line| line.contains(": cluster.etcd.")) {
+            reply
+                .warnings
+                .push("Talos reads `cluster.etcd` only at boot; reboot the control planes one at a time".into());
+        }
         let goal = Goal::new(&new, &nodes);
         reply.nodes_to_change = nodes.iter().filter_map(|node| goal.as_ref()?.next_change(node)).count() as u32;
         if formation == Some(Formation::Imported) {
@@ -107,6 +112,7 @@ async fn set_going(
 ) -> Result<Option<String>> {
     let mut progress = tx.progress(name).await?;
     (progress.access_is_granted, progress.manifests_are_current) = (false, false);
+    progress.refused_since = None;
     let mut note = None;
     match formation {
         Some(formation) => progress.formation = formation,

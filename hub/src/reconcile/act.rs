@@ -4,16 +4,16 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postern_talos::client;
+use postern_talos::{client, yaml};
 use secrecy::ExposeSecret;
 use tonic::Code;
 
 use super::step::{Action, Answer, Event, Step};
-use crate::Core;
 use crate::enrol::claim;
 use crate::error::Result;
 use crate::keys::hash;
 use crate::store::{Actor, ChangeKind, ClusterProgress, ClusterRecord, Formation, NodeProgress, NodeRecord};
+use crate::{Core, kube};
 
 const ACCESS: &str = include_str!("access.yaml");
 const CALL_PATIENCE: Duration = Duration::from_secs(60);
@@ -41,7 +41,7 @@ impl Core {
 
     /// The rest of a step that has a call.
     pub(super) async fn carry_out(&self, basis: &Basis, step: &Step, node: &NodeRecord) -> Result<()> {
-        let is_long = step.action == Action::ApplyManifests || installer(&node.progress).is_some();
+        let is_long = matches!(step.action, Action::ApplyManifests { .. }) || installer(&node.progress).is_some();
         let call = tokio::time::timeout(
             if is_long { LONG_CALL_PATIENCE } else { CALL_PATIENCE },
             self.call(basis, step, node),
@@ -103,8 +103,14 @@ impl Core {
         let outcome = match (&step.action, installer(&node.progress)) {
             (Action::Bootstrap { .. }, _) => talos.bootstrap().await.map(|()| Answer::Done),
             (Action::Reboot { .. }, _) => talos.reboot().await.map(|()| Answer::Reboots),
-            (Action::GrantAccess, _) => return reach.kubernetes().await?.apply(ACCESS).await.map(|()| Answer::Done),
-            (Action::ApplyManifests, _) => return self.apply_manifests(basis, node, &talos).await,
+            (Action::GrantAccess, _) => {
+                let kube = reach.kubernetes().await?;
+                for (_, object) in kube::objects(ACCESS)? {
+                    kube.apply(&object).await.map_err(|cause| format!("cannot bind users' roles: {cause}"))?;
+                }
+                return Ok(Answer::Done);
+            }
+            (Action::ApplyManifests { .. }, _) => return self.apply_manifests(basis, node, &talos).await,
             (_, Some(image)) => talos.upgrade(image).await.map(|()| Answer::Reboots),
             (_, None) => {
                 let config =
@@ -130,7 +136,7 @@ impl Core {
         }))
     }
 
-    /// Talos creates the objects of its manifests and never updates them, so the hub applies each one that has changed.
+    /// Talos creates the objects of its manifests and never updates them, so the hub applies each that has changed.
     async fn apply_manifests(
         &self,
         basis: &Basis,
@@ -141,14 +147,19 @@ impl Core {
         let kube = self.reach(&basis.cluster, node).kubernetes().await?;
         let (mut applied, mut trouble) = (BTreeMap::new(), None);
         for (id, manifest) in manifests {
-            let is_as_wanted = match &basis.progress.manifests {
-                Some(known) => known.get(&id) == Some(&hash(&manifest)),
-                // What an imported cluster already has is left as its owners made it.
-                None => basis.progress.formation == Formation::Imported,
-            };
-            match if is_as_wanted { Ok(()) } else { kube.apply(&manifest).await } {
-                Ok(()) => drop(applied.insert(id, hash(&manifest))),
-                Err(why) => trouble = trouble.or(claim(&format!("manifest {id}: {why}"))),
+            // One that is refused holds up no other: a later one may be what it needs.
+            for (title, object) in kube::objects(&manifest)? {
+                let (key, hash) = (format!("{id}: {title}"), hash(&yaml::emit(std::slice::from_ref(&object))));
+                let is_as_wanted = match &basis.progress.manifests {
+                    Some(known) => known.get(&key) == Some(&hash),
+                    // What an imported cluster already has is left as its owners made it.
+                    None => basis.progress.formation == Formation::Imported,
+                };
+                match if is_as_wanted { Ok(()) } else { kube.apply(&object).await } {
+                    Ok(()) => drop(applied.insert(key, hash)),
+                    Err(kube::Error::NoAnswer(why)) => return Err(why),
+                    Err(why) => trouble = trouble.or(claim(&format!("{key}: Kubernetes refused the object: {why}"))),
+                }
             }
         }
         Ok(Answer::Manifests(applied, trouble))

@@ -105,6 +105,9 @@ fn check_kubernetes(world: &World) -> Check {
     let (all, mut problems) =
         (world.control_planes().count(), world.control_planes().filter_map(problem).collect::<Vec<_>>());
     let summary = format!("API up on {} of {all} control planes", all - problems.len());
+    problems.extend(world.control_planes().filter_map(|node| {
+        Some(format!("{}: its {} is not ready", node.record.name, node.seen.as_ref().ok()?.failing_controller?))
+    }));
     if problems.is_empty() && !world.progress.access_is_granted {
         problems.push(if all == 0 { "there is no control plane" } else { "users' roles are not bound yet" }.into());
     }
@@ -133,7 +136,8 @@ fn check_ready(world: &World) -> Check {
 fn check_rollout(world: &World) -> Check {
     let (plan, progress) = (rollout::plan(world), &world.progress);
     if let Some(Stop { node, why }) = &progress.stop {
-        let advice = "mend the file or the node; the next `postern apply` goes on from here";
+        let advice =
+            "mend the file or the node, or forget a node that is gone; the next `postern apply` goes on from here";
         return check("rollout", format!("stopped at {node}"), vec![format!("{node}: {why}"), advice.into()]);
     }
     let has_manifests_due = !progress.manifests_are_current && world.control_planes().next().is_some();

@@ -8,13 +8,14 @@ use postern_policy::Mode;
 use postern_proto::text::now;
 use postern_talos::api::{EtcdMember, EtcdMemberStatus, Service};
 use postern_talos::client::Client;
+use tokio::time::timeout;
 
 use super::world::{Member, Node, Seen, Trouble, World};
 use crate::Core;
 use crate::enrol::claim;
 use crate::error::Result;
 use crate::kube::{Kube, KubeNode};
-use crate::reach::{Reached, in_time};
+use crate::reach::{PATIENCE, Reached, in_time};
 use crate::store::{Formation, NodeRecord, State};
 
 const NODES_AT_ONCE: usize = 64;
@@ -121,6 +122,7 @@ impl Core {
             has_etcd_data,
             member_id,
             api_server: kube.as_ref().map(|_| String::new()).map_err(String::clone),
+            failing_controller: None,
         };
         Ok((seen, Clients { talos, kube: kube.ok() }))
     }
@@ -144,8 +146,10 @@ impl Core {
                 [node.record.name.clone()].into_iter().chain(self.reach(&world.cluster, &node.record).addresses());
             let found = names.find_map(|name| known.get(&name)).cloned();
             drop(names);
-            if let (Some(found), Ok(Seen { api_server: Ok(image), .. })) = (&found, &mut node.seen) {
+            if let (Some(found), Ok(Seen { api_server: Ok(image), failing_controller, .. })) = (&found, &mut node.seen)
+            {
                 *image = in_time(kube.api_server_image(&found.name)).await.unwrap_or_default();
+                *failing_controller = timeout(PATIENCE, kube.failing_controller(&found.name)).await.unwrap_or_default();
             }
             node.in_kubernetes = found;
         }

@@ -2,10 +2,12 @@
 
 use std::collections::HashSet;
 
+use postern_cluster::Role;
+
 use super::step::{Action, Step};
 use super::world::{Node, World};
 use super::{bootstrap, rollout};
-use crate::store::State;
+use crate::store::{ClusterProgress, State};
 
 const RETRIES: usize = 5;
 const SECONDS_BETWEEN_RETRIES: i64 = 10 * 60;
@@ -19,6 +21,13 @@ pub fn next_steps(world: &World) -> Vec<Step> {
 
     let mut taken: HashSet<String> = world.nodes.iter().filter(|n| n.is_busy).map(|n| n.record.id.clone()).collect();
     steps.retain(|step| taken.insert(step.node.id.clone()));
+    // Each of these was planned with every other control plane up.
+    let may_take_down = |step: &Step| {
+        step.node.role == Role::ControlPlane
+            && matches!(step.action, Action::Reboot { .. } | Action::Begin(_) | Action::Repeat)
+    };
+    let mut is_first = true;
+    steps.retain(|step| !may_take_down(step) || std::mem::take(&mut is_first));
     steps
 }
 
@@ -48,8 +57,8 @@ fn tend_new(world: &World, node: &Node) -> Option<Step> {
         && (trouble.service != "etcd" || has_etcd_to_join);
     let is_time = progress.retried_at.len() < RETRIES
         && progress.retried_at.last().is_none_or(|last| world.now - last >= SECONDS_BETWEEN_RETRIES);
-    let no_change_is_near = progress.change.is_none()
-        && (!seen.etcd_runs || world.control_planes().all(|other| other.record.progress.change.is_none()));
+    let is_still = |other: &Node| other.record.progress.change.is_none() && !world.is_rebooting(other);
+    let no_change_is_near = progress.change.is_none() && (!seen.etcd_runs || world.control_planes().all(is_still));
     (trouble.has_given_up() && cause_is_gone && is_time && no_change_is_near && world.why_etcd_needs(node).is_none())
         .then(|| node.step(Action::Reboot { at: world.now }))
 }
@@ -61,8 +70,15 @@ fn furnish(world: &World) -> Option<Step> {
     let action = match &world.progress {
         _ if control_planes.clone().any(|node| node.is_busy) => return None,
         progress if !progress.access_is_granted => Action::GrantAccess,
-        progress if !progress.manifests_are_current && control_planes.clone().all(is_done) => Action::ApplyManifests,
-        _ => return None,
+        progress if progress.manifests_are_current || progress.stop.is_some() => return None,
+        _ if !control_planes.clone().all(is_done) => return None,
+        // A kind or a webhook that an object needs may only be on its way.
+        ClusterProgress { refused_since: Some(since), trouble: Some(why), .. }
+            if world.now - since > world.cluster.spec.rollout.timeout =>
+        {
+            Action::GiveUpManifests { why: why.clone() }
+        }
+        _ => Action::ApplyManifests { at: world.now },
     };
     Some(control_planes.find(|node| node.condition().serves_api)?.step(action))
 }

@@ -32,7 +32,13 @@ pub fn plan(world: &World) -> Plan {
         };
         changing += 1;
         // The file has moved on, perhaps to undo what broke this very node.
-        let correction = next.filter(|next| next.kind <= change.kind && world.progress.stop.is_none());
+        let is_upgraded = node
+            .seen
+            .as_ref()
+            .is_ok_and(|seen| seen.boot_id != change.boot_id && seen.talos == setup.talos.to_string());
+        let may_need_config = is_upgraded && world.progress.resumed_at >= change.began_at;
+        let correction =
+            next.filter(|next| (next.kind <= change.kind || may_need_config) && world.progress.stop.is_none());
         let outcome = match correction.map(|next| begin(world, &next)) {
             Some(Ok(action)) => Ok(action),
             _ => follow(world, node, change, setup),
@@ -83,8 +89,8 @@ fn begin(world: &World, Due { node, kind, setup }: &Due<'_>) -> Result<Action, S
     let seen = node.seen.as_ref().map_err(|why| format!("a change is due, but {why}"))?;
     check_spared(world, node).map_err(|why| format!("a change is due, but {why}"))?;
     let earlier = node.record.progress.change.as_ref();
-    let mut from =
-        earlier.map(|earlier| &earlier.from).or(node.record.progress.setup.as_ref()).unwrap_or(setup).clone();
+    let unmade = earlier.filter(|earlier| earlier.kind >= *kind);
+    let mut from = unmade.map(|earlier| &earlier.from).or(node.record.progress.setup.as_ref()).unwrap_or(setup).clone();
     if earlier.is_some_and(|earlier| earlier.kind == ChangeKind::Config) {
         // Should this be refused too, the node is left with neither its first config nor this one.
         from.inputs.clear();
@@ -108,6 +114,11 @@ fn check_spared(world: &World, node: &Node) -> Result<(), String> {
     }
     world.why_etcd_needs(node).map_or(Ok(()), Err)?;
     let is_lacking = |other: &&Node| other.record.id != node.record.id && !other.condition().serves_api;
+    if let Some(other) =
+        world.control_planes().find(|other| other.record.id != node.record.id && world.is_rebooting(other))
+    {
+        return Err(format!("{} has just been rebooted", other.record.name));
+    }
     match world.control_planes().find(is_lacking).filter(|_| node.condition().serves_api) {
         Some(other) => Err(format!("the API server of {} is not up", other.record.name)),
         None => Ok(()),
@@ -152,7 +163,7 @@ fn follow(world: &World, node: &Node, change: &Change, setup: &Setup) -> Result<
 
 /// Whether the node has made the change, and is no worse for it.
 fn check_well(node: &Node, change: &Change, setup: &Setup) -> Result<(), String> {
-    let Seen { boot_id, api_server, .. } = node.seen.as_ref()?;
+    let Seen { boot_id, api_server, failing_controller, .. } = node.seen.as_ref()?;
     let (before, kubelet) = (change.before, node.in_kubernetes.as_ref().map(|node| &node.kubelet));
     let moves_api_server = before.serves_api && change.from.kubernetes != setup.kubernetes;
     let moves_kubelet = before.healthy && change.from.kubelet != setup.kubelet;
@@ -164,6 +175,7 @@ fn check_well(node: &Node, change: &Change, setup: &Setup) -> Result<(), String>
         (.., Ok(image)) if moves_api_server && !image.contains(&setup.kubernetes.to_string()) => {
             Err(format!("its API server is not yet at {}", setup.kubernetes))
         }
+        _ if let Some(name) = failing_controller.filter(|_| before.controls) => Err(format!("its {name} is not ready")),
         _ if moves_kubelet && kubelet.is_some_and(|version| *version != setup.kubelet.to_string()) => {
             Err(format!("its kubelet is not yet at {}", setup.kubelet))
         }

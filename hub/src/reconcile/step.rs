@@ -4,6 +4,8 @@
 
 use std::collections::BTreeMap;
 
+use postern_cluster::Role;
+
 use super::world::Node;
 use crate::store::{Change, ChangeKind, Choice, ClusterProgress, Formation, NodeProgress, NodeRecord, Setup, Stop};
 
@@ -39,7 +41,12 @@ pub enum Action {
         is_undone: bool,
     },
     GrantAccess,
-    ApplyManifests,
+    ApplyManifests {
+        at: i64,
+    },
+    GiveUpManifests {
+        why: String,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -53,7 +60,7 @@ pub enum Answer {
     },
     /// It may have been.
     Lost(String),
-    /// The hashes of the manifests that are now applied, and what is wrong with the first that is not.
+    /// The hashes of the objects that are now applied, and what is wrong with the first that is not.
     Manifests(BTreeMap<String, String>, Option<String>),
 }
 
@@ -69,7 +76,10 @@ impl Node {
 impl Step {
     pub fn has_call(&self) -> bool {
         use Action::*;
-        matches!(self.action, Bootstrap { .. } | Reboot { .. } | Begin(_) | Repeat | GrantAccess | ApplyManifests)
+        matches!(
+            self.action,
+            Bootstrap { .. } | Reboot { .. } | Begin(_) | Repeat | GrantAccess | ApplyManifests { .. }
+        )
     }
 
     pub fn before(&self, cluster: &mut ClusterProgress, node: &mut NodeProgress) -> Event {
@@ -101,9 +111,16 @@ impl Step {
             }
             Action::NoteRebooted => node.change.as_mut()?.reboots = Some(true),
             Action::NoteWell { since } => node.change.as_mut()?.well_since = *since,
-            Action::Finish => return Some(("change done", describe(&node.change.take()?, node.setup.as_ref()?))),
+            Action::Finish => {
+                // Talos's own manifests follow from a control plane's config.
+                cluster.manifests_are_current &= self.node.role != Role::ControlPlane;
+                return Some(("change done", describe(&node.change.take()?, node.setup.as_ref()?)));
+            }
             Action::Stop { why, is_undone } => return self.stop(why, *is_undone, cluster, node),
-            Action::Repeat | Action::GrantAccess | Action::ApplyManifests => {}
+            Action::GiveUpManifests { why } => {
+                cluster.stop = Some(Stop { node: "the manifests".into(), why: why.clone() })
+            }
+            Action::Repeat | Action::GrantAccess | Action::ApplyManifests { .. } => {}
         }
         None
     }
@@ -129,7 +146,8 @@ impl Step {
                 return self.stop(&format!("Talos refused the {what}: {why}"), true, cluster, node);
             }
             (Action::GrantAccess, Answer::Done) => cluster.access_is_granted = true,
-            (Action::ApplyManifests, Answer::Manifests(hashes, trouble)) => {
+            (Action::ApplyManifests { at }, Answer::Manifests(hashes, trouble)) => {
+                cluster.refused_since = trouble.as_ref().and(cluster.refused_since.or(Some(*at)));
                 (cluster.manifests, cluster.manifests_are_current) = (Some(hashes), trouble.is_none());
             }
             _ => {}

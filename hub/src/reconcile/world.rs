@@ -9,6 +9,8 @@ use crate::kube::KubeNode;
 use crate::reach::Reached;
 use crate::store::{ClusterProgress, ClusterRecord, Condition, NodeRecord, State};
 
+const SECONDS_TO_GO_DOWN: i64 = 120;
+
 pub struct World {
     pub now: i64,
     /// When the hub started. What a node did before that, nobody saw.
@@ -45,6 +47,8 @@ pub struct Seen {
     pub member_id: Option<u64>,
     /// Its API server's image if that is ready, or empty if Kubernetes does not show it.
     pub api_server: Reached<String>,
+    /// Its controller manager or its scheduler, if Kubernetes shows that one as not ready.
+    pub failing_controller: Option<&'static str>,
 }
 
 #[derive(Clone, Debug)]
@@ -71,6 +75,11 @@ impl World {
     /// Those that are configured.
     pub fn control_planes(&self) -> impl Iterator<Item = &Node> + Clone {
         self.nodes.iter().filter(|node| node.is_control_plane() && node.record.state == State::Configured)
+    }
+
+    /// For a while after Talos has agreed to reboot, the node still looks well.
+    pub fn is_rebooting(&self, node: &Node) -> bool {
+        node.record.progress.retried_at.last().is_some_and(|at| self.now - at < SECONDS_TO_GO_DOWN)
     }
 
     /// Why etcd cannot do without `node` for a while, if it cannot. A lone member has no quorum to keep.
@@ -102,6 +111,7 @@ impl Node {
         Condition {
             healthy: self.seen.as_ref().is_ok_and(|seen| seen.trouble.is_none()),
             serves_api: self.seen.as_ref().is_ok_and(|seen| seen.api_server.is_ok()),
+            controls: self.seen.as_ref().is_ok_and(|seen| seen.api_server.is_ok() && seen.failing_controller.is_none()),
             ready: self.in_kubernetes.as_ref().is_some_and(|node| node.ready),
         }
     }

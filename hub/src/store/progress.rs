@@ -21,8 +21,10 @@ pub struct ClusterProgress {
     /// These two are cleared by each `apply`.
     pub access_is_granted: bool,
     pub manifests_are_current: bool,
-    /// The hash of each manifest as it was last applied, by Talos's id for it.
+    /// The hash of each object of the manifests as it was last applied.
     pub manifests: Option<BTreeMap<String, String>>,
+    /// Since when Kubernetes has refused one.
+    pub refused_since: Option<i64>,
     /// Why the latest call failed, if it is one that the hub makes again.
     pub trouble: Option<String>,
 }
@@ -103,6 +105,8 @@ pub enum ChangeKind {
 pub struct Condition {
     pub healthy: bool,
     pub serves_api: bool,
+    /// Its controller manager and its scheduler run too.
+    pub controls: bool,
     pub ready: bool,
 }
 

@@ -18,6 +18,7 @@ const FIXED: &str = "version machine.type machine.token machine.ca machine.accep
     cluster.clusterName cluster.controlPlane.endpoint cluster.token cluster.ca cluster.acceptedCAs \
     cluster.aggregatorCA cluster.serviceAccount cluster.aescbcEncryptionSecret cluster.secretboxEncryptionSecret \
     cluster.etcd.ca";
+const RBAC: &str = "machine.features.rbac";
 const AGENT: &str = "the agent's ExtensionServiceConfig";
 
 /// Checks the keys of a `v1alpha1` document, and those of its two sections.
@@ -31,10 +32,19 @@ pub fn check_keys(document: &Node) -> Result<(), Error> {
     Ok(())
 }
 
-/// Talos refuses any other name too, but cannot say where it was written.
-pub fn check_cni(patch: &[Node]) -> Result<(), Error> {
-    let name = find(patch, "cluster.network.cni.name").filter(|name| name.text().is_ok_and(|text| !text.is_empty()));
-    name.map_or(Ok(()), |name| name.choice(&[("flannel", ()), ("custom", ()), ("none", ())]))
+/// Talos would refuse an unknown CNI too, but cannot say where it was written.
+pub fn check_values(had_roles: bool, config: &[Node], patch: &[Node]) -> Result<(), Error> {
+    if had_roles && !has_roles(config) {
+        let line = find(patch, RBAC).or(patch.first()).map_or(1, |node| node.line);
+        return Err(Error::new(line, format!("without {RBAC} every user would be an admin of Talos")));
+    }
+    let cni = find(patch, "cluster.network.cni.name").filter(|name| name.text().is_ok_and(|text| !text.is_empty()));
+    cni.map_or(Ok(()), |name| name.choice(&[("flannel", ()), ("custom", ()), ("none", ())]))
+}
+
+/// After 1.11 Talos has them whatever a config says, and no base config says anything.
+pub fn has_roles(config: &[Node]) -> bool {
+    find(config, RBAC).is_some_and(|rbac| rbac.boolean() == Ok(true))
 }
 
 /// Each part that may not change, by its name, with its value.

@@ -36,9 +36,9 @@ impl Patch<'_> {
 
     /// The same, and refuses a change to what makes the machine this cluster's and this hub's.
     pub fn apply_guarded(self, config: &mut Vec<Node>) -> Result<(), Error> {
-        let before = guard::fixed_parts(config);
+        let (before, had_roles) = (guard::fixed_parts(config), guard::has_roles(config));
         self.apply(config)?;
-        guard::check_cni(self.0)?;
+        guard::check_values(had_roles, config, self.0)?;
         guard::check_unchanged(&before, config, self.0)
     }
 }

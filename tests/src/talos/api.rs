@@ -99,7 +99,7 @@ impl MachineService for Api {
     }
 
     async fn upgrade(&self, request: Request<UpgradeRequest>) -> Reply<Acknowledgements> {
-        let UpgradeRequest { image, force, .. } = request.into_inner();
+        let UpgradeRequest { image, force } = request.into_inner();
         self.blocking(move |system| {
             images::pull(system, &image, 10).map_err(Status::unknown)?;
             if system.config().is_control_plane() && !force {

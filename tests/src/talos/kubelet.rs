@@ -1,4 +1,4 @@
-//! Stands in for the kubelet: its service, its Node, and the mirror pod of a control plane's API server.
+//! Stands in for the kubelet: its service, its Node, and a control plane's mirror pods.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,7 +42,12 @@ pub fn register(system: &Arc<System>) {
             has_cilium = found.is_ok_and(|list| list["items"][0].is_object());
         }
         let mut wanted = vec![("nodes", node(system, &config, has_cilium || !needs_cilium))];
-        wanted.extend(api_server.as_ref().map(|image| ("namespaces/kube-system/pods", mirror_pod(system, image))));
+        if let Some(image) = &api_server {
+            let starts = config.at("cluster.controllerManager.extraArgs.no-such-flag").is_none();
+            let controller = ("kube-controller-manager", config.text_at("cluster.controllerManager.image"), starts);
+            let pods = [("kube-apiserver", image.as_str(), true), controller];
+            wanted.extend(pods.map(|pod| ("namespaces/kube-system/pods", mirror_pod(system, pod))));
+        }
         if wanted != written && wanted.iter().all(|(path, object)| write(&api(), path, object).is_ok()) {
             written = wanted;
         }
@@ -88,9 +93,10 @@ fn node(system: &System, config: &Config, has_cni: bool) -> Value {
     })
 }
 
-fn mirror_pod(system: &System, image: &str) -> Value {
-    let (node, name) = (system.hostname(), "kube-apiserver");
-    let container = json!({"name": name, "image": image, "ready": true, "restartCount": 0, "state": {"running": {}}});
+fn mirror_pod(system: &System, (name, image, is_ready): (&str, &str, bool)) -> Value {
+    let node = system.hostname();
+    let container =
+        json!({"name": name, "image": image, "ready": is_ready, "restartCount": 0, "state": {"running": {}}});
     json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -103,7 +109,7 @@ fn mirror_pod(system: &System, image: &str) -> Value {
         "spec": {"nodeName": node, "hostNetwork": true, "containers": [{"name": name, "image": image}]},
         "status": {
             "phase": "Running",
-            "conditions": [{"type": "Ready", "status": "True"}],
+            "conditions": [{"type": "Ready", "status": if is_ready { "True" } else { "False" }}],
             "containerStatuses": [container],
         },
     })

@@ -59,7 +59,18 @@ fn stock_clients_act_under_their_users_name_and_role_until_that_user_is_revoked(
             assert_has(&kubectl(&operator, forbidden).stderr.to_lowercase(), "forbidden");
         }
         assert_has(&talosctl(&operator, &format!("-n {} reboot --wait=false", node.id)).stderr, "PermissionDenied");
+        assert_has(&talosctl(&operator, "get manifests -o yaml").stderr, "takes the role admin");
         assert_has(&lab.cli(&format!("{viewer} kubeconfig prod")).stderr, "that takes the role operator");
+
+        // With no fixed address, a name leads to the node's own agent.
+        let pool = "--cluster prod --pool workers";
+        let user_data = lab.cli(&format!("user-data {pool} --token {}", lab.token(pool))).ok();
+        let leased = TalosNode::boot("", lab.machine(), &user_data);
+        wait_for_health(lab, "prod", &["2 of 2 configured and healthy"]);
+        let name = leased.status().config.clone().unwrap().hostname.unwrap();
+        assert_has(&talosctl(&admin, &format!("-n {name},{} version", node.id)).stderr, "so name it alone");
+        talosctl(&admin, &format!("-n {name} reboot --wait=false")).ok();
+        wait_until("it has rebooted", || leased.status().boots == 2);
 
         let stream = |log: &str, script: String| {
             let process = admin.start(log, admin.command("sh").args(["-c", &script]));

@@ -74,19 +74,23 @@ fn an_install_that_waits_for_a_denied_registry_says_so_and_goes_on_once_it_is_al
 }
 
 #[test]
-fn a_name_admits_one_machine_at_a_time() {
+fn a_name_stays_its_machines_while_that_is_away() {
     lab_test(&[], |lab| {
         lab.start(&example("proxmox"));
-        let node = boot_named(lab, "worker01");
-        node.wait_until_healthy();
+        let (_control, node) = (boot_named(lab, "control01"), boot_named(lab, "worker01"));
+        wait_for_output("for the first time", || lab.cli("nodes show worker01"));
         let record = lab.wait_for_node("worker01", "configured");
+        node.power_off();
+        lab.kill_hub();
+        lab.start_hub();
 
         let pool = "--cluster home --pool workers";
         assert_has(&lab.cli(&format!("tokens create {pool} --node worker1")).stderr, "did you mean `worker01`?");
         let token = lab.token(&format!("{pool} --node worker01"));
         let user_data = lab.cli(&format!("user-data {pool} --token {token}")).ok();
         let twin = postern_lab::talos::TalosNode::boot("", lab.machine(), &user_data);
-        lab.wait_for_refusal("node worker01, which is connected");
+        lab.wait_for_refusal("node worker01, which is in use");
+        node.power_on();
         assert!(twin.status().config.is_none());
         assert_eq!(lab.wait_for_node("worker01", "configured")["fingerprint"], record["fingerprint"]);
     });

@@ -85,6 +85,11 @@ fn an_invalid_patch_is_refused_before_anything_changes() {
             assert_eq!((output.code, output.stderr.lines().count()), (Some(2), 1));
             assert_has(&output.stderr, message);
         }
+        for off in ["false", "{$patch: delete}"] {
+            let file =
+                format!("{AWS}patches: [{{machine: {{features: {{rbac: {off}}}}}}}]\n").replace("v1.12.6", "v1.11.6");
+            assert_has(&lab.apply(&file).stderr, "every user would be an admin of Talos");
+        }
         let output = lab.apply(&format!("{AWS}patches: [{{machine: {{kubelet: {{extraArg: {{a: b}}}}}}}}]\n"));
         assert_has(&output.stderr, "talosctl refuses the patched config of pool control");
         assert_has(&output.stderr, "extraArg");

@@ -140,6 +140,22 @@ fn a_rollout_stops_at_a_failing_node_with_quorum_intact_and_goes_on_once_that_is
             lab.cli("health home --wait 2m").ok();
         }
 
+        // Nothing gives up here, so only the time tells.
+        let hasty = file.replace("settle: 1s", "settle: 5s, timeout: 10s");
+        let bad_flag = with_patch(&hasty, "{cluster: {controllerManager: {extraArgs: {no-such-flag: a}}}}");
+        assert_eq!(roll_out(lab, &bad_flag).code, Some(1));
+        wait_for_health(lab, "home", &["stopped at control01", "its kube-controller-manager is not ready"]);
+        roll_out(lab, &file).ok();
+
+        let path = "manifests/storage.yaml";
+        let storage = std::fs::read_to_string(format!("{}/{path}", postern_lab::DIR)).unwrap();
+        write(path, storage.replace("kubernetes.io/no-provisioner", "example.com/other"));
+        let outcome = roll_out(lab, &file.replace("settle: 1s", "settle: 1s, timeout: 20s")).stderr;
+        assert_has(&outcome, "stopped at the manifests");
+        assert_has(&outcome, "StorageClass/local: Kubernetes refused the object");
+        write(path, storage);
+        roll_out(lab, &file).ok();
+
         nodes[0].status().refuses = Some("bad: luck");
         let seen = lab.journal().len();
         assert_has(&roll_out(lab, &patch).stderr, "control01: Talos refused the config");

@@ -98,7 +98,7 @@ fn real_control_planes_form_a_cluster_behind_the_balancer_and_start_cold() {
         log_in_to_kubernetes(&desk);
         let kubectl = |arguments: &str| desk.sh(&format!("kubectl {arguments}"));
         wait_until("all have registered", || kubectl("get nodes").stdout.matches("v1.34.1").count() == 4);
-        wait_until("the mirror pods are ready", || kubectl("get pods").stdout.matches("1/1").count() == 3);
+        wait_until("the mirror pods are ready", || kubectl("get pods").stdout.matches("1/1").count() == 6);
         wait_for_output("manager: talos", || kubectl("get configmap notes -n default -o yaml --show-managed-fields"));
         wait_for_output("kube-proxy:v1.34.1", || kubectl("get daemonsets -o wide"));
         let pod = format!("kube-apiserver-{}", second.host.name);

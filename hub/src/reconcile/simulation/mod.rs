@@ -164,6 +164,7 @@ impl Simulation {
             api_server: serves
                 .then(|| format!("kube-apiserver:{}", machine.runs.kubernetes))
                 .ok_or("it is down".into()),
+            failing_controller: None,
         };
         let (name, kubelet) = (machine.record.name.clone(), machine.runs.kubelet.to_string());
         Node {
@@ -203,7 +204,7 @@ impl Simulation {
                 (machine.boots, machine.down_until) = (machine.boots + 1, self.now + self.random.i64(1..20));
                 Answer::Reboots
             }
-            Action::ApplyManifests => Answer::Manifests(Default::default(), None),
+            Action::ApplyManifests { .. } => Answer::Manifests(Default::default(), None),
             _ => Answer::Done,
         }
     }

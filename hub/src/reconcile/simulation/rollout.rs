@@ -107,3 +107,40 @@ fn no_control_plane_changes_while_another_is_down_and_a_worker_that_is_away_hold
     simulation.roll();
     assert_eq!(simulation.changed().last(), Some(&4));
 }
+
+#[test]
+fn a_patch_can_cure_a_node_that_an_upgrade_broke() {
+    let mut simulation = Simulation::running(1);
+    simulation.apply(&[TALOS, PATCH]);
+    let cure = simulation.cluster.inputs().of("control", "").to_owned();
+    simulation.breaks = Box::new(move |machine| {
+        machine.record.name == "control0" && machine.runs.talos.minor == 13 && machine.runs.inputs != cure
+    });
+    simulation.apply(&[TALOS]);
+    simulation.roll();
+    assert!(simulation.progress.stop.is_some());
+
+    simulation.apply(&[TALOS, PATCH]);
+    simulation.roll();
+    assert_eq!(simulation.progress.stop, None);
+    assert!(simulation.machines.iter().all(|machine| machine.runs.talos.minor == 13));
+}
+
+#[test]
+fn new_control_planes_whose_kubelets_gave_up_are_not_rebooted_together() {
+    let mut world = Simulation::running(1).observe(&mut |_| {});
+    for node in &mut world.nodes[1..3] {
+        node.record.progress.was_healthy = false;
+        let trouble = Trouble { service: "kubelet".into(), state: "Failed".into(), event: String::new() };
+        node.seen.as_mut().unwrap().trouble = Some(trouble);
+    }
+    let reboots = |world: &World| {
+        let steps = plan::next_steps(world).into_iter();
+        steps.filter(|step| matches!(step.action, Action::Reboot { .. })).map(|step| step.node.name).collect::<Vec<_>>()
+    };
+    assert_eq!(reboots(&world), ["control1"]);
+    world.nodes[1].record.progress.retried_at.push(world.now);
+    assert!(reboots(&world).is_empty());
+    world.now += 120;
+    assert_eq!(reboots(&world), ["control2"]);
+}

@@ -29,6 +29,8 @@ const PRINTED: &[&str] = &[
     "Flow",
     "Gateway",
     "Health",
+    "Infra",
+    "InfraRun",
     "Instance",
     "NewToken",
     "NewUser",
@@ -40,15 +42,26 @@ const PRINTED: &[&str] = &[
     "Token",
     "User",
 ];
-const TIMES: &[&str] =
-    &["at", "created_at", "expires_at", "first_at", "last_at", "launched_at", "started_at", "updated_at"];
+const TIMES: &[&str] = &[
+    "at",
+    "checked_at",
+    "created_at",
+    "ended_at",
+    "expires_at",
+    "first_at",
+    "last_at",
+    "launched_at",
+    "started_at",
+    "updated_at",
+];
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=postern");
     let files = ["flow", "node", "gateway", "operator"].map(|name| format!("postern/v1/{name}.proto"));
     let path = |message: &str| format!(".postern.v1.{message}");
 
-    let mut builder = tonic_prost_build::configure().build_transport(false).skip_debug(SECRET.iter().map(|m| path(m)));
+    let mut builder =
+        tonic_prost_build::configure().build_transport(false).btree_map(".").skip_debug(SECRET.iter().map(|m| path(m)));
     for message in PRINTED {
         builder = builder.message_attribute(path(message), "#[derive(serde::Serialize)]");
         for field in TIMES {

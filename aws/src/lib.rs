@@ -1,18 +1,26 @@
-//! What the hub asks of AWS: who signed a proof, and what EC2 knows of that instance.
+//! All that Postern asks of AWS: who signed a proof and what EC2 knows of that instance; and as an [`Account`], what
+//! OpenTofu and images need.
 //!
 //! The SDK is slow to compile, and no type of it leaves this crate.
 
+mod account;
+mod bucket;
 mod ec2;
+mod import;
 mod sts;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use account::{Account, partition};
 use aws_config::timeout::TimeoutConfig;
-use aws_config::{BehaviorVersion, Region};
+use aws_config::{BehaviorVersion, ConfigLoader, Region};
+use aws_sdk_ec2::error::ProvideErrorMetadata;
 use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
+pub use bucket::{Bucket, Object};
 pub use ec2::Instance;
+pub use import::Import;
 use postern_proto::v1::AwsProof;
 pub use sts::Signer;
 use tokio::sync::Mutex;
@@ -22,7 +30,7 @@ const TIMEOUT: Duration = Duration::from_secs(8);
 
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 pub enum Error {
-    /// The proof is no good, and never will be.
+    /// What was given is no good, and never will be.
     #[error("{0}")]
     Refused(String),
     #[error("{0}")]
@@ -61,18 +69,28 @@ impl Aws {
         if let Some(clients) = regions.get(region) {
             return Ok(clients.clone());
         }
-        let config = aws_config::defaults(BehaviorVersion::latest())
-            .region(Region::new(region.to_owned()))
-            .http_client(
-                aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring)).build_https(),
-            )
-            .timeout_config(TimeoutConfig::builder().operation_timeout(TIMEOUT).build())
-            .load()
-            .await;
+        let config =
+            loader(region).timeout_config(TimeoutConfig::builder().operation_timeout(TIMEOUT).build()).load().await;
         let endpoint = std::env::var("AWS_ENDPOINT_URL_STS").ok().or(config.endpoint_url().map(str::to_owned));
         let clients = Arc::new(Clients { sts: sts::Sts::new(region, endpoint)?, ec2: ec2::Ec2::new(&config) });
         regions.insert(region.into(), clients.clone());
         Ok(clients)
+    }
+}
+
+fn loader(region: &str) -> ConfigLoader {
+    let client = aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring)).build_https();
+    aws_config::defaults(BehaviorVersion::latest()).region(Region::new(region.to_owned())).http_client(client)
+}
+
+/// Says which call failed, in AWS's words where it had any.
+fn failed<E: ProvideErrorMetadata + std::error::Error>(call: &str) -> impl FnOnce(E) -> Error {
+    move |cause| {
+        let words: Vec<&str> = cause.code().into_iter().chain(cause.message()).collect();
+        Error::Unavailable(format!(
+            "{call} failed: {}",
+            if words.is_empty() { root_cause(&cause) } else { words.join(": ") }
+        ))
     }
 }
 

@@ -41,6 +41,22 @@ impl From<tonic::Status> for Failure {
     }
 }
 
+impl From<postern_images::Error> for Failure {
+    fn from(error: postern_images::Error) -> Self {
+        match error {
+            postern_images::Error::Invalid(why) => Self::Invalid(why),
+            postern_images::Error::Failed(why) => Self::Failed(why),
+        }
+    }
+}
+
+#[cfg(feature = "aws")]
+impl From<postern_aws::Error> for Failure {
+    fn from(error: postern_aws::Error) -> Self {
+        Self::Failed(error.to_string())
+    }
+}
+
 impl From<anyhow::Error> for Failure {
     fn from(cause: anyhow::Error) -> Self {
         Self::Failed(format!("{cause:#}"))

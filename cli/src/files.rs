@@ -1,4 +1,4 @@
-//! Reads the user's YAML files.
+//! Reads and writes the user's YAML files.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -25,6 +25,15 @@ pub fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, yaml::Error>) 
     }
     let parsed = yaml::decode(&bytes).and_then(|text| parse(&text).map(|parsed| (text, parsed)));
     parsed.map_err(|fault| Failure::Invalid(fault.in_file(name)))
+}
+
+/// Whole or not at all, and for its owner's eyes alone.
+pub fn write_private(path: &Path, text: &str) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(Path::new("."));
+    std::fs::create_dir_all(folder)?;
+    let file = tempfile::NamedTempFile::new_in(folder)?;
+    std::fs::write(&file, text)?;
+    Ok(file.persist(path).map(drop)?)
 }
 
 /// A cluster file, with the patches and manifests that it names.

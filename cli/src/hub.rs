@@ -1,6 +1,6 @@
 //! Finds the CLI's config, and connects to the hub that it names.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use postern_proto::v1::operator_service_client::OperatorServiceClient;
 use postern_proto::{Bearer, MESSAGE_LIMIT, Pin, connect};
@@ -15,7 +15,7 @@ pub type Client = OperatorServiceClient<InterceptedService<Channel, Bearer>>;
 
 #[derive(Clone)]
 pub struct Config {
-    path: PathBuf,
+    pub path: PathBuf,
     /// `HOST:PORT`.
     pub address: String,
     pin: Pin,
@@ -24,12 +24,7 @@ pub struct Config {
 
 impl Global {
     pub async fn hub(&self) -> Outcome<Client> {
-        let Config { path, address, pin, token } = self.hub_config()?;
-        let channel = connect(&address, pin).await;
-        let channel =
-            channel.map_err(|cause| Failure::Failed(format!("{cause}; check that it runs, and {}", path.display())))?;
-        Ok(OperatorServiceClient::with_interceptor(channel, Bearer(token.into()))
-            .max_decoding_message_size(MESSAGE_LIMIT))
+        self.hub_config()?.connect().await
     }
 
     /// Read once, since it may come from a pipe.
@@ -37,25 +32,60 @@ impl Global {
         if let Some(known) = self.hub_config.get() {
             return Ok(known.clone());
         }
-        let path = self.config_path()?;
-        let (_, config) = files::read(&path, |text| {
-            let config = yaml::parse_one(text)?;
-            let text = |key: &str| config.required(key)?.text().map(str::to_owned);
-            let (address, pin) = (text("hub")?, config.required("pin")?.parse("a pin")?);
-            Ok(Config { path: path.clone(), address, pin, token: text("token")? })
-        })?;
-        Ok(self.hub_config.get_or_init(|| config).clone())
-    }
-
-    fn config_path(&self) -> Outcome<PathBuf> {
-        let usual =
-            || std::env::home_dir().map(|home| home.join(".config/postern/config.yaml")).filter(|path| path.exists());
-        self.config.clone().or_else(usual).ok_or_else(|| {
+        let path = self.config.clone().or_else(|| usual_path().filter(|path| path.exists())).ok_or_else(|| {
             Failure::Invalid(
                 "no config names a hub; pass --config or set POSTERN_CONFIG to the admin.yaml in the hub's --data-dir, \
                  or copy that to ~/.config/postern/config.yaml"
                     .into(),
             )
-        })
+        })?;
+        let config = Config::read(&path)?;
+        Ok(self.hub_config.get_or_init(|| config).clone())
     }
+
+    /// Saves the config of the hub called `name`, unless there is one for it. One for another hub stays as it is.
+    #[cfg(feature = "aws")]
+    pub fn keep_config(&self, text: &str, name: &str) -> Outcome<Config> {
+        use anyhow::Context;
+
+        let first = std::path::absolute(self.config.clone().or_else(usual_path).context("there is no home folder")?)?;
+        let mut new = Config::parse(&first, text).context("the hub's admin config is damaged")?;
+        let beside = first.with_file_name(format!("{name}-{}.yaml", &new.pin.to_string()["sha256:".len()..][..8]));
+        let known =
+            [&first, &beside].into_iter().filter_map(|path| Config::read(path).ok()).find(|it| it.pin == new.pin);
+        if let Some(known) = known {
+            return Ok(known);
+        }
+        if first.exists() {
+            new.path = beside;
+        }
+        files::write_private(&new.path, text).with_context(|| format!("cannot write {}", new.path.display()))?;
+        Ok(new)
+    }
+}
+
+impl Config {
+    pub async fn connect(&self) -> Outcome<Client> {
+        let Self { path, address, pin, token } = self;
+        let channel = connect(address, *pin).await;
+        let channel =
+            channel.map_err(|cause| Failure::Failed(format!("{cause}; check that it runs, and {}", path.display())))?;
+        Ok(OperatorServiceClient::with_interceptor(channel, Bearer(token.as_str().into()))
+            .max_decoding_message_size(MESSAGE_LIMIT))
+    }
+
+    fn read(path: &Path) -> Outcome<Self> {
+        files::read(path, |text| Self::parse(path, text)).map(|(_, config)| config)
+    }
+
+    fn parse(path: &Path, text: &str) -> Result<Self, yaml::Error> {
+        let config = yaml::parse_one(text)?;
+        let text = |key: &str| config.required(key)?.text().map(str::to_owned);
+        let (address, pin) = (text("hub")?, config.required("pin")?.parse("a pin")?);
+        Ok(Self { path: path.into(), address, pin, token: text("token")? })
+    }
+}
+
+fn usual_path() -> Option<PathBuf> {
+    std::env::home_dir().map(|home| home.join(".config/postern/config.yaml"))
 }

@@ -15,7 +15,9 @@ use std::process::ExitCode;
 use clap::{Args, Parser, Subcommand};
 use postern_proto::v1::Api;
 
-use crate::commands::{access, apply, clusters, egress, flows, gateways, health, local, nodes, tokens, users};
+use crate::commands::{
+    access, apply, clusters, egress, flows, gateways, health, image, infra, local, nodes, tokens, users,
+};
 use crate::failure::Outcome;
 
 /// Runs Talos Kubernetes clusters in networks with no route out.
@@ -35,7 +37,7 @@ struct Global {
     #[arg(long, global = true, env = "POSTERN_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// The form of the result
-    #[arg(short, long, global = true, value_enum, default_value_t)]
+    #[arg(id = "format", short = 'o', long, global = true, value_enum, default_value_t)]
     output: output::Format,
     /// Do not ask before a destructive command
     #[arg(short, long, global = true)]
@@ -88,6 +90,16 @@ enum Command {
     /// Explain, suggest and bend egress rules
     #[command(subcommand)]
     Egress(egress::Command),
+    /// Make a cluster's network and groups in AWS, with OpenTofu on the hub
+    #[command(subcommand)]
+    Infra(infra::Command),
+    /// Build Talos images that hold the agent
+    #[command(subcommand)]
+    Image(image::Command),
+    /// Make the first hub and gateway, on AWS
+    #[cfg(feature = "aws")]
+    #[command(subcommand)]
+    Edge(commands::edge::Command),
 }
 
 fn main() -> ExitCode {
@@ -121,6 +133,10 @@ async fn run(command: Command, global: &Global) -> Outcome {
         Command::Gateways(command) => command.run(global).await,
         Command::Flows(command) => command.run(global).await,
         Command::Egress(command) => command.run(global).await,
+        Command::Infra(command) => command.run(global).await,
+        Command::Image(command) => command.run(global).await,
+        #[cfg(feature = "aws")]
+        Command::Edge(command) => command.run(global).await,
     }
 }
 

@@ -10,13 +10,15 @@ use clap::{Args, Subcommand};
 use ipnet::Ipv4Net;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postern_gateway::{Gateway, HubAccess};
-use postern_hub::{Hub, Listeners};
+use postern_hub::{Hub, InfraSettings, Listeners};
 use postern_policy::{Scope, scope};
 use postern_proto::Pin;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
+
+use crate::commands::role::USUAL_ROLE;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -94,6 +96,22 @@ pub struct HubFlags {
     /// How many flow records are kept at most
     #[arg(long, env = "POSTERN_FLOW_MAX_RECORDS", value_name = "N", default_value_t = 1_000_000)]
     flow_max_records: u32,
+    /// OpenTofu, 1.10 or later, for `postern infra`
+    #[arg(long, env = "POSTERN_TOFU", value_name = "PROGRAM", default_value = "tofu")]
+    tofu: PathBuf,
+    /// The IAM role that it runs as, in each cluster's account
+    #[arg(long, env = "POSTERN_INFRA_ROLE", value_name = "NAME", default_value = USUAL_ROLE)]
+    infra_role: String,
+    /// The edge module's output `edge` as JSON, if this hub is in an edge
+    #[arg(long, env = "POSTERN_EDGE_FILE", value_name = "FILE")]
+    edge_file: Option<PathBuf>,
+    /// Assume that role by web identity, as the issuer whose documents you publish at this URL
+    #[arg(long, env = "POSTERN_OIDC_ISSUER", value_name = "URL", value_parser = issuer)]
+    oidc_issuer: Option<String>,
+    /// How often each cluster's infrastructure is checked for drift; 0s for never
+    #[arg(long, env = "POSTERN_DRIFT_INTERVAL", value_name = "TIME", default_value = "6h")]
+    #[arg(value_parser = humantime::parse_duration)]
+    drift_interval: Duration,
 }
 
 #[derive(Args)]
@@ -183,6 +201,13 @@ impl HubFlags {
             new_admin: self.new_admin,
             flow_retention: self.flow_retention,
             flow_max_records: self.flow_max_records,
+            infra: InfraSettings {
+                tofu: self.tofu,
+                role: self.infra_role,
+                edge_file: self.edge_file,
+                oidc_issuer: self.oidc_issuer,
+                drift_interval: self.drift_interval,
+            },
         }
     }
 }
@@ -214,6 +239,14 @@ fn tunnel_range(text: &str) -> anyhow::Result<Ipv4Net> {
     ensure!(range == range.trunc() && (8..=29).contains(&range.prefix_len()), "give a whole range from /8 to /29");
     ensure!(scope(range) != Scope::Forbidden, "it is loopback, link-local or multicast");
     Ok(range)
+}
+
+fn issuer(text: &str) -> anyhow::Result<String> {
+    let url = text.trim_end_matches('/');
+    let is_plain =
+        |rest: &str| !rest.is_empty() && rest.chars().all(|c| c.is_ascii_alphanumeric() || "-._/".contains(c));
+    ensure!(url.strip_prefix("https://").is_some_and(is_plain), "AWS takes only an https URL with no port or query");
+    Ok(url.into())
 }
 
 fn resolver(text: &str) -> anyhow::Result<SocketAddr> {

@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Cluster, NamedNode, Pace};
+use crate::{Cluster, Infra, NamedNode, Pace};
 
 impl Cluster {
     /// A line for each setting that goes (`-`) or comes (`+`), from `before` to this.
@@ -43,6 +43,7 @@ impl Cluster {
             lines.extend(pool.vip.iter().map(|vip| format!("pool {name}: vip {vip}")));
             lines.extend(pool.nodes.iter().flat_map(|node| node_settings(name, node)));
         }
+        lines.extend(self.infra.iter().flat_map(Infra::settings));
         if self.rollout != Pace::default() {
             let Pace { workers, settle, timeout } = self.rollout;
             lines.push(format!("rollout: {workers} workers at a time, settle {settle}s, timeout {timeout}s"));

@@ -5,12 +5,14 @@
 mod changes;
 mod config_changes;
 mod file;
+mod infra;
 mod inputs;
 mod machine;
 mod spec;
 mod warnings;
 
 pub use file::{Loader, check_name, read, read_with};
+pub use infra::{Group, Infra, WayOut};
 pub use inputs::Inputs;
 pub use machine::{HubAddress, Particulars};
-pub use spec::{Approval, Aws, Cluster, EgressSection, Included, NamedNode, Network, Pace, Pool, Role, Talos};
+pub use spec::{Approval, Aws, Cluster, EgressSection, Included, NamedNode, Network, Pace, Pool, Role, Talos, overlap};

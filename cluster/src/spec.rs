@@ -13,6 +13,8 @@ use postern_talos::config::{POD_SUBNET, SERVICE_SUBNET};
 use postern_talos::yaml::nearest;
 use serde::{Deserialize, Serialize};
 
+use crate::Infra;
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cluster {
     pub name: String,
@@ -24,6 +26,8 @@ pub struct Cluster {
     pub egress: EgressSection,
     #[serde(default)]
     pub rollout: Pace,
+    #[serde(default)]
+    pub infra: Option<Infra>,
 }
 
 /// How fast a change reaches the nodes that are running.
@@ -187,6 +191,10 @@ impl Cluster {
             aws: self.aws.as_ref().map(|aws| (aws.account.as_str(), aws.region.as_str())),
         }
     }
+}
+
+pub fn overlap(one: Ipv4Net, other: Ipv4Net) -> bool {
+    one.contains(&other) || other.contains(&one)
 }
 
 /// Those of pods and of services, with no patch.

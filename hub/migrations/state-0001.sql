@@ -117,3 +117,16 @@ CREATE TABLE outages (
     began_at BIGINT NOT NULL,
     ended_at BIGINT NOT NULL
 );
+
+-- What the hub has made in AWS for a cluster, and each run of OpenTofu. Both are JSON, and neither holds a secret.
+CREATE TABLE infra (
+    cluster TEXT PRIMARY KEY REFERENCES clusters (name) ON DELETE CASCADE,
+    record  TEXT NOT NULL
+);
+
+CREATE TABLE infra_runs (
+    cluster TEXT NOT NULL REFERENCES clusters (name) ON DELETE CASCADE,
+    number  BIGINT NOT NULL,
+    record  TEXT NOT NULL,
+    PRIMARY KEY (cluster, number)
+);

@@ -2,10 +2,12 @@
 //!
 //! `api` speaks gRPC and checks who calls. `enrol` and `ops` do the work, each change in one transaction of `store`.
 //! `reconcile` forms clusters and changes them, and reaches their nodes by `reach`, across a `relay`.
+//! `infra` runs OpenTofu.
 
 mod api;
 mod enrol;
 mod error;
+mod infra;
 mod keys;
 mod kube;
 mod ops;
@@ -45,6 +47,21 @@ pub struct Settings {
     pub new_admin: bool,
     pub flow_retention: Duration,
     pub flow_max_records: u32,
+    pub infra: InfraSettings,
+}
+
+/// For clusters whose files have an `infra` section.
+#[derive(Clone, Debug)]
+pub struct InfraSettings {
+    pub tofu: PathBuf,
+    /// The name of the IAM role that OpenTofu runs as, in each cluster's account.
+    pub role: String,
+    /// Holds the edge module's output `edge`, as JSON.
+    pub edge_file: Option<PathBuf>,
+    /// If set, the role is assumed by web identity.
+    pub oidc_issuer: Option<String>,
+    /// Zero for never.
+    pub drift_interval: Duration,
 }
 
 /// What every call works with.
@@ -65,6 +82,7 @@ struct Core {
     refusals: refusals::Refusals,
     relays: relay::Relays,
     connections: reach::Connections,
+    infra: infra::Runner,
 }
 
 impl Core {

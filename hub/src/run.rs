@@ -15,7 +15,7 @@ use tokio::net::TcpListener;
 use crate::keys::{Keys, Sealer, hash};
 use crate::roles::UserRole;
 use crate::store::{Actor, FlowStore, Store, Tx, UserRecord};
-use crate::{Core, Settings, api, reconcile};
+use crate::{Core, Settings, api, infra, reconcile};
 
 const STORE: &str = "hub.db";
 const FLOWS: &str = "flows.db";
@@ -71,6 +71,7 @@ impl Hub {
             write_admin(&mut tx, &dir, &operator_address, pin).await?;
         }
         tx.note_start().await?;
+        infra::note_interrupted(&mut tx).await?;
         tx.commit().await?;
 
         let core = Core {
@@ -89,6 +90,7 @@ impl Hub {
             refusals: Default::default(),
             relays: Default::default(),
             connections: Default::default(),
+            infra: infra::Runner::new(&settings.infra, dir.join("infra"))?,
         };
         Ok(Self { core: core.into(), listeners, _dir: dir })
     }
@@ -132,7 +134,9 @@ impl Hub {
             () = every(1, async || core.refusals.flush(&core.store).await) => {}
             () = every(30, &note_alive) => {}
             () = every(60, async || core.flows.drop_old().await) => {}
+            () = every(5, async || core.check_drift_when_due().await) => {}
         }
+        core.infra.stop().await;
         Ok(note_alive().await?)
     }
 }

@@ -39,8 +39,9 @@ impl Assignment {
     }
 }
 
+/// Zero is no time.
 fn time<S: serde::Serializer>(unix: &i64, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.serialize_str(&crate::text::time(*unix))
+    serde::Serialize::serialize(&(*unix != 0).then(|| crate::text::time(*unix)), serializer)
 }
 
 #[cfg(test)]

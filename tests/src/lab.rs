@@ -53,6 +53,11 @@ impl Lab {
     }
 
     pub fn start_hub(&mut self) {
+        self.start_hub_with(|_| {});
+    }
+
+    /// With more flags, or another environment.
+    pub fn start_hub_with(&mut self, change: impl FnOnce(&mut Command)) {
         let mut command = self.hub_host.command(sandbox::postern());
         command.args([
             "hub",
@@ -63,6 +68,7 @@ impl Lab {
             "--operator-listen",
             "0.0.0.0:8443",
         ]);
+        change(&mut command);
         self.hub.insert(self.hub_host.start("hub", &mut command)).wait_for_log("the hub is ready");
     }
 

@@ -37,7 +37,11 @@ pub fn profile_dir() -> PathBuf {
 }
 
 pub fn has_program(program: &str) -> bool {
-    env::split_paths(&env::var_os("PATH").unwrap()).any(|dir| dir.join(program).exists())
+    find_program(program).is_some()
+}
+
+pub fn find_program(program: &str) -> Option<PathBuf> {
+    env::split_paths(&env::var_os("PATH").unwrap()).map(|dir| dir.join(program)).find(|path| path.exists())
 }
 
 /// Says whether every program is there, and names those that are not.

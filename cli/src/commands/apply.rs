@@ -91,6 +91,9 @@ impl Apply {
                 text += &format!("{nodes} will change; `postern health {} --wait 1h` follows that\n", reply.cluster)
             }
         }
+        if reply.infra_is_due && !self.dry_run {
+            text += &format!("`postern infra apply {}` shows what that means for AWS, and does it\n", reply.cluster);
+        }
         if !reply.broken_flows.is_empty() {
             text += "\nThese passed in the last day, and would be denied:\n";
             text += &table(&reply.broken_flows, BROKEN);

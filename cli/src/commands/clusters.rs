@@ -5,6 +5,7 @@ use postern_proto::text::time;
 use postern_proto::v1::{Cluster, ClusterName, ListClustersRequest, Pool};
 use serde_json::json;
 
+use super::infra;
 use crate::Global;
 use crate::failure::{Failure, Outcome};
 use crate::output::{Column, fields, lines, or_dash, print, table};
@@ -17,7 +18,7 @@ pub enum Command {
     Show { cluster: String },
     /// Print a cluster's file as it was applied
     Get { cluster: String },
-    /// Delete a cluster that has no nodes, and its secrets
+    /// Delete a cluster that has no nodes and no infrastructure, and its secrets
     Delete { cluster: String },
     /// Print a cluster's secrets, as talosctl's secrets.yaml
     ExportSecrets { cluster: String },
@@ -30,6 +31,7 @@ const CLUSTERS: &[Column<Cluster>] = &[
     ("EGRESS", |cluster| cluster.egress_mode.clone()),
     ("NODES", |cluster| cluster.pools.iter().map(|pool| pool.nodes).sum::<u32>().to_string()),
     ("PENDING", |cluster| cluster.pools.iter().map(|pool| pool.pending).sum::<u32>().to_string()),
+    ("INFRA", |cluster| or_dash(&cluster.infra.as_ref().map(infra::summary))),
 ];
 
 const POOLS: &[Column<Pool>] = &[
@@ -82,9 +84,13 @@ fn describe(cluster: &Cluster) -> String {
         ("endpoint", cluster.endpoint.clone()),
         ("egress", Some(cluster.egress_mode.clone())),
         ("applied", Some(time(cluster.updated_at))),
+        ("infra", cluster.infra.as_ref().map(infra::summary)),
+        ("drift checked", cluster.infra.as_ref().filter(|infra| infra.checked_at > 0).map(|it| time(it.checked_at))),
     ]);
     let temporary =
         cluster.temporary_rules.iter().map(|rule| format!("{} is allowed until {}", rule.rule, time(rule.expires_at)));
-    let parts = [summary, table(&cluster.pools, POOLS), lines(temporary)];
+    let outputs =
+        cluster.infra.iter().flat_map(|infra| &infra.outputs).map(|(name, value)| format!("{name} = {value}"));
+    let parts = [summary, table(&cluster.pools, POOLS), lines(outputs), lines(temporary)];
     parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
 }

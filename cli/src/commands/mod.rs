@@ -1,14 +1,22 @@
 //! The operator's commands, a file for each subject.
 
 pub mod access;
+#[cfg(feature = "aws")]
+mod ami;
 pub mod apply;
 pub mod clusters;
+#[cfg(feature = "aws")]
+pub mod edge;
 pub mod egress;
 pub mod flows;
 pub mod gateways;
 pub mod health;
+pub mod image;
+pub mod infra;
 pub mod local;
 pub mod nodes;
+#[cfg(feature = "aws")]
+pub mod role;
 pub mod tokens;
 pub mod users;
 
@@ -27,6 +35,19 @@ pub struct InPool {
     /// The pool's name
     #[arg(long)]
     pool: String,
+}
+
+#[cfg(feature = "aws")]
+#[derive(clap::Args)]
+pub struct Region {
+    /// The AWS region. Credentials come from the usual places, such as AWS_PROFILE
+    #[arg(long, env = "AWS_REGION", value_parser = label)]
+    region: String,
+}
+
+#[cfg(feature = "aws")]
+fn label(text: &str) -> Result<String, String> {
+    postern_cluster::check_name(text).map(|()| text.into())
 }
 
 fn seconds(text: &str) -> Result<u64, String> {

@@ -128,7 +128,7 @@ impl UserData {
         let mut written = Vec::new();
         for (name, text) in files {
             let path = folder.join(name);
-            let outcome = replace(&folder, &path, text.as_deref());
+            let outcome = replace(&path, text.as_deref());
             outcome.map_err(|cause| Failure::Failed(format!("cannot write {}: {cause}", path.display())))?;
             written.extend(text.map(|_| path.display().to_string()));
         }
@@ -136,11 +136,11 @@ impl UserData {
     }
 }
 
-/// For its owner's eyes alone, since user-data holds the token. With no text, another node's file must not stay.
-fn replace(folder: &Path, path: &Path, text: Option<&str>) -> io::Result<()> {
-    fs::create_dir_all(folder)?;
-    let Some(text) = text else { return if path.exists() { fs::remove_file(path) } else { Ok(()) } };
-    let file = tempfile::NamedTempFile::new_in(folder)?;
-    fs::write(&file, text)?;
-    Ok(file.persist(path).map(drop)?)
+/// User-data holds the token. With no text, another node's file must not stay.
+fn replace(path: &Path, text: Option<&str>) -> io::Result<()> {
+    match text {
+        Some(text) => crate::files::write_private(path, text),
+        None if path.exists() => fs::remove_file(path),
+        None => Ok(()),
+    }
 }

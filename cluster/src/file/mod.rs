@@ -3,6 +3,7 @@
 mod configs;
 mod egress;
 mod included;
+mod infra;
 mod named;
 mod pools;
 #[cfg(test)]
@@ -29,12 +30,14 @@ pub fn read(text: &str) -> Result<Cluster, Error> {
 }
 
 pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
-    let root = yaml::parse_one(text)?;
-    let keys = [&TALOS_KEYS[..], &["name", "network", "aws", "pools", "egress"]].concat();
+    let mut root = yaml::parse_one(text)?;
+    let keys = [&TALOS_KEYS[..], &["name", "network", "aws", "pools", "egress", "infra"]].concat();
     root.only_keys(&keys)?;
 
     let name = name(root.required("name")?)?;
     let aws = root.get("aws").map(aws).transpose()?;
+    let section = root.get("infra").cloned();
+    let infra = section.as_ref().map(|section| infra::expand(&mut root, section, &name, aws.as_ref())).transpose()?;
     let pools = pools::read(root.required("pools")?, aws.is_some())?;
     let network = root.get("network").map(network).transpose()?.unwrap_or_default();
     let talos = if pools.iter().any(|pool| pool.role != Role::Host) {
@@ -54,10 +57,13 @@ pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
     };
 
     let rollout = root.get("rollout").map(pace).transpose()?.unwrap_or_default();
-    let mut cluster = Cluster { name, talos, network, aws, pools, egress: EgressSection::default(), rollout };
+    let mut cluster = Cluster { name, talos, network, aws, pools, egress: EgressSection::default(), rollout, infra };
     named::check_together(&cluster, list(&root, "pools"))?;
     cluster.egress = egress::read(root.get("egress"), &cluster)?;
     configs::add_to(&mut cluster, &root, &mut Includer::new(load, text.len()))?;
+    if let Some((infra, section)) = cluster.infra.as_ref().zip(section) {
+        infra::check(&cluster, infra, &section)?;
+    }
     Ok(cluster)
 }
 

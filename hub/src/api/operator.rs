@@ -11,6 +11,7 @@ use super::{Api, Reply, Stream, reply, stream};
 #[tonic::async_trait]
 impl OperatorService for Api {
     type ListFlowsStream = Stream<ListFlowsReply>;
+    type FollowInfraRunStream = Stream<InfraOutput>;
 
     async fn apply_cluster(&self, request: Request<ApplyClusterRequest>) -> Reply<ApplyClusterReply> {
         reply(self.0.apply(&found(&request)?, request.into_inner()).await)
@@ -39,6 +40,32 @@ impl OperatorService for Api {
 
     async fn get_access(&self, request: Request<GetAccessRequest>) -> Reply<Access> {
         reply(self.0.access(&found(&request)?, request.into_inner()).await)
+    }
+
+    async fn start_infra_run(&self, request: Request<StartInfraRunRequest>) -> Reply<InfraRun> {
+        reply(self.0.start_infra_run(found(&request)?, request.into_inner()).await)
+    }
+
+    async fn follow_infra_run(&self, request: Request<InfraRunId>) -> Reply<Self::FollowInfraRunStream> {
+        let core = self.0.clone();
+        stream(|pages| async move {
+            let mut follower = core.follow_infra_run(request.into_inner());
+            loop {
+                let page = follower.next().await?;
+                let is_last = page.ended.is_some();
+                if pages.send(Ok(page)).await.is_err() || is_last {
+                    return Ok(());
+                }
+            }
+        })
+    }
+
+    async fn list_infra_runs(&self, request: Request<ClusterName>) -> Reply<ListInfraRunsReply> {
+        reply(self.0.list_infra_runs(&found(&request)?, &request.get_ref().name).await)
+    }
+
+    async fn get_issuer(&self, _: Request<GetIssuerRequest>) -> Reply<Issuer> {
+        reply(self.0.issuer().await)
     }
 
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesReply> {

@@ -49,6 +49,10 @@ impl Core {
         }
         let (old_spec, nodes) = (old.as_ref().map(|old| &old.spec), tx.nodes(Some(name)).await?);
         fit::check_on_hub(&new.spec, self.tunnel_range, &tx.clusters().await?)?;
+        let made = tx.infra(name).await?.applied;
+        fit::check_on_infra(old_spec.filter(|_| made.is_some()), &new.spec, &nodes).map_err(Error::Conflict)?;
+        let variables = new.spec.infra.as_ref().map(|_| self.infra_variables(&new.spec)).transpose()?;
+        reply.infra_is_due = variables.is_some() && variables != made.map(|made| made.variables);
         reply.warnings.extend(fit::check_on_nodes(old_spec, &new, &nodes).map_err(Error::Conflict)?);
         if !nodes.is_empty() && reply.config_changes.iter().any(|line| line.contains(": cluster.etcd.")) {
             reply

@@ -13,7 +13,7 @@ impl Core {
     pub async fn list_clusters(&self) -> Result<Vec<v1::Cluster>> {
         let (mut tx, mut views) = (self.store.read().await?, Vec::new());
         for cluster in tx.clusters().await? {
-            views.push(view(&mut tx, &cluster).await?);
+            views.push(view(self, &mut tx, &cluster).await?);
         }
         Ok(views)
     }
@@ -22,12 +22,17 @@ impl Core {
         let mut tx = self.store.read().await?;
         let cluster = tx.cluster(name).await?;
         let text = if actor.sees_secrets() { cluster.file.clone() } else { String::new() };
-        Ok(GetClusterReply { cluster: Some(view(&mut tx, &cluster).await?), text })
+        Ok(GetClusterReply { cluster: Some(view(self, &mut tx, &cluster).await?), text })
     }
 
     pub async fn delete_cluster(&self, actor: &Actor, name: &str) -> Result<()> {
         let mut tx = self.store.write().await?;
         tx.cluster(name).await?;
+        if tx.infra(name).await?.applied.is_some() || tx.runs(name, 1).await?.iter().any(|run| run.end.is_none()) {
+            return Err(Error::Conflict(format!(
+                "cluster {name} has infrastructure; `postern infra destroy {name}` first"
+            )));
+        }
         if let count @ 1.. = tx.nodes(Some(name)).await?.len() {
             return Err(Error::Conflict(format!(
                 "cluster {name} still has nodes ({count}); `postern nodes forget` them first"
@@ -35,7 +40,7 @@ impl Core {
         }
         tx.delete_cluster(name).await?;
         tx.audit(actor, "cluster deleted", name, "").await?;
-        tx.commit().await
+        tx.commit().await.map(|()| self.infra.remove_files(name))
     }
 
     pub async fn export_secrets(&self, actor: &Actor, name: &str) -> Result<SecretString> {
@@ -54,7 +59,7 @@ impl Core {
     }
 }
 
-async fn view(tx: &mut Tx, cluster: &ClusterRecord) -> Result<v1::Cluster> {
+async fn view(core: &Core, tx: &mut Tx, cluster: &ClusterRecord) -> Result<v1::Cluster> {
     let (spec, talos) = (&cluster.spec, cluster.spec.talos.as_ref());
     let nodes = tx.nodes(Some(&spec.name)).await?;
     let pools = spec.pools.iter().map(|pool| {
@@ -78,6 +83,7 @@ async fn view(tx: &mut Tx, cluster: &ClusterRecord) -> Result<v1::Cluster> {
         egress_mode: spec.egress.mode.to_string(),
         pools: pools.collect(),
         updated_at: cluster.updated_at,
+        infra: core.infra_view(tx, spec).await?,
         temporary_rules: temporary
             .map(|rule| TemporaryRule { rule: rule.to_yaml(), expires_at: rule.until.unwrap_or(0) })
             .collect(),

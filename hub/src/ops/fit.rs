@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ipnet::Ipv4Net;
-use postern_cluster::{Cluster, Talos};
+use postern_cluster::{Cluster, Talos, overlap};
 use postern_policy::Mode;
 
 use crate::error::{Error, Result};
@@ -12,7 +12,7 @@ use crate::store::{ClusterRecord, NodeRecord, Setup, State};
 
 pub fn check_on_hub(spec: &Cluster, tunnel: Ipv4Net, clusters: &[Arc<ClusterRecord>]) -> Result<()> {
     let mut direct = spec.pools.iter().flat_map(|pool| spec.direct_ranges(pool.role));
-    if let Some(range) = direct.find(|range| range.contains(&tunnel) || tunnel.contains(range)) {
+    if let Some(range) = direct.find(|range| overlap(*range, tunnel)) {
         return Err(Error::Conflict(format!(
             "{range} stays off the tunnel, and overlaps the tunnel's own range {tunnel}"
         )));
@@ -23,8 +23,29 @@ pub fn check_on_hub(spec: &Cluster, tunnel: Ipv4Net, clusters: &[Arc<ClusterReco
         if let Some(asg) = shared.filter(|_| other.name != spec.name && other.aws == spec.aws) {
             return Err(Error::Conflict(format!("the group {asg:?} already belongs to cluster {}", other.name)));
         }
+        // The edge can have only one route to an address.
+        let own = spec.infra.as_ref().map(|infra| infra.range).filter(|_| other.name != spec.name);
+        if let Some((own, theirs)) =
+            own.and_then(|own| Some((own, other.network.nodes.iter().find(|it| overlap(own, **it))?)))
+        {
+            return Err(Error::Conflict(format!("`infra.range` {own} overlaps {theirs} of cluster {}", other.name)));
+        }
     }
     Ok(())
+}
+
+/// `made` is the last file, if the hub has made infrastructure for it.
+pub fn check_on_infra(made: Option<&Cluster>, new: &Cluster, nodes: &[NodeRecord]) -> Result<(), String> {
+    let Some(old) = made else { return Ok(()) };
+    let range = |spec: &Cluster| spec.infra.as_ref().map(|infra| infra.range);
+    let what = match range(new) {
+        None => "`infra` must stay while there is infrastructure",
+        _ if old.aws != new.aws => "`aws` cannot change while there is infrastructure",
+        // Their configs would change at once, to a network that they are not in.
+        _ if range(old) != range(new) && !nodes.is_empty() => "`infra.range` cannot change while there are nodes",
+        _ => return Ok(()),
+    };
+    Err(format!("{what}; `postern infra destroy {}` first", old.name))
 }
 
 /// Returns warnings, or why the file is refused.

@@ -4,6 +4,7 @@
 
 mod api;
 mod metadata;
+pub mod moto;
 mod sigv4;
 
 use std::net::{Ipv4Addr, TcpListener};

@@ -1,6 +1,7 @@
 //! End-to-end tests: the shipped binaries and real client programs, each test in a lab of its own.
 
 mod access;
+mod aws_account;
 mod clusters;
 mod dns;
 mod egress;
@@ -10,7 +11,10 @@ mod floods;
 mod flow_log;
 mod formation;
 mod hosts;
+mod images;
+mod infra_runs;
 mod join;
+mod modules;
 mod named_nodes;
 mod patches;
 mod rollouts;

@@ -1,0 +1,315 @@
+//! `edge`: runs the edge module from this machine, with its state and its settings in S3.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::{Args, Subcommand};
+use ipnet::Ipv4Net;
+use postern_aws::{Account, Bucket};
+use postern_images::{Binary, sha256};
+use postern_infra::{Module, Plan, Tofu, Workspace};
+use postern_proto::v1::ListGatewaysRequest;
+use secrecy::ExposeSecret;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use tokio::sync::watch;
+
+use super::{Region, label, seconds};
+use crate::failure::{Failure, Outcome};
+use crate::output::{fields, note};
+use crate::{Global, hub};
+
+/// What holds the hub's state, its pin and the addresses.
+const LASTING: [&str; 6] =
+    ["aws_ebs_volume", "aws_eip", "aws_network_interface", "aws_secretsmanager_secret", "aws_subnet", "aws_vpc"];
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Make a VPC with a hub and a gateway, and write the CLI's config. It is safe to run again
+    Up {
+        #[command(flatten)]
+        which: Which,
+        #[command(flatten)]
+        changes: Changes,
+        /// The VPC's addresses, which no cluster's may overlap [default: 10.10.0.0/24]
+        #[arg(long, value_name = "CIDR")]
+        range: Option<Ipv4Net>,
+        /// The availability zone [default: the region's first]
+        #[arg(long)]
+        zone: Option<String>,
+    },
+    /// Replace both instances with ones that run this release. The volumes, the pin and the addresses stay
+    Upgrade {
+        #[command(flatten)]
+        which: Which,
+        #[command(flatten)]
+        changes: Changes,
+    },
+    /// Delete an edge that no cluster is peered to
+    Destroy(Which),
+}
+
+#[derive(Args)]
+pub struct Which {
+    #[command(flatten)]
+    region: Region,
+    /// Tells edges in one account apart
+    #[arg(long, default_value = "postern", value_parser = label)]
+    name: String,
+    /// OpenTofu, 1.10 or later, on this machine
+    #[arg(long, env = "POSTERN_TOFU", value_name = "PROGRAM", default_value = "tofu")]
+    tofu: PathBuf,
+}
+
+/// What is not given stays as it was.
+#[derive(Args)]
+pub struct Changes {
+    /// The ranges from which people may reach the hub, with commas. Needed the first time
+    #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = operators)]
+    operators: Vec<Ipv4Net>,
+    /// The postern for the instances, built for Linux [default: this one]
+    #[arg(long, value_name = "FILE")]
+    binary: Option<PathBuf>,
+    /// The OpenTofu for the hub, built for Linux [default: that of --tofu]
+    #[arg(long, value_name = "FILE")]
+    hub_tofu: Option<PathBuf>,
+    /// The hub's instance type [default: t3.medium, or t4g.medium]
+    #[arg(long, value_name = "TYPE")]
+    hub_type: Option<String>,
+    /// The gateway's [default: c6i.large, or c7g.large]
+    #[arg(long, value_name = "TYPE")]
+    gateway_type: Option<String>,
+    /// An image like Debian 13's [default: the latest of those]
+    #[arg(long, value_name = "AMI")]
+    image: Option<String>,
+    /// How long to wait for the hub and the gateway; 0s for not at all
+    #[arg(long, value_name = "TIME", default_value = "15m", value_parser = seconds)]
+    wait: u64,
+}
+
+/// Kept beside the state.
+#[derive(Serialize, Deserialize)]
+struct Settings {
+    module_version: u32,
+    variables: Value,
+}
+
+struct Edge<'a> {
+    global: &'a Global,
+    name: &'a str,
+    bucket: Bucket,
+    workspace: Workspace<'a>,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let (Self::Up { which, .. } | Self::Upgrade { which, .. } | Self::Destroy(which)) = &self;
+        let program = &find(&which.tofu)?;
+        let account = &Account::of_caller(&which.region.region).await?;
+        note(&format!("Edge {} in account {}, {}", which.name, account.id, account.region));
+
+        let cache = std::env::home_dir().context("there is no home folder")?.join(".cache/postern");
+        let output = &File::from(std::io::stderr().as_fd().try_clone_to_owned()?);
+        let (stopper, stop) = watch::channel(false);
+        let tofu = &Tofu { program, account, provider_cache: &cache.join("providers"), output, stop };
+        let dir = cache.join(format!("edge/{}-{}-{}", account.id, account.region, which.name));
+        let edge =
+            Edge { global, name: &which.name, bucket: account.bucket().await?, workspace: Workspace { tofu, dir } };
+        // The first goes to OpenTofu, which then saves its state.
+        tokio::spawn(async move {
+            while tokio::signal::ctrl_c().await.is_ok() && !stopper.send_replace(true) {
+                note("Stopping. Interrupt again to leave at once.");
+            }
+            std::process::exit(130);
+        });
+
+        let missing = || Failure::Failed(format!("there is no edge {} here; `postern edge up` makes one", which.name));
+        match (&self, edge.settings().await?) {
+            (Self::Up { changes, range, zone, .. }, earlier) => {
+                let mut variables = earlier.unwrap_or(json!({"name": which.name}));
+                set(&mut variables, [("range", json!(range)), ("zone", json!(zone))]);
+                edge.bring_up(variables, changes, program).await
+            }
+            (Self::Upgrade { changes, .. }, earlier) => {
+                edge.bring_up(earlier.ok_or_else(missing)?, changes, program).await
+            }
+            (Self::Destroy(_), earlier) => edge.destroy(&earlier.ok_or_else(missing)?).await,
+        }
+    }
+}
+
+impl Edge<'_> {
+    async fn bring_up(&self, mut variables: Value, changes: &Changes, own_tofu: &Path) -> Outcome {
+        let operators = (!changes.operators.is_empty()).then_some(&changes.operators);
+        set(&mut variables, [("operators", json!(operators)), ("image", json!(changes.image))]);
+        set(
+            &mut variables["instance_types"],
+            [("hub", json!(changes.hub_type)), ("gateway", json!(changes.gateway_type))],
+        );
+        if variables.get("operators").is_none() {
+            return Err(Failure::Invalid(
+                "pass --operators with the addresses that you work from, like 203.0.113.7".into(),
+            ));
+        }
+        self.stage_programs(&mut variables, changes, own_tofu).await?;
+
+        let plan = self.plan(&variables, false).await?;
+        if let Some(lost) = plan.changes().find(|change| change.deletes() && LASTING.contains(&change.kind.as_str())) {
+            return Err(Failure::Failed(format!(
+                "this would delete {}, which the hub's clusters rest on; nothing was changed",
+                lost.address
+            )));
+        }
+        if let count @ 1.. = plan.changes().count() {
+            self.global.confirm(&format!("make these {count} changes to edge {}", self.name))?;
+        }
+        // First, so that `destroy` finds an edge that was only half made.
+        let settings = serde_json::to_vec(&Settings { module_version: Module::EDGE_VERSION, variables });
+        self.bucket.write(&self.key("json"), &settings.map_err(anyhow::Error::from)?[..]).await?;
+        self.workspace.apply().await?;
+
+        let mut outputs = self.workspace.outputs().await?;
+        if changes.wait > 0 {
+            note("Waiting for the hub and the gateway. `aws ec2 get-console-output` shows how an instance boots.");
+            let late = |_| {
+                Failure::Failed(
+                    "they are not up yet, or --operators lacks this machine; run this again to go on waiting".into(),
+                )
+            };
+            let path = tokio::time::timeout(Duration::from_secs(changes.wait), self.connect(&outputs))
+                .await
+                .map_err(late)??;
+            outputs.insert("config".into(), json!(path));
+        }
+        let text = |name: &str| Some(outputs.get(name)?.as_str()?.to_owned());
+        let egress = outputs.get("egress_addresses").and_then(|all| Some(all[0].as_str()?.to_owned()));
+        self.global.show(&outputs, || {
+            fields([
+                ("hub", text("hub_address")),
+                ("egress", egress),
+                ("key", text("key_secret")),
+                ("config", text("config")),
+            ])
+        })
+    }
+
+    async fn destroy(&self, variables: &Value) -> Outcome {
+        let plan = self.plan(variables, true).await?;
+        let outputs = self.workspace.outputs().await?;
+        if let Some(vpc) = outputs.get("edge").and_then(|edge| edge["vpc_id"].as_str())
+            && let peers @ [_, ..] = &self.workspace.tofu.account.peers_of(vpc).await?[..]
+        {
+            return Err(Failure::Failed(format!(
+                "{} is still peered to it; `postern infra destroy` each cluster first",
+                peers.join(", ")
+            )));
+        }
+        self.global.confirm(&format!(
+            "delete the {} resources of edge {}, and with them its hub",
+            plan.changes().count(),
+            self.name
+        ))?;
+        self.workspace.apply().await?;
+        self.bucket.delete(&self.key("json"), None).await?;
+        note(&format!("The bucket {} and a last snapshot of the hub's volume stay.", self.bucket.name));
+        self.global.show(&json!({"name": self.name}), || format!("edge {} is destroyed\n", self.name))
+    }
+
+    async fn settings(&self) -> Outcome<Option<Value>> {
+        let Some(text) = self.bucket.read(&self.key("json")).await? else { return Ok(None) };
+        let settings: Settings =
+            serde_json::from_slice(&text).with_context(|| format!("{} in S3 is damaged", self.key("json")))?;
+        match settings.module_version <= Module::EDGE_VERSION {
+            true => Ok(Some(settings.variables)),
+            false => Err(Failure::Failed(format!("a newer Postern made edge {}; upgrade this one", self.name))),
+        }
+    }
+
+    async fn stage_programs(&self, variables: &mut Value, changes: &Changes, own_tofu: &Path) -> Outcome {
+        let read = |path: &Path, flag: &str| {
+            Binary::read(path).map_err(|cause| Failure::Invalid(format!("{cause}; pass one with {flag}")))
+        };
+        let postern = read(&changes.binary.clone().map_or_else(std::env::current_exe, Ok)?, "--binary")?;
+        let tofu = read(changes.hub_tofu.as_deref().unwrap_or(own_tofu), "--hub-tofu")?;
+        if tofu.arch != postern.arch {
+            return Err(Failure::Invalid(format!(
+                "postern is for {}, and OpenTofu for {}; pass --hub-tofu",
+                postern.arch, tofu.arch
+            )));
+        }
+        variables["arch"] = json!(postern.arch.to_string());
+        for (name, Binary { bytes, .. }) in [("postern", postern), ("tofu", tofu)] {
+            let sha256 = sha256(&bytes);
+            let key = format!("programs/{name}-{sha256}");
+            if self.bucket.find(&key).await?.is_none() {
+                note(&format!("Uploading {name}, {} MiB", bytes.len() >> 20));
+                self.bucket.write(&key, &bytes[..]).await?;
+            }
+            variables["programs"][name] = json!({"url": format!("s3://{}/{key}", self.bucket.name), "sha256": sha256});
+        }
+        Ok(())
+    }
+
+    async fn plan(&self, variables: &Value, destroys: bool) -> Outcome<Plan> {
+        self.workspace.init(&Module::edge(), variables, &self.bucket.name, &self.key("tfstate")).await?;
+        Ok(self.workspace.plan(destroys).await?)
+    }
+
+    /// Waits until the hub answers and has a gateway, and returns where its config is.
+    async fn connect(&self, outputs: &BTreeMap<String, Value>) -> Outcome<PathBuf> {
+        let pause = async || match *self.workspace.tofu.stop.borrow() {
+            true => Err(Failure::Failed("it was stopped".into())),
+            false => Ok(tokio::time::sleep(Duration::from_secs(2))),
+        };
+        let secret = outputs.get("admin_config_secret").and_then(Value::as_str).unwrap_or_default();
+        let config = loop {
+            match self.workspace.tofu.account.secret(secret).await? {
+                Some(text) => break self.global.keep_config(text.expose_secret(), self.name)?,
+                None => pause().await?.await,
+            }
+        };
+        while !has_gateway(&config).await {
+            pause().await?.await;
+        }
+        Ok(config.path)
+    }
+
+    fn key(&self, ending: &str) -> String {
+        format!("edges/{}.{ending}", self.name)
+    }
+}
+
+async fn has_gateway(config: &hub::Config) -> bool {
+    let Ok(mut hub) = config.connect().await else { return false };
+    hub.list_gateways(ListGatewaysRequest {})
+        .await
+        .is_ok_and(|reply| reply.get_ref().gateways.iter().any(|it| it.connected))
+}
+
+/// Sets those that are not null.
+fn set<const N: usize>(map: &mut Value, values: [(&str, Value); N]) {
+    if map.is_null() {
+        *map = json!({});
+    }
+    values.into_iter().filter(|(_, value)| !value.is_null()).for_each(|(name, value)| map[name] = value);
+}
+
+fn find(program: &Path) -> Outcome<PathBuf> {
+    let folders =
+        if program.components().count() > 1 { ".".into() } else { std::env::var_os("PATH").unwrap_or_default() };
+    let found = std::env::split_paths(&folders).map(|folder| folder.join(program)).find(|path| path.is_file());
+    let missing = || Failure::Failed(format!("cannot find {}; install OpenTofu, or pass --tofu", program.display()));
+    Ok(std::path::absolute(found.ok_or_else(missing)?)?)
+}
+
+fn operators(text: &str) -> Result<Ipv4Net, &'static str> {
+    let range = text.parse().or_else(|_| text.parse::<std::net::Ipv4Addr>().map(Ipv4Net::from));
+    range
+        .ok()
+        .filter(|range| *range == range.trunc())
+        .ok_or("give an IPv4 address, or a whole range like 203.0.113.0/24")
+}

@@ -1,0 +1,225 @@
+//! `infra`. OpenTofu runs on the hub, and this only starts runs and shows their output.
+
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::Context;
+use clap::{Args, Subcommand};
+use postern_proto::text::time;
+use postern_proto::v1::{ClusterName, GetIssuerRequest, Infra, InfraRun, InfraRunId, StartInfraRunRequest};
+
+use crate::failure::{Failure, Outcome};
+use crate::output::{Column, Format, lines, note, or_dash, print};
+use crate::{Global, hub};
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Show what it would take to make AWS match the cluster's file, and save that plan
+    Plan { cluster: String },
+    /// Apply exactly the plan that you last made; if there is none, make one first
+    Apply {
+        #[command(flatten)]
+        target: Target,
+        /// The run that made the plan, whoever started it
+        #[arg(long, value_name = "RUN")]
+        plan: Option<u32>,
+    },
+    /// Look for changes that were made behind the hub's back; the exit status is 1 if there are any
+    Drift { cluster: String },
+    /// Plan with this hub's version of the module, and apply that
+    Upgrade(Target),
+    /// Delete all that was made for a cluster, its instances included
+    Destroy { cluster: String },
+    /// Print a run's output, and follow it to its end
+    Logs {
+        cluster: String,
+        /// Its number [default: the latest]
+        run: Option<u32>,
+    },
+    /// List a cluster's runs
+    Runs { cluster: String },
+    /// Print the trust policy and the permissions of the role that OpenTofu runs as
+    #[cfg(feature = "aws")]
+    Role(super::role::Role),
+    /// Write the two files that must be published at the hub's --oidc-issuer
+    Issuer {
+        /// The folder that is served there
+        #[arg(long = "output", value_name = "DIR")]
+        dir: PathBuf,
+    },
+}
+
+#[derive(Args)]
+pub struct Target {
+    cluster: String,
+    /// Apply it even if it replaces the VPC or the control planes
+    #[arg(long)]
+    allow_replace: bool,
+}
+
+const RUNS: &[Column<InfraRun>] = &[
+    ("RUN", |run| run.number.to_string()),
+    ("KIND", |run| run.kind.clone()),
+    ("USER", |run| run.user.clone()),
+    ("STARTED", |run| time(run.started_at)),
+    ("STATE", |run| run.state.clone()),
+    ("CHANGES", |run| if run.kind == "apply" { "-".into() } else { run.changes.len().to_string() }),
+    ("ERROR", |run| or_dash(&run.error)),
+];
+
+/// One cluster's runs.
+struct Runs<'a> {
+    global: &'a Global,
+    hub: hub::Client,
+    cluster: &'a str,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let of = async |cluster| global.hub().await.map(|hub| Runs { global, hub, cluster });
+        let ended = match &self {
+            Self::Plan { cluster } => {
+                let plan = of(cluster).await?.start("plan", 0, false).await?;
+                if !plan.changes.is_empty() {
+                    note(&format!(
+                        "`postern infra apply {cluster}` applies exactly this plan, which is run {}.",
+                        plan.number
+                    ));
+                }
+                plan
+            }
+            Self::Apply { target: Target { cluster, allow_replace }, plan } => {
+                let mut runs = of(cluster).await?;
+                let plan = match runs.saved_plan(*plan).await? {
+                    Some(number) => runs.follow(number).await?,
+                    None => runs.start("plan", 0, false).await?,
+                };
+                runs.apply(plan, *allow_replace).await?
+            }
+            Self::Upgrade(Target { cluster, allow_replace }) => {
+                let mut runs = of(cluster).await?;
+                let plan = runs.start("upgrade", 0, false).await?;
+                runs.apply(plan, *allow_replace).await?
+            }
+            Self::Destroy { cluster } => {
+                let mut runs = of(cluster).await?;
+                let plan = runs.start("destroy", 0, false).await?;
+                runs.apply(plan, false).await?
+            }
+            Self::Drift { cluster } => {
+                let run = of(cluster).await?.start("drift", 0, false).await?;
+                global.show(&run, || lines(run.changes.iter().map(|change| format!("drift: {change}"))))?;
+                return run.changes.is_empty().then_some(()).ok_or(Failure::No);
+            }
+            Self::Logs { cluster, run } => {
+                let mut runs = of(cluster).await?;
+                let none = || Failure::Failed(format!("cluster {cluster} has had no run"));
+                let number = run.or(runs.list().await?.runs.first().map(|run| run.number)).ok_or_else(none)?;
+                runs.follow(number).await?
+            }
+            Self::Runs { cluster } => {
+                let if_empty = format!("There has been no run; `postern infra apply {cluster}` starts one.");
+                return global.list(&of(cluster).await?.list().await?.runs, RUNS, &if_empty);
+            }
+            #[cfg(feature = "aws")]
+            Self::Role(role) => return role.run(global).await,
+            Self::Issuer { dir } => return write_issuer(global, dir.join(".well-known")).await,
+        };
+        global.show(&ended, String::new)
+    }
+}
+
+impl Runs<'_> {
+    async fn list(&mut self) -> Outcome<postern_proto::v1::ListInfraRunsReply> {
+        Ok(self.hub.list_infra_runs(ClusterName { name: self.cluster.into() }).await?.into_inner())
+    }
+
+    /// The `named` one, or else the caller's own last `infra plan` unless that has been applied.
+    async fn saved_plan(&mut self, named: Option<u32>) -> Outcome<Option<u32>> {
+        let all = self.list().await?;
+        let is_own = |run: &&InfraRun| run.user == all.user && run.kind != "drift";
+        let own = all.runs.iter().find(is_own).filter(|run| run.kind == "plan" && run.state == "succeeded");
+        // The hub refuses it if another's has taken its place, rather than apply what this user has not seen.
+        Ok(named.or(own.map(|run| run.number)))
+    }
+
+    async fn apply(&mut self, plan: InfraRun, allow_replace: bool) -> Outcome<InfraRun> {
+        // A plan that the hub will refuse needs no question.
+        if !plan.changes.is_empty() && (plan.replaces.is_empty() || allow_replace) {
+            let (count, cluster, number) = (plan.changes.len(), self.cluster, plan.number);
+            self.global.confirm(&match plan.kind.as_str() {
+                "destroy" => format!("delete {count} resources of cluster {cluster}, with every instance and its etcd"),
+                _ => format!("make the {count} changes of plan {number} to cluster {cluster}"),
+            })?;
+        }
+        self.start("apply", plan.number, allow_replace).await
+    }
+
+    async fn start(&mut self, kind: &str, plan: u32, allow_replace: bool) -> Outcome<InfraRun> {
+        let request = StartInfraRunRequest { cluster: self.cluster.into(), kind: kind.into(), plan, allow_replace };
+        let run = self.hub.start_infra_run(request).await?.into_inner();
+        note(&format!("Run {} ({kind}) has started on the hub, and goes on if you leave.", run.number));
+        self.follow(run.number).await
+    }
+
+    /// Returns the run if it succeeds.
+    async fn follow(&mut self, number: u32) -> Outcome<InfraRun> {
+        let cluster = self.cluster;
+        let mut pages = self.hub.follow_infra_run(InfraRunId { cluster: cluster.into(), number }).await?.into_inner();
+        let run = loop {
+            let lost = || {
+                Failure::Failed(format!(
+                    "lost the hub; `postern infra logs {cluster} {number}` shows how the run went on"
+                ))
+            };
+            let page = match pages.message().await {
+                Err(status) if status.code() == tonic::Code::NotFound => return Err(status.into()),
+                other => other.ok().flatten().ok_or_else(lost)?,
+            };
+            match self.global.output {
+                Format::Text => print(&lines(&page.lines))?,
+                Format::Json => page.lines.iter().for_each(|line| note(line)),
+            }
+            if let Some(run) = page.ended {
+                break run;
+            }
+        };
+        match run.state.as_str() {
+            "succeeded" => Ok(run),
+            "interrupted" => Err(Failure::Failed(format!(
+                "run {number} was interrupted; run its command again, which plans what is left"
+            ))),
+            _ => Err(Failure::Failed(format!("run {number}: {}", run.error.unwrap_or_default()))),
+        }
+    }
+}
+
+async fn write_issuer(global: &Global, dir: PathBuf) -> Outcome {
+    let issuer = global.hub().await?.get_issuer(GetIssuerRequest {}).await?.into_inner();
+    let files = [("openid-configuration", issuer.discovery), ("jwks.json", issuer.keys)]
+        .map(|(name, text)| (dir.join(name), text));
+    for (path, text) in &files {
+        fs::create_dir_all(&dir)
+            .and_then(|()| fs::write(path, text))
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    note(&format!("Anyone must be able to read these under {}/.well-known/, and only you to change them.", issuer.url));
+    let paths = files.map(|(path, _)| path.display().to_string());
+    global.show(&paths, || lines(&paths))
+}
+
+/// For a cell of a table.
+pub fn summary(infra: &Infra) -> String {
+    let mut parts = vec![infra.module_version.map_or("not made".into(), |version| format!("v{version}"))];
+    if infra.module_version.is_some_and(|version| version < infra.latest_module_version) {
+        parts.push(format!("v{} is available", infra.latest_module_version));
+    }
+    parts.extend(infra.file_changed.then(|| "file changed".into()));
+    let unsettled = infra.last_run.iter().filter(|run| run.state != "succeeded");
+    parts.extend(unsettled.map(|run| format!("{} {}", run.kind, run.state)));
+    if !infra.drift.is_empty() {
+        let more = if infra.drift.len() > 5 { format!(" and {} more", infra.drift.len() - 5) } else { String::new() };
+        parts.push(format!("DRIFT: {}{more}", infra.drift[..infra.drift.len().min(5)].join(", ")));
+    }
+    parts.join("; ")
+}

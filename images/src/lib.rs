@@ -1,0 +1,25 @@
+//! The Talos system extension that holds the agent, and the images that Talos's imager makes with it.
+
+mod binary;
+mod extension;
+mod imager;
+mod registry;
+
+pub use binary::{Arch, Binary};
+pub use extension::Extension;
+pub use imager::{Build, Kind};
+pub use registry::{Catalogue, name_of, push};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    /// What was given cannot be used.
+    #[error("{0}")]
+    Invalid(String),
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// In hexadecimal.
+pub fn sha256(bytes: &[u8]) -> String {
+    hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
+}

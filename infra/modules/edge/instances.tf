@@ -1,0 +1,131 @@
+data "aws_ami" "debian" {
+  count       = var.image == null ? 1 : 0
+  owners      = ["136693071363"]
+  most_recent = true
+
+  filter {
+    name   = "name"
+    values = ["debian-13-${var.arch}-2*"]
+  }
+}
+
+locals {
+  usual_types = {
+    amd64 = { hub = "t3.medium", gateway = "c6i.large" }
+    arm64 = { hub = "t4g.medium", gateway = "c7g.large" }
+  }
+  programs = { hub = var.programs, gateway = { postern = var.programs.postern } }
+
+  settings = {
+    hub = {
+      POSTERN_OPERATOR_LISTEN    = "0.0.0.0:8443"
+      POSTERN_OPERATOR_ADVERTISE = aws_eip.this["hub"].public_ip
+      POSTERN_SECRETS_KEY_FILE   = "/run/postern-hub/secrets.key"
+      POSTERN_EDGE_FILE          = "/etc/postern/edge.json"
+      POSTERN_INFRA_ROLE         = aws_iam_role.infra.name
+      KEY_SECRET                 = aws_secretsmanager_secret.this["key"].arn
+      ADMIN_SECRET               = aws_secretsmanager_secret.this["admin"].arn
+    }
+    gateway = {
+      POSTERN_HUB  = "${local.addresses.hub}:7443"
+      POSTERN_ZONE = aws_subnet.this.availability_zone
+    }
+  }
+
+  files = { for role in local.roles : role => {
+    "/etc/postern/environment" = join("", [for name, value in merge(local.settings[role], {
+      AWS_DEFAULT_REGION = local.region
+      JOIN_SECRET        = aws_secretsmanager_secret.this["join"].arn
+      POSTERN_ADVERTISE  = local.addresses[role]
+      POSTERN_DATA_DIR   = "/var/lib/postern/data"
+    }) : "${name}=${value}\n"])
+    "/etc/postern/edge.json"              = "${jsonencode(local.edge)}\n"
+    "/etc/postern/programs"               = join("", [for name, it in local.programs[role] : "${name} ${it.url} ${it.sha256}\n"])
+    "/etc/postern/volume"                 = "${aws_ebs_volume.data[role].id}\n"
+    "/etc/postern/secrets.sh"             = file("${path.module}/secrets.sh")
+    "/etc/systemd/system/postern.service" = file("${path.module}/${role}.service")
+  } }
+
+  user_data = { for role, files in local.files : role => join("\n", concat(
+    ["#!/bin/bash"],
+    [for name, text in files : "install -D -m 644 /dev/stdin ${name} <<'END_OF_FILE'\n${text}END_OF_FILE\n"],
+    [file("${path.module}/boot.sh")],
+  )) }
+}
+
+resource "aws_launch_template" "this" {
+  for_each               = local.roles
+  name                   = "${var.name}-${each.key}"
+  image_id               = coalesce(var.image, one(data.aws_ami.debian[*].id))
+  instance_type          = coalesce(var.instance_types[each.key], local.usual_types[var.arch][each.key])
+  user_data              = base64encode(local.user_data[each.key])
+  update_default_version = true
+  tags                   = local.tags
+
+  iam_instance_profile {
+    arn = aws_iam_instance_profile.this[each.key].arn
+  }
+
+  network_interfaces {
+    network_interface_id = aws_network_interface.this[each.key].id
+    device_index         = 0
+  }
+
+  # With one hop, no packet that the gateway forwards can get a token.
+  metadata_options {
+    http_endpoint               = "enabled"
+    http_tokens                 = "required"
+    http_put_response_hop_limit = 1
+  }
+
+  block_device_mappings {
+    device_name = "/dev/xvda"
+    ebs {
+      volume_size           = 10
+      volume_type           = "gp3"
+      encrypted             = true
+      delete_on_termination = true
+    }
+  }
+
+  # There are none, but moto shows the template's own tags there.
+  lifecycle {
+    ignore_changes = [tag_specifications]
+  }
+}
+
+# A group of one, so that an instance which dies is replaced.
+resource "aws_autoscaling_group" "this" {
+  for_each           = local.roles
+  name               = "${var.name}-${each.key}"
+  min_size           = 1
+  max_size           = 1
+  availability_zones = [aws_subnet.this.availability_zone]
+
+  launch_template {
+    id      = aws_launch_template.this[each.key].id
+    version = aws_launch_template.this[each.key].latest_version
+  }
+
+  dynamic "tag" {
+    for_each = merge(local.tags, { Name = "${var.name}-${each.key}" })
+    content {
+      key                 = tag.key
+      value               = tag.value
+      propagate_at_launch = true
+    }
+  }
+
+  # The old instance must be gone before a new one can have its interface and its volume.
+  lifecycle {
+    replace_triggered_by = [aws_launch_template.this[each.key].latest_version]
+  }
+
+  depends_on = [
+    aws_eip.this,
+    aws_iam_role_policy.this,
+    aws_route_table_association.this,
+    aws_vpc_security_group_egress_rule.gateway,
+    aws_vpc_security_group_egress_rule.hub,
+  ]
+}

@@ -1,0 +1,84 @@
+locals {
+  partition = data.aws_partition.this.partition
+  secrets   = { for name, secret in aws_secretsmanager_secret.this : name => secret.arn }
+
+  statements = {
+    hub = [
+      { Action = ["ec2:DescribeInstances"], Resource = ["*"] },
+      { Action = ["secretsmanager:DescribeSecret", "secretsmanager:GetSecretValue"], Resource = [local.secrets.key] },
+      { Action = ["secretsmanager:PutSecretValue"], Resource = values(local.secrets) },
+    ]
+    gateway = [
+      { Action = ["secretsmanager:GetSecretValue"], Resource = [local.secrets.join] },
+    ]
+  }
+
+  # `postern infra role` prints these two as well.
+  infra_name = "${var.name}-infra"
+  documents = { for name in ["infra", "nodes"] : name => templatefile("${path.module}/policies/${name}.json", {
+    partition = local.partition, account = local.account, role = local.infra_name
+  }) }
+}
+
+resource "aws_iam_role" "this" {
+  for_each = local.roles
+  name     = "${var.name}-${each.key}"
+  tags     = local.tags
+  assume_role_policy = jsonencode({
+    Version   = "2012-10-17"
+    Statement = [{ Effect = "Allow", Action = "sts:AssumeRole", Principal = { Service = "ec2.amazonaws.com" } }]
+  })
+}
+
+resource "aws_iam_role_policy" "this" {
+  for_each = local.roles
+  name     = "postern"
+  role     = aws_iam_role.this[each.key].name
+  policy = jsonencode({
+    Version = "2012-10-17"
+    Statement = [for statement in concat(local.statements[each.key], [
+      { Action = ["s3:GetObject"], Resource = [for it in local.programs[each.key] : replace(it.url, "s3://", "arn:${local.partition}:s3:::")] },
+      { Action = ["ec2:AttachVolume"], Resource = [aws_ebs_volume.data[each.key].arn] },
+      {
+        Action    = ["ec2:AttachVolume"]
+        Resource  = ["arn:${local.partition}:ec2:*:*:instance/*"]
+        Condition = { StringEquals = { "aws:ResourceTag/Name" = "${var.name}-${each.key}" } }
+      },
+    ]) : merge(statement, { Effect = "Allow" })]
+  })
+}
+
+resource "aws_iam_instance_profile" "this" {
+  for_each = local.roles
+  name     = aws_iam_role.this[each.key].name
+  role     = aws_iam_role.this[each.key].name
+  tags     = local.tags
+}
+
+resource "aws_iam_policy" "infra" {
+  name   = local.infra_name
+  policy = local.documents.infra
+  tags   = local.tags
+}
+
+resource "aws_iam_policy" "nodes" {
+  name   = "${local.infra_name}-nodes"
+  policy = local.documents.nodes
+  tags   = local.tags
+}
+
+# OpenTofu's, on the hub. Its policy is also its boundary, so nothing that is attached later widens it.
+resource "aws_iam_role" "infra" {
+  name                 = local.infra_name
+  permissions_boundary = aws_iam_policy.infra.arn
+  tags                 = local.tags
+  assume_role_policy = jsonencode({
+    Version   = "2012-10-17"
+    Statement = [{ Effect = "Allow", Action = "sts:AssumeRole", Principal = { AWS = aws_iam_role.this["hub"].arn } }]
+  })
+}
+
+resource "aws_iam_role_policy_attachment" "infra" {
+  role       = aws_iam_role.infra.name
+  policy_arn = aws_iam_policy.infra.arn
+}

@@ -1,0 +1,67 @@
+variable "operators" {
+  description = "The ranges from which people may reach the hub's operator port."
+  type        = set(string)
+  validation {
+    condition     = length(var.operators) > 0 && alltrue([for range in var.operators : can(cidrnetmask(range))])
+    error_message = "Name at least one IPv4 range, like 203.0.113.7/32."
+  }
+}
+
+variable "programs" {
+  description = "`postern` and `tofu` for Linux, each in S3. An instance runs neither unless its checksum is right."
+  type        = map(object({ url = string, sha256 = string }))
+  validation {
+    condition = toset(keys(var.programs)) == toset(["postern", "tofu"]) && alltrue([
+      for it in values(var.programs) : can(regex("^s3://[A-Za-z0-9/._-]+ [0-9a-f]{64}$", "${it.url} ${it.sha256}"))
+    ])
+    error_message = "Give `postern` and `tofu`, each with a plain s3:// URL and a SHA-256 in hexadecimal."
+  }
+}
+
+variable "name" {
+  description = "Tells edges in one account apart."
+  type        = string
+  default     = "postern"
+  validation {
+    condition     = can(regex("^[a-z0-9]([a-z0-9-]{0,22}[a-z0-9])?$", var.name))
+    error_message = "A name is up to 24 of a-z, 0-9 and inner hyphens."
+  }
+}
+
+variable "range" {
+  description = "The VPC's addresses. No cluster's may overlap them."
+  type        = string
+  default     = "10.10.0.0/24"
+  validation {
+    condition     = try(cidrsubnet(var.range, 0, 0) == var.range, false) && can(regex("^[0-9.]+/(1[6-9]|2[0-4])$", var.range))
+    error_message = "The range is a whole IPv4 range from /16 to /24."
+  }
+}
+
+variable "zone" {
+  description = "The availability zone, if not the region's first."
+  type        = string
+  default     = null
+}
+
+variable "arch" {
+  description = "That of `programs`."
+  type        = string
+  default     = "amd64"
+  validation {
+    condition     = contains(["amd64", "arm64"], var.arch)
+    error_message = "The architecture is amd64 or arm64."
+  }
+}
+
+variable "instance_types" {
+  description = "By default t3.medium and c6i.large, or on arm64 t4g.medium and c7g.large."
+  type        = object({ hub = optional(string), gateway = optional(string) })
+  default     = {}
+}
+
+variable "image" {
+  description = "An AMI like Debian 13's, if not the latest of those."
+  type        = string
+  default     = null
+}

@@ -1,0 +1,88 @@
+//! What a saved plan would do, from `tofu show -json`.
+
+use std::fmt;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+#[derive(Debug, Default, Deserialize)]
+pub struct Plan {
+    #[serde(default)]
+    resource_changes: Vec<Change>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct Change {
+    pub address: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    change: Detail,
+}
+
+#[derive(Debug, Deserialize)]
+struct Detail {
+    actions: Vec<String>,
+    before: Value,
+}
+
+impl Plan {
+    pub fn changes(&self) -> impl Iterator<Item = &Change> {
+        self.resource_changes.iter().filter(|change| !change.does("no-op") && !change.does("read"))
+    }
+
+    /// What it would delete, for good or to make anew, of the network that the nodes are in and of `control_groups`.
+    pub fn uproots(&self, control_groups: &[String]) -> Vec<String> {
+        let is_vital = |change: &&Change| match change.kind.as_str() {
+            "aws_vpc" => true,
+            "aws_subnet" => !change.address.starts_with("aws_subnet.nat["),
+            "aws_autoscaling_group" => control_groups.iter().any(|name| change.change.before["name"] == **name),
+            _ => false,
+        };
+        self.changes().filter(|change| change.deletes()).filter(is_vital).map(|change| change.address.clone()).collect()
+    }
+}
+
+impl Change {
+    pub fn deletes(&self) -> bool {
+        self.does("delete")
+    }
+
+    fn does(&self, action: &str) -> bool {
+        self.change.actions.iter().any(|own| own == action)
+    }
+}
+
+impl fmt::Display for Change {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let sign = match (self.deletes(), self.does("create")) {
+            (true, true) => "-/+",
+            (true, false) => "-",
+            (false, true) => "+",
+            (false, false) => "~",
+        };
+        write!(f, "{sign} {}", self.address)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_the_loss_of_the_nodes_network_or_of_the_control_planes_uproots_a_cluster() {
+        let change = |address: &str, name: &str, actions: &[&str]| json!({"address": address, "type": address.split('.').next(), "change": {"actions": actions, "before": {"name": name}}});
+        let plan: Plan = serde_json::from_value(json!({"resource_changes": [
+            change("aws_vpc.this", "", &["update"]),
+            change("aws_subnet.nodes[\"a\"]", "", &["delete"]),
+            change("aws_subnet.nat[\"a\"]", "", &["delete"]),
+            change("aws_autoscaling_group.one", "control", &["create", "delete"]),
+            change("aws_autoscaling_group.other", "workers", &["delete", "create"]),
+            change("aws_lb.endpoint", "", &["no-op"]),
+        ]}))
+        .unwrap();
+        assert_eq!(plan.uproots(&["control".into()]), ["aws_subnet.nodes[\"a\"]", "aws_autoscaling_group.one"]);
+        assert_eq!(plan.changes().count(), 5);
+    }
+}

@@ -1,0 +1,44 @@
+//! The role that OpenTofu runs as, for a hub whose edge did not make it.
+
+use serde_json::{Value, json};
+
+use crate::Module;
+
+/// Who may assume it.
+pub enum Trusted<'a> {
+    /// The ARN of the hub's own role.
+    Role(&'a str),
+    WebIdentity {
+        issuer: &'a str,
+        audience: &'a str,
+        subject: &'a str,
+    },
+}
+
+pub fn role_documents(partition: &str, account: &str, role: &str, trusted: Trusted<'_>) -> anyhow::Result<Value> {
+    let files = Module::edge().files;
+    let document = |name: &str| {
+        let text =
+            files[name].replace("${partition}", partition).replace("${account}", account).replace("${role}", role);
+        serde_json::from_str::<Value>(&text)
+    };
+    let statement = match trusted {
+        Trusted::Role(arn) => json!({"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"AWS": arn}}),
+        Trusted::WebIdentity { issuer, audience, subject } => {
+            let issuer = issuer.trim_start_matches("https://");
+            json!({
+                "Effect": "Allow",
+                "Action": "sts:AssumeRoleWithWebIdentity",
+                "Principal": {"Federated": format!("arn:{partition}:iam::{account}:oidc-provider/{issuer}")},
+                "Condition": {"StringEquals": {format!("{issuer}:aud"): audience, format!("{issuer}:sub"): subject}},
+            })
+        }
+    };
+    Ok(json!({
+        "role_name": role,
+        "trust_policy": {"Version": "2012-10-17", "Statement": [statement]},
+        "permissions": document("policies/infra.json")?,
+        "node_boundary_name": format!("{role}-nodes"),
+        "node_boundary": document("policies/nodes.json")?,
+    }))
+}

@@ -1,0 +1,72 @@
+//! From a cluster file to the cluster module's variables.
+
+use ipnet::Ipv4Net;
+use postern_cluster::{Cluster, Group, Infra, Role, WayOut, overlap};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+/// The edge module's output of this name.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Edge {
+    #[serde(skip_serializing)]
+    pub account: String,
+    #[serde(skip_serializing)]
+    pub region: String,
+    pub range: Ipv4Net,
+    /// What only the cluster module reads.
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+}
+
+/// Only what the file sets, so that an older module takes it too. The error says why the file does not fit this hub.
+pub fn cluster_variables(cluster: &Cluster, edge: Option<&Edge>, user_data: &str, role: &str) -> Result<Value, String> {
+    let (infra, aws) = cluster.infra.as_ref().zip(cluster.aws.as_ref()).ok_or("its file has no `infra` section")?;
+    let edge = edge.filter(|edge| (&edge.account, &edge.region) == (&aws.account, &aws.region));
+    match edge {
+        None if infra.egress == WayOut::Tunnel || !infra.ingress.is_empty() => {
+            return Err(format!(
+                "the tunnel and `ingress` need an edge in account {} and {}, and this hub is in none there; \
+                 `postern edge up` makes one with its own hub",
+                aws.account, aws.region
+            ));
+        }
+        Some(edge) if overlap(edge.range, infra.range) => {
+            return Err(format!("`infra.range` {} overlaps the edge's {}", infra.range, edge.range));
+        }
+        _ => {}
+    }
+
+    let (mut control, mut workers) = (Value::Null, Map::new());
+    for (name, Group { size, instance_types, spot, disk_size, image }) in &infra.groups {
+        let mut pool = json!({"instance_types": instance_types, "disk_size": disk_size, "image": image});
+        let (min, max) = size.unzip();
+        if is_control(cluster, name) {
+            (pool["name"], pool["size"]) = (json!(name), json!(min));
+            control = without_empty(pool);
+        } else {
+            (pool["min"], pool["max"], pool["spot"]) = (json!(min), json!(max), json!(spot));
+            workers.insert(name.clone(), without_empty(pool));
+        }
+    }
+    let Infra { zones, range, image, egress, ingress, routes, .. } = infra;
+    let boundary = format!("arn:{}:iam::{}:policy/{role}-nodes", postern_aws::partition(&aws.region), aws.account);
+    let mut variables = without_empty(json!({
+        "name": cluster.name, "zones": zones, "range": range, "image": image, "user_data": user_data, "edge": edge,
+        "egress": egress, "control": control, "direct": cluster.network.direct, "routes": routes, "ingress": ingress,
+        "permissions_boundary": boundary,
+    }));
+    // Also when there are none: the module's default is one pool.
+    variables["workers"] = workers.into();
+    Ok(variables)
+}
+
+fn is_control(cluster: &Cluster, pool: &str) -> bool {
+    cluster.pool(pool).is_some_and(|pool| pool.role == Role::ControlPlane)
+}
+
+fn without_empty(mut map: Value) -> Value {
+    map.as_object_mut()
+        .into_iter()
+        .for_each(|map| map.retain(|_, value| ![Value::Null, json!([]), json!({})].contains(value)));
+    map
+}

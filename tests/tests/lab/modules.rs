@@ -1,0 +1,26 @@
+//! The OpenTofu modules by themselves.
+
+use std::process::Command;
+
+use postern_lab::aws::moto::tofu_config;
+use postern_lab::{DIR, Output, lab_test};
+
+use crate::assert_has;
+
+#[test]
+fn each_module_is_formatted_and_valid_and_passes_its_own_tests() {
+    lab_test(&["tofu", "terraform-provider-aws"], |_| {
+        let sh = |script: &str| {
+            let mut command = Command::new("sh");
+            command.args(["-ec", script]).env("TF_CLI_CONFIG_FILE", tofu_config());
+            Output::of(command.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))).ok()
+        };
+        sh("for folder in infra/modules examples tests/modules; do tofu fmt -check -diff -recursive $folder; done");
+        for (module, runs) in [("cluster", 4), ("edge", 2)] {
+            let report = sh(&format!(
+                "cp -r infra/modules/{module} {DIR}; cd {DIR}/{module}; tofu init; tofu validate; tofu test -no-color"
+            ));
+            assert_has(&report, &format!("{runs} passed, 0 failed"));
+        }
+    });
+}

@@ -22,6 +22,7 @@ const SECRET: &[&str] = &[
 /// The CLI prints these as JSON.
 const PRINTED: &[&str] = &[
     "ApplyClusterReply",
+    "Backup",
     "Check",
     "Claims",
     "Cluster",
@@ -62,6 +63,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 
     let mut builder =
         tonic_prost_build::configure().build_transport(false).btree_map(".").skip_debug(SECRET.iter().map(|m| path(m)));
+    builder = builder.enum_attribute(path("HubMessage.kind"), "#[allow(clippy::large_enum_variant)]");
     for message in PRINTED {
         builder = builder.message_attribute(path(message), "#[derive(serde::Serialize)]");
         for field in TIMES {

@@ -1,4 +1,6 @@
-//! Proves which EC2 instance this is, with the identity that every instance has. It signs, and the hub sends.
+//! What the instance metadata says: which EC2 instance this is, and whether it is about to be taken away.
+//!
+//! The proof is by the identity that every instance has. The agent signs, and the hub sends.
 
 use std::net::SocketAddr;
 use std::time::{Duration, UNIX_EPOCH};
@@ -18,6 +20,7 @@ use tokio::net::TcpStream;
 
 const CREDENTIALS: &str = "/latest/meta-data/identity-credentials/ec2/security-credentials/ec2-instance";
 const TIMEOUT: Duration = Duration::from_secs(5);
+const BETWEEN_LOOKS: Duration = Duration::from_secs(5);
 
 pub struct Identity {
     pub region: String,
@@ -35,9 +38,7 @@ struct Keys {
 impl Identity {
     pub async fn fetch(service: SocketAddr) -> anyhow::Result<Self> {
         let fetch = async {
-            let token =
-                ask(service, Method::PUT, "/latest/api/token", ("x-aws-ec2-metadata-token-ttl-seconds", "60")).await?;
-            let get = |path| ask(service, Method::GET, path, ("x-aws-ec2-metadata-token", &token));
+            let get = |path| read(service, path);
             // The parser's own message could quote a key.
             let keys = serde_json::from_str(&get(CREDENTIALS).await?).ok().context("its credentials are malformed")?;
             anyhow::Ok(Self { region: get("/latest/meta-data/placement/region").await?, keys })
@@ -65,6 +66,27 @@ impl Identity {
         let date = added.headers().find(|(name, _)| *name == "x-amz-date").context("the signer set no date")?.1.into();
         Ok(AwsProof { region: self.region, date, access_key_id, session_token: token, signature })
     }
+}
+
+/// Ready once EC2 says that it will take this instance away.
+pub async fn spot_notice(service: SocketAddr) {
+    let read = async |path| tokio::time::timeout(TIMEOUT, read(service, path)).await.ok().and_then(Result::ok);
+    let mut is_spot = None;
+    while is_spot != Some(false) {
+        match is_spot {
+            None => is_spot = read("/latest/meta-data/instance-life-cycle").await.map(|kind| kind == "spot"),
+            // Until then there is no such path.
+            _ if read("/latest/meta-data/spot/instance-action").await.is_some() => return,
+            _ => {}
+        }
+        tokio::time::sleep(BETWEEN_LOOKS).await;
+    }
+    std::future::pending().await
+}
+
+async fn read(service: SocketAddr, path: &str) -> anyhow::Result<String> {
+    let token = ask(service, Method::PUT, "/latest/api/token", ("x-aws-ec2-metadata-token-ttl-seconds", "60")).await?;
+    ask(service, Method::GET, path, ("x-aws-ec2-metadata-token", &token)).await
 }
 
 async fn ask(service: SocketAddr, method: Method, path: &str, header: (&str, &str)) -> anyhow::Result<String> {

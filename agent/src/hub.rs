@@ -25,6 +25,7 @@ use crate::{aws, config};
 
 const ENROLMENT_KEY: &str = "enrolment.key";
 const BOOT_ID: &str = "boot.id";
+const VOUCHER: &str = "voucher";
 
 /// One connection to a hub.
 pub struct Session<'a> {
@@ -57,7 +58,10 @@ impl Session<'_> {
     async fn run(self, relays: &Relays, backoff: &mut Backoff) -> anyhow::Result<Infallible> {
         let key = self.state.borrow().wireguard_key.public();
         let (outbox, mut inbox) = match self.attend(key.0).await {
-            Err(cause) if cause.downcast_ref::<Status>().is_some_and(|status| status.code() == Code::NotFound) => {
+            Err(cause)
+                if self.settings.credential.is_none()
+                    && cause.downcast_ref::<Status>().is_some_and(|status| status.code() == Code::NotFound) =>
+            {
                 self.state.send_modify(|state| state.wanted.iter_mut().for_each(|wanted| wanted.gateways.clear()));
                 self.enrol().await?;
                 self.attend(key.0).await?
@@ -87,10 +91,19 @@ impl Session<'_> {
         let report = follow_line(self.state, async |line| {
             let _ = outbox.send(AgentMessage { kind: Some(agent_message::Kind::Status(line.into())) }).await;
         });
+        let warn_of_spot = async {
+            if let Some(Proof::Aws(metadata_service)) = self.settings.proof {
+                aws::spot_notice(metadata_service).await;
+                tracing::warn!("EC2 is about to take this Spot instance away");
+                let _ = outbox.send(AgentMessage { kind: Some(agent_message::Kind::SpotNotice(true)) }).await;
+            }
+            std::future::pending().await
+        };
         let mut changes = self.state.subscribe();
         tokio::select! {
             ended = listen => ended,
             never = report => Ok(never),
+            never = warn_of_spot => Ok(never),
             failed = config::deliver(&self, self.state) => failed,
             _ = changes.wait_for(|state| state.wireguard_key.public() != key) => bail!("it must hear of a new key"),
         }
@@ -102,6 +115,12 @@ impl Session<'_> {
     }
 
     fn accept(&self, assignment: Assignment) {
+        if !assignment.voucher.is_empty()
+            && assignment.voucher != self.voucher()
+            && let Err(cause) = self.dir.write(VOUCHER, assignment.voucher.as_bytes())
+        {
+            tracing::warn!("{cause}");
+        }
         self.state.send_modify(|state| {
             if assignment.is_admitted() {
                 state.wanted = assignment.tunnel.clone();
@@ -121,10 +140,15 @@ impl Session<'_> {
             wireguard_public_key: wireguard_key.into(),
             agent_version: env!("CARGO_PKG_VERSION").into(),
             boot_id: fingerprint(&self.dir.key(BOOT_ID)?),
+            voucher: self.voucher(),
         };
         let (outbox, messages) = mpsc::channel(1);
         outbox.send(AgentMessage { kind: Some(agent_message::Kind::Hello(hello)) }).await?;
         Ok((outbox, self.client.clone().attend(ReceiverStream::new(messages)).await?.into_inner()))
+    }
+
+    fn voucher(&self) -> String {
+        self.dir.read(VOUCHER).ok().flatten().and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default()
     }
 
     async fn enrol(&self) -> anyhow::Result<()> {

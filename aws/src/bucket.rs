@@ -1,8 +1,8 @@
-//! Postern's one bucket in a region: for OpenTofu's state, the edge's programs, and disks on their way to an AMI.
+//! Postern's one bucket in a region: for OpenTofu's state, the edge's programs and backups, and disks on their way to an AMI.
 //!
 //! Anyone can guess its name and make it first, so every call names the owner that it expects.
 
-use std::io::Read;
+use std::io::{Read, Write};
 
 use aws_sdk_s3::Client;
 use aws_sdk_s3::types::{
@@ -38,10 +38,14 @@ macro_rules! call {
 }
 
 impl Account {
+    /// One of the account's that someone else has made.
+    pub fn bucket_named(&self, name: &str) -> Bucket {
+        Bucket { name: name.into(), owner: self.id.clone(), s3: Client::new(&self.config) }
+    }
+
     /// Made if need be: private, encrypted and versioned.
     pub async fn bucket(&self) -> Result<Bucket, Error> {
-        let (name, s3) = (format!("postern-{}-{}", self.id, self.region), Client::new(&self.config));
-        let bucket = Bucket { name, owner: self.id.clone(), s3 };
+        let bucket = self.bucket_named(&format!("postern-{}-{}", self.id, self.region));
         match call!(bucket, get_bucket_versioning).send().await {
             Ok(reply) if reply.status == Some(BucketVersioningStatus::Enabled) => return Ok(bucket),
             Ok(_) => {}
@@ -71,14 +75,25 @@ impl Bucket {
         }
     }
 
-    pub async fn read(&self, key: &str) -> Result<Option<Vec<u8>>, Error> {
-        let body = match call!(self, get_object).key(key).send().await {
-            Ok(found) => found.body.collect().await,
-            Err(cause) if cause.as_service_error().is_some_and(|it| it.is_no_such_key()) => return Ok(None),
+    /// The key and the size of each object whose key starts so.
+    pub async fn list(&self, prefix: &str) -> Result<Vec<(String, u64)>, Error> {
+        let pages = call!(self, list_objects_v2).prefix(prefix).into_paginator().send().try_collect().await;
+        let objects = pages.map_err(failed("s3:ListBucket"))?.into_iter().flat_map(|page| page.contents).flatten();
+        Ok(objects.filter_map(|object| Some((object.key?, object.size?.unsigned_abs()))).collect())
+    }
+
+    /// Returns whether there is such an object.
+    pub async fn read(&self, key: &str, mut into: impl Write) -> Result<bool, Error> {
+        let mut body = match call!(self, get_object).key(key).send().await {
+            Ok(found) => found.body,
+            Err(cause) if cause.as_service_error().is_some_and(|it| it.is_no_such_key()) => return Ok(false),
             Err(cause) => return Err(failed(&format!("s3:GetObject of {key}"))(cause)),
         };
-        body.map(|body| Some(body.to_vec()))
-            .map_err(|cause| Error::Unavailable(format!("cannot read {key} from S3: {cause}")))
+        let broken = |cause: &dyn std::fmt::Display| Error::Unavailable(format!("cannot copy {key} from S3: {cause}"));
+        while let Some(bytes) = body.try_next().await.map_err(|cause| broken(&cause))? {
+            into.write_all(&bytes).map_err(|cause| broken(&cause))?;
+        }
+        Ok(true)
     }
 
     /// The object appears whole or not at all.

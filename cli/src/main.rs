@@ -16,7 +16,7 @@ use clap::{Args, Parser, Subcommand};
 use postern_proto::v1::Api;
 
 use crate::commands::{
-    access, apply, clusters, egress, flows, gateways, health, image, infra, local, nodes, tokens, users,
+    access, apply, backups, clusters, egress, flows, gateways, health, image, infra, local, nodes, tokens, users,
 };
 use crate::failure::Outcome;
 
@@ -68,10 +68,13 @@ enum Command {
     Talosconfig(access::File),
     /// Run a command, or a shell, in which kubectl and talosctl reach a cluster
     Connect(access::Connect),
+    /// Back up and restore a cluster's etcd, or the hub's own state
+    #[command(subcommand)]
+    Backups(backups::Command),
     /// Make, list and revoke users
     #[command(subcommand)]
     Users(users::Command),
-    /// See nodes, and decide which may join
+    /// See nodes, and decide which join and which leave
     #[command(subcommand)]
     Nodes(nodes::Command),
     /// Make and revoke join tokens
@@ -125,6 +128,7 @@ async fn run(command: Command, global: &Global) -> Outcome {
         Command::Kubeconfig(command) => command.run(global, Api::Kubernetes).await,
         Command::Talosconfig(command) => command.run(global, Api::Talos).await,
         Command::Connect(command) => command.run(global).await,
+        Command::Backups(command) => command.run(global).await,
         Command::Users(command) => command.run(global).await,
         Command::Nodes(command) => command.run(global).await,
         Command::Tokens(command) => command.run(global).await,

@@ -112,6 +112,28 @@ pub struct HubFlags {
     #[arg(long, env = "POSTERN_DRIFT_INTERVAL", value_name = "TIME", default_value = "6h")]
     #[arg(value_parser = humantime::parse_duration)]
     drift_interval: Duration,
+    /// Where backups go: a folder, or s3://BUCKET/PREFIX [default: DIR/backups]
+    #[arg(long, env = "POSTERN_BACKUP_TO", value_name = "PLACE")]
+    backup_to: Option<postern_hub::Place>,
+    /// How often the hub's own store is backed up; 0s for never
+    #[arg(long, env = "POSTERN_BACKUP_EVERY", value_name = "TIME", default_value = "1h")]
+    #[arg(value_parser = humantime::parse_duration)]
+    backup_every: Duration,
+    /// How many of those are kept
+    #[arg(long, env = "POSTERN_BACKUP_KEEP", value_name = "N", default_value_t = 48, value_parser = at_least_one())]
+    backup_keep: usize,
+    /// Where alerts are posted
+    #[arg(
+        long,
+        env = "POSTERN_WEBHOOK_URL",
+        value_name = "URL",
+        requires = "webhook_secret_file",
+        hide_env_values = true
+    )]
+    webhook_url: Option<String>,
+    /// The secret that they are signed with
+    #[arg(long, env = "POSTERN_WEBHOOK_SECRET_FILE", value_name = "FILE", requires = "webhook_url")]
+    webhook_secret_file: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -201,6 +223,12 @@ impl HubFlags {
             new_admin: self.new_admin,
             flow_retention: self.flow_retention,
             flow_max_records: self.flow_max_records,
+            backup_to: self.backup_to,
+            backups: postern_cluster::Backups {
+                every: Some(self.backup_every.as_secs() as i64).filter(|every| *every > 0),
+                keep: self.backup_keep,
+            },
+            webhook: self.webhook_url.zip(self.webhook_secret_file),
             infra: InfraSettings {
                 tofu: self.tofu,
                 role: self.infra_role,

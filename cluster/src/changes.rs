@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Cluster, Infra, NamedNode, Pace};
+use crate::{Backups, Cluster, Infra, NamedNode, Pace};
 
 impl Cluster {
     /// A line for each setting that goes (`-`) or comes (`+`), from `before` to this.
@@ -30,6 +30,7 @@ impl Cluster {
         lines.extend(self.network.nodes.iter().map(|range| format!("network.nodes: {range}")));
         lines.extend(self.network.direct.iter().map(|range| format!("network.direct: {range}")));
         lines.extend(self.aws.iter().map(|aws| format!("aws: account {} in {}", aws.account, aws.region)));
+        lines.extend(self.aws.iter().filter_map(|aws| Some(format!("aws: role {}", aws.role.as_ref()?))));
         for pool in &self.pools {
             let name = &pool.name;
             let group = pool.asg.as_ref().map(|asg| format!(", asg {asg}")).unwrap_or_default();
@@ -45,8 +46,14 @@ impl Cluster {
         }
         lines.extend(self.infra.iter().flat_map(Infra::settings));
         if self.rollout != Pace::default() {
-            let Pace { workers, settle, timeout } = self.rollout;
-            lines.push(format!("rollout: {workers} workers at a time, settle {settle}s, timeout {timeout}s"));
+            let Pace { workers, settle, timeout, drain } = self.rollout;
+            lines.push(format!(
+                "rollout: {workers} workers at a time, settle {settle}s, timeout {timeout}s, drain {drain}s"
+            ));
+        }
+        if self.backups != Backups::default() {
+            let every = self.backups.every.map_or("never".into(), |every| format!("every {every}s"));
+            lines.push(format!("backups: {every}, keep {}", self.backups.keep));
         }
         lines.push(format!("egress.mode: {}", self.egress.mode));
         lines.extend(self.egress.presets.iter().map(|preset| format!("egress.presets: {preset}")));

@@ -15,4 +15,6 @@ pub use file::{Loader, check_name, read, read_with};
 pub use infra::{Group, Infra, WayOut};
 pub use inputs::Inputs;
 pub use machine::{HubAddress, Particulars};
-pub use spec::{Approval, Aws, Cluster, EgressSection, Included, NamedNode, Network, Pace, Pool, Role, Talos, overlap};
+pub use spec::{
+    Approval, Aws, Backups, Cluster, EgressSection, Included, NamedNode, Network, Pace, Pool, Role, Talos, overlap,
+};

@@ -14,6 +14,7 @@ use crate::{Cluster, NamedNode, Pool, Role};
 
 /// The most that Talos takes in maintenance mode, less room for the call around it.
 const CONFIG_LIMIT: usize = (4 << 20) - 64;
+const ON_AWS: &str = "POSTERN_PLATFORM=aws";
 
 /// How an agent finds the hub, and knows it.
 #[derive(Clone, Debug)]
@@ -45,8 +46,7 @@ impl HubAddress {
 impl Pool {
     /// A partial Talos config; for a `host` pool, an environment file. With no token the node proves itself by AWS.
     pub fn user_data(&self, hub: &HubAddress, token: Option<&str>) -> String {
-        let environment =
-            hub.environment(token.map_or("POSTERN_PLATFORM=aws".into(), |t| format!("POSTERN_TOKEN={t}")));
+        let environment = hub.environment(token.map_or(ON_AWS.into(), |t| format!("POSTERN_TOKEN={t}")));
         match self.role {
             Role::Host => format!("{}\nPOSTERN_STATE_DIR={HOST_STATE_DIR}\n", environment.join("\n")),
             _ => config::user_data(&environment),
@@ -127,6 +127,10 @@ impl Cluster {
         let named = pool.node(node.name);
         let mut labels = pool.labels.clone();
         labels.extend(named.iter().flat_map(|named| named.labels.clone()));
+        let mut environment =
+            node.hub.environment(format!("POSTERN_CREDENTIAL={}", node.credential.expose_secret())).to_vec();
+        // So that it watches for a Spot notice.
+        environment.extend(node.instance.map(|_| ON_AWS.into()));
         let machine = Machine {
             secrets: node.secrets,
             shape: node.shape,
@@ -147,7 +151,7 @@ impl Cluster {
             manifests: &talos.manifests.iter().map(|manifest| (&*manifest.name, &*manifest.text)).collect::<Vec<_>>(),
             resolver: (self.egress.mode != Mode::Bypass).then_some(node.resolver),
             instance: node.instance,
-            agent_environment: &node.hub.environment(format!("POSTERN_CREDENTIAL={}", node.credential.expose_secret())),
+            agent_environment: &environment,
         };
         Ok(machine.documents())
     }

@@ -28,6 +28,8 @@ pub struct Cluster {
     pub rollout: Pace,
     #[serde(default)]
     pub infra: Option<Infra>,
+    #[serde(default)]
+    pub backups: Backups,
 }
 
 /// How fast a change reaches the nodes that are running.
@@ -37,8 +39,10 @@ pub struct Pace {
     pub workers: usize,
     /// Seconds that a changed node must stay healthy.
     pub settle: i64,
-    /// Seconds that it has to get that far.
+    /// Seconds that it has to get that far, and that a new instance has to enrol.
     pub timeout: i64,
+    /// Seconds that the pods of a node which leaves have to go.
+    pub drain: i64,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -77,6 +81,17 @@ pub struct Network {
 pub struct Aws {
     pub account: String,
     pub region: String,
+    /// The name of one in that account, which the hub assumes to see instances and groups.
+    #[serde(default)]
+    pub role: Option<String>,
+}
+
+/// Of etcd.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Backups {
+    /// In seconds. Unset for none but those that are asked for.
+    pub every: Option<i64>,
+    pub keep: usize,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -212,7 +227,19 @@ impl fmt::Debug for Included {
 impl Default for Pace {
     /// Kubernetes takes 50 s to see that a kubelet has gone silent.
     fn default() -> Self {
-        Self { workers: 3, settle: 90, timeout: 15 * 60 }
+        Self { workers: 3, settle: 90, timeout: 15 * 60, drain: 10 * 60 }
+    }
+}
+
+impl Default for Backups {
+    fn default() -> Self {
+        Self { every: Some(6 * 60 * 60), keep: 28 }
+    }
+}
+
+impl Aws {
+    pub fn place(&self) -> (&str, &str) {
+        (&self.account, &self.region)
     }
 }
 

@@ -56,8 +56,10 @@ CREATE TABLE nodes (
     UNIQUE (cluster, name)
 );
 CREATE INDEX nodes_by_state ON nodes (cluster, state);
+CREATE INDEX nodes_by_address ON nodes (address);
+CREATE INDEX nodes_by_role ON nodes (cluster, role);
 
--- Instance ids and enrolment keys that must wait for an operator if they enrol again.
+-- Instance ids and enrolment keys that must wait for an operator if they enrol again, and the ids that they had.
 CREATE TABLE forgotten (
     identity TEXT PRIMARY KEY
 );
@@ -129,4 +131,16 @@ CREATE TABLE infra_runs (
     number  BIGINT NOT NULL,
     record  TEXT NOT NULL,
     PRIMARY KEY (cluster, number)
+);
+
+-- What a person should hear of, kept until the webhook has it.
+CREATE TABLE alerts (
+    id      TEXT PRIMARY KEY,
+    -- While an alert has this, no other with the same is raised. Null once the matter is over.
+    matter  TEXT UNIQUE,
+    at      BIGINT NOT NULL,
+    kind    TEXT NOT NULL,
+    cluster TEXT,
+    message TEXT NOT NULL,
+    sent_at BIGINT
 );

@@ -79,21 +79,17 @@ impl Keys {
         Ok(config.into())
     }
 
-    /// Derived and not stored, so every config of a node holds the same one.
-    pub fn credential(&self, node_id: &str, generation: i64) -> SecretString {
-        let tag = hmac::sign(&self.credentials, format!("{node_id}/{generation}").as_bytes());
-        token::format(Kind::Node, &[node_id.as_bytes(), tag.as_ref()].concat())
+    /// `claims`, with a tag that only this hub can make, and only for `purpose`.
+    pub fn sign(&self, purpose: &str, claims: &[u8]) -> SecretString {
+        let tag = hmac::sign(&self.credentials, &[purpose.as_bytes(), b"/", claims].concat());
+        token::format(Kind::Node, &[tag.as_ref(), claims].concat())
     }
 
-    /// The node that a credential claims to be for.
-    pub fn node_of(credential: &str) -> Option<String> {
-        String::from_utf8(token::secret(Kind::Node, credential)?.get(..ID_LEN)?.into()).ok()
-    }
-
-    pub fn is_credential_of(&self, credential: &str, node_id: &str, generation: i64) -> bool {
-        let secret = token::secret(Kind::Node, credential).unwrap_or_default();
-        let message = format!("{node_id}/{generation}");
-        secret.get(ID_LEN..).is_some_and(|tag| hmac::verify(&self.credentials, message.as_bytes(), tag).is_ok())
+    /// The claims of what [`Self::sign`] made.
+    pub fn verify(&self, purpose: &str, signed: &str) -> Option<Vec<u8>> {
+        let secret = token::secret(Kind::Node, signed)?;
+        let (tag, claims) = secret.split_at_checked(TAG_LEN)?;
+        hmac::verify(&self.credentials, &[purpose.as_bytes(), b"/", claims].concat(), tag).ok().map(|()| claims.into())
     }
 
     /// Derived from the user's own token, so it ends when that does. It opens one API of one cluster, and not the hub's.

@@ -2,9 +2,12 @@
 //!
 //! `api` speaks gRPC and checks who calls. `enrol` and `ops` do the work, each change in one transaction of `store`.
 //! `reconcile` forms clusters and changes them, and reaches their nodes by `reach`, across a `relay`.
-//! `infra` runs OpenTofu.
+//! It follows AWS by `cloud`. `infra` runs OpenTofu.
 
+mod alerts;
 mod api;
+mod backups;
+mod cloud;
 mod enrol;
 mod error;
 mod infra;
@@ -24,6 +27,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use backups::{Offline, Place};
 use ipnet::Ipv4Net;
 use postern_aws::Aws;
 use postern_cluster::HubAddress;
@@ -48,6 +52,12 @@ pub struct Settings {
     pub flow_retention: Duration,
     pub flow_max_records: u32,
     pub infra: InfraSettings,
+    /// If unset, `backups` in the data folder.
+    pub backup_to: Option<Place>,
+    /// Of the hub's own store.
+    pub backups: postern_cluster::Backups,
+    /// Its URL, and the file with its secret.
+    pub webhook: Option<(String, PathBuf)>,
 }
 
 /// For clusters whose files have an `infra` section.
@@ -83,6 +93,12 @@ struct Core {
     relays: relay::Relays,
     connections: reach::Connections,
     infra: infra::Runner,
+    clouds: cloud::Clouds,
+    backups: backups::Backups,
+    /// Those that have been raised, so that a flood of denials writes nothing.
+    denied_registries: std::sync::Mutex<std::collections::HashSet<store::Alert>>,
+    /// Until then gateways keep the peers that they have, which may be more than a restored store knows.
+    gateways_wait_until: i64,
 }
 
 impl Core {

@@ -29,8 +29,8 @@ impl UserRole {
     pub fn for_method(method: &str) -> Self {
         match method {
             "GetCluster" | "GetHealth" | "GetNode" | "GetNodeLog" | "GetPolicy" | "ListClusters" | "ListFlows"
-            | "FollowInfraRun" | "GetIssuer" | "ListInfraRuns" | "ListGateways" | "ListNodes" | "ListRefusals"
-            | "ListTokens" | "ListUsers" | "SuggestRules" => Self::Viewer,
+            | "FollowInfraRun" | "GetIssuer" | "ListInfraRuns" | "ListBackups" | "ListGateways" | "ListNodes"
+            | "ListRefusals" | "ListTokens" | "ListUsers" | "SuggestRules" => Self::Viewer,
             "AllowForAWhile" | "DecideNodes" | "GetAccess" => Self::Operator,
             _ => Self::Admin,
         }

@@ -12,16 +12,20 @@ use postern_proto::{Pin, StateDir};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::net::TcpListener;
 
+use crate::alerts::Webhook;
+use crate::backups::{Backups, Key, Place, RESTORED_AT};
 use crate::keys::{Keys, Sealer, hash};
 use crate::roles::UserRole;
 use crate::store::{Actor, FlowStore, Store, Tx, UserRecord};
 use crate::{Core, Settings, api, infra, reconcile};
 
-const STORE: &str = "hub.db";
+pub const STORE: &str = "hub.db";
 const FLOWS: &str = "flows.db";
 const SECRETS_KEY: &str = "secrets.key";
 const ADMIN: &str = "admin.yaml";
 const DEFAULT_TUNNEL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
+/// Twice the longest that an agent waits between two attempts.
+const SECONDS_FOR_NODES_TO_RETURN: i64 = 30;
 
 pub struct Listeners {
     node: TcpListener,
@@ -31,6 +35,7 @@ pub struct Listeners {
 pub struct Hub {
     core: Arc<Core>,
     listeners: Listeners,
+    webhook: Option<Webhook>,
     _dir: StateDir,
 }
 
@@ -47,20 +52,17 @@ impl Listeners {
 
 impl Hub {
     pub async fn open(settings: &Settings, listeners: Listeners) -> anyhow::Result<Self> {
-        let given_key = settings.secrets_key_file.as_ref().map(|path| {
-            let key = std::fs::read(path).and_then(|text| StateDir::parse_key(&text));
-            key.with_context(|| {
-                format!("cannot read the secrets key {}; `openssl rand -hex 32` makes one", path.display())
-            })
-        });
-        let (given_key, dir) = (given_key.transpose()?, StateDir::open(&settings.data_dir)?);
+        let given_key = settings.secrets_key_file.as_deref().map(read_key).transpose()?;
+        let webhook = settings.webhook.as_ref().map(|(url, secret_file)| Webhook::new(url, secret_file)).transpose()?;
+        let dir = StateDir::open(&settings.data_dir)?;
         if given_key.is_none() && dir.join(STORE).exists() && !dir.join(SECRETS_KEY).exists() {
             bail!(
                 "{} is missing; put it back, or name the store's key with --secrets-key-file",
                 dir.join(SECRETS_KEY).display()
             );
         }
-        let sealer = Sealer::new(&given_key.map_or_else(|| dir.key(SECRETS_KEY), Ok)?);
+        let secrets_key = given_key.map_or_else(|| dir.key(SECRETS_KEY), Ok)?;
+        let sealer = Sealer::new(&secrets_key);
 
         let store = Store::open(&dir.join(STORE), sealer.clone()).await?;
         let mut tx = store.write().await?;
@@ -71,6 +73,7 @@ impl Hub {
             write_admin(&mut tx, &dir, &operator_address, pin).await?;
         }
         tx.note_start().await?;
+        let is_restored = tx.remove_setting(RESTORED_AT).await?;
         infra::note_interrupted(&mut tx).await?;
         tx.commit().await?;
 
@@ -91,8 +94,18 @@ impl Hub {
             relays: Default::default(),
             connections: Default::default(),
             infra: infra::Runner::new(&settings.infra, dir.join("infra"))?,
+            clouds: Default::default(),
+            backups: Backups {
+                place: settings.backup_to.clone().unwrap_or(Place::Folder(std::path::absolute(dir.join("backups"))?)),
+                key: Key::new(secrets_key),
+                scratch: settings.data_dir.clone(),
+                schedule: settings.backups,
+                turn: Default::default(),
+            },
+            denied_registries: Default::default(),
+            gateways_wait_until: if is_restored { postern_proto::text::now() + SECONDS_FOR_NODES_TO_RETURN } else { 0 },
         };
-        Ok(Self { core: core.into(), listeners, _dir: dir })
+        Ok(Self { core: core.into(), listeners, webhook, _dir: dir })
     }
 
     /// How a gateway in this process reaches the hub.
@@ -134,11 +147,19 @@ impl Hub {
             () = every(1, async || core.refusals.flush(&core.store).await) => {}
             () = every(30, &note_alive) => {}
             () = every(60, async || core.flows.drop_old().await) => {}
+            () = backing_up(core.clone()) => {}
+            () = core.keep_sending_alerts(self.webhook.as_ref()) => {}
+            () = every(60 * 60, async || core.prune().await) => {}
             () = every(5, async || core.check_drift_when_due().await) => {}
         }
         core.infra.stop().await;
         Ok(note_alive().await?)
     }
+}
+
+pub fn read_key(path: &std::path::Path) -> anyhow::Result<[u8; 32]> {
+    let key = std::fs::read(path).and_then(|text| StateDir::parse_key(&text));
+    key.with_context(|| format!("cannot read the secrets key {}; `openssl rand -hex 32` makes one", path.display()))
 }
 
 async fn every(seconds: u64, chore: impl AsyncFn() -> crate::error::Result<()>) {
@@ -148,6 +169,13 @@ async fn every(seconds: u64, chore: impl AsyncFn() -> crate::error::Result<()>) 
         }
         tokio::time::sleep(Duration::from_secs(seconds)).await;
     }
+}
+
+/// On a task of its own, since it blocks now and then.
+async fn backing_up(core: Arc<Core>) {
+    let mut task = tokio::task::JoinSet::new();
+    task.spawn(async move { core.keep_backing_up().await });
+    task.join_next().await;
 }
 
 async fn tunnel_range(tx: &mut Tx, wanted: Option<Ipv4Net>) -> anyhow::Result<Ipv4Net> {

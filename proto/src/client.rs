@@ -36,7 +36,9 @@ pub enum ConnectError {
 pub async fn connect(address: &str, pin: Pin) -> Result<Channel, ConnectError> {
     let unreachable =
         |cause: &dyn Display| ConnectError::Unreachable { address: address.into(), cause: cause.to_string() };
-    match tokio::time::timeout(CONNECT_TIMEOUT, open(address, pin)).await {
+    match tokio::time::timeout(CONNECT_TIMEOUT, async { connect_over(TcpStream::connect(address).await?, pin).await })
+        .await
+    {
         Ok(Ok(channel)) => Ok(channel),
         Ok(Err(cause)) => Err(match cause.get_ref().and_then(|inner| inner.downcast_ref()) {
             Some(rustls::Error::InvalidCertificate(_)) => ConnectError::WrongPin { address: address.into(), pin },
@@ -87,7 +89,8 @@ impl tonic::service::Interceptor for Bearer {
     }
 }
 
-async fn open(address: &str, pin: Pin) -> io::Result<Channel> {
+/// For a caller that opens its own socket.
+pub async fn connect_over(tcp: TcpStream, pin: Pin) -> io::Result<Channel> {
     let mut config = ClientConfig::builder_with_provider(crate::crypto())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(io::Error::other)?
@@ -96,7 +99,6 @@ async fn open(address: &str, pin: Pin) -> io::Result<Channel> {
         .with_no_client_auth();
     config.alpn_protocols = vec![b"h2".into()];
 
-    let tcp = TcpStream::connect(address).await?;
     tcp.set_nodelay(true)?;
     let name = HUB_NAME.try_into().map_err(io::Error::other)?;
     let mut stream = Some(TokioIo::new(TlsConnector::from(Arc::new(config)).connect(name, tcp).await?));

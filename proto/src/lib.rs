@@ -12,7 +12,7 @@ pub mod token;
 pub mod v1;
 
 pub use backoff::Backoff;
-pub use client::{Bearer, ConnectError, connect, connect_any, connect_one_of, describe};
+pub use client::{Bearer, ConnectError, connect, connect_any, connect_one_of, connect_over, describe};
 pub use pin::{HUB_NAME, InvalidPin, Pin};
 pub use snapshot::Snapshot;
 pub use state_dir::StateDir;

@@ -6,13 +6,13 @@ use std::error::Error as _;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Code, Request, Status};
+use tonic::{Code, IntoStreamingRequest, Request, Status, Streaming};
 
 use crate::api::machine_service_client::MachineServiceClient;
 use crate::api::resource::{self, state_client::StateClient};
 use crate::api::{
-    ApplyConfigurationRequest, ApplyMode, Empty, EtcdMember, EtcdMemberListRequest, EtcdMemberStatus, ListRequest,
-    Service, UpgradeRequest,
+    ApplyConfigurationRequest, ApplyMode, BootstrapRequest, Data, Empty, EtcdMember, EtcdMemberListRequest,
+    EtcdMemberStatus, ListRequest, RemoveMemberRequest, Service, UpgradeRequest,
 };
 
 /// Room for a config at its limit, as Talos writes it out again.
@@ -70,8 +70,36 @@ impl Client {
     }
 
     /// Starts a new etcd. Talos looks only at this node's own disk, so on a second node it makes a second cluster.
-    pub async fn bootstrap(&self) -> Result<()> {
-        Ok(self.machine().bootstrap(Empty {}).await.map(drop)?)
+    pub async fn bootstrap(&self, from_snapshot: bool) -> Result<()> {
+        Ok(self.machine().bootstrap(BootstrapRequest { recover_etcd: from_snapshot }).await.map(drop)?)
+    }
+
+    /// Wipes its system disk, and powers it off.
+    pub async fn reset(&self) -> Result<()> {
+        Ok(self.machine().reset(Empty {}).await.map(drop)?)
+    }
+
+    /// It then stops its etcd and deletes the data, and would join again at its next boot.
+    pub async fn leave_etcd(&self) -> Result<()> {
+        // That only spares the others an election, and fails on a learner.
+        let _ = self.machine().etcd_forfeit_leadership(Empty {}).await;
+        Ok(self.machine().etcd_leave_cluster(Empty {}).await.map(drop)?)
+    }
+
+    pub async fn remove_etcd_member(&self, member_id: u64) -> Result<()> {
+        match self.machine().etcd_remove_member_by_id(RemoveMemberRequest { member_id }).await {
+            Err(status) if status.code() != Code::NotFound => Err(status.into()),
+            _ => Ok(()),
+        }
+    }
+
+    pub async fn etcd_snapshot(&self) -> Result<Streaming<Data>> {
+        Ok(self.machine().etcd_snapshot(Empty {}).await?.into_inner())
+    }
+
+    /// For the next bootstrap.
+    pub async fn send_snapshot(&self, pieces: impl IntoStreamingRequest<Message = Data>) -> Result<()> {
+        Ok(self.machine().etcd_recover(pieces).await.map(drop)?)
     }
 
     /// Whether etcd has ever run here. A "no" holds only once the etcd service has stopped waiting for its volume.

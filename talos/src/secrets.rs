@@ -47,6 +47,10 @@ pub struct GenerateError(Box<dyn std::error::Error + Send + Sync>);
 type Generated<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 impl Secrets {
+    pub fn cluster_id(&self) -> &str {
+        &self.cluster_id
+    }
+
     /// Takes up to a few seconds, for the RSA key.
     pub fn generate() -> Result<Self, GenerateError> {
         let generate = || -> Generated<Self> {

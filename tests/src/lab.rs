@@ -4,10 +4,11 @@ use std::fs;
 use std::net::Ipv4Addr;
 use std::path::Path;
 use std::process::Command;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use serde_json::Value;
 
-use crate::aws::{Aws, Launch};
+use crate::aws::{Aws, Group, GroupSettings, Launch};
 use crate::host::sh;
 use crate::internet::{self, Internet};
 use crate::talos::{Happening, TalosNode, world};
@@ -27,7 +28,6 @@ pub struct Lab {
     pub gateway_host: Host,
     pub hub: Option<Process>,
     pub gateway: Option<Process>,
-    machines: u8,
 }
 
 impl Lab {
@@ -42,7 +42,7 @@ impl Lab {
             echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects");
         let (hub_host, gateway_host) = (Host::new("hub", HUB).plug_in(), Host::new("gateway", GATEWAY).plug_in());
         let internet = Internet::behind(&gateway_host);
-        Self { aws: Aws::start(), internet, hub_host, gateway_host, hub: None, gateway: None, machines: 0 }
+        Self { aws: Aws::start(), internet, hub_host, gateway_host, hub: None, gateway: None }
     }
 
     /// Starts the hub and the gateway, and applies a cluster file.
@@ -154,9 +154,14 @@ impl Lab {
 
     /// A new machine in the nodes' network. Each has a subnet of its own, as in several zones.
     pub fn machine(&mut self) -> Host {
-        self.machines += 1;
-        let number = self.machines + 10;
-        Host::new(&format!("node{number}"), Ipv4Addr::new(10, 20, number, number)).plug_in()
+        let (name, address) = next_machine();
+        Host::new(&name, address).plug_in()
+    }
+
+    /// Starts the group `prod-POOL` of cluster `prod`. Its hooks are one for launches and one for terminations.
+    pub fn group(&self, name: &'static str, min: usize, desired: usize, has_hooks: bool) -> Group {
+        let user_data = self.cli(&format!("user-data --cluster prod --pool {}", name.trim_start_matches("prod-"))).ok();
+        Group::start(&self.aws, name, user_data, GroupSettings { min, desired, has_hooks })
     }
 
     /// Adds instances to an Auto Scaling group. Each boots Talos with the pool's user-data.
@@ -181,7 +186,7 @@ impl Lab {
 
     /// Starts the load balancer in front of the control planes, at [`crate::BALANCER`].
     pub fn start_balancer(&self) {
-        balancer::start();
+        balancer::start(self.aws.clone());
     }
 
     /// What has happened to the Talos nodes, by host name, oldest first.
@@ -207,6 +212,13 @@ impl Lab {
         agent.wait_for_log(" is up at ");
         (host, agent)
     }
+}
+
+/// A name and an address that no machine has had.
+pub(crate) fn next_machine() -> (String, Ipv4Addr) {
+    static NEXT: AtomicU8 = AtomicU8::new(11);
+    let number = NEXT.fetch_add(1, Ordering::Relaxed);
+    (format!("node{number}"), Ipv4Addr::new(10, 20, number, number))
 }
 
 impl Drop for Lab {

@@ -19,8 +19,10 @@ enum Cli {
         #[arg(long)]
         stay: bool,
     },
-    /// Compare Postern with wireguard-go, and measure what policy costs
+    /// Compare Postern with wireguard-go, and measure what policy costs and how fast instances join
     Bench {
+        /// Only this part
+        part: Option<bench::Part>,
         #[arg(long, default_value_t = 5)]
         rounds: usize,
     },
@@ -50,7 +52,7 @@ fn main() -> anyhow::Result<ExitCode> {
             return Ok(if inside.wait()?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
         }
         Cli::Demo { stay } => demo::run(stay),
-        Cli::Bench { rounds } => bench::run(rounds.max(1)),
+        Cli::Bench { part, rounds } => bench::run(part, rounds.max(1)),
     }
     Ok(ExitCode::SUCCESS)
 }

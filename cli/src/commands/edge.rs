@@ -26,6 +26,7 @@ use crate::{Global, hub};
 /// What holds the hub's state, its pin and the addresses.
 const LASTING: [&str; 6] =
     ["aws_ebs_volume", "aws_eip", "aws_network_interface", "aws_secretsmanager_secret", "aws_subnet", "aws_vpc"];
+const OF_TOFU: &[u8] = b"github.com/opentofu/opentofu/internal/";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -220,7 +221,10 @@ impl Edge<'_> {
     }
 
     async fn settings(&self) -> Outcome<Option<Value>> {
-        let Some(text) = self.bucket.read(&self.key("json")).await? else { return Ok(None) };
+        let mut text = Vec::new();
+        if !self.bucket.read(&self.key("json"), &mut text).await? {
+            return Ok(None);
+        }
         let settings: Settings =
             serde_json::from_slice(&text).with_context(|| format!("{} in S3 is damaged", self.key("json")))?;
         match settings.module_version <= Module::EDGE_VERSION {
@@ -235,6 +239,12 @@ impl Edge<'_> {
         };
         let postern = read(&changes.binary.clone().map_or_else(std::env::current_exe, Ok)?, "--binary")?;
         let tofu = read(changes.hub_tofu.as_deref().unwrap_or(own_tofu), "--hub-tofu")?;
+        // What is on PATH may be only a snap's launcher, or a version manager's.
+        if !tofu.bytes.windows(OF_TOFU.len()).any(|bytes| bytes == OF_TOFU) {
+            return Err(Failure::Invalid(
+                "the hub needs OpenTofu itself, and that is another program; pass --hub-tofu".into(),
+            ));
+        }
         if tofu.arch != postern.arch {
             return Err(Failure::Invalid(format!(
                 "postern is for {}, and OpenTofu for {}; pass --hub-tofu",

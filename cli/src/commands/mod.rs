@@ -4,6 +4,7 @@ pub mod access;
 #[cfg(feature = "aws")]
 mod ami;
 pub mod apply;
+pub mod backups;
 pub mod clusters;
 #[cfg(feature = "aws")]
 pub mod edge;

@@ -1,5 +1,7 @@
 //! `nodes` and `peers`.
 
+use std::time::Duration;
+
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{Args, Subcommand};
 use postern_proto::text::time;
@@ -25,8 +27,11 @@ pub enum Command {
         /// Only those that wait for approval, with their fingerprints and why they wait
         #[arg(long)]
         pending: bool,
+        /// Instead, those that have left in the last week
+        #[arg(long, conflicts_with = "pending")]
+        gone: bool,
         /// Instead, the callers that the hub turned away, and why
-        #[arg(long, conflicts_with_all = ["cluster", "pending"])]
+        #[arg(long, conflicts_with_all = ["cluster", "pending", "gone"])]
         refused: bool,
     },
     /// Show what the hub verified of a node, what the node claims, and its history
@@ -47,6 +52,12 @@ pub enum Command {
     Revoke(Which),
     /// Delete nodes' records, so that their machines may enrol again, pending
     Forget(Which),
+    /// Take nodes out of Kubernetes and etcd, one at a time. An instance is terminated, and any other machine is wiped
+    Remove(Several),
+    /// The same, and have their group launch others
+    Replace(Several),
+    /// Keep nodes that are in line to be removed or replaced
+    Keep(Several),
 }
 
 #[derive(Args)]
@@ -54,6 +65,22 @@ pub struct Which {
     /// Each an id, an instance id, a name or an unambiguous prefix
     #[arg(required = true, value_name = "NODE")]
     nodes: Vec<String>,
+    /// Kept in the node's history
+    #[arg(long, value_name = "TEXT")]
+    reason: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Several {
+    /// Each an id, an instance id, a name or an unambiguous prefix
+    #[arg(required_unless_present = "pool", value_name = "NODE")]
+    nodes: Vec<String>,
+    /// The cluster of --pool
+    #[arg(long, requires = "pool")]
+    cluster: Option<String>,
+    /// Every node that this pool has now
+    #[arg(long, requires = "cluster", conflicts_with = "nodes")]
+    pool: Option<String>,
     /// Kept in the node's history
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
@@ -102,10 +129,14 @@ const REFUSALS: &[Column<Refusal>] = &[
     ("REASON", |refusal| refusal.reason.clone()),
 ];
 
-const EVENTS: &[Column<Event>] = &[
-    ("TIME", |event| time(event.at)),
-    ("EVENT", |event| event.action.clone()),
-    ("DETAIL", |event| event.detail.clone()),
+/// Each event with the time of the first.
+const EVENTS: &[Column<(i64, Event)>] = &[
+    ("TIME", |(_, event)| time(event.at)),
+    ("AFTER", |(first, event)| {
+        humantime::format_duration(Duration::from_secs((event.at - first).max(0) as u64)).to_string()
+    }),
+    ("EVENT", |(_, event)| event.action.clone()),
+    ("DETAIL", |(_, event)| event.detail.clone()),
 ];
 
 #[derive(Serialize)]
@@ -122,9 +153,14 @@ impl Command {
                 let refusals = global.hub().await?.list_refusals(ListRefusalsRequest {}).await?.into_inner().refusals;
                 global.list(&refusals, REFUSALS, "The hub has turned nobody away.")
             }
-            Self::List { cluster, pending, .. } => {
-                let nodes =
-                    global.hub().await?.list_nodes(ListNodesRequest { cluster, pending }).await?.into_inner().nodes;
+            Self::List { cluster, pending, gone, .. } => {
+                let nodes = global
+                    .hub()
+                    .await?
+                    .list_nodes(ListNodesRequest { cluster, pending, gone })
+                    .await?
+                    .into_inner()
+                    .nodes;
                 let if_empty =
                     "No such node. If a machine should be here, `postern nodes list --refused` may say why it is not.";
                 global.list(&nodes, if pending { PENDING } else { NODES }, if_empty)
@@ -132,7 +168,8 @@ impl Command {
             Self::Show { node } => {
                 let reply = global.hub().await?.get_node(GetNodeRequest { node }).await?.into_inner();
                 let shown = Shown { node: reply.node.unwrap_or_default(), events: reply.events };
-                global.show(&shown, || format!("{}\n{}", describe(&shown.node), table(&shown.events, EVENTS)))
+                let timeline: Vec<_> = shown.events.iter().map(|event| (shown.events[0].at, event.clone())).collect();
+                global.show(&shown, || format!("{}\n{}", describe(&shown.node), table(&timeline, EVENTS)))
             }
             Self::Logs { node } => {
                 let log = global.hub().await?.get_node_log(GetNodeRequest { node }).await?.into_inner().lines;
@@ -142,6 +179,9 @@ impl Command {
             Self::Reject(which) => which.decide(global, Decision::Reject).await,
             Self::Revoke(which) => which.decide(global, Decision::Revoke).await,
             Self::Forget(which) => which.decide(global, Decision::Forget).await,
+            Self::Remove(several) => several.decide(global, Decision::Remove).await,
+            Self::Replace(several) => several.decide(global, Decision::Replace).await,
+            Self::Keep(several) => several.decide(global, Decision::Keep).await,
         }
     }
 }
@@ -158,6 +198,7 @@ impl Which {
             nodes: self.nodes,
             decision: decision.into(),
             reason: self.reason.unwrap_or_default(),
+            ..DecideNodesRequest::default()
         };
         let nodes = global.hub().await?.decide_nodes(request).await?.into_inner().nodes;
 
@@ -169,6 +210,27 @@ impl Which {
             format!("{} is {}", node.name, if decision == Decision::Forget { "forgotten" } else { &node.state })
         };
         global.show(&nodes, || lines(nodes.iter().map(outcome)))
+    }
+}
+
+impl Several {
+    async fn decide(self, global: &Global, decision: Decision) -> Outcome {
+        let named = self.pool.as_ref().map_or(self.nodes.join(", "), |pool| format!("every node of pool {pool}"));
+        match decision {
+            Decision::Remove => {
+                global.confirm(&format!("drain {named}, and terminate the instance or wipe the machine"))?
+            }
+            Decision::Replace => global.confirm(&format!("drain {named}, and terminate the instance"))?,
+            _ => {}
+        }
+        let [cluster, pool, reason] = [self.cluster, self.pool, self.reason].map(Option::unwrap_or_default);
+        let request = DecideNodesRequest { nodes: self.nodes, decision: decision.into(), reason, cluster, pool };
+        let nodes = global.hub().await?.decide_nodes(request).await?.into_inner().nodes;
+        if let Some(node) = nodes.first().filter(|_| decision != Decision::Keep) {
+            note(&format!("`postern health {} --wait 1h` follows that.", node.cluster));
+        }
+        let outcome = if decision == Decision::Keep { "stays" } else { "is in line to leave" };
+        global.show(&nodes, || lines(nodes.iter().map(|node| format!("{} {outcome}", node.name))))
     }
 }
 

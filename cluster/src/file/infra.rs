@@ -152,8 +152,8 @@ fn group(node: &Node, role: Role, usual_types: Option<Vec<String>>) -> Result<Gr
     let disk_size = |node: &Node| {
         let number = node.text()?.trim_end_matches(['G', 'i', 'B', ' ']).parse().ok();
         number
-            .filter(|size| (10..=16_384).contains(size))
-            .ok_or_else(|| node.error("`diskSize` is from 10 to 16384, in GiB"))
+            .filter(|size| (20..=16_384).contains(size))
+            .ok_or_else(|| node.error("`diskSize` is from 20 to 16384, in GiB"))
     };
     let group = Group {
         size: node.get("size").map(size).transpose()?,

@@ -19,10 +19,10 @@ use postern_talos::yaml::{self, Error, Node};
 
 use self::included::Includer;
 pub use self::included::Loader;
-use crate::{Aws, Cluster, EgressSection, Network, Pace, Role, Talos};
+use crate::{Aws, Backups, Cluster, EgressSection, Network, Pace, Role, Talos};
 
 const TALOS_KEYS: [&str; 8] =
-    ["talos", "kubernetes", "endpoint", "endpointAddresses", "installImage", "patches", "manifests", "rollout"];
+    ["talos", "kubernetes", "endpoint", "endpointAddresses", "installImage", "patches", "manifests", "backups"];
 
 /// Reads a file that names no other.
 pub fn read(text: &str) -> Result<Cluster, Error> {
@@ -31,7 +31,7 @@ pub fn read(text: &str) -> Result<Cluster, Error> {
 
 pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
     let mut root = yaml::parse_one(text)?;
-    let keys = [&TALOS_KEYS[..], &["name", "network", "aws", "pools", "egress", "infra"]].concat();
+    let keys = [&TALOS_KEYS[..], &["name", "network", "aws", "pools", "egress", "infra", "rollout"]].concat();
     root.only_keys(&keys)?;
 
     let name = name(root.required("name")?)?;
@@ -57,7 +57,9 @@ pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
     };
 
     let rollout = root.get("rollout").map(pace).transpose()?.unwrap_or_default();
-    let mut cluster = Cluster { name, talos, network, aws, pools, egress: EgressSection::default(), rollout, infra };
+    let backups = root.get("backups").map(backups).transpose()?.unwrap_or_default();
+    let mut cluster =
+        Cluster { name, talos, network, aws, pools, egress: EgressSection::default(), rollout, infra, backups };
     named::check_together(&cluster, list(&root, "pools"))?;
     cluster.egress = egress::read(root.get("egress"), &cluster)?;
     configs::add_to(&mut cluster, &root, &mut Includer::new(load, text.len()))?;
@@ -110,7 +112,7 @@ fn network(node: &Node) -> Result<Network, Error> {
 }
 
 fn aws(node: &Node) -> Result<Aws, Error> {
-    node.only_keys(&["account", "region"])?;
+    node.only_keys(&["account", "region", "role"])?;
     let (account_node, region_node) = (node.required("account")?, node.required("region")?);
     // AWS's console shows an account as 1111-2222-3333.
     let account = account_node.text()?.replace('-', "");
@@ -122,23 +124,49 @@ fn aws(node: &Node) -> Result<Aws, Error> {
     {
         return Err(region_node.error(format!("{region:?} is not an AWS region like eu-west-1")));
     }
-    Ok(Aws { account, region })
+    let role = node.get("role").map(|at| {
+        let text = at.text()?;
+        let name = text.split_once(&format!(":iam::{account}:role/")).map_or(text, |(_, name)| name);
+        match !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "+=,.@_-/".contains(c)) {
+            true => Ok(name.to_owned()),
+            false => Err(at.error(format!("{text:?} is not the name or the ARN of a role in account {account}"))),
+        }
+    });
+    Ok(Aws { role: role.transpose()?, account, region })
 }
 
 fn pace(node: &Node) -> Result<Pace, Error> {
-    node.only_keys(&["workers", "settle", "timeout"])?;
-    let seconds = |key: &str, usual: i64| {
-        let Some(at) = node.get(key) else { return Ok(usual) };
-        let time = humantime::parse_duration(at.text()?).ok().filter(|time| (1..=86_400).contains(&time.as_secs()));
-        time.map(|time| time.as_secs() as i64).ok_or_else(|| at.error(format!("`{key}` is a time from 1s to 24h")))
-    };
+    node.only_keys(&["workers", "settle", "timeout", "drain"])?;
+    let seconds = |key: &str, usual: i64| node.get(key).map_or(Ok(usual), |at| seconds(at, key));
     let usual = Pace::default();
     let workers = node.get("workers").map(|at| at.parse::<NonZeroUsize>("a number of workers")).transpose()?;
     let (settle, timeout) = (seconds("settle", usual.settle)?, seconds("timeout", usual.timeout)?);
     match settle < timeout {
-        true => Ok(Pace { workers: workers.map_or(usual.workers, usize::from), settle, timeout }),
+        true => Ok(Pace {
+            workers: workers.map_or(usual.workers, usize::from),
+            settle,
+            timeout,
+            drain: seconds("drain", usual.drain)?,
+        }),
         false => Err(node.error(format!("`timeout` ({timeout}s) must be longer than `settle` ({settle}s)"))),
     }
+}
+
+fn backups(node: &Node) -> Result<Backups, Error> {
+    node.only_keys(&["every", "keep"])?;
+    let (usual, keep) =
+        (Backups::default(), node.get("keep").map(|at| at.parse::<NonZeroUsize>("a number of backups")));
+    let every = match node.get("every") {
+        Some(at) if at.text()?.eq_ignore_ascii_case("never") => None,
+        Some(at) => Some(seconds(at, "every")?),
+        None => usual.every,
+    };
+    Ok(Backups { every, keep: keep.transpose()?.map_or(usual.keep, usize::from) })
+}
+
+fn seconds(node: &Node, key: &str) -> Result<i64, Error> {
+    let time = humantime::parse_duration(node.text()?).ok().filter(|time| (1..=86_400).contains(&time.as_secs()));
+    time.map(|time| time.as_secs() as i64).ok_or_else(|| node.error(format!("`{key}` is a time from 1s to 24h")))
 }
 
 fn talos(root: &Node) -> Result<Talos, Error> {

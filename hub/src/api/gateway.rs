@@ -27,6 +27,9 @@ impl GatewayService for Api {
 
     async fn sync(&self, request: Request<Streaming<GatewayReport>>) -> Reply<Self::SyncStream> {
         let (GatewayId(id), peer, core): (_, Peer, _) = (found(&request)?, found(&request)?, self.0.clone());
+        if postern_proto::text::now() < core.gateways_wait_until {
+            return Err(Error::TryAgain("the hub was just restored, and lets its nodes come back first".into()).into());
+        }
         let mut reports = request.into_inner();
         let Some(Kind::Hello(hello)) = reports.message().await?.and_then(|report| report.kind) else {
             return Err(Error::Invalid("the first report must be a hello".into()).into());
@@ -56,6 +59,7 @@ impl GatewayService for Api {
                         }),
                         Some(Kind::Flows(batch)) => {
                             visit.update(|said| said.dropped_records = batch.dropped);
+                            core.note_denied_registries(&batch.flows).await;
                             // The stream must go on, since it also carries revocations.
                             if let Err(cause) = core.flows.add(&batch.flows).await {
                                 tracing::error!("{} flow records are lost: {cause}", batch.flows.len());

@@ -76,8 +76,10 @@ impl NodeService for Api {
             };
             let receive = async {
                 while let Some(message) = messages.message().await? {
-                    if let Some(Kind::Status(status)) = message.kind {
-                        visit.update(|said| *said = claim(&status));
+                    match message.kind {
+                        Some(Kind::Status(status)) => visit.update(|said| *said = claim(&status)),
+                        Some(Kind::SpotNotice(true)) => core.note_spot_notice(&node.id).await?,
+                        _ => {}
                     }
                 }
                 Ok(())

@@ -68,6 +68,21 @@ impl OperatorService for Api {
         reply(self.0.issuer().await)
     }
 
+    async fn create_backup(&self, request: Request<ClusterName>) -> Reply<Backup> {
+        let (core, actor, name) = (self.0.clone(), found(&request)?, request.into_inner().name);
+        // It goes on if the caller leaves.
+        let backup = tokio::spawn(async move { core.create_backup(&actor, &name).await });
+        reply(backup.await.unwrap_or_else(|cause| Err(anyhow::Error::from(cause).into())))
+    }
+
+    async fn list_backups(&self, request: Request<ClusterName>) -> Reply<ListBackupsReply> {
+        reply(self.0.list_backups(&request.get_ref().name).await.map(|backups| ListBackupsReply { backups }))
+    }
+
+    async fn restore_cluster(&self, request: Request<RestoreClusterRequest>) -> Reply<Backup> {
+        reply(self.0.restore_cluster(&found(&request)?, request.get_ref()).await)
+    }
+
     async fn list_nodes(&self, request: Request<ListNodesRequest>) -> Reply<ListNodesReply> {
         reply(self.0.list_nodes(&found(&request)?, request.into_inner()).await.map(|nodes| ListNodesReply { nodes }))
     }
@@ -81,8 +96,7 @@ impl OperatorService for Api {
     }
 
     async fn decide_nodes(&self, request: Request<DecideNodesRequest>) -> Reply<ListNodesReply> {
-        let (actor, request) = (found(&request)?, request.into_inner());
-        let nodes = self.0.decide(&actor, &request.nodes, request.decision(), &request.reason).await;
+        let nodes = self.0.decide(&found(&request)?, request.get_ref()).await;
         reply(nodes.map(|nodes| ListNodesReply { nodes }))
     }
 

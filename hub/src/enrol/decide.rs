@@ -95,7 +95,7 @@ pub fn reason_to_wait(node: &NodeRecord, pool: &Pool, past: &Past) -> Option<Str
         Approval::Auto => None,
         Approval::Manual => Some(format!("pool {} is approved by hand", pool.name)),
         Approval::Replacements => {
-            Some(format!("pool {} approves only replacements, and no node has left it", pool.name))
+            Some(format!("pool {} approves only replacements, and it takes the place of no node", pool.name))
         }
     }
 }

@@ -3,15 +3,18 @@
 mod attempts;
 mod challenge;
 mod decide;
+mod papers;
 mod release;
 mod token;
 
+use std::collections::HashSet;
 use std::net::IpAddr;
 use std::time::Instant;
 
 pub use attempts::Attempts;
 pub use challenge::Challenges;
-use postern_cluster::{Cluster, Pool};
+pub use papers::{RESTORED_FROM, TAKES_BACK_UNTIL};
+use postern_cluster::{Approval, Cluster, Pool};
 use postern_proto::enrolment::{binding, fingerprint};
 use postern_proto::text::{now, printable};
 use postern_proto::v1::enrol_request::Proof;
@@ -19,7 +22,7 @@ use postern_proto::v1::{AwsProof, ChallengeReply, EnrolRequest, KeyProof};
 
 use crate::Core;
 use crate::error::{Error, Result};
-use crate::store::{Actor, ClusterRecord, NodeRecord, Tx};
+use crate::store::{Actor, Alert, ClusterRecord, NodeRecord, Tx};
 
 const PENDING_LIMIT: i64 = 10_000;
 
@@ -81,8 +84,8 @@ impl Core {
         self.check_region(region).await?;
         let signer = self.aws.identify(proof, binding).await?;
         let clusters = self.store.read().await?.clusters().await?;
-        decide::clusters_for(&specs(&clusters), &signer, region)?;
-        let found = self.aws.describe(region, &signer.instance_id).await?;
+        let found =
+            self.find_instance(&decide::clusters_for(&specs(&clusters), &signer, region)?, &signer.instance_id).await?;
 
         let mut tx = self.store.write().await?;
         match tx.node_on_instance(&signer.instance_id).await? {
@@ -92,10 +95,28 @@ impl Core {
         }
         let clusters = tx.clusters().await?;
         let (cluster, pool, instance) = decide::place(&specs(&clusters), &signer, region, found.as_ref())?;
+        if self.clouds.group(&cluster.name, &instance.group).is_some_and(|group| group.has_warm_pool) {
+            return Err(Error::Denied(format!(
+                "the group {:?} has a warm pool, which would stop instances that have joined",
+                instance.group
+            )));
+        }
         let proof = format!("as instance {} of group {}", instance.id, instance.group);
         let node =
             NodeRecord { name: instance.id.clone(), instance: Some(instance), ..NodeRecord::new(&cluster.name, pool) };
         self.add_node(tx, node, pool, applicant, &proof).await
+    }
+
+    /// Which cluster's it is shows only in the answer, so the role of each that it may be is tried.
+    async fn find_instance(&self, clusters: &[&Cluster], id: &str) -> Result<Option<postern_aws::Instance>> {
+        let mut outcome = Ok(None);
+        for access in clusters.iter().filter_map(|cluster| crate::cloud::access(cluster)).collect::<HashSet<_>>() {
+            outcome = self.aws.describe(&access, id).await;
+            if outcome.is_ok() {
+                break;
+            }
+        }
+        Ok(outcome?)
     }
 
     async fn add_node(
@@ -129,6 +150,8 @@ impl Core {
                 )));
             }
             Some(reason) => {
+                node.progress.may_replace =
+                    decide::reason_to_wait(&node, &Pool { approval: Approval::Auto, ..pool.clone() }, &past).is_none();
                 node.reason = reason;
                 tx.save_node(&node).await?;
             }
@@ -147,7 +170,7 @@ async fn second_key(mut tx: Tx, mut bound: NodeRecord, applicant: &Applicant) ->
         let alert =
             format!("a second key, {}, tried to enrol as this instance from {address}", fingerprint(&applicant.key));
         tx.audit(&Actor::new("node", address), "alert", &bound.id, &alert).await?;
-        tracing::error!(node = name, "{alert}");
+        tx.raise(&Alert::new("second_key", &bound.cluster, &bound.id), &format!("{name}: {alert}")).await?;
         bound.alert = Some(alert);
         tx.save_node(&bound).await?;
         tx.commit().await?;

@@ -9,11 +9,11 @@ use postern_policy::Mode;
 use postern_proto::v1::identity::Kind;
 use postern_proto::v1::{Assignment, Hello, Identity, TunnelSettings};
 use postern_talos::config::Instance;
-use secrecy::SecretString;
+use secrecy::{ExposeSecret, SecretString};
 
 use super::claim;
+use super::papers::Paper;
 use crate::error::{Error, Result};
-use crate::keys::Keys;
 use crate::reconcile::Goal;
 use crate::store::{Actor, ClusterRecord, NodeRecord, Setup, State, Tx};
 use crate::{Core, blocking};
@@ -28,7 +28,7 @@ pub enum Shown {
 impl Core {
     /// Takes an agent's hello. The first use of a credential makes the node configured.
     pub async fn greet(&self, hello: Hello, address: IpAddr) -> Result<(NodeRecord, Shown)> {
-        let (seen, shown) = self.authenticate(hello.identity, address).await?;
+        let (seen, shown) = self.authenticate(hello.identity, &hello.voucher, address).await?;
         let wireguard_key = hello.wireguard_public_key[..].try_into();
         let wireguard_key: [u8; 32] =
             wireguard_key.map_err(|_| Error::Invalid("a WireGuard key has 32 bytes".into()))?;
@@ -40,12 +40,16 @@ impl Core {
         }
         let becomes_configured = shown == Shown::Credential && node.state == State::Approved;
         if becomes_configured {
+            if node.progress.setup.is_none() {
+                // It got its config after the backup that this hub was restored from.
+                super::papers::assume_configured(&*tx.cluster(&node.cluster).await?, &mut node);
+            }
             (node.state, node.reason) = (State::Configured, "it has applied its config".into());
             tx.audit(&Actor::new("node", address), "configured", &node.id, "its credential was first used").await?;
             tracing::info!(node = node.name, cluster = node.cluster, "configured");
         }
         let said = (Some(wireguard_key), claim(&hello.agent_version));
-        let is_cut_off = matches!(node.state, State::Rejected | State::Revoked);
+        let is_cut_off = matches!(node.state, State::Rejected | State::Revoked | State::Gone);
         if becomes_configured || (!is_cut_off && said != (node.wireguard_key, node.agent_version.clone())) {
             (node.wireguard_key, node.agent_version) = said;
             tx.save_node(&node).await?;
@@ -70,7 +74,8 @@ impl Core {
                 gateways: crate::ops::gateways_for(&mut tx, &node).await?,
             });
         }
-        let awaits_config = node.state == State::Approved && node.role != Role::Host;
+        let voucher = (node.role == Role::Host && node.state.is_admitted()).then(|| self.issue(Paper::Voucher, &node));
+        let awaits_config = node.state == State::Approved && node.role != Role::Host && why_no_config(&node).is_none();
         Ok(Assignment {
             node_id: node.id,
             name: node.name,
@@ -78,18 +83,19 @@ impl Core {
             state: node.state.to_string(),
             reason: node.reason,
             tunnel,
+            voucher: voucher.transpose()?.map(|voucher| voucher.expose_secret().into()).unwrap_or_default(),
             config_revision: if awaits_config { cluster.revision.clone() } else { String::new() },
         })
     }
 
     pub async fn machine_config(&self, identity: Option<Identity>, address: IpAddr) -> Result<SecretString> {
-        let (seen, shown) = self.authenticate(identity, address).await?;
+        let (seen, shown) = self.authenticate(identity, "", address).await?;
         let denied = |why: &str| Error::Denied(format!("node {} gets no config: {why}", seen.name));
         if shown == Shown::Credential {
             return Err(denied("a node's credential brings back its tunnel, and never a config"));
         }
         let approved = async |tx: &mut Tx| match current(tx, &seen, shown).await? {
-            node if node.state == State::Approved => Ok(node),
+            node if node.state == State::Approved => why_no_config(&node).map_or(Ok(node), |why| Err(denied(why))),
             node => Err(denied(&format!("it is {} ({})", node.state, node.reason))),
         };
         let mut tx = self.store.read().await?;
@@ -116,7 +122,7 @@ impl Core {
     pub async fn render(&self, node: NodeRecord, cluster: Arc<ClusterRecord>) -> Result<Result<SecretString, String>> {
         let pool = cluster.spec.pool(&node.pool).filter(|pool| pool.role != Role::Host).cloned();
         let Some((pool, shape)) = pool.zip(cluster.shape) else { return Ok(Err("it is in a host pool".into())) };
-        let (credential, secrets) = (self.keys.credential(&node.id, node.generation), self.secrets_of(&cluster)?);
+        let (credential, secrets) = (self.issue(Paper::Credential, &node)?, self.secrets_of(&cluster)?);
         let (hub, resolver) = (self.hub_address(), self.resolver());
         blocking(move || {
             let instance = node.instance.as_ref().map(|i| Instance { id: &i.id, region: &i.region, zone: &i.zone });
@@ -135,21 +141,37 @@ impl Core {
         .await
     }
 
-    async fn authenticate(&self, identity: Option<Identity>, address: IpAddr) -> Result<(NodeRecord, Shown)> {
+    async fn authenticate(
+        &self,
+        identity: Option<Identity>,
+        voucher: &str,
+        address: IpAddr,
+    ) -> Result<(NodeRecord, Shown)> {
         let (node, shown) = match identity.and_then(|identity| identity.kind) {
             None => return Err(Error::Unknown("the caller gave no identity".into())),
             Some(Kind::Key(proof)) => {
                 let key = self.check_key(&proof, address)?;
-                let node = self.store.read().await?.node_with_enrolment_key(&key).await?;
+                let mut node = self.store.read().await?.node_with_enrolment_key(&key).await?;
+                if let Some(claims) =
+                    self.claims_of(Paper::Voucher, voucher).filter(|it| it.key == Some(hex::encode(key)))
+                    && node.as_ref().is_none_or(|node| node.state == State::Pending && node.id == claims.id)
+                {
+                    node = self.take_back(claims, address).await?.or(node);
+                }
                 (node.ok_or_else(|| Error::NotFound("this key has not enrolled".into()))?, Shown::EnrolmentKey)
             }
             Some(Kind::Credential(credential)) => {
                 self.attempts.count(address, Instant::now())?;
-                let node = self.store.read().await?.node(&Keys::node_of(&credential).unwrap_or_default()).await?;
-                let node = node.filter(|node| self.keys.is_credential_of(&credential, &node.id, node.generation));
                 let unknown = || {
                     Error::Unknown("the credential is no node's; if the node was forgotten, reset the machine".into())
                 };
+                let claims = self.claims_of(Paper::Credential, &credential).ok_or_else(unknown)?;
+                let known = self.store.read().await?.node(&claims.id).await?;
+                let node =
+                    match known.filter(|node| node.generation == claims.generation && node.state != State::Pending) {
+                        None => self.take_back(claims, address).await?,
+                        known => known,
+                    };
                 (node.ok_or_else(unknown)?, Shown::Credential)
             }
         };
@@ -157,6 +179,14 @@ impl Core {
             Some(own) => Err(Error::Denied(format!("node {} may call only from {own}, where it enrolled", node.name))),
             None => Ok((node, shown)),
         }
+    }
+}
+
+/// For a node that is approved.
+fn why_no_config(NodeRecord { role, progress, .. }: &NodeRecord) -> Option<&'static str> {
+    match progress.departure {
+        Some(_) => Some("it is leaving"),
+        None => (*role == Role::ControlPlane && !progress.may_join).then_some("etcd cannot take it yet"),
     }
 }
 

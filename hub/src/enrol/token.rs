@@ -27,12 +27,13 @@ impl Core {
             earlier = tx.node_named(&node.cluster, name).await?;
         }
         match earlier {
+            Some(earlier) if earlier.state == State::Gone => tx.forget_node(&earlier).await?,
             Some(earlier) if self.may_begin_again(&earlier) => node = begin_again(earlier),
             Some(NodeRecord { name, state, .. }) => {
                 let is =
                     if matches!(state, State::Rejected | State::Revoked) { state.to_string() } else { "in use".into() };
                 return Err(denied(&format!(
-                    "node {name}, which is {is}; `postern nodes forget {name}` frees the name"
+                    "node {name}, which is {is}; `postern nodes remove {name}` frees the name"
                 )));
             }
             None => {}
@@ -59,7 +60,8 @@ impl Core {
 
     /// One that has been healthy may only be rebooting, and would be cut off for good.
     fn may_begin_again(&self, node: &NodeRecord) -> bool {
-        !matches!(node.state, State::Rejected | State::Revoked)
+        matches!(node.state, State::Pending | State::Approved | State::Configured)
+            && node.progress.departure.is_none()
             && !node.progress.was_healthy
             && self.presence.agents.get(&node.id).is_none()
     }

@@ -106,13 +106,13 @@ impl Run {
         }
     }
 
-    /// Only one that was taken during a run of this hub's that was cut short. A person may hold it too.
+    /// Only one that was taken during a run of this hub's that did not end well. A person may hold it too.
     async fn free_lock(&self, bucket: &Bucket, key: &str) -> anyhow::Result<()> {
         const CLOCKS_DIFFER_BY: i64 = 5;
         let key = format!("{key}.tflock");
         let Some(lock) = bucket.find(&key).await? else { return Ok(()) };
         let took_it = |run: &RunRecord| {
-            let end = run.end.as_ref().filter(|end| end.was_interrupted);
+            let end = run.end.as_ref().filter(|end| end.was_interrupted || end.error.is_some());
             end.is_some_and(|end| {
                 (run.started_at - CLOCKS_DIFFER_BY..=end.at + CLOCKS_DIFFER_BY).contains(&lock.written_at)
             })

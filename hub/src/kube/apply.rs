@@ -67,7 +67,7 @@ fn take_over(metadata: &Value) -> Option<Value> {
 }
 
 /// `text` as one part of a path.
-fn segment(text: &str) -> String {
+pub(super) fn segment(text: &str) -> String {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._".contains(&byte);
     text.bytes().map(|byte| if is_plain(byte) { char::from(byte).into() } else { format!("%{byte:02X}") }).collect()
 }

@@ -1,6 +1,7 @@
 //! The few things that the hub asks of a Kubernetes API server.
 
 mod apply;
+mod drain;
 
 pub use apply::objects;
 use std::collections::HashMap;
@@ -34,6 +35,7 @@ pub enum Error {
 #[derive(Clone, Debug)]
 pub struct KubeNode {
     pub name: String,
+    pub uid: String,
     pub ready: bool,
     /// Why it is not, in the kubelet's words.
     pub message: String,
@@ -45,6 +47,7 @@ pub struct KubeNode {
 struct Object {
     items: Vec<Object>,
     metadata: Metadata,
+    spec: Spec,
     status: Status,
 }
 
@@ -52,6 +55,14 @@ struct Object {
 #[serde(default)]
 struct Metadata {
     name: String,
+    uid: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Spec {
+    #[serde(rename = "providerID")]
+    provider_id: String,
 }
 
 #[derive(Default, Deserialize)]
@@ -84,13 +95,14 @@ impl Kube {
         })
     }
 
-    /// Each under its name, and under each of its addresses.
+    /// Each under its name, its instance id and each of its addresses.
     pub async fn nodes(&self) -> Result<HashMap<String, KubeNode>, Error> {
         let mut nodes = HashMap::new();
-        for Object { metadata, status, .. } in self.get::<Object>("/api/v1/nodes").await?.items {
+        for Object { metadata, spec, status, .. } in self.get::<Object>("/api/v1/nodes").await?.items {
             let ready = status.conditions.iter().find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null);
             let node = KubeNode {
                 name: metadata.name,
+                uid: metadata.uid,
                 ready: ready["status"] == "True",
                 message: text(&ready["message"]),
                 kubelet: text(&status.node_info["kubeletVersion"]),
@@ -98,6 +110,7 @@ impl Kube {
             for address in &status.addresses {
                 nodes.entry(text(&address["address"])).or_insert_with(|| node.clone());
             }
+            nodes.extend(spec.provider_id.rsplit_once('/').map(|(_, id)| (id.to_owned(), node.clone())));
             nodes.insert(node.name.clone(), node);
         }
         Ok(nodes)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ipnet::Ipv4Net;
-use postern_cluster::{Cluster, Talos, overlap};
+use postern_cluster::{Aws, Cluster, Talos, overlap};
 use postern_policy::Mode;
 
 use crate::error::{Error, Result};
@@ -20,7 +20,7 @@ pub fn check_on_hub(spec: &Cluster, tunnel: Ipv4Net, clusters: &[Arc<ClusterReco
     for other in clusters.iter().map(|other| &other.spec) {
         let is_theirs = |asg: &&String| other.pools.iter().any(|pool| pool.asg.as_ref() == Some(asg));
         let shared = spec.pools.iter().filter_map(|pool| pool.asg.as_ref()).find(is_theirs);
-        if let Some(asg) = shared.filter(|_| other.name != spec.name && other.aws == spec.aws) {
+        if let Some(asg) = shared.filter(|_| other.name != spec.name && place(other) == place(spec)) {
             return Err(Error::Conflict(format!("the group {asg:?} already belongs to cluster {}", other.name)));
         }
         // The edge can have only one route to an address.
@@ -38,11 +38,17 @@ pub fn check_on_hub(spec: &Cluster, tunnel: Ipv4Net, clusters: &[Arc<ClusterReco
 pub fn check_on_infra(made: Option<&Cluster>, new: &Cluster, nodes: &[NodeRecord]) -> Result<(), String> {
     let Some(old) = made else { return Ok(()) };
     let range = |spec: &Cluster| spec.infra.as_ref().map(|infra| infra.range);
+    let egress = |spec: &Cluster| spec.infra.as_ref().map(|infra| infra.egress);
+    let loses_a_zone =
+        old.infra.iter().zip(&new.infra).any(|(old, new)| old.zones.iter().any(|zone| !new.zones.contains(zone)));
     let what = match range(new) {
         None => "`infra` must stay while there is infrastructure",
-        _ if old.aws != new.aws => "`aws` cannot change while there is infrastructure",
+        _ if place(old) != place(new) => "`aws` cannot change while there is infrastructure",
         // Their configs would change at once, to a network that they are not in.
         _ if range(old) != range(new) && !nodes.is_empty() => "`infra.range` cannot change while there are nodes",
+        // AWS deletes no subnet and no internet gateway that an instance uses, and the apply would stop half way.
+        _ if loses_a_zone && !nodes.is_empty() => "a zone cannot be taken away while there are nodes",
+        _ if egress(old) != egress(new) && !nodes.is_empty() => "`infra.egress` cannot change while there are nodes",
         _ => return Ok(()),
     };
     Err(format!("{what}; `postern infra destroy {}` first", old.name))
@@ -54,7 +60,7 @@ pub fn check_on_nodes(old: Option<&Cluster>, new: &ClusterRecord, nodes: &[NodeR
     for NodeRecord { name, pool, role, .. } in nodes {
         let Some(kept) = new.pool(pool).filter(|kept| kept.role == *role) else {
             return Err(format!(
-                "pool {pool} must stay, with role {role}, while it has nodes such as {name}; `postern nodes forget` them first"
+                "pool {pool} must stay, with role {role}, while it has nodes such as {name}; `postern nodes remove` them first"
             ));
         };
         let was_named = old.pool(pool).is_some_and(|old| old.node(name).is_some());
@@ -100,6 +106,10 @@ pub fn check_on_nodes(old: Option<&Cluster>, new: &ClusterRecord, nodes: &[NodeR
         warnings.push("the ranges of pods or services change, and Kubernetes does not move those that exist".into());
     }
     Ok(warnings)
+}
+
+fn place(spec: &Cluster) -> Option<(&str, &str)> {
+    spec.aws.as_ref().map(Aws::place)
 }
 
 fn check_kubernetes(node: &NodeRecord, has: &Setup, talos: &Talos) -> Result<(), String> {

@@ -7,6 +7,7 @@ mod fit;
 mod gateways;
 mod nodes;
 mod peers;
+mod removal;
 mod tokens;
 mod users;
 

@@ -2,7 +2,7 @@
 
 use postern_proto::enrolment::fingerprint;
 use postern_proto::text::printable;
-use postern_proto::v1::{self, Claims, Decision, GetNodeReply, ListNodesRequest, RelayTarget};
+use postern_proto::v1::{self, Claims, DecideNodesRequest, Decision, GetNodeReply, ListNodesRequest, RelayTarget};
 use tokio::io::AsyncReadExt;
 
 use super::pick;
@@ -19,23 +19,34 @@ impl Core {
     pub async fn list_nodes(
         &self,
         actor: &Actor,
-        ListNodesRequest { cluster, pending }: ListNodesRequest,
+        ListNodesRequest { cluster, pending, gone }: ListNodesRequest,
     ) -> Result<Vec<v1::Node>> {
         let mut tx = self.store.read().await?;
         if let Some(cluster) = &cluster {
             tx.cluster(cluster).await?;
         }
-        let nodes = tx.nodes(cluster.as_deref()).await?.into_iter();
+        let nodes = if gone { tx.gone_nodes(cluster.as_deref()).await? } else { tx.nodes(cluster.as_deref()).await? }
+            .into_iter();
         Ok(nodes.filter(|node| !pending || node.state == State::Pending).map(|node| self.view(actor, node)).collect())
     }
 
     pub async fn get_node(&self, actor: &Actor, wanted: &str) -> Result<GetNodeReply> {
         let mut tx = self.store.read().await?;
-        let node = pick_node(&tx.nodes(None).await?, wanted)?;
+        let node = match pick_node(&tx.nodes(None).await?, wanted) {
+            Err(Error::NotFound(_)) => pick_node(&tx.gone_nodes(None).await?, wanted)?,
+            other => other?,
+        };
         let mut stop =
             tx.progress(&node.cluster).await?.stop.filter(|stop| stop.node == node.name).map(|stop| stop.why);
         stop.iter_mut().for_each(|why| actor.redact(why));
-        Ok(GetNodeReply { events: tx.events(&node.id).await?, node: Some(v1::Node { stop, ..self.view(actor, node) }) })
+        let launch = node.instance.as_ref().map(|instance| v1::Event {
+            at: instance.launched_at,
+            actor: "aws".into(),
+            action: "launched".into(),
+            detail: format!("from {} in {}", instance.image, instance.zone),
+        });
+        let events = launch.into_iter().chain(tx.events(&node.id).await?).collect();
+        Ok(GetNodeReply { events, node: Some(v1::Node { stop, ..self.view(actor, node) }) })
     }
 
     /// The agent's, which it keeps itself.
@@ -52,16 +63,24 @@ impl Core {
     }
 
     /// Changes every named node, or none. To repeat a decision changes nothing.
-    pub async fn decide(
-        &self,
-        actor: &Actor,
-        wanted: &[String],
-        decision: Decision,
-        note: &str,
-    ) -> Result<Vec<v1::Node>> {
+    pub async fn decide(&self, actor: &Actor, request: &DecideNodesRequest) -> Result<Vec<v1::Node>> {
+        let (DecideNodesRequest { nodes: wanted, reason: note, cluster, pool, .. }, decision) =
+            (request, request.decision());
         let mut tx = self.store.write().await?;
         let all = tx.nodes(None).await?;
-        let mut nodes = wanted.iter().map(|wanted| pick_node(&all, wanted)).collect::<Result<Vec<_>>>()?;
+        let gone = if decision == Decision::Forget { tx.gone_nodes(None).await? } else { Vec::new() };
+        let pick = |wanted: &String| match pick_node(&all, wanted) {
+            Err(Error::NotFound(_)) => pick_node(&gone, wanted),
+            other => other,
+        };
+        let mut nodes = wanted.iter().map(pick).collect::<Result<Vec<_>>>()?;
+        if !pool.is_empty() {
+            super::pool_of(&tx.cluster(cluster).await?.spec, pool)?;
+            let is_of_it = |node: &&NodeRecord| {
+                (&node.cluster, &node.pool) == (cluster, pool) && node.progress.departure.is_none()
+            };
+            nodes.extend(all.iter().filter(is_of_it).cloned());
+        }
         nodes.sort_by(|a, b| (&a.name, &a.id).cmp(&(&b.name, &b.id)));
         nodes.dedup_by(|a, b| a.id == b.id);
 
@@ -79,6 +98,9 @@ impl Core {
                 }
                 (Decision::Revoke, State::Approved | State::Configured) => {
                     enter(&mut tx, node, State::Revoked, actor, reason("revoked")).await?;
+                }
+                (Decision::Remove | Decision::Replace | Decision::Keep, _) => {
+                    self.queue(&mut tx, node, decision, actor, reason(&format!("`nodes {verb}`"))).await?;
                 }
                 (Decision::Forget, _) => {
                     self.check_can_be_gone(&mut tx, node).await?;
@@ -100,6 +122,11 @@ impl Core {
 
     pub async fn approve(&self, tx: &mut Tx, node: &mut NodeRecord, actor: &Actor, reason: String) -> Result<()> {
         node.tunnel_address = Some(tx.free_tunnel_address(self.tunnel_range).await?);
+        let mut progress = tx.progress(&node.cluster).await?;
+        if let Some(filled) = progress.vacancies.iter().position(|vacancy| vacancy.pool == node.pool) {
+            progress.vacancies.remove(filled);
+            tx.save_progress(&node.cluster, &progress).await?;
+        }
         enter(tx, node, State::Approved, actor, reason).await
     }
 
@@ -119,6 +146,9 @@ impl Core {
         let (agent, tunnel_up) = (self.presence.agents.get(&node.id), self.presence.has_tunnel(&node.id));
         let mut status = agent.clone().flatten();
         status.iter_mut().for_each(|line| actor.redact(line));
+        let (state, progress) = (node.shown_state(), &node.progress);
+        let in_line = progress.removal.as_ref().map(|(_, why)| format!("it is in line to leave: {why}"));
+        let reason = progress.departure.as_ref().map(|it| it.why.clone()).or(in_line).unwrap_or(node.reason);
         v1::Node {
             connected: if node.enrolment_key.is_some() { agent.is_some() } else { tunnel_up },
             id: node.id,
@@ -126,8 +156,8 @@ impl Core {
             cluster: node.cluster,
             pool: node.pool,
             role: node.role.to_string(),
-            state: node.state.to_string(),
-            reason: node.reason,
+            state,
+            reason,
             tunnel_address: node.tunnel_address.map(|address| address.to_string()),
             tunnel_up: tunnel_up && node.state.is_admitted(),
             fingerprint: node.enrolment_key.map(|key| fingerprint(&key)),

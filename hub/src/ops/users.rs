@@ -12,7 +12,7 @@ use crate::roles::UserRole;
 use crate::store::{Actor, UserRecord};
 
 /// The audit trail has these for actors that are not people.
-const RESERVED: [&str; 3] = ["gateway", "hub", "node"];
+const RESERVED: [&str; 4] = ["aws", "gateway", "hub", "node"];
 
 impl Core {
     pub async fn create_user(&self, actor: &Actor, User { name, role }: User) -> Result<NewUser> {

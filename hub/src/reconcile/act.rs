@@ -12,8 +12,8 @@ use super::step::{Action, Answer, Event, Step};
 use crate::enrol::claim;
 use crate::error::Result;
 use crate::keys::hash;
-use crate::store::{Actor, ChangeKind, ClusterProgress, ClusterRecord, Formation, NodeProgress, NodeRecord};
-use crate::{Core, kube};
+use crate::store::{Actor, ChangeKind, ClusterProgress, ClusterRecord, Formation, NodeProgress, NodeRecord, State};
+use crate::{Core, cloud, kube};
 
 const ACCESS: &str = include_str!("access.yaml");
 const CALL_PATIENCE: Duration = Duration::from_secs(60);
@@ -33,6 +33,7 @@ impl Core {
         self.amend(step, |revision, cluster, node| {
             let is_same = revision == basis.cluster.revision
                 && (&cluster.formation, &cluster.stop) == (&basis.progress.formation, &basis.progress.stop)
+                && (step.state() != Some(State::Approved) || cluster.vacancies == basis.progress.vacancies)
                 && (node.state, &node.progress) == (step.node.state, &step.node.progress);
             is_same.then(|| step.before(cluster, &mut node.progress))
         })
@@ -41,7 +42,9 @@ impl Core {
 
     /// The rest of a step that has a call.
     pub(super) async fn carry_out(&self, basis: &Basis, step: &Step, node: &NodeRecord) -> Result<()> {
-        let is_long = matches!(step.action, Action::ApplyManifests { .. }) || installer(&node.progress).is_some();
+        let is_long = matches!(step.action, Action::ApplyManifests { .. })
+            || basis.progress.restore.is_some()
+            || installer(&node.progress).is_some();
         let call = tokio::time::timeout(
             if is_long { LONG_CALL_PATIENCE } else { CALL_PATIENCE },
             self.call(basis, step, node),
@@ -77,7 +80,13 @@ impl Core {
         if progress != old_progress {
             tx.save_progress(name, &progress).await?;
         }
-        if node.progress != old_node.progress {
+        if let Some((state, (_, reason))) = step.state().zip(event.clone()) {
+            (node.state, node.reason) = (state, reason);
+            node.wireguard_key.take_if(|_| state == State::Gone);
+            node.tunnel_address =
+                if state == State::Gone { None } else { Some(tx.free_tunnel_address(self.tunnel_range).await?) };
+            tx.save_node(&node).await?;
+        } else if node.progress != old_node.progress {
             tx.save_node_progress(&node).await?;
         }
         if let Some((action, detail)) = &event {
@@ -98,10 +107,26 @@ impl Core {
     }
 
     async fn call(&self, basis: &Basis, step: &Step, node: &NodeRecord) -> Result<Answer, String> {
+        if let Some(answer) = self.call_about(&basis.cluster, &step.action, node).await? {
+            return Ok(answer);
+        }
         let reach = self.reach(&basis.cluster, node);
         let (talos, _) = reach.talos().await?;
         let outcome = match (&step.action, installer(&node.progress)) {
-            (Action::Bootstrap { .. }, _) => talos.bootstrap().await.map(|()| Answer::Done),
+            (Action::Bootstrap { .. }, _) => {
+                if let Some(id) = &basis.progress.restore
+                    && let Err(cause) = self.send_backup(&basis.cluster, id, &talos).await
+                {
+                    return Ok(Answer::Refused {
+                        why: format!("cannot send it backup {id}: {cause:#}"),
+                        is_invalid: false,
+                    });
+                }
+                talos.bootstrap(basis.progress.restore.is_some()).await.map(|()| Answer::Done)
+            }
+            (Action::LeaveEtcd, _) => talos.leave_etcd().await.map(|()| Answer::Done),
+            (Action::RemoveMember { id, .. }, _) => talos.remove_etcd_member(*id).await.map(|()| Answer::Done),
+            (Action::Reset, _) => talos.reset().await.map(|()| Answer::Done),
             (Action::Reboot { .. }, _) => talos.reboot().await.map(|()| Answer::Reboots),
             (Action::GrantAccess, _) => {
                 let kube = reach.kubernetes().await?;
@@ -134,6 +159,45 @@ impl Core {
                 Answer::Refused { why: claim(&message).unwrap_or_default(), is_invalid }
             }
         }))
+    }
+
+    /// The calls that go to Kubernetes or to AWS, and so need no answer from the node. `None` for any other.
+    async fn call_about(
+        &self,
+        cluster: &ClusterRecord,
+        action: &Action,
+        node: &NodeRecord,
+    ) -> Result<Option<Answer>, String> {
+        let kube = async |via: &str| {
+            let record = async { self.store.read().await?.node(via).await }.await.map_err(|cause| cause.to_string())?;
+            self.reach(cluster, &record.ok_or("the control plane is gone")?).kubernetes().await
+        };
+        let in_words = |cause: kube::Error| claim(&cause.to_string()).unwrap_or_default();
+        match action {
+            Action::Drain { via, name } => {
+                if let Some(why) = kube(via).await?.drain(name).await.map_err(in_words)? {
+                    return Ok(Some(Answer::Refused { why: claim(&why).unwrap_or_default(), is_invalid: false }));
+                }
+            }
+            Action::DeleteNode { via, name, uid } => kube(via).await?.delete_node(name, uid).await.map_err(in_words)?,
+            Action::Sweep => {
+                let gone = async { self.store.read().await?.gone_nodes(Some(&node.cluster)).await }.await;
+                let kube = kube(&node.id).await?;
+                let known = kube.nodes().await.map_err(in_words)?;
+                for found in gone.map_err(|cause| cause.to_string())?.iter().filter_map(|gone| known.get(&gone.name)) {
+                    kube.delete_node(&found.name, &found.uid).await.map_err(in_words)?;
+                }
+            }
+            Action::Terminate { shrinks } => {
+                let (access, id) =
+                    cloud::access(&cluster.spec).zip(node.instance_id()).ok_or("the file has no `aws` section")?;
+                async { self.aws.groups(&access).await?.terminate(id, *shrinks).await }
+                    .await
+                    .map_err(|cause| cause.to_string())?;
+            }
+            _ => return Ok(None),
+        }
+        Ok(Some(Answer::Done))
     }
 
     /// Talos creates the objects of its manifests and never updates them, so the hub applies each that has changed.

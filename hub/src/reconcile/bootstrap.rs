@@ -9,18 +9,22 @@ pub fn plan(world: &World) -> Option<Result<Step, String>> {
     if world.progress.formation.is_done() {
         return None;
     }
-    if let Some(node) = with_keys(world).find(|node| has_data(node) == Some(true)) {
+    if let Some(node) = world.with_keys().find(|node| has_data(node) == Some(true)) {
         return Some(Ok(node.step(Action::NoteFormed)));
     }
+    // Only what cannot be undone counts: a revoked or stopped machine still has its disk.
+    let is_gone = |id: &str| world.nodes.iter().all(|node| node.record.id != id || world.is_terminated(node));
     Some(match &world.progress.formation {
-        Formation::Chosen(choice) if world.chosen_is_gone => check_others(world, choice).and_then(|()| choose(world)),
+        Formation::Chosen(choice) if is_gone(&choice.node_id) => {
+            check_others(world, choice).and_then(|()| choose(world))
+        }
         Formation::Chosen(choice) => ask(world, choice),
         _ => choose(world),
     })
 }
 
 fn choose(world: &World) -> Result<Step, String> {
-    let is_fit = |node: &&Node| has_data(node) == Some(false) && node.given_up().is_none();
+    let is_fit = |node: &&Node| has_data(node) == Some(false) && node.given_up().is_none() && node.stays();
     let chosen = world.control_planes().find(is_fit).ok_or("no control plane is ready to be bootstrapped")?;
     Ok(chosen.step(Action::Choose))
 }
@@ -42,19 +46,14 @@ fn ask(world: &World, choice: &Choice) -> Result<Step, String> {
 
 /// An earlier call may have started a cluster that lives on in a node that joined it, while the hub was not looking.
 fn check_others(world: &World, choice: &Choice) -> Result<(), String> {
-    let mut others = with_keys(world).filter(|node| choice.was_asked && node.record.id != choice.node_id);
-    match others.find(|node| has_data(node).is_none()).map(|node| &node.record.name) {
+    let mut others = world.with_keys().filter(|node| choice.was_asked && node.record.id != choice.node_id);
+    match others.find(|node| has_data(node).is_none() && !world.is_terminated(node)).map(|node| &node.record.name) {
         Some(name) => Err(format!(
             "{name} may have joined an etcd that was started, and cannot be asked; \
              if it is gone for good, `postern nodes forget {name}`"
         )),
         None => Ok(()),
     }
-}
-
-/// Every node that could run etcd, revoked or not.
-fn with_keys(world: &World) -> impl Iterator<Item = &Node> {
-    world.nodes.iter().filter(|node| node.is_control_plane() && node.record.progress.setup.is_some())
 }
 
 fn has_data(node: &Node) -> Option<bool> {

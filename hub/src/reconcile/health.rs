@@ -2,11 +2,12 @@
 
 use std::collections::HashSet;
 
+use postern_aws::Stage;
 use postern_cluster::Role;
 use postern_proto::v1::{Check, Health};
 
 use super::world::{Node, World};
-use super::{bootstrap, rollout};
+use super::{bootstrap, departure, hooks, members, rollout};
 use crate::Core;
 use crate::error::Result;
 use crate::store::{Actor, Formation, State, Stop};
@@ -19,6 +20,7 @@ impl Core {
         self.observe(&mut world, true).await?;
 
         let mut checks = vec![self.check_nodes(&world)];
+        checks.extend(world.cluster.spec.pools.iter().any(|pool| pool.asg.is_some()).then(|| check_groups(&world)));
         if world.cluster.spec.talos.is_some() {
             // An imported cluster to which the hub has added only workers gives it nobody to ask.
             if world.progress.formation != Formation::Imported || world.control_planes().next().is_some() {
@@ -39,6 +41,7 @@ impl Core {
             State::Pending => {
                 spec.named_node(&record.name).is_some() || (record.role == Role::ControlPlane && has_none)
             }
+            _ if record.progress.departure.is_some() => false,
             state => state.is_admitted() && (record.role != Role::Host || spec.talos.is_none()),
         };
         let problem = |node: &Node| {
@@ -46,6 +49,12 @@ impl Core {
             let why = match record.state {
                 State::Pending => format!("it waits for `postern nodes approve {}`: {}", record.name, record.reason),
                 _ if record.role == Role::Host => (!node.has_way_out).then(|| "it has no tunnel".to_owned())?,
+                State::Approved if node.is_control_plane() && !record.progress.may_join => {
+                    format!(
+                        "it gets its config once etcd can take it{}",
+                        members::admit(world)?.err().map(|why| format!(": {why}")).unwrap_or_default()
+                    )
+                }
                 State::Approved => agent.flatten().unwrap_or("it has no config yet, and is not connected".into()),
                 _ => node.ailment()?,
             };
@@ -63,9 +72,56 @@ impl Core {
         if let count @ 1.. = world.nodes.iter().filter(|node| node.record.state == State::Pending).count() {
             summary += &format!(", {count} pending");
         }
+        let departures = departure::plan(world);
+        if departures.unfinished > 0 {
+            summary += &format!(", {} to leave", departures.unfinished);
+            problems.extend(departures.waits);
+            let going = world
+                .nodes
+                .iter()
+                .filter_map(|node| Some((&node.record.name, node.record.progress.departure.as_ref()?)));
+            problems.extend(
+                going.map(|(name, it)| format!("{name}: it is leaving: {}", it.trouble.as_ref().unwrap_or(&it.why))),
+            );
+        }
         problems.extend((all == 0).then(|| "no node has joined; `postern nodes list --refused` may say why".into()));
-        check("nodes", summary, problems)
+        Check { ok: problems.is_empty() && departures.unfinished == 0, ..check("nodes", summary, problems) }
     }
+}
+
+fn check_groups(world: &World) -> Check {
+    let groups = match &world.cloud.groups {
+        Ok(groups) => groups,
+        Err(why) => return check("groups", "not listed".into(), vec![why.clone()]),
+    };
+    let named = world.cluster.spec.pools.iter().flat_map(|pool| &pool.asg);
+    let mut problems: Vec<String> = named
+        .filter(|name| world.cloud.group(name).is_none())
+        .map(|name| format!("{name}: there is no such group"))
+        .collect();
+    problems.extend(
+        groups
+            .iter()
+            .filter(|group| group.has_warm_pool)
+            .map(|group| format!("{}: it has a warm pool, so its instances are refused", group.name)),
+    );
+    problems
+        .extend(hooks::plan(world).iter().map(|reply| format!("{}: its hook is open: {}", reply.instance, reply.why)));
+
+    let known: HashSet<&str> =
+        world.nodes.iter().filter(|node| node.stays()).filter_map(|node| node.record.instance_id()).collect();
+    let in_service = groups.iter().flat_map(|group| &group.instances).filter(|(_, stage)| *stage == Stage::InService);
+    let (nodes, strangers): (Vec<_>, Vec<_>) = in_service.partition(|(id, _)| known.contains(id.as_str()));
+    let wanted: usize = groups.iter().map(|group| group.desired).sum();
+    let is_short = nodes.len() < wanted;
+    problems.extend(
+        strangers
+            .iter()
+            .filter(|_| is_short)
+            .map(|(id, _)| format!("{id}: it is in service, and has not been admitted")),
+    );
+    let summary = format!("{} of {wanted} instances are nodes in service", nodes.len());
+    Check { ok: problems.is_empty() && !is_short, ..check("groups", summary, problems) }
 }
 
 fn check_etcd(world: &World) -> Check {
@@ -79,7 +135,9 @@ fn check_etcd(world: &World) -> Check {
     }
     let members = match &world.etcd {
         Ok(members) => members,
-        Err(why) => return check("etcd", "no quorum, or no answer".into(), vec![why.clone()]),
+        Err(why) => {
+            return check("etcd", "no quorum, or no answer".into(), vec![why.clone(), members::QUORUM_ADVICE.into()]);
+        }
     };
     let voters = members.iter().filter(|member| !member.is_learner);
     let (all, healthy) = (voters.clone().count(), voters.filter(|member| member.is_healthy).count());
@@ -87,7 +145,7 @@ fn check_etcd(world: &World) -> Check {
     let mut problems: Vec<String> = ailing
         .map(|it| format!("{}: {}", it.name, if it.is_learner { "it is still joining" } else { "it is not healthy" }))
         .collect();
-    for node in world.control_planes() {
+    for node in world.control_planes().filter(|node| node.stays()) {
         let id = node.seen.as_ref().ok().and_then(|seen| seen.member_id);
         if !members.iter().any(|member| id.map_or(member.name == node.record.name, |id| id == member.id)) {
             problems.push(format!("{}: it is not a member", node.record.name));
@@ -136,8 +194,7 @@ fn check_ready(world: &World) -> Check {
 fn check_rollout(world: &World) -> Check {
     let (plan, progress) = (rollout::plan(world), &world.progress);
     if let Some(Stop { node, why }) = &progress.stop {
-        let advice =
-            "mend the file or the node, or forget a node that is gone; the next `postern apply` goes on from here";
+        let advice = "mend the file or the node, or remove the node; the next `postern apply` goes on from here";
         return check("rollout", format!("stopped at {node}"), vec![format!("{node}: {why}"), advice.into()]);
     }
     let has_manifests_due = !progress.manifests_are_current && world.control_planes().next().is_some();

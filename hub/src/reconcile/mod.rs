@@ -1,11 +1,15 @@
-//! Forms each cluster and keeps it in line with its file: compare the record with the world, take a step, and again.
+//! Forms each cluster and keeps it in line with its file and its groups: compare the record with the world, take a step, and again.
 //!
 //! `observe` makes a [`world::World`], `plan` turns that into steps with no I/O, and `act` takes them.
 
 mod act;
+mod attend;
 mod bootstrap;
+mod departure;
 mod goal;
 mod health;
+mod hooks;
+mod members;
 mod observe;
 mod plan;
 mod rollout;
@@ -19,6 +23,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use goal::{Goal, oldest_api_server};
+pub use step::depart;
 use tokio::task::{AbortHandle, JoinSet};
 use tokio::time::sleep;
 
@@ -29,7 +34,9 @@ use crate::store::Topic;
 
 /// The pause between two looks at a cluster grows from the first to the second while nothing happens.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+/// With nothing to do, the control planes are still asked this often, in case etcd is unwell.
+const BETWEEN_CHECKS: Duration = Duration::from_secs(60);
 
 /// One cluster's loop.
 struct Keeper {
@@ -38,6 +45,8 @@ struct Keeper {
     calls: JoinSet<()>,
     /// The call under way for each node that has one.
     busy: HashMap<String, AbortHandle>,
+    memory: attend::Memory,
+    asked_at: Instant,
 }
 
 /// Keeps one loop running for each cluster.
@@ -48,12 +57,14 @@ pub async fn run(core: &Arc<Core>) {
         match async { core.store.read().await?.clusters().await }.await {
             Ok(clusters) => {
                 keepers.retain(|_, task| !task.is_finished());
-                for name in clusters.iter().filter(|cluster| cluster.spec.talos.is_some()).map(|it| &it.spec.name) {
+                for name in clusters.iter().map(|it| &it.spec.name) {
                     let keeper = || Keeper {
                         core: core.clone(),
                         cluster: name.clone(),
                         calls: JoinSet::new(),
                         busy: HashMap::new(),
+                        memory: Default::default(),
+                        asked_at: Instant::now(),
                     };
                     keepers.entry(name.clone()).or_insert_with(|| tasks.spawn(keeper().run()));
                 }
@@ -86,26 +97,29 @@ impl Keeper {
             tokio::select! {
                 _ = news.changed() => last_news = Instant::now(),
                 Some(_) = self.calls.join_next() => {}
-                () = sleep(LONGEST_PAUSE.min(last_news.elapsed() / 10)), if has_work => {}
+                () = sleep(if has_work { LONGEST_PAUSE.min(last_news.elapsed() / 10) } else { LONGEST_PAUSE }) => {}
             }
         }
     }
 
-    /// Returns whether the cluster must be looked at again even if no record changes.
+    /// Returns whether the cluster must soon be looked at again.
     async fn pass(&mut self) -> Result<bool> {
         while self.calls.try_join_next().is_some() {}
         // Before the store is read, so that a node which is not busy has its last answer in its record.
         self.busy.retain(|_, call| !call.is_finished());
         let mut world = self.core.recall(&self.cluster, &self.busy.keys().cloned().collect::<HashSet<_>>()).await?;
-        if !plan::has_work(&world) {
-            return Ok(false);
+        let has_work = plan::has_work(&world);
+        let asks = has_work || self.asked_at.elapsed() > BETWEEN_CHECKS;
+        if asks {
+            let is_removing = world.nodes.iter().any(|node| node.record.progress.removal.is_some());
+            let everyone = is_removing || rollout::plan(&world).unfinished > 0;
+            self.core.observe(&mut world, everyone).await?;
+            self.asked_at = Instant::now();
         }
-        let is_rolling = rollout::plan(&world).unfinished > 0;
-        self.core.observe(&mut world, is_rolling).await?;
+        self.core.raise_alerts(&world, asks, &mut self.memory).await?;
 
-        let steps = plan::next_steps(&world);
-        let basis = Arc::new(Basis { cluster: world.cluster, progress: world.progress });
-        for step in steps {
+        let basis = Arc::new(Basis { cluster: world.cluster.clone(), progress: world.progress.clone() });
+        for step in if asks { plan::next_steps(&world) } else { Vec::new() } {
             let Some(node) = self.core.prepare(&basis, &step).await?.filter(|_| step.has_call()) else { continue };
             let (core, basis, id) = (self.core.clone(), basis.clone(), node.id.clone());
             let call = self.calls.spawn(async move {
@@ -115,6 +129,7 @@ impl Keeper {
             });
             self.busy.insert(id, call);
         }
-        Ok(true)
+        self.core.answer_hooks(&world, &mut self.memory).await?;
+        Ok(has_work)
     }
 }

@@ -16,7 +16,7 @@ use crate::enrol::claim;
 use crate::error::Result;
 use crate::kube::{Kube, KubeNode};
 use crate::reach::{PATIENCE, Reached, in_time};
-use crate::store::{Formation, NodeRecord, State};
+use crate::store::{NodeRecord, State};
 
 const NODES_AT_ONCE: usize = 64;
 const NOT_ASKED: &str = "it was not asked";
@@ -33,8 +33,12 @@ impl Core {
     pub(super) async fn recall(&self, cluster: &str, busy: &HashSet<String>) -> Result<World> {
         let mut tx = self.store.read().await?;
         let (record, progress) = (tx.cluster(cluster).await?, tx.progress(cluster).await?);
+        let (nodes, gone) = (tx.nodes(Some(cluster)).await?, tx.gone_nodes(Some(cluster)).await?);
+        drop(tx);
+        let cloud = self.look_at_cloud(&record.spec, &nodes.iter().collect::<Vec<_>>()).await;
         let node = |node: NodeRecord| Node {
             is_busy: busy.contains(&node.id),
+            is_connected: self.presence.agents.get(&node.id).is_some(),
             seen: Err(NOT_ASKED.into()),
             in_kubernetes: None,
             has_way_out: record.spec.egress.mode == Mode::Bypass || self.presence.has_tunnel(&node.id),
@@ -44,18 +48,21 @@ impl Core {
         Ok(World {
             now: now(),
             watched_since: self.started_at,
-            nodes: tx.nodes(Some(cluster)).await?.into_iter().map(node).collect(),
+            nodes: nodes.into_iter().map(node).collect(),
             cluster: record,
             progress,
             etcd: Err("no control plane runs it".into()),
-            chosen_is_gone: false,
+            cloud,
+            gone,
+            kubernetes: None,
         })
     }
 
-    /// Asks every node; or unless `everyone`, only the control planes and the nodes that are new.
+    /// Asks every node; or unless `everyone`, only the control planes and the nodes that are new or leaving.
     pub(super) async fn observe(&self, world: &mut World, everyone: bool) -> Result<()> {
-        world.chosen_is_gone = self.chosen_is_gone(world).await;
-        let is_asked = |node: &Node| everyone || node.is_control_plane() || !node.record.progress.was_healthy;
+        let is_leaving = |node: &Node| node.record.progress.departure.is_some();
+        let is_asked =
+            |node: &Node| everyone || node.is_control_plane() || !node.record.progress.was_healthy || is_leaving(node);
         let asked = world.nodes.iter().enumerate().filter(|(_, node)| node.record.role != Role::Host && is_asked(node));
         let (view, indices): (&World, Vec<usize>) = (world, asked.map(|(index, _)| index).collect());
         let ask = |index: usize| async move { (index, self.ask(view, &view.nodes[index].record).await) };
@@ -75,8 +82,13 @@ impl Core {
                 break;
             }
         }
-        if let Some(kube) = control_planes.iter().find_map(|(_, clients)| clients.kube.as_ref()).filter(|_| everyone) {
-            self.add_kubernetes(world, kube).await;
+        control_planes.sort_by_key(|(index, _)| is_leaving(&world.nodes[*index]));
+        let api = control_planes.iter().find_map(|(index, clients)| Some((*index, clients.kube.as_ref()?)));
+        if let Some((index, kube)) = api.filter(|_| everyone || world.nodes.iter().any(is_leaving))
+            && let Ok(known) = in_time(kube.nodes()).await
+        {
+            world.kubernetes = Some(world.nodes[index].record.id.clone());
+            self.add_kubernetes(world, kube, &known).await;
         }
         self.add_denials(world).await?;
         world.now = now();
@@ -86,6 +98,9 @@ impl Core {
     async fn ask(&self, world: &World, node: &NodeRecord) -> Reached<(Seen, Clients)> {
         if node.state != State::Configured {
             return Err(format!("it is {}", node.state));
+        }
+        if node.instance_id().is_some_and(|id| world.cloud.terminated.contains(id)) {
+            return Err("its instance is terminated".into());
         }
         let (reach, boot_id) = (self.reach(&world.cluster, node), self.relays.boot_id(&node.id));
         let awaits_certificate = node.role == Role::Worker && boot_id.is_some() && !node.progress.was_healthy;
@@ -127,25 +142,13 @@ impl Core {
         Ok((seen, Clients { talos, kube: kube.ok() }))
     }
 
-    /// Only what cannot be undone counts: a revoked or stopped machine still has its disk.
-    async fn chosen_is_gone(&self, world: &World) -> bool {
-        let Formation::Chosen(choice) = &world.progress.formation else { return false };
-        let Some(node) = world.nodes.iter().find(|node| node.record.id == choice.node_id) else { return true };
-        let Some(instance) = node.record.instance.as_ref().filter(|_| self.relays.boot_id(&choice.node_id).is_none())
-        else {
-            return false;
-        };
-        matches!(self.aws.describe(&instance.region, &instance.id).await, Ok(Some(found)) if found.state == "terminated")
-    }
-
-    async fn add_kubernetes(&self, world: &mut World, kube: &Kube) {
-        let known: HashMap<String, KubeNode> = in_time(kube.nodes()).await.unwrap_or_default();
+    async fn add_kubernetes(&self, world: &mut World, kube: &Kube, known: &HashMap<String, KubeNode>) {
         for node in &mut world.nodes {
-            // A patch may have given it another host name.
-            let mut names =
-                [node.record.name.clone()].into_iter().chain(self.reach(&world.cluster, &node.record).addresses());
-            let found = names.find_map(|name| known.get(&name)).cloned();
-            drop(names);
+            // A patch may have given it another host name. But an address may be another machine's by now, or have been.
+            let (record, reach) = (&node.record, self.reach(&world.cluster, &node.record));
+            let is_still_its_own = record.instance.is_none() && (reach.fixed_address().is_some() || node.is_connected);
+            let address = reach.addresses().next().filter(|_| is_still_its_own);
+            let found = known.get(&record.name).or_else(|| known.get(&address?)).cloned();
             if let (Some(found), Ok(Seen { api_server: Ok(image), failing_controller, .. })) = (&found, &mut node.seen)
             {
                 *image = in_time(kube.api_server_image(&found.name)).await.unwrap_or_default();
@@ -191,7 +194,13 @@ async fn members(talos: &Client, nodes: &[Node]) -> Reached<Vec<Member>> {
         let address = url.host().unwrap_or_default();
         let is_it = |status: EtcdMemberStatus| status.member_id == id && is_healthy(&status);
         let is_healthy = heard.contains(&id) || in_time(talos.etcd_status(Some(address))).await.is_ok_and(is_it);
-        Member { id, name: claim(&hostname).or_else(|| claim(address)).unwrap_or_default(), is_learner, is_healthy }
+        Member {
+            id,
+            name: claim(&hostname).or_else(|| claim(address)).unwrap_or_default(),
+            address: address.into(),
+            is_learner,
+            is_healthy,
+        }
     };
     Ok(future::join_all(in_time(talos.etcd_members()).await?.into_iter().map(check)).await)
 }

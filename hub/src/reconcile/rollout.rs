@@ -7,9 +7,9 @@ use crate::store::{Change, ChangeKind, Setup};
 #[derive(Default)]
 pub struct Plan {
     pub steps: Vec<Step>,
-    /// What the rollout waits for, a line each.
+    /// What it waits for, a line each.
     pub waits: Vec<String>,
-    /// How many nodes are in a change or have one coming.
+    /// How many nodes it has not finished with.
     pub unfinished: usize,
 }
 
@@ -23,7 +23,7 @@ struct Due<'a> {
 pub fn plan(world: &World) -> Plan {
     let Some(goal) = world.goal() else { return Plan::default() };
     let (mut plan, mut due, mut changing) = (Plan::default(), Vec::new(), 0);
-    for node in world.nodes.iter().filter(|node| node.record.state.is_admitted()) {
+    for node in world.nodes.iter().filter(|node| node.stays()) {
         let next = goal.next_change(&node.record).map(|(kind, setup)| Due { node, kind, setup });
         let Some((change, setup)) = node.record.progress.change.as_ref().zip(node.record.progress.setup.as_ref())
         else {
@@ -112,6 +112,9 @@ fn check_spared(world: &World, node: &Node) -> Result<(), String> {
     if !node.is_control_plane() {
         return Ok(());
     }
+    if let Some(other) = world.with_keys().find(|other| other.record.progress.departure.is_some()) {
+        return Err(format!("{} is leaving", other.record.name));
+    }
     world.why_etcd_needs(node).map_or(Ok(()), Err)?;
     let is_lacking = |other: &&Node| other.record.id != node.record.id && !other.condition().serves_api;
     if let Some(other) =
@@ -193,8 +196,12 @@ impl Due<'_> {
 
 impl Plan {
     fn add(&mut self, node: &Node, outcome: Result<Action, String>) {
+        self.add_step(node, outcome.map(|action| node.step(action)));
+    }
+
+    pub fn add_step(&mut self, node: &Node, outcome: Result<Step, String>) {
         match outcome {
-            Ok(action) => self.steps.push(node.step(action)),
+            Ok(step) => self.steps.push(step),
             Err(why) => self.waits.push(format!("{}: {why}", node.record.name)),
         }
     }

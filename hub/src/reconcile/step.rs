@@ -6,8 +6,12 @@ use std::collections::BTreeMap;
 
 use postern_cluster::Role;
 
+use super::departure::SECONDS_A_VACANCY_LASTS;
 use super::world::Node;
-use crate::store::{Change, ChangeKind, Choice, ClusterProgress, Formation, NodeProgress, NodeRecord, Setup, Stop};
+use crate::store::{
+    Cause, Change, ChangeKind, Choice, ClusterProgress, Departure, Formation, NodeProgress, NodeRecord, Setup, State,
+    Stop, Vacancy,
+};
 
 #[derive(Clone, Debug)]
 pub struct Step {
@@ -41,6 +45,39 @@ pub enum Action {
         is_undone: bool,
     },
     GrantAccess,
+    /// Deletes the Nodes of those that are gone.
+    Sweep,
+    Approve {
+        in_place_of: String,
+    },
+    /// Lets a control plane have its config.
+    Admit,
+    /// Begins a departure, or gives one a graver cause.
+    Depart {
+        departure: Departure,
+        leaves_vacancy: bool,
+    },
+    /// `via` is the id of a control plane, and `name` that of the Node.
+    Drain {
+        via: String,
+        name: String,
+    },
+    LeaveEtcd,
+    /// Another's, which cannot leave by itself.
+    RemoveMember {
+        id: u64,
+        name: String,
+    },
+    Terminate {
+        shrinks: bool,
+    },
+    Reset,
+    DeleteNode {
+        via: String,
+        name: String,
+        uid: String,
+    },
+    NoteGone,
     ApplyManifests {
         at: i64,
     },
@@ -76,10 +113,18 @@ impl Node {
 impl Step {
     pub fn has_call(&self) -> bool {
         use Action::*;
-        matches!(
-            self.action,
-            Bootstrap { .. } | Reboot { .. } | Begin(_) | Repeat | GrantAccess | ApplyManifests { .. }
-        )
+        self.is_of_departure()
+            || matches!(self.action, Bootstrap { .. } | Reboot { .. } | Begin(_) | Repeat | RemoveMember { .. })
+            || matches!(self.action, GrantAccess | ApplyManifests { .. } | Sweep)
+    }
+
+    /// The state that it puts the node in, if another.
+    pub fn state(&self) -> Option<State> {
+        match self.action {
+            Action::Approve { .. } => Some(State::Approved),
+            Action::NoteGone => Some(State::Gone),
+            _ => None,
+        }
     }
 
     pub fn before(&self, cluster: &mut ClusterProgress, node: &mut NodeProgress) -> Event {
@@ -93,10 +138,12 @@ impl Step {
             Action::Bootstrap { .. } => cluster.formation = choice(true),
             Action::NoteFormed => {
                 (cluster.formation, cluster.trouble) = (Formation::Formed, None);
+                (cluster.restore, cluster.must_sweep) = (None, true);
                 return Some(("cluster formed", "etcd has run on it".into()));
             }
             Action::NoteHealthy => {
                 node.was_healthy = true;
+                cluster.abandoned.remove(&self.node.pool);
                 return Some(("healthy", "for the first time".into()));
             }
             Action::Reboot { at } => {
@@ -120,17 +167,34 @@ impl Step {
             Action::GiveUpManifests { why } => {
                 cluster.stop = Some(Stop { node: "the manifests".into(), why: why.clone() })
             }
-            Action::Repeat | Action::GrantAccess | Action::ApplyManifests { .. } => {}
+            Action::Approve { in_place_of } => {
+                cluster.vacancies.retain(|vacancy| vacancy.node != *in_place_of);
+                return Some(("approved", format!("it takes the place of {in_place_of}")));
+            }
+            Action::Admit => {
+                node.may_join = true;
+                return Some(("may join", "etcd can take it".into()));
+            }
+            Action::Depart { departure, leaves_vacancy } => {
+                return depart(&self.node, departure, *leaves_vacancy, cluster, node);
+            }
+            Action::LeaveEtcd => node.departure.as_mut()?.has_left = true,
+            Action::NoteGone => return Some(("gone", node.departure.as_ref()?.why.clone())),
+            _ => {}
         }
         None
     }
 
     pub fn after(&self, answer: Answer, cluster: &mut ClusterProgress, node: &mut NodeProgress) -> Event {
+        if self.is_of_departure() {
+            return self.after_in_departure(&answer, node.departure.as_mut()?);
+        }
         cluster.trouble = answer.trouble().map(|why| format!("{}: {why}", self.node.name));
         match (&self.action, answer) {
             (Action::Bootstrap { boot_id, .. }, Answer::Done) => {
                 self.choice(cluster)?.agreed_in = Some(boot_id.clone());
-                return Some(("bootstrapped", "etcd starts on it".into()));
+                let from = cluster.restore.as_ref().map(|id| format!(", from backup {id}")).unwrap_or_default();
+                return Some(("bootstrapped", format!("etcd starts on it{from}")));
             }
             (Action::Bootstrap { is_first: true, .. }, Answer::Refused { .. }) => {
                 self.choice(cluster)?.was_asked = false
@@ -146,6 +210,10 @@ impl Step {
                 return self.stop(&format!("Talos refused the {what}: {why}"), true, cluster, node);
             }
             (Action::GrantAccess, Answer::Done) => cluster.access_is_granted = true,
+            (Action::Sweep, Answer::Done) => cluster.must_sweep = false,
+            (Action::RemoveMember { id, name }, Answer::Done) => {
+                return Some(("removed a member", format!("{name} ({id:016x})")));
+            }
             (Action::ApplyManifests { at }, Answer::Manifests(hashes, trouble)) => {
                 cluster.refused_since = trouble.as_ref().and(cluster.refused_since.or(Some(*at)));
                 (cluster.manifests, cluster.manifests_are_current) = (Some(hashes), trouble.is_none());
@@ -153,6 +221,33 @@ impl Step {
             _ => {}
         }
         None
+    }
+
+    fn is_of_departure(&self) -> bool {
+        use Action::*;
+        matches!(self.action, Drain { .. } | LeaveEtcd | Terminate { .. } | Reset | DeleteNode { .. })
+    }
+
+    fn after_in_departure(&self, answer: &Answer, departure: &mut Departure) -> Event {
+        departure.trouble = answer.trouble().map(Into::into);
+        let (what, detail) = match &self.action {
+            _ if *answer != Answer::Done => return None,
+            Action::Drain { .. } => {
+                departure.is_drained = true;
+                ("drained", "its pods are gone")
+            }
+            Action::Terminate { shrinks } => {
+                departure.cause = departure.cause.max(Cause::Terminating);
+                ("terminating", if *shrinks { "its group shrinks" } else { "its group launches another" })
+            }
+            Action::Reset => {
+                departure.cause = Cause::Dead;
+                ("reset", "it wipes its disk and powers off")
+            }
+            Action::LeaveEtcd => ("left etcd", ""),
+            _ => ("Node deleted", ""),
+        };
+        Some((what, detail.into()))
     }
 
     fn stop(&self, why: &str, is_undone: bool, cluster: &mut ClusterProgress, node: &mut NodeProgress) -> Event {
@@ -179,6 +274,28 @@ impl Answer {
             _ => None,
         }
     }
+}
+
+/// Also for a departure that no plan has made.
+pub fn depart(
+    record: &NodeRecord,
+    new: &Departure,
+    leaves_vacancy: bool,
+    cluster: &mut ClusterProgress,
+    node: &mut NodeProgress,
+) -> Event {
+    cluster.vacancies.retain(|vacancy| new.since - vacancy.since < SECONDS_A_VACANCY_LASTS);
+    cluster.vacancies.extend(leaves_vacancy.then(|| Vacancy {
+        pool: record.pool.clone(),
+        node: record.name.clone(),
+        since: new.since,
+    }));
+    // A change that may be about to reboot it must still count against the quorum.
+    node.retried_at.extend(node.change.take().map(|_| new.since));
+    node.removal = None;
+    let departure = node.departure.get_or_insert_with(|| new.clone());
+    (departure.cause, departure.deadline) = (departure.cause.max(new.cause), departure.deadline.min(new.deadline));
+    Some(("leaving", new.why.clone()))
 }
 
 pub fn describe(Change { kind, from, .. }: &Change, to: &Setup) -> String {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use postern_cluster::Role;
 
 use super::Goal;
+use crate::cloud::Cloud;
 use crate::kube::KubeNode;
 use crate::reach::Reached;
 use crate::store::{ClusterProgress, ClusterRecord, Condition, NodeRecord, State};
@@ -19,14 +20,19 @@ pub struct World {
     pub progress: ClusterProgress,
     pub nodes: Vec<Node>,
     pub etcd: Reached<Vec<Member>>,
-    /// The node that was chosen for the bootstrap will never be back. This was known before any other was asked.
-    pub chosen_is_gone: bool,
+    /// It was looked at before any node was asked.
+    pub cloud: Arc<Cloud>,
+    /// Those that have left in the last week.
+    pub gone: Vec<NodeRecord>,
+    /// The id of the control plane that has just listed Kubernetes's Nodes, if one has.
+    pub kubernetes: Option<String>,
 }
 
 pub struct Node {
     pub record: NodeRecord,
     /// A step for it is still under way.
     pub is_busy: bool,
+    pub is_connected: bool,
     pub seen: Reached<Seen>,
     pub in_kubernetes: Option<KubeNode>,
     pub has_way_out: bool,
@@ -63,6 +69,7 @@ pub struct Trouble {
 pub struct Member {
     pub id: u64,
     pub name: String,
+    pub address: String,
     pub is_learner: bool,
     pub is_healthy: bool,
 }
@@ -75,6 +82,15 @@ impl World {
     /// Those that are configured.
     pub fn control_planes(&self) -> impl Iterator<Item = &Node> + Clone {
         self.nodes.iter().filter(|node| node.is_control_plane() && node.record.state == State::Configured)
+    }
+
+    /// Every node that could run etcd, revoked or not.
+    pub fn with_keys(&self) -> impl Iterator<Item = &Node> + Clone {
+        self.nodes.iter().filter(|node| node.is_control_plane() && node.record.progress.setup.is_some())
+    }
+
+    pub fn is_terminated(&self, node: &Node) -> bool {
+        node.record.instance_id().is_some_and(|id| self.cloud.terminated.contains(id))
     }
 
     /// For a while after Talos has agreed to reboot, the node still looks well.
@@ -105,6 +121,11 @@ impl World {
 impl Node {
     pub fn is_control_plane(&self) -> bool {
         self.record.role == Role::ControlPlane
+    }
+
+    /// It is admitted, and has not begun to leave.
+    pub fn stays(&self) -> bool {
+        self.record.state.is_admitted() && self.record.progress.departure.is_none()
     }
 
     pub fn condition(&self) -> Condition {

@@ -17,6 +17,7 @@ pub enum Topic {
     /// A cluster or one of its nodes, for the reconciler.
     Cluster(String),
     Users,
+    Alerts,
 }
 
 #[derive(Default)]

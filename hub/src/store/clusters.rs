@@ -97,6 +97,9 @@ impl Tx {
     }
 
     pub async fn delete_cluster(&mut self, name: &str) -> Result<()> {
+        for node in self.gone_nodes(Some(name)).await? {
+            self.forget_node(&node).await?;
+        }
         query("DELETE FROM clusters WHERE name = $1").bind(name).execute(&mut *self.db).await?;
         lock(&self.shared.clusters).remove(name);
         self.touched.extend([Topic::Assignments, Topic::Gateways]);

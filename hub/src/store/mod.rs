@@ -1,5 +1,6 @@
 //! The hub's records. The SQL keeps to what SQLite and PostgreSQL share; only [`open`] knows which it is.
 
+mod alerts;
 mod audit;
 mod changes;
 mod clusters;
@@ -18,6 +19,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
+pub use alerts::Alert;
 use anyhow::{Context, anyhow};
 pub use audit::Actor;
 use changes::Changes;
@@ -27,7 +29,10 @@ pub use flows::{FlowFilter, FlowStore};
 pub use gateways::GatewayRecord;
 pub use infra::{InfraRecord, Recipe, RunEnd, RunKind, RunRecord, SavedPlan};
 pub use nodes::{InstanceRecord, NodeRecord, State};
-pub use progress::{Change, ChangeKind, Choice, ClusterProgress, Condition, Formation, NodeProgress, Setup, Stop};
+pub use progress::{
+    Cause, Change, ChangeKind, Choice, ClusterProgress, Condition, Departure, Formation, NodeProgress, Setup, Stop,
+    Vacancy,
+};
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous};
 use sqlx::{Pool, Row as _, SqlStr, Sqlite, Transaction};
@@ -91,6 +96,18 @@ impl Store {
     /// For news that is not stored.
     pub fn announce(&self, topic: &Topic) {
         self.shared.changes.announce(topic);
+    }
+
+    /// Writes a whole and consistent copy to a new file, while others go on writing.
+    pub async fn copy_to(&self, path: &Path) -> Result<()> {
+        sqlx::query("VACUUM INTO $1").bind(path.to_string_lossy()).execute(&self.pools.readers).await?;
+        Ok(())
+    }
+
+    /// Leaves all that was committed in the one file.
+    pub async fn close(self) {
+        self.pools.readers.close().await;
+        self.pools.writer.close().await;
     }
 
     async fn begin(&self, pool: &Pool<Db>) -> Result<Tx> {

@@ -11,6 +11,9 @@ use sqlx::{Row as _, query, query_scalar};
 use super::{NodeProgress, Row, Topic, Tx, decoded, from_hex, from_json, required, to_json};
 use crate::error::{Error, Result};
 
+/// The setting that holds the tunnel address that was given out last.
+const LAST: &str = "last_tunnel_address";
+
 #[derive(Clone, Debug)]
 pub struct NodeRecord {
     pub id: String,
@@ -57,15 +60,18 @@ pub enum State {
     Configured,
     Rejected,
     Revoked,
+    /// Out of the cluster. Its record is kept for a while, for its history and for what it may have left behind.
+    Gone,
 }
 
 impl State {
-    const NAMES: [(&str, Self); 5] = [
+    const NAMES: [(&str, Self); 6] = [
         ("pending", Self::Pending),
         ("approved", Self::Approved),
         ("configured", Self::Configured),
         ("rejected", Self::Rejected),
         ("revoked", Self::Revoked),
+        ("gone", Self::Gone),
     ];
 
     pub fn is_admitted(self) -> bool {
@@ -110,6 +116,15 @@ impl NodeRecord {
         self.instance.as_ref().map(|instance| instance.id.as_str())
     }
 
+    /// As operators see it. To all else a node that is leaving is what it was, since it keeps its tunnel to the end.
+    pub fn shown_state(&self) -> String {
+        if self.progress.departure.is_some() && self.state != State::Gone {
+            "leaving".into()
+        } else {
+            self.state.to_string()
+        }
+    }
+
     /// What it would be known by again, were it to enrol again.
     fn identities(&self) -> impl Iterator<Item = String> {
         self.instance_id().map(str::to_owned).into_iter().chain(self.enrolment_key.map(hex::encode))
@@ -134,16 +149,24 @@ impl Tx {
     }
 
     pub async fn token_node_at(&mut self, address: Ipv4Addr) -> Result<Option<NodeRecord>> {
-        self.one_node("SELECT * FROM nodes WHERE address = $1 AND instance_id IS NULL", &address.to_string()).await
+        self.one_node(
+            "SELECT * FROM nodes WHERE address = $1 AND instance_id IS NULL AND state <> 'gone'",
+            &address.to_string(),
+        )
+        .await
     }
 
+    /// All but those that are gone.
     pub async fn nodes(&mut self, cluster: Option<&str>) -> Result<Vec<NodeRecord>> {
-        let sql = "SELECT * FROM nodes WHERE $1 IS NULL OR cluster = $1 ORDER BY cluster, pool, created_at, name";
-        query(sql).bind(cluster).fetch_all(&mut *self.db).await?.iter().map(read).collect()
+        self.nodes_where(cluster, false).await
+    }
+
+    pub async fn gone_nodes(&mut self, cluster: Option<&str>) -> Result<Vec<NodeRecord>> {
+        self.nodes_where(cluster, true).await
     }
 
     pub async fn control_planes(&mut self, cluster: &str) -> Result<Vec<NodeRecord>> {
-        let sql = "SELECT * FROM nodes WHERE cluster = $1 AND role = 'controlplane' ORDER BY created_at, name";
+        let sql = "SELECT * FROM nodes WHERE cluster = $1 AND role = 'controlplane' AND state <> 'gone' ORDER BY created_at, name";
         query(sql).bind(cluster).fetch_all(&mut *self.db).await?.iter().map(read).collect()
     }
 
@@ -198,7 +221,7 @@ impl Tx {
 
     pub async fn forget_node(&mut self, node: &NodeRecord) -> Result<()> {
         query("DELETE FROM nodes WHERE id = $1").bind(&node.id).execute(&mut *self.db).await?;
-        for identity in node.identities() {
+        for identity in node.identities().chain([node.id.clone()]) {
             query("INSERT INTO forgotten VALUES ($1) ON CONFLICT DO NOTHING")
                 .bind(identity)
                 .execute(&mut *self.db)
@@ -210,22 +233,29 @@ impl Tx {
 
     pub async fn was_forgotten(&mut self, node: &NodeRecord) -> Result<bool> {
         for identity in node.identities() {
-            let found = query("SELECT identity FROM forgotten WHERE identity = $1").bind(identity);
-            if found.fetch_optional(&mut *self.db).await?.is_some() {
+            if self.has_forgotten(&identity).await? {
                 return Ok(true);
             }
         }
         Ok(false)
     }
 
+    pub async fn has_forgotten(&mut self, identity: &str) -> Result<bool> {
+        let found = query("SELECT identity FROM forgotten WHERE identity = $1").bind(identity);
+        Ok(found.fetch_optional(&mut *self.db).await?.is_some())
+    }
+
+    pub async fn is_taken(&mut self, tunnel_address: Ipv4Addr) -> Result<bool> {
+        Ok(self.one_node("SELECT * FROM nodes WHERE tunnel_address = $1", &tunnel_address.to_string()).await?.is_some())
+    }
+
     /// Goes round the range, so that an address is reused as late as can be. The first is the resolver's.
     pub async fn free_tunnel_address(&mut self, range: Ipv4Net) -> Result<Ipv4Addr> {
-        const LAST: &str = "last_tunnel_address";
         let last = self.setting(LAST).await?.and_then(|text| text.parse::<Ipv4Addr>().ok());
         let done = last.map_or(0, |last| last.to_bits().saturating_sub(range.network().to_bits() + 1)) as usize;
         let all = range.hosts().skip(1);
         for address in all.clone().skip(done).chain(all.take(done)) {
-            if self.one_node("SELECT * FROM nodes WHERE tunnel_address = $1", &address.to_string()).await?.is_none() {
+            if !self.is_taken(address).await? {
                 self.set_setting(LAST, &address.to_string()).await?;
                 return Ok(address);
             }
@@ -233,10 +263,28 @@ impl Tx {
         Err(Error::OverLimit(format!("the tunnel range {range} is full; forget the nodes that are gone")))
     }
 
+    /// Has the next addresses come from well after the last. Past the end of the range they start again.
+    pub async fn skip_tunnel_addresses(&mut self) -> Result<()> {
+        let Some(range) = self.setting("tunnel_range").await?.and_then(|text| text.parse::<Ipv4Net>().ok()) else {
+            return Ok(());
+        };
+        let last = self.setting(LAST).await?.and_then(|text| text.parse().ok()).unwrap_or(range.network()).to_bits();
+        let next = range.network().to_bits()
+            | (last.wrapping_add(range.hostmask().to_bits() / 4) & range.hostmask().to_bits());
+        self.set_setting(LAST, &Ipv4Addr::from(next).to_string()).await
+    }
+
     fn touch(&mut self, node: &NodeRecord) {
         self.touched.extend([Topic::Node(node.id.clone()), Topic::Cluster(node.cluster.clone())]);
-        // One that has begun again has lost an address, which gateways must hear of too.
-        self.touched.extend((node.tunnel_address.is_some() || node.generation > 1).then_some(Topic::Gateways));
+        // One that has gone or begun again has lost an address, which gateways must hear of too.
+        let had_address = node.tunnel_address.is_some() || node.generation > 1 || node.state == State::Gone;
+        self.touched.extend(had_address.then_some(Topic::Gateways));
+    }
+
+    async fn nodes_where(&mut self, cluster: Option<&str>, are_gone: bool) -> Result<Vec<NodeRecord>> {
+        let sql = "SELECT * FROM nodes WHERE ($1 IS NULL OR cluster = $1) AND (state = 'gone') = $2
+                   ORDER BY cluster, pool, created_at, name";
+        query(sql).bind(cluster).bind(are_gone).fetch_all(&mut *self.db).await?.iter().map(read).collect()
     }
 
     async fn one_node(&mut self, sql: &'static str, value: &str) -> Result<Option<NodeRecord>> {

@@ -1,6 +1,6 @@
 //! How far the hub has got with a cluster and with each node. It is stored as JSON, so a new field needs a default.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use postern_talos::Version;
 use secrecy::ExposeSecret;
@@ -27,6 +27,21 @@ pub struct ClusterProgress {
     pub refused_since: Option<i64>,
     /// Why the latest call failed, if it is one that the hub makes again.
     pub trouble: Option<String>,
+    /// The backup that etcd is to start from.
+    pub restore: Option<String>,
+    /// A restored etcd may hold the Nodes of machines that are gone.
+    pub must_sweep: bool,
+    pub vacancies: Vec<Vacancy>,
+    /// By pool, the instances whose launch was abandoned since a node of it last turned healthy.
+    pub abandoned: BTreeMap<String, BTreeSet<String>>,
+}
+
+/// The place of an approved node that has left, which a new one may take unasked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Vacancy {
+    pub pool: String,
+    pub node: String,
+    pub since: i64,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -66,6 +81,59 @@ pub struct NodeProgress {
     pub was_healthy: bool,
     /// When the hub rebooted it because its services had given up.
     pub retried_at: Vec<i64>,
+    /// It is pending only for want of a vacancy.
+    pub may_replace: bool,
+    /// A control plane gets its config only once etcd can take it.
+    pub may_join: bool,
+    /// It is in line to leave, for this cause and in these words.
+    pub removal: Option<(Cause, String)>,
+    pub departure: Option<Departure>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Departure {
+    pub cause: Cause,
+    pub why: String,
+    pub since: i64,
+    /// Its pods have until then.
+    pub deadline: i64,
+    pub is_drained: bool,
+    /// It has been asked to leave etcd.
+    pub has_left: bool,
+    /// Why the latest call for it failed.
+    pub trouble: Option<String>,
+}
+
+/// A departure's cause only ever moves down this list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Cause {
+    Remove,
+    Replace,
+    Spot,
+    Terminating,
+    Dead,
+}
+
+impl Departure {
+    pub fn new(cause: Cause, why: String, since: i64, seconds_to_drain: i64) -> Self {
+        Self {
+            cause,
+            why,
+            since,
+            deadline: since + seconds_to_drain,
+            is_drained: false,
+            has_left: false,
+            trouble: None,
+        }
+    }
+}
+
+impl Cause {
+    /// Nothing happens to the machine unless the hub does it.
+    pub fn is_voluntary(self) -> bool {
+        self <= Self::Replace
+    }
 }
 
 /// All that tells two configs, or two installs, of one node apart.
@@ -142,11 +210,11 @@ impl Tx {
         Ok(())
     }
 
-    /// Unlike `save_node`, it wakes no agent and no gateway.
+    /// Unlike `save_node`, it wakes no gateway.
     pub async fn save_node_progress(&mut self, node: &NodeRecord) -> Result<()> {
         let sql = "UPDATE nodes SET progress = $2 WHERE id = $1";
         query(sql).bind(&node.id).bind(to_json(&node.progress)?).execute(&mut *self.db).await?;
-        self.touched.push(Topic::Cluster(node.cluster.clone()));
+        self.touched.extend([Topic::Node(node.id.clone()), Topic::Cluster(node.cluster.clone())]);
         Ok(())
     }
 }

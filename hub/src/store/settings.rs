@@ -19,6 +19,11 @@ impl Tx {
         Ok(())
     }
 
+    /// Returns whether it was there.
+    pub async fn remove_setting(&mut self, name: &str) -> Result<bool> {
+        Ok(query("DELETE FROM settings WHERE name = $1").bind(name).execute(&mut *self.db).await?.rows_affected() > 0)
+    }
+
     pub async fn note_alive(&mut self) -> Result<()> {
         self.set_setting(ALIVE_AT, &now().to_string()).await
     }

@@ -1,6 +1,8 @@
 # shellcheck shell=bash
 # The end of an instance's user-data, which has just written the files in /etc/postern.
 set -euo pipefail
+# This runs only once. If it fails, the group replaces an instance that is off, and the console says why until then.
+trap '(($? == 0)) || shutdown --poweroff +5' EXIT
 set -a
 # shellcheck source=/dev/null
 . /etc/postern/environment
@@ -27,11 +29,15 @@ while read -r name url sha256; do
 done </etc/postern/programs
 
 volume=$(</etc/postern/volume)
-retry aws ec2 attach-volume --device /dev/sdf --volume-id "$volume" --instance-id "$(</var/lib/cloud/data/instance-id)"
+device=/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_${volume/-/}
+attach() {
+    [[ -e $device ]] || aws ec2 attach-volume --device /dev/sdf --volume-id "$volume" --instance-id "$(</var/lib/cloud/data/instance-id)"
+}
+retry attach
 # systemd makes a file system only where there is none.
 options=nofail,x-systemd.makefs,x-systemd.device-timeout=5min
-echo "/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_${volume/-/} /var/lib/postern ext4 $options 0 2" >>/etc/fstab
+echo "$device /var/lib/postern ext4 $options 0 2" >>/etc/fstab
 
 useradd --system --home-dir /var/lib/postern --shell /usr/sbin/nologin postern
 systemctl daemon-reload
-systemctl enable --now postern.service
+systemctl enable --now --no-block postern.service

@@ -14,6 +14,7 @@ locals {
     amd64 = { hub = "t3.medium", gateway = "c6i.large" }
     arm64 = { hub = "t4g.medium", gateway = "c7g.large" }
   }
+  bucket   = split("/", var.programs.postern.url)[2]
   programs = { hub = var.programs, gateway = { postern = var.programs.postern } }
 
   settings = {
@@ -23,6 +24,8 @@ locals {
       POSTERN_SECRETS_KEY_FILE   = "/run/postern-hub/secrets.key"
       POSTERN_EDGE_FILE          = "/etc/postern/edge.json"
       POSTERN_INFRA_ROLE         = aws_iam_role.infra.name
+      POSTERN_BACKUP_TO          = "s3://${local.bucket}/backups/${var.name}"
+      AWS_REGION                 = local.region
       KEY_SECRET                 = aws_secretsmanager_secret.this["key"].arn
       ADMIN_SECRET               = aws_secretsmanager_secret.this["admin"].arn
     }
@@ -51,6 +54,11 @@ locals {
     [for name, text in files : "install -D -m 644 /dev/stdin ${name} <<'END_OF_FILE'\n${text}END_OF_FILE\n"],
     [file("${path.module}/boot.sh")],
   )) }
+}
+
+resource "terraform_data" "release" {
+  for_each         = local.roles
+  triggers_replace = sha256(local.user_data[each.key])
 }
 
 resource "aws_launch_template" "this" {
@@ -88,9 +96,10 @@ resource "aws_launch_template" "this" {
     }
   }
 
-  # There are none, but moto shows the template's own tags there.
+  # moto cannot launch from later user-data, and shows the template's own tags as specifications.
   lifecycle {
-    ignore_changes = [tag_specifications]
+    replace_triggered_by = [terraform_data.release[each.key]]
+    ignore_changes       = [tag_specifications]
   }
 }
 
@@ -101,6 +110,8 @@ resource "aws_autoscaling_group" "this" {
   min_size           = 1
   max_size           = 1
   availability_zones = [aws_subnet.this.availability_zone]
+  # `postern edge` waits for the hub itself. A first launch may fail while a role is new, and the group tries again.
+  wait_for_capacity_timeout = "0"
 
   launch_template {
     id      = aws_launch_template.this[each.key].id
@@ -118,7 +129,7 @@ resource "aws_autoscaling_group" "this" {
 
   # The old instance must be gone before a new one can have its interface and its volume.
   lifecycle {
-    replace_triggered_by = [aws_launch_template.this[each.key].latest_version]
+    replace_triggered_by = [aws_launch_template.this[each.key]]
   }
 
   depends_on = [

@@ -4,7 +4,16 @@ locals {
 
   statements = {
     hub = [
-      { Action = ["ec2:DescribeInstances"], Resource = ["*"] },
+      { Action = ["autoscaling:DescribeAutoScalingGroups", "autoscaling:DescribeLifecycleHooks", "ec2:DescribeInstances"], Resource = ["*"] },
+      {
+        Action   = ["autoscaling:CompleteLifecycleAction", "autoscaling:RecordLifecycleActionHeartbeat", "autoscaling:TerminateInstanceInAutoScalingGroup"]
+        Resource = ["arn:${local.partition}:autoscaling:*:*:autoScalingGroup:*:autoScalingGroupName/postern.*"]
+      },
+      { Action = ["s3:ListBucket"], Resource = ["arn:${local.partition}:s3:::${local.bucket}"] },
+      {
+        Action   = ["s3:AbortMultipartUpload", "s3:DeleteObject", "s3:DeleteObjectVersion", "s3:GetObject", "s3:PutObject"]
+        Resource = ["arn:${local.partition}:s3:::${local.bucket}/backups/${var.name}/*"]
+      },
       { Action = ["secretsmanager:DescribeSecret", "secretsmanager:GetSecretValue"], Resource = [local.secrets.key] },
       { Action = ["secretsmanager:PutSecretValue"], Resource = values(local.secrets) },
     ]

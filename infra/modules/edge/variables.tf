@@ -8,7 +8,7 @@ variable "operators" {
 }
 
 variable "programs" {
-  description = "`postern` and `tofu` for Linux, each in S3. An instance runs neither unless its checksum is right."
+  description = "`postern` and `tofu` for Linux, each in S3. An instance runs neither unless its checksum is right. Backups go to the bucket of `postern`."
   type        = map(object({ url = string, sha256 = string }))
   validation {
     condition = toset(keys(var.programs)) == toset(["postern", "tofu"]) && alltrue([

@@ -33,14 +33,17 @@ async fn read(
         .get("x-aws-ec2-metadata-token")
         .filter(|token| **token == token_of(from))
         .ok_or(StatusCode::UNAUTHORIZED)?;
-    let instance = aws.cloud().instances.iter().find(|instance| instance.address == from.ip()).cloned();
-    let (key_id, session) = credentials(&instance.ok_or(StatusCode::NOT_FOUND)?.id);
+    let instance = aws.cloud().instances.iter().rfind(|instance| instance.address == from.ip()).cloned();
+    let instance = instance.ok_or(StatusCode::NOT_FOUND)?;
+    let (key_id, session) = credentials(&instance.id);
     match path.as_str() {
         "placement/region" => Ok(REGION.into()),
         "identity-credentials/ec2/security-credentials/ec2-instance" => {
             Ok(json!({"Code": "Success", "AccessKeyId": key_id, "SecretAccessKey": SECRET_KEY, "Token": session})
                 .to_string())
         }
+        "instance-life-cycle" => Ok("spot".into()),
+        "spot/instance-action" if instance.has_spot_notice => Ok(json!({"action": "terminate"}).to_string()),
         _ => Err(StatusCode::NOT_FOUND),
     }
 }

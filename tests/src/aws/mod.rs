@@ -1,16 +1,26 @@
-//! Stands in for AWS: instance metadata, STS and EC2, on the router's addresses.
+//! Stands in for AWS: instance metadata, STS, EC2 and Auto Scaling, on the router's addresses.
 //!
 //! It checks every signature, pages its answers, shows a new instance late, and throttles when told to.
 
 mod api;
+mod group;
 mod metadata;
 pub mod moto;
+mod scaling;
 mod sigv4;
 
+use std::collections::HashMap;
 use std::net::{Ipv4Addr, TcpListener};
 use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Instant, SystemTime};
 
+use aws_credential_types::Credentials;
+use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
+use aws_sigv4::sign::v4::SigningParams;
+pub use group::Group;
+use postern_proto::enrolment::{BINDING_HEADER, STS_BODY, STS_CONTENT_TYPE};
 use postern_proto::text::now;
+use postern_proto::v1::AwsProof;
 
 use crate::{ROUTER, serve};
 
@@ -35,6 +45,36 @@ pub struct Cloud {
     /// How many calls of DescribeInstances miss a new instance.
     pub misses_at_first: usize,
     pub metadata_calls: usize,
+    /// Those that launch their own instances. Any other name is that of a group with no hook, which a test fills.
+    pub groups: HashMap<&'static str, GroupSettings>,
+    /// While set, a listing of groups fails at its second page.
+    pub breaks_listings: bool,
+    /// The role that the hub must have assumed, if it must.
+    pub role: Option<&'static str>,
+    /// How many of EC2's calls have been refused for their rate.
+    pub over_the_rate: usize,
+    /// How much of EC2's allowance is used, and as of when.
+    allowance_used: Option<(f64, Instant)>,
+    moto: Option<Arc<Mutex<moto::Front>>>,
+    /// Places in `instances`, by the id of each one's key.
+    by_key_id: HashMap<String, usize>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct GroupSettings {
+    pub min: usize,
+    pub desired: usize,
+    pub has_hooks: bool,
+}
+
+/// As Auto Scaling names them.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lifecycle {
+    PendingWait,
+    InService,
+    TerminatingWait,
+    Terminating,
+    Terminated,
 }
 
 #[derive(Clone, Debug)]
@@ -51,7 +91,13 @@ pub struct Instance {
     pub id: String,
     pub address: Ipv4Addr,
     pub launch: Launch,
-    is_terminated: bool,
+    pub lifecycle: Lifecycle,
+    pub heartbeats: usize,
+    /// How each of its hooks was completed, in order.
+    pub completions: Vec<String>,
+    pub has_spot_notice: bool,
+    /// When its hook began, or last had a heartbeat.
+    heard_at: i64,
     launched_at: i64,
     misses_left: usize,
 }
@@ -80,15 +126,57 @@ impl Aws {
         let mut cloud = self.cloud();
         let id = format!("i-0{:016x}", fastrand::Rng::with_seed(cloud.instances.len() as u64 + 1).u64(..));
         let (launched_at, misses_left) = (now() - launch.seconds_ago, cloud.misses_at_first);
-        let (launch, is_terminated) = (launch.clone(), false);
-        cloud.instances.push(Instance { id: id.clone(), address, launch, is_terminated, launched_at, misses_left });
+        let has_hooks = launch.group.and_then(|name| cloud.groups.get(name)).is_some_and(|group| group.has_hooks);
+        let place = cloud.instances.len();
+        cloud.by_key_id.insert(credentials(&id).0, place);
+        cloud.instances.push(Instance {
+            id: id.clone(),
+            address,
+            launch: launch.clone(),
+            lifecycle: if has_hooks { Lifecycle::PendingWait } else { Lifecycle::InService },
+            heartbeats: 0,
+            completions: Vec::new(),
+            has_spot_notice: false,
+            heard_at: now(),
+            launched_at,
+            misses_left,
+        });
         id
+    }
+
+    /// From now on moto answers at this address.
+    pub fn hand_over_to(&self, moto: &moto::Moto) {
+        self.cloud().moto = Some(moto.front.clone());
     }
 
     /// Changes only what EC2 says. The machine runs until it is powered off.
     pub fn terminate(&self, id: &str) {
-        self.cloud().instances.iter_mut().find(|instance| instance.id == id).unwrap().is_terminated = true;
+        self.cloud().instance(id).lifecycle = Lifecycle::Terminated;
     }
+}
+
+impl Cloud {
+    pub fn instance(&mut self, id: &str) -> &mut Instance {
+        &mut self.instances[self.by_key_id[&credentials(id).0]]
+    }
+
+    /// The one that has the address now.
+    pub fn instance_at(&self, address: Ipv4Addr) -> Option<&Instance> {
+        self.instances.iter().rfind(|instance| instance.address == address)
+    }
+}
+
+/// What an instance's agent signs, over `binding`.
+pub fn proof(instance_id: &str, binding: &str) -> AwsProof {
+    let (access_key_id, session_token) = credentials(instance_id);
+    let identity = Credentials::new(&access_key_id, SECRET_KEY, Some(session_token.clone()), None, "").into();
+    let params = SigningParams::builder().identity(&identity).region(REGION).name("sts");
+    let params = params.time(SystemTime::now()).settings(SigningSettings::default()).build().unwrap();
+    let headers = [("content-type", STS_CONTENT_TYPE), (BINDING_HEADER, binding)].into_iter();
+    let request = SignableRequest::new("POST", API_URL, headers, SignableBody::Bytes(STS_BODY.as_bytes())).unwrap();
+    let (added, signature) = sign(request, &params.into()).unwrap().into_parts();
+    let date = added.headers().find(|(name, _)| *name == "x-amz-date").unwrap().1.into();
+    AwsProof { region: REGION.into(), date, access_key_id, session_token, signature }
 }
 
 /// The key id and the session token of an instance's own identity.

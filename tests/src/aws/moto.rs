@@ -20,7 +20,7 @@ const FRONT: &str = "10.10.0.1:4567";
 const BACK: &str = "127.0.0.1:5000";
 
 pub struct Moto {
-    front: Arc<Mutex<Front>>,
+    pub(super) front: Arc<Mutex<Front>>,
     _server: Process,
 }
 
@@ -36,7 +36,8 @@ impl Moto {
     pub fn start() -> Self {
         let mut command = Command::new("moto_server");
         command.args(["--host", "127.0.0.1", "--port", "5000"]).env("MOTO_ACCOUNT_ID", ACCOUNT);
-        let server = Process::start(&mut command, format!("{DIR}/moto.txt").into());
+        std::fs::create_dir(format!("{DIR}/moto")).unwrap();
+        let server = Process::start(&mut command, format!("{DIR}/moto/moto.log").into());
         wait_until("moto listens", || TcpStream::connect(BACK).is_ok());
         let front = Arc::<Mutex<Front>>::default();
         serve::http(
@@ -78,7 +79,7 @@ pub fn tofu_config() -> PathBuf {
     path
 }
 
-async fn answer(State(front): State<Arc<Mutex<Front>>>, request: Request) -> Response {
+pub(super) async fn answer(State(front): State<Arc<Mutex<Front>>>, request: Request) -> Response {
     let (mut parts, body) = request.into_parts();
     let body = to_bytes(body, usize::MAX).await.unwrap();
     let header = |name: &str| parts.headers.get(name).map_or("", |value| value.to_str().unwrap());

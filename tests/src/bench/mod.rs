@@ -1,21 +1,33 @@
 //! The benchmark. A machine's speed drifts, so what is compared is measured in turns, and only ratios are judged.
 
+mod joins;
 mod policy;
 mod tunnel;
 
 use crate::{Lab, sandbox};
 
-pub fn run(rounds: usize) {
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Part {
+    Egress,
+    Joins,
+}
+
+pub fn run(only: Option<Part>, rounds: usize) {
     sandbox::furnish();
     let mut lab = Lab::new();
-    lab.start(&cluster());
-    let (node, _agent) = lab.join_host("bench", "hosts");
     let cores = std::thread::available_parallelism().unwrap();
     println!("Medians of {rounds} interleaved rounds, on {cores} cores. In brackets, the lowest and highest round.\n");
-    tunnel::compare(&mut lab, &node, rounds);
-    policy::compare_rules(&lab, &node, rounds);
-    policy::compare_verdicts(rounds);
-    policy::measure_dns(&node, rounds);
+    if only != Some(Part::Joins) {
+        lab.start(&cluster());
+        let (node, _agent) = lab.join_host("bench", "hosts");
+        tunnel::compare(&mut lab, &node, rounds);
+        policy::compare_rules(&lab, &node, rounds);
+        policy::compare_verdicts(rounds);
+        policy::measure_dns(&node, rounds);
+    }
+    if only != Some(Part::Egress) {
+        joins::measure(&mut lab, rounds);
+    }
 }
 
 fn cluster() -> String {

@@ -8,7 +8,7 @@ use postern_talos::api::resource::state_server::State;
 use postern_talos::api::*;
 use postern_talos::yaml::{self, Node, Value};
 use tonic::codegen::BoxStream;
-use tonic::{Request, Response, Status};
+use tonic::{Request, Response, Status, Streaming};
 
 use super::machine::Ending;
 use super::system::System;
@@ -41,7 +41,7 @@ impl MachineService for Api {
         self.blocking(|system| apply(system, &request.into_inner())).await
     }
 
-    async fn bootstrap(&self, _: Request<Empty>) -> Reply<Acknowledgements> {
+    async fn bootstrap(&self, request: Request<BootstrapRequest>) -> Reply<Acknowledgements> {
         let system = &self.0;
         system.status().bootstrap_calls += 1;
         self.wait_out(Hold::Before).await?;
@@ -54,6 +54,11 @@ impl MachineService for Api {
         if !etcd::data(system).is_empty() {
             return Err(Status::already_exists("etcd has data on this node"));
         }
+        let recovers = request.get_ref().recover_etcd;
+        if recovers && !system.host.path(etcd::SNAPSHOT).exists() {
+            return Err(Status::failed_precondition("no snapshot has been sent"));
+        }
+        system.state().recovers = recovers;
         if !std::mem::replace(&mut system.state().is_asked_to_bootstrap, true) {
             system.status().bootstraps += 1;
             world::record(system.hostname(), Happening::Bootstrapped);
@@ -91,6 +96,42 @@ impl MachineService for Api {
             Ok(EtcdStatusReplies { messages: vec![EtcdStatusReply { origin: None, member_status: Some(status) }] })
         })
         .await
+    }
+
+    async fn etcd_forfeit_leadership(&self, _: Request<Empty>) -> Reply<Acknowledgements> {
+        self.blocking(|system| own_etcd(system)?.forfeit_leadership().map(|()| acknowledged()).map_err(Status::unknown))
+            .await
+    }
+
+    async fn etcd_leave_cluster(&self, _: Request<Empty>) -> Reply<Acknowledgements> {
+        self.blocking(|system| etcd::leave(system).map(|()| acknowledged()).map_err(Status::unknown)).await
+    }
+
+    async fn etcd_remove_member_by_id(&self, request: Request<RemoveMemberRequest>) -> Reply<Acknowledgements> {
+        self.blocking(move |system| match own_etcd(system)?.remove(system.host.address, request.get_ref().member_id) {
+            Err(why) if why.contains("member not found") => Err(Status::not_found(why)),
+            other => other.map(|()| acknowledged()).map_err(Status::unknown),
+        })
+        .await
+    }
+
+    async fn etcd_snapshot(&self, _: Request<Empty>) -> Reply<BoxStream<Data>> {
+        let pieces = self.blocking(|system| own_etcd(system)?.snapshot().map_err(Status::unknown)).await?.into_inner();
+        Ok(stream(pieces.into_iter().map(|bytes| Data { bytes }).collect()))
+    }
+
+    async fn etcd_recover(&self, request: Request<Streaming<Data>>) -> Reply<Acknowledgements> {
+        let (mut pieces, mut snapshot) = (request.into_inner(), Vec::new());
+        while let Some(piece) = pieces.message().await? {
+            snapshot.extend(piece.bytes);
+        }
+        self.0.write(etcd::SNAPSHOT, snapshot);
+        Ok(Response::new(acknowledged()))
+    }
+
+    async fn reset(&self, _: Request<Empty>) -> Reply<Acknowledgements> {
+        self.0.reboot_soon(Ending::Reset);
+        Ok(Response::new(acknowledged()))
     }
 
     async fn reboot(&self, _: Request<Empty>) -> Reply<Acknowledgements> {

@@ -32,6 +32,10 @@ impl Server<'_> {
 
     /// The reply, or null if it is no JSON. A refusal is its body.
     pub fn call(&self, method: &str, path: &str, content_type: &str, body: &str) -> Result<Value, String> {
+        self.call_for_text(method, path, content_type, body).map(|text| serde_json::from_str(&text).unwrap_or_default())
+    }
+
+    pub fn call_for_text(&self, method: &str, path: &str, content_type: &str, body: &str) -> Result<String, String> {
         let token = self.token.as_ref().map(|token| format!("Authorization: Bearer {token}\r\n")).unwrap_or_default();
         // In HTTP/1.0 no reply comes in chunks.
         let request = format!(
@@ -42,7 +46,7 @@ impl Server<'_> {
         let reply = self.exchange(&request).map_err(|cause| format!("{}:{}: {cause}", self.name, self.port))?;
         let (head, body) = reply.split_once("\r\n\r\n").ok_or("the reply is cut short")?;
         match head.split(' ').nth(1) {
-            Some("200" | "201") => Ok(serde_json::from_str(body).unwrap_or_default()),
+            Some("200" | "201") => Ok(body.into()),
             _ => Err(body.trim().into()),
         }
     }

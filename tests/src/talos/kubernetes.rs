@@ -79,7 +79,11 @@ pub fn start_controller_manager(system: &System) {
     });
     let mut command = system.host.command("kube-controller-manager");
     command.arg(format!("--kubeconfig={}", system.write("controller-manager.json", kubeconfig.to_string())));
-    command.args(["--controllers=clusterrole-aggregation-controller", "--leader-elect=false", "--secure-port=0"]);
+    command.args([
+        "--controllers=clusterrole-aggregation-controller,disruption-controller",
+        "--leader-elect=false",
+        "--secure-port=0",
+    ]);
     system.start("kube-controller-manager", &mut command);
 }
 

@@ -29,6 +29,8 @@ pub enum Ending {
     Upgraded(String),
     Installed,
     InstallFailed,
+    /// It wipes its disk, and stays off.
+    Reset,
 }
 
 pub enum Order {
@@ -93,6 +95,11 @@ impl Machine {
                     }
                 }
                 Event::Ended(system, _) if system.is_over() => {}
+                Event::Ended(_, Ending::Reset) => {
+                    self.halt(Duration::ZERO);
+                    self.host.unplug();
+                    self.status().config = None;
+                }
                 Event::Ended(system, ending) => {
                     self.shut_down();
                     self.write_disk(&system.config(), ending);
@@ -173,7 +180,7 @@ impl Machine {
 
     fn write_disk(&mut self, config: &Config, ending: Ending) {
         match ending {
-            Ending::Reboot | Ending::InstallFailed => {}
+            Ending::Reboot | Ending::InstallFailed | Ending::Reset => {}
             Ending::Upgraded(image) => {
                 self.set_version(&image);
                 self.status().upgraded_to = image;

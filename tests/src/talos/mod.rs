@@ -135,7 +135,7 @@ impl TalosNode {
         self.order(Order::PowerOn);
     }
 
-    /// Fills in aggregated roles such as `view`, until the next reboot. Only for a real control plane.
+    /// Fills in aggregated roles such as `view` and keeps disruption budgets, until the next reboot. Only for a real control plane.
     pub fn start_controller_manager(&self) {
         let system = world::control_planes().into_iter().find(|system| system.host.name == self.host.name);
         kubernetes::start_controller_manager(&system.expect("it is a control plane that runs"));

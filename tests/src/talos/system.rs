@@ -42,6 +42,9 @@ pub struct System {
 pub struct State {
     pub is_rebooting: bool,
     pub is_asked_to_bootstrap: bool,
+    /// From the snapshot that it was sent.
+    pub recovers: bool,
+    pub has_left_etcd: bool,
     /// The image of the API server, once that is ready.
     pub api_server: Option<String>,
     is_over: bool,
@@ -58,6 +61,7 @@ pub enum Phase {
     /// With the outcome of its health check, if it has had one.
     Running(Option<bool>),
     Failed,
+    Finished,
 }
 
 pub const HEALTHY: Phase = Phase::Running(Some(true));

@@ -140,11 +140,11 @@ fn an_empty_account_gets_an_edge_and_an_air_gapped_cluster_and_is_emptied_again(
         pin_module(&format!("{DIR}/hub/volume/data/hub.db"), "older");
         let calls_so_far = moto.front().calls.len();
         assert_has(&cli("infra apply prod --yes").ok(), "Resources: 1 added");
-        assert!(
-            moto.front().calls[calls_so_far..]
-                .iter()
-                .all(|call| call["Action"] == "AssumeRole" || call["KeyId"].starts_with("ASIA"))
-        );
+        // With its own key the hub only takes the role for the run, and watches the groups.
+        let is_the_hubs = |action: &str| ["AssumeRole", "DescribeAutoScalingGroups"].contains(&action);
+        for call in &moto.front().calls[calls_so_far..] {
+            assert!(is_the_hubs(&call["Action"]) || call["KeyId"].starts_with("ASIA"), "{call:?}");
+        }
         assert_has(&cli("clusters list").ok(), "v0; v1 is available");
         account.apply(&file.replace("10.20.0.0", "10.30.0.0"));
         assert_has(

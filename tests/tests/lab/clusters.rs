@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use postern_lab::aws::Launch;
+use postern_lab::aws::{Group, Launch};
 use postern_lab::talos::TalosNode;
 use postern_lab::{DIR, Lab, Output, wait_until, within};
 
@@ -65,4 +65,37 @@ pub fn assert_one_cluster(control_planes: &[TalosNode]) {
     wait_until("each is in an etcd", || control_planes.iter().all(|node| id(node).is_some()));
     assert!(control_planes.iter().all(|node| id(node) == id(&control_planes[0])));
     assert_eq!(control_planes.iter().map(|node| node.status().bootstraps).sum::<usize>(), 1);
+}
+
+pub fn kubectl(lab: &Lab, arguments: &str) -> Output {
+    lab.cli(&format!("connect prod -- kubectl {arguments}"))
+}
+
+/// Approves the control planes that the group has launched, once it has `count`.
+pub fn approve_first(lab: &Lab, group: &Group, count: usize) {
+    wait_until("they are launched", || group.nodes().len() == count);
+    for node in group.nodes() {
+        lab.wait_for_node(&node.id, "pending");
+        lab.cli(&format!("nodes approve {}", node.id)).ok();
+    }
+}
+
+/// Waits until all is well but for a CNI, with so many nodes. The hub, the gateway and Kubernetes then know just those.
+#[track_caller]
+pub fn assert_settles(lab: &Lab, groups: &[&Group], count: usize) {
+    let [nodes, instances] =
+        [format!("ok   {count} of {count} configured"), format!("ok   {count} of {count} instances")];
+    wait_for_health(lab, "prod", &[&nodes, &instances, "etcd        ok", "kubernetes  ok", "rollout     ok"]);
+    let sorted = |mut names: Vec<String>| (names.sort(), names).1;
+    wait_until("the others are terminated", || groups.iter().map(|group| group.nodes().len()).sum::<usize>() == count);
+    let running = sorted(groups.iter().flat_map(|group| group.nodes()).map(|node| node.id.clone()).collect());
+    assert_eq!(
+        sorted(lab.list("nodes list").iter().map(|node| node["name"].as_str().unwrap().into()).collect()),
+        running
+    );
+    let in_kubernetes =
+        || kubectl(lab, "get nodes -o name").stdout.lines().map(|line| line.replace("node/", "")).collect();
+    wait_until("Kubernetes has just those", || sorted(in_kubernetes()) == running);
+    assert!(lab.list("nodes list --gone").iter().all(|node| node["tunnel_address"].is_null()));
+    wait_until("the gateway has just those", || lab.list("gateways list")[0]["nodes"] == count);
 }

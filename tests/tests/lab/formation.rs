@@ -4,7 +4,7 @@ use std::fs;
 
 use postern_lab::aws::Launch;
 use postern_lab::talos::{Hold, TalosNode};
-use postern_lab::{DIR, Lab, eventually, lab_test, wait_until};
+use postern_lab::{DIR, eventually, lab_test, wait_until};
 
 use crate::clusters::*;
 use crate::{assert_has, stand_in};
@@ -25,10 +25,6 @@ spec:
     metadata: {labels: {k8s-app: cilium}}
     spec: {containers: [{name: agent, image: quay.io/cilium/cilium:v1.18.4}]}
 ";
-
-fn kubectl(lab: &Lab, arguments: &str) -> postern_lab::Output {
-    lab.cli(&format!("connect prod -- kubectl {arguments}"))
-}
 
 #[test]
 fn the_aws_example_forms_by_itself_is_reached_through_the_hub_and_starts_cold_without_it() {
@@ -53,6 +49,7 @@ fn the_aws_example_forms_by_itself_is_reached_through_the_hub_and_starts_cold_wi
         assert_eq!(
             waited.ok(),
             "nodes       ok   5 of 5 configured and healthy\n\
+             groups      ok   5 of 5 instances are nodes in service\n\
              etcd        ok   3 of 3 members healthy, with quorum\n\
              kubernetes  ok   API up on 3 of 3 control planes\n\
              ready       ok   5 of 5 nodes Ready\n\

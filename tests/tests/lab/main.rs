@@ -1,7 +1,9 @@
 //! End-to-end tests: the shipped binaries and real client programs, each test in a lab of its own.
 
 mod access;
+mod alerts;
 mod aws_account;
+mod backups;
 mod clusters;
 mod dns;
 mod egress;
@@ -10,6 +12,7 @@ mod faults;
 mod floods;
 mod flow_log;
 mod formation;
+mod groups;
 mod hosts;
 mod images;
 mod infra_runs;

@@ -1,12 +1,11 @@
 //! Who gets no config and no tunnel, and what the operator reads about it.
 
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use postern_lab::aws::{self, Launch};
 use postern_lab::talos::TalosNode;
 use postern_lab::{HUB, Host, Lab, lab_test, wait_until};
-use postern_proto::enrolment::{BINDING_HEADER, EnrolmentKey, STS_BODY, STS_CONTENT_TYPE, binding, random};
+use postern_proto::enrolment::{EnrolmentKey, binding, random};
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
 use postern_proto::v1::node_service_client::NodeServiceClient;
 use postern_proto::v1::operator_service_client::OperatorServiceClient;
@@ -44,24 +43,8 @@ impl Caller {
 
     /// A request from `key`, with an AWS proof that is signed over what `bind` makes of the challenge.
     fn request(&self, instance: &str, key: &EnrolmentKey, bind: impl FnOnce(&[u8]) -> String) -> EnrolRequest {
-        let (challenge, (access_key_id, session_token)) = (self.challenge(), aws::credentials(instance));
-        let identity = aws_credential_types::Credentials::new(
-            &access_key_id,
-            aws::SECRET_KEY,
-            Some(session_token.clone()),
-            None,
-            "",
-        )
-        .into();
-        let params = aws_sigv4::sign::v4::SigningParams::builder().identity(&identity).region(aws::REGION).name("sts");
-        let params = params.time(SystemTime::now()).settings(SigningSettings::default()).build().unwrap();
-        let binding = bind(&challenge.nonce);
-        let headers = [("content-type", STS_CONTENT_TYPE), (BINDING_HEADER, &binding)].into_iter();
-        let request =
-            SignableRequest::new("POST", aws::API_URL, headers, SignableBody::Bytes(STS_BODY.as_bytes())).unwrap();
-        let (added, signature) = sign(request, &params.into()).unwrap().into_parts();
-        let date = added.headers().find(|(name, _)| *name == "x-amz-date").unwrap().1.into();
-        let proof = AwsProof { region: aws::REGION.into(), date, access_key_id, session_token, signature };
+        let challenge = self.challenge();
+        let proof = aws::proof(instance, &bind(&challenge.nonce));
         EnrolRequest {
             key: Some(key.prove(&self.pin, &challenge.nonce)),
             proof: Some(enrol_request::Proof::Aws(proof)),

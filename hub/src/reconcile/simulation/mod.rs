@@ -1,6 +1,7 @@
 //! The real plans and steps, run against model machines on a virtual clock, by a hub that may die at any point.
 
 mod bootstrap;
+mod lifecycle;
 mod rollout;
 
 use std::sync::Arc;
@@ -123,8 +124,6 @@ impl Simulation {
 
     fn observe(&mut self, meanwhile: &mut impl FnMut(&mut Self)) -> World {
         let known: Vec<usize> = (0..self.machines.len()).filter(|index| !self.machines[*index].is_forgotten).collect();
-        let chosen_is_gone = matches!(&self.progress.formation, Formation::Chosen(choice)
-            if known.iter().all(|index| self.machines[*index].record.id != choice.node_id));
         let mut nodes = Vec::new();
         for index in known {
             meanwhile(self);
@@ -134,6 +133,7 @@ impl Simulation {
         let member = |(id, machine): (usize, &Machine)| Member {
             id: id as u64,
             name: machine.record.name.clone(),
+            address: String::new(),
             is_learner: false,
             is_healthy: self.is_well(machine),
         };
@@ -144,7 +144,9 @@ impl Simulation {
             progress: self.progress.clone(),
             nodes,
             etcd: if self.has_quorum() { Ok(members.map(member).collect()) } else { Err("no leader".into()) },
-            chosen_is_gone,
+            cloud: Arc::default(),
+            gone: Vec::new(),
+            kubernetes: None,
         }
     }
 
@@ -170,8 +172,9 @@ impl Simulation {
         Node {
             record: machine.record.clone(),
             is_busy: false,
+            is_connected: machine.is_connected,
             seen: if self.answers(machine) { Ok(seen) } else { Err("it does not answer".into()) },
-            in_kubernetes: Some(KubeNode { name, ready: is_well, message: String::new(), kubelet }),
+            in_kubernetes: Some(KubeNode { name, uid: String::new(), ready: is_well, message: String::new(), kubelet }),
             has_way_out: true,
             denied: Vec::new(),
         }

@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use postern_talos::api::{EtcdMember, EtcdMemberStatus};
 use rustls::ClientConfig;
 use serde_json::{Value, json};
@@ -72,7 +73,7 @@ impl<'a> Client<'a> {
         let (name, url) = (self.system.hostname(), peer_url(self.system));
         let (other, mut all) = self.others().into_iter().find_map(|other| Some((other, self.members(other).ok()?)))?;
         if let Some(earlier) = all.extract_if(.., |member| member.hostname == name).next() {
-            self.call(other, "cluster/member/remove", &json!({"ID": earlier.id.to_string()})).ok()?;
+            self.remove(other, earlier.id).ok()?;
         }
         let is_this = |member: &EtcdMember| member.peer_urls.contains(&url);
         // An attempt whose reply was lost has left a member that never started.
@@ -91,6 +92,34 @@ impl<'a> Client<'a> {
         if self.others().into_iter().any(promotes) { Ok(()) } else { Err("it is still a learner".into()) }
     }
 
+    pub fn remove(&self, through: Ipv4Addr, id: u64) -> Result<(), String> {
+        self.call(through, "cluster/member/remove", &json!({"ID": id.to_string()})).map(drop)
+    }
+
+    pub fn forfeit_leadership(&self) -> Result<(), String> {
+        let own = self.system.host.address;
+        let (status, members) = (self.status(own)?.0, self.members(own)?);
+        match members.iter().find(|other| other.id != status.member_id && !other.is_learner) {
+            Some(heir) if status.leader == status.member_id => {
+                self.call(own, "maintenance/transfer-leadership", &json!({"targetID": heir.id.to_string()})).map(drop)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// In pieces.
+    pub fn snapshot(&self) -> Result<Vec<Vec<u8>>, String> {
+        if !world::is_real() {
+            return Err("this lab runs no etcd".into());
+        }
+        let lines =
+            self.server(self.system.host.address).call_for_text("POST", "/v3/maintenance/snapshot", JSON, "{}")?;
+        let blob = |line: &str| {
+            BASE64_STANDARD.decode(serde_json::from_str::<Value>(line).ok()?["result"]["blob"].as_str()?).ok()
+        };
+        Ok(lines.lines().filter_map(blob).collect())
+    }
+
     /// With no discovery, the API servers that the cluster endpoint knows of.
     fn others(&self) -> Vec<Ipv4Addr> {
         if !world::is_real() {
@@ -107,7 +136,11 @@ impl<'a> Client<'a> {
         if !world::is_real() {
             return pretend::answer(address, method);
         }
-        let server = Server {
+        self.server(address).call("POST", &format!("/v3/{method}"), JSON, &request.to_string())
+    }
+
+    fn server(&self, address: Ipv4Addr) -> Server<'a> {
+        Server {
             caller: self.system,
             addresses: vec![address],
             port: CLIENT_PORT,
@@ -115,8 +148,7 @@ impl<'a> Client<'a> {
             tls: self.tls.clone(),
             token: None,
             patience: Duration::from_secs(3),
-        };
-        server.call("POST", &format!("/v3/{method}"), JSON, &request.to_string())
+        }
     }
 }
 

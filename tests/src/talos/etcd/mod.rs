@@ -15,6 +15,7 @@ use super::system::{HEALTHY, Phase, System};
 use super::world;
 
 pub const CLIENT_PORT: u16 = 2379;
+pub const SNAPSHOT: &str = "etcd.snapshot";
 const DATA: &str = "var/lib/etcd";
 const DEFAULT_IMAGE: &str = "registry.k8s.io/etcd:v3.6.8";
 /// Talos checks so seldom that it rarely sees an election.
@@ -31,6 +32,13 @@ pub fn run(system: &Arc<System>) {
     let (client, mut pulls) = (Client::of(system), Pulls::default());
     let (mut last_healthy, mut next_call) = (None::<Instant>, Instant::now());
     while system.tick() {
+        if system.state().has_left_etcd {
+            system.stop("etcd");
+            system.report("etcd", Phase::Finished, "Service finished successfully");
+            world::release_vip(system);
+            let _ = fs::remove_dir_all(system.host.path(DATA));
+            return;
+        }
         if system.is_broken() {
             system.stop("etcd");
             system.report("etcd", Phase::Failed, "Failed to start: the test broke this node");
@@ -85,6 +93,18 @@ pub fn run(system: &Arc<System>) {
     }
 }
 
+/// It stays out until the next boot.
+pub fn leave(system: &System) -> Result<(), String> {
+    let (client, own) = (Client::of(system), system.host.address);
+    let id = client.status(own)?.0.member_id;
+    // It may stop before it has answered.
+    if let Err(why) = client.remove(own, id) {
+        client.members_by_endpoint().filter(|members| members.iter().all(|member| member.id != id)).ok_or(why)?;
+    }
+    system.state().has_left_etcd = true;
+    Ok(())
+}
+
 /// The names in its data directory.
 pub fn data(system: &System) -> Vec<String> {
     let entries = fs::read_dir(system.host.path(DATA)).into_iter().flatten().flatten();
@@ -112,6 +132,12 @@ fn start(system: &System, how: Start) {
         Start::Alone => ("new", format!("{name}={peer_url}")),
         Start::Joining(members) => ("existing", members.join(",")),
     };
+    if std::mem::take(&mut system.state().recovers) {
+        let flags = format!(
+            "--name={name} --data-dir={DATA} --initial-cluster={members} --initial-advertise-peer-urls={peer_url}"
+        );
+        system.host.sh(&format!("etcdctl snapshot restore {SNAPSHOT} {flags}")).ok();
+    }
     let mut flags = format!(
         "--name={name} --data-dir={DATA} --initial-cluster={members} --initial-cluster-state={state} \
          --listen-client-urls=https://0.0.0.0:{CLIENT_PORT} --advertise-client-urls=https://{address}:{CLIENT_PORT} \

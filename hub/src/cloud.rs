@@ -1,0 +1,161 @@
+//! What AWS says of each cluster's groups and instances, asked seldom and kept for a moment.
+
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex};
+
+use futures_util::future::join_all;
+use postern_aws::{Access, Group, Hook, Stage, partition};
+use postern_cluster::Cluster;
+use postern_proto::text::now;
+
+use crate::reach::Reached;
+use crate::store::{InstanceRecord, NodeRecord};
+use crate::{Core, lock};
+
+const SECONDS_FRESH: i64 = 2;
+const SECONDS_HOOKS_ARE_KEPT: i64 = 60;
+/// By then a group shows a new instance.
+const SECONDS_TO_BE_LISTED: i64 = 10;
+/// EC2 shows a terminated instance for about this long, and a new one long before.
+const SECONDS_TO_VANISH: i64 = 60 * 60;
+
+/// By cluster.
+#[derive(Default)]
+pub struct Clouds(Mutex<HashMap<String, Arc<Cloud>>>);
+
+#[derive(Clone)]
+pub struct Cloud {
+    pub at: i64,
+    pub groups: Reached<Vec<Group>>,
+    /// Each listed instance's stage, and when the hub first saw it there.
+    pub stages: HashMap<String, (Stage, i64)>,
+    /// By group: when they were asked for, and the hub's own.
+    pub hooks: HashMap<String, (i64, Vec<Hook>)>,
+    /// What EC2 itself has said so of.
+    pub terminated: BTreeSet<String>,
+}
+
+pub fn access(cluster: &Cluster) -> Option<Access> {
+    let aws = cluster.aws.as_ref()?;
+    let role = aws.role.as_ref().map(|role| format!("arn:{}:iam::{}:role/{role}", partition(&aws.region), aws.account));
+    Some(Access { region: aws.region.clone(), role })
+}
+
+impl Default for Cloud {
+    fn default() -> Self {
+        Self {
+            at: 0,
+            groups: Ok(Vec::new()),
+            stages: HashMap::new(),
+            hooks: HashMap::new(),
+            terminated: BTreeSet::new(),
+        }
+    }
+}
+
+impl Cloud {
+    pub fn group(&self, name: &str) -> Option<&Group> {
+        self.groups.iter().flatten().find(|group| group.name == name)
+    }
+
+    pub fn stage(&self, node: &NodeRecord) -> Option<Stage> {
+        self.stages.get(node.instance_id()?).map(|(stage, _)| *stage)
+    }
+}
+
+impl Clouds {
+    /// As it was last seen.
+    pub fn group(&self, cluster: &str, name: &str) -> Option<Group> {
+        lock(&self.0).get(cluster)?.group(name).cloned()
+    }
+}
+
+impl Core {
+    pub async fn look_at_cloud(&self, cluster: &Cluster, nodes: &[&NodeRecord]) -> Arc<Cloud> {
+        let last = lock(&self.clouds.0).get(&cluster.name).cloned().unwrap_or_default();
+        let (of_pools, of_nodes) =
+            (cluster.pools.iter().flat_map(|pool| &pool.asg), nodes.iter().flat_map(|node| &node.instance));
+        let names: BTreeSet<&String> = of_pools.chain(of_nodes.map(|instance| &instance.group)).collect();
+        let Some(access) = access(cluster).filter(|_| !names.is_empty()) else { return Arc::default() };
+        if now() - last.at < SECONDS_FRESH {
+            return last;
+        }
+
+        let mut cloud = Cloud { at: now(), hooks: last.hooks.clone(), ..Cloud::default() };
+        cloud.groups =
+            self.list_groups(&access, &names.into_iter().cloned().collect::<Vec<_>>(), &mut cloud.hooks).await;
+        for (id, stage) in cloud.groups.iter().flatten().flat_map(|group| &group.instances) {
+            let since =
+                last.stages.get(id).filter(|(earlier, _)| earlier == stage).map_or(cloud.at, |(_, since)| *since);
+            cloud.stages.insert(id.clone(), (*stage, since));
+        }
+        cloud.terminated = self.find_terminated(&access, cluster, nodes, &cloud, &last).await;
+        if cloud.groups.is_err() {
+            cloud.stages.clone_from(&last.stages);
+        }
+        cloud.at = now();
+        let cloud = Arc::new(cloud);
+        lock(&self.clouds.0).insert(cluster.name.clone(), cloud.clone());
+        cloud
+    }
+
+    async fn list_groups(
+        &self,
+        access: &Access,
+        names: &[String],
+        hooks: &mut HashMap<String, (i64, Vec<Hook>)>,
+    ) -> Reached<Vec<Group>> {
+        let list = async {
+            let client = self.aws.groups(access).await?;
+            let groups = client.list(names).await?;
+            let is_at_a_hook =
+                |(_, stage): &(String, Stage)| matches!(stage, Stage::AtLaunchHook | Stage::AtTerminateHook);
+            for Group { name, .. } in groups.iter().filter(|group| group.instances.iter().any(is_at_a_hook)) {
+                if hooks.get(name).is_none_or(|(at, _)| now() - at > SECONDS_HOOKS_ARE_KEPT) {
+                    hooks.insert(name.clone(), (now(), client.hooks(name).await?));
+                }
+            }
+            Ok(groups)
+        };
+        list.await.map_err(|cause: postern_aws::Error| cause.to_string())
+    }
+
+    /// A missing entry or a silent agent is only a reason to ask EC2.
+    async fn find_terminated(
+        &self,
+        access: &Access,
+        cluster: &Cluster,
+        nodes: &[&NodeRecord],
+        cloud: &Cloud,
+        last: &Cloud,
+    ) -> BTreeSet<String> {
+        let is_terminated = async |node: &NodeRecord, instance: &InstanceRecord| {
+            let (is_silent, stage) = (self.presence.agents.get(&node.id).is_none(), cloud.stage(node));
+            let is_unlisted = cloud.groups.is_ok() && stage.is_none();
+            let was_listed =
+                last.stages.contains_key(&instance.id) || cloud.at - node.created_at > SECONDS_TO_BE_LISTED;
+            let is_suspect = stage.is_some_and(Stage::is_on_its_way_out) || (was_listed && (is_unlisted || is_silent));
+            if last.terminated.contains(&instance.id) || !is_suspect {
+                return last.terminated.contains(&instance.id);
+            }
+            match self.aws.describe(access, &instance.id).await {
+                Ok(Some(found)) => ["shutting-down", "terminated"].contains(&found.state.as_str()),
+                // It died while the hub was down. That its group is listed shows that this is the right account.
+                Ok(None) => {
+                    let is_here =
+                        cluster.aws.as_ref().is_some_and(|aws| aws.place() == (&instance.account, &instance.region));
+                    let is_old = cloud.at - instance.launched_at > SECONDS_TO_VANISH;
+                    is_here && is_old && is_silent && is_unlisted && cloud.group(&instance.group).is_some()
+                }
+                Err(_) => false,
+            }
+        };
+        let is_terminated = &is_terminated;
+        let instances = nodes.iter().filter_map(|node| Some((*node, node.instance.as_ref()?)));
+        let mut asked = Vec::new();
+        for (node, instance) in instances {
+            asked.push(async move { is_terminated(node, instance).await.then(|| instance.id.clone()) });
+        }
+        join_all(asked).await.into_iter().flatten().collect()
+    }
+}

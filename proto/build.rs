@@ -5,6 +5,7 @@ const SECRET: &[&str] = &[
     "Access",
     "ApplyClusterRequest",
     "AwsProof",
+    "ConsoleLink",
     "EnrolRequest",
     "ExportSecretsReply",
     "GetUserDataReply",
@@ -22,6 +23,7 @@ const SECRET: &[&str] = &[
 /// The CLI prints these as JSON.
 const PRINTED: &[&str] = &[
     "ApplyClusterReply",
+    "AuditRecord",
     "Backup",
     "Check",
     "Claims",

@@ -18,7 +18,7 @@ pub struct Config {
     pub path: PathBuf,
     /// `HOST:PORT`.
     pub address: String,
-    pin: Pin,
+    pub pin: Pin,
     token: String,
 }
 

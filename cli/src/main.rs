@@ -1,10 +1,15 @@
 //! `postern`: the operator's commands, and the servers.
 
 mod commands;
+mod examples;
 mod failure;
 mod files;
 mod hub;
+#[cfg(feature = "server")]
+mod logs;
 mod output;
+#[cfg(feature = "server")]
+mod probes;
 #[cfg(feature = "server")]
 mod servers;
 mod talosctl;
@@ -12,11 +17,12 @@ mod talosctl;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use postern_proto::v1::Api;
 
 use crate::commands::{
-    access, apply, backups, clusters, egress, flows, gateways, health, image, infra, local, nodes, tokens, users,
+    access, apply, audit, backups, clusters, console, egress, flows, gateways, health, image, infra, local, nodes,
+    tokens, users,
 };
 use crate::failure::Outcome;
 
@@ -71,6 +77,12 @@ enum Command {
     /// Back up and restore a cluster's etcd, or the hub's own state
     #[command(subcommand)]
     Backups(backups::Command),
+    /// Open the console in a browser, signed in as you
+    Console(console::Command),
+    /// Show who changed what, and who was given a secret
+    Audit(audit::Command),
+    /// Print completions for a shell
+    Completions { shell: clap_complete::Shell },
     /// Make, list and revoke users
     #[command(subcommand)]
     Users(users::Command),
@@ -106,7 +118,8 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let Cli { command, global } = Cli::parse();
+    let Cli { command, global } =
+        Cli::from_arg_matches(&examples::add(Cli::command()).get_matches()).unwrap_or_else(|error| error.exit());
     #[cfg(feature = "server")]
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     #[cfg(not(feature = "server"))]
@@ -129,6 +142,13 @@ async fn run(command: Command, global: &Global) -> Outcome {
         Command::Talosconfig(command) => command.run(global, Api::Talos).await,
         Command::Connect(command) => command.run(global).await,
         Command::Backups(command) => command.run(global).await,
+        Command::Console(command) => command.run(global).await,
+        Command::Audit(command) => command.run(global).await,
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "postern", &mut script);
+            output::print(&String::from_utf8_lossy(&script))
+        }
         Command::Users(command) => command.run(global).await,
         Command::Nodes(command) => command.run(global).await,
         Command::Tokens(command) => command.run(global).await,
@@ -147,5 +167,5 @@ async fn run(command: Command, global: &Global) -> Outcome {
 #[cfg(test)]
 #[test]
 fn the_commands_and_flags_do_not_clash() {
-    <Cli as clap::CommandFactory>::command().debug_assert();
+    Cli::command().debug_assert();
 }

@@ -2,9 +2,10 @@
 
 use std::io::{self, IsTerminal, Write};
 
-use comfy_table::Table;
 use comfy_table::presets::NOTHING;
-use postern_proto::text::{self, printable};
+use comfy_table::{ContentArrangement, Table};
+pub use postern_proto::text::age;
+use postern_proto::text::printable;
 use serde::Serialize;
 
 use crate::Global;
@@ -80,10 +81,14 @@ pub fn fields<const N: usize>(fields: [(&str, Option<String>); N]) -> String {
     aligned(fields.into_iter().filter_map(|(name, value)| Some(vec![name.to_owned(), value?])))
 }
 
+/// In a terminal, cells wrap so that it fits. Anywhere else a row is a line.
 fn aligned(rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = Table::new();
     table.load_style(NOTHING).add_rows(rows.map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()));
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
+    if let Some((width, _)) = terminal_size::terminal_size_of(io::stdout()) {
+        table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width.0);
+    }
     table.trim_fmt() + "\n"
 }
 
@@ -93,12 +98,4 @@ pub fn or_dash(value: &Option<impl ToString>) -> String {
 
 pub fn yes_no(value: bool) -> String {
     if value { "yes" } else { "no" }.into()
-}
-
-/// How long ago, in its largest unit.
-pub fn age(time: i64) -> String {
-    let seconds = text::now().saturating_sub(time).max(0);
-    let (size, unit) =
-        [(86_400, 'd'), (3600, 'h'), (60, 'm')].into_iter().find(|(size, _)| seconds >= *size).unwrap_or((1, 's'));
-    format!("{}{unit}", seconds / size)
 }

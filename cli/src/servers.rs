@@ -15,10 +15,11 @@ use postern_policy::{Scope, scope};
 use postern_proto::Pin;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::commands::role::USUAL_ROLE;
+use crate::logs;
+use crate::output::Format;
+use crate::probes::Probes;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -67,6 +68,12 @@ pub struct Place {
     /// error, warn, info, debug or trace
     #[arg(long, env = "POSTERN_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: Level,
+    /// With json, one object a line
+    #[arg(long, env = "POSTERN_LOG_FORMAT", value_name = "FORM", value_enum, default_value_t)]
+    log_format: Format,
+    /// For /metrics, /healthz and /readyz, with no sign-in [default: 127.0.0.1:9464]
+    #[arg(long, env = "POSTERN_METRICS_LISTEN", value_name = "IP:PORT")]
+    metrics_listen: Option<SocketAddr>,
 }
 
 #[derive(Args)]
@@ -74,7 +81,7 @@ pub struct HubFlags {
     /// For agents and gateways
     #[arg(long, env = "POSTERN_NODE_LISTEN", value_name = "IP:PORT", default_value = "0.0.0.0:7443")]
     node_listen: SocketAddr,
-    /// For the CLI
+    /// For the CLI and the console
     #[arg(long, env = "POSTERN_OPERATOR_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:8443")]
     operator_listen: SocketAddr,
     /// The address written into admin.yaml [default: that of --operator-listen]
@@ -134,6 +141,12 @@ pub struct HubFlags {
     /// The secret that they are signed with
     #[arg(long, env = "POSTERN_WEBHOOK_SECRET_FILE", value_name = "FILE", requires = "webhook_url")]
     webhook_secret_file: Option<PathBuf>,
+    /// A certificate chain, as PEM, for browsers that come straight to the operators' port
+    #[arg(long, env = "POSTERN_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    tls_cert: Option<PathBuf>,
+    /// Its key, as PEM
+    #[arg(long, env = "POSTERN_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    tls_key: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -161,24 +174,29 @@ pub struct GatewayFlags {
 impl Command {
     pub async fn run(self) -> anyhow::Result<()> {
         let (Self::Serve { place, .. } | Self::Hub { place, .. } | Self::Gateway { place, .. }) = &self;
-        let stop = prepare_process(place.log_level)?;
+        logs::start(place.log_level, place.log_format);
+        let (stop, probes) = (prepare_process()?, Probes::bind(place.metrics_listen).await?);
         match self {
             Self::Hub { place, hub } => {
                 let settings = hub.settings(&place);
-                Hub::open(&settings, Listeners::bind(&settings).await?).await?.run(stop).await
+                let hub = Hub::open(&settings, Listeners::bind(&settings).await?).await?;
+                probes.serve(Some(hub.monitor()), None);
+                hub.run(stop).await
             }
             Self::Gateway { place, hub, hub_pin, token, gateway } => {
                 let token = token.map(|token| token.trim().into());
-                Gateway::bind(gateway.settings(&place))?
-                    .run(HubAccess { addresses: hub, pin: hub_pin, token }, stop)
-                    .await
+                let gateway = Gateway::bind(gateway.settings(&place))?;
+                probes.serve(None, Some(gateway.monitor()));
+                gateway.run(HubAccess { addresses: hub, pin: hub_pin, token }, stop).await
             }
             Self::Serve { place, hub, gateway } => {
                 let settings = hub.settings(&place);
                 let listeners = Listeners::bind(&settings).await?;
                 let gateway =
                     Gateway::bind(gateway.settings(&Place { data_dir: place.data_dir.join("gateway"), ..place }))?;
-                serve(Hub::open(&settings, listeners).await?, gateway, stop).await
+                let hub = Hub::open(&settings, listeners).await?;
+                probes.serve(Some(hub.monitor()), Some(gateway.monitor()));
+                serve(hub, gateway, stop).await
             }
         }
     }
@@ -194,11 +212,8 @@ async fn serve(hub: Hub, gateway: Gateway, stop: impl Future<Output = ()>) -> an
     gateway_ended
 }
 
-/// Sets up logs and limits, and returns what is ready once the process is asked to stop.
-fn prepare_process(level: Level) -> anyhow::Result<impl Future<Output = ()> + use<>> {
-    // Only our own logs: a library's may hold a secret.
-    let format = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
-    tracing_subscriber::registry().with(format).with(Targets::new().with_target("postern", level)).init();
+/// Sets up limits, and returns what is ready once the process is asked to stop.
+fn prepare_process() -> anyhow::Result<impl Future<Output = ()>> {
     // A socket for each node, and the usual soft limit is 1,024.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most).context("cannot raise the limit on open files")?;
@@ -229,6 +244,7 @@ impl HubFlags {
                 keep: self.backup_keep,
             },
             webhook: self.webhook_url.zip(self.webhook_secret_file),
+            tls: self.tls_cert.zip(self.tls_key),
             infra: InfraSettings {
                 tofu: self.tofu,
                 role: self.infra_role,

@@ -9,6 +9,7 @@ mod firewall;
 mod grant_file;
 mod link;
 mod log;
+mod monitor;
 mod roster;
 mod run;
 mod upkeep;
@@ -16,6 +17,7 @@ mod upkeep;
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
+pub use monitor::Monitor;
 use postern_proto::Pin;
 pub use run::Gateway;
 use secrecy::SecretString;

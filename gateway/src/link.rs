@@ -34,6 +34,7 @@ pub struct Link {
     pub status: watch::Receiver<GatewayStatus>,
     pub flows: Reader,
     pub news: mpsc::Sender<News>,
+    pub is_connected: prometheus::IntGauge,
 }
 
 pub async fn register(
@@ -69,6 +70,7 @@ impl Link {
                     Err(status) => describe(&status),
                 },
             };
+            self.is_connected.set(0);
             if complaint != last_complaint {
                 tracing::warn!("waiting for the hub: {complaint}");
                 last_complaint = complaint;
@@ -112,6 +114,7 @@ impl Link {
             }
             std::future::pending().await
         };
+        self.is_connected.set(1);
         tracing::info!("connected to the hub");
         tokio::select! {
             ended = receive => ended,

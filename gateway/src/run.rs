@@ -18,7 +18,7 @@ use crate::data_path::{DataPath, Parts};
 use crate::dns::Upstream;
 use crate::link::{self, ID, Link, News};
 use crate::log::{FlowLog, JsonLines};
-use crate::{HubAccess, Settings};
+use crate::{HubAccess, Monitor, Settings};
 
 const CREDENTIAL: &str = "credential.key";
 const WIREGUARD_KEY: &str = "wireguard.key";
@@ -31,6 +31,7 @@ const FAREWELL: Duration = Duration::from_millis(200);
 pub struct Gateway {
     settings: Settings,
     parts: Parts,
+    monitor: Monitor,
 }
 
 impl Gateway {
@@ -41,7 +42,11 @@ impl Gateway {
         let socket =
             socket.with_context(|| format!("cannot listen for WireGuard on UDP {listen} (--wireguard-listen)"))?;
         let parts = Parts { socket, tun: Tun::open(DEVICE)?, upstream: Upstream::new(&settings.dns_upstreams)? };
-        Ok(Self { settings, parts })
+        Ok(Self { settings, parts, monitor: Monitor::new()? })
+    }
+
+    pub fn monitor(&self) -> Monitor {
+        self.monitor.clone()
     }
 
     /// What the hub called it when it registered, if it has.
@@ -52,7 +57,7 @@ impl Gateway {
     /// Serves until `stop` is ready.
     pub async fn run(self, hub: HubAccess, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let (dir, credential) = self.join(&hub).await?;
-        let Self { settings, parts } = self;
+        let Self { settings, parts, monitor } = self;
         let key = PrivateKey::from_bytes(dir.key(WIREGUARD_KEY)?);
         let endpoint = SocketAddr::new(settings.advertise, parts.socket.local_addr()?.port());
         let hello = GatewayHello {
@@ -68,8 +73,9 @@ impl Gateway {
         }
         let (status, status_watch) = watch::channel(GatewayStatus::default());
         let (news_sender, mut news) = mpsc::channel(1);
-        let mut link = JoinSet::new();
-        link.spawn(
+        let mut tasks = JoinSet::new();
+        tasks.spawn(monitor.clone().follow(log.add_reader(), status_watch.clone()));
+        tasks.spawn(
             Link {
                 hub,
                 dir: dir.clone(),
@@ -78,6 +84,7 @@ impl Gateway {
                 status: status_watch,
                 flows: log.add_reader(),
                 news: news_sender,
+                is_connected: monitor.hub.clone(),
             }
             .run(),
         );
@@ -91,6 +98,7 @@ impl Gateway {
             },
         };
         let mut path = DataPath::start(parts, key, everything, dir.clone(), &settings, log).await?;
+        monitor.note_serving(true);
         tracing::info!(%endpoint, "the gateway is ready");
 
         let (snapshots, saver) = save_snapshots(dir, path.snapshot.everything());
@@ -112,6 +120,7 @@ impl Gateway {
                 }
             }
         }
+        monitor.note_serving(false);
         drop(snapshots);
         path.stop().await?;
         tokio::time::sleep(FAREWELL).await;

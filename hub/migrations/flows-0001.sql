@@ -11,3 +11,22 @@ CREATE TABLE flows (
 );
 CREATE INDEX flows_by_age ON flows (last_at);
 CREATE INDEX flows_by_node ON flows (node_id, number);
+CREATE INDEX flows_by_verdict ON flows (cluster, verdict, number);
+
+-- The last day's records added up, for charts. `at` is the start of a quarter of an hour.
+CREATE TABLE traffic (
+    at      BIGINT NOT NULL,
+    cluster TEXT NOT NULL,
+    bytes   BIGINT NOT NULL,
+    PRIMARY KEY (at, cluster)
+);
+
+-- The same by the hour. `amount` is bytes for what was allowed, and times for what was denied.
+CREATE TABLE destinations (
+    cluster TEXT NOT NULL,
+    verdict TEXT NOT NULL,
+    name    TEXT NOT NULL,
+    at      BIGINT NOT NULL,
+    amount  BIGINT NOT NULL,
+    PRIMARY KEY (cluster, verdict, name, at)
+);

@@ -2,17 +2,19 @@
 //!
 //! `api` speaks gRPC and checks who calls. `enrol` and `ops` do the work, each change in one transaction of `store`.
 //! `reconcile` forms clusters and changes them, and reaches their nodes by `reach`, across a `relay`.
-//! It follows AWS by `cloud`. `infra` runs OpenTofu.
+//! It follows AWS by `cloud`. `infra` runs OpenTofu. `console` offers `ops` to browsers.
 
 mod alerts;
 mod api;
 mod backups;
 mod cloud;
+mod console;
 mod enrol;
 mod error;
 mod infra;
 mod keys;
 mod kube;
+mod monitor;
 mod ops;
 mod presence;
 mod reach;
@@ -29,6 +31,7 @@ use std::time::Duration;
 
 pub use backups::{Offline, Place};
 use ipnet::Ipv4Net;
+pub use monitor::Monitor;
 use postern_aws::Aws;
 use postern_cluster::HubAddress;
 use postern_proto::Pin;
@@ -58,6 +61,8 @@ pub struct Settings {
     pub backups: postern_cluster::Backups,
     /// Its URL, and the file with its secret.
     pub webhook: Option<(String, PathBuf)>,
+    /// The files of the certificate and the key that browsers are served with.
+    pub tls: Option<(PathBuf, PathBuf)>,
 }
 
 /// For clusters whose files have an `infra` section.
@@ -93,6 +98,8 @@ struct Core {
     relays: relay::Relays,
     connections: reach::Connections,
     infra: infra::Runner,
+    sign_ins: console::SignIns,
+    team_tls: Option<std::sync::Arc<rustls::ServerConfig>>,
     clouds: cloud::Clouds,
     backups: backups::Backups,
     /// Those that have been raised, so that a flood of denials writes nothing.

@@ -41,6 +41,10 @@ impl<T: Clone + Default> Connected<T> {
         Visit { list: self.clone(), id: id.into() }
     }
 
+    pub fn count(&self) -> usize {
+        lock(&self.0).len()
+    }
+
     pub fn get(&self, id: &str) -> Option<T> {
         lock(&self.0).get(id).map(|(_, said)| said.clone())
     }

@@ -1,13 +1,14 @@
-//! What each role of a user may do. Whatever is not named here is an admin's.
+//! What each role of a user may do, in the CLI and in the console alike. What is not named here nobody may.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use postern_cluster::Role;
 use postern_policy::{Rule, Target};
 use postern_proto::v1::Decision;
 
 use crate::error::{Error, Result};
-use crate::store::{Actor, NodeRecord};
+use crate::store::{Actor, NodeRecord, UserRecord};
 
 /// Each may do all that the one before it may.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -25,15 +26,19 @@ impl UserRole {
         [Self::Viewer, Self::Operator, Self::Admin].into_iter().find(|role| role.to_string() == name)
     }
 
-    /// The least that may call a method of `OperatorService`.
-    pub fn for_method(method: &str) -> Self {
-        match method {
-            "GetCluster" | "GetHealth" | "GetNode" | "GetNodeLog" | "GetPolicy" | "ListClusters" | "ListFlows"
-            | "FollowInfraRun" | "GetIssuer" | "ListInfraRuns" | "ListBackups" | "ListGateways" | "ListNodes"
-            | "ListRefusals" | "ListTokens" | "ListUsers" | "SuggestRules" => Self::Viewer,
+    /// The least that may call a method of `OperatorService`, or do the same in the console.
+    fn for_method(method: &str) -> Option<Self> {
+        Some(match method {
+            "CreateConsoleLink" | "FollowInfraRun" | "GetCluster" | "GetHealth" | "GetIssuer" | "GetNode"
+            | "GetNodeLog" | "GetPolicy" | "ListAudit" | "ListBackups" | "ListClusters" | "ListFlows"
+            | "ListGateways" | "ListInfraRuns" | "ListNodes" | "ListRefusals" | "ListTokens" | "ListUsers"
+            | "SuggestRules" => Self::Viewer,
             "AllowForAWhile" | "DecideNodes" | "GetAccess" => Self::Operator,
-            _ => Self::Admin,
-        }
+            "AddPeer" | "ApplyCluster" | "CreateBackup" | "CreateToken" | "CreateUser" | "DeleteCluster"
+            | "ExportSecrets" | "GetUserData" | "RemoveGateway" | "RestoreCluster" | "RevokeToken" | "RevokeUser"
+            | "StartInfraRun" => Self::Admin,
+            _ => return None,
+        })
     }
 
     /// Whoever can admit a Talos node of their own making can take the cluster: even a worker's config holds its tokens.
@@ -60,6 +65,15 @@ impl UserRole {
 }
 
 impl Actor {
+    pub fn of(user: &UserRecord, address: IpAddr) -> Self {
+        Self { role: Some(user.role), ..Self::new(&user.name, address) }
+    }
+
+    pub fn may_call(&self, method: &str) -> Result<()> {
+        let unknown = || Error::Denied(format!("the hub has no method {method:?}; it may be older than this CLI"));
+        self.require(UserRole::for_method(method).ok_or_else(unknown)?, format_args!("call {method}"))
+    }
+
     pub fn require(&self, least: UserRole, to: impl fmt::Display) -> Result<()> {
         match self.role >= Some(least) {
             true => Ok(()),

@@ -17,7 +17,7 @@ use crate::backups::{Backups, Key, Place, RESTORED_AT};
 use crate::keys::{Keys, Sealer, hash};
 use crate::roles::UserRole;
 use crate::store::{Actor, FlowStore, Store, Tx, UserRecord};
-use crate::{Core, Settings, api, infra, reconcile};
+use crate::{Core, Monitor, Settings, api, console, infra, reconcile};
 
 pub const STORE: &str = "hub.db";
 const FLOWS: &str = "flows.db";
@@ -54,6 +54,7 @@ impl Hub {
     pub async fn open(settings: &Settings, listeners: Listeners) -> anyhow::Result<Self> {
         let given_key = settings.secrets_key_file.as_deref().map(read_key).transpose()?;
         let webhook = settings.webhook.as_ref().map(|(url, secret_file)| Webhook::new(url, secret_file)).transpose()?;
+        let team_tls = settings.tls.as_ref().map(|(chain, key)| console::tls(chain, key)).transpose()?;
         let dir = StateDir::open(&settings.data_dir)?;
         if given_key.is_none() && dir.join(STORE).exists() && !dir.join(SECRETS_KEY).exists() {
             bail!(
@@ -94,6 +95,8 @@ impl Hub {
             relays: Default::default(),
             connections: Default::default(),
             infra: infra::Runner::new(&settings.infra, dir.join("infra"))?,
+            sign_ins: Default::default(),
+            team_tls,
             clouds: Default::default(),
             backups: Backups {
                 place: settings.backup_to.clone().unwrap_or(Place::Folder(std::path::absolute(dir.join("backups"))?)),
@@ -106,6 +109,10 @@ impl Hub {
             gateways_wait_until: if is_restored { postern_proto::text::now() + SECONDS_FOR_NODES_TO_RETURN } else { 0 },
         };
         Ok(Self { core: core.into(), listeners, webhook, _dir: dir })
+    }
+
+    pub fn monitor(&self) -> Monitor {
+        Monitor(self.core.clone())
     }
 
     /// How a gateway in this process reaches the hub.

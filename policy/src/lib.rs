@@ -5,6 +5,7 @@
 
 mod address;
 mod attempt;
+mod explain;
 mod grants;
 mod hello;
 mod index;
@@ -16,6 +17,7 @@ mod suggest;
 
 pub use address::{Scope, scope};
 pub use attempt::{Attempt, InvalidDestination};
+pub use explain::{Explanation, explain};
 pub use grants::Grants;
 pub use hello::{Hello, HelloReader};
 pub use name::{HostName, HostPattern, NameError};

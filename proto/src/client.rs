@@ -11,6 +11,7 @@ use rustls::ClientConfig;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status};
@@ -89,19 +90,23 @@ impl tonic::service::Interceptor for Bearer {
     }
 }
 
-/// For a caller that opens its own socket.
-pub async fn connect_over(tcp: TcpStream, pin: Pin) -> io::Result<Channel> {
+/// TLS to what the hub with this pin serves under `name`.
+pub async fn secure(tcp: TcpStream, pin: Pin, name: &'static str, protocol: &[u8]) -> io::Result<TlsStream<TcpStream>> {
     let mut config = ClientConfig::builder_with_provider(crate::crypto())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(io::Error::other)?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(pin.verifier()))
         .with_no_client_auth();
-    config.alpn_protocols = vec![b"h2".into()];
+    config.alpn_protocols = vec![protocol.into()];
 
     tcp.set_nodelay(true)?;
-    let name = HUB_NAME.try_into().map_err(io::Error::other)?;
-    let mut stream = Some(TokioIo::new(TlsConnector::from(Arc::new(config)).connect(name, tcp).await?));
+    TlsConnector::from(Arc::new(config)).connect(name.try_into().map_err(io::Error::other)?, tcp).await
+}
+
+/// For a caller that opens its own socket.
+pub async fn connect_over(tcp: TcpStream, pin: Pin) -> io::Result<Channel> {
+    let mut stream = Some(TokioIo::new(secure(tcp, pin, HUB_NAME, b"h2").await?));
     let once = tower::service_fn(move |_| std::future::ready(stream.take().ok_or_else(|| io::Error::other("closed"))));
     Endpoint::try_from(format!("https://{HUB_NAME}"))
         .map_err(io::Error::other)?

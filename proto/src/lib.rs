@@ -12,7 +12,7 @@ pub mod token;
 pub mod v1;
 
 pub use backoff::Backoff;
-pub use client::{Bearer, ConnectError, connect, connect_any, connect_one_of, connect_over, describe};
+pub use client::{Bearer, ConnectError, connect, connect_any, connect_one_of, connect_over, describe, secure};
 pub use pin::{HUB_NAME, InvalidPin, Pin};
 pub use snapshot::Snapshot;
 pub use state_dir::StateDir;
@@ -22,6 +22,9 @@ pub const HOST_STATE_DIR: &str = "/var/lib/postern-agent";
 
 /// The server name by which kubectl asks a hub for a cluster's Kubernetes API.
 pub const KUBERNETES_NAME: &str = "kubernetes.postern.internal";
+
+/// The one by which `postern console` asks for the console.
+pub const CONSOLE_NAME: &str = "console.postern.internal";
 
 /// In a talosconfig, stands for whichever control plane answers. Calls to it can only read.
 pub const ANY_CONTROL_PLANE: &str = "any-control-plane";

@@ -24,6 +24,19 @@ pub fn time(unix: i64) -> String {
     humantime::format_rfc3339_seconds(time).to_string()
 }
 
+/// How long ago, in its largest unit.
+pub fn age(time: i64) -> String {
+    let seconds = now().saturating_sub(time).max(0);
+    let (size, unit) =
+        [(86_400, 'd'), (3600, 'h'), (60, 'm')].into_iter().find(|(size, _)| seconds >= *size).unwrap_or((1, 's'));
+    format!("{}{unit}", seconds / size)
+}
+
+pub fn size(bytes: u64) -> String {
+    let unit = [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter().find(|(shift, _)| bytes >> shift > 0);
+    unit.map_or(format!("{bytes} B"), |(shift, unit)| format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64))
+}
+
 /// The time in Unix seconds, as every message and record has it.
 pub fn now() -> i64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64)

@@ -18,6 +18,7 @@ debug_without_fields!(
     Access,
     ApplyClusterRequest,
     AwsProof,
+    ConsoleLink,
     EnrolRequest,
     ExportSecretsReply,
     GetUserDataReply,
@@ -36,6 +37,22 @@ impl Assignment {
     /// Whether the node may use the tunnel, if its cluster has one.
     pub fn is_admitted(&self) -> bool {
         self.tunnel.is_some() || ["approved", "configured"].contains(&self.state.as_str())
+    }
+}
+
+impl Flow {
+    pub fn destination(&self) -> String {
+        let port = self.port.map(|port| format!(":{port}")).unwrap_or_default();
+        match (&self.host, &self.address) {
+            (Some(host), Some(address)) => format!("{host}{port} ({address})"),
+            (Some(only), None) | (None, Some(only)) => format!("{only}{port}"),
+            (None, None) => "-".into(),
+        }
+    }
+
+    /// The verdict, as people are shown it.
+    pub fn outcome(&self) -> &str {
+        if self.observed { "would deny" } else { &self.verdict }
     }
 }
 

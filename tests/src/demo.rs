@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 use crate::aws::Launch;
+use crate::console::Console;
 use crate::talos::TalosNode;
-use crate::{DIR, Lab, eventually, internet, sandbox, wait_until};
+use crate::{DIR, Lab, doorway, eventually, internet, sandbox, wait_until};
 
 pub const CLUSTER: &str = include_str!("../../examples/aws.yaml");
 const KUBERNETES: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
@@ -70,7 +71,8 @@ pub fn run(stay: bool) {
     println!("\nThat took {:.0} s.", began.elapsed().as_secs_f32());
 
     if stay {
-        invite(&workers[0]);
+        let console = Console::start(&lab, "console", &format!("--listen {}", doorway::open_inside(&doors())));
+        invite(&workers[0], &console.link);
         loop {
             std::thread::park();
         }
@@ -82,6 +84,7 @@ pub fn note_process(id: u32) {
     if std::env::args().any(|argument| argument == "--stay") {
         fs::create_dir_all(doors()).unwrap();
         fs::write(doors().join("pid"), id.to_string()).unwrap();
+        doorway::open_outside(&doors());
     }
 }
 
@@ -90,7 +93,7 @@ fn doors() -> PathBuf {
 }
 
 /// Writes two scripts that enter the lab from another terminal.
-fn invite(node: &TalosNode) {
+fn invite(node: &TalosNode, link: &str) {
     let doors = doors();
     let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
     let environment: Vec<String> =
@@ -111,7 +114,7 @@ fn invite(node: &TalosNode) {
     let here = std::env::current_dir().unwrap();
     let doors = doors.strip_prefix(here).unwrap_or(&doors).display();
     println!(
-        "\nThe lab stays up until Ctrl-C. In another terminal:\n\n  \
+        "\nThe lab stays up until Ctrl-C. This opens its console, once and within 10 minutes:\n\n  {link}\n\nIn another terminal:\n\n  \
          {doors}/postern nodes list\n  \
          {doors}/postern flows\n  \
          {doors}/postern egress allow --cluster prod other.example.net --for 10m\n  \

@@ -12,8 +12,11 @@
 pub mod aws;
 mod balancer;
 pub mod bench;
+pub mod browser;
 pub mod clients;
+pub mod console;
 pub mod demo;
+mod doorway;
 mod host;
 pub mod internet;
 mod lab;

@@ -7,7 +7,6 @@ use postern_proto::text::time;
 use postern_proto::v1::{ApplyClusterReply, ApplyClusterRequest, Flow};
 use postern_talos::Secrets;
 
-use super::flows::destination;
 use super::{ClusterFile, health, seconds};
 use crate::failure::{Failure, Outcome};
 use crate::output::{Column, lines, note, table};
@@ -32,7 +31,7 @@ pub struct Apply {
 }
 
 const BROKEN: &[Column<Flow>] = &[
-    ("DESTINATION", destination),
+    ("DESTINATION", Flow::destination),
     ("PROTOCOL", |flow| flow.protocol.clone()),
     ("FLOWS", |flow| flow.count.to_string()),
     ("LAST", |flow| time(flow.last_at)),

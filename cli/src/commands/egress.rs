@@ -5,10 +5,9 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::{Args, Subcommand};
 use postern_policy::presets::{self, Preset};
-use postern_policy::{Attempt, Mode, Policy, Protocol, Reason, Verdict};
+use postern_policy::{Attempt, Policy, Protocol, explain};
 use postern_proto::text::{now, time};
 use postern_proto::v1::{AllowForAWhileRequest, ClusterName, SuggestRulesReply, SuggestRulesRequest};
-use serde::Serialize;
 
 use super::seconds;
 use crate::failure::{Failure, Outcome};
@@ -61,18 +60,6 @@ pub struct Explain {
     protocol: Option<Protocol>,
 }
 
-#[derive(Serialize)]
-struct Explanation {
-    verdict: &'static str,
-    reason: String,
-    /// The rule that allows it.
-    rule: Option<String>,
-    /// The rule that would.
-    suggestion: Option<String>,
-    /// Denied, and let through all the same by `mode: observe`.
-    observed: bool,
-}
-
 impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
         match self {
@@ -117,7 +104,7 @@ impl Explain {
                 serde_json::from_str(&json).context("cannot read the hub's policy; upgrade this CLI")?
             }
         };
-        let explanation = explain(&Policy::new(egress, now()), &attempt);
+        let explanation = explain(&Policy::new(egress, now()), &attempt, time);
         global.show(&explanation, || {
             let first = format!("{}: {}", explanation.verdict, explanation.reason);
             let observed = explanation.observed.then(|| "`mode: observe` lets it through for now, and logs it.".into());
@@ -128,37 +115,6 @@ impl Explain {
             lines([first].into_iter().chain(observed).chain(advice))
         })?;
         if explanation.verdict == "allowed" { Ok(()) } else { Err(Failure::No) }
-    }
-}
-
-fn explain(policy: &Policy, attempt: &Attempt) -> Explanation {
-    let allowed =
-        |reason: String, rule| Explanation { verdict: "allowed", reason, rule, suggestion: None, observed: false };
-    match policy.replay(attempt) {
-        _ if policy.mode == Mode::Bypass => {
-            allowed("the cluster has `mode: bypass`, so no gateway sees it".into(), None)
-        }
-        _ if policy.is_direct(attempt) => allowed("nodes reach it without the tunnel".into(), None),
-        Verdict::Allow(rule, _) => {
-            let until = rule.until.map(|until| format!(", until {}", time(until))).unwrap_or_default();
-            allowed(format!("by the rule {rule}{until}"), Some(rule.to_string()))
-        }
-        Verdict::NeedHello => allowed("if its ClientHello names an allowed host".into(), None),
-        Verdict::Deny(reason) => Explanation {
-            verdict: "denied",
-            reason: match &attempt.host {
-                Some(host) if reason == Reason::NoRule && policy.knows(host) => {
-                    format!("a rule names {host}, but not for this port and protocol")
-                }
-                None if reason == Reason::NoGrant => {
-                    "no cidr rule allows it, so it is reached only through an allowed name".into()
-                }
-                _ => reason.to_string(),
-            },
-            rule: None,
-            suggestion: attempt.rule().map(|rule| rule.to_yaml()),
-            observed: policy.overlooks(reason),
-        },
     }
 }
 

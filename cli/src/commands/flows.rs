@@ -1,7 +1,7 @@
 //! `flows`.
 
 use clap::Args;
-use postern_proto::text::time;
+use postern_proto::text::{size, time};
 use postern_proto::v1::{Flow, ListFlowsRequest};
 
 use super::seconds;
@@ -34,9 +34,9 @@ pub struct Flows {
 const FLOWS: &[Column<Flow>] = &[
     ("TIME", |flow| time(flow.last_at)),
     ("NODE", |flow| flow.node.clone()),
-    ("VERDICT", |flow| if flow.observed { "would deny".into() } else { flow.verdict.clone() }),
+    ("VERDICT", |flow| flow.outcome().into()),
     ("PROTOCOL", |flow| flow.protocol.clone()),
-    ("DESTINATION", destination),
+    ("DESTINATION", Flow::destination),
     ("TIMES", |flow| flow.count.to_string()),
     ("SENT", |flow| size(flow.bytes_sent)),
     ("RECEIVED", |flow| size(flow.bytes_received)),
@@ -74,20 +74,6 @@ impl Flows {
     }
 }
 
-pub fn destination(flow: &Flow) -> String {
-    let port = flow.port.map(|port| format!(":{port}")).unwrap_or_default();
-    match (&flow.host, &flow.address) {
-        (Some(host), Some(address)) => format!("{host}{port} ({address})"),
-        (Some(only), None) | (None, Some(only)) => format!("{only}{port}"),
-        (None, None) => "-".into(),
-    }
-}
-
 fn row(cells: impl Iterator<Item = String>) -> String {
     cells.zip(WIDTHS).map(|(cell, width)| format!("{cell:width$}")).collect::<Vec<_>>().join("  ")
-}
-
-fn size(bytes: u64) -> String {
-    let unit = [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter().find(|(shift, _)| bytes >> shift > 0);
-    unit.map_or(format!("{bytes} B"), |(shift, unit)| format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64))
 }

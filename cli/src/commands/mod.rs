@@ -4,8 +4,10 @@ pub mod access;
 #[cfg(feature = "aws")]
 mod ami;
 pub mod apply;
+pub mod audit;
 pub mod backups;
 pub mod clusters;
+pub mod console;
 #[cfg(feature = "aws")]
 pub mod edge;
 pub mod egress;

@@ -16,7 +16,6 @@ use super::{PATIENCE, talosctl};
 use crate::Core;
 use crate::error::{Error, Result};
 use crate::keys::{Keys, hash};
-use crate::roles::UserRole;
 use crate::store::{Actor, ClusterRecord, UserRecord};
 
 pub const REGISTER: &str = "/postern.v1.GatewayService/Register";
@@ -109,8 +108,8 @@ async fn pass(core: &Core, side: Side, peer: &Peer, mut request: Request, next: 
             let user = core.store.read().await?.user_with(&hash).await?;
             let user = user.ok_or_else(|| Error::Unknown("the hub does not know this user's token".into()))?;
             peer.welcome(Some(&user));
-            let actor = Actor { role: Some(user.role), ..Actor::new(&user.name, peer.address) };
-            actor.require(UserRole::for_method(method), format_args!("call {method}"))?;
+            let actor = Actor::of(&user, peer.address);
+            actor.may_call(method)?;
             request.extensions_mut().insert(actor);
         }
         (_, Side::Operator) if !service.starts_with("postern.") => {

@@ -18,9 +18,9 @@ use hyper_util::service::TowerToHyperService;
 use postern_proto::v1::gateway_service_server::GatewayServiceServer;
 use postern_proto::v1::node_service_server::NodeServiceServer;
 use postern_proto::v1::operator_service_server::OperatorServiceServer;
-use postern_proto::{ENROLMENT_MESSAGE_LIMIT, HUB_NAME, KUBERNETES_NAME, MESSAGE_LIMIT};
+use postern_proto::{CONSOLE_NAME, ENROLMENT_MESSAGE_LIMIT, HUB_NAME, KUBERNETES_NAME, MESSAGE_LIMIT};
 use rustls::ServerConfig;
-use rustls::server::Acceptor;
+use rustls::server::{Acceptor, ClientHello};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
@@ -29,8 +29,8 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::service::Routes;
 use tonic::{Response, Status};
 
-use self::peer::Peer;
-use crate::Core;
+pub use self::peer::Peer;
+use crate::{Core, console};
 
 /// For a caller that has not shown who it is: to finish the TLS handshake, and to finish a call.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -51,8 +51,10 @@ pub struct Port {
     core: Arc<Core>,
     grpc: Site,
     calls_on_a_connection: u32,
-    /// For callers that ask for it by name.
-    kubernetes: Option<Site>,
+    /// For callers that ask for them by name.
+    named: Vec<(&'static str, Site)>,
+    /// For any other that speaks HTTP/1.1, which no gRPC client does.
+    for_browsers: Option<Site>,
 }
 
 struct Site {
@@ -67,7 +69,7 @@ pub fn for_nodes(core: &Arc<Core>) -> anyhow::Result<Port> {
     let routes = routes.route_service(gate::REGISTER, gateways(ENROLMENT_MESSAGE_LIMIT));
     let grpc =
         Site { tls: core.keys.tls(vec![HUB_NAME.into()], b"h2")?, routes: gate::guard(routes, core, gate::Side::Node) };
-    Ok(Port { core: core.clone(), grpc, calls_on_a_connection: CALLS_OF_A_NODE, kubernetes: None })
+    Ok(Port { core: core.clone(), grpc, calls_on_a_connection: CALLS_OF_A_NODE, named: Vec::new(), for_browsers: None })
 }
 
 pub fn for_operators(core: &Arc<Core>) -> anyhow::Result<Port> {
@@ -77,7 +79,12 @@ pub fn for_operators(core: &Arc<Core>) -> anyhow::Result<Port> {
     // HTTP/1.1, since `exec` and `port-forward` take over a connection.
     let kubernetes =
         Site { tls: core.keys.tls(vec![KUBERNETES_NAME.into()], b"http/1.1")?, routes: kubectl::routes(core) };
-    Ok(Port { core: core.clone(), grpc, calls_on_a_connection: CALLS_OF_AN_OPERATOR, kubernetes: Some(kubernetes) })
+    let routes = console::routes(core);
+    let for_browsers = core.team_tls.clone().map(|tls| Site { tls, routes: routes.clone() });
+    let tls = core.keys.tls(vec![CONSOLE_NAME.into()], b"http/1.1")?;
+    let console = Site { tls, routes: routes.layer(Extension(console::Forwarded)) };
+    let named = vec![(KUBERNETES_NAME, kubernetes), (CONSOLE_NAME, console)];
+    Ok(Port { core: core.clone(), grpc, calls_on_a_connection: CALLS_OF_AN_OPERATOR, named, for_browsers })
 }
 
 pub async fn serve(listener: TcpListener, port: Port) {
@@ -93,11 +100,20 @@ pub async fn serve(listener: TcpListener, port: Port) {
     }
 }
 
+impl Port {
+    /// None for gRPC.
+    fn site_for(&self, hello: &ClientHello<'_>) -> Option<&Site> {
+        let named = self.named.iter().find(|(name, _)| hello.server_name() == Some(name)).map(|(_, site)| site);
+        let is_a_browser = hello.alpn().is_some_and(|mut offered| offered.any(|protocol| protocol == b"http/1.1"));
+        named.or(self.for_browsers.as_ref().filter(|_| is_a_browser))
+    }
+}
+
 async fn attend(port: Arc<Port>, tcp: TcpStream, peer: Peer) {
     let _ = tcp.set_nodelay(true);
     let handshake = async {
         let start = LazyConfigAcceptor::new(Acceptor::default(), tcp).await?;
-        let named = port.kubernetes.as_ref().filter(|_| start.client_hello().server_name() == Some(KUBERNETES_NAME));
+        let named = port.site_for(&start.client_hello());
         start.into_stream(named.unwrap_or(&port.grpc).tls.clone()).await.map(|stream| (TokioIo::new(stream), named))
     };
     let Ok(Ok((stream, named))) = timeout(PATIENCE, handshake).await else { return };

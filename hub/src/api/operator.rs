@@ -137,6 +137,15 @@ impl OperatorService for Api {
         reply(self.0.revoke_user(&found(&request)?, &request.get_ref().name).await)
     }
 
+    async fn create_console_link(&self, request: Request<CreateConsoleLinkRequest>) -> Reply<ConsoleLink> {
+        reply(self.0.create_console_link(&found(&request)?).await)
+    }
+
+    async fn list_audit(&self, request: Request<ListAuditRequest>) -> Reply<ListAuditReply> {
+        let records = self.0.list_audit(&found(&request)?, request.into_inner()).await;
+        reply(records.map(|records| ListAuditReply { records }))
+    }
+
     async fn list_gateways(&self, _: Request<ListGatewaysRequest>) -> Reply<ListGatewaysReply> {
         reply(self.0.list_gateways().await.map(|gateways| ListGatewaysReply { gateways }))
     }

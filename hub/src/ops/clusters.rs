@@ -61,17 +61,19 @@ impl Core {
 
 async fn view(core: &Core, tx: &mut Tx, cluster: &ClusterRecord) -> Result<v1::Cluster> {
     let (spec, talos) = (&cluster.spec, cluster.spec.talos.as_ref());
-    let nodes = tx.nodes(Some(&spec.name)).await?;
+    let counts = tx.count_nodes(&spec.name).await?;
     let pools = spec.pools.iter().map(|pool| {
-        let count =
-            |test: fn(State) -> bool| nodes.iter().filter(|n| n.pool == pool.name && test(n.state)).count() as u32;
+        let count = |state: State| {
+            let found = counts.iter().find(|(name, of, _)| *name == pool.name && *of == state.to_string());
+            found.map_or(0, |(_, _, count)| *count as u32)
+        };
         v1::Pool {
             name: pool.name.clone(),
             role: pool.role.to_string(),
             asg: pool.asg.clone(),
             approval: pool.approval.to_string(),
-            nodes: count(State::is_admitted),
-            pending: count(|state| state == State::Pending),
+            nodes: count(State::Approved) + count(State::Configured),
+            pending: count(State::Pending),
         }
     });
     let temporary = tx.temporary_rules(&spec.name).await?.into_iter();

@@ -3,8 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use postern_cluster::Cluster;
-use postern_policy::{Attempt, Egress, MAX_RULES, Mode, Policy, Protocol, Reason, Rule, Target, Verdict, suggest};
-use postern_proto::text::now;
+use postern_policy::{
+    Attempt, Egress, MAX_RULES, Mode, Policy, Protocol, Reason, Rule, Target, Verdict, explain, suggest,
+};
+use postern_proto::text::{now, time};
 use postern_proto::v1::{AllowForAWhileRequest, Flow, ListFlowsRequest, SuggestRulesReply, TemporaryRule};
 
 use super::nodes::pick_node;
@@ -35,6 +37,11 @@ impl Core {
     pub async fn policy(&self, cluster: &str) -> Result<String> {
         let mut tx = self.store.read().await?;
         policy_json(&tx.cluster(cluster).await?.spec, &tx.temporary_rules(cluster).await?)
+    }
+
+    pub async fn policy_in_force(&self, cluster: &str) -> Result<Policy> {
+        let mut tx = self.store.read().await?;
+        Ok(Policy::new(egress(&tx.cluster(cluster).await?.spec, &tx.temporary_rules(cluster).await?), now()))
     }
 
     pub async fn suggest_rules(&self, cluster: &str, since_seconds: u64) -> Result<SuggestRulesReply> {
@@ -164,6 +171,13 @@ fn egress(spec: &Cluster, temporary: &[Rule]) -> Egress {
 
 fn ago(seconds: u64) -> i64 {
     now().saturating_sub_unsigned(seconds)
+}
+
+/// The rule that would allow what `flow` was denied, unless none can or one does by now.
+pub fn rule_for(policy: &Policy, flow: &Flow) -> Option<String> {
+    let attempt = attempt(flow).or_else(|| Attempt::parse(flow.host.as_ref()?, None).ok());
+    let is_hopeless = flow.code.as_deref() == Some(Reason::Forbidden.code());
+    explain(policy, &attempt.filter(|_| !is_hopeless)?, time).suggestion
 }
 
 fn attempt(flow: &Flow) -> Option<Attempt> {

@@ -11,6 +11,7 @@ mod removal;
 mod tokens;
 mod users;
 
+pub use egress::rule_for;
 pub use gateways::{Told, gateways_for};
 pub use tokens::use_token;
 

@@ -30,11 +30,19 @@ impl Core {
         Ok(nodes.filter(|node| !pending || node.state == State::Pending).map(|node| self.view(actor, node)).collect())
     }
 
+    pub async fn search_nodes(&self, actor: &Actor, text: &str, skip: u32, limit: u32) -> Result<Vec<v1::Node>> {
+        let nodes = self.store.read().await?.search_nodes(text, skip, limit).await?;
+        Ok(nodes.into_iter().map(|node| self.view(actor, node)).collect())
+    }
+
     pub async fn get_node(&self, actor: &Actor, wanted: &str) -> Result<GetNodeReply> {
         let mut tx = self.store.read().await?;
-        let node = match pick_node(&tx.nodes(None).await?, wanted) {
-            Err(Error::NotFound(_)) => pick_node(&tx.gone_nodes(None).await?, wanted)?,
-            other => other?,
+        let node = match tx.node(wanted).await? {
+            Some(node) => node,
+            None => match pick_node(&tx.nodes(None).await?, wanted) {
+                Err(Error::NotFound(_)) => pick_node(&tx.gone_nodes(None).await?, wanted)?,
+                other => other?,
+            },
         };
         let mut stop =
             tx.progress(&node.cluster).await?.stop.filter(|stop| stop.node == node.name).map(|stop| stop.why);

@@ -1,8 +1,8 @@
-//! Users, and their way into a cluster.
+//! Users, their way into a cluster, and what they have done.
 
 use postern_proto::KUBERNETES_NAME;
 use postern_proto::token::{self, Kind};
-use postern_proto::v1::{Access, Api, GetAccessRequest, NewUser, User};
+use postern_proto::v1::{Access, Api, AuditRecord, GetAccessRequest, ListAuditRequest, NewUser, User};
 use secrecy::ExposeSecret;
 
 use crate::Core;
@@ -13,6 +13,7 @@ use crate::store::{Actor, UserRecord};
 
 /// The audit trail has these for actors that are not people.
 const RESERVED: [&str; 4] = ["aws", "gateway", "hub", "node"];
+const AUDIT_PAGE: u32 = 1000;
 
 impl Core {
     pub async fn create_user(&self, actor: &Actor, User { name, role }: User) -> Result<NewUser> {
@@ -57,6 +58,13 @@ impl Core {
         tx.delete_user(name).await?;
         tx.audit(actor, "user revoked", name, "").await?;
         tx.commit().await.map(|()| view(user))
+    }
+
+    pub async fn list_audit(&self, actor: &Actor, mut filter: ListAuditRequest) -> Result<Vec<AuditRecord>> {
+        filter.limit = if filter.limit == 0 { AUDIT_PAGE } else { filter.limit.min(AUDIT_PAGE) };
+        let mut records = self.store.read().await?.audit_records(&filter).await?;
+        records.iter_mut().for_each(|record| actor.redact(&mut record.detail));
+        Ok(records)
     }
 
     pub async fn access(&self, actor: &Actor, request: GetAccessRequest) -> Result<Access> {

@@ -60,7 +60,9 @@ pub fn check_can_leave(world: &World, node: &Node, cause: Cause) -> Result<(), S
     let voters = || others.iter().filter(|member| !member.is_learner);
     let steady = voters().filter(|member| is_steady(world, member)).count();
     let departure = node.record.progress.departure.as_ref();
-    let will_not_join = node.given_up().is_some() || departure.is_some_and(|it| it.has_left || world.now > it.deadline);
+    let will_not_join = node.record.progress.was_healthy
+        || node.given_up().is_some()
+        || departure.is_some_and(|it| it.has_left || world.now > it.deadline);
     match others.iter().find(|member| member.is_learner || !is_steady(world, member)) {
         _ if voters().count() == 0 => Err("it is etcd's only member; add a control plane first".into()),
         // Once it is gone it cannot be asked to leave, so one that may yet join is given time to.

@@ -68,6 +68,19 @@ impl Tx {
         }))
     }
 
+    /// The time and the message of the latest that were raised after `time`, and are not known to be over.
+    pub async fn open_alerts(&mut self, time: i64) -> Result<Vec<(i64, String)>> {
+        let sql = "SELECT at, message FROM alerts WHERE matter IS NOT NULL AND kind <> 'node_pending' AND at > $1
+                   ORDER BY at DESC LIMIT 10";
+        Ok(query_as(sql).bind(time).fetch_all(&mut *self.db).await?)
+    }
+
+    /// By kind.
+    pub async fn count_open_alerts(&mut self) -> Result<Vec<(String, i64)>> {
+        let sql = "SELECT kind, COUNT(*) FROM alerts WHERE matter IS NOT NULL GROUP BY kind";
+        Ok(query_as(sql).fetch_all(&mut *self.db).await?)
+    }
+
     pub async fn note_sent(&mut self, id: &str) -> Result<()> {
         query("UPDATE alerts SET sent_at = $2 WHERE id = $1").bind(id).bind(now()).execute(&mut *self.db).await?;
         Ok(())

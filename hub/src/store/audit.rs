@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use postern_proto::text::now;
-use postern_proto::v1::{Event, Refusal};
+use postern_proto::v1::{AuditRecord, Event, ListAuditRequest, Refusal};
 use sqlx::{query, query_as, query_scalar};
 
 use super::Tx;
@@ -47,6 +47,27 @@ impl Tx {
         let sql = "SELECT at, actor, action, detail FROM audit WHERE subject = $1 ORDER BY number DESC LIMIT 100";
         let rows = query_as(sql).bind(subject).fetch_all(&mut *self.db).await?;
         Ok(rows.into_iter().rev().map(|(at, actor, action, detail)| Event { at, actor, action, detail }).collect())
+    }
+
+    /// Newest first.
+    pub async fn audit_records(&mut self, filter: &ListAuditRequest) -> Result<Vec<AuditRecord>> {
+        let sql = "SELECT * FROM audit WHERE number < $1 AND at >= $2 AND ($3 IS NULL OR actor = $3)
+                   AND ($4 IS NULL OR REPLACE(action, $4, '') <> action)
+                   AND ($5 IS NULL OR subject = $5 OR subject IN (SELECT id FROM nodes WHERE name = $5))
+                   ORDER BY number DESC LIMIT $6";
+        let before = filter.before.and_then(|number| number.try_into().ok()).unwrap_or(i64::MAX);
+        let query = query_as(sql).bind(before).bind(filter.since).bind(&filter.actor).bind(&filter.action);
+        let rows = query.bind(&filter.subject).bind(filter.limit).fetch_all(&mut *self.db).await?;
+        let record = |(number, at, actor, address, action, subject, detail): (i64, _, _, _, _, _, _)| AuditRecord {
+            number: number.unsigned_abs(),
+            at,
+            actor,
+            address,
+            action,
+            subject,
+            detail,
+        };
+        Ok(rows.into_iter().map(record).collect())
     }
 
     /// Returns whether it is the first of its kind.

@@ -18,6 +18,8 @@ pub enum Topic {
     Cluster(String),
     Users,
     Alerts,
+    /// For the console.
+    Anything,
 }
 
 #[derive(Default)]

@@ -12,7 +12,7 @@ use sqlx::sqlite::SqliteSynchronous;
 use sqlx::{Transaction, query, query_as, query_scalar};
 use tokio::sync::watch;
 
-use super::{Db, Pools, open};
+use super::{Db, Pools, open, tallies};
 use crate::error::Result;
 
 const MIGRATIONS: &[&str] = &[include_str!("../../migrations/flows-0001.sql")];
@@ -21,7 +21,7 @@ const RECORD_LIMIT: usize = 2048;
 const PAGE: u32 = 2000;
 
 pub struct FlowStore {
-    pools: Pools,
+    pub(super) pools: Pools,
     /// The number of the latest record.
     latest: watch::Sender<i64>,
     /// What that was when the log was last trimmed, which is each time that a twentieth of its room has been written.
@@ -70,7 +70,9 @@ impl FlowStore {
         let mut tx = self.pools.writer.begin().await?;
         let stored: i64 = query_scalar("SELECT COALESCE(MAX(number), 0) FROM flows").fetch_one(&mut *tx).await?;
         let mut number = stored.max(*self.latest.borrow());
-        for flow in flows.iter().filter(|flow| flow.encoded_len() <= RECORD_LIMIT) {
+        let flows: Vec<&Flow> = flows.iter().filter(|flow| flow.encoded_len() <= RECORD_LIMIT).collect();
+        tallies::add(&mut tx, &flows).await?;
+        for flow in flows {
             number += 1;
             let sql = "INSERT INTO flows VALUES ($1, $2, $3, $4, $5, $6, $7)
                        ON CONFLICT (id) DO UPDATE SET number = $1, verdict = $5, last_at = $6, record = $7";
@@ -106,7 +108,23 @@ impl FlowStore {
     pub async fn drop_old(&self) -> Result<()> {
         let oldest = now().saturating_sub_unsigned(self.retention.as_secs());
         query("DELETE FROM flows WHERE last_at < $1").bind(oldest).execute(&self.pools.writer).await?;
-        Ok(())
+        tallies::trim(&self.pools.writer, oldest).await
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<i64> {
+        self.latest.subscribe()
+    }
+
+    /// Newest first.
+    pub async fn latest_of_cluster(&self, cluster: &str, verdict: &str, limit: u32) -> Result<Vec<Flow>> {
+        let sql = "SELECT record FROM flows WHERE cluster = $1 AND verdict = $2 ORDER BY number DESC LIMIT $3";
+        decode(query_scalar(sql).bind(cluster).bind(verdict).bind(limit).fetch_all(&self.pools.readers).await?)
+    }
+
+    /// Newest first.
+    pub async fn latest_of_node(&self, node_id: &str, limit: u32) -> Result<Vec<Flow>> {
+        let sql = "SELECT record FROM flows WHERE node_id = $1 ORDER BY number DESC LIMIT $2";
+        decode(query_scalar(sql).bind(node_id).bind(limit).fetch_all(&self.pools.readers).await?)
     }
 
     /// Starts at the first match, or with `last`, that many before the end.
@@ -129,13 +147,17 @@ impl Cursor<'_> {
         let query = query.bind(&filter.cluster).bind(&filter.node_id).bind(filter.verdict).bind(filter.since);
         let rows: Vec<(i64, Vec<u8>)> = query.bind(self.after).bind(PAGE).fetch_all(&self.store.pools.readers).await?;
         self.after = rows.last().map_or(latest.max(self.after), |(number, _)| *number);
-        let flows: Result<Vec<_>, _> = rows.iter().map(|(_, record)| Flow::decode(&record[..])).collect();
-        Ok(Some(flows.context("the flow log holds a damaged record")?).filter(|flows| !flows.is_empty()))
+        Ok(Some(decode(rows.into_iter().map(|(_, record)| record).collect())?).filter(|flows| !flows.is_empty()))
     }
 
     pub async fn wait_for_more(&mut self) {
         let _ = self.latest.changed().await;
     }
+}
+
+pub(super) fn decode(records: Vec<Vec<u8>>) -> Result<Vec<Flow>> {
+    let flows: Result<Vec<_>, _> = records.iter().map(|record| Flow::decode(&record[..])).collect();
+    Ok(flows.context("the flow log holds a damaged record")?)
 }
 
 #[cfg(test)]

@@ -10,6 +10,7 @@ mod infra;
 mod nodes;
 mod progress;
 mod settings;
+mod tallies;
 mod tokens;
 mod users;
 
@@ -36,6 +37,7 @@ pub use progress::{
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous};
 use sqlx::{Pool, Row as _, SqlStr, Sqlite, Transaction};
+pub use tallies::{SECONDS_IN_A_BAR, SECONDS_TALLIED};
 pub use tokens::TokenRecord;
 pub use users::UserRecord;
 
@@ -120,7 +122,7 @@ impl Tx {
         // On a task of its own: a caller that hangs up just now must not leave a revocation stored and unannounced.
         let commit = tokio::spawn(async move {
             self.db.commit().await?;
-            self.touched.iter().for_each(|topic| self.shared.changes.announce(topic));
+            self.touched.iter().chain([&Topic::Anything]).for_each(|topic| self.shared.changes.announce(topic));
             Ok(())
         });
         commit.await.map_err(anyhow::Error::from)?

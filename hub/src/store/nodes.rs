@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::Ipv4Net;
 use postern_cluster::Role;
 use serde::{Deserialize, Serialize};
-use sqlx::{Row as _, query, query_scalar};
+use sqlx::{Row as _, query, query_as, query_scalar};
 
 use super::{NodeProgress, Row, Topic, Tx, decoded, from_hex, from_json, required, to_json};
 use crate::error::{Error, Result};
@@ -178,6 +178,24 @@ impl Tx {
     pub async fn node_named(&mut self, cluster: &str, name: &str) -> Result<Option<NodeRecord>> {
         let query = query("SELECT * FROM nodes WHERE cluster = $1 AND name = $2").bind(cluster).bind(name);
         query.fetch_optional(&mut *self.db).await?.as_ref().map(read).transpose()
+    }
+
+    /// Those in which `text` is found, pending ones first and the longest waiting at the top.
+    pub async fn search_nodes(&mut self, text: &str, skip: u32, limit: u32) -> Result<Vec<NodeRecord>> {
+        let sql = "SELECT * FROM nodes WHERE id IN (SELECT id FROM nodes WHERE state <> 'gone' AND
+                     LOWER(id || ' ' || name || ' ' || cluster || '/' || pool || ' ' || state || ' '
+                           || COALESCE(address, '') || ' ' || COALESCE(tunnel_address, '')) LIKE $1 ESCAPE '!'
+                     ORDER BY state <> 'pending', created_at, name LIMIT $2 OFFSET $3)
+                   ORDER BY state <> 'pending', created_at, name";
+        let literal = text.to_lowercase().replace('!', "!!").replace('%', "!%").replace('_', "!_");
+        let query = query(sql).bind(format!("%{literal}%")).bind(limit).bind(skip);
+        query.fetch_all(&mut *self.db).await?.iter().map(read).collect()
+    }
+
+    /// By pool and state.
+    pub async fn count_nodes(&mut self, cluster: &str) -> Result<Vec<(String, String, i64)>> {
+        let sql = "SELECT pool, state, COUNT(*) FROM nodes WHERE cluster = $1 GROUP BY pool, state";
+        Ok(query_as(sql).bind(cluster).fetch_all(&mut *self.db).await?)
     }
 
     pub async fn pending_count(&mut self, cluster: &str) -> Result<i64> {

@@ -19,7 +19,7 @@ resource "terraform_data" "slow" {
   triggers_replace = terraform_data.quick.output
 
   provisioner "local-exec" {
-    command = "printf 'waiting \\033[31m\\n'; until rm /run/lab/go 2>/dev/null; do sleep 0.1; done"
+    command = "printf 'waiting <b>\\033[31m\\n'; until rm /run/lab/go 2>/dev/null; do sleep 0.1; done"
   }
 }
 

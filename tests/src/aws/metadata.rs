@@ -39,6 +39,7 @@ async fn read(
     match path.as_str() {
         "placement/region" => Ok(REGION.into()),
         "identity-credentials/ec2/security-credentials/ec2-instance" => {
+            aws.cloud().identity_calls += 1;
             Ok(json!({"Code": "Success", "AccessKeyId": key_id, "SecretAccessKey": SECRET_KEY, "Token": session})
                 .to_string())
         }

@@ -45,6 +45,8 @@ pub struct Cloud {
     /// How many calls of DescribeInstances miss a new instance.
     pub misses_at_first: usize,
     pub metadata_calls: usize,
+    /// Those for an instance's identity, which only enrolling takes.
+    pub identity_calls: usize,
     /// Those that launch their own instances. Any other name is that of a group with no hook, which a test fills.
     pub groups: HashMap<&'static str, GroupSettings>,
     /// While set, a listing of groups fails at its second page.

@@ -24,10 +24,6 @@ const GROUP: &str = "prod-workers";
 const CROWDS_FROM: Ipv4Addr = Ipv4Addr::new(10, 20, 128, 1);
 
 pub fn measure(lab: &mut Lab, rounds: usize) {
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-    sh(&format!("ip route add local {}/17 dev lo", Ipv4Addr::from(CROWDS_FROM.to_bits() - 1)));
-
     start_afresh(lab);
     let (low, median, high) = spread((0..rounds).map(|_| one_agent(lab)));
     println!(
@@ -63,7 +59,10 @@ fn one_agent(lab: &mut Lab) -> f64 {
 }
 
 /// The seconds that it takes, and the calls of DescribeInstances.
-fn crowd(lab: &mut Lab, count: u32) -> (f64, usize) {
+pub fn crowd(lab: &mut Lab, count: u32) -> (f64, usize) {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+    sh(&format!("ip route replace local {}/17 dev lo", Ipv4Addr::from(CROWDS_FROM.to_bits() - 1)));
     start_afresh(lab);
     let pin: Pin = lab.pin().parse().unwrap();
     let addresses = (0..count).map(|number| Ipv4Addr::from(CROWDS_FROM.to_bits() + number));

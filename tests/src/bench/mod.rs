@@ -1,5 +1,6 @@
 //! The benchmark. A machine's speed drifts, so what is compared is measured in turns, and only ratios are judged.
 
+mod console;
 mod joins;
 mod policy;
 mod tunnel;
@@ -10,6 +11,7 @@ use crate::{Lab, sandbox};
 pub enum Part {
     Egress,
     Joins,
+    Console,
 }
 
 pub fn run(only: Option<Part>, rounds: usize) {
@@ -17,7 +19,8 @@ pub fn run(only: Option<Part>, rounds: usize) {
     let mut lab = Lab::new();
     let cores = std::thread::available_parallelism().unwrap();
     println!("Medians of {rounds} interleaved rounds, on {cores} cores. In brackets, the lowest and highest round.\n");
-    if only != Some(Part::Joins) {
+    let wants = |part: Part| only.is_none_or(|only| only == part);
+    if wants(Part::Egress) {
         lab.start(&cluster());
         let (node, _agent) = lab.join_host("bench", "hosts");
         tunnel::compare(&mut lab, &node, rounds);
@@ -25,8 +28,11 @@ pub fn run(only: Option<Part>, rounds: usize) {
         policy::compare_verdicts(rounds);
         policy::measure_dns(&node, rounds);
     }
-    if only != Some(Part::Egress) {
+    if wants(Part::Joins) {
         joins::measure(&mut lab, rounds);
+    }
+    if wants(Part::Console) {
+        console::measure(&mut lab, rounds);
     }
 }
 

@@ -79,12 +79,12 @@ fn a_download_survives_the_agents_restart_at_config_time_and_the_tunnel_returns_
         assert!(node.status().agent_starts == 2 && downloads.iter_mut().all(|(_, download)| download.is_running()));
         downloads.into_iter().for_each(|(host, download)| assert_slow_download_completes(host, download, 10));
 
-        let calls = lab.aws.cloud().metadata_calls;
+        let calls = lab.aws.cloud().identity_calls;
         node.reboot();
         node.wait_until_healthy();
         assert_downloads(&node.host, 1 << 20);
         assert_eq!(lab.wait_for_node(&node.id, "configured")["tunnel_address"], address);
-        assert_eq!(lab.aws.cloud().metadata_calls, calls, "it came back by its credential");
+        assert_eq!(lab.aws.cloud().identity_calls, calls, "it came back by its credential");
     });
 }
 

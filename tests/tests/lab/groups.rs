@@ -218,12 +218,12 @@ fn the_listing_calls_work_against_moto() {
         let moto = Moto::start();
         lab.aws.hand_over_to(&moto);
         let image = moto.aws("ec2 describe-images --owners amazon --query Images[0].ImageId");
-        moto.aws(&format!("ec2 create-launch-template --launch-template-name t --launch-template-data ImageId={},InstanceType=t3.small", image.as_str().unwrap()));
+        moto.aws(&format!("ec2 create-launch-template --launch-template-name nodes --launch-template-data ImageId={},InstanceType=t3.small", image.as_str().unwrap()));
         let names: Vec<String> = (0..2).map(|number| format!("group{number}")).collect();
         for name in &names {
             moto.aws(&format!(
                 "autoscaling create-auto-scaling-group --auto-scaling-group-name {name} --min-size 2 --max-size 3 \
-                 --desired-capacity 3 --availability-zones eu-west-1a --launch-template LaunchTemplateName=t,Version=1"
+                 --desired-capacity 3 --availability-zones eu-west-1a --launch-template LaunchTemplateName=nodes,Version=1"
             ));
         }
         moto.aws(

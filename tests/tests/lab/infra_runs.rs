@@ -11,7 +11,7 @@ use crate::assert_has;
 use crate::clusters::{wait_for_output, write};
 
 pub const FILE: &str = include_str!("../../../examples/aws-infra.yaml");
-const PROGRAMS: [&str; 4] = ["tofu", "moto_server", "aws", "python3"];
+pub const PROGRAMS: [&str; 4] = ["tofu", "moto_server", "aws", "python3"];
 const ISSUER: &str = "https://files.example.com/hub";
 
 /// Leaves a store as a release that held the module in `tests/modules/NAME` would have.
@@ -31,7 +31,7 @@ fn start(lab: &mut Lab, moto: &Moto, flags: &[&str]) {
     lab.start_hub_with(|command| _ = moto.direct(command).args(flags));
 }
 
-fn start_slow(lab: &mut Lab, flags: &[&str]) -> Moto {
+pub fn start_slow(lab: &mut Lab, flags: &[&str]) -> Moto {
     let moto = Moto::start();
     start(lab, &moto, flags);
     lab.apply(&with_nat()).ok();

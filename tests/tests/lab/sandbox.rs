@@ -22,7 +22,10 @@ fn the_demo_can_stay_and_be_entered_and_a_kill_leaves_nothing_of_it() {
     let mut demo =
         Command::new(sandbox::lab_program()).args(["demo", "--stay"]).stdout(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(demo.stdout.take().unwrap()).lines();
+    let link = lines.find(|line| line.as_ref().unwrap().contains("http://127.0.0.1:")).unwrap().unwrap();
     assert!(lines.any(|line| line.unwrap().contains("a shell on")));
+    let options = ["--silent", "--noproxy", "*", "--max-time", "30", "--location", "--cookie", "", link.trim()];
+    assert_has(&Output::of(Command::new("curl").args(options)).ok(), "<h1>Overview</h1>");
     let doors = sandbox::profile_dir().with_file_name("demo");
     let door = |name: &str, arguments: &[&str]| Output::of(Command::new(doors.join(name)).args(arguments));
     assert_eq!(door("postern", &["nodes", "list"]).ok().matches("configured").count(), 3);

@@ -1,0 +1,59 @@
+//! `audit`.
+
+use clap::Args;
+use postern_proto::text::{now, time};
+use postern_proto::v1::{AuditRecord, ListAuditRequest};
+
+use super::seconds;
+use crate::Global;
+use crate::failure::Outcome;
+use crate::output::{Column, note, or_dash};
+
+#[derive(Args)]
+pub struct Command {
+    /// Only what this user did; or hub, node or gateway
+    #[arg(long, value_name = "NAME")]
+    actor: Option<String>,
+    /// Only actions with this in them, such as `approved` or `token`
+    #[arg(long, value_name = "TEXT")]
+    action: Option<String>,
+    /// Only what was done to this node, cluster, token or user
+    #[arg(long, value_name = "NAME")]
+    subject: Option<String>,
+    /// How far back to look [default: to the start]
+    #[arg(long, value_name = "TIME", value_parser = seconds)]
+    since: Option<u64>,
+    /// Show only the latest so many; 0 shows all
+    #[arg(long, value_name = "N", default_value_t = 100)]
+    limit: u32,
+}
+
+const RECORDS: &[Column<AuditRecord>] = &[
+    ("TIME", |record| time(record.at)),
+    ("WHO", |record| record.actor.clone()),
+    ("FROM", |record| or_dash(&record.address)),
+    ("ACTION", |record| record.action.clone()),
+    ("SUBJECT", |record| record.subject.clone()),
+    ("DETAIL", |record| record.detail.clone()),
+];
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let Self { actor, action, subject, since, limit } = self;
+        let since = since.map_or(0, |seconds| now().saturating_sub_unsigned(seconds));
+        let mut request = ListAuditRequest { actor, action, subject, since, before: None, limit };
+        let (mut hub, mut records) = (global.hub().await?, Vec::new());
+        while limit == 0 || records.len() < limit as usize {
+            request.limit = limit.saturating_sub(records.len() as u32);
+            let page = hub.list_audit(request.clone()).await?.into_inner().records;
+            let Some(oldest) = page.last() else { break };
+            request.before = Some(oldest.number);
+            records.extend(page);
+        }
+        if limit > 0 && records.len() == limit as usize {
+            note(&format!("These are the latest {limit}; --limit 0 shows all."));
+        }
+        records.reverse();
+        global.list(&records, RECORDS, "No record matches.")
+    }
+}

@@ -1,0 +1,70 @@
+//! `console`. A browser cannot check a pin, so it talks to a port here, which passes its bytes to the hub and back.
+
+use std::net::SocketAddr;
+use std::process::Stdio;
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use clap::Args;
+use postern_proto::v1::CreateConsoleLinkRequest;
+use postern_proto::{CONSOLE_NAME, secure};
+use tokio::net::{TcpListener, TcpStream};
+
+use crate::failure::Outcome;
+use crate::output::{lines, note};
+use crate::{Global, hub};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Args)]
+pub struct Command {
+    /// Only print the link
+    #[arg(long)]
+    no_open: bool,
+    /// The loopback address for the browser [default: a free port, or none if the hub has --tls-cert]
+    #[arg(long, value_name = "IP:PORT", value_parser = loopback)]
+    listen: Option<SocketAddr>,
+}
+
+impl Command {
+    pub async fn run(self, global: &Global) -> Outcome {
+        let link = global.hub().await?.create_console_link(CreateConsoleLinkRequest {}).await?.into_inner();
+        let hub = global.hub_config()?;
+        if link.is_direct && self.listen.is_none() {
+            return self.offer(global, &format!("https://{}{}", hub.address, link.path));
+        }
+        let address = self.listen.unwrap_or(([127, 0, 0, 1], 0).into());
+        let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on TCP {address}"))?;
+        self.offer(global, &format!("http://{}{}", listener.local_addr()?, link.path))?;
+        note("The console stays open until Ctrl-C.");
+        loop {
+            tokio::spawn(pass_on(listener.accept().await?.0, hub.clone()));
+        }
+    }
+
+    fn offer(&self, global: &Global, url: &str) -> Outcome {
+        global.show(&serde_json::json!({"url": url}), || lines([url]))?;
+        note("That link signs one browser in, within 10 minutes.");
+        let opener = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
+        let mut open = tokio::process::Command::new(opener);
+        if !self.no_open && open.arg(url).stdout(Stdio::null()).stderr(Stdio::null()).spawn().is_err() {
+            note(&format!("There is no {opener} here, so open it yourself."));
+        }
+        Ok(())
+    }
+}
+
+async fn pass_on(mut browser: TcpStream, hub: hub::Config) {
+    let connect = async { secure(TcpStream::connect(&hub.address).await?, hub.pin, CONSOLE_NAME, b"http/1.1").await };
+    let _ = browser.set_nodelay(true);
+    match tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+        Ok(mut hub) => drop(tokio::io::copy_bidirectional(&mut browser, &mut hub).await),
+        Err(cause) => note(&format!("cannot reach the hub at {}: {cause}", hub.address)),
+    }
+}
+
+fn loopback(text: &str) -> anyhow::Result<SocketAddr> {
+    let address: SocketAddr = text.parse()?;
+    ensure!(address.ip().is_loopback(), "this part of the way is not encrypted, so it must stay on loopback");
+    Ok(address)
+}

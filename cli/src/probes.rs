@@ -1,0 +1,73 @@
+//! `/metrics`, `/healthz` and `/readyz`, for whichever servers this process runs.
+
+use std::net::{Ipv4Addr, SocketAddr};
+
+use anyhow::Context;
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use prometheus::{TEXT_FORMAT, TextEncoder};
+use tokio::net::TcpListener;
+
+const USUAL: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
+
+pub struct Probes(Option<TcpListener>);
+
+#[derive(Clone)]
+struct Servers {
+    hub: Option<postern_hub::Monitor>,
+    gateway: Option<postern_gateway::Monitor>,
+}
+
+impl Probes {
+    /// A hub and a gateway may share a machine, so the usual address being taken stops neither.
+    pub async fn bind(wanted: Option<SocketAddr>) -> anyhow::Result<Self> {
+        let address = wanted.unwrap_or(USUAL);
+        let bound = TcpListener::bind(address).await;
+        match bound.with_context(|| format!("cannot listen on TCP {address} (--metrics-listen)")) {
+            Err(cause) if wanted.is_none() => {
+                tracing::warn!("{cause:#}; going on with no metrics");
+                Ok(Self(None))
+            }
+            bound => bound.map(Some).map(Self),
+        }
+    }
+
+    /// In the background, for as long as the process runs.
+    pub fn serve(self, hub: Option<postern_hub::Monitor>, gateway: Option<postern_gateway::Monitor>) {
+        let routes = Router::new().route("/metrics", get(metrics)).route("/readyz", get(readiness));
+        let routes = routes.route("/healthz", get(async || "ok\n")).with_state(Servers { hub, gateway });
+        if let Some(listener) = self.0 {
+            tokio::spawn(axum::serve(listener, routes).into_future());
+        }
+    }
+}
+
+async fn metrics(State(Servers { hub, gateway }): State<Servers>) -> Response {
+    let text = async {
+        let mut families = gateway.map(|gateway| gateway.metrics()).unwrap_or_default();
+        if let Some(hub) = hub {
+            families.extend(hub.metrics().await?);
+        }
+        anyhow::Ok(TextEncoder::new().encode_to_string(&families)?)
+    };
+    match text.await {
+        Ok(text) => ([(header::CONTENT_TYPE, TEXT_FORMAT)], text).into_response(),
+        Err(cause) => {
+            tracing::error!("cannot gather the metrics: {cause:#}");
+            StatusCode::INTERNAL_SERVER_ERROR.into_response()
+        }
+    }
+}
+
+async fn readiness(State(Servers { hub, gateway }): State<Servers>) -> (StatusCode, &'static str) {
+    match hub {
+        Some(hub) if !hub.is_ready().await => (StatusCode::SERVICE_UNAVAILABLE, "the store does not answer\n"),
+        _ if gateway.is_some_and(|it| !it.is_ready()) => {
+            (StatusCode::SERVICE_UNAVAILABLE, "the gateway does not forward\n")
+        }
+        _ => (StatusCode::OK, "ok\n"),
+    }
+}

@@ -1,0 +1,193 @@
+//! The frame of every page, and the parts that several share. Maud escapes markup, and `render` what would hide text.
+
+use axum::http::StatusCode;
+use axum::response::{Html, IntoResponse, Redirect, Response};
+use maud::{DOCTYPE, Markup, html};
+use postern_proto::text::{age, now, printable, size, time};
+use postern_proto::v1::Flow;
+
+use super::Visit;
+use crate::error::{Error, Result};
+use crate::store::Actor;
+
+const SECTIONS: [(&str, &str); 8] = [
+    ("/", "Overview"),
+    ("/nodes", "Nodes"),
+    ("/egress", "Egress"),
+    ("/infra", "Infrastructure"),
+    ("/tokens", "Tokens"),
+    ("/backups", "Backups"),
+    ("/users", "Users"),
+    ("/audit", "Audit"),
+];
+
+#[derive(Clone, Copy)]
+pub enum Tone {
+    Good,
+    Waiting,
+    Bad,
+    Plain,
+}
+
+/// Its parts with `data-live` and an id are kept current.
+pub fn page(visit: &Visit, title: &str, body: Markup) -> Result<Response> {
+    Ok(render(frame(Some(&visit.actor), visit.path, title, body)))
+}
+
+pub fn render(markup: Markup) -> Response {
+    Html(markup.into_string().split('\n').map(printable).collect::<Vec<_>>().join("\n")).into_response()
+}
+
+pub fn go_to(path: &str) -> Result<Response> {
+    Ok(Redirect::to(path).into_response())
+}
+
+pub fn failure(actor: Option<&Actor>, error: Error) -> Response {
+    let (status, title) = match error {
+        Error::Invalid(_) | Error::OverLimit(_) => (StatusCode::BAD_REQUEST, "That was not done"),
+        Error::Conflict(_) => (StatusCode::CONFLICT, "That was not done"),
+        Error::NotFound(_) => (StatusCode::NOT_FOUND, "Not found"),
+        Error::Unknown(_) => (StatusCode::UNAUTHORIZED, "Not signed in"),
+        Error::Denied(_) => (StatusCode::FORBIDDEN, "Not allowed"),
+        Error::TryAgain(_) => (StatusCode::SERVICE_UNAVAILABLE, "Try again"),
+        Error::Internal(_) => (StatusCode::INTERNAL_SERVER_ERROR, "The hub failed"),
+    };
+    let body = html! { p.card.sentence role="alert" { (prose(tonic::Status::from(error).message())) } };
+    (status, render(frame(actor, "", title, body))).into_response()
+}
+
+fn frame(actor: Option<&Actor>, path: &str, title: &str, body: Markup) -> Markup {
+    let section = SECTIONS.iter().rev().find(|(start, _)| path.starts_with(start));
+    html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                title { (title) " · Postern" }
+                link rel="icon" href="/icon.svg";
+                link rel="stylesheet" href="/console.css";
+                script src="/console.js" defer {}
+            }
+            body {
+                a.skip href="#main" { "Skip to the page" }
+                header {
+                    a.brand href="/" { img src="/icon.svg" alt="" width="22" height="22"; "Postern" }
+                    @if let Some(actor) = actor {
+                        nav aria-label="Sections" {
+                            @for it @ (href, name) in &SECTIONS {
+                                a href=(href) aria-current=[(section == Some(it)).then_some("page")] { (name) }
+                            }
+                        }
+                        form.user method="post" action="/sign-out" {
+                            (actor.name)
+                            @if let Some(role) = actor.role { (badge(Tone::Plain, &role.to_string())) }
+                            button { "Sign out" }
+                        }
+                    }
+                }
+                main #main {
+                    p.warning #offline role="status" hidden { "The hub does not answer, so this page may be out of date." }
+                    h1 { (title) }
+                    (body)
+                }
+            }
+        }
+    }
+}
+
+pub fn url(path: &str, fields: &[(&str, &str)]) -> String {
+    let given = fields.iter().filter(|(_, value)| !value.is_empty());
+    format!("{path}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish())
+}
+
+/// With what is between backticks as code.
+pub fn prose(text: &str) -> Markup {
+    html! { @for (index, part) in text.split('`').enumerate() { @if index % 2 == 1 { code { (part) } } @else { (part) } } }
+}
+
+/// Says what to do next.
+pub fn empty(advice: &str) -> Markup {
+    html! { p.empty { (prose(advice)) } }
+}
+
+pub fn badge(tone: Tone, text: &str) -> Markup {
+    html! { span.badge.(["good", "waiting", "bad", "plain"][tone as usize]) { (text) } }
+}
+
+/// Of a node, a token, a flow or a run.
+pub fn state(name: &str) -> Markup {
+    let tone = match name {
+        "configured" | "approved" | "valid" | "allowed" | "succeeded" => Tone::Good,
+        "pending" | "leaving" | "running" | "would deny" => Tone::Waiting,
+        "rejected" | "revoked" | "denied" | "failed" | "interrupted" => Tone::Bad,
+        _ => Tone::Plain,
+    };
+    badge(tone, name)
+}
+
+/// To the minute, so that a page does not change each second.
+pub fn ago(at: i64) -> Markup {
+    html! { time title=(time(at)) { @if now() - at < 60 { "just now" } @else { (age(at)) " ago" } } }
+}
+
+pub fn moment(at: i64) -> Markup {
+    html! { time { (time(at).replace('T', " ").replace('Z', " UTC")) } }
+}
+
+pub fn copyable(text: &str) -> Markup {
+    html! { div.copyable { pre { (text) } button type="button" data-copy { "Copy" } } }
+}
+
+/// A cell for each heading. On a phone a row becomes a list, with the headings as its labels.
+pub fn table<T, const N: usize>(items: &[T], headings: [&str; N], cells: impl Fn(&T) -> [Markup; N]) -> Markup {
+    html! {
+        table {
+            thead { tr { @for heading in headings { th scope="col" { (heading) } } } }
+            tbody {
+                @for item in items {
+                    tr { @for (heading, cell) in headings.iter().zip(cells(item)) { td data-label=(heading) { div { (cell) } } } }
+                }
+            }
+        }
+    }
+}
+
+pub fn text(value: impl ToString) -> Markup {
+    html! { (value.to_string()) }
+}
+
+/// Those with no value are left out.
+pub fn facts<const N: usize>(facts: [(&str, Option<Markup>); N]) -> Markup {
+    html! { dl { @for (name, value) in facts { @if let Some(value) = value { dt { (name) } dd { (value) } } } } }
+}
+
+/// Links to the same page for each of `clusters`, if there are several.
+pub fn tabs(path: &str, clusters: &[&str], current: &str) -> Markup {
+    html! {
+        @if clusters.len() > 1 {
+            nav.tabs aria-label="Clusters" {
+                @for name in clusters {
+                    a href=(url(path, &[("cluster", name)])) aria-current=[(*name == current).then_some("page")] { (name) }
+                }
+            }
+        }
+    }
+}
+
+pub fn node_link(id: &str, name: &str) -> Markup {
+    html! { a href=(url("/nodes/show", &[("id", id)])) { (name) } }
+}
+
+pub fn flows(flows: &[Flow]) -> Markup {
+    table(flows, ["When", "Node", "Verdict", "Destination", "Traffic", "Why"], |flow| {
+        [
+            ago(flow.last_at),
+            node_link(&flow.node_id, &flow.node),
+            state(flow.outcome()),
+            html! { (flow.destination()) " " span.quiet { (flow.protocol) } },
+            html! { span.whole { (size(flow.bytes_sent.saturating_add(flow.bytes_received))) } },
+            html! { span.quiet { (flow.rule.as_ref().unwrap_or(&flow.reason)) } },
+        ]
+    })
+}

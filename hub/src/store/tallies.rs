@@ -1,0 +1,108 @@
+//! Sums of the last day's flow records, kept as they come, so that a chart never reads the log.
+
+use std::collections::HashMap;
+
+use postern_proto::text::now;
+use postern_proto::v1::Flow;
+use sqlx::{Pool, QueryBuilder, Transaction, query, query_as};
+
+use super::flows::decode;
+use super::{Db, FlowStore};
+use crate::error::Result;
+
+pub const SECONDS_TALLIED: i64 = 24 * 60 * 60;
+pub const SECONDS_IN_A_BAR: i64 = 15 * 60;
+/// For each cluster, verdict and hour. A node can ask for names without end.
+const NAMES_KEPT: i64 = 200;
+
+/// It must come before `flows` are stored: a record that replaces another counts only for what it adds.
+pub(super) async fn add(tx: &mut Transaction<'_, Db>, flows: &[&Flow]) -> Result<()> {
+    let mut counted: HashMap<String, (i64, i64)> = HashMap::new();
+    for flows in flows.chunks(1000) {
+        let mut earlier = QueryBuilder::<Db>::new("SELECT record FROM flows WHERE id IN (");
+        let mut ids = earlier.separated(", ");
+        flows.iter().for_each(|flow| _ = ids.push_bind(&flow.id));
+        let earlier = decode(earlier.push(")").build_query_scalar().fetch_all(&mut **tx).await?)?;
+        counted.extend(earlier.iter().map(|flow| (flow.id.clone(), amounts(flow))));
+    }
+
+    let (mut traffic, mut destinations, at) = (HashMap::<_, i64>::new(), HashMap::<_, i64>::new(), now());
+    for flow in flows {
+        let (bytes, times) = amounts(flow);
+        let (old_bytes, old_times) = counted.insert(flow.id.clone(), (bytes, times)).unwrap_or_default();
+        let (bytes, is_denial) = ((bytes - old_bytes).max(0), flow.verdict == "denied");
+        *traffic.entry(&flow.cluster).or_default() += bytes;
+        let amount = if is_denial { (times - old_times).max(0) } else { bytes };
+        if let Some(name) = flow.host.as_ref().or(flow.address.as_ref()).filter(|_| amount > 0) {
+            *destinations.entry((&flow.cluster, &flow.verdict, name)).or_default() += amount;
+        }
+    }
+    for (cluster, bytes) in traffic {
+        let sql = "INSERT INTO traffic VALUES ($1, $2, $3)
+                   ON CONFLICT (at, cluster) DO UPDATE SET bytes = traffic.bytes + $3";
+        query(sql).bind(at - at % SECONDS_IN_A_BAR).bind(cluster).bind(bytes).execute(&mut **tx).await?;
+    }
+    for ((cluster, verdict, name), amount) in destinations {
+        let sql = "INSERT INTO destinations VALUES ($1, $2, $3, $4, $5)
+                   ON CONFLICT (cluster, verdict, name, at) DO UPDATE SET amount = destinations.amount + $5";
+        query(sql).bind(cluster).bind(verdict).bind(name).bind(at - at % 3600).bind(amount).execute(&mut **tx).await?;
+    }
+    Ok(())
+}
+
+/// Names are kept no longer than their records, the `oldest` of which may be less than a day old.
+pub(super) async fn trim(writer: &Pool<Db>, oldest: i64) -> Result<()> {
+    let start = now() - SECONDS_TALLIED;
+    query("DELETE FROM traffic WHERE at < $1").bind(start).execute(writer).await?;
+    let sql = "DELETE FROM destinations WHERE at < $1 OR (cluster, verdict, name, at) IN
+               (SELECT cluster, verdict, name, at FROM
+                 (SELECT *, ROW_NUMBER() OVER (PARTITION BY cluster, verdict, at ORDER BY amount DESC) AS place
+                  FROM destinations) AS ranked
+                WHERE place > $2)";
+    query(sql).bind(start.max(oldest - oldest % 3600)).bind(NAMES_KEPT).execute(writer).await?;
+    Ok(())
+}
+
+/// Bytes and times. Each is capped far above any that is true, so that no sum overflows.
+fn amounts(flow: &Flow) -> (i64, i64) {
+    let capped = |amount: u64| amount.min(1 << 44) as i64;
+    (capped(flow.bytes_sent) + capped(flow.bytes_received), capped(flow.count))
+}
+
+impl FlowStore {
+    /// The start of each bar that has any, and its bytes.
+    pub async fn traffic(&self) -> Result<Vec<(i64, i64)>> {
+        Ok(query_as("SELECT at, SUM(bytes) FROM traffic GROUP BY at").fetch_all(&self.pools.readers).await?)
+    }
+
+    /// The ten with the most bytes if allowed, or the most times if denied.
+    pub async fn top(&self, cluster: &str, verdict: &str) -> Result<Vec<(String, i64)>> {
+        let sql = "SELECT name, SUM(amount) FROM destinations WHERE cluster = $1 AND verdict = $2
+                   GROUP BY name ORDER BY 2 DESC, 1 LIMIT 10";
+        Ok(query_as(sql).bind(cluster).bind(verdict).fetch_all(&self.pools.readers).await?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_record_that_replaces_another_counts_for_what_it_adds() {
+        let dir = tempfile::tempdir().unwrap();
+        let store = FlowStore::open(&dir.path().join("flows.db"), Duration::from_secs(86_400), 100).await.unwrap();
+        let flow = |verdict: &str, bytes_sent: u64, count: u64| {
+            let (id, host) = (verdict.to_owned(), Some("a.example".into()));
+            Flow { id, host, verdict: verdict.into(), bytes_sent, count, ..Flow::default() }
+        };
+        store.add(&[flow("allowed", 10, 1), flow("denied", 0, 2), flow("allowed", 30, 1)]).await.unwrap();
+        store.add(&[flow("allowed", 70, 1), flow("denied", 0, 5)]).await.unwrap();
+        store.drop_old().await.unwrap();
+
+        assert_eq!(store.traffic().await.unwrap().iter().map(|(_, bytes)| bytes).sum::<i64>(), 70);
+        assert_eq!(store.top("", "allowed").await.unwrap(), [("a.example".into(), 70)]);
+        assert_eq!(store.top("", "denied").await.unwrap(), [("a.example".into(), 5)]);
+    }
+}

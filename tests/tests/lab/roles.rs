@@ -1,0 +1,187 @@
+//! Who may do what, over gRPC and in the console; how one signs in; and the trail that it leaves.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use postern_lab::console::Console;
+use postern_lab::{DIR, HUB, Lab, Output, lab_test};
+use tonic::Code;
+
+use crate::clusters::write;
+use crate::{HOSTS, assert_has};
+
+const ROLES: [&str; 3] = ["viewer", "operator", "admin"];
+/// What each role adds to the one before it.
+const METHODS: [&str; 3] = [
+    "CreateConsoleLink FollowInfraRun GetCluster GetHealth GetIssuer GetNode GetNodeLog GetPolicy ListAudit ListBackups \
+     ListClusters ListFlows ListGateways ListInfraRuns ListNodes ListRefusals ListTokens ListUsers SuggestRules",
+    "AllowForAWhile DecideNodes GetAccess",
+    "AddPeer ApplyCluster CreateBackup CreateToken CreateUser DeleteCluster ExportSecrets GetUserData RemoveGateway \
+     RestoreCluster RevokeToken RevokeUser StartInfraRun",
+];
+const ROUTES: [&str; 3] = [
+    "/ /audit /backups /egress /events /health /infra /infra/output /nodes /nodes/show /tokens /users",
+    "/nodes/decide",
+    "/backups/create /infra/run /tokens/create /tokens/revoke /users/create /users/revoke",
+];
+const OPEN_ROUTES: &str = "/console.css /console.js /icon.svg /sign-in /sign-out";
+
+/// Each name with the index of the least role that may use it.
+fn with_ranks(lists: [&'static str; 3]) -> impl Iterator<Item = (&'static str, usize)> {
+    lists.into_iter().enumerate().flat_map(|(rank, names)| names.split(' ').map(move |name| (name, rank)))
+}
+
+fn methods_in(proto: &str) -> BTreeSet<&str> {
+    proto.lines().filter_map(|line| Some(line.trim().strip_prefix("rpc ")?.split_once('(')?.0)).collect()
+}
+
+/// A user for each role, named after it, with a config in `ROLE.yaml`. Returns their tokens.
+fn make_users(lab: &Lab) -> [String; 3] {
+    ROLES.map(|role| {
+        let user = lab.json(&format!("users create the-{role} --role {role}"));
+        write(
+            &format!("{role}.yaml"),
+            serde_json::json!({"hub": user["hub"], "pin": user["pin"], "token": user["token"]}).to_string(),
+        );
+        user["token"].as_str().unwrap().into()
+    })
+}
+
+/// With an empty message.
+fn call(lab: &Lab, port: u16, path: &str, token: Option<&str>) -> Code {
+    let pin = lab.pin().parse().unwrap();
+    lab.hub_host.block_on(async {
+        let mut client = tonic::client::Grpc::new(postern_proto::connect(&format!("{HUB}:{port}"), pin).await.unwrap());
+        let mut request = tonic::Request::new(());
+        token.map(|token| request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap()));
+        client.ready().await.unwrap();
+        let codec = tonic_prost::ProstCodec::<(), ()>::default();
+        let answer = client.server_streaming(request, format!("/postern.v1.{path}").parse().unwrap(), codec).await;
+        answer.map_or_else(|status| status.code(), |_| Code::Ok)
+    })
+}
+
+#[test]
+fn every_grpc_method_has_a_rule_and_holds_each_role_to_it() {
+    lab_test(&[], |lab| {
+        lab.start_hub();
+        let tokens = make_users(lab);
+        let declared = methods_in(include_str!("../../../proto/postern/v1/operator.proto"));
+        assert_eq!(declared, with_ranks(METHODS).map(|(name, _)| name).collect());
+        let is_refusal = |code: Code| matches!(code, Code::PermissionDenied | Code::Unauthenticated);
+        for (method, least) in with_ranks(METHODS) {
+            let path = format!("OperatorService/{method}");
+            assert_eq!(call(lab, 8443, &path, None), Code::Unauthenticated, "{method}");
+            assert_eq!(call(lab, 7443, &path, Some(&tokens[2])), Code::PermissionDenied, "{method}");
+            for (rank, token) in tokens.iter().enumerate() {
+                let code = call(lab, 8443, &path, Some(token));
+                assert_eq!(is_refusal(code), rank < least, "{} got {code:?} for {method}", ROLES[rank]);
+            }
+        }
+        assert_eq!(call(lab, 8443, "OperatorService/Unheard", Some(&tokens[2])), Code::PermissionDenied);
+
+        // A user's token is worth no more than none to these. Anyone may have a challenge.
+        let of_nodes = methods_in(include_str!("../../../proto/postern/v1/node.proto")).into_iter();
+        let of_gateways = methods_in(include_str!("../../../proto/postern/v1/gateway.proto")).into_iter();
+        for path in
+            of_nodes.map(|it| format!("NodeService/{it}")).chain(of_gateways.map(|it| format!("GatewayService/{it}")))
+        {
+            for token in tokens.iter().map(|token| Some(token.as_str())).chain([None]) {
+                assert_eq!(call(lab, 8443, &path, token), Code::PermissionDenied, "{path}");
+                assert_eq!(call(lab, 7443, &path, token) == Code::Ok, path == "NodeService/Challenge", "{path}");
+            }
+        }
+    });
+}
+
+#[test]
+fn every_route_of_the_console_has_a_rule_and_holds_each_role_to_it() {
+    lab_test(&[], |lab| {
+        lab.start_hub();
+        make_users(lab);
+        let source = include_str!("../../../hub/src/console/routes.rs");
+        let declared: BTreeSet<&str> = source.split('"').skip(1).step_by(2).filter(|it| it.starts_with('/')).collect();
+        assert_eq!(declared, with_ranks(ROUTES).map(|(path, _)| path).chain(OPEN_ROUTES.split(' ')).collect());
+
+        let stranger = Console::start(lab, "stranger", "");
+        let consoles = ROLES.map(|role| Console::start(lab, role, &format!("--config {role}.yaml")));
+        consoles.iter().for_each(|console| assert_eq!(console.sign_in().status, 303));
+        for (path, least) in with_ranks(ROUTES) {
+            let ask = |console: &Console| match path {
+                _ if least > 0 => console.post(path, ""),
+                "/events" => console.send(path, &["--max-time", "2"]),
+                _ => console.get(path),
+            };
+            assert_eq!(ask(&stranger).status, 401, "{path}");
+            for (rank, console) in consoles.iter().enumerate() {
+                let answer = ask(console);
+                let expected: &[u16] = if rank < least { &[403] } else { &[200, 303, 400, 404] };
+                assert!(expected.contains(&answer.status), "{} got {} for {path}", ROLES[rank], answer.status);
+                assert_has(
+                    &answer.head,
+                    "content-security-policy: default-src 'none'; script-src 'self'; style-src 'self';",
+                );
+            }
+            // Another port of this host is the same site, and would be sent the cookie.
+            for origin in ["Origin: http://127.0.0.1:1", "Origin: null", "Origin:"].iter().filter(|_| least > 0) {
+                let answer = consoles[2].send(path, &["--header", origin, "--data", ""]);
+                assert_has(&answer.body, "not sent from the console");
+            }
+        }
+    });
+}
+
+#[test]
+fn a_link_works_once_revoking_ends_a_sign_in_and_the_trail_has_it_all() {
+    lab_test(&[], |lab| {
+        lab.start_hub();
+        lab.apply(HOSTS).ok();
+        make_users(lab);
+        let console = Console::start(lab, "console", "--config admin.yaml");
+        assert_has(&console.sign_in().head, "; HttpOnly; SameSite=Strict");
+        assert_eq!(console.sign_in().status, 401);
+        assert_has(&console.post("/tokens/create", "for=site/hosts").body, "postern_join_");
+
+        std::thread::scope(|scope| {
+            let stream = scope.spawn(|| console.send("/events", &["--output", "-", "--write-out", "exit %{exitcode}"]));
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            lab.cli("users revoke the-admin --yes").ok();
+            let body = stream.join().unwrap().body;
+            assert!(
+                body.starts_with("data: changed") && !body.ends_with("exit 28"),
+                "it must be cut, and not time out: {body}"
+            );
+        });
+        assert_eq!(console.get("/").status, 401);
+
+        let trail = lab.list("audit --actor the-admin --limit 0 --config viewer.yaml");
+        let actions: Vec<_> = trail.iter().map(|record| record["action"].as_str().unwrap()).collect();
+        assert_eq!(actions, ["console link given", "signed in", "token created"]);
+        assert!(trail.iter().all(|record| record["address"] == "10.10.0.1" && record["at"].is_string()), "{trail:?}");
+        assert_eq!(lab.list("audit --action user --subject the-admin --since 1h").len(), 2);
+        assert_eq!(lab.list("audit --limit 1")[0]["action"], "user revoked");
+    });
+}
+
+#[test]
+fn a_teams_certificate_serves_browsers_and_leaves_the_pin_alone() {
+    lab_test(&[], |lab| {
+        let own = rcgen::generate_simple_self_signed([HUB.to_string()]).unwrap();
+        write("cert.pem", format!("\u{feff}{}", own.cert.pem().replace('\n', "\r\n")));
+        write("ca.pem", own.cert.pem());
+        write("key.pem", own.signing_key.serialize_pem());
+        let files = ["--tls-cert", "/run/lab/cert.pem", "--tls-key", "/run/lab/key.pem"];
+        lab.start_hub_with(|command| _ = command.args(files));
+        lab.apply(HOSTS).ok();
+        lab.start_gateway(&[]);
+        lab.join_host("site", "hosts");
+
+        let link = lab.json("console --no-open")["url"].as_str().unwrap().to_owned();
+        assert!(link.starts_with("https://10.10.0.10:8443/"), "{link}");
+        let options =
+            ["--silent", "--include", "--location", "--cookie", "", "--cacert", &format!("{DIR}/ca.pem"), &link];
+        let answer = Output::of(Command::new("curl").args(options)).ok();
+        assert_has(&answer, "SameSite=Strict; Secure");
+        assert_has(&answer, "<h1>Overview</h1>");
+    });
+}

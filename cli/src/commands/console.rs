@@ -1,11 +1,13 @@
 //! `console`. A browser cannot check a pin, so it talks to a port here, which passes its bytes to the hub and back.
 
-use std::net::SocketAddr;
+use std::io::ErrorKind;
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Args;
+use postern_proto::enrolment::random;
 use postern_proto::v1::CreateConsoleLinkRequest;
 use postern_proto::{CONSOLE_NAME, secure};
 use tokio::net::{TcpListener, TcpStream};
@@ -33,13 +35,23 @@ impl Command {
         if link.is_direct && self.listen.is_none() {
             return self.offer(global, &format!("https://{}{}", hub.address, link.path));
         }
-        let address = self.listen.unwrap_or(([127, 0, 0, 1], 0).into());
+        let address = self.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on TCP {address}"))?;
-        self.offer(global, &format!("http://{}{}", listener.local_addr()?, link.path))?;
-        note("The console stays open until Ctrl-C.");
-        loop {
-            tokio::spawn(pass_on(listener.accept().await?.0, hub.clone()));
+        let (mut host, port) = (listener.local_addr()?.to_string(), listener.local_addr()?.port());
+        if self.listen.is_none() {
+            // A cookie goes to every port of its host, so the host is one that nothing else here has.
+            let label: String = random()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+            host = format!("postern-{label}.localhost:{port}");
+            // A browser tries that name on IPv6 first.
+            match TcpListener::bind((Ipv6Addr::LOCALHOST, port)).await {
+                Ok(second) => drop(tokio::spawn(serve(second, hub.clone()))),
+                Err(cause) if cause.kind() == ErrorKind::AddrInUse => return Err(cause.into()),
+                Err(_) => {}
+            }
         }
+        self.offer(global, &format!("http://{host}{}", link.path))?;
+        note("The console stays open until Ctrl-C.");
+        Ok(serve(listener, hub).await?)
     }
 
     fn offer(&self, global: &Global, url: &str) -> Outcome {
@@ -51,6 +63,12 @@ impl Command {
             note(&format!("There is no {opener} here, so open it yourself."));
         }
         Ok(())
+    }
+}
+
+async fn serve(listener: TcpListener, hub: hub::Config) -> std::io::Result<()> {
+    loop {
+        tokio::spawn(pass_on(listener.accept().await?.0, hub.clone()));
     }
 }
 

@@ -114,7 +114,7 @@ async fn pass(core: &Core, side: Side, peer: &Peer, mut request: Request, next: 
         }
         (_, Side::Operator) if !service.starts_with("postern.") => {
             let visitor = admit(core, peer, &mut request, Api::Talos).await?;
-            let outcome = talosctl::forward(core, &visitor, request).await;
+            let outcome = talosctl::forward(core, peer, &visitor, request).await;
             return Ok(outcome.unwrap_or_else(|error| Status::from(error).into_http()));
         }
         (_, Side::Operator) => {

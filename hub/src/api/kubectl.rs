@@ -38,6 +38,10 @@ async fn forward(core: &Arc<Core>, peer: &Peer, visitor: &Visitor, mut request: 
     if let Some(rest) = path.strip_prefix(&format!("/clusters/{}/", visitor.cluster.spec.name)) {
         *request.uri_mut() = format!("/{rest}").parse().map_err(anyhow::Error::from)?;
     }
+    if may_change_or_reveal(&request) {
+        // With no query, which holds the command of an `exec`.
+        peer.audit(core, visitor, "kubectl used", format!("{} {}", request.method(), request.uri().path())).await?;
+    }
     let owner = (visitor.cluster.spec.name.clone(), visitor.user.hash.clone());
     let mut kept = peer.upstream.lock().await;
     let mut reusable = kept.take().filter(|old| old.owner == owner && old.opened.elapsed() < CERTIFICATE_LIFE / 2);
@@ -58,6 +62,12 @@ async fn forward(core: &Arc<Core>, peer: &Peer, visitor: &Visitor, mut request: 
         tokio::spawn(splice(core.clone(), peer.clone(), near, hyper::upgrade::on(&mut response)));
     }
     Ok(response.map(Body::new))
+}
+
+/// An escape may spell `secrets`.
+fn may_change_or_reveal(request: &Request) -> bool {
+    let is_telling = ["/secrets", "/proxy", "%"].iter().any(|part| request.uri().path().contains(part));
+    is_telling || !request.method().is_safe() || request.headers().contains_key(header::UPGRADE)
 }
 
 /// A control plane that is ready; or if none is, any that answers, so that an admin can find out why.

@@ -10,14 +10,20 @@ use hyper::client::conn::http1::SendRequest;
 use tokio::sync::{Mutex, watch};
 
 use super::PATIENCE;
+use super::gate::Visitor;
 use crate::Core;
-use crate::store::{Topic, UserRecord};
+use crate::error::Result;
+use crate::store::{Actor, Topic, UserRecord};
+
+const CALLS_REMEMBERED: usize = 256;
 
 #[derive(Clone)]
 pub struct Peer {
     pub address: IpAddr,
     /// Set once it has shown who it is: to the hashes of the users that have called on it, if any.
     known: watch::Sender<Option<BTreeSet<String>>>,
+    /// What has been audited of its calls to a cluster.
+    noted: Arc<Mutex<BTreeSet<[String; 3]>>>,
     /// The connection to an API server that its last request went over.
     pub upstream: Arc<Mutex<Option<Upstream>>>,
 }
@@ -31,7 +37,7 @@ pub struct Upstream {
 
 impl Peer {
     pub fn new(address: IpAddr) -> Self {
-        Self { address, known: watch::Sender::default(), upstream: Arc::default() }
+        Self { address, known: watch::Sender::default(), noted: Arc::default(), upstream: Arc::default() }
     }
 
     /// Notes that the caller has shown who it is, so that its connection may stay.
@@ -40,6 +46,21 @@ impl Peer {
             let users = known.get_or_insert_default();
             user.is_some_and(|user| users.insert(user.hash.clone()))
         });
+    }
+
+    /// Audits a call before it is passed on to a cluster. One that this connection has made before is not, since some poll.
+    pub async fn audit(&self, core: &Core, visitor: &Visitor, action: &str, call: String) -> Result<()> {
+        let (key, mut noted) =
+            ([&visitor.user.hash, &visitor.cluster.spec.name, &call].map(String::clone), self.noted.lock().await);
+        if !noted.contains(&key) {
+            let mut tx = core.store.write().await?;
+            tx.audit(&Actor::of(&visitor.user, self.address), action, &key[1], &call).await?;
+            tx.commit().await?;
+            if noted.len() < CALLS_REMEMBERED {
+                noted.insert(key);
+            }
+        }
+        Ok(())
     }
 
     /// Ready when a stranger has stayed for as long as enrolling can take, or when a user that called here is revoked.

@@ -14,6 +14,7 @@ use postern_proto::ANY_CONTROL_PLANE;
 use tonic::Status;
 
 use super::gate::Visitor;
+use super::peer::Peer;
 use crate::Core;
 use crate::error::{Error, Result};
 use crate::reach::{first_to_answer, in_time};
@@ -24,7 +25,7 @@ use crate::store::{NodeRecord, State};
 const NODE: &str = "node";
 const NODES: &str = "nodes";
 
-pub async fn forward(core: &Core, visitor: &Visitor, mut request: Request) -> Result<Response> {
+pub async fn forward(core: &Core, peer: &Peer, visitor: &Visitor, mut request: Request) -> Result<Response> {
     let (cluster, mut tx) = (&visitor.cluster, core.store.read().await?);
     let (progress, mut nodes) = (tx.progress(&cluster.spec.name).await?, tx.nodes(Some(&cluster.spec.name)).await?);
     drop(tx);
@@ -50,6 +51,10 @@ pub async fn forward(core: &Core, visitor: &Visitor, mut request: Request) -> Re
     let (header, targets) = take_targets(request.headers_mut());
     // Whatever changes a node must say which.
     let role = if targets.is_empty() { "os:reader" } else { visitor.groups.1 };
+    if role != "os:reader" {
+        peer.audit(core, visitor, "talosctl used", format!("{} on {}", request.uri().path(), targets.join(", ")))
+            .await?;
+    }
     let address = |node: &NodeRecord| core.reach(cluster, node).fixed_address().map(|address| address.to_string());
     let is_target = |node: &NodeRecord| matches!(&targets[..], [only] if *only == node.name || Some(only) == address(node).as_ref());
     if nodes.iter().any(|node| is_target(node) && address(node).is_none()) {

@@ -179,12 +179,22 @@ pub fn node_link(id: &str, name: &str) -> Markup {
     html! { a href=(url("/nodes/show", &[("id", id)])) { (name) } }
 }
 
+pub fn explain_link(cluster: &str, destination: &str, label: Markup) -> Markup {
+    html! { a href=(url("/egress", &[("cluster", cluster), ("explain", destination)])) title="Explain" { (label) } }
+}
+
 pub fn flows(flows: &[Flow]) -> Markup {
     table(flows, ["When", "Node", "Verdict", "Destination", "Traffic", "Why"], |flow| {
         [
             ago(flow.last_at),
             node_link(&flow.node_id, &flow.node),
-            state(flow.outcome()),
+            match flow.host.as_ref().or(flow.address.as_ref()).filter(|_| flow.verdict == "denied") {
+                Some(name) => {
+                    let port = flow.port.map(|port| format!(":{port}")).unwrap_or_default();
+                    explain_link(&flow.cluster, &format!("{name}{port}"), state(flow.outcome()))
+                }
+                None => state(flow.outcome()),
+            },
             html! { (flow.destination()) " " span.quiet { (flow.protocol) } },
             html! { span.whole { (size(flow.bytes_sent.saturating_add(flow.bytes_received))) } },
             html! { span.quiet { (flow.rule.as_ref().unwrap_or(&flow.reason)) } },

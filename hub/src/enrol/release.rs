@@ -51,6 +51,10 @@ impl Core {
         let said = (Some(wireguard_key), claim(&hello.agent_version));
         let is_cut_off = matches!(node.state, State::Rejected | State::Revoked | State::Gone);
         if becomes_configured || (!is_cut_off && said != (node.wireguard_key, node.agent_version.clone())) {
+            if node.wireguard_key.is_some_and(|old| old != wireguard_key) {
+                tx.audit(&Actor::new("node", address), "tunnel key changed", &node.id, "as at each boot of Talos")
+                    .await?;
+            }
             (node.wireguard_key, node.agent_version) = said;
             tx.save_node(&node).await?;
             tx.commit().await?;

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 
 use crate::Core;
 use crate::error::Result;
-use crate::store::{Actor, ClusterRecord, Formation, InfraRecord, Recipe, RunEnd, RunRecord, SavedPlan, Tx};
+use crate::store::{Actor, ClusterRecord, Formation, InfraRecord, Recipe, RunEnd, RunKind, RunRecord, SavedPlan, Tx};
 
 pub struct Run {
     pub core: Arc<Core>,
@@ -160,6 +160,10 @@ impl Run {
         }
         tx.save_infra(name, &infra).await?;
         tx.save_run(name, &self.record).await?;
+        if self.record.kind == RunKind::Apply {
+            let detail = format!("run {} {}", self.record.number, super::view::run(&self.record).state);
+            tx.audit(&Actor::new("hub", None), "apply ended", name, &detail).await?;
+        }
         tx.commit().await
     }
 

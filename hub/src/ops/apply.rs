@@ -71,7 +71,9 @@ impl Core {
 
         if old.as_ref().is_none_or(|old| old.file != new.file || old.spec != new.spec) {
             self.revoke_tokens_of_changed_pools(&mut tx, actor, old_spec, &new.spec).await?;
-            tx.audit(actor, "cluster applied", name, &format!("{} changes", reply.changes.len())).await?;
+            let (shown, rest) = reply.changes.split_at(reply.changes.len().min(10));
+            let rest = if rest.is_empty() { String::new() } else { format!("; and {} more", rest.len()) };
+            tx.audit(actor, "cluster applied", name, &(shown.join("; ") + &rest)).await?;
             tx.save_cluster(&new).await?;
         }
         reply.warnings.extend(set_going(&mut tx, actor, name, formation, is_new).await?);

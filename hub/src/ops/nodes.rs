@@ -77,9 +77,17 @@ impl Core {
         let mut tx = self.store.write().await?;
         let all = tx.nodes(None).await?;
         let gone = if decision == Decision::Forget { tx.gone_nodes(None).await? } else { Vec::new() };
-        let pick = |wanted: &String| match pick_node(&all, wanted) {
-            Err(Error::NotFound(_)) => pick_node(&gone, wanted),
-            other => other,
+        // A machine that enrols again keeps its id, so a name may end with the fingerprint that was looked at.
+        let pick = |wanted: &String| {
+            let (name, shown) = wanted.split_once('/').unwrap_or((wanted, ""));
+            let node = match pick_node(&all, name) {
+                Err(Error::NotFound(_)) => pick_node(&gone, name)?,
+                other => other?,
+            };
+            match shown.is_empty() || node.enrolment_key.is_some_and(|key| fingerprint(&key) == shown) {
+                true => Ok(node),
+                false => Err(Error::Conflict(format!("node {} has another key than {shown}; look again", node.name))),
+            }
         };
         let mut nodes = wanted.iter().map(pick).collect::<Result<Vec<_>>>()?;
         if !pool.is_empty() {

@@ -28,6 +28,8 @@ pub struct Memory {
     answered: HashMap<String, (Stage, Verdict, i64)>,
     raised: HashSet<Alert>,
     at_risk_since: Option<i64>,
+    /// Until then an alert from before a restart may be open.
+    is_known_safe: bool,
 }
 
 impl Core {
@@ -115,7 +117,7 @@ impl Core {
         }
 
         let (quorum, risk) = (Alert::new("quorum_at_risk", name, ""), members::risk(world));
-        let was_at_risk = memory.at_risk_since.is_some();
+        let is_over = has_asked && !std::mem::replace(&mut memory.is_known_safe, risk.is_none()) && risk.is_none();
         if has_asked {
             memory.at_risk_since = risk.as_ref().and(memory.at_risk_since.or(Some(world.now)));
         }
@@ -125,7 +127,6 @@ impl Core {
         let is_lasting = memory.at_risk_since.is_some_and(|since| has_died || world.now - since >= SECONDS_AT_RISK);
         alerts.extend(risk.filter(|_| has_asked && is_lasting).map(|why| (quorum.clone(), why)));
 
-        let is_over = was_at_risk && memory.at_risk_since.is_none();
         let all = alerts.iter().map(|(alert, _)| alert.clone()).collect();
         alerts.retain(|(alert, _)| !memory.raised.contains(alert));
         if is_over || !alerts.is_empty() {

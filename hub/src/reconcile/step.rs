@@ -165,7 +165,8 @@ impl Step {
             }
             Action::Stop { why, is_undone } => return self.stop(why, *is_undone, cluster, node),
             Action::GiveUpManifests { why } => {
-                cluster.stop = Some(Stop { node: "the manifests".into(), why: why.clone() })
+                cluster.stop = Some(Stop { node: "the manifests".into(), why: why.clone() });
+                return Some(("rollout stopped", "Kubernetes keeps refusing an object of the manifests".into()));
             }
             Action::Approve { in_place_of } => {
                 cluster.vacancies.retain(|vacancy| vacancy.node != *in_place_of);

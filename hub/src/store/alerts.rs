@@ -68,16 +68,17 @@ impl Tx {
         }))
     }
 
-    /// The time and the message of the latest that were raised after `time`, and are not known to be over.
+    /// Times and messages: first of those that last until they are resolved, then of others that came after `time`.
     pub async fn open_alerts(&mut self, time: i64) -> Result<Vec<(i64, String)>> {
-        let sql = "SELECT at, message FROM alerts WHERE matter IS NOT NULL AND kind <> 'node_pending' AND at > $1
-                   ORDER BY at DESC LIMIT 10";
+        let sql = "SELECT at, message FROM alerts WHERE matter IS NOT NULL AND kind <> 'node_pending'
+                   AND (at > $1 OR kind IN ('backup_failed', 'quorum_at_risk'))
+                   ORDER BY kind NOT IN ('backup_failed', 'quorum_at_risk'), at DESC LIMIT 10";
         Ok(query_as(sql).bind(time).fetch_all(&mut *self.db).await?)
     }
 
     /// By kind.
     pub async fn count_open_alerts(&mut self) -> Result<Vec<(String, i64)>> {
-        let sql = "SELECT kind, COUNT(*) FROM alerts WHERE matter IS NOT NULL GROUP BY kind";
+        let sql = "SELECT kind, COUNT(*) FROM alerts WHERE matter IS NOT NULL AND kind <> 'node_pending' GROUP BY kind";
         Ok(query_as(sql).fetch_all(&mut *self.db).await?)
     }
 

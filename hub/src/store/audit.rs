@@ -51,7 +51,8 @@ impl Tx {
 
     /// Newest first.
     pub async fn audit_records(&mut self, filter: &ListAuditRequest) -> Result<Vec<AuditRecord>> {
-        let sql = "SELECT * FROM audit WHERE number < $1 AND at >= $2 AND ($3 IS NULL OR actor = $3)
+        let sql = "SELECT number, at, actor, address, action, COALESCE((SELECT name FROM nodes WHERE id = subject), subject), detail
+                   FROM audit WHERE number < $1 AND at >= $2 AND ($3 IS NULL OR actor = $3)
                    AND ($4 IS NULL OR REPLACE(action, $4, '') <> action)
                    AND ($5 IS NULL OR subject = $5 OR subject IN (SELECT id FROM nodes WHERE name = $5))
                    ORDER BY number DESC LIMIT $6";

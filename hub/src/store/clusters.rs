@@ -100,6 +100,7 @@ impl Tx {
         for node in self.gone_nodes(Some(name)).await? {
             self.forget_node(&node).await?;
         }
+        query("DELETE FROM alerts WHERE cluster = $1").bind(name).execute(&mut *self.db).await?;
         query("DELETE FROM clusters WHERE name = $1").bind(name).execute(&mut *self.db).await?;
         lock(&self.shared.clusters).remove(name);
         self.touched.extend([Topic::Assignments, Topic::Gateways]);

@@ -51,6 +51,8 @@ fn an_operator_sees_a_node_come_approves_it_and_finds_the_rule_for_a_denial() {
 
         browser.type_into("input[name=reason]", "it is the one that was launched\n");
         assert_eq!(lab.json(&format!("nodes show {}", control.id))["state"], "pending", "Enter approves nothing");
+        assert_eq!(browser.script("document.querySelector('input[name=node]').value.split('/')[1]"), fingerprint);
+        assert_has(&lab.cli(&format!("nodes approve {}/0000-0000", control.id)).stderr, "has another key");
         browser.click("button[value=approve]");
         browser.wait_for("#others tbody tr:first-child", &control.id);
         browser.wait_for("#others tbody tr:first-child", "configured");
@@ -110,7 +112,7 @@ fn an_operator_sees_a_node_come_approves_it_and_finds_the_rule_for_a_denial() {
 }
 
 #[test]
-fn a_run_is_planned_applied_and_followed_and_an_upgrade_takes_one_click() {
+fn a_run_is_planned_applied_and_followed_and_an_upgrade_is_begun() {
     lab_test(&[&PROGRAMS[..], &infra_runs::PROGRAMS].concat(), |lab| {
         let _moto = infra_runs::start_slow(lab, &[]);
         let (console, browser) = (Console::start(lab, "console", ""), Browser::start());

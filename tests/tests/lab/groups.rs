@@ -49,6 +49,10 @@ fn a_cluster_forms_through_hooks_scales_within_its_budgets_and_heals_a_dead_cont
         assert!(groups.iter().flat_map(|group| group.instances()).all(|instance| instance.completions == ["CONTINUE"]));
         assert_has(&lab.cli("health prod").stdout, "0 of 5 nodes Ready");
         kubectl(lab, "create configmap early").ok();
+        assert_eq!(
+            lab.list("audit --action kubectl").pop().unwrap()["detail"],
+            "POST /api/v1/namespaces/default/configmaps"
+        );
 
         workers.set_desired(10);
         assert_settles(lab, &groups, 13);

@@ -42,8 +42,8 @@ pub async fn page(visit: Visit) -> Result<Response> {
         @if let Some(destination) = visit.given("explain") { (explanation(&policy, &destination)) }
         h2 { "The last day" }
         div.grid #charts data-live {
-            (chart("Top destinations", "", &core.flows.top(cluster, "allowed").await?, size))
-            (chart("Top denials", "bad", &core.flows.top(cluster, "denied").await?, |times| format!("{times}×")))
+            (chart(cluster, "Top destinations", "", &core.flows.top(cluster, "allowed").await?, size))
+            (chart(cluster, "Top denials", "bad", &core.flows.top(cluster, "denied").await?, |times| format!("{times}×")))
         }
         h2 { "Latest denials" }
         div #denials data-live {
@@ -84,7 +84,7 @@ fn explanation(policy: &Policy, destination: &str) -> Markup {
 }
 
 /// `amounts` has the largest first.
-fn chart(title: &str, tone: &str, amounts: &[(String, i64)], written: fn(u64) -> String) -> Markup {
+fn chart(cluster: &str, title: &str, tone: &str, amounts: &[(String, i64)], written: fn(u64) -> String) -> Markup {
     html! {
         section.card {
             h3 { (title) }
@@ -92,7 +92,7 @@ fn chart(title: &str, tone: &str, amounts: &[(String, i64)], written: fn(u64) ->
             ul.bars.(tone) {
                 @for (name, amount) in amounts {
                     li {
-                        div.row { (name) span.quiet.last { (written(amount.unsigned_abs())) } }
+                        div.row { (html::explain_link(cluster, name, text(name))) span.quiet.last { (written(amount.unsigned_abs())) } }
                         svg aria-hidden="true" {
                             rect width=(format!("{:.1}%", (100.0 * *amount as f64 / amounts[0].1 as f64).max(0.5))) height="6" rx="3" {}
                         }

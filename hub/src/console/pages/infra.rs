@@ -62,8 +62,10 @@ pub async fn run(visit: Visit) -> Result<Response> {
         return Err(Error::Invalid("only `postern infra destroy` does that".into()));
     }
     let back = url("/infra", &[("cluster", &request.cluster)]);
+    let cluster = visit.core.get_cluster(&visit.actor, &request.cluster).await?.cluster;
+    let has_other_changes = cluster.and_then(|it| it.infra).is_none_or(|it| it.file_changed || !it.drift.is_empty());
     let run = visit.core.start_infra_run(visit.actor.clone(), request.clone()).await?;
-    if request.kind == "upgrade" {
+    if request.kind == "upgrade" && !has_other_changes {
         tokio::spawn(apply_when_planned(visit, request.cluster, run.number));
     }
     html::go_to(&back)
@@ -113,7 +115,7 @@ fn summary(cluster: &str, infra: &Infra, may_run: bool) -> Markup {
                     @if is_made { button name="kind" value="drift" { "Check for drift" } }
                     @if is_behind {
                         button.main name="kind" value="upgrade"
-                            data-confirm="Plan with the new module and the current file, and apply that unless it replaces the VPC or the control planes?" {
+                            data-confirm="Upgrade now? It stops at the plan if the file has changed, there is drift, or the VPC or the control planes would be replaced." {
                             "Upgrade to version " (latest)
                         }
                     }

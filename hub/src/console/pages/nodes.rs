@@ -82,9 +82,8 @@ fn candidate(node: &Node, may_decide: bool) -> Markup {
         section.card {
             div.row.title {
                 @if may_decide {
-                    // A tick outlives a refresh only while the key is the one that was looked at.
-                    input type="checkbox" name="node" value=(node.id) aria-label={ "Select " (node.name) }
-                        id={ (node.id) "/" (node.fingerprint.as_deref().unwrap_or_default().replace(' ', "")) };
+                    @let shown = format!("{}/{}", node.id, node.fingerprint.as_deref().unwrap_or_default());
+                    input type="checkbox" name="node" id=(shown) value=(shown) aria-label={ "Select " (node.name) };
                 }
                 strong { (node_link(&node.id, &node.name)) }
                 span.quiet { (node.cluster) "/" (node.pool) }

@@ -1,6 +1,7 @@
 //! `GatewayService`.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use postern_proto::v1::gateway_report::Kind;
 use postern_proto::v1::gateway_service_server::GatewayService;
@@ -43,10 +44,13 @@ impl GatewayService for Api {
             let send = async {
                 let (mut told, mut is_first) = (Told::default(), true);
                 loop {
-                    let update = core.gateway_update(&id, &mut told).await?;
+                    let began = Instant::now();
+                    let (update, cost) = (core.gateway_update(&id, &mut told).await?, began.elapsed());
                     if std::mem::take(&mut is_first) || !update.changes_nothing() {
                         let _ = updates.send(Ok(update)).await;
                     }
+                    // Each reads every node, so in a crowd this would take a core.
+                    tokio::time::sleep((cost * 4).min(Duration::from_millis(500))).await;
                     let _ = changes.changed().await;
                 }
             };

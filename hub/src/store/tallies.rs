@@ -30,9 +30,9 @@ pub(super) async fn add(tx: &mut Transaction<'_, Db>, flows: &[&Flow]) -> Result
     for flow in flows {
         let (bytes, times) = amounts(flow);
         let (old_bytes, old_times) = counted.insert(flow.id.clone(), (bytes, times)).unwrap_or_default();
-        let (bytes, is_denial) = ((bytes - old_bytes).max(0), flow.verdict == "denied");
+        let bytes = (bytes - old_bytes).max(0);
         *traffic.entry(&flow.cluster).or_default() += bytes;
-        let amount = if is_denial { (times - old_times).max(0) } else { bytes };
+        let amount = if flow.verdict == "denied" { (times - old_times).max(0) } else { bytes };
         if let Some(name) = flow.host.as_ref().or(flow.address.as_ref()).filter(|_| amount > 0) {
             *destinations.entry((&flow.cluster, &flow.verdict, name)).or_default() += amount;
         }

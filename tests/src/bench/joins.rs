@@ -1,6 +1,7 @@
 //! How fast instances get their configs: crowds that speak the agent's protocol, and one real agent.
 
 use std::net::Ipv4Addr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
@@ -10,6 +11,7 @@ use postern_proto::v1::node_service_client::NodeServiceClient;
 use postern_proto::v1::*;
 use postern_proto::{Backoff, Pin, connect_over};
 use tokio::net::TcpSocket;
+use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
 
@@ -21,6 +23,8 @@ use crate::talos::TalosNode;
 use crate::{HUB, Lab, demo, wait_until};
 
 const GROUP: &str = "prod-workers";
+/// The crowd has only the hub's own cores. With more, its side of each handshake would outlast an agent's patience.
+const JOINING_AT_ONCE: usize = 1000;
 const CROWDS_FROM: Ipv4Addr = Ipv4Addr::new(10, 20, 128, 1);
 
 pub fn measure(lab: &mut Lab, rounds: usize) {
@@ -40,7 +44,9 @@ pub fn measure(lab: &mut Lab, rounds: usize) {
         spread(pairs.iter().map(|[_, large]| large.0)).1,
         spread(pairs.iter().map(|[small, large]| large.0 / small.0)),
     );
-    println!("10,000 at once\n  {seconds:.1} s: {ratio:.1} times as long [{low:.1} to {high:.1}]; target at most 12");
+    println!(
+        "10,000, a thousand at a time\n  {seconds:.1} s: {ratio:.1} times as long [{low:.1} to {high:.1}]; target at most 12"
+    );
 }
 
 fn start_afresh(lab: &mut Lab) {
@@ -68,10 +74,12 @@ pub fn crowd(lab: &mut Lab, count: u32) -> (f64, usize) {
     let addresses = (0..count).map(|number| Ipv4Addr::from(CROWDS_FROM.to_bits() + number));
     let instances: Vec<_> =
         addresses.map(|address| (lab.aws.launch(address, &Launch::group(GROUP)), address)).collect();
-    let began = Instant::now();
+    let (began, turns) = (Instant::now(), Arc::new(Semaphore::new(JOINING_AT_ONCE)));
     // Each keeps its connection until all are done, as an agent would.
     let joined = RUNTIME.block_on(join_all(instances.into_iter().map(|(id, address)| {
+        let turns = turns.clone();
         RUNTIME.spawn(async move {
+            let _turn = turns.acquire().await;
             let (key, mut backoff) = (EnrolmentKey::from_seed(&random()), Backoff::default());
             loop {
                 match join(&id, address, &key, pin).await {

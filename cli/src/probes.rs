@@ -13,7 +13,7 @@ use tokio::net::TcpListener;
 
 const USUAL: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
 
-pub struct Probes(Option<TcpListener>);
+pub struct Probes(anyhow::Result<TcpListener>);
 
 #[derive(Clone)]
 struct Servers {
@@ -27,11 +27,8 @@ impl Probes {
         let address = wanted.unwrap_or(USUAL);
         let bound = TcpListener::bind(address).await;
         match bound.with_context(|| format!("cannot listen on TCP {address} (--metrics-listen)")) {
-            Err(cause) if wanted.is_none() => {
-                tracing::warn!("{cause:#}; going on with no metrics");
-                Ok(Self(None))
-            }
-            bound => bound.map(Some).map(Self),
+            Err(cause) if wanted.is_some() => Err(cause),
+            bound => Ok(Self(bound)),
         }
     }
 
@@ -39,8 +36,9 @@ impl Probes {
     pub fn serve(self, hub: Option<postern_hub::Monitor>, gateway: Option<postern_gateway::Monitor>) {
         let routes = Router::new().route("/metrics", get(metrics)).route("/readyz", get(readiness));
         let routes = routes.route("/healthz", get(async || "ok\n")).with_state(Servers { hub, gateway });
-        if let Some(listener) = self.0 {
-            tokio::spawn(axum::serve(listener, routes).into_future());
+        match self.0 {
+            Ok(listener) => drop(tokio::spawn(axum::serve(listener, routes).into_future())),
+            Err(cause) => tracing::warn!("{cause:#}; going on with no metrics"),
         }
     }
 }

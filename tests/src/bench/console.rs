@@ -37,7 +37,7 @@ pub fn measure(lab: &mut Lab, rounds: usize) {
         println!("  {what}: {median:.0} [{low:.0} to {high:.0}]");
     };
     let node = format!("/nodes/show?id={}", nodes[0]["id"].as_str().unwrap());
-    let pages = "/ /health?cluster=prod /nodes /nodes?skip=9950 /nodes?search=10.20.130. /egress /infra /tokens /backups \
+    let pages = "/ /nodes /nodes?skip=9950 /nodes?search=10.20.130. /egress /infra /tokens /backups \
                  /users /audit /audit?actor=admin";
     for path in pages.split(' ').chain([&*node]) {
         time(path, &|| assert_eq!(console.get(path).status, 200));

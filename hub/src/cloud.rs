@@ -18,10 +18,18 @@ const SECONDS_HOOKS_ARE_KEPT: i64 = 60;
 const SECONDS_TO_BE_LISTED: i64 = 10;
 /// EC2 shows a terminated instance for about this long, and a new one long before.
 const SECONDS_TO_VANISH: i64 = 60 * 60;
+/// One call's worth. Enrolments wait in the same queue, so the other suspects wait for later looks.
+const ASKED_IN_A_LOOK: usize = 200;
+/// How much longer an instance waits for its turn if only its agent's silence speaks against it.
+const SECONDS_SILENCE_YIELDS: i64 = 60;
 
 /// By cluster.
 #[derive(Default)]
-pub struct Clouds(Mutex<HashMap<String, Arc<Cloud>>>);
+pub struct Clouds {
+    seen: Mutex<HashMap<String, Arc<Cloud>>>,
+    /// Held for a look, so that callers share it.
+    turns: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
+}
 
 #[derive(Clone)]
 pub struct Cloud {
@@ -33,6 +41,8 @@ pub struct Cloud {
     pub hooks: HashMap<String, (i64, Vec<Hook>)>,
     /// What EC2 itself has said so of.
     pub terminated: BTreeSet<String>,
+    /// When EC2 was last asked about each suspect.
+    pub asked: HashMap<String, i64>,
 }
 
 pub fn access(cluster: &Cluster) -> Option<Access> {
@@ -49,6 +59,7 @@ impl Default for Cloud {
             stages: HashMap::new(),
             hooks: HashMap::new(),
             terminated: BTreeSet::new(),
+            asked: HashMap::new(),
         }
     }
 }
@@ -66,13 +77,15 @@ impl Cloud {
 impl Clouds {
     /// As it was last seen.
     pub fn group(&self, cluster: &str, name: &str) -> Option<Group> {
-        lock(&self.0).get(cluster)?.group(name).cloned()
+        lock(&self.seen).get(cluster)?.group(name).cloned()
     }
 }
 
 impl Core {
     pub async fn look_at_cloud(&self, cluster: &Cluster, nodes: &[&NodeRecord]) -> Arc<Cloud> {
-        let last = lock(&self.clouds.0).get(&cluster.name).cloned().unwrap_or_default();
+        let turn = lock(&self.clouds.turns).entry(cluster.name.clone()).or_default().clone();
+        let _turn = turn.lock().await;
+        let last = lock(&self.clouds.seen).get(&cluster.name).cloned().unwrap_or_default();
         let (of_pools, of_nodes) =
             (cluster.pools.iter().flat_map(|pool| &pool.asg), nodes.iter().flat_map(|node| &node.instance));
         let names: BTreeSet<&String> = of_pools.chain(of_nodes.map(|instance| &instance.group)).collect();
@@ -89,13 +102,13 @@ impl Core {
                 last.stages.get(id).filter(|(earlier, _)| earlier == stage).map_or(cloud.at, |(_, since)| *since);
             cloud.stages.insert(id.clone(), (*stage, since));
         }
-        cloud.terminated = self.find_terminated(&access, cluster, nodes, &cloud, &last).await;
+        self.find_terminated(&access, cluster, nodes, &mut cloud, &last).await;
         if cloud.groups.is_err() {
             cloud.stages.clone_from(&last.stages);
         }
         cloud.at = now();
         let cloud = Arc::new(cloud);
-        lock(&self.clouds.0).insert(cluster.name.clone(), cloud.clone());
+        lock(&self.clouds.seen).insert(cluster.name.clone(), cloud.clone());
         cloud
     }
 
@@ -126,19 +139,32 @@ impl Core {
         access: &Access,
         cluster: &Cluster,
         nodes: &[&NodeRecord],
-        cloud: &Cloud,
+        cloud: &mut Cloud,
         last: &Cloud,
-    ) -> BTreeSet<String> {
-        let is_terminated = async |node: &NodeRecord, instance: &InstanceRecord| {
+    ) {
+        let mut suspects = Vec::new();
+        for (node, instance) in nodes.iter().filter_map(|node| Some((*node, node.instance.as_ref()?))) {
             let (is_silent, stage) = (self.presence.agents.get(&node.id).is_none(), cloud.stage(node));
-            let is_unlisted = cloud.groups.is_ok() && stage.is_none();
+            let (is_unlisted, is_leaving) =
+                (cloud.groups.is_ok() && stage.is_none(), stage.is_some_and(Stage::is_on_its_way_out));
             let was_listed =
                 last.stages.contains_key(&instance.id) || cloud.at - node.created_at > SECONDS_TO_BE_LISTED;
-            let is_suspect = stage.is_some_and(Stage::is_on_its_way_out) || (was_listed && (is_unlisted || is_silent));
-            if last.terminated.contains(&instance.id) || !is_suspect {
-                return last.terminated.contains(&instance.id);
+            if last.terminated.contains(&instance.id) {
+                cloud.terminated.insert(instance.id.clone());
+            } else if is_leaving || (was_listed && (is_unlisted || is_silent)) {
+                suspects.push(Suspect {
+                    instance,
+                    is_silent,
+                    is_only_silent: !is_leaving && !is_unlisted,
+                    is_unlisted,
+                });
             }
-            match self.aws.describe(access, &instance.id).await {
+        }
+        cloud.asked = take_turns(&mut suspects, &last.asked, cloud.at);
+
+        let answers = join_all(suspects.iter().map(|it| self.aws.describe(access, &it.instance.id))).await;
+        for (Suspect { instance, is_silent, is_unlisted, .. }, answer) in suspects.into_iter().zip(answers) {
+            let is_terminated = match answer {
                 Ok(Some(found)) => ["shutting-down", "terminated"].contains(&found.state.as_str()),
                 // It died while the hub was down. That its group is listed shows that this is the right account.
                 Ok(None) => {
@@ -148,14 +174,56 @@ impl Core {
                     is_here && is_old && is_silent && is_unlisted && cloud.group(&instance.group).is_some()
                 }
                 Err(_) => false,
-            }
-        };
-        let is_terminated = &is_terminated;
-        let instances = nodes.iter().filter_map(|node| Some((*node, node.instance.as_ref()?)));
-        let mut asked = Vec::new();
-        for (node, instance) in instances {
-            asked.push(async move { is_terminated(node, instance).await.then(|| instance.id.clone()) });
+            };
+            cloud.terminated.extend(is_terminated.then(|| instance.id.clone()));
         }
-        join_all(asked).await.into_iter().flatten().collect()
     }
+}
+
+struct Suspect<'a> {
+    instance: &'a InstanceRecord,
+    is_silent: bool,
+    is_unlisted: bool,
+    is_only_silent: bool,
+}
+
+/// Keeps the suspects whose turn it is, and returns when each will have been asked about.
+fn take_turns(suspects: &mut Vec<Suspect<'_>>, asked: &HashMap<String, i64>, now: i64) -> HashMap<String, i64> {
+    let since = |it: &Suspect<'_>| asked.get(&it.instance.id).copied().unwrap_or(now - SECONDS_FRESH);
+    suspects.sort_by_cached_key(|it| since(it) + if it.is_only_silent { SECONDS_SILENCE_YIELDS } else { 0 });
+    let when = |(place, it): (usize, &Suspect<'_>)| {
+        (it.instance.id.clone(), if place < ASKED_IN_A_LOOK { now } else { since(it) })
+    };
+    let asked = suspects.iter().enumerate().map(when).collect();
+    suspects.truncate(ASKED_IN_A_LOOK);
+    asked
+}
+
+#[cfg(test)]
+#[test]
+fn every_silent_instance_has_its_turn_and_one_that_is_leaving_does_not_wait() {
+    let instance = |number: u32| {
+        let [account, region, zone, group, image] = Default::default();
+        InstanceRecord {
+            id: format!("i-{number}"),
+            account,
+            region,
+            zone,
+            group,
+            image,
+            private_address: number.into(),
+            launched_at: 0,
+        }
+    };
+    let instances: Vec<_> = (0..1001).map(instance).collect();
+    let (mut asked, mut seen) = (HashMap::new(), BTreeSet::new());
+    for look in 0..6 {
+        let suspect = |instance| Suspect { instance, is_silent: true, is_unlisted: false, is_only_silent: true };
+        let mut suspects: Vec<_> = instances.iter().map(suspect).collect();
+        suspects[1000].is_only_silent = false;
+        asked = take_turns(&mut suspects, &asked, 1000 + look * SECONDS_FRESH);
+        assert_eq!((suspects.len(), &*suspects[0].instance.id), (ASKED_IN_A_LOOK, "i-1000"));
+        seen.extend(suspects.iter().map(|it| &it.instance.id));
+    }
+    assert_eq!(seen.len(), instances.len());
 }

@@ -27,6 +27,7 @@ pub struct Reply {
 pub fn plan(world: &World) -> Vec<Reply> {
     let nodes: HashMap<&str, &Node> =
         world.nodes.iter().filter_map(|node| Some((node.record.instance_id()?, node))).collect();
+    let gone: HashMap<&str, _> = world.gone.iter().rev().filter_map(|gone| Some((gone.instance_id()?, gone))).collect();
     let mut replies = Vec::new();
     for group in world.cloud.groups.iter().flatten() {
         let pool =
@@ -34,7 +35,7 @@ pub fn plan(world: &World) -> Vec<Reply> {
         let mut abandoned = pool.and_then(|pool| world.progress.abandoned.get(pool)).cloned().unwrap_or_default();
         for (id, stage) in &group.instances {
             let node = nodes.get(id.as_str()).copied();
-            let gone = world.gone.iter().find(|gone| gone.instance_id() == Some(id));
+            let gone = gone.get(id.as_str()).copied();
             let has_ended = node.map_or(gone.is_some(), |node| world.is_terminated(node));
             let (mut verdict, mut why) = match stage {
                 // Its group would wait for it until the hook ends.

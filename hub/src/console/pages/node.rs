@@ -7,6 +7,7 @@ use postern_proto::v1::{GetNodeReply, Node};
 use crate::console::Visit;
 use crate::console::html::{self, Tone, ago, badge, empty, facts, moment, prose, state, table, text};
 use crate::error::Result;
+use crate::roles::UserRole;
 
 const FLOWS_SHOWN: u32 = 50;
 
@@ -41,7 +42,7 @@ pub async fn page(visit: Visit) -> Result<Response> {
         div #flows data-live {
             @if flows.is_empty() { (empty("It has sent nothing through a gateway.")) } @else { (html::flows(&flows)) }
         }
-        @if visit.may("RevokeToken") && ["approved", "configured"].contains(&node.state.as_str()) {
+        @if visit.actor.role == Some(UserRole::Admin) && ["approved", "configured"].contains(&node.state.as_str()) {
             h2 { "Cut it off" }
             form.row method="post" action="/nodes/decide" {
                 input type="hidden" name="node" value=(node.id);

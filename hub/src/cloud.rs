@@ -20,8 +20,8 @@ const SECONDS_TO_BE_LISTED: i64 = 10;
 const SECONDS_TO_VANISH: i64 = 60 * 60;
 /// One call's worth. Enrolments wait in the same queue, so the other suspects wait for later looks.
 const ASKED_IN_A_LOOK: usize = 200;
-/// How much longer an instance waits for its turn if only its agent's silence speaks against it.
-const SECONDS_SILENCE_YIELDS: i64 = 60;
+/// Of those places, how many are kept for instances of which only the agent's silence is known.
+const KEPT_FOR_THE_SILENT: usize = 50;
 
 /// By cluster.
 #[derive(Default)]
@@ -190,7 +190,11 @@ struct Suspect<'a> {
 /// Keeps the suspects whose turn it is, and returns when each will have been asked about.
 fn take_turns(suspects: &mut Vec<Suspect<'_>>, asked: &HashMap<String, i64>, now: i64) -> HashMap<String, i64> {
     let since = |it: &Suspect<'_>| asked.get(&it.instance.id).copied().unwrap_or(now - SECONDS_FRESH);
-    suspects.sort_by_cached_key(|it| since(it) + if it.is_only_silent { SECONDS_SILENCE_YIELDS } else { 0 });
+    suspects.sort_by_cached_key(|it| (it.is_only_silent, since(it)));
+    let (urgent, theirs) = (suspects.partition_point(|it| !it.is_only_silent), ASKED_IN_A_LOOK - KEPT_FOR_THE_SILENT);
+    if urgent > theirs {
+        suspects[theirs..].rotate_left(urgent - theirs);
+    }
     let when = |(place, it): (usize, &Suspect<'_>)| {
         (it.instance.id.clone(), if place < ASKED_IN_A_LOOK { now } else { since(it) })
     };
@@ -215,15 +219,22 @@ fn every_silent_instance_has_its_turn_and_one_that_is_leaving_does_not_wait() {
             launched_at: 0,
         }
     };
-    let instances: Vec<_> = (0..1001).map(instance).collect();
-    let (mut asked, mut seen) = (HashMap::new(), BTreeSet::new());
-    for look in 0..6 {
-        let suspect = |instance| Suspect { instance, is_silent: true, is_unlisted: false, is_only_silent: true };
-        let mut suspects: Vec<_> = instances.iter().map(suspect).collect();
-        suspects[1000].is_only_silent = false;
-        asked = take_turns(&mut suspects, &asked, 1000 + look * SECONDS_FRESH);
-        assert_eq!((suspects.len(), &*suspects[0].instance.id), (ASKED_IN_A_LOOK, "i-1000"));
-        seen.extend(suspects.iter().map(|it| &it.instance.id));
+    let instances: Vec<_> = (0..10_000).map(instance).collect();
+    for (leaving, looks) in [(1, 51), (1000, 180)] {
+        let (mut asked, mut seen) = (HashMap::new(), BTreeSet::new());
+        for look in 0..looks {
+            let suspect = |(instance, place)| Suspect {
+                instance,
+                is_silent: true,
+                is_unlisted: false,
+                is_only_silent: place >= leaving,
+            };
+            let mut suspects: Vec<_> = instances.iter().rev().zip(0..).map(suspect).collect();
+            asked = take_turns(&mut suspects, &asked, 1000 + look * 5);
+            let urgent = suspects.iter().filter(|it| !it.is_only_silent).count();
+            assert_eq!((suspects.len(), urgent), (200, leaving.min(150)));
+            seen.extend(suspects.iter().map(|it| &it.instance.id));
+        }
+        assert_eq!(seen.len(), instances.len());
     }
-    assert_eq!(seen.len(), instances.len());
 }

@@ -151,11 +151,14 @@ fn follow(world: &World, node: &Node, change: &Change, setup: &Setup) -> Result<
         };
     };
     let waited = world.now - change.began_at.max(world.watched_since).max(world.progress.resumed_at);
+    // What failed before a reboot may be the very thing that the change cures.
+    let has_failed =
+        change.reboots.is_some_and(|reboots| !reboots || after_reboot.is_some()) && node.given_up().is_some();
     if change.well_since.is_some() {
         Ok(Action::NoteWell { since: None })
     } else if is_stopped {
         Err(why)
-    } else if waited > pace.timeout || (waited > pace.settle && change.reboots.is_some() && node.given_up().is_some()) {
+    } else if waited > pace.timeout || (waited > pace.settle && has_failed) {
         Ok(Action::Stop { why: format!("{waited} s after {}, {why}", describe(change, setup)), is_undone: false })
     } else if change.reboots.is_none() && node.seen.is_ok() {
         check_spared(world, node).map(|()| Action::Repeat)

@@ -180,6 +180,11 @@ impl Step {
                 return depart(&self.node, departure, *leaves_vacancy, cluster, node);
             }
             Action::LeaveEtcd => node.departure.as_mut()?.has_left = true,
+            // These come only once its member is gone. A member that leaves may stop before it can say so.
+            Action::Terminate { .. } | Action::Reset | Action::DeleteNode { .. } => {
+                node.departure.as_mut().filter(|it| it.has_left && !it.is_out)?.is_out = true;
+                return Some(("left etcd", String::new()));
+            }
             Action::NoteGone => return Some(("gone", node.departure.as_ref()?.why.clone())),
             _ => {}
         }
@@ -245,7 +250,10 @@ impl Step {
                 departure.cause = Cause::Dead;
                 ("reset", "it wipes its disk and powers off")
             }
-            Action::LeaveEtcd => ("left etcd", ""),
+            Action::LeaveEtcd => {
+                departure.is_out = true;
+                ("left etcd", "")
+            }
             _ => ("Node deleted", ""),
         };
         Some((what, detail.into()))

@@ -100,6 +100,9 @@ pub struct Departure {
     pub is_drained: bool,
     /// It has been asked to leave etcd.
     pub has_left: bool,
+    /// Its history says that it has.
+    #[serde(default)]
+    pub is_out: bool,
     /// Why the latest call for it failed.
     pub trouble: Option<String>,
 }
@@ -124,6 +127,7 @@ impl Departure {
             deadline: since + seconds_to_drain,
             is_drained: false,
             has_left: false,
+            is_out: false,
             trouble: None,
         }
     }

@@ -144,3 +144,32 @@ fn new_control_planes_whose_kubelets_gave_up_are_not_rebooted_together() {
     world.now += 120;
     assert_eq!(reboots(&world), ["control2"]);
 }
+
+#[test]
+fn a_failure_from_before_an_upgrades_reboot_does_not_stop_the_rollout() {
+    let mut simulation = Simulation::running(1);
+    simulation.frailty = 0.0;
+    simulation.apply(&[TALOS]);
+    let is_rebooting = |node: &Node| node.record.progress.change.as_ref().is_some_and(|it| it.reboots == Some(true));
+    let well = simulation.observe(&mut |_| {});
+    let mut worlds = (0..100).map(|_| {
+        simulation.pass(|_| {});
+        simulation.observe(&mut |_| {})
+    });
+    let mut world = worlds.find(|world| world.nodes.iter().any(is_rebooting)).unwrap();
+    let index = world.nodes.iter().position(is_rebooting).unwrap();
+    world.now += world.cluster.spec.rollout.settle + 1;
+
+    let mut seen = well.nodes[index].seen.clone().unwrap();
+    seen.trouble = Some(Trouble { service: "kubelet".into(), state: "Failed".into(), event: String::new() });
+    let progress = world.nodes[index].record.progress.clone();
+    (seen.boot_id, seen.talos) = (progress.change.unwrap().boot_id, progress.setup.unwrap().talos.to_string());
+    for has_rebooted in [false, true] {
+        seen.boot_id += if has_rebooted { "-next" } else { "" };
+        world.nodes[index].seen = Ok(seen.clone());
+        assert_eq!(
+            plan::next_steps(&world).iter().any(|step| matches!(step.action, Action::Stop { .. })),
+            has_rebooted
+        );
+    }
+}

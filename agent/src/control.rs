@@ -109,6 +109,7 @@ fn report(state: &State) -> serde_json::Value {
         "resolver": wanted.map(|wanted| &wanted.resolver),
         "gateway": wanted.and_then(|wanted| wanted.gateways.first()).map(|gateway| &gateway.endpoint),
         "seconds_since_handshake": gateway.and_then(|gateway| gateway.since_handshake).map(|age| age.as_secs()),
+        "path_mtu": gateway.map(|gateway| gateway.mtu),
         "bytes_sent": gateway.map(|gateway| gateway.bytes_sent),
         "bytes_received": gateway.map(|gateway| gateway.bytes_received),
     })

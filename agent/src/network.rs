@@ -76,7 +76,7 @@ impl Network<'_> {
         }
         let Some((tunnel, _)) = &self.tunnel else { return Ok(None) };
         let stats = tunnel.with(|engine| engine.peers().next()).await;
-        let stats = stats.inspect_err(|_| (self.tunnel, self.applied) = (None, None))?;
+        let stats = stats.inspect_err(|_| (self.tunnel, self.applied) = (None, None))?.pop().flatten();
         self.consider_new_key(stats)?;
         Ok(stats)
     }
@@ -110,7 +110,7 @@ impl Network<'_> {
                 None => old.into_iter().for_each(|old| engine.remove_peer(old.key)),
             }
         });
-        Ok(set_gateway.await?)
+        Ok(set_gateway.await.map(drop)?)
     }
 
     fn start(&self, ipv4: bool) -> anyhow::Result<Tunnel<Unfiltered>> {
@@ -118,7 +118,7 @@ impl Network<'_> {
         let socket = Socket::bind((any, 0).into()).context("cannot open a UDP socket")?;
         let tun = Tun::open(node::DEVICE)?;
         tun.persist()?;
-        Ok(Tunnel::start(tun, socket, self.state.borrow().wireguard_key.clone(), Unfiltered)?)
+        Ok(Tunnel::start(vec![(tun, socket)], self.state.borrow().wireguard_key.clone(), || Unfiltered)?)
     }
 
     /// Only while the hub is there to pass the new key on.

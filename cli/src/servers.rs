@@ -9,7 +9,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, Subcommand};
 use ipnet::Ipv4Net;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use postern_gateway::{Gateway, HubAccess};
+use postern_gateway::{Gateway, HubAccess, MAX_THREADS};
 use postern_hub::{Hub, InfraSettings, Listeners};
 use postern_policy::{Scope, scope};
 use postern_proto::Pin;
@@ -169,6 +169,9 @@ pub struct GatewayFlags {
     /// The most grants that one cluster may have
     #[arg(long, env = "POSTERN_MAX_GRANTS", value_name = "N", default_value_t = 262_144, value_parser = at_least_one())]
     max_grants: usize,
+    /// How many threads move packets. More than one needs CAP_BPF [default: one for each core]
+    #[arg(long, env = "POSTERN_THREADS", value_name = "N", value_parser = at_least_one().range(1..=MAX_THREADS as u64))]
+    threads: Option<usize>,
 }
 
 impl Command {
@@ -267,6 +270,7 @@ impl GatewayFlags {
             flow_log: self.flow_log,
             max_flows_per_node: self.max_flows,
             max_grants_per_cluster: self.max_grants,
+            threads: self.threads,
         }
     }
 }

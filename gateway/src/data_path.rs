@@ -12,7 +12,7 @@ use postern_proto::text::now;
 use postern_proto::v1::{ClusterPolicy, GatewayStatus, GatewayUpdate, TunnelPeer};
 use postern_proto::{Snapshot, StateDir};
 use postern_tunnel::net::gateway::{self as net, Forwarding};
-use postern_tunnel::{Peer, PrivateKey, PublicKey, Socket, Tun, Tunnel};
+use postern_tunnel::{Engine, Peer, PrivateKey, PublicKey, Socket, Tun, Tunnel};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
@@ -26,11 +26,14 @@ use crate::{Settings, lock};
 
 /// A session that is older than this has expired.
 const SESSION_LIFE: Duration = Duration::from_secs(180);
+/// A new peer costs its thread a key agreement, and packets wait meanwhile.
+const PEERS_AT_ONCE: usize = 8;
 
 /// What can be had before anything is changed or the hub is asked.
 pub struct Parts {
-    pub tun: Tun,
-    pub socket: Socket,
+    /// For each thread.
+    pub pairs: Vec<(Tun, Socket)>,
+    pub port: u16,
     pub upstream: Upstream,
 }
 
@@ -76,7 +79,7 @@ impl DataPath {
         tasks.spawn(upkeep.clone().run(finder));
         let mut path = Self {
             _tasks: tasks,
-            tunnel: Tunnel::start(parts.tun, parts.socket, key, firewall)?,
+            tunnel: Tunnel::start(parts.pairs, key, || firewall.sibling())?,
             _forwarding: forwarding,
             range,
             snapshot: Snapshot::default(),
@@ -102,8 +105,7 @@ impl DataPath {
         );
         let clusters: Vec<_> = update.clusters.iter().map(|cluster| self.compile(cluster)).collect();
         // The firewall before the resolver, so that no name resolves whose connection would still be refused.
-        let policies = clusters.iter().cloned().map(Change::Policy).collect();
-        self.tunnel.with(|engine| engine.filter.change(policies)).await?;
+        self.change(clusters.iter().cloned().map(Change::Policy).collect()).await?;
 
         let (mut changes, mut gone, mut come) = (Vec::new(), Vec::new(), Vec::new());
         {
@@ -133,12 +135,13 @@ impl DataPath {
         }
         self.refresh_off_limits().await?;
         // In two steps, so that a node that must leave is still sent its resets.
-        self.tunnel.with(|engine| engine.filter.change(changes)).await?;
-        let set_peers = self.tunnel.with(|engine| {
-            gone.into_iter().for_each(|key| engine.remove_peer(key));
-            come.into_iter().for_each(|(key, address)| engine.set_peer(key, Peer::Node(address)));
-        });
-        set_peers.await?;
+        self.change(changes).await?;
+        self.tunnel.with(|engine| gone.into_iter().for_each(|key| engine.remove_peer(key))).await?;
+        for some in come.chunks(PEERS_AT_ONCE).map(<[_]>::to_vec) {
+            let set =
+                |engine: &mut Engine<_>| some.into_iter().for_each(|(key, at)| engine.set_peer(key, Peer::Node(at)));
+            self.tunnel.with(set).await?;
+        }
         self.snapshot.apply(update);
         Ok(())
     }
@@ -163,9 +166,9 @@ impl DataPath {
         self.refresh_off_limits().await?;
         let live = self.tunnel.with(|engine| {
             let live = engine.peers().filter(|peer| peer.since_handshake.is_some_and(|age| age < SESSION_LIFE));
-            live.map(|peer| peer.key).collect::<AHashSet<_>>()
+            live.map(|peer| peer.key).collect::<Vec<_>>()
         });
-        let live = live.await?;
+        let live: AHashSet<_> = live.await?.into_iter().flatten().collect();
         let peers = self.snapshot.peers.values().filter(|peer| parse(peer).is_some_and(|(key, _)| live.contains(&key)));
         let live_nodes = peers.map(|peer| peer.node_id.clone()).collect();
         Ok(GatewayStatus { problem: problem.unwrap_or_default(), live_nodes })
@@ -174,8 +177,17 @@ impl DataPath {
     /// Resets every connection, so that clients retry at once, and writes their last records.
     pub async fn stop(self) -> anyhow::Result<()> {
         let leaving = lock(&self.roster).members.keys().copied().map(Change::Leave).collect();
-        self.tunnel.with(|engine| engine.filter.change(leaving)).await?;
+        self.change(leaving).await?;
         self.upkeep.save_grants()
+    }
+
+    /// Tells every thread's firewall. A node joins only its own.
+    async fn change(&self, mut changes: Vec<Change>) -> anyhow::Result<()> {
+        let tell = move |engine: &mut Engine<Firewall>| {
+            changes.retain(|change| !matches!(change, Change::Join(member, _) if !engine.shard().has(member.address)));
+            engine.filter.change(changes);
+        };
+        Ok(self.tunnel.with(tell).await.map(drop)?)
     }
 
     fn compile(&mut self, ClusterPolicy { name, egress }: &ClusterPolicy) -> Arc<Cluster> {
@@ -200,7 +212,7 @@ impl DataPath {
         ranges.sort();
         if ranges != self.off_limits {
             self.off_limits = ranges.clone();
-            self.tunnel.with(|engine| engine.filter.change(vec![Change::OffLimits(ranges)])).await?;
+            self.change(vec![Change::OffLimits(ranges)]).await?;
         }
         Ok(())
     }

@@ -19,6 +19,7 @@ use std::path::PathBuf;
 
 pub use monitor::Monitor;
 use postern_proto::Pin;
+pub use postern_tunnel::MAX_THREADS;
 pub use run::Gateway;
 use secrecy::SecretString;
 
@@ -35,6 +36,8 @@ pub struct Settings {
     pub flow_log: Option<PathBuf>,
     pub max_flows_per_node: usize,
     pub max_grants_per_cluster: usize,
+    /// How many move packets. By default, one for each core.
+    pub threads: Option<usize>,
 }
 
 #[derive(Clone, Debug)]

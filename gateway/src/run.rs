@@ -8,7 +8,7 @@ use anyhow::{Context, ensure};
 use postern_proto::v1::{GatewayHello, GatewayStatus, GatewayUpdate};
 use postern_proto::{StateDir, connect_any};
 use postern_tunnel::net::gateway::DEVICE;
-use postern_tunnel::{PrivateKey, Socket, Tun};
+use postern_tunnel::{MAX_THREADS, PrivateKey, Socket, Tun};
 use prost::Message;
 use secrecy::SecretString;
 use tokio::sync::{mpsc, watch};
@@ -41,7 +41,12 @@ impl Gateway {
         let socket = Socket::bind(listen);
         let socket =
             socket.with_context(|| format!("cannot listen for WireGuard on UDP {listen} (--wireguard-listen)"))?;
-        let parts = Parts { socket, tun: Tun::open(DEVICE)?, upstream: Upstream::new(&settings.dns_upstreams)? };
+        let cores = || std::thread::available_parallelism().map_or(1, usize::from);
+        let queues = Tun::open_queues(DEVICE, settings.threads.unwrap_or_else(cores).clamp(1, MAX_THREADS))?;
+        let port = socket.local_addr()?.port();
+        let sockets = socket.into_group(queues.len()).context("cannot share the WireGuard port among threads")?;
+        let pairs = queues.into_iter().zip(sockets).collect();
+        let parts = Parts { pairs, port, upstream: Upstream::new(&settings.dns_upstreams)? };
         Ok(Self { settings, parts, monitor: Monitor::new()? })
     }
 
@@ -59,7 +64,7 @@ impl Gateway {
         let (dir, credential) = self.join(&hub).await?;
         let Self { settings, parts, monitor } = self;
         let key = PrivateKey::from_bytes(dir.key(WIREGUARD_KEY)?);
-        let endpoint = SocketAddr::new(settings.advertise, parts.socket.local_addr()?.port());
+        let (endpoint, threads) = (SocketAddr::new(settings.advertise, parts.port), parts.pairs.len());
         let hello = GatewayHello {
             wireguard_public_key: key.public().0.into(),
             endpoint: endpoint.to_string(),
@@ -99,7 +104,7 @@ impl Gateway {
         };
         let mut path = DataPath::start(parts, key, everything, dir.clone(), &settings, log).await?;
         monitor.note_serving(true);
-        tracing::info!(%endpoint, "the gateway is ready");
+        tracing::info!(%endpoint, threads, "the gateway is ready");
 
         let (snapshots, saver) = save_snapshots(dir, path.snapshot.everything());
         let mut expiries = tokio::time::interval(EXPIRY_INTERVAL);

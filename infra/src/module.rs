@@ -56,7 +56,7 @@ mod tests {
             |module: Module| (module.version, fingerprint(&serde_json::to_vec(&module.files).unwrap())[..9].to_owned());
         assert_eq!(
             [Module::cluster(), Module::edge()].map(identity),
-            [(1, "3fae-e335".into()), (1, "5f74-dadc".into())]
+            [(1, "3fae-e335".into()), (1, "b12b-99e7".into())]
         );
     }
 

@@ -11,6 +11,10 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
 /// A rustls client that offers only a post-quantum key share, which makes its hello longer than a segment.
 pub fn tls_client(name: &str) -> ClientConnection {
+    ClientConnection::new(tls_config(), name.to_owned().try_into().unwrap()).unwrap()
+}
+
+pub fn tls_config() -> Arc<ClientConfig> {
     let provider =
         CryptoProvider { kx_groups: vec![aws_lc_rs::kx_group::X25519MLKEM768], ..aws_lc_rs::default_provider() };
     let mut roots = RootCertStore::empty();
@@ -19,7 +23,8 @@ pub fn tls_client(name: &str) -> ClientConnection {
         ClientConfig::builder_with_provider(Arc::new(provider)).with_protocol_versions(&[&rustls::version::TLS13]);
     let mut config = builder.unwrap().with_root_certificates(roots).with_no_client_auth();
     config.alpn_protocols = vec![b"http/1.1".into()];
-    ClientConnection::new(Arc::new(config), name.to_owned().try_into().unwrap()).unwrap()
+    config.resumption = rustls::client::Resumption::disabled();
+    Arc::new(config)
 }
 
 pub fn client_hello(name: &str) -> Vec<u8> {

@@ -24,12 +24,12 @@ mod process;
 pub mod sandbox;
 mod serve;
 pub mod talos;
-pub mod wireguard_go;
+pub mod wireguard;
 
 use std::time::{Duration, Instant};
 
 pub use balancer::BALANCER;
-pub use host::{Host, Output};
+pub use host::{Host, Output, sh as on_router};
 pub use lab::{GATEWAY, HUB, Lab, RESOLVER, ROUTER};
 pub use process::Process;
 pub use sandbox::lab_test;

@@ -19,7 +19,7 @@ enum Cli {
         #[arg(long)]
         stay: bool,
     },
-    /// Compare Postern with wireguard-go, and measure what policy costs and how fast instances join
+    /// Compare Postern with other WireGuards, and measure what policy costs and how fast the hub is
     Bench {
         /// Only this part
         part: Option<bench::Part>,

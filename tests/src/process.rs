@@ -62,10 +62,27 @@ impl Process {
     }
 
     /// The most memory that it has had resident, in MiB.
-    pub fn peak_mib(&self) -> u64 {
+    pub fn peak_mib(&self) -> f64 {
         let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
         let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        line.trim().trim_end_matches(" kB").parse::<u64>().unwrap() / 1024
+        line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
+    }
+
+    /// The processor time that it has had, in seconds.
+    pub fn cpu_seconds(&self) -> f64 {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap();
+        // User and system time, in hundredths.
+        stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2).map(|it| it.parse::<f64>().unwrap() / 100.0).sum()
+    }
+
+    /// For those whose names start with `prefix`, in the order of their names.
+    pub fn bytes_read_by_threads(&self, prefix: &str) -> Vec<u64> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().flatten();
+        let read = |thread: &fs::DirEntry, file: &str| fs::read_to_string(thread.path().join(file)).unwrap_or_default();
+        let mut found: Vec<_> = threads.map(|it| (read(&it, "comm"), read(&it, "io"))).collect();
+        found.retain(|(name, _)| name.starts_with(prefix));
+        found.sort();
+        found.iter().map(|(_, io)| io.split_whitespace().nth(1).unwrap().parse().unwrap()).collect()
     }
 
     fn ask_to_end(&mut self) {

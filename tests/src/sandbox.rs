@@ -130,6 +130,11 @@ pub fn needs_user_namespace() -> bool {
     !nix::unistd::geteuid().is_root()
 }
 
+/// Asked from inside, where everyone is root.
+pub fn is_in_user_namespace() -> bool {
+    !fs::read_to_string("/proc/self/uid_map").unwrap().contains(&u32::MAX.to_string())
+}
+
 fn command() -> Result<Command, String> {
     let unshare = || {
         let mut command = Command::new("unshare");

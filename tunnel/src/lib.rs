@@ -1,7 +1,8 @@
 //! WireGuard over a TUN device, and the routes and firewall around it.
 //!
-//! [`Engine`] turns packets into datagrams and back, and does no I/O. [`Tunnel`] runs one on a thread of its own,
-//! between a [`Tun`] and a [`Socket`]. The agent and the gateway differ only in their peers and their [`Filter`].
+//! [`Engine`] turns packets into datagrams and back, and does no I/O. [`Tunnel`] runs one for each [`Shard`] of the
+//! peers, on a thread of its own between a [`Tun`] and a [`Socket`].
+//! The agent and the gateway differ only in their peers and their [`Filter`].
 
 mod checksum;
 mod engine;
@@ -10,6 +11,7 @@ mod key;
 pub mod net;
 mod offload;
 mod run;
+mod shard;
 mod tun;
 mod udp;
 
@@ -17,6 +19,7 @@ pub use engine::{Engine, Filter, Injected, Peer, PeerStats, Unfiltered};
 pub use error::Error;
 pub use key::{PrivateKey, PublicKey};
 pub use run::Tunnel;
+pub use shard::{MAX_THREADS, Shard};
 pub use tun::Tun;
 pub use udp::{Socket, enlarge_buffers};
 

@@ -3,13 +3,15 @@
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, IoSlice, Read, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 
 use nix::errno::Errno;
 use nix::libc;
+use nix::net::if_::if_nametoindex;
 
 use crate::error::{During, Error};
+use crate::shard;
 
 pub struct Tun {
     file: File,
@@ -19,19 +21,50 @@ pub struct Tun {
 impl Tun {
     /// Makes the device, or takes over one that was left persistent. It goes when this closes.
     pub fn open(name: &str) -> Result<Self, Error> {
+        Self::open_with(name, 0).inspect(Self::warn_of_no_offloads)
+    }
+
+    /// Makes the device with a queue for each of `count` shards, or with one if the kernel will not sort packets.
+    pub fn open_queues(name: &str, count: usize) -> Result<Vec<Self>, Error> {
+        let program = match (count > 1).then(|| load(&shard::QUEUE_OF_A_PACKET)) {
+            Some(Ok(program)) => program,
+            refused => {
+                let tun = Self::open(name)?;
+                if let Some(Err(cause)) = refused {
+                    tracing::warn!("going on with one thread, since more need CAP_BPF ({cause})");
+                }
+                return Ok(vec![tun]);
+            }
+        };
+        // Or a second gateway would add its queues to the first one's device.
+        let first =
+            Self::open_with(name, libc::IFF_MULTI_QUEUE | libc::IFF_TUN_EXCL).inspect(Self::warn_of_no_offloads)?;
+        let program = program.as_raw_fd();
+        // SAFETY: TUNSETSTEERINGEBPF reads one `int`, which outlives the call.
+        Errno::result(unsafe { libc::ioctl(first.file.as_raw_fd(), libc::TUNSETSTEERINGEBPF, &raw const program) })
+            .during("share packets among threads")?;
+        [Ok(first)].into_iter().chain((1..count).map(|_| Self::open_with(name, libc::IFF_MULTI_QUEUE))).collect()
+    }
+
+    fn open_with(name: &str, flags: libc::c_int) -> Result<Self, Error> {
         let file = OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
         let mut tun = Self { file: file.during("open /dev/net/tun")?, offloads: false };
-        match tun.attach(name) {
-            Err(Errno::EBUSY) => Err(io::Error::other("another process holds it; is Postern already running here?")),
+        match tun.attach(name, flags) {
+            // The second is for a device that is there with another number of queues.
+            Err(Errno::EBUSY | Errno::EINVAL) if if_nametoindex(name).is_ok() => {
+                Err(io::Error::other("another process holds it; is Postern already running here?"))
+            }
             other => other.map_err(io::Error::from),
         }
         .during(&format!("create the network device {name}"))?;
-
-        match tun.set(libc::TUNSETOFFLOAD, libc::TUN_F_CSUM | libc::TUN_F_TSO4) {
-            Ok(()) => tun.offloads = true,
-            Err(cause) => tracing::warn!("the kernel refuses TUN offloads ({cause}); going on without, more slowly"),
-        }
+        tun.offloads = tun.set(libc::TUNSETOFFLOAD, libc::TUN_F_CSUM | libc::TUN_F_TSO4).is_ok();
         Ok(tun)
+    }
+
+    fn warn_of_no_offloads(&self) {
+        if !self.offloads {
+            tracing::warn!("the kernel refuses TUN offloads; going on without, more slowly");
+        }
     }
 
     /// Keeps the device and its routes after this process ends, so that open connections outlive a restart.
@@ -51,13 +84,13 @@ impl Tun {
         (&self.file).write_vectored(frame)
     }
 
-    fn attach(&self, name: &str) -> nix::Result<()> {
+    fn attach(&self, name: &str, flags: libc::c_int) -> nix::Result<()> {
         // SAFETY: `ifreq` is plain data, for which all zeroes is a value.
         let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
         for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
             *slot = byte as libc::c_char;
         }
-        request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as libc::c_short;
+        request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | flags) as libc::c_short;
         // SAFETY: TUNSETIFF reads and writes one `ifreq`, which outlives the call.
         Errno::result(unsafe { libc::ioctl(self.file.as_raw_fd(), libc::TUNSETIFF, &raw mut request) }).map(drop)
     }
@@ -72,4 +105,24 @@ impl AsFd for Tun {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.file.as_fd()
     }
+}
+
+/// Hands the kernel an eBPF program of the plainest kind, a socket filter.
+fn load(steps: &[[u8; 8]]) -> nix::Result<OwnedFd> {
+    const PROG_LOAD: libc::c_long = 5;
+    /// The start of `bpf_attr`. The kernel takes the rest as zero.
+    #[repr(C)]
+    struct Request {
+        kind: u32,
+        count: u32,
+        steps: u64,
+        licence: u64,
+    }
+    let (count, steps, licence) = (steps.len() as u32, steps.as_ptr() as u64, c"Apache-2.0".as_ptr() as u64);
+    let request = Request { kind: 1, count, steps, licence };
+    // SAFETY: the kernel only reads the request, its steps and its licence, which all outlive the call.
+    let program =
+        Errno::result(unsafe { libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const request, size_of::<Request>()) })?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(program as libc::c_int) })
 }

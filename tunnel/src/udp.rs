@@ -2,20 +2,22 @@
 
 use std::io::{self, IoSliceMut};
 use std::net::{SocketAddr, UdpSocket};
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use nix::sys::socket::{setsockopt, sockopt};
+use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, bind, setsockopt, socket, sockopt};
 use nix::{libc, setsockopt_impl, sockopt_impl};
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 
 use crate::engine::Path;
+use crate::shard;
 
 /// How many buffers one receive call fills. With GRO each holds up to 64 datagrams.
-const BATCH: usize = 16;
+pub(crate) const BATCH: usize = 16;
 const BUFFER_LEN: usize = u16::MAX as usize;
 const KERNEL_BUFFER_LEN: usize = 4 << 20;
 
-// quinn-udp forbids fragments, as QUIC must. WireGuard allows them, so a narrow path is slow and not dead.
+// quinn-udp forbids fragments, as QUIC must. WireGuard allows them, and what is not TCP may need them.
+// The kernel must not learn a path MTU from a probe either: it would refuse batches, which quinn-udp takes as final.
 sockopt_impl!(MtuDiscovery, SetOnly, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::c_int);
 
 pub struct Socket {
@@ -34,14 +36,41 @@ impl Default for Inbox {
 
 impl Socket {
     pub fn bind(address: SocketAddr) -> io::Result<Self> {
-        let socket = UdpSocket::bind(address)?;
-        let state = UdpSocketState::new((&socket).into())?;
-        setsockopt(&socket, MtuDiscovery, &libc::IP_PMTUDISC_DONT)?;
-        setsockopt(&socket, sockopt::ReceiveTimestampns, &false)?;
-        enlarge_buffers(&socket)?;
-        if state.max_gso_segments() == 1 || state.gro_segments() == 1 {
+        let socket = Self::new(UdpSocket::bind(address)?)?;
+        if socket.state.max_gso_segments() == 1 || socket.state.gro_segments() == 1 {
             tracing::warn!("the kernel refuses UDP offloads; going on without, more slowly");
         }
+        Ok(socket)
+    }
+
+    /// This and more sockets on its port, each of which gets one shard's datagrams.
+    ///
+    /// The port is shared only once it is ours, so a second gateway is still refused it.
+    pub fn into_group(self, count: usize) -> io::Result<Vec<Self>> {
+        if count == 1 {
+            return Ok(vec![self]);
+        }
+        let address = self.local_addr()?;
+        setsockopt(&self.socket, sockopt::ReusePort, &true)?;
+        let mut group = vec![self];
+        for _ in 1..count {
+            let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+            let another = socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
+            setsockopt(&another, sockopt::ReusePort, &true)?;
+            bind(another.as_raw_fd(), &SockaddrStorage::from(address))?;
+            group.push(Self::new(another.into())?);
+        }
+        let mut steps = shard::socket_of_a_datagram(count);
+        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        setsockopt(&group[0].socket, sockopt::AttachReusePortCbpf, &program)?;
+        Ok(group)
+    }
+
+    fn new(socket: UdpSocket) -> io::Result<Self> {
+        let state = UdpSocketState::new((&socket).into())?;
+        setsockopt(&socket, MtuDiscovery, &libc::IP_PMTUDISC_OMIT)?;
+        setsockopt(&socket, sockopt::ReceiveTimestampns, &false)?;
+        enlarge_buffers(&socket)?;
         Ok(Self { socket, state })
     }
 
@@ -49,17 +78,17 @@ impl Socket {
         self.socket.local_addr()
     }
 
-    /// Calls `each` with every datagram of one batch.
-    pub(crate) fn receive(&self, inbox: &mut Inbox, mut each: impl FnMut(Path, &[u8])) -> io::Result<()> {
+    /// Calls `each` with every run of datagrams in one batch, and their length. Returns how many runs there were.
+    pub(crate) fn receive(&self, inbox: &mut Inbox, mut each: impl FnMut(Path, usize, &[u8])) -> io::Result<usize> {
         let mut chunks = inbox.0.chunks_exact_mut(BUFFER_LEN);
         let mut buffers: [_; BATCH] = std::array::from_fn(|_| IoSliceMut::new(chunks.next().unwrap_or_default()));
         let mut metas = [RecvMeta::default(); BATCH];
         let count = self.state.recv((&self.socket).into(), &mut buffers, &mut metas)?;
         for (buffer, meta) in buffers.iter().zip(&metas).take(count) {
             let path = Path { remote: meta.addr, local: meta.dst_ip };
-            buffer[..meta.len].chunks(meta.stride.max(1)).for_each(|datagram| each(path, datagram));
+            each(path, meta.stride.max(1), &buffer[..meta.len]);
         }
-        Ok(())
+        Ok(count)
     }
 
     /// Sends `datagrams`, each `stride` bytes long but the last. What cannot be sent is lost, as on any link.
@@ -76,6 +105,14 @@ impl Socket {
             if let Err(cause) = self.transmit(path, datagram, None) {
                 tracing::trace!(remote = %path.remote, %cause, "datagram lost");
             }
+        }
+    }
+
+    /// Sends a datagram that nobody on its way may cut into fragments.
+    pub(crate) fn send_whole(&self, path: Path, datagram: &[u8]) {
+        if setsockopt(&self.socket, MtuDiscovery, &libc::IP_PMTUDISC_PROBE).is_ok() {
+            self.send(path, datagram, datagram.len());
+            let _ = setsockopt(&self.socket, MtuDiscovery, &libc::IP_PMTUDISC_OMIT);
         }
     }
 

@@ -1,4 +1,4 @@
-//! Decides which packets pass. It runs on the tunnel's thread, and does no I/O.
+//! Decides which packets pass. Each of the tunnel's threads has one for its own nodes, and it does no I/O.
 
 mod connection;
 mod flow;
@@ -9,6 +9,7 @@ mod tests;
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
@@ -35,6 +36,7 @@ pub struct FlowLimits {
     pub in_all: usize,
 }
 
+#[derive(Clone)]
 pub enum Change {
     Policy(Arc<Cluster>),
     Join(Arc<Member>, Arc<Cluster>),
@@ -43,11 +45,13 @@ pub enum Change {
     OffLimits(Vec<Ipv4Net>),
 }
 
+#[derive(Clone)]
 struct Shared {
     resolver: SocketAddrV4,
     off_limits: Vec<Ipv4Net>,
     limits: FlowLimits,
-    flows: usize,
+    /// On every thread together.
+    flows: Arc<AtomicUsize>,
     log: FlowLog,
 }
 
@@ -60,9 +64,19 @@ struct Context<'a> {
 
 impl Firewall {
     pub fn new(resolver: Ipv4Addr, limits: FlowLimits, log: FlowLog) -> Self {
-        let shared =
-            Shared { resolver: SocketAddrV4::new(resolver, 53), off_limits: Vec::new(), limits, flows: 0, log };
+        let shared = Shared {
+            resolver: SocketAddrV4::new(resolver, 53),
+            off_limits: Vec::new(),
+            limits,
+            flows: Arc::default(),
+            log,
+        };
         Self { nodes: AHashMap::new(), shared, changes: Vec::new(), swept: None }
+    }
+
+    /// One for another thread, with no nodes yet, under the same limits.
+    pub fn sibling(&self) -> Self {
+        Self { nodes: AHashMap::new(), shared: self.shared.clone(), changes: Vec::new(), swept: None }
     }
 
     /// Takes effect at the next tick, which is when the resets that it causes can be sent.

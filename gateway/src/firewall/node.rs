@@ -236,7 +236,7 @@ impl Node {
             }
             if !matches!(flow.standing, Standing::Denied(_)) {
                 self.flows.insert(key, flow);
-                context.shared.flows += 1;
+                context.shared.flows.fetch_add(1, Ordering::Relaxed);
                 return true;
             }
             self.log_last(key, &mut flow, context);
@@ -246,7 +246,8 @@ impl Node {
     }
 
     fn make_room(&mut self, context: &mut Context<'_>) -> bool {
-        if self.flows.len() < context.shared.limits.per_node && context.shared.flows < context.shared.limits.in_all {
+        let (limits, in_all) = (context.shared.limits, context.shared.flows.load(Ordering::Relaxed));
+        if self.flows.len() < limits.per_node && in_all < limits.in_all {
             return true;
         }
         let idlest = self.flows.front().filter(|(_, flow)| flow.is_closed() || context.now - flow.last_seen >= IDLE);
@@ -275,7 +276,7 @@ impl Node {
     }
 
     fn retire(&mut self, key: Key, mut flow: Flow, context: &mut Context<'_>) {
-        context.shared.flows -= 1;
+        context.shared.flows.fetch_sub(1, Ordering::Relaxed);
         self.held -= flow.tcp.as_ref().map_or(0, Connection::held);
         self.log_last(key, &mut flow, context);
     }

@@ -12,7 +12,8 @@ use secrecy::ExposeSecret;
 use serde_json::Value;
 use tokio_stream::StreamExt;
 
-use super::{joins, spread};
+use super::joins;
+use super::report::{Report, Target::AtMost};
 use crate::console::Console;
 use crate::{HUB, Lab};
 
@@ -20,24 +21,23 @@ const NODES: u32 = 10_000;
 const FLOWS: usize = 1_000_000;
 const BATCH: usize = 2000;
 
-pub fn measure(lab: &mut Lab, rounds: usize) {
+pub fn measure(lab: &mut Lab, report: &mut Report) {
     joins::crowd(lab, NODES);
     let nodes = lab.list("nodes list");
     send_flows(lab, &nodes);
     let console = Console::start(lab, "console", "");
     console.sign_in();
 
-    println!("With 10,000 nodes and a million flow records, in ms with the client's start; target 200");
-    let time = |what: &str, run: &dyn Fn()| {
-        let (low, median, high) = spread((0..rounds).map(|_| {
+    let mut time = |what: &str, run: &dyn Fn()| {
+        let times = report.in_turns(&[run], |run| {
             let began = Instant::now();
             run();
             began.elapsed().as_secs_f64() * 1e3
-        }));
-        println!("  {what}: {median:.0} [{low:.0} to {high:.0}]");
+        });
+        report.figure(&format!("10,000 nodes and a million flows: `{what}`"), "ms", &times[0], AtMost(200.0));
     };
     let node = format!("/nodes/show?id={}", nodes[0]["id"].as_str().unwrap());
-    let pages = "/ /nodes /nodes?skip=9950 /nodes?search=10.20.130. /egress /infra /tokens /backups \
+    let pages = "/ /health?cluster=prod /nodes /nodes?skip=9950 /nodes?search=10.20.130. /egress /infra /tokens /backups \
                  /users /audit /audit?actor=admin";
     for path in pages.split(' ').chain([&*node]) {
         time(path, &|| assert_eq!(console.get(path).status, 200));

@@ -15,7 +15,8 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 use tokio_stream::StreamExt;
 
-use super::spread;
+use super::report::{Report, Target::AtMost};
+use super::start_afresh;
 use crate::aws::{self, Launch};
 use crate::host::sh;
 use crate::serve::RUNTIME;
@@ -27,33 +28,18 @@ const GROUP: &str = "prod-workers";
 const JOINING_AT_ONCE: usize = 1000;
 const CROWDS_FROM: Ipv4Addr = Ipv4Addr::new(10, 20, 128, 1);
 
-pub fn measure(lab: &mut Lab, rounds: usize) {
-    start_afresh(lab);
-    let (low, median, high) = spread((0..rounds).map(|_| one_agent(lab)));
-    println!(
-        "One instance, from its agent's start to its applied config\n  {median:.2} s [{low:.2} to {high:.2}]; target under 1 s"
-    );
+pub fn measure(lab: &mut Lab, report: &mut Report) {
+    start_afresh(lab, demo::CLUSTER);
+    let times = report.in_turns(&[()], |()| one_agent(lab));
+    report.figure("One instance, from its agent's start to its applied config", "s", &times[0], AtMost(1.0));
 
     // The machine's speed drifts, so each large crowd is compared with the small one before it.
-    let pairs: Vec<_> = (0..rounds.min(3)).map(|_| [1000, 10_000].map(|count| crowd(lab, count))).collect();
-    let (low, seconds, high) = spread(pairs.iter().map(|[small, _]| small.0));
-    let calls = pairs.iter().map(|[small, _]| small.1).max().unwrap();
-    println!("1,000 instances at once, until the last has its config");
-    println!("  {seconds:.2} s [{low:.2} to {high:.2}], at most {calls} DescribeInstances calls; targets 10 s and 60");
-    let (seconds, (low, ratio, high)) = (
-        spread(pairs.iter().map(|[_, large]| large.0)).1,
-        spread(pairs.iter().map(|[small, large]| large.0 / small.0)),
-    );
-    println!(
-        "10,000, a thousand at a time\n  {seconds:.1} s: {ratio:.1} times as long [{low:.1} to {high:.1}]; target at most 12"
-    );
-}
-
-fn start_afresh(lab: &mut Lab) {
-    (lab.hub, lab.gateway) = (None, None);
-    [&lab.hub_host, &lab.gateway_host].iter().for_each(|host| drop(std::fs::remove_dir_all(host.path("data"))));
-    *lab.aws.cloud() = Default::default();
-    lab.start(demo::CLUSTER);
+    let pairs: Vec<_> = (0..report.rounds.min(3)).map(|_| [1000, 10_000].map(|count| crowd(lab, count))).collect();
+    let [small, large] = [0, 1].map(|side| pairs.iter().map(|pair| pair[side].0).collect::<Vec<_>>());
+    let calls: Vec<_> = pairs.iter().map(|[small, _]| small.1 as f64).collect();
+    report.figure("1,000 instances at once, until the last has its config", "s", &small, AtMost(10.0));
+    report.figure("DescribeInstances for those", "calls", &calls, AtMost(60.0));
+    report.ratio("10,000 instances, a thousand at a time", "s", &large, ("1,000", &small), AtMost(12.0));
 }
 
 fn one_agent(lab: &mut Lab) -> f64 {
@@ -69,7 +55,7 @@ pub fn crowd(lab: &mut Lab, count: u32) -> (f64, usize) {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
     setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
     sh(&format!("ip route replace local {}/17 dev lo", Ipv4Addr::from(CROWDS_FROM.to_bits() - 1)));
-    start_afresh(lab);
+    start_afresh(lab, demo::CLUSTER);
     let pin: Pin = lab.pin().parse().unwrap();
     let addresses = (0..count).map(|number| Ipv4Addr::from(CROWDS_FROM.to_bits() + number));
     let instances: Vec<_> =

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use postern_policy::{Destination, Egress, Hello, HostName, Policy, Rule, Transport, Verdict};
 
+use super::report::Report;
+use super::report::Target::{AtLeast, AtMost};
 use crate::clients::{client_hello, dns_query};
 use crate::internet::FILES;
 use crate::{Host, Lab, RESOLVER};
@@ -17,8 +19,15 @@ const DURATION: Duration = Duration::from_secs(2);
 /// How many queries are in flight.
 const WINDOW: usize = 64;
 
+pub fn measure(lab: &mut Lab, report: &mut Report) {
+    let (node, _agent) = lab.join_host("bench", "hosts");
+    compare_rules(lab, &node, report);
+    compare_verdicts(report);
+    measure_dns(&node, report);
+}
+
 /// The same bytes on both: a real ClientHello up, and then zeroes down, so that no cipher at the ends hides the gateway.
-pub fn compare_rules(lab: &Lab, node: &Host, rounds: usize) {
+fn compare_rules(lab: &Lab, node: &Host, report: &mut Report) {
     for port in [TLS_PORT, CIDR_PORT] {
         let listener = lab.internet.host.inside(|| TcpListener::bind((FILES, port)).unwrap());
         std::thread::spawn(move || {
@@ -30,15 +39,10 @@ pub fn compare_rules(lab: &Lab, node: &Host, rounds: usize) {
         });
     }
     node.sh("getent ahostsv4 files.example.com").ok();
-    let mut sides = [TLS_PORT, CIDR_PORT].map(|port| move || node.inside(|| download(port)));
-    let [tls, cidr] = &mut sides;
-    super::compare(
-        "Download by a tls rule and by a cidr rule",
-        "Gbit/s",
-        "0.95 or more",
-        rounds * 3,
-        [("tls", tls), ("cidr", cidr)],
-    );
+    // The difference is small, so it takes more rounds.
+    let runs = [(); 3].map(|()| report.in_turns(&[TLS_PORT, CIDR_PORT], |port| node.inside(|| download(*port))));
+    let [tls, cidr] = [0, 1].map(|side| runs.iter().flat_map(|run| run[side].clone()).collect::<Vec<_>>());
+    report.ratio("Download under a `tls` rule", "Gbit/s", &tls, ("a `cidr` rule", &cidr), AtLeast(0.95));
 }
 
 fn download(port: u16) -> f64 {
@@ -52,8 +56,8 @@ fn download(port: u16) -> f64 {
 }
 
 /// Both verdicts of a TLS flow, for 50 names spread over the rules. A fifth of the rules are of each kind.
-pub fn compare_verdicts(rounds: usize) {
-    let mut sides = [50_000, 50].map(|count: u32| {
+fn compare_verdicts(report: &mut Report) {
+    let sides = [50_000, 50].map(|count: u32| {
         let destination = |n: u32| match n % 5 {
             0 => format!("host{n}.example.com"),
             1 => format!("*.zone{n}.example.com"),
@@ -75,11 +79,11 @@ pub fn compare_verdicts(rounds: usize) {
             began.elapsed().as_nanos() as f64 / 500_000.0
         }
     });
-    let [many, few] = &mut sides;
-    super::compare("Time for a verdict", "ns", "2 or less", rounds, [("50,000 rules", many), ("50 rules", few)]);
+    let times = report.in_turns(&sides, |side| side());
+    report.ratio("Verdicts on a TLS flow, with 50,000 rules", "ns", &times[0], ("50 rules", &times[1]), AtMost(2.0));
 }
 
-pub fn measure_dns(node: &Host, rounds: usize) {
+fn measure_dns(node: &Host, report: &mut Report) {
     let round = || {
         let (socket, query, mut buffer) =
             (UdpSocket::bind("0.0.0.0:0").unwrap(), dns_query("files.example.com"), [0; 512]);
@@ -93,6 +97,6 @@ pub fn measure_dns(node: &Host, rounds: usize) {
         }
         f64::from(answers) / began.elapsed().as_secs_f64()
     };
-    let (low, median, high) = super::spread((0..rounds).map(|_| node.inside(round)));
-    println!("Cached DNS answers to one node\n  {median:.0} a second [{low:.0} to {high:.0}]; target 30000 or more");
+    let rates = report.in_turns(&[node], |node| node.inside(round));
+    report.figure("Cached DNS answers to one node", "a second", &rates[0], AtLeast(30_000.0));
 }

@@ -1,59 +1,94 @@
-//! Node → tunnel → gateway with masquerade → server, through Postern and through wireguard-go.
+//! Postern's tunnel, with policy enforced and flows logged, against other ways to the same server.
 
-use serde_json::Value;
+use std::hint::black_box;
+use std::time::Instant;
 
-use crate::internet::FILES;
-use crate::{Host, Lab, Process, wireguard_go};
+use ring::aead::{Aad, CHACHA20_POLY1305, LessSafeKey, Nonce, UnboundKey};
 
-pub const PORT: u16 = 5201;
-const SECONDS: u32 = 3;
+use super::load;
+use super::report::Report;
+use super::report::Target::{self, AtLeast, AtMost};
+use super::routes::{BORINGTUN, GO, GOTATUN, NO_TUNNEL, POSTERN, Route};
+use crate::{Lab, sandbox};
 
-pub fn compare(lab: &mut Lab, node: &Host, rounds: usize) {
-    let server = &lab.internet.host;
-    let server = server.start("iperf3", server.command("iperf3").args(["--server", "--forceflush"]));
-    server.wait_for_log("listening");
-    let (peer, _ends) = wireguard_go_path(lab);
-    for (direction, flag) in [("Download", "--reverse"), ("Upload", "")] {
-        let mut sides = [node, &peer].map(|host| move || gigabits(host, flag));
-        let [ours, theirs] = &mut sides;
-        let title = format!("{direction}, one TCP stream (cubic), with policy enforced");
-        super::compare(&title, "Gbit/s", "1.5 or more", rounds, [("Postern", ours), ("wireguard-go", theirs)]);
+const TCP: [(&str, &str); 4] = [
+    ("Download, 1 stream", "--reverse"),
+    ("Download, 4 streams", "--reverse --parallel 4"),
+    ("Upload, 1 stream", ""),
+    ("Upload, 4 streams", "--parallel 4"),
+];
+
+pub fn compare(lab: &mut Lab, report: &mut Report) {
+    let mut routes = vec![Route::postern(lab)];
+    routes.extend(Route::others(lab));
+    let with = |other: &str| [POSTERN, other].map(|name| routes.iter().find(|route| route.name == name).unwrap());
+
+    TCP.into_iter().for_each(|(title, flags)| compare_tcp(report, &routes, title, flags));
+    report.figure("The cipher alone, on one core", "Gbit/s", &report.in_turns(&[()], |()| cipher())[0], Target::None);
+
+    with(GO).iter().for_each(|route| route.set_segmentation(false));
+    for (title, flags) in TCP {
+        let speeds = report.in_turns(&with(GO), |route| load::tcp(&route.nodes[0], flags).0);
+        report.ratio(&format!("{title}, segmentation off"), "Gbit/s", &speeds[0], (GO, &speeds[1]), AtLeast(1.6));
+    }
+    with(GO).iter().for_each(|route| route.set_segmentation(true));
+
+    let pings = report.in_turns(&with(GO), |route| load::pings_beside_a_download(&route.nodes));
+    for (node, (from, limit)) in [("the same node", 0.5), ("another node", 0.25)].into_iter().enumerate() {
+        let [ours, theirs] = [0, 1].map(|side| pings[side].iter().map(|it| it[node]).collect::<Vec<_>>());
+        report.ratio(&format!("Ping beside a download, p99, from {from}"), "ms", &ours, (GO, &theirs), AtMost(limit));
+    }
+    let rates = report.in_turns(&with(GO), |route| load::small_packets(&route.nodes[0]));
+    report.ratio("64-byte packets", "thousand/s", &rates[0], (GO, &rates[1]), AtLeast(3.0));
+
+    let peak = |process: usize| [routes[0].processes[process].peak_mib()];
+    report.figure("Gateway's peak memory, one busy node", "MiB", &peak(0), AtMost(48.0));
+    report.figure("Agent's peak memory", "MiB", &peak(1), AtMost(16.0));
+    let size = sandbox::agent().metadata().unwrap().len() as f64 / f64::from(1 << 20);
+    report.figure("Agent's static binary", "MiB", &[size], AtMost(6.0));
+
+    let rates = report.in_turns(&with(NO_TUNNEL), |route| {
+        routes[0].nodes[0].sh("getent ahostsv4 files.example.com").ok();
+        load::tls_connections(&route.nodes[0])
+    });
+    report.ratio("New TLS connections", "a second", &rates[0], (NO_TUNNEL, &rates[1]), AtLeast(0.7));
+    report.figure("Gateway's peak memory after those", "MiB", &peak(0), AtMost(48.0));
+}
+
+fn compare_tcp(report: &mut Report, routes: &[Route], title: &str, flags: &str) {
+    let runs = report.in_turns(routes, |route| {
+        let cpu = || route.processes.first().map_or(0.0, |gateway| gateway.cpu_seconds());
+        let (before, (speed, gigabytes)) = (cpu(), load::tcp(&route.nodes[0], flags));
+        [speed, (cpu() - before) / gigabytes]
+    });
+    let column = |route: usize, column: usize| runs[route].iter().map(|run| run[column]).collect::<Vec<_>>();
+    for (index, route) in routes.iter().enumerate().skip(1) {
+        let target = match route.name {
+            GO => AtLeast(2.0),
+            GOTATUN => AtLeast(6.0),
+            BORINGTUN => AtLeast(10.0),
+            _ => Target::None,
+        };
+        report.ratio(title, "Gbit/s", &column(0, 0), (route.name, &column(index, 0)), target);
+        if route.name == GO {
+            report.ratio(
+                &format!("{title}: gateway's CPU"),
+                "s/GB",
+                &column(0, 1),
+                (GO, &column(index, 1)),
+                AtMost(0.5),
+            );
+        }
     }
 }
 
-/// A second node and a second gateway, wired like the first, with wireguard-go at both ends.
-fn wireguard_go_path(lab: &mut Lab) -> (Host, [Process; 2]) {
-    let (node, gateway) = (lab.machine(), Host::new("wggateway", [10, 10, 0, 12].into()).plug_in());
-    let ((node_private, node_public), (private, public)) =
-        (wireguard_go::key_pair(&node), wireguard_go::key_pair(&gateway));
-    let config = format!(
-        "[Interface]\nPrivateKey={private}\nListenPort=51820\n[Peer]\nPublicKey={node_public}\nAllowedIPs=100.64.0.2"
-    );
-    let far_end = wireguard_go::start(&gateway, &config, "100.64.0.1/24");
-    let endpoint = gateway.address;
-    let config = format!(
-        "[Interface]\nPrivateKey={node_private}\n[Peer]\nPublicKey={public}\nEndpoint={endpoint}:51820\nAllowedIPs=0.0.0.0/0"
-    );
-    let near_end = wireguard_go::start(&node, &config, "100.64.0.2/24");
-
-    gateway
-        .sh(&format!(
-            "ip link add eth1 type veth peer name eth1 netns internet
-             ip address add 192.0.2.1/24 dev eth1; ip link set eth1 up
-             ip -n internet address add 192.0.2.254/24 dev eth1; ip -n internet link set eth1 up
-             ip route add {FILES} via 192.0.2.254; echo 1 > /proc/sys/net/ipv4/ip_forward
-             nft 'table ip nat {{ chain out {{ type nat hook postrouting priority 100; oifname eth1 masquerade; }}; }}'"
-        ))
-        .ok();
-    node.sh(&format!("ip route add {FILES} dev {}", node.name)).ok();
-    (node, [near_end, far_end])
-}
-
-fn gigabits(host: &Host, flag: &str) -> f64 {
-    // The server takes a moment to listen again after a run.
-    let report = crate::eventually("iperf3 has run", || {
-        let run = host.sh(&format!("iperf3 --client {FILES} --time {SECONDS} --congestion cubic --json {flag}"));
-        serde_json::from_str::<Value>(&run.stdout).ok().filter(|report| report["error"].is_null())
-    });
-    report["end"]["sum_received"]["bits_per_second"].as_f64().unwrap() / 1e9
+/// Sealing packets of the tunnel's MTU, which each end does or undoes once.
+fn cipher() -> f64 {
+    const PACKETS: u32 = 500_000;
+    let key = LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &[7; 32]).unwrap());
+    let (mut packet, began) = ([0; 1420], Instant::now());
+    for _ in 0..PACKETS {
+        _ = black_box(key.seal_in_place_separate_tag(Nonce::assume_unique_for_key([0; 12]), Aad::empty(), &mut packet));
+    }
+    f64::from(PACKETS) * 1420.0 * 8e-9 / began.elapsed().as_secs_f64()
 }

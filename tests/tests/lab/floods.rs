@@ -11,7 +11,7 @@ use postern_lab::{GATEWAY, Lab, RESOLVER, lab_test, wait_until};
 use crate::{assert_downloads, hosts_with};
 
 /// Half as much again as the DNS flood takes, which is the largest.
-const MEMORY_MIB: u64 = 120;
+const MEMORY_MIB: f64 = 120.0;
 const PACKETS: u32 = 400_000;
 const LONGEST: Duration = Duration::from_secs(20);
 

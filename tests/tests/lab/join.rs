@@ -5,7 +5,7 @@ use std::process::Command;
 use postern_lab::aws::Launch;
 use postern_lab::internet::{self, FILES, GATEWAY_OUTSIDE, OTHER};
 use postern_lab::talos::TalosNode;
-use postern_lab::{DIR, GATEWAY, HUB, Host, Output, Process, lab_test, sandbox, wait_until, wireguard_go};
+use postern_lab::{DIR, GATEWAY, HUB, Host, Output, Process, lab_test, sandbox, wait_until, wireguard};
 
 use crate::{AWS, assert_downloads, assert_has, worker};
 
@@ -149,7 +149,7 @@ fn whoever_holds_the_gateways_key_can_open_no_connection_to_a_node_or_a_pod() {
         let config = format!(
             "[Interface]\nPrivateKey={key}\nListenPort=51820\n[Peer]\nPublicKey={node_key}AllowedIPs=0.0.0.0/0"
         );
-        let _impostor = wireguard_go::start(&gateway, &config, "198.18.0.1/15");
+        let _impostor = wireguard::start(Some("wireguard-go"), &gateway, &config, "198.18.0.1/15");
         gateway.sh("ip rule add ipproto tcp dport 8080 table 9; ip route add default dev gateway table 9").ok();
         internet::serve_plain(&gateway, 8081);
         wait_until("the node has a session with the impostor", || {

@@ -1,9 +1,9 @@
-//! The tunnel against a stock WireGuard, without its offloads, over a narrow path and over time.
+//! The tunnel against a stock WireGuard, without its offloads, on several threads, over a narrow path and over time.
 
 use std::fs;
 
 use postern_lab::internet::{self, OTHER};
-use postern_lab::{Host, RESOLVER, lab_test, sandbox, wait_until, wireguard_go};
+use postern_lab::{Host, Output, RESOLVER, lab_test, on_router, sandbox, wait_until, wireguard};
 
 use crate::{HOSTS, assert_downloads, assert_has, assert_slow_download_completes, one_host};
 
@@ -27,7 +27,7 @@ fn wireguard_go_set_up_from_peers_add_moves_256_mib_each_way_under_the_policy() 
     lab_test(&["nft", "wg", "wg-quick", "wireguard-go"], |lab| {
         lab.start(HOSTS);
         let host = lab.machine();
-        let (private, public) = wireguard_go::key_pair(&host);
+        let (private, public) = wireguard::key_pair(&host);
         let add = format!("peers add laptop --cluster site --pool hosts --public-key {public}");
         let file = lab.cli(&add).ok();
         assert_eq!(lab.cli(&add).ok(), file);
@@ -84,6 +84,11 @@ fn with_offloads_refused_at_either_end_the_same_bytes_arrive() {
     });
 }
 
+fn status(host: &Host) -> serde_json::Value {
+    let status = host.sh(&format!("POSTERN_STATE_DIR=agent {} status -o json", sandbox::agent().display())).ok();
+    serde_json::from_str(&status).unwrap()
+}
+
 #[test]
 fn a_path_narrower_than_the_tunnel_is_slow_and_not_dead() {
     lab_test(&[], |lab| {
@@ -92,6 +97,72 @@ fn a_path_narrower_than_the_tunnel_is_slow_and_not_dead() {
             end.sh("ip link set eth0 mtu 1300").ok();
         }
         assert_moves_each_way(&host, 8 << 20);
+    });
+}
+
+#[test]
+fn a_path_of_1280_bytes_that_drops_fragments_and_sends_no_icmp_carries_bulk_each_way() {
+    lab_test(&["nft"], |lab| {
+        const SECONDS: u64 = 10;
+        let (host, _agent) = one_host(lab, &[]);
+        // So that the router sees datagrams one by one, as it would behind a real card.
+        for end in [&host, &lab.gateway_host] {
+            end.sh("ip link set eth0 gso_max_segs 1").ok();
+        }
+        let download = host.start_slow_download(SECONDS, "");
+        let rules = "ip protocol udp ip length > 1280 drop; ip frag-off & 0x3fff != 0 drop";
+        on_router(&format!(
+            "nft 'table ip narrow {{ chain every {{ type filter hook prerouting priority -500; {rules}; }}; }}'"
+        ));
+        assert_slow_download_completes(&host, download, SECONDS);
+        assert_moves_each_way(&host, 64 << 20);
+        assert_eq!(status(&host)["path_mtu"], 1220);
+
+        on_router("nft delete table ip narrow");
+        wait_until("the full MTU is back", || {
+            assert_downloads(&host, 100_000);
+            status(&host)["path_mtu"] == 1420
+        });
+    });
+}
+
+#[test]
+fn each_thread_serves_its_own_nodes_and_without_cap_bpf_one_serves_all() {
+    lab_test(&[], |lab| {
+        lab.start_hub();
+        lab.apply(HOSTS).ok();
+        lab.start_gateway(&["--threads", "3"]);
+        let nodes = [(); 3].map(|()| lab.join_host("site", "hosts"));
+        let threads = || lab.gateway.as_ref().unwrap().bytes_read_by_threads("tunnel-");
+        // A user namespace has no CAP_BPF.
+        if !sandbox::is_in_user_namespace() {
+            let mut busiest = Vec::new();
+            for (host, _) in &nodes {
+                let before = threads();
+                assert_moves_each_way(host, 4 << 20);
+                let read: Vec<u64> = threads().iter().zip(before).map(|(after, before)| after - before).collect();
+                busiest.extend((0..read.len()).filter(|thread| read[*thread] > 1 << 20));
+            }
+            busiest.sort();
+            assert_eq!(busiest, [0, 1, 2]);
+        }
+
+        let mut second = lab.gateway_host.command(sandbox::postern());
+        let second = Output::of(second.args(lab.gateway_arguments()).args(["--wireguard-listen", "0.0.0.0:51821"]));
+        assert_has(&second.stderr, "another process holds it");
+
+        lab.gateway.take().unwrap().terminate();
+        let mut command = lab.gateway_host.command("setpriv");
+        command.args(["--bounding-set", "-bpf,-sys_admin"]).arg(sandbox::postern());
+        lab.start_gateway_as(command.args(lab.gateway_arguments()).args(["--threads", "3"]));
+        let gateway = lab.gateway.as_ref().unwrap();
+        // Some kernels let anyone load such a program.
+        let is_refused = fs::read_to_string("/proc/sys/kernel/unprivileged_bpf_disabled").unwrap().trim() != "0";
+        assert_eq!(gateway.log().contains("more need CAP_BPF"), is_refused);
+        for _ in 0..2 {
+            let (host, _agent) = lab.join_host("site", "hosts");
+            assert_moves_each_way(&host, 1 << 20);
+        }
     });
 }
 
@@ -105,8 +176,7 @@ fn a_download_outlasts_a_rekey_and_an_idle_node_sends_keepalives() {
         idle.sh("nft 'table ip t { chain out { type filter hook output priority 0; udp dport 51820 udp length 40 counter; }; }'").ok();
         assert_slow_download_completes(&busy, busy.start_slow_download(SECONDS, ""), SECONDS);
 
-        let status = busy.sh(&format!("POSTERN_STATE_DIR=agent {} status -o json", sandbox::agent().display())).ok();
-        let status: serde_json::Value = serde_json::from_str(&status).unwrap();
+        let status = status(&busy);
         assert!(status["seconds_since_handshake"].as_u64().unwrap() < 100, "{status}");
         let counter = idle.sh("nft list table ip t").ok();
         let keepalives: u64 = counter.split_once("packets ").unwrap().1.split(' ').next().unwrap().parse().unwrap();

@@ -1,15 +1,15 @@
-//! Keeps a flood of handshakes from taking the thread.
+//! Screens handshakes apart from the threads that move packets, so that only a peer's own ever reaches one.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 use boringtun::noise::handshake::parse_handshake_anon;
 use boringtun::noise::rate_limiter::RateLimiter;
 use boringtun::noise::{Packet, TunnResult};
 
-use super::{Path, Wire};
+use super::Path;
 use crate::{PrivateKey, PublicKey};
 
 /// Past this many handshakes in a second, a caller must first prove its address by a cookie.
@@ -17,47 +17,80 @@ pub const HANDSHAKES_WITHOUT_COOKIE: u32 = 250;
 /// And then each address gets this many.
 pub const HANDSHAKES_FOR_AN_ADDRESS: u32 = 20;
 
-pub struct Doorman {
+/// What the doorman and every shard share. No data packet touches it.
+pub struct Identity {
     pub key: PrivateKey,
-    public: x25519_dalek::PublicKey,
     /// Shared with every peer, so that a cookie is good for both checks that a handshake passes.
     pub limiter: Arc<RateLimiter>,
+    shards: Mutex<HashMap<PublicKey, usize>>,
+}
+
+/// A handshake initiation, from anyone.
+#[derive(Clone, Copy)]
+pub struct Knock {
+    pub path: Path,
+    pub datagram: [u8; 148],
+}
+
+/// One that claims a peer's key.
+pub struct Call {
+    pub key: PublicKey,
+    pub knock: Knock,
+}
+
+pub struct Doorman {
+    identity: Arc<Identity>,
+    public: x25519_dalek::PublicKey,
     second_began: Option<Instant>,
     handshakes: u32,
     by_address: HashMap<IpAddr, u32>,
 }
 
-impl Doorman {
+impl Identity {
     pub fn new(key: PrivateKey) -> Self {
-        let public = key.public().0.into();
         // Those two checks each count.
-        let limiter = Arc::new(RateLimiter::new(&public, u64::from(2 * HANDSHAKES_WITHOUT_COOKIE)));
-        Self { key, public, limiter, second_began: None, handshakes: 0, by_address: HashMap::new() }
+        let limiter = Arc::new(RateLimiter::new(&key.public().0.into(), u64::from(2 * HANDSHAKES_WITHOUT_COOKIE)));
+        Self { key, limiter, shards: Mutex::default() }
     }
 
-    /// The key that a handshake initiation claims, if it is worth the arithmetic to find out.
-    pub fn caller(&mut self, path: Path, datagram: &[u8], wire: &mut impl Wire) -> Option<PublicKey> {
-        let initiation = match self.limiter.verify_packet(Some(path.remote.ip()), datagram, &mut [0; 64]) {
+    /// Which shard has each key.
+    pub fn shards(&self) -> MutexGuard<'_, HashMap<PublicKey, usize>> {
+        self.shards.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Doorman {
+    pub fn new(identity: Arc<Identity>) -> Self {
+        let public = identity.key.public().0.into();
+        Self { identity, public, second_began: None, handshakes: 0, by_address: HashMap::new() }
+    }
+
+    /// The shard that should answer, if the knock is worth the arithmetic to find out, and a peer's.
+    pub fn admit(&mut self, knock: Knock, send_cookie: impl FnOnce(&[u8])) -> Option<(usize, Call)> {
+        let address = knock.path.remote.ip();
+        let initiation = match self.identity.limiter.verify_packet(Some(address), &knock.datagram, &mut [0; 64]) {
             Ok(Packet::HandshakeInit(initiation)) => initiation,
             Err(TunnResult::WriteToNetwork(cookie)) => {
-                wire.send(path, cookie, cookie.len());
+                send_cookie(cookie);
                 return None;
             }
             _ => return None,
         };
         self.handshakes += 1;
         if self.handshakes > HANDSHAKES_WITHOUT_COOKIE {
-            let count = self.by_address.entry(path.remote.ip()).or_default();
+            let count = self.by_address.entry(address).or_default();
             *count += 1;
             if *count > HANDSHAKES_FOR_AN_ADDRESS {
                 return None;
             }
         }
-        parse_handshake_anon(&self.key.0, &self.public, &initiation).ok().map(|half| PublicKey(half.peer_static_public))
+        let key =
+            PublicKey(parse_handshake_anon(&self.identity.key.0, &self.public, &initiation).ok()?.peer_static_public);
+        Some((*self.identity.shards().get(&key)?, Call { key, knock }))
     }
 
     pub fn tick(&mut self, now: Instant) {
-        self.limiter.reset_count();
+        self.identity.limiter.reset_count();
         if self.second_began.is_none_or(|began| now - began >= Duration::from_secs(1)) {
             (self.second_began, self.handshakes) = (Some(now), 0);
             self.by_address.clear();

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-/// Sees every IPv4 packet in the clear, on the tunnel's thread. It must not block.
+/// Sees every IPv4 packet in the clear, on its peer's thread. It must not block.
 pub trait Filter: Send + 'static {
     /// Whether a packet that a peer sent, from its own address, may go on.
     fn admit_from_peer(&mut self, packet: &[u8], now: Instant, injected: &mut Injected) -> bool;

@@ -5,27 +5,36 @@ mod doorman;
 mod filter;
 mod peer;
 mod peers;
+mod probe;
 #[cfg(test)]
 mod tests;
 
 use std::io::IoSlice;
 use std::net::{IpAddr, SocketAddr};
-use std::time::Instant;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use boringtun::noise::{Packet, Tunn, TunnResult};
 
 use self::batch::Batch;
-use self::doorman::Doorman;
+pub(crate) use self::doorman::{Call, Doorman, Identity, Knock};
 pub use self::filter::{Filter, Injected, Unfiltered};
 pub use self::peer::{Peer, PeerStats};
 use self::peers::Peers;
+use self::probe::Probe;
 use crate::offload::{self, Merger};
-use crate::{PrivateKey, PublicKey};
+use crate::{PublicKey, Shard};
 
+/// How often idle peers' timers run, which is only to erase old keys.
+const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
+
+/// One shard of a tunnel.
 pub struct Engine<F> {
     pub filter: F,
-    doorman: Doorman,
     peers: Peers,
+    /// The nodes whose timers may fire, by index. A gateway's always may.
+    awake: Vec<u32>,
+    swept: Option<Instant>,
     batch: Batch,
     merger: Merger,
     injected: Injected,
@@ -43,25 +52,38 @@ pub(crate) trait Wire {
     /// Datagrams for the network, each `stride` bytes long but the last.
     fn send(&mut self, path: Path, datagrams: &[u8], stride: usize);
 
+    /// One datagram that must be lost rather than cut into fragments.
+    fn send_whole(&mut self, path: Path, datagram: &[u8]);
+
     /// One frame for the TUN device, in pieces.
     fn deliver(&mut self, frame: &[IoSlice<'_>]);
+
+    /// For the [`Doorman`].
+    fn knock(&mut self, knock: Knock);
 }
 
 impl<F: Filter> Engine<F> {
-    pub(crate) fn new(key: PrivateKey, filter: F, merge: bool) -> Self {
+    pub(crate) fn new(identity: Arc<Identity>, shard: Shard, filter: F, merge: bool) -> Self {
         Self {
             filter,
-            doorman: Doorman::new(key),
-            peers: Peers::default(),
+            peers: Peers::new(identity, shard),
+            awake: Vec::new(),
+            swept: None,
             batch: Batch::default(),
             merger: Merger::new(merge),
             injected: Injected::default(),
         }
     }
 
+    pub fn shard(&self) -> Shard {
+        self.peers.shard
+    }
+
     /// Adds a peer, in place of any that has its key or its address. One that is unchanged keeps its sessions.
+    ///
+    /// Every shard is told, and the right one keeps it.
     pub fn set_peer(&mut self, key: PublicKey, peer: Peer) {
-        self.peers.set(&self.doorman.key, key, peer, &self.doorman.limiter);
+        self.peers.set(key, peer);
     }
 
     pub fn remove_peer(&mut self, key: PublicKey) {
@@ -77,26 +99,33 @@ impl<F: Filter> Engine<F> {
         let packet = frame.get(offload::HEADER_LEN..).unwrap_or_default();
         let Some(peer) = self.peers.for_packet(packet) else { return };
         if self.filter.admit_to_peer(packet, now, &mut self.injected) {
-            offload::split(frame, |packet| peer.send(packet, &mut self.batch, wire));
+            peer.catch_up(wire);
+            peer.note_data(now, &mut self.awake);
+            offload::split(frame, peer.mtu.into(), |packet| peer.send(packet, &mut self.batch, wire));
         }
     }
 
     /// Takes one datagram from the network.
     pub(crate) fn receive(&mut self, path: Path, datagram: &[u8], now: Instant, wire: &mut impl Wire) {
         let Ok(message) = Tunn::parse_incoming_packet(datagram) else { return };
-        let peer = match &message {
+        let receiver = match &message {
             Packet::HandshakeInit(_) => {
-                self.doorman.caller(path, datagram, wire).and_then(|key| self.peers.with_key(key))
+                return datagram.try_into().into_iter().for_each(|datagram| wire.knock(Knock { path, datagram }));
             }
-            Packet::HandshakeResponse(response) => self.peers.with_session(response.receiver_idx),
-            Packet::PacketCookieReply(cookie) => self.peers.with_session(cookie.receiver_idx),
-            Packet::PacketData(data) => self.peers.with_session(data.receiver_idx),
+            Packet::HandshakeResponse(response) => response.receiver_idx,
+            Packet::PacketCookieReply(cookie) => cookie.receiver_idx,
+            Packet::PacketData(data) => data.receiver_idx,
         };
-        let Some(peer) = peer else { return };
+        let Some(peer) = self.peers.with_session(receiver) else { return };
+        peer.catch_up(wire);
 
         match (message, peer.tunn.decapsulate(Some(path.remote.ip()), datagram, self.merger.slot())) {
             (_, TunnResult::WriteToTunnelV4(packet, source)) => {
                 peer.heard_at(path);
+                if let Some(probe) = Probe::parse(packet) {
+                    return peer.take_probe(probe, now, wire);
+                }
+                peer.note_data(now, &mut self.awake);
                 if peer.may_send_from(source) && self.filter.admit_from_peer(packet, now, &mut self.injected) {
                     let len = packet.len();
                     self.merger.commit(len, &mut |frame| wire.deliver(frame));
@@ -117,14 +146,27 @@ impl<F: Filter> Engine<F> {
         }
     }
 
+    /// Takes a handshake that the doorman has let in.
+    pub(crate) fn answer(&mut self, Call { key, knock: Knock { path, datagram } }: &Call, wire: &mut impl Wire) {
+        let Some(peer) = self.peers.with_key(*key) else { return };
+        peer.catch_up(wire);
+        if let TunnResult::WriteToNetwork(answer) =
+            peer.tunn.decapsulate(Some(path.remote.ip()), datagram, self.merger.slot())
+        {
+            wire.send(*path, answer, answer.len());
+        }
+    }
+
     /// Ends a batch: nothing is held back after this.
-    pub(crate) fn flush(&mut self, wire: &mut impl Wire) {
+    pub(crate) fn flush(&mut self, now: Instant, wire: &mut impl Wire) {
         self.merger.flush(&mut |frame| wire.deliver(frame));
         for packet in self.injected.to_host.drain(..) {
             wire.deliver(&[IoSlice::new(&[0; offload::HEADER_LEN]), IoSlice::new(&packet)]);
         }
         for packet in self.injected.to_peers.drain(..) {
             if let Some(peer) = self.peers.for_packet(&packet) {
+                peer.catch_up(wire);
+                peer.note_data(now, &mut self.awake);
                 peer.send(&packet, &mut self.batch, wire);
             }
         }
@@ -132,11 +174,23 @@ impl<F: Filter> Engine<F> {
     }
 
     pub(crate) fn tick(&mut self, now: Instant, wire: &mut impl Wire) {
-        self.doorman.tick(now);
-        for peer in self.peers.iter_mut() {
-            peer.tick(now, self.merger.slot(), wire);
+        self.awake.retain(|index| {
+            self.peers.with_index(*index).is_some_and(|peer| {
+                peer.tick(now, wire);
+                peer.is_awake
+            })
+        });
+        if self.swept.is_none_or(|swept| now - swept >= SWEEP_INTERVAL) {
+            self.swept = Some(now);
+            self.peers.iter_mut().for_each(|peer| peer.catch_up(wire));
         }
+        self.settle(now, wire);
+    }
+
+    /// Follows a change: a new gateway is called, and the filter acts on what it has been told.
+    pub(crate) fn settle(&mut self, now: Instant, wire: &mut impl Wire) {
+        self.peers.gateway().into_iter().for_each(|gateway| gateway.tick(now, wire));
         self.filter.tick(now, &mut self.injected);
-        self.flush(wire);
+        self.flush(now, wire);
     }
 }

@@ -1,15 +1,14 @@
 //! One peer: its WireGuard sessions, where it is, and its timers.
 
 use std::net::{Ipv4Addr, SocketAddr};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use boringtun::noise::rate_limiter::RateLimiter;
 use boringtun::noise::{Tunn, TunnResult};
 
 use super::batch::Batch;
-use super::{Path, Wire};
-use crate::{PrivateKey, PublicKey};
+use super::probe::{self, Echoes, Probe, Search, Step};
+use super::{Identity, Path, Wire};
+use crate::{MTU, PublicKey};
 
 /// What WireGuard adds to a packet.
 const OVERHEAD: usize = 32;
@@ -17,6 +16,10 @@ const KEEPALIVE_SECONDS: u16 = 25;
 /// A node often calls a moment before its gateway has heard of it, and WireGuard's own retry takes 5 s.
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LAST_RETRY: Duration = Duration::from_secs(4);
+/// WireGuard's timers all fire within 15 s of the data that set them.
+const BUSY_FOR: Duration = Duration::from_secs(20);
+/// Room for a handshake or a keepalive.
+const SHORT: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Peer {
@@ -33,6 +36,8 @@ pub struct PeerStats {
     pub since_handshake: Option<Duration>,
     pub bytes_sent: u64,
     pub bytes_received: u64,
+    /// The largest packet that the path to it carries in one piece.
+    pub mtu: u16,
 }
 
 pub struct PeerState {
@@ -40,19 +45,39 @@ pub struct PeerState {
     pub peer: Peer,
     pub tunn: Tunn,
     pub path: Option<Path>,
+    pub mtu: u16,
+    pub index: u32,
+    /// Whether it is among those that are ticked.
+    pub is_awake: bool,
+    busy_until: Option<Instant>,
+    search: Search,
+    echoes: Echoes,
     /// When to call a gateway again that has no session, and the pause before that.
     retry: Option<(Instant, Duration)>,
 }
 
 impl PeerState {
-    pub fn new(own: &PrivateKey, key: PublicKey, peer: Peer, index: u32, limiter: Arc<RateLimiter>) -> Self {
+    pub fn new(own: &Identity, key: PublicKey, peer: Peer, index: u32) -> Self {
         let path = match peer {
             Peer::Node(_) => None,
             Peer::Gateway(remote) => Some(Path { remote, local: None }),
         };
         let keepalive = path.map(|_| KEEPALIVE_SECONDS);
-        let tunn = Tunn::new(own.0.clone(), key.0.into(), None, keepalive, index, Some(limiter));
-        Self { key, peer, tunn, path, retry: None }
+        let tunn = Tunn::new(own.key.0.clone(), key.0.into(), None, keepalive, index, Some(own.limiter.clone()));
+        let (is_awake, search) = (path.is_some(), Search::default());
+        Self {
+            key,
+            peer,
+            tunn,
+            path,
+            mtu: MTU,
+            index,
+            is_awake,
+            busy_until: None,
+            search,
+            echoes: Echoes::default(),
+            retry: None,
+        }
     }
 
     pub fn may_send_from(&self, source: Ipv4Addr) -> bool {
@@ -63,6 +88,21 @@ impl PeerState {
     pub fn heard_at(&mut self, path: Path) {
         if let Peer::Node(_) = self.peer {
             self.path = Some(path);
+        }
+    }
+
+    /// Must come before any use of its sessions, since boringtun looks at the clock only when its timers run.
+    pub fn catch_up(&mut self, wire: &mut impl Wire) {
+        if !self.is_awake {
+            self.run_timers(wire);
+        }
+    }
+
+    /// Data sets timers, so for a while the peer must be ticked. Keepalives and answered handshakes set none.
+    pub fn note_data(&mut self, now: Instant, awake: &mut Vec<u32>) {
+        self.busy_until = Some(now + BUSY_FOR);
+        if !std::mem::replace(&mut self.is_awake, true) {
+            awake.push(self.index);
         }
     }
 
@@ -83,28 +123,82 @@ impl PeerState {
     }
 
     /// Rekeys, sends keepalives and expires sessions. A gateway with no session is called until it answers.
-    pub fn tick(&mut self, now: Instant, scratch: &mut [u8], wire: &mut impl Wire) {
-        if let (TunnResult::WriteToNetwork(datagram), Some(path)) = (self.tunn.update_timers(scratch), self.path) {
-            wire.send(path, datagram, datagram.len());
-        }
-        if matches!(self.peer, Peer::Node(_)) || self.tunn.time_since_last_handshake().is_some() {
+    pub fn tick(&mut self, now: Instant, wire: &mut impl Wire) {
+        let (has_sent, is_busy) = (self.run_timers(wire), self.busy_until.is_some_and(|until| now < until));
+        if let Peer::Node(_) = self.peer {
+            // A handshake is repeated until it is answered.
+            self.busy_until = if has_sent { Some(now + BUSY_FOR) } else { self.busy_until };
+            self.is_awake = has_sent || is_busy;
+        } else if self.tunn.time_since_last_handshake().is_some() {
             self.retry = None;
+            self.search_path(now, is_busy, wire);
         } else if self.retry.is_none_or(|(due, _)| now >= due) {
             let pause = self.retry.map_or(FIRST_RETRY, |(_, pause)| LAST_RETRY.min(pause * 2));
             self.retry = Some((now + pause, pause));
-            self.call(scratch, wire);
+            self.call(wire);
         }
     }
 
-    pub fn call(&mut self, scratch: &mut [u8], wire: &mut impl Wire) {
-        let initiation = self.tunn.format_handshake_initiation(scratch, true);
-        if let (TunnResult::WriteToNetwork(datagram), Some(path)) = (initiation, self.path) {
+    pub fn call(&mut self, wire: &mut impl Wire) {
+        if let (TunnResult::WriteToNetwork(datagram), Some(path)) =
+            (self.tunn.format_handshake_initiation(&mut [0; SHORT], true), self.path)
+        {
             wire.send(path, datagram, datagram.len());
+        }
+    }
+
+    pub fn take_probe(&mut self, probe: Probe, now: Instant, wire: &mut impl Wire) {
+        match (probe, self.peer) {
+            (Probe::Ask { len, mtu }, Peer::Node(_)) if self.echoes.allow(now) => {
+                self.mtu = mtu;
+                self.send_probe(Probe::Echo { len }, wire);
+            }
+            (Probe::Echo { len }, Peer::Gateway(_)) => self.search.note_echo(len),
+            _ => {}
         }
     }
 
     pub fn stats(&self) -> PeerStats {
         let (since_handshake, sent, received, ..) = self.tunn.stats();
-        PeerStats { key: self.key, since_handshake, bytes_sent: sent as u64, bytes_received: received as u64 }
+        PeerStats {
+            key: self.key,
+            since_handshake,
+            bytes_sent: sent as u64,
+            bytes_received: received as u64,
+            mtu: self.mtu,
+        }
+    }
+
+    /// Returns whether they made it send something.
+    fn run_timers(&mut self, wire: &mut impl Wire) -> bool {
+        let mut scratch = [0; SHORT];
+        let (TunnResult::WriteToNetwork(datagram), Some(path)) = (self.tunn.update_timers(&mut scratch), self.path)
+        else {
+            return false;
+        };
+        wire.send(path, datagram, datagram.len());
+        true
+    }
+
+    fn search_path(&mut self, now: Instant, has_data: bool, wire: &mut impl Wire) {
+        match self.search.next(now, has_data) {
+            Some(Step::Try(lengths)) => {
+                lengths.iter().for_each(|&len| self.send_probe(Probe::Ask { len, mtu: self.mtu }, wire));
+            }
+            Some(Step::Found(mtu)) if mtu != self.mtu => {
+                self.mtu = mtu;
+                self.send_probe(Probe::Ask { len: probe::SHORTEST, mtu }, wire);
+            }
+            _ => {}
+        }
+    }
+
+    fn send_probe(&mut self, probe: Probe, wire: &mut impl Wire) {
+        let mut scratch = [0; MTU as usize + OVERHEAD];
+        if let (TunnResult::WriteToNetwork(datagram), Some(path)) =
+            (self.tunn.encapsulate(&probe.encode(), &mut scratch), self.path)
+        {
+            wire.send_whole(path, datagram);
+        }
     }
 }

@@ -1,16 +1,18 @@
-//! The table of peers, by key, by session index and by address.
+//! A shard's peers, by key, by session index and by address.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use boringtun::noise::rate_limiter::RateLimiter;
 use foldhash::HashMap;
 
+use super::Identity;
 use super::peer::{Peer, PeerState};
-use crate::key::{self, PrivateKey, PublicKey};
+use crate::Shard;
+use crate::key::{self, PublicKey};
 
-#[derive(Default)]
 pub struct Peers {
+    identity: Arc<Identity>,
+    pub shard: Shard,
     by_index: HashMap<u32, Box<PeerState>>,
     by_key: HashMap<PublicKey, u32>,
     /// `None` is the default route.
@@ -18,30 +20,42 @@ pub struct Peers {
 }
 
 impl Peers {
-    /// Adds a peer, in place of any that has its key or its route. One that is unchanged keeps its sessions.
-    pub fn set(&mut self, own: &PrivateKey, key: PublicKey, peer: Peer, limiter: &Arc<RateLimiter>) {
+    pub fn new(identity: Arc<Identity>, shard: Shard) -> Self {
+        Self { identity, shard, by_index: HashMap::default(), by_key: HashMap::default(), routes: HashMap::default() }
+    }
+
+    /// A key that has moved to another shard's address is only removed.
+    pub fn set(&mut self, key: PublicKey, peer: Peer) {
         if self.with_key(key).is_some_and(|state| state.peer == peer) {
             return;
         }
         self.remove(key);
+        if !self.shard.has(route(peer).unwrap_or(Ipv4Addr::UNSPECIFIED)) {
+            return;
+        }
         if let Some(displaced) = self.routes.get(&route(peer)).and_then(|index| self.by_index.get(index)) {
             self.remove(displaced.key);
         }
         // The index is visible on the wire, so it is random. boringtun adds a low byte for the session.
         let index = loop {
             let index = u32::from_ne_bytes(key::random()) >> 8;
-            if !self.by_index.contains_key(&index) {
+            if self.shard.has_index(index) && !self.by_index.contains_key(&index) {
                 break index;
             }
         };
-        self.by_index.insert(index, Box::new(PeerState::new(own, key, peer, index, limiter.clone())));
         self.by_key.insert(key, index);
         self.routes.insert(route(peer), index);
+        self.identity.shards().insert(key, self.shard.index);
+        self.by_index.insert(index, Box::new(PeerState::new(&self.identity, key, peer, index)));
     }
 
     pub fn remove(&mut self, key: PublicKey) {
-        if let Some(state) = self.by_key.remove(&key).and_then(|index| self.by_index.remove(&index)) {
-            self.routes.remove(&route(state.peer));
+        let Some(state) = self.by_key.remove(&key).and_then(|index| self.by_index.remove(&index)) else { return };
+        self.routes.remove(&route(state.peer));
+        // Its new shard may have come first.
+        let mut shards = self.identity.shards();
+        if shards.get(&key) == Some(&self.shard.index) {
+            shards.remove(&key);
         }
     }
 
@@ -50,7 +64,11 @@ impl Peers {
     }
 
     pub fn with_session(&mut self, receiver_index: u32) -> Option<&mut PeerState> {
-        self.by_index.get_mut(&(receiver_index >> 8)).map(Box::as_mut)
+        self.with_index(receiver_index >> 8)
+    }
+
+    pub fn with_index(&mut self, index: u32) -> Option<&mut PeerState> {
+        self.by_index.get_mut(&index).map(Box::as_mut)
     }
 
     /// The peer that an IPv4 packet goes to.
@@ -59,6 +77,10 @@ impl Peers {
         let destination = Ipv4Addr::new(header[16], header[17], header[18], header[19]);
         let index = self.routes.get(&Some(destination)).or_else(|| self.routes.get(&None))?;
         self.by_index.get_mut(index).map(Box::as_mut)
+    }
+
+    pub fn gateway(&mut self) -> Option<&mut PeerState> {
+        self.with_index(*self.routes.get(&None)?)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &PeerState> {

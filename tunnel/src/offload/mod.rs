@@ -18,10 +18,13 @@ const NEEDS_CHECKSUM: u8 = 1;
 const GSO_NONE: u8 = 0;
 const GSO_TCPV4: u8 = 1;
 
-const TCP: u8 = 6;
+pub const TCP: u8 = 6;
 const TCP_FIN: u8 = 0x01;
+const TCP_SYN: u8 = 0x02;
+const TCP_RST: u8 = 0x04;
 const TCP_PSH: u8 = 0x08;
 const TCP_ACK: u8 = 0x10;
+const TCP_URG: u8 = 0x20;
 const TCP_CWR: u8 = 0x80;
 
 // Offsets into the IPv4 header.

@@ -5,16 +5,28 @@ use crate::checksum;
 
 /// Calls `emit` with each packet in `frame`, checksums complete. A malformed frame gives none.
 ///
-/// No payload is copied: each segment's headers overwrite the end of the segment before it.
-pub fn split(frame: &mut [u8], mut emit: impl FnMut(&[u8])) {
+/// TCP is cut to `mtu` whatever its ends have agreed, so a narrow path needs nothing of them. No payload is copied:
+/// each segment's headers overwrite the end of the segment before it.
+pub fn split(frame: &mut [u8], mtu: usize, mut emit: impl FnMut(&[u8])) {
     let Some((header, packet)) = frame.split_first_chunk_mut() else { return };
     let header = Header::decode(header);
     match header.gso_type {
+        GSO_NONE if packet.len() > mtu && may_be_cut(&header, packet) => split_tcp(packet, mtu, mtu, emit),
         GSO_NONE if header.flags & NEEDS_CHECKSUM == 0 => emit(packet),
         GSO_NONE => finish_checksum(&header, packet).into_iter().for_each(emit),
-        GSO_TCPV4 if header.segment_size > 0 => split_tcp(packet, header.segment_size.into(), emit),
+        GSO_TCPV4 if header.segment_size > 0 => split_tcp(packet, header.segment_size.into(), mtu, emit),
         _ => {}
     }
+}
+
+/// Its pieces get new checksums, which must not make a corrupt packet look sound.
+fn may_be_cut(header: &Header, packet: &[u8]) -> bool {
+    tcp_headers(packet).is_some_and(|(ip_len, _)| {
+        let (ip, tcp) = packet.split_at(ip_len);
+        be16(ip, 6) & 0x3fff == 0
+            && tcp[TCP_FLAGS] & (TCP_SYN | TCP_RST | TCP_URG) == 0
+            && (header.flags & NEEDS_CHECKSUM != 0 || checksum::is_valid(tcp, checksum::pseudo_header(ip, tcp.len())))
+    })
 }
 
 /// The kernel has left the pseudo-header's sum in the field.
@@ -30,12 +42,12 @@ fn finish_checksum<'a>(header: &Header, packet: &'a mut [u8]) -> Option<&'a [u8]
     Some(packet)
 }
 
-fn split_tcp(packet: &mut [u8], segment_size: usize, mut emit: impl FnMut(&[u8])) {
+fn split_tcp(packet: &mut [u8], segment_size: usize, mtu: usize, mut emit: impl FnMut(&[u8])) {
     let Some((ip_len, headers_len)) = tcp_headers(packet) else { return };
     let mut original = [0; 120];
     let original = &mut original[..headers_len];
     original.copy_from_slice(&packet[..headers_len]);
-    let payload_len = packet.len() - headers_len;
+    let (payload_len, segment_size) = (packet.len() - headers_len, segment_size.min(mtu - headers_len));
 
     for (index, start) in (0..payload_len).step_by(segment_size).enumerate() {
         let end = payload_len.min(start + segment_size);

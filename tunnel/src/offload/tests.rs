@@ -77,9 +77,13 @@ fn burst() -> impl Strategy<Value = Burst> {
 }
 
 fn split_all(frames: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
+    split_to(1500, frames)
+}
+
+fn split_to(mtu: usize, frames: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
     let mut packets = Vec::new();
     for mut frame in frames {
-        split(&mut frame, |packet| packets.push(packet.to_vec()));
+        split(&mut frame, mtu, |packet| packets.push(packet.to_vec()));
     }
     packets
 }
@@ -103,6 +107,21 @@ proptest! {
     #[test]
     fn splitting_gives_the_packets_that_no_offload_would(burst in burst()) {
         prop_assert_eq!(split_all([burst.frame()]), burst.segments());
+    }
+
+    #[test]
+    fn on_a_narrow_path_segments_are_what_a_smaller_mss_would_give(burst in burst(), mtu in 516..1420usize) {
+        let segment_size = burst.segment_size.min(mtu - burst.packet(0, &[], false).len());
+        prop_assert_eq!(split_to(mtu, [burst.frame()]), Burst { segment_size, ..burst }.segments());
+    }
+
+    #[test]
+    fn a_single_segment_is_cut_too_unless_it_is_corrupt(burst in burst(), mtu in 516..1300usize) {
+        let burst = Burst { payload: vec![7; 1360], segment_size: mtu - burst.packet(0, &[], false).len(), ..burst };
+        let mut frame = [&[0; HEADER_LEN][..], &burst.packet(0, &burst.payload, burst.push)].concat();
+        prop_assert_eq!(split_to(mtu, [frame.clone()]), burst.segments());
+        frame[500] ^= 1;
+        prop_assert_eq!(split_to(mtu, [frame.clone()]), [&frame[HEADER_LEN..]]);
     }
 
     #[test]

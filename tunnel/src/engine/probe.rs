@@ -1,0 +1,105 @@
+//! Finds the largest packet that crosses between a node and its gateway in one piece, both ways.
+//!
+//! The node asks, inside the tunnel and with fragments forbidden, and the gateway echoes at the same length. That needs
+//! no ICMP, which narrow paths often filter. Any other WireGuard drops a probe, and both ends keep the full MTU.
+
+use std::time::{Duration, Instant};
+
+use crate::MTU;
+
+/// The last is what is left of the 576 bytes that every IPv4 path carries.
+const LENGTHS: [u16; 16] = [MTU, 1400, 1380, 1360, 1340, 1320, 1300, 1280, 1260, 1240, 1220, 1200, 1100, 960, 740, 516];
+pub const SHORTEST: u16 = 24;
+const PATIENCE: Duration = Duration::from_millis(200);
+/// While there is data. A path that narrows without a word loses large packets for this long.
+const BETWEEN_ROUNDS: Duration = Duration::from_secs(3);
+pub const ECHOES_A_SECOND: usize = 256;
+/// One of the two protocol numbers for private use.
+const PROTOCOL: u8 = 253;
+
+/// On the wire: an IPv4 header with both addresses zero, a byte for the kind, a spare one, the MTU, and padding.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Probe {
+    /// It also tells what the node has found so far.
+    Ask {
+        len: u16,
+        mtu: u16,
+    },
+    Echo {
+        len: u16,
+    },
+}
+
+impl Probe {
+    pub fn parse(packet: &[u8]) -> Option<Self> {
+        let head =
+            packet.first_chunk::<{ SHORTEST as usize }>().filter(|it| it[9] == PROTOCOL && it[12..20] == [0; 8])?;
+        let len = u16::try_from(packet.len()).ok().filter(|len| *len <= MTU)?;
+        match head[20] {
+            1 => Some(Self::Ask { len, mtu: u16::from_be_bytes([head[22], head[23]]).clamp(LENGTHS[15], MTU) }),
+            2 => Some(Self::Echo { len }),
+            _ => None,
+        }
+    }
+
+    pub fn encode(self) -> Vec<u8> {
+        let (kind, len, mtu) = match self {
+            Self::Ask { len, mtu } => (1, len, mtu),
+            Self::Echo { len } => (2, len, 0),
+        };
+        let mut packet = vec![0; len.into()];
+        (packet[0], packet[9], packet[20]) = (0x45, PROTOCOL, kind);
+        packet[2..4].copy_from_slice(&len.to_be_bytes());
+        packet[22..24].copy_from_slice(&mtu.to_be_bytes());
+        packet
+    }
+}
+
+/// A round tries the full length, and if that is lost, every length twice.
+#[derive(Default)]
+pub struct Search {
+    due: Option<Instant>,
+    tries: u8,
+    longest: Option<u16>,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Step {
+    Try(&'static [u16]),
+    Found(u16),
+}
+
+impl Search {
+    pub fn next(&mut self, now: Instant, has_data: bool) -> Option<Step> {
+        if self.due.is_some_and(|due| now < due || (self.tries == 0 && !has_data)) {
+            return None;
+        }
+        if self.tries == 3 || (self.tries > 0 && self.longest == Some(MTU)) {
+            (self.due, self.tries) = (Some(now + BETWEEN_ROUNDS), 0);
+            return self.longest.map(Step::Found);
+        }
+        (self.due, self.tries) = (Some(now + PATIENCE), self.tries + 1);
+        if self.tries > 1 {
+            return Some(Step::Try(&LENGTHS));
+        }
+        self.longest = None;
+        Some(Step::Try(&LENGTHS[..1]))
+    }
+
+    pub fn note_echo(&mut self, len: u16) {
+        self.longest = self.longest.max(LENGTHS.contains(&len).then_some(len));
+    }
+}
+
+/// Bounds the echoes that one node gets, since each is sent by itself and passes no filter.
+#[derive(Default)]
+pub struct Echoes(Option<(Instant, usize)>);
+
+impl Echoes {
+    pub fn allow(&mut self, now: Instant) -> bool {
+        self.0.take_if(|(since, _)| now - *since >= Duration::from_secs(1));
+        let (_, count) = self.0.get_or_insert((now, 0));
+        *count += 1;
+        *count <= ECHOES_A_SECOND
+    }
+}

@@ -1,0 +1,166 @@
+//! What a busy thread has read and not yet handled, in lanes that take turns.
+//!
+//! The kernel's queues are first come, first served, so there a look-up would wait behind another node's download.
+//! The thread therefore empties them into this. As in RFC 8290, a lane that was idle goes first, and the longest loses.
+
+use std::collections::VecDeque;
+
+const LANES: usize = 1024;
+/// A lane's turn is one full batch.
+const QUANTUM: isize = 64 << 10;
+/// A few milliseconds at full speed.
+const LIMIT: usize = 2 << 20;
+
+/// What it takes to handle `bytes` in this many packets. Each has a cost besides its length.
+pub fn weight(bytes: usize, packets: usize) -> usize {
+    bytes + 256 * packets.max(1)
+}
+
+pub struct Backlog<T> {
+    lanes: Box<[Lane<T>]>,
+    /// The lanes in their first turn, and those that have had one.
+    fresh: VecDeque<usize>,
+    busy: VecDeque<usize>,
+    weight: usize,
+    /// Buffers to use again, by the power of two that they hold.
+    spare: [Vec<Vec<u8>>; 18],
+}
+
+struct Lane<T> {
+    /// Each with its weight.
+    items: VecDeque<(T, Vec<u8>, usize)>,
+    weight: usize,
+    /// What is left of its turn, while it is in line.
+    credit: Option<isize>,
+}
+
+impl<T> Default for Backlog<T> {
+    fn default() -> Self {
+        let lanes = (0..LANES).map(|_| Lane { items: VecDeque::new(), weight: 0, credit: None }).collect();
+        Self { lanes, fresh: VecDeque::new(), busy: VecDeque::new(), weight: 0, spare: Default::default() }
+    }
+}
+
+impl<T> Backlog<T> {
+    pub fn is_empty(&self) -> bool {
+        self.weight == 0
+    }
+
+    /// Items with the same `key` stay in order. `bytes` is at most a frame.
+    pub fn push(&mut self, key: u32, label: T, bytes: &[u8], weight: usize) {
+        let room = bytes.len().next_power_of_two();
+        let mut buffer = self.spare[room.ilog2() as usize].pop().unwrap_or_else(|| Vec::with_capacity(room));
+        buffer.extend_from_slice(bytes);
+
+        // Fibonacci hashing, which keeps neighbouring addresses apart.
+        let index = (key.wrapping_mul(0x9e37_79b9) >> (32 - LANES.ilog2())) as usize;
+        let lane = &mut self.lanes[index];
+        lane.items.push_back((label, buffer, weight));
+        lane.weight += weight;
+        self.weight += weight;
+        if lane.credit.is_none() {
+            lane.credit = Some(QUANTUM);
+            self.fresh.push_back(index);
+        }
+        while self.weight > LIMIT {
+            let in_line = self.fresh.iter().chain(&self.busy).copied();
+            let longest = in_line.max_by_key(|index| self.lanes[*index].weight).unwrap_or(index);
+            self.take(longest, |_, _| {});
+        }
+    }
+
+    /// Hands over items that weigh about `budget`.
+    pub fn serve(&mut self, mut budget: usize, mut each: impl FnMut(T, &mut [u8])) {
+        while budget > 0 {
+            let is_fresh = !self.fresh.is_empty();
+            let line = if is_fresh { &mut self.fresh } else { &mut self.busy };
+            let Some(&index) = line.front() else { return };
+            let lane = &mut self.lanes[index];
+            match lane.credit {
+                Some(credit @ 1..) if !lane.items.is_empty() => {
+                    let weight = self.take(index, &mut each);
+                    self.lanes[index].credit = Some(credit - weight as isize);
+                    budget = budget.saturating_sub(weight);
+                }
+                // A fresh lane goes to the back even when empty, or by pausing it could be fresh for ever.
+                credit => {
+                    line.pop_front();
+                    lane.credit = (is_fresh || !lane.items.is_empty()).then(|| credit.unwrap_or(0).min(0) + QUANTUM);
+                    self.busy.extend(lane.credit.map(|_| index));
+                }
+            }
+        }
+    }
+
+    /// Gives back the memory of a burst that is over.
+    pub fn trim(&mut self) {
+        self.spare = Default::default();
+        self.lanes.iter_mut().filter(|lane| lane.credit.is_none()).for_each(|lane| lane.items.shrink_to_fit());
+    }
+
+    /// Removes a lane's oldest item, and returns its weight.
+    fn take(&mut self, index: usize, with: impl FnOnce(T, &mut [u8])) -> usize {
+        let Some((label, mut buffer, weight)) = self.lanes[index].items.pop_front() else { return 0 };
+        self.lanes[index].weight -= weight;
+        self.weight -= weight;
+        with(label, &mut buffer);
+        let size = buffer.len().next_power_of_two().ilog2();
+        buffer.clear();
+        self.spare[size as usize].push(buffer);
+        weight
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    static FRAME: [u8; 60_000] = [7; 60_000];
+
+    fn served<T>(backlog: &mut Backlog<T>, budget: usize) -> Vec<T> {
+        let mut labels = Vec::new();
+        backlog.serve(budget, |label, _| labels.push(label));
+        labels
+    }
+
+    #[test]
+    fn a_look_up_passes_the_downloads_that_fill_the_backlog() {
+        let mut backlog = Backlog::default();
+        (0..1000).for_each(|number| backlog.push(number % 5, "download", &FRAME, FRAME.len()));
+        served(&mut backlog, 10 * FRAME.len());
+        (0..1000).for_each(|number| backlog.push(number % 5, "download", &FRAME, FRAME.len()));
+        backlog.push(5, "look-up", &[0; 80], 80);
+        (0..1000).for_each(|number| backlog.push(number % 5, "download", &FRAME, FRAME.len()));
+        assert_eq!(served(&mut backlog, 1), ["look-up"]);
+        assert_eq!(served(&mut backlog, usize::MAX).len(), LIMIT / FRAME.len());
+        assert!(backlog.is_empty());
+    }
+
+    #[test]
+    fn lanes_get_equal_bytes_whatever_they_offer() {
+        let (mut backlog, mut bytes) = (Backlog::default(), [0_usize; 3]);
+        for _ in 0..1000 {
+            for (lane, count, len) in [(0, 20, 60_000), (1, 2, 60_000), (2, 20, 6000)] {
+                (0..count).for_each(|_| backlog.push(lane as u32, lane, &FRAME[..len], len));
+            }
+            backlog.serve(128 << 10, |lane, frame| bytes[lane] += frame.len());
+        }
+        assert!(bytes.iter().max().unwrap() * 95 < bytes.iter().min().unwrap() * 100, "{bytes:?}");
+    }
+
+    #[test]
+    fn under_the_limit_each_lane_comes_out_whole_and_in_order() {
+        let (mut backlog, mut sent, mut came) = (Backlog::default(), vec![vec![]; 7], vec![vec![]; 7]);
+        for number in 0..5000_usize {
+            let (lane, bytes) = (number * number % 7, vec![number as u8; number * 7919 % 3000]);
+            backlog.push(lane as u32, lane, &bytes, weight(bytes.len(), 1));
+            sent[lane].push(bytes);
+            if number % 300 == 0 {
+                backlog.serve(500_000, |lane, bytes| came[lane].push(bytes.to_vec()));
+                backlog.trim();
+            }
+        }
+        backlog.serve(usize::MAX, |lane, bytes| came[lane].push(bytes.to_vec()));
+        assert!(sent == came);
+    }
+}

@@ -1,0 +1,182 @@
+//! A thread that moves packets. Each batch runs to completion, with no hand-over to another.
+
+use std::io::{self, IoSlice};
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, SyncSender};
+use std::time::{Duration, Instant};
+
+use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::eventfd::EventFd;
+
+use super::TICK;
+use super::backlog::{self, Backlog};
+use crate::engine::{Call, Engine, Filter, Knock, Path, Wire};
+use crate::udp::{self, Inbox};
+use crate::{Socket, Tun, offload};
+
+/// How much one direction handles before the other has its turn.
+const TURN_BYTES: usize = 128 << 10;
+/// How much it reads meanwhile. That is far more, so that what waits does so in the backlog.
+const TURN_READS: usize = 128;
+/// A handshake takes a third of a millisecond. While packets are waiting, they are this far apart.
+const BETWEEN_HANDSHAKES: Duration = Duration::from_millis(1);
+
+type Change<F> = Box<dyn FnOnce(&mut Engine<F>) + Send>;
+
+pub enum Command<F> {
+    Run(Change<F>),
+    Stop,
+}
+
+/// What comes from other threads.
+pub struct Inputs<F> {
+    pub commands: Receiver<Command<F>>,
+    pub calls: Receiver<Call>,
+    pub bell: Arc<EventFd>,
+}
+
+pub struct Kernel {
+    pub tun: Tun,
+    pub socket: Arc<Socket>,
+    pub door: SyncSender<Knock>,
+}
+
+impl Wire for &Kernel {
+    fn send(&mut self, path: Path, datagrams: &[u8], stride: usize) {
+        self.socket.send(path, datagrams, stride);
+    }
+
+    fn send_whole(&mut self, path: Path, datagram: &[u8]) {
+        self.socket.send_whole(path, datagram);
+    }
+
+    fn deliver(&mut self, frame: &[IoSlice<'_>]) {
+        if let Err(cause) = self.tun.write(frame) {
+            tracing::trace!(%cause, "packet lost");
+        }
+    }
+
+    fn knock(&mut self, knock: Knock) {
+        let _ = self.door.try_send(knock);
+    }
+}
+
+pub struct Worker<F> {
+    engine: Engine<F>,
+    kernel: Kernel,
+    inbox: Inbox,
+    frame: Box<[u8]>,
+    /// With the path and the length of each.
+    datagrams: Backlog<(Path, usize)>,
+    frames: Backlog<()>,
+}
+
+impl<F: Filter> Worker<F> {
+    pub fn new(engine: Engine<F>, kernel: Kernel) -> Self {
+        let frame = vec![0; offload::HEADER_LEN + usize::from(u16::MAX)].into();
+        Self {
+            engine,
+            kernel,
+            inbox: Inbox::default(),
+            frame,
+            datagrams: Backlog::default(),
+            frames: Backlog::default(),
+        }
+    }
+
+    pub fn run(mut self, inputs: &Inputs<F>) -> io::Result<()> {
+        let (mut next_tick, mut next_handshake, mut has_calls) = (Instant::now(), Instant::now(), false);
+        loop {
+            let has_backlog = !self.datagrams.is_empty() || !self.frames.is_empty();
+            let [datagrams, frames, bell] = self.wait(&inputs.bell, has_backlog || has_calls)?;
+            let now = Instant::now();
+            if now >= next_tick {
+                self.engine.tick(now, &mut &self.kernel);
+                self.datagrams.trim();
+                self.frames.trim();
+                next_tick = now + TICK;
+            }
+            self.take_datagrams(datagrams, now);
+            self.take_frames(frames, now)?;
+            if bell {
+                inputs.bell.read()?;
+                has_calls = true;
+                for command in inputs.commands.try_iter() {
+                    let Command::Run(change) = command else { return Ok(()) };
+                    change(&mut self.engine);
+                    self.engine.settle(now, &mut &self.kernel);
+                }
+            }
+            if has_calls && (now >= next_handshake || !(datagrams || frames || has_backlog)) {
+                has_calls = inputs.calls.try_recv().map(|call| self.engine.answer(&call, &mut &self.kernel)).is_ok();
+                next_handshake = if has_calls { now + BETWEEN_HANDSHAKES } else { next_handshake };
+            }
+        }
+    }
+
+    fn wait(&self, bell: &EventFd, has_work: bool) -> io::Result<[bool; 3]> {
+        let sources = [self.kernel.socket.as_fd(), self.kernel.tun.as_fd(), bell.as_fd()];
+        let mut sources = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
+        match poll(&mut sources, if has_work { 0 } else { TICK.as_millis() as u16 }) {
+            Ok(_) | Err(Errno::EINTR) => Ok(sources.map(|source| source.any().unwrap_or(true))),
+            Err(cause) => Err(cause.into()),
+        }
+    }
+
+    fn take_datagrams(&mut self, is_readable: bool, now: Instant) {
+        let (mut wire, mut budget) = (&self.kernel, TURN_BYTES);
+        let mut handle = |(path, stride): (Path, usize), run: &[u8]| {
+            run.chunks(stride).for_each(|datagram| self.engine.receive(path, datagram, now, &mut wire));
+        };
+        for _ in (0..TURN_READS / udp::BATCH).take_while(|_| is_readable) {
+            let count = self.kernel.socket.receive(&mut self.inbox, |path, stride, run| {
+                let weight = backlog::weight(run.len(), run.len().div_ceil(stride));
+                if budget > 0 && self.datagrams.is_empty() {
+                    budget = budget.saturating_sub(weight);
+                    handle((path, stride), run);
+                } else {
+                    self.datagrams.push(lane_of_datagram(run), (path, stride), run, weight);
+                }
+            });
+            if !matches!(count, Ok(udp::BATCH)) {
+                break;
+            }
+        }
+        self.datagrams.serve(budget, |label, run| handle(label, run));
+        self.engine.flush(now, &mut &self.kernel);
+    }
+
+    fn take_frames(&mut self, is_readable: bool, now: Instant) -> io::Result<()> {
+        let mut budget = TURN_BYTES;
+        for _ in (0..TURN_READS).take_while(|_| is_readable) {
+            let len = match self.kernel.tun.read(&mut self.frame) {
+                Ok(len) => len.min(self.frame.len()),
+                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
+                Err(cause) => return Err(io::Error::other(format!("its device is gone ({cause})"))),
+            };
+            let (frame, weight) = (&mut self.frame[..len], backlog::weight(len, 1));
+            if budget > 0 && self.frames.is_empty() {
+                budget = budget.saturating_sub(weight);
+                self.engine.transmit(frame, now, &mut &self.kernel);
+            } else {
+                self.frames.push(lane_of_frame(frame), (), frame, weight);
+            }
+        }
+        self.frames.serve(budget, |(), frame| self.engine.transmit(frame, now, &mut &self.kernel));
+        self.engine.flush(now, &mut &self.kernel);
+        Ok(())
+    }
+}
+
+/// Its peer. Nothing more can be told of it until it is decrypted.
+fn lane_of_datagram(datagram: &[u8]) -> u32 {
+    datagram.first_chunk::<8>().map_or(0, |head| u32::from_le_bytes([head[5], head[6], head[7], 0]))
+}
+
+/// Its destination, with TCP apart, so that a node's look-ups do not wait for its own downloads either.
+fn lane_of_frame(frame: &[u8]) -> u32 {
+    let Some(ip) = frame.get(offload::HEADER_LEN..).and_then(<[u8]>::first_chunk::<20>) else { return 0 };
+    u32::from_be_bytes([ip[16], ip[17], ip[18], ip[19]]) << 1 | u32::from(ip[9] == offload::TCP)
+}

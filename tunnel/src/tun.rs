@@ -11,11 +11,12 @@ use nix::libc;
 use nix::net::if_::if_nametoindex;
 
 use crate::error::{During, Error};
+use crate::offload::Merging;
 use crate::shard;
 
 pub struct Tun {
     file: File,
-    offloads: bool,
+    pub(crate) merging: Merging,
 }
 
 impl Tun {
@@ -48,7 +49,7 @@ impl Tun {
 
     fn open_with(name: &str, flags: libc::c_int) -> Result<Self, Error> {
         let file = OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
-        let mut tun = Self { file: file.during("open /dev/net/tun")?, offloads: false };
+        let mut tun = Self { file: file.during("open /dev/net/tun")?, merging: Merging::Nothing };
         match tun.attach(name, flags) {
             // The second is for a device that is there with another number of queues.
             Err(Errno::EBUSY | Errno::EINVAL) if if_nametoindex(name).is_ok() => {
@@ -57,12 +58,17 @@ impl Tun {
             other => other.map_err(io::Error::from),
         }
         .during(&format!("create the network device {name}"))?;
-        tun.offloads = tun.set(libc::TUNSETOFFLOAD, libc::TUN_F_CSUM | libc::TUN_F_TSO4).is_ok();
+        // A kernel that could hand over merged UDP also takes it. Only the second is wanted.
+        let tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4;
+        let takes_udp = tun.set(libc::TUNSETOFFLOAD, tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6).is_ok();
+        if tun.set(libc::TUNSETOFFLOAD, tcp).is_ok() {
+            tun.merging = if takes_udp { Merging::TcpAndUdp } else { Merging::Tcp };
+        }
         Ok(tun)
     }
 
     fn warn_of_no_offloads(&self) {
-        if !self.offloads {
+        if self.merging == Merging::Nothing {
             tracing::warn!("the kernel refuses TUN offloads; going on without, more slowly");
         }
     }
@@ -70,10 +76,6 @@ impl Tun {
     /// Keeps the device and its routes after this process ends, so that open connections outlive a restart.
     pub fn persist(&self) -> Result<(), Error> {
         self.set(libc::TUNSETPERSIST, 1).during("make the TUN device persistent")
-    }
-
-    pub(crate) fn has_offloads(&self) -> bool {
-        self.offloads
     }
 
     pub(crate) fn read(&self, frame: &mut [u8]) -> io::Result<usize> {

@@ -9,11 +9,11 @@ use nix::{libc, setsockopt_impl, sockopt_impl};
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 
 use crate::engine::Path;
+use crate::offload::LONGEST_FRAME;
 use crate::shard;
 
 /// How many buffers one receive call fills. With GRO each holds up to 64 datagrams.
 pub(crate) const BATCH: usize = 16;
-const BUFFER_LEN: usize = u16::MAX as usize;
 const KERNEL_BUFFER_LEN: usize = 4 << 20;
 
 // quinn-udp forbids fragments, as QUIC must. WireGuard allows them, and what is not TCP may need them.
@@ -26,11 +26,11 @@ pub struct Socket {
 }
 
 /// Room for one batch of received datagrams.
-pub(crate) struct Inbox(Box<[u8]>);
+pub(crate) struct Inbox([Box<[u8]>; BATCH]);
 
 impl Default for Inbox {
     fn default() -> Self {
-        Self(vec![0; BATCH * BUFFER_LEN].into())
+        Self(std::array::from_fn(|_| vec![0; LONGEST_FRAME].into()))
     }
 }
 
@@ -78,15 +78,18 @@ impl Socket {
         self.socket.local_addr()
     }
 
-    /// Calls `each` with every run of datagrams in one batch, and their length. Returns how many runs there were.
-    pub(crate) fn receive(&self, inbox: &mut Inbox, mut each: impl FnMut(Path, usize, &[u8])) -> io::Result<usize> {
-        let mut chunks = inbox.0.chunks_exact_mut(BUFFER_LEN);
-        let mut buffers: [_; BATCH] = std::array::from_fn(|_| IoSliceMut::new(chunks.next().unwrap_or_default()));
+    /// Calls `each` with every run of datagrams in one batch: their length, its buffer and its own. Returns the count.
+    pub(crate) fn receive(
+        &self,
+        inbox: &mut Inbox,
+        mut each: impl FnMut(Path, usize, &mut Box<[u8]>, usize),
+    ) -> io::Result<usize> {
+        let mut buffers = inbox.0.each_mut().map(|buffer| IoSliceMut::new(buffer));
         let mut metas = [RecvMeta::default(); BATCH];
         let count = self.state.recv((&self.socket).into(), &mut buffers, &mut metas)?;
-        for (buffer, meta) in buffers.iter().zip(&metas).take(count) {
+        for (buffer, meta) in inbox.0.iter_mut().zip(&metas).take(count) {
             let path = Path { remote: meta.addr, local: meta.dst_ip };
-            each(path, meta.stride.max(1), &buffer[..meta.len]);
+            each(path, meta.stride.max(1), buffer, meta.len);
         }
         Ok(count)
     }

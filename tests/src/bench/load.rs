@@ -20,7 +20,8 @@ const TLS_CLIENTS: usize = 8;
 
 pub fn serve_iperf(lab: &Lab) -> Process {
     let host = &lab.internet.host;
-    let server = host.start("iperf3", host.command("iperf3").args(["--server", "--forceflush"]));
+    let server =
+        host.start("iperf3", host.command("iperf3").args(["--server", "--forceflush", "--bind", &FILES.to_string()]));
     server.wait_for_log("listening");
     server
 }

@@ -22,7 +22,7 @@ pub use self::filter::{Filter, Injected, Unfiltered};
 pub use self::peer::{Peer, PeerStats};
 use self::peers::Peers;
 use self::probe::Probe;
-use crate::offload::{self, Merger};
+use crate::offload::{self, Merger, Merging};
 use crate::{PublicKey, Shard};
 
 /// How often idle peers' timers run, which is only to erase old keys.
@@ -63,14 +63,14 @@ pub(crate) trait Wire {
 }
 
 impl<F: Filter> Engine<F> {
-    pub(crate) fn new(identity: Arc<Identity>, shard: Shard, filter: F, merge: bool) -> Self {
+    pub(crate) fn new(identity: Arc<Identity>, shard: Shard, filter: F, merging: Merging) -> Self {
         Self {
             filter,
             peers: Peers::new(identity, shard),
             awake: Vec::new(),
             swept: None,
             batch: Batch::default(),
-            merger: Merger::new(merge),
+            merger: Merger::new(merging),
             injected: Injected::default(),
         }
     }

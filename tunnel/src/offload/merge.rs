@@ -1,4 +1,4 @@
-//! Joins consecutive segments of one TCP connection into one write to the kernel.
+//! Joins consecutive packets of one flow into one write to the kernel.
 
 use std::io::IoSlice;
 use std::ops::Range;
@@ -11,9 +11,17 @@ const MAX_SEGMENTS: usize = 64;
 /// Only packets with no IP options are merged.
 const IP: usize = 20;
 
+/// What the device takes merged.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Merging {
+    Nothing,
+    Tcp,
+    TcpAndUdp,
+}
+
 /// Packets are decrypted straight into this buffer, and leave it as a list of slices, so no payload is copied.
 pub struct Merger {
-    enabled: bool,
+    merging: Merging,
     buffer: Box<[u8]>,
     /// The run so far: the whole first packet, then the payloads of the rest.
     pieces: Vec<Range<usize>>,
@@ -22,11 +30,10 @@ pub struct Merger {
 }
 
 impl Merger {
-    /// When not `enabled`, every packet is delivered as it came.
-    pub fn new(enabled: bool) -> Self {
+    pub fn new(merging: Merging) -> Self {
         let longest_run = MAX_PACKET + MAX_SEGMENTS * (IP + 60);
         Self {
-            enabled,
+            merging,
             buffer: vec![0; longest_run + MAX_PACKET + 1].into(),
             pieces: Vec::with_capacity(MAX_SEGMENTS),
             headers_len: 0,
@@ -44,24 +51,26 @@ impl Merger {
     pub fn commit(&mut self, len: usize, deliver: &mut impl FnMut(&[IoSlice<'_>])) {
         let range = self.end()..self.end() + len;
         let packet = &self.buffer[range.clone()];
-        let Some(headers_len) = self.enabled.then(|| mergeable(packet)).flatten() else {
+        let Some(headers_len) = mergeable(packet, self.merging) else {
             self.flush(deliver);
             return deliver(&[IoSlice::new(&[0; HEADER_LEN]), IoSlice::new(&self.buffer[range])]);
         };
-        let push = packet[IP + TCP_FLAGS] & TCP_PSH;
+        let push = packet[IP_PROTOCOL] == TCP && packet[IP + TCP_FLAGS] & TCP_PSH != 0;
         let payload_len = len - headers_len;
 
         if self.is_continued_by(packet, headers_len) {
             self.pieces.push(range.start + headers_len..range.end);
             self.payload_len += payload_len;
-            self.buffer[IP + TCP_FLAGS] |= push;
+            if push {
+                self.buffer[IP + TCP_FLAGS] |= TCP_PSH;
+            }
         } else {
             self.flush(deliver);
             self.buffer.copy_within(range, 0);
             self.pieces.push(0..len);
             (self.headers_len, self.payload_len) = (headers_len, payload_len);
         }
-        if push != 0 || payload_len < self.segment_size() || self.pieces.len() == MAX_SEGMENTS {
+        if push || payload_len < self.segment_size() || self.pieces.len() == MAX_SEGMENTS {
             self.flush(deliver);
         }
     }
@@ -97,13 +106,16 @@ impl Merger {
         let first = &self.buffer[..headers_len];
         let same = |range: Range<usize>| packet[range.clone()] == first[range];
         let may_fragment = first[6] & 0x40 == 0;
+        let is_next_segment = || {
+            same(IP + 8..IP + TCP_FLAGS) // acknowledgement
+                && same(IP + 14..IP + TCP_CHECKSUM) // window
+                && same(IP + 18..headers_len) // options
+                && be32(packet, IP + TCP_SEQ) == be32(first, IP + TCP_SEQ).wrapping_add(self.payload_len as u32)
+        };
         same(0..IP_LEN) // version, DSCP and ECN
             && same(6..IP_CHECKSUM) // fragment flags, TTL, protocol
-            && same(12..IP + TCP_SEQ) // addresses and ports
-            && same(IP + 8..IP + TCP_FLAGS) // acknowledgement
-            && same(IP + 14..IP + TCP_CHECKSUM) // window
-            && same(IP + 18..headers_len) // options
-            && be32(packet, IP + TCP_SEQ) == be32(first, IP + TCP_SEQ).wrapping_add(self.payload_len as u32)
+            && same(12..IP + 4) // addresses and ports
+            && (first[IP_PROTOCOL] == UDP || is_next_segment())
             && (!may_fragment || be16(packet, IP_ID) == be16(first, IP_ID).wrapping_add(self.pieces.len() as u16))
             && packet.len() - headers_len <= self.segment_size()
             && packet.len() + self.payload_len <= MAX_PACKET
@@ -112,32 +124,45 @@ impl Merger {
     /// Makes the first packet's headers describe the whole run.
     fn seal(&mut self) -> Header {
         let len = self.headers_len + self.payload_len;
-        let (ip, tcp) = self.buffer.split_at_mut(IP);
+        let (ip, transport) = self.buffer.split_at_mut(IP);
         put(ip, IP_LEN, &(len as u16).to_be_bytes());
         checksum::fill(ip, IP_CHECKSUM, 0);
-        put(tcp, TCP_CHECKSUM, &checksum::fold(checksum::pseudo_header(ip, len - IP)).to_ne_bytes());
+        let (gso_type, checksum_at) =
+            if ip[IP_PROTOCOL] == TCP { (GSO_TCPV4, TCP_CHECKSUM) } else { (GSO_UDP, UDP_CHECKSUM) };
+        if gso_type == GSO_UDP {
+            put(transport, UDP_LEN, &((len - IP) as u16).to_be_bytes());
+        }
+        put(transport, checksum_at, &checksum::fold(checksum::pseudo_header(ip, len - IP)).to_ne_bytes());
         Header {
             flags: NEEDS_CHECKSUM,
-            gso_type: GSO_TCPV4,
+            gso_type,
             headers_len: self.headers_len as u16,
             segment_size: self.segment_size() as u16,
             checksum_start: IP as u16,
-            checksum_offset: TCP_CHECKSUM as u16,
+            checksum_offset: checksum_at as u16,
         }
     }
 }
 
-/// The length of the headers, if `packet` is plain TCP data.
+/// The length of the headers, if `packet` is plain TCP or UDP data.
 ///
 /// The kernel trusts a merged packet and checksums it afresh, so a corrupt segment must be kept out of one.
-fn mergeable(packet: &[u8]) -> Option<usize> {
-    let (ip_len, headers_len) = tcp_headers(packet)?;
-    let (ip, tcp) = packet.split_at(ip_len);
-    let plain = ip_len == IP
-        && packet.len() > headers_len
+fn mergeable(packet: &[u8], merging: Merging) -> Option<usize> {
+    let (ip, transport) = packet.split_at_checked(IP).filter(|(ip, _)| ip[0] == 0x45)?;
+    let headers_len = match (ip[IP_PROTOCOL], merging) {
+        (TCP, Merging::Tcp | Merging::TcpAndUdp) => {
+            tcp_headers(packet).filter(|_| transport[TCP_FLAGS] & !TCP_PSH == TCP_ACK)?.1
+        }
+        (UDP, Merging::TcpAndUdp)
+            if transport.len() >= 8 && usize::from(be16(transport, UDP_LEN)) == transport.len() =>
+        {
+            IP + 8
+        }
+        _ => return None,
+    };
+    let plain = packet.len() > headers_len
         && be16(ip, 6) & 0x3fff == 0
-        && tcp[TCP_FLAGS] & !TCP_PSH == TCP_ACK
         && checksum::is_valid(ip, 0)
-        && checksum::is_valid(tcp, checksum::pseudo_header(ip, tcp.len()));
+        && checksum::is_valid(transport, checksum::pseudo_header(ip, transport.len()));
     plain.then_some(headers_len)
 }

@@ -8,16 +8,19 @@ mod split;
 #[cfg(test)]
 mod tests;
 
-pub use merge::Merger;
+pub use merge::{Merger, Merging};
 pub use split::split;
 
 /// The length of the header before every packet on the TUN device.
 pub const HEADER_LEN: usize = 10;
+pub const LONGEST_FRAME: usize = HEADER_LEN + u16::MAX as usize;
 
 const NEEDS_CHECKSUM: u8 = 1;
 const GSO_NONE: u8 = 0;
 const GSO_TCPV4: u8 = 1;
+const GSO_UDP: u8 = 5;
 
+pub const UDP: u8 = 17;
 pub const TCP: u8 = 6;
 const TCP_FIN: u8 = 0x01;
 const TCP_SYN: u8 = 0x02;
@@ -30,12 +33,16 @@ const TCP_CWR: u8 = 0x80;
 // Offsets into the IPv4 header.
 const IP_LEN: usize = 2;
 const IP_ID: usize = 4;
+const IP_PROTOCOL: usize = 9;
 const IP_CHECKSUM: usize = 10;
 // Offsets into the TCP header.
 const TCP_SEQ: usize = 4;
 const TCP_DATA_OFFSET: usize = 12;
 const TCP_FLAGS: usize = 13;
 const TCP_CHECKSUM: usize = 16;
+// And into the UDP header.
+const UDP_LEN: usize = 4;
+const UDP_CHECKSUM: usize = 6;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 struct Header {
@@ -76,7 +83,7 @@ fn tcp_headers(packet: &[u8]) -> Option<(usize, usize)> {
     let ip_len = usize::from(first & 0x0f) * 4;
     let tcp_len = usize::from(packet.get(ip_len + TCP_DATA_OFFSET)? >> 4) * 4;
     let whole = first >> 4 == 4 && ip_len >= 20 && tcp_len >= 20 && ip_len + tcp_len <= packet.len();
-    (whole && packet[9] == TCP).then_some((ip_len, ip_len + tcp_len))
+    (whole && packet[IP_PROTOCOL] == TCP).then_some((ip_len, ip_len + tcp_len))
 }
 
 fn be16(bytes: &[u8], at: usize) -> u16 {

@@ -91,7 +91,7 @@ fn split_to(mtu: usize, frames: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8
 fn merge_all(enabled: bool, packets: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let mut frames = Vec::new();
     let mut deliver = |slices: &[IoSlice<'_>]| frames.push(slices.iter().flat_map(|s| s.iter().copied()).collect());
-    let mut merger = Merger::new(enabled);
+    let mut merger = Merger::new(if enabled { Merging::TcpAndUdp } else { Merging::Nothing });
     for packet in packets {
         assert!(merger.slot().len() > usize::from(u16::MAX));
         put(merger.slot(), 0, packet);
@@ -172,4 +172,31 @@ proptest! {
         frame.truncate(len);
         prop_assert!(split_all([frame]).iter().all(|packet| packet.len() + HEADER_LEN <= len));
     }
+}
+
+#[test]
+fn udp_is_merged_while_it_is_one_flow_of_one_size_and_sound() {
+    let datagram = |port: u16, payload: &[u8]| {
+        let mut packet = Vec::new();
+        PacketBuilder::ipv4([198, 18, 0, 2], [192, 0, 2, 1], 64).udp(port, 53).write(&mut packet, payload).unwrap();
+        packet
+    };
+    let mut corrupt = datagram(6, b"ghi");
+    corrupt[29] ^= 1;
+    let rest =
+        [datagram(5, b"j"), datagram(5, b"kl"), datagram(6, b"mno"), corrupt, datagram(6, b""), datagram(6, b"")];
+    let frames = merge_all(true, &[&[b"abc", b"def", &b"gh"[..]].map(|it| datagram(5, it))[..], &rest].concat());
+
+    let mut merged = datagram(5, b"abcdefgh");
+    leave_checksum_to_device(&mut merged, 6);
+    let header = Header {
+        flags: NEEDS_CHECKSUM,
+        gso_type: 5,
+        headers_len: 28,
+        segment_size: 3,
+        checksum_start: 20,
+        checksum_offset: 6,
+    };
+    assert_eq!(frames[0], [&header.encode()[..], &merged].concat());
+    assert_eq!(frames[1..], rest.map(|packet| [&[0; HEADER_LEN][..], &packet].concat()));
 }

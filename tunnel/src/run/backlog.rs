@@ -5,11 +5,13 @@
 
 use std::collections::VecDeque;
 
+use crate::offload::LONGEST_FRAME;
+
 const LANES: usize = 1024;
 /// A lane's turn is one full batch.
 const QUANTUM: isize = 64 << 10;
 /// A few milliseconds at full speed.
-const LIMIT: usize = 2 << 20;
+const LIMIT: usize = 4 << 20;
 
 /// What it takes to handle `bytes` in this many packets. Each has a cost besides its length.
 pub fn weight(bytes: usize, packets: usize) -> usize {
@@ -23,15 +25,21 @@ pub struct Backlog<T> {
     busy: VecDeque<usize>,
     weight: usize,
     /// Buffers to use again, by the power of two that they hold.
-    spare: [Vec<Vec<u8>>; 18],
+    spare: [Vec<Box<[u8]>>; 17],
 }
 
 struct Lane<T> {
-    /// Each with its weight.
-    items: VecDeque<(T, Vec<u8>, usize)>,
+    items: VecDeque<Item<T>>,
     weight: usize,
     /// What is left of its turn, while it is in line.
     credit: Option<isize>,
+}
+
+struct Item<T> {
+    label: T,
+    buffer: Box<[u8]>,
+    len: usize,
+    weight: usize,
 }
 
 impl<T> Default for Backlog<T> {
@@ -46,16 +54,20 @@ impl<T> Backlog<T> {
         self.weight == 0
     }
 
-    /// Items with the same `key` stay in order. `bytes` is at most a frame.
-    pub fn push(&mut self, key: u32, label: T, bytes: &[u8], weight: usize) {
-        let room = bytes.len().next_power_of_two();
-        let mut buffer = self.spare[room.ilog2() as usize].pop().unwrap_or_else(|| Vec::with_capacity(room));
-        buffer.extend_from_slice(bytes);
+    /// Takes the first `len` bytes of `source`, which has room for a frame. Items with the same `key` stay in order.
+    pub fn push(&mut self, key: u32, label: T, (source, len): (&mut Box<[u8]>, usize), weight: usize) {
+        let room = if len > 1 << 15 { LONGEST_FRAME } else { len.next_power_of_two() };
+        let mut buffer = self.spare[room.ilog2() as usize].pop().unwrap_or_else(|| vec![0; room].into());
+        if room == source.len() {
+            std::mem::swap(&mut buffer, source);
+        } else {
+            buffer[..len].copy_from_slice(&source[..len]);
+        }
 
         // Fibonacci hashing, which keeps neighbouring addresses apart.
         let index = (key.wrapping_mul(0x9e37_79b9) >> (32 - LANES.ilog2())) as usize;
         let lane = &mut self.lanes[index];
-        lane.items.push_back((label, buffer, weight));
+        lane.items.push_back(Item { label, buffer, len, weight });
         lane.weight += weight;
         self.weight += weight;
         if lane.credit.is_none() {
@@ -100,13 +112,11 @@ impl<T> Backlog<T> {
 
     /// Removes a lane's oldest item, and returns its weight.
     fn take(&mut self, index: usize, with: impl FnOnce(T, &mut [u8])) -> usize {
-        let Some((label, mut buffer, weight)) = self.lanes[index].items.pop_front() else { return 0 };
+        let Some(Item { label, mut buffer, len, weight }) = self.lanes[index].items.pop_front() else { return 0 };
         self.lanes[index].weight -= weight;
         self.weight -= weight;
-        with(label, &mut buffer);
-        let size = buffer.len().next_power_of_two().ilog2();
-        buffer.clear();
-        self.spare[size as usize].push(buffer);
+        with(label, &mut buffer[..len]);
+        self.spare[buffer.len().ilog2() as usize].push(buffer);
         weight
     }
 }
@@ -117,6 +127,13 @@ mod tests {
 
     static FRAME: [u8; 60_000] = [7; 60_000];
 
+    fn push<T>(backlog: &mut Backlog<T>, key: u32, label: T, bytes: &[u8]) {
+        let mut source: Box<[u8]> = vec![0; LONGEST_FRAME].into();
+        source[..bytes.len()].copy_from_slice(bytes);
+        backlog.push(key, label, (&mut source, bytes.len()), bytes.len().max(1));
+        assert_eq!(source.len(), LONGEST_FRAME);
+    }
+
     fn served<T>(backlog: &mut Backlog<T>, budget: usize) -> Vec<T> {
         let mut labels = Vec::new();
         backlog.serve(budget, |label, _| labels.push(label));
@@ -126,11 +143,11 @@ mod tests {
     #[test]
     fn a_look_up_passes_the_downloads_that_fill_the_backlog() {
         let mut backlog = Backlog::default();
-        (0..1000).for_each(|number| backlog.push(number % 5, "download", &FRAME, FRAME.len()));
+        (0..1000).for_each(|number| push(&mut backlog, number % 5, "download", &FRAME));
         served(&mut backlog, 10 * FRAME.len());
-        (0..1000).for_each(|number| backlog.push(number % 5, "download", &FRAME, FRAME.len()));
-        backlog.push(5, "look-up", &[0; 80], 80);
-        (0..1000).for_each(|number| backlog.push(number % 5, "download", &FRAME, FRAME.len()));
+        (0..1000).for_each(|number| push(&mut backlog, number % 5, "download", &FRAME));
+        push(&mut backlog, 5, "look-up", &[0; 80]);
+        (0..1000).for_each(|number| push(&mut backlog, number % 5, "download", &FRAME));
         assert_eq!(served(&mut backlog, 1), ["look-up"]);
         assert_eq!(served(&mut backlog, usize::MAX).len(), LIMIT / FRAME.len());
         assert!(backlog.is_empty());
@@ -141,7 +158,7 @@ mod tests {
         let (mut backlog, mut bytes) = (Backlog::default(), [0_usize; 3]);
         for _ in 0..1000 {
             for (lane, count, len) in [(0, 20, 60_000), (1, 2, 60_000), (2, 20, 6000)] {
-                (0..count).for_each(|_| backlog.push(lane as u32, lane, &FRAME[..len], len));
+                (0..count).for_each(|_| push(&mut backlog, lane as u32, lane, &FRAME[..len]));
             }
             backlog.serve(128 << 10, |lane, frame| bytes[lane] += frame.len());
         }
@@ -151,11 +168,11 @@ mod tests {
     #[test]
     fn under_the_limit_each_lane_comes_out_whole_and_in_order() {
         let (mut backlog, mut sent, mut came) = (Backlog::default(), vec![vec![]; 7], vec![vec![]; 7]);
-        for number in 0..5000_usize {
-            let (lane, bytes) = (number * number % 7, vec![number as u8; number * 7919 % 3000]);
-            backlog.push(lane as u32, lane, &bytes, weight(bytes.len(), 1));
+        for number in 0..500_usize {
+            let (lane, bytes) = (number * number % 7, vec![number as u8; number * 7919 % 60_000]);
+            push(&mut backlog, lane as u32, lane, &bytes);
             sent[lane].push(bytes);
-            if number % 300 == 0 {
+            if number % 16 == 0 {
                 backlog.serve(500_000, |lane, bytes| came[lane].push(bytes.to_vec()));
                 backlog.trim();
             }

@@ -38,7 +38,7 @@ impl<F: Filter> Tunnel<F> {
         for (index, (tun, socket)) in pairs.into_iter().enumerate() {
             let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC).during("start")?);
             let ((commander, commands), (caller, calls)) = (mpsc::channel(), mpsc::sync_channel(HANDSHAKES_WAITING));
-            let engine = Engine::new(identity.clone(), Shard { index, count }, filter(), tun.has_offloads());
+            let engine = Engine::new(identity.clone(), Shard { index, count }, filter(), tun.merging);
             let kernel = Kernel { tun, socket: Arc::new(socket), door: door.clone() };
             behind_the_door.push((Mailbox(caller, bell.clone()), kernel.socket.clone()));
             tunnel.workers.push(Mailbox(commander, bell.clone()));

@@ -17,8 +17,8 @@ use crate::udp::{self, Inbox};
 use crate::{Socket, Tun, offload};
 
 /// How much one direction handles before the other has its turn.
-const TURN_BYTES: usize = 128 << 10;
-/// How much it reads meanwhile. That is far more, so that what waits does so in the backlog.
+const TURN_BYTES: usize = 256 << 10;
+/// How much it reads meanwhile. Of long runs that is far more, so that what waits does so in the backlog.
 const TURN_READS: usize = 128;
 /// A handshake takes a third of a millisecond. While packets are waiting, they are this far apart.
 const BETWEEN_HANDSHAKES: Duration = Duration::from_millis(1);
@@ -75,7 +75,7 @@ pub struct Worker<F> {
 
 impl<F: Filter> Worker<F> {
     pub fn new(engine: Engine<F>, kernel: Kernel) -> Self {
-        let frame = vec![0; offload::HEADER_LEN + usize::from(u16::MAX)].into();
+        let frame = vec![0; offload::LONGEST_FRAME].into();
         Self {
             engine,
             kernel,
@@ -131,13 +131,13 @@ impl<F: Filter> Worker<F> {
             run.chunks(stride).for_each(|datagram| self.engine.receive(path, datagram, now, &mut wire));
         };
         for _ in (0..TURN_READS / udp::BATCH).take_while(|_| is_readable) {
-            let count = self.kernel.socket.receive(&mut self.inbox, |path, stride, run| {
-                let weight = backlog::weight(run.len(), run.len().div_ceil(stride));
+            let count = self.kernel.socket.receive(&mut self.inbox, |path, stride, buffer, len| {
+                let weight = backlog::weight(len, len.div_ceil(stride));
                 if budget > 0 && self.datagrams.is_empty() {
                     budget = budget.saturating_sub(weight);
-                    handle((path, stride), run);
+                    handle((path, stride), &buffer[..len]);
                 } else {
-                    self.datagrams.push(lane_of_datagram(run), (path, stride), run, weight);
+                    self.datagrams.push(lane_of_datagram(&buffer[..len]), (path, stride), (buffer, len), weight);
                 }
             });
             if !matches!(count, Ok(udp::BATCH)) {
@@ -161,7 +161,7 @@ impl<F: Filter> Worker<F> {
                 budget = budget.saturating_sub(weight);
                 self.engine.transmit(frame, now, &mut &self.kernel);
             } else {
-                self.frames.push(lane_of_frame(frame), (), frame, weight);
+                self.frames.push(lane_of_frame(frame), (), (&mut self.frame, len), weight);
             }
         }
         self.frames.serve(budget, |(), frame| self.engine.transmit(frame, now, &mut &self.kernel));

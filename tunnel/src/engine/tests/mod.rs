@@ -58,7 +58,7 @@ impl End {
         let key = PrivateKey::generate();
         let identity = Arc::new(Identity::new(key.clone()));
         Self {
-            engine: Engine::new(identity.clone(), Shard { index: 0, count: 1 }, Unfiltered, true),
+            engine: Engine::new(identity.clone(), Shard { index: 0, count: 1 }, Unfiltered, Merging::Tcp),
             doorman: Doorman::new(identity),
             key,
             endpoint: ([10, 0, 0, number], 51820).into(),

@@ -137,7 +137,8 @@ fn only_a_node_with_recent_data_is_ticked() {
 fn a_key_that_moves_to_another_shards_address_is_there_alone_whichever_hears_first() {
     for order in [[0, 1], [1, 0]] {
         let (identity, key) = (Arc::new(Identity::new(PrivateKey::generate())), PrivateKey::generate().public());
-        let mut shards = [0, 1].map(|index| Engine::new(identity.clone(), Shard { index, count: 2 }, Unfiltered, true));
+        let mut shards =
+            [0, 1].map(|index| Engine::new(identity.clone(), Shard { index, count: 2 }, Unfiltered, Merging::Tcp));
         for (number, counts) in [(2, [1, 0]), (3, [0, 1])] {
             order.iter().for_each(|index| shards[*index].set_peer(key, Peer::Node([198, 18, 0, number].into())));
             assert_eq!(shards.each_ref().map(|shard| shard.peers().count()), counts);

@@ -107,7 +107,7 @@ fn report(state: &State) -> serde_json::Value {
         "tunnel_up": state.tunnel_is_up(),
         "tunnel_address": wanted.map(|wanted| &wanted.address),
         "resolver": wanted.map(|wanted| &wanted.resolver),
-        "gateway": wanted.and_then(|wanted| wanted.gateways.first()).map(|gateway| &gateway.endpoint),
+        "gateway": gateway.and_then(|gateway| gateway.endpoint).map(|endpoint| endpoint.to_string()),
         "seconds_since_handshake": gateway.and_then(|gateway| gateway.since_handshake).map(|age| age.as_secs()),
         "path_mtu": gateway.map(|gateway| gateway.mtu),
         "bytes_sent": gateway.map(|gateway| gateway.bytes_sent),

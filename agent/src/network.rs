@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use postern_proto::v1::TunnelSettings;
 use postern_proto::{Backoff, StateDir};
 use postern_tunnel::net::node;
-use postern_tunnel::{Peer, PeerStats, PrivateKey, PublicKey, Socket, Tun, Tunnel, Unfiltered};
+use postern_tunnel::{PeerStats, PrivateKey, PublicKey, Socket, Tun, Tunnel, Unfiltered};
 use prost::Message;
 
 use crate::settings::Settings;
@@ -75,14 +75,14 @@ impl Network<'_> {
             self.applied = Some((wanted.clone(), Instant::now()));
         }
         let Some((tunnel, _)) = &self.tunnel else { return Ok(None) };
-        let stats = tunnel.with(|engine| engine.peers().next()).await;
+        let stats = tunnel.with(|engine| engine.gateway(Instant::now())).await;
         let stats = stats.inspect_err(|_| (self.tunnel, self.applied) = (None, None))?.pop().flatten();
         self.consider_new_key(stats)?;
         Ok(stats)
     }
 
     async fn set_up(&mut self, wanted: &TunnelSettings) -> anyhow::Result<()> {
-        let (address, gateways, mut direct) =
+        let (address, mut gateways, mut direct) =
             parse(wanted).context("the hub sent tunnel settings that make no sense")?;
         let ends = self.settings.hubs.iter().chain(gateways.iter().map(|(_, endpoint)| endpoint));
         direct.extend(ends.map(|end| IpNet::from(end.ip())));
@@ -91,8 +91,8 @@ impl Network<'_> {
             self.dir.write(TUNNEL_SETTINGS, &saved)?;
         }
 
-        let gateway = gateways.first().copied();
-        let ipv4 = gateway.is_none_or(|(_, endpoint)| endpoint.is_ipv4());
+        let ipv4 = gateways.first().is_none_or(|(_, endpoint)| endpoint.is_ipv4());
+        gateways.retain(|(_, endpoint)| endpoint.is_ipv4() == ipv4);
         let tunnel = match self.tunnel.take().filter(|(_, is_ipv4)| *is_ipv4 == ipv4) {
             Some((running, _)) => running,
             None => self.start(ipv4)?,
@@ -103,14 +103,7 @@ impl Network<'_> {
             self.dir.write(CHANGED_LINKS, [&changed_links(self.dir)?, links].concat().join("\n").as_bytes())?;
             node::heed_marks(links, true).await?;
         }
-        let set_gateway = tunnel.with(move |engine| {
-            let old = engine.peers().next();
-            match gateway {
-                Some((key, endpoint)) => engine.set_peer(key, Peer::Gateway(endpoint)),
-                None => old.into_iter().for_each(|old| engine.remove_peer(old.key)),
-            }
-        });
-        Ok(set_gateway.await.map(drop)?)
+        Ok(tunnel.with(move |engine| engine.set_gateways(&gateways)).await.map(drop)?)
     }
 
     fn start(&self, ipv4: bool) -> anyhow::Result<Tunnel<Unfiltered>> {

@@ -9,11 +9,12 @@ use anyhow::{Context, ensure};
 use ipnet::Ipv4Net;
 use postern_policy::{Egress, Grants, Policy};
 use postern_proto::text::now;
-use postern_proto::v1::{ClusterPolicy, GatewayStatus, GatewayUpdate, TunnelPeer};
+use postern_proto::v1::{ClusterPolicy, GatewayStatus, GatewayUpdate, Sibling, TunnelPeer};
 use postern_proto::{Snapshot, StateDir};
 use postern_tunnel::net::gateway::{self as net, Forwarding};
 use postern_tunnel::{Engine, Peer, PrivateKey, PublicKey, Socket, Tun, Tunnel};
-use tokio::sync::mpsc;
+use tokio::net::TcpListener;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
 use crate::dns::{Resolver, Server, Upstream};
@@ -21,11 +22,14 @@ use crate::firewall::{Change, Firewall, FlowLimits};
 use crate::grant_file::GrantFile;
 use crate::log::FlowLog;
 use crate::roster::{Cluster, Member, Roster};
+use crate::siblings::{self, Arrears, Feed, Siblings};
 use crate::upkeep::{Findings, Upkeep};
+use crate::uplink::Uplink;
 use crate::{Settings, lock};
 
 /// A session that is older than this has expired.
 const SESSION_LIFE: Duration = Duration::from_secs(180);
+const NO_WAY_OUT: &str = "it has lost its way out: no server answers that did before, so nodes use other gateways";
 /// A new peer costs its thread a key agreement, and packets wait meanwhile.
 const PEERS_AT_ONCE: usize = 8;
 
@@ -34,12 +38,14 @@ pub struct Parts {
     /// For each thread.
     pub pairs: Vec<(Tun, Socket)>,
     pub port: u16,
+    /// For other gateways.
+    pub listener: std::net::TcpListener,
     pub upstream: Upstream,
 }
 
 pub struct DataPath {
     // In the order in which they stop: no packet is forwarded after the table has gone.
-    _tasks: JoinSet<()>,
+    tasks: JoinSet<()>,
     tunnel: Tunnel<Firewall>,
     _forwarding: Arc<Mutex<Forwarding>>,
     range: Ipv4Net,
@@ -52,12 +58,17 @@ pub struct DataPath {
     loaded_grants: AHashMap<String, Grants>,
     max_grants: usize,
     off_limits: Vec<Ipv4Net>,
+    siblings: watch::Sender<Vec<Sibling>>,
+    arrears: Arrears,
+    uplink: Arc<Uplink>,
+    has_obstacle: bool,
+    is_ready: bool,
 }
 
 impl DataPath {
     pub async fn start(
         parts: Parts,
-        key: PrivateKey,
+        (key, sibling_key): (PrivateKey, siblings::Key),
         everything: GatewayUpdate,
         dir: Arc<StateDir>,
         settings: &Settings,
@@ -71,15 +82,15 @@ impl DataPath {
         let forwarding = Forwarding::set_up(Ipv4Net::new_assert(address, range.prefix_len())).await?;
         let (forwarding, server, mut tasks) =
             (Arc::new(Mutex::new(forwarding)), Server::bind(address)?, JoinSet::new());
-        tasks
-            .spawn(server.serve(Resolver::new(roster.clone(), parts.upstream, grant_file.clone(), log.clone()).into()));
+        let feed = Arc::new(Feed::new(roster.clone(), grant_file.clone()));
+        tasks.spawn(server.serve(Resolver::new(roster.clone(), parts.upstream, feed.clone(), log.clone()).into()));
         let firewall = Firewall::new(address, flow_limits(settings.max_flows_per_node, net::conntrack_limit()), log);
         let upkeep = Upkeep { forwarding: Arc::downgrade(&forwarding), roster: roster.clone(), grant_file };
         let (finder, findings) = mpsc::channel(1);
         tasks.spawn(upkeep.clone().run(finder));
         let mut path = Self {
-            _tasks: tasks,
-            tunnel: Tunnel::start(parts.pairs, key, || firewall.sibling())?,
+            tasks,
+            tunnel: Tunnel::start(parts.pairs, key, || firewall.fork())?,
             _forwarding: forwarding,
             range,
             snapshot: Snapshot::default(),
@@ -90,9 +101,21 @@ impl DataPath {
             loaded_grants,
             max_grants: settings.max_grants_per_cluster,
             off_limits: Vec::new(),
+            siblings: watch::Sender::default(),
+            arrears: Arrears::default(),
+            uplink: firewall.uplink(),
+            has_obstacle: false,
+            is_ready: false,
         };
+        path.tunnel.with(|engine| engine.is_ready = false).await?;
         path.apply(everything).await?;
         path.loaded_grants = AHashMap::new();
+
+        parts.listener.set_nonblocking(true)?;
+        let (listener, arrears) = (TcpListener::from_std(parts.listener)?, path.arrears.clone());
+        path.tasks.spawn(Siblings { key: sibling_key, listener, feed, arrears }.keep_up(path.siblings.subscribe()));
+        let (uplink, siblings) = (path.uplink.clone(), path.siblings.subscribe());
+        path.tasks.spawn(async move { uplink.watch(|| !siblings.borrow().is_empty()).await });
         Ok(path)
     }
 
@@ -142,6 +165,9 @@ impl DataPath {
                 |engine: &mut Engine<_>| some.into_iter().for_each(|(key, at)| engine.set_peer(key, Peer::Node(at)));
             self.tunnel.with(set).await?;
         }
+        if let Some(siblings) = &update.siblings {
+            self.siblings.send_replace(siblings.gateways.clone());
+        }
         self.snapshot.apply(update);
         Ok(())
     }
@@ -158,6 +184,20 @@ impl DataPath {
         self.apply(GatewayUpdate { tunnel_range: self.range.to_string(), clusters, ..GatewayUpdate::default() }).await
     }
 
+    /// It has the grants of every other gateway that it can reach.
+    pub fn is_level(&self) -> bool {
+        self.arrears.are_paid()
+    }
+
+    /// Tells nodes whether to send new flows here, and returns that.
+    pub async fn announce_readiness(&mut self) -> anyhow::Result<bool> {
+        let is_ready = self.is_level() && !self.uplink.is_lost() && !self.has_obstacle;
+        if std::mem::replace(&mut self.is_ready, is_ready) != is_ready {
+            self.tunnel.with(move |engine| engine.is_ready = is_ready).await?;
+        }
+        Ok(is_ready)
+    }
+
     /// Takes in what was found of the host, and says how things stand. An error means that the data path is dead.
     pub async fn check(&mut self, Findings { addresses, problem }: Findings) -> anyhow::Result<GatewayStatus> {
         if let Some(addresses) = addresses {
@@ -171,7 +211,10 @@ impl DataPath {
         let live: AHashSet<_> = live.await?.into_iter().flatten().collect();
         let peers = self.snapshot.peers.values().filter(|peer| parse(peer).is_some_and(|(key, _)| live.contains(&key)));
         let live_nodes = peers.map(|peer| peer.node_id.clone()).collect();
-        Ok(GatewayStatus { problem: problem.unwrap_or_default(), live_nodes })
+        let open_flows = self.tunnel.with(|engine| engine.filter.open_flows() as u64).await?[0];
+        self.has_obstacle = problem.is_some();
+        let problem = problem.or_else(|| self.uplink.is_lost().then(|| NO_WAY_OUT.into()));
+        Ok(GatewayStatus { problem: problem.unwrap_or_default(), live_nodes, open_flows })
     }
 
     /// Resets every connection, so that clients retry at once, and writes their last records.

@@ -41,6 +41,7 @@ impl GrantFile {
         let text = dir.read(NAME)?.unwrap_or_default();
         // A crash can leave half a line.
         for (cluster, address, name, end) in String::from_utf8_lossy(&text).lines().filter_map(parse) {
+            let end = end.saturating_add(SLACK);
             if end > now() {
                 clusters.entry(cluster.into()).or_insert_with(|| Grants::new(limit)).insert(address, &name, end);
             }
@@ -51,8 +52,9 @@ impl GrantFile {
     }
 
     /// Grants `addresses` under `name`. When this returns, the firewall honours them, and so will the next process.
-    pub fn grant(&self, cluster: &Cluster, name: &HostName, addresses: &[Ipv4Addr], ttl: u32) {
-        let end = Grants::end_for(ttl, now());
+    ///
+    /// Returns the lines that were news.
+    pub fn grant(&self, cluster: &Cluster, name: &HostName, addresses: &[Ipv4Addr], end: Timestamp) -> String {
         let mut grants = lock(&cluster.grants);
         let is_news =
             |address: &&Ipv4Addr| grants.insert(**address, name, end).is_none_or(|old| old / SLACK < end / SLACK);
@@ -64,6 +66,7 @@ impl GrantFile {
             let written = tail.file.write_all(lines.concat().as_bytes());
             tail.lines += if written.is_ok() { lines.len() } else { REWRITE_LINES };
         }
+        lines.concat()
     }
 
     pub fn is_due(&self) -> bool {
@@ -74,15 +77,7 @@ impl GrantFile {
     /// Drops the grants that have ended, and writes the rest afresh.
     pub fn rewrite(&self, clusters: &[Arc<Cluster>]) -> io::Result<()> {
         let mut tail = lock(&self.tail);
-        let mut text = String::new();
-        for cluster in clusters {
-            let mut grants = lock(&cluster.grants);
-            grants.sweep(now());
-            let copy: Vec<_> = grants.iter().map(|(address, name, end)| (address, name.clone(), end)).collect();
-            drop(grants);
-            text.extend(copy.iter().map(|(address, name, end)| line(&cluster.name, *address, name, *end)));
-        }
-        self.dir.write(NAME, text.as_bytes())?;
+        self.dir.write(NAME, lines_of(clusters).as_bytes())?;
         *tail = Tail::open(&self.dir)?;
         Ok(())
     }
@@ -95,13 +90,26 @@ impl Tail {
     }
 }
 
+/// Every grant that has not ended. Those that have are dropped.
+pub fn lines_of(clusters: &[Arc<Cluster>]) -> String {
+    let mut text = String::new();
+    for cluster in clusters {
+        let mut grants = lock(&cluster.grants);
+        grants.sweep(now());
+        let copy: Vec<_> = grants.iter().map(|(address, name, end)| (address, name.clone(), end)).collect();
+        drop(grants);
+        text.extend(copy.iter().map(|(address, name, end)| line(&cluster.name, *address, name, *end)));
+    }
+    text
+}
+
 fn line(cluster: &str, address: Ipv4Addr, name: &HostName, end: Timestamp) -> String {
     format!("{cluster} {address} {name} {end}\n")
 }
 
-fn parse(line: &str) -> Option<(&str, Ipv4Addr, HostName, Timestamp)> {
+pub fn parse(line: &str) -> Option<(&str, Ipv4Addr, HostName, Timestamp)> {
     let [cluster, address, name, end] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
-    Some((cluster, address.parse().ok()?, name.parse().ok()?, end.parse::<Timestamp>().ok()?.checked_add(SLACK)?))
+    Some((cluster, address.parse().ok()?, name.parse().ok()?, end.parse().ok()?))
 }
 
 #[cfg(test)]
@@ -120,7 +128,7 @@ mod tests {
         let cluster = Arc::new(Cluster { name: "prod".into(), policy: Policy::new(Egress::default(), 0), grants });
 
         let (file, _) = GrantFile::open(dir.clone(), 9).unwrap();
-        file.grant(&cluster, &name, &[address], 30);
+        file.grant(&cluster, &name, &[address], now() + 30);
         for _ in 0..2 {
             let (_, loaded) = GrantFile::open(dir.clone(), 9).unwrap();
             assert_eq!(loaded["prod"].iter().map(|grant| (grant.0, grant.1)).collect::<Vec<_>>(), [(address, &name)]);

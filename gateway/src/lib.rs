@@ -12,7 +12,9 @@ mod log;
 mod monitor;
 mod roster;
 mod run;
+mod siblings;
 mod upkeep;
+mod uplink;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;

@@ -1,6 +1,6 @@
 //! A gateway's life: take what it needs, register, serve, and leave the host as it was.
 
-use std::net::SocketAddr;
+use std::net::{SocketAddr, TcpListener};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -18,13 +18,15 @@ use crate::data_path::{DataPath, Parts};
 use crate::dns::Upstream;
 use crate::link::{self, ID, Link, News};
 use crate::log::{FlowLog, JsonLines};
-use crate::{HubAccess, Monitor, Settings};
+use crate::{HubAccess, Monitor, Settings, siblings};
 
 const CREDENTIAL: &str = "credential.key";
 const WIREGUARD_KEY: &str = "wireguard.key";
+const SIBLING_KEY: &str = "sibling.key";
 /// One `GatewayUpdate` that is everything, to start from while the hub is down.
 const SNAPSHOT: &str = "snapshot.pb";
-const EXPIRY_INTERVAL: Duration = Duration::from_millis(500);
+/// For temporary rules and readiness.
+const LOOK_INTERVAL: Duration = Duration::from_millis(100);
 /// How long the last flow records are given to leave, at the end.
 const FAREWELL: Duration = Duration::from_millis(200);
 
@@ -44,9 +46,11 @@ impl Gateway {
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
         let queues = Tun::open_queues(DEVICE, settings.threads.unwrap_or_else(cores).clamp(1, MAX_THREADS))?;
         let port = socket.local_addr()?.port();
+        let listener = TcpListener::bind((listen.ip(), port))
+            .with_context(|| format!("cannot listen for other gateways on TCP {listen} (--wireguard-listen)"))?;
         let sockets = socket.into_group(queues.len()).context("cannot share the WireGuard port among threads")?;
         let pairs = queues.into_iter().zip(sockets).collect();
-        let parts = Parts { pairs, port, upstream: Upstream::new(&settings.dns_upstreams)? };
+        let parts = Parts { pairs, port, listener, upstream: Upstream::new(&settings.dns_upstreams)? };
         Ok(Self { settings, parts, monitor: Monitor::new()? })
     }
 
@@ -65,7 +69,9 @@ impl Gateway {
         let Self { settings, parts, monitor } = self;
         let key = PrivateKey::from_bytes(dir.key(WIREGUARD_KEY)?);
         let (endpoint, threads) = (SocketAddr::new(settings.advertise, parts.port), parts.pairs.len());
+        let sibling_key = siblings::Key::from_seed(&dir.key(SIBLING_KEY)?)?;
         let hello = GatewayHello {
+            sibling_key: sibling_key.public(),
             wireguard_public_key: key.public().0.into(),
             endpoint: endpoint.to_string(),
             zone: settings.zone.clone().unwrap_or_default(),
@@ -102,23 +108,27 @@ impl Gateway {
                 () = &mut stop => return Ok(()),
             },
         };
-        let mut path = DataPath::start(parts, key, everything, dir.clone(), &settings, log).await?;
-        monitor.note_serving(true);
-        tracing::info!(%endpoint, threads, "the gateway is ready");
-
+        let mut path = DataPath::start(parts, (key, sibling_key), everything, dir.clone(), &settings, log).await?;
         let (snapshots, saver) = save_snapshots(dir, path.snapshot.everything());
-        let mut expiries = tokio::time::interval(EXPIRY_INTERVAL);
+        let (mut looks, mut was_ready) = (tokio::time::interval(LOOK_INTERVAL), false);
         loop {
             tokio::select! {
                 () = &mut stop => break,
-                _ = expiries.tick() => path.expire_rules().await?,
+                _ = looks.tick() => {
+                    path.expire_rules().await?;
+                    let is_level = path.is_level();
+                    monitor.note_serving(path.announce_readiness().await?);
+                    if is_level && !std::mem::replace(&mut was_ready, true) {
+                        tracing::info!(%endpoint, threads, "the gateway is ready");
+                    }
+                }
                 Some(findings) = path.findings.recv() => publish(&status, path.check(findings).await?),
                 Some(news) = news.recv() => {
                     path.apply(match news {
                         News::Changes(changes) => changes,
                         News::Everything(everything) => path.snapshot.changes_to(everything),
                         News::Disowned => {
-                            path.snapshot.changes_to(GatewayUpdate { peers: vec![], ..path.snapshot.everything() })
+                            path.snapshot.changes_to(GatewayUpdate { peers: vec![], siblings: Some(Default::default()), ..path.snapshot.everything() })
                         }
                     }).await?;
                     snapshots.send_replace(path.snapshot.everything());

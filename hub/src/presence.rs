@@ -17,6 +17,7 @@ pub struct GatewayPresence {
     pub problem: Option<String>,
     pub live_nodes: Arc<HashSet<String>>,
     pub dropped_records: u64,
+    pub open_flows: u64,
 }
 
 /// By id, with a count of visits: an old connection can linger after its successor has come.

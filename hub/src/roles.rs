@@ -35,8 +35,8 @@ impl UserRole {
             | "SuggestRules" => Self::Viewer,
             "AllowForAWhile" | "DecideNodes" | "GetAccess" => Self::Operator,
             "AddPeer" | "ApplyCluster" | "CreateBackup" | "CreateToken" | "CreateUser" | "DeleteCluster"
-            | "ExportSecrets" | "GetUserData" | "RemoveGateway" | "RestoreCluster" | "RevokeToken" | "RevokeUser"
-            | "StartInfraRun" => Self::Admin,
+            | "DrainGateway" | "ExportSecrets" | "GetUserData" | "RemoveGateway" | "RestoreCluster" | "RevokeToken"
+            | "RevokeUser" | "StartInfraRun" => Self::Admin,
             _ => return None,
         })
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::v1::{ClusterPolicy, GatewayUpdate, TunnelPeer};
+use crate::v1::{ClusterPolicy, GatewayUpdate, Siblings, TunnelPeer};
 
 #[derive(Debug, Default)]
 pub struct Snapshot {
@@ -10,6 +10,7 @@ pub struct Snapshot {
     pub clusters: BTreeMap<String, ClusterPolicy>,
     /// By node id.
     pub peers: BTreeMap<String, TunnelPeer>,
+    siblings: Option<Siblings>,
 }
 
 impl Snapshot {
@@ -21,11 +22,13 @@ impl Snapshot {
         everything.removed_peers = self.peers.keys().filter(|id| !peers.contains(id)).cloned().collect();
         everything.clusters.retain(|cluster| self.clusters.get(&cluster.name) != Some(cluster));
         everything.peers.retain(|peer| self.peers.get(&peer.node_id) != Some(peer));
+        everything.siblings.take_if(|siblings| self.siblings.as_ref() == Some(siblings));
         everything
     }
 
     pub fn apply(&mut self, update: GatewayUpdate) {
         self.tunnel_range = update.tunnel_range;
+        self.siblings = update.siblings.or(self.siblings.take());
         update.removed_clusters.iter().for_each(|name| drop(self.clusters.remove(name)));
         update.removed_peers.iter().for_each(|id| drop(self.peers.remove(id)));
         self.clusters.extend(update.clusters.into_iter().map(|cluster| (cluster.name.clone(), cluster)));
@@ -37,6 +40,7 @@ impl Snapshot {
             tunnel_range: self.tunnel_range.clone(),
             clusters: self.clusters.values().cloned().collect(),
             peers: self.peers.values().cloned().collect(),
+            siblings: self.siblings.clone(),
             ..GatewayUpdate::default()
         }
     }
@@ -45,5 +49,6 @@ impl Snapshot {
 impl GatewayUpdate {
     pub fn changes_nothing(&self) -> bool {
         self.clusters.len() + self.removed_clusters.len() + self.peers.len() + self.removed_peers.len() == 0
+            && self.siblings.is_none()
     }
 }

@@ -20,6 +20,7 @@ mod doorway;
 mod host;
 pub mod internet;
 mod lab;
+pub mod pair;
 mod process;
 pub mod sandbox;
 mod serve;

@@ -1,7 +1,7 @@
 //! `gateways`.
 
 use clap::Subcommand;
-use postern_proto::v1::{Gateway, ListGatewaysRequest, RemoveGatewayRequest};
+use postern_proto::v1::{DrainGatewayRequest, Gateway, ListGatewaysRequest, RemoveGatewayRequest};
 
 use crate::Global;
 use crate::failure::Outcome;
@@ -11,6 +11,13 @@ use crate::output::{Column, lines, or_dash, yes_no};
 pub enum Command {
     /// List the gateways, with what is wrong with any
     List,
+    /// Send new flows to the other gateways, and let the open ones finish
+    Drain {
+        id: String,
+        /// Put it back in use
+        #[arg(long)]
+        undo: bool,
+    },
     /// Take a gateway out of use. Its nodes move to the next
     Remove { id: String },
 }
@@ -21,6 +28,8 @@ const GATEWAYS: &[Column<Gateway>] = &[
     ("ZONE", |gateway| or_dash(&gateway.zone)),
     ("CONNECTED", |gateway| yes_no(gateway.connected)),
     ("NODES", |gateway| gateway.nodes.to_string()),
+    ("FLOWS", |gateway| gateway.open_flows.to_string()),
+    ("DRAINING", |gateway| yes_no(gateway.draining)),
     ("DROPPED RECORDS", |gateway| gateway.dropped_records.to_string()),
     ("PROBLEM", |gateway| or_dash(&gateway.problem)),
 ];
@@ -31,6 +40,11 @@ impl Command {
             Self::List => {
                 let gateways = global.hub().await?.list_gateways(ListGatewaysRequest {}).await?.into_inner().gateways;
                 global.list(&gateways, GATEWAYS, "There is no gateway; `postern tokens create --gateway` admits one.")
+            }
+            Self::Drain { id, undo } => {
+                let gateway = global.hub().await?.drain_gateway(DrainGatewayRequest { id, undo }).await?.into_inner();
+                let state = if undo { "back in use" } else { "draining; `postern gateways list` shows its open flows" };
+                global.show(&gateway, || lines([format!("gateway {} is {state}", gateway.id)]))
             }
             Self::Remove { id } => {
                 global.confirm(&format!("remove gateway {id} and end the connections through it"))?;

@@ -15,10 +15,10 @@ pub use server::Server;
 use tokio::sync::Semaphore;
 pub use upstream::Upstream;
 
-use crate::grant_file::GrantFile;
 use crate::lock;
 use crate::log::{Denials, FlowLog};
 use crate::roster::{Cluster, Member, Roster};
+use crate::siblings::Feed;
 
 /// Short, so that clients come back and a grant is renewed or a policy felt.
 const LONGEST_TTL: u32 = 30;
@@ -31,7 +31,7 @@ const CONNECTIONS: usize = 32;
 pub struct Resolver {
     roster: Arc<Mutex<Roster>>,
     upstream: Upstream,
-    grants: Arc<GrantFile>,
+    grants: Arc<Feed>,
     log: FlowLog,
     /// By node id, for the nodes that have asked lately.
     shares: Mutex<AHashMap<String, Arc<Share>>>,
@@ -51,7 +51,7 @@ struct Caller {
 }
 
 impl Resolver {
-    pub fn new(roster: Arc<Mutex<Roster>>, upstream: Upstream, grants: Arc<GrantFile>, log: FlowLog) -> Self {
+    pub fn new(roster: Arc<Mutex<Roster>>, upstream: Upstream, grants: Arc<Feed>, log: FlowLog) -> Self {
         Self { roster, upstream, grants, log, shares: Mutex::default() }
     }
 
@@ -128,7 +128,7 @@ impl Resolver {
         if let Some(&address) = removed.first() {
             self.deny_address(caller, name, address);
         }
-        self.grants.grant(&caller.cluster, name, &addresses, ttl);
+        self.grants.grant(&caller.cluster, name, &addresses, ttl).await;
         Ok((addresses.into_iter().map(|address| RData::A(address.into())).collect(), ttl))
     }
 

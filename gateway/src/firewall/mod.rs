@@ -9,7 +9,7 @@ mod tests;
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
@@ -20,6 +20,7 @@ use self::node::Node;
 use self::packet::Packet;
 use crate::log::FlowLog;
 use crate::roster::{Cluster, Member};
+use crate::uplink::Uplink;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
@@ -53,6 +54,7 @@ struct Shared {
     /// On every thread together.
     flows: Arc<AtomicUsize>,
     log: FlowLog,
+    uplink: Arc<Uplink>,
 }
 
 /// All that a node's flows need from outside themselves.
@@ -69,14 +71,24 @@ impl Firewall {
             off_limits: Vec::new(),
             limits,
             flows: Arc::default(),
+            uplink: Arc::default(),
             log,
         };
         Self { nodes: AHashMap::new(), shared, changes: Vec::new(), swept: None }
     }
 
     /// One for another thread, with no nodes yet, under the same limits.
-    pub fn sibling(&self) -> Self {
+    pub fn fork(&self) -> Self {
         Self { nodes: AHashMap::new(), shared: self.shared.clone(), changes: Vec::new(), swept: None }
+    }
+
+    pub fn uplink(&self) -> Arc<Uplink> {
+        self.shared.uplink.clone()
+    }
+
+    /// On every thread together.
+    pub fn open_flows(&self) -> usize {
+        self.shared.flows.load(Ordering::Relaxed)
     }
 
     /// Takes effect at the next tick, which is when the resets that it causes can be sent.

@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hashlink::LinkedHashMap;
-use postern_policy::{Destination, HostName, Reason, Transport};
+use postern_policy::{Destination, HostName, Reason, Scope, Transport, scope};
 
 use super::Context;
 use super::connection::{Connection, Screened};
@@ -212,7 +212,11 @@ impl Node {
             }
             return false;
         };
+        context.shared.uplink.note_answer();
         if let (Body::Tcp(tcp), Some(connection)) = (&packet.body, &mut flow.tcp) {
+            if tcp.syn() && scope(key.to.address) == Scope::Public {
+                context.shared.uplink.note_witness(packet.source);
+            }
             self.held -= connection.held();
             connection.passed_from_server(tcp, packet.payload, context.now);
             self.held += connection.held();
@@ -236,6 +240,7 @@ impl Node {
             }
             if !matches!(flow.standing, Standing::Denied(_)) {
                 self.flows.insert(key, flow);
+                context.shared.uplink.note_call();
                 context.shared.flows.fetch_add(1, Ordering::Relaxed);
                 return true;
             }

@@ -58,7 +58,7 @@ impl GatewayService for Api {
                 while let Some(report) = reports.message().await? {
                     match report.kind {
                         Some(Kind::Status(status)) => visit.update(|said| {
-                            said.problem = claim(&status.problem);
+                            (said.problem, said.open_flows) = (claim(&status.problem), status.open_flows);
                             said.live_nodes = Arc::new(status.live_nodes.into_iter().collect());
                         }),
                         Some(Kind::Flows(batch)) => {

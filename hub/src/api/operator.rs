@@ -150,6 +150,10 @@ impl OperatorService for Api {
         reply(self.0.list_gateways().await.map(|gateways| ListGatewaysReply { gateways }))
     }
 
+    async fn drain_gateway(&self, request: Request<DrainGatewayRequest>) -> Reply<Gateway> {
+        reply(self.0.drain_gateway(&found(&request)?, &request.get_ref().id, request.get_ref().undo).await)
+    }
+
     async fn remove_gateway(&self, request: Request<RemoveGatewayRequest>) -> Reply<Gateway> {
         reply(self.0.remove_gateway(&found(&request)?, &request.get_ref().id).await)
     }

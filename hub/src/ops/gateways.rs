@@ -8,7 +8,7 @@ use postern_proto::Snapshot;
 use postern_proto::text::now;
 use postern_proto::token::Kind;
 use postern_proto::v1::{
-    self, ClusterPolicy, GatewayEndpoint, GatewayHello, GatewayUpdate, RegisterRequest, TunnelPeer,
+    self, ClusterPolicy, GatewayEndpoint, GatewayHello, GatewayUpdate, RegisterRequest, Sibling, Siblings, TunnelPeer,
 };
 
 use super::egress::policy_json;
@@ -18,6 +18,10 @@ use crate::enrol::claim;
 use crate::error::{Error, Result};
 use crate::keys::{hash, new_id};
 use crate::store::{Actor, GatewayRecord, NodeRecord, Tx};
+
+const LONGEST_KEY: usize = 256;
+/// A node holds a session with each that it is told of.
+const GATEWAYS_OF_A_NODE: usize = 8;
 
 /// What one stream has sent so far.
 #[derive(Default)]
@@ -68,6 +72,7 @@ impl Core {
                     endpoint: Some(endpoint),
                     zone: claim(&hello.zone),
                     version: claim(&hello.version),
+                    sibling_key: Some(hello.sibling_key.clone()).filter(|key| (1..=LONGEST_KEY).contains(&key.len())),
                     ..old.clone()
                 },
                 // This one has taken its place, with a new key.
@@ -84,10 +89,14 @@ impl Core {
     /// What has changed since this stream was last told.
     pub async fn gateway_update(&self, id: &str, told: &mut Told) -> Result<GatewayUpdate> {
         let mut tx = self.store.read().await?;
-        if !tx.gateways().await?.iter().any(|gateway| gateway.id == id) {
+        let (itself, others): (Vec<_>, Vec<_>) = tx.gateways().await?.into_iter().partition(|gateway| gateway.id == id);
+        if itself.is_empty() {
             return Err(Error::Unknown("this gateway was removed".into()));
         }
-        let mut everything = GatewayUpdate { tunnel_range: self.tunnel_range.to_string(), ..GatewayUpdate::default() };
+        let sibling = |it: GatewayRecord| Some(Sibling { endpoint: it.endpoint?.to_string(), key: it.sibling_key? });
+        let siblings = Some(Siblings { gateways: others.into_iter().filter_map(sibling).collect() });
+        let mut everything =
+            GatewayUpdate { tunnel_range: self.tunnel_range.to_string(), siblings, ..GatewayUpdate::default() };
         for cluster in tx.clusters().await? {
             let name = &cluster.spec.name;
             let source = (cluster.revision.clone(), tx.temporary_rules(name).await?);
@@ -107,6 +116,27 @@ impl Core {
 
     pub async fn list_gateways(&self) -> Result<Vec<v1::Gateway>> {
         Ok(self.store.read().await?.gateways().await?.into_iter().map(|gateway| self.view_gateway(gateway)).collect())
+    }
+
+    pub async fn drain_gateway(&self, actor: &Actor, wanted: &str, undo: bool) -> Result<v1::Gateway> {
+        let mut tx = self.store.write().await?;
+        let all = tx.gateways().await?;
+        let mut gateway = pick(&all, "gateway", wanted, |gateway| vec![&gateway.id])?.clone();
+        let can_take_over = |other: &GatewayRecord| {
+            let is_well = self.presence.gateways.get(&other.id).is_some_and(|said| said.problem.is_none());
+            other.id != gateway.id && other.drained_at.is_none() && is_well
+        };
+        if gateway.drained_at.is_some() == undo {
+            if !undo && !all.iter().any(can_take_over) {
+                return Err(Error::Conflict(
+                    "no other gateway is connected and well, so its nodes could not move".into(),
+                ));
+            }
+            gateway.drained_at = (!undo).then(now);
+            tx.save_gateway(&gateway).await?;
+            tx.audit(actor, if undo { "gateway back in use" } else { "gateway drained" }, &gateway.id, "").await?;
+        }
+        tx.commit().await.map(|()| self.view_gateway(gateway))
     }
 
     pub async fn remove_gateway(&self, actor: &Actor, wanted: &str) -> Result<v1::Gateway> {
@@ -129,19 +159,25 @@ impl Core {
             nodes: presence.live_nodes.len() as u32,
             problem: presence.problem,
             dropped_records: presence.dropped_records,
+            draining: gateway.drained_at.is_some(),
+            open_flows: presence.open_flows,
         }
     }
 }
 
-/// Those in the node's own zone first, and then by age. The order does not follow who is connected, so it never flaps.
+/// Those in the node's own zone first, and draining ones last. Among equals a hash spreads the nodes, so that a new
+/// gateway takes only its own share. The order does not follow who is connected, so it never flaps.
 pub async fn gateways_for(tx: &mut Tx, node: &NodeRecord) -> Result<Vec<GatewayEndpoint>> {
     let mut gateways = tx.gateways().await?;
     let zone = node.instance.as_ref().map(|instance| &instance.zone);
-    gateways.sort_by_key(|gateway| zone.is_none() || gateway.zone.as_ref() != zone);
+    gateways.sort_by_cached_key(|gateway| {
+        let is_elsewhere = zone.is_none() || gateway.zone.as_ref() != zone;
+        (gateway.drained_at.is_some(), is_elsewhere, hash(&format!("{} {}", gateway.id, node.id)))
+    });
     let endpoint = |gateway: GatewayRecord| {
         Some(GatewayEndpoint { public_key: gateway.wireguard_key?.into(), endpoint: gateway.endpoint?.to_string() })
     };
-    Ok(gateways.into_iter().filter_map(endpoint).collect())
+    Ok(gateways.into_iter().filter_map(endpoint).take(GATEWAYS_OF_A_NODE).collect())
 }
 
 fn peer(node: NodeRecord) -> Option<TunnelPeer> {

@@ -11,12 +11,14 @@ use crate::error::Result;
 pub struct GatewayRecord {
     pub id: String,
     pub hash: String,
-    /// These four are known once it has connected.
+    /// These five are known once it has connected.
     pub wireguard_key: Option<[u8; 32]>,
     pub endpoint: Option<SocketAddr>,
     pub zone: Option<String>,
     pub version: Option<String>,
+    pub sibling_key: Option<Vec<u8>>,
     pub created_at: i64,
+    pub drained_at: Option<i64>,
 }
 
 impl Tx {
@@ -35,8 +37,9 @@ impl Tx {
     }
 
     pub async fn save_gateway(&mut self, gateway: &GatewayRecord) -> Result<()> {
-        let sql = "INSERT INTO gateways VALUES ($1, $2, $3, $4, $5, $6, $7)
-                   ON CONFLICT (id) DO UPDATE SET wireguard_key = $3, endpoint = $4, zone = $5, version = $6";
+        let sql = "INSERT INTO gateways VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
+                   ON CONFLICT (id) DO UPDATE SET wireguard_key = $3, endpoint = $4, zone = $5, version = $6,
+                                                  sibling_key = $8, drained_at = $9";
         query(sql)
             .bind(&gateway.id)
             .bind(&gateway.hash)
@@ -45,9 +48,11 @@ impl Tx {
             .bind(&gateway.zone)
             .bind(&gateway.version)
             .bind(gateway.created_at)
+            .bind(gateway.sibling_key.as_ref().map(hex::encode))
+            .bind(gateway.drained_at)
             .execute(&mut *self.db)
             .await?;
-        self.touched.push(Topic::Assignments);
+        self.touched.extend([Topic::Assignments, Topic::Gateways]);
         Ok(())
     }
 
@@ -66,6 +71,8 @@ fn read(row: &Row) -> Result<GatewayRecord> {
         endpoint: decoded(row, "endpoint", |text| text.parse().ok())?,
         zone: row.try_get("zone")?,
         version: row.try_get("version")?,
+        sibling_key: decoded(row, "sibling_key", |text| hex::decode(text).ok())?,
+        drained_at: row.try_get("drained_at")?,
         created_at: row.try_get("created_at")?,
     })
 }

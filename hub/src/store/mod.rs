@@ -48,7 +48,8 @@ type Db = Sqlite;
 type Row = SqliteRow;
 
 /// A released migration is never edited: sqlx keeps its checksum.
-const MIGRATIONS: &[&str] = &[include_str!("../../migrations/state-0001.sql")];
+const MIGRATIONS: &[&str] =
+    &[include_str!("../../migrations/state-0001.sql"), include_str!("../../migrations/state-0002.sql")];
 
 pub struct Store {
     pools: Pools,

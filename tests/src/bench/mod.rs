@@ -1,6 +1,7 @@
 //! The benchmark. A machine's speed drifts, so what is compared is measured in turns, and only ratios are judged.
 
 mod console;
+mod failover;
 mod joins;
 mod load;
 mod many;
@@ -20,7 +21,9 @@ pub enum Part {
     Many,
     /// What policy costs
     Policy,
-    /// The three above
+    /// How fast a node leaves a lost gateway
+    Failover,
+    /// The four above
     Egress,
     /// Crowds of instances
     Joins,
@@ -34,8 +37,12 @@ pub fn run(only: Option<Part>, rounds: usize) {
     sandbox::furnish();
     let (mut lab, mut report) = (Lab::new(), Report::begin(rounds));
     let _server = load::serve_iperf(&lab);
-    let of_egress: [(Part, Measure); 3] =
-        [(Part::Tunnel, tunnel::compare), (Part::Many, many::measure), (Part::Policy, policy::measure)];
+    let of_egress: [(Part, Measure); 4] = [
+        (Part::Tunnel, tunnel::compare),
+        (Part::Many, many::measure),
+        (Part::Policy, policy::measure),
+        (Part::Failover, failover::measure),
+    ];
     for (part, measure) in of_egress {
         if only.is_none_or(|only| only == part || only == Part::Egress) {
             start_afresh(&mut lab, &cluster());

@@ -13,6 +13,7 @@ mod faults;
 mod floods;
 mod flow_log;
 mod formation;
+mod gateways;
 mod groups;
 mod hosts;
 mod images;

@@ -16,8 +16,8 @@ const METHODS: [&str; 3] = [
     "CreateConsoleLink FollowInfraRun GetCluster GetHealth GetIssuer GetNode GetNodeLog GetPolicy ListAudit ListBackups \
      ListClusters ListFlows ListGateways ListInfraRuns ListNodes ListRefusals ListTokens ListUsers SuggestRules",
     "AllowForAWhile DecideNodes GetAccess",
-    "AddPeer ApplyCluster CreateBackup CreateToken CreateUser DeleteCluster ExportSecrets GetUserData RemoveGateway \
-     RestoreCluster RevokeToken RevokeUser StartInfraRun",
+    "AddPeer ApplyCluster CreateBackup CreateToken CreateUser DeleteCluster DrainGateway ExportSecrets GetUserData \
+     RemoveGateway RestoreCluster RevokeToken RevokeUser StartInfraRun",
 ];
 const ROUTES: [&str; 3] = [
     "/ /audit /backups /egress /events /health /infra /infra/output /nodes /nodes/show /tokens /users",

@@ -5,7 +5,9 @@ mod doorman;
 mod filter;
 mod peer;
 mod peers;
+mod pins;
 mod probe;
+mod pulse;
 #[cfg(test)]
 mod tests;
 
@@ -25,12 +27,16 @@ use self::probe::Probe;
 use crate::offload::{self, Merger, Merging};
 use crate::{PublicKey, Shard};
 
+/// What answers a handshake's response, once that has proved sound. A cookie is longer.
+const KEEPALIVE_LEN: usize = 32;
 /// How often idle peers' timers run, which is only to erase old keys.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 
 /// One shard of a tunnel.
 pub struct Engine<F> {
     pub filter: F,
+    /// A gateway clears it to have nodes send new flows to another, if they have one.
+    pub is_ready: bool,
     peers: Peers,
     /// The nodes whose timers may fire, by index. A gateway's always may.
     awake: Vec<u32>,
@@ -66,6 +72,7 @@ impl<F: Filter> Engine<F> {
     pub(crate) fn new(identity: Arc<Identity>, shard: Shard, filter: F, merging: Merging) -> Self {
         Self {
             filter,
+            is_ready: true,
             peers: Peers::new(identity, shard),
             awake: Vec::new(),
             swept: None,
@@ -86,6 +93,16 @@ impl<F: Filter> Engine<F> {
         self.peers.set(key, peer);
     }
 
+    /// Best first. A session is held with each, and new flows take the first that is well.
+    pub fn set_gateways(&mut self, gateways: &[(PublicKey, SocketAddr)]) {
+        self.peers.set_gateways(gateways);
+    }
+
+    /// The one that new flows take.
+    pub fn gateway(&self, now: Instant) -> Option<PeerStats> {
+        self.peers.best_gateway(now).map(peer::PeerState::stats)
+    }
+
     pub fn remove_peer(&mut self, key: PublicKey) {
         self.peers.remove(key);
     }
@@ -97,7 +114,7 @@ impl<F: Filter> Engine<F> {
     /// Takes one frame from the TUN device.
     pub(crate) fn transmit(&mut self, frame: &mut [u8], now: Instant, wire: &mut impl Wire) {
         let packet = frame.get(offload::HEADER_LEN..).unwrap_or_default();
-        let Some(peer) = self.peers.for_packet(packet) else { return };
+        let Some(peer) = self.peers.for_packet(packet, now) else { return };
         if self.filter.admit_to_peer(packet, now, &mut self.injected) {
             peer.catch_up(wire);
             peer.note_data(now, &mut self.awake);
@@ -123,7 +140,7 @@ impl<F: Filter> Engine<F> {
             (_, TunnResult::WriteToTunnelV4(packet, source)) => {
                 peer.heard_at(path);
                 if let Some(probe) = Probe::parse(packet) {
-                    return peer.take_probe(probe, now, wire);
+                    return peer.take_probe(probe, now, self.is_ready, wire);
                 }
                 peer.note_data(now, &mut self.awake);
                 if peer.may_send_from(source) && self.filter.admit_from_peer(packet, now, &mut self.injected) {
@@ -138,7 +155,8 @@ impl<F: Filter> Engine<F> {
             }
             (message, TunnResult::WriteToNetwork(answer)) => {
                 wire.send(path, answer, answer.len());
-                if let Packet::HandshakeResponse(_) = message {
+                if let (Packet::HandshakeResponse(_), KEEPALIVE_LEN) = (message, answer.len()) {
+                    peer.pulse.note_heard();
                     peer.send_queued(self.merger.slot(), wire);
                 }
             }
@@ -164,7 +182,7 @@ impl<F: Filter> Engine<F> {
             wire.deliver(&[IoSlice::new(&[0; offload::HEADER_LEN]), IoSlice::new(&packet)]);
         }
         for packet in self.injected.to_peers.drain(..) {
-            if let Some(peer) = self.peers.for_packet(&packet) {
+            if let Some(peer) = self.peers.for_packet(&packet, now) {
                 peer.catch_up(wire);
                 peer.note_data(now, &mut self.awake);
                 peer.send(&packet, &mut self.batch, wire);
@@ -176,7 +194,7 @@ impl<F: Filter> Engine<F> {
     pub(crate) fn tick(&mut self, now: Instant, wire: &mut impl Wire) {
         self.awake.retain(|index| {
             self.peers.with_index(*index).is_some_and(|peer| {
-                peer.tick(now, wire);
+                peer.tick_node(now, self.is_ready, wire);
                 peer.is_awake
             })
         });
@@ -184,12 +202,16 @@ impl<F: Filter> Engine<F> {
             self.swept = Some(now);
             self.peers.iter_mut().for_each(|peer| peer.catch_up(wire));
         }
+        self.peers.pins.tick(now);
         self.settle(now, wire);
     }
 
     /// Follows a change: a new gateway is called, and the filter acts on what it has been told.
     pub(crate) fn settle(&mut self, now: Instant, wire: &mut impl Wire) {
-        self.peers.gateway().into_iter().for_each(|gateway| gateway.tick(now, wire));
+        let has_data = self.peers.each_gateway().any(|gateway| gateway.is_busy(now));
+        for index in self.peers.gateways.clone() {
+            self.peers.with_index(index).into_iter().for_each(|gateway| gateway.tick_gateway(now, has_data, wire));
+        }
         self.filter.tick(now, &mut self.injected);
         self.flush(now, wire);
     }

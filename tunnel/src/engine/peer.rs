@@ -7,6 +7,7 @@ use boringtun::noise::{Tunn, TunnResult};
 
 use super::batch::Batch;
 use super::probe::{self, Echoes, Probe, Search, Step};
+use super::pulse::{Pulse, Standing};
 use super::{Identity, Path, Wire};
 use crate::{MTU, PublicKey};
 
@@ -25,13 +26,14 @@ const SHORT: usize = 256;
 pub enum Peer {
     /// Calls us from wherever it is, and may send from this address alone.
     Node(Ipv4Addr),
-    /// Is called at this endpoint, and takes every packet that is for no node.
+    /// Is called at this endpoint, and is a way out for every packet that is for no node.
     Gateway(SocketAddr),
 }
 
 #[derive(Clone, Copy, Debug)]
 pub struct PeerStats {
     pub key: PublicKey,
+    pub endpoint: Option<SocketAddr>,
     /// The age of the session in use, if there is one.
     pub since_handshake: Option<Duration>,
     pub bytes_sent: u64,
@@ -52,7 +54,8 @@ pub struct PeerState {
     busy_until: Option<Instant>,
     search: Search,
     echoes: Echoes,
-    /// When to call a gateway again that has no session, and the pause before that.
+    pub pulse: Pulse,
+    /// When to call a gateway again that has no session or is silent, and the pause before that.
     retry: Option<(Instant, Duration)>,
 }
 
@@ -76,6 +79,7 @@ impl PeerState {
             busy_until: None,
             search,
             echoes: Echoes::default(),
+            pulse: Pulse::default(),
             retry: None,
         }
     }
@@ -86,6 +90,7 @@ impl PeerState {
 
     /// Follows a node that has moved. Only authenticated data proves that: a handshake can be replayed.
     pub fn heard_at(&mut self, path: Path) {
+        self.pulse.note_heard();
         if let Peer::Node(_) = self.peer {
             self.path = Some(path);
         }
@@ -122,19 +127,37 @@ impl PeerState {
         }
     }
 
-    /// Rekeys, sends keepalives and expires sessions. A gateway with no session is called until it answers.
-    pub fn tick(&mut self, now: Instant, wire: &mut impl Wire) {
-        let (has_sent, is_busy) = (self.run_timers(wire), self.busy_until.is_some_and(|until| now < until));
-        if let Peer::Node(_) = self.peer {
-            // A handshake is repeated until it is answered.
-            self.busy_until = if has_sent { Some(now + BUSY_FOR) } else { self.busy_until };
-            self.is_awake = has_sent || is_busy;
-        } else if self.tunn.time_since_last_handshake().is_some() {
+    pub fn is_busy(&self, now: Instant) -> bool {
+        self.busy_until.is_some_and(|until| now < until)
+    }
+
+    /// Rekeys, sends keepalives and expires sessions.
+    pub fn tick_node(&mut self, now: Instant, is_ready: bool, wire: &mut impl Wire) {
+        // A handshake is repeated until it is answered.
+        if self.run_timers(wire) {
+            self.busy_until = Some(now + BUSY_FOR);
+        }
+        self.is_awake = self.is_busy(now);
+        if !is_ready && self.echoes.has_asked() {
+            self.send_probe(Probe::Echo { len: probe::SHORTEST, is_ready }, wire);
+        }
+    }
+
+    /// The same, and one that has no session or is silent is called until it answers. `has_data` is of any gateway.
+    pub fn tick_gateway(&mut self, now: Instant, has_data: bool, wire: &mut impl Wire) {
+        self.run_timers(wire);
+        let is_suspect = self.pulse.tick(now);
+        if self.tunn.time_since_last_handshake().is_some() && self.pulse.standing(now) != Standing::Silent {
             self.retry = None;
-            self.search_path(now, is_busy, wire);
+            if is_suspect {
+                self.pulse.note_try(now);
+                self.send_probe(Probe::Ask { len: probe::SHORTEST, mtu: self.mtu }, wire);
+            }
+            self.search_path(now, has_data, wire);
         } else if self.retry.is_none_or(|(due, _)| now >= due) {
             let pause = self.retry.map_or(FIRST_RETRY, |(_, pause)| LAST_RETRY.min(pause * 2));
             self.retry = Some((now + pause, pause));
+            self.pulse.note_try(now);
             self.call(wire);
         }
     }
@@ -147,13 +170,16 @@ impl PeerState {
         }
     }
 
-    pub fn take_probe(&mut self, probe: Probe, now: Instant, wire: &mut impl Wire) {
+    pub fn take_probe(&mut self, probe: Probe, now: Instant, is_ready: bool, wire: &mut impl Wire) {
         match (probe, self.peer) {
             (Probe::Ask { len, mtu }, Peer::Node(_)) if self.echoes.allow(now) => {
                 self.mtu = mtu;
-                self.send_probe(Probe::Echo { len }, wire);
+                self.send_probe(Probe::Echo { len, is_ready }, wire);
             }
-            (Probe::Echo { len }, Peer::Gateway(_)) => self.search.note_echo(len),
+            (Probe::Echo { len, is_ready }, Peer::Gateway(_)) => {
+                self.search.note_echo(len);
+                self.pulse.note_readiness(is_ready);
+            }
             _ => {}
         }
     }
@@ -162,6 +188,7 @@ impl PeerState {
         let (since_handshake, sent, received, ..) = self.tunn.stats();
         PeerStats {
             key: self.key,
+            endpoint: self.path.map(|path| path.remote),
             since_handshake,
             bytes_sent: sent as u64,
             bytes_received: received as u64,
@@ -183,6 +210,7 @@ impl PeerState {
     fn search_path(&mut self, now: Instant, has_data: bool, wire: &mut impl Wire) {
         match self.search.next(now, has_data) {
             Some(Step::Try(lengths)) => {
+                self.pulse.note_sent(now);
                 lengths.iter().for_each(|&len| self.send_probe(Probe::Ask { len, mtu: self.mtu }, wire));
             }
             Some(Step::Found(mtu)) if mtu != self.mtu => {

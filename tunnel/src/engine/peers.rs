@@ -1,12 +1,15 @@
 //! A shard's peers, by key, by session index and by address.
 
-use std::net::Ipv4Addr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
+use std::time::Instant;
 
 use foldhash::HashMap;
 
 use super::Identity;
 use super::peer::{Peer, PeerState};
+use super::pins::Pins;
+use super::pulse::Standing;
 use crate::Shard;
 use crate::key::{self, PublicKey};
 
@@ -15,13 +18,23 @@ pub struct Peers {
     pub shard: Shard,
     by_index: HashMap<u32, Box<PeerState>>,
     by_key: HashMap<PublicKey, u32>,
-    /// `None` is the default route.
-    routes: HashMap<Option<Ipv4Addr>, u32>,
+    nodes: HashMap<Ipv4Addr, u32>,
+    /// Best first.
+    pub gateways: Vec<u32>,
+    pub pins: Pins,
 }
 
 impl Peers {
     pub fn new(identity: Arc<Identity>, shard: Shard) -> Self {
-        Self { identity, shard, by_index: HashMap::default(), by_key: HashMap::default(), routes: HashMap::default() }
+        Self {
+            identity,
+            shard,
+            by_index: HashMap::default(),
+            by_key: HashMap::default(),
+            nodes: HashMap::default(),
+            gateways: Vec::new(),
+            pins: Pins::default(),
+        }
     }
 
     /// A key that has moved to another shard's address is only removed.
@@ -30,11 +43,13 @@ impl Peers {
             return;
         }
         self.remove(key);
-        if !self.shard.has(route(peer).unwrap_or(Ipv4Addr::UNSPECIFIED)) {
-            return;
-        }
-        if let Some(displaced) = self.routes.get(&route(peer)).and_then(|index| self.by_index.get(index)) {
-            self.remove(displaced.key);
+        if let Peer::Node(address) = peer {
+            if !self.shard.has(address) {
+                return;
+            }
+            if let Some(displaced) = self.nodes.get(&address).and_then(|index| self.by_index.get(index)) {
+                self.remove(displaced.key);
+            }
         }
         // The index is visible on the wire, so it is random. boringtun adds a low byte for the session.
         let index = loop {
@@ -44,19 +59,33 @@ impl Peers {
             }
         };
         self.by_key.insert(key, index);
-        self.routes.insert(route(peer), index);
+        match peer {
+            Peer::Node(address) => _ = self.nodes.insert(address, index),
+            Peer::Gateway(_) => self.gateways.push(index),
+        }
         self.identity.shards().insert(key, self.shard.index);
         self.by_index.insert(index, Box::new(PeerState::new(&self.identity, key, peer, index)));
     }
 
     pub fn remove(&mut self, key: PublicKey) {
         let Some(state) = self.by_key.remove(&key).and_then(|index| self.by_index.remove(&index)) else { return };
-        self.routes.remove(&route(state.peer));
+        match state.peer {
+            Peer::Node(address) => _ = self.nodes.remove(&address),
+            Peer::Gateway(_) => self.gateways.retain(|index| *index != state.index),
+        }
         // Its new shard may have come first.
         let mut shards = self.identity.shards();
         if shards.get(&key) == Some(&self.shard.index) {
             shards.remove(&key);
         }
+    }
+
+    /// Those that stay keep their sessions and their flows.
+    pub fn set_gateways(&mut self, gateways: &[(PublicKey, SocketAddr)]) {
+        let gone = self.each_gateway().map(|it| it.key).filter(|key| gateways.iter().all(|(kept, _)| kept != key));
+        gone.collect::<Vec<_>>().into_iter().for_each(|key| self.remove(key));
+        gateways.iter().for_each(|(key, endpoint)| self.set(*key, Peer::Gateway(*endpoint)));
+        self.gateways.sort_by_key(|index| gateways.iter().position(|(key, _)| self.by_key.get(key) == Some(index)));
     }
 
     pub fn with_key(&mut self, key: PublicKey) -> Option<&mut PeerState> {
@@ -72,15 +101,30 @@ impl Peers {
     }
 
     /// The peer that an IPv4 packet goes to.
-    pub fn for_packet(&mut self, packet: &[u8]) -> Option<&mut PeerState> {
+    pub fn for_packet(&mut self, packet: &[u8], now: Instant) -> Option<&mut PeerState> {
         let header = packet.first_chunk::<20>().filter(|header| header[0] >> 4 == 4)?;
-        let destination = Ipv4Addr::new(header[16], header[17], header[18], header[19]);
-        let index = self.routes.get(&Some(destination)).or_else(|| self.routes.get(&None))?;
-        self.by_index.get_mut(index).map(Box::as_mut)
+        if let Some(index) = self.nodes.get(&Ipv4Addr::new(header[16], header[17], header[18], header[19])) {
+            return self.with_index(*index);
+        }
+        let (best, standing) = self.best_gateway(now).map(|best| (best.index, best.pulse.standing(now)))?;
+        // With nowhere better to go, a flow waits for its gateway.
+        let is_lost = |index: u32| {
+            let is_silent = |it: &PeerState| it.pulse.standing(now) == Standing::Silent && standing != Standing::Silent;
+            self.by_index.get(&index).is_none_or(|gateway| is_silent(gateway))
+        };
+        let index = self.pins.choose(packet, best, is_lost);
+        let gateway = self.with_index(index)?;
+        gateway.pulse.note_sent(now);
+        Some(gateway)
     }
 
-    pub fn gateway(&mut self) -> Option<&mut PeerState> {
-        self.with_index(*self.routes.get(&None)?)
+    /// The one for new flows.
+    pub fn best_gateway(&self, now: Instant) -> Option<&PeerState> {
+        self.each_gateway().min_by_key(|gateway| gateway.pulse.standing(now))
+    }
+
+    pub fn each_gateway(&self) -> impl Iterator<Item = &PeerState> {
+        self.gateways.iter().filter_map(|index| self.by_index.get(index)).map(Box::as_ref)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &PeerState> {
@@ -89,12 +133,5 @@ impl Peers {
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut PeerState> {
         self.by_index.values_mut().map(Box::as_mut)
-    }
-}
-
-fn route(peer: Peer) -> Option<Ipv4Addr> {
-    match peer {
-        Peer::Node(address) => Some(address),
-        Peer::Gateway(_) => None,
     }
 }

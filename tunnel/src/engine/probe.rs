@@ -17,17 +17,13 @@ pub const ECHOES_A_SECOND: usize = 256;
 /// One of the two protocol numbers for private use.
 const PROTOCOL: u8 = 253;
 
-/// On the wire: an IPv4 header with both addresses zero, a byte for the kind, a spare one, the MTU, and padding.
+/// On the wire: an IPv4 header with both addresses zero, a byte for the kind, one for unreadiness, the MTU, and padding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Probe {
     /// It also tells what the node has found so far.
-    Ask {
-        len: u16,
-        mtu: u16,
-    },
-    Echo {
-        len: u16,
-    },
+    Ask { len: u16, mtu: u16 },
+    /// A gateway that is not ready also sends these unasked.
+    Echo { len: u16, is_ready: bool },
 }
 
 impl Probe {
@@ -37,7 +33,7 @@ impl Probe {
         let len = u16::try_from(packet.len()).ok().filter(|len| *len <= MTU)?;
         match head[20] {
             1 => Some(Self::Ask { len, mtu: u16::from_be_bytes([head[22], head[23]]).clamp(LENGTHS[15], MTU) }),
-            2 => Some(Self::Echo { len }),
+            2 => Some(Self::Echo { len, is_ready: head[21] == 0 }),
             _ => None,
         }
     }
@@ -45,10 +41,11 @@ impl Probe {
     pub fn encode(self) -> Vec<u8> {
         let (kind, len, mtu) = match self {
             Self::Ask { len, mtu } => (1, len, mtu),
-            Self::Echo { len } => (2, len, 0),
+            Self::Echo { len, .. } => (2, len, 0),
         };
         let mut packet = vec![0; len.into()];
         (packet[0], packet[9], packet[20]) = (0x45, PROTOCOL, kind);
+        packet[21] = matches!(self, Self::Echo { is_ready: false, .. }).into();
         packet[2..4].copy_from_slice(&len.to_be_bytes());
         packet[22..24].copy_from_slice(&mtu.to_be_bytes());
         packet
@@ -96,6 +93,10 @@ impl Search {
 pub struct Echoes(Option<(Instant, usize)>);
 
 impl Echoes {
+    pub fn has_asked(&self) -> bool {
+        self.0.is_some()
+    }
+
     pub fn allow(&mut self, now: Instant) -> bool {
         self.0.take_if(|(since, _)| now - *since >= Duration::from_secs(1));
         let (_, count) = self.0.get_or_insert((now, 0));

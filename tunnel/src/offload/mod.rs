@@ -22,11 +22,11 @@ const GSO_UDP: u8 = 5;
 
 pub const UDP: u8 = 17;
 pub const TCP: u8 = 6;
-const TCP_FIN: u8 = 0x01;
-const TCP_SYN: u8 = 0x02;
-const TCP_RST: u8 = 0x04;
+pub const TCP_FIN: u8 = 0x01;
+pub const TCP_SYN: u8 = 0x02;
+pub const TCP_RST: u8 = 0x04;
 const TCP_PSH: u8 = 0x08;
-const TCP_ACK: u8 = 0x10;
+pub const TCP_ACK: u8 = 0x10;
 const TCP_URG: u8 = 0x20;
 const TCP_CWR: u8 = 0x80;
 
@@ -38,7 +38,7 @@ const IP_CHECKSUM: usize = 10;
 // Offsets into the TCP header.
 const TCP_SEQ: usize = 4;
 const TCP_DATA_OFFSET: usize = 12;
-const TCP_FLAGS: usize = 13;
+pub const TCP_FLAGS: usize = 13;
 const TCP_CHECKSUM: usize = 16;
 // And into the UDP header.
 const UDP_LEN: usize = 4;

@@ -4,7 +4,6 @@ mod flows;
 mod hellos;
 
 use std::sync::Mutex;
-use std::sync::atomic::Ordering;
 
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
 use postern_policy::{Egress, Grants, Mode, Policy, Rule};

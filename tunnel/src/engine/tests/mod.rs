@@ -1,5 +1,6 @@
 //! Engines that talk to each other in memory.
 
+mod failover;
 mod handshakes;
 mod paths;
 mod peers;

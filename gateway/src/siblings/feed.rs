@@ -1,0 +1,122 @@
+//! The side that is followed: it makes a grant, and waits until its followers have it.
+
+use std::io;
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use postern_policy::{Grants, HostName};
+use postern_proto::text::now;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout, timeout_at};
+
+use super::{HEARTBEAT, PATIENCE};
+use crate::grant_file::{self, GrantFile};
+use crate::lock;
+use crate::roster::{Cluster, Roster};
+
+/// The longest that a DNS answer is held back.
+const WAIT: Duration = Duration::from_millis(250);
+/// Use renews a grant only where it is used, so all are sent again this often.
+const REFRESH: Duration = Duration::from_secs(600);
+/// A follower that falls further behind must start again.
+const UNSENT_LIMIT: usize = 4 << 20;
+const PIECE: usize = 64 << 10;
+
+pub struct Feed {
+    pub roster: Arc<Mutex<Roster>>,
+    pub file: Arc<GrantFile>,
+    followers: Mutex<Vec<Arc<Follower>>>,
+}
+
+struct Follower {
+    unsent: Mutex<String>,
+    has_news: Notify,
+    progress: watch::Sender<Progress>,
+}
+
+/// In bytes of lines.
+#[derive(Clone, Copy)]
+struct Progress {
+    queued: usize,
+    confirmed: usize,
+    /// It is not waited for: it is catching up, has not answered in time, or is gone.
+    is_behind: bool,
+}
+
+impl Feed {
+    pub fn new(roster: Arc<Mutex<Roster>>, file: Arc<GrantFile>) -> Self {
+        Self { roster, file, followers: Mutex::default() }
+    }
+
+    /// Grants `addresses` under `name`, here and at every gateway that is keeping up.
+    pub async fn grant(&self, cluster: &Cluster, name: &HostName, addresses: &[Ipv4Addr], ttl: u32) {
+        let followers: Vec<_> = {
+            // Held across both, so that a look-up which finds the grant made also finds it queued.
+            let followers = lock(&self.followers);
+            let news = self.file.grant(cluster, name, addresses, Grants::end_for(ttl, now()));
+            followers.iter().map(|follower| (follower.queue(&news), follower.clone())).collect()
+        };
+        let deadline = Instant::now() + WAIT;
+        for (queued, follower) in followers {
+            let mut progress = follower.progress.subscribe();
+            let has_it = progress.wait_for(|it| it.is_behind || it.confirmed >= queued);
+            if timeout_at(deadline, has_it).await.is_err() {
+                follower.progress.send_modify(|it| it.is_behind = true);
+            }
+        }
+    }
+
+    pub async fn serve(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
+        let progress = watch::Sender::new(Progress { queued: 0, confirmed: 0, is_behind: true });
+        let follower = Arc::new(Follower { unsent: Mutex::default(), has_news: Notify::new(), progress });
+        lock(&self.followers).push(follower.clone());
+        let _leaves = Leaves(self, follower.clone());
+
+        let mut refresh_at = Instant::now();
+        loop {
+            let news = std::mem::take(&mut *lock(&follower.unsent));
+            if news.len() > UNSENT_LIMIT {
+                return Ok(());
+            }
+            let mut batch = String::new();
+            if Instant::now() >= refresh_at {
+                refresh_at += REFRESH;
+                let clusters: Vec<_> = lock(&self.roster).clusters.values().cloned().collect();
+                batch = grant_file::lines_of(&clusters);
+            }
+            batch += &news;
+            batch.push('\n');
+            for piece in batch.as_bytes().chunks(PIECE) {
+                timeout(PATIENCE, stream.write_all(piece)).await??;
+            }
+            timeout(PATIENCE, stream.flush()).await??;
+            timeout(PATIENCE, stream.read_u8()).await??;
+            follower.progress.send_modify(|it| (it.confirmed, it.is_behind) = (it.confirmed + news.len(), false));
+            let _ = timeout(HEARTBEAT, follower.has_news.notified()).await;
+        }
+    }
+}
+
+impl Follower {
+    /// Returns how much it must confirm to have these and all before.
+    fn queue(&self, lines: &str) -> usize {
+        let mut unsent = lock(&self.unsent);
+        if !lines.is_empty() && unsent.len() <= UNSENT_LIMIT {
+            unsent.push_str(lines);
+            self.progress.send_modify(|it| it.queued += lines.len());
+            self.has_news.notify_one();
+        }
+        self.progress.borrow().queued
+    }
+}
+
+struct Leaves<'a>(&'a Feed, Arc<Follower>);
+
+impl Drop for Leaves<'_> {
+    fn drop(&mut self) {
+        lock(&self.0.followers).retain(|follower| !Arc::ptr_eq(follower, &self.1));
+        self.1.progress.send_modify(|it| it.is_behind = true);
+    }
+}

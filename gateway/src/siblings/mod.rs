@@ -1,0 +1,105 @@
+//! Shares grants with the hub's other gateways, so that a name resolved through one connects through any.
+//!
+//! Each gateway follows each other. The one that is followed sends every grant that it has, a line each as in the
+//! grants' file, and then each new one. An empty line ends a batch, and the follower answers it with a byte.
+
+mod feed;
+mod follow;
+mod tls;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+use postern_proto::v1::Sibling;
+use tokio::net::TcpListener;
+use tokio::sync::{Semaphore, watch};
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+
+pub use self::feed::Feed;
+pub use self::tls::Key;
+
+/// With nothing to say, a batch is sent this often, so that a follower can tell when it has been left behind.
+const HEARTBEAT: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_secs(3);
+/// Nodes can reach the port too. Callers from where no gateway is get only this many handshakes at once.
+const STRANGERS: usize = 64;
+
+/// How many siblings this gateway has yet to catch up with.
+#[derive(Clone, Default)]
+pub struct Arrears(Arc<AtomicUsize>);
+
+/// One of them, until it is dropped.
+struct Debt(Arrears);
+
+pub struct Siblings {
+    pub key: Key,
+    pub listener: TcpListener,
+    pub feed: Arc<Feed>,
+    pub arrears: Arrears,
+}
+
+impl Arrears {
+    pub fn are_paid(&self) -> bool {
+        self.0.load(Ordering::Relaxed) == 0
+    }
+
+    fn incur(&self) -> Debt {
+        self.0.fetch_add(1, Ordering::Relaxed);
+        Debt(self.clone())
+    }
+}
+
+impl Drop for Debt {
+    fn drop(&mut self) {
+        self.0.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+impl Siblings {
+    /// The gateway is in arrears from this call on. A new list ends every connection, a removed gateway's with the rest.
+    pub fn keep_up(self, mut list: watch::Receiver<Vec<Sibling>>) -> impl Future<Output = ()> {
+        let mut at_first = Some(self.arrears.incur());
+        async move {
+            loop {
+                let parse = |it: &Sibling| Some((it.endpoint.parse().ok()?, it.key.clone()));
+                let siblings: Vec<_> = list.borrow_and_update().iter().filter_map(parse).collect();
+                let mut tasks = JoinSet::new();
+                for (endpoint, key) in siblings.iter().cloned() {
+                    let Ok(tls) = self.key.connector(key) else { continue };
+                    tasks.spawn(follow::follow(endpoint, tls, self.feed.clone(), self.arrears.incur()));
+                }
+                at_first.take();
+                tokio::select! {
+                    () = self.serve(&siblings, &mut tasks) => return,
+                    changed = list.changed() => if changed.is_err() { return },
+                }
+            }
+        }
+    }
+
+    async fn serve(&self, siblings: &[(SocketAddr, Vec<u8>)], tasks: &mut JoinSet<()>) {
+        let Ok(tls) = self.key.acceptor(siblings.iter().map(|(_, key)| key.clone()).collect()) else { return };
+        let strangers = Arc::new(Semaphore::new(STRANGERS));
+        loop {
+            while tasks.try_join_next().is_some() {}
+            let Ok((stream, from)) = self.listener.accept().await else {
+                // Out of descriptors, most likely.
+                sleep(Duration::from_millis(100)).await;
+                continue;
+            };
+            let turn = strangers.clone().try_acquire_owned().ok();
+            if turn.is_some() || siblings.iter().any(|(endpoint, _)| endpoint.ip() == from.ip().to_canonical()) {
+                let _ = stream.set_nodelay(true);
+                let (handshake, feed) = (timeout(PATIENCE, tls.accept(stream)), self.feed.clone());
+                tasks.spawn(async move {
+                    let Ok(Ok(stream)) = handshake.await else { return };
+                    drop(turn);
+                    let _ = feed.serve(stream).await;
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! Which gateway each of a node's flows goes through. Only that one can carry it, so a move takes new flows alone.
+
+use std::time::{Duration, Instant};
+
+use foldhash::HashMap;
+
+use crate::offload::{TCP, TCP_ACK, TCP_FIN, TCP_FLAGS, TCP_RST, TCP_SYN, UDP};
+
+/// Flows past this many are not remembered, and follow each move.
+const LIMIT: usize = 57_000;
+const OPEN_TCP_LASTS: Duration = Duration::from_secs(24 * 60 * 60);
+const THE_REST_LASTS: Duration = Duration::from_secs(30);
+const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+
+#[derive(Default)]
+pub struct Pins {
+    /// By destination and ports. The source is always the node's own address.
+    flows: HashMap<[u8; 8], Pin>,
+    sweeps: u32,
+    swept: Option<Instant>,
+}
+
+struct Pin {
+    gateway: u32,
+    /// Counted in sweeps.
+    seen: u32,
+    is_open_tcp: bool,
+    is_closing: bool,
+}
+
+impl Pins {
+    /// The gateway for an IPv4 packet: its flow's, if that is not lost, and otherwise the `best`.
+    pub fn choose(&mut self, packet: &[u8], best: u32, is_lost: impl FnOnce(u32) -> bool) -> u32 {
+        let Some((key, flags)) = flow_of(packet) else { return best };
+        let fresh = Pin { gateway: best, seen: self.sweeps, is_open_tcp: false, is_closing: false };
+        let has_room = self.flows.len() < LIMIT;
+        let pin = match self.flows.get_mut(&key) {
+            Some(pin) if flags & (TCP_SYN | TCP_ACK) != TCP_SYN && !is_lost(pin.gateway) => pin,
+            None if !has_room => return best,
+            _ => self.flows.entry(key).insert_entry(fresh).into_mut(),
+        };
+        pin.seen = self.sweeps;
+        pin.is_closing |= flags & (TCP_FIN | TCP_RST) != 0;
+        // An attempt that gets no further must not be kept for a day.
+        pin.is_open_tcp = flags & TCP_ACK != 0 && !pin.is_closing;
+        pin.gateway
+    }
+
+    pub fn tick(&mut self, now: Instant) {
+        if self.swept.is_none_or(|swept| now - swept >= SWEEP_INTERVAL) {
+            (self.swept, self.sweeps) = (Some(now), self.sweeps + 1);
+            let life = |pin: &Pin| if pin.is_open_tcp { OPEN_TCP_LASTS } else { THE_REST_LASTS };
+            self.flows.retain(|_, pin| SWEEP_INTERVAL * (self.sweeps - pin.seen) <= life(pin));
+        }
+    }
+}
+
+/// With its flags, if it is TCP.
+fn flow_of(packet: &[u8]) -> Option<([u8; 8], u8)> {
+    let (ip, rest) = packet.split_first_chunk::<20>()?;
+    let has_ports = ip[0] == 0x45 && [TCP, UDP].contains(&ip[9]) && u16::from_be_bytes([ip[6], ip[7]]) & 0x1fff == 0;
+    let ports = rest.first_chunk::<4>().filter(|_| has_ports)?;
+    let key = [ip[16], ip[17], ip[18], ip[19], ports[0], ports[1], ports[2], ports[3]];
+    Some((key, rest.get(TCP_FLAGS).copied().filter(|_| ip[9] == TCP).unwrap_or(0)))
+}

@@ -1,0 +1,69 @@
+//! How a node judges a gateway, with no help from the hub.
+
+use std::time::{Duration, Instant};
+
+/// What was sent this long ago and has no answer is followed by probes.
+const SUSPICION: Duration = Duration::from_millis(200);
+/// Both must pass, so that a node which was itself paused blames nobody.
+const PATIENCE: Duration = Duration::from_millis(900);
+const TRIES: u8 = 3;
+/// A gateway that has failed must then be well for this long, so that one which comes and goes is left alone.
+const PROBATION: Duration = Duration::from_secs(15);
+
+/// Best first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    Good,
+    OnProbation,
+    /// It answers, and says that new flows should go elsewhere.
+    Unready,
+    Silent,
+}
+
+#[derive(Default)]
+pub struct Pulse {
+    unanswered_since: Option<Instant>,
+    tries: u8,
+    is_silent: bool,
+    is_unready: bool,
+    failed_at: Option<Instant>,
+}
+
+impl Pulse {
+    pub fn note_sent(&mut self, now: Instant) {
+        self.unanswered_since.get_or_insert(now);
+    }
+
+    /// For what a live gateway must answer: a probe or a handshake.
+    pub fn note_try(&mut self, now: Instant) {
+        self.note_sent(now);
+        self.tries = self.tries.saturating_add(1);
+    }
+
+    pub fn note_heard(&mut self) {
+        (self.unanswered_since, self.tries, self.is_silent) = (None, 0, false);
+    }
+
+    pub fn note_readiness(&mut self, is_ready: bool) {
+        self.is_unready = !is_ready;
+    }
+
+    /// Returns whether it should be probed.
+    pub fn tick(&mut self, now: Instant) -> bool {
+        let waited = self.unanswered_since.map_or(Duration::ZERO, |since| now - since);
+        self.is_silent |= waited >= PATIENCE && self.tries >= TRIES;
+        if self.is_silent || self.is_unready {
+            self.failed_at = Some(now);
+        }
+        waited >= SUSPICION
+    }
+
+    pub fn standing(&self, now: Instant) -> Standing {
+        match self.failed_at {
+            _ if self.is_silent => Standing::Silent,
+            _ if self.is_unready => Standing::Unready,
+            Some(at) if now - at < PROBATION => Standing::OnProbation,
+            _ => Standing::Good,
+        }
+    }
+}

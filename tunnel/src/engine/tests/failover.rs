@@ -1,0 +1,111 @@
+//! A node with two gateways, on a clock that the test moves.
+
+use super::*;
+
+struct Trio {
+    node: End,
+    gateways: [End; 2],
+    is_cut_off: [bool; 2],
+    now: Instant,
+}
+
+impl Trio {
+    fn new() -> Self {
+        let (node, mut gateways) = (End::new(9), [1, 2].map(End::new));
+        gateways.iter_mut().for_each(|it| it.engine.set_peer(node.key.public(), Peer::Node(node.address)));
+        let mut trio = Self { node, gateways, is_cut_off: [false; 2], now: Instant::now() };
+        trio.prefer([0, 1]);
+        trio.wait(1000);
+        trio
+    }
+
+    fn prefer(&mut self, order: [usize; 2]) {
+        self.node.engine.set_gateways(&order.map(|it| (self.gateways[it].key.public(), self.gateways[it].endpoint)));
+    }
+
+    fn wait(&mut self, millis: u64) {
+        for _ in 0..millis / 250 {
+            self.now += Duration::from_millis(250);
+            self.node.engine.tick(self.now, &mut self.node.out);
+            for (gateway, is_cut_off) in self.gateways.iter_mut().zip(self.is_cut_off) {
+                gateway.engine.tick(self.now, &mut gateway.out);
+                if !is_cut_off {
+                    exchange(&mut self.node, gateway);
+                }
+                gateway.out.datagrams.clear();
+            }
+            self.node.out.datagrams.clear();
+        }
+    }
+
+    /// Sends a segment, and returns the gateway that it is sent to.
+    fn send(&mut self, port: u16, is_first: bool) -> usize {
+        let tcp = PacketBuilder::ipv4(self.node.address.octets(), SERVER.octets(), 64).tcp(port, 443, 0, 0);
+        let mut frame = vec![0; offload::HEADER_LEN];
+        if is_first { tcp.syn() } else { tcp.ack(1) }.write(&mut frame, &[]).unwrap();
+        self.node.engine.transmit(&mut frame, self.now, &mut self.node.out);
+        self.node.engine.flush(self.now, &mut self.node.out);
+        let (to, datagram) = self.node.out.datagrams.pop().unwrap();
+        let index = self.gateways.iter().position(|gateway| gateway.endpoint == to).unwrap();
+        if let (gateway, false) = (&mut self.gateways[index], self.is_cut_off[index]) {
+            gateway.engine.receive(
+                Path { remote: self.node.endpoint, local: None },
+                &datagram,
+                self.now,
+                &mut gateway.out,
+            );
+        }
+        index
+    }
+}
+
+#[test]
+fn all_flows_leave_a_silent_gateway_in_a_second_and_only_new_ones_return_after_its_probation() {
+    let mut trio = Trio::new();
+    trio.is_cut_off[0] = true;
+    assert_eq!(trio.send(1, true), 0);
+    trio.wait(750);
+    assert_eq!(trio.send(2, true), 0);
+    trio.wait(250);
+    assert_eq!([trio.send(1, false), trio.send(3, true), trio.send(3, false)], [1, 1, 1]);
+
+    trio.is_cut_off[0] = false;
+    trio.wait(14_000);
+    assert_eq!(trio.send(4, true), 1);
+    trio.wait(2000);
+    assert_eq!([trio.send(5, true), trio.send(3, false)], [0, 1]);
+}
+
+#[test]
+fn traffic_that_no_server_answers_and_a_pause_of_the_node_itself_move_nothing() {
+    let mut trio = Trio::new();
+    for port in 0..20 {
+        assert_eq!(trio.send(port, true), 0);
+        trio.now += Duration::from_secs(port.into());
+        trio.wait(250);
+    }
+}
+
+#[test]
+fn an_unready_or_demoted_gateway_keeps_its_open_flows_and_gets_no_new_ones() {
+    for is_demoted in [false, true] {
+        let mut trio = Trio::new();
+        assert_eq!([trio.send(1, true), trio.send(1, false)], [0, 0]);
+        match is_demoted {
+            true => trio.prefer([1, 0]),
+            false => trio.gateways[0].engine.is_ready = false,
+        }
+        trio.wait(250);
+        assert_eq!([trio.send(2, true), trio.send(1, false)], [1, 0]);
+        trio.wait(300_000);
+        assert_eq!([trio.send(1, false), trio.send(1, true)], [0, 1]);
+    }
+}
+
+#[test]
+fn an_idle_node_probes_neither_gateway() {
+    let mut trio = Trio::new();
+    trio.node.out.sends = 0;
+    trio.wait(60_000);
+    assert_eq!(trio.node.out.sends, 0);
+}

@@ -83,8 +83,11 @@ impl DataPath {
         let (forwarding, server, mut tasks) =
             (Arc::new(Mutex::new(forwarding)), Server::bind(address)?, JoinSet::new());
         let feed = Arc::new(Feed::new(roster.clone(), grant_file.clone()));
-        tasks.spawn(server.serve(Resolver::new(roster.clone(), parts.upstream, feed.clone(), log.clone()).into()));
-        let firewall = Firewall::new(address, flow_limits(settings.max_flows_per_node, net::conntrack_limit()), log);
+        let firewall =
+            Firewall::new(address, flow_limits(settings.max_flows_per_node, net::conntrack_limit()), log.clone());
+        tasks.spawn(
+            server.serve(Resolver::new(roster.clone(), parts.upstream, feed.clone(), firewall.uplink(), log).into()),
+        );
         let upkeep = Upkeep { forwarding: Arc::downgrade(&forwarding), roster: roster.clone(), grant_file };
         let (finder, findings) = mpsc::channel(1);
         tasks.spawn(upkeep.clone().run(finder));

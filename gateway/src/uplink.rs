@@ -1,6 +1,6 @@
 //! Finds out whether the gateway still has a way out, so that nodes can be sent to another.
 //!
-//! Nothing is sent while servers answer. When flows are opened and nothing at all comes in, the gateway itself calls the
+//! Nothing is sent while servers answer. When flows are opened or look-ups fail and nothing at all comes in, the gateway itself calls the
 //! last few servers that did answer. It has lost its way out if none does now.
 
 use std::collections::VecDeque;
@@ -22,6 +22,8 @@ const STEPS_OF_SILENCE: u8 = 4;
 const PATIENCE: Duration = Duration::from_millis(500);
 /// So that a node which keeps calling a dead server does not have the gateway pester live ones.
 const AFTER_A_FALSE_ALARM: Duration = Duration::from_secs(2);
+/// The servers themselves may have gone for good, so now and then nodes' own flows get to try again.
+const CHECKS_BEFORE_A_RETRIAL: u32 = 300;
 const WITNESSES: usize = 4;
 
 #[derive(Default)]
@@ -59,6 +61,7 @@ impl Uplink {
 
     /// Looks only while `has_siblings`, since otherwise nodes have nowhere else to go.
     pub async fn watch(&self, has_siblings: impl Fn() -> bool) {
+        let mut failed_checks = 0;
         loop {
             sleep(STEP).await;
             let silence =
@@ -66,6 +69,8 @@ impl Uplink {
             let is_suspect = has_siblings() && silence.is_ok_and(|steps| steps >= STEPS_OF_SILENCE);
             let is_lost =
                 is_suspect && self.no_witness_answers().await && self.silence.load(Relaxed) >= STEPS_OF_SILENCE;
+            failed_checks = if is_lost { (failed_checks + 1) % CHECKS_BEFORE_A_RETRIAL } else { 0 };
+            let is_lost = failed_checks > 0;
             self.is_lost.store(is_lost, Relaxed);
             if is_suspect {
                 if !is_lost {

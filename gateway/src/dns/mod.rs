@@ -19,6 +19,7 @@ use crate::lock;
 use crate::log::{Denials, FlowLog};
 use crate::roster::{Cluster, Member, Roster};
 use crate::siblings::Feed;
+use crate::uplink::Uplink;
 
 /// Short, so that clients come back and a grant is renewed or a policy felt.
 const LONGEST_TTL: u32 = 30;
@@ -32,6 +33,7 @@ pub struct Resolver {
     roster: Arc<Mutex<Roster>>,
     upstream: Upstream,
     grants: Arc<Feed>,
+    uplink: Arc<Uplink>,
     log: FlowLog,
     /// By node id, for the nodes that have asked lately.
     shares: Mutex<AHashMap<String, Arc<Share>>>,
@@ -51,8 +53,14 @@ struct Caller {
 }
 
 impl Resolver {
-    pub fn new(roster: Arc<Mutex<Roster>>, upstream: Upstream, grants: Arc<Feed>, log: FlowLog) -> Self {
-        Self { roster, upstream, grants, log, shares: Mutex::default() }
+    pub fn new(
+        roster: Arc<Mutex<Roster>>,
+        upstream: Upstream,
+        grants: Arc<Feed>,
+        uplink: Arc<Uplink>,
+        log: FlowLog,
+    ) -> Self {
+        Self { roster, upstream, grants, uplink, log, shares: Mutex::default() }
     }
 
     /// The tunnel holds each node to its own address, so the address says who asks.
@@ -72,6 +80,9 @@ impl Resolver {
             _ => Err(ResponseCode::FormErr),
         };
 
+        if outcome == Err(ResponseCode::ServFail) {
+            self.uplink.note_call();
+        }
         let mut reply = Message::response(request.metadata.id, request.metadata.op_code);
         reply.metadata.recursion_desired = request.metadata.recursion_desired;
         reply.metadata.recursion_available = true;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::TcpStream;
+use tokio::time::error::Elapsed;
 use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
@@ -19,12 +20,20 @@ const BETWEEN_TRIES: Duration = Duration::from_millis(250);
 const LONGEST_LINE: u64 = 512;
 
 /// `debt` stands until the first try has caught up or failed: a gateway that is down must not hold up the rest.
-pub(super) async fn follow(endpoint: SocketAddr, tls: TlsConnector, feed: Arc<Feed>, debt: Debt) {
-    let (arrears, mut debt, mut is_reported) = (debt.0.clone(), Some(debt), false);
+pub(super) async fn follow(
+    endpoint: SocketAddr,
+    tls: TlsConnector,
+    feed: Arc<Feed>,
+    arrears: Arrears,
+    mut debt: Option<Debt>,
+) {
+    let (mut was_cut_off, mut is_reported) = (false, false);
     loop {
-        let mut was_level = false;
-        let Err(cause) = follow_once(endpoint, &tls, &feed, (&arrears, &mut debt), &mut was_level).await;
+        let (arrears, mut was_level) = (was_cut_off.then_some(&arrears), false);
+        let Err(cause) = follow_once(endpoint, &tls, &feed, (arrears, &mut debt), &mut was_level).await;
         debt = None;
+        // One that has only restarted made no grants meanwhile, and is no reason for this gateway to be unready.
+        was_cut_off = (was_cut_off && !was_level) || cause.is::<Elapsed>();
         if !std::mem::replace(&mut is_reported, true) || was_level {
             tracing::warn!("no grants come from the gateway at TCP {endpoint}: {cause:#}");
         }
@@ -36,7 +45,7 @@ async fn follow_once(
     endpoint: SocketAddr,
     tls: &TlsConnector,
     feed: &Feed,
-    (arrears, debt): (&Arrears, &mut Option<Debt>),
+    (arrears, debt): (Option<&Arrears>, &mut Option<Debt>),
     is_level: &mut bool,
 ) -> anyhow::Result<std::convert::Infallible> {
     let connect = async {
@@ -60,7 +69,7 @@ async fn follow_once(
                 tracing::info!("level with the gateway at {endpoint}");
             }
         } else if let Some((cluster, address, name, end)) = grant_file::parse(&line) {
-            if !*is_level {
+            if let (Some(arrears), false) = (arrears, *is_level) {
                 debt.get_or_insert_with(|| arrears.incur());
             }
             let cluster = lock(&feed.roster).clusters.get(cluster).cloned();

@@ -69,7 +69,8 @@ impl Siblings {
                 let mut tasks = JoinSet::new();
                 for (endpoint, key) in siblings.iter().cloned() {
                     let Ok(tls) = self.key.connector(key) else { continue };
-                    tasks.spawn(follow::follow(endpoint, tls, self.feed.clone(), self.arrears.incur()));
+                    let debt = at_first.as_ref().map(|_| self.arrears.incur());
+                    tasks.spawn(follow::follow(endpoint, tls, self.feed.clone(), self.arrears.clone(), debt));
                 }
                 at_first.take();
                 tokio::select! {

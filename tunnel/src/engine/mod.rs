@@ -144,6 +144,7 @@ impl<F: Filter> Engine<F> {
                 }
                 peer.note_data(now, &mut self.awake);
                 if peer.may_send_from(source) && self.filter.admit_from_peer(packet, now, &mut self.injected) {
+                    self.peers.pins.note_reply(packet);
                     let len = packet.len();
                     self.merger.commit(len, &mut |frame| wire.deliver(frame));
                 }
@@ -209,8 +210,11 @@ impl<F: Filter> Engine<F> {
     /// Follows a change: a new gateway is called, and the filter acts on what it has been told.
     pub(crate) fn settle(&mut self, now: Instant, wire: &mut impl Wire) {
         let has_data = self.peers.each_gateway().any(|gateway| gateway.is_busy(now));
+        let best = self.peers.best_gateway(now).map(|gateway| gateway.pulse.standing(now));
         for index in self.peers.gateways.clone() {
-            self.peers.with_index(index).into_iter().for_each(|gateway| gateway.tick_gateway(now, has_data, wire));
+            let Some((gateway, best)) = self.peers.with_index(index).zip(best) else { continue };
+            gateway.tick_gateway(now, has_data, wire);
+            gateway.pulse.compare(now, best);
         }
         self.filter.tick(now, &mut self.injected);
         self.flush(now, wire);

@@ -12,6 +12,7 @@ use super::pins::Pins;
 use super::pulse::Standing;
 use crate::Shard;
 use crate::key::{self, PublicKey};
+use crate::offload::TCP;
 
 pub struct Peers {
     identity: Arc<Identity>,
@@ -107,10 +108,11 @@ impl Peers {
             return self.with_index(*index);
         }
         let (best, standing) = self.best_gateway(now).map(|best| (best.index, best.pulse.standing(now)))?;
-        // With nowhere better to go, a flow waits for its gateway.
         let is_lost = |index: u32| {
-            let is_silent = |it: &PeerState| it.pulse.standing(now) == Standing::Silent && standing != Standing::Silent;
-            self.by_index.get(&index).is_none_or(|gateway| is_silent(gateway))
+            self.by_index.get(&index).is_none_or(|gateway| match header[9] {
+                TCP => gateway.pulse.is_dead(now),
+                _ => gateway.pulse.standing(now) > standing.max(Standing::OnProbation),
+            })
         };
         let index = self.pins.choose(packet, best, is_lost);
         let gateway = self.with_index(index)?;

@@ -8,8 +8,10 @@ use crate::offload::{TCP, TCP_ACK, TCP_FIN, TCP_FLAGS, TCP_RST, TCP_SYN, UDP};
 
 /// Flows past this many are not remembered, and follow each move.
 const LIMIT: usize = 57_000;
-const OPEN_TCP_LASTS: Duration = Duration::from_secs(24 * 60 * 60);
+/// As long as a gateway keeps an idle one.
+const OPEN_TCP_LASTS: Duration = Duration::from_secs(4 * 60 * 60);
 const THE_REST_LASTS: Duration = Duration::from_secs(30);
+const DNS: [u8; 2] = 53_u16.to_be_bytes();
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
@@ -41,9 +43,17 @@ impl Pins {
         };
         pin.seen = self.sweeps;
         pin.is_closing |= flags & (TCP_FIN | TCP_RST) != 0;
-        // An attempt that gets no further must not be kept for a day.
+        // An attempt that gets no further must not be kept for hours.
         pin.is_open_tcp = flags & TCP_ACK != 0 && !pin.is_closing;
         pin.gateway
+    }
+
+    /// A node sends nothing after a reset, so nothing else would show that its flow is over.
+    pub fn note_reply(&mut self, packet: &[u8]) {
+        if !self.flows.is_empty() && flow_of(packet).is_some_and(|(_, flags)| flags & TCP_RST != 0) {
+            let key = [12, 13, 14, 15, 22, 23, 20, 21].map(|at| packet[at]);
+            self.flows.get_mut(&key).into_iter().for_each(|pin| pin.is_open_tcp = false);
+        }
     }
 
     pub fn tick(&mut self, now: Instant) {
@@ -55,11 +65,11 @@ impl Pins {
     }
 }
 
-/// With its flags, if it is TCP.
+/// With its flags, if it is TCP. A DNS query is no flow: any gateway can answer it.
 fn flow_of(packet: &[u8]) -> Option<([u8; 8], u8)> {
     let (ip, rest) = packet.split_first_chunk::<20>()?;
     let has_ports = ip[0] == 0x45 && [TCP, UDP].contains(&ip[9]) && u16::from_be_bytes([ip[6], ip[7]]) & 0x1fff == 0;
-    let ports = rest.first_chunk::<4>().filter(|_| has_ports)?;
+    let ports = rest.first_chunk::<4>().filter(|ports| has_ports && (ip[9] == TCP || ports[2..] != DNS))?;
     let key = [ip[16], ip[17], ip[18], ip[19], ports[0], ports[1], ports[2], ports[3]];
     Some((key, rest.get(TCP_FLAGS).copied().filter(|_| ip[9] == TCP).unwrap_or(0)))
 }

@@ -9,6 +9,8 @@ const PATIENCE: Duration = Duration::from_millis(900);
 const TRIES: u8 = 3;
 /// A gateway that has failed must then be well for this long, so that one which comes and goes is left alone.
 const PROBATION: Duration = Duration::from_secs(15);
+/// When a node's own link comes back, each gateway is called again within half of this.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(8);
 
 /// Best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -27,6 +29,8 @@ pub struct Pulse {
     is_silent: bool,
     is_unready: bool,
     failed_at: Option<Instant>,
+    /// Since when it has been silent while another was not.
+    alone_since: Option<Instant>,
 }
 
 impl Pulse {
@@ -42,6 +46,7 @@ impl Pulse {
 
     pub fn note_heard(&mut self) {
         (self.unanswered_since, self.tries, self.is_silent) = (None, 0, false);
+        self.alone_since = None;
     }
 
     pub fn note_readiness(&mut self, is_ready: bool) {
@@ -56,6 +61,15 @@ impl Pulse {
             self.failed_at = Some(now);
         }
         waited >= SUSPICION
+    }
+
+    pub fn compare(&mut self, now: Instant, best: Standing) {
+        self.alone_since = (self.is_silent && best != Standing::Silent).then(|| self.alone_since.unwrap_or(now));
+    }
+
+    /// Whether its open connections should be given up. Moving one resets it, so a short outage must not.
+    pub fn is_dead(&self, now: Instant) -> bool {
+        self.alone_since.is_some_and(|since| now - since >= GIVE_UP_AFTER)
     }
 
     pub fn standing(&self, now: Instant) -> Standing {

@@ -11,7 +11,7 @@ const LANES: usize = 1024;
 /// A lane's turn is one full batch.
 const QUANTUM: isize = 64 << 10;
 /// A few milliseconds at full speed.
-const LIMIT: usize = 4 << 20;
+const LIMIT: usize = 2 << 20;
 
 /// What it takes to handle `bytes` in this many packets. Each has a cost besides its length.
 pub fn weight(bytes: usize, packets: usize) -> usize {

@@ -60,19 +60,21 @@ impl Trio {
 }
 
 #[test]
-fn all_flows_leave_a_silent_gateway_in_a_second_and_only_new_ones_return_after_its_probation() {
+fn new_flows_leave_a_silent_gateway_in_a_second_and_open_ones_in_nine_and_only_new_ones_return_after_its_probation() {
     let mut trio = Trio::new();
     trio.is_cut_off[0] = true;
     assert_eq!(trio.send(1, true), 0);
     trio.wait(750);
     assert_eq!(trio.send(2, true), 0);
     trio.wait(250);
-    assert_eq!([trio.send(1, false), trio.send(3, true), trio.send(3, false)], [1, 1, 1]);
+    assert_eq!([trio.send(1, false), trio.send(3, true), trio.send(3, false)], [0, 1, 1]);
+    trio.wait(8250);
+    assert_eq!(trio.send(1, false), 1);
 
     trio.is_cut_off[0] = false;
     trio.wait(14_000);
     assert_eq!(trio.send(4, true), 1);
-    trio.wait(2000);
+    trio.wait(6000);
     assert_eq!([trio.send(5, true), trio.send(3, false)], [0, 1]);
 }
 
@@ -108,4 +110,35 @@ fn an_idle_node_probes_neither_gateway() {
     trio.node.out.sends = 0;
     trio.wait(60_000);
     assert_eq!(trio.node.out.sends, 0);
+}
+
+#[test]
+fn an_outage_of_the_nodes_own_link_moves_no_open_connection_whichever_gateway_answers_first() {
+    for millis in [1500, 3000, 60_000] {
+        let mut trio = Trio::new();
+        assert_eq!(trio.send(1, true), 0);
+        for (is_cut_off, millis) in [([true, true], millis), ([true, false], 3000), ([false, false], 20_000)] {
+            trio.is_cut_off = is_cut_off;
+            for _ in 0..millis / 250 {
+                assert_eq!(trio.send(1, false), 0);
+                trio.wait(250);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_flow_that_the_far_end_has_reset_is_forgotten() {
+    let mut trio = Trio::new();
+    assert_eq!([trio.send(1, false), trio.send(2, false)], [0, 0]);
+    let mut reset = Vec::new();
+    PacketBuilder::ipv4(SERVER.octets(), trio.node.address.octets(), 64)
+        .tcp(443, 1, 0, 0)
+        .rst()
+        .write(&mut reset, &[])
+        .unwrap();
+    trio.gateways[0].transmit(&[reset]);
+    trio.prefer([1, 0]);
+    trio.wait(60_000);
+    assert_eq!([trio.send(1, false), trio.send(2, false)], [1, 0]);
 }

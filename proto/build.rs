@@ -1,5 +1,10 @@
 //! Compiles the `.proto` files, with no need for protoc.
 
+use std::path::Path;
+
+use protox::prost_reflect::prost_types::field_descriptor_proto::Label;
+use protox::prost_reflect::prost_types::{DescriptorProto, EnumDescriptorProto, FileDescriptorSet};
+
 /// These hold a secret, and get a `Debug` that shows no field in `src/v1.rs`.
 const SECRET: &[&str] = &[
     "Access",
@@ -73,5 +78,43 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 builder.field_attribute(format!("{}.{field}", path(message)), r#"#[serde(serialize_with = "time")]"#);
         }
     }
-    Ok(builder.compile_fds(protox::compile(files, ["."])?)?)
+    let descriptors = protox::compile(files, ["."])?;
+    std::fs::write(Path::new(&std::env::var("OUT_DIR")?).join("wire.txt"), wire(&descriptors).concat())?;
+    Ok(builder.compile_fds(descriptors)?)
+}
+
+/// A line for each thing that another program may rest on, for `tests/wire.rs`.
+fn wire(descriptors: &FileDescriptorSet) -> Vec<String> {
+    let mut lines = Vec::new();
+    for file in &descriptors.file {
+        for (service, method) in
+            file.service.iter().flat_map(|service| service.method.iter().map(move |it| (service, it)))
+        {
+            let [sent, received] =
+                [method.client_streaming(), method.server_streaming()].map(|it| if it { "stream " } else { "" });
+            let (name, input, output) = (method.name(), method.input_type(), method.output_type());
+            lines.push(format!("{}/{name} ({sent}{input}) {received}{output}\n", service.name()));
+        }
+        describe("", &file.message_type, &file.enum_type, &mut lines);
+    }
+    lines.iter().map(|line| line.replace(".postern.v1.", "")).collect()
+}
+
+fn describe(within: &str, messages: &[DescriptorProto], enums: &[EnumDescriptorProto], lines: &mut Vec<String>) {
+    for (it, value) in enums.iter().flat_map(|it| it.value.iter().map(move |value| (it, value))) {
+        lines.push(format!("{within}{}.{} = {}\n", it.name(), value.name(), value.number()));
+    }
+    for message in messages {
+        let within = format!("{within}{}.", message.name());
+        for field in &message.field {
+            let kind = field.type_name.clone().unwrap_or_else(|| format!("{:?}", field.r#type()).to_lowercase());
+            let label = match field.oneof_index {
+                _ if field.proto3_optional() => "optional ".into(),
+                Some(index) => format!("{}: ", message.oneof_decl[index as usize].name()),
+                None => if field.label() == Label::Repeated { "repeated " } else { "" }.into(),
+            };
+            lines.push(format!("{within}{} = {} {label}{kind}\n", field.name(), field.number()));
+        }
+        describe(&within, &message.nested_type, &message.enum_type, lines);
+    }
 }

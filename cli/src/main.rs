@@ -77,6 +77,9 @@ enum Command {
     /// Back up and restore a cluster's etcd, or the hub's own state
     #[command(subcommand)]
     Backups(backups::Command),
+    /// Put a stopped hub's secrets under a new key
+    #[cfg(feature = "server")]
+    RotateKey(commands::rotate_key::Command),
     /// Open the console in a browser, signed in as you
     Console(console::Command),
     /// Show who changed what, and who was given a secret
@@ -97,7 +100,7 @@ enum Command {
     /// Add stock WireGuard clients to a host pool
     #[command(subcommand)]
     Peers(nodes::Peers),
-    /// List and remove gateways
+    /// List, drain and remove gateways
     #[command(subcommand)]
     Gateways(gateways::Command),
     /// Show what left, and what was denied
@@ -142,6 +145,8 @@ async fn run(command: Command, global: &Global) -> Outcome {
         Command::Talosconfig(command) => command.run(global, Api::Talos).await,
         Command::Connect(command) => command.run(global).await,
         Command::Backups(command) => command.run(global).await,
+        #[cfg(feature = "server")]
+        Command::RotateKey(command) => command.run().await,
         Command::Console(command) => command.run(global).await,
         Command::Audit(command) => command.run(global).await,
         Command::Completions { shell } => {

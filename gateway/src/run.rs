@@ -159,9 +159,14 @@ impl Gateway {
 }
 
 fn load_snapshot(dir: &StateDir) -> anyhow::Result<Option<GatewayUpdate>> {
-    let decoded = dir.read(SNAPSHOT)?.map(|bytes| GatewayUpdate::decode(&bytes[..])).transpose();
-    decoded
-        .with_context(|| format!("{} is damaged; remove it, and the hub sends it again", dir.join(SNAPSHOT).display()))
+    let Some(bytes) = dir.read(SNAPSHOT)? else { return Ok(None) };
+    // What is cut off between two fields decodes, and holds no peer without its policy, since policies come first.
+    let saved =
+        GatewayUpdate::decode(&bytes[..]).ok().filter(|saved| saved.tunnel_range.parse::<ipnet::Ipv4Net>().is_ok());
+    if saved.is_none() {
+        tracing::warn!("{} is damaged, so nothing passes until the hub sends it again", dir.join(SNAPSHOT).display());
+    }
+    Ok(saved)
 }
 
 async fn first_update(news: &mut mpsc::Receiver<News>) -> anyhow::Result<GatewayUpdate> {

@@ -30,7 +30,13 @@ pub enum Error {
 
 impl From<sqlx::Error> for Error {
     fn from(cause: sqlx::Error) -> Self {
-        Self::Internal(anyhow::anyhow!("the store failed: {cause}"))
+        const SQLITE_FULL: &str = "13";
+        match cause.as_database_error().and_then(|cause| cause.code()) {
+            Some(code) if code == SQLITE_FULL => {
+                Self::OverLimit("the hub's disk is full, so this was not stored".into())
+            }
+            _ => Self::Internal(anyhow::anyhow!("the store failed: {cause}")),
+        }
     }
 }
 

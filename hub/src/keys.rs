@@ -19,7 +19,7 @@ use secrecy::{ExposeSecret, SecretBox, SecretSlice, SecretString};
 use crate::store::{Tx, UserRecord};
 
 /// Starts each sealed value, so that another scheme or key can follow.
-const SEALED_V1: &str = "v1:";
+pub const SEALED_V1: &str = "v1:";
 const ID_LEN: usize = 12;
 const TAG_LEN: usize = digest::SHA256_OUTPUT_LEN;
 

@@ -36,6 +36,7 @@ use postern_aws::Aws;
 use postern_cluster::HubAddress;
 use postern_proto::Pin;
 pub use run::{Hub, Listeners};
+pub use store::rotate_key;
 
 #[derive(Clone, Debug)]
 pub struct Settings {

@@ -21,7 +21,7 @@ use crate::{Core, Monitor, Settings, api, console, infra, reconcile};
 
 pub const STORE: &str = "hub.db";
 const FLOWS: &str = "flows.db";
-const SECRETS_KEY: &str = "secrets.key";
+pub const SECRETS_KEY: &str = "secrets.key";
 const ADMIN: &str = "admin.yaml";
 const DEFAULT_TUNNEL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
 /// Twice the longest that an agent waits between two attempts.

@@ -17,6 +17,7 @@ pub mod clients;
 pub mod console;
 pub mod demo;
 mod doorway;
+pub mod fixture;
 mod host;
 pub mod internet;
 mod lab;

@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use clap::Parser;
 use nix::libc;
-use postern_lab::{bench, demo, sandbox};
+use postern_lab::{bench, demo, fixture, sandbox};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
@@ -26,6 +27,8 @@ enum Cli {
         #[arg(long, default_value_t = 5)]
         rounds: usize,
     },
+    /// Write this build's stored data into a .tar.gz, for tests/fixtures/
+    Fixture { file: PathBuf },
     /// Run a program under a kernel that refuses TUN and UDP offloads
     #[command(hide = true)]
     RefuseOffloads {
@@ -52,6 +55,7 @@ fn main() -> anyhow::Result<ExitCode> {
             return Ok(if inside.wait()?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
         }
         Cli::Demo { stay } => demo::run(stay),
+        Cli::Fixture { file } => fixture::write(&file),
         Cli::Bench { part, rounds } => bench::run(part, rounds.max(1)),
     }
     Ok(ExitCode::SUCCESS)

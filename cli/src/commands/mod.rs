@@ -20,6 +20,8 @@ pub mod local;
 pub mod nodes;
 #[cfg(feature = "aws")]
 pub mod role;
+#[cfg(feature = "server")]
+pub mod rotate_key;
 pub mod tokens;
 pub mod users;
 

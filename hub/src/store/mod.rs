@@ -9,6 +9,7 @@ mod gateways;
 mod infra;
 mod nodes;
 mod progress;
+mod rotation;
 mod settings;
 mod tallies;
 mod tokens;
@@ -34,6 +35,7 @@ pub use progress::{
     Cause, Change, ChangeKind, Choice, ClusterProgress, Condition, Departure, Formation, NodeProgress, Setup, Stop,
     Vacancy,
 };
+pub use rotation::rotate_key;
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous};
 use sqlx::{Pool, Row as _, SqlStr, Sqlite, Transaction};

@@ -1,12 +1,13 @@
 //! One node at its worst, beside one that must go on working.
 
-use std::net::UdpSocket;
+use std::net::{TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postern_lab::clients::dns_query;
 use postern_lab::internet::FILES;
-use postern_lab::{GATEWAY, Lab, RESOLVER, lab_test, wait_until};
+use postern_lab::{GATEWAY, HUB, Lab, RESOLVER, lab_test, wait_until};
 
 use crate::{assert_downloads, hosts_with};
 
@@ -82,5 +83,30 @@ fn a_node_that_sends_garbage_leaves_others_working() {
                 [(GATEWAY, 51820), (RESOLVER, 53), (FILES, random.u16(1..1000))][number as usize % 3],
             );
         });
+    });
+}
+
+#[test]
+fn five_thousand_idle_connections_to_the_node_port_keep_no_node_from_joining() {
+    lab_test(&[], |lab| {
+        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+        setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+        lab.start(&hosts_with(&[]));
+        let (idler, host) = (lab.machine(), lab.machine());
+        let mut agent = lab.agent_command(&host, "site", "hosts", &[]);
+        let mut idle = Vec::new();
+        let top_up = |idle: &mut Vec<TcpStream>| {
+            idle.retain(|stream| stream.peek(&mut [0]).is_err_and(|it| it.kind() == std::io::ErrorKind::WouldBlock));
+            idler.inside(|| idle.resize_with(5000, || TcpStream::connect((HUB, 7443)).unwrap()));
+            idle.iter().for_each(|stream| stream.set_nonblocking(true).unwrap());
+        };
+        top_up(&mut idle);
+        let agent = host.start("agent", &mut agent);
+        // The hub hangs up on them in the end, which must not be what lets the node in.
+        wait_until("the node is up", || {
+            top_up(&mut idle);
+            agent.log().contains(" is up at ")
+        });
+        assert_downloads(&host, 1000);
     });
 }

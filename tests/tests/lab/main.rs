@@ -27,6 +27,7 @@ mod roles;
 mod rollouts;
 mod sandbox;
 mod stand_in;
+mod stored;
 mod talosctl;
 mod trust;
 mod tunnel;

@@ -1,0 +1,209 @@
+//! What is on disk: across releases, a new key, kills, a full disk and a torn file.
+
+use std::fs;
+use std::sync::Mutex;
+use std::time::Duration;
+
+use postern_lab::{DIR, Lab, Output, lab_test, on_router, sandbox, wait_until};
+use serde_json::Value;
+
+use crate::{AWS, HOSTS, assert_downloads, assert_has, one_host, worker};
+
+const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
+/// These tell of the moment of asking, and not of what is stored.
+const FLEETING: [&str; 7] = ["connected", "tunnel_up", "status", "nodes", "open_flows", "problem", "dropped_records"];
+
+fn unpack(release: &str) {
+    on_router(&format!("cd {DIR}; rm -rf hub/data gateway/data agent answers; tar -xzf '{FIXTURES}/{release}'"));
+}
+
+fn releases() -> Vec<String> {
+    let found: Vec<_> =
+        fs::read_dir(FIXTURES).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+    assert!(!found.is_empty());
+    found
+}
+
+fn holds(now: &Value, then: &Value) -> bool {
+    match (now, then) {
+        (Value::Array(now), Value::Array(then)) => then.iter().all(|then| now.iter().any(|now| holds(now, then))),
+        (_, Value::Object(then)) => then.iter().all(|(key, then)| FLEETING.contains(&&**key) || holds(&now[key], then)),
+        _ => now == then,
+    }
+}
+
+/// Every answer that the release gave, but those that `differ`.
+fn assert_same_answers(lab: &Lab, differ: &[&str]) {
+    for file in fs::read_dir(format!("{DIR}/answers")).unwrap().flatten() {
+        let (question, then) = (file.file_name().into_string().unwrap(), fs::read_to_string(file.path()).unwrap());
+        let now = lab.cli(&question).ok();
+        let is_same = match (serde_json::from_str(&now), serde_json::from_str::<Value>(&then)) {
+            (Ok(now), Ok(then)) => then != Value::Array(vec![]) && holds(&now, &then),
+            _ => now == then,
+        };
+        assert!(is_same || differ.iter().any(|it| question.starts_with(it)), "{question} was\n{then}\nand is\n{now}");
+    }
+}
+
+fn start_keeping_flows(lab: &mut Lab) {
+    lab.start_hub_with(|command| _ = command.args(["--flow-retention", "100years"]));
+}
+
+fn hub_error(lab: &Lab) -> String {
+    let mut command = lab.hub_host.command(sandbox::postern());
+    Output::of(command.args(["hub", "--data-dir", "data", "--advertise", "10.10.0.10"])).stderr
+}
+
+#[test]
+fn each_releases_store_backup_and_gateway_and_agent_folders_open_whole() {
+    lab_test(&[], |lab| {
+        for release in releases() {
+            unpack(&release);
+            start_keeping_flows(lab);
+            assert_same_answers(lab, &[]);
+
+            // With no hub, so that each end has only its own folder.
+            let host = lab.machine();
+            let mut agent = lab.agent_command(&host, "site", "hosts", &[]);
+            lab.kill_hub();
+            lab.start_gateway(&[]);
+            let _agent = host.start("agent", agent.env("POSTERN_STATE_DIR", format!("{DIR}/agent")));
+            wait_until("the node is through", || host.curl("https://files.example.com/").succeeded());
+            lab.gateway = None;
+
+            on_router(&format!("cd {DIR}/hub/data; rm hub.db* flows.db*"));
+            let from = "--from hub/data/backups --secrets-key-file hub/data/secrets.key";
+            lab.cli(&format!("backups restore --hub latest {from} --data-dir hub/data")).ok();
+            start_keeping_flows(lab);
+            // A backup holds neither flows nor the record of its own making.
+            assert_same_answers(lab, &["flows", "audit"]);
+            lab.kill_hub();
+        }
+    });
+}
+
+#[test]
+fn a_store_from_a_newer_release_is_refused_untouched() {
+    lab_test(&["python3"], |lab| {
+        lab.start_hub();
+        lab.hub.take().unwrap().terminate();
+        let sql = "INSERT INTO _sqlx_migrations (version, description, success, checksum, execution_time) VALUES (999, 0, 1, zeroblob(48), 0)";
+        lab.hub_host.sh(&format!("python3 -c \"import sqlite3; db = sqlite3.connect('data/hub.db'); db.execute('{sql}'); db.commit(); db.close()\"")).ok();
+        let before = fs::read(lab.hub_host.path("data/hub.db")).unwrap();
+        assert_has(&hub_error(lab), "a newer Postern wrote it");
+        assert!(fs::read(lab.hub_host.path("data/hub.db")).unwrap() == before);
+        lab.hub_host.sh("! test -s data/hub.db-wal").ok();
+    });
+}
+
+#[test]
+fn after_a_rotation_only_the_new_key_opens_the_store_and_nodes_notice_nothing() {
+    lab_test(&[], |lab| {
+        lab.start(AWS);
+        let node = worker(lab);
+        let stored =
+            |lab: &Lab| (lab.pin(), ["export-secrets", "get"].map(|it| lab.cli(&format!("clusters {it} prod")).ok()));
+        let before = stored(lab);
+        fs::write(format!("{DIR}/new.key"), format!("\u{feff}{}\r\n", "5a".repeat(32))).unwrap();
+        let rotate = |lab: &Lab| lab.cli("rotate-key --data-dir hub/data --to new.key");
+        assert_has(&rotate(lab).stderr, "another Postern process is using this folder");
+
+        lab.hub.take().unwrap().terminate();
+        lab.hub_host.sh("cat data/hub.db* | grep -aoE 'v1:[0-9a-f]{24}' > sealed").ok();
+        rotate(lab).ok();
+        lab.hub_host.sh("! cat data/hub.db* | grep -aqFf sealed").ok();
+        assert_has(&rotate(lab).stderr, "it is not the key that this store was made with");
+        assert_has(&hub_error(lab), "it is not the key that this store was made with");
+
+        lab.hub_host.sh("mv ../new.key data/secrets.key").ok();
+        lab.start_hub();
+        assert_eq!(stored(lab), before);
+        node.reboot();
+        node.wait_until_healthy();
+        worker(lab);
+        lab.cli("backups create --hub").ok();
+    });
+}
+
+#[test]
+fn two_hundred_kills_among_writes_lose_nothing_that_was_acknowledged() {
+    lab_test(&[], |lab| {
+        let (mut random, acknowledged) = (fastrand::Rng::with_seed(1), Mutex::new(Vec::new()));
+        for _ in 0..200 {
+            lab.start_hub();
+            let (mut hub, so_far) = (lab.hub.take().unwrap(), acknowledged.lock().unwrap().len());
+            std::thread::scope(|scope| {
+                for _ in 0..2 {
+                    scope.spawn(|| {
+                        while let Ok(token) =
+                            serde_json::from_str::<Value>(&lab.cli("tokens create --gateway -o json").stdout)
+                        {
+                            acknowledged.lock().unwrap().push(token["id"].clone());
+                        }
+                    });
+                }
+                wait_until("it is writing", || acknowledged.lock().unwrap().len() > so_far);
+                std::thread::sleep(Duration::from_micros(random.u64(..30_000)));
+                hub.kill();
+            });
+        }
+        lab.start_hub();
+        let stored: Vec<_> = lab.list("tokens list").iter().map(|token| token["id"].clone()).collect();
+        assert!(acknowledged.into_inner().unwrap().iter().all(|id| stored.contains(id)));
+        let audited = lab.list("audit --limit 0").iter().filter(|it| it["action"] == "token created").count();
+        assert_eq!(audited, stored.len());
+    });
+}
+
+#[test]
+fn a_full_disk_gives_a_clear_error_corrupts_nothing_and_leaves_egress_running() {
+    lab_test(&[], |lab| {
+        let fill = |is_full: bool| {
+            let script = if is_full { "cat /dev/zero > $folder/ballast 2>&1 || true" } else { "rm $folder/ballast" };
+            on_router(&format!("for folder in {DIR}/hub/data {DIR}/gateway/data; do {script}; done"));
+        };
+        on_router(&format!(
+            "cd {DIR}; for folder in hub/data gateway/data; do mkdir $folder; mount -t tmpfs -o size=16m,mode=700 small $folder; done"
+        ));
+        let (host, _agent) = one_host(lab, &["host: \"*.wild.example.com\""]);
+        let file = lab.cli("clusters get site").ok();
+
+        fill(true);
+        let refused = (0..500).map(|_| lab.cli("tokens create --gateway")).find(|it| !it.succeeded()).unwrap();
+        assert_has(&refused.stderr, "disk is full");
+        assert!(!lab.apply(HOSTS).succeeded());
+        host.curl("https://new.wild.example.com/").ok();
+        assert_downloads(&host, 1 << 20);
+
+        fill(false);
+        lab.cli("tokens create --gateway").ok();
+        lab.kill_hub();
+        lab.start_hub();
+        assert_eq!(lab.cli("clusters get site").ok(), file);
+        lab.apply(HOSTS).ok();
+        wait_until("the new policy is in force", || !host.curl("https://new.wild.example.com/").succeeded());
+    });
+}
+
+#[test]
+fn a_gateway_with_a_torn_snapshot_starts_closed_and_recovers_from_the_hub() {
+    lab_test(&[], |lab| {
+        let (host, _agent) = one_host(lab, &[]);
+        assert_downloads(&host, 1000);
+        lab.gateway.take().unwrap().terminate();
+        lab.kill_hub();
+        lab.gateway_host.sh("truncate -s 40 data/snapshot.pb; truncate -s -9 data/grants").ok();
+
+        let gateway = lab
+            .gateway_host
+            .start("gateway", lab.gateway_host.command(sandbox::postern()).args(lab.gateway_arguments()));
+        gateway.wait_for_log("is damaged, so nothing passes");
+        assert!(
+            !host
+                .curl("--connect-timeout 2 --resolve files.example.com:443:198.51.100.10 https://files.example.com/")
+                .succeeded()
+        );
+        lab.start_hub();
+        wait_until("egress is back", || host.curl("https://files.example.com/").succeeded());
+    });
+}

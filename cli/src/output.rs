@@ -83,13 +83,31 @@ pub fn fields<const N: usize>(fields: [(&str, Option<String>); N]) -> String {
 
 /// In a terminal, cells wrap so that it fits. Anywhere else a row is a line.
 fn aligned(rows: impl Iterator<Item = Vec<String>>) -> String {
+    let rows: Vec<Vec<String>> = rows.map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
+    let room = terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0);
+    if let Some(text) = padded(&rows, room.map_or(usize::MAX, usize::from)) {
+        return text;
+    }
     let mut table = Table::new();
-    table.load_style(NOTHING).add_rows(rows.map(|row| row.iter().map(|cell| printable(cell)).collect::<Vec<_>>()));
+    table.load_style(NOTHING).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    if let Some((width, _)) = terminal_size::terminal_size_of(io::stdout()) {
-        table.set_content_arrangement(ContentArrangement::Dynamic).set_width(width.0);
+    if let Some(room) = room {
+        table.set_content_arrangement(ContentArrangement::Dynamic).set_width(room);
     }
     table.trim_fmt() + "\n"
+}
+
+/// The same for ASCII that fits, and quick enough for ten thousand rows.
+fn padded(rows: &[Vec<String>], room: usize) -> Option<String> {
+    let width = |column: usize| rows.iter().map(|row| row[column].len() + 2).max().unwrap_or(0);
+    let widths: Vec<usize> = (0..rows.first()?.len()).map(width).collect();
+    let line = |row: &Vec<String>| {
+        let line: String =
+            row.iter().zip(&widths).map(|(cell, width)| cell.clone() + &" ".repeat(width - cell.len())).collect();
+        line.trim_end().to_owned() + "\n"
+    };
+    let fits = widths.iter().sum::<usize>() <= room && rows.iter().flatten().all(|cell| cell.is_ascii());
+    fits.then(|| rows.iter().map(line).collect())
 }
 
 pub fn or_dash(value: &Option<impl ToString>) -> String {

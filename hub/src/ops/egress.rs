@@ -97,15 +97,9 @@ impl Core {
         let (policy, mut all) =
             (std::sync::LazyLock::new(|| Policy::new(egress(&cluster.spec, &temporary), now())), Vec::new());
         for id in node_ids {
-            let filter = FlowFilter {
-                cluster: None,
-                node_id: Some(id.to_string()),
-                verdict: Some("denied"),
-                since: ago(RECENT_SECONDS),
-            };
-            let flows = self.flows.cursor(filter, Some(LATEST_DENIALS)).await?.next_page().await?;
+            let flows = self.flows.denials_of_node(id, ago(RECENT_SECONDS), LATEST_DENIALS).await?;
             let mut hosts = Vec::new();
-            for flow in flows.unwrap_or_default().iter().rev() {
+            for flow in &flows {
                 let Some(host) = flow.host.as_ref().filter(|host| !hosts.contains(*host)) else { continue };
                 let denial = match attempt(flow).map(|attempt| policy.replay(&attempt)) {
                     Some(Verdict::Deny(reason)) => Some(reason),

@@ -159,10 +159,12 @@ impl Core {
     }
 
     async fn add_denials(&self, world: &mut World) -> Result<()> {
-        let is_ailing = |Node { seen, record, .. }: &Node| match seen {
+        let is_ailing = |Node { seen, record, is_connected, has_way_out, .. }: &Node| match seen {
             Ok(seen) => seen.trouble.is_some(),
             // A machine has no API while it pulls its installer.
-            Err(_) => !record.progress.was_healthy && record.progress.setup.is_some(),
+            Err(_) => {
+                !record.progress.was_healthy && record.progress.setup.is_some() && (*is_connected || *has_way_out)
+            }
         };
         let ailing: Vec<&mut Node> = world.nodes.iter_mut().filter(|node| is_ailing(node)).collect();
         let ids: Vec<&str> = ailing.iter().map(|node| node.record.id.as_str()).collect();

@@ -127,6 +127,13 @@ impl FlowStore {
         decode(query_scalar(sql).bind(node_id).bind(limit).fetch_all(&self.pools.readers).await?)
     }
 
+    /// Newest first. A cursor would not use the index by node.
+    pub async fn denials_of_node(&self, node_id: &str, since: i64, limit: u32) -> Result<Vec<Flow>> {
+        let sql = "SELECT record FROM flows WHERE node_id = $1 AND verdict = 'denied' AND last_at >= $2
+                   ORDER BY number DESC LIMIT $3";
+        decode(query_scalar(sql).bind(node_id).bind(since).bind(limit).fetch_all(&self.pools.readers).await?)
+    }
+
     /// Starts at the first match, or with `last`, that many before the end.
     pub async fn cursor(&self, filter: FlowFilter, last: Option<u32>) -> Result<Cursor<'_>> {
         let mut after = None;

@@ -37,8 +37,8 @@ pub fn measure(lab: &mut Lab, report: &mut Report) {
         report.figure(&format!("10,000 nodes and a million flows: `{what}`"), "ms", &times[0], AtMost(200.0));
     };
     let node = format!("/nodes/show?id={}", nodes[0]["id"].as_str().unwrap());
-    let pages = "/ /health?cluster=prod /nodes /nodes?skip=9950 /nodes?search=10.20.130. /egress /infra /tokens /backups \
-                 /users /audit /audit?actor=admin";
+    let pages = "/ /nodes /nodes?skip=9950 /nodes?search=10.20.130. /egress /infra /tokens /backups \
+                 /users /audit /audit?actor=admin /health?cluster=prod";
     for path in pages.split(' ').chain([&*node]) {
         time(path, &|| assert_eq!(console.get(path).status, 200));
     }

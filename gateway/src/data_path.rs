@@ -37,8 +37,7 @@ const PEERS_AT_ONCE: usize = 8;
 pub struct Parts {
     /// For each thread.
     pub pairs: Vec<(Tun, Socket)>,
-    pub port: u16,
-    /// For other gateways.
+    /// For other gateways, on the same port.
     pub listener: std::net::TcpListener,
     pub upstream: Upstream,
 }
@@ -207,14 +206,14 @@ impl DataPath {
             self.host_addresses = addresses;
         }
         self.refresh_off_limits().await?;
-        let live = self.tunnel.with(|engine| {
+        let shards = self.tunnel.with(|engine| {
             let live = engine.peers().filter(|peer| peer.since_handshake.is_some_and(|age| age < SESSION_LIFE));
-            live.map(|peer| peer.key).collect::<Vec<_>>()
+            (live.map(|peer| peer.key).collect::<Vec<_>>(), engine.filter.open_flows() as u64)
         });
-        let live: AHashSet<_> = live.await?.into_iter().flatten().collect();
+        let shards = shards.await?;
+        let (live, open_flows): (AHashSet<_>, _) = (shards.iter().flat_map(|(live, _)| live).collect(), shards[0].1);
         let peers = self.snapshot.peers.values().filter(|peer| parse(peer).is_some_and(|(key, _)| live.contains(&key)));
         let live_nodes = peers.map(|peer| peer.node_id.clone()).collect();
-        let open_flows = self.tunnel.with(|engine| engine.filter.open_flows() as u64).await?[0];
         self.has_obstacle = problem.is_some();
         let problem = problem.or_else(|| self.uplink.is_lost().then(|| NO_WAY_OUT.into()));
         Ok(GatewayStatus { problem: problem.unwrap_or_default(), live_nodes, open_flows })

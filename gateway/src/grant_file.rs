@@ -60,13 +60,14 @@ impl GrantFile {
             |address: &&Ipv4Addr| grants.insert(**address, name, end).is_none_or(|old| old / SLACK < end / SLACK);
         let lines: Vec<String> = addresses.iter().filter(is_news).map(|a| line(&cluster.name, *a, name, end)).collect();
         drop(grants);
-        if !lines.is_empty() {
+        let news = lines.concat();
+        if !news.is_empty() {
             let mut tail = lock(&self.tail);
             // With a full disk egress goes on. The rewrite is then due, and its failure is reported.
-            let written = tail.file.write_all(lines.concat().as_bytes());
+            let written = tail.file.write_all(news.as_bytes());
             tail.lines += if written.is_ok() { lines.len() } else { REWRITE_LINES };
         }
-        lines.concat()
+        news
     }
 
     pub fn is_due(&self) -> bool {

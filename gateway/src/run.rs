@@ -50,7 +50,7 @@ impl Gateway {
             .with_context(|| format!("cannot listen for other gateways on TCP {listen} (--wireguard-listen)"))?;
         let sockets = socket.into_group(queues.len()).context("cannot share the WireGuard port among threads")?;
         let pairs = queues.into_iter().zip(sockets).collect();
-        let parts = Parts { pairs, port, listener, upstream: Upstream::new(&settings.dns_upstreams)? };
+        let parts = Parts { pairs, listener, upstream: Upstream::new(&settings.dns_upstreams)? };
         Ok(Self { settings, parts, monitor: Monitor::new()? })
     }
 
@@ -68,7 +68,8 @@ impl Gateway {
         let (dir, credential) = self.join(&hub).await?;
         let Self { settings, parts, monitor } = self;
         let key = PrivateKey::from_bytes(dir.key(WIREGUARD_KEY)?);
-        let (endpoint, threads) = (SocketAddr::new(settings.advertise, parts.port), parts.pairs.len());
+        let (endpoint, threads) =
+            (SocketAddr::new(settings.advertise, parts.listener.local_addr()?.port()), parts.pairs.len());
         let sibling_key = siblings::Key::from_seed(&dir.key(SIBLING_KEY)?)?;
         let hello = GatewayHello {
             sibling_key: sibling_key.public(),

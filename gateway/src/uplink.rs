@@ -1,7 +1,7 @@
 //! Finds out whether the gateway still has a way out, so that nodes can be sent to another.
 //!
-//! Nothing is sent while servers answer. When flows are opened or look-ups fail and nothing at all comes in, the gateway itself calls the
-//! last few servers that did answer. It has lost its way out if none does now.
+//! Nothing is sent while servers answer. When flows are opened or look-ups fail and nothing at all comes in, the
+//! gateway itself calls the last few servers that did answer. It has lost its way out if none does now.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;

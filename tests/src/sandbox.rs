@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::{env, fs};
 
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
 use crate::DIR;
 use crate::host::sh;
 
@@ -100,6 +102,12 @@ pub fn furnish() {
          sh -c 'mount --bind \"$0\" /etc/resolv.conf && exec \"$@\"' {DIR}/$host/resolv.conf \"$@\"\n"
     );
     write_script(&Path::new(DIR).join("enter"), &enter);
+}
+
+/// Raises this process's limit on open files as far as it may.
+pub fn allow_many_sockets() {
+    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
+    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
 }
 
 pub fn write_script(path: &Path, text: &str) {

@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postern_proto::enrolment::{EnrolmentKey, binding, random};
 use postern_proto::v1::node_service_client::NodeServiceClient;
 use postern_proto::v1::*;
@@ -21,7 +20,7 @@ use crate::aws::{self, Launch};
 use crate::host::sh;
 use crate::serve::RUNTIME;
 use crate::talos::TalosNode;
-use crate::{HUB, Lab, demo, wait_until};
+use crate::{HUB, Lab, demo, sandbox, wait_until};
 
 const GROUP: &str = "prod-workers";
 /// The crowd has only the hub's own cores. With more, its side of each handshake would outlast an agent's patience.
@@ -50,14 +49,18 @@ fn one_agent(lab: &mut Lab) -> f64 {
     began.elapsed().as_secs_f64()
 }
 
+/// Addresses in the nodes' network, which this process may bind from now on.
+pub fn crowd_addresses(count: u32) -> impl Iterator<Item = Ipv4Addr> {
+    sh(&format!("ip route replace local {}/17 dev lo", Ipv4Addr::from(CROWDS_FROM.to_bits() - 1)));
+    (0..count).map(|number| Ipv4Addr::from(CROWDS_FROM.to_bits() + number))
+}
+
 /// The seconds that it takes, and the calls of DescribeInstances.
 pub fn crowd(lab: &mut Lab, count: u32) -> (f64, usize) {
-    let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
-    sh(&format!("ip route replace local {}/17 dev lo", Ipv4Addr::from(CROWDS_FROM.to_bits() - 1)));
+    sandbox::allow_many_sockets();
     start_afresh(lab, demo::CLUSTER);
     let pin: Pin = lab.pin().parse().unwrap();
-    let addresses = (0..count).map(|number| Ipv4Addr::from(CROWDS_FROM.to_bits() + number));
+    let addresses = crowd_addresses(count);
     let instances: Vec<_> =
         addresses.map(|address| (lab.aws.launch(address, &Launch::group(GROUP)), address)).collect();
     let (began, turns) = (Instant::now(), Arc::new(Semaphore::new(JOINING_AT_ONCE)));

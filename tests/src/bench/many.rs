@@ -12,10 +12,11 @@ use postern_proto::enrolment::random;
 use postern_proto::v1::{GatewayUpdate, TunnelPeer};
 use prost::Message;
 
+use super::joins::crowd_addresses;
 use super::load::{self, Sink};
 use super::report::Report;
 use super::report::Target::{self, AtLeast, AtMost};
-use crate::{GATEWAY, Host, Lab, on_router, wait_until};
+use crate::{GATEWAY, Host, Lab, wait_until};
 
 const SENDERS: usize = 50;
 const PEERS: u32 = 10_000;
@@ -97,16 +98,14 @@ impl Crowd {
         let dir = postern_proto::StateDir::open(&lab.gateway_host.path("copy")).unwrap();
         fs::copy(lab.gateway_host.path("data/wireguard.key"), dir.join("wireguard.key")).unwrap();
         let gateway = PublicKey::from(&StaticSecret::from(dir.key("wireguard.key").unwrap()));
-        on_router("ip route replace local 10.20.128.0/17 dev lo");
-        let socket = |number: u32| {
-            let socket =
-                UdpSocket::bind((Ipv4Addr::from(Ipv4Addr::new(10, 20, 128, 1).to_bits() + number), 0)).unwrap();
+        let socket = |address: Ipv4Addr| {
+            let socket = UdpSocket::bind((address, 0)).unwrap();
             socket.connect((GATEWAY, 51820)).unwrap();
             socket.set_read_timeout(Some(Duration::from_millis(100))).unwrap();
             socket
         };
         let peers = keys.iter().zip(0..).map(|(key, index)| Tunn::new(key.clone(), gateway, None, None, index, None));
-        Self { peers: peers.collect(), sockets: (0..ADDRESSES).map(socket).collect() }
+        Self { peers: peers.collect(), sockets: crowd_addresses(ADDRESSES).map(socket).collect() }
     }
 
     fn connect(&mut self) {

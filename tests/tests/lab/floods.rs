@@ -4,10 +4,9 @@ use std::net::{TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postern_lab::clients::dns_query;
 use postern_lab::internet::FILES;
-use postern_lab::{GATEWAY, HUB, Lab, RESOLVER, lab_test, wait_until};
+use postern_lab::{GATEWAY, HUB, Lab, RESOLVER, lab_test, sandbox, wait_until};
 
 use crate::{assert_downloads, hosts_with};
 
@@ -89,8 +88,7 @@ fn a_node_that_sends_garbage_leaves_others_working() {
 #[test]
 fn five_thousand_idle_connections_to_the_node_port_keep_no_node_from_joining() {
     lab_test(&[], |lab| {
-        let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
-        setrlimit(Resource::RLIMIT_NOFILE, most, most).unwrap();
+        sandbox::allow_many_sockets();
         lab.start(&hosts_with(&[]));
         let (idler, host) = (lab.machine(), lab.machine());
         let mut agent = lab.agent_command(&host, "site", "hosts", &[]);

@@ -163,11 +163,7 @@ impl PeerState {
     }
 
     pub fn call(&mut self, wire: &mut impl Wire) {
-        if let (TunnResult::WriteToNetwork(datagram), Some(path)) =
-            (self.tunn.format_handshake_initiation(&mut [0; SHORT], true), self.path)
-        {
-            wire.send(path, datagram, datagram.len());
-        }
+        self.send_short(wire, |tunn, scratch| tunn.format_handshake_initiation(scratch, true));
     }
 
     pub fn take_probe(&mut self, probe: Probe, now: Instant, is_ready: bool, wire: &mut impl Wire) {
@@ -198,9 +194,17 @@ impl PeerState {
 
     /// Returns whether they made it send something.
     fn run_timers(&mut self, wire: &mut impl Wire) -> bool {
+        self.send_short(wire, |tunn, scratch| tunn.update_timers(scratch))
+    }
+
+    /// Sends the handshake or keepalive that `make` writes, and returns whether there was one.
+    fn send_short(
+        &mut self,
+        wire: &mut impl Wire,
+        make: impl for<'a> FnOnce(&mut Tunn, &'a mut [u8]) -> TunnResult<'a>,
+    ) -> bool {
         let mut scratch = [0; SHORT];
-        let (TunnResult::WriteToNetwork(datagram), Some(path)) = (self.tunn.update_timers(&mut scratch), self.path)
-        else {
+        let (TunnResult::WriteToNetwork(datagram), Some(path)) = (make(&mut self.tunn, &mut scratch), self.path) else {
             return false;
         };
         wire.send(path, datagram, datagram.len());

@@ -194,7 +194,7 @@ fn a_flow_has_one_record_that_is_brought_up_to_date_and_like_denials_are_counted
         (&opened.id, false, sent as u64, 5)
     );
     bench.wait(20);
-    assert!(bench.records().is_empty() && bench.firewall.shared.flows.load(Ordering::Relaxed) == 0);
+    assert!(bench.records().is_empty() && bench.firewall.open_flows() == 0);
 
     let mut denied = |times: u16| {
         (0..times).for_each(|number| assert!(!bench.out(&super::tcp(number, 25).syn(b""))));
@@ -234,6 +234,6 @@ proptest! {
             bench.back(&packet);
         }
         bench.wait(5 * 3600);
-        prop_assert_eq!(bench.firewall.shared.flows.load(Ordering::Relaxed), 0);
+        prop_assert_eq!(bench.firewall.open_flows(), 0);
     }
 }

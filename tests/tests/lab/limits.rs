@@ -1,0 +1,1 @@
+//! Input past each limit.

@@ -37,6 +37,7 @@ const PRINTED: &[&str] = &[
     "Flow",
     "Gateway",
     "Health",
+    "Hub",
     "Infra",
     "InfraRun",
     "Instance",
@@ -65,7 +66,7 @@ const TIMES: &[&str] = &[
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=postern");
-    let files = ["flow", "node", "gateway", "operator"].map(|name| format!("postern/v1/{name}.proto"));
+    let files = ["flow", "node", "gateway", "operator", "hub"].map(|name| format!("postern/v1/{name}.proto"));
     let path = |message: &str| format!(".postern.v1.{message}");
 
     let mut builder =

@@ -1,9 +1,10 @@
 //! Finds the CLI's config, and connects to the hub that it names.
 
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use postern_proto::v1::operator_service_client::OperatorServiceClient;
-use postern_proto::{Bearer, MESSAGE_LIMIT, Pin, connect};
+use postern_proto::{Bearer, MESSAGE_LIMIT, Pin, connect_one_of};
 use postern_talos::yaml;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
@@ -16,8 +17,10 @@ pub type Client = OperatorServiceClient<InterceptedService<Channel, Bearer>>;
 #[derive(Clone)]
 pub struct Config {
     pub path: PathBuf,
-    /// `HOST:PORT`.
-    pub address: String,
+    /// Each hub's `HOST:PORT`.
+    pub addresses: Vec<String>,
+    /// Shared by every copy.
+    answered: Arc<OnceLock<String>>,
     pub pin: Pin,
     token: String,
 }
@@ -66,12 +69,18 @@ impl Global {
 
 impl Config {
     pub async fn connect(&self) -> Outcome<Client> {
-        let Self { path, address, pin, token } = self;
-        let channel = connect(address, *pin).await;
-        let channel =
+        let Self { path, addresses, answered, pin, token } = self;
+        let channel = connect_one_of(addresses, *pin).await;
+        let (address, channel) =
             channel.map_err(|cause| Failure::Failed(format!("{cause}; check that it runs, and {}", path.display())))?;
+        let _ = answered.set(address.clone());
         Ok(OperatorServiceClient::with_interceptor(channel, Bearer(token.as_str().into()))
             .max_decoding_message_size(MESSAGE_LIMIT))
+    }
+
+    /// The hub that answered first, for a program that takes only one.
+    pub fn address(&self) -> &str {
+        self.answered.get().unwrap_or(&self.addresses[0])
     }
 
     fn read(path: &Path) -> Outcome<Self> {
@@ -81,8 +90,9 @@ impl Config {
     fn parse(path: &Path, text: &str) -> Result<Self, yaml::Error> {
         let config = yaml::parse_one(text)?;
         let text = |key: &str| config.required(key)?.text().map(str::to_owned);
-        let (address, pin) = (text("hub")?, config.required("pin")?.parse("a pin")?);
-        Ok(Self { path: path.into(), address, pin, token: text("token")? })
+        let addresses = text("hub")?.split(',').map(|address| address.trim().to_owned()).collect();
+        let pin = config.required("pin")?.parse("a pin")?;
+        Ok(Self { path: path.into(), addresses, answered: Arc::default(), pin, token: text("token")? })
     }
 }
 

@@ -21,8 +21,8 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use postern_proto::v1::Api;
 
 use crate::commands::{
-    access, apply, audit, backups, clusters, console, egress, flows, gateways, health, image, infra, local, nodes,
-    tokens, users,
+    access, apply, audit, backups, clusters, console, egress, flows, gateways, health, hubs, image, infra, local,
+    nodes, tokens, users,
 };
 use crate::failure::Outcome;
 
@@ -79,7 +79,13 @@ enum Command {
     Backups(backups::Command),
     /// Put a stopped hub's secrets under a new key
     #[cfg(feature = "server")]
-    RotateKey(commands::rotate_key::Command),
+    RotateKey(commands::store::RotateKey),
+    /// Move a stopped hub's store to PostgreSQL, so that several hubs can share it
+    #[cfg(feature = "server")]
+    MoveStore(commands::store::MoveStore),
+    /// List the hubs, and remove one
+    #[command(subcommand)]
+    Hubs(hubs::Command),
     /// Open the console in a browser, signed in as you
     Console(console::Command),
     /// Show who changed what, and who was given a secret
@@ -135,7 +141,7 @@ fn main() -> ExitCode {
 async fn run(command: Command, global: &Global) -> Outcome {
     match command {
         #[cfg(feature = "server")]
-        Command::Server(server) => Ok(server.run().await?),
+        Command::Server(server) => server.run().await,
         Command::Apply(command) => command.run(global).await,
         Command::Validate(command) => command.run(global),
         Command::Render(command) => command.run(),
@@ -147,6 +153,9 @@ async fn run(command: Command, global: &Global) -> Outcome {
         Command::Backups(command) => command.run(global).await,
         #[cfg(feature = "server")]
         Command::RotateKey(command) => command.run().await,
+        #[cfg(feature = "server")]
+        Command::MoveStore(command) => command.run().await,
+        Command::Hubs(command) => command.run(global).await,
         Command::Console(command) => command.run(global).await,
         Command::Audit(command) => command.run(global).await,
         Command::Completions { shell } => {

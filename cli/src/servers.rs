@@ -10,13 +10,15 @@ use clap::{Args, Subcommand};
 use ipnet::Ipv4Net;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postern_gateway::{Gateway, HubAccess, MAX_THREADS};
-use postern_hub::{Hub, InfraSettings, Listeners};
+use postern_hub::{Database, Hub, InfraSettings, Listeners};
 use postern_policy::{Scope, scope};
 use postern_proto::Pin;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 
 use crate::commands::role::USUAL_ROLE;
+use crate::commands::store;
+use crate::failure::Outcome;
 use crate::logs;
 use crate::output::Format;
 use crate::probes::Probes;
@@ -90,6 +92,15 @@ pub struct HubFlags {
     /// Where tunnel addresses come from. Fixed at the first start [default: 198.18.0.0/15]
     #[arg(long, env = "POSTERN_TUNNEL_RANGE", value_name = "CIDR", value_parser = tunnel_range)]
     tunnel_range: Option<Ipv4Net>,
+    /// Keep the store in PostgreSQL, which several hubs can share: postgres://USER:PASSWORD@HOST/NAME [default: in DIR]
+    #[arg(
+        long,
+        env = "POSTERN_DATABASE_URL",
+        value_name = "URL",
+        hide_env_values = true,
+        requires = "secrets_key_file"
+    )]
+    database_url: Option<String>,
     /// The key that encrypts secrets in the store, as 64 hexadecimal digits [default: DIR/secrets.key]
     #[arg(long, env = "POSTERN_SECRETS_KEY_FILE", value_name = "FILE")]
     secrets_key_file: Option<PathBuf>,
@@ -175,14 +186,23 @@ pub struct GatewayFlags {
 }
 
 impl Command {
-    pub async fn run(self) -> anyhow::Result<()> {
+    pub async fn run(self) -> Outcome {
+        let url = match &self {
+            Self::Serve { hub, .. } | Self::Hub { hub, .. } => hub.database_url.as_deref(),
+            Self::Gateway { .. } => None,
+        };
+        let database = url.map(store::database).transpose()?;
+        Ok(self.run_on(database.as_ref()).await?)
+    }
+
+    async fn run_on(self, database: Option<&Database>) -> anyhow::Result<()> {
         let (Self::Serve { place, .. } | Self::Hub { place, .. } | Self::Gateway { place, .. }) = &self;
         logs::start(place.log_level, place.log_format);
         let (stop, probes) = (prepare_process()?, Probes::bind(place.metrics_listen).await?);
         match self {
             Self::Hub { place, hub } => {
                 let settings = hub.settings(&place);
-                let hub = Hub::open(&settings, Listeners::bind(&settings).await?).await?;
+                let hub = Hub::open_on(database, &settings, Listeners::bind(&settings).await?).await?;
                 probes.serve(Some(hub.monitor()), None);
                 hub.run(stop).await
             }
@@ -197,7 +217,7 @@ impl Command {
                 let listeners = Listeners::bind(&settings).await?;
                 let gateway =
                     Gateway::bind(gateway.settings(&Place { data_dir: place.data_dir.join("gateway"), ..place }))?;
-                let hub = Hub::open(&settings, listeners).await?;
+                let hub = Hub::open_on(database, &settings, listeners).await?;
                 probes.serve(Some(hub.monitor()), Some(gateway.monitor()));
                 serve(hub, gateway, stop).await
             }

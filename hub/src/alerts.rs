@@ -1,5 +1,6 @@
 //! Sends alerts to a webhook, signed as Standard Webhooks has it.
 
+use std::convert::Infallible;
 use std::path::Path;
 use std::time::Duration;
 
@@ -71,7 +72,7 @@ pub fn denied_registry(cluster: &str, host: &str, node: &str) -> (Alert, String)
 
 impl Core {
     /// In order, and each until it is taken.
-    pub async fn keep_sending_alerts(&self, webhook: Option<&Webhook>) {
+    pub async fn keep_sending_alerts(&self, webhook: Option<&Webhook>) -> Infallible {
         let Some(webhook) = webhook else { return std::future::pending().await };
         let (mut news, mut backoff) = (self.store.subscribe(Topic::Alerts), Backoff::default());
         loop {

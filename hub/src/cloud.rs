@@ -82,6 +82,13 @@ impl Clouds {
 }
 
 impl Core {
+    /// For [`Clouds::group`]. Only the leader looks at the groups by itself.
+    pub async fn catch_up_on_groups(&self, clusters: Vec<&Cluster>) {
+        if !self.hubs.leads() {
+            join_all(clusters.into_iter().map(|cluster| self.look_at_cloud(cluster, &[]))).await;
+        }
+    }
+
     pub async fn look_at_cloud(&self, cluster: &Cluster, nodes: &[&NodeRecord]) -> Arc<Cloud> {
         let turn = lock(&self.clouds.turns).entry(cluster.name.clone()).or_default().clone();
         let _turn = turn.lock().await;

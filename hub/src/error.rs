@@ -1,6 +1,6 @@
 //! Why a call failed, in words for whoever made it.
 
-use tonic::Status;
+use tonic::{Code, Status};
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -28,12 +28,34 @@ pub enum Error {
     Internal(#[from] anyhow::Error),
 }
 
+impl Error {
+    /// Passes on what another hub answered.
+    pub fn of_other_hub(status: Status) -> Self {
+        let reason = postern_proto::describe(&status);
+        match status.code() {
+            Code::InvalidArgument => Self::Invalid(reason),
+            Code::NotFound => Self::NotFound(reason),
+            Code::FailedPrecondition => Self::Conflict(reason),
+            _ => Self::TryAgain(reason),
+        }
+    }
+}
+
 impl From<sqlx::Error> for Error {
     fn from(cause: sqlx::Error) -> Self {
-        const SQLITE_FULL: &str = "13";
-        match cause.as_database_error().and_then(|cause| cause.code()) {
-            Some(code) if code == SQLITE_FULL => {
+        // SQLite's code, and PostgreSQL's.
+        const FULL: [&str; 2] = ["13", "53100"];
+        const NUL_IN_TEXT: &str = "22021";
+        /// PostgreSQL's classes for a broken connection, and for a server that stops or starts.
+        const AWAY: [&str; 2] = ["080", "57P"];
+        let is_away = matches!(cause, sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut);
+        match cause.as_database_error().and_then(|cause| cause.code()).as_deref() {
+            Some(code) if FULL.contains(&code) => {
                 Self::OverLimit("the hub's disk is full, so this was not stored".into())
+            }
+            Some(NUL_IN_TEXT) => Self::Invalid("a name cannot hold a NUL character".into()),
+            code if is_away || code.is_some_and(|code| AWAY.iter().any(|class| code.starts_with(class))) => {
+                Self::TryAgain("the hub's database does not answer".into())
             }
             _ => Self::Internal(anyhow::anyhow!("the store failed: {cause}")),
         }

@@ -42,6 +42,11 @@ impl Keys {
             tx.set_setting("ca_key", &sealer.seal("ca_key", key.serialized_der())?).await?;
             tx.set_setting("credential_key", &sealer.seal("credential_key", &random())?).await?;
         }
+        Self::read(tx, sealer).await
+    }
+
+    /// Fails unless `sealer` has the store's key.
+    pub async fn read(tx: &mut Tx, sealer: Sealer) -> anyhow::Result<Self> {
         let mut setting =
             async |name: &str| tx.setting(name).await?.with_context(|| format!("the store has no {name}"));
         let ca = hex::decode(setting("ca").await?)?.into();

@@ -3,6 +3,7 @@
 //! `api` speaks gRPC and checks who calls. `enrol` and `ops` do the work, each change in one transaction of `store`.
 //! `reconcile` forms clusters and changes them, and reaches their nodes by `reach`, across a `relay`.
 //! It follows AWS by `cloud`. `infra` runs OpenTofu. `console` offers `ops` to browsers.
+//! `hubs` is what lets several share a database.
 
 mod alerts;
 mod api;
@@ -11,6 +12,7 @@ mod cloud;
 mod console;
 mod enrol;
 mod error;
+mod hubs;
 mod infra;
 mod keys;
 mod kube;
@@ -36,7 +38,7 @@ use postern_aws::Aws;
 use postern_cluster::HubAddress;
 use postern_proto::Pin;
 pub use run::{Hub, Listeners};
-pub use store::rotate_key;
+pub use store::{Database, move_store, rotate_key, rotate_key_in};
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -86,10 +88,7 @@ struct Core {
     flows: store::FlowStore,
     keys: keys::Keys,
     pin: Pin,
-    address: SocketAddr,
-    /// `HOST:PORT`, for users' configs.
-    operator_address: String,
-    started_at: i64,
+    hubs: hubs::Hubs,
     tunnel_range: Ipv4Net,
     aws: Aws,
     challenges: enrol::Challenges,
@@ -99,7 +98,6 @@ struct Core {
     relays: relay::Relays,
     connections: reach::Connections,
     infra: infra::Runner,
-    sign_ins: console::SignIns,
     team_tls: Option<std::sync::Arc<rustls::ServerConfig>>,
     clouds: cloud::Clouds,
     backups: backups::Backups,
@@ -111,14 +109,26 @@ struct Core {
 
 impl Core {
     fn hub_address(&self) -> HubAddress {
-        HubAddress { addresses: self.address.to_string(), pin: self.pin.to_string() }
+        self.address_of(&self.hubs.all().iter().map(|hub| hub.address).collect::<Vec<_>>())
+    }
+
+    fn address_of(&self, hubs: &[SocketAddr]) -> HubAddress {
+        let addresses = hubs.iter().map(ToString::to_string).collect::<Vec<_>>().join(",");
+        HubAddress { addresses, pin: self.pin.to_string() }
+    }
+
+    /// Each hub's `HOST:PORT`, with commas, for users' configs.
+    fn operator_addresses(&self) -> String {
+        let all: std::collections::BTreeSet<_> = self.hubs.all().into_iter().map(|hub| hub.operator_address).collect();
+        Vec::from_iter(all).join(",")
     }
 
     /// What the operators' port may be called. talosctl has no pin, and checks the name that it dials.
     fn operator_names(&self) -> Vec<String> {
-        let host = self.operator_address.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
+        let own = self.hubs.own();
+        let host = own.operator_address.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
         let mut names = vec![postern_proto::HUB_NAME.to_owned()];
-        for name in [&host.to_ascii_lowercase(), &self.address.ip().to_string(), "localhost", "127.0.0.1", "::1"] {
+        for name in [&host.to_ascii_lowercase(), &own.address.ip().to_string(), "localhost", "127.0.0.1", "::1"] {
             names.extend((name.is_ascii() && !names.iter().any(|known| known == name)).then(|| name.into()));
         }
         names

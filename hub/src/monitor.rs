@@ -14,7 +14,7 @@ pub struct Monitor(pub(crate) Arc<Core>);
 
 impl Monitor {
     pub async fn is_ready(&self) -> bool {
-        async { self.0.store.read().await?.users().await }.await.is_ok()
+        self.0.hubs.term().lasts() && async { self.0.store.read().await?.users().await }.await.is_ok()
     }
 
     pub async fn metrics(&self) -> anyhow::Result<Vec<MetricFamily>> {
@@ -29,8 +29,10 @@ impl Monitor {
         let alerts = gauge("open_alerts", "Alerts of the last week that are not known to be over.", &["kind"])?;
         let gateways = gauge("gateways", "Gateways in each state.", &["state"])?;
         let agents = gauge("connected_agents", "Agents that are talking to this hub.", &[])?;
+        let leads = gauge("leader", "Whether this hub is the one that reconciles.", &[])?;
 
-        agents.with_label_values::<&str>(&[]).set(core.presence.agents.count() as i64);
+        leads.with_label_values::<&str>(&[]).set(core.hubs.leads().into());
+        agents.with_label_values::<&str>(&[]).set(core.presence.agents.count(None) as i64);
         let all = core.list_gateways().await?;
         let connected = all.iter().filter(|gateway| gateway.connected).count() as i64;
         gateways.with_label_values(&["connected"]).set(connected);

@@ -125,7 +125,7 @@ impl<'a> Reach<'a> {
         if self.node.state != State::Configured {
             return Err(format!("it is {}", self.node.state));
         }
-        let relay = self.core.relays.open(&self.node.id, target).await?;
+        let relay = self.core.open_relay(&self.node.id, target).await?;
         let mut config = signer.client(who, CERTIFICATE_LIFE, server_names).map_err(|cause| cause.to_string())?;
         config.alpn_protocols = vec![protocol.into()];
         let name = server_names[0].clone().try_into().map_err(|_| "it has no name that TLS can check")?;
@@ -152,7 +152,7 @@ impl<'a> Reach<'a> {
     }
 
     fn key(self) -> (String, Option<String>) {
-        (self.node.id.clone(), self.core.relays.boot_id(&self.node.id))
+        (self.node.id.clone(), self.core.presence.boot_id(&self.node.id))
     }
 }
 

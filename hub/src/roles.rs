@@ -31,12 +31,12 @@ impl UserRole {
         Some(match method {
             "CreateConsoleLink" | "FollowInfraRun" | "GetCluster" | "GetHealth" | "GetIssuer" | "GetNode"
             | "GetNodeLog" | "GetPolicy" | "ListAudit" | "ListBackups" | "ListClusters" | "ListFlows"
-            | "ListGateways" | "ListInfraRuns" | "ListNodes" | "ListRefusals" | "ListTokens" | "ListUsers"
-            | "SuggestRules" => Self::Viewer,
+            | "ListGateways" | "ListHubs" | "ListInfraRuns" | "ListNodes" | "ListRefusals" | "ListTokens"
+            | "ListUsers" | "SuggestRules" => Self::Viewer,
             "AllowForAWhile" | "DecideNodes" | "GetAccess" => Self::Operator,
             "AddPeer" | "ApplyCluster" | "CreateBackup" | "CreateToken" | "CreateUser" | "DeleteCluster"
-            | "DrainGateway" | "ExportSecrets" | "GetUserData" | "RemoveGateway" | "RestoreCluster" | "RevokeToken"
-            | "RevokeUser" | "StartInfraRun" => Self::Admin,
+            | "DrainGateway" | "ExportSecrets" | "GetUserData" | "RemoveGateway" | "RemoveHub" | "RestoreCluster"
+            | "RevokeToken" | "RevokeUser" | "StartInfraRun" => Self::Admin,
             _ => return None,
         })
     }

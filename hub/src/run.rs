@@ -1,11 +1,13 @@
 //! Starting a hub, and keeping it running.
 
+use std::convert::Infallible;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use ipnet::Ipv4Net;
+use postern_proto::text::now;
 use postern_proto::token::{self, Kind};
 use postern_proto::v1::CreateTokenRequest;
 use postern_proto::{Pin, StateDir};
@@ -14,16 +16,19 @@ use tokio::net::TcpListener;
 
 use crate::alerts::Webhook;
 use crate::backups::{Backups, Key, Place, RESTORED_AT};
+use crate::hubs::Hubs;
 use crate::keys::{Keys, Sealer, hash};
 use crate::roles::UserRole;
-use crate::store::{Actor, FlowStore, Store, Tx, UserRecord};
+use crate::store::{Actor, Database, FlowStore, Location, MOVED_AT, Store, Tether, Tx, UserRecord, client_name};
 use crate::{Core, Monitor, Settings, api, console, infra, reconcile};
 
 pub const STORE: &str = "hub.db";
-const FLOWS: &str = "flows.db";
+pub const FLOW_LOG: &str = "flows.db";
 pub const SECRETS_KEY: &str = "secrets.key";
 const ADMIN: &str = "admin.yaml";
 const DEFAULT_TUNNEL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
+/// The setting that holds when gateways are first served after a restore.
+const GATEWAYS_WAIT_UNTIL: &str = "gateways_wait_until";
 /// Twice the longest that an agent waits between two attempts.
 const SECONDS_FOR_NODES_TO_RETURN: i64 = 30;
 
@@ -36,6 +41,7 @@ pub struct Hub {
     core: Arc<Core>,
     listeners: Listeners,
     webhook: Option<Webhook>,
+    tether: Option<Tether>,
     _dir: StateDir,
 }
 
@@ -51,7 +57,21 @@ impl Listeners {
 }
 
 impl Hub {
+    /// With its store in the data folder.
     pub async fn open(settings: &Settings, listeners: Listeners) -> anyhow::Result<Self> {
+        Self::open_on(None, settings, listeners).await
+    }
+
+    /// With its store in `database` if there is one, which other hubs may share.
+    pub async fn open_on(
+        database: Option<&Database>,
+        settings: &Settings,
+        listeners: Listeners,
+    ) -> anyhow::Result<Self> {
+        ensure!(
+            database.is_none() || settings.secrets_key_file.is_some(),
+            "--database-url needs --secrets-key-file, with the same key for every hub"
+        );
         let given_key = settings.secrets_key_file.as_deref().map(read_key).transpose()?;
         let webhook = settings.webhook.as_ref().map(|(url, secret_file)| Webhook::new(url, secret_file)).transpose()?;
         let team_tls = settings.tls.as_ref().map(|(chain, key)| console::tls(chain, key)).transpose()?;
@@ -65,27 +85,37 @@ impl Hub {
         let secrets_key = given_key.map_or_else(|| dir.key(SECRETS_KEY), Ok)?;
         let sealer = Sealer::new(&secrets_key);
 
-        let store = Store::open(&dir.join(STORE), sealer.clone()).await?;
+        let address = SocketAddr::new(settings.advertise, listeners.node.local_addr()?.port());
+        let place_of = |file: &str| match database {
+            Some(database) => Location::Postgres(database.as_client(&client_name(address))),
+            None => Location::File(dir.join(file)),
+        };
+        let store = Store::open(place_of(STORE), sealer.clone()).await?;
+        let flows = FlowStore::open(place_of(FLOW_LOG), settings.flow_retention, settings.flow_max_records).await?;
         let mut tx = store.write().await?;
+        check_is_the_right_store(&mut tx, &dir, database.is_some()).await?;
         let keys = Keys::load(&mut tx, sealer).await?;
         let (pin, tunnel_range) = (keys.pin()?, tunnel_range(&mut tx, settings.tunnel_range).await?);
         let operator_address = operator_address(settings, listeners.operator.local_addr()?);
         if settings.new_admin || tx.users().await?.is_empty() {
             write_admin(&mut tx, &dir, &operator_address, pin).await?;
         }
-        tx.note_start().await?;
-        let is_restored = tx.remove_setting(RESTORED_AT).await?;
-        infra::note_interrupted(&mut tx).await?;
+        if tx.remove_setting(RESTORED_AT).await? {
+            tx.set_setting(GATEWAYS_WAIT_UNTIL, &(now() + SECONDS_FOR_NODES_TO_RETURN).to_string()).await?;
+        }
+        let gateways_wait_until =
+            tx.setting(GATEWAYS_WAIT_UNTIL).await?.and_then(|text| text.parse().ok()).unwrap_or(0);
         tx.commit().await?;
+        if database.is_some() && settings.backup_to.is_none() {
+            tracing::warn!("backups go to this hub's own folder; give every hub the same place with --backup-to");
+        }
 
         let core = Core {
             store,
-            flows: FlowStore::open(&dir.join(FLOWS), settings.flow_retention, settings.flow_max_records).await?,
+            flows,
             keys,
             pin,
-            address: SocketAddr::new(settings.advertise, listeners.node.local_addr()?.port()),
-            operator_address,
-            started_at: postern_proto::text::now(),
+            hubs: Hubs::new(address, operator_address, database.is_none()),
             tunnel_range,
             aws: Default::default(),
             challenges: Default::default(),
@@ -95,7 +125,6 @@ impl Hub {
             relays: Default::default(),
             connections: Default::default(),
             infra: infra::Runner::new(&settings.infra, dir.join("infra"))?,
-            sign_ins: Default::default(),
             team_tls,
             clouds: Default::default(),
             backups: Backups {
@@ -106,9 +135,13 @@ impl Hub {
                 turn: Default::default(),
             },
             denied_registries: Default::default(),
-            gateways_wait_until: if is_restored { postern_proto::text::now() + SECONDS_FOR_NODES_TO_RETURN } else { 0 },
+            gateways_wait_until,
         };
-        Ok(Self { core: core.into(), listeners, webhook, _dir: dir })
+        let tether = core.join().await?;
+        let mut tx = core.store.write().await?;
+        infra::note_interrupted(&mut tx, |hub| database.is_none() || hub.is_none_or(|hub| hub == address)).await?;
+        tx.commit().await?;
+        Ok(Self { core: core.into(), listeners, webhook, tether, _dir: dir })
     }
 
     pub fn monitor(&self) -> Monitor {
@@ -139,29 +172,61 @@ impl Hub {
     pub async fn run(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let (core, Listeners { node, operator }) = (&self.core, self.listeners);
         let (for_nodes, for_operators) = (api::for_nodes(core)?, api::for_operators(core)?);
-        tracing::info!(nodes = %core.address, operators = %operator.local_addr()?, pin = %core.pin, "the hub is ready");
-        let note_alive = async || {
-            let mut tx = core.store.write().await?;
-            tx.note_alive().await?;
-            tx.commit().await
+        let nodes = core.hubs.own().address;
+        tracing::info!(%nodes, operators = %operator.local_addr()?, pin = %core.pin, "the hub is ready");
+        let chores = async || {
+            tokio::select! {
+                never = every(1, async || core.refusals.flush(&core.store).await) => never,
+                never = lead(core, self.webhook.as_ref()) => never,
+            }
         };
-        tokio::select! {
-            () = stop => {}
-            () = api::serve(node, for_nodes) => {}
-            () = api::serve(operator, for_operators) => {}
-            () = reconcile::run(core) => {}
-            () = core.connections.keep_closing_old() => {}
-            () = every(1, async || core.refusals.flush(&core.store).await) => {}
-            () = every(30, &note_alive) => {}
-            () = every(60, async || core.flows.drop_old().await) => {}
-            () = backing_up(core.clone()) => {}
-            () = core.keep_sending_alerts(self.webhook.as_ref()) => {}
-            () = every(60 * 60, async || core.prune().await) => {}
-            () = every(5, async || core.check_drift_when_due().await) => {}
-        }
+        let outcome = tokio::select! {
+            () = stop => Ok(()),
+            () = api::serve(node, for_nodes) => Ok(()),
+            () = api::serve(operator, for_operators) => Ok(()),
+            () = core.connections.keep_closing_old() => Ok(()),
+            Err(cause) = core.serve_terms(self.tether, chores) => Err(cause),
+        };
+        let is_in_touch = core.hubs.term().lasts();
+        core.leave().await;
         core.infra.stop().await;
-        Ok(note_alive().await?)
+        if is_in_touch {
+            note_alive(core).await?;
+        }
+        outcome
     }
+}
+
+/// What one hub does for all.
+async fn lead(core: &Arc<Core>, webhook: Option<&Webhook>) -> Infallible {
+    core.take_the_lead().await;
+    tokio::select! {
+        never = reconcile::run(core) => never,
+        never = backing_up(core) => never,
+        never = core.keep_sending_alerts(webhook) => never,
+        never = every(30, async || note_alive(core).await) => never,
+        never = every(60, async || core.flows.drop_old().await) => never,
+        never = every(60 * 60, async || core.prune().await) => never,
+        never = every(5, async || core.check_drift_when_due().await) => never,
+    }
+}
+
+async fn note_alive(core: &Core) -> crate::error::Result<()> {
+    let mut tx = core.store.write().await?;
+    tx.note_alive().await?;
+    tx.commit().await
+}
+
+/// A hub that began afresh, or went back to an old copy, would hold other keys or nodes than its clusters know.
+async fn check_is_the_right_store(tx: &mut Tx, dir: &StateDir, is_shared: bool) -> anyhow::Result<()> {
+    let file = dir.join(STORE);
+    ensure!(tx.setting(MOVED_AT).await?.is_none(), "{} was moved to PostgreSQL; pass --database-url", file.display());
+    ensure!(
+        !(is_shared && file.exists() && tx.setting("ca").await?.is_none()),
+        "the database is empty, and {} is not; `postern move-store` moves it there",
+        file.display()
+    );
+    Ok(())
 }
 
 pub fn read_key(path: &std::path::Path) -> anyhow::Result<[u8; 32]> {
@@ -169,7 +234,7 @@ pub fn read_key(path: &std::path::Path) -> anyhow::Result<[u8; 32]> {
     key.with_context(|| format!("cannot read the secrets key {}; `openssl rand -hex 32` makes one", path.display()))
 }
 
-async fn every(seconds: u64, chore: impl AsyncFn() -> crate::error::Result<()>) {
+async fn every(seconds: u64, chore: impl AsyncFn() -> crate::error::Result<()>) -> Infallible {
     loop {
         if let Err(cause) = chore().await {
             tracing::error!("{cause}");
@@ -179,10 +244,13 @@ async fn every(seconds: u64, chore: impl AsyncFn() -> crate::error::Result<()>) 
 }
 
 /// On a task of its own, since it blocks now and then.
-async fn backing_up(core: Arc<Core>) {
+async fn backing_up(core: &Arc<Core>) -> Infallible {
     let mut task = tokio::task::JoinSet::new();
-    task.spawn(async move { core.keep_backing_up().await });
-    task.join_next().await;
+    loop {
+        let core = core.clone();
+        task.spawn(core.hubs.term().run(async move { core.keep_backing_up().await }));
+        task.join_next().await;
+    }
 }
 
 async fn tunnel_range(tx: &mut Tx, wanted: Option<Ipv4Net>) -> anyhow::Result<Ipv4Net> {

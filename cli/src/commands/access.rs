@@ -90,7 +90,7 @@ async fn asked_to_end() -> std::io::Result<()> {
 async fn client_file(global: &Global, cluster: &str, api: Api, warns: bool) -> Outcome<Value> {
     let request = GetAccessRequest { cluster: cluster.into(), api: api.into() };
     let Access { user, token, ca, server_names } = global.hub().await?.get_access(request).await?.into_inner();
-    let (hub, ca) = (global.hub_config()?.address, BASE64_STANDARD.encode(ca));
+    let (hub, ca) = (global.hub_config()?.address().to_owned(), BASE64_STANDARD.encode(ca));
     if api == Api::Kubernetes {
         let name = format!("{user}@{cluster}");
         // The token says which cluster. The path is for kubectl, which keeps one cache for each URL.

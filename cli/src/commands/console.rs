@@ -33,7 +33,7 @@ impl Command {
         let link = global.hub().await?.create_console_link(CreateConsoleLinkRequest {}).await?.into_inner();
         let hub = global.hub_config()?;
         if link.is_direct && self.listen.is_none() {
-            return self.offer(global, &format!("https://{}{}", hub.address, link.path));
+            return self.offer(global, &format!("https://{}{}", hub.address(), link.path));
         }
         let address = self.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on TCP {address}"))?;
@@ -73,11 +73,14 @@ async fn serve(listener: TcpListener, hub: hub::Config) -> std::io::Result<()> {
 }
 
 async fn pass_on(mut browser: TcpStream, hub: hub::Config) {
-    let connect = async { secure(TcpStream::connect(&hub.address).await?, hub.pin, CONSOLE_NAME, b"http/1.1").await };
     let _ = browser.set_nodelay(true);
-    match tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-        Ok(mut hub) => drop(tokio::io::copy_bidirectional(&mut browser, &mut hub).await),
-        Err(cause) => note(&format!("cannot reach the hub at {}: {cause}", hub.address)),
+    let others = hub.addresses.iter().map(String::as_str).filter(|other| *other != hub.address());
+    for address in [hub.address()].into_iter().chain(others).collect::<Vec<_>>() {
+        let connect = async { secure(TcpStream::connect(address).await?, hub.pin, CONSOLE_NAME, b"http/1.1").await };
+        match tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
+            Ok(mut hub) => return drop(tokio::io::copy_bidirectional(&mut browser, &mut hub).await),
+            Err(cause) => note(&format!("cannot reach the hub at {address}: {cause}")),
+        }
     }
 }
 

@@ -14,6 +14,7 @@ pub mod egress;
 pub mod flows;
 pub mod gateways;
 pub mod health;
+pub mod hubs;
 pub mod image;
 pub mod infra;
 pub mod local;
@@ -21,7 +22,7 @@ pub mod nodes;
 #[cfg(feature = "aws")]
 pub mod role;
 #[cfg(feature = "server")]
-pub mod rotate_key;
+pub mod store;
 pub mod tokens;
 pub mod users;
 

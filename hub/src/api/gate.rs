@@ -11,18 +11,18 @@ use postern_proto::token::Kind;
 use postern_proto::v1::Api;
 use tonic::Status;
 
-use super::peer::Peer;
+use super::peer::{Caller, Peer};
 use super::{PATIENCE, talosctl};
-use crate::Core;
 use crate::error::{Error, Result};
 use crate::keys::{Keys, hash};
 use crate::store::{Actor, ClusterRecord, UserRecord};
+use crate::{Core, hubs};
 
 pub const REGISTER: &str = "/postern.v1.GatewayService/Register";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Side {
-    /// For agents and gateways.
+    /// For agents, gateways and other hubs.
     Node,
     Operator,
 }
@@ -97,6 +97,14 @@ async fn pass(core: &Core, side: Side, peer: &Peer, mut request: Request, next: 
             let gateway = gateway.ok_or_else(|| Error::Unknown("the hub does not know this gateway".into()))?;
             request.extensions_mut().insert(GatewayId(gateway.id));
             peer.welcome(None);
+        }
+        ("postern.v1.HubService", Side::Node) => {
+            let term = core.keys.verify(hubs::PURPOSE, &token).and_then(|term| String::from_utf8(term).ok());
+            let caller = Caller::Hub(term.ok_or_else(|| Error::Unknown("a hub's methods need a hub's token".into()))?);
+            if !caller.is_still_one(core).await? {
+                return Err(Error::Unknown("the calling hub's term is over".into()));
+            }
+            peer.welcome_as(Some(caller));
         }
         ("postern.v1.OperatorService", _) => {
             let hash = require(Kind::User, "an operator's")?;

@@ -1,11 +1,10 @@
 //! `GatewayService`.
 
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use postern_proto::v1::gateway_report::Kind;
 use postern_proto::v1::gateway_service_server::GatewayService;
-use postern_proto::v1::{GatewayReport, GatewayUpdate, RegisterReply, RegisterRequest};
+use postern_proto::v1::{GatewayPresence, GatewayReport, GatewayUpdate, RegisterReply, RegisterRequest};
 use tonic::{Request, Streaming};
 
 use super::gate::{GatewayId, found};
@@ -14,6 +13,7 @@ use super::{Api, Reply, Stream, reply, stream};
 use crate::enrol::claim;
 use crate::error::Error;
 use crate::ops::Told;
+use crate::presence::unix_millis;
 use crate::store::{Actor, Topic};
 
 #[tonic::async_trait]
@@ -39,7 +39,8 @@ impl GatewayService for Api {
         tracing::info!(gateway = id, address = %peer.address, "a gateway connected");
 
         stream(|updates| async move {
-            let visit = core.presence.gateways.arrive(&id);
+            let visit =
+                core.presence.gateways.arrive(&id, GatewayPresence { since: unix_millis(), ..Default::default() });
             let mut changes = core.store.subscribe(Topic::Gateways);
             let send = async {
                 let (mut told, mut is_first) = (Told::default(), true);
@@ -59,7 +60,8 @@ impl GatewayService for Api {
                     match report.kind {
                         Some(Kind::Status(status)) => visit.update(|said| {
                             (said.problem, said.open_flows) = (claim(&status.problem), status.open_flows);
-                            said.live_nodes = Arc::new(status.live_nodes.into_iter().collect());
+                            said.live_nodes = status.live_nodes;
+                            said.live_nodes.sort_unstable();
                         }),
                         Some(Kind::Flows(batch)) => {
                             visit.update(|said| said.dropped_records = batch.dropped);

@@ -2,6 +2,7 @@
 
 mod gate;
 mod gateway;
+mod hub;
 mod kubectl;
 mod node;
 mod operator;
@@ -16,6 +17,7 @@ use hyper::server::conn::{http1, http2};
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
 use hyper_util::service::TowerToHyperService;
 use postern_proto::v1::gateway_service_server::GatewayServiceServer;
+use postern_proto::v1::hub_service_server::HubServiceServer;
 use postern_proto::v1::node_service_server::NodeServiceServer;
 use postern_proto::v1::operator_service_server::OperatorServiceServer;
 use postern_proto::{CONSOLE_NAME, ENROLMENT_MESSAGE_LIMIT, HUB_NAME, KUBERNETES_NAME, MESSAGE_LIMIT};
@@ -65,7 +67,8 @@ struct Site {
 pub fn for_nodes(core: &Arc<Core>) -> anyhow::Result<Port> {
     let gateways = |limit: usize| GatewayServiceServer::new(Api(core.clone())).max_decoding_message_size(limit);
     let nodes = NodeServiceServer::new(Api(core.clone())).max_decoding_message_size(ENROLMENT_MESSAGE_LIMIT);
-    let routes = Routes::new(nodes).add_service(gateways(GATEWAY_REPORT_LIMIT)).into_axum_router();
+    let hubs = HubServiceServer::new(Api(core.clone()));
+    let routes = Routes::new(nodes).add_service(gateways(GATEWAY_REPORT_LIMIT)).add_service(hubs).into_axum_router();
     let routes = routes.route_service(gate::REGISTER, gateways(ENROLMENT_MESSAGE_LIMIT));
     let grpc =
         Site { tls: core.keys.tls(vec![HUB_NAME.into()], b"h2")?, routes: gate::guard(routes, core, gate::Side::Node) };
@@ -87,11 +90,15 @@ pub fn for_operators(core: &Arc<Core>) -> anyhow::Result<Port> {
     Ok(Port { core: core.clone(), grpc, calls_on_a_connection: CALLS_OF_AN_OPERATOR, named, for_browsers })
 }
 
+/// A connection ends with the hub's term. Between two terms each is closed at once, so that its caller tries another hub.
 pub async fn serve(listener: TcpListener, port: Port) {
     let port = Arc::new(port);
     loop {
         match listener.accept().await {
-            Ok((tcp, from)) => drop(tokio::spawn(attend(port.clone(), tcp, Peer::new(from.ip().to_canonical())))),
+            Ok((tcp, from)) => {
+                let peer = Peer::new(from.ip().to_canonical());
+                tokio::spawn(port.core.hubs.term().run(attend(port.clone(), tcp, peer)));
+            }
             Err(cause) => {
                 tracing::warn!("cannot accept a connection: {cause}");
                 tokio::time::sleep(Duration::from_secs(1)).await;

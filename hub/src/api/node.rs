@@ -1,11 +1,10 @@
 //! `NodeService`.
 
-use postern_proto::relay::{next_frame, write_frames};
 use postern_proto::v1::agent_message::Kind;
 use postern_proto::v1::node_service_server::NodeService;
 use postern_proto::v1::{
-    AgentMessage, ChallengeReply, ChallengeRequest, EnrolReply, EnrolRequest, GetConfigRequest, HubMessage,
-    MachineConfig, RelayFrame, RelayTarget, hub_message,
+    AgentMessage, AgentPresence, ChallengeReply, ChallengeRequest, EnrolReply, EnrolRequest, GetConfigRequest,
+    HubMessage, MachineConfig, RelayFrame, RelayTarget, hub_message,
 };
 use secrecy::ExposeSecret;
 use tonic::{Request, Streaming};
@@ -15,6 +14,8 @@ use super::peer::Peer;
 use super::{Api, Reply, Stream, reply, stream};
 use crate::enrol::claim;
 use crate::error::{Error, Result};
+use crate::presence::unix_millis;
+use crate::relay::carry;
 use crate::store::{State, Topic};
 
 impl Api {
@@ -53,13 +54,14 @@ impl NodeService for Api {
         let Some(Kind::Hello(hello)) = messages.message().await?.and_then(|message| message.kind) else {
             return Err(Error::Invalid("the first message must be a hello".into()).into());
         };
-        let boot_id = hello.boot_id.clone();
+        let boot_id = claim(&hello.boot_id);
         let (node, shown) = self.noted(&peer, core.greet(hello, peer.address).await)?;
         peer.welcome(None);
 
         stream(|replies| async move {
-            let visit = core.presence.agents.arrive(&node.id);
-            let mut relay_requests = core.relays.arrive(&node.id, &boot_id);
+            let mut relay_requests = core.relays.arrive(&node.id);
+            let agent = AgentPresence { since: unix_millis(), cluster: node.cluster.clone(), boot_id, status: None };
+            let visit = core.presence.agents.arrive(&node.id, agent);
             core.store.announce(&Topic::Cluster(node.cluster.clone()));
             let mut own = core.store.subscribe(Topic::Node(node.id.clone()));
             let mut shared = core.store.subscribe(Topic::Assignments);
@@ -77,7 +79,7 @@ impl NodeService for Api {
             let receive = async {
                 while let Some(message) = messages.message().await? {
                     match message.kind {
-                        Some(Kind::Status(status)) => visit.update(|said| *said = claim(&status)),
+                        Some(Kind::Status(status)) => visit.update(|said| said.status = claim(&status)),
                         Some(Kind::SpotNotice(true)) => core.note_spot_notice(&node.id).await?,
                         _ => {}
                     }
@@ -102,12 +104,6 @@ impl NodeService for Api {
         peer.welcome(None);
 
         stream(|replies| async move {
-            let (mut reader, mut writer) = tokio::io::split(near_end);
-            let send = async {
-                while let Some(frame) = next_frame(&mut reader).await {
-                    let _ = replies.send(Ok(frame)).await;
-                }
-            };
             let is_cut_off = async {
                 let mut changes = core.store.subscribe(Topic::Node(purpose.node_id.clone()));
                 loop {
@@ -119,8 +115,7 @@ impl NodeService for Api {
                 }
             };
             tokio::select! {
-                () = send => Ok(()),
-                () = write_frames(&mut frames, &mut writer) => Ok(()),
+                () = carry(near_end, frames, replies, Ok) => Ok(()),
                 ended = is_cut_off => ended,
             }
         })

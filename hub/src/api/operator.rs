@@ -1,5 +1,7 @@
 //! `OperatorService`.
 
+use std::sync::Arc;
+
 use postern_proto::v1::operator_service_server::OperatorService;
 use postern_proto::v1::*;
 use secrecy::ExposeSecret;
@@ -7,6 +9,7 @@ use tonic::Request;
 
 use super::gate::found;
 use super::{Api, Reply, Stream, reply, stream};
+use crate::Core;
 
 #[tonic::async_trait]
 impl OperatorService for Api {
@@ -47,17 +50,7 @@ impl OperatorService for Api {
     }
 
     async fn follow_infra_run(&self, request: Request<InfraRunId>) -> Reply<Self::FollowInfraRunStream> {
-        let core = self.0.clone();
-        stream(|pages| async move {
-            let mut follower = core.follow_infra_run(request.into_inner());
-            loop {
-                let page = follower.next().await?;
-                let is_last = page.ended.is_some();
-                if pages.send(Ok(page)).await.is_err() || is_last {
-                    return Ok(());
-                }
-            }
-        })
+        stream_output(self.0.clone(), request.into_inner())
     }
 
     async fn list_infra_runs(&self, request: Request<ClusterName>) -> Reply<ListInfraRunsReply> {
@@ -146,6 +139,14 @@ impl OperatorService for Api {
         reply(records.map(|records| ListAuditReply { records }))
     }
 
+    async fn list_hubs(&self, _: Request<ListHubsRequest>) -> Reply<ListHubsReply> {
+        reply(self.0.list_hubs().await.map(|hubs| ListHubsReply { hubs }))
+    }
+
+    async fn remove_hub(&self, request: Request<RemoveHubRequest>) -> Reply<Hub> {
+        reply(self.0.remove_hub(&found(&request)?, &request.get_ref().address).await)
+    }
+
     async fn list_gateways(&self, _: Request<ListGatewaysRequest>) -> Reply<ListGatewaysReply> {
         reply(self.0.list_gateways().await.map(|gateways| ListGatewaysReply { gateways }))
     }
@@ -184,4 +185,17 @@ impl OperatorService for Api {
     async fn allow_for_a_while(&self, request: Request<AllowForAWhileRequest>) -> Reply<TemporaryRule> {
         reply(self.0.allow_for_a_while(&found(&request)?, request.into_inner()).await)
     }
+}
+
+pub(super) fn stream_output(core: Arc<Core>, id: InfraRunId) -> Reply<Stream<InfraOutput>> {
+    stream(|pages| async move {
+        let mut follower = core.follow_infra_run(id);
+        loop {
+            let page = follower.next().await?;
+            let is_last = page.ended.is_some();
+            if pages.send(Ok(page)).await.is_err() || is_last {
+                return Ok(());
+            }
+        }
+    })
 }

@@ -20,12 +20,21 @@ const CALLS_REMEMBERED: usize = 256;
 #[derive(Clone)]
 pub struct Peer {
     pub address: IpAddr,
-    /// Set once it has shown who it is: to the hashes of the users that have called on it, if any.
-    known: watch::Sender<Option<BTreeSet<String>>>,
+    /// Set once it has shown who it is: to the users and hubs that have called on it, if any.
+    known: watch::Sender<Option<BTreeSet<Caller>>>,
     /// What has been audited of its calls to a cluster.
     noted: Arc<Mutex<BTreeSet<[String; 3]>>>,
     /// The connection to an API server that its last request went over.
     pub upstream: Arc<Mutex<Option<Upstream>>>,
+}
+
+/// One whose connection must not outlast its right to call.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Caller {
+    /// By the hash of its token.
+    User(String),
+    /// By its term.
+    Hub(String),
 }
 
 pub struct Upstream {
@@ -35,6 +44,16 @@ pub struct Upstream {
     pub sender: SendRequest<Body>,
 }
 
+impl Caller {
+    pub async fn is_still_one(&self, core: &Core) -> Result<bool> {
+        let mut tx = core.store.read().await?;
+        Ok(match self {
+            Self::User(hash) => tx.user_with(hash).await?.is_some(),
+            Self::Hub(term) => tx.hubs().await?.iter().any(|hub| hub.term.as_ref() == Some(term)),
+        })
+    }
+}
+
 impl Peer {
     pub fn new(address: IpAddr) -> Self {
         Self { address, known: watch::Sender::default(), noted: Arc::default(), upstream: Arc::default() }
@@ -42,9 +61,13 @@ impl Peer {
 
     /// Notes that the caller has shown who it is, so that its connection may stay.
     pub fn welcome(&self, user: Option<&UserRecord>) {
+        self.welcome_as(user.map(|user| Caller::User(user.hash.clone())));
+    }
+
+    pub fn welcome_as(&self, caller: Option<Caller>) {
         self.known.send_if_modified(|known| {
-            let users = known.get_or_insert_default();
-            user.is_some_and(|user| users.insert(user.hash.clone()))
+            let callers = known.get_or_insert_default();
+            caller.is_some_and(|caller| callers.insert(caller))
         });
     }
 
@@ -63,7 +86,7 @@ impl Peer {
         Ok(())
     }
 
-    /// Ready when a stranger has stayed for as long as enrolling can take, or when a user that called here is revoked.
+    /// Ready when a stranger has stayed for as long as enrolling can take, or when a caller is no longer one.
     pub async fn must_go(&self, core: &Core) {
         let overstays = async {
             tokio::time::sleep(PATIENCE * 3).await;
@@ -72,15 +95,16 @@ impl Peer {
             }
         };
         let is_revoked = async {
-            let (mut known, mut changes) = (self.known.subscribe(), core.store.subscribe(Topic::Users));
+            let [mut users, mut hubs] = [Topic::Users, Topic::Hubs].map(|topic| core.store.subscribe(topic));
+            let mut known = self.known.subscribe();
             loop {
-                let users = known.borrow_and_update().clone().unwrap_or_default();
-                for hash in users {
-                    if !matches!(async { core.store.read().await?.user_with(&hash).await }.await, Ok(Some(_))) {
+                let callers = known.borrow_and_update().clone().unwrap_or_default();
+                for caller in callers {
+                    if !caller.is_still_one(core).await.unwrap_or(false) {
                         return;
                     }
                 }
-                tokio::select! { _ = known.changed() => {}, _ = changes.changed() => {} }
+                tokio::select! { _ = known.changed() => {}, _ = users.changed() => {}, _ = hubs.changed() => {} }
             }
         };
         tokio::select! { () = overstays => {}, () = is_revoked => {} }

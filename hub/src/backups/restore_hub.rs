@@ -13,7 +13,7 @@ use crate::enrol::{RESTORED_FROM, TAKES_BACK_UNTIL};
 use crate::error::Result;
 use crate::keys::Sealer;
 use crate::run::{STORE, read_key};
-use crate::store::{Actor, Formation, Stop, Store, Tx};
+use crate::store::{Actor, Formation, Location, Stop, Store, Tx};
 
 /// The setting that is there from a restore until the hub's next start.
 pub const RESTORED_AT: &str = "restored_at";
@@ -44,7 +44,7 @@ impl Offline {
         unpacked.with_context(|| format!("backup {}", backup.id))?;
         copy.persist(&draft)?.sync_all()?;
 
-        let store = Store::open(&draft, Sealer::new(&key)).await?;
+        let store = Store::open(Location::File(draft.clone()), Sealer::new(&key)).await?;
         let mut tx = store.write().await?;
         distrust(&mut tx, &backup).await?;
         tx.commit().await?;

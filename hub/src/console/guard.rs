@@ -68,9 +68,11 @@ pub async fn sign_in(State(core): State<Arc<Core>>, Extension(peer): Extension<P
 }
 
 pub async fn sign_out(State(core): State<Arc<Core>>, request: Request) -> Response {
-    core.sign_out(cookie(&request));
     let cleared = format!("{}=; Max-Age=0; {}", cookie_name(&request), cookie_flags(&request));
-    ([(header::SET_COOKIE, cleared)], Redirect::to("/")).into_response()
+    match core.sign_out(cookie(&request)).await {
+        Ok(()) => ([(header::SET_COOKIE, cleared)], Redirect::to("/")).into_response(),
+        Err(error) => html::failure(None, error),
+    }
 }
 
 /// It came through `postern console`, to which the browser speaks plain HTTP.

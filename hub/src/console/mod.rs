@@ -18,7 +18,6 @@ pub use routes::routes;
 use rustls::ServerConfig;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-pub use sign_in::SignIns;
 
 use crate::Core;
 use crate::error::{Error, Result};

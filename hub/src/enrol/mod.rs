@@ -84,8 +84,9 @@ impl Core {
         self.check_region(region).await?;
         let signer = self.aws.identify(proof, binding).await?;
         let clusters = self.store.read().await?.clusters().await?;
-        let found =
-            self.find_instance(&decide::clusters_for(&specs(&clusters), &signer, region)?, &signer.instance_id).await?;
+        let likely = decide::clusters_for(&specs(&clusters), &signer, region)?;
+        let found = self.find_instance(&likely, &signer.instance_id).await?;
+        self.catch_up_on_groups(likely).await;
 
         let mut tx = self.store.write().await?;
         match tx.node_on_instance(&signer.instance_id).await? {

@@ -127,7 +127,8 @@ impl Core {
         let pool = cluster.spec.pool(&node.pool).filter(|pool| pool.role != Role::Host).cloned();
         let Some((pool, shape)) = pool.zip(cluster.shape) else { return Ok(Err("it is in a host pool".into())) };
         let (credential, secrets) = (self.issue(Paper::Credential, &node)?, self.secrets_of(&cluster)?);
-        let (hub, resolver) = (self.hub_address(), self.resolver());
+        let hub = if cluster.hubs.is_empty() { self.hub_address() } else { self.address_of(&cluster.hubs) };
+        let resolver = self.resolver();
         blocking(move || {
             let instance = node.instance.as_ref().map(|i| Instance { id: &i.id, region: &i.region, zone: &i.zone });
             let node = Particulars {

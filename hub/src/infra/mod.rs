@@ -7,6 +7,7 @@ mod run;
 mod view;
 
 use std::fs::{self, File, OpenOptions};
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -15,7 +16,7 @@ use anyhow::Context;
 use postern_cluster::Cluster;
 use postern_infra::{Edge, Module};
 use postern_proto::text::now;
-use postern_proto::v1::{InfraRun, StartInfraRunRequest};
+use postern_proto::v1::{ForwardedRun, InfraRun, StartInfraRunRequest};
 use serde_json::Value;
 use tokio::sync::watch;
 
@@ -92,11 +93,11 @@ impl Runner {
     }
 }
 
-/// No run outlives the hub that recorded it.
-pub async fn note_interrupted(tx: &mut Tx) -> Result<()> {
+/// Ends the runs of hubs that are known to have stopped. One that is only overdue may still be at work.
+pub async fn note_interrupted(tx: &mut Tx, has_stopped: impl Fn(Option<SocketAddr>) -> bool) -> Result<()> {
     for cluster in tx.clusters().await? {
         let name = &cluster.spec.name;
-        if let Some(mut run) = tx.runs(name, 1).await?.pop().filter(|run| run.end.is_none()) {
+        if let Some(mut run) = tx.runs(name, 1).await?.pop().filter(|run| run.end.is_none() && has_stopped(run.hub)) {
             run.end = Some(RunEnd { at: now(), error: None, was_interrupted: true });
             tx.save_run(name, &run).await?;
         }
@@ -105,7 +106,22 @@ pub async fn note_interrupted(tx: &mut Tx) -> Result<()> {
 }
 
 impl Core {
+    /// At the hub that made the cluster's last run and so has its workspace, if that hub is running.
     pub async fn start_infra_run(self: &Arc<Self>, actor: Actor, request: StartInfraRunRequest) -> Result<InfraRun> {
+        let last = self.store.read().await?.runs(&request.cluster, 1).await?.pop();
+        let Some(hub) = self.other_hub(last.and_then(|run| run.hub)).filter(|hub| self.hubs.is_running(*hub)) else {
+            return self.start_infra_run_here(actor, request).await;
+        };
+        let (user, address) = (actor.name, actor.address.map(|address| address.to_string()));
+        let run = ForwardedRun { user, address, request: Some(request) };
+        Ok(self.call_hub(hub).await?.start_infra_run(run).await.map_err(Error::of_other_hub)?.into_inner())
+    }
+
+    pub async fn start_infra_run_here(
+        self: &Arc<Self>,
+        actor: Actor,
+        request: StartInfraRunRequest,
+    ) -> Result<InfraRun> {
         // On a task of its own, so that a caller who hangs up cannot leave a run recorded and not started.
         let core = self.clone();
         tokio::spawn(async move { core.start(actor, request).await }).await.map_err(anyhow::Error::from)?
@@ -151,17 +167,32 @@ impl Core {
         let (mut tx, name) = (self.store.write().await?, &request.cluster);
         let (cluster, mut infra, earlier) =
             (tx.cluster(name).await?, tx.infra(name).await?, tx.runs(name, 1).await?.pop());
-        if let Some(RunRecord { number, kind, user, end: None, .. }) = &earlier {
-            let kind = kind.name();
-            return Err(Error::TryAgain(format!(
-                "run {number} ({kind}, by {user}) is under way; `postern infra logs {name}` follows it"
+        if let Some(RunRecord { number, kind, user, end: None, hub, .. }) = &earlier {
+            let advice = match self.other_hub(*hub) {
+                None => format!("; `postern infra logs {name}` follows it"),
+                Some(hub) => format!(" at the hub {hub}; start that, or if it is gone `postern hubs remove {hub}`"),
+            };
+            return Err(Error::TryAgain(format!("run {number} ({}, by {user}) is under way{advice}", kind.name())));
+        }
+        if let Some(plan) = infra.plan.as_ref().filter(|_| kind == RunKind::Apply)
+            && let Some(hub) = self.other_hub(tx.run(name, plan.run).await?.and_then(|run| run.hub))
+        {
+            return Err(Error::Conflict(format!(
+                "plan {} was left at the hub {hub}; `postern infra plan {name}` makes a new one",
+                plan.run
             )));
         }
         let job = self.job(&cluster.spec, &mut infra, kind, &request)?;
         let number = earlier.map_or(1, |run| run.number + 1);
+        if number == 1 {
+            // Another hub may have deleted an earlier cluster of this name.
+            self.infra.remove_files(name);
+        }
         let output = self.infra.start_output(name, number)?;
         let (user, started_at) = (actor.name.clone(), now());
-        let record = RunRecord { number, kind, user, started_at, end: None, changes: Vec::new(), replaces: Vec::new() };
+        let hub = self.store.database().map(|_| self.hubs.own().address);
+        let record =
+            RunRecord { number, kind, user, started_at, end: None, changes: Vec::new(), replaces: Vec::new(), hub };
         tx.save_infra(name, &infra).await?;
         tx.save_run(name, &record).await?;
         tx.audit(&actor, &format!("infra {}", kind.name()), name, &format!("run {number}")).await?;
@@ -170,6 +201,11 @@ impl Core {
         let (view, stop) = (view::run(&record), self.infra.stop.subscribe());
         tokio::spawn(Run { core: self, cluster, record, job, output, stop }.carry_out());
         Ok(view)
+    }
+
+    /// `hub`, unless it is this one. A store that is not shared has no other, whatever a backup says.
+    fn other_hub(&self, hub: Option<SocketAddr>) -> Option<SocketAddr> {
+        hub.filter(|hub| *hub != self.hubs.own().address && self.store.database().is_some())
     }
 
     /// What a run is to do, and what must be stored before it does.

@@ -9,12 +9,13 @@ use anyhow::{Context, bail};
 use postern_aws::{Account, Bucket};
 use postern_cluster::{Infra, Role};
 use postern_infra::{Killed, Tofu, Workspace};
+use postern_proto::Backoff;
 use postern_proto::text::now;
 use serde_json::Value;
 use tokio::sync::watch;
 
 use crate::Core;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::store::{Actor, ClusterRecord, Formation, InfraRecord, Recipe, RunEnd, RunKind, RunRecord, SavedPlan, Tx};
 
 pub struct Run {
@@ -38,6 +39,7 @@ pub enum Job {
     Drift(Recipe),
 }
 
+#[derive(Clone)]
 enum Outcome {
     Planned(SavedPlan, Vec<String>),
     Applied(BTreeMap<String, Value>),
@@ -58,8 +60,13 @@ impl Run {
         self.record.end = Some(RunEnd { at: now(), was_interrupted, error });
         // Whatever of OpenTofu's may linger, it is no longer at work.
         let _ = self.output.unlock();
-        if let Err(cause) = self.store(outcome.ok()).await {
+        let (outcome, mut backoff) = (outcome.ok(), Backoff::default());
+        while let Err(cause) = self.store(outcome.clone()).await {
             tracing::error!(cluster, run, "cannot record the end of the run: {cause}");
+            if *self.stop.borrow() || !matches!(cause, Error::TryAgain(_)) {
+                break;
+            }
+            backoff.wait().await;
         }
     }
 

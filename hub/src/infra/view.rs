@@ -8,6 +8,7 @@ use postern_cluster::Cluster;
 use postern_infra::Module;
 use postern_proto::v1::{self, InfraOutput, InfraRun, InfraRunId, ListInfraRunsReply};
 use serde_json::Value;
+use tonic::Streaming;
 
 use super::OUTPUTS_KEPT;
 use crate::Core;
@@ -24,6 +25,8 @@ pub struct Follower<'a> {
     output: Option<BufReader<File>>,
     /// The start of a line whose end is not written yet.
     unfinished: Vec<u8>,
+    /// For a run that another hub made.
+    elsewhere: Option<Streaming<InfraOutput>>,
 }
 
 impl Core {
@@ -57,7 +60,7 @@ impl Core {
     }
 
     pub fn follow_infra_run(&self, id: InfraRunId) -> Follower<'_> {
-        Follower { core: self, id, output: None, unfinished: Vec::new() }
+        Follower { core: self, id, output: None, unfinished: Vec::new(), elsewhere: None }
     }
 }
 
@@ -66,9 +69,25 @@ impl Follower<'_> {
     pub async fn next(&mut self) -> Result<InfraOutput> {
         let InfraRunId { cluster, number } = self.id.clone();
         loop {
+            if let Some(pages) = &mut self.elsewhere {
+                let page = pages.message().await.map_err(Error::of_other_hub)?;
+                return page.ok_or_else(|| Error::TryAgain("the hub that has this run has stopped".into()));
+            }
             // Before the output is read, so that a run which has ended has printed all.
             let record = self.core.store.read().await?.run(&cluster, number).await?;
             let record = record.ok_or_else(|| Error::NotFound(format!("there is no run {number} of {cluster:?}")))?;
+            if let Some(hub) = self.core.other_hub(record.hub) {
+                if !self.core.hubs.is_running(hub) {
+                    let why = format!("Its output is at the hub {hub}, which is not running");
+                    return match record.end {
+                        Some(_) => Ok(InfraOutput { lines: vec![format!("({why}.)")], ended: Some(run(&record)) }),
+                        None => Err(Error::TryAgain(format!("run {number} has not ended. {why}"))),
+                    };
+                }
+                let pages = self.core.call_hub(hub).await?.follow_infra_run(self.id.clone()).await;
+                self.elsewhere = Some(pages.map_err(Error::of_other_hub)?.into_inner());
+                continue;
+            }
             let Some(output) = self
                 .output
                 .take()

@@ -36,6 +36,7 @@ impl Core {
             shape,
             sealed_secrets,
             updated_at: now(),
+            hubs: old.as_ref().map(|old| old.hubs.clone()).unwrap_or_default(),
             derived: Derived::default(),
         };
         let before = old.clone();

@@ -97,7 +97,9 @@ impl Core {
         let (policy, mut all) =
             (std::sync::LazyLock::new(|| Policy::new(egress(&cluster.spec, &temporary), now())), Vec::new());
         for id in node_ids {
-            let flows = self.flows.denials_of_node(id, ago(RECENT_SECONDS), LATEST_DENIALS).await?;
+            let (node_id, since) = (Some((*id).into()), ago(RECENT_SECONDS));
+            let denials = FlowFilter { cluster: None, node_id, verdict: Some("denied"), since };
+            let flows = self.flows.latest(&denials, LATEST_DENIALS).await?;
             let mut hosts = Vec::new();
             for flow in &flows {
                 let Some(host) = flow.host.as_ref().filter(|host| !hosts.contains(*host)) else { continue };

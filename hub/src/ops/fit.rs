@@ -161,6 +161,7 @@ mod tests {
                 shape: None,
                 sealed_secrets: None,
                 updated_at: 0,
+                hubs: Vec::new(),
                 derived,
             }
         };

@@ -157,7 +157,7 @@ impl Core {
             version: gateway.version,
             connected,
             nodes: presence.live_nodes.len() as u32,
-            problem: presence.problem,
+            problem: presence.problem.clone(),
             dropped_records: presence.dropped_records,
             draining: gateway.drained_at.is_some(),
             open_flows: presence.open_flows,

@@ -5,6 +5,7 @@ mod clusters;
 mod egress;
 mod fit;
 mod gateways;
+mod hubs;
 mod nodes;
 mod peers;
 mod removal;

@@ -62,7 +62,7 @@ impl Core {
         let node = pick_node(&self.store.read().await?.nodes(None).await?, wanted)?;
         let mut log = Vec::new();
         let read = async {
-            in_time(self.relays.open(&node.id, RelayTarget::Log).await?.take(LOG_LIMIT).read_to_end(&mut log)).await
+            in_time(self.open_relay(&node.id, RelayTarget::Log).await?.take(LOG_LIMIT).read_to_end(&mut log)).await
         };
         read.await.map_err(|why| Error::TryAgain(format!("cannot read the log of {}: {why}", node.name)))?;
         let mut lines: Vec<String> = String::from_utf8_lossy(&log).lines().map(printable).collect();
@@ -74,6 +74,10 @@ impl Core {
     pub async fn decide(&self, actor: &Actor, request: &DecideNodesRequest) -> Result<Vec<v1::Node>> {
         let (DecideNodesRequest { nodes: wanted, reason: note, cluster, pool, .. }, decision) =
             (request, request.decision());
+        if decision == Decision::Remove {
+            let clusters = self.store.read().await?.clusters().await?;
+            self.catch_up_on_groups(clusters.iter().map(|cluster| &cluster.spec).collect()).await;
+        }
         let mut tx = self.store.write().await?;
         let all = tx.nodes(None).await?;
         let gone = if decision == Decision::Forget { tx.gone_nodes(None).await? } else { Vec::new() };
@@ -160,7 +164,7 @@ impl Core {
 
     pub(super) fn view(&self, actor: &Actor, node: NodeRecord) -> v1::Node {
         let (agent, tunnel_up) = (self.presence.agents.get(&node.id), self.presence.has_tunnel(&node.id));
-        let mut status = agent.clone().flatten();
+        let mut status = agent.as_ref().and_then(|agent| agent.status.clone());
         status.iter_mut().for_each(|line| actor.redact(line));
         let (state, progress) = (node.shown_state(), &node.progress);
         let in_line = progress.removal.as_ref().map(|(_, why)| format!("it is in line to leave: {why}"));

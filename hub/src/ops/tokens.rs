@@ -50,7 +50,7 @@ impl Core {
         Ok(NewToken {
             id: record.id,
             token,
-            hub: self.address.to_string(),
+            hub: self.hub_address().addresses,
             hub_pin: self.pin.to_string(),
             uses,
             expires_at,

@@ -40,7 +40,7 @@ impl Core {
         tx.save_user(&user).await?;
         tx.audit(actor, "user created", &name, &role).await?;
         tx.commit().await?;
-        Ok(NewUser { name, role, hub: self.operator_address.clone(), pin: self.pin.to_string(), token })
+        Ok(NewUser { name, role, hub: self.operator_addresses(), pin: self.pin.to_string(), token })
     }
 
     pub async fn list_users(&self) -> Result<Vec<User>> {

@@ -69,7 +69,7 @@ impl Core {
         step: &Step,
         change: impl FnOnce(&str, &mut ClusterProgress, &mut NodeRecord) -> Option<Event>,
     ) -> Result<Option<NodeRecord>> {
-        let (mut tx, name) = (self.store.write().await?, &step.node.cluster);
+        let (mut tx, name) = (self.write_as_leader().await?, &step.node.cluster);
         let Some(old_node) = tx.node(&step.node.id).await?.filter(|node| node.generation == step.node.generation)
         else {
             return Ok(None);

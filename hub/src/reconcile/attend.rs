@@ -53,7 +53,7 @@ impl Core {
         replies.truncate(ANSWERS_IN_A_PASS);
         let Some(access) = cloud::access(&world.cluster.spec).filter(|_| !replies.is_empty()) else { return Ok(()) };
 
-        let mut tx = self.store.write().await?;
+        let mut tx = self.write_as_leader().await?;
         let mut progress = tx.progress(name).await?;
         for reply @ Reply { instance, why, .. } in
             replies.iter().filter(|reply| reply.verdict != Verdict::Hold && last(reply).is_none())
@@ -130,7 +130,7 @@ impl Core {
         let all = alerts.iter().map(|(alert, _)| alert.clone()).collect();
         alerts.retain(|(alert, _)| !memory.raised.contains(alert));
         if is_over || !alerts.is_empty() {
-            let mut tx = self.store.write().await?;
+            let mut tx = self.write_as_leader().await?;
             for (alert, message) in &alerts {
                 tx.raise(alert, message).await?;
             }

@@ -28,7 +28,7 @@ impl<'a> Goal<'a> {
             None => kubernetes,
         };
         Setup {
-            inputs: self.cluster.inputs().of(&node.pool, &node.name).into(),
+            inputs: self.cluster.inputs_of(&node.pool, &node.name),
             kubernetes: if node.role == Role::ControlPlane { kubernetes } else { kubelet }.clone(),
             kubelet: kubelet.clone(),
             talos: version.clone(),

@@ -55,7 +55,9 @@ impl Core {
                         members::admit(world)?.err().map(|why| format!(": {why}")).unwrap_or_default()
                     )
                 }
-                State::Approved => agent.flatten().unwrap_or("it has no config yet, and is not connected".into()),
+                State::Approved => agent
+                    .and_then(|agent| agent.status.clone())
+                    .unwrap_or("it has no config yet, and is not connected".into()),
                 _ => node.ailment()?,
             };
             Some(format!("{}: {why}", record.name))

@@ -19,6 +19,7 @@ mod step;
 mod world;
 
 use std::collections::{HashMap, HashSet};
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -30,6 +31,7 @@ use tokio::time::sleep;
 use self::act::Basis;
 use crate::Core;
 use crate::error::{Error, Result};
+use crate::hubs::Term;
 use crate::store::Topic;
 
 /// The pause between two looks at a cluster grows from the first to the second while nothing happens.
@@ -42,16 +44,18 @@ const BETWEEN_CHECKS: Duration = Duration::from_secs(60);
 struct Keeper {
     core: Arc<Core>,
     cluster: String,
-    calls: JoinSet<()>,
+    term: Arc<Term>,
+    calls: JoinSet<Option<()>>,
     /// The call under way for each node that has one.
     busy: HashMap<String, AbortHandle>,
     memory: attend::Memory,
     asked_at: Instant,
 }
 
-/// Keeps one loop running for each cluster.
-pub async fn run(core: &Arc<Core>) {
+/// Keeps one loop running for each cluster. It is for the leader, and no task of it takes a step after the hub's term.
+pub async fn run(core: &Arc<Core>) -> Infallible {
     let (mut changes, mut tasks) = (core.store.subscribe(Topic::Assignments), JoinSet::new());
+    let term = core.hubs.term();
     let mut keepers: HashMap<String, AbortHandle> = HashMap::new();
     loop {
         match async { core.store.read().await?.clusters().await }.await {
@@ -61,12 +65,13 @@ pub async fn run(core: &Arc<Core>) {
                     let keeper = || Keeper {
                         core: core.clone(),
                         cluster: name.clone(),
+                        term: term.clone(),
                         calls: JoinSet::new(),
                         busy: HashMap::new(),
                         memory: Default::default(),
                         asked_at: Instant::now(),
                     };
-                    keepers.entry(name.clone()).or_insert_with(|| tasks.spawn(keeper().run()));
+                    keepers.entry(name.clone()).or_insert_with(|| tasks.spawn(term.clone().run(keeper().run())));
                 }
             }
             Err(cause) => tracing::error!("cannot list the clusters: {cause}"),
@@ -122,11 +127,11 @@ impl Keeper {
         for step in if asks { plan::next_steps(&world) } else { Vec::new() } {
             let Some(node) = self.core.prepare(&basis, &step).await?.filter(|_| step.has_call()) else { continue };
             let (core, basis, id) = (self.core.clone(), basis.clone(), node.id.clone());
-            let call = self.calls.spawn(async move {
+            let call = self.calls.spawn(self.term.clone().run(async move {
                 if let Err(cause) = core.carry_out(&basis, &step, &node).await {
                     tracing::error!(node = node.name, "{cause}");
                 }
-            });
+            }));
             self.busy.insert(id, call);
         }
         self.core.answer_hooks(&world, &mut self.memory).await?;

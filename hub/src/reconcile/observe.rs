@@ -47,7 +47,7 @@ impl Core {
         };
         Ok(World {
             now: now(),
-            watched_since: self.started_at,
+            watched_since: self.hubs.watched_since(),
             nodes: nodes.into_iter().map(node).collect(),
             cluster: record,
             progress,
@@ -102,7 +102,7 @@ impl Core {
         if node.instance_id().is_some_and(|id| world.cloud.terminated.contains(id)) {
             return Err("its instance is terminated".into());
         }
-        let (reach, boot_id) = (self.reach(&world.cluster, node), self.relays.boot_id(&node.id));
+        let (reach, boot_id) = (self.reach(&world.cluster, node), self.presence.boot_id(&node.id));
         let awaits_certificate = node.role == Role::Worker && boot_id.is_some() && !node.progress.was_healthy;
         let hint = if awaits_certificate { NO_API_YET } else { "" };
         let (talos, version) = reach.talos().await.map_err(|why| format!("{why}{hint}"))?;
@@ -128,7 +128,7 @@ impl Core {
         let seen = Seen {
             // Answers from two boots must not pass for one.
             boot_id: boot_id
-                .filter(|id| self.relays.boot_id(&node.id).as_ref() == Some(id))
+                .filter(|id| self.presence.boot_id(&node.id).as_ref() == Some(id))
                 .ok_or("it has just restarted")?,
             talos: claim(&version).unwrap_or_default(),
             trouble: troubles.min_by_key(|trouble| (!trouble.has_given_up(), trouble.service == "etcd")),

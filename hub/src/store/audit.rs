@@ -58,7 +58,7 @@ impl Tx {
                    ORDER BY number DESC LIMIT $6";
         let before = filter.before.and_then(|number| number.try_into().ok()).unwrap_or(i64::MAX);
         let query = query_as(sql).bind(before).bind(filter.since).bind(&filter.actor).bind(&filter.action);
-        let rows = query.bind(&filter.subject).bind(filter.limit).fetch_all(&mut *self.db).await?;
+        let rows = query.bind(&filter.subject).bind(i64::from(filter.limit)).fetch_all(&mut *self.db).await?;
         let record = |(number, at, actor, address, action, subject, detail): (i64, _, _, _, _, _, _)| AuditRecord {
             number: number.unsigned_abs(),
             at,

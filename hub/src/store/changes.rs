@@ -7,7 +7,8 @@ use tokio::sync::watch;
 
 use crate::lock;
 
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+/// Hubs tell each other these, as JSON.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 pub enum Topic {
     Node(String),
     /// A cluster or a gateway, which every node's assignment rests on.
@@ -16,6 +17,7 @@ pub enum Topic {
     Gateways,
     /// A cluster or one of its nodes, for the reconciler.
     Cluster(String),
+    Hubs,
     Users,
     Alerts,
     /// For the console.

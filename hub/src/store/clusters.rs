@@ -1,5 +1,6 @@
 //! Clusters, and their temporary rules.
 
+use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
 use postern_cluster::{Cluster, Inputs};
@@ -21,6 +22,8 @@ pub struct ClusterRecord {
     pub shape: Option<Shape>,
     pub sealed_secrets: Option<String>,
     pub updated_at: i64,
+    /// Those that share the store, for machine configs. A change to them is a new revision.
+    pub hubs: Vec<SocketAddr>,
     pub derived: Derived,
 }
 
@@ -36,6 +39,12 @@ impl ClusterRecord {
     pub fn inputs(&self) -> &Inputs {
         self.derived.inputs.get_or_init(|| Inputs::new(&self.spec))
     }
+
+    /// A short name for all that goes into a node's config. It changes when a hub comes or goes for good.
+    pub fn inputs_of(&self, pool: &str, node: &str) -> String {
+        let hubs = self.hubs.iter().filter(|_| self.hubs.len() > 1);
+        hubs.fold(self.inputs().of(pool, node).into(), |inputs, hub| format!("{inputs} {hub}"))
+    }
 }
 
 impl Tx {
@@ -46,6 +55,7 @@ impl Tx {
             return Ok(Some(known.clone()));
         }
         let row = query("SELECT * FROM clusters WHERE name = $1").bind(name).fetch_one(&mut *self.db).await?;
+        let hubs = self.hubs().await?.iter().map(|hub| hub.address).collect();
         let open = |column: &str, sealed: &str| {
             String::from_utf8(self.shared.sealer.open(&place(name, column), sealed).ok()?.expose_secret().into()).ok()
         };
@@ -56,6 +66,7 @@ impl Tx {
             shape: decoded(&row, "shape", from_json)?,
             sealed_secrets: row.try_get("secrets")?,
             updated_at: row.try_get("updated_at")?,
+            hubs,
             derived: Derived::default(),
         });
         lock(&self.shared.clusters).insert(name.into(), cluster.clone());

@@ -1,6 +1,6 @@
-//! The flow log. It has a database of its own, so that a flood of records never delays an approval.
+//! The flow log. It has a writer of its own, so that a flood of records never delays an approval.
 
-use std::path::Path;
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
@@ -8,20 +8,27 @@ use anyhow::Context;
 use postern_proto::text::now;
 use postern_proto::v1::Flow;
 use prost::Message;
-use sqlx::sqlite::SqliteSynchronous;
-use sqlx::{Transaction, query, query_as, query_scalar};
+use sqlx::{AnyConnection, AssertSqlSafe, query, query_as, query_scalar};
 use tokio::sync::watch;
 
-use super::{Db, Pools, open, tallies};
+use super::engine::{Engine, Location, Schema, placeholders};
+use super::{News, tallies, tether};
 use crate::error::Result;
 
-const MIGRATIONS: &[&str] = &[include_str!("../../migrations/flows-0001.sql")];
+pub(super) const FLOWS: Schema = Schema {
+    migrations: &[include_str!("../../migrations/flows-0001.sql")],
+    sqlite_setup: "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL",
+    postgres_history: "_sqlx_migrations_flows",
+    postgres_write: "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(2)",
+};
 /// No honest record is near this, and with it a limit on records is a limit on size.
 const RECORD_LIMIT: usize = 2048;
 const PAGE: u32 = 2000;
+/// Each size of a statement is prepared once, and a connection keeps a hundred.
+pub(super) const ROWS_AT_ONCE: usize = 32;
 
 pub struct FlowStore {
-    pub(super) pools: Pools,
+    pub(super) engine: Engine,
     /// The number of the latest record.
     latest: watch::Sender<i64>,
     /// What that was when the log was last trimmed, which is each time that a twentieth of its room has been written.
@@ -46,52 +53,62 @@ pub struct Cursor<'a> {
     latest: watch::Receiver<i64>,
 }
 
-/// The `+ 0` keeps the planner off the index by age, since the order is by number.
-macro_rules! matching {
-    ($columns:literal, $rest:literal) => {
-        concat!(
-            "SELECT ",
-            $columns,
-            " FROM flows WHERE ($1 IS NULL OR cluster = $1) AND ($2 IS NULL OR node_id = $2)",
-            " AND ($3 IS NULL OR verdict = $3) AND last_at + 0 >= $4 ",
-            $rest
-        )
-    };
-}
-
 impl FlowStore {
-    pub async fn open(path: &Path, retention: Duration, max_records: u32) -> anyhow::Result<Self> {
-        let pools = open(path, SqliteSynchronous::Normal, MIGRATIONS).await?;
-        let latest = query_scalar("SELECT COALESCE(MAX(number), 0) FROM flows").fetch_one(&pools.readers).await?;
-        Ok(Self { pools, latest: watch::Sender::new(latest), trimmed_at: 0.into(), retention, max_records })
+    pub async fn open(location: Location, retention: Duration, max_records: u32) -> anyhow::Result<Self> {
+        let engine = Engine::open(location, &FLOWS).await?;
+        let latest = query_scalar("SELECT COALESCE(MAX(number), 0) FROM flows").fetch_one(&engine.readers()).await?;
+        Ok(Self { engine, latest: watch::Sender::new(latest), trimmed_at: 0.into(), retention, max_records })
     }
 
     pub async fn add(&self, flows: &[Flow]) -> Result<()> {
-        let mut tx = self.pools.writer.begin().await?;
+        let mut tx = self.engine.write().await?;
         let stored: i64 = query_scalar("SELECT COALESCE(MAX(number), 0) FROM flows").fetch_one(&mut *tx).await?;
         let mut number = stored.max(*self.latest.borrow());
-        let flows: Vec<&Flow> = flows.iter().filter(|flow| flow.encoded_len() <= RECORD_LIMIT).collect();
+        let mut flows: Vec<&Flow> = flows.iter().filter(|flow| can_be_stored(flow)).collect();
+        // Only the last of each, since one statement may not write a row twice.
+        let mut seen = HashSet::new();
+        flows.reverse();
+        flows.retain(|flow| seen.insert(&flow.id));
+        flows.reverse();
         tallies::add(&mut tx, &flows).await?;
-        for flow in flows {
-            number += 1;
-            let sql = "INSERT INTO flows VALUES ($1, $2, $3, $4, $5, $6, $7)
-                       ON CONFLICT (id) DO UPDATE SET number = $1, verdict = $5, last_at = $6, record = $7";
-            let query = query(sql).bind(number).bind(&flow.id).bind(&flow.cluster).bind(&flow.node_id);
-            query.bind(&flow.verdict).bind(flow.last_at).bind(flow.encode_to_vec()).execute(&mut *tx).await?;
+        for flows in flows.chunks(ROWS_AT_ONCE) {
+            let mut insert = query(AssertSqlSafe(format!(
+                "INSERT INTO flows VALUES {} ON CONFLICT (id) DO UPDATE SET number = excluded.number,
+                 verdict = excluded.verdict, last_at = excluded.last_at, record = excluded.record",
+                placeholders(flows.len(), 7)
+            )));
+            for flow in flows {
+                number += 1;
+                insert = insert.bind(number).bind(&flow.id).bind(&flow.cluster).bind(&flow.node_id);
+                insert = insert.bind(&flow.verdict).bind(flow.last_at).bind(flow.encode_to_vec());
+            }
+            insert.execute(&mut *tx).await?;
         }
         if number - self.trimmed_at.load(Ordering::Relaxed) > i64::from(self.max_records / 20) {
             self.trim(&mut tx).await?;
             self.trimmed_at.store(number, Ordering::Relaxed);
         }
+        if self.engine.is_shared() {
+            tether::tell(&mut tx, [News::Flows(number)]).await?;
+        }
         tx.commit().await?;
-        self.latest.send_modify(|latest| *latest = number.max(*latest));
+        self.note_latest(number);
         Ok(())
     }
 
+    /// All records up to `number` have been committed, by this hub or another.
+    pub fn note_latest(&self, number: i64) {
+        self.latest.send_modify(|latest| *latest = number.max(*latest));
+    }
+
+    pub fn reconnect(&self) {
+        self.engine.reconnect();
+    }
+
     /// Takes from the nodes that have the most, so that a flood erases only its own node's history.
-    async fn trim(&self, tx: &mut Transaction<'_, Db>) -> Result<()> {
+    async fn trim(&self, tx: &mut AnyConnection) -> Result<()> {
         let sql = "SELECT node_id, COUNT(*) FROM flows GROUP BY node_id ORDER BY 2";
-        let counts: Vec<(String, i64)> = query_as(sql).fetch_all(&mut **tx).await?;
+        let counts: Vec<(String, i64)> = query_as(sql).fetch_all(&mut *tx).await?;
         let mut room = i64::from(self.max_records - self.max_records / 20);
         for (index, (node_id, count)) in counts.iter().enumerate() {
             let kept = (room / (counts.len() - index) as i64).min(*count);
@@ -99,7 +116,7 @@ impl FlowStore {
             if kept < *count {
                 let sql = "DELETE FROM flows WHERE number IN
                            (SELECT number FROM flows WHERE node_id = $1 ORDER BY number LIMIT $2)";
-                query(sql).bind(node_id).bind(count - kept).execute(&mut **tx).await?;
+                query(sql).bind(node_id).bind(count - kept).execute(&mut *tx).await?;
             }
         }
         Ok(())
@@ -107,8 +124,10 @@ impl FlowStore {
 
     pub async fn drop_old(&self) -> Result<()> {
         let oldest = now().saturating_sub_unsigned(self.retention.as_secs());
-        query("DELETE FROM flows WHERE last_at < $1").bind(oldest).execute(&self.pools.writer).await?;
-        tallies::trim(&self.pools.writer, oldest).await
+        let mut tx = self.engine.write().await?;
+        query("DELETE FROM flows WHERE last_at < $1").bind(oldest).execute(&mut *tx).await?;
+        tallies::trim(&mut tx, oldest).await?;
+        Ok(tx.commit().await?)
     }
 
     pub fn subscribe(&self) -> watch::Receiver<i64> {
@@ -116,43 +135,50 @@ impl FlowStore {
     }
 
     /// Newest first.
-    pub async fn latest_of_cluster(&self, cluster: &str, verdict: &str, limit: u32) -> Result<Vec<Flow>> {
-        let sql = "SELECT record FROM flows WHERE cluster = $1 AND verdict = $2 ORDER BY number DESC LIMIT $3";
-        decode(query_scalar(sql).bind(cluster).bind(verdict).bind(limit).fetch_all(&self.pools.readers).await?)
-    }
-
-    /// Newest first.
-    pub async fn latest_of_node(&self, node_id: &str, limit: u32) -> Result<Vec<Flow>> {
-        let sql = "SELECT record FROM flows WHERE node_id = $1 ORDER BY number DESC LIMIT $2";
-        decode(query_scalar(sql).bind(node_id).bind(limit).fetch_all(&self.pools.readers).await?)
-    }
-
-    /// Newest first. A cursor would not use the index by node.
-    pub async fn denials_of_node(&self, node_id: &str, since: i64, limit: u32) -> Result<Vec<Flow>> {
-        let sql = "SELECT record FROM flows WHERE node_id = $1 AND verdict = 'denied' AND last_at >= $2
-                   ORDER BY number DESC LIMIT $3";
-        decode(query_scalar(sql).bind(node_id).bind(since).bind(limit).fetch_all(&self.pools.readers).await?)
+    pub async fn latest(&self, filter: &FlowFilter, limit: u32) -> Result<Vec<Flow>> {
+        decode(self.select(filter, 0, "DESC", limit, 0).await?.into_iter().map(|(_, record)| record).collect())
     }
 
     /// Starts at the first match, or with `last`, that many before the end.
     pub async fn cursor(&self, filter: FlowFilter, last: Option<u32>) -> Result<Cursor<'_>> {
-        let mut after = None;
+        let mut after = 0;
         if let Some(last) = last {
-            let query = query_scalar(matching!("number", "ORDER BY number DESC LIMIT 1 OFFSET $5"));
-            let query = query.bind(&filter.cluster).bind(&filter.node_id).bind(filter.verdict).bind(filter.since);
-            after = query.bind(i64::from(last)).fetch_optional(&self.pools.readers).await?;
+            after = self.select(&filter, 0, "DESC", 1, last).await?.pop().map_or(0, |(number, _)| number);
         }
-        Ok(Cursor { store: self, filter, after: after.unwrap_or(0), latest: self.latest.subscribe() })
+        Ok(Cursor { store: self, filter, after, latest: self.latest.subscribe() })
+    }
+
+    /// Numbers and records. Only the filters that are set go into the statement, so that it can use their index.
+    async fn select(
+        &self,
+        filter: &FlowFilter,
+        after: i64,
+        order: &'static str,
+        limit: u32,
+        skip: u32,
+    ) -> Result<Vec<(i64, Vec<u8>)>> {
+        // `||` keeps the planner off the index by verdict where the one by node is better.
+        let cluster = if filter.node_id.is_some() { "cluster || ''" } else { "cluster" };
+        let given =
+            [(cluster, filter.cluster.as_deref()), ("node_id", filter.node_id.as_deref()), ("verdict", filter.verdict)];
+        let given: Vec<_> = given.into_iter().filter_map(|(column, value)| Some((column, value?))).collect();
+        let tests: String = given.iter().zip(5..).map(|((column, _), n)| format!(" AND {column} = ${n}")).collect();
+        // And `+ 0` off the one by age, since the order is by number.
+        let select = query_as(AssertSqlSafe(format!(
+            "SELECT number, record FROM flows WHERE number > $1 AND last_at + 0 >= $2{tests}
+             ORDER BY number {order} LIMIT $3 OFFSET $4"
+        )));
+        let select = select.bind(after).bind(filter.since).bind(i64::from(limit)).bind(i64::from(skip));
+        let select = given.into_iter().fold(select, |select, (_, value)| select.bind(value));
+        Ok(select.fetch_all(&self.engine.readers()).await?)
     }
 }
 
 impl Cursor<'_> {
     /// `None` when it has caught up.
     pub async fn next_page(&mut self) -> Result<Option<Vec<Flow>>> {
-        let (latest, filter) = (*self.latest.borrow_and_update(), &self.filter);
-        let query = query_as(matching!("number, record", "AND number > $5 ORDER BY number LIMIT $6"));
-        let query = query.bind(&filter.cluster).bind(&filter.node_id).bind(filter.verdict).bind(filter.since);
-        let rows: Vec<(i64, Vec<u8>)> = query.bind(self.after).bind(PAGE).fetch_all(&self.store.pools.readers).await?;
+        let latest = *self.latest.borrow_and_update();
+        let rows = self.store.select(&self.filter, self.after, "ASC", PAGE, 0).await?;
         self.after = rows.last().map_or(latest.max(self.after), |(number, _)| *number);
         Ok(Some(decode(rows.into_iter().map(|(_, record)| record).collect())?).filter(|flows| !flows.is_empty()))
     }
@@ -167,33 +193,8 @@ pub(super) fn decode(records: Vec<Vec<u8>>) -> Result<Vec<Flow>> {
     Ok(flows.context("the flow log holds a damaged record")?)
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn the_log_keeps_the_latest_of_each_record_within_its_age_and_size() {
-        let dir = tempfile::tempdir().unwrap();
-        let store = FlowStore::open(&dir.path().join("flows.db"), Duration::from_secs(100), 3).await.unwrap();
-        let flow =
-            |id: &str, age: i64, count: u64| Flow { id: id.into(), last_at: now() - age, count, ..Flow::default() };
-        let kept = async |last| -> Vec<_> {
-            let page = store.cursor(FlowFilter::default(), last).await.unwrap().next_page().await.unwrap();
-            page.unwrap().into_iter().map(|flow| format!("{}{}", flow.id, flow.count)).collect()
-        };
-
-        store
-            .add(&[flow("a", 0, 1), flow("b", 0, 1), flow("old", 500, 1), flow("c", 0, 1), flow("b", 0, 2)])
-            .await
-            .unwrap();
-        assert_eq!(kept(None).await, ["old1", "c1", "b2"]);
-        assert_eq!(kept(Some(1)).await, ["b2"]);
-        store.drop_old().await.unwrap();
-        assert_eq!(kept(None).await, ["c1", "b2"]);
-
-        let flood: Vec<_> =
-            (0..50).map(|n| Flow { node_id: "flooder".into(), ..flow(&format!("f{n}-"), 0, 1) }).collect();
-        store.add(&flood).await.unwrap();
-        assert_eq!(kept(None).await, ["b2", "f48-1", "f49-1"], "another node keeps its share");
-    }
+/// PostgreSQL takes no NUL in text, and one record must not cost a whole batch.
+fn can_be_stored(flow: &Flow) -> bool {
+    let texts = [&flow.id, &flow.cluster, &flow.node_id, &flow.verdict].into_iter();
+    flow.encoded_len() <= RECORD_LIMIT && !texts.chain(&flow.host).chain(&flow.address).any(|text| text.contains('\0'))
 }

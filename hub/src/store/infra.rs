@@ -1,6 +1,7 @@
 //! A cluster's infrastructure, and the runs that made it. It is stored as JSON, so a new field needs a default.
 
 use std::collections::BTreeMap;
+use std::net::SocketAddr;
 
 use postern_infra::Module;
 use serde::{Deserialize, Serialize};
@@ -44,6 +45,9 @@ pub struct RunRecord {
     pub end: Option<RunEnd>,
     pub changes: Vec<String>,
     pub replaces: Vec<String>,
+    /// The one that has its workspace and its output. Unset in a store that was not shared at the time.
+    #[serde(default)]
+    pub hub: Option<SocketAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,155 +1,148 @@
-//! The hub's records. The SQL keeps to what SQLite and PostgreSQL share; only [`open`] knows which it is.
+//! The hub's records. The SQL keeps to what SQLite and PostgreSQL share, but in `engine` and `tether`.
 
 mod alerts;
 mod audit;
 mod changes;
 mod clusters;
+mod copy;
+mod engine;
 mod flows;
 mod gateways;
+mod hubs;
 mod infra;
+mod moving;
 mod nodes;
 mod progress;
 mod rotation;
 mod settings;
+mod sign_ins;
 mod tallies;
+#[cfg(test)]
+mod tests;
+mod tether;
 mod tokens;
 mod users;
 
 use std::collections::HashMap;
-use std::fs::OpenOptions;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::Path;
 use std::sync::{Arc, Mutex};
 
 pub use alerts::Alert;
-use anyhow::{Context, anyhow};
+use anyhow::Context;
 pub use audit::Actor;
 use changes::Changes;
 pub use changes::Topic;
 pub use clusters::{ClusterRecord, Derived, place};
+pub use engine::{Database, Location};
+use engine::{Engine, Schema};
 pub use flows::{FlowFilter, FlowStore};
 pub use gateways::GatewayRecord;
+pub use hubs::HubRecord;
 pub use infra::{InfraRecord, Recipe, RunEnd, RunKind, RunRecord, SavedPlan};
+pub use moving::{MOVED_AT, move_store};
 pub use nodes::{InstanceRecord, NodeRecord, State};
 pub use progress::{
     Cause, Change, ChangeKind, Choice, ClusterProgress, Condition, Departure, Formation, NodeProgress, Setup, Stop,
     Vacancy,
 };
-pub use rotation::rotate_key;
-use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
-use sqlx::sqlite::{SqliteConnectOptions, SqliteJournalMode, SqlitePoolOptions, SqliteRow, SqliteSynchronous};
-use sqlx::{Pool, Row as _, SqlStr, Sqlite, Transaction};
+pub use rotation::{rotate_key, rotate_key_in};
+pub use sign_ins::Pass;
+use sqlx::any::AnyRow as Row;
+use sqlx::{Any, Row as _, Transaction};
 pub use tallies::{SECONDS_IN_A_BAR, SECONDS_TALLIED};
+pub use tether::{News, Tether, TetherError, client_name};
 pub use tokens::TokenRecord;
 pub use users::UserRecord;
 
 use crate::error::Result;
 use crate::keys::Sealer;
 
-type Db = Sqlite;
-type Row = SqliteRow;
+const STATE: Schema = Schema {
+    migrations: &[
+        include_str!("../../migrations/state-0001.sql"),
+        include_str!("../../migrations/state-0002.sql"),
+        include_str!("../../migrations/state-0003.sql"),
+    ],
+    // What the hub has acknowledged must outlive a power cut.
+    sqlite_setup: "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL",
+    postgres_history: "_sqlx_migrations",
+    postgres_write: "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(1)",
+};
 
-/// A released migration is never edited: sqlx keeps its checksum.
-const MIGRATIONS: &[&str] =
-    &[include_str!("../../migrations/state-0001.sql"), include_str!("../../migrations/state-0002.sql")];
-
-pub struct Store {
-    pools: Pools,
-    shared: Arc<Shared>,
-}
+pub struct Store(Arc<Shared>);
 
 /// One consistent view. Changes are lost unless it is committed.
 pub struct Tx {
-    db: Transaction<'static, Db>,
+    db: Transaction<'static, Any>,
     shared: Arc<Shared>,
     touched: Vec<Topic>,
 }
 
 struct Shared {
+    engine: Engine,
     sealer: Sealer,
     changes: Changes,
     /// Parsed, since one may hold 50,000 rules. An entry is good while its revision is the stored one.
     clusters: Mutex<HashMap<String, Arc<ClusterRecord>>>,
 }
 
-struct Pools {
-    /// One connection, so that a check and the write that rests on it cannot be parted.
-    writer: Pool<Db>,
-    readers: Pool<Db>,
-}
-
 impl Store {
-    pub async fn open(path: &Path, sealer: Sealer) -> anyhow::Result<Self> {
-        let shared = Shared { sealer, changes: Changes::default(), clusters: Mutex::default() }.into();
-        // What the hub has acknowledged must outlive a power cut.
-        Ok(Self { pools: open(path, SqliteSynchronous::Full, MIGRATIONS).await?, shared })
+    pub async fn open(location: Location, sealer: Sealer) -> anyhow::Result<Self> {
+        let engine = Engine::open(location, &STATE).await?;
+        Ok(Self(Shared { engine, sealer, changes: Changes::default(), clusters: Mutex::default() }.into()))
+    }
+
+    /// Set if other hubs may be using it too.
+    pub fn database(&self) -> Option<&Database> {
+        match &self.0.engine.location {
+            Location::Postgres(database) => Some(database),
+            Location::File(_) => None,
+        }
     }
 
     pub async fn read(&self) -> Result<Tx> {
-        self.begin(&self.pools.readers).await
+        Ok(Tx { db: self.0.engine.read().await?, shared: self.0.clone(), touched: Vec::new() })
     }
 
+    /// One at a time, among all hubs.
     pub async fn write(&self) -> Result<Tx> {
-        self.begin(&self.pools.writer).await
+        Ok(Tx { db: self.0.engine.write().await?, shared: self.0.clone(), touched: Vec::new() })
     }
 
     /// Changes whenever a commit has touched `topic`. Subscribe first, and then read.
     pub fn subscribe(&self, topic: Topic) -> tokio::sync::watch::Receiver<()> {
-        self.shared.changes.subscribe(topic)
+        self.0.changes.subscribe(topic)
     }
 
-    /// For news that is not stored.
+    /// To this hub alone.
     pub fn announce(&self, topic: &Topic) {
-        self.shared.changes.announce(topic);
+        self.0.changes.announce(topic);
     }
 
-    /// Writes a whole and consistent copy to a new file, while others go on writing.
-    pub async fn copy_to(&self, path: &Path) -> Result<()> {
-        sqlx::query("VACUUM INTO $1").bind(path.to_string_lossy()).execute(&self.pools.readers).await?;
-        Ok(())
+    pub fn reconnect(&self) {
+        self.0.engine.reconnect();
     }
 
-    /// Leaves all that was committed in the one file.
     pub async fn close(self) {
-        self.pools.readers.close().await;
-        self.pools.writer.close().await;
-    }
-
-    async fn begin(&self, pool: &Pool<Db>) -> Result<Tx> {
-        Ok(Tx { db: pool.begin().await?, shared: self.shared.clone(), touched: Vec::new() })
+        self.0.engine.close().await;
     }
 }
 
 impl Tx {
-    pub async fn commit(self) -> Result<()> {
+    pub async fn commit(mut self) -> Result<()> {
+        self.touched.push(Topic::Anything);
+        if self.shared.engine.is_shared() {
+            // The database tells every hub, this one too, if and when the commit is made.
+            tether::tell(&mut self.db, self.touched.into_iter().map(News::Touched)).await?;
+            return Ok(self.db.commit().await?);
+        }
         // On a task of its own: a caller that hangs up just now must not leave a revocation stored and unannounced.
         let commit = tokio::spawn(async move {
             self.db.commit().await?;
-            self.touched.iter().chain([&Topic::Anything]).for_each(|topic| self.shared.changes.announce(topic));
+            self.touched.iter().for_each(|topic| self.shared.changes.announce(topic));
             Ok(())
         });
         commit.await.map_err(anyhow::Error::from)?
     }
-}
-
-async fn open(path: &Path, synchronous: SqliteSynchronous, scripts: &[&'static str]) -> anyhow::Result<Pools> {
-    let open = async {
-        // SQLite gives its other files this one's mode.
-        OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
-        let options =
-            SqliteConnectOptions::new().filename(path).journal_mode(SqliteJournalMode::Wal).synchronous(synchronous);
-        let writer = SqlitePoolOptions::new().max_connections(1).connect_with(options.clone()).await?;
-        let migrations = (1..).zip(scripts).map(|(version, sql)| {
-            Migration::new(version, "".into(), MigrationType::Simple, SqlStr::from_static(sql), false)
-        });
-        Migrator::with_migrations(migrations.collect()).run(&writer).await.map_err(|cause| match cause {
-            MigrateError::VersionMissing(_) => anyhow!("a newer Postern wrote it; upgrade this one"),
-            other => anyhow!("{other}"),
-        })?;
-        let readers = SqlitePoolOptions::new().max_connections(4).connect_with(options.read_only(true)).await?;
-        anyhow::Ok(Pools { writer, readers })
-    };
-    open.await.with_context(|| format!("cannot open the store {}", path.display()))
 }
 
 /// A text column, read by `parse`.

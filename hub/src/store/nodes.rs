@@ -188,7 +188,7 @@ impl Tx {
                      ORDER BY state <> 'pending', created_at, name LIMIT $2 OFFSET $3)
                    ORDER BY state <> 'pending', created_at, name";
         let literal = text.to_lowercase().replace('!', "!!").replace('%', "!%").replace('_', "!_");
-        let query = query(sql).bind(format!("%{literal}%")).bind(limit).bind(skip);
+        let query = query(sql).bind(format!("%{literal}%")).bind(i64::from(limit)).bind(i64::from(skip));
         query.fetch_all(&mut *self.db).await?.iter().map(read).collect()
     }
 

@@ -6,7 +6,7 @@ use sqlx::{query, query_scalar};
 use super::Tx;
 use crate::error::Result;
 
-const ALIVE_AT: &str = "alive_at";
+pub(super) const ALIVE_AT: &str = "alive_at";
 
 impl Tx {
     pub async fn setting(&mut self, name: &str) -> Result<Option<String>> {
@@ -28,7 +28,7 @@ impl Tx {
         self.set_setting(ALIVE_AT, &now().to_string()).await
     }
 
-    /// Records the time since the hub was last alive as an outage. The time before its first start is none.
+    /// For when no other hub runs: records the time since one was last alive as an outage.
     pub async fn note_start(&mut self) -> Result<()> {
         if let Some(began) = self.setting(ALIVE_AT).await?.and_then(|text| text.parse::<i64>().ok()) {
             query("INSERT INTO outages VALUES ($1, $2)").bind(began).bind(now()).execute(&mut *self.db).await?;

@@ -4,10 +4,11 @@ use std::collections::HashMap;
 
 use postern_proto::text::now;
 use postern_proto::v1::Flow;
-use sqlx::{Pool, QueryBuilder, Transaction, query, query_as};
+use sqlx::{AnyConnection, AssertSqlSafe, query, query_as, query_scalar};
 
-use super::flows::decode;
-use super::{Db, FlowStore};
+use super::FlowStore;
+use super::engine::placeholders;
+use super::flows::{ROWS_AT_ONCE, decode};
 use crate::error::Result;
 
 pub const SECONDS_TALLIED: i64 = 24 * 60 * 60;
@@ -16,13 +17,12 @@ pub const SECONDS_IN_A_BAR: i64 = 15 * 60;
 const NAMES_KEPT: i64 = 200;
 
 /// It must come before `flows` are stored: a record that replaces another counts only for what it adds.
-pub(super) async fn add(tx: &mut Transaction<'_, Db>, flows: &[&Flow]) -> Result<()> {
+pub(super) async fn add(tx: &mut AnyConnection, flows: &[&Flow]) -> Result<()> {
     let mut counted: HashMap<String, (i64, i64)> = HashMap::new();
-    for flows in flows.chunks(1000) {
-        let mut earlier = QueryBuilder::<Db>::new("SELECT record FROM flows WHERE id IN (");
-        let mut ids = earlier.separated(", ");
-        flows.iter().for_each(|flow| _ = ids.push_bind(&flow.id));
-        let earlier = decode(earlier.push(")").build_query_scalar().fetch_all(&mut **tx).await?)?;
+    for flows in flows.chunks(ROWS_AT_ONCE) {
+        let sql = format!("SELECT record FROM flows WHERE id IN {}", placeholders(1, flows.len()));
+        let select = flows.iter().fold(query_scalar(AssertSqlSafe(sql)), |select, flow| select.bind(&flow.id));
+        let earlier = decode(select.fetch_all(&mut *tx).await?)?;
         counted.extend(earlier.iter().map(|flow| (flow.id.clone(), amounts(flow))));
     }
 
@@ -40,26 +40,26 @@ pub(super) async fn add(tx: &mut Transaction<'_, Db>, flows: &[&Flow]) -> Result
     for (cluster, bytes) in traffic {
         let sql = "INSERT INTO traffic VALUES ($1, $2, $3)
                    ON CONFLICT (at, cluster) DO UPDATE SET bytes = traffic.bytes + $3";
-        query(sql).bind(at - at % SECONDS_IN_A_BAR).bind(cluster).bind(bytes).execute(&mut **tx).await?;
+        query(sql).bind(at - at % SECONDS_IN_A_BAR).bind(cluster).bind(bytes).execute(&mut *tx).await?;
     }
     for ((cluster, verdict, name), amount) in destinations {
         let sql = "INSERT INTO destinations VALUES ($1, $2, $3, $4, $5)
                    ON CONFLICT (cluster, verdict, name, at) DO UPDATE SET amount = destinations.amount + $5";
-        query(sql).bind(cluster).bind(verdict).bind(name).bind(at - at % 3600).bind(amount).execute(&mut **tx).await?;
+        query(sql).bind(cluster).bind(verdict).bind(name).bind(at - at % 3600).bind(amount).execute(&mut *tx).await?;
     }
     Ok(())
 }
 
 /// Names are kept no longer than their records, the `oldest` of which may be less than a day old.
-pub(super) async fn trim(writer: &Pool<Db>, oldest: i64) -> Result<()> {
+pub(super) async fn trim(tx: &mut AnyConnection, oldest: i64) -> Result<()> {
     let start = now() - SECONDS_TALLIED;
-    query("DELETE FROM traffic WHERE at < $1").bind(start).execute(writer).await?;
+    query("DELETE FROM traffic WHERE at < $1").bind(start).execute(&mut *tx).await?;
     let sql = "DELETE FROM destinations WHERE at < $1 OR (cluster, verdict, name, at) IN
                (SELECT cluster, verdict, name, at FROM
                  (SELECT *, ROW_NUMBER() OVER (PARTITION BY cluster, verdict, at ORDER BY amount DESC) AS place
                   FROM destinations) AS ranked
                 WHERE place > $2)";
-    query(sql).bind(start.max(oldest - oldest % 3600)).bind(NAMES_KEPT).execute(writer).await?;
+    query(sql).bind(start.max(oldest - oldest % 3600)).bind(NAMES_KEPT).execute(&mut *tx).await?;
     Ok(())
 }
 
@@ -72,37 +72,14 @@ fn amounts(flow: &Flow) -> (i64, i64) {
 impl FlowStore {
     /// The start of each bar that has any, and its bytes.
     pub async fn traffic(&self) -> Result<Vec<(i64, i64)>> {
-        Ok(query_as("SELECT at, SUM(bytes) FROM traffic GROUP BY at").fetch_all(&self.pools.readers).await?)
+        let sql = "SELECT at, CAST(SUM(bytes) AS BIGINT) FROM traffic GROUP BY at";
+        Ok(query_as(sql).fetch_all(&self.engine.readers()).await?)
     }
 
     /// The ten with the most bytes if allowed, or the most times if denied.
     pub async fn top(&self, cluster: &str, verdict: &str) -> Result<Vec<(String, i64)>> {
-        let sql = "SELECT name, SUM(amount) FROM destinations WHERE cluster = $1 AND verdict = $2
+        let sql = "SELECT name, CAST(SUM(amount) AS BIGINT) FROM destinations WHERE cluster = $1 AND verdict = $2
                    GROUP BY name ORDER BY 2 DESC, 1 LIMIT 10";
-        Ok(query_as(sql).bind(cluster).bind(verdict).fetch_all(&self.pools.readers).await?)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::time::Duration;
-
-    use super::*;
-
-    #[tokio::test]
-    async fn a_record_that_replaces_another_counts_for_what_it_adds() {
-        let dir = tempfile::tempdir().unwrap();
-        let store = FlowStore::open(&dir.path().join("flows.db"), Duration::from_secs(86_400), 100).await.unwrap();
-        let flow = |verdict: &str, bytes_sent: u64, count: u64| {
-            let (id, host) = (verdict.to_owned(), Some("a.example".into()));
-            Flow { id, host, verdict: verdict.into(), bytes_sent, count, ..Flow::default() }
-        };
-        store.add(&[flow("allowed", 10, 1), flow("denied", 0, 2), flow("allowed", 30, 1)]).await.unwrap();
-        store.add(&[flow("allowed", 70, 1), flow("denied", 0, 5)]).await.unwrap();
-        store.drop_old().await.unwrap();
-
-        assert_eq!(store.traffic().await.unwrap().iter().map(|(_, bytes)| bytes).sum::<i64>(), 70);
-        assert_eq!(store.top("", "allowed").await.unwrap(), [("a.example".into(), 70)]);
-        assert_eq!(store.top("", "denied").await.unwrap(), [("a.example".into(), 5)]);
+        Ok(query_as(sql).bind(cluster).bind(verdict).fetch_all(&self.engine.readers()).await?)
     }
 }

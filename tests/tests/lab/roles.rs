@@ -14,10 +14,10 @@ const ROLES: [&str; 3] = ["viewer", "operator", "admin"];
 /// What each role adds to the one before it.
 const METHODS: [&str; 3] = [
     "CreateConsoleLink FollowInfraRun GetCluster GetHealth GetIssuer GetNode GetNodeLog GetPolicy ListAudit ListBackups \
-     ListClusters ListFlows ListGateways ListInfraRuns ListNodes ListRefusals ListTokens ListUsers SuggestRules",
+     ListClusters ListFlows ListGateways ListHubs ListInfraRuns ListNodes ListRefusals ListTokens ListUsers SuggestRules",
     "AllowForAWhile DecideNodes GetAccess",
     "AddPeer ApplyCluster CreateBackup CreateToken CreateUser DeleteCluster DrainGateway ExportSecrets GetUserData \
-     RemoveGateway RestoreCluster RevokeToken RevokeUser StartInfraRun",
+     RemoveGateway RemoveHub RestoreCluster RevokeToken RevokeUser StartInfraRun",
 ];
 const ROUTES: [&str; 3] = [
     "/ /audit /backups /egress /events /health /infra /infra/output /nodes /nodes/show /tokens /users",
@@ -83,9 +83,10 @@ fn every_grpc_method_has_a_rule_and_holds_each_role_to_it() {
         // A user's token is worth no more than none to these. Anyone may have a challenge.
         let of_nodes = methods_in(include_str!("../../../proto/postern/v1/node.proto")).into_iter();
         let of_gateways = methods_in(include_str!("../../../proto/postern/v1/gateway.proto")).into_iter();
-        for path in
-            of_nodes.map(|it| format!("NodeService/{it}")).chain(of_gateways.map(|it| format!("GatewayService/{it}")))
-        {
+        let of_hubs = methods_in(include_str!("../../../proto/postern/v1/hub.proto")).into_iter();
+        let of_servers =
+            of_gateways.map(|it| format!("GatewayService/{it}")).chain(of_hubs.map(|it| format!("HubService/{it}")));
+        for path in of_nodes.map(|it| format!("NodeService/{it}")).chain(of_servers) {
             for token in tokens.iter().map(|token| Some(token.as_str())).chain([None]) {
                 assert_eq!(call(lab, 8443, &path, token), Code::PermissionDenied, "{path}");
                 assert_eq!(call(lab, 7443, &path, token) == Code::Ok, path == "NodeService/Challenge", "{path}");

@@ -13,11 +13,11 @@ const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
 /// These tell of the moment of asking, and not of what is stored.
 const FLEETING: [&str; 7] = ["connected", "tunnel_up", "status", "nodes", "open_flows", "problem", "dropped_records"];
 
-fn unpack(release: &str) {
+pub fn unpack(release: &str) {
     on_router(&format!("cd {DIR}; rm -rf hub/data gateway/data agent answers; tar -xzf '{FIXTURES}/{release}'"));
 }
 
-fn releases() -> Vec<String> {
+pub fn releases() -> Vec<String> {
     let found: Vec<_> =
         fs::read_dir(FIXTURES).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
     assert!(!found.is_empty());
@@ -33,7 +33,7 @@ fn holds(now: &Value, then: &Value) -> bool {
 }
 
 /// Every answer that the release gave, but those that `differ`.
-fn assert_same_answers(lab: &Lab, differ: &[&str]) {
+pub fn assert_same_answers(lab: &Lab, differ: &[&str]) {
     for file in fs::read_dir(format!("{DIR}/answers")).unwrap().flatten() {
         let (question, then) = (file.file_name().into_string().unwrap(), fs::read_to_string(file.path()).unwrap());
         let now = lab.cli(&question).ok();
@@ -49,7 +49,7 @@ fn start_keeping_flows(lab: &mut Lab) {
     lab.start_hub_with(|command| _ = command.args(["--flow-retention", "100years"]));
 }
 
-fn hub_error(lab: &Lab) -> String {
+pub fn hub_error(lab: &Lab) -> String {
     let mut command = lab.hub_host.command(sandbox::postern());
     Output::of(command.args(["hub", "--data-dir", "data", "--advertise", "10.10.0.10"])).stderr
 }

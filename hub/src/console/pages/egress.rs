@@ -13,6 +13,7 @@ use crate::console::Visit;
 use crate::console::html::{self, ago, copyable, empty, node_link, prose, state, table, tabs, text};
 use crate::error::Result;
 use crate::ops::rule_for;
+use crate::store::FlowFilter;
 
 const FLOWS_SHOWN: u32 = 50;
 const DENIALS_SHOWN: usize = 15;
@@ -24,8 +25,9 @@ pub async fn page(visit: Visit) -> Result<Response> {
         return html::page(&visit, "Egress", empty(NO_CLUSTER));
     };
     let policy = core.policy_in_force(cluster).await?;
-    let mut denials = core.flows.latest_of_cluster(cluster, "denied", FLOWS_SHOWN * 4).await?;
-    let mut flows = [core.flows.latest_of_cluster(cluster, "allowed", FLOWS_SHOWN).await?, denials.clone()].concat();
+    let of = |verdict| FlowFilter { cluster: Some(cluster.into()), verdict: Some(verdict), ..FlowFilter::default() };
+    let mut denials = core.flows.latest(&of("denied"), FLOWS_SHOWN * 4).await?;
+    let mut flows = [core.flows.latest(&of("allowed"), FLOWS_SHOWN).await?, denials.clone()].concat();
     flows.sort_by_key(|flow| Reverse(flow.last_at));
     flows.truncate(FLOWS_SHOWN as usize);
     let mut seen = HashSet::new();

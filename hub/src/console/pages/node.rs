@@ -8,13 +8,15 @@ use crate::console::Visit;
 use crate::console::html::{self, Tone, ago, badge, empty, facts, moment, prose, state, table, text};
 use crate::error::Result;
 use crate::roles::UserRole;
+use crate::store::FlowFilter;
 
 const FLOWS_SHOWN: u32 = 50;
 
 pub async fn page(visit: Visit) -> Result<Response> {
     let GetNodeReply { node, events } = visit.core.get_node(&visit.actor, visit.field("id")).await?;
     let node = node.unwrap_or_default();
-    let flows = visit.core.flows.latest_of_node(&node.id, FLOWS_SHOWN).await?;
+    let own = FlowFilter { node_id: Some(node.id.clone()), ..FlowFilter::default() };
+    let flows = visit.core.flows.latest(&own, FLOWS_SHOWN).await?;
     let body = html! {
         div #node data-live {
             section.card {

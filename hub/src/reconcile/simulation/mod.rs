@@ -228,6 +228,15 @@ impl Simulation {
 
 fn record(file: &str) -> Arc<ClusterRecord> {
     let (spec, file, derived) = (postern_cluster::read(file).unwrap(), file.to_owned(), Derived::default());
-    ClusterRecord { spec, revision: file.clone(), file, shape: None, sealed_secrets: None, updated_at: 0, derived }
-        .into()
+    ClusterRecord {
+        spec,
+        revision: file.clone(),
+        file,
+        shape: None,
+        sealed_secrets: None,
+        updated_at: 0,
+        hubs: Vec::new(),
+        derived,
+    }
+    .into()
 }

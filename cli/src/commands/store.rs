@@ -1,0 +1,71 @@
+//! `rotate-key` and `move-store`, which work on a store while no hub runs.
+
+use std::path::PathBuf;
+
+use postern_hub::Database;
+
+use crate::failure::{Failure, Outcome};
+use crate::output::note;
+
+#[derive(clap::Args)]
+pub struct RotateKey {
+    /// The hub's folder
+    #[arg(long, env = "POSTERN_DATA_DIR", value_name = "DIR", required_unless_present = "database_url")]
+    data_dir: Option<PathBuf>,
+    /// The hubs' database, if the store is there
+    #[arg(
+        long,
+        env = "POSTERN_DATABASE_URL",
+        value_name = "URL",
+        hide_env_values = true,
+        requires = "secrets_key_file"
+    )]
+    database_url: Option<String>,
+    /// The key in use [default: DIR/secrets.key]
+    #[arg(long, env = "POSTERN_SECRETS_KEY_FILE", value_name = "FILE")]
+    secrets_key_file: Option<PathBuf>,
+    /// The new key, as `openssl rand -hex 32` makes one
+    #[arg(long, value_name = "FILE")]
+    to: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct MoveStore {
+    /// The hub's folder
+    #[arg(long, env = "POSTERN_DATA_DIR", value_name = "DIR")]
+    data_dir: PathBuf,
+    /// An empty PostgreSQL database, as postgres://USER:PASSWORD@HOST/NAME
+    #[arg(long, env = "POSTERN_DATABASE_URL", value_name = "URL", hide_env_values = true)]
+    database_url: String,
+    /// The store's key [default: DIR/secrets.key]
+    #[arg(long, env = "POSTERN_SECRETS_KEY_FILE", value_name = "FILE")]
+    secrets_key_file: Option<PathBuf>,
+}
+
+/// Not left to clap, whose error would quote the password.
+pub fn database(url: &str) -> Outcome<Database> {
+    Database::parse(url).map_err(|cause| Failure::Invalid(format!("{cause:#}")))
+}
+
+impl RotateKey {
+    pub async fn run(self) -> Outcome {
+        let old = self.secrets_key_file.as_deref();
+        match self.database_url.zip(old) {
+            Some((url, old)) => postern_hub::rotate_key_in(&database(&url)?, old, &self.to).await?,
+            None => postern_hub::rotate_key(&self.data_dir.unwrap_or_default(), old, &self.to).await?,
+        }
+        note("The store is under the new key. Put that in the old one's place, start the hub, and take new backups.");
+        note("Keep the old key for as long as the backups that were made with it.");
+        Ok(())
+    }
+}
+
+impl MoveStore {
+    pub async fn run(self) -> Outcome {
+        let database = database(&self.database_url)?;
+        let is_moved = postern_hub::move_store(&self.data_dir, self.secrets_key_file.as_deref(), &database).await?;
+        note(if is_moved { "The store is moved." } else { "The store had been moved already." });
+        note("Start each hub with --database-url, and with this hub's key as --secrets-key-file.");
+        Ok(())
+    }
+}

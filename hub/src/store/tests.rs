@@ -1,0 +1,300 @@
+//! The store, on SQLite and on PostgreSQL.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use postern_proto::text::now;
+use postern_proto::v1::{Flow, ListAuditRequest};
+use sqlx::postgres::PgConnectOptions;
+use sqlx::{AssertSqlSafe, ConnectOptions, query, query_scalar};
+
+use super::*;
+use crate::keys::new_id;
+use crate::roles::UserRole;
+
+const FILE: &str = "{name: c, pools: [{name: p, role: host}], egress: {allow: [{host: a.example.com}]}}";
+const LONG: Duration = Duration::from_secs(3600);
+
+/// A new one, on the server that `./dev test` starts.
+async fn database() -> Option<Database> {
+    let Ok(sockets) = std::env::var("TEST_POSTGRES_SOCKETS") else {
+        assert!(std::env::var("CI").as_deref() != Ok("true"), "PostgreSQL must be running in CI");
+        std::io::Write::write_all(&mut std::io::stderr(), b"SKIPPED on PostgreSQL: `./dev test` starts it\n").unwrap();
+        return None;
+    };
+    let (options, name) = (PgConnectOptions::new().socket(&sockets).username("postern"), format!("test{}", new_id()));
+    let mut server = options.database("postgres").connect().await.unwrap();
+    query(AssertSqlSafe(format!("CREATE DATABASE {name}"))).execute(&mut server).await.unwrap();
+    Some(Database::parse(&format!("postgres:///{name}?user=postern&host={sockets}")).unwrap())
+}
+
+async fn on_both(test: impl AsyncFn(Location)) {
+    let dir = tempfile::Builder::new().prefix("odd ?#% name").tempdir().unwrap();
+    test(Location::File(dir.path().join("store.db"))).await;
+    if let Some(database) = database().await {
+        test(Location::Postgres(database)).await;
+    }
+}
+
+async fn open(location: &Location) -> Store {
+    Store::open(location.clone(), Sealer::new(&[1; 32])).await.unwrap()
+}
+
+fn hub(number: u8) -> HubRecord {
+    let address = SocketAddr::from(([10, 0, 0, number], 7443));
+    HubRecord { address, operator_address: "hub:8443".into(), version: "1".into(), term: None }
+}
+
+/// Something in every table that is copied.
+async fn fill(store: &Store) -> Result<NodeRecord> {
+    let (mut tx, spec) = (store.write().await?, postern_cluster::read(FILE).unwrap());
+    let mut node = NodeRecord { name: "100%_web".into(), ..NodeRecord::new("c", &spec.pools[0]) };
+    let rule = spec.egress.allow[0].clone();
+    let (revision, file, derived) = ("r".into(), FILE.into(), Derived::default());
+    let (shape, sealed_secrets, hubs) = Default::default();
+    tx.save_cluster(&ClusterRecord { spec, revision, file, shape, sealed_secrets, updated_at: 1, hubs, derived })
+        .await?;
+    tx.save_progress("c", &ClusterProgress { formation: Formation::Formed, ..Default::default() }).await?;
+    tx.save_temporary_rule("c", &rule, i64::MAX).await?;
+    let other = NodeRecord { id: "other".into(), name: "100-web".into(), state: State::Gone, ..node.clone() };
+    tx.save_node(&other).await?;
+    tx.forget_node(&NodeRecord { id: "lost".into(), ..other }).await?;
+    node.tunnel_address = Some(tx.free_tunnel_address("198.18.0.0/24".parse().unwrap()).await?);
+    tx.save_node(&node).await?;
+    let (id, hash, pool) = ("t".into(), "h".into(), None);
+    tx.save_token(&TokenRecord { id, hash, pool, node: None, uses: 1, used: 0, expires_at: 9, revoked_at: None })
+        .await?;
+    tx.save_gateway(&GatewayRecord { id: "g".into(), sibling_key: Some(vec![0, 1]), ..Default::default() }).await?;
+    tx.save_user(&UserRecord { name: "u".into(), role: UserRole::Viewer, hash: "uh".into() }).await?;
+    for _ in 0..150 {
+        tx.audit(&Actor::new("u", None), "node approved", &node.id, "ünï").await?;
+    }
+    assert!(tx.count_refusal([10, 0, 0, 1].into(), "no", 2).await?);
+    assert!(!tx.count_refusal([10, 0, 0, 1].into(), "no", 3).await?);
+    tx.note_alive().await?;
+    tx.note_start().await?;
+    tx.save_infra("c", &InfraRecord { checked_at: 5, ..Default::default() }).await?;
+    let (user, changes, replaces, end, hub) = Default::default();
+    tx.save_run("c", &RunRecord { number: 1, kind: RunKind::Plan, user, started_at: 1, end, changes, replaces, hub })
+        .await?;
+    for _ in 0..2 {
+        tx.raise(&Alert::new("backup_failed", "c", ""), "it failed").await?;
+    }
+    tx.prune_refusals().await?;
+    tx.prune_alerts().await?;
+    tx.commit().await.map(|()| node)
+}
+
+async fn assert_filled(store: &Store, node: &NodeRecord) -> Result<()> {
+    let mut tx = store.read().await?;
+    assert_eq!((&*tx.clusters().await?[0].file, tx.progress("c").await?.formation), (FILE, Formation::Formed));
+    assert_eq!(tx.temporary_rules("c").await?[0].until, Some(i64::MAX));
+    let shown = |nodes: Vec<NodeRecord>| format!("{nodes:?}");
+    let only = shown(vec![node.clone()]);
+    assert_eq!([shown(tx.nodes(None).await?), shown(tx.nodes(Some("c")).await?)], [only.clone(), only.clone()]);
+    assert_eq!(shown(tx.search_nodes("0%_W", 0, 10).await?), only);
+    assert!(tx.search_nodes("0%_W", 1, 10).await?.is_empty() && tx.search_nodes("1%w", 0, 10).await?.is_empty());
+    assert_eq!((tx.gone_nodes(Some("c")).await?.len(), tx.pending_count("c").await?), (1, 1));
+    assert_eq!(tx.count_nodes("c").await?.len(), 2);
+    assert!(tx.has_forgotten("lost").await? && tx.is_taken([198, 18, 0, 2].into()).await?);
+    assert_eq!(tx.token_with("h").await?.unwrap().fault(now()), Some("expired"));
+    assert_eq!(tx.gateways().await?[0].sibling_key, Some(vec![0, 1]));
+    assert_eq!(tx.user_with("uh").await?.unwrap().role, UserRole::Viewer);
+    let filter = |subject: &str| {
+        let (actor, action, subject) = (Some("u".into()), Some("approved".into()), Some(subject.into()));
+        ListAuditRequest { actor, action, subject, before: Some(150), limit: 1000, ..Default::default() }
+    };
+    let records = tx.audit_records(&filter(&node.name)).await?;
+    assert_eq!((records.len(), &*records[0].subject, &*records[0].detail), (149, &*node.name, "ünï"));
+    assert!(tx.audit_records(&filter("nobody")).await?.is_empty());
+    assert_eq!(tx.audit_records(&ListAuditRequest { limit: 7, ..Default::default() }).await?.len(), 7);
+    assert_eq!((tx.events(&node.id).await?.len(), tx.refusals().await?[0].count), (100, 5));
+    assert_eq!(tx.outages_since(0).await?.len(), 1);
+    assert_eq!((tx.infra("c").await?.checked_at, tx.runs("c", 5).await?.len()), (5, 1));
+    assert_eq!((tx.open_alerts(0).await?.len(), tx.count_open_alerts().await?), (1, vec![("backup_failed".into(), 1)]));
+    assert_eq!(tx.unsent_alert(0).await?.unwrap().message, "it failed");
+    Ok(())
+}
+
+#[tokio::test]
+async fn every_kind_of_record_is_read_back_and_is_in_a_copy() {
+    on_both(async |location| {
+        let store = open(&location).await;
+        let node = fill(&store).await.unwrap();
+        assert_filled(&open(&location).await, &node).await.unwrap();
+        for table in copy::tables(&STATE).filter(|table| !["hubs", "sign_ins"].contains(table)) {
+            let count = query_scalar::<_, i64>(AssertSqlSafe(format!("SELECT COUNT(*) FROM {table}")));
+            assert!(count.fetch_one(&store.0.engine.readers()).await.unwrap() > 0, "this test leaves {table} empty");
+        }
+
+        let file = tempfile::NamedTempFile::new().unwrap();
+        store.copy_to(file.path()).await.unwrap();
+        let alone = tempfile::tempdir().unwrap();
+        std::fs::copy(file.path(), alone.path().join("copy")).unwrap();
+        assert_filled(&open(&Location::File(alone.path().join("copy"))).await, &node).await.unwrap();
+
+        let Some(database) = database().await else { return };
+        let moved = open(&Location::Postgres(database)).await;
+        let (mut from, mut to) = (store.read().await.unwrap(), moved.write().await.unwrap());
+        copy::copy(&STATE, &mut from.db, &mut to.db).await.unwrap();
+        to.commit().await.unwrap();
+        assert_filled(&moved, &node).await.unwrap();
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn writers_take_turns_a_dropped_one_leaves_nothing_and_a_reader_keeps_its_view() {
+    on_both(async |location| {
+        let first = Arc::new(open(&location).await);
+        // A file has one hub.
+        let second = if first.database().is_some() { Arc::new(open(&location).await) } else { first.clone() };
+        let mut before = first.read().await.unwrap();
+        assert_eq!(before.setting("n").await.unwrap(), None);
+        let add_one = async |(store, commits): (Arc<Store>, bool)| {
+            let mut tx = store.write().await.unwrap();
+            let so_far: u32 = tx.setting("n").await.unwrap().map_or(0, |text| text.parse().unwrap());
+            tx.set_setting("n", &(so_far + 1).to_string()).await.unwrap();
+            if commits {
+                tx.commit().await.unwrap();
+            }
+        };
+        let writers = (0..60).map(|n| ([&first, &second][n % 2].clone(), n % 3 > 0));
+        futures_util::future::join_all(writers.map(add_one)).await;
+        assert_eq!(before.setting("n").await.unwrap(), None);
+        assert_eq!(second.read().await.unwrap().setting("n").await.unwrap().unwrap(), "40");
+        assert!(before.set_setting("n", "0").await.is_err());
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_newer_store_is_refused() {
+    on_both(async |location| {
+        let store = open(&location).await;
+        let sql =
+            "INSERT INTO _sqlx_migrations SELECT 999, description, installed_on, success, checksum, execution_time
+                   FROM _sqlx_migrations WHERE version = 1";
+        query(sql).execute(&store.0.engine.writer()).await.unwrap();
+        let refusal = Store::open(location, Sealer::new(&[1; 32])).await.err().unwrap();
+        assert!(format!("{refusal:#}").contains("a newer Postern wrote it"), "{refusal:#}");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_pass_is_good_for_its_kind_its_time_and_its_user_and_a_user_has_only_so_many() {
+    on_both(async |location| {
+        let mut tx = open(&location).await.write().await.unwrap();
+        let user = UserRecord { name: "u".into(), role: UserRole::Viewer, hash: "uh".into() };
+        tx.save_user(&user).await.unwrap();
+        for number in 0..33 {
+            tx.add_pass(Pass::Link, &number.to_string(), &user, 1000 + number).await.unwrap();
+        }
+        tx.add_pass(Pass::Cookie, "ended", &user, 0).await.unwrap();
+        for (kind, hash, is_good) in [
+            (Pass::Link, "1", true),
+            (Pass::Link, "0", false),
+            (Pass::Cookie, "1", false),
+            (Pass::Cookie, "ended", false),
+        ] {
+            assert_eq!(tx.user_with_pass(kind, hash).await.unwrap().is_some(), is_good, "{hash}");
+        }
+        tx.delete_user("u").await.unwrap();
+        assert!(tx.user_with_pass(Pass::Link, "1").await.unwrap().is_none());
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn the_log_keeps_the_latest_of_each_record_within_its_age_and_size() {
+    on_both(async |location| {
+        let store = FlowStore::open(location, Duration::from_secs(100), 3).await.unwrap();
+        let flow =
+            |id: &str, age: i64, count: u64| Flow { id: id.into(), last_at: now() - age, count, ..Flow::default() };
+        let kept = async |last| -> Vec<_> {
+            let page = store.cursor(FlowFilter::default(), last).await.unwrap().next_page().await.unwrap();
+            page.unwrap().into_iter().map(|flow| format!("{}{}", flow.id, flow.count)).collect()
+        };
+
+        let first = [flow("a", 0, 1), flow("b", 0, 1), flow("old", 500, 1), flow("c", 0, 1), flow("b", 0, 2)];
+        store.add(&[&first[..], &[flow("\0", 0, 1)]].concat()).await.unwrap();
+        assert_eq!(kept(None).await, ["old1", "c1", "b2"]);
+        assert_eq!(kept(Some(1)).await, ["b2"]);
+        store.drop_old().await.unwrap();
+        assert_eq!(kept(None).await, ["c1", "b2"]);
+
+        let flood: Vec<_> =
+            (0..50).map(|n| Flow { node_id: "flooder".into(), ..flow(&format!("f{n}-"), 0, 1) }).collect();
+        store.add(&flood).await.unwrap();
+        assert_eq!(kept(None).await, ["b2", "f48-1", "f49-1"], "another node keeps its share");
+        let own = FlowFilter { cluster: Some("".into()), node_id: Some("flooder".into()), verdict: Some(""), since: 1 };
+        assert_eq!(store.latest(&own, 5).await.unwrap(), [flood[49].clone(), flood[48].clone()]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_record_that_replaces_another_counts_for_what_it_adds() {
+    on_both(async |location| {
+        let store = FlowStore::open(location, Duration::from_secs(86_400), 100).await.unwrap();
+        let flow = |verdict: &str, bytes_sent: u64, count: u64| {
+            let (id, host) = (verdict.to_owned(), Some("a.example".into()));
+            Flow { id, host, verdict: verdict.into(), bytes_sent, count, ..Flow::default() }
+        };
+        store.add(&[flow("allowed", 10, 1), flow("denied", 0, 2), flow("allowed", 30, 1)]).await.unwrap();
+        store.add(&[flow("allowed", 70, 1), flow("denied", 0, 5)]).await.unwrap();
+        store.drop_old().await.unwrap();
+
+        assert_eq!(store.traffic().await.unwrap().iter().map(|(_, bytes)| bytes).sum::<i64>(), 70);
+        assert_eq!(store.top("", "allowed").await.unwrap(), [("a.example".into(), 70)]);
+        assert_eq!(store.top("", "denied").await.unwrap(), [("a.example".into(), 5)]);
+    })
+    .await;
+}
+
+/// Only PostgreSQL has several hubs.
+#[tokio::test]
+async fn a_hub_that_is_overdue_loses_its_lease_and_the_write_that_it_was_in() {
+    let Some(database) = database().await else { return };
+    let start = async |number: u8, term: &str| {
+        let own = database.as_client(&client_name(hub(number).address));
+        let store = open(&Location::Postgres(own.clone())).await;
+        FlowStore::open(Location::Postgres(own.clone()), LONG, 1).await.unwrap();
+        let mut tx = store.write().await.unwrap();
+        assert!(tx.save_hub(&hub(number)).await.unwrap());
+        tx.commit().await.unwrap();
+        let mut tether = Tether::open(&own).await.unwrap();
+        assert!(tether.change_term(hub(number).address, ("", Some(term)), LONG).await.unwrap());
+        (store, tether)
+    };
+    let takes = async |store: &Store, term: &str| {
+        let mut tx = store.write().await.unwrap();
+        let is_taken = tx.take_lease(term).await.unwrap();
+        tx.commit().await.map(|()| is_taken).unwrap()
+    };
+    let ((frozen, mut its_tether), (other, mut tether)) = (start(1, "a").await, start(2, "b").await);
+    assert!(takes(&frozen, "a").await && !takes(&other, "b").await);
+    assert!(tether.throw_out_overdue().await.unwrap().is_empty());
+    assert!(!tether.change_term(hub(1).address, ("", Some("thief")), LONG).await.unwrap());
+    assert!(!other.write().await.unwrap().delete_hub(hub(1).address).await.unwrap());
+
+    its_tether.renew("a", Duration::ZERO).await.unwrap();
+    let mut stale = frozen.write().await.unwrap();
+    assert!(stale.holds_lease("a").await.unwrap());
+    stale.set_setting("stale", "").await.unwrap();
+    while tether.throw_out_overdue().await.unwrap().is_empty() {}
+    assert!(takes(&other, "b").await);
+
+    assert!(stale.commit().await.is_err());
+    assert_eq!(other.read().await.unwrap().setting("stale").await.unwrap(), None);
+    assert!(!frozen.write().await.unwrap().holds_lease("a").await.unwrap());
+    assert!(matches!(tether.renew("a", LONG).await, Err(TetherError::ThrownOut)));
+
+    let mut tx = frozen.write().await.unwrap();
+    tx.delete_user("nobody").await.unwrap();
+    tx.commit().await.unwrap();
+    let heard = async { while !tether.next_news().await.unwrap().contains(&News::Touched(Topic::Users)) {} };
+    tokio::time::timeout(Duration::from_secs(60), heard).await.unwrap();
+}

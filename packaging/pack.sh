@@ -25,7 +25,7 @@ tar --create --gzip --sort=name --owner=0 --group=0 --mtime="@$SOURCE_DATE_EPOCH
 
 install -d -m 700 "$root/etc/postern"
 chmod 755 "$root/etc"
-install -D "$here/postinst" "$root/DEBIAN/postinst"
+install -D -t "$root/DEBIAN" "$here/postinst" "$here/prerm"
 libc=$(objdump -T "$postern" | grep -o 'GLIBC_[0-9.]*' | sort -V | tail -n 1)
 cat >"$root/DEBIAN/control" <<END
 Package: postern

@@ -21,7 +21,7 @@ macro_rules! embed {
 impl Module {
     /// It goes up with every change to the files.
     pub const CLUSTER_VERSION: u32 = 1;
-    pub const EDGE_VERSION: u32 = 1;
+    pub const EDGE_VERSION: u32 = 2;
 
     pub fn cluster() -> Self {
         let files = embed!("cluster":
@@ -32,8 +32,9 @@ impl Module {
 
     pub fn edge() -> Self {
         let files = embed!("edge":
-            "boot.sh" "gateway.service" "hub.service" "instances.tf" "network.tf" "outputs.tf" "policies/infra.json"
-            "policies/nodes.json" "roles.tf" "secrets.sh" "storage.tf" "variables.tf" "versions.tf");
+            "boot.sh" "firewall.tf" "gateway.service" "hub.service" "instances.tf" "network.tf" "outputs.tf"
+            "policies/infra.json" "policies/nodes.json" "roles.tf" "secrets.sh" "storage.tf" "variables.tf"
+            "versions.tf");
         Self { version: Self::EDGE_VERSION, files }
     }
 
@@ -56,7 +57,7 @@ mod tests {
             |module: Module| (module.version, fingerprint(&serde_json::to_vec(&module.files).unwrap())[..9].to_owned());
         assert_eq!(
             [Module::cluster(), Module::edge()].map(identity),
-            [(1, "3fae-e335".into()), (1, "b12b-99e7".into())]
+            [(1, "3fae-e335".into()), (2, "0484-07fa".into())]
         );
     }
 

@@ -19,6 +19,7 @@ retry() {
 
 systemctl mask --now ssh.service ssh.socket
 command -v aws >/dev/null || { retry apt-get update && retry apt-get install --yes awscli; }
+[[ -z ${DATABASE_SECRET:-} ]] || command -v psql >/dev/null || { retry apt-get update && retry apt-get install --yes postgresql-client; }
 
 while read -r name url sha256; do
     draft=/usr/local/bin/.$name

@@ -17,10 +17,10 @@ locals {
   bucket   = split("/", var.programs.postern.url)[2]
   programs = { hub = var.programs, gateway = { postern = var.programs.postern } }
 
-  settings = {
-    hub = {
+  settings = merge(
+    { for key in keys(local.hubs) : key => {
       POSTERN_OPERATOR_LISTEN    = "0.0.0.0:8443"
-      POSTERN_OPERATOR_ADVERTISE = aws_eip.this["hub"].public_ip
+      POSTERN_OPERATOR_ADVERTISE = aws_eip.this[key].public_ip
       POSTERN_SECRETS_KEY_FILE   = "/run/postern-hub/secrets.key"
       POSTERN_EDGE_FILE          = "/etc/postern/edge.json"
       POSTERN_INFRA_ROLE         = aws_iam_role.infra.name
@@ -28,28 +28,34 @@ locals {
       AWS_REGION                 = local.region
       KEY_SECRET                 = aws_secretsmanager_secret.this["key"].arn
       ADMIN_SECRET               = aws_secretsmanager_secret.this["admin"].arn
-    }
-    gateway = {
-      POSTERN_HUB  = "${local.addresses.hub}:7443"
-      POSTERN_ZONE = aws_subnet.this.availability_zone
-    }
-  }
+      DATABASE_SECRET            = local.has_database ? var.database_secret : ""
+      IS_FIRST_HUB               = tostring(key == "hub")
+      GATEWAYS                   = join(",", local.edge.gateway_addresses)
+    } },
+    { for key, it in local.gateways : key => {
+      POSTERN_HUB  = join(",", formatlist("%s:7443", values(local.hubs)[*].address))
+      POSTERN_ZONE = it.zone
+    } },
+  )
 
-  files = { for role in local.roles : role => {
-    "/etc/postern/environment" = join("", [for name, value in merge(local.settings[role], {
-      AWS_DEFAULT_REGION = local.region
-      JOIN_SECRET        = aws_secretsmanager_secret.this["join"].arn
-      POSTERN_ADVERTISE  = local.addresses[role]
-      POSTERN_DATA_DIR   = "/var/lib/postern/data"
-    }) : "${name}=${value}\n"])
-    "/etc/postern/edge.json"              = "${jsonencode(local.edge)}\n"
-    "/etc/postern/programs"               = join("", [for name, it in local.programs[role] : "${name} ${it.url} ${it.sha256}\n"])
-    "/etc/postern/volume"                 = "${aws_ebs_volume.data[role].id}\n"
-    "/etc/postern/secrets.sh"             = file("${path.module}/secrets.sh")
-    "/etc/systemd/system/postern.service" = file("${path.module}/${role}.service")
-  } }
+  # A gateway's say nothing of the other gateways, so that it stays when one is added.
+  files = { for key, it in local.machines : key => merge(
+    {
+      "/etc/postern/environment" = join("", [for name, value in merge(local.settings[key], {
+        AWS_DEFAULT_REGION = local.region
+        JOIN_SECRET        = aws_secretsmanager_secret.this["join"].arn
+        POSTERN_ADVERTISE  = it.address
+        POSTERN_DATA_DIR   = "/var/lib/postern/data"
+      }) : "${name}=${value}\n"])
+      "/etc/postern/programs"               = join("", [for name, program in local.programs[it.role] : "${name} ${program.url} ${program.sha256}\n"])
+      "/etc/postern/volume"                 = "${aws_ebs_volume.data[key].id}\n"
+      "/etc/postern/secrets.sh"             = file("${path.module}/secrets.sh")
+      "/etc/systemd/system/postern.service" = file("${path.module}/${it.role}.service")
+    },
+    it.role == "hub" ? { "/etc/postern/edge.json" = "${jsonencode(local.edge)}\n" } : {},
+  ) }
 
-  user_data = { for role, files in local.files : role => join("\n", concat(
+  user_data = { for key, files in local.files : key => join("\n", concat(
     ["#!/bin/bash"],
     [for name, text in files : "install -D -m 644 /dev/stdin ${name} <<'END_OF_FILE'\n${text}END_OF_FILE\n"],
     [file("${path.module}/boot.sh")],
@@ -57,21 +63,21 @@ locals {
 }
 
 resource "terraform_data" "release" {
-  for_each         = local.roles
+  for_each         = local.machines
   triggers_replace = sha256(local.user_data[each.key])
 }
 
 resource "aws_launch_template" "this" {
-  for_each               = local.roles
+  for_each               = local.machines
   name                   = "${var.name}-${each.key}"
   image_id               = coalesce(var.image, one(data.aws_ami.debian[*].id))
-  instance_type          = coalesce(var.instance_types[each.key], local.usual_types[var.arch][each.key])
+  instance_type          = coalesce(var.instance_types[each.value.role], local.usual_types[var.arch][each.value.role])
   user_data              = base64encode(local.user_data[each.key])
   update_default_version = true
   tags                   = local.tags
 
   iam_instance_profile {
-    arn = aws_iam_instance_profile.this[each.key].arn
+    arn = aws_iam_instance_profile.this[each.value.role].arn
   }
 
   network_interfaces {
@@ -100,16 +106,20 @@ resource "aws_launch_template" "this" {
   lifecycle {
     replace_triggered_by = [terraform_data.release[each.key]]
     ignore_changes       = [tag_specifications]
+    precondition {
+      condition     = try(split(":", var.database_secret)[3], local.region) == local.region
+      error_message = "The database's secret must be in ${local.region}."
+    }
   }
 }
 
 # A group of one, so that an instance which dies is replaced.
 resource "aws_autoscaling_group" "this" {
-  for_each           = local.roles
+  for_each           = local.machines
   name               = "${var.name}-${each.key}"
   min_size           = 1
   max_size           = 1
-  availability_zones = [aws_subnet.this.availability_zone]
+  availability_zones = [each.value.zone]
   # `postern edge` waits for the hub itself. A first launch may fail while a role is new, and the group tries again.
   wait_for_capacity_timeout = "0"
 
@@ -135,7 +145,9 @@ resource "aws_autoscaling_group" "this" {
   depends_on = [
     aws_eip.this,
     aws_iam_role_policy.this,
+    aws_route_table_association.other,
     aws_route_table_association.this,
+    aws_vpc_security_group_egress_rule.database,
     aws_vpc_security_group_egress_rule.gateway,
     aws_vpc_security_group_egress_rule.hub,
   ]

@@ -5,10 +5,10 @@ locals {
     vpc_id                    = aws_vpc.this.id
     range                     = var.range
     route_table_id            = aws_route_table.this.id
-    subnet_ids                = [aws_subnet.this.id]
-    hub_addresses             = [local.addresses.hub]
+    subnet_ids                = concat([aws_subnet.this.id], values(aws_subnet.other)[*].id)
+    hub_addresses             = values(local.hubs)[*].address
     hub_security_group_id     = aws_security_group.this["hub"].id
-    gateway_addresses         = [local.addresses.gateway]
+    gateway_addresses         = values(local.gateways)[*].address
     gateway_security_group_id = aws_security_group.this["gateway"].id
   }
 }
@@ -19,13 +19,18 @@ output "edge" {
 }
 
 output "hub_address" {
-  description = "Where operators reach the hub."
+  description = "Where operators reach the first hub."
   value       = "${aws_eip.this["hub"].public_ip}:8443"
+}
+
+output "hub_addresses" {
+  description = "Where operators reach each hub. The `hub` of a CLI config takes them all, with commas."
+  value       = [for key in keys(local.hubs) : "${aws_eip.this[key].public_ip}:8443"]
 }
 
 output "egress_addresses" {
   description = "Where the clusters' traffic comes from, for others' allow-lists."
-  value       = [aws_eip.this["gateway"].public_ip]
+  value       = [for key in keys(local.gateways) : aws_eip.this[key].public_ip]
 }
 
 output "admin_config_secret" {

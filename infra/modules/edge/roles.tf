@@ -14,7 +14,11 @@ locals {
         Action   = ["s3:AbortMultipartUpload", "s3:DeleteObject", "s3:DeleteObjectVersion", "s3:GetObject", "s3:PutObject"]
         Resource = ["arn:${local.partition}:s3:::${local.bucket}/backups/${var.name}/*"]
       },
-      { Action = ["secretsmanager:DescribeSecret", "secretsmanager:GetSecretValue"], Resource = [local.secrets.key] },
+      # As the admin, the first hub makes join tokens for the gateways of new zones.
+      {
+        Action   = ["secretsmanager:DescribeSecret", "secretsmanager:GetSecretValue"]
+        Resource = concat([local.secrets.key, local.secrets.admin], var.database_secret[*])
+      },
       { Action = ["secretsmanager:PutSecretValue"], Resource = values(local.secrets) },
     ]
     gateway = [
@@ -47,11 +51,11 @@ resource "aws_iam_role_policy" "this" {
     Version = "2012-10-17"
     Statement = [for statement in concat(local.statements[each.key], [
       { Action = ["s3:GetObject"], Resource = [for it in local.programs[each.key] : replace(it.url, "s3://", "arn:${local.partition}:s3:::")] },
-      { Action = ["ec2:AttachVolume"], Resource = [aws_ebs_volume.data[each.key].arn] },
+      { Action = ["ec2:AttachVolume"], Resource = [for key, it in local.machines : aws_ebs_volume.data[key].arn if it.role == each.key] },
       {
         Action    = ["ec2:AttachVolume"]
         Resource  = ["arn:${local.partition}:ec2:*:*:instance/*"]
-        Condition = { StringEquals = { "aws:ResourceTag/Name" = "${var.name}-${each.key}" } }
+        Condition = { StringEquals = { "aws:ResourceTag/Name" = [for key, it in local.machines : "${var.name}-${key}" if it.role == each.key] } }
       },
     ]) : merge(statement, { Effect = "Allow" })]
   })

@@ -3,6 +3,12 @@
 set -euo pipefail
 umask 077
 unpublished=$STATE_DIRECTORY/unpublished
+in_database=$STATE_DIRECTORY/in-database
+
+fail() {
+    echo "error: $1" >&2
+    exit 1
+}
 
 get() {
     aws secretsmanager get-secret-value --secret-id "$1" --query SecretString --output text
@@ -12,29 +18,108 @@ put() {
     aws secretsmanager put-secret-value --secret-id "$1" --secret-string "file://$2" >/dev/null
 }
 
+is_empty() {
+    local versions
+    # shellcheck disable=SC2016 # The backticks are JMESPath's.
+    versions=$(aws secretsmanager describe-secret --secret-id "$1" --query 'length(VersionIdsToStages || `[]`)') || exit
+    ((versions == 0))
+}
+
+begin_store() {
+    touch "$unpublished"
+    if is_empty "$KEY_SECRET"; then
+        od --address-radix n --format x1 --output-duplicates --read-bytes 32 /dev/urandom | tr -d ' \n' >"$POSTERN_SECRETS_KEY_FILE"
+        put "$KEY_SECRET" "$POSTERN_SECRETS_KEY_FILE"
+    fi
+}
+
+# For this script, and for the hub.
+fetch_database() {
+    local secret url file=$RUNTIME_DIRECTORY/database
+    secret=$(get "$DATABASE_SECRET")
+    read -r url <<<"${secret//$'\r'/}"
+    [[ $url =~ ^postgres(ql)?:// ]] || fail "$DATABASE_SECRET does not start with a postgres:// URL"
+    export POSTERN_DATABASE_URL=${url//\'/%27}
+    echo "POSTERN_DATABASE_URL='$POSTERN_DATABASE_URL'" >"$file"
+    if [[ $secret == *'BEGIN CERTIFICATE'* ]]; then
+        export PGSSLROOTCERT=$file.pem
+        tail -n +2 <<<"$secret" >"$PGSSLROOTCERT"
+        echo "PGSSLROOTCERT=$PGSSLROOTCERT" >>"$file"
+    fi
+}
+
+database_has_store() {
+    local answer query="SELECT count(*) FROM settings WHERE name = 'ca'"
+    answer=$(PGCONNECT_TIMEOUT=10 psql --no-psqlrc --no-password -At -v VERBOSITY=sqlstate -c "$query" "$POSTERN_DATABASE_URL" 2>&1) || true
+    case $answer in
+    *'connection to server'* | *'could not translate'*) fail "cannot reach the database: $answer" ;;
+    # That is the code for a table that is not there.
+    0 | *'ERROR:  42P01') return 1 ;;
+    1 | *$'\n1') ;;
+    # What psql says of a bad URL may quote the password.
+    *) fail "cannot read the database; check the URL in $DATABASE_SECRET, and its user's rights" ;;
+    esac
+}
+
+# A hub fills an empty database with a new store, which no node would trust. So only a new edge's first hub may meet one.
+prepare_database() {
+    fetch_database
+    if [[ -e $POSTERN_DATA_DIR/hub.db && ! -e $in_database ]]; then
+        get "$KEY_SECRET" >"$POSTERN_SECRETS_KEY_FILE"
+        postern move-store
+    elif ! database_has_store; then
+        $IS_FIRST_HUB || fail "the database holds no store yet, and only the first hub puts it there"
+        is_empty "$ADMIN_SECRET" || fail "the database holds no store, though this edge has had one; restore it, or name the right database"
+        begin_store
+    fi
+    touch "$in_database"
+}
+
+as_admin() {
+    postern --config <(echo 'hub: 127.0.0.1:8443' && grep -v '^hub:' <<<"$admin") "$@"
+}
+
+# Publishes a join token for those gateways that the hub does not know.
+invite_gateways() {
+    local address known token missing=0
+    if [[ -e $unpublished ]]; then admin=$(cat "$POSTERN_DATA_DIR/admin.yaml"); else admin=$(get "$ADMIN_SECRET"); fi || return
+    known=$(as_admin gateways list -o json) || return
+    for address in ${GATEWAYS//,/ }; do
+        [[ $known == *"\"$address:"* ]] || ((++missing))
+    done
+    ((missing)) || return 0
+    token=$(as_admin tokens create --gateway --uses "$missing" --ttl 1d) || return
+    awk '$1 == "token" { print "POSTERN_TOKEN=" $2 } $2 == "pin" { print "POSTERN_HUB_PIN=" $3 }' <<<"$token" >"$RUNTIME_DIRECTORY/join"
+    put "$JOIN_SECRET" "$RUNTIME_DIRECTORY/join" && rm "$RUNTIME_DIRECTORY/join"
+}
+
 case $1 in
 before-hub)
-    if [[ ! -e $POSTERN_DATA_DIR/hub.db ]]; then
-        touch "$unpublished"
-        # shellcheck disable=SC2016 # The backticks are JMESPath's.
-        versions=$(aws secretsmanager describe-secret --secret-id "$KEY_SECRET" --query 'length(VersionIdsToStages || `[]`)')
-        if ((versions == 0)); then
-            od --address-radix n --format x1 --output-duplicates --read-bytes 32 /dev/urandom | tr -d ' \n' >"$POSTERN_SECRETS_KEY_FILE"
-            put "$KEY_SECRET" "$POSTERN_SECRETS_KEY_FILE"
-        fi
+    if [[ -n $DATABASE_SECRET ]]; then
+        prepare_database
+    elif [[ -e $in_database ]]; then
+        fail "this edge's store is in a database; give it its database_secret again"
+    elif [[ ! -e $POSTERN_DATA_DIR/hub.db ]]; then
+        begin_store
     fi
     get "$KEY_SECRET" >"$POSTERN_SECRETS_KEY_FILE"
     ;;
 after-hub)
-    [[ -e $unpublished ]] || exit 0
-    admin=$POSTERN_DATA_DIR/admin.yaml
-    until token=$(postern --config <(sed 's/^hub:.*/hub: 127.0.0.1:8443/' "$admin") tokens create --gateway --ttl 1d); do
-        sleep 1
+    $IS_FIRST_HUB || exit 0
+    tries=0
+    until invite_gateways; do
+        if ((++tries == 30)); then
+            [[ ! -e $unpublished ]] || fail "the new hub does not answer"
+            # Its admin may have been revoked, which is no reason to stop a hub.
+            echo "warning: $ADMIN_SECRET does not work, so a new gateway needs a token put into $JOIN_SECRET" >&2
+            exit 0
+        fi
+        sleep 2
     done
-    awk '$1 == "token" { print "POSTERN_TOKEN=" $2 } $2 == "pin" { print "POSTERN_HUB_PIN=" $3 }' <<<"$token" >"$RUNTIME_DIRECTORY/join"
-    put "$JOIN_SECRET" "$RUNTIME_DIRECTORY/join"
-    put "$ADMIN_SECRET" "$admin"
-    rm "$unpublished" "$admin" "$RUNTIME_DIRECTORY/join"
+    if [[ -e $unpublished ]]; then
+        put "$ADMIN_SECRET" "$POSTERN_DATA_DIR/admin.yaml"
+        rm "$unpublished" "$POSTERN_DATA_DIR/admin.yaml"
+    fi
     ;;
 before-gateway)
     # Once it has joined, it starts with AWS's APIs down.

@@ -1,14 +1,14 @@
 resource "aws_ebs_volume" "data" {
-  for_each          = local.roles
-  availability_zone = aws_subnet.this.availability_zone
+  for_each          = local.machines
+  availability_zone = each.value.zone
   type              = "gp3"
-  size              = each.key == "hub" ? 20 : 1
+  size              = each.value.role == "hub" ? 20 : 1
   encrypted         = true
   final_snapshot    = each.key == "hub"
   tags              = merge(local.tags, { Name = "${var.name}-${each.key}" })
 }
 
-# The hub fills these at its first start, so no secret is ever in a plan or a state.
+# The first hub fills these at its first start, so no secret is ever in a plan or a state.
 resource "aws_secretsmanager_secret" "this" {
   for_each = {
     key   = "The key that encrypts the hub's store"

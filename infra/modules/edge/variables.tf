@@ -39,9 +39,39 @@ variable "range" {
 }
 
 variable "zone" {
-  description = "The availability zone, if not the region's first."
+  description = "The zone of the first hub and gateway, if not the first of `zones`, or else of the region. It is fixed once they are made."
   type        = string
   default     = null
+}
+
+variable "zones" {
+  description = "Availability zones, like eu-west-1a. Each gets a gateway, and with `database_secret` a hub. `zone` is always among them."
+  type        = set(string)
+  default     = []
+  validation {
+    condition     = alltrue([for zone in var.zones : can(regex("^[a-z]+(-[a-z]+)+-[0-9]+[a-g]$", zone))])
+    error_message = "Each zone is like eu-west-1a, with a letter from a to g."
+  }
+}
+
+variable "database_secret" {
+  description = "The ARN of a secret in this region's Secrets Manager that holds the URL of an empty PostgreSQL database, and on further lines any CA certificates for it. The store moves there for good."
+  type        = string
+  default     = null
+  validation {
+    condition     = var.database_secret == null || can(regex("^arn:[a-z-]+:secretsmanager:[a-z0-9-]+:[0-9]{12}:secret:[A-Za-z0-9/_+=.@-]+-[A-Za-z0-9]{6}$", var.database_secret))
+    error_message = "Give the whole ARN of a secret in Secrets Manager, and never the URL itself."
+  }
+}
+
+variable "database_port" {
+  description = "The port in that URL, which the hubs' security group lets out."
+  type        = number
+  default     = 5432
+  validation {
+    condition     = var.database_port >= 1 && var.database_port <= 65535 && floor(var.database_port) == var.database_port
+    error_message = "A port is from 1 to 65535."
+  }
 }
 
 variable "arch" {

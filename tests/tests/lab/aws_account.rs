@@ -17,9 +17,9 @@ use crate::infra_runs::{FILE, pin_module};
 
 const PATIENCE: Duration = Duration::from_secs(600);
 
-struct Account<'a> {
-    lab: &'a Lab,
-    moto: Moto,
+pub struct Account<'a> {
+    pub lab: &'a Lab,
+    pub moto: Moto,
 }
 
 impl Account<'_> {
@@ -30,11 +30,11 @@ impl Account<'_> {
         command
     }
 
-    fn cli(&self, arguments: &str) -> Output {
+    pub fn cli(&self, arguments: &str) -> Output {
         Output::of(&mut self.command(arguments))
     }
 
-    fn apply(&self, file: &str) {
+    pub fn apply(&self, file: &str) {
         write("cluster.yaml", file);
         self.cli("apply -f cluster.yaml").ok();
     }
@@ -48,35 +48,43 @@ impl Account<'_> {
         self.moto.aws(&call)["LaunchTemplateVersions"][0]["LaunchTemplateData"].take()
     }
 
-    fn user_data(&self, name: &str) -> String {
+    pub fn user_data(&self, name: &str) -> String {
         String::from_utf8(BASE64_STANDARD.decode(self.template(name)["UserData"].as_str().unwrap()).unwrap()).unwrap()
     }
 
     /// Runs `edge up` or `edge upgrade`, and boots what it launches on the lab's two machines.
     fn bring_up(&self, arguments: &str) -> (Value, [Process; 2]) {
+        let edge = self.launch(arguments);
+        let instances = [&self.lab.hub_host, &self.lab.gateway_host].map(|host| self.boot(host));
+        (outputs_of(edge), instances)
+    }
+
+    /// Starts `edge up` or `edge upgrade`, and returns once that waits for its instances.
+    pub fn launch(&self, arguments: &str) -> Process {
         let mut edge = self.lab.hub_host.start("edge", &mut self.command(&format!("edge {arguments} --yes -o json")));
         within(PATIENCE, "it has applied", || {
             (edge.log().contains("Waiting for the hub") || !edge.is_running()).then_some(())
         });
         assert!(edge.is_running(), "{}", edge.log());
-        let boot = |host: &Host| {
-            let name = format!("postern-{}", host.name);
-            fs::write(host.path("user-data"), self.user_data(&name)).unwrap();
-            let mut command = host.command("unshare");
-            command.args([
-                "--pid",
-                "--fork",
-                "--kill-child",
-                "--mount-proc",
-                concat!(env!("CARGO_MANIFEST_DIR"), "/programs/boot-instance"),
-            ]);
-            command.arg(self.group(&name)["Instances"][0]["InstanceId"].as_str().unwrap());
-            host.start("instance", self.moto.direct(&mut command))
-        };
-        let instances = [&self.lab.hub_host, &self.lab.gateway_host].map(boot);
-        assert_eq!(edge.finish(), Some(0), "{}", edge.log());
-        let log = edge.log();
-        (serde_json::from_str(&log[log.rfind("\n{").unwrap()..]).unwrap(), instances)
+        edge
+    }
+
+    /// The edge's instance that has this machine's name.
+    pub fn instance_id(&self, host: &Host) -> String {
+        self.group(&format!("postern-{}", host.name))["Instances"][0]["InstanceId"].as_str().unwrap().into()
+    }
+
+    pub fn boot(&self, host: &Host) -> Process {
+        fs::write(host.path("user-data"), self.user_data(&format!("postern-{}", host.name))).unwrap();
+        let mut command = host.command("unshare");
+        command.args(["--pid", "--fork", "--kill-child", "--mount-proc"]);
+        command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/programs/boot-instance")).arg(self.instance_id(host));
+        // psql is beside it, and the lab has no apt.
+        if let Some(postgres) = sandbox::find_program("postgres").map(|link| link.canonicalize().unwrap()) {
+            let path = std::env::var("PATH").unwrap();
+            command.env("PATH", format!("{path}:{}", postgres.parent().unwrap().display()));
+        }
+        host.start("instance", self.moto.direct(&mut command))
     }
 
     fn in_vpc(&self, call: &str, filter: &str, vpc: &str) -> Value {
@@ -117,6 +125,13 @@ impl Account<'_> {
             self.lab.hub_host.sh("talosctl validate --strict --mode cloud --config config.yaml").ok();
         }
     }
+}
+
+/// What a command from [`Account::launch`] prints as it ends.
+pub fn outputs_of(mut edge: Process) -> Value {
+    assert_eq!(edge.finish(), Some(0), "{}", edge.log());
+    let log = edge.log();
+    serde_json::from_str(&log[log.rfind("\n{").unwrap()..]).unwrap()
 }
 
 #[test]

@@ -81,6 +81,33 @@ run "the_tunnel_is_the_only_way_out" {
   }
 }
 
+run "nodes_reach_every_hub_and_gateway" {
+  command = plan
+  variables {
+    ingress = { 443 = 30443 }
+    edge = {
+      vpc_id                    = "vpc-1"
+      range                     = "10.10.0.0/24"
+      route_table_id            = "rtb-1"
+      subnet_ids                = ["subnet-1", "subnet-2"]
+      hub_addresses             = ["10.10.0.10", "10.10.0.74"]
+      hub_security_group_id     = "sg-1"
+      gateway_addresses         = ["10.10.0.11", "10.10.0.75"]
+      gateway_security_group_id = "sg-2"
+    }
+  }
+  assert {
+    condition = toset(flatten([for rule in aws_security_group.nodes.egress : formatlist("%s ${rule.protocol} ${rule.to_port}", rule.cidr_blocks)])) == toset([
+      "10.20.0.0/16 -1 0", "10.10.0.10/32 tcp 7443", "10.10.0.74/32 tcp 7443", "10.10.0.11/32 udp 51820", "10.10.0.75/32 udp 51820",
+    ])
+    error_message = "Nodes may reach more or less than they should."
+  }
+  assert {
+    condition     = aws_lb.ingress[0].subnets == toset(var.edge.subnet_ids)
+    error_message = "Ingress is not in each of the edge's zones."
+  }
+}
+
 run "nat_has_a_gateway_in_each_zone" {
   command = plan
   variables {

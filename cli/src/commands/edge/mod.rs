@@ -1,6 +1,8 @@
 //! `edge`: runs the edge module from this machine, with its state and its settings in S3.
 
-use std::collections::BTreeMap;
+mod arrival;
+mod database;
+
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
@@ -12,16 +14,14 @@ use ipnet::Ipv4Net;
 use postern_aws::{Account, Bucket};
 use postern_images::{Binary, sha256};
 use postern_infra::{Module, Plan, Tofu, Workspace};
-use postern_proto::v1::ListGatewaysRequest;
-use secrecy::ExposeSecret;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use super::{Region, label, seconds};
+use crate::Global;
 use crate::failure::{Failure, Outcome};
 use crate::output::{fields, note};
-use crate::{Global, hub};
 
 /// What holds the hub's state, its pin and the addresses.
 const LASTING: [&str; 6] =
@@ -39,11 +39,11 @@ pub enum Command {
         /// The VPC's addresses, which no cluster's may overlap [default: 10.10.0.0/24]
         #[arg(long, value_name = "CIDR")]
         range: Option<Ipv4Net>,
-        /// The availability zone [default: the region's first]
+        /// The zone of the first hub and gateway [default: the first of --zones, or of the region]
         #[arg(long)]
         zone: Option<String>,
     },
-    /// Replace both instances with ones that run this release. The volumes, the pin and the addresses stay
+    /// Replace the instances with ones that run this release. The volumes, the pin and the addresses stay
     Upgrade {
         #[command(flatten)]
         which: Which,
@@ -72,6 +72,12 @@ pub struct Changes {
     /// The ranges from which people may reach the hub, with commas. Needed the first time
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = operators)]
     operators: Vec<Ipv4Net>,
+    /// The zones that have a gateway, by name or letter, with commas. One can be added, and none removed
+    #[arg(long, value_name = "ZONE", value_delimiter = ',', value_parser = label)]
+    zones: Vec<String>,
+    /// A secret that holds the URL of an empty PostgreSQL database. The store moves there, and each zone gets a hub
+    #[arg(long, value_name = "ARN")]
+    database_secret: Option<String>,
     /// The postern for the instances, built for Linux [default: this one]
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
@@ -87,7 +93,7 @@ pub struct Changes {
     /// An image like Debian 13's [default: the latest of those]
     #[arg(long, value_name = "AMI")]
     image: Option<String>,
-    /// How long to wait for the hub and the gateway; 0s for not at all
+    /// How long to wait for the hubs and the gateways; 0s for not at all
     #[arg(long, value_name = "TIME", default_value = "15m", value_parser = seconds)]
     wait: u64,
 }
@@ -156,6 +162,7 @@ impl Edge<'_> {
                 "pass --operators with the addresses that you work from, like 203.0.113.7".into(),
             ));
         }
+        self.spread(&mut variables, changes).await?;
         self.stage_programs(&mut variables, changes, own_tofu).await?;
 
         let plan = self.plan(&variables, false).await?;
@@ -171,9 +178,13 @@ impl Edge<'_> {
         // First, so that `destroy` finds an edge that was only half made.
         let settings = serde_json::to_vec(&Settings { module_version: Module::EDGE_VERSION, variables });
         self.bucket.write(&self.key("json"), &settings.map_err(anyhow::Error::from)?[..]).await?;
+        let before = self.workspace.outputs().await?.remove("edge");
         self.workspace.apply().await?;
 
         let mut outputs = self.workspace.outputs().await?;
+        if before.is_some() && before.as_ref() != outputs.get("edge") {
+            note("Nodes can reach the new instances only after `postern infra apply` of their cluster.");
+        }
         if changes.wait > 0 {
             note("Waiting for the hub and the gateway. `aws ec2 get-console-output` shows how an instance boots.");
             let late = |_| {
@@ -187,15 +198,37 @@ impl Edge<'_> {
             outputs.insert("config".into(), json!(path));
         }
         let text = |name: &str| Some(outputs.get(name)?.as_str()?.to_owned());
-        let egress = outputs.get("egress_addresses").and_then(|all| Some(all[0].as_str()?.to_owned()));
+        let list = |name: &str| Some(texts(outputs.get(name)?).join(", "));
         self.global.show(&outputs, || {
             fields([
-                ("hub", text("hub_address")),
-                ("egress", egress),
+                ("hub", list("hub_addresses")),
+                ("egress", list("egress_addresses")),
                 ("key", text("key_secret")),
                 ("config", text("config")),
             ])
         })
+    }
+
+    /// Sets the zones and the database.
+    async fn spread(&self, variables: &mut Value, changes: &Changes) -> Outcome {
+        let account = self.workspace.tofu.account;
+        if !changes.zones.is_empty() {
+            let in_full = |zone: &String| if zone.len() == 1 { account.region.clone() + zone } else { zone.clone() };
+            let (zones, known): (Vec<_>, _) = (changes.zones.iter().map(in_full).collect(), account.zones().await?);
+            if let Some(zone) = zones.iter().find(|zone| !known.contains(zone)) {
+                return Err(Failure::Invalid(format!("there is no zone {zone}; there are {}", known.join(", "))));
+            }
+            variables["zones"] = json!(zones);
+        }
+        let earlier = variables.get("database_secret").and_then(Value::as_str).map(str::to_owned);
+        if let Some(arn) = changes.database_secret.as_ref().or(earlier.as_ref()) {
+            let port = database::port(account, arn).await?;
+            if earlier.is_none() && variables.get("programs").is_some() {
+                note("The hub's store will be moved to the database, and cannot be moved back.");
+            }
+            set(variables, [("database_secret", json!(arn)), ("database_port", json!(port))]);
+        }
+        Ok(())
     }
 
     async fn destroy(&self, variables: &Value) -> Outcome {
@@ -217,6 +250,9 @@ impl Edge<'_> {
         self.workspace.apply().await?;
         self.bucket.delete(&self.key("json"), None).await?;
         note(&format!("The bucket {} and a last snapshot of the hub's volume stay.", self.bucket.name));
+        if variables.get("database_secret").is_some() {
+            note("So does the database, which opens only with the key that Secrets Manager deletes in 30 days.");
+        }
         self.global.show(&json!({"name": self.name}), || format!("edge {} is destroyed\n", self.name))
     }
 
@@ -269,35 +305,13 @@ impl Edge<'_> {
         Ok(self.workspace.plan(destroys).await?)
     }
 
-    /// Waits until the hub answers and has a gateway, and returns where its config is.
-    async fn connect(&self, outputs: &BTreeMap<String, Value>) -> Outcome<PathBuf> {
-        let pause = async || match *self.workspace.tofu.stop.borrow() {
-            true => Err(Failure::Failed("it was stopped".into())),
-            false => Ok(tokio::time::sleep(Duration::from_secs(2))),
-        };
-        let secret = outputs.get("admin_config_secret").and_then(Value::as_str).unwrap_or_default();
-        let config = loop {
-            match self.workspace.tofu.account.secret(secret).await? {
-                Some(text) => break self.global.keep_config(text.expose_secret(), self.name)?,
-                None => pause().await?.await,
-            }
-        };
-        while !has_gateway(&config).await {
-            pause().await?.await;
-        }
-        Ok(config.path)
-    }
-
     fn key(&self, ending: &str) -> String {
         format!("edges/{}.{ending}", self.name)
     }
 }
 
-async fn has_gateway(config: &hub::Config) -> bool {
-    let Ok(mut hub) = config.connect().await else { return false };
-    hub.list_gateways(ListGatewaysRequest {})
-        .await
-        .is_ok_and(|reply| reply.get_ref().gateways.iter().any(|it| it.connected))
+fn texts(list: &Value) -> Vec<&str> {
+    list.as_array().into_iter().flatten().filter_map(Value::as_str).collect()
 }
 
 /// Sets those that are not null.

@@ -1,0 +1,65 @@
+//! Checks the secret that names an edge's database, before any hub is stopped for it.
+
+use postern_aws::Account;
+use secrecy::ExposeSecret;
+
+use crate::failure::{Failure, Outcome};
+
+const USUAL_PORT: u16 = 5432;
+
+/// The database's port, which is all that the module learns of its URL. No error quotes what may be that URL.
+pub async fn port(account: &Account, arn: &str) -> Outcome<u16> {
+    let parts: Vec<&str> = arn.split(':').collect();
+    if !matches!(parts[..], ["arn", _, "secretsmanager", region, _, "secret", _] if region == account.region) {
+        return Err(Failure::Invalid(format!(
+            "--database-secret takes the ARN of a secret in {}, and never the URL itself",
+            account.region
+        )));
+    }
+    let secret = account.secret(arn).await?;
+    let secret = secret.ok_or_else(|| Failure::Invalid(format!("there is no secret {arn}, or it is empty")))?;
+    port_in(secret.expose_secret()).ok_or_else(|| {
+        Failure::Invalid(format!(
+            "the first line of {arn} must be like postgres://USER:PASSWORD@HOST/DATABASE, \
+             with odd characters percent-encoded"
+        ))
+    })
+}
+
+fn port_in(secret: &str) -> Option<u16> {
+    let url = secret.lines().next()?.trim();
+    let rest = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://"))?;
+    let (authority, path) = rest.split_once('/')?;
+    // psql and the hub would each take another `@` for the password's end.
+    if url.contains(char::is_whitespace) || url.contains('#') || path.contains('@') || rest.matches('@').count() > 1 {
+        return None;
+    }
+    let place = authority.rsplit('@').next()?;
+    let (host, port) = match place.split_once(':') {
+        Some((host, port)) => (host, port.parse().ok().filter(|port| *port > 0)?),
+        None => (place, USUAL_PORT),
+    };
+    (!host.is_empty()).then_some(port)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_port_is_found_in_a_plain_url_and_in_nothing_else() {
+        for (secret, port) in [
+            ("postgres://me:1234@db.example.com/postern", Some(5432)),
+            ("postgresql://me:a%40b@db:6432/postern?sslmode=verify-full\r\n-----BEGIN CERTIFICATE-----", Some(6432)),
+            (r#"{"username": "me", "password": "postgres://"}"#, None),
+            ("postgres://me:12/34@db/postern", None),
+            ("postgres://me:a@b@db/postern", None),
+            ("postgres://me:a#b@db/postern", None),
+            ("postgres://me:a@db:0/postern", None),
+            ("postgres:///postern", None),
+            ("", None),
+        ] {
+            assert_eq!(port_in(secret), port, "{secret}");
+        }
+    }
+}

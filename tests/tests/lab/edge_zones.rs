@@ -1,0 +1,239 @@
+//! An edge in several zones, with its store in PostgreSQL: real OpenTofu against moto, and the instances' own scripts.
+
+use std::fs;
+use std::net::Ipv4Addr;
+use std::process::Command;
+use std::time::Duration;
+
+use postern_lab::aws::moto::Moto;
+use postern_lab::aws::{ACCOUNT, REGION};
+use postern_lab::{DIR, Host, Lab, Output, Process, internet, lab_test, sandbox, wait_until, within};
+use serde_json::{Value, json};
+
+use crate::aws_account::{Account, outputs_of};
+use crate::clusters::write;
+use crate::{HOSTS, assert_has};
+
+const PROGRAMS: [&str; 7] = ["tofu", "terraform-provider-aws", "moto_server", "aws", "python3", "postgres", "openssl"];
+/// With what a shell or systemd would take for its own.
+const PASSWORD: &str = "hunter$2'";
+const CONFIG: &str = ".config/postern/config.yaml";
+const BOOT: Duration = Duration::from_secs(300);
+
+struct Story<'a> {
+    account: Account<'a>,
+    image: String,
+    /// `hub`, `gateway`, `hub-b` and `gateway-b`.
+    hosts: [Host; 4],
+    database: (Host, Process),
+    secret: String,
+}
+
+impl<'a> Story<'a> {
+    fn new(lab: &'a Lab) -> Self {
+        let moto = Moto::start();
+        let text = |call: &str| moto.aws(call).as_str().unwrap().to_owned();
+        let image = text("ec2 describe-images --owners amazon --query Images[0].ImageId");
+        let secret = text("secretsmanager create-secret --name database --query ARN");
+        let in_b = |name: &str, number: u8| Host::new(name, Ipv4Addr::new(10, 10, 0, number)).plug_in();
+        let hosts = [lab.hub_host.clone(), lab.gateway_host.clone(), in_b("hub-b", 74), in_b("gateway-b", 75)];
+        hosts.iter().for_each(|host| host.set_resolver(internet::DNS));
+        Self { account: Account { lab, moto }, image, hosts, database: postgres(), secret }
+    }
+
+    fn sql(&self, database: &str, statement: &str) -> String {
+        let mut psql =
+            Command::new(sandbox::find_program("postgres").unwrap().canonicalize().unwrap().with_file_name("psql"));
+        psql.args(["-At", "-p", "6432", "-U", "postern", "-d", database, "-c", statement, "-h"]);
+        Output::of(psql.arg(self.database.0.path(""))).ok()
+    }
+
+    /// Makes an empty database, and puts its URL and its CA into the secret.
+    fn name_database(&self, name: &str) {
+        self.sql("postgres", &format!("ALTER USER postern PASSWORD '{}'", PASSWORD.replace('\'', "''")));
+        self.sql("postgres", &format!("CREATE DATABASE {name}"));
+        let ca = fs::read_to_string(self.database.0.path("ca.pem")).unwrap();
+        write("secret", format!("postgres://postern:{PASSWORD}@10.10.0.20:6432/{name}?sslmode=verify-full\n{ca}"));
+        let call = format!("put-secret-value --secret-id {} --secret-string file://{DIR}/secret", self.secret);
+        self.account.moto.aws(&format!("secretsmanager {call}"));
+    }
+
+    fn assert_empty(&self, database: &str) {
+        assert_eq!(self.sql(database, "SELECT count(*) FROM pg_tables WHERE schemaname = 'public'"), "0\n");
+    }
+
+    /// Leaves what `edge up` of the first release did, by that release's module, and returns its outputs.
+    fn apply_first_module(&self) -> Value {
+        let (bucket, mut programs) = (bucket(), json!({}));
+        self.sh(&format!("aws s3 mb {bucket}"));
+        for (name, path) in [("postern", sandbox::postern()), ("tofu", sandbox::find_program("tofu").unwrap())] {
+            let sha256 = self.sh(&format!("sha256sum {}", path.display()))[..64].to_owned();
+            let url = format!("{bucket}/programs/{name}-{sha256}");
+            self.sh(&format!("aws s3 cp --quiet {} {url}", path.display()));
+            programs[name] = json!({"url": url, "sha256": sha256});
+        }
+        let variables =
+            json!({"name": "postern", "operators": ["203.0.113.7/32"], "image": self.image, "programs": programs});
+        write("variables.json", variables.to_string());
+        write("settings.json", json!({"module_version": 1, "variables": variables}).to_string());
+        let outputs = self.sh(&format!(
+            "mkdir first; cd first; tar -xf {}/modules/edge-1.tar.gz
+             {{
+                 tofu init; tofu apply -auto-approve -var-file ../variables.json
+                 aws s3 cp terraform.tfstate {bucket}/edges/postern.tfstate
+                 aws s3 cp ../settings.json {bucket}/edges/postern.json
+             }} >&2
+             tofu output -json",
+            env!("CARGO_MANIFEST_DIR")
+        ));
+        let outputs: serde_json::Map<_, _> = serde_json::from_str(&outputs).unwrap();
+        outputs.into_iter().map(|(name, mut output)| (name, output["value"].take())).collect()
+    }
+
+    fn sh(&self, script: &str) -> String {
+        Output::of(self.account.moto.direct(Command::new("sh").args(["-ec", script]).current_dir(DIR))).ok()
+    }
+
+    /// The CLI on a hub's machine, since moto's public addresses are loopback's.
+    fn list_at(&self, host: &Host, what: &str) -> Vec<Value> {
+        let list = format!("{} --config {DIR}/{CONFIG} {what} list -o json", sandbox::postern().display());
+        serde_json::from_str(&host.sh(&list).stdout).unwrap_or_default()
+    }
+
+    fn assert_whole(&self) {
+        let pairs = |what: &str, fields: [&str; 2]| {
+            let mut all: Vec<_> = self.list_at(&self.hosts[0], what);
+            all.sort_by_key(|it| it[fields[0]].to_string());
+            Value::from_iter(all.iter().map(|it| json!([it[fields[0]], it[fields[1]]])))
+        };
+        assert_eq!(
+            pairs("hubs", ["address", "running"]),
+            json!([["10.10.0.10:7443", true], ["10.10.0.74:7443", true]])
+        );
+        assert_eq!(
+            pairs("gateways", ["endpoint", "zone"]),
+            json!([["10.10.0.11:51820", "eu-west-1a"], ["10.10.0.75:51820", "eu-west-1b"]])
+        );
+    }
+
+    fn volumes(&self) -> Vec<Value> {
+        let call = "ec2 describe-volumes --filters Name=tag:postern:edge,Values=postern --query Volumes[].VolumeId";
+        serde_json::from_value(self.account.moto.aws(call)).unwrap()
+    }
+}
+
+fn bucket() -> String {
+    format!("s3://postern-{ACCOUNT}-{REGION}")
+}
+
+/// It takes only TLS and a password, and its CA is its own, as with RDS.
+fn postgres() -> (Host, Process) {
+    let host = Host::new("database", Ipv4Addr::new(10, 10, 0, 20)).plug_in();
+    fs::write(host.path("hba.conf"), "local all all trust\nhostssl all all all scram-sha-256\n").unwrap();
+    host.sh("new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc'
+         $new -subj /CN=ca -keyout ca.key -out ca.pem
+         $new -subj /CN=10.10.0.20 -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key \
+             -addext subjectAltName=IP:10.10.0.20 -addext basicConstraints=CA:FALSE")
+        .ok();
+    let mut command = host.command(concat!(env!("CARGO_MANIFEST_DIR"), "/programs/postgres-in"));
+    command.arg(host.path("")).args(["--listen_addresses=*", "--port=6432", "--ssl=on", "--fsync=off"]);
+    for (name, file) in [("hba_file", "hba.conf"), ("ssl_cert_file", "server.pem"), ("ssl_key_file", "server.key")] {
+        command.arg(format!("--{name}={}", host.path(file).display()));
+    }
+    let process = host.start("postgres", &mut command);
+    process.wait_for_log("ready to accept connections");
+    (host, process)
+}
+
+fn wait_for_console(instance: &Process, text: &str) {
+    within(BOOT, &format!("an instance says {text:?}"), || instance.log().contains(text).then_some(()));
+}
+
+#[test]
+fn an_edge_of_the_first_release_gains_a_zone_and_a_database_and_keeps_its_store() {
+    lab_test(&PROGRAMS, |lab| {
+        let story = Story::new(lab);
+        let (account, [hub, gateway, hub_b, gateway_b]) = (&story.account, &story.hosts);
+        let first = story.apply_first_module();
+        let instances = [hub, gateway].map(|host| account.boot(host));
+        wait_for_console(&instances[1], "the gateway is ready");
+        let admin = format!("--secret-id {} --query SecretString", first["admin_config_secret"].as_str().unwrap());
+        let admin = account.moto.aws(&format!("secretsmanager get-secret-value {admin}"));
+        fs::create_dir_all(format!("{DIR}/.config/postern")).unwrap();
+        write(CONFIG, admin.as_str().unwrap());
+        account.apply(HOSTS);
+        let (volumes, gateway_id) = (story.volumes(), story.list_at(hub, "gateways")[0]["id"].clone());
+
+        let refusal = |flags: &str| account.cli(&format!("edge upgrade --yes {flags}")).stderr;
+        let said = refusal("--database-secret postgres://postern:hunter2@db/postern");
+        assert!(said.contains("never the URL itself") && !said.contains("hunter2"), "{said}");
+        assert_has(&refusal(&format!("--database-secret {}", story.secret)), "or it is empty");
+        assert_has(&refusal("--zones a,z"), "there is no zone eu-west-1z");
+
+        story.name_database("edge");
+        drop(instances);
+        let upgrade = account.launch(&format!("upgrade --zones a,b --database-secret {}", story.secret));
+        assert_has(&upgrade.log(), "only after `postern infra apply`");
+        let early = [hub_b, gateway_b].map(|host| account.boot(host));
+        wait_for_console(&early[0], "only the first hub puts it there");
+        story.assert_empty("edge");
+        let [first_hub, _gateway] = [hub, gateway].map(|host| account.boot(host));
+        let grown = outputs_of(upgrade);
+
+        story.assert_whole();
+        assert!(story.list_at(hub, "gateways").iter().any(|it| it["id"] == gateway_id));
+        let now = story.volumes();
+        assert!(
+            volumes.len() == 2 && now.len() == 4 && volumes.iter().all(|id| now.contains(id)),
+            "{volumes:?} {now:?}"
+        );
+        for kept in ["/hub_address", "/egress_addresses/0", "/key_secret", "/edge/vpc_id", "/edge/subnet_ids/0"] {
+            assert_eq!(grown.pointer(kept).unwrap(), first.pointer(kept).unwrap());
+        }
+        let hubs = [0, 1].map(|hub| grown["hub_addresses"][hub].as_str().unwrap()).join(",");
+        assert_has(&fs::read_to_string(format!("{DIR}/{CONFIG}")).unwrap(), &format!("hub: {hubs}\n"));
+        assert_has(&account.cli("tokens create --gateway").ok(), "10.10.0.10:7443,10.10.0.74:7443");
+        let stored = story.sh(&format!("for it in json tfstate; do aws s3 cp {}/edges/postern.$it -; done", bucket()));
+        for text in [stored, account.user_data("postern-hub"), first_hub.log(), early[0].log()] {
+            assert!(!text.contains("hunter"), "{text}");
+        }
+        assert_has(&refusal("--zones a"), "this would delete aws_ebs_volume.data[\"gateway-b\"]");
+
+        drop(first_hub);
+        wait_until("the other hub has both gateways", || {
+            story.list_at(hub_b, "hubs").get(1).is_some_and(|it| it["leader"] == true && it["gateways"] == 2)
+        });
+        assert_eq!(story.list_at(hub_b, "clusters")[0]["name"], "site");
+
+        story.name_database("wrong");
+        let volume = hub.sh("grep -o -m 1 '^vol-.*' user-data").ok();
+        let from = format!("--instance-id {} --device /dev/sdf", account.instance_id(hub));
+        account.moto.aws(&format!("ec2 detach-volume --volume-id {volume} {from}"));
+        wait_for_console(&account.boot(hub), "the database holds no store, though this edge has had one");
+        story.assert_empty("wrong");
+    });
+}
+
+#[test]
+fn a_new_edge_starts_on_its_database_in_two_zones_and_is_destroyed() {
+    lab_test(&PROGRAMS, |lab| {
+        let story = Story::new(lab);
+        let account = &story.account;
+        story.name_database("edge");
+        let flags = format!("--image {} --zones a,eu-west-1b --database-secret {}", story.image, story.secret);
+        let up = account.launch(&format!("up --operators 203.0.113.7 {flags}"));
+        let instances = story.hosts.each_ref().map(|host| account.boot(host));
+        assert_eq!(outputs_of(up)["egress_addresses"].as_array().unwrap().len(), 2);
+        story.assert_whole();
+        instances[1].wait_for_log("level with the gateway");
+        assert!(story.hosts.iter().all(|host| !host.path("volume/data/hub.db").exists()));
+        let opened = "ec2 describe-security-group-rules --query SecurityGroupRules[?ToPort==`6432`].IsEgress";
+        assert_eq!(account.moto.aws(opened), json!([true]));
+        assert_has(&account.cli("edge upgrade").stderr, "No changes.");
+
+        drop(instances);
+        account.cli("edge destroy --yes").ok();
+        assert_eq!(account.moto.aws("ec2 describe-vpcs --query Vpcs[?!IsDefault]"), json!([]));
+        assert_eq!(story.sql("edge", "SELECT count(*) FROM gateways"), "2\n");
+    });
+}

@@ -12,7 +12,7 @@ use postern_proto::text::now;
 use postern_proto::v1::{ClusterPolicy, GatewayStatus, GatewayUpdate, Sibling, TunnelPeer};
 use postern_proto::{Snapshot, StateDir};
 use postern_tunnel::net::gateway::{self as net, Forwarding};
-use postern_tunnel::{Engine, Peer, PrivateKey, PublicKey, Socket, Tun, Tunnel};
+use postern_tunnel::{Engine, Peer, PrivateKey, PublicKey, Socket, Tun, Tunnel, Whereabouts};
 use tokio::net::TcpListener;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -162,7 +162,9 @@ impl DataPath {
         // In two steps, so that a node that must leave is still sent its resets.
         self.change(changes).await?;
         self.tunnel.with(|engine| gone.into_iter().for_each(|key| engine.remove_peer(key))).await?;
-        for some in come.chunks(PEERS_AT_ONCE).map(<[_]>::to_vec) {
+        // While there are no peers there are no packets to wait.
+        let at_once = if self.snapshot.peers.is_empty() { usize::MAX } else { PEERS_AT_ONCE };
+        for some in come.chunks(at_once).map(<[_]>::to_vec) {
             let set =
                 |engine: &mut Engine<_>| some.into_iter().for_each(|(key, at)| engine.set_peer(key, Peer::Node(at)));
             self.tunnel.with(set).await?;
@@ -172,6 +174,15 @@ impl DataPath {
         }
         self.snapshot.apply(update);
         Ok(())
+    }
+
+    pub async fn whereabouts(&self) -> anyhow::Result<Vec<Whereabouts>> {
+        Ok(self.tunnel.with(|engine| engine.whereabouts().collect::<Vec<_>>()).await?.concat())
+    }
+
+    /// Calls the nodes that the last process knew.
+    pub async fn recall(&self, nodes: Vec<Whereabouts>) -> anyhow::Result<()> {
+        Ok(self.tunnel.with(|engine| nodes.into_iter().for_each(|node| engine.recall(node))).await.map(drop)?)
     }
 
     /// Ends the temporary rules that are due. That is the gateway's job, since the hub may be down by then.

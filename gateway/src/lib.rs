@@ -12,9 +12,11 @@ mod log;
 mod monitor;
 mod roster;
 mod run;
+mod saver;
 mod siblings;
 mod upkeep;
 mod uplink;
+mod whereabouts;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;

@@ -18,7 +18,8 @@ use crate::data_path::{DataPath, Parts};
 use crate::dns::Upstream;
 use crate::link::{self, ID, Link, News};
 use crate::log::{FlowLog, JsonLines};
-use crate::{HubAccess, Monitor, Settings, siblings};
+use crate::saver::Saver;
+use crate::{HubAccess, Monitor, Settings, siblings, whereabouts};
 
 const CREDENTIAL: &str = "credential.key";
 const WIREGUARD_KEY: &str = "wireguard.key";
@@ -110,7 +111,12 @@ impl Gateway {
             },
         };
         let mut path = DataPath::start(parts, (key, sibling_key), everything, dir.clone(), &settings, log).await?;
-        let (snapshots, saver) = save_snapshots(dir, path.snapshot.everything());
+        path.recall(whereabouts::load(&dir)).await?;
+        let complaint = "cannot save the peers and policy, so a restart would use older ones";
+        let snapshots = Saver::start(dir.clone(), SNAPSHOT, GatewayUpdate::encode_to_vec, complaint);
+        snapshots.save(path.snapshot.everything());
+        let complaint = "cannot save where the nodes are, so after a restart idle ones would come back late";
+        let places = Saver::<Vec<_>>::start(dir, whereabouts::FILE, |all| whereabouts::encode(all), complaint);
         let (mut looks, mut was_ready) = (tokio::time::interval(LOOK_INTERVAL), false);
         loop {
             tokio::select! {
@@ -123,7 +129,10 @@ impl Gateway {
                         tracing::info!(%endpoint, threads, "the gateway is ready");
                     }
                 }
-                Some(findings) = path.findings.recv() => publish(&status, path.check(findings).await?),
+                Some(findings) = path.findings.recv() => {
+                    publish(&status, path.check(findings).await?);
+                    places.save_if_changed(path.whereabouts().await?);
+                }
                 Some(news) = news.recv() => {
                     path.apply(match news {
                         News::Changes(changes) => changes,
@@ -132,15 +141,16 @@ impl Gateway {
                             path.snapshot.changes_to(GatewayUpdate { peers: vec![], siblings: Some(Default::default()), ..path.snapshot.everything() })
                         }
                     }).await?;
-                    snapshots.send_replace(path.snapshot.everything());
+                    snapshots.save(path.snapshot.everything());
                 }
             }
         }
         monitor.note_serving(false);
-        drop(snapshots);
+        places.save_if_changed(path.whereabouts().await?);
         path.stop().await?;
         tokio::time::sleep(FAREWELL).await;
-        Ok(saver.await?)
+        snapshots.finish().await?;
+        Ok(places.finish().await?)
     }
 
     /// Opens the data folder. A new gateway reaches the hub first, so that a wrong address leaves nothing behind.
@@ -176,24 +186,6 @@ async fn first_update(news: &mut mpsc::Receiver<News>) -> anyhow::Result<Gateway
             return Ok(everything);
         }
     }
-}
-
-/// Writes the latest of what it is sent, apart from the loop that must not wait for a disk.
-fn save_snapshots(
-    dir: Arc<StateDir>,
-    first: GatewayUpdate,
-) -> (watch::Sender<GatewayUpdate>, tokio::task::JoinHandle<()>) {
-    let (sender, mut latest) = watch::channel(first);
-    latest.mark_changed();
-    let saver = tokio::spawn(async move {
-        while latest.changed().await.is_ok() {
-            let (dir, bytes) = (dir.clone(), latest.borrow_and_update().encode_to_vec());
-            if let Ok(Err(cause)) = tokio::task::spawn_blocking(move || dir.write(SNAPSHOT, &bytes)).await {
-                tracing::error!("cannot save the peers and policy, so a restart would use older ones: {cause}");
-            }
-        }
-    });
-    (sender, saver)
 }
 
 fn publish(status: &watch::Sender<GatewayStatus>, new: GatewayStatus) {

@@ -63,20 +63,29 @@ impl Uplink {
     pub async fn watch(&self, has_siblings: impl Fn() -> bool) {
         let mut failed_checks = 0;
         loop {
-            sleep(STEP).await;
-            let silence =
-                self.silence.fetch_update(Relaxed, Relaxed, |steps| (steps > 0).then(|| steps.saturating_add(1)));
-            let is_suspect = has_siblings() && silence.is_ok_and(|steps| steps >= STEPS_OF_SILENCE);
-            let is_lost =
-                is_suspect && self.no_witness_answers().await && self.silence.load(Relaxed) >= STEPS_OF_SILENCE;
-            failed_checks = if is_lost { (failed_checks + 1) % CHECKS_BEFORE_A_RETRIAL } else { 0 };
-            let is_lost = failed_checks > 0;
-            self.is_lost.store(is_lost, Relaxed);
-            if is_suspect {
-                if !is_lost {
-                    self.note_answer();
-                }
-                sleep(if is_lost { PATIENCE } else { AFTER_A_FALSE_ALARM }).await;
+            sleep(self.step(&mut failed_checks, has_siblings(), self.no_witness_answers()).await).await;
+        }
+    }
+
+    /// Returns the pause before the next. `check` is run only on suspicion, and says whether the way out is lost.
+    pub async fn step(
+        &self,
+        failed_checks: &mut u32,
+        has_siblings: bool,
+        check: impl Future<Output = bool>,
+    ) -> Duration {
+        let silence = self.silence.fetch_update(Relaxed, Relaxed, |steps| (steps > 0).then(|| steps.saturating_add(1)));
+        let is_suspect = has_siblings && silence.is_ok_and(|steps| steps >= STEPS_OF_SILENCE);
+        let is_lost = is_suspect && check.await && self.silence.load(Relaxed) >= STEPS_OF_SILENCE;
+        *failed_checks = if is_lost { (*failed_checks + 1) % CHECKS_BEFORE_A_RETRIAL } else { 0 };
+        let is_lost = *failed_checks > 0;
+        self.is_lost.store(is_lost, Relaxed);
+        match (is_suspect, is_lost) {
+            (false, _) => STEP,
+            (true, true) => STEP + PATIENCE,
+            (true, false) => {
+                self.note_answer();
+                STEP + AFTER_A_FALSE_ALARM
             }
         }
     }
@@ -88,5 +97,47 @@ impl Uplink {
         };
         let calls: FuturesUnordered<_> = lock(&self.witnesses).iter().copied().map(answers).collect();
         !calls.is_empty() && calls.all(|has_answered| std::future::ready(!has_answered)).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Steps until `is_lost` is as wanted, with no witness answering, and returns how long that would have taken.
+    async fn time_until(uplink: &Uplink, failed_checks: &mut u32, is_lost: bool) -> Option<Duration> {
+        let mut clock = Duration::ZERO;
+        while clock < Duration::from_secs(3600) {
+            let pause = uplink.step(failed_checks, true, async { true }).await;
+            if uplink.is_lost() == is_lost {
+                return Some(clock);
+            }
+            clock += pause;
+        }
+        None
+    }
+
+    #[tokio::test]
+    async fn a_lost_uplink_is_tried_again_after_some_minutes_and_is_lost_anew_only_if_flows_fail_again() {
+        let (uplink, checks) = (Uplink::default(), &mut 0);
+        for _ in 0..2 {
+            assert_eq!(time_until(&uplink, checks, true).await, None);
+            uplink.note_call();
+            assert_eq!(time_until(&uplink, checks, true).await, Some(Duration::from_millis(300)));
+            let retrial = time_until(&uplink, checks, false).await.unwrap();
+            assert!((170..=180).contains(&retrial.as_secs()), "{retrial:?}");
+        }
+    }
+
+    #[tokio::test]
+    async fn one_packet_from_outside_ends_the_loss_and_a_lone_gateway_never_checks() {
+        let (uplink, checks) = (Uplink::default(), &mut 0);
+        uplink.note_call();
+        for _ in 0..100 {
+            uplink.step(checks, false, async { panic!("it called its witnesses") }).await;
+        }
+        time_until(&uplink, checks, true).await.unwrap();
+        uplink.note_answer();
+        assert_eq!(time_until(&uplink, checks, false).await, Some(Duration::ZERO));
     }
 }

@@ -25,6 +25,7 @@ pub mod pair;
 mod process;
 pub mod sandbox;
 mod serve;
+pub mod soak;
 pub mod talos;
 pub mod wireguard;
 

@@ -1,13 +1,14 @@
-//! `postern-lab`: the demo and the benchmark, as `./dev` runs them.
+//! `postern-lab`: the demo, the benchmark and the soak, as `./dev` runs them.
 
 use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 
 use clap::Parser;
 use nix::libc;
-use postern_lab::{bench, demo, fixture, sandbox};
+use postern_lab::{bench, demo, fixture, sandbox, soak};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
 };
@@ -26,6 +27,11 @@ enum Cli {
         part: Option<bench::Part>,
         #[arg(long, default_value_t = 5)]
         rounds: usize,
+    },
+    /// Run churn, loss and restarts under checked traffic, and fail on a wrong byte or a leak
+    Soak {
+        #[arg(default_value = "20m", value_parser = soak::parse_time)]
+        time: Duration,
     },
     /// Write this build's stored data into a .tar.gz, for tests/fixtures/
     Fixture { file: PathBuf },
@@ -55,6 +61,7 @@ fn main() -> anyhow::Result<ExitCode> {
             return Ok(if inside.wait()?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
         }
         Cli::Demo { stay } => demo::run(stay),
+        Cli::Soak { time } => return Ok(if soak::run(time) { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
         Cli::Fixture { file } => fixture::write(&file),
         Cli::Bench { part, rounds } => bench::run(part, rounds.max(1)),
     }

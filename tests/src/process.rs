@@ -63,9 +63,16 @@ impl Process {
 
     /// The most memory that it has had resident, in MiB.
     pub fn peak_mib(&self) -> f64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
-        let line = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
+        self.mib("VmHWM:")
+    }
+
+    /// What it has resident now, but for the pages of files, which the kernel drops and reads again as it likes.
+    pub fn own_mib(&self) -> f64 {
+        self.mib("RssAnon:")
+    }
+
+    pub fn descriptors(&self) -> usize {
+        fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
     }
 
     /// The processor time that it has had, in seconds.
@@ -83,6 +90,13 @@ impl Process {
         found.retain(|(name, _)| name.starts_with(prefix));
         found.sort();
         found.iter().map(|(_, io)| io.split_whitespace().nth(1).unwrap().parse().unwrap()).collect()
+    }
+
+    fn mib(&self, field: &str) -> f64 {
+        let status = fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap();
+        let line = status.lines().find_map(|line| line.strip_prefix(field));
+        let line = line.unwrap_or_else(|| panic!("the writer of {} has ended", self.log.display()));
+        line.trim().trim_end_matches(" kB").parse::<f64>().unwrap() / 1024.0
     }
 
     fn ask_to_end(&mut self) {

@@ -15,13 +15,20 @@ mod shard;
 mod tun;
 mod udp;
 
-pub use engine::{Engine, Filter, Injected, Peer, PeerStats, Unfiltered};
+pub use engine::{Engine, Filter, Injected, Peer, PeerStats, Unfiltered, Whereabouts};
 pub use error::Error;
 pub use key::{PrivateKey, PublicKey};
 pub use run::Tunnel;
 pub use shard::{MAX_THREADS, Shard};
 pub use tun::Tun;
 pub use udp::{Socket, enlarge_buffers};
+
+/// What it takes to run an [`Engine`] on other I/O than a [`Tunnel`]'s.
+pub mod drive {
+    pub use crate::engine::{Call, Doorman, Identity, Knock, Path, Wire};
+    pub use crate::offload::{HEADER_LEN, Merging};
+    pub use crate::run::TICK;
+}
 
 /// 1500, less WireGuard's framing inside IPv6. A larger one would not help: the internet's is 1500.
 pub const MTU: u16 = 1420;

@@ -16,6 +16,8 @@ pub struct Shard {
 }
 
 impl Shard {
+    pub const ALL: Self = Self { index: 0, count: 1 };
+
     /// By the low half of the address, since the kernel takes 16 bits of a steering program's answer.
     pub fn has(self, node: Ipv4Addr) -> bool {
         usize::from(node.to_bits() as u16) % self.count == self.index

@@ -1,6 +1,8 @@
 //! The nodes' resolver. It checks a name before it asks upstream, and stores the grant before it answers.
 
 mod server;
+#[cfg(test)]
+mod tests;
 mod upstream;
 
 use std::net::Ipv4Addr;

@@ -2,14 +2,16 @@
 
 use std::io;
 use std::net::Ipv4Addr;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures_util::future::maybe_done;
 use postern_policy::{Grants, HostName};
 use postern_proto::text::now;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::{HEARTBEAT, PATIENCE};
 use crate::grant_file::{self, GrantFile};
@@ -52,17 +54,30 @@ impl Feed {
 
     /// Grants `addresses` under `name`, here and at every gateway that is keeping up.
     pub async fn grant(&self, cluster: &Cluster, name: &HostName, addresses: &[Ipv4Addr], ttl: u32) {
+        self.grant_by(sleep, cluster, name, addresses, ttl).await;
+    }
+
+    /// The same by any clock.
+    pub(super) async fn grant_by<T: Future>(
+        &self,
+        timer: impl FnOnce(Duration) -> T,
+        cluster: &Cluster,
+        name: &HostName,
+        addresses: &[Ipv4Addr],
+        ttl: u32,
+    ) {
         let followers: Vec<_> = {
             // Held across both, so that a look-up which finds the grant made also finds it queued.
             let followers = lock(&self.followers);
             let news = self.file.grant(cluster, name, addresses, Grants::end_for(ttl, now()));
             followers.iter().map(|follower| (follower.queue(&news), follower.clone())).collect()
         };
-        let deadline = Instant::now() + WAIT;
+        let mut deadline = pin!(maybe_done(timer(WAIT)));
         for (queued, follower) in followers {
             let mut progress = follower.progress.subscribe();
             let has_it = progress.wait_for(|it| it.is_behind || it.confirmed >= queued);
-            if timeout_at(deadline, has_it).await.is_err() {
+            let is_late = tokio::select! { biased; _ = has_it => false, () = &mut deadline => true };
+            if is_late {
                 follower.progress.send_modify(|it| it.is_behind = true);
             }
         }

@@ -5,6 +5,8 @@
 
 mod feed;
 mod follow;
+#[cfg(test)]
+pub mod tests;
 mod tls;
 
 use std::net::SocketAddr;

@@ -1,6 +1,7 @@
 //! The benchmark. A machine's speed drifts, so what is compared is measured in turns, and only ratios are judged.
 
 mod console;
+mod crowd;
 mod failover;
 mod joins;
 mod load;
@@ -19,11 +20,13 @@ pub enum Part {
     Tunnel,
     /// A gateway with many nodes
     Many,
+    /// How fast ten thousand nodes are back after a gateway's restart
+    Restart,
     /// What policy costs
     Policy,
     /// How fast a node leaves a lost gateway
     Failover,
-    /// The four above
+    /// The five above
     Egress,
     /// Crowds of instances
     Joins,
@@ -37,9 +40,10 @@ pub fn run(only: Option<Part>, rounds: usize) {
     sandbox::furnish();
     let (mut lab, mut report) = (Lab::new(), Report::begin(rounds));
     let _server = load::serve_iperf(&lab);
-    let of_egress: [(Part, Measure); 4] = [
+    let of_egress: [(Part, Measure); 5] = [
         (Part::Tunnel, tunnel::compare),
         (Part::Many, many::measure),
+        (Part::Restart, many::measure_restarts),
         (Part::Policy, policy::measure),
         (Part::Failover, failover::measure),
     ];

@@ -1,12 +1,12 @@
-//! Several gateways: failing over, sharing grants, draining and spreading.
+//! Several gateways: failing over, sharing grants, draining and spreading; restarts, and the soak.
 
 use std::time::Duration;
 
 use postern_lab::internet::OTHER;
 use postern_lab::pair::{Fault, Pair};
-use postern_lab::{Host, Lab, Process, eventually, lab_test, wait_until};
+use postern_lab::{Host, Lab, Process, RESOLVER, eventually, lab_test, on_router, soak, wait_until, wireguard};
 
-use crate::{assert_has, assert_slow_download_completes, hosts_with};
+use crate::{assert_downloads, assert_has, assert_slow_download_completes, hosts_with, one_host};
 
 const FILES: &str = "files.example.com";
 
@@ -77,5 +77,52 @@ fn a_drained_gateway_finishes_its_download_and_gets_nothing_new_until_that_is_un
         wait_until_through(1 - preferred, &node, FILES);
         let sockets = || pair.0[1 - preferred].host.sh("ss -Htn state established | grep :51820 || true").ok();
         wait_until("they share nothing", || sockets().is_empty());
+    });
+}
+
+#[test]
+fn a_restarted_gateway_calls_back_an_idle_agent_and_an_idle_stock_peer() {
+    lab_test(&["nft", "wg", "wireguard-go"], |lab| {
+        let ((node, _agent), laptop) = (one_host(lab, &[]), lab.machine());
+        let (private, public) = wireguard::key_pair(&laptop);
+        let file = lab.cli(&format!("peers add laptop --cluster site --pool hosts --public-key {public}")).ok();
+        let value = |key: &str| file.lines().find_map(|line| line.strip_prefix(&format!("{key} = "))).unwrap();
+        let (key, endpoint) = (value("PublicKey"), value("Endpoint"));
+        let config = format!(
+            "[Interface]\nPrivateKey={private}\n[Peer]\nPublicKey={key}\nEndpoint={endpoint}\nAllowedIPs=0.0.0.0/0"
+        );
+        let _stock = wireguard::start(Some("wireguard-go"), &laptop, &config, value("Address"));
+        laptop.sh(&format!("for to in {RESOLVER} 198.51.100.0/24; do ip route add $to dev {}; done", laptop.name)).ok();
+        laptop.set_resolver(RESOLVER);
+        [&node, &laptop].iter().for_each(|host| assert_downloads(host, 1000));
+        let saved = || std::fs::read_to_string(lab.gateway_host.path("data/whereabouts")).unwrap_or_default();
+        wait_until("it has saved where both are", || saved().lines().count() == 2);
+
+        // With their own handshakes lost, only the gateway's can bring them back.
+        let rule = "udp dport 51820 @th,64,8 1 drop";
+        on_router(&format!(
+            "nft 'table ip fault {{ chain calls {{ type filter hook forward priority 0; {rule}; }}; }}'"
+        ));
+        let tunnels = |lab: &Lab| lab.list("nodes list").iter().filter(|node| node["tunnel_up"] == true).count();
+        for is_graceful in [false, true] {
+            let mut gateway = lab.gateway.take().unwrap();
+            if is_graceful {
+                _ = gateway.terminate()
+            } else {
+                gateway.kill()
+            }
+            wait_until("the hub shows none up", || tunnels(lab) == 0);
+            lab.start_gateway(&[]);
+            wait_until("the hub shows both up", || tunnels(lab) == 2);
+            [&node, &laptop].iter().for_each(|host| assert_downloads(host, 1000));
+        }
+    });
+}
+
+#[test]
+fn a_short_soak_has_no_wrong_byte_and_leaks_no_descriptor() {
+    lab_test(&["nft"], |lab| {
+        let outcome = soak::run_in(lab, Duration::from_secs(40));
+        assert!(outcome.has_passed(), "{outcome}");
     });
 }

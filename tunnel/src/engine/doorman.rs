@@ -19,9 +19,11 @@ pub const HANDSHAKES_FOR_AN_ADDRESS: u32 = 20;
 
 /// What the doorman and every shard share. No data packet touches it.
 pub struct Identity {
-    pub key: PrivateKey,
-    /// Shared with every peer, so that a cookie is good for both checks that a handshake passes.
-    pub limiter: Arc<RateLimiter>,
+    pub(super) key: PrivateKey,
+    /// Counts handshakes, and past the limit asks for cookies.
+    pub(super) limiter: Arc<RateLimiter>,
+    /// For boringtun's own check, which comes after ours and must not ask again.
+    pub(super) no_limit: Arc<RateLimiter>,
     shards: Mutex<HashMap<PublicKey, usize>>,
 }
 
@@ -48,13 +50,14 @@ pub struct Doorman {
 
 impl Identity {
     pub fn new(key: PrivateKey) -> Self {
-        // Those two checks each count.
-        let limiter = Arc::new(RateLimiter::new(&key.public().0.into(), u64::from(2 * HANDSHAKES_WITHOUT_COOKIE)));
-        Self { key, limiter, shards: Mutex::default() }
+        let public = key.public().0.into();
+        let [limiter, no_limit] =
+            [HANDSHAKES_WITHOUT_COOKIE.into(), u64::MAX].map(|limit| Arc::new(RateLimiter::new(&public, limit)));
+        Self { key, limiter, no_limit, shards: Mutex::default() }
     }
 
     /// Which shard has each key.
-    pub fn shards(&self) -> MutexGuard<'_, HashMap<PublicKey, usize>> {
+    pub(super) fn shards(&self) -> MutexGuard<'_, HashMap<PublicKey, usize>> {
         self.shards.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -8,6 +8,7 @@ mod peers;
 mod pins;
 mod probe;
 mod pulse;
+mod recall;
 #[cfg(test)]
 mod tests;
 
@@ -19,11 +20,13 @@ use std::time::{Duration, Instant};
 use boringtun::noise::{Packet, Tunn, TunnResult};
 
 use self::batch::Batch;
-pub(crate) use self::doorman::{Call, Doorman, Identity, Knock};
+pub use self::doorman::{Call, Doorman, Identity, Knock};
 pub use self::filter::{Filter, Injected, Unfiltered};
 pub use self::peer::{Peer, PeerStats};
 use self::peers::Peers;
 use self::probe::Probe;
+use self::recall::Recalls;
+pub use self::recall::Whereabouts;
 use crate::offload::{self, Merger, Merging};
 use crate::{PublicKey, Shard};
 
@@ -41,6 +44,7 @@ pub struct Engine<F> {
     /// The nodes whose timers may fire, by index. A gateway's always may.
     awake: Vec<u32>,
     swept: Option<Instant>,
+    recalls: Recalls,
     batch: Batch,
     merger: Merger,
     injected: Injected,
@@ -48,13 +52,13 @@ pub struct Engine<F> {
 
 /// The two ends of a datagram. An answer leaves from the address that was called, of however many the host has.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Path {
+pub struct Path {
     pub remote: SocketAddr,
     pub local: Option<IpAddr>,
 }
 
 /// Where an engine's output goes.
-pub(crate) trait Wire {
+pub trait Wire {
     /// Datagrams for the network, each `stride` bytes long but the last.
     fn send(&mut self, path: Path, datagrams: &[u8], stride: usize);
 
@@ -69,13 +73,14 @@ pub(crate) trait Wire {
 }
 
 impl<F: Filter> Engine<F> {
-    pub(crate) fn new(identity: Arc<Identity>, shard: Shard, filter: F, merging: Merging) -> Self {
+    pub fn new(identity: Arc<Identity>, shard: Shard, filter: F, merging: Merging) -> Self {
         Self {
             filter,
             is_ready: true,
             peers: Peers::new(identity, shard),
             awake: Vec::new(),
             swept: None,
+            recalls: Recalls::default(),
             batch: Batch::default(),
             merger: Merger::new(merging),
             injected: Injected::default(),
@@ -111,8 +116,41 @@ impl<F: Filter> Engine<F> {
         self.peers.iter().map(peer::PeerState::stats)
     }
 
+    /// What a gateway keeps for [`Self::recall`].
+    pub fn whereabouts(&self) -> impl Iterator<Item = Whereabouts> {
+        self.peers.iter().filter_map(|state| match (state.peer, state.path) {
+            (Peer::Node(node), Some(Path { remote, local })) => Some(Whereabouts { node, remote, local }),
+            _ => None,
+        })
+    }
+
+    /// Has a node called where an earlier process heard it, unless this one has heard it. Every shard is told.
+    pub fn recall(&mut self, Whereabouts { node, remote, local }: Whereabouts) {
+        if let Some(peer) = self.peers.with_address(node).filter(|peer| peer.path.is_none()) {
+            peer.path = Some(Path { remote, local });
+            self.recalls.add(peer.index);
+        }
+    }
+
+    pub(crate) fn has_recall_due(&self, now: Instant) -> bool {
+        self.recalls.has_due(now)
+    }
+
+    /// Calls one node that is not back yet, and returns whether there was one.
+    pub(crate) fn recall_next(&mut self, now: Instant, wire: &mut impl Wire) -> bool {
+        while let Some(recall) = self.recalls.take_due(now) {
+            if let Some(peer) = self.peers.with_index(recall.index).filter(|peer| !peer.has_session()) {
+                peer.catch_up(wire);
+                peer.call(wire);
+                self.recalls.note_try(recall, now);
+                return true;
+            }
+        }
+        false
+    }
+
     /// Takes one frame from the TUN device.
-    pub(crate) fn transmit(&mut self, frame: &mut [u8], now: Instant, wire: &mut impl Wire) {
+    pub fn transmit(&mut self, frame: &mut [u8], now: Instant, wire: &mut impl Wire) {
         let packet = frame.get(offload::HEADER_LEN..).unwrap_or_default();
         let Some(peer) = self.peers.for_packet(packet, now) else { return };
         if self.filter.admit_to_peer(packet, now, &mut self.injected) {
@@ -123,7 +161,7 @@ impl<F: Filter> Engine<F> {
     }
 
     /// Takes one datagram from the network.
-    pub(crate) fn receive(&mut self, path: Path, datagram: &[u8], now: Instant, wire: &mut impl Wire) {
+    pub fn receive(&mut self, path: Path, datagram: &[u8], now: Instant, wire: &mut impl Wire) {
         let Ok(message) = Tunn::parse_incoming_packet(datagram) else { return };
         let receiver = match &message {
             Packet::HandshakeInit(_) => {
@@ -134,6 +172,9 @@ impl<F: Filter> Engine<F> {
             Packet::PacketData(data) => data.receiver_idx,
         };
         let Some(peer) = self.peers.with_session(receiver) else { return };
+        if matches!(message, Packet::HandshakeResponse(_)) && !peer.admit_response(path, datagram, now, wire) {
+            return;
+        }
         peer.catch_up(wire);
 
         match (message, peer.tunn.decapsulate(Some(path.remote.ip()), datagram, self.merger.slot())) {
@@ -166,7 +207,7 @@ impl<F: Filter> Engine<F> {
     }
 
     /// Takes a handshake that the doorman has let in.
-    pub(crate) fn answer(&mut self, Call { key, knock: Knock { path, datagram } }: &Call, wire: &mut impl Wire) {
+    pub fn answer(&mut self, Call { key, knock: Knock { path, datagram } }: &Call, wire: &mut impl Wire) {
         let Some(peer) = self.peers.with_key(*key) else { return };
         peer.catch_up(wire);
         if let TunnResult::WriteToNetwork(answer) =
@@ -177,7 +218,7 @@ impl<F: Filter> Engine<F> {
     }
 
     /// Ends a batch: nothing is held back after this.
-    pub(crate) fn flush(&mut self, now: Instant, wire: &mut impl Wire) {
+    pub fn flush(&mut self, now: Instant, wire: &mut impl Wire) {
         self.merger.flush(&mut |frame| wire.deliver(frame));
         for packet in self.injected.to_host.drain(..) {
             wire.deliver(&[IoSlice::new(&[0; offload::HEADER_LEN]), IoSlice::new(&packet)]);
@@ -192,7 +233,7 @@ impl<F: Filter> Engine<F> {
         self.batch.flush(wire);
     }
 
-    pub(crate) fn tick(&mut self, now: Instant, wire: &mut impl Wire) {
+    pub fn tick(&mut self, now: Instant, wire: &mut impl Wire) {
         self.awake.retain(|index| {
             self.peers.with_index(*index).is_some_and(|peer| {
                 peer.tick_node(now, self.is_ready, wire);

@@ -1,15 +1,17 @@
 //! One peer: its WireGuard sessions, where it is, and its timers.
 
 use std::net::{Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use boringtun::noise::rate_limiter::RateLimiter;
 use boringtun::noise::{Tunn, TunnResult};
 
 use super::batch::Batch;
 use super::probe::{self, Echoes, Probe, Search, Step};
 use super::pulse::{Pulse, Standing};
 use super::{Identity, Path, Wire};
-use crate::{MTU, PublicKey};
+use crate::{MTU, PublicKey, key};
 
 /// What WireGuard adds to a packet.
 const OVERHEAD: usize = 32;
@@ -17,6 +19,7 @@ const KEEPALIVE_SECONDS: u16 = 25;
 /// A node often calls a moment before its gateway has heard of it, and WireGuard's own retry takes 5 s.
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LAST_RETRY: Duration = Duration::from_secs(4);
+const BETWEEN_FREE_RESPONSES: Duration = Duration::from_secs(1);
 /// WireGuard's timers all fire within 15 s of the data that set them.
 const BUSY_FOR: Duration = Duration::from_secs(20);
 /// Room for a handshake or a keepalive.
@@ -57,6 +60,8 @@ pub struct PeerState {
     pub pulse: Pulse,
     /// When to call a gateway again that has no session or is silent, and the pause before that.
     retry: Option<(Instant, Duration)>,
+    limiter: Arc<RateLimiter>,
+    free_response_at: Option<Instant>,
 }
 
 impl PeerState {
@@ -66,7 +71,7 @@ impl PeerState {
             Peer::Gateway(remote) => Some(Path { remote, local: None }),
         };
         let keepalive = path.map(|_| KEEPALIVE_SECONDS);
-        let tunn = Tunn::new(own.key.0.clone(), key.0.into(), None, keepalive, index, Some(own.limiter.clone()));
+        let tunn = Tunn::new(own.key.0.clone(), key.0.into(), None, keepalive, index, Some(own.no_limit.clone()));
         let (is_awake, search) = (path.is_some(), Search::default());
         Self {
             key,
@@ -81,7 +86,28 @@ impl PeerState {
             echoes: Echoes::default(),
             pulse: Pulse::default(),
             retry: None,
+            limiter: own.limiter.clone(),
+            free_response_at: None,
         }
+    }
+
+    pub fn has_session(&self) -> bool {
+        self.tunn.time_since_last_handshake().is_some()
+    }
+
+    /// Whether a handshake's response is worth the arithmetic. One a second needs no cookie, or a gateway that calls
+    /// all its nodes would take their answers for a flood.
+    pub fn admit_response(&mut self, path: Path, datagram: &[u8], now: Instant, wire: &mut impl Wire) -> bool {
+        if self.free_response_at.is_none_or(|at| now - at >= BETWEEN_FREE_RESPONSES) {
+            self.free_response_at = Some(now);
+            return true;
+        }
+        let mut scratch = [0; SHORT];
+        let verdict = self.limiter.verify_packet(Some(path.remote.ip()), datagram, &mut scratch);
+        if let Err(TunnResult::WriteToNetwork(cookie)) = &verdict {
+            wire.send(path, cookie, cookie.len());
+        }
+        verdict.is_ok()
     }
 
     pub fn may_send_from(&self, source: Ipv4Addr) -> bool {
@@ -147,7 +173,7 @@ impl PeerState {
     pub fn tick_gateway(&mut self, now: Instant, has_data: bool, wire: &mut impl Wire) {
         self.run_timers(wire);
         let is_suspect = self.pulse.tick(now);
-        if self.tunn.time_since_last_handshake().is_some() && self.pulse.standing(now) != Standing::Silent {
+        if self.has_session() && self.pulse.standing(now) != Standing::Silent {
             self.retry = None;
             if is_suspect {
                 self.pulse.note_try(now);
@@ -156,7 +182,9 @@ impl PeerState {
             self.search_path(now, has_data, wire);
         } else if self.retry.is_none_or(|(due, _)| now >= due) {
             let pause = self.retry.map_or(FIRST_RETRY, |(_, pause)| LAST_RETRY.min(pause * 2));
-            self.retry = Some((now + pause, pause));
+            // Nodes that lost a gateway together must not call in waves, of which it could take only a part.
+            let early = pause / 2 * u32::from(u8::from_ne_bytes(key::random())) / 255;
+            self.retry = Some((now + pause - early, pause));
             self.pulse.note_try(now);
             self.call(wire);
         }

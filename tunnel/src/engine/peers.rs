@@ -93,6 +93,10 @@ impl Peers {
         self.by_index.get_mut(self.by_key.get(&key)?).map(Box::as_mut)
     }
 
+    pub fn with_address(&mut self, node: Ipv4Addr) -> Option<&mut PeerState> {
+        self.with_index(*self.nodes.get(&node)?)
+    }
+
     pub fn with_session(&mut self, receiver_index: u32) -> Option<&mut PeerState> {
         self.with_index(receiver_index >> 8)
     }

@@ -16,8 +16,9 @@ use crate::engine::{Call, Doorman, Engine, Filter, Identity, Knock};
 use crate::error::{During, Error};
 use crate::{PrivateKey, Shard, Socket, Tun};
 
-const TICK: Duration = Duration::from_millis(250);
-/// How many handshakes wait for a thread. Those past it are lost, and their callers try again.
+/// How often an engine and its doorman must be ticked.
+pub const TICK: Duration = Duration::from_millis(250);
+/// How many handshakes wait for each thread. Those that find no room at the door are lost, and their callers try again.
 const HANDSHAKES_WAITING: usize = 256;
 
 /// A running tunnel. Dropping it stops the threads, and closes the device and the sockets.
@@ -103,7 +104,8 @@ fn keep_door(mut doorman: Doorman, knocks: &Receiver<Knock>, workers: &[(Mailbox
         let send_cookie = |cookie: &[u8]| workers[0].1.send(knock.path, cookie, cookie.len());
         if let Some((shard, call)) = doorman.admit(knock, send_cookie) {
             let (Mailbox(calls, bell), _) = &workers[shard];
-            let _ = calls.try_send(call);
+            // Waiting loses knocks instead, on which no arithmetic has been spent.
+            let _ = calls.send(call);
             let _ = bell.write(1);
         }
     }

@@ -90,7 +90,8 @@ impl<F: Filter> Worker<F> {
         let (mut next_tick, mut next_handshake, mut has_calls) = (Instant::now(), Instant::now(), false);
         loop {
             let has_backlog = !self.datagrams.is_empty() || !self.frames.is_empty();
-            let [datagrams, frames, bell] = self.wait(&inputs.bell, has_backlog || has_calls)?;
+            let has_recall = self.engine.has_recall_due(Instant::now());
+            let [datagrams, frames, bell] = self.wait(&inputs.bell, has_backlog || has_calls || has_recall)?;
             let now = Instant::now();
             if now >= next_tick {
                 self.engine.tick(now, &mut &self.kernel);
@@ -109,9 +110,11 @@ impl<F: Filter> Worker<F> {
                     self.engine.settle(now, &mut &self.kernel);
                 }
             }
-            if has_calls && (now >= next_handshake || !(datagrams || frames || has_backlog)) {
+            if (has_calls || has_recall) && (now >= next_handshake || !(datagrams || frames || has_backlog)) {
                 has_calls = inputs.calls.try_recv().map(|call| self.engine.answer(&call, &mut &self.kernel)).is_ok();
-                next_handshake = if has_calls { now + BETWEEN_HANDSHAKES } else { next_handshake };
+                if has_calls || self.engine.recall_next(now, &mut &self.kernel) {
+                    next_handshake = now + BETWEEN_HANDSHAKES;
+                }
             }
         }
     }

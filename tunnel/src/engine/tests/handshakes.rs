@@ -3,9 +3,9 @@
 use super::super::doorman::{HANDSHAKES_FOR_AN_ADDRESS, HANDSHAKES_WITHOUT_COOKIE};
 use super::*;
 
-const COOKIE_REPLY: u8 = 3;
+pub const COOKIE_REPLY: u8 = 3;
 
-fn flood(gateway: &mut End) {
+pub fn flood(gateway: &mut End) {
     let noise = End::calling(200, gateway).out.datagrams.remove(0).1;
     for _ in 0..=HANDSHAKES_WITHOUT_COOKIE {
         gateway.receive(([10, 9, 9, 9], 1).into(), &noise);

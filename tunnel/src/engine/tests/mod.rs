@@ -4,6 +4,7 @@ mod failover;
 mod handshakes;
 mod paths;
 mod peers;
+mod restarts;
 
 use std::net::Ipv4Addr;
 
@@ -56,10 +57,13 @@ struct End {
 
 impl End {
     fn new(number: u8) -> Self {
-        let key = PrivateKey::generate();
+        Self::with_key(number, PrivateKey::generate())
+    }
+
+    fn with_key(number: u8, key: PrivateKey) -> Self {
         let identity = Arc::new(Identity::new(key.clone()));
         Self {
-            engine: Engine::new(identity.clone(), Shard { index: 0, count: 1 }, Unfiltered, Merging::Tcp),
+            engine: Engine::new(identity.clone(), Shard::ALL, Unfiltered, Merging::Tcp),
             doorman: Doorman::new(identity),
             key,
             endpoint: ([10, 0, 0, number], 51820).into(),

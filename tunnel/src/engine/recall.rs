@@ -1,0 +1,52 @@
+//! How a gateway that has restarted gets its nodes back: it calls each where it last was.
+//!
+//! An idle node would not notice for minutes. Busy ones all call at once and mostly lose, while these calls go at the
+//! gateway's own pace. They are plain handshakes, which any WireGuard answers.
+
+use std::collections::VecDeque;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::{Duration, Instant};
+
+pub const TRIES: u8 = 6;
+/// Long enough for a slow answer, which a second call after this one would make void.
+const BETWEEN_TRIES: Duration = Duration::from_secs(2);
+
+/// Where a node was last heard.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Whereabouts {
+    /// Its address in the tunnel.
+    pub node: Ipv4Addr,
+    pub remote: SocketAddr,
+    /// Which of the gateway's addresses it called.
+    pub local: Option<IpAddr>,
+}
+
+/// In the order in which they are due, so every node has its first call before any has its second.
+#[derive(Default)]
+pub struct Recalls(VecDeque<Recall>);
+
+pub struct Recall {
+    pub index: u32,
+    due: Option<Instant>,
+    tries: u8,
+}
+
+impl Recalls {
+    pub fn add(&mut self, index: u32) {
+        self.0.push_front(Recall { index, due: None, tries: 0 });
+    }
+
+    pub fn has_due(&self, now: Instant) -> bool {
+        self.0.front().is_some_and(|recall| recall.due.is_none_or(|due| now >= due))
+    }
+
+    pub fn take_due(&mut self, now: Instant) -> Option<Recall> {
+        if self.has_due(now) { self.0.pop_front() } else { None }
+    }
+
+    pub fn note_try(&mut self, Recall { index, tries, .. }: Recall, now: Instant) {
+        if tries + 1 < TRIES {
+            self.0.push_back(Recall { index, due: Some(now + BETWEEN_TRIES), tries: tries + 1 });
+        }
+    }
+}

@@ -158,8 +158,7 @@ impl Cluster {
 }
 
 pub(crate) fn as_text(config: &[Node], pool: &Pool, named: Option<&NamedNode>) -> Result<SecretString, String> {
-    match yaml::emit(config) {
-        text if text.len() <= CONFIG_LIMIT => Ok(text.into()),
-        _ => Err(format!("the config of {} is over the limit of 4 MiB, the most that Talos takes", pool.title(named))),
-    }
+    yaml::emit_within(config, CONFIG_LIMIT).map(Into::into).ok_or_else(|| {
+        format!("the config of {} is over the limit of 4 MiB, the most that Talos takes", pool.title(named))
+    })
 }

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use postern_talos::patch::Patch;
-use postern_talos::yaml::{self, Error, Node, SIZE_LIMIT, Value};
+use postern_talos::yaml::{self, Allowance, Error, Node, SIZE_LIMIT, Value};
 
 use super::list;
 use crate::Included;
@@ -14,7 +14,7 @@ pub type Loader<'a> = dyn FnMut(&str) -> Result<Vec<Included>, String> + 'a;
 /// Keeps count of what has been taken in.
 pub struct Includer<'a, 'b> {
     load: &'a mut Loader<'b>,
-    size: usize,
+    left: Allowance,
 }
 
 /// A patch with the lines that it was written on, for as long as the file is being checked.
@@ -28,7 +28,7 @@ pub struct ReadPatch {
 
 impl<'a, 'b> Includer<'a, 'b> {
     pub fn new(load: &'a mut Loader<'b>, own_size: usize) -> Self {
-        Self { load, size: own_size }
+        Self { load, left: Allowance(SIZE_LIMIT.saturating_sub(own_size)) }
     }
 
     /// Each item of `owner`'s `patches` is a path, a patch in place, or a patch as text.
@@ -43,7 +43,7 @@ impl<'a, 'b> Includer<'a, 'b> {
                 }
                 Value::Scalar { .. } => {
                     for Included { name, text } in self.files(item)? {
-                        let documents = documents_of(&name, &text)?;
+                        let documents = documents_of(&name, yaml::parse(&text))?;
                         patches.push(self.patch(item, Some(name), documents, text.len())?);
                     }
                 }
@@ -58,7 +58,7 @@ impl<'a, 'b> Includer<'a, 'b> {
         let (mut manifests, mut names) = (Vec::new(), HashSet::new());
         for item in list(root, "manifests") {
             for Included { name: file, text } in self.files(item)? {
-                let documents = documents_of(&file, &text)?;
+                let documents = documents_of(&file, yaml::parse_within(&text, &mut self.left))?;
                 let is_object =
                     |document: &Node| document.required("apiVersion").and(document.required("kind")).map(drop);
                 documents.iter().try_for_each(is_object).map_err(|fault| fault.within(&file))?;
@@ -80,7 +80,8 @@ impl<'a, 'b> Includer<'a, 'b> {
         documents: Vec<Node>,
         counted: usize,
     ) -> Result<ReadPatch, Error> {
-        let stored = Included { name: file.clone().unwrap_or("in place".into()), text: yaml::emit(&documents) };
+        let text = yaml::emit_within(&documents, self.left.0 + counted).ok_or_else(|| too_large(item))?;
+        let stored = Included { name: file.clone().unwrap_or("in place".into()), text };
         self.count(item, stored.text.len().saturating_sub(counted)).map(|()| ReadPatch { file, documents, stored })
     }
 
@@ -91,15 +92,13 @@ impl<'a, 'b> Includer<'a, 'b> {
     }
 
     fn count(&mut self, item: &Node, size: usize) -> Result<(), Error> {
-        self.size += size;
-        match self.size <= SIZE_LIMIT {
-            true => Ok(()),
-            false => {
-                Err(item
-                    .error("with this the cluster file, its patches and its manifests are over the limit of 16 MiB"))
-            }
-        }
+        self.left.0 = self.left.0.checked_sub(size).ok_or_else(|| too_large(item))?;
+        Ok(())
     }
+}
+
+fn too_large(item: &Node) -> Error {
+    item.error("with this the cluster file, its patches and its manifests are over the limit of 16 MiB")
 }
 
 impl ReadPatch {
@@ -110,9 +109,9 @@ impl ReadPatch {
 }
 
 /// An empty file is what a failed `helm template >` leaves.
-fn documents_of(file: &str, text: &str) -> Result<Vec<Node>, Error> {
+fn documents_of(file: &str, parsed: Result<Vec<Node>, Error>) -> Result<Vec<Node>, Error> {
     let is_some = |documents: Vec<Node>| {
         if documents.is_empty() { Err(Error::new(1, "the file is empty")) } else { Ok(documents) }
     };
-    yaml::parse(text).and_then(is_some).map_err(|fault| fault.within(file))
+    parsed.and_then(is_some).map_err(|fault| fault.within(file))
 }

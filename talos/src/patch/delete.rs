@@ -20,6 +20,8 @@ pub fn take_out(patch: &mut Node, mut config: Option<&mut Node>, key: &str) -> R
             return Err(entry.node.error("`$patch` takes only `delete`"));
         } else if is_marked(&entry.node) {
             delete_key(config.as_deref_mut(), &entry, key).map(|()| true)?
+        } else if matches!(entry.node.value, Value::Scalar { .. }) {
+            false
         } else {
             let theirs = config.as_deref_mut().and_then(|config| config.get_mut(&entry.key));
             match &mut entry.node.value {

@@ -1,7 +1,7 @@
 //! JSON Patch (RFC 6902), on nodes, so that scalars stay as they were typed.
 
 use super::merge::canonical;
-use crate::yaml::{Entry, Error, Node, SIZE_LIMIT, Value};
+use crate::yaml::{Allowance, Entry, Error, Node, SIZE_LIMIT, Value};
 
 #[derive(Clone, Copy)]
 enum Op {
@@ -25,7 +25,14 @@ const OPS: [(&str, Op); 6] = [
 /// No config is nested deeper, and each operation could otherwise make it deeper still.
 const DEPTH_LIMIT: usize = 64;
 
-pub fn apply(operation: &Node, root: &mut Node) -> Result<(), Error> {
+pub fn apply(operations: &[Node], root: &mut Node) -> Result<(), Error> {
+    // Copying a part into itself doubles it.
+    let mut left = Allowance(SIZE_LIMIT);
+    operations.first().map_or(Ok(()), |first| left.charge(root, 0, first.line))?;
+    operations.iter().try_for_each(|operation| apply_one(operation, root, &mut left))
+}
+
+fn apply_one(operation: &Node, root: &mut Node, left: &mut Allowance) -> Result<(), Error> {
     operation.only_keys(&["op", "path", "from", "value"])?;
     let pointer = |key: &str| operation.required(key).and_then(Pointer::parse);
     let value = || {
@@ -33,20 +40,22 @@ pub fn apply(operation: &Node, root: &mut Node) -> Result<(), Error> {
         entry.map(|entry| entry.node.clone()).ok_or_else(|| operation.error("`value` is missing"))
     };
     let path = pointer("path")?;
+    let fitting = |node: Node| match path.parents.len() + 1 + depth(&node) {
+        ..=DEPTH_LIMIT => Ok(node),
+        _ => Err(operation.error("nested deeper than the limit of 64")),
+    };
     match operation.required("op")?.choice(&OPS)? {
-        Op::Add => path.add(root, value()?),
+        Op::Add => path.add(root, fitting(value()?)?),
         Op::Remove => path.remove(root).map(drop),
-        Op::Replace => value().and_then(|value| path.find(root).map(|old| *old = value)),
-        Op::Move => pointer("from")?.remove(root).and_then(|moved| path.add(root, moved)),
-        // Copying a part into itself doubles it.
-        Op::Copy if canonical(root).len() > SIZE_LIMIT => {
-            Err(operation.error("the config is over the limit of 16 MiB"))
+        Op::Replace => fitting(value()?).and_then(|value| path.find(root).map(|old| *old = value)),
+        Op::Move => pointer("from")?.remove(root).and_then(|moved| path.add(root, fitting(moved)?)),
+        Op::Copy => {
+            let copied = left.copy(pointer("from")?.find(root)?, 0, operation.line)?;
+            path.add(root, fitting(copied)?)
         }
-        Op::Copy => pointer("from")?.find(root).map(|copied| copied.clone()).and_then(|copied| path.add(root, copied)),
         Op::Test if canonical(path.find(root)?) == canonical(&value()?) => Ok(()),
         Op::Test => Err(operation.error("the test fails: the config has another value there")),
-    }?;
-    (depth(root) <= DEPTH_LIMIT).then_some(()).ok_or_else(|| operation.error("nested deeper than the limit of 64"))
+    }
 }
 
 struct Pointer {

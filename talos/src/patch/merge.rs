@@ -1,5 +1,7 @@
 //! Strategic merge: maps merge, lists grow, and an empty value changes nothing.
 
+use std::collections::HashMap;
+
 use super::TEXT_MAPS;
 use crate::yaml::{Entry, Error, Node, Value};
 
@@ -23,7 +25,9 @@ pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(
         (Value::Scalar { .. }, Value::Scalar { .. }) => *left = right.clone(),
         _ if is_replaced => *left = right.clone(),
         (Value::Map(entries), Value::Map(more)) => {
-            more.iter().try_for_each(|entry| merge_entry(entries, entry, key))?
+            let places: HashMap<&str, usize> = entries.iter().map(|entry| &*entry.key).zip(0..).collect();
+            let places: Vec<_> = more.iter().map(|entry| places.get(&*entry.key).copied()).collect();
+            more.iter().zip(places).try_for_each(|(entry, place)| merge_entry(entries, place, entry, key))?
         }
         (Value::List(items), Value::List(more)) => more.iter().try_for_each(|item| merge_item(items, item, key))?,
         (Value::Map(_), _) => return Err(right.error(format!("`{key}` takes keys and values"))),
@@ -39,9 +43,8 @@ fn changes_nothing(node: &Node, parent: &str) -> bool {
     node.is_null() || text.is_empty() || (text == "0" && !quoted && !TEXT_MAPS.contains(&parent))
 }
 
-fn merge_entry(entries: &mut Vec<Entry>, entry: &Entry, parent: &str) -> Result<(), Error> {
-    let position = entries.iter().position(|found| found.key == entry.key);
-    match (position, &entry.node.value) {
+fn merge_entry(entries: &mut Vec<Entry>, place: Option<usize>, entry: &Entry, parent: &str) -> Result<(), Error> {
+    match (place, &entry.node.value) {
         (Some(at), _) => return merge(&mut entries[at].node, &entry.node, parent, &entry.key),
         // The items of a keyed list also merge with each other.
         (None, Value::List(_)) if !item_keys(&entry.key).is_empty() => {

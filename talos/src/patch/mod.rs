@@ -26,7 +26,7 @@ impl Patch<'_> {
                 Value::List(operations) if self.0.len() == 1 => {
                     let main = config.iter_mut().find(|found| id(found) == MAIN);
                     let main = main.ok_or_else(|| document.error("there is no v1alpha1 document to patch"))?;
-                    operations.iter().try_for_each(|operation| json::apply(operation, main))?;
+                    json::apply(operations, main)?;
                 }
                 _ => merge_document(document, config)?,
             }

@@ -3,29 +3,34 @@
 use super::{Node, Value};
 
 pub fn emit(documents: &[Node]) -> String {
-    let texts = documents.iter().map(|document| {
-        let mut out = String::new();
-        write(document, 0, &mut out);
-        out
-    });
-    texts.collect::<Vec<_>>().join("---\n")
+    emit_within(documents, usize::MAX).unwrap_or_default()
+}
+
+/// Gives up as soon as the text is over `limit`. Indenting can make it many times as long as what was read.
+pub fn emit_within(documents: &[Node], limit: usize) -> Option<String> {
+    let mut out = String::new();
+    for (index, document) in documents.iter().enumerate() {
+        out += if index == 0 { "" } else { "---\n" };
+        write(document, 0, limit, &mut out)?;
+    }
+    Some(out)
 }
 
 /// Writes `node` from where the line now ends, and its later lines at `indent`.
-fn write(node: &Node, indent: usize, out: &mut String) {
+fn write(node: &Node, indent: usize, limit: usize, out: &mut String) -> Option<()> {
     let margin = |index: usize| " ".repeat(if index == 0 { 0 } else { indent });
     match &node.value {
         Value::List(items) if !items.is_empty() => {
             for (index, item) in items.iter().enumerate() {
                 *out += &format!("{}- ", margin(index));
-                write(item, indent + 2, out);
+                write(item, indent + 2, limit, out)?;
             }
         }
         Value::Map(entries) if !entries.is_empty() => {
             for (index, entry) in entries.iter().enumerate() {
                 *out += &format!("{}{}:", margin(index), string(&entry.key));
                 *out += &if is_block(&entry.node) { format!("\n{}", " ".repeat(indent + 2)) } else { " ".into() };
-                write(&entry.node, indent + 2, out);
+                write(&entry.node, indent + 2, limit, out)?;
             }
         }
         Value::List(_) => *out += "[]\n",
@@ -36,6 +41,7 @@ fn write(node: &Node, indent: usize, out: &mut String) {
         }
         Value::Scalar { text, .. } => *out += &format!("{}\n", string(text)),
     }
+    (out.len() <= limit).then_some(())
 }
 
 fn is_block(node: &Node) -> bool {

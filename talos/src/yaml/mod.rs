@@ -9,8 +9,8 @@ mod read;
 #[cfg(test)]
 mod tests;
 
-pub use emit::emit;
-pub use parse::{SIZE_LIMIT, decode, parse, parse_one};
+pub use emit::{emit, emit_within};
+pub use parse::{Allowance, SIZE_LIMIT, decode, parse, parse_one, parse_within};
 pub use read::{closest, nearest};
 
 #[derive(Clone, Debug)]

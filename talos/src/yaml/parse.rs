@@ -12,6 +12,9 @@ const DEPTH_LIMIT: usize = 64;
 /// What a copied node counts for besides its text, so that a million empty lists are not free.
 const NODE_SIZE: usize = 8;
 
+/// How many more bytes copies of nodes may take.
+pub struct Allowance(pub usize);
+
 /// The text of a file in UTF-8 or UTF-16, with or without a byte-order mark, with its line ends made `\n`.
 pub fn decode(bytes: &[u8]) -> Result<String, Error> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
@@ -32,17 +35,21 @@ pub fn decode(bytes: &[u8]) -> Result<String, Error> {
 
 /// Every document that is not empty.
 pub fn parse(text: &str) -> Result<Vec<Node>, Error> {
+    let left = SIZE_LIMIT.checked_sub(text.len());
+    parse_within(text, &mut Allowance(left.ok_or_else(|| Error::new(1, "the file is over the limit of 16 MiB"))?))
+}
+
+/// For one of several files that share the limit. Its own text is for the caller to count.
+pub fn parse_within(text: &str, left: &mut Allowance) -> Result<Vec<Node>, Error> {
     // One that was pasted from a web page cannot be seen, and the parser trips over it only a line later.
     let has_hard_space = |line: &str| line.trim_start_matches(' ').starts_with('\u{a0}') || line.contains(":\u{a0}");
-    documents(text).map_err(|fault| match text.lines().take(fault.line).position(has_hard_space) {
+    documents(text, left).map_err(|fault| match text.lines().take(fault.line).position(has_hard_space) {
         Some(index) => Error::new(index + 1, "this line has a no-break space (U+00A0) where YAML needs a plain one"),
         None => fault,
     })
 }
 
-fn documents(text: &str) -> Result<Vec<Node>, Error> {
-    let left =
-        SIZE_LIMIT.checked_sub(text.len()).ok_or_else(|| Error::new(1, "the file is over the limit of 16 MiB"))?;
+fn documents(text: &str, left: &mut Allowance) -> Result<Vec<Node>, Error> {
     // The parser takes a NUL for the end of the file, and would drop the rest in silence.
     if let Some(line) = text.lines().position(|line| line.contains('\0')) {
         return Err(Error::new(line + 1, "this line holds a NUL character; is this a text file?"));
@@ -70,14 +77,15 @@ pub fn parse_one(text: &str) -> Result<Node, Error> {
 struct Loader<'a> {
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Node>,
-    /// How many more bytes copies may take.
-    left: usize,
+    left: &'a mut Allowance,
 }
 
 impl<'a> Loader<'a> {
     fn next(&mut self) -> Result<(Event<'a>, usize), Error> {
         match self.parser.next_event() {
             Some(Ok((event, span))) => Ok((event, span.start.line())),
+            // It looks ahead in a flow collection, and may meet its own limit before we meet ours.
+            Some(Err(fault)) if fault.info() == "recursion limit exceeded" => Err(too_deep(fault.marker().line())),
             Some(Err(fault)) => Err(Error::new(fault.marker().line(), format!("not valid YAML: {}", fault.info()))),
             None => Ok((Event::StreamEnd, 0)),
         }
@@ -90,7 +98,7 @@ impl<'a> Loader<'a> {
             Event::Alias(id) => {
                 let node =
                     self.anchors.get(&id).ok_or_else(|| Error::new(line, "this alias is inside its own anchor"))?;
-                return copy(node, depth, line, &mut self.left).map(Some);
+                return self.left.copy(node, depth, line).map(Some);
             }
             Event::Scalar(text, style, anchor, tag) => {
                 let quoted = is_string_tag(tag.as_deref(), line)? || style != ScalarStyle::Plain;
@@ -109,7 +117,7 @@ impl<'a> Loader<'a> {
         };
         let node = Node { value, line };
         if anchor != 0 {
-            self.anchors.insert(anchor, copy(&node, depth, line, &mut self.left)?);
+            self.anchors.insert(anchor, self.left.copy(&node, depth, line)?);
         }
         Ok(Some(node))
     }
@@ -132,31 +140,38 @@ impl<'a> Loader<'a> {
     }
 }
 
-fn copy(node: &Node, depth: usize, line: usize, left: &mut usize) -> Result<Node, Error> {
-    charge(node, depth, line, left).map(|()| node.clone())
-}
+impl Allowance {
+    /// A copy for a place that is `depth` deep, and is asked for on `line`.
+    pub fn copy(&mut self, node: &Node, depth: usize, line: usize) -> Result<Node, Error> {
+        self.charge(node, depth, line).map(|()| node.clone())
+    }
 
-fn charge(node: &Node, depth: usize, line: usize, left: &mut usize) -> Result<(), Error> {
-    let size = match &node.value {
-        Value::Scalar { text, .. } => text.len(),
-        Value::List(items) => {
-            check_depth(depth, line)?;
-            items.iter().try_for_each(|item| charge(item, depth + 1, line, left))?;
-            0
-        }
-        Value::Map(entries) => {
-            check_depth(depth, line)?;
-            entries.iter().try_for_each(|entry| charge(&entry.node, depth + 1, line, left))?;
-            entries.iter().map(|entry| entry.key.len()).sum()
-        }
-    };
-    let too_large = || Error::new(line, "with its aliases expanded the file is over the limit of 16 MiB");
-    *left = left.checked_sub(size + NODE_SIZE).ok_or_else(too_large)?;
-    Ok(())
+    pub fn charge(&mut self, node: &Node, depth: usize, line: usize) -> Result<(), Error> {
+        let size = match &node.value {
+            Value::Scalar { text, .. } => text.len(),
+            Value::List(items) => {
+                check_depth(depth, line)?;
+                items.iter().try_for_each(|item| self.charge(item, depth + 1, line))?;
+                0
+            }
+            Value::Map(entries) => {
+                check_depth(depth, line)?;
+                entries.iter().try_for_each(|entry| self.charge(&entry.node, depth + 1, line))?;
+                entries.iter().map(|entry| entry.key.len()).sum()
+            }
+        };
+        let too_large = || Error::new(line, "with its aliases and copies expanded this is over the limit of 16 MiB");
+        self.0 = self.0.checked_sub(size + NODE_SIZE).ok_or_else(too_large)?;
+        Ok(())
+    }
 }
 
 fn check_depth(depth: usize, line: usize) -> Result<(), Error> {
-    (depth < DEPTH_LIMIT).then_some(()).ok_or_else(|| Error::new(line, "nested deeper than the limit of 64"))
+    (depth < DEPTH_LIMIT).then_some(()).ok_or_else(|| too_deep(line))
+}
+
+fn too_deep(line: usize) -> Error {
+    Error::new(line, "nested deeper than the limit of 64")
 }
 
 fn is_string_tag(tag: Option<&Tag>, line: usize) -> Result<bool, Error> {

@@ -1,6 +1,7 @@
 //! The hub's own keys: the one that seals secrets in the store, its CA, and the root of every node's credential.
 
-use std::sync::Arc;
+use std::ops::Range;
+use std::time::SystemTime;
 
 use anyhow::{Context, anyhow};
 use postern_proto::enrolment::random;
@@ -12,8 +13,8 @@ use rcgen::{
 };
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, NONCE_LEN, Nonce, UnboundKey};
 use ring::{digest, hmac};
-use rustls::ServerConfig;
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
+use rustls::sign::CertifiedKey;
 use secrecy::{ExposeSecret, SecretBox, SecretSlice, SecretString};
 
 use crate::store::{Tx, UserRecord};
@@ -66,22 +67,16 @@ impl Keys {
         )
     }
 
-    /// With a new certificate for `names`, whose key is never stored.
-    pub fn tls(&self, names: Vec<String>, protocol: &[u8]) -> anyhow::Result<Arc<ServerConfig>> {
+    /// A new server certificate, whose key is never stored.
+    pub fn certify(&self, names: &[String], life: Range<SystemTime>) -> anyhow::Result<CertifiedKey> {
         let key = KeyPair::generate()?;
         let mut params = CertificateParams::new(names)?;
         params.distinguished_name.push(DnType::CommonName, HUB_NAME);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+        (params.not_before, params.not_after) = (life.start.into(), life.end.into());
         let leaf = params.signed_by(&key, &Issuer::new(ca_params(), &self.ca_key))?;
-        let mut config = ServerConfig::builder_with_provider(postern_proto::crypto())
-            .with_protocol_versions(&[&rustls::version::TLS13])?
-            .with_no_client_auth()
-            .with_single_cert(
-                vec![leaf.into(), self.ca.clone()],
-                PrivatePkcs8KeyDer::from(key.serialize_der()).into(),
-            )?;
-        config.alpn_protocols = vec![protocol.into()];
-        Ok(config.into())
+        let key = PrivatePkcs8KeyDer::from(key.serialize_der());
+        Ok(CertifiedKey::from_der(vec![leaf.into(), self.ca.clone()], key.into(), &postern_proto::crypto())?)
     }
 
     /// `claims`, with a tag that only this hub can make, and only for `purpose`.

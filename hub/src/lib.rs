@@ -8,6 +8,7 @@
 mod alerts;
 mod api;
 mod backups;
+mod certificates;
 mod cloud;
 mod console;
 mod enrol;

@@ -20,7 +20,7 @@ use crate::hubs::Hubs;
 use crate::keys::{Keys, Sealer, hash};
 use crate::roles::UserRole;
 use crate::store::{Actor, Database, FlowStore, Location, MOVED_AT, Store, Tether, Tx, UserRecord, client_name};
-use crate::{Core, Monitor, Settings, api, console, infra, reconcile};
+use crate::{Core, Monitor, Settings, api, certificates, infra, reconcile};
 
 pub const STORE: &str = "hub.db";
 pub const FLOW_LOG: &str = "flows.db";
@@ -74,7 +74,7 @@ impl Hub {
         );
         let given_key = settings.secrets_key_file.as_deref().map(read_key).transpose()?;
         let webhook = settings.webhook.as_ref().map(|(url, secret_file)| Webhook::new(url, secret_file)).transpose()?;
-        let team_tls = settings.tls.as_ref().map(|(chain, key)| console::tls(chain, key)).transpose()?;
+        let team_tls = settings.tls.clone().map(certificates::from_files).transpose()?;
         let dir = StateDir::open(&settings.data_dir)?;
         if given_key.is_none() && dir.join(STORE).exists() && !dir.join(SECRETS_KEY).exists() {
             bail!(

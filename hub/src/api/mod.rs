@@ -32,7 +32,7 @@ use tonic::service::Routes;
 use tonic::{Response, Status};
 
 pub use self::peer::Peer;
-use crate::{Core, console};
+use crate::{Core, certificates, console};
 
 /// For a caller that has not shown who it is: to finish the TLS handshake, and to finish a call.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -70,21 +70,25 @@ pub fn for_nodes(core: &Arc<Core>) -> anyhow::Result<Port> {
     let hubs = HubServiceServer::new(Api(core.clone()));
     let routes = Routes::new(nodes).add_service(gateways(GATEWAY_REPORT_LIMIT)).add_service(hubs).into_axum_router();
     let routes = routes.route_service(gate::REGISTER, gateways(ENROLMENT_MESSAGE_LIMIT));
-    let grpc =
-        Site { tls: core.keys.tls(vec![HUB_NAME.into()], b"h2")?, routes: gate::guard(routes, core, gate::Side::Node) };
+    let grpc = Site {
+        tls: certificates::own(core, vec![HUB_NAME.into()], b"h2")?,
+        routes: gate::guard(routes, core, gate::Side::Node),
+    };
     Ok(Port { core: core.clone(), grpc, calls_on_a_connection: CALLS_OF_A_NODE, named: Vec::new(), for_browsers: None })
 }
 
 pub fn for_operators(core: &Arc<Core>) -> anyhow::Result<Port> {
     let operators = OperatorServiceServer::new(Api(core.clone())).max_decoding_message_size(MESSAGE_LIMIT);
     let routes = gate::guard(Routes::new(operators).into_axum_router(), core, gate::Side::Operator);
-    let grpc = Site { tls: core.keys.tls(core.operator_names(), b"h2")?, routes };
+    let grpc = Site { tls: certificates::own(core, core.operator_names(), b"h2")?, routes };
     // HTTP/1.1, since `exec` and `port-forward` take over a connection.
-    let kubernetes =
-        Site { tls: core.keys.tls(vec![KUBERNETES_NAME.into()], b"http/1.1")?, routes: kubectl::routes(core) };
+    let kubernetes = Site {
+        tls: certificates::own(core, vec![KUBERNETES_NAME.into()], b"http/1.1")?,
+        routes: kubectl::routes(core),
+    };
     let routes = console::routes(core);
     let for_browsers = core.team_tls.clone().map(|tls| Site { tls, routes: routes.clone() });
-    let tls = core.keys.tls(vec![CONSOLE_NAME.into()], b"http/1.1")?;
+    let tls = certificates::own(core, vec![CONSOLE_NAME.into()], b"http/1.1")?;
     let console = Site { tls, routes: routes.layer(Extension(console::Forwarded)) };
     let named = vec![(KUBERNETES_NAME, kubernetes), (CONSOLE_NAME, console)];
     Ok(Port { core: core.clone(), grpc, calls_on_a_connection: CALLS_OF_AN_OPERATOR, named, for_browsers })

@@ -10,14 +10,9 @@ mod routes;
 mod sign_in;
 mod streams;
 
-use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::Context;
 pub use routes::routes;
-use rustls::ServerConfig;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::Core;
 use crate::error::{Error, Result};
@@ -59,21 +54,4 @@ impl Visit {
     fn may(&self, method: &str) -> bool {
         self.actor.may_call(method).is_ok()
     }
-}
-
-/// With a team's own certificate.
-pub fn tls(chain: &Path, key: &Path) -> anyhow::Result<Arc<ServerConfig>> {
-    let read = |path: &Path| {
-        let text = std::fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
-        anyhow::Ok(text.trim_start_matches('\u{feff}').as_bytes().to_owned())
-    };
-    let certificates: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&read(chain)?).collect();
-    let certificates =
-        certificates.ok().filter(|all| !all.is_empty()).context("--tls-cert holds no certificate as PEM")?;
-    let key = PrivateKeyDer::from_pem_slice(&read(key)?).context("--tls-key holds no unencrypted key as PEM")?;
-    let builder = ServerConfig::builder_with_provider(postern_proto::crypto());
-    let builder = builder.with_protocol_versions(&[&rustls::version::TLS13])?.with_no_client_auth();
-    let mut config = builder.with_single_cert(certificates, key).context("--tls-cert and --tls-key are not a pair")?;
-    config.alpn_protocols = vec![b"http/1.1".into()];
-    Ok(config.into())
 }

@@ -165,7 +165,7 @@ fn a_link_works_once_revoking_ends_a_sign_in_and_the_trail_has_it_all() {
 }
 
 #[test]
-fn a_teams_certificate_serves_browsers_and_leaves_the_pin_alone() {
+fn a_teams_certificate_serves_browsers_is_renewed_from_its_files_and_leaves_the_pin_alone() {
     lab_test(&[], |lab| {
         let own = rcgen::generate_simple_self_signed([HUB.to_string()]).unwrap();
         write("cert.pem", format!("\u{feff}{}", own.cert.pem().replace('\n', "\r\n")));
@@ -184,5 +184,18 @@ fn a_teams_certificate_serves_browsers_and_leaves_the_pin_alone() {
         let answer = Output::of(Command::new("curl").args(options)).ok();
         assert_has(&answer, "SameSite=Strict; Secure");
         assert_has(&answer, "<h1>Overview</h1>");
+
+        let options = ["--silent", "--cacert", &format!("{DIR}/ca.pem"), "https://10.10.0.10:8443/"];
+        let is_trusted = || Output::of(Command::new("curl").args(options)).succeeded();
+        let renewed = rcgen::generate_simple_self_signed([HUB.to_string()]).unwrap();
+        write("cert.pem", renewed.cert.pem());
+        postern_lab::wait_until("the hub has seen half of the new pair", || {
+            assert!(is_trusted());
+            lab.hub.as_ref().unwrap().log().contains("are not a pair")
+        });
+        write("ca.pem", renewed.cert.pem());
+        assert!(!is_trusted());
+        write("key.pem", renewed.signing_key.serialize_pem());
+        postern_lab::wait_until("it serves the new one", is_trusted);
     });
 }

@@ -1,6 +1,7 @@
 //! What is on disk: across releases, a new key, kills, a full disk and a torn file.
 
 use std::fs;
+use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
@@ -45,8 +46,9 @@ pub fn assert_same_answers(lab: &Lab, differ: &[&str]) {
     }
 }
 
-fn start_keeping_flows(lab: &mut Lab) {
-    lab.start_hub_with(|command| _ = command.args(["--flow-retention", "100years"]));
+/// So that the hub neither drops a fixture's old flows, nor hears from AWS that its instances are long gone.
+pub fn stop_time(hub: &mut Command) {
+    hub.args(["--flow-retention", "100years"]).env("AWS_ENDPOINT_URL", "http://127.0.0.1:1");
 }
 
 pub fn hub_error(lab: &Lab) -> String {
@@ -59,7 +61,7 @@ fn each_releases_store_backup_and_gateway_and_agent_folders_open_whole() {
     lab_test(&[], |lab| {
         for release in releases() {
             unpack(&release);
-            start_keeping_flows(lab);
+            lab.start_hub_with(stop_time);
             assert_same_answers(lab, &[]);
 
             // With no hub, so that each end has only its own folder.
@@ -74,7 +76,7 @@ fn each_releases_store_backup_and_gateway_and_agent_folders_open_whole() {
             on_router(&format!("cd {DIR}/hub/data; rm hub.db* flows.db*"));
             let from = "--from hub/data/backups --secrets-key-file hub/data/secrets.key";
             lab.cli(&format!("backups restore --hub latest {from} --data-dir hub/data")).ok();
-            start_keeping_flows(lab);
+            lab.start_hub_with(stop_time);
             // A backup holds neither flows nor the record of its own making.
             assert_same_answers(lab, &["flows", "audit"]);
             lab.kill_hub();

@@ -73,7 +73,7 @@ fn bursts_under(lab: &mut Lab, faults: &[fn(usize) -> Fault]) {
         leader = fault.mend(lab, &mut team);
         wait_until("each racer has won or lost", || {
             let count = |text: &str| racers.iter().filter(|racer| racer.log().contains(text)).count();
-            (count(" is up at "), count("has been used")) == (round, round * 2)
+            (count(" is up at "), count("is used;")) == (round, round * 2)
         });
         assert_eq!(lab.list("nodes list --cluster site").len(), round);
     }

@@ -94,7 +94,7 @@ fn a_hub_that_loses_the_database_sends_its_gateway_to_the_other_so_that_no_revoc
 fn each_releases_store_moves_whole_and_a_backup_of_it_comes_back_as_a_file() {
     lab_test(&["postgres"], |lab| {
         let mut team = Team::new(lab);
-        team.change = Box::new(|command| _ = command.args(["--flow-retention", "100years"]));
+        team.change = Box::new(stored::stop_time);
         for release in stored::releases() {
             stored::unpack(&release);
             team.sql("DROP SCHEMA public CASCADE; CREATE SCHEMA public");
@@ -119,7 +119,7 @@ fn each_releases_store_moves_whole_and_a_backup_of_it_comes_back_as_a_file() {
             on_router(&format!("cd {DIR}; rm -r unmarked hub/data/hub.db* hub/data/flows.db*"));
             lab.cli("backups restore --hub latest --from backups --secrets-key-file secrets.key --data-dir hub/data")
                 .ok();
-            lab.start_hub();
+            lab.start_hub_with(stored::stop_time);
             stored::assert_same_answers(lab, &["flows", "audit"]);
             lab.kill_hub();
         }
@@ -128,11 +128,16 @@ fn each_releases_store_moves_whole_and_a_backup_of_it_comes_back_as_a_file() {
 
 #[test]
 fn a_cluster_of_one_hub_is_given_the_second_and_outlives_the_first() {
-    lab_test(&["postgres", "talosctl"], |lab| {
-        lab.start(&unattended());
+    lab_test(&["postgres", "talosctl", "etcd", "kube-apiserver"], |lab| {
+        lab.real_control_planes();
+        lab.start_balancer();
+        lab.start(&format!("{}rollout: {{settle: 1s}}\n", unattended()));
         let node = control_planes(lab, 1).remove(0);
         wait_for_health(lab, "prod", &["etcd        ok", "rollout     ok"]);
-        let has = |hubs: &str| node.status().config.as_ref().unwrap().text.contains(&format!("POSTERN_HUB={hubs}\n"));
+        let has = |hubs: &str| {
+            let text = node.status().config.as_ref().unwrap().text.replace('"', "");
+            text.contains(&format!("POSTERN_HUB={hubs}\n"))
+        };
         assert!(has(FIRST));
 
         let mut team = Team::new(lab);

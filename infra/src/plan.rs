@@ -43,6 +43,10 @@ impl Plan {
 }
 
 impl Change {
+    pub fn creates(&self) -> bool {
+        self.does("create")
+    }
+
     pub fn deletes(&self) -> bool {
         self.does("delete")
     }
@@ -54,7 +58,7 @@ impl Change {
 
 impl fmt::Display for Change {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let sign = match (self.deletes(), self.does("create")) {
+        let sign = match (self.deletes(), self.creates()) {
             (true, true) => "-/+",
             (true, false) => "-",
             (false, true) => "+",

@@ -70,7 +70,18 @@ impl Workspace<'_> {
 
     /// Prints the plan, and saves it.
     pub async fn plan(&self, destroys: bool) -> anyhow::Result<Plan> {
-        self.run(&["plan", "-no-color", &format!("-out={PLAN}"), &format!("-destroy={destroys}")], false).await?;
+        self.plan_with(&[format!("-destroy={destroys}")]).await
+    }
+
+    /// The same for just these resources and what they rest on, or for all if none is named.
+    pub async fn plan_only(&self, targets: &[String]) -> anyhow::Result<Plan> {
+        self.plan_with(&Vec::from_iter(targets.iter().map(|address| format!("-target={address}")))).await
+    }
+
+    async fn plan_with(&self, options: &[String]) -> anyhow::Result<Plan> {
+        let out = format!("-out={PLAN}");
+        let arguments = ["plan", "-no-color", &out].into_iter().chain(options.iter().map(String::as_str));
+        self.run(&Vec::from_iter(arguments), false).await?;
         serde_json::from_slice(&self.run(&["show", "-json", PLAN], true).await?).context("cannot read OpenTofu's plan")
     }
 

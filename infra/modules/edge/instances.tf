@@ -150,5 +150,9 @@ resource "aws_autoscaling_group" "this" {
     aws_vpc_security_group_egress_rule.database,
     aws_vpc_security_group_egress_rule.gateway,
     aws_vpc_security_group_egress_rule.hub,
+    aws_vpc_security_group_egress_rule.other_hubs,
+    aws_vpc_security_group_ingress_rule.grants,
+    aws_vpc_security_group_ingress_rule.hub,
+    aws_vpc_security_group_ingress_rule.operators,
   ]
 }

@@ -33,6 +33,11 @@ output "egress_addresses" {
   value       = [for key in keys(local.gateways) : aws_eip.this[key].public_ip]
 }
 
+output "instances" {
+  description = "The private address of each hub and gateway, by the end of its group's name."
+  value       = { for key, it in local.machines : key => it.address }
+}
+
 output "admin_config_secret" {
   description = "The secret that holds the first CLI config, once the hub has started."
   value       = local.secrets.admin

@@ -215,7 +215,7 @@ fn an_edge_of_the_first_release_gains_a_zone_and_a_database_and_keeps_its_store(
 }
 
 #[test]
-fn a_new_edge_starts_on_its_database_in_two_zones_and_is_destroyed() {
+fn a_new_edge_starts_on_its_database_in_two_zones_and_is_upgraded_a_zone_at_a_time() {
     lab_test(&PROGRAMS, |lab| {
         let story = Story::new(lab);
         let account = &story.account;
@@ -231,7 +231,28 @@ fn a_new_edge_starts_on_its_database_in_two_zones_and_is_destroyed() {
         assert_eq!(account.moto.aws(opened), json!([true]));
         assert_has(&account.cli("edge upgrade").stderr, "No changes.");
 
-        drop(instances);
+        // The first zone's new instances are not booted, as if the release were broken.
+        let ids = || story.hosts.each_ref().map(|host| account.instance_id(host));
+        let ([hub, gateway, hub_b, gateway_b], old_ids) = (instances, ids());
+        let replaced = || Vec::from_iter(ids().iter().zip(&old_ids).map(|(new, old)| new != old));
+        drop([hub, gateway]);
+        write("newer", [fs::read(sandbox::postern()).unwrap(), b"newer".into()].concat());
+        for _ in 0..2 {
+            let said = account.cli("edge upgrade --yes --binary newer --wait 2s").stderr;
+            assert_has(&said, "Waiting for the other zones before gateway-b and hub-b");
+            assert_has(&said, "they are not up yet");
+            assert_eq!(replaced(), [true, true, false, false]);
+        }
+        let first_zone = [0, 1].map(|host| account.boot(&story.hosts[host]));
+        wait_for_console(&first_zone[1], "the gateway is ready");
+        drop([hub_b, gateway_b]);
+        let upgrade = account.launch("upgrade --binary newer");
+        let second_zone = [2, 3].map(|host| account.boot(&story.hosts[host]));
+        outputs_of(upgrade);
+        assert_eq!(replaced(), [true; 4]);
+        story.assert_whole();
+
+        drop([first_zone, second_zone]);
         account.cli("edge destroy --yes").ok();
         assert_eq!(account.moto.aws("ec2 describe-vpcs --query Vpcs[?!IsDefault]"), json!([]));
         assert_eq!(story.sql("edge", "SELECT count(*) FROM gateways"), "2\n");

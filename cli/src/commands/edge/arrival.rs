@@ -9,14 +9,28 @@ use postern_proto::v1::{ListGatewaysRequest, ListHubsRequest};
 use secrecy::ExposeSecret;
 use serde_json::Value;
 
-use super::{Edge, texts};
+use super::{Edge, Outputs, texts};
 use crate::failure::{Failure, Outcome};
 use crate::output::note;
 use crate::{files, hub};
 
 impl Edge<'_> {
-    /// Waits until every hub runs and every gateway is connected, and returns where the config is.
-    pub(super) async fn connect(&self, outputs: &BTreeMap<String, Value>) -> Outcome<PathBuf> {
+    /// Waits until the `wanted` instances are up, and returns where the config is.
+    pub(super) async fn connect(
+        &self,
+        outputs: &Outputs,
+        wanted: &BTreeMap<&str, &str>,
+        seconds: u64,
+    ) -> Outcome<PathBuf> {
+        let late = |_| {
+            Failure::Failed(
+                "they are not up yet, or --operators lacks this machine; run this again to go on waiting".into(),
+            )
+        };
+        tokio::time::timeout(Duration::from_secs(seconds), self.keep_asking(outputs, wanted)).await.map_err(late)?
+    }
+
+    async fn keep_asking(&self, outputs: &Outputs, wanted: &BTreeMap<&str, &str>) -> Outcome<PathBuf> {
         let pause = async || match *self.workspace.tofu.stop.borrow() {
             true => Err(Failure::Failed("it was stopped".into())),
             false => Ok(tokio::time::sleep(Duration::from_secs(2))),
@@ -32,7 +46,7 @@ impl Edge<'_> {
         add_hubs(&mut config, &texts(output("hub_addresses")))?;
         let mut told = String::new();
         loop {
-            match awaited(&config, output("edge")).await {
+            match awaited(&config, wanted).await {
                 Some(all) if all.is_empty() => return Ok(config.path),
                 Some(all) if all.join(", ") != told => {
                     told = all.join(", ");
@@ -46,20 +60,18 @@ impl Edge<'_> {
 }
 
 /// Those that are not up. `None` if no hub answers.
-async fn awaited(config: &hub::Config, edge: &Value) -> Option<Vec<String>> {
+async fn awaited<'a>(config: &hub::Config, wanted: &BTreeMap<&'a str, &str>) -> Option<Vec<&'a str>> {
     let mut hub = config.connect().await.ok()?;
     let gateways = hub.list_gateways(ListGatewaysRequest {}).await.ok()?.into_inner().gateways;
     let mut up: Vec<String> = gateways.into_iter().filter(|it| it.connected).filter_map(|it| it.endpoint).collect();
-    let mut wanted = vec![("gateway", texts(&edge["gateway_addresses"]))];
-    // A lone hub has just answered, and `--binary` may be of a release that cannot list hubs.
-    if let several @ [_, _, ..] = &texts(&edge["hub_addresses"])[..] {
-        let hubs = hub.list_hubs(ListHubsRequest {}).await.ok()?.into_inner().hubs;
-        up.extend(hubs.into_iter().filter(|it| it.running).map(|it| it.address));
-        wanted.push(("hub", several.into()));
+    match hub.list_hubs(ListHubsRequest {}).await {
+        Ok(reply) => up.extend(reply.into_inner().hubs.into_iter().filter(|it| it.running).map(|it| it.address)),
+        // `--binary` is of a release whose hub is always alone.
+        Err(status) if status.code() == tonic::Code::Unimplemented => up.extend(wanted.get("hub").map(|&it| it.into())),
+        Err(_) => return None,
     }
     let is_up = |address: &str| up.iter().any(|it| it.split(':').next() == Some(address));
-    let each = wanted.into_iter().flat_map(|(role, all)| all.into_iter().map(move |address| (role, address)));
-    Some(each.filter(|(_, address)| !is_up(address)).map(|(role, address)| format!("{role} {address}")).collect())
+    Some(wanted.iter().filter(|(_, address)| !is_up(address)).map(|(name, _)| *name).collect())
 }
 
 /// A config that its owner has pointed elsewhere, at a proxy perhaps, stays as it is.

@@ -2,11 +2,12 @@
 
 mod arrival;
 mod database;
+mod rollout;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
@@ -43,7 +44,7 @@ pub enum Command {
         #[arg(long)]
         zone: Option<String>,
     },
-    /// Replace the instances with ones that run this release. The volumes, the pin and the addresses stay
+    /// Replace the instances with ones that run this release, a zone at a time. The volumes, the pin and the addresses stay
     Upgrade {
         #[command(flatten)]
         which: Which,
@@ -93,7 +94,7 @@ pub struct Changes {
     /// An image like Debian 13's [default: the latest of those]
     #[arg(long, value_name = "AMI")]
     image: Option<String>,
-    /// How long to wait for the hubs and the gateways; 0s for not at all
+    /// How long to wait for the hubs and the gateways; 0s for not at all, which replaces every zone at once
     #[arg(long, value_name = "TIME", default_value = "15m", value_parser = seconds)]
     wait: u64,
 }
@@ -104,6 +105,8 @@ struct Settings {
     module_version: u32,
     variables: Value,
 }
+
+type Outputs = BTreeMap<String, Value>;
 
 struct Edge<'a> {
     global: &'a Global,
@@ -166,35 +169,23 @@ impl Edge<'_> {
         self.stage_programs(&mut variables, changes, own_tofu).await?;
 
         let plan = self.plan(&variables, false).await?;
-        if let Some(lost) = plan.changes().find(|change| change.deletes() && LASTING.contains(&change.kind.as_str())) {
-            return Err(Failure::Failed(format!(
-                "this would delete {}, which the hub's clusters rest on; nothing was changed",
-                lost.address
-            )));
-        }
+        keeps_what_lasts(&plan)?;
         if let count @ 1.. = plan.changes().count() {
             self.global.confirm(&format!("make these {count} changes to edge {}", self.name))?;
         }
         // First, so that `destroy` finds an edge that was only half made.
         let settings = serde_json::to_vec(&Settings { module_version: Module::EDGE_VERSION, variables });
         self.bucket.write(&self.key("json"), &settings.map_err(anyhow::Error::from)?[..]).await?;
-        let before = self.workspace.outputs().await?.remove("edge");
-        self.workspace.apply().await?;
+        let before = self.workspace.outputs().await?;
+        self.roll_out(&plan, &before, changes.wait).await?;
 
         let mut outputs = self.workspace.outputs().await?;
-        if before.is_some() && before.as_ref() != outputs.get("edge") {
+        if before.get("edge").is_some_and(|edge| Some(edge) != outputs.get("edge")) {
             note("Nodes can reach the new instances only after `postern infra apply` of their cluster.");
         }
         if changes.wait > 0 {
             note("Waiting for the hub and the gateway. `aws ec2 get-console-output` shows how an instance boots.");
-            let late = |_| {
-                Failure::Failed(
-                    "they are not up yet, or --operators lacks this machine; run this again to go on waiting".into(),
-                )
-            };
-            let path = tokio::time::timeout(Duration::from_secs(changes.wait), self.connect(&outputs))
-                .await
-                .map_err(late)??;
+            let path = self.connect(&outputs, &instances(&outputs), changes.wait).await?;
             outputs.insert("config".into(), json!(path));
         }
         let text = |name: &str| Some(outputs.get(name)?.as_str()?.to_owned());
@@ -308,6 +299,22 @@ impl Edge<'_> {
     fn key(&self, ending: &str) -> String {
         format!("edges/{}.{ending}", self.name)
     }
+}
+
+fn keeps_what_lasts(plan: &Plan) -> Outcome {
+    match plan.changes().find(|change| change.deletes() && LASTING.contains(&change.kind.as_str())) {
+        Some(lost) => Err(Failure::Failed(format!(
+            "this would delete {}, which the hub's clusters rest on; nothing was changed",
+            lost.address
+        ))),
+        None => Ok(()),
+    }
+}
+
+/// The private address of each, by its name. The first version of the module lists none.
+fn instances(outputs: &Outputs) -> BTreeMap<&str, &str> {
+    let all = outputs.get("instances").and_then(Value::as_object).into_iter().flatten();
+    all.filter_map(|(name, address)| Some((name.as_str(), address.as_str()?))).collect()
 }
 
 fn texts(list: &Value) -> Vec<&str> {

@@ -6,7 +6,9 @@ CREATE TABLE hubs (
     -- Random, and new for each term. Null while the hub is stopped, or once another has found it overdue.
     term             TEXT UNIQUE,
     -- In milliseconds, by the database's clock.
-    due_at           BIGINT NOT NULL
+    due_at           BIGINT NOT NULL,
+    -- The application_name of the process that had the last term.
+    client           TEXT
 );
 
 -- The console's one-time links and its cookies, by their hashes.

@@ -71,7 +71,7 @@ pub fn denied_registry(cluster: &str, host: &str, node: &str) -> (Alert, String)
 }
 
 impl Core {
-    /// In order, and each until it is taken.
+    /// Oldest first, and each until it is taken.
     pub async fn keep_sending_alerts(&self, webhook: Option<&Webhook>) -> Infallible {
         let Some(webhook) = webhook else { return std::future::pending().await };
         let (mut news, mut backoff) = (self.store.subscribe(Topic::Alerts), Backoff::default());

@@ -43,16 +43,15 @@ impl Error {
 
 impl From<sqlx::Error> for Error {
     fn from(cause: sqlx::Error) -> Self {
-        // SQLite's code, and PostgreSQL's.
-        const FULL: [&str; 2] = ["13", "53100"];
+        const SQLITE_FULL: &str = "13";
+        const POSTGRES_FULL: &str = "53100";
         const NUL_IN_TEXT: &str = "22021";
         /// PostgreSQL's classes for a broken connection, and for a server that stops or starts.
         const AWAY: [&str; 2] = ["080", "57P"];
         let is_away = matches!(cause, sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut);
         match cause.as_database_error().and_then(|cause| cause.code()).as_deref() {
-            Some(code) if FULL.contains(&code) => {
-                Self::OverLimit("the hub's disk is full, so this was not stored".into())
-            }
+            Some(SQLITE_FULL) => Self::OverLimit("the hub's disk is full, so this was not stored".into()),
+            Some(POSTGRES_FULL) => Self::OverLimit("the database's disk is full, so this was not stored".into()),
             Some(NUL_IN_TEXT) => Self::Invalid("a name cannot hold a NUL character".into()),
             code if is_away || code.is_some_and(|code| AWAY.iter().any(|class| code.starts_with(class))) => {
                 Self::TryAgain("the hub's database does not answer".into())

@@ -9,7 +9,7 @@ use postern_proto::text::printable;
 
 use crate::error::{Error, Result};
 use crate::lock;
-use crate::store::Store;
+use crate::store::{LONGEST_REFUSAL, Store};
 
 const KINDS_IN_A_WRITE: usize = 100;
 
@@ -20,7 +20,8 @@ impl Refusals {
     /// Notes `error` if it is a refusal, and gives it back.
     pub fn note(&self, address: IpAddr, error: Error) -> Error {
         if !matches!(error, Error::NotFound(_) | Error::Internal(_)) {
-            let (mut counts, kind) = (lock(&self.0), (address, printable(&error.to_string())));
+            let kind = (address, printable(&error.to_string()).chars().take(LONGEST_REFUSAL).collect());
+            let mut counts = lock(&self.0);
             if counts.len() < KINDS_IN_A_WRITE || counts.contains_key(&kind) {
                 *counts.entry(kind).or_default() += 1;
             }

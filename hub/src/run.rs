@@ -19,12 +19,14 @@ use crate::backups::{Backups, Key, Place, RESTORED_AT};
 use crate::hubs::Hubs;
 use crate::keys::{Keys, Sealer, hash};
 use crate::roles::UserRole;
-use crate::store::{Actor, Database, FlowStore, Location, MOVED_AT, Store, Tether, Tx, UserRecord, client_name};
+use crate::store::{Actor, Database, FlowStore, Location, MOVED_AT, Store, Tether, Tx, UserRecord, new_client_name};
 use crate::{Core, Monitor, Settings, api, certificates, infra, reconcile};
 
 pub const STORE: &str = "hub.db";
 pub const FLOW_LOG: &str = "flows.db";
 pub const SECRETS_KEY: &str = "secrets.key";
+/// An empty file that marks the folder of a hub which has run on PostgreSQL.
+const IN_DATABASE: &str = "store-in-database";
 const ADMIN: &str = "admin.yaml";
 const DEFAULT_TUNNEL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
 /// The setting that holds when gateways are first served after a restore.
@@ -86,10 +88,12 @@ impl Hub {
         let sealer = Sealer::new(&secrets_key);
 
         let address = SocketAddr::new(settings.advertise, listeners.node.local_addr()?.port());
-        let place_of = |file: &str| match database {
-            Some(database) => Location::Postgres(database.as_client(&client_name(address))),
-            None => Location::File(dir.join(file)),
-        };
+        let shared = database.map(|database| Location::Postgres(database.as_client(&new_client_name(address))));
+        let place_of = |file: &str| shared.clone().unwrap_or_else(|| Location::File(dir.join(file)));
+        ensure!(
+            database.is_some() || dir.join(STORE).exists() || !dir.join(IN_DATABASE).exists(),
+            "this hub's store is in PostgreSQL; pass --database-url"
+        );
         let store = Store::open(place_of(STORE), sealer.clone()).await?;
         let flows = FlowStore::open(place_of(FLOW_LOG), settings.flow_retention, settings.flow_max_records).await?;
         let mut tx = store.write().await?;
@@ -106,6 +110,9 @@ impl Hub {
         let gateways_wait_until =
             tx.setting(GATEWAYS_WAIT_UNTIL).await?.and_then(|text| text.parse().ok()).unwrap_or(0);
         tx.commit().await?;
+        if database.is_some() {
+            dir.write(IN_DATABASE, b"")?;
+        }
         if database.is_some() && settings.backup_to.is_none() {
             tracing::warn!("backups go to this hub's own folder; give every hub the same place with --backup-to");
         }
@@ -221,11 +228,22 @@ async fn note_alive(core: &Core) -> crate::error::Result<()> {
 async fn check_is_the_right_store(tx: &mut Tx, dir: &StateDir, is_shared: bool) -> anyhow::Result<()> {
     let file = dir.join(STORE);
     ensure!(tx.setting(MOVED_AT).await?.is_none(), "{} was moved to PostgreSQL; pass --database-url", file.display());
-    ensure!(
-        !(is_shared && file.exists() && tx.setting("ca").await?.is_none()),
-        "the database is empty, and {} is not; `postern move-store` moves it there",
-        file.display()
-    );
+    if !is_shared {
+        return Ok(dir.remove(IN_DATABASE)?);
+    }
+    if tx.setting("ca").await?.is_none() {
+        let mark = dir.join(IN_DATABASE);
+        ensure!(
+            !mark.exists(),
+            "the database is empty, and this hub has run on another; check --database-url, or to begin afresh delete {}",
+            mark.display()
+        );
+        ensure!(
+            !file.exists(),
+            "the database is empty, and {} is not; `postern move-store` moves it there",
+            file.display()
+        );
+    }
     Ok(())
 }
 

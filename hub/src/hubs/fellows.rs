@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::{AbortHandle, Abortable};
 use futures_util::stream::{FuturesUnordered, StreamExt};
+use postern_proto::text::now;
 use postern_proto::v1::FollowPresenceRequest;
 use postern_proto::v1::hub_service_client::HubServiceClient;
 use postern_proto::{Bearer, MESSAGE_LIMIT, connect, describe};
@@ -23,6 +24,8 @@ use crate::{Core, lock};
 /// What a hub's term is signed for.
 pub const PURPOSE: &str = "hub";
 const BETWEEN_ATTEMPTS: Duration = Duration::from_millis(500);
+/// How long an agent may take to find that its hub is frozen, or cut off.
+const SECONDS_TO_NOTICE: i64 = 30;
 const NOT_YET: &str = "it has not answered yet";
 
 pub type Client = HubServiceClient<InterceptedService<Channel, Bearer>>;
@@ -136,8 +139,7 @@ impl Following<'_> {
         let Self(core, hub) = *self;
         core.presence.agents.forget(hub);
         core.presence.gateways.forget(hub);
-        // Its agents need time to find another.
-        core.hubs.watch_afresh();
+        core.hubs.watch_from(now() + SECONDS_TO_NOTICE);
         let mut links = lock(&core.hubs.fellows.links);
         match link {
             Some(link) => links.insert(hub, link),

@@ -67,11 +67,12 @@ impl Hubs {
 
     /// Since when this hub would have heard of every agent that is connected.
     pub fn watched_since(&self) -> i64 {
-        if self.fellows.are_all_heard() { self.watched_since.load(Ordering::Relaxed) } else { now() }
+        let since = self.watched_since.load(Ordering::Relaxed).min(now());
+        if self.fellows.are_all_heard() { since } else { now() }
     }
 
-    fn watch_afresh(&self) {
-        self.watched_since.store(now(), Ordering::Relaxed);
+    fn watch_from(&self, time: i64) {
+        self.watched_since.fetch_max(time, Ordering::Relaxed);
     }
 }
 
@@ -156,7 +157,7 @@ impl Core {
             }
             tracing::info!("this hub leads");
         }
-        self.hubs.watch_afresh();
+        self.hubs.watch_from(now());
         *lock(&self.hubs.led) = Some(term);
     }
 
@@ -229,7 +230,7 @@ impl Core {
                 return Err(if cause.is::<Error>() { Failure::ForNow(cause) } else { Failure::ForGood(cause) });
             }
             self.hubs.fellows.note(tx.hubs().await?, own.address);
-            self.hubs.watch_afresh();
+            self.hubs.watch_from(now());
             *lock(&self.hubs.term) = term;
             Ok(tether)
         };

@@ -32,6 +32,14 @@ impl Core {
         if !tx.delete_hub(hub.address).await? {
             return Err(Error::Conflict(format!("the hub at {} is running; stop it first", hub.address)));
         }
+        if let [first, others @ ..] = &tx.nodes_with_no_hub().await?[..] {
+            return Err(Error::Conflict(format!(
+                "{first} and {} more may know of no other hub; start one at {} until `postern health` shows the rollout \
+                 done, or replace them",
+                others.len(),
+                hub.address
+            )));
+        }
         infra::note_interrupted(&mut tx, |ran_at| ran_at == Some(hub.address)).await?;
         tx.audit(actor, "hub removed", &hub.address.to_string(), "").await?;
         tx.commit().await.map(|()| self.view_hub(hub, false))

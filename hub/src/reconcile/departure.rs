@@ -93,7 +93,7 @@ fn check_turn(world: &World, node: &Node, cause: Cause) -> Result<(), String> {
     }
     if !is_well(node) {
         let has_had_time = world.now - world.watched_since >= SECONDS_TO_RECONNECT;
-        return has_had_time.then_some(()).ok_or("the hub has only just started".into());
+        return has_had_time.then_some(()).ok_or("its agent may only be looking for a hub".into());
     }
     let is_amiss = |other: &&Node| {
         let is_unready = node.condition().ready && other.record.role != Role::Host && !other.condition().ready;

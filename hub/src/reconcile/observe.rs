@@ -91,7 +91,7 @@ impl Core {
             self.add_kubernetes(world, kube, &known).await;
         }
         self.add_denials(world).await?;
-        world.now = now();
+        (world.now, world.watched_since) = (now(), self.hubs.watched_since());
         Ok(())
     }
 

@@ -21,6 +21,9 @@ pub struct Actor {
     pub role: Option<UserRole>,
 }
 
+/// In characters. A reason is part of a key, and PostgreSQL indexes none over about 2,700 bytes.
+pub const LONGEST_REFUSAL: usize = 600;
+
 impl Actor {
     pub fn new(name: &str, address: impl Into<Option<IpAddr>>) -> Self {
         Self { name: name.into(), address: address.into(), role: None }
@@ -85,6 +88,12 @@ impl Tx {
                    (SELECT address, reason FROM refusals ORDER BY last_at DESC LIMIT $1)";
         query(sql).bind(REFUSALS_KEPT).execute(&mut *self.db).await?;
         Ok(())
+    }
+
+    /// A SQLite store may hold some.
+    pub(super) async fn delete_overlong_refusals(&mut self) -> Result<()> {
+        let delete = query("DELETE FROM refusals WHERE LENGTH(reason) > $1").bind(LONGEST_REFUSAL as i64);
+        Ok(delete.execute(&mut *self.db).await.map(drop)?)
     }
 
     pub async fn refusals(&mut self) -> Result<Vec<Refusal>> {

@@ -22,7 +22,7 @@ pub struct ClusterRecord {
     pub shape: Option<Shape>,
     pub sealed_secrets: Option<String>,
     pub updated_at: i64,
-    /// Those that share the store, for machine configs. A change to them is a new revision.
+    /// See [`Tx::hubs_in_configs`]. A change to them is a new revision.
     pub hubs: Vec<SocketAddr>,
     pub derived: Derived,
 }
@@ -42,8 +42,7 @@ impl ClusterRecord {
 
     /// A short name for all that goes into a node's config. It changes when a hub comes or goes for good.
     pub fn inputs_of(&self, pool: &str, node: &str) -> String {
-        let hubs = self.hubs.iter().filter(|_| self.hubs.len() > 1);
-        hubs.fold(self.inputs().of(pool, node).into(), |inputs, hub| format!("{inputs} {hub}"))
+        self.hubs.iter().fold(self.inputs().of(pool, node).into(), |inputs, hub| format!("{inputs} {hub}"))
     }
 }
 
@@ -55,7 +54,7 @@ impl Tx {
             return Ok(Some(known.clone()));
         }
         let row = query("SELECT * FROM clusters WHERE name = $1").bind(name).fetch_one(&mut *self.db).await?;
-        let hubs = self.hubs().await?.iter().map(|hub| hub.address).collect();
+        let hubs = self.hubs_in_configs().await?;
         let open = |column: &str, sealed: &str| {
             String::from_utf8(self.shared.sealer.open(&place(name, column), sealed).ok()?.expose_secret().into()).ok()
         };

@@ -4,12 +4,14 @@ use std::net::SocketAddr;
 
 use sqlx::{Row as _, query, query_scalar};
 
-use super::{Row, Topic, Tx, required};
+use super::{Row, Setup, State, Topic, Tx, required};
 use crate::error::Result;
 use crate::keys::new_id;
 
 /// The setting that holds the leader's term.
 const LEASE: &str = "lease";
+/// The setting that holds the address of the hub that was there before any other.
+const FIRST: &str = "first_hub";
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct HubRecord {
@@ -32,11 +34,15 @@ impl Tx {
 
     /// All but its term. Returns whether it is new.
     pub async fn save_hub(&mut self, hub: &HubRecord) -> Result<bool> {
-        let known = self.hubs().await?.into_iter().find(|known| known.address == hub.address);
+        let all = self.hubs().await?;
+        if all.is_empty() {
+            self.set_setting(FIRST, &hub.address.to_string()).await?;
+        }
+        let known = all.into_iter().find(|known| known.address == hub.address);
         // Its row is left alone if it can be, since a lock on that would keep others from throwing the hub out.
         if known.as_ref().is_none_or(|it| (&it.operator_address, &it.version) != (&hub.operator_address, &hub.version))
         {
-            let sql = "INSERT INTO hubs VALUES ($1, $2, $3, NULL, 0)
+            let sql = "INSERT INTO hubs VALUES ($1, $2, $3, NULL, 0, NULL)
                        ON CONFLICT (address) DO UPDATE SET operator_address = $2, version = $3";
             let insert = query(sql).bind(hub.address.to_string()).bind(&hub.operator_address).bind(&hub.version);
             insert.execute(&mut *self.db).await?;
@@ -73,6 +79,28 @@ impl Tx {
     /// In a write, the answer stays true until the commit as far as any other writer can tell.
     pub async fn holds_lease(&mut self, term: &str) -> Result<bool> {
         Ok(self.leader().await?.is_some_and(|leader| leader.term.as_deref() == Some(term)))
+    }
+
+    /// None while the first is alone, so that a move from SQLite rolls nothing out.
+    pub(super) async fn hubs_in_configs(&mut self) -> Result<Vec<SocketAddr>> {
+        let (hubs, first) = (self.hubs().await?, self.setting(FIRST).await?);
+        Ok(match &hubs[..] {
+            [only] if Some(only.address.to_string()) == first => Vec::new(),
+            all => all.iter().map(|hub| hub.address).collect(),
+        })
+    }
+
+    /// The names of the nodes whose configs may name none of the hubs that there are.
+    pub async fn nodes_with_no_hub(&mut self) -> Result<Vec<String>> {
+        let hubs: Vec<String> = self.hubs().await?.iter().map(|hub| hub.address.to_string()).collect();
+        let first = self.setting(FIRST).await?.unwrap_or_default();
+        let names_a_hub = |setup: &Setup| {
+            let named = setup.inputs.split_once(' ').map_or(&*first, |(_, named)| named);
+            named.split(' ').any(|named| hubs.iter().any(|hub| hub == named))
+        };
+        let mut nodes = self.nodes(None).await?;
+        nodes.retain(|node| node.state == State::Configured && !node.progress.setups().all(names_a_hub));
+        Ok(nodes.into_iter().map(|node| node.name).collect())
     }
 
     /// Machine configs name the hubs.

@@ -28,7 +28,7 @@ use std::sync::{Arc, Mutex};
 
 pub use alerts::Alert;
 use anyhow::Context;
-pub use audit::Actor;
+pub use audit::{Actor, LONGEST_REFUSAL};
 use changes::Changes;
 pub use changes::Topic;
 pub use clusters::{ClusterRecord, Derived, place};
@@ -49,7 +49,7 @@ pub use sign_ins::Pass;
 use sqlx::any::AnyRow as Row;
 use sqlx::{Any, Row as _, Transaction};
 pub use tallies::{SECONDS_IN_A_BAR, SECONDS_TALLIED};
-pub use tether::{News, Tether, TetherError, client_name};
+pub use tether::{News, Tether, TetherError, new_client_name};
 pub use tokens::TokenRecord;
 pub use users::UserRecord;
 

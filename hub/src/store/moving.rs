@@ -41,6 +41,7 @@ pub async fn move_store(data_dir: &Path, key_file: Option<&Path>, database: &Dat
         move_flows(&dir, &target).await?;
         let mut to = shared.write().await?;
         ensure!(identity(&mut to).await? == theirs, taken);
+        from.delete_overlong_refusals().await?;
         copy(&STATE, &mut from.db, &mut to.db).await?;
         to.audit(&Actor::new("hub", None), "store moved", "hub", &format!("to {target}")).await?;
         to.commit().await?;

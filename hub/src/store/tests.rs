@@ -259,7 +259,7 @@ async fn a_record_that_replaces_another_counts_for_what_it_adds() {
 async fn a_hub_that_is_overdue_loses_its_lease_and_the_write_that_it_was_in() {
     let Some(database) = database().await else { return };
     let start = async |number: u8, term: &str| {
-        let own = database.as_client(&client_name(hub(number).address));
+        let own = database.as_client(&new_client_name(hub(number).address));
         let store = open(&Location::Postgres(own.clone())).await;
         FlowStore::open(Location::Postgres(own.clone()), LONG, 1).await.unwrap();
         let mut tx = store.write().await.unwrap();
@@ -284,7 +284,9 @@ async fn a_hub_that_is_overdue_loses_its_lease_and_the_write_that_it_was_in() {
     let mut stale = frozen.write().await.unwrap();
     assert!(stale.holds_lease("a").await.unwrap());
     stale.set_setting("stale", "").await.unwrap();
+    let mut successor = Tether::open(&database.as_client(&new_client_name(hub(1).address))).await.unwrap();
     while tether.throw_out_overdue().await.unwrap().is_empty() {}
+    assert!(successor.change_term(hub(1).address, ("", Some("c")), LONG).await.unwrap());
     assert!(takes(&other, "b").await);
 
     assert!(stale.commit().await.is_err());
@@ -297,4 +299,43 @@ async fn a_hub_that_is_overdue_loses_its_lease_and_the_write_that_it_was_in() {
     tx.commit().await.unwrap();
     let heard = async { while !tether.next_news().await.unwrap().contains(&News::Touched(Topic::Users)) {} };
     tokio::time::timeout(Duration::from_secs(60), heard).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_node_has_a_hub_while_any_that_its_config_names_is_left() {
+    on_both(async |location| {
+        let store = open(&location).await;
+        let mut node = NodeRecord { state: State::Configured, ..fill(&store).await.unwrap() };
+        let mut tx = store.write().await.unwrap();
+        let mut inputs = vec![tx.cluster("c").await.unwrap().inputs_of("p", "")];
+        for number in [1, 2] {
+            tx.save_hub(&hub(number)).await.unwrap();
+            inputs.push(tx.cluster("c").await.unwrap().inputs_of("p", ""));
+        }
+        tx.delete_hub(hub(1).address).await.unwrap();
+        inputs.push(tx.cluster("c").await.unwrap().inputs_of("p", ""));
+        assert_eq!(inputs, ["", "", " 10.0.0.1:7443 10.0.0.2:7443", " 10.0.0.2:7443"]);
+
+        for (inputs, stranded) in inputs.into_iter().zip([1, 1, 0, 0]) {
+            let [kubernetes, kubelet, talos] = ["v1.34.3", "v1.34.3", "v1.12.6"].map(|it| it.parse().unwrap());
+            node.progress.setup = Some(Setup { inputs, kubernetes, kubelet, talos, installer: None });
+            tx.save_node(&node).await.unwrap();
+            tx.save_node_progress(&node).await.unwrap();
+            assert_eq!(tx.nodes_with_no_hub().await.unwrap().len(), stranded);
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_refusal_of_any_length_is_stored() {
+    on_both(async |location| {
+        let (store, refusals) = (open(&location).await, crate::refusals::Refusals::default());
+        let mut random = fastrand::Rng::with_seed(1);
+        let reason = (0..9000).map(|_| random.char('\u{20000}'..'\u{2a000}')).collect();
+        refusals.note([10, 0, 0, 1].into(), crate::error::Error::Invalid(reason));
+        refusals.flush(&store).await.unwrap();
+        assert_eq!(store.read().await.unwrap().refusals().await.unwrap()[0].reason.chars().count(), LONGEST_REFUSAL);
+    })
+    .await;
 }

@@ -13,6 +13,7 @@ use sqlx::{AnyConnection, ConnectOptions, query, query_scalar};
 use super::engine::{CONNECT_PATIENCE, NEWER};
 use super::flows::FLOWS;
 use super::{Database, STATE, Topic};
+use crate::keys::new_id;
 
 const CHANNEL: &str = "postern";
 /// A notification holds 8,000 bytes, and no piece of news has 100.
@@ -49,9 +50,9 @@ impl From<sqlx::Error> for TetherError {
     }
 }
 
-/// What the connections of the hub at `address` are called.
-pub fn client_name(address: SocketAddr) -> String {
-    format!("postern {address}")
+/// For one process's connections, so that its successor at the same address is not thrown out with it.
+pub fn new_client_name(address: SocketAddr) -> String {
+    format!("postern {} {address}", new_id())
 }
 
 /// Part of the transaction that `db` is in.
@@ -79,11 +80,11 @@ impl Tether {
         let sql = concat!(
             "WITH overdue AS (UPDATE hubs SET term = NULL WHERE term IS NOT NULL AND due_at < ",
             now!(),
-            " RETURNING address)
+            " RETURNING address, client)
              SELECT address, pg_notify($1, $2),
                     (SELECT COUNT(pg_terminate_backend(pid)) FROM pg_stat_activity
                      WHERE datname = current_database() AND usename = current_user
-                     AND application_name = 'postern ' || address AND pid <> pg_backend_pid())
+                     AND application_name = client AND pid <> pg_backend_pid())
              FROM overdue"
         );
         Ok(query_scalar(sql).bind(CHANNEL).bind(of_hubs()?).fetch_all(&mut self.0).await?)
@@ -97,7 +98,7 @@ impl Tether {
         life: Duration,
     ) -> Result<bool, TetherError> {
         let sql = concat!(
-            "UPDATE hubs SET term = $3, due_at = $4 + ",
+            "UPDATE hubs SET term = $3, client = current_setting('application_name'), due_at = $4 + ",
             now!(),
             " WHERE address = $1 AND (term IS NULL OR term = $2) RETURNING pg_notify($5, $6)"
         );

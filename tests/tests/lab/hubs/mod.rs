@@ -67,7 +67,7 @@ fn what_is_done_at_one_hub_reaches_the_agents_gateways_and_users_of_the_other() 
         lab.cli(&format!("--config 0.yaml nodes revoke {id} --yes")).ok();
         wait_until("the node is cut off", || lab.list("--config 0.yaml gateways list")[0]["nodes"] == 0);
         assert!(!host.curl("--connect-timeout 2 https://files.example.com/").succeeded());
-        assert!(!team.hub(0).log().contains("hunter2") && !lab.cli("audit").ok().contains("hunter2"));
+        assert!(!team.hub(0).log().contains("hunter2"));
     });
 }
 
@@ -110,7 +110,8 @@ fn each_releases_store_moves_whole_and_a_backup_of_it_comes_back_as_a_file() {
             assert_has(&stored::hub_error(lab), "was moved to PostgreSQL; pass --database-url");
             team.start_hub(0);
             stored::assert_same_answers(lab, &["audit"]);
-            assert_eq!(lab.cli("audit").ok().matches("store moved").count(), 1);
+            let audit = lab.cli("audit").ok();
+            assert_eq!(["store moved", "hunter2"].map(|text| audit.matches(text).count()), [1, 0]);
             assert_has(&move_from(lab, "old").stderr, "holds a hub's store already");
 
             lab.cli("backups create --hub").ok();
@@ -186,6 +187,10 @@ fn a_shared_store_takes_one_key_one_hub_at_an_address_and_no_hub_that_is_older_t
         let rotate =
             || lab.cli(&format!("rotate-key --database-url {URL} --secrets-key-file secrets.key --to new.key"));
         team.hubs[0].take().unwrap().terminate();
+        assert_has(&stored::hub_error(lab), "this hub's store is in PostgreSQL; pass --database-url");
+        team.sql("CREATE DATABASE empty");
+        let astray = Output::of(team.command(0).env("POSTERN_DATABASE_URL", URL.replace("20/postgres", "20/empty")));
+        assert_has(&astray.stderr, "the database is empty, and this hub has run on another");
         assert_has(&rotate().stderr, "the hub at 10.10.0.13:7443 is running");
         // One that was only frozen must not go on with the old key.
         team.signal(1, "STOP");

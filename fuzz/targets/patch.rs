@@ -17,9 +17,11 @@ const IDENTITY: &str = "machine.type machine.token machine.ca cluster.id cluster
 /// One document with the agent's, and several.
 static BASES: LazyLock<[Vec<Node>; 2]> = LazyLock::new(|| ["v1.11.6", "v1.12.6"].map(base));
 
-libfuzzer_sys::fuzz_target!(init: seeds::write("patch", seeds::patches()), |text: &str| {
-    if let Ok(patch) = yaml::parse(text) {
-        check(&BASES[text.len() % 2], &patch, text);
+libfuzzer_sys::fuzz_target!(init: seeds::write("patch", seeds::patches()), |bytes: &[u8]| {
+    if let Ok(text) = yaml::decode(bytes)
+        && let Ok(patch) = yaml::parse(&text)
+    {
+        check(&BASES[text.len() % 2], &patch, &text);
     }
 });
 

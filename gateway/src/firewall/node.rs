@@ -160,6 +160,8 @@ impl Node {
 
     fn outbound(&mut self, key: Key, packet: &Packet<'_>, context: &mut Context<'_>) -> bool {
         let syn = match &packet.body {
+            // It would be dropped in screening, and leave a flow that no packet had opened.
+            Body::Tcp(tcp) if tcp.syn() && tcp.urg() => return false,
             Body::Tcp(tcp) if tcp.syn() && !tcp.ack() && !tcp.rst() => Some(tcp.sequence_number()),
             _ => None,
         };

@@ -2,6 +2,9 @@
 
 use super::{Node, Value};
 
+/// YAML looks only 1,024 characters ahead for a colon, so a longer key is marked with `?`.
+const LONGEST_BARE_KEY: usize = 1000;
+
 pub fn emit(documents: &[Node]) -> String {
     emit_within(documents, usize::MAX).unwrap_or_default()
 }
@@ -28,20 +31,30 @@ fn write(node: &Node, indent: usize, limit: usize, out: &mut String) -> Option<(
         }
         Value::Map(entries) if !entries.is_empty() => {
             for (index, entry) in entries.iter().enumerate() {
-                *out += &format!("{}{}:", margin(index), string(&entry.key));
+                *out += &match string(&entry.key) {
+                    key if key.len() <= LONGEST_BARE_KEY => format!("{}{key}:", margin(index)),
+                    key => format!("{}? {key}\n{}:", margin(index), " ".repeat(indent)),
+                };
                 *out += &if is_block(&entry.node) { format!("\n{}", " ".repeat(indent + 2)) } else { " ".into() };
                 write(&entry.node, indent + 2, limit, out)?;
             }
         }
         Value::List(_) => *out += "[]\n",
         Value::Map(_) => *out += "{}\n",
-        // Go's parser also breaks lines at U+2028 and its like, and would read keys into what we took for one value.
-        Value::Scalar { text, quoted: false } if text.bytes().all(|byte| (b' '..=b'~').contains(&byte)) => {
-            *out += &format!("{text}\n")
-        }
+        Value::Scalar { text, quoted: false } if can_stay_bare(text) => *out += &format!("{text}\n"),
         Value::Scalar { text, .. } => *out += &format!("{}\n", string(text)),
     }
     (out.len() <= limit).then_some(())
+}
+
+/// Not all that was bare between brackets means the same outside them.
+fn can_stay_bare(text: &str) -> bool {
+    let first_word = text.split(' ').next().unwrap_or_default();
+    // Go's parser also breaks lines at U+2028 and its like, and would read keys into what we took for one value.
+    text.bytes().all(|byte| (b' '..=b'~').contains(&byte))
+        && !text.starts_with(|c| "|>%@`!&*#,[]{}'\"".contains(c))
+        && !["-", "?", "---", "..."].contains(&first_word)
+        && !(text.ends_with(':') || text.contains(": ") || text.contains(" #"))
 }
 
 fn is_block(node: &Node) -> bool {

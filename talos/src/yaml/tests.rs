@@ -24,6 +24,18 @@ fn what_another_parser_takes_for_a_line_break_stays_inside_its_value() {
 }
 
 #[test]
+fn what_is_bare_only_between_brackets_gets_quotes() {
+    assert_eq!(again("{a: >b, c: --- d, e: -1}"), "a: \">b\"\nc: \"--- d\"\ne: -1\n");
+}
+
+#[test]
+fn a_long_key_is_marked_as_one() {
+    let key = "k".repeat(1100);
+    let text = format!("a:\n  - ? {key}\n    :\n      b: 1\n    ? {key}2\n    : c\n");
+    assert_eq!(again(&text), text);
+}
+
+#[test]
 fn anchors_and_merges_are_expanded_and_own_keys_win() {
     assert_eq!(again("- &a {x: 1, z: 2}\n- {<<: *a, z: 3}"), "- x: 1\n  z: 2\n- z: 3\n  x: 1\n");
 }

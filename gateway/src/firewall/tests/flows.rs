@@ -237,3 +237,10 @@ proptest! {
         prop_assert_eq!(bench.firewall.open_flows(), 0);
     }
 }
+
+#[test]
+fn an_urgent_syn_is_dropped_and_opens_no_way_in() {
+    let (mut bench, ssh) = (Bench::new(&["good.example:22"]), tcp(1, 22));
+    assert!(!bench.out(&ssh.flagged(0, SYN | URG, b"")) && !bench.back(&ssh.reply(0, b"")));
+    assert_eq!(bench.firewall.open_flows(), 0);
+}

@@ -1,13 +1,14 @@
 //! SQLite or PostgreSQL: connecting, migrating, and beginning a transaction. Either way, one writer goes at a time.
 
 use std::fmt;
-use std::fs::OpenOptions;
+use std::fs::{File, OpenOptions};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
+use postern_talos::yaml::nearest;
 use reqwest::Url;
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
@@ -18,6 +19,9 @@ use crate::lock;
 
 pub const NEWER: &str = "a newer Postern wrote it; upgrade this one";
 pub const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
+/// The kernel has the pages anyway, and any write empties every reader's cache. By default ten would grow to 2 MB each.
+const SQLITE_CACHE: &str = "PRAGMA cache_size = -128";
+const URL_OPTIONS: &str = "sslmode sslrootcert sslcert sslkey host hostaddr port dbname user password options";
 /// A hub that freezes with the write lock is normally thrown out by another. The timeout is for when there is none.
 const POSTGRES_SETUP: &str = "SET idle_in_transaction_session_timeout = '30s'; SET client_min_messages = warning";
 
@@ -56,6 +60,15 @@ impl Database {
         let url = url.context(
             "--database-url must be like postgres://USER:PASSWORD@HOST/DATABASE, with odd characters percent-encoded",
         )?;
+        for (option, value) in url.query_pairs() {
+            // The driver would pass over a misspelt `sslmode`, and then trust any server.
+            let known: Vec<_> = URL_OPTIONS.split(' ').collect();
+            ensure!(known.contains(&&*option), "--database-url has an unknown option; {}", nearest(&option, &known));
+            if ["sslrootcert", "sslcert", "sslkey"].contains(&&*option) {
+                File::open(&*value)
+                    .with_context(|| format!("cannot read {value:?}, the {option} of --database-url"))?;
+            }
+        }
         PgConnectOptions::from_url(&url).context("--database-url has an option that is not valid")?;
         Ok(Self(url))
     }
@@ -154,7 +167,9 @@ impl Engine {
             raw_sql(setup).execute(&mut connection).await.map(|_| connection)
         };
         let connection = tokio::time::timeout(CONNECT_PATIENCE, connect).await.context("it does not answer")?;
-        connection.map_err(|cause| anyhow!("{cause}"))?.close().await?;
+        let in_brief =
+            |cause: sqlx::Error| cause.as_database_error().map_or(cause.to_string(), |it| it.message().into());
+        connection.map_err(|cause| anyhow!(in_brief(cause)))?.close().await?;
         let outcome = migrator.run(&self.writer()).await;
         if outcome.is_err() {
             self.close().await;
@@ -167,20 +182,26 @@ impl Engine {
 }
 
 fn pools(location: &Location, schema: &'static Schema, options: &AnyConnectOptions) -> (AnyPool, AnyPool) {
-    let pool = |size: u32, setup: &'static str| {
+    let for_all = if matches!(location, Location::File(_)) { SQLITE_CACHE } else { POSTGRES_SETUP };
+    let pool = |size: u32, own: Option<&'static str>| {
         AnyPoolOptions::new().max_connections(size).after_connect(move |connection, _| {
-            Box::pin(async move { raw_sql(setup).execute(connection).await.map(drop) })
+            Box::pin(async move {
+                for setup in own.into_iter().chain([for_all]) {
+                    raw_sql(setup).execute(&mut *connection).await?;
+                }
+                Ok(())
+            })
         })
     };
     let (mut for_reading, options) = (options.clone(), options.clone());
     match location {
         Location::Postgres(_) => {
-            (pool(1, POSTGRES_SETUP).connect_lazy_with(options), pool(4, POSTGRES_SETUP).connect_lazy_with(for_reading))
+            (pool(1, None).connect_lazy_with(options), pool(4, None).connect_lazy_with(for_reading))
         }
         Location::File(_) => {
             for_reading.database_url.set_query(Some("mode=ro"));
-            let readers = AnyPoolOptions::new().max_connections(4).connect_lazy_with(for_reading);
-            (pool(1, schema.sqlite_setup).connect_lazy_with(options), readers)
+            let writer = pool(1, Some(schema.sqlite_setup));
+            (writer.connect_lazy_with(options), pool(4, None).connect_lazy_with(for_reading))
         }
     }
 }

@@ -339,3 +339,16 @@ async fn a_refusal_of_any_length_is_stored() {
     })
     .await;
 }
+
+#[test]
+fn a_url_with_a_slip_is_refused_and_not_quoted() {
+    for (options, expected) in [
+        ("sslmod=verify-full", "did you mean `sslmode`?"),
+        ("sslmode=verify", "not valid"),
+        ("pasword=hunter2", "did you mean `password`?"),
+        ("sslrootcert=/absent.pem", "cannot read \"/absent.pem\", the sslrootcert"),
+    ] {
+        let refusal = format!("{:#}", Database::parse(&format!("postgres://u:hunter2@db/name?{options}")).unwrap_err());
+        assert!(refusal.contains(expected) && !refusal.contains("hunter2"), "{refusal}");
+    }
+}

@@ -57,7 +57,7 @@ mod tests {
             |module: Module| (module.version, fingerprint(&serde_json::to_vec(&module.files).unwrap())[..9].to_owned());
         assert_eq!(
             [Module::cluster(), Module::edge()].map(identity),
-            [(1, "3fae-e335".into()), (2, "89a4-9bf6".into())]
+            [(1, "3fae-e335".into()), (2, "ed39-aeae".into())]
         );
     }
 

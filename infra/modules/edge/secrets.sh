@@ -48,9 +48,21 @@ fetch_database() {
     fi
 }
 
+# Runs psql as the hub would connect, with no password among its arguments.
+ask_database() (
+    local url=$POSTERN_DATABASE_URL password
+    if [[ $url =~ ^([^:]+://[^:/]*):([^/]*)(@.*)$ ]]; then
+        url=${BASH_REMATCH[1]}${BASH_REMATCH[3]} password=${BASH_REMATCH[2]//\\/%5c}
+        printf -v PGPASSWORD %b "${password//%/\\x}"
+        export PGPASSWORD
+    fi
+    [[ $url != *sslmode=verify-* ]] || export PGSSLROOTCERT=${PGSSLROOTCERT:-/etc/ssl/certs/ca-certificates.crt}
+    PGCONNECT_TIMEOUT=10 psql --no-psqlrc --no-password -At -v VERBOSITY=sqlstate -c "$1" "$url"
+)
+
 database_has_store() {
-    local answer query="SELECT count(*) FROM settings WHERE name = 'ca'"
-    answer=$(PGCONNECT_TIMEOUT=10 psql --no-psqlrc --no-password -At -v VERBOSITY=sqlstate -c "$query" "$POSTERN_DATABASE_URL" 2>&1) || true
+    local answer
+    answer=$(ask_database "SELECT count(*) FROM settings WHERE name = 'ca'" 2>&1) || true
     case $answer in
     *'connection to server'* | *'could not translate'*) fail "cannot reach the database: $answer" ;;
     # That is the code for a table that is not there.
@@ -116,6 +128,8 @@ after-hub)
         fi
         sleep 2
     done
+    # The hub answers from its database, and the store that it left behind still holds every secret.
+    [[ ! -e $in_database ]] || rm -f "$POSTERN_DATA_DIR"/{hub,flows}.db*
     if [[ -e $unpublished ]]; then
         put "$ADMIN_SECRET" "$POSTERN_DATA_DIR/admin.yaml"
         rm "$unpublished" "$POSTERN_DATA_DIR/admin.yaml"

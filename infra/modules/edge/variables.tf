@@ -39,7 +39,7 @@ variable "range" {
 }
 
 variable "zone" {
-  description = "The zone of the first hub and gateway, if not the first of `zones`, or else of the region. It is fixed once they are made."
+  description = "The zone of the first hub and gateway, if not the alphabetically first of `zones`, or else of the region. It is fixed once they are made."
   type        = string
   default     = null
 }

@@ -174,6 +174,11 @@ fn an_edge_of_the_first_release_gains_a_zone_and_a_database_and_keeps_its_store(
         drop(instances);
         let upgrade = account.launch(&format!("upgrade --zones a,b --database-secret {}", story.secret));
         assert_has(&upgrade.log(), "only after `postern infra apply`");
+        let place = |text: &str| upgrade.log().find(text).unwrap_or_else(|| panic!("{text}\n{}", upgrade.log()));
+        assert!(
+            place("aws_eip.this[\"hub-b\"]: Creation complete")
+                < place("aws_autoscaling_group.this[\"hub\"]: Destroying")
+        );
         let early = [hub_b, gateway_b].map(|host| account.boot(host));
         wait_for_console(&early[0], "only the first hub puts it there");
         story.assert_empty("edge");
@@ -181,6 +186,7 @@ fn an_edge_of_the_first_release_gains_a_zone_and_a_database_and_keeps_its_store(
         let grown = outputs_of(upgrade);
 
         story.assert_whole();
+        wait_until("the old store is gone", || !hub.path("volume/data/hub.db").exists());
         assert!(story.list_at(hub, "gateways").iter().any(|it| it["id"] == gateway_id));
         let now = story.volumes();
         assert!(

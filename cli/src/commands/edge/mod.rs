@@ -40,7 +40,7 @@ pub enum Command {
         /// The VPC's addresses, which no cluster's may overlap [default: 10.10.0.0/24]
         #[arg(long, value_name = "CIDR")]
         range: Option<Ipv4Net>,
-        /// The zone of the first hub and gateway [default: the first of --zones, or of the region]
+        /// The zone of the first hub and gateway [default: the alphabetically first of --zones, or of the region]
         #[arg(long)]
         zone: Option<String>,
     },

@@ -11,14 +11,25 @@ use crate::output::note;
 const GROUP: &str = "aws_autoscaling_group.this";
 /// What the module has one of for each instance. OpenTofu would take along every one of a kind that is not named.
 const OF_AN_INSTANCE: [&str; 3] = ["terraform_data.release", "aws_launch_template.this", GROUP];
+/// These come before any instance goes: an account's quota may refuse an address, and the caller must be let in to wait.
+const BEFOREHAND: [&str; 3] = ["aws_eip.this", "aws_ebs_volume.data", "aws_vpc_security_group_ingress_rule.operators"];
+/// OpenTofu takes no targets that leave out either end of a `moved` block.
+const MOVED: [&str; 2] = ["aws_vpc_security_group_ingress_rule.gateway", "aws_vpc_security_group_ingress_rule.hub"];
 
 impl Edge<'_> {
     /// Applies `plan`, which is the saved one. No zone is touched while an instance that needs no change is down, so a
-    /// release that does not start costs one zone, however often this is run.
+    /// release that does not start costs one zone's gateway, however often this is run.
     pub(super) async fn roll_out(&self, plan: &Plan, before: &Outputs, wait: u64) -> Outcome {
         let (known, zones) = (instances(before), zones_to_start(plan));
         let has_spare = known.keys().filter(|name| name.starts_with("gateway")).count() > 1;
-        if wait == 0 || !has_spare || !plan.changes().any(|it| it.deletes() && it.address.starts_with(GROUP)) {
+        let replaces = plan.changes().any(|it| it.deletes() && it.address.starts_with(GROUP));
+        if replaces && plan.changes().any(|it| BEFOREHAND.iter().any(|kind| it.address.starts_with(kind))) {
+            let targets = Vec::from_iter(BEFOREHAND.into_iter().chain(MOVED).map(String::from));
+            keeps_what_lasts(&self.workspace.plan_only(&targets).await?)?;
+            self.workspace.apply().await?;
+            keeps_what_lasts(&self.workspace.plan(false).await?)?;
+        }
+        if wait == 0 || !has_spare || !replaces {
             return Ok(self.workspace.apply().await?);
         }
         for (done, names) in zones.iter().enumerate() {

@@ -162,7 +162,7 @@ pub struct HubFlags {
 
 #[derive(Args)]
 pub struct GatewayFlags {
-    /// For nodes' tunnels, over UDP
+    /// For nodes' tunnels over UDP, and for other gateways over TCP
     #[arg(long, env = "POSTERN_WIREGUARD_LISTEN", value_name = "IP:PORT", default_value = "0.0.0.0:51820")]
     wireguard_listen: SocketAddr,
     /// A resolver to ask for allowed names. Repeatable [default: the host's]

@@ -54,7 +54,9 @@ fn can_stay_bare(text: &str) -> bool {
     text.bytes().all(|byte| (b' '..=b'~').contains(&byte))
         && !text.starts_with(|c| "|>%@`!&*#,[]{}'\"".contains(c))
         && !["-", "?", "---", "..."].contains(&first_word)
-        && !(text.ends_with(':') || text.contains(": ") || text.contains(" #"))
+        && !text.ends_with(':')
+        && !text.contains(": ")
+        && !text.contains(" #")
 }
 
 fn is_block(node: &Node) -> bool {

@@ -13,14 +13,14 @@ use reqwest::Url;
 use sqlx::any::{AnyConnectOptions, AnyPoolOptions};
 use sqlx::migrate::{MigrateError, Migration, MigrationType, Migrator};
 use sqlx::postgres::PgConnectOptions;
-use sqlx::{Any, AnyPool, ConnectOptions, Connection, SqlStr, Transaction, raw_sql};
+use sqlx::{Any, AnyPool, AssertSqlSafe, ConnectOptions, Connection, SqlStr, Transaction, raw_sql};
 
 use crate::lock;
 
 pub const NEWER: &str = "a newer Postern wrote it; upgrade this one";
 pub const CONNECT_PATIENCE: Duration = Duration::from_secs(10);
-/// The kernel has the pages anyway, and any write empties every reader's cache. By default ten would grow to 2 MB each.
-const SQLITE_CACHE: &str = "PRAGMA cache_size = -128";
+/// The kernel has the pages anyway. By default each connection's cache would grow to 2 MB.
+pub const SMALL_CACHE: &str = "PRAGMA cache_size = -128";
 const URL_OPTIONS: &str = "sslmode sslrootcert sslcert sslkey host hostaddr port dbname user password options";
 /// A hub that freezes with the write lock is normally thrown out by another. The timeout is for when there is none.
 const POSTGRES_SETUP: &str = "SET idle_in_transaction_session_timeout = '30s'; SET client_min_messages = warning";
@@ -40,6 +40,7 @@ pub struct Schema {
     /// A released one is never edited: sqlx keeps its checksum.
     pub migrations: &'static [&'static str],
     pub sqlite_setup: &'static str,
+    pub sqlite_readers_cache: &'static str,
     pub postgres_history: &'static str,
     /// Begins a transaction and takes the write lock. Each later statement then sees every earlier writer's work.
     pub postgres_write: &'static str,
@@ -182,26 +183,25 @@ impl Engine {
 }
 
 fn pools(location: &Location, schema: &'static Schema, options: &AnyConnectOptions) -> (AnyPool, AnyPool) {
-    let for_all = if matches!(location, Location::File(_)) { SQLITE_CACHE } else { POSTGRES_SETUP };
-    let pool = |size: u32, own: Option<&'static str>| {
+    let pool = |size: u32, setup: Vec<&'static str>| {
         AnyPoolOptions::new().max_connections(size).after_connect(move |connection, _| {
-            Box::pin(async move {
-                for setup in own.into_iter().chain([for_all]) {
-                    raw_sql(setup).execute(&mut *connection).await?;
-                }
-                Ok(())
-            })
+            let setup = AssertSqlSafe(setup.join("; "));
+            Box::pin(async move { raw_sql(setup).execute(connection).await.map(drop) })
         })
     };
     let (mut for_reading, options) = (options.clone(), options.clone());
     match location {
-        Location::Postgres(_) => {
-            (pool(1, None).connect_lazy_with(options), pool(4, None).connect_lazy_with(for_reading))
-        }
+        Location::Postgres(_) => (
+            pool(1, vec![POSTGRES_SETUP]).connect_lazy_with(options),
+            pool(4, vec![POSTGRES_SETUP]).connect_lazy_with(for_reading),
+        ),
         Location::File(_) => {
             for_reading.database_url.set_query(Some("mode=ro"));
-            let writer = pool(1, Some(schema.sqlite_setup));
-            (writer.connect_lazy_with(options), pool(4, None).connect_lazy_with(for_reading))
+            let writer = pool(1, vec![schema.sqlite_setup, SMALL_CACHE]);
+            (
+                writer.connect_lazy_with(options),
+                pool(4, vec![schema.sqlite_readers_cache]).connect_lazy_with(for_reading),
+            )
         }
     }
 }

@@ -18,6 +18,8 @@ use crate::error::Result;
 pub(super) const FLOWS: Schema = Schema {
     migrations: &[include_str!("../../migrations/flows-0001.sql")],
     sqlite_setup: "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL",
+    // Room for the inner pages of a full log, which one look-up after another would otherwise read again.
+    sqlite_readers_cache: "PRAGMA cache_size = -2000",
     postgres_history: "_sqlx_migrations_flows",
     postgres_write: "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(2)",
 };

@@ -64,6 +64,7 @@ const STATE: Schema = Schema {
     ],
     // What the hub has acknowledged must outlive a power cut.
     sqlite_setup: "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL",
+    sqlite_readers_cache: engine::SMALL_CACHE,
     postgres_history: "_sqlx_migrations",
     postgres_write: "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(1)",
 };

@@ -14,7 +14,8 @@ use super::report::Target::{self, AtLeast, AtMost};
 use crate::{Host, Lab, Process, wait_until, within};
 
 const SENDERS: usize = 50;
-const IDLE_FOR: Duration = Duration::from_secs(10);
+/// The crowd's sessions all begin together, so this must hold a renewal of each, which comes after two minutes.
+const IDLE_FOR: Duration = Duration::from_secs(140);
 
 /// A gateway that starts from what it has saved, with its hub down, so that the crowd need not enrol.
 struct Saved {

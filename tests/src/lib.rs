@@ -22,6 +22,7 @@ mod host;
 pub mod internet;
 mod lab;
 pub mod pair;
+pub mod postgres;
 mod process;
 pub mod sandbox;
 mod serve;

@@ -16,7 +16,7 @@ pub const SECONDS_IN_A_BAR: i64 = 15 * 60;
 /// For each cluster, verdict and hour. A node can ask for names without end.
 const NAMES_KEPT: i64 = 200;
 
-/// It must come before `flows` are stored: a record that replaces another counts only for what it adds.
+/// It must come before `flows`, whose ids differ, are stored: a record that replaces another counts only for what it adds.
 pub(super) async fn add(tx: &mut AnyConnection, flows: &[&Flow]) -> Result<()> {
     let mut counted: HashMap<String, (i64, i64)> = HashMap::new();
     for flows in flows.chunks(ROWS_AT_ONCE) {
@@ -29,7 +29,7 @@ pub(super) async fn add(tx: &mut AnyConnection, flows: &[&Flow]) -> Result<()> {
     let (mut traffic, mut destinations, at) = (HashMap::<_, i64>::new(), HashMap::<_, i64>::new(), now());
     for flow in flows {
         let (bytes, times) = amounts(flow);
-        let (old_bytes, old_times) = counted.insert(flow.id.clone(), (bytes, times)).unwrap_or_default();
+        let (old_bytes, old_times) = counted.get(&flow.id).copied().unwrap_or_default();
         let bytes = (bytes - old_bytes).max(0);
         *traffic.entry(&flow.cluster).or_default() += bytes;
         let amount = if flow.verdict == "denied" { (times - old_times).max(0) } else { bytes };

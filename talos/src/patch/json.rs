@@ -1,7 +1,7 @@
 //! JSON Patch (RFC 6902), on nodes, so that scalars stay as they were typed.
 
 use super::merge::canonical;
-use crate::yaml::{Allowance, Entry, Error, Node, SIZE_LIMIT, Value};
+use crate::yaml::{Allowance, DEPTH_LIMIT, Entry, Error, Node, SIZE_LIMIT, Value, too_deep};
 
 #[derive(Clone, Copy)]
 enum Op {
@@ -22,9 +22,6 @@ const OPS: [(&str, Op); 6] = [
     ("test", Op::Test),
 ];
 
-/// No config is nested deeper, and each operation could otherwise make it deeper still.
-const DEPTH_LIMIT: usize = 64;
-
 pub fn apply(operations: &[Node], root: &mut Node) -> Result<(), Error> {
     // Copying a part into itself doubles it.
     let mut left = Allowance(SIZE_LIMIT);
@@ -40,9 +37,10 @@ fn apply_one(operation: &Node, root: &mut Node, left: &mut Allowance) -> Result<
         entry.map(|entry| entry.node.clone()).ok_or_else(|| operation.error("`value` is missing"))
     };
     let path = pointer("path")?;
+    // Each operation could otherwise nest the config deeper than the last.
     let fitting = |node: Node| match path.parents.len() + 1 + depth(&node) {
         ..=DEPTH_LIMIT => Ok(node),
-        _ => Err(operation.error("nested deeper than the limit of 64")),
+        _ => Err(too_deep(operation.line)),
     };
     match operation.required("op")?.choice(&OPS)? {
         Op::Add => path.add(root, fitting(value()?)?),

@@ -11,6 +11,7 @@ mod tests;
 
 pub use emit::{emit, emit_within};
 pub use parse::{Allowance, SIZE_LIMIT, decode, parse, parse_one, parse_within};
+pub(crate) use parse::{DEPTH_LIMIT, too_deep};
 pub use read::{closest, nearest};
 
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use super::{Entry, Error, Node, Value};
 
 /// For a file, and for it again with its aliases expanded.
 pub const SIZE_LIMIT: usize = 16 << 20;
-const DEPTH_LIMIT: usize = 64;
+pub const DEPTH_LIMIT: usize = 64;
 /// What a copied node counts for besides its text, so that a million empty lists are not free.
 const NODE_SIZE: usize = 8;
 
@@ -170,7 +170,7 @@ fn check_depth(depth: usize, line: usize) -> Result<(), Error> {
     (depth < DEPTH_LIMIT).then_some(()).ok_or_else(|| too_deep(line))
 }
 
-fn too_deep(line: usize) -> Error {
+pub fn too_deep(line: usize) -> Error {
     Error::new(line, "nested deeper than the limit of 64")
 }
 

@@ -53,9 +53,8 @@ struct Soak<'a> {
 
 /// Such as `40s`, `20m` or `2h`.
 pub fn parse_time(text: &str) -> Result<Duration, String> {
-    let read = |(unit, seconds)| Some(Duration::from_secs(seconds) * text.strip_suffix(unit)?.parse().ok()?);
     let shortest = ROUND * FEWEST_ROUNDS as u32;
-    let time = [('s', 1), ('m', 60), ('h', 3600)].into_iter().find_map(read).filter(|time| *time >= shortest);
+    let time = humantime::parse_duration(text).ok().filter(|time| *time >= shortest);
     time.ok_or(format!("give a time such as 90s, 20m or 2h, of {shortest:?} at least"))
 }
 

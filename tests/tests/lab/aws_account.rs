@@ -79,10 +79,9 @@ impl Account<'_> {
         let mut command = host.command("unshare");
         command.args(["--pid", "--fork", "--kill-child", "--mount-proc"]);
         command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/programs/boot-instance")).arg(self.instance_id(host));
-        // psql is beside it, and the lab has no apt.
-        if let Some(postgres) = sandbox::find_program("postgres").map(|link| link.canonicalize().unwrap()) {
-            let path = std::env::var("PATH").unwrap();
-            command.env("PATH", format!("{path}:{}", postgres.parent().unwrap().display()));
+        // For psql, since the lab has no apt.
+        if let Some(programs) = postern_lab::postgres::programs() {
+            command.env("PATH", format!("{}:{}", std::env::var("PATH").unwrap(), programs.display()));
         }
         host.start("instance", self.moto.direct(&mut command))
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use postern_lab::aws::moto::Moto;
 use postern_lab::aws::{ACCOUNT, REGION};
-use postern_lab::{DIR, Host, Lab, Output, Process, internet, lab_test, sandbox, wait_until, within};
+use postern_lab::{DIR, Host, Lab, Output, Process, internet, lab_test, postgres, sandbox, wait_until, within};
 use serde_json::{Value, json};
 
 use crate::aws_account::{Account, outputs_of};
@@ -38,14 +38,12 @@ impl<'a> Story<'a> {
         let in_b = |name: &str, number: u8| Host::new(name, Ipv4Addr::new(10, 10, 0, number)).plug_in();
         let hosts = [lab.hub_host.clone(), lab.gateway_host.clone(), in_b("hub-b", 74), in_b("gateway-b", 75)];
         hosts.iter().for_each(|host| host.set_resolver(internet::DNS));
-        Self { account: Account { lab, moto }, image, hosts, database: postgres(), secret }
+        Self { account: Account { lab, moto }, image, hosts, database: database(), secret }
     }
 
     fn sql(&self, database: &str, statement: &str) -> String {
-        let mut psql =
-            Command::new(sandbox::find_program("postgres").unwrap().canonicalize().unwrap().with_file_name("psql"));
-        psql.args(["-At", "-p", "6432", "-U", "postern", "-d", database, "-c", statement, "-h"]);
-        Output::of(psql.arg(self.database.0.path(""))).ok()
+        let sockets = self.database.0.path("");
+        postgres::sql(&format!("host={} port=6432 user=postern dbname={database}", sockets.display()), statement)
     }
 
     /// Makes an empty database, and puts its URL and its CA into the secret.
@@ -127,21 +125,17 @@ fn bucket() -> String {
 }
 
 /// It takes only TLS and a password, and its CA is its own, as with RDS.
-fn postgres() -> (Host, Process) {
-    let host = Host::new("database", Ipv4Addr::new(10, 10, 0, 20)).plug_in();
-    fs::write(host.path("hba.conf"), "local all all trust\nhostssl all all all scram-sha-256\n").unwrap();
+fn database() -> (Host, Process) {
+    let host = postgres::machine("local all all trust\nhostssl all all all scram-sha-256\n");
     host.sh("new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc'
          $new -subj /CN=ca -keyout ca.key -out ca.pem
          $new -subj /CN=10.10.0.20 -keyout server.key -out server.pem -CA ca.pem -CAkey ca.key \
              -addext subjectAltName=IP:10.10.0.20 -addext basicConstraints=CA:FALSE")
         .ok();
-    let mut command = host.command(concat!(env!("CARGO_MANIFEST_DIR"), "/programs/postgres-in"));
-    command.arg(host.path("")).args(["--listen_addresses=*", "--port=6432", "--ssl=on", "--fsync=off"]);
-    for (name, file) in [("hba_file", "hba.conf"), ("ssl_cert_file", "server.pem"), ("ssl_key_file", "server.key")] {
-        command.arg(format!("--{name}={}", host.path(file).display()));
-    }
-    let process = host.start("postgres", &mut command);
-    process.wait_for_log("ready to accept connections");
+    let files = [("cert", "server.pem"), ("key", "server.key")];
+    let files = files.map(|(kind, file)| format!("--ssl_{kind}_file={}", host.path(file).display()));
+    let options = ["--port=6432", "--ssl=on", "--fsync=off"].map(String::from);
+    let process = postgres::start(&host, &[&options[..], &files].concat());
     (host, process)
 }
 

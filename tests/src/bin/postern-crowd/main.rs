@@ -12,6 +12,7 @@ use std::net::{Ipv4Addr, SocketAddr, UdpSocket};
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::time::{Duration, Instant};
 
+use etherparse::PacketBuilder;
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags};
 use postern_tunnel::drive::TICK;
 use postern_tunnel::{PrivateKey, PublicKey};
@@ -127,14 +128,11 @@ impl Node {
     }
 }
 
-/// Both with their checksums, an id of 1 and a sequence number of 0.
-const ECHO_REQUEST: [u8; 8] = [8, 0, 0xf7, 0xfe, 0, 1, 0, 0];
+/// With its checksum, an id of 1 and a sequence number of 0.
 const ECHO_REPLY: [u8; 8] = [0, 0, 0xff, 0xfe, 0, 1, 0, 0];
 
 fn ping(from: Ipv4Addr, to: Ipv4Addr) -> Vec<u8> {
-    let mut packet = [&[0x45, 0, 0, 28, 0, 0, 0, 0, 64, 1, 0, 0], &from.octets()[..], &to.octets()].concat();
-    let sum: u32 = packet.as_chunks().0.iter().map(|word| u32::from(u16::from_be_bytes(*word))).sum();
-    packet[10..12].copy_from_slice(&(!((sum % 0xffff) as u16)).to_be_bytes());
-    packet.extend(ECHO_REQUEST);
+    let mut packet = Vec::new();
+    PacketBuilder::ipv4(from.octets(), to.octets(), 64).icmpv4_echo_request(1, 0).write(&mut packet, b"").unwrap();
     packet
 }

@@ -4,14 +4,13 @@ use std::fs;
 use std::net::Ipv4Addr;
 use std::process::Command;
 
-use postern_lab::{DIR, HUB, Host, Lab, Output, Process, eventually, sandbox, wait_until};
+use postern_lab::{HUB, Host, Lab, Process, eventually, postgres, sandbox, wait_until};
 
 use crate::clusters::write;
 
 pub const ADDRESSES: [Ipv4Addr; 2] = [HUB, Ipv4Addr::new(10, 10, 0, 13)];
 pub const BOTH: &str = "10.10.0.10:7443,10.10.0.13:7443";
 pub const URL: &str = "postgres://postern:hunter2@10.10.0.20/postgres";
-const POSTGRES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/programs/postgres-in");
 
 pub struct Team {
     pub hosts: [Host; 2],
@@ -24,11 +23,15 @@ pub struct Team {
 impl Team {
     /// With the database running, and no hub yet.
     pub fn new(lab: &Lab) -> Self {
-        let host = Host::new("database", Ipv4Addr::new(10, 10, 0, 20)).plug_in();
-        fs::write(host.path("hba.conf"), "host all all all trust\n").unwrap();
+        let host = postgres::machine("host all all all trust\n");
         write("secrets.key", "5a".repeat(32));
         let hosts = [lab.hub_host.clone(), Host::new("other", ADDRESSES[1]).plug_in()];
-        Self { hosts, hubs: [None, None], change: Box::new(|_| {}), database: (host.clone(), postgres(&host)) }
+        Self {
+            hosts,
+            hubs: [None, None],
+            change: Box::new(|_| {}),
+            database: (host.clone(), postgres::start(&host, &[])),
+        }
     }
 
     /// Starts both hubs and a gateway, and applies a cluster file. The first hub leads.
@@ -81,12 +84,11 @@ impl Team {
         let (host, process) = &mut self.database;
         host.sh("kill -QUIT $(head -n 1 data/postmaster.pid)").ok();
         process.finish();
-        *process = postgres(host);
+        *process = postgres::start(host, &[]);
     }
 
     pub fn sql(&self, statement: &str) -> String {
-        let psql = sandbox::find_program("postgres").unwrap().canonicalize().unwrap().with_file_name("psql");
-        Output::of(Command::new(psql).args([URL, "--tuples-only", "--no-align", "--command", statement])).ok()
+        postgres::sql(URL, statement)
     }
 
     /// Silently drops all that `hub` sends to `address`, until it is mended.
@@ -124,11 +126,4 @@ impl Team {
 pub fn start_gateway(lab: &mut Lab, hubs: &str) {
     let arguments = lab.gateway_arguments().into_iter().map(|it| it.replace("10.10.0.10:7443", hubs));
     lab.start_gateway_as(lab.gateway_host.command(sandbox::postern()).args(arguments));
-}
-
-fn postgres(host: &Host) -> Process {
-    let options = ["-c", "listen_addresses=*", "-c", &format!("hba_file={DIR}/database/hba.conf")];
-    let process = host.start("postgres", host.command(POSTGRES).arg(host.path("")).args(options));
-    process.wait_for_log("ready to accept connections");
-    process
 }

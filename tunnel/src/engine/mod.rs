@@ -252,10 +252,15 @@ impl<F: Filter> Engine<F> {
     pub(crate) fn settle(&mut self, now: Instant, wire: &mut impl Wire) {
         let has_data = self.peers.each_gateway().any(|gateway| gateway.is_busy(now));
         let best = self.peers.best_gateway(now).map(|gateway| gateway.pulse.standing(now));
+        let mut has_lost_one = false;
         for index in self.peers.gateways.clone() {
             let Some((gateway, best)) = self.peers.with_index(index).zip(best) else { continue };
             gateway.tick_gateway(now, has_data, wire);
-            gateway.pulse.compare(now, best);
+            has_lost_one |= gateway.pulse.compare(now, best);
+        }
+        if has_lost_one {
+            // The fault may be the node's own. This has the others probed, so that none is only thought to be well.
+            self.peers.iter_mut().for_each(|gateway| gateway.pulse.note_sent(now));
         }
         self.filter.tick(now, &mut self.injected);
         self.flush(now, wire);

@@ -63,8 +63,11 @@ impl Pulse {
         waited >= SUSPICION
     }
 
-    pub fn compare(&mut self, now: Instant, best: Standing) {
-        self.alone_since = (self.is_silent && best != Standing::Silent).then(|| self.alone_since.unwrap_or(now));
+    /// Returns whether it has just become one that is silent while another is not.
+    pub fn compare(&mut self, now: Instant, best: Standing) -> bool {
+        let since = self.alone_since.take();
+        self.alone_since = (self.is_silent && best != Standing::Silent).then(|| since.unwrap_or(now));
+        since.is_none() && self.alone_since.is_some()
     }
 
     /// Whether its open connections should be given up. Moving one resets it, so a short outage must not.

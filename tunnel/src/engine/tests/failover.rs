@@ -128,6 +128,21 @@ fn an_outage_of_the_nodes_own_link_moves_no_open_connection_whichever_gateway_an
 }
 
 #[test]
+fn time_in_which_the_standby_was_only_thought_to_be_well_does_not_count_against_a_gateway() {
+    let mut trio = Trio::new();
+    assert_eq!(trio.send(1, true), 0);
+    for (is_cut_off, millis) in [([true, true], 2000), ([true, false], 8000)] {
+        trio.is_cut_off = is_cut_off;
+        for _ in 0..millis / 250 {
+            trio.wait(250);
+            assert_eq!(trio.send(1, false), 0);
+        }
+    }
+    trio.wait(5000);
+    assert_eq!(trio.send(1, false), 1);
+}
+
+#[test]
 fn a_flow_that_the_far_end_has_reset_is_forgotten() {
     let mut trio = Trio::new();
     assert_eq!([trio.send(1, false), trio.send(2, false)], [0, 0]);

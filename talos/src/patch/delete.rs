@@ -1,6 +1,7 @@
 //! `$patch: delete`.
 
 use super::TEXT_MAPS;
+use super::merge::places;
 use crate::yaml::{Entry, Error, Node, Value, closest};
 
 const MARK: &str = "$patch";
@@ -15,15 +16,14 @@ pub fn is_marked(node: &Node) -> bool {
 pub fn take_out(patch: &mut Node, mut config: Option<&mut Node>, key: &str) -> Result<bool, Error> {
     let Value::Map(entries) = &mut patch.value else { return Ok(false) };
     let (all, mut kept) = (entries.len(), Vec::new());
-    for mut entry in std::mem::take(entries) {
+    let places = places(config.as_deref().and_then(|config| config.entries().ok()).unwrap_or_default(), entries);
+    for (mut entry, place) in std::mem::take(entries).into_iter().zip(places) {
         let is_spent = if entry.key == MARK {
             return Err(entry.node.error("`$patch` takes only `delete`"));
         } else if is_marked(&entry.node) {
             delete_key(config.as_deref_mut(), &entry, key).map(|()| true)?
-        } else if matches!(entry.node.value, Value::Scalar { .. }) {
-            false
         } else {
-            let theirs = config.as_deref_mut().and_then(|config| config.get_mut(&entry.key));
+            let theirs = config.as_deref_mut().zip(place).and_then(|(map, place)| value_near(map, place, &entry.key));
             match &mut entry.node.value {
                 Value::List(items) => take_out_items(items, theirs)?,
                 _ => take_out(&mut entry.node, theirs, &entry.key)?,
@@ -33,6 +33,13 @@ pub fn take_out(patch: &mut Node, mut config: Option<&mut Node>, key: &str) -> R
     }
     *entries = kept;
     Ok(all > 0 && entries.is_empty())
+}
+
+/// The value of a key that was at `place`, before others in front of it may have been deleted.
+fn value_near<'a>(map: &'a mut Node, place: usize, key: &str) -> Option<&'a mut Node> {
+    let Value::Map(entries) = &mut map.value else { return None };
+    let entry = entries.iter_mut().take(place + 1).rev().find(|entry| entry.key == key)?;
+    Some(&mut entry.node).filter(|node| !node.is_null())
 }
 
 fn delete_key(map: Option<&mut Node>, entry: &Entry, parent: &str) -> Result<(), Error> {

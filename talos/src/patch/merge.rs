@@ -16,6 +16,7 @@ const REPLACED: [(&str, &str); 5] = [
 
 /// Each item of a list that merges by key is compared with every other.
 const KEYED_ITEMS: usize = 1000;
+const WORTH_AN_INDEX: usize = 16;
 
 /// Merges `right` into `left`, which stands under `key`, which stands under `parent`.
 pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(), Error> {
@@ -25,8 +26,7 @@ pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(
         (Value::Scalar { .. }, Value::Scalar { .. }) => *left = right.clone(),
         _ if is_replaced => *left = right.clone(),
         (Value::Map(entries), Value::Map(more)) => {
-            let places: HashMap<&str, usize> = entries.iter().map(|entry| &*entry.key).zip(0..).collect();
-            let places: Vec<_> = more.iter().map(|entry| places.get(&*entry.key).copied()).collect();
+            let places = places(entries, more);
             more.iter().zip(places).try_for_each(|(entry, place)| merge_entry(entries, place, entry, key))?
         }
         (Value::List(items), Value::List(more)) => more.iter().try_for_each(|item| merge_item(items, item, key))?,
@@ -35,6 +35,15 @@ pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(
         (Value::Scalar { .. }, _) => return Err(right.error(format!("`{key}` takes one value"))),
     }
     Ok(())
+}
+
+/// Where each key of `wanted` is among `entries`. Both may have a hundred thousand.
+pub fn places(entries: &[Entry], wanted: &[Entry]) -> Vec<Option<usize>> {
+    if wanted.len() < WORTH_AN_INDEX {
+        return wanted.iter().map(|entry| entries.iter().position(|found| found.key == entry.key)).collect();
+    }
+    let index: HashMap<&str, usize> = entries.iter().map(|entry| &*entry.key).zip(0..).collect();
+    wanted.iter().map(|entry| index.get(&*entry.key).copied()).collect()
 }
 
 /// Go's zero values, but for `false`.

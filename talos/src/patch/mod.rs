@@ -8,6 +8,8 @@ mod guard;
 mod json;
 mod merge;
 
+use std::collections::HashMap;
+
 use crate::yaml::{Error, Node, Value};
 
 /// A strategic merge patch of one document or several, or a list of JSON 6902 operations.
@@ -21,6 +23,7 @@ const TEXT_MAPS: [&str; 8] =
 impl Patch<'_> {
     /// Applies the patch as talosctl would. An error's line is the patch's.
     pub fn apply(self, config: &mut Vec<Node>) -> Result<(), Error> {
+        let mut places = places_of(config);
         for document in self.0 {
             match &document.value {
                 Value::List(operations) if self.0.len() == 1 => {
@@ -28,7 +31,7 @@ impl Patch<'_> {
                     let main = main.ok_or_else(|| document.error("there is no v1alpha1 document to patch"))?;
                     json::apply(operations, main)?;
                 }
-                _ => merge_document(document, config)?,
+                _ => merge_document(document, config, &mut places)?,
             }
         }
         config.iter().filter(|found| id(found) == MAIN).try_for_each(guard::check_keys)
@@ -53,16 +56,28 @@ fn id(document: &Node) -> Id<'_> {
     ["apiVersion", "kind", "name"].map(|key| document.get(key)?.text().ok())
 }
 
-fn merge_document(document: &Node, config: &mut Vec<Node>) -> Result<(), Error> {
+/// Where the first document with each id is.
+type Places = HashMap<[Option<String>; 3], usize>;
+
+fn places_of(config: &[Node]) -> Places {
+    config.iter().enumerate().rev().map(|(place, document)| (owned_id(document), place)).collect()
+}
+
+fn owned_id(document: &Node) -> [Option<String>; 3] {
+    id(document).map(|part| part.map(str::to_owned))
+}
+
+fn merge_document(document: &Node, config: &mut Vec<Node>, places: &mut Places) -> Result<(), Error> {
     document.entries()?;
     match id(document) {
         MAIN => guard::check_keys(document)?,
         [Some(_), Some(_), _] => {}
         _ => return Err(document.error("a document other than `machine` and `cluster` needs `apiVersion` and `kind`")),
     }
-    let position = config.iter().position(|found| id(found) == id(document));
+    let position = places.get(&owned_id(document)).copied();
     if delete::is_marked(document) {
         config.remove(position.ok_or_else(|| document.error("there is no such document to delete"))?);
+        *places = places_of(config);
         return Ok(());
     }
     // Deletions come first, so a patch can take an item out of a list and put another in its place.
@@ -71,6 +86,7 @@ fn merge_document(document: &Node, config: &mut Vec<Node>) -> Result<(), Error> 
     match position {
         Some(at) => merge::merge(&mut config[at], &rest, "", ""),
         None => {
+            places.insert(owned_id(&rest), config.len());
             config.push(rest);
             Ok(())
         }

@@ -68,6 +68,8 @@ fn files_past_a_limit() -> Vec<(String, String, &'static str)> {
     let comment = |len: usize| format!("#{}", "x".repeat(len - 1));
     let aliases = format!("a: &a {}\nb: [{}]", "x".repeat(100_000), "*a, ".repeat(100));
     let keys = lines(150_000, &|n| format!("    k{n:025}: a\n"));
+    let documents = lines(80_000, &|n| format!("---\napiVersion: v1alpha1\nkind: UserVolumeConfig\nname: v{n}\n"));
+    let mirrors = lines(50_000, &|n| format!("      m{n:030}: {{endpoints: [a]}}\n"));
     let copies = "- {op: copy, from: /machine/env, path: /machine/env/-}\n".repeat(40);
     let (size, depth, config) = ("limit of 16 MiB", "limit of 64", "limit of 4 MiB");
     vec![
@@ -83,6 +85,8 @@ fn files_past_a_limit() -> Vec<(String, String, &'static str)> {
         ("[".repeat(MIB), String::new(), depth),
         (with("manifests", 1), manifest(&comment(4 * MIB)), config),
         (with("patches", 1), format!("machine:\n  kubelet:\n{keys}"), config),
+        (with("patches", 1), documents, config),
+        (with("patches", 2), format!("machine:\n  registries:\n    mirrors:\n{mirrors}"), config),
         (hosts_with(&[]) + &"    - host: a.example\n".repeat(50_000), String::new(), "limit of 50,000"),
     ]
 }

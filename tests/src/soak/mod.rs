@@ -125,6 +125,9 @@ impl<'a> Soak<'a> {
             });
         }
 
+        // Left to itself the hub takes one an hour: too few to show a leak, and the memory that the first needs looks like one.
+        self.lab.cli("backups create --hub").ok();
+
         let progress = || self.tallies[..CHURN].iter().flat_map(|it| [&it.up, &it.down, &it.echoed].map(read));
         let before: Vec<_> = progress().collect();
         wait_until("TCP and UDP pass both ways for the nodes that stay", || {

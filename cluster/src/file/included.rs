@@ -87,7 +87,12 @@ impl<'a, 'b> Includer<'a, 'b> {
 
     fn files(&mut self, item: &Node) -> Result<Vec<Included>, Error> {
         // talosctl marks a path with `@`.
-        let files = (self.load)(item.text()?.trim_start_matches('@')).map_err(|why| item.error(why))?;
+        let path = item.text()?.trim_start_matches('@');
+        // It would be taken for the cluster file's own folder.
+        if item.is_null() || path.is_empty() {
+            return Err(item.error("this item is empty; name a file or a folder, or take it out"));
+        }
+        let files = (self.load)(path).map_err(|why| item.error(why))?;
         self.count(item, files.iter().map(|file| file.text.len()).sum()).map(|()| files)
     }
 

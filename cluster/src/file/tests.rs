@@ -244,10 +244,17 @@ fn what_a_file_takes_in_is_held_to_the_limits_and_a_fault_there_names_that_file(
     assert!(fault("manifests: [a/x.yaml, b/x.yml]", manifest(0)).contains("two manifests are named \"x\""));
     assert_eq!(fault("manifests: values.yaml", "\nreplicas: 1".into()), "values.yaml:2: `apiVersion` is missing");
     assert_eq!(fault("manifests: a.yaml", "# nothing".into()), "a.yaml:1: the file is empty");
+    for keys in ["patches:\n  -\n", "patches: [null]", "manifests: [~]", "manifests: ''", "patches: '@'"] {
+        assert!(fault(keys, manifest(0)).contains("this item is empty"), "{keys}");
+    }
     let aliases = format!("machine: {{certSANs: [&a {}, {}]}}", "x".repeat(100_000), "*a, ".repeat(30));
     assert!(fault(&format!("patches: [{}]", "a.yaml, ".repeat(6)), aliases).contains("over the limit of 16 MiB"));
     let slip = "machine: {features: {kubePrizm: {$patch: delete}}}";
     assert!(fault("patches: a.yaml", slip.into()).contains("did you mean `kubePrism`?"));
+    for op in ["copy", "move"] {
+        let said = fault("patches: a.yaml", format!("\n- {{op: {op}, from: /machine/kubelet, path: /machine}}"));
+        assert!(said.starts_with("a.yaml:2: unknown key"), "{said}");
+    }
     let doubling = "- {op: copy, from: /machine, path: /machine/env}\n".repeat(100);
     assert!(fault("patches: a.yaml", doubling).contains("limit of 64"));
 }

@@ -46,10 +46,14 @@ fn apply_one(operation: &Node, root: &mut Node, left: &mut Allowance) -> Result<
         Op::Add => path.add(root, fitting(value()?)?),
         Op::Remove => path.remove(root).map(drop),
         Op::Replace => fitting(value()?).and_then(|value| path.find(root).map(|old| *old = value)),
-        Op::Move => pointer("from")?.remove(root).and_then(|moved| path.add(root, fitting(moved)?)),
+        // What these two bring has no line in this patch, and an error about it needs one.
+        Op::Move => {
+            let moved = pointer("from")?.remove(root)?;
+            path.add(root, fitting(moved)?.on_line(operation.line))
+        }
         Op::Copy => {
             let copied = left.copy(pointer("from")?.find(root)?, 0, operation.line)?;
-            path.add(root, fitting(copied)?)
+            path.add(root, fitting(copied)?.on_line(operation.line))
         }
         Op::Test if canonical(path.find(root)?) == canonical(&value()?) => Ok(()),
         Op::Test => Err(operation.error("the test fails: the config has another value there")),

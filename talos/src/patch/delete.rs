@@ -45,14 +45,15 @@ fn value_near<'a>(map: &'a mut Node, place: usize, key: &str) -> Option<&'a mut 
 fn delete_key(map: Option<&mut Node>, entry: &Entry, parent: &str) -> Result<(), Error> {
     let absent = || Error::new(entry.line, format!("there is no {:?} under `{parent}` to delete", entry.key));
     let Some(Node { value: Value::Map(entries), .. }) = map else { return Err(absent()) };
-    let is_there = entries.extract_if(.., |found| found.key == entry.key).count() > 0;
+    if entries.extract_if(.., |found| found.key == entry.key).count() > 0 {
+        return Ok(());
+    }
     // A field that is not set is still there to Go, and deleting it changes nothing. A map's key is not.
     let is_map = TEXT_MAPS.contains(&parent) || ["mirrors", "config"].contains(&parent);
     let siblings: Vec<&str> = entries.iter().map(|sibling| sibling.key.as_str()).collect();
     // Once the mark is taken out, talosctl can no longer see a slip in the key.
     let slip_for = closest(&entry.key, &siblings).filter(|meant| meant.len().abs_diff(entry.key.len()) <= 1);
     match slip_for.filter(|_| !["machine", "cluster"].contains(&parent)) {
-        _ if is_there => Ok(()),
         Some(meant) => Err(Error::new(entry.line, format!("{}; did you mean `{meant}`?", absent().message))),
         None if is_map => Err(absent()),
         None => Ok(()),

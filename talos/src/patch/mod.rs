@@ -76,8 +76,13 @@ fn merge_document(document: &Node, config: &mut Vec<Node>, places: &mut Places) 
     }
     let position = places.get(&owned_id(document)).copied();
     if delete::is_marked(document) {
-        config.remove(position.ok_or_else(|| document.error("there is no such document to delete"))?);
-        *places = places_of(config);
+        let at = position.ok_or_else(|| document.error("there is no such document to delete"))?;
+        config.remove(at);
+        places.retain(|_, place| *place != at);
+        places.values_mut().filter(|place| **place > at).for_each(|place| *place -= 1);
+        let wanted = id(document);
+        let twin = config.iter().position(|found| id(found) == wanted);
+        places.extend(twin.map(|place| (owned_id(document), place)));
         return Ok(());
     }
     // Deletions come first, so a patch can take an item out of a list and put another in its place.

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use postern_lab::aws::moto::Moto;
 use postern_lab::aws::{ACCOUNT, REGION};
-use postern_lab::{DIR, Host, Lab, Output, Process, internet, lab_test, postgres, sandbox, wait_until, within};
+use postern_lab::{
+    DIR, Host, Lab, Output, Process, eventually, internet, lab_test, postgres, sandbox, wait_until, within,
+};
 use serde_json::{Value, json};
 
 use crate::aws_account::{Account, outputs_of};
@@ -152,9 +154,13 @@ fn an_edge_of_the_first_release_gains_a_zone_and_a_database_and_keeps_its_store(
         let instances = [hub, gateway].map(|host| account.boot(host));
         wait_for_console(&instances[1], "the gateway is ready");
         let admin = format!("--secret-id {} --query SecretString", first["admin_config_secret"].as_str().unwrap());
-        let admin = account.moto.aws(&format!("secretsmanager get-secret-value {admin}"));
+        let read = format!("aws secretsmanager get-secret-value {admin}");
+        // The hub publishes it after the token by which the gateway has joined.
+        let admin: String = eventually("the admin config is published", || {
+            serde_json::from_str(&story.sh(&format!("{read} || true"))).ok()
+        });
         fs::create_dir_all(format!("{DIR}/.config/postern")).unwrap();
-        write(CONFIG, admin.as_str().unwrap());
+        write(CONFIG, admin);
         account.apply(HOSTS);
         let (volumes, gateway_id) = (story.volumes(), story.list_at(hub, "gateways")[0]["id"].clone());
 

@@ -25,11 +25,16 @@ pub fn releases() -> Vec<String> {
     found
 }
 
-fn holds(now: &Value, then: &Value) -> bool {
+/// The first part of `then` that `now` lacks. Later releases may add fields and items.
+fn lost<'a>(now: &Value, then: &'a Value) -> Option<&'a Value> {
     match (now, then) {
-        (Value::Array(now), Value::Array(then)) => then.iter().all(|then| now.iter().any(|now| holds(now, then))),
-        (_, Value::Object(then)) => then.iter().all(|(key, then)| FLEETING.contains(&&**key) || holds(&now[key], then)),
-        _ => now == then,
+        (Value::Array(now), Value::Array(then)) => {
+            then.iter().find(|then| now.iter().all(|now| lost(now, then).is_some()))
+        }
+        (_, Value::Object(then)) => {
+            then.iter().filter(|(key, _)| !FLEETING.contains(&&***key)).find_map(|(key, then)| lost(&now[key], then))
+        }
+        _ => (now != then).then_some(then),
     }
 }
 
@@ -38,11 +43,18 @@ pub fn assert_same_answers(lab: &Lab, differ: &[&str]) {
     for file in fs::read_dir(format!("{DIR}/answers")).unwrap().flatten() {
         let (question, then) = (file.file_name().into_string().unwrap(), fs::read_to_string(file.path()).unwrap());
         let now = lab.cli(&question).ok();
-        let is_same = match (serde_json::from_str(&now), serde_json::from_str::<Value>(&then)) {
-            (Ok(now), Ok(then)) => then != Value::Array(vec![]) && holds(&now, &then),
-            _ => now == then,
-        };
-        assert!(is_same || differ.iter().any(|it| question.starts_with(it)), "{question} was\n{then}\nand is\n{now}");
+        if differ.iter().any(|it| question.starts_with(it)) {
+            continue;
+        }
+        match (serde_json::from_str::<Value>(&now), serde_json::from_str::<Value>(&then)) {
+            (Ok(now), Ok(then)) => {
+                assert_ne!(then, Value::Array(vec![]), "{question}");
+                if let Some(lost) = lost(&now, &then) {
+                    panic!("{question} has lost\n{lost}\nand is\n{now}");
+                }
+            }
+            _ => assert_eq!(now, then, "{question}"),
+        }
     }
 }
 
@@ -69,8 +81,10 @@ fn each_releases_store_backup_and_gateway_and_agent_folders_open_whole() {
             let mut agent = lab.agent_command(&host, "site", "hosts", &[]);
             lab.kill_hub();
             lab.start_gateway(&[]);
-            let _agent = host.start("agent", agent.env("POSTERN_STATE_DIR", format!("{DIR}/agent")));
+            let running = host.start("agent", agent.env("POSTERN_STATE_DIR", format!("{DIR}/agent")));
             wait_until("the node is through", || host.curl("https://files.example.com/").succeeded());
+            // It would tell the restored hub its own version, in place of the one that was stored.
+            drop(running);
             lab.gateway = None;
 
             on_router(&format!("cd {DIR}/hub/data; rm hub.db* flows.db*"));
@@ -79,6 +93,12 @@ fn each_releases_store_backup_and_gateway_and_agent_folders_open_whole() {
             lab.start_hub_with(stop_time);
             // A backup holds neither flows nor the record of its own making.
             assert_same_answers(lab, &["flows", "audit"]);
+
+            let _agent = host.start("agent", &mut agent);
+            wait_until("the restored hub has taken the node back", || {
+                let nodes = lab.list("nodes list --cluster site");
+                nodes[0]["connected"] == true && nodes[0]["claims"]["agent_version"] == env!("CARGO_PKG_VERSION")
+            });
             lab.kill_hub();
         }
     });

@@ -79,7 +79,7 @@ fn take_out_items(items: &mut Vec<Node>, mut list: Option<&mut Node>) -> Result<
     Ok(!marked.is_empty() && items.is_empty())
 }
 
-fn line_of_a_mark(node: &Node) -> Option<usize> {
+pub fn line_of_a_mark(node: &Node) -> Option<usize> {
     match &node.value {
         Value::Scalar { .. } => None,
         Value::List(items) => items.iter().find_map(line_of_a_mark),

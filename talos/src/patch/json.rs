@@ -1,7 +1,8 @@
 //! JSON Patch (RFC 6902), on nodes, so that scalars stay as they were typed.
 
+use super::draft::Draft;
 use super::merge::canonical;
-use crate::yaml::{Allowance, DEPTH_LIMIT, Entry, Error, Node, SIZE_LIMIT, Value, too_deep};
+use crate::yaml::{Allowance, DEPTH_LIMIT, Error, Node, SIZE_LIMIT, Value, too_deep};
 
 #[derive(Clone, Copy)]
 enum Op {
@@ -26,10 +27,13 @@ pub fn apply(operations: &[Node], root: &mut Node) -> Result<(), Error> {
     // Copying a part into itself doubles it.
     let mut left = Allowance(SIZE_LIMIT);
     operations.first().map_or(Ok(()), |first| left.charge(root, 0, first.line))?;
-    operations.iter().try_for_each(|operation| apply_one(operation, root, &mut left))
+    let mut draft = Draft::Whole(root.clone());
+    operations.iter().try_for_each(|operation| apply_one(operation, &mut draft, &mut left))?;
+    *root = draft.to_node();
+    Ok(())
 }
 
-fn apply_one(operation: &Node, root: &mut Node, left: &mut Allowance) -> Result<(), Error> {
+fn apply_one(operation: &Node, root: &mut Draft, left: &mut Allowance) -> Result<(), Error> {
     operation.only_keys(&["op", "path", "from", "value"])?;
     let pointer = |key: &str| operation.required(key).and_then(Pointer::parse);
     let value = || {
@@ -45,17 +49,18 @@ fn apply_one(operation: &Node, root: &mut Node, left: &mut Allowance) -> Result<
     match operation.required("op")?.choice(&OPS)? {
         Op::Add => path.add(root, fitting(value()?)?),
         Op::Remove => path.remove(root).map(drop),
-        Op::Replace => fitting(value()?).and_then(|value| path.find(root).map(|old| *old = value)),
+        Op::Replace => fitting(value()?).and_then(|value| path.find(root).map(|old| *old = Draft::Whole(value))),
         // What these two bring has no line in this patch, and an error about it needs one.
         Op::Move => {
-            let moved = pointer("from")?.remove(root)?;
+            let moved = pointer("from")?.remove(root)?.to_node();
             path.add(root, fitting(moved)?.on_line(operation.line))
         }
         Op::Copy => {
-            let copied = left.copy(pointer("from")?.find(root)?, 0, operation.line)?;
+            let copied = pointer("from")?.find(root)?.to_node();
+            left.charge(&copied, 0, operation.line)?;
             path.add(root, fitting(copied)?.on_line(operation.line))
         }
-        Op::Test if canonical(path.find(root)?) == canonical(&value()?) => Ok(()),
+        Op::Test if canonical(&path.find(root)?.to_node()) == canonical(&value()?) => Ok(()),
         Op::Test => Err(operation.error("the test fails: the config has another value there")),
     }
 }
@@ -79,49 +84,20 @@ impl Pointer {
         Ok(Self { parents, last, absent })
     }
 
-    fn parent<'a>(&self, root: &'a mut Node) -> Result<&'a mut Node, Error> {
-        self.parents.iter().try_fold(root, |node, step| child(node, step)).ok_or_else(|| self.absent.clone())
+    fn parent<'a>(&self, root: &'a mut Draft) -> Result<&'a mut Draft, Error> {
+        self.parents.iter().try_fold(root, |parent, step| parent.child(step)).ok_or_else(|| self.absent.clone())
     }
 
-    fn find<'a>(&self, root: &'a mut Node) -> Result<&'a mut Node, Error> {
-        child(self.parent(root)?, &self.last).ok_or_else(|| self.absent.clone())
+    fn find<'a>(&self, root: &'a mut Draft) -> Result<&'a mut Draft, Error> {
+        self.parent(root)?.child(&self.last).ok_or_else(|| self.absent.clone())
     }
 
-    fn add(&self, root: &mut Node, node: Node) -> Result<(), Error> {
-        match &mut self.parent(root)?.value {
-            Value::Map(entries) => {
-                entries.retain(|entry| entry.key != self.last);
-                entries.push(Entry { key: self.last.clone(), line: self.absent.line, node });
-            }
-            Value::List(items) if self.last == "-" => items.push(node),
-            Value::List(items) => {
-                let index = self.last.parse().ok().filter(|index| *index <= items.len());
-                items.insert(index.ok_or_else(|| self.absent.clone())?, node);
-            }
-            Value::Scalar { .. } => return Err(self.absent.clone()),
-        }
-        Ok(())
+    fn add(&self, root: &mut Draft, node: Node) -> Result<(), Error> {
+        self.parent(root)?.add(&self.last, self.absent.line, node).ok_or_else(|| self.absent.clone())
     }
 
-    fn remove(&self, root: &mut Node) -> Result<Node, Error> {
-        let removed = match &mut self.parent(root)?.value {
-            Value::Map(entries) => {
-                entries.extract_if(.., |entry| entry.key == self.last).next().map(|entry| entry.node)
-            }
-            Value::List(items) => {
-                self.last.parse().ok().filter(|index| *index < items.len()).map(|index| items.remove(index))
-            }
-            Value::Scalar { .. } => None,
-        };
-        removed.ok_or_else(|| self.absent.clone())
-    }
-}
-
-fn child<'a>(node: &'a mut Node, step: &str) -> Option<&'a mut Node> {
-    match &mut node.value {
-        Value::List(items) => items.get_mut(step.parse::<usize>().ok()?),
-        Value::Map(entries) => entries.iter_mut().find(|entry| entry.key == step).map(|entry| &mut entry.node),
-        Value::Scalar { .. } => None,
+    fn remove(&self, root: &mut Draft) -> Result<Draft, Error> {
+        self.parent(root)?.remove(&self.last).ok_or_else(|| self.absent.clone())
     }
 }
 
@@ -130,5 +106,43 @@ fn depth(node: &Node) -> usize {
         Value::Scalar { .. } => 0,
         Value::List(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
         Value::Map(entries) => 1 + entries.iter().map(|entry| depth(&entry.node)).max().unwrap_or(0),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::yaml::{emit, parse_one};
+
+    fn patched(document: &str, operations: &str) -> Result<String, Error> {
+        let mut root = parse_one(document).unwrap();
+        apply(parse_one(operations).unwrap().items(), &mut root).map(|()| emit(&[root]))
+    }
+
+    /// Another order would be another config, which a hub would roll out.
+    #[test]
+    fn an_added_key_goes_last_and_all_others_keep_their_order() {
+        let before = "{z: 1, y: {q: 1, p: 2, o: 3}, x: [a, b], w: 4}";
+        for (operations, after) in [
+            ("[{op: add, path: /z, value: 007}]", "{y: {q: 1, p: 2, o: 3}, x: [a, b], w: 4, z: 007}"),
+            ("[{op: replace, path: /y/q, value: 'no'}]", "{z: 1, y: {q: 'no', p: 2, o: 3}, x: [a, b], w: 4}"),
+            (
+                "[{op: remove, path: /y/q}, {op: add, path: /y/a, value: 4}]",
+                "{z: 1, y: {p: 2, o: 3, a: 4}, x: [a, b], w: 4}",
+            ),
+            ("[{op: remove, path: /y/p}, {op: move, from: /y, path: /x/1}]", "{z: 1, x: [a, {q: 1, o: 3}, b], w: 4}"),
+            (
+                "[{op: copy, from: /x, path: /x/-}, {op: remove, path: /x/0}]",
+                "{z: 1, y: {q: 1, p: 2, o: 3}, x: [b, [a, b]], w: 4}",
+            ),
+            ("[{op: test, path: /y/p, value: 2}, {op: test, path: /y, value: {o: 3, p: 2, q: 1}}]", before),
+        ] {
+            assert_eq!(patched(before, operations), Ok(emit(&[parse_one(after).unwrap()])), "{operations}");
+        }
+        for (op, path) in [("add", "/x/3"), ("add", "/z/a"), ("remove", "/x/2"), ("remove", "/v"), ("replace", "/x/-")]
+        {
+            let fault = patched(before, &format!("[{{op: {op}, path: {path}, value: 1}}]")).unwrap_err();
+            assert_eq!(fault.message, format!("the config has no place {path:?}"));
+        }
     }
 }

@@ -4,6 +4,7 @@
 //! the outcome, and a misspelt key is caught only directly under `machine` and `cluster`.
 
 mod delete;
+mod draft;
 mod guard;
 mod json;
 mod merge;
@@ -23,16 +24,12 @@ const TEXT_MAPS: [&str; 8] =
 impl Patch<'_> {
     /// Applies the patch as talosctl would. An error's line is the patch's.
     pub fn apply(self, config: &mut Vec<Node>) -> Result<(), Error> {
-        let mut places = places_of(config);
-        for document in self.0 {
-            match &document.value {
-                Value::List(operations) if self.0.len() == 1 => {
-                    let main = config.iter_mut().find(|found| id(found) == MAIN);
-                    let main = main.ok_or_else(|| document.error("there is no v1alpha1 document to patch"))?;
-                    json::apply(operations, main)?;
-                }
-                _ => merge_document(document, config, &mut places)?,
-            }
+        if let [document @ Node { value: Value::List(operations), .. }] = self.0 {
+            let main = config.iter_mut().find(|found| id(found) == MAIN);
+            json::apply(operations, main.ok_or_else(|| document.error("there is no v1alpha1 document to patch"))?)?;
+        } else {
+            let mut places = places_of(config);
+            self.0.iter().try_for_each(|document| merge_document(document, config, &mut places))?;
         }
         config.iter().filter(|found| id(found) == MAIN).try_for_each(guard::check_keys)
     }
@@ -87,7 +84,9 @@ fn merge_document(document: &Node, config: &mut Vec<Node>, places: &mut Places) 
     }
     // Deletions come first, so a patch can take an item out of a list and put another in its place.
     let mut rest = document.clone();
-    delete::take_out(&mut rest, position.map(|at| &mut config[at]), "")?;
+    if delete::line_of_a_mark(document).is_some() {
+        delete::take_out(&mut rest, position.map(|at| &mut config[at]), "")?;
+    }
     match position {
         Some(at) => merge::merge(&mut config[at], &rest, "", ""),
         None => {

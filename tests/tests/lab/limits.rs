@@ -71,6 +71,7 @@ fn files_past_a_limit() -> Vec<(String, String, &'static str)> {
     let documents = lines(80_000, &|n| format!("---\napiVersion: v1alpha1\nkind: UserVolumeConfig\nname: v{n}\n"));
     let mirrors = lines(50_000, &|n| format!("      m{n:030}: {{endpoints: [a]}}\n"));
     let copies = "- {op: copy, from: /machine/env, path: /machine/env/-}\n".repeat(40);
+    let additions = lines(40_000, &|n| format!("- {{op: add, path: /machine/kubelet/k{n:0100}, value: a}}\n"));
     let (size, depth, config) = ("limit of 16 MiB", "limit of 64", "limit of 4 MiB");
     vec![
         (format!("{HOSTS}{}", comment(16 * MIB + 1 - HOSTS.len())), String::new(), size),
@@ -86,6 +87,7 @@ fn files_past_a_limit() -> Vec<(String, String, &'static str)> {
         (with("manifests", 1), manifest(&comment(4 * MIB)), config),
         (with("patches", 1), format!("machine:\n  kubelet:\n{keys}"), config),
         (with("patches", 1), documents, config),
+        (with("patches", 1), additions, config),
         (with("patches", 2), format!("machine:\n  registries:\n    mirrors:\n{mirrors}"), config),
         (hosts_with(&[]) + &"    - host: a.example\n".repeat(50_000), String::new(), "limit of 50,000"),
     ]

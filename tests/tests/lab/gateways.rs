@@ -32,6 +32,7 @@ fn wait_until_through(gateway: usize, node: &Host, name: &str) {
 fn with_the_hub_down_a_node_leaves_a_killed_a_cut_off_and_a_stranded_gateway_and_comes_back() {
     lab_test(&["nft"], |lab| {
         let (mut pair, node, _agent, preferred) = start(lab);
+        wait_until("the standby knows the node too", || lab.list("gateways list").iter().all(|it| it["nodes"] == 1));
         lab.kill_hub();
         for fault in [Fault::Kill, Fault::Partition, Fault::Uplink] {
             let [before, during] =

@@ -145,11 +145,13 @@ fn a_strangers_message_is_refused_by_its_length_before_it_is_read() {
     });
 }
 
-/// Ten thousand enrolments would take minutes, so the one node in the store is copied.
+/// Ten thousand enrolments would take minutes, so the one node in the store is copied. The copies are dated ahead, or
+/// the hub would be busy with an alert for each one that has waited too long.
 const COPY_THE_NODE: &str = "import sqlite3
 with sqlite3.connect('data/hub.db') as store:
     rows = store.execute('SELECT * FROM nodes')
     [node] = [dict(zip([column[0] for column in rows.description], row)) for row in rows.fetchall()]
+    node['created_at'] += 3600
     for n in range(9998):
         copy = {**node, 'id': f'{n:012x}', 'name': f'copy-{n}', 'enrolment_key': f'{n:064x}'}
         store.execute(f'INSERT INTO nodes VALUES ({\",\".join(\"?\" * len(copy))})', list(copy.values()))";

@@ -58,9 +58,10 @@ pub fn assert_same_answers(lab: &Lab, differ: &[&str]) {
     }
 }
 
-/// So that the hub neither drops a fixture's old flows, nor hears from AWS that its instances are long gone.
+/// So that the hub keeps a fixture's old flows, leaves its backup the latest, and does not hear from AWS that its
+/// instances are long gone.
 pub fn stop_time(hub: &mut Command) {
-    hub.args(["--flow-retention", "100years"]).env("AWS_ENDPOINT_URL", "http://127.0.0.1:1");
+    hub.args(["--flow-retention", "100years", "--backup-every", "0s"]).env("AWS_ENDPOINT_URL", "http://127.0.0.1:1");
 }
 
 pub fn hub_error(lab: &Lab) -> String {

@@ -62,10 +62,14 @@ fn bursts_under(lab: &mut Lab, faults: &[fn(usize) -> Fault]) {
         });
         let enrolled = times(&team, "enrolled").len();
         workers.extend(lab.scale_up("prod", "workers", &Launch::group("prod-workers"), WORKERS_IN_A_BURST));
+        // So that the burst is not over before the fault, however long that takes to bring about.
+        let last = workers.last().unwrap();
+        last.status().stalled = true;
         wait_until("the first is in", || times(&team, "enrolled").len() > enrolled);
         racers.extend(commands.map(|(host, mut command)| host.start("agent", &mut command)));
         fault.strike(&mut team);
         assert!(times(&team, "configured").len() < workers.len(), "{fault:?} came too late to show anything");
+        last.status().stalled = false;
 
         within(Duration::from_secs(180), &format!("all are in, in spite of {fault:?}"), || {
             (times(&team, "configured").len() == workers.len()).then_some(())
@@ -107,10 +111,14 @@ fn three_control_planes_make_one_cluster_though_hubs_freeze_and_die_and_the_data
         lab.real_control_planes();
         lab.start_balancer();
         let mut team = Team::start(lab, &unattended());
-        let nodes = control_planes(lab, 3);
+        let boot_held = |_| {
+            let node = control_planes(lab, 1).remove(0);
+            node.status().holds_bootstrap = Some(Hold::Before);
+            node
+        };
+        let nodes: Vec<_> = (0..3).map(boot_held).collect();
         let hold = |at| nodes.iter().for_each(|node| node.status().holds_bootstrap = at);
         let calls = || nodes.iter().map(|node| node.status().bootstrap_calls).collect::<Vec<_>>();
-        hold(Some(Hold::Before));
 
         // Each strikes while a call is on its way. The leader's fall and the database's are sure to end that call.
         let (mut leader, mut so_far) = (0, 0);

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr};
 
+use futures_util::{StreamExt, TryStreamExt};
 use ipnet::Ipv4Net;
 use postern_cluster::Role;
 use serde::{Deserialize, Serialize};
@@ -302,7 +303,8 @@ impl Tx {
     async fn nodes_where(&mut self, cluster: Option<&str>, are_gone: bool) -> Result<Vec<NodeRecord>> {
         let sql = "SELECT * FROM nodes WHERE ($1 IS NULL OR cluster = $1) AND (state = 'gone') = $2
                    ORDER BY cluster, pool, created_at, name";
-        query(sql).bind(cluster).bind(are_gone).fetch_all(&mut *self.db).await?.iter().map(read).collect()
+        // Row by row, since the driver's form of ten thousand is slow to hold and to free.
+        query(sql).bind(cluster).bind(are_gone).fetch(&mut *self.db).map(|row| read(&row?)).try_collect().await
     }
 
     async fn one_node(&mut self, sql: &'static str, value: &str) -> Result<Option<NodeRecord>> {

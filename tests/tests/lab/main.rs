@@ -22,6 +22,7 @@ mod images;
 mod infra_runs;
 mod install;
 mod join;
+mod keepalive;
 mod limits;
 mod modules;
 mod monitoring;

@@ -1,4 +1,4 @@
-//! The tunnel against a stock WireGuard, without its offloads, on several threads, over a narrow path and over time.
+//! The tunnel against a stock WireGuard, without its offloads, on several threads and over a narrow path.
 
 use std::fs;
 
@@ -84,7 +84,7 @@ fn with_offloads_refused_at_either_end_the_same_bytes_arrive() {
     });
 }
 
-fn status(host: &Host) -> serde_json::Value {
+pub fn status(host: &Host) -> serde_json::Value {
     let status = host.sh(&format!("POSTERN_STATE_DIR=agent {} status -o json", sandbox::agent().display())).ok();
     serde_json::from_str(&status).unwrap()
 }
@@ -163,24 +163,5 @@ fn each_thread_serves_its_own_nodes_and_without_cap_bpf_one_serves_all() {
             let (host, _agent) = lab.join_host("site", "hosts");
             assert_moves_each_way(&host, 1 << 20);
         }
-    });
-}
-
-#[test]
-fn a_download_outlasts_a_rekey_and_an_idle_node_sends_keepalives() {
-    lab_test(&["nft"], |lab| {
-        // WireGuard renews its keys after 120 s.
-        const SECONDS: u64 = 130;
-        let (busy, _agent) = one_host(lab, &[]);
-        let (idle, _other) = lab.join_host("site", "hosts");
-        idle.sh("nft 'table ip t { chain out { type filter hook output priority 0; udp dport 51820 udp length 40 counter; }; }'").ok();
-        assert_slow_download_completes(&busy, busy.start_slow_download(SECONDS, ""), SECONDS);
-
-        let status = status(&busy);
-        assert!(status["seconds_since_handshake"].as_u64().unwrap() < 100, "{status}");
-        let counter = idle.sh("nft list table ip t").ok();
-        let keepalives: u64 = counter.split_once("packets ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
-        assert!(keepalives >= SECONDS / 25, "{counter}");
-        assert_downloads(&idle, 1000);
     });
 }

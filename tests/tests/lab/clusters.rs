@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use postern_lab::aws::{Group, Launch};
-use postern_lab::talos::TalosNode;
+use postern_lab::talos::{Hold, TalosNode};
 use postern_lab::{DIR, Lab, Output, wait_until, within};
 
 use crate::AWS;
@@ -29,6 +29,16 @@ pub fn unattended() -> String {
 
 pub fn control_planes(lab: &mut Lab, count: usize) -> Vec<TalosNode> {
     lab.scale_up("prod", "control", &Launch::group("prod-control"), count)
+}
+
+/// A Bootstrap call to any of them blocks, even one that comes while the next is still booting.
+pub fn held_control_planes(lab: &mut Lab, count: usize) -> Vec<TalosNode> {
+    let boot = |_| {
+        let node = control_planes(lab, 1).remove(0);
+        node.status().holds_bootstrap = Some(Hold::Before);
+        node
+    };
+    (0..count).map(boot).collect()
 }
 
 /// Boots a named node of the Proxmox example from its nocloud volume.

@@ -98,10 +98,9 @@ fn three_control_planes_make_one_cluster_though_the_hub_is_killed_at_each_step()
         lab.real_control_planes();
         lab.start_balancer();
         lab.start(&unattended());
-        let nodes = control_planes(lab, 3);
+        let nodes = held_control_planes(lab, 3);
         let hold = |at| nodes.iter().for_each(|node| node.status().holds_bootstrap = at);
         let calls = || nodes.iter().map(|node| node.status().bootstrap_calls).collect::<Vec<_>>();
-        hold(Some(Hold::Before));
 
         lab.hub.as_ref().unwrap().wait_for_log("chosen: to start etcd");
         lab.kill_hub();
@@ -113,6 +112,8 @@ fn three_control_planes_make_one_cluster_though_the_hub_is_killed_at_each_step()
         let chosen = &nodes[calls().iter().position(|count| *count > 0).unwrap()];
         lab.start_hub();
 
+        // The hub stays down after the next kill, and a node that lacks its config then cannot join.
+        wait_until("each has its config", || nodes.iter().all(|node| node.status().config.is_some()));
         hold(Some(Hold::After));
         wait_until("it is carried out, and not answered", || chosen.status().bootstraps == 1);
         lab.kill_hub();
@@ -136,8 +137,7 @@ fn three_control_planes_make_one_cluster_though_the_hub_is_killed_at_each_step()
 fn another_node_is_chosen_only_once_the_first_is_known_to_be_gone() {
     lab_test(&["talosctl"], |lab| {
         lab.start(&unattended());
-        let first = control_planes(lab, 1).remove(0);
-        first.status().holds_bootstrap = Some(Hold::Before);
+        let first = held_control_planes(lab, 1).remove(0);
         wait_until("it is asked", || first.status().bootstrap_calls > 0);
         first.power_off();
         lab.kill_hub();

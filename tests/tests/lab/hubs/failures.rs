@@ -9,7 +9,7 @@ use postern_lab::{Lab, lab_test, wait_until, within};
 
 use super::team::Team;
 use super::{FIRST, SECOND};
-use crate::clusters::{assert_one_cluster, control_planes, unattended, wait_for_health};
+use crate::clusters::{assert_one_cluster, held_control_planes, unattended, wait_for_health};
 use crate::{AWS, HOSTS};
 
 const WORKERS_IN_A_BURST: usize = 5;
@@ -111,12 +111,7 @@ fn three_control_planes_make_one_cluster_though_hubs_freeze_and_die_and_the_data
         lab.real_control_planes();
         lab.start_balancer();
         let mut team = Team::start(lab, &unattended());
-        let boot_held = |_| {
-            let node = control_planes(lab, 1).remove(0);
-            node.status().holds_bootstrap = Some(Hold::Before);
-            node
-        };
-        let nodes: Vec<_> = (0..3).map(boot_held).collect();
+        let nodes = held_control_planes(lab, 3);
         let hold = |at| nodes.iter().for_each(|node| node.status().holds_bootstrap = at);
         let calls = || nodes.iter().map(|node| node.status().bootstrap_calls).collect::<Vec<_>>();
 

@@ -165,19 +165,22 @@ impl Core {
     }
 }
 
-/// Those in the node's own zone first, and draining ones last. Among equals a hash spreads the nodes, so that a new
-/// gateway takes only its own share. The order does not follow who is connected, so it never flaps.
 pub async fn gateways_for(tx: &mut Tx, node: &NodeRecord) -> Result<Vec<GatewayEndpoint>> {
     let mut gateways = tx.gateways().await?;
-    let zone = node.instance.as_ref().map(|instance| &instance.zone);
-    gateways.sort_by_cached_key(|gateway| {
-        let is_elsewhere = zone.is_none() || gateway.zone.as_ref() != zone;
-        (gateway.drained_at.is_some(), is_elsewhere, hash(&format!("{} {}", gateway.id, node.id)))
-    });
+    sort_for_node(&mut gateways, &node.id, node.instance.as_ref().map(|instance| &*instance.zone));
     let endpoint = |gateway: GatewayRecord| {
         Some(GatewayEndpoint { public_key: gateway.wireguard_key?.into(), endpoint: gateway.endpoint?.to_string() })
     };
     Ok(gateways.into_iter().filter_map(endpoint).take(GATEWAYS_OF_A_NODE).collect())
+}
+
+/// Those in the node's own zone first, and draining ones last. Among equals a hash spreads the nodes, so that a new
+/// gateway takes only its own share. The order does not follow who is connected, so it never flaps.
+fn sort_for_node(gateways: &mut [GatewayRecord], node_id: &str, zone: Option<&str>) {
+    gateways.sort_by_cached_key(|gateway| {
+        let is_elsewhere = zone.is_none() || gateway.zone.as_deref() != zone;
+        (gateway.drained_at.is_some(), is_elsewhere, hash(&format!("{} {node_id}", gateway.id)))
+    });
 }
 
 fn peer(node: NodeRecord) -> Option<TunnelPeer> {
@@ -189,4 +192,47 @@ fn peer(node: NodeRecord) -> Option<TunnelPeer> {
         public_key,
         address,
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const NODES: usize = 900;
+
+    fn gateway(id: &str, zone: Option<&str>) -> GatewayRecord {
+        GatewayRecord { id: id.into(), zone: zone.map(Into::into), ..GatewayRecord::default() }
+    }
+
+    /// For each node in `zone`, the gateways' ids in its order.
+    fn orders(gateways: &[GatewayRecord], zone: Option<&str>) -> Vec<String> {
+        let order = |node: usize| {
+            let mut gateways = gateways.to_vec();
+            sort_for_node(&mut gateways, &node.to_string(), zone);
+            gateways.into_iter().map(|gateway| gateway.id).collect()
+        };
+        (0..NODES).map(order).collect()
+    }
+
+    #[test]
+    fn a_node_prefers_its_own_zone_unless_that_gateway_is_draining() {
+        let mut gateways = [gateway("a", Some("east")), gateway("b", Some("west")), gateway("c", None)];
+        assert!(orders(&gateways, Some("east")).iter().all(|order| order.starts_with('a')));
+        assert!(orders(&gateways, Some("west")).iter().all(|order| order.starts_with('b')));
+        gateways[1].drained_at = Some(1);
+        assert!(orders(&gateways, Some("west")).iter().all(|order| order.ends_with('b')));
+    }
+
+    #[test]
+    fn nodes_with_no_gateway_of_their_zone_spread_evenly_and_move_only_to_a_new_one() {
+        let gateways = [gateway("a", Some("east")), gateway("b", None), gateway("c", Some("west"))];
+        for zone in [None, Some("north")] {
+            let (before, after) = (orders(&gateways[..2], zone), orders(&gateways, zone));
+            for id in ['a', 'b', 'c'] {
+                let share = after.iter().filter(|order| order.starts_with(id)).count();
+                assert!(share.abs_diff(NODES / 3) < 50, "{id} has {share} of {NODES}");
+            }
+            assert!(before.iter().zip(&after).all(|(before, after)| *before == after.replace('c', "")));
+        }
+    }
 }

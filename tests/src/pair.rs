@@ -4,9 +4,11 @@ use std::io::{Read, Write};
 use std::net::{Ipv4Addr, TcpStream};
 use std::time::Duration;
 
+use ring::digest::{SHA256, digest};
+
 use crate::clients::tls_client;
 use crate::internet::{FILES, GATEWAY_OUTSIDE};
-use crate::{GATEWAY, Host, Lab, Process, on_router, sandbox};
+use crate::{GATEWAY, Host, Lab, Process, on_router, sandbox, wait_until};
 
 const SECOND: Ipv4Addr = Ipv4Addr::new(10, 10, 0, 12);
 const SECOND_OUTSIDE: Ipv4Addr = Ipv4Addr::new(203, 0, 114, 1);
@@ -48,6 +50,17 @@ impl Pair {
         pair
     }
 
+    /// Waits until both have a session with the lab's one node, and returns which of them the hub puts first for it.
+    /// Its first connection does not tell, since a gateway that was slow to answer is passed over for a while.
+    pub fn preferred(&self, lab: &Lab) -> usize {
+        wait_until("both know the node", || lab.list("gateways list").iter().all(|gateway| gateway["nodes"] == 1));
+        let node = lab.list("nodes list").remove(0);
+        let rank = |gateway: &Gateway| {
+            hex::encode(digest(&SHA256, format!("{} {}", gateway.id(), node["id"].as_str().unwrap()).as_bytes()))
+        };
+        usize::from(rank(&self.0[1]) < rank(&self.0[0]))
+    }
+
     /// Opens a connection to the web server with no look-up, and returns which gateway it went through.
     pub fn connect(node: &Host, name: &str, patience: Duration) -> Option<usize> {
         let mut stream = node.inside(|| TcpStream::connect_timeout(&(FILES, 443).into(), patience)).ok()?;
@@ -61,6 +74,10 @@ impl Pair {
 }
 
 impl Gateway {
+    pub fn id(&self) -> String {
+        self.host.sh("cat data/gateway.id").ok().trim().to_owned()
+    }
+
     pub fn suffer(&mut self, fault: Fault) {
         match fault {
             Fault::Kill => self.process.kill(),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::report::{Report, Target::AtMost};
 use crate::pair::{Fault, Pair};
-use crate::{Host, Lab, eventually, wait_until};
+use crate::{Host, Lab, wait_until};
 
 const NAME: &str = "files.example.com";
 const BETWEEN_TRIES: Duration = Duration::from_millis(100);
@@ -15,7 +15,7 @@ pub fn measure(lab: &mut Lab, report: &mut Report) {
     let mut pair = Pair::start(lab);
     let (node, _agent) = lab.join_host("bench", "hosts");
     node.sh(&format!("getent ahostsv4 {NAME}")).ok();
-    let preferred = eventually("it connects", || Pair::connect(&node, NAME, PATIENCE));
+    let preferred = pair.preferred(lab);
     lab.kill_hub();
 
     let faults =

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use postern_lab::internet::OTHER;
 use postern_lab::pair::{Fault, Pair};
-use postern_lab::{Host, Lab, Process, RESOLVER, eventually, lab_test, on_router, soak, wait_until, wireguard};
+use postern_lab::{Host, Lab, Process, RESOLVER, lab_test, on_router, soak, wait_until, wireguard};
 
 use crate::{assert_downloads, assert_has, assert_slow_download_completes, hosts_with, one_host};
 
@@ -16,7 +16,8 @@ fn start(lab: &mut Lab) -> (Pair, Host, Process, usize) {
     let pair = Pair::start(lab);
     let (node, agent) = lab.join_host("site", "hosts");
     node.sh(&format!("getent ahostsv4 {FILES}")).ok();
-    let preferred = eventually("it connects", || connect(&node, FILES));
+    let preferred = pair.preferred(lab);
+    wait_until_through(preferred, &node, FILES);
     (pair, node, agent, preferred)
 }
 
@@ -32,7 +33,6 @@ fn wait_until_through(gateway: usize, node: &Host, name: &str) {
 fn with_the_hub_down_a_node_leaves_a_killed_a_cut_off_and_a_stranded_gateway_and_comes_back() {
     lab_test(&["nft"], |lab| {
         let (mut pair, node, _agent, preferred) = start(lab);
-        wait_until("the standby knows the node too", || lab.list("gateways list").iter().all(|it| it["nodes"] == 1));
         lab.kill_hub();
         for fault in [Fault::Kill, Fault::Partition, Fault::Uplink] {
             let [before, during] =
@@ -58,7 +58,7 @@ fn a_drained_gateway_finishes_its_download_and_gets_nothing_new_until_that_is_un
     lab_test(&[], |lab| {
         const SECONDS: u64 = 15;
         let (pair, node, _agent, preferred) = start(lab);
-        let id = |index: usize| pair.0[index].host.sh("cat data/gateway.id").ok().trim().to_owned();
+        let id = |index: usize| pair.0[index].id();
         let listed = || lab.list("gateways list").into_iter().find(|it| it["id"] == id(preferred)).unwrap();
         let download = node.start_slow_download(SECONDS, "");
         wait_until("its flow is counted", || listed()["open_flows"] != 0);

@@ -47,7 +47,8 @@ jobs:
           git config --global --add safe.directory "$PWD"
           rustup component add clippy rustfmt
           apt-get update && apt-get install --yes --no-install-recommends python3-venv
-      - run: ./dev test
+      # A release is also held to the slow stories.
+      - run: ./dev test ${{ github.ref_type == 'tag' && '--all' || '' }}
 
   linux:
     if: github.ref_type == 'tag' || github.event_name == 'workflow_dispatch'

@@ -18,23 +18,31 @@ use crate::state::{Shared, State, WIREGUARD_KEY};
 const SOCKET: &str = "control.sock";
 const DONE: &str = "the tunnel, its routes and its firewall are removed\n";
 
-pub struct Server(UnixListener);
+pub struct Server(Option<UnixListener>);
 
 pub struct AskedDown(UnixStream);
 
 impl Server {
+    /// On a full disk there may be no room for the socket. The tunnel must run all the same.
     pub fn bind(dir: &StateDir) -> anyhow::Result<Self> {
         dir.remove(SOCKET)?;
         let path = dir.join(SOCKET);
-        let listener = UnixListener::bind(&path).with_context(|| format!("cannot listen at {}", path.display()))?;
+        let listener = match UnixListener::bind(&path) {
+            Err(cause) if matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
+                tracing::error!("`status` and `down` will not work: cannot listen at {}: {cause}", path.display());
+                return Ok(Self(None));
+            }
+            listener => listener.with_context(|| format!("cannot listen at {}", path.display()))?,
+        };
         std::fs::set_permissions(path, Permissions::from_mode(0o600))?;
-        Ok(Self(listener))
+        Ok(Self(Some(listener)))
     }
 
     /// Answers `status`, until it is asked `down`.
     pub async fn serve(&self, state: &Shared) -> AskedDown {
+        let Some(listener) = &self.0 else { return std::future::pending().await };
         loop {
-            let Ok((mut stream, _)) = self.0.accept().await else { continue };
+            let Ok((mut stream, _)) = listener.accept().await else { continue };
             let mut request = String::new();
             let _ =
                 tokio::time::timeout(Duration::from_secs(1), (&mut stream).take(64).read_to_string(&mut request)).await;
@@ -66,7 +74,7 @@ pub async fn down() -> anyhow::Result<String> {
     match ask(&dir, "down").await? {
         Some(failure) if failure != DONE => bail!("{failure}"),
         Some(_) => {}
-        None => crate::network::take_down(&StateDir::open(&dir)?).await?,
+        None => crate::network::take_down(&StateDir::open(&dir)?)?,
     }
     Ok(DONE.into())
 }
@@ -94,7 +102,7 @@ async fn ask(dir: &std::path::Path, request: &str) -> anyhow::Result<Option<Stri
 }
 
 fn report(state: &State) -> serde_json::Value {
-    let (node, wanted) = (state.hub.as_ref().ok(), state.wanted.as_ref());
+    let (node, wanted) = (state.hub.as_ref().ok(), state.wanted.admitted());
     let gateway = state.tunnel.clone().ok().flatten();
     json!({
         "status": state.line(),
@@ -104,6 +112,7 @@ fn report(state: &State) -> serde_json::Value {
         "cluster": node.map(|node| &node.cluster),
         "state": node.map(|node| &node.state),
         "fingerprint": state.fingerprint,
+        "way_out": state.wanted.name(),
         "tunnel_up": state.tunnel_is_up(),
         "tunnel_address": wanted.map(|wanted| &wanted.address),
         "resolver": wanted.map(|wanted| &wanted.resolver),

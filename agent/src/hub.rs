@@ -62,7 +62,7 @@ impl Session<'_> {
                 if self.settings.credential.is_none()
                     && cause.downcast_ref::<Status>().is_some_and(|status| status.code() == Code::NotFound) =>
             {
-                self.state.send_modify(|state| state.wanted.iter_mut().for_each(|wanted| wanted.gateways.clear()));
+                self.state.send_modify(|state| state.wanted.cut_off());
                 self.enrol().await?;
                 self.attend(key.0).await?
             }
@@ -122,11 +122,7 @@ impl Session<'_> {
             tracing::warn!("{cause}");
         }
         self.state.send_modify(|state| {
-            if assignment.is_admitted() {
-                state.wanted = assignment.tunnel.clone();
-            } else if let Some(wanted) = &mut state.wanted {
-                wanted.gateways.clear();
-            }
+            state.wanted.follow(&assignment);
             state.hub = Ok(assignment);
         });
     }

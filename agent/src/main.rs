@@ -12,6 +12,7 @@ mod network;
 mod relay;
 mod settings;
 mod state;
+mod way_out;
 
 use std::process::ExitCode;
 
@@ -19,6 +20,7 @@ use postern_proto::StateDir;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+use crate::network::Network;
 use crate::settings::Settings;
 use crate::state::State;
 
@@ -36,6 +38,7 @@ Settings:
   POSTERN_PLATFORM     `aws` to enrol as an EC2 instance
   POSTERN_TOKEN        A join token, anywhere else
   POSTERN_CREDENTIAL   Written by the hub into a Talos machine config
+  POSTERN_DIRECT       Ranges with commas: all else is closed until the hub admits the machine. `all` closes nothing
   POSTERN_STATE_DIR    Where its keys are. Default /run/postern; a plain host needs one that lasts
 ";
 
@@ -70,7 +73,9 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let dir = StateDir::open(&settings.state_dir)?;
     let log = log::Log::start(&dir);
-    let state = watch::Sender::new(State::load(&dir)?);
+    let state = watch::Sender::new(State::load(&dir, &settings)?);
+    // First, so that the way out is closed before anyone is asked.
+    let network = Network::start(&settings, &dir, &state).await?;
     let control = control::Server::bind(&dir)?;
 
     let asked_down = tokio::select! {
@@ -78,9 +83,9 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
         never = hub::stay_in_touch(&settings, &dir, &state, &log) => match never {},
-        never = network::keep_up(&settings, &dir, &state) => match never {},
+        never = network.keep_up() => match never {},
         never = state::narrate(&state) => match never {},
         asked_down = control.serve(&state) => asked_down,
     };
-    asked_down.answer(network::take_down(&dir).await).await
+    asked_down.answer(network::take_down(&dir)).await
 }

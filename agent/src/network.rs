@@ -1,117 +1,167 @@
-//! Keeps the tunnel and the routes as the hub last wanted them, whether or not the hub is there.
+//! Keeps the tunnel and the routes as they are wanted, whether or not the hub is there, and with or without a disk.
 
 use std::convert::Infallible;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use ipnet::IpNet;
 use postern_proto::v1::TunnelSettings;
 use postern_proto::{Backoff, StateDir};
-use postern_tunnel::net::node;
-use postern_tunnel::{PeerStats, PrivateKey, PublicKey, Socket, Tun, Tunnel, Unfiltered};
+use postern_tunnel::net::node::{self, Deletions, Layout};
+use postern_tunnel::{PeerStats, PrivateKey, Socket, Tun, Tunnel, Unfiltered};
 use prost::Message;
 
 use crate::settings::Settings;
 use crate::state::{Shared, TUNNEL_SETTINGS, WIREGUARD_KEY};
+use crate::way_out::{self, WayOut};
 
 /// The links whose `src_valid_mark` the agent turned on, a line each.
 const CHANGED_LINKS: &str = "changed-links";
-/// The set-up is repeated this often, since other programs flush rules that are not theirs.
-const REPAIR_INTERVAL: Duration = Duration::from_secs(60);
+/// What is missing is put back at each step. The whole set-up is repeated this often, for what was changed instead.
+const RENEW_INTERVAL: Duration = Duration::from_secs(60);
+/// So that a program which keeps deleting the rules does not keep a core busy.
+const BETWEEN_STEPS: Duration = Duration::from_millis(10);
 /// A gateway refuses a key whose clock has gone back, as it may have since the last start. A new key cures that.
 const NEW_KEY_AFTER: Duration = Duration::from_secs(20);
 
-struct Network<'a> {
+pub struct Network<'a> {
     settings: &'a Settings,
     dir: &'a StateDir,
     state: &'a Shared,
+    deletions: Deletions,
     /// With whether its socket is IPv4.
     tunnel: Option<(Tunnel<Unfiltered>, bool)>,
-    applied: Option<(Option<TunnelSettings>, Instant)>,
+    applied: Option<(WayOut, Instant)>,
+    layout: Option<Layout>,
+    is_unsaved: bool,
     /// Whether the gateway has ever answered this process, or the key is new.
     key_is_good: bool,
     calling_since: Option<Instant>,
 }
 
-pub async fn keep_up(settings: &Settings, dir: &StateDir, state: &Shared) -> Infallible {
-    let mut network =
-        Network { settings, dir, state, tunnel: None, applied: None, key_is_good: false, calling_since: None };
-    let (mut backoff, mut changes) = (Backoff::default(), state.subscribe());
-    loop {
-        let wanted = state.borrow().wanted.clone();
-        let outcome = network.step(&wanted).await.map_err(|cause| format!("{cause:#}"));
-        let pause = match &outcome {
-            Ok(Some(PeerStats { since_handshake: None, .. })) => Duration::from_millis(50),
-            Ok(_) => Duration::from_secs(1),
-            Err(_) => backoff.next_pause(),
-        };
-        state.send_modify(|state| state.tunnel = outcome);
-        let _ = tokio::time::timeout(pause, changes.wait_for(|state| state.wanted != wanted)).await;
-    }
-}
-
 /// Undoes all that the agent has set up. Its keys stay, so that it can come back as the same node.
-pub async fn take_down(dir: &StateDir) -> anyhow::Result<()> {
-    node::tear_down().await?;
-    node::heed_marks(&changed_links(dir)?, false).await?;
+pub fn take_down(dir: &StateDir) -> anyhow::Result<()> {
+    node::tear_down()?;
+    node::heed_marks(&changed_links(dir)?, false)?;
     dir.remove(CHANGED_LINKS)?;
     Ok(dir.remove(TUNNEL_SETTINGS)?)
 }
 
-impl Network<'_> {
-    /// Does what is due, and says how the gateway is answering.
-    async fn step(&mut self, wanted: &Option<TunnelSettings>) -> anyhow::Result<Option<PeerStats>> {
-        if !self.applied.as_ref().is_some_and(|(applied, at)| applied == wanted && at.elapsed() < REPAIR_INTERVAL) {
-            self.applied = None;
-            match wanted {
-                Some(wanted) => self.set_up(wanted).await?,
-                None if self.dir.read(TUNNEL_SETTINGS)?.is_some() => {
-                    self.tunnel = None;
-                    take_down(self.dir).await?;
-                }
-                None => {}
+impl<'a> Network<'a> {
+    /// By the time it returns, a way out that should be closed is. A failure to close it shows in the state.
+    pub async fn start(settings: &'a Settings, dir: &'a StateDir, state: &'a Shared) -> anyhow::Result<Self> {
+        let mut network = Self {
+            settings,
+            dir,
+            state,
+            deletions: Deletions::watch()?,
+            tunnel: None,
+            applied: None,
+            layout: None,
+            is_unsaved: false,
+            key_is_good: false,
+            calling_since: None,
+        };
+        network.step().await;
+        Ok(network)
+    }
+
+    pub async fn keep_up(mut self) -> Infallible {
+        let (mut backoff, mut changes) = (Backoff::default(), self.state.subscribe());
+        loop {
+            let wanted = self.step().await;
+            let pause = match &self.state.borrow().tunnel {
+                Ok(Some(PeerStats { since_handshake: None, .. })) => Duration::from_millis(50),
+                Ok(_) => Duration::from_secs(1),
+                Err(_) => backoff.next_pause(),
+            };
+            tokio::time::sleep(BETWEEN_STEPS).await;
+            tokio::select! {
+                () = tokio::time::sleep(pause) => {}
+                () = self.deletions.next() => {}
+                _ = changes.wait_for(|state| state.wanted != wanted) => {}
             }
-            self.applied = Some((wanted.clone(), Instant::now()));
         }
-        let Some((tunnel, _)) = &self.tunnel else { return Ok(None) };
-        let stats = tunnel.with(|engine| engine.gateway(Instant::now())).await;
-        let stats = stats.inspect_err(|_| (self.tunnel, self.applied) = (None, None))?.pop().flatten();
+    }
+
+    /// Does what is due, notes how the gateway is answering, and returns what it worked toward.
+    async fn step(&mut self) -> WayOut {
+        let wanted = self.state.borrow().wanted.clone();
+        let outcome = self.make_it_so(&wanted).await.map_err(|cause| format!("{cause:#}"));
+        self.state.send_modify(|state| state.tunnel = outcome);
+        wanted
+    }
+
+    async fn make_it_so(&mut self, wanted: &WayOut) -> anyhow::Result<Option<PeerStats>> {
+        // Taken, so that after any failure all is done again.
+        let applied = self.applied.take().filter(|(applied, at)| applied == wanted && at.elapsed() < RENEW_INTERVAL);
+        match (wanted, &self.layout) {
+            (WayOut::Tunnel(_), Some(layout)) if applied.is_some() => {
+                if layout.mend()? {
+                    tracing::warn!("another program removed the tunnel's routes or firewall; they are back now");
+                }
+            }
+            (WayOut::Tunnel(settings), _) => self.set_up(settings).await?,
+            (WayOut::Open, _) if node::is_set_up() || self.dir.read(TUNNEL_SETTINGS)?.is_some() => {
+                (self.tunnel, self.layout) = (None, None);
+                take_down(self.dir)?;
+            }
+            (WayOut::Open | WayOut::Untouched, _) => {}
+        }
+        if let (WayOut::Tunnel(settings), true) = (wanted, applied.is_none() || self.is_unsaved) {
+            self.save(settings);
+        }
+        let stats = match &self.tunnel {
+            Some((tunnel, _)) => tunnel.with(|engine| engine.gateway(Instant::now())).await,
+            None => Ok(Vec::new()),
+        };
+        let stats = stats.inspect_err(|_| self.tunnel = None)?.pop().flatten();
+        self.applied = applied.or_else(|| Some((wanted.clone(), Instant::now())));
         self.consider_new_key(stats)?;
         Ok(stats)
     }
 
-    async fn set_up(&mut self, wanted: &TunnelSettings) -> anyhow::Result<()> {
-        let (address, mut gateways, mut direct) =
-            parse(wanted).context("the hub sent tunnel settings that make no sense")?;
-        let ends = self.settings.hubs.iter().chain(gateways.iter().map(|(_, endpoint)| endpoint));
-        direct.extend(ends.map(|end| IpNet::from(end.ip())));
-        let saved = wanted.encode_to_vec();
-        if self.dir.read(TUNNEL_SETTINGS)?.as_ref() != Some(&saved) {
-            self.dir.write(TUNNEL_SETTINGS, &saved)?;
-        }
+    async fn set_up(&mut self, settings: &TunnelSettings) -> anyhow::Result<()> {
+        let (mut layout, mut gateways) =
+            way_out::read(settings).context("the hub sent tunnel settings that make no sense")?;
+        let ends = self.settings.direct_servers().chain(gateways.iter().map(|(_, endpoint)| *endpoint));
+        layout.direct.extend(ends.map(|end| IpNet::from(end.ip())));
 
         let ipv4 = gateways.first().is_none_or(|(_, endpoint)| endpoint.is_ipv4());
         gateways.retain(|(_, endpoint)| endpoint.is_ipv4() == ipv4);
-        let tunnel = match self.tunnel.take().filter(|(_, is_ipv4)| *is_ipv4 == ipv4) {
+        let tunnel = match self.tunnel.take().filter(|(_, is_ipv4)| *is_ipv4 == ipv4 && node::is_set_up()) {
             Some((running, _)) => running,
-            None => self.start(ipv4)?,
+            None => self.start_tunnel(ipv4)?,
         };
         let (tunnel, _) = self.tunnel.insert((tunnel, ipv4));
-        node::set_up(address, &direct).await?;
+        self.layout.insert(layout).set_up()?;
         if let links @ [_, ..] = &node::links_that_ignore_marks()[..] {
-            self.dir.write(CHANGED_LINKS, [&changed_links(self.dir)?, links].concat().join("\n").as_bytes())?;
-            node::heed_marks(links, true).await?;
+            let noted = [&changed_links(self.dir)?, links].concat().join("\n");
+            if let Err(cause) = self.dir.write(CHANGED_LINKS, noted.as_bytes()) {
+                tracing::warn!("`postern-agent down` will leave src_valid_mark on: {cause}");
+            }
+            node::heed_marks(links, true)?;
         }
-        Ok(tunnel.with(move |engine| engine.set_gateways(&gateways)).await.map(drop)?)
+        let told = tunnel.with(move |engine| engine.set_gateways(&gateways)).await;
+        Ok(told.map(drop).inspect_err(|_| self.tunnel = None)?)
     }
 
-    fn start(&self, ipv4: bool) -> anyhow::Result<Tunnel<Unfiltered>> {
+    /// An older file stays if this fails. It still keeps the machine closed, which no file would not.
+    fn save(&mut self, settings: &TunnelSettings) {
+        let saved = self.dir.write(TUNNEL_SETTINGS, &settings.encode_to_vec());
+        if let (Err(cause), false) = (&saved, self.is_unsaved) {
+            tracing::error!("cannot save the tunnel's settings, so a restart would begin with older ones: {cause}");
+        }
+        self.is_unsaved = saved.is_err();
+    }
+
+    fn start_tunnel(&self, ipv4: bool) -> anyhow::Result<Tunnel<Unfiltered>> {
         let any: IpAddr = if ipv4 { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
         let socket = Socket::bind((any, 0).into()).context("cannot open a UDP socket")?;
         let tun = Tun::open(node::DEVICE)?;
         tun.persist()?;
-        Ok(Tunnel::start(vec![(tun, socket)], self.state.borrow().wireguard_key.clone(), || Unfiltered)?)
+        Ok(Tunnel::start(vec![(tun, socket)], self.state.borrow().wireguard_key.clone(), || Ok(Unfiltered))?)
     }
 
     /// Only while the hub is there to pass the new key on.
@@ -126,15 +176,6 @@ impl Network<'_> {
         }
         Ok(())
     }
-}
-
-type Gateway = (PublicKey, SocketAddr);
-
-fn parse(wanted: &TunnelSettings) -> Option<(Ipv4Addr, Vec<Gateway>, Vec<IpNet>)> {
-    let gateways = (wanted.gateways.iter())
-        .map(|gateway| Some((PublicKey(gateway.public_key[..].try_into().ok()?), gateway.endpoint.parse().ok()?)));
-    let direct = wanted.direct.iter().map(|range| range.parse().ok());
-    Some((wanted.address.parse().ok()?, gateways.collect::<Option<_>>()?, direct.collect::<Option<_>>()?))
 }
 
 fn changed_links(dir: &StateDir) -> anyhow::Result<Vec<String>> {

@@ -7,6 +7,8 @@ use anyhow::{Context, bail};
 use postern_proto::Pin;
 use secrecy::SecretString;
 
+use crate::way_out::WayOut;
+
 pub const DEFAULT_STATE_DIR: &str = "/run/postern";
 
 pub struct Settings {
@@ -15,6 +17,8 @@ pub struct Settings {
     /// Without one, only a key that has already enrolled gets in.
     pub proof: Option<Proof>,
     pub credential: Option<SecretString>,
+    /// Until the hub says otherwise.
+    pub way_out: WayOut,
     pub state_dir: PathBuf,
 }
 
@@ -41,13 +45,27 @@ impl Settings {
                 bail!("POSTERN_PLATFORM: {other:?} is unknown; off AWS leave it unset, and set POSTERN_TOKEN")
             }
         };
+        let credential = variable("POSTERN_CREDENTIAL");
+        let way_out = match variable("POSTERN_DIRECT") {
+            Some(direct) => WayOut::parse(&direct).context("POSTERN_DIRECT")?,
+            // A Talos node with no config needs only the hub. One with a config would lose its cluster.
+            None if credential.is_none() && variable("POSTERN_OS").as_deref() == Some("talos") => WayOut::closed(),
+            None => WayOut::Untouched,
+        };
         Ok(Self {
             hubs: required("POSTERN_HUB")?.split(',').map(hub).collect::<Result<_, _>>()?,
             pin: required("POSTERN_HUB_PIN")?.parse().context("POSTERN_HUB_PIN")?,
             proof,
-            credential: variable("POSTERN_CREDENTIAL").map(Into::into),
+            credential: credential.map(Into::into),
+            way_out,
             state_dir: state_dir().unwrap_or(DEFAULT_STATE_DIR.into()),
         })
+    }
+
+    /// The hubs and the metadata service, which the agent reaches with no tunnel.
+    pub fn direct_servers(&self) -> impl Iterator<Item = SocketAddr> {
+        let metadata_service = if let Some(Proof::Aws(address)) = self.proof { Some(address) } else { None };
+        self.hubs.iter().copied().chain(metadata_service)
     }
 }
 

@@ -4,10 +4,12 @@ use std::convert::Infallible;
 
 use postern_proto::StateDir;
 use postern_proto::text::printable;
-use postern_proto::v1::{Assignment, TunnelSettings};
+use postern_proto::v1::Assignment;
 use postern_tunnel::{PeerStats, PrivateKey};
-use prost::Message;
 use tokio::sync::watch;
+
+use crate::settings::Settings;
+use crate::way_out::WayOut;
 
 pub const WIREGUARD_KEY: &str = "wireguard.key";
 /// So that the tunnel comes back after a restart, with the hub down.
@@ -21,21 +23,20 @@ pub struct State {
     pub fingerprint: Option<String>,
     /// What the hub wants, while it is connected; or why it is not.
     pub hub: Result<Assignment, String>,
-    /// A node that is cut off keeps these with no gateway, so that its traffic takes no other way.
-    pub wanted: Option<TunnelSettings>,
+    pub wanted: WayOut,
     pub tunnel: Result<Option<PeerStats>, String>,
     /// How giving Talos its config is going.
     pub config: Option<String>,
 }
 
 impl State {
-    pub fn load(dir: &StateDir) -> anyhow::Result<Self> {
+    pub fn load(dir: &StateDir, settings: &Settings) -> anyhow::Result<Self> {
         Ok(Self {
             wireguard_key: PrivateKey::from_bytes(dir.key(WIREGUARD_KEY)?),
             fingerprint: None,
             hub: Err("connecting".into()),
-            // If it is damaged the hub sends it again.
-            wanted: dir.read(TUNNEL_SETTINGS)?.and_then(|bytes| TunnelSettings::decode(&bytes[..]).ok()),
+            // What the hub last said is newer than the settings.
+            wanted: dir.read(TUNNEL_SETTINGS)?.map_or_else(|| settings.way_out.clone(), |saved| WayOut::decode(&saved)),
             tunnel: Ok(None),
             config: None,
         })
@@ -58,7 +59,12 @@ impl State {
             }
             Ok(assignment) => self.line_when_admitted(assignment),
         };
-        printable(&line)
+        match &self.tunnel {
+            Err(why) if !self.hub.as_ref().is_ok_and(Assignment::is_admitted) => {
+                printable(&format!("{line}; its routes are not in place: {why}"))
+            }
+            _ => printable(&line),
+        }
     }
 
     fn line_when_admitted(&self, Assignment { name, tunnel, .. }: &Assignment) -> String {

@@ -60,12 +60,12 @@ async fn metrics(State(Servers { hub, gateway }): State<Servers>) -> Response {
     }
 }
 
-async fn readiness(State(Servers { hub, gateway }): State<Servers>) -> (StatusCode, &'static str) {
-    match hub {
-        Some(hub) if !hub.is_ready().await => (StatusCode::SERVICE_UNAVAILABLE, "the store does not answer\n"),
-        _ if gateway.is_some_and(|it| !it.is_ready()) => {
-            (StatusCode::SERVICE_UNAVAILABLE, "the gateway does not forward\n")
+async fn readiness(State(Servers { hub, gateway }): State<Servers>) -> (StatusCode, String) {
+    match (hub, gateway.and_then(|gateway| gateway.why_unready())) {
+        (Some(hub), _) if !hub.is_ready().await => {
+            (StatusCode::SERVICE_UNAVAILABLE, "the store does not answer\n".into())
         }
-        _ => (StatusCode::OK, "ok\n"),
+        (_, Some(why)) => (StatusCode::SERVICE_UNAVAILABLE, format!("the gateway does not forward: {why}\n")),
+        _ => (StatusCode::OK, "ok\n".into()),
     }
 }

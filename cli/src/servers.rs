@@ -242,9 +242,10 @@ fn prepare_process() -> anyhow::Result<impl Future<Output = ()>> {
     setrlimit(Resource::RLIMIT_NOFILE, most, most).context("cannot raise the limit on open files")?;
 
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let mut hang_up = signal(SignalKind::hangup())?;
+    // Log rotation sends it, and there is nothing to reload. Once it has been listened for, it ends no process.
+    drop(signal(SignalKind::hangup())?);
     Ok(async move {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {}, _ = hang_up.recv() => {} }
+        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
     })
 }
 

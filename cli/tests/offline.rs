@@ -39,7 +39,22 @@ fn explain_names_the_rule_or_the_reason_and_the_rule_that_would_do() {
     ] {
         let (code, output) =
             postern(&[&["egress", "explain", "-f", AWS], &question.split(' ').collect::<Vec<_>>()[..]].concat());
-        assert!(code == status && output.ends_with(answer), "{question}: {code} {output}");
+        let verdict: String = output.split_inclusive('\n').filter(|line| !line.starts_with("Judged as ")).collect();
+        assert!(code == status && verdict.ends_with(answer), "{question}: {code} {output}");
+    }
+}
+
+#[test]
+fn explain_says_which_host_port_and_protocol_it_judged() {
+    for (question, judged) in [
+        ("files.example.com", "tls to files.example.com, port 443"),
+        ("files.example.com:8443", "tcp to files.example.com, port 8443"),
+        ("ftp://files.example.com/pub", "tcp to files.example.com, port 21"),
+        ("postgres://me:secret@db.example.com/app", "tcp to db.example.com, port 5432"),
+        ("a.example/x?next=https://b.example/", "tls to a.example, port 443"),
+    ] {
+        let (_, output) = postern(&["egress", "explain", "-f", AWS, question]);
+        assert_eq!(output.lines().nth(1), Some(&*format!("Judged as {judged}.")), "{output}");
     }
 }
 

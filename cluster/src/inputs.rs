@@ -1,7 +1,8 @@
 //! A short name for all that the file puts into a node's config, so that the hub can tell which nodes are behind.
 //!
 //! It is taken from the file and not from the rendered config. A release of Postern that renders a little differently
-//! must not set off a rollout that nobody asked for, and for that reason what goes into it never changes.
+//! must not set off a rollout that nobody asked for, so what goes into it changes only for a setting that
+//! every node must get.
 
 use std::collections::HashMap;
 
@@ -18,8 +19,13 @@ impl Inputs {
         let Some(talos) = &cluster.talos else { return Self(HashMap::new()) };
         let hash = |value: Value| fingerprint(value.to_string().as_bytes());
         let texts = |patches: &[Included]| json!(patches.iter().map(|patch| &patch.text).collect::<Vec<_>>());
-        let shared =
-            hash(json!([talos.endpoint_url(), talos.endpoint_addresses, cluster.network.nodes, texts(&talos.patches)]));
+        let shared = hash(json!([
+            talos.endpoint_url(),
+            talos.endpoint_addresses,
+            cluster.network.nodes,
+            texts(&talos.patches),
+            cluster.direct_setting(),
+        ]));
         let manifests = hash(json!(talos.manifests.iter().map(|file| [&file.name, &file.text]).collect::<Vec<_>>()));
 
         let each = cluster.machines().map(|(pool, node)| {

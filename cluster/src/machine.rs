@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 
 use postern_policy::Mode;
-use postern_proto::HOST_STATE_DIR;
+use postern_proto::{ALL_DIRECT, HOST_STATE_DIR};
 use postern_talos::config::{self, Instance, Machine, Shape};
 use postern_talos::patch::Patch;
 use postern_talos::yaml::{self, Node};
@@ -43,18 +43,28 @@ impl HubAddress {
     }
 }
 
-impl Pool {
+impl Cluster {
     /// A partial Talos config; for a `host` pool, an environment file. With no token the node proves itself by AWS.
-    pub fn user_data(&self, hub: &HubAddress, token: Option<&str>) -> String {
+    pub fn user_data(&self, pool: &Pool, hub: &HubAddress, token: Option<&str>) -> String {
         let environment = hub.environment(token.map_or(ON_AWS.into(), |t| format!("POSTERN_TOKEN={t}")));
-        match self.role {
+        match pool.role {
             Role::Host => format!("{}\nPOSTERN_STATE_DIR={HOST_STATE_DIR}\n", environment.join("\n")),
-            _ => config::user_data(&environment),
+            _ => config::user_data(&[&environment[..], &[self.direct_variable()]].concat()),
         }
     }
-}
 
-impl Cluster {
+    /// What a Talos node may reach while it has no tunnel, as its agent reads that.
+    pub fn direct_setting(&self) -> String {
+        if self.egress.mode == Mode::Bypass {
+            return ALL_DIRECT.into();
+        }
+        self.direct_ranges(Role::Worker).iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+    }
+
+    fn direct_variable(&self) -> String {
+        format!("POSTERN_DIRECT={}", self.direct_setting())
+    }
+
     pub fn machine_config(&self, pool: &Pool, node: &Particulars<'_>) -> Result<SecretString, String> {
         let named = pool.node(node.name);
         as_text(&self.patched(pool, named, self.base(pool, node)?)?, pool, named)
@@ -129,6 +139,7 @@ impl Cluster {
         labels.extend(named.iter().flat_map(|named| named.labels.clone()));
         let mut environment =
             node.hub.environment(format!("POSTERN_CREDENTIAL={}", node.credential.expose_secret())).to_vec();
+        environment.push(self.direct_variable());
         // So that it watches for a Spot notice.
         environment.extend(node.instance.map(|_| ON_AWS.into()));
         let machine = Machine {

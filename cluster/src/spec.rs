@@ -183,6 +183,17 @@ impl Cluster {
         Ipv4Net::aggregate(&ranges)
     }
 
+    /// Says why no rule can open `range`, if it lies among the cluster's own pods or services.
+    pub fn check_range(&self, range: Ipv4Net) -> Result<(), String> {
+        match self.talos.iter().flat_map(|talos| &talos.subnets).find(|taken| taken.contains(&range)) {
+            Some(taken) => Err(format!(
+                "{range} lies in {taken}, which is for the cluster's pods or services, so its packets never leave \
+                 the cluster; a patch of `cluster.network` can move those"
+            )),
+            None => Ok(()),
+        }
+    }
+
     /// The policy, with this release's presets spelt out.
     pub fn policy(&self) -> Egress {
         let presets = self.egress.presets.iter().filter_map(|name| presets::named(name));
@@ -196,6 +207,8 @@ impl Cluster {
             nodes: self.network.nodes.clone(),
             direct: self.network.direct.clone(),
             endpoint,
+            subnets: self.talos.iter().flat_map(|talos| talos.subnets.clone()).collect(),
+            off_limits: Vec::new(),
         }
     }
 

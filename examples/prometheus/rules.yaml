@@ -8,10 +8,15 @@ groups:
         labels: {severity: critical}
         annotations: {summary: "{{ $labels.instance }} does not answer"}
       - alert: PosternGatewayDoesNotForward
-        expr: postern_gateway_has_problem == 1
+        expr: postern_gateway_ready == 0
         for: 1m
         labels: {severity: critical}
         annotations: {summary: "Something stops {{ $labels.instance }} forwarding; `postern gateways list` says what"}
+      - alert: PosternGatewayHasAProblem
+        expr: postern_gateway_has_problem == 1 and postern_gateway_ready == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.instance }} forwards, and cannot write to its disk"}
       - alert: PosternGatewayHasNoHub
         expr: postern_gateway_hub_connected == 0
         for: 10m

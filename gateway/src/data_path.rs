@@ -1,35 +1,39 @@
 //! The running tunnel, firewall and resolver, kept in step with what the hub says.
 
-use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use ahash::{AHashMap, AHashSet};
+use ahash::AHashSet;
 use anyhow::{Context, ensure};
 use ipnet::Ipv4Net;
-use postern_policy::{Egress, Grants, Policy};
+use postern_policy::{Egress, OffLimits, Policy};
 use postern_proto::text::now;
-use postern_proto::v1::{ClusterPolicy, GatewayStatus, GatewayUpdate, Sibling, TunnelPeer};
+use postern_proto::v1::{ClusterPolicy, GatewayStatus, GatewayUpdate, Sibling};
 use postern_proto::{Snapshot, StateDir};
-use postern_tunnel::net::gateway::{self as net, Forwarding};
-use postern_tunnel::{Engine, Peer, PrivateKey, PublicKey, Socket, Tun, Tunnel, Whereabouts};
+use postern_tunnel::net::conntrack::Conntrack;
+use postern_tunnel::net::gateway::Forwarding;
+use postern_tunnel::{Engine, Peer, PrivateKey, Socket, Tun, Tunnel, Whereabouts};
 use tokio::net::TcpListener;
-use tokio::sync::{mpsc, watch};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::dns::{Resolver, Server, Upstream};
-use crate::firewall::{Change, Firewall, FlowLimits};
+use crate::firewall::{Change, Firewall};
 use crate::grant_file::GrantFile;
+use crate::grant_store::GrantStore;
+use crate::health::Health;
 use crate::log::FlowLog;
-use crate::roster::{Cluster, Member, Roster};
+use crate::roster::{Cluster, Roster};
 use crate::siblings::{self, Arrears, Feed, Siblings};
-use crate::upkeep::{Findings, Upkeep};
+use crate::tracked::{Tracked, flow_limits};
+use crate::turnover::{Turnover, parse};
+use crate::upkeep::Upkeep;
 use crate::uplink::Uplink;
 use crate::{Settings, lock};
 
 /// A session that is older than this has expired.
 const SESSION_LIFE: Duration = Duration::from_secs(180);
-const NO_WAY_OUT: &str = "it has lost its way out: no server answers that did before, so nodes use other gateways";
+const NO_WAY_OUT: &str = "it has lost its way out: no server answers that did before";
 /// A new peer costs its thread a key agreement, and packets wait meanwhile.
 const PEERS_AT_ONCE: usize = 8;
 
@@ -39,29 +43,23 @@ pub struct Parts {
     pub pairs: Vec<(Tun, Socket)>,
     /// For other gateways, on the same port.
     pub listener: std::net::TcpListener,
-    pub upstream: Upstream,
+    pub upstream: Arc<Upstream>,
 }
 
 pub struct DataPath {
     // In the order in which they stop: no packet is forwarded after the table has gone.
     tasks: JoinSet<()>,
-    tunnel: Tunnel<Firewall>,
-    _forwarding: Arc<Mutex<Forwarding>>,
+    tunnel: Tunnel<Tracked>,
+    upkeep: Upkeep,
     range: Ipv4Net,
     pub snapshot: Snapshot,
     roster: Arc<Mutex<Roster>>,
-    upkeep: Upkeep,
-    pub findings: mpsc::Receiver<Findings>,
-    host_addresses: Vec<Ipv4Addr>,
-    /// Read from disk, for clusters that have not been named yet.
-    loaded_grants: AHashMap<String, Grants>,
-    max_grants: usize,
-    off_limits: Vec<Ipv4Net>,
+    grants: Arc<Feed>,
+    off_limits: OffLimits,
     siblings: watch::Sender<Vec<Sibling>>,
     arrears: Arrears,
     uplink: Arc<Uplink>,
-    has_obstacle: bool,
-    is_ready: bool,
+    upstream: Arc<Upstream>,
 }
 
 impl DataPath {
@@ -75,49 +73,41 @@ impl DataPath {
     ) -> anyhow::Result<Self> {
         let range: Ipv4Net = everything.tunnel_range.parse().context("the hub sent no tunnel range")?;
         let address = range.hosts().next().context("the tunnel range is empty")?;
-        let (grant_file, loaded_grants) = GrantFile::open(dir, settings.max_grants_per_cluster)?;
-        let (grant_file, roster) = (Arc::new(grant_file), Arc::<Mutex<Roster>>::default());
+        let store = Arc::new(GrantStore::new(settings.max_grants_per_cluster));
+        let grants = Arc::new(Feed::new(store.clone(), GrantFile::open(dir, store)?));
+        let roster = Arc::<Mutex<Roster>>::default();
+        let firewall = Firewall::new(address, flow_limits(settings.max_flows_per_node), log.clone());
+        let uplink = firewall.uplink();
 
-        let forwarding = Forwarding::set_up(Ipv4Net::new_assert(address, range.prefix_len())).await?;
-        let (forwarding, server, mut tasks) =
-            (Arc::new(Mutex::new(forwarding)), Server::bind(address)?, JoinSet::new());
-        let feed = Arc::new(Feed::new(roster.clone(), grant_file.clone()));
-        let firewall =
-            Firewall::new(address, flow_limits(settings.max_flows_per_node, net::conntrack_limit()), log.clone());
-        tasks.spawn(
-            server.serve(Resolver::new(roster.clone(), parts.upstream, feed.clone(), firewall.uplink(), log).into()),
-        );
-        let upkeep = Upkeep { forwarding: Arc::downgrade(&forwarding), roster: roster.clone(), grant_file };
-        let (finder, findings) = mpsc::channel(1);
-        tasks.spawn(upkeep.clone().run(finder));
+        let forwarding = Forwarding::set_up(Ipv4Net::new_assert(address, range.prefix_len()), &parts.pairs[0].0)?;
+        let mut tasks = JoinSet::new();
+        let resolver = Resolver::new(roster.clone(), parts.upstream.clone(), grants.clone(), uplink.clone(), log);
+        tasks.spawn(Server::bind(address)?.serve(resolver.into()));
+        let upkeep = Upkeep::start(forwarding, uplink.clone())?;
+        let filter = || Ok(Tracked { firewall: firewall.fork(), conntrack: Conntrack::open()? });
         let mut path = Self {
             tasks,
-            tunnel: Tunnel::start(parts.pairs, key, || firewall.fork())?,
-            _forwarding: forwarding,
+            tunnel: Tunnel::start(parts.pairs, key, filter)?,
+            upkeep,
             range,
             snapshot: Snapshot::default(),
             roster,
-            upkeep,
-            findings,
-            host_addresses: net::host_addresses().await?,
-            loaded_grants,
-            max_grants: settings.max_grants_per_cluster,
-            off_limits: Vec::new(),
+            grants: grants.clone(),
+            off_limits: OffLimits::default(),
             siblings: watch::Sender::default(),
             arrears: Arrears::default(),
-            uplink: firewall.uplink(),
-            has_obstacle: false,
-            is_ready: false,
+            uplink: uplink.clone(),
+            upstream: parts.upstream.clone(),
         };
-        path.tunnel.with(|engine| engine.is_ready = false).await?;
+        path.announce_readiness(false).await?;
         path.apply(everything).await?;
-        path.loaded_grants = AHashMap::new();
 
         parts.listener.set_nonblocking(true)?;
-        let (listener, arrears) = (TcpListener::from_std(parts.listener)?, path.arrears.clone());
-        path.tasks.spawn(Siblings { key: sibling_key, listener, feed, arrears }.keep_up(path.siblings.subscribe()));
-        let (uplink, siblings) = (path.uplink.clone(), path.siblings.subscribe());
-        path.tasks.spawn(async move { uplink.watch(|| !siblings.borrow().is_empty()).await });
+        let listener = TcpListener::from_std(parts.listener)?;
+        let siblings = Siblings { key: sibling_key, listener, feed: grants, arrears: path.arrears.clone() };
+        path.tasks.spawn(siblings.keep_up(path.siblings.subscribe()));
+        path.tasks.spawn(async move { uplink.watch().await });
+        path.tasks.spawn(parts.upstream.watch());
         Ok(path)
     }
 
@@ -132,39 +122,23 @@ impl DataPath {
         // The firewall before the resolver, so that no name resolves whose connection would still be refused.
         self.change(clusters.iter().cloned().map(Change::Policy).collect()).await?;
 
-        let (mut changes, mut gone, mut come) = (Vec::new(), Vec::new(), Vec::new());
-        {
+        let Turnover { leaving, joining, old_keys, new_keys } = {
             let mut roster = lock(&self.roster);
             roster.clusters.extend(clusters.into_iter().map(|cluster| (cluster.name.clone(), cluster)));
-            update.removed_clusters.iter().for_each(|name| drop(roster.clusters.remove(name)));
-
-            for (key, address) in update.removed_peers.iter().filter_map(|id| parse(self.snapshot.peers.get(id)?)) {
-                roster.members.remove(&address);
-                changes.push(Change::Leave(address));
-                gone.push(key);
+            for name in &update.removed_clusters {
+                roster.clusters.remove(name);
+                self.grants.store.forget(name);
             }
-            for peer in &update.peers {
-                let (Some((key, address)), Some(cluster)) = (parse(peer), roster.clusters.get(&peer.cluster).cloned())
-                else {
-                    tracing::warn!(node = peer.name, "the hub sent a peer that makes no sense");
-                    continue;
-                };
-                come.push((key, address));
-                // A node that only has a new key keeps its flows.
-                if roster.members.get(&address).is_none_or(|member| member.id != peer.node_id) {
-                    let member = Arc::new(Member::new(&peer.node_id, &peer.name, &peer.cluster, address));
-                    roster.members.insert(address, member.clone());
-                    changes.push(Change::Join(member, cluster));
-                }
-            }
-        }
+            Turnover::of(&update, &self.snapshot.peers, &mut roster)
+        };
         self.refresh_off_limits().await?;
         // In two steps, so that a node that must leave is still sent its resets.
-        self.change(changes).await?;
-        self.tunnel.with(|engine| gone.into_iter().for_each(|key| engine.remove_peer(key))).await?;
+        let joins = joining.into_iter().map(|(member, cluster)| Change::Join(member, cluster));
+        self.change(leaving.into_iter().map(Change::Leave).chain(joins).collect()).await?;
+        self.tunnel.with(|engine| old_keys.into_iter().for_each(|key| engine.remove_peer(key))).await?;
         // While there are no peers there are no packets to wait.
         let at_once = if self.snapshot.peers.is_empty() { usize::MAX } else { PEERS_AT_ONCE };
-        for some in come.chunks(at_once).map(<[_]>::to_vec) {
+        for some in new_keys.chunks(at_once).map(<[_]>::to_vec) {
             let set =
                 |engine: &mut Engine<_>| some.into_iter().for_each(|(key, at)| engine.set_peer(key, Peer::Node(at)));
             self.tunnel.with(set).await?;
@@ -197,101 +171,73 @@ impl DataPath {
         self.apply(GatewayUpdate { tunnel_range: self.range.to_string(), clusters, ..GatewayUpdate::default() }).await
     }
 
-    /// It has the grants of every other gateway that it can reach.
-    pub fn is_level(&self) -> bool {
-        self.arrears.are_paid()
+    pub fn health(&self) -> Health {
+        let findings = self.upkeep.findings();
+        let no_way_out = self.uplink.is_lost().then(|| NO_WAY_OUT.into());
+        Health {
+            is_starting: !(findings.is_tested && self.upstream.is_tested() && self.arrears.are_paid()),
+            faults: [findings.obstacle, no_way_out, self.upstream.fault()].into_iter().flatten().collect(),
+            complaints: self.grants.file.complaint.get().into_iter().collect(),
+        }
     }
 
-    /// Tells nodes whether to send new flows here, and returns that.
-    pub async fn announce_readiness(&mut self) -> anyhow::Result<bool> {
-        let is_ready = self.is_level() && !self.uplink.is_lost() && !self.has_obstacle;
-        if std::mem::replace(&mut self.is_ready, is_ready) != is_ready {
-            self.tunnel.with(move |engine| engine.is_ready = is_ready).await?;
-        }
-        Ok(is_ready)
+    /// Tells nodes whether to send new flows here.
+    pub async fn announce_readiness(&self, is_ready: bool) -> anyhow::Result<()> {
+        Ok(self.tunnel.with(move |engine| engine.is_ready = is_ready).await.map(drop)?)
     }
 
-    /// Takes in what was found of the host, and says how things stand. An error means that the data path is dead.
-    pub async fn check(&mut self, Findings { addresses, problem }: Findings) -> anyhow::Result<GatewayStatus> {
-        if let Some(addresses) = addresses {
-            self.host_addresses = addresses;
-        }
+    /// Counts the nodes and the flows, for a status with no problem. An error means that the data path is dead.
+    pub async fn census(&mut self) -> anyhow::Result<GatewayStatus> {
         self.refresh_off_limits().await?;
         let shards = self.tunnel.with(|engine| {
             let live = engine.peers().filter(|peer| peer.since_handshake.is_some_and(|age| age < SESSION_LIFE));
-            (live.map(|peer| peer.key).collect::<Vec<_>>(), engine.filter.open_flows() as u64)
+            (live.map(|peer| peer.key).collect::<Vec<_>>(), engine.filter.firewall.open_flows() as u64)
         });
         let shards = shards.await?;
-        let (live, open_flows): (AHashSet<_>, _) = (shards.iter().flat_map(|(live, _)| live).collect(), shards[0].1);
+        let live: AHashSet<_> = shards.iter().flat_map(|(live, _)| live).collect();
         let peers = self.snapshot.peers.values().filter(|peer| parse(peer).is_some_and(|(key, _)| live.contains(&key)));
-        let live_nodes = peers.map(|peer| peer.node_id.clone()).collect();
-        self.has_obstacle = problem.is_some();
-        let problem = problem.or_else(|| self.uplink.is_lost().then(|| NO_WAY_OUT.into()));
-        Ok(GatewayStatus { problem: problem.unwrap_or_default(), live_nodes, open_flows })
+        Ok(GatewayStatus {
+            live_nodes: peers.map(|peer| peer.node_id.clone()).collect(),
+            open_flows: shards.iter().map(|(_, open_flows)| open_flows).sum(),
+            addresses: self.upkeep.findings().host_addresses.iter().map(ToString::to_string).collect(),
+            ..GatewayStatus::default()
+        })
     }
 
     /// Resets every connection, so that clients retry at once, and writes their last records.
     pub async fn stop(self) -> anyhow::Result<()> {
-        let leaving = lock(&self.roster).members.keys().copied().map(Change::Leave).collect();
-        self.change(leaving).await?;
-        self.upkeep.save_grants()
+        self.change(vec![Change::Stop]).await?;
+        self.grants.file.finish().await;
+        Ok(())
     }
 
     /// Tells every thread's firewall. A node joins only its own.
     async fn change(&self, mut changes: Vec<Change>) -> anyhow::Result<()> {
-        let tell = move |engine: &mut Engine<Firewall>| {
+        let tell = move |engine: &mut Engine<Tracked>| {
             changes.retain(|change| !matches!(change, Change::Join(member, _) if !engine.shard().has(member.address)));
-            engine.filter.change(changes);
+            engine.filter.firewall.change(changes);
         };
         Ok(self.tunnel.with(tell).await.map(drop)?)
     }
 
-    fn compile(&mut self, ClusterPolicy { name, egress }: &ClusterPolicy) -> Arc<Cluster> {
+    fn compile(&self, ClusterPolicy { name, egress }: &ClusterPolicy) -> Arc<Cluster> {
         let egress: Egress = serde_json::from_str(egress).unwrap_or_else(|cause| {
             tracing::error!(cluster = name, "cannot read the policy, so all is denied; upgrade this gateway: {cause}");
             Egress::default()
         });
         tracing::info!(cluster = name, mode = %egress.mode, rules = egress.rules.len(), "policy in force");
-        let kept = lock(&self.roster).clusters.get(name).map(|cluster| cluster.grants.clone());
-        let loaded = || Mutex::new(self.loaded_grants.remove(name).unwrap_or(Grants::new(self.max_grants))).into();
-        Arc::new(Cluster {
-            name: name.clone(),
-            policy: Policy::new(egress, now()),
-            grants: kept.unwrap_or_else(loaded),
-        })
+        Arc::new(Cluster { name: name.clone(), policy: Policy::new(egress, now()), grants: self.grants.store.of(name) })
     }
 
     async fn refresh_off_limits(&mut self) -> anyhow::Result<()> {
-        let mut ranges: Vec<Ipv4Net> = self.host_addresses.iter().copied().map(Ipv4Net::from).collect();
+        let mut ranges: Vec<Ipv4Net> = self.upkeep.findings().host_addresses.into_iter().map(Ipv4Net::from).collect();
         ranges.extend(lock(&self.roster).clusters.values().flat_map(|cluster| &cluster.policy.nodes));
         ranges.push(self.range);
-        ranges.sort();
-        if ranges != self.off_limits {
-            self.off_limits = ranges.clone();
-            self.change(vec![Change::OffLimits(ranges)]).await?;
+        let off_limits = OffLimits::new(&ranges);
+        if off_limits != self.off_limits {
+            self.off_limits = off_limits.clone();
+            self.change(vec![Change::OffLimits(off_limits)]).await?;
         }
         Ok(())
     }
-}
-
-fn parse(peer: &TunnelPeer) -> Option<(PublicKey, Ipv4Addr)> {
-    Some((PublicKey(peer.public_key[..].try_into().ok()?), peer.address.parse().ok()?))
-}
-
-/// When conntrack is full the kernel drops packets in silence, so our own limits stay below it.
-fn flow_limits(wanted_per_node: usize, conntrack: Option<usize>) -> FlowLimits {
-    let in_all = conntrack.map_or(usize::MAX, |kernel| kernel / 4 * 3);
-    let per_node = wanted_per_node.min(in_all / 2);
-    if per_node < wanted_per_node {
-        tracing::warn!("a node may have {per_node} open flows; raise net.netfilter.nf_conntrack_max for more");
-    }
-    FlowLimits { per_node, in_all }
-}
-
-#[cfg(test)]
-#[test]
-fn our_limits_on_flows_stay_below_the_kernels_and_one_node_cannot_take_them_all() {
-    let limits = [Some(262_144), Some(65_536), None].map(|kernel| flow_limits(65_536, kernel));
-    let expected = [(65_536, 196_608), (24_576, 49_152), (65_536, usize::MAX)];
-    assert_eq!(limits.map(|limits| (limits.per_node, limits.in_all)), expected);
 }

@@ -1,139 +1,177 @@
 //! Keeps grants across a restart. Resolving the names again would not do: a CDN answers differently each time.
 //!
-//! The file has a line for each: cluster, address, name, end. Lines are appended, and now and then it is rewritten.
+//! Lines are appended, and now and then the file is rewritten. A thread does both, so no look-up waits for the disk.
 
-use std::fs::{File, OpenOptions};
+use std::fs::OpenOptions;
 use std::io::{self, Write};
-use std::net::Ipv4Addr;
-use std::os::unix::fs::OpenOptionsExt;
-use std::sync::{Arc, Mutex};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use ahash::AHashMap;
-use postern_policy::{Grants, HostName, Timestamp};
 use postern_proto::StateDir;
 use postern_proto::text::now;
+use tokio::sync::oneshot;
 
-use crate::lock;
-use crate::roster::Cluster;
+use crate::complaint::Complaint;
+use crate::grant_store::{self, GrantStore, SLACK};
 
 const NAME: &str = "grants";
-/// A renewal is written only this often, so a grant that is read back gets this much longer.
-const SLACK: Timestamp = 900;
 const REWRITE_INTERVAL: Duration = Duration::from_secs(600);
-const REWRITE_LINES: usize = 100_000;
+const REWRITE_AFTER_BYTES: usize = 8 << 20;
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
+/// How many look-ups' lines wait for the disk. Past that they are left to the next rewrite.
+const WAITING: usize = 16_384;
 
 pub struct GrantFile {
-    dir: Arc<StateDir>,
-    tail: Mutex<Tail>,
+    orders: mpsc::SyncSender<Order>,
+    has_overflowed: Arc<AtomicBool>,
+    pub complaint: Complaint,
 }
 
-struct Tail {
-    file: File,
-    opened: Instant,
-    lines: usize,
+enum Order {
+    Append(String),
+    Finish(oneshot::Sender<()>),
+}
+
+struct Writer {
+    dir: Arc<StateDir>,
+    store: Arc<GrantStore>,
+    has_overflowed: Arc<AtomicBool>,
+    complaint: Complaint,
+    next_rewrite: Instant,
+    appended: usize,
 }
 
 impl GrantFile {
-    /// Opens the file, and returns the grants in it by cluster.
-    pub fn open(dir: Arc<StateDir>, limit: usize) -> io::Result<(Self, AHashMap<String, Grants>)> {
-        let mut clusters: AHashMap<String, Grants> = AHashMap::new();
+    /// Reads the file into `store`, and starts to keep it up.
+    pub fn open(dir: Arc<StateDir>, store: Arc<GrantStore>) -> io::Result<Self> {
         let text = dir.read(NAME)?.unwrap_or_default();
         // A crash can leave half a line.
-        for (cluster, address, name, end) in String::from_utf8_lossy(&text).lines().filter_map(parse) {
+        for (cluster, address, name, end) in String::from_utf8_lossy(&text).lines().filter_map(grant_store::parse) {
             let end = end.saturating_add(SLACK);
             if end > now() {
-                clusters.entry(cluster.into()).or_insert_with(|| Grants::new(limit)).insert(address, &name, end);
+                store.grant(cluster, &name, &[address], end);
             }
         }
-        let mut tail = Tail::open(&dir)?;
-        tail.file.write_all(b"\n")?;
-        Ok((Self { dir, tail: Mutex::new(tail) }, clusters))
+        let (orders, incoming) = mpsc::sync_channel(WAITING);
+        let file = Self { orders, has_overflowed: Arc::default(), complaint: Complaint::default() };
+        let writer = Writer {
+            dir,
+            store,
+            has_overflowed: file.has_overflowed.clone(),
+            complaint: file.complaint.clone(),
+            next_rewrite: Instant::now(),
+            appended: 0,
+        };
+        std::thread::Builder::new().name("grants".into()).spawn(move || writer.run(&incoming))?;
+        Ok(file)
     }
 
-    /// Grants `addresses` under `name`. When this returns, the firewall honours them, and so will the next process.
-    ///
-    /// Returns the lines that were news.
-    pub fn grant(&self, cluster: &Cluster, name: &HostName, addresses: &[Ipv4Addr], end: Timestamp) -> String {
-        let mut grants = lock(&cluster.grants);
-        let is_news =
-            |address: &&Ipv4Addr| grants.insert(**address, name, end).is_none_or(|old| old / SLACK < end / SLACK);
-        let lines: Vec<String> = addresses.iter().filter(is_news).map(|a| line(&cluster.name, *a, name, end)).collect();
-        drop(grants);
-        let news = lines.concat();
-        if !news.is_empty() {
-            let mut tail = lock(&self.tail);
-            // With a full disk egress goes on. The rewrite is then due, and its failure is reported.
-            let written = tail.file.write_all(news.as_bytes());
-            tail.lines += if written.is_ok() { lines.len() } else { REWRITE_LINES };
+    pub fn append(&self, lines: &str) {
+        if !lines.is_empty() && self.orders.try_send(Order::Append(lines.into())).is_err() {
+            self.has_overflowed.store(true, Ordering::Relaxed);
         }
-        news
     }
 
-    pub fn is_due(&self) -> bool {
-        let tail = lock(&self.tail);
-        tail.lines >= REWRITE_LINES || tail.opened.elapsed() >= REWRITE_INTERVAL
+    /// Writes the file for the last time, with the renewals that use has brought.
+    pub async fn finish(&self) {
+        let (done, finished) = oneshot::channel();
+        let _ = self.orders.send(Order::Finish(done));
+        let _ = finished.await;
+    }
+}
+
+impl Writer {
+    fn run(mut self, orders: &mpsc::Receiver<Order>) {
+        loop {
+            let is_failing = self.complaint.get().is_some();
+            let is_untidy = self.appended > REWRITE_AFTER_BYTES || self.has_overflowed.load(Ordering::Relaxed);
+            if Instant::now() >= self.next_rewrite || (is_untidy && !is_failing) {
+                self.rewrite();
+            }
+            match orders.recv_timeout(self.next_rewrite.saturating_duration_since(Instant::now())) {
+                // After a failure only a whole new file will do.
+                Ok(Order::Append(lines)) if self.complaint.get().is_none() => self.append(&lines),
+                Ok(Order::Append(_)) | Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Ok(Order::Finish(_done)) => return self.rewrite(),
+                Err(mpsc::RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn append(&mut self, lines: &str) {
+        let file = OpenOptions::new().append(true).open(self.dir.join(NAME));
+        self.appended += lines.len();
+        if file.and_then(|mut file| file.write_all(lines.as_bytes())).is_err() {
+            self.rewrite();
+        }
     }
 
     /// Drops the grants that have ended, and writes the rest afresh.
-    pub fn rewrite(&self, clusters: &[Arc<Cluster>]) -> io::Result<()> {
-        let mut tail = lock(&self.tail);
-        self.dir.write(NAME, lines_of(clusters).as_bytes())?;
-        *tail = Tail::open(&self.dir)?;
-        Ok(())
+    fn rewrite(&mut self) {
+        self.has_overflowed.store(false, Ordering::Relaxed);
+        let failure = self.dir.write(NAME, self.store.lines().as_bytes()).err();
+        self.appended = 0;
+        self.next_rewrite = Instant::now() + if failure.is_some() { RETRY_INTERVAL } else { REWRITE_INTERVAL };
+        self.complaint.set(failure.map(|cause| format!("cannot save the grants: {cause}")));
     }
-}
-
-impl Tail {
-    fn open(dir: &StateDir) -> io::Result<Self> {
-        let file = OpenOptions::new().append(true).create(true).mode(0o600).open(dir.join(NAME))?;
-        Ok(Self { file, opened: Instant::now(), lines: 0 })
-    }
-}
-
-/// Every grant that has not ended. Those that have are dropped.
-pub fn lines_of(clusters: &[Arc<Cluster>]) -> String {
-    let mut text = String::new();
-    for cluster in clusters {
-        let mut grants = lock(&cluster.grants);
-        grants.sweep(now());
-        let copy: Vec<_> = grants.iter().map(|(address, name, end)| (address, name.clone(), end)).collect();
-        drop(grants);
-        text.extend(copy.iter().map(|(address, name, end)| line(&cluster.name, *address, name, *end)));
-    }
-    text
-}
-
-fn line(cluster: &str, address: Ipv4Addr, name: &HostName, end: Timestamp) -> String {
-    format!("{cluster} {address} {name} {end}\n")
-}
-
-pub fn parse(line: &str) -> Option<(&str, Ipv4Addr, HostName, Timestamp)> {
-    let [cluster, address, name, end] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
-    Some((cluster, address.parse().ok()?, name.parse().ok()?, end.parse().ok()?))
 }
 
 #[cfg(test)]
 mod tests {
-    use postern_policy::{Egress, Policy};
+    use std::net::Ipv4Addr;
 
     use super::*;
+    use crate::lock;
 
-    #[test]
-    fn grants_outlive_a_crash_in_the_middle_of_a_line_and_a_rewrite() {
+    const ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+
+    fn open(dir: &Arc<StateDir>) -> (GrantFile, Arc<GrantStore>) {
+        let store = Arc::new(GrantStore::new(9));
+        (GrantFile::open(dir.clone(), store.clone()).unwrap(), store)
+    }
+
+    fn granted(store: &GrantStore) -> Vec<(Ipv4Addr, String)> {
+        lock(&store.of("prod")).iter().map(|(address, name, _)| (address, name.to_string())).collect()
+    }
+
+    fn wait_until(condition: impl Fn() -> bool) {
+        let began = Instant::now();
+        while !condition() {
+            assert!(began.elapsed() < Duration::from_secs(60));
+            std::thread::sleep(Duration::from_millis(5));
+        }
+    }
+
+    #[tokio::test]
+    async fn grants_outlive_a_crash_in_the_middle_of_a_line_and_a_rewrite() {
         let root = tempfile::tempdir().unwrap();
         let dir = Arc::new(StateDir::open(root.path()).unwrap());
         dir.write(NAME, b"prod 192.0.2.9 ended.test 5\nprod 192.0.2.8 ha").unwrap();
-        let (name, address) = ("a.test".parse().unwrap(), Ipv4Addr::new(192, 0, 2, 1));
-        let grants = Arc::new(Mutex::new(Grants::new(9)));
-        let cluster = Arc::new(Cluster { name: "prod".into(), policy: Policy::new(Egress::default(), 0), grants });
-
-        let (file, _) = GrantFile::open(dir.clone(), 9).unwrap();
-        file.grant(&cluster, &name, &[address], now() + 30);
+        let (crashing, store) = open(&dir);
+        wait_until(|| dir.read(NAME).unwrap().unwrap().is_empty());
+        crashing.append(&store.grant("prod", &"a.test".parse().unwrap(), &[ADDRESS], now() + 30));
+        wait_until(|| !dir.read(NAME).unwrap().unwrap().is_empty());
         for _ in 0..2 {
-            let (_, loaded) = GrantFile::open(dir.clone(), 9).unwrap();
-            assert_eq!(loaded["prod"].iter().map(|grant| (grant.0, grant.1)).collect::<Vec<_>>(), [(address, &name)]);
-            file.rewrite(std::slice::from_ref(&cluster)).unwrap();
+            let (file, store) = open(&dir);
+            assert_eq!(granted(&store), [(ADDRESS, "a.test".into())]);
+            file.finish().await;
         }
+    }
+
+    #[test]
+    fn grants_are_made_while_nothing_can_be_written_and_are_saved_once_it_can() {
+        let root = tempfile::tempdir().unwrap();
+        let dir = Arc::new(StateDir::open(root.path()).unwrap());
+        // No draft can be made where a folder has its name.
+        std::fs::create_dir(dir.join(".grants.new")).unwrap();
+        let (file, store) = open(&dir);
+        file.append(&store.grant("prod", &"a.test".parse().unwrap(), &[ADDRESS], now() + 30));
+        assert_eq!(granted(&store), [(ADDRESS, "a.test".into())]);
+        wait_until(|| file.complaint.get().is_some_and(|it| it.contains(dir.join(NAME).to_str().unwrap())));
+
+        std::fs::remove_dir(dir.join(".grants.new")).unwrap();
+        wait_until(|| file.complaint.get().is_none());
+        assert!(dir.read(NAME).unwrap().unwrap().starts_with(b"prod 192.0.2.1 a.test "));
     }
 }

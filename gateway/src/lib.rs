@@ -3,10 +3,14 @@
 //! The hub says who the nodes are and what each cluster allows. The gateway holds no cluster secret, and goes on under
 //! the last that it was told while the hub is down.
 
+mod complaint;
 mod data_path;
 mod dns;
 mod firewall;
+mod flow_file;
 mod grant_file;
+mod grant_store;
+mod health;
 mod link;
 mod log;
 mod monitor;
@@ -14,6 +18,8 @@ mod roster;
 mod run;
 mod saver;
 mod siblings;
+mod tracked;
+mod turnover;
 mod upkeep;
 mod uplink;
 mod whereabouts;

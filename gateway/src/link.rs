@@ -6,7 +6,7 @@ use anyhow::{Context, anyhow};
 use postern_proto::v1::gateway_report::Kind;
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
 use postern_proto::v1::{FlowBatch, GatewayHello, GatewayReport, GatewayStatus, GatewayUpdate, RegisterRequest};
-use postern_proto::{Backoff, Bearer, MESSAGE_LIMIT, StateDir, connect_any, describe};
+use postern_proto::{Backoff, Bearer, StateDir, connect_any, describe};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;
@@ -84,7 +84,8 @@ impl Link {
         let report = async |kind: Kind| reports.send(GatewayReport { kind: Some(kind) }).await.is_ok();
         report(Kind::Hello(self.hello.clone())).await;
         let client = GatewayServiceClient::with_interceptor(channel, Bearer(self.credential.clone()));
-        let stream = client.max_decoding_message_size(MESSAGE_LIMIT).sync(ReceiverStream::new(outgoing)).await;
+        // The first update is every cluster's policy, and nothing limits their sum. The pin vouches for the hub.
+        let stream = client.max_decoding_message_size(usize::MAX).sync(ReceiverStream::new(outgoing)).await;
         let mut updates = stream?.into_inner();
 
         // Apart from the reports, so that a hub that is slow to take flows delays no revocation.
@@ -104,7 +105,7 @@ impl Link {
                 let kind = tokio::select! {
                     Ok(()) = self.status.changed() => Kind::Status(self.status.borrow_and_update().clone()),
                     1.. = self.flows.records.recv_many(&mut flows, FLOWS_IN_A_REPORT) => {
-                        Kind::Flows(FlowBatch { flows, dropped: self.flows.dropped() })
+                        Kind::Flows(FlowBatch { flows, dropped: self.flows.losses.total() })
                     }
                     else => break,
                 };

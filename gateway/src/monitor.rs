@@ -1,82 +1,122 @@
-//! The gateway's metrics. They are counted from the flow log, so they cost a packet nothing.
+//! The gateway's metrics and readiness. Flows are counted from the flow log, so they cost a packet nothing.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use hashlink::LruCache;
-use postern_proto::v1::GatewayStatus;
 use prometheus::core::Collector;
 use prometheus::proto::MetricFamily;
-use prometheus::{IntCounter, IntCounterVec, IntGauge, Opts};
-use tokio::sync::watch;
+use prometheus::{Histogram, HistogramOpts, IntCounter, IntCounterVec, IntGauge, IntGaugeVec, Opts};
 
-use crate::log::Reader;
+use crate::health::Health;
+use crate::lock;
+use crate::log::{FlowLog, Losses, Reader};
 
 /// Records that a later one may replace. One that is pushed out and then replaced counts twice.
 const RECORDS_REMEMBERED: usize = 32_768;
 
 #[derive(Clone)]
 pub struct Monitor {
-    is_serving: Arc<AtomicBool>,
+    health: Arc<Mutex<Health>>,
+    /// Of each reader of the flow log, by its name.
+    losses: Arc<Mutex<Vec<(&'static str, Losses)>>>,
     flows: IntCounterVec,
     bytes: IntCounterVec,
     dropped: IntCounter,
-    tunnels: IntGauge,
+    lost: IntCounterVec,
+    ready: IntGauge,
     problem: IntGauge,
+    pub(crate) tunnels: IntGauge,
     pub(crate) hub: IntGauge,
+    pub(crate) dns: DnsMetrics,
+}
+
+#[derive(Clone)]
+pub struct DnsMetrics {
+    pub queries: IntCounterVec,
+    pub upstream_up: IntGaugeVec,
+    pub upstream_seconds: Histogram,
 }
 
 impl Monitor {
     pub(crate) fn new() -> prometheus::Result<Self> {
         let named = |name: &str, help: &str| Opts::new(name, help).namespace("postern_gateway");
+        let latency = HistogramOpts::from(named("dns_upstream_seconds", "How long look-ups upstream took."));
         Ok(Self {
-            is_serving: Arc::default(),
+            health: Mutex::new(Health { is_starting: true, ..Health::default() }).into(),
+            losses: Arc::default(),
             flows: IntCounterVec::new(named("flows_total", "Flows, and denied look-ups."), &["cluster", "verdict"])?,
             bytes: IntCounterVec::new(named("bytes_total", "Payload of nodes' flows."), &["cluster", "direction"])?,
             dropped: IntCounter::with_opts(named("dropped_records_total", "Flow records that are not counted here."))?,
+            lost: IntCounterVec::new(named("lost_records_total", "Flow records that were not passed on."), &["to"])?,
+            ready: IntGauge::with_opts(named("ready", "Whether it forwards and resolves, by its own tests."))?,
+            problem: IntGauge::with_opts(named("has_problem", "Whether it has something for an operator to fix."))?,
             tunnels: IntGauge::with_opts(named("tunnels", "Nodes that have a WireGuard session."))?,
-            problem: IntGauge::with_opts(named("has_problem", "Whether something on the host stops forwarding."))?,
             hub: IntGauge::with_opts(named("hub_connected", "Whether the hub is sending peers and policy."))?,
+            dns: DnsMetrics {
+                queries: IntCounterVec::new(named("dns_queries_total", "Nodes' DNS queries."), &["outcome"])?,
+                upstream_up: IntGaugeVec::new(named("dns_upstream_up", "Whether a resolver answers."), &["upstream"])?,
+                upstream_seconds: Histogram::with_opts(latency)?,
+            },
         })
     }
 
-    /// It forwards, which it does without the hub too.
-    pub fn is_ready(&self) -> bool {
-        self.is_serving.load(Ordering::Relaxed) && self.problem.get() == 0
+    /// Why nodes should not use it, if they should not. It needs no hub to be ready.
+    pub fn why_unready(&self) -> Option<String> {
+        let health = lock(&self.health);
+        (!health.is_ready()).then(|| health.faults.first().cloned().unwrap_or("it is starting".into()))
     }
 
     pub fn metrics(&self) -> Vec<MetricFamily> {
-        let all: [&dyn Collector; 6] =
-            [&self.flows, &self.bytes, &self.dropped, &self.tunnels, &self.problem, &self.hub];
+        for (reader, losses) in lock(&self.losses).iter() {
+            let counter =
+                if *reader == "metrics" { self.dropped.clone() } else { self.lost.with_label_values(&[reader]) };
+            counter.inc_by(losses.total() - counter.get());
+        }
+        let DnsMetrics { queries, upstream_up, upstream_seconds } = &self.dns;
+        let all: [&dyn Collector; 11] = [
+            &self.flows,
+            &self.bytes,
+            &self.dropped,
+            &self.lost,
+            &self.ready,
+            &self.problem,
+            &self.tunnels,
+            &self.hub,
+            queries,
+            upstream_up,
+            upstream_seconds,
+        ];
         all.iter().flat_map(|metric| metric.collect()).filter(|family| !family.get_metric().is_empty()).collect()
     }
 
-    pub(crate) fn note_serving(&self, is_serving: bool) {
-        self.is_serving.store(is_serving, Ordering::Relaxed);
+    pub(crate) fn note_health(&self, health: &Health) {
+        self.ready.set(health.is_ready().into());
+        self.problem.set((!health.problem().is_empty()).into());
+        *lock(&self.health) = health.clone();
     }
 
-    pub(crate) async fn follow(self, mut log: Reader, mut status: watch::Receiver<GatewayStatus>) {
+    /// Adds a reader to `log`, whose losses show under `name`.
+    pub(crate) fn reader(&self, log: &mut FlowLog, name: &'static str) -> Reader {
+        let reader = log.add_reader();
+        lock(&self.losses).push((name, reader.losses.clone()));
+        reader
+    }
+
+    pub(crate) async fn follow(self, mut log: Reader) {
         let mut counted: LruCache<String, [u64; 3]> = LruCache::new(RECORDS_REMEMBERED);
-        loop {
-            tokio::select! {
-                Some(flow) = log.records.recv() => {
-                    let totals = [flow.count, flow.bytes_sent, flow.bytes_received];
-                    let earlier = counted.remove(&flow.id).unwrap_or_default();
-                    let added = |index: usize| totals[index].saturating_sub(earlier[index]);
-                    self.flows.with_label_values(&[&flow.cluster, &flow.verdict]).inc_by(added(0));
-                    self.bytes.with_label_values(&[&flow.cluster, "sent"]).inc_by(added(1));
-                    self.bytes.with_label_values(&[&flow.cluster, "received"]).inc_by(added(2));
-                    self.dropped.inc_by(log.dropped() - self.dropped.get());
-                    if flow.open || flow.verdict == "denied" {
-                        counted.insert(flow.id, totals);
-                    }
-                }
-                Ok(()) = status.changed() => {
-                    let status = status.borrow_and_update();
-                    self.tunnels.set(status.live_nodes.len() as i64);
-                    self.problem.set((!status.problem.is_empty()).into());
-                }
-                else => return,
+        while let Some(flow) = log.records.recv().await {
+            // A look-up that failed, which the DNS metrics count.
+            if flow.verdict == "allowed" && flow.code.is_some() {
+                continue;
+            }
+            let totals = [flow.count, flow.bytes_sent, flow.bytes_received];
+            let earlier = counted.remove(&flow.id).unwrap_or_default();
+            let added = |index: usize| totals[index].saturating_sub(earlier[index]);
+            self.flows.with_label_values(&[&flow.cluster, &flow.verdict]).inc_by(added(0));
+            self.bytes.with_label_values(&[&flow.cluster, "sent"]).inc_by(added(1));
+            self.bytes.with_label_values(&[&flow.cluster, "received"]).inc_by(added(2));
+            if flow.open || flow.verdict == "denied" {
+                counted.insert(flow.id, totals);
             }
         }
     }

@@ -8,26 +8,42 @@ use anyhow::{Context, ensure};
 use postern_proto::v1::{GatewayHello, GatewayStatus, GatewayUpdate};
 use postern_proto::{StateDir, connect_any};
 use postern_tunnel::net::gateway::DEVICE;
-use postern_tunnel::{MAX_THREADS, PrivateKey, Socket, Tun};
+use postern_tunnel::{MAX_THREADS, PrivateKey, Socket, Tun, Whereabouts};
 use prost::Message;
 use secrecy::SecretString;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
+use crate::complaint::Complaint;
 use crate::data_path::{DataPath, Parts};
 use crate::dns::Upstream;
+use crate::flow_file::FlowFile;
+use crate::health::Health;
 use crate::link::{self, ID, Link, News};
-use crate::log::{FlowLog, JsonLines};
-use crate::saver::Saver;
+use crate::log::FlowLog;
+use crate::saver::{SavedFile, Saver};
 use crate::{HubAccess, Monitor, Settings, siblings, whereabouts};
 
 const CREDENTIAL: &str = "credential.key";
 const WIREGUARD_KEY: &str = "wireguard.key";
 const SIBLING_KEY: &str = "sibling.key";
 /// One `GatewayUpdate` that is everything, to start from while the hub is down.
-const SNAPSHOT: &str = "snapshot.pb";
-/// For temporary rules and readiness.
+const SNAPSHOT: SavedFile<GatewayUpdate> = SavedFile {
+    name: "snapshot.pb",
+    encode: GatewayUpdate::encode_to_vec,
+    // An older one would bring back rules and nodes that have been removed.
+    must_be_current: true,
+    complaint: "cannot save the peers and policy, so after a restart nothing would pass until the hub answers",
+};
+const WHEREABOUTS: SavedFile<Vec<Whereabouts>> = SavedFile {
+    name: whereabouts::FILE,
+    encode: |all| whereabouts::encode(all),
+    must_be_current: false,
+    complaint: "cannot save where the nodes are, so after a restart idle ones would come back late",
+};
+/// For temporary rules and health.
 const LOOK_INTERVAL: Duration = Duration::from_millis(100);
+const CENSUS_INTERVAL: Duration = Duration::from_secs(2);
 /// How long the last flow records are given to leave, at the end.
 const FAREWELL: Duration = Duration::from_millis(200);
 
@@ -51,8 +67,9 @@ impl Gateway {
             .with_context(|| format!("cannot listen for other gateways on TCP {listen} (--wireguard-listen)"))?;
         let sockets = socket.into_group(queues.len()).context("cannot share the WireGuard port among threads")?;
         let pairs = queues.into_iter().zip(sockets).collect();
-        let parts = Parts { pairs, listener, upstream: Upstream::new(&settings.dns_upstreams)? };
-        Ok(Self { settings, parts, monitor: Monitor::new()? })
+        let monitor = Monitor::new()?;
+        let upstream = Upstream::new(&settings.dns_upstreams, monitor.dns.clone())?.into();
+        Ok(Self { settings, parts: Parts { pairs, listener, upstream }, monitor })
     }
 
     pub fn monitor(&self) -> Monitor {
@@ -78,16 +95,18 @@ impl Gateway {
             endpoint: endpoint.to_string(),
             zone: settings.zone.clone().unwrap_or_default(),
             version: env!("CARGO_PKG_VERSION").into(),
+            run_id: format!("{:016x}", fastrand::u64(..)),
         };
 
         let mut log = FlowLog::default();
+        let mut complaints: Vec<Complaint> = Vec::new();
         if let Some(path) = &settings.flow_log {
-            JsonLines::open(path)?.follow(log.add_reader());
+            complaints.push(FlowFile::open(path)?.follow(monitor.reader(&mut log, "file")));
         }
         let (status, status_watch) = watch::channel(GatewayStatus::default());
         let (news_sender, mut news) = mpsc::channel(1);
         let mut tasks = JoinSet::new();
-        tasks.spawn(monitor.clone().follow(log.add_reader(), status_watch.clone()));
+        tasks.spawn(monitor.clone().follow(monitor.reader(&mut log, "metrics")));
         tasks.spawn(
             Link {
                 hub,
@@ -95,7 +114,7 @@ impl Gateway {
                 credential,
                 hello,
                 status: status_watch,
-                flows: log.add_reader(),
+                flows: monitor.reader(&mut log, "hub"),
                 news: news_sender,
                 is_connected: monitor.hub.clone(),
             }
@@ -112,25 +131,34 @@ impl Gateway {
         };
         let mut path = DataPath::start(parts, (key, sibling_key), everything, dir.clone(), &settings, log).await?;
         path.recall(whereabouts::load(&dir)).await?;
-        let complaint = "cannot save the peers and policy, so a restart would use older ones";
-        let snapshots = Saver::start(dir.clone(), SNAPSHOT, GatewayUpdate::encode_to_vec, complaint);
+        let snapshots = Saver::start(dir.clone(), SNAPSHOT);
         snapshots.save(path.snapshot.everything());
-        let complaint = "cannot save where the nodes are, so after a restart idle ones would come back late";
-        let places = Saver::<Vec<_>>::start(dir, whereabouts::FILE, |all| whereabouts::encode(all), complaint);
-        let (mut looks, mut was_ready) = (tokio::time::interval(LOOK_INTERVAL), false);
+        let places = Saver::start(dir, WHEREABOUTS);
+        complaints.extend([snapshots.complaint.clone(), places.complaint.clone()]);
+        let mut looks = tokio::time::interval(LOOK_INTERVAL);
+        let mut censuses = tokio::time::interval(CENSUS_INTERVAL);
+        let mut health = Health { is_starting: true, ..Health::default() };
+        let mut census = GatewayStatus::default();
+        tracing::info!(%endpoint, threads, "the gateway has started, and is testing itself");
         loop {
             tokio::select! {
                 () = &mut stop => break,
                 _ = looks.tick() => {
                     path.expire_rules().await?;
-                    let is_level = path.is_level();
-                    monitor.note_serving(path.announce_readiness().await?);
-                    if is_level && !std::mem::replace(&mut was_ready, true) {
-                        tracing::info!(%endpoint, threads, "the gateway is ready");
+                    let mut now = path.health();
+                    now.complaints.extend(complaints.iter().filter_map(Complaint::get));
+                    if now != health {
+                        path.announce_readiness(now.is_ready()).await?;
+                        monitor.note_health(&now);
+                        now.log_changes_since(&health);
+                        health = now;
+                        publish(&status, &census, &health);
                     }
                 }
-                Some(findings) = path.findings.recv() => {
-                    publish(&status, path.check(findings).await?);
+                _ = censuses.tick() => {
+                    census = path.census().await?;
+                    monitor.tunnels.set(census.live_nodes.len() as i64);
+                    publish(&status, &census, &health);
                     places.save_if_changed(path.whereabouts().await?);
                 }
                 Some(news) = news.recv() => {
@@ -145,7 +173,7 @@ impl Gateway {
                 }
             }
         }
-        monitor.note_serving(false);
+        monitor.note_health(&Health { faults: vec!["it is stopping".into()], ..health });
         places.save_if_changed(path.whereabouts().await?);
         path.stop().await?;
         tokio::time::sleep(FAREWELL).await;
@@ -170,12 +198,18 @@ impl Gateway {
 }
 
 fn load_snapshot(dir: &StateDir) -> anyhow::Result<Option<GatewayUpdate>> {
-    let Some(bytes) = dir.read(SNAPSHOT)? else { return Ok(None) };
+    let Some(bytes) = dir.read(SNAPSHOT.name)? else {
+        tracing::info!("no peers and policy are saved, so nothing passes until the hub sends them");
+        return Ok(None);
+    };
     // What is cut off between two fields decodes, and holds no peer without its policy, since policies come first.
     let saved =
         GatewayUpdate::decode(&bytes[..]).ok().filter(|saved| saved.tunnel_range.parse::<ipnet::Ipv4Net>().is_ok());
     if saved.is_none() {
-        tracing::warn!("{} is damaged, so nothing passes until the hub sends it again", dir.join(SNAPSHOT).display());
+        tracing::warn!(
+            "{} is damaged, so nothing passes until the hub sends it again",
+            dir.join(SNAPSHOT.name).display()
+        );
     }
     Ok(saved)
 }
@@ -188,13 +222,7 @@ async fn first_update(news: &mut mpsc::Receiver<News>) -> anyhow::Result<Gateway
     }
 }
 
-fn publish(status: &watch::Sender<GatewayStatus>, new: GatewayStatus) {
-    status.send_if_modified(|old| {
-        match new.problem.as_str() {
-            same if same == old.problem => {}
-            "" => tracing::info!("the gateway's problem is gone"),
-            problem => tracing::error!("{problem}"),
-        }
-        std::mem::replace(old, new) != *old
-    });
+fn publish(status: &watch::Sender<GatewayStatus>, census: &GatewayStatus, health: &Health) {
+    let new = GatewayStatus { problem: health.problem(), is_ready: Some(health.is_ready()), ..census.clone() };
+    status.send_if_modified(|old| std::mem::replace(old, new) != *old);
 }

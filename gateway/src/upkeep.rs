@@ -1,52 +1,75 @@
-//! Looks at the host and tidies the grants' file. Either can take seconds on a busy machine, so both are kept apart
+//! Mends and tests the host's forwarding. That can take seconds on a busy machine, so it has a thread of its own, apart
 //! from the loop that applies revocations.
 
 use std::net::Ipv4Addr;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
 use std::time::Duration;
 
-use anyhow::Context;
-use postern_tunnel::net::gateway::{Forwarding, host_addresses};
-use tokio::sync::mpsc;
+use postern_tunnel::Error;
+use postern_tunnel::net::gateway::Forwarding;
 
-use crate::grant_file::GrantFile;
 use crate::lock;
-use crate::roster::Roster;
+use crate::uplink::Uplink;
 
-const INTERVAL: Duration = Duration::from_secs(2);
+const INTERVAL: Duration = Duration::from_secs(1);
+/// How long a test packet is given: at first, and again before an obstacle is believed.
+const PATIENCE: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(300)];
 
-pub struct Findings {
-    pub addresses: Option<Vec<Ipv4Addr>>,
-    pub problem: Option<String>,
+/// Dropping it undoes the forwarding.
+pub struct Upkeep {
+    stop: mpsc::Sender<()>,
+    thread: Option<JoinHandle<()>>,
+    findings: Arc<Mutex<Findings>>,
 }
 
-#[derive(Clone)]
-pub struct Upkeep {
-    /// Weak, since dropping it is what removes the nftables table.
-    pub forwarding: Weak<Mutex<Forwarding>>,
-    pub roster: Arc<Mutex<Roster>>,
-    pub grant_file: Arc<GrantFile>,
+#[derive(Clone, Default)]
+pub struct Findings {
+    pub is_tested: bool,
+    pub obstacle: Option<String>,
+    pub host_addresses: Vec<Ipv4Addr>,
 }
 
 impl Upkeep {
-    pub async fn run(self, findings: mpsc::Sender<Findings>) {
-        loop {
-            let this = self.clone();
-            let problem = tokio::task::spawn_blocking(move || this.problem()).await.ok().flatten();
-            let _ = findings.send(Findings { addresses: host_addresses().await.ok(), problem }).await;
-            tokio::time::sleep(INTERVAL).await;
-        }
+    pub fn start(mut forwarding: Forwarding, uplink: Arc<Uplink>) -> anyhow::Result<Self> {
+        let findings = Findings { host_addresses: forwarding.host_addresses()?, ..Findings::default() };
+        let (findings, (stop, stopped)) = (Arc::new(Mutex::new(findings)), mpsc::channel());
+        let shared = findings.clone();
+        let keep_up = move || {
+            loop {
+                let mut look =
+                    |patience| look(&mut forwarding, &uplink, patience).unwrap_or_else(|it| Some(it.to_string()));
+                let obstacle = look(PATIENCE[0]).and_then(|_| look(PATIENCE[1]));
+                let host_addresses =
+                    forwarding.host_addresses().unwrap_or_else(|_| lock(&shared).host_addresses.clone());
+                *lock(&shared) = Findings { is_tested: true, obstacle, host_addresses };
+                if stopped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
+                    return;
+                }
+            }
+        };
+        let thread = std::thread::Builder::new().name("upkeep".into()).spawn(keep_up)?;
+        Ok(Self { stop, thread: Some(thread), findings })
     }
 
-    pub fn save_grants(&self) -> anyhow::Result<()> {
-        let clusters: Vec<_> = lock(&self.roster).clusters.values().cloned().collect();
-        self.grant_file.rewrite(&clusters).context("cannot save the grants")
+    pub fn findings(&self) -> Findings {
+        lock(&self.findings).clone()
     }
+}
 
-    fn problem(&self) -> Option<String> {
-        let forwarding = self.forwarding.upgrade()?;
-        let obstacle = lock(&forwarding).obstacle().unwrap_or_else(|cause| Some(cause.to_string()));
-        let unsaved = self.grant_file.is_due().then(|| self.save_grants().err()).flatten();
-        obstacle.or(unsaved.map(|cause| format!("{cause:#}")))
+impl Drop for Upkeep {
+    fn drop(&mut self) {
+        let _ = self.stop.send(());
+        let _ = self.thread.take().map(JoinHandle::join);
     }
+}
+
+fn look(forwarding: &mut Forwarding, uplink: &Uplink, patience: Duration) -> Result<Option<String>, Error> {
+    for what in forwarding.mend()? {
+        tracing::warn!("another program undid {what}; it is back now");
+    }
+    forwarding.send_tests(uplink.last_answered(), uplink.last_called())?;
+    std::thread::sleep(patience);
+    forwarding.obstacle()
 }

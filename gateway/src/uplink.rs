@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use postern_policy::{Scope, scope};
 use tokio::net::TcpStream;
 use tokio::time::{sleep, timeout};
 
@@ -32,10 +33,16 @@ pub struct Uplink {
     silence: AtomicU8,
     witnesses: Mutex<VecDeque<SocketAddrV4>>,
     is_lost: AtomicBool,
+    last_called: Mutex<Option<SocketAddrV4>>,
+    last_answered: Mutex<Option<SocketAddrV4>>,
 }
 
 impl Uplink {
-    pub fn note_call(&self) {
+    /// For a new flow or a failed look-up. `server` is set if it is a TCP connection.
+    pub fn note_call(&self, server: Option<SocketAddrV4>) {
+        if let (Some(_), Ok(mut last)) = (server, self.last_called.try_lock()) {
+            *last = server;
+        }
         let _ = self.silence.compare_exchange(0, 1, Relaxed, Relaxed);
     }
 
@@ -47,8 +54,11 @@ impl Uplink {
     }
 
     /// A server that has just accepted a connection.
-    pub fn note_witness(&self, server: SocketAddrV4) {
-        if let Ok(mut witnesses) = self.witnesses.try_lock() {
+    pub fn note_accepted(&self, server: SocketAddrV4) {
+        if let Ok(mut last) = self.last_answered.try_lock() {
+            *last = Some(server);
+        }
+        if let (Scope::Public, Ok(mut witnesses)) = (scope(*server.ip()), self.witnesses.try_lock()) {
             witnesses.retain(|known| known.ip() != server.ip());
             witnesses.truncate(WITNESSES - 1);
             witnesses.push_front(server);
@@ -59,23 +69,25 @@ impl Uplink {
         self.is_lost.load(Relaxed)
     }
 
-    /// Looks only while `has_siblings`, since otherwise nodes have nowhere else to go.
-    pub async fn watch(&self, has_siblings: impl Fn() -> bool) {
+    pub fn last_called(&self) -> Option<SocketAddrV4> {
+        *lock(&self.last_called)
+    }
+
+    pub fn last_answered(&self) -> Option<SocketAddrV4> {
+        *lock(&self.last_answered)
+    }
+
+    pub async fn watch(&self) {
         let mut failed_checks = 0;
         loop {
-            sleep(self.step(&mut failed_checks, has_siblings(), self.no_witness_answers()).await).await;
+            sleep(self.step(&mut failed_checks, self.no_witness_answers()).await).await;
         }
     }
 
     /// Returns the pause before the next. `check` is run only on suspicion, and says whether the way out is lost.
-    pub async fn step(
-        &self,
-        failed_checks: &mut u32,
-        has_siblings: bool,
-        check: impl Future<Output = bool>,
-    ) -> Duration {
+    pub async fn step(&self, failed_checks: &mut u32, check: impl Future<Output = bool>) -> Duration {
         let silence = self.silence.fetch_update(Relaxed, Relaxed, |steps| (steps > 0).then(|| steps.saturating_add(1)));
-        let is_suspect = has_siblings && silence.is_ok_and(|steps| steps >= STEPS_OF_SILENCE);
+        let is_suspect = silence.is_ok_and(|steps| steps >= STEPS_OF_SILENCE);
         let is_lost = is_suspect && check.await && self.silence.load(Relaxed) >= STEPS_OF_SILENCE;
         *failed_checks = if is_lost { (*failed_checks + 1) % CHECKS_BEFORE_A_RETRIAL } else { 0 };
         let is_lost = *failed_checks > 0;
@@ -108,7 +120,7 @@ mod tests {
     async fn time_until(uplink: &Uplink, failed_checks: &mut u32, is_lost: bool) -> Option<Duration> {
         let mut clock = Duration::ZERO;
         while clock < Duration::from_secs(3600) {
-            let pause = uplink.step(failed_checks, true, async { true }).await;
+            let pause = uplink.step(failed_checks, async { true }).await;
             if uplink.is_lost() == is_lost {
                 return Some(clock);
             }
@@ -122,7 +134,7 @@ mod tests {
         let (uplink, checks) = (Uplink::default(), &mut 0);
         for _ in 0..2 {
             assert_eq!(time_until(&uplink, checks, true).await, None);
-            uplink.note_call();
+            uplink.note_call(None);
             assert_eq!(time_until(&uplink, checks, true).await, Some(Duration::from_millis(300)));
             let retrial = time_until(&uplink, checks, false).await.unwrap();
             assert!((170..=180).contains(&retrial.as_secs()), "{retrial:?}");
@@ -130,12 +142,12 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn one_packet_from_outside_ends_the_loss_and_a_lone_gateway_never_checks() {
+    async fn one_packet_from_outside_ends_the_loss_and_with_no_unanswered_call_nothing_is_checked() {
         let (uplink, checks) = (Uplink::default(), &mut 0);
-        uplink.note_call();
         for _ in 0..100 {
-            uplink.step(checks, false, async { panic!("it called its witnesses") }).await;
+            uplink.step(checks, async { panic!("it called its witnesses") }).await;
         }
+        uplink.note_call(None);
         time_until(&uplink, checks, true).await.unwrap();
         uplink.note_answer();
         assert_eq!(time_until(&uplink, checks, false).await, Some(Duration::ZERO));

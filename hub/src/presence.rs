@@ -13,6 +13,8 @@ use crate::lock;
 pub struct Presence {
     pub agents: Connected<AgentPresence>,
     pub gateways: Connected<GatewayPresence>,
+    /// By gateway, the flow records that this hub was sent and could not store.
+    lost_records: Mutex<HashMap<String, u64>>,
 }
 
 pub trait Said: Clone + PartialEq {
@@ -66,6 +68,11 @@ impl Presence {
         let lists = lock(&self.gateways.0);
         let mut all = lists.here.values().map(|(_, said)| said).chain(lists.elsewhere.values().flat_map(Roll::values));
         all.any(|gateway| gateway.live_nodes.binary_search_by(|id| id.as_str().cmp(node_id)).is_ok())
+    }
+
+    /// Adds to a gateway's count, and returns it.
+    pub fn note_lost_records(&self, gateway: &str, more: u64) -> u64 {
+        *lock(&self.lost_records).entry(gateway.into()).and_modify(|lost| *lost += more).or_insert(more)
     }
 
     /// Set while the node's agent can be asked for a relay.

@@ -28,7 +28,6 @@ pub const SECRETS_KEY: &str = "secrets.key";
 /// An empty file that marks the folder of a hub which has run on PostgreSQL.
 const IN_DATABASE: &str = "store-in-database";
 const ADMIN: &str = "admin.yaml";
-const DEFAULT_TUNNEL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
 /// The setting that holds when gateways are first served after a restore.
 const GATEWAYS_WAIT_UNTIL: &str = "gateways_wait_until";
 /// Twice the longest that an agent waits between two attempts.
@@ -273,7 +272,7 @@ async fn backing_up(core: &Arc<Core>) -> Infallible {
 
 async fn tunnel_range(tx: &mut Tx, wanted: Option<Ipv4Net>) -> anyhow::Result<Ipv4Net> {
     let Some(stored) = tx.setting("tunnel_range").await? else {
-        let range = wanted.unwrap_or(DEFAULT_TUNNEL_RANGE);
+        let range = wanted.unwrap_or(postern_policy::USUAL_TUNNEL_RANGE);
         tx.set_setting("tunnel_range", &range.to_string()).await?;
         return Ok(range);
     };

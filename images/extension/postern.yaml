@@ -6,6 +6,9 @@ restart: always
 logToConsole: true
 container:
   entrypoint: /postern-agent
+  # On Talos the agent closes the way out at once. A plain host keeps its network until it is admitted.
+  environment:
+    - POSTERN_OS=talos
   mounts:
     - {source: /dev/net/tun, destination: /dev/net/tun, type: bind, options: [bind, rw]}
     # It outlives a restart of the agent and not a reboot. /var is read-only until there is a full config.

@@ -13,6 +13,24 @@ pub enum Scope {
     Forbidden,
 }
 
+/// Ranges that a gateway keeps from every cluster: the tunnel's, its own addresses, and where any cluster's nodes live.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct OffLimits(Vec<Ipv4Net>);
+
+impl OffLimits {
+    pub fn new(ranges: &[Ipv4Net]) -> Self {
+        Self(Ipv4Net::aggregate(&ranges.to_vec()))
+    }
+
+    pub fn contains(&self, address: Ipv4Addr) -> bool {
+        let at_or_after = self.0.partition_point(|range| range.broadcast() < address);
+        self.0.get(at_or_after).is_some_and(|range| range.contains(&address))
+    }
+}
+
+/// Where tunnel addresses come from, unless the hub is told otherwise.
+pub const USUAL_TUNNEL_RANGE: Ipv4Net = range([198, 18, 0, 0], 15);
+
 const fn range(octets: [u8; 4], prefix: u8) -> Ipv4Net {
     Ipv4Net::new_assert(Ipv4Addr::new(octets[0], octets[1], octets[2], octets[3]), prefix)
 }

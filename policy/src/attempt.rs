@@ -1,12 +1,16 @@
 //! Asks the policy about a connection that is not happening: one from the log, or one that an operator wonders about.
 
+use std::fmt;
 use std::net::Ipv4Addr;
 
-use ipnet::Ipv4Net;
-
+use crate::destination::Typed;
 use crate::{
-    Destination, Hello, HostName, NameError, Policy, PortRange, Protocol, Reason, Rule, RuleError, Target, Verdict,
+    Destination, Hello, HostName, InvalidDestination, Policy, PortRange, Protocol, Reason, Rule, RuleError, Target,
+    Verdict,
 };
+
+/// Stands for the address of a name that has not been resolved. It is public, and no server has it (RFC 7526).
+const SOME_PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 88, 99, 0);
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Attempt {
@@ -20,60 +24,37 @@ pub struct Attempt {
     pub protocol: Protocol,
 }
 
-#[derive(Debug, PartialEq, thiserror::Error)]
-pub enum InvalidDestination {
-    #[error(transparent)]
-    Name(#[from] NameError),
-    #[error(transparent)]
-    Rule(#[from] RuleError),
-    #[error("it must be one host or address and one port, with no wildcard or range")]
-    NotOne,
-}
-
-impl Rule {
-    /// The rule for a destination as people type it: a URL, or a host, pattern, address or range with an optional port.
-    pub fn for_destination(text: &str, protocol: Option<Protocol>) -> Result<Self, InvalidDestination> {
-        let text = text.trim().to_lowercase();
-        let (scheme, rest) = text.split_once("://").unwrap_or(("", &text));
-        let is_range =
-            scheme.is_empty() && rest.split(':').next().is_some_and(|range| range.parse::<Ipv4Net>().is_ok());
-        let authority = if is_range { rest } else { rest.split(['/', '?', '#']).next().unwrap_or(rest) };
-        let authority = authority.rsplit('@').next().unwrap_or(authority);
-        let (host, port) = match (authority.split_once(':'), scheme) {
-            (Some((host, port)), _) => (host, Some(port.parse()?)),
-            (None, "http" | "ws") => (authority, Some(PortRange(80, 80))),
-            (None, "ssh") => (authority, Some(PortRange(22, 22))),
-            (None, _) => (authority, None),
-        };
-        let target = match host.parse().or_else(|_| host.parse::<Ipv4Addr>().map(Ipv4Net::from)) {
-            Ok(range) => Target::Cidr(Ipv4Net::trunc(&range)),
-            Err(_) => Target::Host(host.parse()?),
-        };
-        let is_tls = scheme == "https" && port.is_some_and(|port| port.0 != 443) && matches!(target, Target::Host(_));
-        Ok(Self::new(target, port.into_iter().collect(), protocol.or(is_tls.then_some(Protocol::Tls)))?)
-    }
-}
-
 impl Attempt {
+    /// Where neither `protocol` nor a scheme says, it is TLS for a host on port 443 and TCP otherwise.
     pub fn parse(text: &str, protocol: Option<Protocol>) -> Result<Self, InvalidDestination> {
-        let asks_tls = protocol == Some(Protocol::Tls);
-        let rule = match Rule::for_destination(text, protocol.filter(|_| !asks_tls)) {
-            // No rule can be made for it, and it can still be asked about.
-            Err(InvalidDestination::Rule(RuleError::Forbidden(range))) => {
-                return Ok(Self { host: None, address: Some(range.addr()), port: 443, protocol: Protocol::Tcp });
-            }
-            rule => rule?,
-        };
-        let (host, address) = match &rule.target {
+        let typed = Typed::parse(text)?;
+        let (host, address) = match &typed.target {
             Target::Host(pattern) => (Some(pattern.as_str().parse().or(Err(InvalidDestination::NotOne))?), None),
             Target::Cidr(range) if range.prefix_len() == 32 => (None, Some(range.addr())),
             Target::Cidr(_) => return Err(InvalidDestination::NotOne),
         };
-        let port = match rule.ports.first() {
-            Some(PortRange(first, last)) if first != last => return Err(InvalidDestination::NotOne),
-            ports => ports.map_or(0, |range| range.0),
+        let protocol = protocol.or(typed.protocol);
+        let port = match (typed.ports, protocol) {
+            (Some(_), Some(Protocol::Icmp)) => return Err(RuleError::PortsOnIcmp.into()),
+            (None, Some(Protocol::Icmp)) => 0,
+            (Some(PortRange(first, last)), _) if first != last => return Err(InvalidDestination::NotOne),
+            (ports, _) => ports.map_or(443, |ports| ports.0),
         };
-        Ok(Self { host, address, port, protocol: if asks_tls { Protocol::Tls } else { rule.protocol_on(port) } })
+        let usual = if host.is_some() && port == 443 { Protocol::Tls } else { Protocol::Tcp };
+        Ok(Self { host, address, port, protocol: protocol.unwrap_or(usual) })
+    }
+
+    /// The same, but where nothing says which protocol is meant, it is TLS if `policy` passes only that.
+    pub fn parse_for(policy: &Policy, text: &str, protocol: Option<Protocol>) -> Result<Self, InvalidDestination> {
+        let attempt = Self::parse(text, protocol)?;
+        let is_unsaid = protocol.or(Typed::parse(text)?.protocol).is_none();
+        let needs_tls = is_unsaid && policy.replay(&attempt) == Verdict::Deny(Reason::NotTls);
+        Ok(if needs_tls { Self { protocol: Protocol::Tls, ..attempt } } else { attempt })
+    }
+
+    /// Whether it goes to a resolver other than the gateway's, by DNS or by DNS over TLS or QUIC.
+    pub fn is_to_a_resolver(&self) -> bool {
+        matches!(self.port, 53 | 853)
     }
 
     /// The narrowest rule that allows it, if any can.
@@ -93,26 +74,34 @@ impl Attempt {
     }
 }
 
+impl fmt::Display for Attempt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (&self.host, self.address) {
+            (Some(host), _) => write!(f, "{} to {host}", self.protocol)?,
+            (None, address) => write!(f, "{} to {}", self.protocol, address.unwrap_or(SOME_PUBLIC_ADDRESS))?,
+        }
+        if self.protocol == Protocol::Icmp { Ok(()) } else { write!(f, ", port {}", self.port) }
+    }
+}
+
 impl Policy {
-    /// What `enforce` would say. It is never [`Verdict::NeedHello`].
+    /// What a gateway would say under `enforce`. It is never [`Verdict::NeedHello`].
     pub fn replay(&self, attempt: &Attempt) -> Verdict {
-        let (transport, port) = (attempt.protocol.transport(), attempt.port);
         let hello = match &attempt.host {
+            // With no address to go by, the look-up comes first.
+            Some(host) if attempt.address.is_none() && !self.knows(host) => return Verdict::Deny(Reason::NoRule),
             Some(host) if attempt.protocol == Protocol::Tls => Hello::Name(host.clone()),
             _ => Hello::NotTls,
         };
-        let Some(address) = attempt.address else {
-            return match attempt.host.as_ref().and_then(|host| self.host_rule(host, transport, port)) {
-                Some((_, Protocol::Tls)) if hello == Hello::NotTls => Verdict::Deny(Reason::NotTls),
-                Some((rule, _)) => Verdict::Allow(rule.clone(), attempt.host.clone()),
-                None => Verdict::Deny(Reason::NoRule),
-            };
-        };
-        let to = Destination { address, port, transport };
-        match self.judge(to, &attempt.host) {
-            Verdict::NeedHello => self.judge_hello(to, &hello, |_| true),
-            verdict => verdict,
-        }
+        let address = attempt.address.unwrap_or(SOME_PUBLIC_ADDRESS);
+        let to = Destination { address, port: attempt.port, transport: attempt.protocol.transport() };
+        let granted: Vec<&HostName> = attempt.host.iter().collect();
+        self.decide(to, &self.off_limits, Some(&hello), &granted, |_| true)
+    }
+
+    /// Whether it lies among the cluster's pods or services, where no tunnel leads and no rule applies.
+    pub fn is_in_cluster(&self, attempt: &Attempt) -> bool {
+        attempt.address.is_some_and(|address| self.subnets.iter().any(|range| range.contains(&address)))
     }
 
     /// Whether nodes reach it without the tunnel, so that no rule applies.

@@ -89,13 +89,22 @@ fn server_name(mut hello: Cursor<'_>) -> Option<Hello> {
             if found != Hello::NoName || names.take(1)? != [0] {
                 return None;
             }
-            found = match HostName::from_wire(names.last_vector(2)?.0) {
+            found = match HostName::from_wire(without_port(names.last_vector(2)?.0)) {
                 Ok(name) => Hello::Name(name),
                 Err(_) => return Some(Hello::NoName),
             };
         }
     }
     Some(found)
+}
+
+/// Some clients send `name:443`, which the RFC forbids and servers take.
+fn without_port(name: &[u8]) -> &[u8] {
+    let is_port = |text: &[u8]| (1..=5).contains(&text.len()) && text.iter().all(u8::is_ascii_digit);
+    match name.iter().position(|byte| *byte == b':') {
+        Some(colon) if is_port(&name[colon + 1..]) => &name[..colon],
+        _ => name,
+    }
 }
 
 struct Cursor<'a>(&'a [u8]);

@@ -5,6 +5,7 @@
 
 mod address;
 mod attempt;
+mod destination;
 mod explain;
 mod grants;
 mod hello;
@@ -15,8 +16,9 @@ pub mod presets;
 mod rule;
 mod suggest;
 
-pub use address::{Scope, scope};
-pub use attempt::{Attempt, InvalidDestination};
+pub use address::{OffLimits, Scope, USUAL_TUNNEL_RANGE, scope};
+pub use attempt::Attempt;
+pub use destination::InvalidDestination;
 pub use explain::{Explanation, explain};
 pub use grants::Grants;
 pub use hello::{Hello, HelloReader};

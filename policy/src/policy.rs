@@ -8,7 +8,7 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::index::{CidrIndex, HostIndex};
-use crate::{Hello, HostName, Protocol, Rule, Scope, Target, Timestamp, scope};
+use crate::{Hello, HostName, OffLimits, Protocol, Rule, Scope, Target, Timestamp, scope};
 
 /// A cluster's policy as the hub sends it and a gateway stores it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -20,6 +20,12 @@ pub struct Egress {
     /// Other ranges that nodes reach without the tunnel.
     pub direct: Vec<Ipv4Net>,
     pub endpoint: Option<Endpoint>,
+    /// The ranges of its pods and its services.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub subnets: Vec<Ipv4Net>,
+    /// What gateways keep from every cluster, for a policy that is asked away from them. A gateway knows its own.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub off_limits: Vec<Ipv4Net>,
 }
 
 /// The name of the cluster's own API, which always resolves.
@@ -87,6 +93,8 @@ pub struct Policy {
     pub endpoint: Option<Endpoint>,
     /// When its first temporary rule ends, and it must be made again.
     pub good_until: Option<Timestamp>,
+    pub(crate) subnets: Vec<Ipv4Net>,
+    pub(crate) off_limits: OffLimits,
     direct: Vec<Ipv4Net>,
     rules: Vec<Arc<Rule>>,
     hosts: HostIndex,
@@ -96,7 +104,7 @@ pub struct Policy {
 impl Policy {
     /// The policy at `now`, with none of the rules that have ended by then.
     pub fn new(egress: Egress, now: Timestamp) -> Self {
-        let Egress { mode, mut rules, nodes, direct, endpoint } = egress;
+        let Egress { mode, mut rules, nodes, direct, endpoint, subnets, off_limits } = egress;
         rules.retain(|rule| rule.until.is_none_or(|until| now < until));
         let good_until = rules.iter().filter_map(|rule| rule.until).min();
         let (mut hosts, mut cidrs) = (HostIndex::default(), CidrIndex::default());
@@ -111,6 +119,8 @@ impl Policy {
             nodes,
             endpoint,
             good_until,
+            subnets,
+            off_limits: OffLimits::new(&off_limits),
             direct,
             rules: rules.into_iter().map(Arc::new).collect(),
             hosts,
@@ -130,6 +140,28 @@ impl Policy {
         match self.reach(address) {
             Ok(_) => true,
             Err(reason) => reason == Reason::Private && self.is_in_direct_range(address),
+        }
+    }
+
+    /// The verdict on a flow, by all that is known of it. The firewall and `explain` both ask here.
+    ///
+    /// `granted` are names that were resolved to its address, and `is_granted` knows of any other.
+    pub fn decide(
+        &self,
+        to: Destination,
+        off_limits: &OffLimits,
+        hello: Option<&Hello>,
+        granted: &[&HostName],
+        is_granted: impl FnOnce(&HostName) -> bool,
+    ) -> Verdict {
+        if off_limits.contains(to.address) {
+            return Verdict::Deny(Reason::Forbidden);
+        }
+        match (self.judge(to, granted.iter().copied()), hello) {
+            (Verdict::NeedHello, Some(hello)) | (Verdict::Deny(Reason::NoRule), Some(hello @ Hello::Name(_))) => {
+                self.judge_hello(to, hello, is_granted)
+            }
+            (verdict, _) => verdict,
         }
     }
 
@@ -187,6 +219,11 @@ impl Policy {
             best = best.into_iter().chain(found).min();
         });
         best.map(|(_, id, protocol)| (&self.rules[id], protocol))
+    }
+
+    /// The first cidr rule for a port, whatever its range.
+    pub(crate) fn cidr_rule_on(&self, transport: Transport, port: u16) -> Option<&Arc<Rule>> {
+        self.rules.iter().find(|rule| matches!(rule.target, Target::Cidr(_)) && rule.admits(transport, port).is_some())
     }
 
     pub(crate) fn is_in_direct_range(&self, address: Ipv4Addr) -> bool {

@@ -8,10 +8,15 @@ use crate::{Attempt, Egress, HostName, Policy, PortRange, Protocol, Reason, Rule
 /// Names under these never leave a cluster or a VPC, whatever stands before them.
 const LOCAL_DOMAINS: [&str; 4] = [".cluster.local", ".compute.internal", ".ec2.internal", ".arpa"];
 
+pub(crate) const RESOLVER_RISK: &str = "Through an outside resolver a node can send data to anyone, and what it \
+    resolves there is not allowed by any host rule. Point the client at the gateway's resolver instead.";
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Suggestion {
     pub presets: Vec<String>,
     pub rules: Vec<Rule>,
+    /// What was denied and is left out, each with why.
+    pub remarks: Vec<String>,
 }
 
 /// What to add to `policy`, so that these connections and look-ups pass.
@@ -25,6 +30,7 @@ pub fn suggest(
     for attempt in connections {
         match policy.replay(attempt) {
             Verdict::Allow(..) | Verdict::Deny(Reason::Forbidden) => {}
+            _ if policy.is_in_cluster(attempt) => {}
             // A name does not open a private address.
             Verdict::Deny(reason) if reason != Reason::Private && attempt.host.is_some() => by_name.push(attempt),
             _ => drop(by_address.insert(nameless(attempt))),
@@ -34,15 +40,24 @@ pub fn suggest(
     let mut wanted = by_address;
     wanted.extend(by_name.into_iter().map(|attempt| Attempt { address: None, ..attempt.clone() }));
 
+    let mut remarks = Vec::new();
+    for attempt in wanted.extract_if(.., Attempt::is_to_a_resolver) {
+        remarks.push(format!("Left out: {attempt}. {RESOLVER_RISK}"));
+    }
+
     // A name that was denied led to no connection, so its port is a guess.
     let connected: BTreeSet<HostName> = wanted.iter().filter_map(|attempt| attempt.host.clone()).collect();
     let only_asked = look_ups.iter().filter(|name| !policy.knows(name) && !connected.contains(name));
-    wanted.extend(only_asked.filter(|name| !is_search_noise(name, policy, look_ups)).map(|name| Attempt {
-        host: Some(name.clone()),
-        address: None,
-        port: 443,
-        protocol: Protocol::Tls,
-    }));
+    for name in only_asked.filter(|name| !is_search_noise(name, policy, look_ups)) {
+        if name.as_str().starts_with('_') {
+            remarks.push(format!(
+                "Left out: {name}, which names an SRV or TXT record and no server. \
+                 {{host: {name}}} lets it resolve; any server that it points to needs a rule of its own."
+            ));
+        } else {
+            wanted.insert(Attempt { host: Some(name.clone()), address: None, port: 443, protocol: Protocol::Tls });
+        }
+    }
 
     let presets = take_presets(&mut wanted, context);
     let mut ports: BTreeMap<_, Vec<PortRange>> = BTreeMap::new();
@@ -54,7 +69,7 @@ pub fn suggest(
         ports.entry((rule.target, rule.protocol)).or_default().extend(rule.ports);
     }
     let rules = ports.into_iter().filter_map(|((target, protocol), ports)| Rule::new(target, ports, protocol).ok());
-    Suggestion { presets, rules: rules.collect() }
+    Suggestion { presets, rules: rules.collect(), remarks }
 }
 
 /// The attempt as a CIDR rule sees it.

@@ -50,6 +50,8 @@ fn cases() -> Vec<(Vec<u8>, Hello)> {
         (with_extensions(&[good.clone(), server_names(&["b.example"])]), Hello::NotTls),
         (with_extensions(&[server_names(&["a.example", "b.example"])]), Hello::NotTls),
         (with_extensions(&[server_names(&["a.example\0.b.example"]), good.clone()]), Hello::NoName),
+        (with_extensions(&[server_names(&["a.example:443"])]), name("a.example")),
+        (with_extensions(&[server_names(&["a.example:443.b.example"])]), Hello::NoName),
         (with_extensions(&[good, vec![0, 5, 0, 9]]), Hello::NotTls),
         (vec![2, 0, 0, 0], Hello::NotTls),
     ]

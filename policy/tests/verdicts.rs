@@ -166,6 +166,49 @@ fn the_noise_of_search_domains_is_kept_out_of_a_suggestion() {
     );
 }
 
+#[test]
+fn an_outside_resolver_and_an_srv_name_are_left_out_of_a_suggestion_with_a_remark() {
+    let resolver = Attempt::parse("192.0.2.53:53", Some(Protocol::Udp)).unwrap();
+    let look_ups = [name("_mongodb._tcp.db.example")].into();
+    let Suggestion { rules, remarks, .. } = suggest(&policy(&[]), Context::default(), &[resolver].into(), &look_ups);
+    assert!(rules.is_empty() && remarks.len() == 2, "{rules:?} {remarks:?}");
+    assert!(remarks[0].contains("udp to 192.0.2.53, port 53") && remarks[0].contains("outside resolver"));
+    assert!(remarks[1].contains("_mongodb._tcp.db.example") && remarks[1].contains("SRV"));
+}
+
+#[test]
+fn a_destination_is_judged_on_the_host_port_and_protocol_that_a_client_would_use() {
+    let policy = policy(&["a.example:8443 tls"]);
+    for (typed, judged) in [
+        ("ftp://a.example/file", "tcp to a.example, port 21"),
+        ("git://a.example/repo.git", "tcp to a.example, port 9418"),
+        ("postgres://user:secret@a.example/db", "tcp to a.example, port 5432"),
+        ("postgres://a.example:8443/db", "tcp to a.example, port 8443"),
+        ("http://a.example:443/", "tcp to a.example, port 443"),
+        ("udp://a.example:514", "udp to a.example, port 514"),
+        ("a.example/x?next=https://b.example/", "tls to a.example, port 443"),
+        ("https://a.example/x?user@b.example", "tls to a.example, port 443"),
+        ("a.example:8443", "tls to a.example, port 8443"),
+        ("a.example:22", "tcp to a.example, port 22"),
+        ("http://169.254.169.254/latest", "tcp to 169.254.169.254, port 80"),
+    ] {
+        assert_eq!(Attempt::parse_for(&policy, typed, None).unwrap().to_string(), judged);
+    }
+    assert_eq!(Attempt::parse("gopher://a.example", None), Err(InvalidDestination::NoPort("gopher".into())));
+    assert_eq!(Rule::for_destination("git://a.example", None).unwrap().to_yaml(), "{host: a.example, ports: [9418]}");
+}
+
+#[test]
+fn explain_denies_the_gateway_and_the_service_range_whatever_the_rules_and_offers_no_rule_for_them() {
+    let mut egress = egress(&["198.18.0.0/15", "10.0.0.0/8"]);
+    (egress.off_limits, egress.subnets) = (vec![USUAL_TUNNEL_RANGE], vec!["10.96.0.0/12".parse().unwrap()]);
+    let policy = Policy::new(egress, 0);
+    for (address, verdict) in [("198.18.0.1", "denied"), ("10.96.0.10", "denied"), ("10.1.0.1", "allowed")] {
+        let said = explain(&policy, &Attempt::parse(address, None).unwrap(), |_| String::new());
+        assert_eq!((said.verdict, said.suggestion), (verdict, None), "{address}");
+    }
+}
+
 /// The obvious way, rule by rule and character by character.
 mod naive {
     use super::*;

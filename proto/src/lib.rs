@@ -20,6 +20,9 @@ pub use state_dir::StateDir;
 /// Where `postern user-data` tells a plain host's agent to keep its state.
 pub const HOST_STATE_DIR: &str = "/var/lib/postern-agent";
 
+/// The value of `POSTERN_DIRECT` for a cluster that bypasses the gateway.
+pub const ALL_DIRECT: &str = "all";
+
 /// The server name by which kubectl asks a hub for a cluster's Kubernetes API.
 pub const KUBERNETES_NAME: &str = "kubernetes.postern.internal";
 

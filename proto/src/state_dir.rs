@@ -36,21 +36,34 @@ impl StateDir {
         absent_as_none(fs::read(self.join(name))).map_err(naming(&self.join(name)))
     }
 
-    /// Writes a file of mode 0600. After a crash it is whole, old or new.
+    /// Writes a file of mode 0600. After a crash it is whole, old or new. One that is right already is left alone.
     pub fn write(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+        if fs::read(self.join(name)).is_ok_and(|old| old == contents) {
+            return Ok(());
+        }
+        let draft = self.join(&format!(".{name}.new"));
         let write = || {
-            let draft = self.join(&format!(".{name}.new"));
             let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
             file.write_all(contents)?;
             file.sync_all()?;
-            fs::rename(draft, self.join(name))?;
+            fs::rename(&draft, self.join(name))?;
             self.directory.sync_all()
         };
-        write().map_err(naming(&self.join(name)))
+        // Half a draft would keep a full disk full.
+        write().inspect_err(|_| drop(fs::remove_file(&draft))).map_err(naming(&self.join(name)))
+    }
+
+    /// The same for a file that must not be read if it is outdated. Removing it takes no room on the disk.
+    pub fn write_or_remove(&self, name: &str, contents: &[u8]) -> io::Result<()> {
+        self.write(name, contents).map_err(|cause| match self.remove(name) {
+            Ok(()) => cause,
+            Err(_) => io::Error::new(cause.kind(), format!("{cause}, and the outdated file cannot be removed")),
+        })
     }
 
     pub fn remove(&self, name: &str) -> io::Result<()> {
-        absent_as_none(fs::remove_file(self.join(name))).map(drop).map_err(naming(&self.join(name)))
+        let removed = fs::remove_file(self.join(name)).and_then(|()| self.directory.sync_all());
+        absent_as_none(removed).map(drop).map_err(naming(&self.join(name)))
     }
 
     /// The 32-byte key in a file, which is made at random if it is not there.

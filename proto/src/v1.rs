@@ -41,6 +41,15 @@ impl Assignment {
 }
 
 impl Flow {
+    /// The code of the record that counts what is past a node's limit on kinds of denial.
+    pub const TOO_MANY_KINDS: &str = "too-many-kinds";
+
+    /// Its rule or its reason, and what ended it.
+    pub fn why(&self) -> String {
+        let why = self.rule.as_ref().unwrap_or(&self.reason);
+        self.ended_by.as_ref().map_or_else(|| why.clone(), |ending| format!("{why}; ended by {ending}"))
+    }
+
     pub fn destination(&self) -> String {
         let port = self.port.map(|port| format!(":{port}")).unwrap_or_default();
         match (&self.host, &self.address) {
@@ -52,7 +61,11 @@ impl Flow {
 
     /// The verdict, as people are shown it.
     pub fn outcome(&self) -> &str {
-        if self.observed { "would deny" } else { &self.verdict }
+        match (self.observed, self.verdict.as_str(), &self.code) {
+            (true, ..) => "would deny",
+            (_, "allowed", Some(_)) => "failed",
+            (_, verdict, _) => verdict,
+        }
     }
 }
 

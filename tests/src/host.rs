@@ -64,6 +64,8 @@ impl Host {
         fs::create_dir_all(host.path("")).unwrap();
         host.set_resolver(Ipv4Addr::LOCALHOST);
         sh(&format!("ip netns add {name}; ip -n {name} link set lo up"));
+        // A new namespace takes this from the machine.
+        host.sh("echo 0 > /proc/sys/net/ipv4/ip_forward").ok();
         host
     }
 
@@ -137,6 +139,11 @@ impl Host {
 
     pub fn curl(&self, arguments: &str) -> Output {
         self.sh(&format!("curl --silent --show-error --fail --max-time 120 --connect-timeout 10 {arguments}"))
+    }
+
+    /// What `/readyz` says on this host, or nothing if no server listens.
+    pub fn readiness(&self) -> String {
+        self.sh("curl --silent --max-time 10 http://127.0.0.1:9464/readyz").stdout
     }
 
     /// Starts a program in the background, with its output in the log of this name.

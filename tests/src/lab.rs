@@ -81,6 +81,29 @@ impl Lab {
         self.gateway.insert(self.gateway_host.start("gateway", command)).wait_for_log("the gateway is ready");
     }
 
+    /// Starts one that need not become ready.
+    pub fn launch_gateway(&mut self) -> &Process {
+        let mut command = self.gateway_host.command(sandbox::postern());
+        let process = self.gateway_host.start("gateway", command.args(self.gateway_arguments()));
+        self.gateway.insert(process)
+    }
+
+    /// Makes the router lead to the internet, as that of an office does.
+    pub fn let_the_router_out(&self) {
+        sh("ip link add out type veth peer name office netns internet
+            ip address add 203.0.115.1/24 dev out; ip link set out up
+            ip -n internet address add 203.0.115.254/24 dev office; ip -n internet link set office up
+            ip route add default via 203.0.115.254; ip -n internet route add 10.20.0.0/16 via 203.0.115.1");
+    }
+
+    /// A machine with no agent, beside a gateway, that takes it for its router.
+    pub fn neighbour_of(&self, gateway: &Host) -> Host {
+        let number = gateway.address.octets()[3] + 100;
+        let host = Host::new(&format!("neighbour{number}"), Ipv4Addr::new(10, 10, 0, number)).plug_in();
+        host.sh(&format!("ip route replace default via {}", gateway.address)).ok();
+        host
+    }
+
     /// With a new token, unless the gateway has registered.
     pub fn gateway_arguments(&self) -> Vec<String> {
         let mut line = format!(

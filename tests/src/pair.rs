@@ -1,15 +1,20 @@
 //! Two gateways in a lab, and the ways in which one is lost.
 
 use std::io::{Read, Write};
-use std::net::{Ipv4Addr, TcpStream};
-use std::time::Duration;
+use std::net::{Ipv4Addr, TcpStream, UdpSocket};
+use std::sync::mpsc;
+use std::thread;
+use std::time::{Duration, Instant};
 
+use hickory_proto::op::Message;
 use ring::digest::{SHA256, digest};
 
-use crate::clients::tls_client;
-use crate::internet::{FILES, GATEWAY_OUTSIDE};
-use crate::{GATEWAY, Host, Lab, Process, on_router, sandbox, wait_until};
+use crate::clients::{dns_query, tls_client};
+use crate::internet::{DNS, FILES, GATEWAY_OUTSIDE};
+use crate::{GATEWAY, Host, Lab, Process, RESOLVER, on_router, sandbox, wait_until};
 
+/// Where the second gateway keeps its state.
+pub const SECOND_DATA: &str = "/run/lab/second/data";
 const SECOND: Ipv4Addr = Ipv4Addr::new(10, 10, 0, 12);
 const SECOND_OUTSIDE: Ipv4Addr = Ipv4Addr::new(203, 0, 114, 1);
 
@@ -19,6 +24,14 @@ pub enum Fault {
     Partition,
     /// Its link stays up, and nothing comes back on it.
     Uplink,
+    /// Another firewall drops what it forwards out, or what comes back.
+    CallsDropped,
+    RepliesDropped,
+    SilentUpstream,
+    /// These three it mends by itself.
+    ForwardingOff,
+    DeviceDown,
+    RouteDeleted,
 }
 
 pub struct Gateway {
@@ -61,6 +74,21 @@ impl Pair {
         usize::from(rank(&self.0[1]) < rank(&self.0[0]))
     }
 
+    /// When a node first looks `name` up and connects to it, if it tries ten times a second from now on.
+    pub fn first_success(node: &Host, name: &str, patience: Duration) -> Instant {
+        let (sender, successes) = mpsc::channel();
+        thread::scope(|scope| {
+            let try_once = |_| {
+                scope.spawn(|| {
+                    look_up(node, name, patience)?;
+                    Self::connect(node, name, patience).map(|_| sender.send(Instant::now()))
+                });
+                successes.recv_timeout(Duration::from_millis(100)).ok()
+            };
+            (0..600).find_map(try_once).expect("it connects within a minute")
+        })
+    }
+
     /// Opens a connection to the web server with no look-up, and returns which gateway it went through.
     pub fn connect(node: &Host, name: &str, patience: Duration) -> Option<usize> {
         let mut stream = node.inside(|| TcpStream::connect_timeout(&(FILES, 443).into(), patience)).ok()?;
@@ -79,23 +107,43 @@ impl Gateway {
     }
 
     pub fn suffer(&mut self, fault: Fault) {
-        match fault {
-            Fault::Kill => self.process.kill(),
-            Fault::Partition => _ = on_router(&format!("ip link set {} nomaster", self.host.port())),
-            Fault::Uplink => {
-                let rule = "chain in { type filter hook prerouting priority -400; iifname eth1 drop; }";
-                self.host.sh(&format!("nft 'table ip fault {{ {rule}; }}'")).ok();
-            }
-        }
+        let dropping = |hook: &str, which: &str| {
+            format!("nft 'table ip fault {{ chain lose {{ type filter hook {hook}; {which} drop; }}; }}'")
+        };
+        let script = match fault {
+            Fault::Kill => return self.process.kill(),
+            Fault::Partition => return drop(on_router(&format!("ip link set {} nomaster", self.host.port()))),
+            Fault::Uplink => dropping("prerouting priority -400", "iifname eth1"),
+            Fault::CallsDropped => dropping("forward priority 0", "oifname eth1"),
+            Fault::RepliesDropped => dropping("forward priority 0", "iifname eth1"),
+            Fault::SilentUpstream => dropping("prerouting priority -400", &format!("ip saddr {DNS}")),
+            // Only a change of the value reaches every link.
+            Fault::ForwardingOff => "for value in 1 0; do echo $value > /proc/sys/net/ipv4/ip_forward; done".into(),
+            Fault::DeviceDown => "ip link set postern-gw0 down".into(),
+            Fault::RouteDeleted => "ip route delete 198.18.0.0/15".into(),
+        };
+        self.host.sh(&script).ok();
     }
 
     pub fn recover(&mut self, fault: Fault) {
         match fault {
             Fault::Kill => self.process = run(&self.host, &self.arguments),
             Fault::Partition => _ = on_router(&format!("ip link set {} master net10", self.host.port())),
-            Fault::Uplink => _ = self.host.sh("nft delete table ip fault").ok(),
+            Fault::Uplink | Fault::CallsDropped | Fault::RepliesDropped | Fault::SilentUpstream => {
+                self.host.sh("nft delete table ip fault").ok();
+            }
+            Fault::ForwardingOff | Fault::DeviceDown | Fault::RouteDeleted => {}
         }
     }
+}
+
+fn look_up(node: &Host, name: &str, patience: Duration) -> Option<()> {
+    let socket = node.inside(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).unwrap());
+    socket.set_read_timeout(Some(patience)).unwrap();
+    socket.send_to(&dns_query(name), (RESOLVER, 53)).ok()?;
+    let mut reply = [0; 512];
+    let len = socket.recv(&mut reply).ok()?;
+    (!Message::from_vec(&reply[..len]).unwrap().answers.is_empty()).then_some(())
 }
 
 fn run(host: &Host, arguments: &[String]) -> Process {

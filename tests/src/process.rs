@@ -55,6 +55,11 @@ impl Process {
         wait_until("it has ended or had its time", || !self.is_running() || began.elapsed() >= grace);
     }
 
+    /// SIGHUP.
+    pub fn hang_up(&self) {
+        kill(Pid::from_raw(self.child.id() as i32), Signal::SIGHUP).unwrap();
+    }
+
     /// SIGKILL.
     pub fn kill(&mut self) {
         let _ = self.child.kill();

@@ -70,7 +70,7 @@ pub fn lab_test(programs: &[&str], body: impl FnOnce(&mut crate::Lab)) {
     if has_programs(name, programs) {
         let mut command = command().unwrap_or_else(|why| panic!("{why}"));
         let mut child = command
-            .args([name, "--exact", "--nocapture"])
+            .args([name, "--exact", "--include-ignored", "--nocapture"])
             // OpenTofu and its provider take a fifth less processor time so. Benchmarks leave their Go peers alone.
             .envs([("GOGC", "400"), ("GOMEMLIMIT", "1GiB")])
             .stdout(Stdio::null())

@@ -11,6 +11,7 @@ mod key;
 pub mod net;
 mod offload;
 mod run;
+mod segment;
 mod shard;
 mod tun;
 mod udp;

@@ -78,6 +78,10 @@ impl Tun {
         self.set(libc::TUNSETPERSIST, 1).during("make the TUN device persistent")
     }
 
+    pub(crate) fn try_clone(&self) -> Result<Self, Error> {
+        Ok(Self { file: self.file.try_clone().during("share the TUN device")?, merging: self.merging })
+    }
+
     pub(crate) fn read(&self, frame: &mut [u8]) -> io::Result<usize> {
         (&self.file).read(frame)
     }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::{Args, Subcommand};
 use postern_policy::presets::{self, Preset};
-use postern_policy::{Attempt, Policy, Protocol, explain};
+use postern_policy::{Attempt, Egress, Policy, Protocol, USUAL_TUNNEL_RANGE, explain};
 use postern_proto::text::{now, time};
 use postern_proto::v1::{AllowForAWhileRequest, ClusterName, SuggestRulesReply, SuggestRulesRequest};
 
@@ -55,7 +55,7 @@ pub struct Explain {
     file: Option<PathBuf>,
     /// A host, an address or a URL, with an optional :PORT
     destination: String,
-    /// tls, tcp, udp or icmp [default: tls for a host on port 443, else tcp]
+    /// tls, tcp, udp or icmp [default: the URL's; else tls on port 443 or where a rule needs it, and otherwise tcp]
     #[arg(long)]
     protocol: Option<Protocol>,
 }
@@ -67,7 +67,7 @@ impl Command {
             Self::Suggest { cluster, since } => {
                 let request = SuggestRulesRequest { cluster, since_seconds: since };
                 let suggestion = global.hub().await?.suggest_rules(request).await?.into_inner();
-                if suggestion.presets.is_empty() && suggestion.rules.is_empty() && global.output == Format::Text {
+                if suggestion == SuggestRulesReply::default() && global.output == Format::Text {
                     note("The cluster file already allows all that the log shows, and that a rule can allow.");
                     return Ok(());
                 }
@@ -93,18 +93,20 @@ impl Command {
 
 impl Explain {
     async fn run(self, global: &Global) -> Outcome {
-        let attempt = Attempt::parse(&self.destination, self.protocol);
-        let attempt = attempt
-            .map_err(|cause| Failure::Invalid(format!("{:?} is not a destination: {cause}", self.destination)))?;
+        let invalid = |cause| Failure::Invalid(format!("{:?} is not a destination: {cause}", self.destination));
+        // Before the hub is asked, so that a mistake shows with no hub.
+        Attempt::parse(&self.destination, self.protocol).map_err(invalid)?;
         let egress = match &self.file {
-            Some(file) => files::cluster(file)?.policy(),
+            Some(file) => Egress { off_limits: vec![USUAL_TUNNEL_RANGE], ..files::cluster(file)?.policy() },
             None => {
-                let name = ClusterName { name: self.cluster.unwrap_or_default() };
+                let name = ClusterName { name: self.cluster.clone().unwrap_or_default() };
                 let json = global.hub().await?.get_policy(name).await?.into_inner().egress;
                 serde_json::from_str(&json).context("cannot read the hub's policy; upgrade this CLI")?
             }
         };
-        let explanation = explain(&Policy::new(egress, now()), &attempt, time);
+        let policy = Policy::new(egress, now());
+        let attempt = Attempt::parse_for(&policy, &self.destination, self.protocol).map_err(invalid)?;
+        let explanation = explain(&policy, &attempt, time);
         global.show(&explanation, || {
             let first = format!("{}: {}", explanation.verdict, explanation.reason);
             let observed = explanation.observed.then(|| "`mode: observe` lets it through for now, and logs it.".into());
@@ -112,17 +114,19 @@ impl Explain {
                 .suggestion
                 .iter()
                 .flat_map(|rule| ["This under egress.allow would allow it:".into(), format!("  - {rule}")]);
-            lines([first].into_iter().chain(observed).chain(advice))
+            let judged = format!("Judged as {attempt}.");
+            lines([first, judged].into_iter().chain(observed).chain(advice).chain(explanation.remark.map(Into::into)))
         })?;
         if explanation.verdict == "allowed" { Ok(()) } else { Err(Failure::No) }
     }
 }
 
-fn as_yaml(SuggestRulesReply { presets, rules }: &SuggestRulesReply) -> String {
-    let mut yaml = vec![
-        "# Nodes asked for these, so read them before you add them to the cluster file.".into(),
-        "egress:".to_owned(),
-    ];
+fn as_yaml(SuggestRulesReply { presets, rules, remarks }: &SuggestRulesReply) -> String {
+    let mut yaml: Vec<String> = remarks.iter().map(|remark| format!("# {remark}")).collect();
+    if !presets.is_empty() || !rules.is_empty() {
+        yaml.push("# Nodes asked for these, so read them before you add them to the cluster file.".into());
+        yaml.push("egress:".into());
+    }
     yaml.extend((!presets.is_empty()).then(|| format!("  presets: [{}]", presets.join(", "))));
     yaml.extend((!rules.is_empty()).then(|| "  allow:".into()));
     lines(yaml.into_iter().chain(rules.iter().map(|rule| format!("    - {rule}"))))

@@ -40,7 +40,7 @@ const FLOWS: &[Column<Flow>] = &[
     ("TIMES", |flow| flow.count.to_string()),
     ("SENT", |flow| size(flow.bytes_sent)),
     ("RECEIVED", |flow| size(flow.bytes_received)),
-    ("WHY", |flow| flow.rule.clone().unwrap_or_else(|| flow.reason.clone())),
+    ("WHY", Flow::why),
 ];
 /// A stream cannot be measured first.
 const WIDTHS: [usize; 9] = [20, 20, 10, 8, 44, 5, 9, 9, 0];

@@ -27,6 +27,7 @@ const GATEWAYS: &[Column<Gateway>] = &[
     ("ENDPOINT", |gateway| or_dash(&gateway.endpoint)),
     ("ZONE", |gateway| or_dash(&gateway.zone)),
     ("CONNECTED", |gateway| yes_no(gateway.connected)),
+    ("READY", |gateway| yes_no(gateway.ready)),
     ("NODES", |gateway| gateway.nodes.to_string()),
     ("FLOWS", |gateway| gateway.open_flows.to_string()),
     ("DRAINING", |gateway| yes_no(gateway.draining)),

@@ -34,6 +34,16 @@ pub fn read(section: Option<&Node>, cluster: &Cluster) -> Result<EgressSection, 
     })
 }
 
+/// It must come after the patches, which can move the ranges of pods and services.
+pub fn check_ranges(section: Option<&Node>, cluster: &Cluster) -> Result<(), Error> {
+    for (node, rule) in section.iter().flat_map(|section| list(section, "allow")).zip(&cluster.egress.allow) {
+        if let Target::Cidr(range) = rule.target {
+            cluster.check_range(range).map_err(|why| node.error(format!("this rule can never work: {why}")))?;
+        }
+    }
+    Ok(())
+}
+
 fn rule(node: &Node) -> Result<Rule, Error> {
     if let Ok(text) = node.text() {
         return Err(node.error(format!("a rule has keys; write {}", rule_for(text).unwrap_or("{host: NAME}".into()))));

@@ -63,6 +63,7 @@ pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
     named::check_together(&cluster, list(&root, "pools"))?;
     cluster.egress = egress::read(root.get("egress"), &cluster)?;
     configs::add_to(&mut cluster, &root, &mut Includer::new(load, text.len()))?;
+    egress::check_ranges(root.get("egress"), &cluster)?;
     if let Some((infra, section)) = cluster.infra.as_ref().zip(section) {
         infra::check(&cluster, infra, &section)?;
     }

@@ -233,6 +233,15 @@ fn a_patch_can_move_the_service_range_away_from_the_nodes() {
 }
 
 #[test]
+fn a_rule_inside_the_service_range_is_refused_unless_a_patch_has_moved_that() {
+    let file = CLEAN.replace("203.0.113.0/24", "10.100.5.0/24");
+    let fault = read(&file).unwrap_err();
+    assert!(fault.line == 19 && fault.message.contains("10.100.5.0/24 lies in 10.96.0.0/12"), "{fault:?}");
+    read(&(file + "patches: {cluster: {network: {serviceSubnets: [172.30.0.0/16]}}}")).unwrap();
+    with("203.0.113.0/24", "10.0.0.0/8").unwrap();
+}
+
+#[test]
 fn what_a_file_takes_in_is_held_to_the_limits_and_a_fault_there_names_that_file() {
     let fault = |keys: &str, text: String| {
         let mut load = |path: &str| Ok(vec![crate::Included { name: path.into(), text: text.clone() }]);

@@ -115,11 +115,12 @@ fn assert_is_allowed(packet: &[u8]) {
     let is_allowed = match (address(packet, 16), packet[9], ports(packet).map(|(_, to)| to)) {
         (RESOLVER, TCP | UDP, Some(53)) | (SERVER, TCP, Some(443)) | (OPEN, TCP, Some(22)) => true,
         (OPEN, UDP, Some(123) | None) => true,
+        (OPEN, ICMP, _) if is_a_later_fragment(packet) => true,
         (OPEN, ICMP, _) if matches!(packet[20], 0 | 8) => true,
         (SERVER | OPEN, ICMP, _) => matches!(packet[20], 3 | 11 | 12),
         _ => false,
     };
-    assert!(is_allowed && (packet[9] == UDP || word(packet, 6) & 0x3fff == 0), "this got out: {packet:02x?}");
+    assert!(is_allowed && (packet[9] != TCP || word(packet, 6) & 0x3fff == 0), "this got out: {packet:02x?}");
 }
 
 /// Each call is a protocol, the node's port, and an address with its port.
@@ -130,7 +131,9 @@ fn assert_is_an_answer(packet: &[u8], calls: &HashSet<(u8, u16, Ipv4Addr, u16)>)
             (source, from) == (RESOLVER, 53) || calls.contains(&(protocol, to, source, from))
         }
         (UDP, None) => matches!(source, RESOLVER | OPEN),
-        (ICMP, None) if matches!(packet[20], 3 | 11 | 12) => matches!(address(packet, 28 + 16), SERVER | OPEN),
+        (ICMP, None) if !is_a_later_fragment(packet) && matches!(packet[20], 3 | 11 | 12) => {
+            matches!(address(packet, 28 + 16), SERVER | OPEN)
+        }
         (ICMP, None) => matches!(source, RESOLVER | OPEN),
         _ => false,
     };
@@ -139,7 +142,11 @@ fn assert_is_an_answer(packet: &[u8], calls: &HashSet<(u8, u16, Ipv4Addr, u16)>)
 
 /// None in ICMP, or in a fragment after the first.
 fn ports(packet: &[u8]) -> Option<(u16, u16)> {
-    (packet[9] != ICMP && word(packet, 6) & 0x1fff == 0).then(|| (word(packet, 20), word(packet, 22)))
+    (packet[9] != ICMP && !is_a_later_fragment(packet)).then(|| (word(packet, 20), word(packet, 22)))
+}
+
+fn is_a_later_fragment(packet: &[u8]) -> bool {
+    word(packet, 6) & 0x1fff != 0
 }
 
 fn address(packet: &[u8], at: usize) -> Ipv4Addr {

@@ -1,6 +1,9 @@
 //! The nodes' resolver. It checks a name before it asks upstream, and stores the grant before it answers.
 
+mod cache;
+mod exchange;
 mod server;
+mod share;
 #[cfg(test)]
 mod tests;
 mod upstream;
@@ -11,15 +14,18 @@ use std::time::Instant;
 
 use ahash::AHashMap;
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
+use hickory_proto::rr::rdata::SOA;
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use postern_policy::{HostName, Reason, Scope, scope};
-pub use server::Server;
-use tokio::sync::Semaphore;
-pub use upstream::Upstream;
+use postern_proto::v1::Flow;
 
+use self::cache::{Answer, Cache};
+pub use self::server::Server;
+use self::share::Share;
+pub use self::upstream::Upstream;
 use crate::lock;
-use crate::log::{Denials, FlowLog};
-use crate::roster::{Cluster, Member, Roster};
+use crate::log::{FlowLog, Outcome};
+use crate::roster::{Cluster, Roster};
 use crate::siblings::Feed;
 use crate::uplink::Uplink;
 
@@ -27,13 +33,11 @@ use crate::uplink::Uplink;
 const LONGEST_TTL: u32 = 30;
 /// The largest answer over UDP that fits the tunnel and any path with no fragments.
 const LARGEST_DATAGRAM: u16 = 1232;
-/// For one node: queries being answered, and TCP connections.
-const QUERIES: usize = 512;
-const CONNECTIONS: usize = 32;
+const LOOK_UP_FAILED: &str = "look-up-failed";
 
 pub struct Resolver {
     roster: Arc<Mutex<Roster>>,
-    upstream: Upstream,
+    cache: Cache,
     grants: Arc<Feed>,
     uplink: Arc<Uplink>,
     log: FlowLog,
@@ -41,28 +45,27 @@ pub struct Resolver {
     shares: Mutex<AHashMap<String, Arc<Share>>>,
 }
 
-/// One node's share of the resolver.
-struct Share {
-    member: Arc<Member>,
-    queries: Arc<Semaphore>,
-    connections: Arc<Semaphore>,
-    denials: Mutex<Denials<(String, Reason)>>,
-}
-
 struct Caller {
     cluster: Arc<Cluster>,
     share: Arc<Share>,
 }
 
+/// Why a query gets no more than an error code.
+enum Unanswered {
+    Denied,
+    Failed,
+    Unsupported(ResponseCode),
+}
+
 impl Resolver {
     pub fn new(
         roster: Arc<Mutex<Roster>>,
-        upstream: Upstream,
+        upstream: Arc<Upstream>,
         grants: Arc<Feed>,
         uplink: Arc<Uplink>,
         log: FlowLog,
     ) -> Self {
-        Self { roster, upstream, grants, uplink, log, shares: Mutex::default() }
+        Self { roster, cache: Cache::new(upstream), grants, uplink, log, shares: Mutex::default() }
     }
 
     /// The tunnel holds each node to its own address, so the address says who asks.
@@ -75,16 +78,6 @@ impl Resolver {
     /// The reply to a message, unless it is not worth one.
     async fn reply(&self, caller: &Caller, request: &[u8], over_udp: bool) -> Option<Vec<u8>> {
         let request = Message::from_vec(request).ok().filter(|m| m.metadata.message_type == MessageType::Query)?;
-        let outcome = match &request.queries[..] {
-            _ if request.metadata.op_code != OpCode::Query => Err(ResponseCode::NotImp),
-            [query] if query.query_class == DNSClass::IN => self.answer(caller, query).await,
-            [_] => Err(ResponseCode::NotImp),
-            _ => Err(ResponseCode::FormErr),
-        };
-
-        if outcome == Err(ResponseCode::ServFail) {
-            self.uplink.note_call();
-        }
         let mut reply = Message::response(request.metadata.id, request.metadata.op_code);
         reply.metadata.recursion_desired = request.metadata.recursion_desired;
         reply.metadata.recursion_available = true;
@@ -92,107 +85,147 @@ impl Resolver {
         if request.edns.is_some() {
             reply.edns.get_or_insert_default().set_max_payload(LARGEST_DATAGRAM);
         }
-        match outcome {
-            Ok(records) => reply.answers = records,
-            Err(code) => reply.metadata.response_code = code,
-        }
+
+        let outcome = match &request.queries[..] {
+            _ if request.metadata.op_code != OpCode::Query => Err(Unanswered::Unsupported(ResponseCode::NotImp)),
+            [query] if query.query_class == DNSClass::IN => self.answer(caller, query, &mut reply).await,
+            [_] => Err(Unanswered::Unsupported(ResponseCode::NotImp)),
+            _ => Err(Unanswered::Unsupported(ResponseCode::FormErr)),
+        };
+        let (label, code) = match outcome {
+            Ok(()) => ("answered", reply.metadata.response_code),
+            // REFUSED would end musl's walk through its search domains before it came to the real name.
+            Err(Unanswered::Denied) => ("denied", ResponseCode::NXDomain),
+            Err(Unanswered::Failed) => ("failed", ResponseCode::ServFail),
+            Err(Unanswered::Unsupported(code)) => ("unsupported", code),
+        };
+        self.count_query(label);
+        reply.metadata.response_code = code;
         let room = if over_udp { request.max_payload().min(LARGEST_DATAGRAM) } else { u16::MAX };
         reply.to_vec().ok().filter(|bytes| bytes.len() <= room.into()).or_else(|| reply.truncate().to_vec().ok())
     }
 
-    async fn answer(&self, caller: &Caller, query: &Query) -> Result<Vec<Record>, ResponseCode> {
-        let policy = &caller.cluster.policy;
-        let name = host_name(&query.name);
-        if !name.as_ref().is_some_and(|name| policy.knows(name)) {
-            let observed = name.is_some() && policy.overlooks(Reason::NoRule);
-            let shown = name.as_ref().map_or_else(|| query.name.to_ascii(), HostName::to_string);
-            self.deny(caller, shown, Reason::NoRule, observed);
-            if !observed {
-                // REFUSED would end musl's walk through its search domains before it came to the real name.
-                return Err(ResponseCode::NXDomain);
+    async fn answer(&self, caller: &Caller, query: &Query, reply: &mut Message) -> Result<(), Unanswered> {
+        let name = self.admit(caller, &query.name)?;
+        let endpoint = caller.cluster.policy.endpoint.as_ref().filter(|endpoint| endpoint.name == name);
+        let folded = |data: RData, ttl: u32| Record::from_rdata(query.name.clone(), ttl.min(LONGEST_TTL), data);
+        match (query.query_type, endpoint) {
+            (RecordType::A, Some(endpoint)) if !endpoint.addresses.is_empty() => {
+                let addresses = self.grant(caller, &name, endpoint.addresses.clone(), LONGEST_TTL).await;
+                reply.add_answers(addresses.into_iter().map(|address| folded(RData::A(address.into()), LONGEST_TTL)));
+            }
+            // There is no IPv6 path; and HTTPS records carry addresses of their own, and keys that hide the name.
+            (RecordType::AAAA | RecordType::HTTPS | RecordType::SVCB, _) => drop(reply.add_authority(root_soa())),
+            (RecordType::ANY | RecordType::AXFR | RecordType::IXFR, _) => {
+                return Err(Unanswered::Unsupported(ResponseCode::NotImp));
+            }
+            (kind, _) => {
+                let answer = self.look_up(caller, &name, kind).await?;
+                let ttl = answer.ttl();
+                let shortened = |record: &Record| {
+                    Record::from_rdata(record.name.clone(), ttl.min(LONGEST_TTL), record.data.clone())
+                };
+                // A chain of CNAMEs is folded into the asked name, so that no client comes back to ask for a link of it.
+                reply.answers = match kind {
+                    RecordType::A => {
+                        let found = answer
+                            .records
+                            .iter()
+                            .filter_map(|it| if let RData::A(a) = it.data { Some(a.0) } else { None });
+                        let addresses = self.grant(caller, &name, found.collect(), ttl).await;
+                        addresses.into_iter().map(|address| folded(RData::A(address.into()), ttl)).collect()
+                    }
+                    // Folded, these would make an alias pass for a zone.
+                    RecordType::SOA | RecordType::NS => {
+                        answer.chain.iter().chain(&answer.records).map(shortened).collect()
+                    }
+                    _ => answer.records.iter().map(|record| folded(record.data.clone(), ttl)).collect(),
+                };
+                reply.add_authorities(answer.soa.iter().map(shortened));
+                if !answer.name_exists {
+                    reply.metadata.response_code = ResponseCode::NXDomain;
+                }
             }
         }
-        let name = name.ok_or(ResponseCode::NXDomain)?;
-
-        let (data, ttl) = match query.query_type {
-            RecordType::A => self.addresses(caller, &name).await?,
-            // There is no IPv6 path; and HTTPS records carry addresses of their own, and keys that hide the name.
-            RecordType::AAAA | RecordType::HTTPS | RecordType::SVCB => return Ok(Vec::new()),
-            RecordType::ANY | RecordType::AXFR | RecordType::IXFR => return Err(ResponseCode::NotImp),
-            other => self.upstream.look_up(&name, other).await?,
-        };
-        // A chain of CNAMEs is folded into the asked name, so that no client comes back to ask for a link of it.
-        Ok(data.into_iter().map(|data| Record::from_rdata(query.name.clone(), ttl.min(LONGEST_TTL), data)).collect())
+        Ok(())
     }
 
-    async fn addresses(&self, caller: &Caller, name: &HostName) -> Result<(Vec<RData>, u32), ResponseCode> {
+    /// The name, if the node may look it up.
+    fn admit(&self, caller: &Caller, asked: &Name) -> Result<HostName, Unanswered> {
         let policy = &caller.cluster.policy;
-        let endpoint = policy.endpoint.as_ref().filter(|endpoint| endpoint.name == *name);
-        let (found, ttl) = match endpoint {
-            Some(endpoint) if !endpoint.addresses.is_empty() => (endpoint.addresses.clone(), LONGEST_TTL),
-            _ => {
-                let (data, ttl) = self.upstream.look_up(name, RecordType::A).await?;
-                (data.iter().filter_map(|data| if let RData::A(a) = data { Some(a.0) } else { None }).collect(), ttl)
-            }
-        };
+        let name = host_name(asked);
+        if name.as_ref().is_some_and(|name| policy.knows(name)) {
+            return name.ok_or(Unanswered::Denied);
+        }
+        let shown = name.as_ref().map_or_else(|| asked.to_ascii(), HostName::to_string);
+        let observed = name.filter(|_| policy.overlooks(Reason::NoRule));
+        let outcome = if observed.is_some() { Outcome::Observed } else { Outcome::Denied };
+        self.tally(caller, outcome, shown, Reason::NoRule.code(), |record| record.reason = Reason::NoRule.to_string());
+        observed.ok_or(Unanswered::Denied)
+    }
+
+    async fn look_up(&self, caller: &Caller, name: &HostName, kind: RecordType) -> Result<Arc<Answer>, Unanswered> {
+        self.cache.look_up(name, kind, caller.share.turn_upstream()).await.map_err(|why| {
+            self.uplink.note_call(None);
+            let outcome = if caller.cluster.policy.knows(name) { Outcome::Failed } else { Outcome::Observed };
+            self.tally(caller, outcome, name.to_string(), LOOK_UP_FAILED, |record| {
+                record.reason = format!("the look-up failed: {why}");
+            });
+            Unanswered::Failed
+        })
+    }
+
+    /// Grants and returns those of `found` that may stand in an answer.
+    async fn grant(&self, caller: &Caller, name: &HostName, found: Vec<Ipv4Addr>, ttl: u32) -> Vec<Ipv4Addr> {
+        let policy = &caller.cluster.policy;
+        let is_endpoint = policy.endpoint.as_ref().is_some_and(|endpoint| endpoint.name == *name);
         let (addresses, removed): (Vec<_>, Vec<_>) = found.into_iter().partition(|address| {
-            policy.may_answer_with(*address) || (endpoint.is_some() && scope(*address) != Scope::Forbidden)
+            policy.may_answer_with(*address) || (is_endpoint && scope(*address) != Scope::Forbidden)
         });
         if let Some(&address) = removed.first() {
-            self.deny_address(caller, name, address);
+            let reason = if scope(address) == Scope::Forbidden { Reason::Forbidden } else { Reason::Private };
+            self.tally(caller, Outcome::Denied, name.to_string(), reason.code(), |record| {
+                record.reason = reason.to_string();
+                record.address = Some(address.to_string());
+            });
         }
-        self.grants.grant(&caller.cluster, name, &addresses, ttl).await;
-        Ok((addresses.into_iter().map(|address| RData::A(address.into())).collect(), ttl))
+        self.grants.grant(&caller.cluster.name, name, &addresses, ttl).await;
+        addresses
     }
 
-    fn deny(&self, caller: &Caller, name: String, reason: Reason, observed: bool) {
-        self.count_denial(caller, name, reason, |record| record.observed = observed);
+    fn tally(&self, caller: &Caller, outcome: Outcome, name: String, code: &'static str, add: impl FnOnce(&mut Flow)) {
+        let kind = (outcome, (name.clone(), code));
+        lock(&caller.share.tallies).count(kind, &caller.share.member, Instant::now(), &self.log, |record| {
+            record.host = Some(name);
+            record.protocol = "dns".into();
+            record.code = Some(code.into());
+            add(record);
+        });
     }
 
-    fn deny_address(&self, caller: &Caller, name: &HostName, address: Ipv4Addr) {
-        let reason = if scope(address) == Scope::Forbidden { Reason::Forbidden } else { Reason::Private };
-        self.count_denial(caller, name.to_string(), reason, |record| record.address = Some(address.to_string()));
+    fn count_query(&self, outcome: &str) {
+        self.cache.upstream.metrics.queries.with_label_values(&[outcome]).inc();
     }
 
-    fn count_denial(
-        &self,
-        caller: &Caller,
-        name: String,
-        reason: Reason,
-        add: impl FnOnce(&mut postern_proto::v1::Flow),
-    ) {
-        lock(&caller.share.denials).count(
-            (name.clone(), reason),
-            &caller.share.member,
-            Instant::now(),
-            &self.log,
-            |record| {
-                (record.host, record.protocol, record.reason) = (Some(name), "dns".into(), reason.to_string());
-                record.code = Some(reason.code().into());
-                add(record);
-            },
-        );
-    }
-
-    /// Writes the denials, and forgets the nodes that are not asking.
+    /// Writes the tallies, and forgets the nodes that are not asking.
     fn flush(&self) {
         lock(&self.shares).retain(|_, share| {
-            let mut denials = lock(&share.denials);
-            denials.flush(&share.member, Instant::now(), &self.log);
-            !denials.is_empty() || Arc::strong_count(share) > 1
+            let mut tallies = lock(&share.tallies);
+            tallies.flush(&share.member, Instant::now(), &self.log);
+            !tallies.is_empty() || Arc::strong_count(share) > 1
         });
     }
 }
 
-impl Share {
-    fn new(member: Arc<Member>) -> Arc<Self> {
-        Arc::new(Self {
-            member,
-            queries: Semaphore::new(QUERIES).into(),
-            connections: Semaphore::new(CONNECTIONS).into(),
-            denials: Mutex::default(),
-        })
-    }
+/// For an empty answer of the gateway's own, which a client may cache only if it has an SOA. The root is above any name.
+fn root_soa() -> Record {
+    let soa = SOA::new(Name::root(), Name::root(), 1, 1800, 900, 604_800, LONGEST_TTL);
+    Record::from_rdata(Name::root(), LONGEST_TTL, RData::SOA(soa))
+}
+
+/// A message as it goes over TCP.
+fn framed(message: &[u8]) -> Vec<u8> {
+    [&(message.len() as u16).to_be_bytes()[..], message].concat()
 }
 
 fn host_name(name: &Name) -> Option<HostName> {

@@ -8,11 +8,13 @@ use std::time::Duration;
 use anyhow::anyhow;
 use postern_tunnel::net::gateway::DEVICE;
 use socket2::{Domain, Socket, Type};
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio::net::{TcpListener, UdpSocket};
+use tokio::sync::Mutex;
+use tokio::task::JoinSet;
 use tokio::time::timeout;
 
-use super::{Caller, Resolver};
+use super::{Caller, Resolver, framed};
 
 const TCP_IDLE: Duration = Duration::from_secs(10);
 /// No query is longer than a name and a few options.
@@ -63,7 +65,10 @@ impl Server {
         loop {
             let Ok((len, from)) = self.udp.recv_from(&mut buffer).await else { continue };
             let Some(caller) = caller(resolver, from) else { continue };
-            let Ok(turn) = caller.share.queries.clone().try_acquire_owned() else { continue };
+            let Ok(turn) = caller.share.queries.clone().try_acquire_owned() else {
+                resolver.count_query("dropped");
+                continue;
+            };
             let (resolver, socket, request) = (resolver.clone(), self.udp.clone(), buffer[..len].to_vec());
             tokio::spawn(async move {
                 if let Some(reply) = resolver.reply(&caller, &request, true).await {
@@ -85,20 +90,45 @@ impl Server {
             let Ok(turn) = caller.share.connections.clone().try_acquire_owned() else { continue };
             let resolver = resolver.clone();
             tokio::spawn(async move {
-                let mut stream = stream;
-                while let Ok(Some(())) = timeout(TCP_IDLE, exchange(&resolver, &mut stream, from)).await {}
+                let _ = stream.set_nodelay(true);
+                converse(resolver, stream, from).await;
                 drop((turn, caller));
             });
         }
     }
 }
 
-async fn exchange(resolver: &Resolver, stream: &mut TcpStream, from: SocketAddr) -> Option<()> {
+/// Answers each query on a connection as soon as its answer is ready, in whatever order (RFC 7766).
+pub(super) async fn converse(
+    resolver: Arc<Resolver>,
+    stream: impl AsyncRead + AsyncWrite + Send + 'static,
+    from: SocketAddr,
+) {
+    let (mut reader, writer) = tokio::io::split(stream);
+    let (writer, mut answering) = (Arc::new(Mutex::new(writer)), JoinSet::new());
+    while let Ok(Some(request)) = timeout(TCP_IDLE, read_query(&mut reader)).await {
+        // Looked up for each query, since a connection may outlive a policy.
+        let Some(caller) = caller(&resolver, from) else { break };
+        let turn = caller.share.queries.clone().acquire_owned().await;
+        let (resolver, writer) = (resolver.clone(), writer.clone());
+        answering.spawn(async move {
+            let reply = resolver.reply(&caller, &request, false).await?;
+            let written = timeout(TCP_IDLE, async { writer.lock().await.write_all(&framed(&reply)).await }).await;
+            drop(turn);
+            written.ok()?.ok()
+        });
+        // After half a reply, nothing more can be said on this connection.
+        if std::iter::from_fn(|| answering.try_join_next()).any(|answered| !matches!(answered, Ok(Some(())))) {
+            return;
+        }
+    }
+    answering.join_all().await;
+}
+
+async fn read_query(stream: &mut (impl AsyncRead + Unpin)) -> Option<Vec<u8>> {
     let mut request = vec![0; stream.read_u16().await.ok().map(usize::from).filter(|len| *len <= LONGEST_QUERY)?];
     stream.read_exact(&mut request).await.ok()?;
-    // Looked up for each query, since a connection may outlive a policy.
-    let reply = resolver.reply(&caller(resolver, from)?, &request, false).await?;
-    stream.write_all(&[&(reply.len() as u16).to_be_bytes()[..], &reply].concat()).await.ok()
+    Some(request)
 }
 
 fn caller(resolver: &Resolver, from: SocketAddr) -> Option<Caller> {

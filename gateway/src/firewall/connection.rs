@@ -58,6 +58,14 @@ impl Connection {
         self.server.reset || (self.node.finished && self.server.finished)
     }
 
+    /// It is closed, and nothing is left to be sent again.
+    pub fn is_over(&self) -> bool {
+        let has_all_of = |side: &Side, other: &Side| other.finished && side.acknowledged == other.next_seq;
+        self.node.reset
+            || self.server.reset
+            || (has_all_of(&self.node, &self.server) && has_all_of(&self.server, &self.node))
+    }
+
     pub fn is_half_closed(&self) -> bool {
         self.node.finished || self.server.finished
     }

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use postern_policy::{Destination, Hello, HostName, Reason, Rule, Timestamp, Transport, Verdict};
+use postern_policy::{Destination, Hello, HostName, OffLimits, Reason, Rule, Timestamp, Transport, Verdict};
 use postern_proto::text;
 use postern_proto::v1::Flow as Record;
 use postern_tunnel::Injected;
@@ -18,6 +18,8 @@ use crate::roster::{Cluster, Member};
 const HELLO_TIME: Duration = Duration::from_secs(10);
 /// How often the record of a long flow is brought up to date.
 const UPDATE_INTERVAL: Duration = Duration::from_secs(60);
+/// The same for one that carries only keepalives. The hub takes a record that is never renewed for a lost one.
+const RENEWAL_INTERVAL: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Key {
@@ -34,13 +36,24 @@ pub enum Standing {
     Denied(Reason),
 }
 
+/// Why the gateway has ended a flow that its two ends had not.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Ending {
+    Policy,
+    NodeRemoved,
+    Idle,
+    Limit,
+    GatewayStop,
+}
+
 pub struct Flow {
     id: u64,
     started_at: Timestamp,
     pub last_seen: Instant,
     pub standing: Standing,
-    /// It was let through at some time, so it has a record of its own even if it is denied in the end.
-    pub got_through: bool,
+    /// The last standing under which it was let through. Its record keeps that, even if it is denied in the end.
+    pub passed_as: Option<Standing>,
+    ended_by: Option<Ending>,
     /// A name that was granted for the address when the flow was judged.
     granted: Option<HostName>,
     pub tcp: Option<Connection>,
@@ -50,6 +63,18 @@ pub struct Flow {
     written: Option<(Instant, u64, bool)>,
 }
 
+impl Ending {
+    fn code(self) -> &'static str {
+        match self {
+            Self::Policy => "policy",
+            Self::NodeRemoved => "node-removed",
+            Self::Idle => "idle",
+            Self::Limit => "limit",
+            Self::GatewayStop => "gateway-stop",
+        }
+    }
+}
+
 impl Flow {
     pub fn new(id: u64, tcp: Option<Connection>, now: Instant) -> Self {
         Self {
@@ -57,7 +82,8 @@ impl Flow {
             started_at: text::now(),
             last_seen: now,
             standing: Standing::AwaitingHello,
-            got_through: false,
+            passed_as: None,
+            ended_by: None,
             granted: None,
             tcp,
             bytes_sent: 0,
@@ -69,15 +95,11 @@ impl Flow {
     /// Judges the flow by all that is known of it, and returns how many granted names that took.
     ///
     /// The grant that it was let in by still counts after it has ended: only a policy ends a flow.
-    pub fn judge(&mut self, to: Destination, cluster: &Cluster) -> usize {
+    pub fn judge(&mut self, to: Destination, cluster: &Cluster, off_limits: &OffLimits) -> usize {
         let (policy, mut grants, now) = (&cluster.policy, lock(&cluster.grants), text::now());
         let is_granted = |name: &&HostName| self.granted.as_ref() == Some(name) || grants.holds(to.address, name, now);
-        let verdict_under = |names: &[&HostName]| match (policy.judge(to, names.iter().copied()), self.hello()) {
-            (Verdict::NeedHello, Some(hello)) | (Verdict::Deny(Reason::NoRule), Some(hello @ Hello::Name(_))) => {
-                policy.judge_hello(to, hello, |name| is_granted(&name))
-            }
-            (verdict, _) => verdict,
-        };
+        let verdict_under =
+            |names: &[&HostName]| policy.decide(to, off_limits, self.hello(), names, |name| is_granted(&name));
         // The name that the flow is known by nearly always settles it, however many others the address has.
         let mut names: Vec<&HostName> =
             self.server_name().filter(is_granted).into_iter().chain(&self.granted).collect();
@@ -103,10 +125,18 @@ impl Flow {
     }
 
     pub fn set_standing(&mut self, standing: Standing) {
-        self.got_through |= matches!(standing, Standing::Allowed(_) | Standing::Observed(_));
+        if matches!(standing, Standing::Allowed(_) | Standing::Observed(_)) {
+            self.passed_as = Some(standing.clone());
+        }
         if self.standing != standing {
             (self.standing, self.written) = (standing, None);
         }
+    }
+
+    /// It changes nothing for a flow that is closed, or that never passed.
+    pub fn note_ending(&mut self, ending: Ending) {
+        let was_refused = matches!(self.standing, Standing::Denied(_)) && self.passed_as.is_none();
+        self.ended_by = Some(ending).filter(|_| !self.is_closed() && !was_refused);
     }
 
     pub fn is_late_with_hello(&self, now: Instant) -> bool {
@@ -114,13 +144,16 @@ impl Flow {
         self.standing == Standing::AwaitingHello && answered.is_some_and(|answered| now - answered > HELLO_TIME)
     }
 
-    pub fn has_expired(&self, now: Instant) -> bool {
+    /// The kernel is told to keep its own entry longer than these, but for an echo.
+    pub fn has_expired(&self, transport: Transport, now: Instant) -> bool {
         let seconds = match &self.tcp {
-            Some(tcp) if tcp.is_closed() => 10,
+            // As long as a server's TIME_WAIT, so that no other connection is masqueraded to its port meanwhile.
+            Some(tcp) if tcp.is_closed() => 60,
             Some(tcp) if tcp.answered.is_none() => 60,
             Some(tcp) if tcp.is_half_closed() => 600,
             // Longer than the two hours after which TCP's own keepalive starts.
             Some(_) => 4 * 3600,
+            None if transport == Transport::Icmp => 30,
             None => 120,
         };
         now - self.last_seen > Duration::from_secs(seconds)
@@ -128,6 +161,10 @@ impl Flow {
 
     pub fn is_closed(&self) -> bool {
         self.tcp.as_ref().is_some_and(Connection::is_closed)
+    }
+
+    pub fn is_over(&self) -> bool {
+        self.tcp.as_ref().is_some_and(Connection::is_over)
     }
 
     /// Resets both ends of a TCP connection, so that neither waits.
@@ -143,7 +180,9 @@ impl Flow {
         let (bytes, open) = (self.bytes_sent + self.bytes_received, !ended && !self.is_closed());
         let is_news = match self.written {
             None => !open || self.standing != Standing::AwaitingHello,
-            Some((at, then, was_open)) => was_open != open || (then != bytes && (ended || now - at >= UPDATE_INTERVAL)),
+            Some((_, _, was_open)) if was_open != open => true,
+            Some((at, then, _)) if then != bytes => ended || now - at >= UPDATE_INTERVAL,
+            Some((at, ..)) => self.last_seen >= at + RENEWAL_INTERVAL,
         };
         if is_news {
             self.written = Some((now, bytes, open));
@@ -167,7 +206,10 @@ impl Flow {
             Transport::Icmp => "icmp",
         }
         .into();
-        let (verdict, reason) = match &self.standing {
+        record.ended_by = self.ended_by.map(|ending| ending.code().into());
+        let is_cut = matches!(self.standing, Standing::Denied(_));
+        let standing = self.passed_as.as_ref().filter(|_| is_cut).unwrap_or(&self.standing);
+        let (verdict, reason) = match standing {
             Standing::AwaitingHello => ("allowed", "it ended before its ClientHello".into()),
             Standing::Allowed(rule) => {
                 record.rule = Some(rule.to_string());
@@ -179,7 +221,7 @@ impl Flow {
             }
         };
         (record.verdict, record.reason) = (verdict.into(), reason);
-        record.observed = matches!(self.standing, Standing::Observed(_));
+        record.observed = matches!(standing, Standing::Observed(_));
     }
 
     pub fn host(&self) -> Option<&HostName> {

@@ -2,22 +2,30 @@
 
 mod connection;
 mod flow;
+mod fragments;
 mod node;
 mod packet;
+mod room;
 #[cfg(test)]
 mod tests;
 
+use std::cmp::Reverse;
+use std::collections::VecDeque;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
-use ipnet::Ipv4Net;
+use postern_policy::{OffLimits, Transport};
+use postern_tunnel::net::conntrack::Entry;
 use postern_tunnel::{Filter, Injected};
 
+use self::flow::{Ending, Key};
 use self::node::Node;
 use self::packet::Packet;
+pub use self::room::FlowLimits;
+use self::room::{Room, STAGES};
 use crate::log::FlowLog;
 use crate::roster::{Cluster, Member};
 use crate::uplink::Uplink;
@@ -31,28 +39,23 @@ pub struct Firewall {
     swept: Option<Instant>,
 }
 
-#[derive(Clone, Copy, Debug)]
-pub struct FlowLimits {
-    pub per_node: usize,
-    pub in_all: usize,
-}
-
 #[derive(Clone)]
 pub enum Change {
     Policy(Arc<Cluster>),
     Join(Arc<Member>, Arc<Cluster>),
     Leave(Ipv4Addr),
-    /// What no cluster may reach: the tunnel range, this host, and where any cluster's nodes live.
-    OffLimits(Vec<Ipv4Net>),
+    OffLimits(OffLimits),
+    /// The gateway is stopping, and every node leaves.
+    Stop,
 }
 
 #[derive(Clone)]
 struct Shared {
     resolver: SocketAddrV4,
-    off_limits: Vec<Ipv4Net>,
-    limits: FlowLimits,
-    /// On every thread together.
-    flows: Arc<AtomicUsize>,
+    off_limits: OffLimits,
+    room: Arc<Room>,
+    /// The flows that have ended on this thread, by their node's address, until they are taken.
+    ended: VecDeque<(Ipv4Addr, Key)>,
     log: FlowLog,
     uplink: Arc<Uplink>,
 }
@@ -68,9 +71,9 @@ impl Firewall {
     pub fn new(resolver: Ipv4Addr, limits: FlowLimits, log: FlowLog) -> Self {
         let shared = Shared {
             resolver: SocketAddrV4::new(resolver, 53),
-            off_limits: Vec::new(),
-            limits,
-            flows: Arc::default(),
+            off_limits: OffLimits::default(),
+            room: Room::new(limits).into(),
+            ended: VecDeque::new(),
             uplink: Arc::default(),
             log,
         };
@@ -86,9 +89,29 @@ impl Firewall {
         self.shared.uplink.clone()
     }
 
-    /// On every thread together.
+    /// On this thread, without those that have closed and are only remembered.
     pub fn open_flows(&self) -> usize {
-        self.shared.flows.load(Ordering::Relaxed)
+        self.nodes.values().map(Node::open_flows).sum()
+    }
+
+    /// How many ended flows wait to be taken.
+    pub fn ended(&self) -> usize {
+        self.shared.ended.len()
+    }
+
+    /// The conntrack entries of up to `most` flows that have ended, except where a new flow has the same ends.
+    pub fn take_ended(&mut self, most: usize) -> Vec<Entry> {
+        let entry = |(node, key): (Ipv4Addr, Key)| {
+            let (from, to) = (SocketAddrV4::new(node, key.node_port), SocketAddrV4::new(key.to.address, key.to.port));
+            match key.to.transport {
+                Transport::Tcp => Entry::Tcp(from, to),
+                Transport::Udp => Entry::Udp(from, to),
+                Transport::Icmp => Entry::Echo(from, to),
+            }
+        };
+        let count = most.min(self.ended());
+        let ended = self.shared.ended.drain(..count);
+        ended.filter(|(node, key)| !self.nodes.get(node).is_some_and(|node| node.has_flow(key))).map(entry).collect()
     }
 
     /// Takes effect at the next tick, which is when the resets that it causes can be sent.
@@ -121,28 +144,46 @@ impl Filter for Firewall {
                     }
                 }
                 Change::Join(member, cluster) => {
-                    self.nodes
-                        .insert(member.address, Node::new(member, cluster))
-                        .into_iter()
-                        .for_each(|n| n.close(context));
+                    context.shared.room.nodes.fetch_add(1, Ordering::Relaxed);
+                    dismiss(
+                        self.nodes.insert(member.address, Node::new(member, cluster)),
+                        Ending::NodeRemoved,
+                        context,
+                    );
                 }
-                Change::Leave(address) => self.nodes.remove(&address).into_iter().for_each(|node| node.close(context)),
-                Change::OffLimits(ranges) => {
-                    context.shared.off_limits = Ipv4Net::aggregate(&ranges);
+                Change::Leave(address) => dismiss(self.nodes.remove(&address), Ending::NodeRemoved, context),
+                Change::OffLimits(off_limits) => {
+                    context.shared.off_limits = off_limits;
                     self.nodes.values_mut().for_each(|node| node.judge_again(context));
                 }
+                Change::Stop => dismiss(self.nodes.drain().map(|(_, node)| node), Ending::GatewayStop, context),
             }
         }
         if self.swept.is_none_or(|swept| now - swept >= SWEEP_INTERVAL) {
             self.swept = Some(now);
             self.nodes.values_mut().for_each(|node| node.sweep(context));
         }
+        make_room(&mut self.nodes, context);
     }
 }
 
-impl Shared {
-    fn is_off_limits(&self, address: Ipv4Addr) -> bool {
-        let at_or_after = self.off_limits.partition_point(|range| range.broadcast() < address);
-        self.off_limits.get(at_or_after).is_some_and(|range| range.contains(&address))
+fn dismiss(nodes: impl IntoIterator<Item = Node>, ending: Ending, context: &mut Context<'_>) {
+    for node in nodes {
+        context.shared.room.nodes.fetch_sub(1, Ordering::Relaxed);
+        node.close(ending, context);
+    }
+}
+
+/// At each stage, the nodes that hold the most give way first.
+fn make_room(nodes: &mut AHashMap<Ipv4Addr, Node>, context: &mut Context<'_>) {
+    for stage in &STAGES {
+        if !context.shared.room.has_reached(stage) {
+            return;
+        }
+        let mut nodes: Vec<&mut Node> = nodes.values_mut().collect();
+        nodes.sort_unstable_by_key(|node| Reverse(node.flow_count()));
+        for node in nodes {
+            while context.shared.room.takes_from(node.flow_count(), stage) && node.give_up(stage.spare, context) {}
+        }
     }
 }

@@ -7,25 +7,26 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hashlink::LinkedHashMap;
-use postern_policy::{Destination, HostName, Reason, Scope, Transport, scope};
+use postern_policy::{Destination, HostName, Reason, Transport};
 
 use super::Context;
 use super::connection::{Connection, Screened};
-use super::flow::{Flow, Key, Standing};
-use super::packet::{Body, Datagram, Packet, bare_syn};
-use crate::log::Denials;
+use super::flow::{Ending, Flow, Key, Standing};
+use super::fragments::Fragments;
+use super::packet::{Body, Packet, bare_syn};
+use super::room::Spare;
+use crate::log::{Outcome, Tallies};
 use crate::roster::{Cluster, Member};
 
 /// The bytes of unfinished ClientHellos that are kept for a node.
 const HELD_LIMIT: usize = 4 << 20;
-/// At its limit on flows, a node's idlest makes room if it has been silent this long.
+/// A flow that has been silent this long makes room when that is short.
 const IDLE: Duration = Duration::from_secs(30);
 /// The work that a node may cause in a second. A verdict costs one, and one for every four names weighed for it.
 const EFFORT_A_SECOND: i64 = 200_000;
 const EFFORT_OF_A_REFUSAL: i64 = 40;
 /// Every node's queries share one socket, so each may have only so many in it.
 const UNANSWERED_QUERIES: u16 = 256;
-const FRAGMENTED_DATAGRAMS: usize = 64;
 const LONGEST_ICMP_ERROR: usize = 576;
 
 pub struct Node {
@@ -33,11 +34,10 @@ pub struct Node {
     pub cluster: Arc<Cluster>,
     /// Idlest first.
     flows: LinkedHashMap<Key, Flow, ahash::RandomState>,
-    denials: Denials<(Destination, Option<HostName>, Reason)>,
-    /// The first fragments that passed lately.
-    fragments: VecDeque<(Datagram, Key)>,
-    /// How many of them came since the last sweep.
-    new_fragments: usize,
+    /// The flows that have closed, oldest first. Some may have ended or been opened anew since the last sweep.
+    closed: VecDeque<Key>,
+    denials: Tallies<(Destination, Option<HostName>, Reason)>,
+    fragments: Fragments,
     held: usize,
     effort_left: i64,
     unanswered_queries: u16,
@@ -49,9 +49,9 @@ impl Node {
             member,
             cluster,
             flows: LinkedHashMap::default(),
-            denials: Denials::default(),
-            fragments: VecDeque::new(),
-            new_fragments: 0,
+            closed: VecDeque::new(),
+            denials: Tallies::default(),
+            fragments: Fragments::default(),
             held: 0,
             effort_left: EFFORT_A_SECOND,
             unanswered_queries: 0,
@@ -74,11 +74,11 @@ impl Node {
                         && packet.bytes.len() <= LONGEST_ICMP_ERROR
                         && self.sent_with(key(transport, destination, source), packet)
                 }
-                _ => return self.first_fragment(packet).is_some_and(|key| self.sent_with(key, packet)),
+                _ => return self.fragments.flow_of(packet).is_some_and(|key| self.sent_with(key, packet)),
             },
         };
-        if admitted {
-            self.note_first_fragment(packet, key(Transport::Udp, packet.source, packet.destination));
+        if admitted && let Some(transport) = transport(packet) {
+            self.fragments.note(packet, key(transport, packet.source, packet.destination));
         }
         admitted
     }
@@ -95,7 +95,7 @@ impl Node {
                     self.flows.contains_key(&key(transport, source, destination))
                 }
                 _ => {
-                    let Some(key) = self.first_fragment(packet) else { return false };
+                    let Some(key) = self.fragments.flow_of(packet) else { return false };
                     self.flows
                         .get_mut(&key)
                         .into_iter()
@@ -104,8 +104,8 @@ impl Node {
                 }
             },
         };
-        if admitted {
-            self.note_first_fragment(packet, key(Transport::Udp, packet.destination, packet.source));
+        if admitted && let Some(transport) = transport(packet) {
+            self.fragments.note(packet, key(transport, packet.destination, packet.source));
         }
         admitted
     }
@@ -121,7 +121,7 @@ impl Node {
             if flow.is_closed() {
                 flow.set_standing(before);
             }
-            denied
+            denied.then_some(Ending::Policy)
         });
     }
 
@@ -135,26 +135,52 @@ impl Node {
                 let standing = if overlooked { Standing::Observed } else { Standing::Denied };
                 flow.set_standing(standing(Reason::HelloTooSlow));
             }
-            let ends = flow.has_expired(context.now)
-                || (is_late && flow.is_closed())
-                || matches!(flow.standing, Standing::Denied(_));
-            if !ends {
-                flow.log(key.to, &member, false, context.now, &context.shared.log);
+            if matches!(flow.standing, Standing::Denied(_)) {
+                return Some(Ending::Policy);
             }
-            ends
+            if flow.has_expired(key.to.transport, context.now) || (is_late && flow.is_closed()) {
+                return Some(Ending::Idle);
+            }
+            flow.log(key.to, &member, false, context.now, &context.shared.log);
+            None
         });
+        self.closed.retain(|key| self.flows.get(key).is_some_and(Flow::is_over));
         if self.flows.is_empty() {
             self.flows.shrink_to_fit();
+            self.closed.shrink_to_fit();
         }
         self.denials.flush(&self.member, context.now, &context.shared.log);
         self.effort_left = EFFORT_A_SECOND.min(self.effort_left + EFFORT_A_SECOND);
         self.unanswered_queries = 0;
-        // A datagram's fragments come within microseconds, and an old id must not stay a way out.
-        self.fragments.truncate(std::mem::take(&mut self.new_fragments));
+        self.fragments.sweep();
     }
 
-    pub fn close(mut self, context: &mut Context<'_>) {
-        self.end_flows(context, |_, _, _| true);
+    pub fn flow_count(&self) -> usize {
+        self.flows.len()
+    }
+
+    pub fn open_flows(&self) -> usize {
+        self.flows.len().saturating_sub(self.closed.len())
+    }
+
+    pub fn has_flow(&self, key: &Key) -> bool {
+        self.flows.contains_key(key)
+    }
+
+    /// Ends one flow of this kind to make room, and returns whether it had one.
+    pub fn give_up(&mut self, spare: Spare, context: &mut Context<'_>) -> bool {
+        let idlest = self.flows.front();
+        let key = match spare {
+            Spare::Closed => std::iter::from_fn(|| self.closed.pop_front())
+                .find(|key| self.flows.get(key).is_some_and(Flow::is_over)),
+            Spare::Idle => idlest.filter(|(_, flow)| context.now - flow.last_seen >= IDLE).map(|(key, _)| *key),
+            Spare::Any => idlest.map(|(key, _)| *key),
+        };
+        key.inspect(|key| self.end(*key, Ending::Limit, context)).is_some()
+    }
+
+    pub fn close(mut self, ending: Ending, context: &mut Context<'_>) {
+        self.end_flows(context, |_, _, _| Some(ending));
         self.denials.flush(&self.member, context.now, &context.shared.log);
     }
 
@@ -191,7 +217,7 @@ impl Node {
             }
         }
         if let Standing::Denied(_) = flow.standing {
-            self.end(key, context);
+            self.end(key, Ending::Policy, context);
             return false;
         }
         flow.last_seen = context.now;
@@ -201,7 +227,11 @@ impl Node {
                 context.injected.to_host.extend(bare_syn(packet, tcp));
                 return false;
             }
+            let was_over = connection.is_over();
             connection.passed_from_node(tcp, packet.payload);
+            if connection.is_over() && !was_over {
+                self.closed.push_back(key);
+            }
         }
         flow.bytes_sent += packet.payload.len() as u64;
         true
@@ -216,12 +246,16 @@ impl Node {
         };
         context.shared.uplink.note_answer();
         if let (Body::Tcp(tcp), Some(connection)) = (&packet.body, &mut flow.tcp) {
-            if tcp.syn() && scope(key.to.address) == Scope::Public {
-                context.shared.uplink.note_witness(packet.source);
+            if tcp.syn() {
+                context.shared.uplink.note_accepted(packet.source);
             }
+            let was_over = connection.is_over();
             self.held -= connection.held();
             connection.passed_from_server(tcp, packet.payload, context.now);
             self.held += connection.held();
+            if connection.is_over() && !was_over {
+                self.closed.push_back(key);
+            }
         }
         flow.last_seen = context.now;
         flow.bytes_received += packet.payload.len() as u64;
@@ -238,12 +272,12 @@ impl Node {
             let mut flow = Flow::new(context.shared.log.new_id(), syn.map(Connection::new), context.now);
             self.effort_left -= judge(&mut flow, key.to, &self.cluster, context);
             if !matches!(flow.standing, Standing::Denied(_)) && !self.make_room(context) {
-                (flow.standing, flow.got_through) = (Standing::Denied(Reason::TooManyFlows), false);
+                (flow.standing, flow.passed_as) = (Standing::Denied(Reason::TooManyFlows), None);
             }
             if !matches!(flow.standing, Standing::Denied(_)) {
                 self.flows.insert(key, flow);
-                context.shared.uplink.note_call();
-                context.shared.flows.fetch_add(1, Ordering::Relaxed);
+                context.shared.uplink.note_call(syn.map(|_| packet.destination));
+                context.shared.room.flows.fetch_add(1, Ordering::Relaxed);
                 return true;
             }
             self.log_last(key, &mut flow, context);
@@ -253,12 +287,9 @@ impl Node {
     }
 
     fn make_room(&mut self, context: &mut Context<'_>) -> bool {
-        let (limits, in_all) = (context.shared.limits, context.shared.flows.load(Ordering::Relaxed));
-        if self.flows.len() < limits.per_node && in_all < limits.in_all {
-            return true;
-        }
-        let idlest = self.flows.front().filter(|(_, flow)| flow.is_closed() || context.now - flow.last_seen >= IDLE);
-        idlest.map(|(key, _)| *key).map(|key| self.end(key, context)).is_some()
+        context.shared.room.admits(self.flows.len())
+            || self.give_up(Spare::Closed, context)
+            || self.give_up(Spare::Idle, context)
     }
 
     fn refuse(&mut self, packet: &Packet<'_>, resolver: SocketAddrV4, to: &mut Vec<Vec<u8>>) {
@@ -268,22 +299,28 @@ impl Node {
         }
     }
 
-    fn end_flows(&mut self, context: &mut Context<'_>, mut ends: impl FnMut(Key, &mut Flow, &Context<'_>) -> bool) {
-        let ending = self.flows.iter_mut().filter_map(|(key, flow)| ends(*key, flow, context).then_some(*key));
-        for key in ending.collect::<Vec<_>>() {
-            self.end(key, context);
+    fn end_flows(
+        &mut self,
+        context: &mut Context<'_>,
+        mut ending: impl FnMut(Key, &mut Flow, &Context<'_>) -> Option<Ending>,
+    ) {
+        let ends = self.flows.iter_mut().filter_map(|(key, flow)| Some((*key, ending(*key, flow, context)?)));
+        for (key, ending) in ends.collect::<Vec<_>>() {
+            self.end(key, ending, context);
         }
     }
 
-    fn end(&mut self, key: Key, context: &mut Context<'_>) {
-        if let Some(flow) = self.flows.remove(&key) {
+    fn end(&mut self, key: Key, ending: Ending, context: &mut Context<'_>) {
+        if let Some(mut flow) = self.flows.remove(&key) {
+            flow.note_ending(ending);
             flow.cut(key, self.member.address, context.injected);
             self.retire(key, flow, context);
         }
     }
 
     fn retire(&mut self, key: Key, mut flow: Flow, context: &mut Context<'_>) {
-        context.shared.flows.fetch_sub(1, Ordering::Relaxed);
+        context.shared.room.flows.fetch_sub(1, Ordering::Relaxed);
+        context.shared.ended.push_back((self.member.address, key));
         self.held -= flow.tcp.as_ref().map_or(0, Connection::held);
         self.log_last(key, &mut flow, context);
     }
@@ -291,8 +328,8 @@ impl Node {
     fn log_last(&mut self, key: Key, flow: &mut Flow, context: &Context<'_>) {
         let (member, log) = (&self.member, &context.shared.log);
         match flow.standing {
-            Standing::Denied(reason) if !flow.got_through => {
-                let kind = (key.to, flow.host().cloned(), reason);
+            Standing::Denied(reason) if flow.passed_as.is_none() => {
+                let kind = (Outcome::Denied, (key.to, flow.host().cloned(), reason));
                 self.denials.count(kind, member, context.now, log, |record| flow.describe(key.to, record));
             }
             _ => flow.log(key.to, member, true, context.now, log),
@@ -304,28 +341,11 @@ impl Node {
         let flow = self.flows.get_mut(&key).filter(|flow| flow.standing != Standing::AwaitingHello);
         flow.map(|flow| flow.bytes_sent += packet.payload.len() as u64).is_some()
     }
-
-    fn note_first_fragment(&mut self, packet: &Packet<'_>, key: Key) {
-        if let Some(datagram) = packet.datagram() {
-            self.fragments.truncate(FRAGMENTED_DATAGRAMS - 1);
-            self.fragments.push_front((datagram, key));
-            self.new_fragments += 1;
-        }
-    }
-
-    /// The flow of the first fragment that this one follows.
-    fn first_fragment(&self, packet: &Packet<'_>) -> Option<Key> {
-        self.fragments.iter().find(|(datagram, _)| Some(*datagram) == packet.datagram()).map(|(_, key)| *key)
-    }
 }
 
 /// Judges a flow, and returns the effort that took.
 fn judge(flow: &mut Flow, to: Destination, cluster: &Cluster, context: &Context<'_>) -> i64 {
-    if context.shared.is_off_limits(to.address) {
-        flow.set_standing(Standing::Denied(Reason::Forbidden));
-        return 1;
-    }
-    1 + flow.judge(to, cluster) as i64 / 4
+    1 + flow.judge(to, cluster, &context.shared.off_limits) as i64 / 4
 }
 
 fn transport(packet: &Packet<'_>) -> Option<Transport> {

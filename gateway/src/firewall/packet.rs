@@ -15,12 +15,12 @@ pub struct Packet<'a> {
     pub destination: SocketAddrV4,
     pub body: Body<'a>,
     pub payload: &'a [u8],
-    /// Its IP id, if it is a fragment.
-    fragment: Option<u16>,
+    /// Its protocol and IP id, if it is a fragment.
+    fragment: Option<(IpNumber, u16)>,
 }
 
-/// What the fragments of one datagram share: source, destination and IP id.
-pub type Datagram = (Ipv4Addr, Ipv4Addr, u16);
+/// What the fragments of one datagram share: source, destination, protocol and IP id.
+pub type Datagram = (Ipv4Addr, Ipv4Addr, (IpNumber, u16));
 
 pub enum Body<'a> {
     Tcp(TcpHeaderSlice<'a>),
@@ -32,7 +32,7 @@ pub enum Body<'a> {
         source: SocketAddrV4,
         destination: SocketAddrV4,
     },
-    /// A fragment of a UDP datagram, after the first.
+    /// A fragment of a UDP datagram or of an echo, after the first.
     LaterFragment,
     /// Another protocol, or another kind of ICMP.
     Other,
@@ -43,10 +43,11 @@ impl<'a> Packet<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let ip = Ipv4HeaderSlice::from_slice(bytes).ok().filter(|ip| ip.options().is_empty())?;
         let rest = &bytes[ip.slice().len()..];
-        let fragment = ip.is_fragmenting_payload().then(|| ip.identification());
+        let fragment = ip.is_fragmenting_payload().then(|| (ip.protocol(), ip.identification()));
         let (body, ports, header_len) = match ip.protocol() {
-            IpNumber::UDP if ip.fragments_offset().value() > 0 => (Body::LaterFragment, (0, 0), 0),
+            IpNumber::UDP | IpNumber::ICMP if ip.fragments_offset().value() > 0 => (Body::LaterFragment, (0, 0), 0),
             IpNumber::UDP => (Body::Udp, ends(IpNumber::UDP, rest)?.1, 8),
+            IpNumber::ICMP if fragment.is_some() => (Body::Echo, ends(IpNumber::ICMP, rest)?.1, 8),
             _ if fragment.is_some() => return None,
             IpNumber::TCP => {
                 let tcp = TcpHeaderSlice::from_slice(rest).ok()?;

@@ -1,15 +1,13 @@
 //! The flow log. Writing to it never waits: a reader that falls behind loses records, and they are counted.
 
-mod denials;
-mod json_lines;
+mod tallies;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-pub use denials::Denials;
-pub use json_lines::JsonLines;
 use postern_proto::text::now;
 use postern_proto::v1::Flow;
+pub use tallies::{Outcome, Tallies};
 use tokio::sync::mpsc;
 
 use crate::roster::Member;
@@ -23,13 +21,17 @@ const SHARE: u32 = 500;
 pub struct FlowLog {
     /// Starts at random, so that ids differ across gateways and restarts.
     next_id: Arc<AtomicU64>,
-    readers: Vec<(mpsc::Sender<Flow>, Arc<AtomicU64>)>,
+    readers: Vec<(mpsc::Sender<Flow>, Losses)>,
 }
 
 pub struct Reader {
     pub records: mpsc::Receiver<Flow>,
-    dropped: Arc<AtomicU64>,
+    pub losses: Losses,
 }
+
+/// How many records a reader has lost. Clones share the count.
+#[derive(Clone, Default)]
+pub struct Losses(Arc<AtomicU64>);
 
 impl Default for FlowLog {
     fn default() -> Self {
@@ -39,9 +41,9 @@ impl Default for FlowLog {
 
 impl FlowLog {
     pub fn add_reader(&mut self) -> Reader {
-        let ((sender, records), dropped) = (mpsc::channel(BUFFER), Arc::<AtomicU64>::default());
-        self.readers.push((sender, dropped.clone()));
-        Reader { records, dropped }
+        let ((sender, records), losses) = (mpsc::channel(BUFFER), Losses::default());
+        self.readers.push((sender, losses.clone()));
+        Reader { records, losses }
     }
 
     pub fn new_id(&self) -> u64 {
@@ -50,18 +52,22 @@ impl FlowLog {
 
     pub fn write(&self, member: &Member, record: &Flow) {
         let is_past_share = member.recent_records.fetch_add(1, Ordering::Relaxed) >= SHARE;
-        for (reader, dropped) in &self.readers {
+        for (reader, losses) in &self.readers {
             match reader.try_reserve().ok().filter(|_| !is_past_share || reader.capacity() >= BUFFER / 4) {
                 Some(room) => room.send(record.clone()),
-                None => drop(dropped.fetch_add(1, Ordering::Relaxed)),
+                None => losses.add(1),
             }
         }
     }
 }
 
-impl Reader {
-    pub fn dropped(&self) -> u64 {
-        self.dropped.load(Ordering::Relaxed)
+impl Losses {
+    pub fn add(&self, count: u64) {
+        self.0.fetch_add(count, Ordering::Relaxed);
+    }
+
+    pub fn total(&self) -> u64 {
+        self.0.load(Ordering::Relaxed)
     }
 }
 
@@ -92,6 +98,9 @@ mod tests {
             log.write(member, &record(0, member));
             quick.records.try_recv().unwrap();
         }
-        assert_eq!((slow.records.len(), slow.dropped(), quick.dropped()), (BUFFER / 4 * 3 + 1, BUFFER as u64 / 4, 0));
+        assert_eq!(
+            (slow.records.len(), slow.losses.total(), quick.losses.total()),
+            (BUFFER / 4 * 3 + 1, BUFFER as u64 / 4, 0)
+        );
     }
 }

@@ -7,16 +7,16 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures_util::future::maybe_done;
-use postern_policy::{Grants, HostName};
+use postern_policy::{Grants, HostName, Timestamp};
 use postern_proto::text::now;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::{HEARTBEAT, PATIENCE};
-use crate::grant_file::{self, GrantFile};
+use crate::grant_file::GrantFile;
+use crate::grant_store::GrantStore;
 use crate::lock;
-use crate::roster::{Cluster, Roster};
 
 /// The longest that a DNS answer is held back.
 const WAIT: Duration = Duration::from_millis(250);
@@ -27,8 +27,8 @@ const UNSENT_LIMIT: usize = 4 << 20;
 const PIECE: usize = 64 << 10;
 
 pub struct Feed {
-    pub roster: Arc<Mutex<Roster>>,
-    pub file: Arc<GrantFile>,
+    pub store: Arc<GrantStore>,
+    pub file: GrantFile,
     followers: Mutex<Vec<Arc<Follower>>>,
 }
 
@@ -48,12 +48,19 @@ struct Progress {
 }
 
 impl Feed {
-    pub fn new(roster: Arc<Mutex<Roster>>, file: Arc<GrantFile>) -> Self {
-        Self { roster, file, followers: Mutex::default() }
+    pub fn new(store: Arc<GrantStore>, file: GrantFile) -> Self {
+        Self { store, file, followers: Mutex::default() }
+    }
+
+    /// Grants `addresses` under `name` at this gateway alone, and returns the lines that are news.
+    pub(super) fn grant_here(&self, cluster: &str, name: &HostName, addresses: &[Ipv4Addr], end: Timestamp) -> String {
+        let news = self.store.grant(cluster, name, addresses, end);
+        self.file.append(&news);
+        news
     }
 
     /// Grants `addresses` under `name`, here and at every gateway that is keeping up.
-    pub async fn grant(&self, cluster: &Cluster, name: &HostName, addresses: &[Ipv4Addr], ttl: u32) {
+    pub async fn grant(&self, cluster: &str, name: &HostName, addresses: &[Ipv4Addr], ttl: u32) {
         self.grant_by(sleep, cluster, name, addresses, ttl).await;
     }
 
@@ -61,7 +68,7 @@ impl Feed {
     pub(super) async fn grant_by<T: Future>(
         &self,
         timer: impl FnOnce(Duration) -> T,
-        cluster: &Cluster,
+        cluster: &str,
         name: &HostName,
         addresses: &[Ipv4Addr],
         ttl: u32,
@@ -69,7 +76,7 @@ impl Feed {
         let followers: Vec<_> = {
             // Held across both, so that a look-up which finds the grant made also finds it queued.
             let followers = lock(&self.followers);
-            let news = self.file.grant(cluster, name, addresses, Grants::end_for(ttl, now()));
+            let news = self.grant_here(cluster, name, addresses, Grants::end_for(ttl, now()));
             followers.iter().map(|follower| (follower.queue(&news), follower.clone())).collect()
         };
         let mut deadline = pin!(maybe_done(timer(WAIT)));
@@ -98,8 +105,7 @@ impl Feed {
             let mut batch = String::new();
             if Instant::now() >= refresh_at {
                 refresh_at += REFRESH;
-                let clusters: Vec<_> = lock(&self.roster).clusters.values().cloned().collect();
-                batch = grant_file::lines_of(&clusters);
+                batch = self.store.lines();
             }
             batch += &news;
             batch.push('\n');

@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 use tokio_rustls::TlsConnector;
 
 use super::{Arrears, Debt, Feed, PATIENCE};
-use crate::{grant_file, lock};
+use crate::grant_store;
 
 const TO_CONNECT: Duration = Duration::from_secs(1);
 const BETWEEN_TRIES: Duration = Duration::from_millis(250);
@@ -68,12 +68,11 @@ async fn follow_once(
             if !std::mem::replace(is_level, true) {
                 tracing::info!("level with the gateway at {endpoint}");
             }
-        } else if let Some((cluster, address, name, end)) = grant_file::parse(&line) {
+        } else if let Some((cluster, address, name, end)) = grant_store::parse(&line) {
             if let (Some(arrears), false) = (arrears, *is_level) {
                 debt.get_or_insert_with(|| arrears.incur());
             }
-            let cluster = lock(&feed.roster).clusters.get(cluster).cloned();
-            cluster.into_iter().for_each(|cluster| _ = feed.file.grant(&cluster, &name, &[address], end));
+            feed.grant_here(cluster, &name, &[address], end);
         }
     }
 }

@@ -2,10 +2,8 @@
 
 use std::net::Ipv4Addr;
 use std::pin::pin;
-use std::sync::Mutex;
 
 use futures_util::FutureExt;
-use postern_policy::{Egress, Grants, Policy, Rule};
 use postern_proto::StateDir;
 use postern_proto::text::now;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream};
@@ -15,20 +13,15 @@ use tokio_rustls::server::TlsStream;
 
 use super::*;
 use crate::grant_file::GrantFile;
-use crate::lock;
-use crate::roster::{Cluster, Roster};
+use crate::grant_store::GrantStore;
 
 const SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 
-/// With one cluster, `c`, which allows the names under `good.example`.
-pub fn feed() -> (Arc<Feed>, Arc<Cluster>, tempfile::TempDir) {
-    let root = tempfile::tempdir().unwrap();
-    let (file, _) = GrantFile::open(StateDir::open(root.path()).unwrap().into(), 99).unwrap();
-    let rules = vec![Rule::for_destination("*.good.example", None).unwrap()];
-    let policy = Policy::new(Egress { rules, ..Egress::default() }, 0);
-    let cluster = Arc::new(Cluster { name: "c".into(), policy, grants: Mutex::new(Grants::new(99)).into() });
-    let roster = Roster { clusters: [("c".into(), cluster.clone())].into(), ..Roster::default() };
-    (Feed::new(Mutex::new(roster).into(), file.into()).into(), cluster, root)
+/// The hub has told it of no cluster.
+pub fn feed() -> (Arc<Feed>, tempfile::TempDir) {
+    let (root, store) = (tempfile::tempdir().unwrap(), Arc::new(GrantStore::new(99)));
+    let file = GrantFile::open(StateDir::open(root.path()).unwrap().into(), store.clone()).unwrap();
+    (Feed::new(store, file).into(), root)
 }
 
 /// Reads a batch, and leaves it unconfirmed.
@@ -49,7 +42,7 @@ async fn level_follower(feed: &Arc<Feed>) -> BufReader<DuplexStream> {
 
 #[tokio::test]
 async fn an_answer_waits_250_ms_for_all_silent_siblings_together_and_the_next_does_not_wait() {
-    let (feed, cluster, _root) = feed();
+    let (feed, _root) = feed();
     let _silent = tokio::join!(level_follower(&feed), level_follower(&feed), level_follower(&feed));
     let [first, second] = ["a.good.example", "b.good.example"].map(|name| name.parse().unwrap());
     let (ring, alarm) = oneshot::channel();
@@ -57,22 +50,19 @@ async fn an_answer_waits_250_ms_for_all_silent_siblings_together_and_the_next_do
         assert_eq!(wait, Duration::from_millis(250));
         alarm
     };
-    let mut answer = pin!(feed.grant_by(timer, &cluster, &first, &[SERVER], 30));
+    let mut answer = pin!(feed.grant_by(timer, "c", &first, &[SERVER], 30));
     assert_eq!(answer.as_mut().now_or_never(), None);
     ring.send(()).unwrap();
     assert_eq!(answer.now_or_never(), Some(()));
-    assert_eq!(
-        feed.grant_by(|_| std::future::pending::<()>(), &cluster, &second, &[SERVER], 30).now_or_never(),
-        Some(())
-    );
+    assert_eq!(feed.grant_by(|_| std::future::pending::<()>(), "c", &second, &[SERVER], 30).now_or_never(), Some(()));
 }
 
 #[tokio::test]
 async fn an_answer_goes_as_soon_as_a_sibling_has_confirmed_or_has_gone() {
-    let (feed, cluster, _root) = feed();
+    let (feed, _root) = feed();
     for (name, confirms) in [("a.good.example", true), ("b.good.example", false)] {
         let (mut follower, name) = (level_follower(&feed).await, name.parse().unwrap());
-        let mut answer = pin!(feed.grant_by(|_| std::future::pending::<()>(), &cluster, &name, &[SERVER], 30));
+        let mut answer = pin!(feed.grant_by(|_| std::future::pending::<()>(), "c", &name, &[SERVER], 30));
         follower.write_u8(0).await.unwrap();
         assert_eq!(answer.as_mut().now_or_never(), None);
         read_batch(&mut follower).await;
@@ -82,9 +72,11 @@ async fn an_answer_goes_as_soon_as_a_sibling_has_confirmed_or_has_gone() {
     }
 }
 
+/// The hub has not told it of cluster `c`, and it must keep those grants all the same.
 #[tokio::test]
 async fn a_gateway_is_unready_while_it_catches_up_at_its_start_or_after_a_silence_and_at_no_other_reconnection() {
-    let ((feed, cluster, _root), arrears) = (feed(), Arrears::default());
+    let ((feed, _root), arrears) = (feed(), Arrears::default());
+    let store = feed.store.clone();
     let [ours, theirs] = [1, 2].map(|seed| Key::from_seed(&[seed; 32]).unwrap());
     let bind = async || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
     let (sibling, tls) = (bind().await, theirs.acceptor(vec![ours.public()]).unwrap());
@@ -98,7 +90,7 @@ async fn a_gateway_is_unready_while_it_catches_up_at_its_start_or_after_a_silenc
         let mut stream = tls.accept(sibling.accept().await.unwrap().0).await.unwrap();
         stream.write_all(format!("c {SERVER} {name} {}\n", now() + 600).as_bytes()).await.unwrap();
         stream.flush().await.unwrap();
-        while !lock(&cluster.grants).iter().any(|(_, granted, _)| granted.as_str() == name) {
+        while !store.lines().contains(name) {
             sleep(Duration::from_millis(1)).await;
         }
         let was_ready = arrears.are_paid();

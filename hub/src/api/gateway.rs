@@ -14,7 +14,7 @@ use crate::enrol::claim;
 use crate::error::Error;
 use crate::ops::Told;
 use crate::presence::unix_millis;
-use crate::store::{Actor, Topic};
+use crate::store::{Actor, GatewayRun, Topic};
 
 #[tonic::async_trait]
 impl GatewayService for Api {
@@ -35,12 +35,14 @@ impl GatewayService for Api {
         let Some(Kind::Hello(hello)) = reports.message().await?.and_then(|report| report.kind) else {
             return Err(Error::Invalid("the first report must be a hello".into()).into());
         };
+        let run = GatewayRun { gateway: id.clone(), run: claim(&hello.run_id).unwrap_or_default() };
         core.greet_gateway(&Actor::new("gateway", peer.address), &id, hello).await?;
         tracing::info!(gateway = id, address = %peer.address, "a gateway connected");
 
         stream(|updates| async move {
-            let visit =
-                core.presence.gateways.arrive(&id, GatewayPresence { since: unix_millis(), ..Default::default() });
+            let dropped_records = core.presence.note_lost_records(&id, 0);
+            let said = GatewayPresence { since: unix_millis(), dropped_records, ..GatewayPresence::default() };
+            let visit = core.presence.gateways.arrive(&id, said);
             let mut changes = core.store.subscribe(Topic::Gateways);
             let send = async {
                 let (mut told, mut is_first) = (Told::default(), true);
@@ -56,20 +58,27 @@ impl GatewayService for Api {
                 }
             };
             let receive = async {
+                if let Err(cause) = core.flows.close_all_but(&run).await {
+                    tracing::error!("cannot close the flow records that gateway {id} left open: {cause}");
+                }
                 while let Some(report) = reports.message().await? {
                     match report.kind {
                         Some(Kind::Status(status)) => visit.update(|said| {
                             (said.problem, said.open_flows) = (claim(&status.problem), status.open_flows);
+                            said.is_ready = status.is_ready;
+                            said.addresses = status.addresses;
                             said.live_nodes = status.live_nodes;
                             said.live_nodes.sort_unstable();
                         }),
                         Some(Kind::Flows(batch)) => {
-                            visit.update(|said| said.dropped_records = batch.dropped);
                             core.note_denied_registries(&batch.flows).await;
                             // The stream must go on, since it also carries revocations.
-                            if let Err(cause) = core.flows.add(&batch.flows).await {
+                            let lost = core.flows.add(&run, &batch.flows).await.unwrap_or_else(|cause| {
                                 tracing::error!("{} flow records are lost: {cause}", batch.flows.len());
-                            }
+                                batch.flows.len()
+                            });
+                            let lost_here = core.presence.note_lost_records(&id, lost as u64);
+                            visit.update(|said| said.dropped_records = batch.dropped.saturating_add(lost_here));
                         }
                         _ => {}
                     }

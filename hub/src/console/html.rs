@@ -197,7 +197,7 @@ pub fn flows(flows: &[Flow]) -> Markup {
             },
             html! { (flow.destination()) " " span.quiet { (flow.protocol) } },
             html! { span.whole { (size(flow.bytes_sent.saturating_add(flow.bytes_received))) } },
-            html! { span.quiet { (flow.rule.as_ref().unwrap_or(&flow.reason)) } },
+            html! { span.quiet { (flow.why()) } },
         ]
     })
 }

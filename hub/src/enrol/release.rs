@@ -80,7 +80,9 @@ impl Core {
         }
         let voucher = (node.role == Role::Host && node.state.is_admitted()).then(|| self.issue(Paper::Voucher, &node));
         let awaits_config = node.state == State::Approved && node.role != Role::Host && why_no_config(&node).is_none();
+        let is_held_back = node.role != Role::Host && !node.state.is_admitted();
         Ok(Assignment {
+            direct: if is_held_back { cluster.spec.direct_setting() } else { String::new() },
             node_id: node.id,
             name: node.name,
             cluster: node.cluster,

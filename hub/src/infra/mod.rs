@@ -154,7 +154,7 @@ impl Core {
 
     /// What the cluster module is given for a file. The error says why the file does not fit this hub.
     pub fn infra_variables(&self, spec: &Cluster) -> Result<Value> {
-        let user_data = spec.machines().next().map(|(pool, _)| pool.user_data(&self.hub_address(), None));
+        let user_data = spec.machines().next().map(|(pool, _)| spec.user_data(pool, &self.hub_address(), None));
         let (edge, role) = (self.infra.edge.as_ref(), &self.infra.settings.role);
         let variables = postern_infra::cluster_variables(spec, edge, &user_data.unwrap_or_default(), role);
         variables.map_err(|why| Error::Conflict(format!("cluster {}: {why}", spec.name)))

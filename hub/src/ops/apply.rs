@@ -50,6 +50,11 @@ impl Core {
         }
         let (old_spec, nodes) = (old.as_ref().map(|old| &old.spec), tx.nodes(Some(name)).await?);
         fit::check_on_hub(&new.spec, self.tunnel_range, &tx.clusters().await?)?;
+        let gateways = self.gateway_addresses(&mut tx).await?;
+        for rule in &new.spec.egress.allow {
+            let refusal = |why: String| Error::Conflict(format!("the rule {rule} can never work: {why}"));
+            fit::check_rule(rule, &new.spec, &gateways).map_err(refusal)?;
+        }
         let made = tx.infra(name).await?.applied;
         fit::check_on_infra(old_spec.filter(|_| made.is_some()), &new.spec, &nodes).map_err(Error::Conflict)?;
         let variables = new.spec.infra.as_ref().map(|_| self.infra_variables(&new.spec)).transpose()?;

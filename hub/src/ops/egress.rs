@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use ipnet::Ipv4Net;
 use postern_cluster::Cluster;
 use postern_policy::{
     Attempt, Egress, MAX_RULES, Mode, Policy, Protocol, Reason, Rule, Target, Verdict, explain, suggest,
@@ -9,6 +10,7 @@ use postern_policy::{
 use postern_proto::text::{now, time};
 use postern_proto::v1::{AllowForAWhileRequest, Flow, ListFlowsRequest, SuggestRulesReply, TemporaryRule};
 
+use super::fit;
 use super::nodes::pick_node;
 use crate::Core;
 use crate::error::{Error, Result};
@@ -35,24 +37,34 @@ impl Core {
     }
 
     pub async fn policy(&self, cluster: &str) -> Result<String> {
-        let mut tx = self.store.read().await?;
-        policy_json(&tx.cluster(cluster).await?.spec, &tx.temporary_rules(cluster).await?)
+        Ok(serde_json::to_string(&self.egress_in_force(cluster).await?).map_err(anyhow::Error::from)?)
     }
 
     pub async fn policy_in_force(&self, cluster: &str) -> Result<Policy> {
+        Ok(Policy::new(self.egress_in_force(cluster).await?, now()))
+    }
+
+    /// With what the gateways add of their own, so that its verdicts are theirs.
+    async fn egress_in_force(&self, cluster: &str) -> Result<Egress> {
         let mut tx = self.store.read().await?;
-        Ok(Policy::new(egress(&tx.cluster(cluster).await?.spec, &tx.temporary_rules(cluster).await?), now()))
+        let mut egress = egress(&tx.cluster(cluster).await?.spec, &tx.temporary_rules(cluster).await?);
+        egress.off_limits.push(self.tunnel_range);
+        egress.off_limits.extend(self.gateway_addresses(&mut tx).await?.into_iter().map(Ipv4Net::from));
+        egress.off_limits.extend(tx.clusters().await?.iter().flat_map(|other| &other.spec.network.nodes));
+        Ok(egress)
     }
 
     pub async fn suggest_rules(&self, cluster: &str, since_seconds: u64) -> Result<SuggestRulesReply> {
         let record = self.store.read().await?.cluster(cluster).await?;
         let (mut connections, mut look_ups) = (BTreeSet::new(), BTreeSet::new());
+        let mut unnamed = 0;
         // What a temporary rule let through needs a lasting one too, so allowed flows are read as well.
         self.each_flow(cluster, since_seconds, |flow| {
             let is_hopeless = flow.code.as_deref() == Some(Reason::Forbidden.code());
             let carried_nothing = flow.verdict == "allowed" && flow.rule.is_none();
             match flow.protocol.as_str() {
                 _ if is_hopeless || carried_nothing => {}
+                _ if flow.code.as_deref() == Some(Flow::TOO_MANY_KINDS) => unnamed += flow.count,
                 "dns" if flow.address.is_none() => look_ups.extend(flow.host.and_then(|host| host.parse().ok())),
                 _ => connections.extend(attempt(&flow)),
             }
@@ -60,7 +72,13 @@ impl Core {
         .await?;
         let suggestion =
             suggest(&Policy::new(record.spec.policy(), now()), record.spec.preset_context(), &connections, &look_ups);
+        let mut remarks = suggestion.remarks;
+        if unnamed > 0 {
+            remarks
+                .push(format!("Left out: {unnamed} denials with no name, past a node's limit on kinds in a minute."));
+        }
         Ok(SuggestRulesReply {
+            remarks,
             presets: suggestion.presets,
             rules: suggestion.rules.iter().map(Rule::to_yaml).collect(),
         })
@@ -128,8 +146,12 @@ impl Core {
             return Err(invalid(&"a temporary rule lasts 30 days at most; put a lasting one in the cluster file"));
         }
         let mut tx = self.store.write().await?;
-        let (lasting, temporary) =
-            (tx.cluster(&cluster).await?.spec.egress.allow.len(), tx.temporary_rules(&cluster).await?);
+        let (record, temporary) = (tx.cluster(&cluster).await?, tx.temporary_rules(&cluster).await?);
+        let lasting = record.spec.egress.allow.len();
+        if seconds > 0 {
+            let gateways = self.gateway_addresses(&mut tx).await?;
+            fit::check_rule(&rule, &record.spec, &gateways).map_err(|why| invalid(&why))?;
+        }
         match temporary.iter().any(|known| known.to_yaml() == rule.to_yaml()) {
             false if seconds == 0 => {
                 return Err(Error::NotFound(format!("cluster {cluster} has no temporary rule {rule}")));
@@ -169,11 +191,12 @@ fn ago(seconds: u64) -> i64 {
     now().saturating_sub_unsigned(seconds)
 }
 
-/// The rule that would allow what `flow` was denied, unless none can or one does by now.
+/// The rule that would allow what `flow` was denied, unless none can, one does by now, or it needs a warning.
 pub fn rule_for(policy: &Policy, flow: &Flow) -> Option<String> {
     let attempt = attempt(flow).or_else(|| Attempt::parse(flow.host.as_ref()?, None).ok());
     let is_hopeless = flow.code.as_deref() == Some(Reason::Forbidden.code());
-    explain(policy, &attempt.filter(|_| !is_hopeless)?, time).suggestion
+    let explanation = explain(policy, &attempt.filter(|_| !is_hopeless)?, time);
+    explanation.suggestion.filter(|_| explanation.remark.is_none())
 }
 
 fn attempt(flow: &Flow) -> Option<Attempt> {

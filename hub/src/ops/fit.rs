@@ -1,10 +1,11 @@
 //! What a file cannot know by itself: whether it fits this hub, and the nodes that there are. Nothing here does I/O.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use ipnet::Ipv4Net;
 use postern_cluster::{Aws, Cluster, Talos, overlap};
-use postern_policy::Mode;
+use postern_policy::{Mode, Rule, Target};
 
 use crate::error::{Error, Result};
 use crate::reconcile::oldest_api_server;
@@ -32,6 +33,16 @@ pub fn check_on_hub(spec: &Cluster, tunnel: Ipv4Net, clusters: &[Arc<ClusterReco
         }
     }
     Ok(())
+}
+
+/// Says why a rule can never work, if it names a gateway itself or lies among the cluster's pods or services.
+pub fn check_rule(rule: &Rule, spec: &Cluster, gateways: &[Ipv4Addr]) -> Result<(), String> {
+    let Target::Cidr(range) = rule.target else { return Ok(()) };
+    let is_direct = spec.network.nodes.iter().chain(&spec.network.direct).any(|direct| direct.contains(&range));
+    if !is_direct && gateways.iter().any(|gateway| range == Ipv4Net::from(*gateway)) {
+        return Err(format!("{} is a gateway's own address, which no rule can open", range.addr()));
+    }
+    spec.check_range(range)
 }
 
 /// `made` is the last file, if the hub has made infrastructure for it.

@@ -1,14 +1,15 @@
 //! Gateways: letting them in, and what they are told.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use postern_policy::{Mode, Rule};
 use postern_proto::Snapshot;
 use postern_proto::text::now;
 use postern_proto::token::Kind;
 use postern_proto::v1::{
-    self, ClusterPolicy, GatewayEndpoint, GatewayHello, GatewayUpdate, RegisterRequest, Sibling, Siblings, TunnelPeer,
+    self, ClusterPolicy, GatewayEndpoint, GatewayHello, GatewayPresence, GatewayUpdate, RegisterRequest, Sibling,
+    Siblings, TunnelPeer,
 };
 
 use super::egress::policy_json;
@@ -17,7 +18,7 @@ use crate::Core;
 use crate::enrol::claim;
 use crate::error::{Error, Result};
 use crate::keys::{hash, new_id};
-use crate::store::{Actor, GatewayRecord, NodeRecord, Tx};
+use crate::store::{Actor, GatewayRecord, GatewayRun, NodeRecord, Tx};
 
 const LONGEST_KEY: usize = 256;
 /// A node holds a session with each that it is told of.
@@ -123,7 +124,7 @@ impl Core {
         let all = tx.gateways().await?;
         let mut gateway = pick(&all, "gateway", wanted, |gateway| vec![&gateway.id])?.clone();
         let can_take_over = |other: &GatewayRecord| {
-            let is_well = self.presence.gateways.get(&other.id).is_some_and(|said| said.problem.is_none());
+            let is_well = self.presence.gateways.get(&other.id).is_some_and(|said| is_ready(&said));
             other.id != gateway.id && other.drained_at.is_none() && is_well
         };
         if gateway.drained_at.is_some() == undo {
@@ -144,7 +145,26 @@ impl Core {
         let gateway = pick(&tx.gateways().await?, "gateway", wanted, |gateway| vec![&gateway.id])?.clone();
         tx.delete_gateway(&gateway.id).await?;
         tx.audit(actor, "gateway removed", &gateway.id, "").await?;
-        tx.commit().await.map(|()| self.view_gateway(gateway))
+        tx.commit().await?;
+        // No run has this name.
+        let none = GatewayRun { gateway: gateway.id.clone(), run: "removed".into() };
+        if let Err(cause) = self.flows.close_all_but(&none).await {
+            tracing::error!("cannot close the flow records that gateway {} left open: {cause}", gateway.id);
+        }
+        Ok(self.view_gateway(gateway))
+    }
+
+    /// The addresses of the gateways themselves, as far as the hub knows them. No rule opens one.
+    pub async fn gateway_addresses(&self, tx: &mut Tx) -> Result<Vec<Ipv4Addr>> {
+        let mut addresses = vec![self.resolver()];
+        for gateway in tx.gateways().await? {
+            if let Some(SocketAddr::V4(endpoint)) = gateway.endpoint {
+                addresses.push(*endpoint.ip());
+            }
+            let said = self.presence.gateways.get(&gateway.id).unwrap_or_default();
+            addresses.extend(said.addresses.iter().filter_map(|address| address.parse::<Ipv4Addr>().ok()));
+        }
+        Ok(addresses)
     }
 
     fn view_gateway(&self, gateway: GatewayRecord) -> v1::Gateway {
@@ -156,6 +176,7 @@ impl Core {
             zone: gateway.zone,
             version: gateway.version,
             connected,
+            ready: connected && is_ready(&presence),
             nodes: presence.live_nodes.len() as u32,
             problem: presence.problem.clone(),
             dropped_records: presence.dropped_records,
@@ -163,6 +184,10 @@ impl Core {
             open_flows: presence.open_flows,
         }
     }
+}
+
+fn is_ready(said: &GatewayPresence) -> bool {
+    said.is_ready.unwrap_or(said.problem.is_none())
 }
 
 pub async fn gateways_for(tx: &mut Tx, node: &NodeRecord) -> Result<Vec<GatewayEndpoint>> {

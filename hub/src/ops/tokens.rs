@@ -100,7 +100,7 @@ impl Core {
         let mut tx = self.store.read().await?;
         let record = tx.cluster(&cluster).await?;
         let (pool, token) = (pool_of(&record.spec, &pool)?, token.as_deref().map(str::trim));
-        let text = pool.user_data(&self.hub_address(), token);
+        let text = record.spec.user_data(pool, &self.hub_address(), token);
         let token = match token {
             Some(token) => valid_token(&mut tx, token).await?,
             None if pool.asg.is_some() => return Ok(GetUserDataReply { text, ..GetUserDataReply::default() }),

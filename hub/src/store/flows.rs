@@ -8,7 +8,7 @@ use anyhow::Context;
 use postern_proto::text::now;
 use postern_proto::v1::Flow;
 use prost::Message;
-use sqlx::{AnyConnection, AssertSqlSafe, query, query_as, query_scalar};
+use sqlx::{Any, AnyConnection, AssertSqlSafe, Transaction, query, query_as, query_scalar};
 use tokio::sync::watch;
 
 use super::engine::{Engine, Location, Schema, placeholders};
@@ -16,7 +16,7 @@ use super::{News, tallies, tether};
 use crate::error::Result;
 
 pub(super) const FLOWS: Schema = Schema {
-    migrations: &[include_str!("../../migrations/flows-0001.sql")],
+    migrations: &[include_str!("../../migrations/flows-0001.sql"), include_str!("../../migrations/flows-0002.sql")],
     sqlite_setup: "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL",
     // Room for the inner pages of a full log, which one look-up after another would otherwise read again.
     sqlite_readers_cache: "PRAGMA cache_size = -2000",
@@ -26,6 +26,8 @@ pub(super) const FLOWS: Schema = Schema {
 /// No honest record is near this, and with it a limit on records is a limit on size.
 const RECORD_LIMIT: usize = 2048;
 const PAGE: u32 = 2000;
+/// A gateway ends a flow that has been idle for four hours, and renews any other's record within an hour.
+const LONGEST_SILENCE: i64 = 5 * 3600 + 600;
 /// Each size of a statement is prepared once, and a connection keeps a hundred.
 pub(super) const ROWS_AT_ONCE: usize = 32;
 
@@ -37,6 +39,13 @@ pub struct FlowStore {
     trimmed_at: AtomicI64,
     retention: Duration,
     max_records: u32,
+}
+
+/// One run of a gateway, from its start to its end.
+#[derive(Clone, Debug, Default)]
+pub struct GatewayRun {
+    pub gateway: String,
+    pub run: String,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -62,11 +71,31 @@ impl FlowStore {
         Ok(Self { engine, latest: watch::Sender::new(latest), trimmed_at: 0.into(), retention, max_records })
     }
 
-    pub async fn add(&self, flows: &[Flow]) -> Result<()> {
-        let mut tx = self.engine.write().await?;
+    /// Returns how many of them no store would take.
+    pub async fn add(&self, from: &GatewayRun, flows: &[Flow]) -> Result<usize> {
+        let storable: Vec<&Flow> = flows.iter().filter(|flow| can_be_stored(flow)).collect();
+        let refused = flows.len() - storable.len();
+        self.write(self.engine.write().await?, from, storable).await.map(|()| refused)
+    }
+
+    /// Closes the records that a gateway has left open in any run but this one. It can never close them itself.
+    pub async fn close_all_but(&self, current: &GatewayRun) -> Result<()> {
+        let sql = "SELECT record FROM flows WHERE open_in <> '' AND open_in LIKE $1 AND open_in <> $2 LIMIT $3";
+        loop {
+            let mut tx = self.engine.write().await?;
+            let select = query_scalar(sql).bind(format!("{} %", current.gateway)).bind(current.key());
+            let mut flows = decode(select.bind(i64::from(PAGE)).fetch_all(&mut *tx).await?)?;
+            if flows.is_empty() {
+                return Ok(());
+            }
+            flows.iter_mut().for_each(close_as_lost);
+            self.write(tx, current, flows.iter().collect()).await?;
+        }
+    }
+
+    async fn write(&self, mut tx: Transaction<'static, Any>, from: &GatewayRun, mut flows: Vec<&Flow>) -> Result<()> {
         let stored: i64 = query_scalar("SELECT COALESCE(MAX(number), 0) FROM flows").fetch_one(&mut *tx).await?;
         let mut number = stored.max(*self.latest.borrow());
-        let mut flows: Vec<&Flow> = flows.iter().filter(|flow| can_be_stored(flow)).collect();
         // Only the last of each, since one statement may not write a row twice.
         let mut seen = HashSet::new();
         flows.reverse();
@@ -76,13 +105,15 @@ impl FlowStore {
         for flows in flows.chunks(ROWS_AT_ONCE) {
             let mut insert = query(AssertSqlSafe(format!(
                 "INSERT INTO flows VALUES {} ON CONFLICT (id) DO UPDATE SET number = excluded.number,
-                 verdict = excluded.verdict, last_at = excluded.last_at, record = excluded.record",
-                placeholders(flows.len(), 7)
+                 verdict = excluded.verdict, last_at = excluded.last_at, record = excluded.record,
+                 open_in = excluded.open_in",
+                placeholders(flows.len(), 8)
             )));
             for flow in flows {
                 number += 1;
                 insert = insert.bind(number).bind(&flow.id).bind(&flow.cluster).bind(&flow.node_id);
                 insert = insert.bind(&flow.verdict).bind(flow.last_at).bind(flow.encode_to_vec());
+                insert = insert.bind(if flow.open { from.key() } else { String::new() });
             }
             insert.execute(&mut *tx).await?;
         }
@@ -190,9 +221,24 @@ impl Cursor<'_> {
     }
 }
 
+impl GatewayRun {
+    fn key(&self) -> String {
+        format!("{} {}", self.gateway, self.run)
+    }
+}
+
+/// A record that has been open and silent for longer than any flow can be has lost its gateway, and is read as closed.
 pub(super) fn decode(records: Vec<Vec<u8>>) -> Result<Vec<Flow>> {
     let flows: Result<Vec<_>, _> = records.iter().map(|record| Flow::decode(&record[..])).collect();
-    Ok(flows.context("the flow log holds a damaged record")?)
+    let mut flows = flows.context("the flow log holds a damaged record")?;
+    let too_long_ago = now() - LONGEST_SILENCE;
+    flows.iter_mut().filter(|flow| flow.open && flow.last_at < too_long_ago).for_each(close_as_lost);
+    Ok(flows)
+}
+
+fn close_as_lost(flow: &mut Flow) {
+    flow.open = false;
+    flow.ended_by = Some("gateway-lost".into());
 }
 
 /// PostgreSQL takes no NUL in text, and one record must not cost a whole batch.

@@ -34,7 +34,7 @@ pub use changes::Topic;
 pub use clusters::{ClusterRecord, Derived, place};
 pub use engine::{Database, Location};
 use engine::{Engine, Schema};
-pub use flows::{FlowFilter, FlowStore};
+pub use flows::{FlowFilter, FlowStore, GatewayRun};
 pub use gateways::GatewayRecord;
 pub use hubs::HubRecord;
 pub use infra::{InfraRecord, Recipe, RunEnd, RunKind, RunRecord, SavedPlan};

@@ -219,7 +219,7 @@ async fn the_log_keeps_the_latest_of_each_record_within_its_age_and_size() {
         };
 
         let first = [flow("a", 0, 1), flow("b", 0, 1), flow("old", 500, 1), flow("c", 0, 1), flow("b", 0, 2)];
-        store.add(&[&first[..], &[flow("\0", 0, 1)]].concat()).await.unwrap();
+        store.add(&GatewayRun::default(), &[&first[..], &[flow("\0", 0, 1)]].concat()).await.unwrap();
         assert_eq!(kept(None).await, ["old1", "c1", "b2"]);
         assert_eq!(kept(Some(1)).await, ["b2"]);
         store.drop_old().await.unwrap();
@@ -227,10 +227,33 @@ async fn the_log_keeps_the_latest_of_each_record_within_its_age_and_size() {
 
         let flood: Vec<_> =
             (0..50).map(|n| Flow { node_id: "flooder".into(), ..flow(&format!("f{n}-"), 0, 1) }).collect();
-        store.add(&flood).await.unwrap();
+        store.add(&GatewayRun::default(), &flood).await.unwrap();
         assert_eq!(kept(None).await, ["b2", "f48-1", "f49-1"], "another node keeps its share");
         let own = FlowFilter { cluster: Some("".into()), node_id: Some("flooder".into()), verdict: Some(""), since: 1 };
         assert_eq!(store.latest(&own, 5).await.unwrap(), [flood[49].clone(), flood[48].clone()]);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn open_records_are_closed_when_their_gateway_has_restarted_or_has_been_silent_for_hours() {
+    on_both(async |location| {
+        let store = FlowStore::open(location, Duration::from_secs(86_400), 100).await.unwrap();
+        let run = |gateway: &str, run: &str| GatewayRun { gateway: gateway.into(), run: run.into() };
+        for (from, id, age) in [
+            (run("a", "1"), "of an earlier run", 0),
+            (run("a", "2"), "of this run", 4 * 3600),
+            (run("ab", "1"), "of another gateway", 0),
+            (run("ab", "1"), "forgotten", 6 * 3600),
+        ] {
+            let flow = Flow { id: id.into(), open: true, last_at: now() - age, ..Flow::default() };
+            store.add(&from, &[flow]).await.unwrap();
+        }
+        store.close_all_but(&run("a", "2")).await.unwrap();
+        let mut flows = store.latest(&FlowFilter::default(), 9).await.unwrap();
+        flows.retain(|flow| !flow.open);
+        let closed: Vec<_> = flows.iter().map(|flow| (flow.id.as_str(), flow.ended_by())).collect();
+        assert_eq!(closed, [("of an earlier run", "gateway-lost"), ("forgotten", "gateway-lost")]);
     })
     .await;
 }
@@ -243,8 +266,11 @@ async fn a_record_that_replaces_another_counts_for_what_it_adds() {
             let (id, host) = (verdict.to_owned(), Some("a.example".into()));
             Flow { id, host, verdict: verdict.into(), bytes_sent, count, ..Flow::default() }
         };
-        store.add(&[flow("allowed", 10, 1), flow("denied", 0, 2), flow("allowed", 30, 1)]).await.unwrap();
-        store.add(&[flow("allowed", 70, 1), flow("denied", 0, 5)]).await.unwrap();
+        store
+            .add(&GatewayRun::default(), &[flow("allowed", 10, 1), flow("denied", 0, 2), flow("allowed", 30, 1)])
+            .await
+            .unwrap();
+        store.add(&GatewayRun::default(), &[flow("allowed", 70, 1), flow("denied", 0, 5)]).await.unwrap();
         store.drop_old().await.unwrap();
 
         assert_eq!(store.traffic().await.unwrap().iter().map(|(_, bytes)| bytes).sum::<i64>(), 70);

@@ -1,5 +1,6 @@
 //! The benchmark. A machine's speed drifts, so what is compared is measured in turns, and only ratios are judged.
 
+mod connections;
 mod console;
 mod crowd;
 mod failover;
@@ -26,7 +27,9 @@ pub enum Part {
     Policy,
     /// How fast a node leaves a lost gateway
     Failover,
-    /// The five above
+    /// Five minutes of 5,000 short connections a second, beside a quiet node
+    Connections,
+    /// The six above
     Egress,
     /// Crowds of instances
     Joins,
@@ -40,12 +43,13 @@ pub fn run(only: Option<Part>, rounds: usize) {
     sandbox::furnish();
     let (mut lab, mut report) = (Lab::new(), Report::begin(rounds));
     let _server = load::serve_iperf(&lab);
-    let of_egress: [(Part, Measure); 5] = [
+    let of_egress: [(Part, Measure); 6] = [
         (Part::Tunnel, tunnel::compare),
         (Part::Many, many::measure),
         (Part::Restart, many::measure_restarts),
         (Part::Policy, policy::measure),
         (Part::Failover, failover::measure),
+        (Part::Connections, connections::measure),
     ];
     for (part, measure) in of_egress {
         if only.is_none_or(|only| only == part || only == Part::Egress) {
@@ -72,9 +76,10 @@ fn start_afresh(lab: &mut Lab, cluster: &str) {
 fn cluster() -> String {
     let (files, iperf, sink) = (crate::internet::FILES, load::IPERF_PORT, load::SINK_PORT);
     let (by_name, by_range) = (policy::TLS_PORT, policy::CIDR_PORT);
+    let short = crate::short_calls::PORT;
     format!(
         "{{name: bench, network: {{nodes: 10.20.0.0/16}}, pools: {{name: hosts, role: host, approval: auto}}, egress: {{allow: [
-           {{host: files.example.com, ports: [443, {by_name}], protocol: tls}}, {{cidr: {files}, ports: [{iperf}, {sink}, {by_range}]}},
+           {{host: files.example.com, ports: [443, {by_name}], protocol: tls}}, {{cidr: {files}, ports: [{iperf}, {sink}, {by_range}, {short}]}},
            {{cidr: {files}, ports: {iperf}, protocol: udp}}, {{cidr: {files}, protocol: icmp}}]}}}}"
     )
 }

@@ -6,7 +6,8 @@ use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::sync::{Arc, Mutex};
 
 use hickory_proto::op::{Message, ResponseCode};
-use hickory_proto::rr::{Name, RData, Record};
+use hickory_proto::rr::rdata::NS;
+use hickory_proto::rr::{Name, RData, Record, RecordType};
 
 use super::{DNS, FILES, OTHER, REGISTRIES};
 use crate::Host;
@@ -78,9 +79,14 @@ impl Zone {
     fn reply(&self, bytes: &[u8], over_udp: bool) -> Vec<u8> {
         let request = Message::from_vec(bytes).unwrap();
         let mut contents = self.0.lock().unwrap();
-        contents.queries.push(request.clone());
         let (mut reply, query) = (request.clone().into_response(), &request.queries[0]);
         reply.metadata.recursion_available = true;
+        // A gateway asks this each second, to see that its upstream is there.
+        if query.name.is_root() && query.query_type == RecordType::NS {
+            let server = RData::NS(NS(Name::from_ascii("a.root-servers.example.").unwrap()));
+            return reply.add_answer(Record::from_rdata(Name::root(), 300, server)).to_vec().unwrap();
+        }
+        contents.queries.push(request.clone());
 
         let (mut name, wild): (Option<Name>, _) = (Some(query.name.clone()), (300, vec![RData::A(FILES.into())]));
         while let Some(owner) = name.take() {

@@ -45,6 +45,19 @@ impl Internet {
         serve_echo(&host);
         Self { zone: Zone::serve(&host), host }
     }
+
+    /// Starts to count the packets that no lab with the usual rules may let out: those for [`OTHER`], and those that
+    /// still have a private or a tunnel address.
+    pub fn watch_for_leaks(&self) {
+        let rules = format!("ip daddr {OTHER} counter accept; ip saddr {{ 10.0.0.0/8, 198.18.0.0/15 }} counter");
+        let chain = format!("chain in {{ type filter hook prerouting priority -500; {rules}; }}");
+        self.host.sh(&format!("nft 'table ip leaks {{ {chain}; }}'")).ok();
+    }
+
+    pub fn leaked_packets(&self) -> usize {
+        let listing = self.host.sh("nft list table ip leaks").ok();
+        listing.split("packets ").skip(1).map(|rest| rest.split(' ').next().unwrap().parse::<usize>().unwrap()).sum()
+    }
 }
 
 fn serve_echo(host: &Host) {

@@ -6,13 +6,22 @@ pub const PERCENT: u32 = 2;
 
 /// Nodes reach the edge through the router. Its hosts reach each other directly, so each loses those packets itself.
 pub fn start(edge: &[&Host]) {
-    let table = |hook: &str, which: &str| {
-        let rule = format!("{which} counter numgen random mod 100 < {PERCENT} counter drop");
-        format!("nft 'table ip loss {{ chain lose {{ type filter hook {hook} priority -400; {rule}; }}; }}'")
-    };
     on_router(&table("forward", ""));
-    let neighbours = format!("iifname eth0 ip saddr {HUB}-10.10.0.254");
-    edge.iter().for_each(|host| _ = host.sh(&table("prerouting", &neighbours)).ok());
+    edge.iter().for_each(|host| _ = host.sh(&from_neighbours()).ok());
+}
+
+/// Runs `nft flush ruleset` on a host of the edge, and goes on losing its packets.
+pub fn flush_the_rest(host: &Host) {
+    host.sh(&format!("nft flush ruleset; {}", from_neighbours())).ok();
+}
+
+fn from_neighbours() -> String {
+    table("prerouting", &format!("iifname eth0 ip saddr {HUB}-10.10.0.254"))
+}
+
+fn table(hook: &str, which: &str) -> String {
+    let rule = format!("{which} counter numgen random mod 100 < {PERCENT} counter drop");
+    format!("nft 'table ip loss {{ chain lose {{ type filter hook {hook} priority -400; {rule}; }}; }}'")
 }
 
 /// Of the packets that have come to the router, the share that it lost, in per cent.

@@ -1,8 +1,9 @@
-//! The soak: churn, loss and restarts under checked traffic, while some processes live on and must not grow.
+//! The soak: churn, loss, faults and restarts under checked traffic, while some processes live on and must not grow.
 //!
 //! A restart would hide a leak. So one gateway and two agents are never restarted, and the hub only in the first third.
 
 mod churn;
+mod faults;
 mod growth;
 mod loss;
 mod traffic;
@@ -11,17 +12,21 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use self::churn::Churn;
+use self::faults::Faults;
 use self::growth::Samples;
 use self::traffic::{TCP_PORT, Tally, Traffic};
-use crate::internet::{ECHO_PORT, FILES};
-use crate::pair::{Fault, Pair};
+use crate::disk::Disk;
+use crate::internet::{ECHO_PORT, FILES, OTHER};
+use crate::intruders::Intruders;
+use crate::pair::{Fault, Pair, SECOND_DATA};
 use crate::{Host, Lab, Process, eventually, sandbox, wait_until};
 
 /// A run is counted in rounds, so a slow machine takes longer over the same work.
 const ROUND: Duration = Duration::from_secs(4);
 const FEWEST_ROUNDS: usize = 10;
-/// Memory takes minutes to settle, so a shorter run only shows it.
-const ROUNDS_TO_JUDGE_MEMORY: usize = 150;
+/// Memory takes minutes to settle, and a short run may share its machine. So that only shows memory and times.
+const ROUNDS_TO_JUDGE: usize = 150;
+const BACK_WITHIN: Duration = Duration::from_secs(5);
 const SPARE_DESCRIPTORS: f64 = 2.0;
 /// The indices of the gateways.
 const STAYS: usize = 0;
@@ -45,6 +50,8 @@ struct Soak<'a> {
     steady: [(Host, Process); 2],
     tallies: &'static [Tally; 3],
     churn: Churn,
+    faults: Faults,
+    intruders: Intruders,
     /// Of the hub, the gateway and the two agents.
     samples: [Samples; 4],
     hub_restarts: usize,
@@ -83,6 +90,10 @@ pub fn run_in(lab: &mut Lab, time: Duration) -> Outcome {
         }
         std::thread::sleep((ROUND * (round as u32 + 1)).saturating_sub(began.elapsed()));
     }
+    while !soak.faults.has_tried_all() {
+        wait_until("its node is back", || gateway_of(&soak.steady[RESTARTS].0) == Some(RESTARTS));
+        soak.faults.next(soak.lab, &mut soak.pair.0[RESTARTS], &soak.steady[RESTARTS].0);
+    }
     soak.outcome(rounds, began.elapsed())
 }
 
@@ -93,19 +104,39 @@ impl<'a> Soak<'a> {
                {{host: files.example.com}}, {{host: '*.wild.example.com'}},
                {{cidr: {FILES}, ports: {TCP_PORT}}}, {{cidr: {FILES}, ports: {ECHO_PORT}, protocol: udp}}]}}}}"
         ));
+        let disk = Disk::mount(SECOND_DATA.as_ref());
         let (pair, tallies): (_, &[Tally; 3]) = (Pair::start(lab), Box::leak(Box::default()));
         let steady = [STAYS, RESTARTS].map(|gateway| join_preferring(lab, gateway));
         traffic::serve(&lab.internet.host, tallies);
         loss::start(&[&lab.hub_host, &pair.0[STAYS].host, &pair.0[RESTARTS].host]);
         let churn = Churn::new(lab, (CHURN, &tallies[CHURN]));
-        Self { lab, pair, steady, tallies, churn, samples: Default::default(), hub_restarts: 0, gateway_restarts: 0 }
+        lab.internet.watch_for_leaks();
+        let neighbours = pair.0.iter().map(|gateway| lab.neighbour_of(&gateway.host));
+        let intruders = Intruders::start(neighbours.chain(steady.iter().map(|(host, _)| host.clone())));
+        Self {
+            lab,
+            pair,
+            steady,
+            tallies,
+            churn,
+            faults: Faults::new(disk),
+            intruders,
+            samples: Default::default(),
+            hub_restarts: 0,
+            gateway_restarts: 0,
+        }
     }
 
     fn round(&mut self, round: usize, rounds: usize) {
         self.churn.turn(self.lab, round);
+        // A fault shows nothing while the node is at the other gateway.
+        if gateway_of(&self.steady[RESTARTS].0) == Some(RESTARTS) {
+            self.faults.next(self.lab, &mut self.pair.0[RESTARTS], &self.steady[RESTARTS].0);
+        }
         if (round + 1).is_multiple_of((rounds / 4).min(10)) {
             let gateway = &mut self.pair.0[RESTARTS];
             stop(&mut gateway.process, &mut self.gateway_restarts);
+            loss::flush_the_rest(&gateway.host);
             // Every other pair of restarts is slow enough for nodes to move.
             if self.gateway_restarts % 4 >= 2 {
                 wait_until("its node has moved", || gateway_of(&self.steady[RESTARTS].0) == Some(STAYS));
@@ -164,13 +195,34 @@ impl<'a> Soak<'a> {
         table
             .note("Connections broken, where only the node stayed", sum(steady, |it| &it.broken[RESTARTS]).to_string());
 
+        table.at_least(
+            "Packets sent to a denied server, by nodes and around them",
+            self.intruders.tries(),
+            50 * rounds,
+        );
+        let leaked = self.lab.internet.leaked_packets();
+        table.none("Packets that reached it, or left with an inside address", leaked);
+        self.lab.gateway_host.curl(&format!("http://{OTHER}/")).ok();
+        table.at_least("Packets that are counted when one is let out", self.lab.internet.leaked_packets() - leaked, 1);
+        for (fault, gaps) in self.faults.gaps() {
+            let longest = gaps.iter().max().unwrap();
+            let measure = format!("Allowed traffic is back after {fault}, the longest of {}", gaps.len());
+            let figure = format!("{:.1} s", longest.as_secs_f64());
+            match rounds {
+                ROUNDS_TO_JUDGE.. => {
+                    table.add(&measure, figure, &format!("≤ {BACK_WITHIN:?}"), *longest <= BACK_WITHIN)
+                }
+                _ => table.note(&measure, figure),
+            }
+        }
+
         let names = ["Hub", "Gateway", "Agent of that gateway", "Agent of the other"];
         for (name, samples) in names.into_iter().zip(&self.samples) {
             let (name, [early, late]) = (format!("{name}, over {} rounds", samples.len()), samples.memory());
             let (measure, figure) = (format!("{name}: memory"), format!("{early:.1} to {late:.1} MiB"));
             let limit = early * 1.05 + 0.5;
             match rounds {
-                ROUNDS_TO_JUDGE_MEMORY.. => table.add(&measure, figure, &format!("≤ {limit:.1}"), late <= limit),
+                ROUNDS_TO_JUDGE.. => table.add(&measure, figure, &format!("≤ {limit:.1}"), late <= limit),
                 _ => table.note(&measure, figure),
             }
             let [early, late] = samples.descriptors();

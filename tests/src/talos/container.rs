@@ -57,7 +57,10 @@ pub fn start(host: &Host, environment: &[String]) -> Process {
     script += &format!("exec env -i \"$@\" \"$(command -v chroot)\" . {entrypoint}");
 
     let mut command = Command::new("unshare");
-    command.args(["--mount", "sh", "-ec", &script, "container"]).args(environment);
+    command.args(["--mount", "sh", "-ec", &script, "container"]);
+    // Talos puts the service's own variables first, so a config's outrank them.
+    command.args(container.get("environment").iter().flat_map(|own| own.items()).map(|own| own.text().unwrap()));
+    command.args(environment);
     command.arg(format!("AWS_EC2_METADATA_SERVICE_ENDPOINT={}", aws::METADATA_URL));
     host.inside(|| {
         unshare(CloneFlags::CLONE_NEWPID).unwrap();

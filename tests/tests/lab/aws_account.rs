@@ -119,7 +119,7 @@ impl Account<'_> {
             assert_eq!(user_data, self.cli(&format!("user-data --cluster prod --pool {pool}")).ok());
             let names: Vec<&str> =
                 user_data.split(['"', ' ', '=']).filter(|word| word.starts_with("POSTERN_")).collect();
-            assert_eq!(names, ["POSTERN_HUB", "POSTERN_HUB_PIN", "POSTERN_PLATFORM"]);
+            assert_eq!(names, ["POSTERN_HUB", "POSTERN_HUB_PIN", "POSTERN_PLATFORM", "POSTERN_DIRECT"]);
             fs::write(self.lab.hub_host.path("config.yaml"), user_data).unwrap();
             self.lab.hub_host.sh("talosctl validate --strict --mode cloud --config config.yaml").ok();
         }
@@ -134,6 +134,7 @@ pub fn outputs_of(mut edge: Process) -> Value {
 }
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn an_empty_account_gets_an_edge_and_an_air_gapped_cluster_and_is_emptied_again() {
     lab_test(&["tofu", "terraform-provider-aws", "moto_server", "aws", "talosctl", "python3"], |lab| {
         lab.gateway_host.set_resolver(internet::DNS);

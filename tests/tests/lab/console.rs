@@ -54,8 +54,7 @@ fn an_operator_sees_a_node_come_approves_it_and_finds_the_rule_for_a_denial() {
         assert_eq!(browser.script("document.querySelector('input[name=node]').value.split('/')[1]"), fingerprint);
         assert_has(&lab.cli(&format!("nodes approve {}/0000-0000", control.id)).stderr, "has another key");
         browser.click("button[value=approve]");
-        browser.wait_for("#others tbody tr:first-child", &control.id);
-        browser.wait_for("#others tbody tr:first-child", "configured");
+        browser.wait_for(&format!("#others tbody tr:has(a[href$='{}'])", control.id), "configured");
         control.wait_until_healthy();
 
         go("/egress");
@@ -112,6 +111,7 @@ fn an_operator_sees_a_node_come_approves_it_and_finds_the_rule_for_a_denial() {
 }
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn a_run_is_planned_applied_and_followed_and_an_upgrade_is_begun() {
     lab_test(&[&PROGRAMS[..], &infra_runs::PROGRAMS].concat(), |lab| {
         let _moto = infra_runs::start_slow(lab, &[]);

@@ -146,6 +146,7 @@ fn wait_for_console(instance: &Process, text: &str) {
 }
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn an_edge_of_the_first_release_gains_a_zone_and_a_database_and_keeps_its_store() {
     lab_test(&PROGRAMS, |lab| {
         let story = Story::new(lab);
@@ -221,6 +222,7 @@ fn an_edge_of_the_first_release_gains_a_zone_and_a_database_and_keeps_its_store(
 }
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn a_new_edge_starts_on_its_database_in_two_zones_and_is_upgraded_a_zone_at_a_time() {
     lab_test(&PROGRAMS, |lab| {
         let story = Story::new(lab);

@@ -118,7 +118,10 @@ fn a_gateway_behind_a_firewall_that_drops_forwarding_names_it() {
         lab.gateway_host
             .sh("nft 'table ip filter { chain FORWARD { type filter hook forward priority 0; policy drop; }; }'")
             .ok();
-        let (host, _agent) = one_host(lab, &[]);
+        lab.start_hub();
+        lab.apply(HOSTS).ok();
+        lab.launch_gateway();
+        let (host, _agent) = lab.join_host("site", "hosts");
         let problem = || lab.list("gateways list")[0]["problem"].as_str().unwrap_or_default().to_owned();
         lab.gateway
             .as_ref()

@@ -37,7 +37,7 @@ fn revoking_a_node_ends_its_traffic_within_a_second_and_for_good() {
         assert_eq!(received(), before);
         node.reboot();
         wait_until("it has called again", || node.console().matches("is revoked").count() == 2);
-        assert!(!node.host.sh("ip link show postern0").succeeded());
+        assert_eq!(node.host.sh("ip -4 address show postern0").ok(), "");
     });
 }
 

@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::net::{TcpStream, UdpSocket};
 use std::process::Command;
 
-use postern_lab::internet::{ECHO_PORT, FILES, OTHER, REGISTRIES};
-use postern_lab::{Host, Process, eventually, lab_test, sandbox, wait_until};
+use postern_lab::internet::{ECHO_PORT, FILES, GATEWAY_OUTSIDE, OTHER, REGISTRIES};
+use postern_lab::{Host, Process, RESOLVER, eventually, lab_test, sandbox, wait_until};
 use serde_json::{Value, json};
 
 use crate::{HOSTS, assert_downloads, assert_has, hosts_with, one_host};
@@ -52,6 +52,54 @@ fn a_flow_is_logged_at_the_hub_and_in_a_file_and_can_be_filtered_and_followed() 
 
         let file = std::fs::read_to_string(lab.gateway_host.path("flows.jsonl")).unwrap();
         assert!(file.lines().any(|line| serde_json::from_str::<Value>(line).unwrap() == flow), "{file}");
+    });
+}
+
+#[test]
+fn the_file_is_rotated_as_logrotate_does_it_and_a_download_that_a_policy_cuts_stays_allowed() {
+    lab_test(&[], |lab| {
+        lab.start_hub();
+        lab.apply(HOSTS).ok();
+        lab.start_gateway(&["--flow-log", "flows.jsonl"]);
+        let (host, _agent) = lab.join_host("site", "hosts");
+        let mut download = host.start_slow_download(300, "");
+        let lines = |file: &str| std::fs::read_to_string(lab.gateway_host.path(file)).unwrap_or_default();
+        wait_until("its first record is written", || lines("flows.jsonl").ends_with('\n'));
+        lab.gateway_host.sh("mv flows.jsonl flows.jsonl.1").ok();
+        [&lab.gateway, &lab.hub].into_iter().flatten().for_each(Process::hang_up);
+
+        lab.apply(HOSTS.split_once("egress:").unwrap().0).ok();
+        assert_ne!(download.finish(), Some(0));
+        let last: Value =
+            eventually("its last is in the new file", || serde_json::from_str(&lines("flows.jsonl")).ok());
+        let expected =
+            json!({"verdict": "allowed", "rule": "{host: files.example.com}", "ended_by": "policy", "open": false});
+        expected.as_object().unwrap().iter().for_each(|(field, value)| assert_eq!(&last[field], value));
+        wait_until("the hub shows it", || lab.cli("flows").ok().contains("{host: files.example.com}; ended by policy"));
+        assert!(lab.gateway.as_mut().unwrap().is_running());
+    });
+}
+
+#[test]
+fn explain_says_what_it_judged_and_no_rule_is_taken_for_a_gateways_own_address() {
+    lab_test(&[], |lab| {
+        lab.start(&hosts_with(&["{host: a.example, ports: 8443, protocol: tls}", "{cidr: 0.0.0.0/0, ports: 80}"]));
+        let explain = |destination: &str| lab.cli(&format!("egress explain --cluster site {destination}"));
+        assert_has(&explain("a.example:8443").ok(), "Judged as tls to a.example, port 8443.");
+        assert_has(&explain("ftp://a.example/").stdout, "{host: a.example, ports: [21]}");
+        assert_has(&explain("192.0.2.53:53 --protocol udp").stdout, "Through an outside resolver");
+        explain(&format!("http://{OTHER}/")).ok();
+        wait_until("the hub knows the gateway's addresses", || {
+            explain(&format!("http://{GATEWAY_OUTSIDE}/")).code == Some(1)
+        });
+
+        for address in [RESOLVER, GATEWAY_OUTSIDE] {
+            assert_has(&lab.apply(&hosts_with(&[&format!("cidr: {address}/32")])).stderr, "a gateway's own address");
+            assert_has(
+                &lab.cli(&format!("egress allow --cluster site {address} --for 1h")).stderr,
+                "a gateway's own address",
+            );
+        }
     });
 }
 

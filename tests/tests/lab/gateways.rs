@@ -4,14 +4,14 @@ use std::time::Duration;
 
 use postern_lab::internet::OTHER;
 use postern_lab::pair::{Fault, Pair};
-use postern_lab::{Host, Lab, Process, RESOLVER, lab_test, on_router, soak, wait_until, wireguard};
+use postern_lab::{Host, Lab, Process, RESOLVER, lab_test, on_router, soak, wait_until, wireguard, within};
 
 use crate::{assert_downloads, assert_has, assert_slow_download_completes, hosts_with, one_host};
 
-const FILES: &str = "files.example.com";
+pub const FILES: &str = "files.example.com";
 
 /// With a node that has resolved the files' name, and which gateway that node prefers.
-fn start(lab: &mut Lab) -> (Pair, Host, Process, usize) {
+pub fn start(lab: &mut Lab) -> (Pair, Host, Process, usize) {
     lab.start(&hosts_with(&["host: \"*.wild.example.com\""]));
     let pair = Pair::start(lab);
     let (node, agent) = lab.join_host("site", "hosts");
@@ -25,7 +25,7 @@ fn connect(node: &Host, name: &str) -> Option<usize> {
     Pair::connect(node, name, Duration::from_secs(2))
 }
 
-fn wait_until_through(gateway: usize, node: &Host, name: &str) {
+pub fn wait_until_through(gateway: usize, node: &Host, name: &str) {
     wait_until(&format!("{name} is reached through gateway {gateway}"), || connect(node, name) == Some(gateway));
 }
 
@@ -121,7 +121,54 @@ fn a_restarted_gateway_calls_back_an_idle_agent_and_an_idle_stock_peer() {
 }
 
 #[test]
-fn a_short_soak_has_no_wrong_byte_and_leaks_no_descriptor() {
+fn downloads_are_reset_and_their_records_closed_when_a_killed_gateway_is_back_or_is_given_up() {
+    lab_test(&["nft"], |lab| {
+        let (mut pair, node, _agent, preferred) = start(lab);
+        let open = || lab.list("flows").into_iter().filter(|flow| flow["open"] == true).count();
+        let lost = || lab.list("flows").into_iter().filter(|flow| flow["ended_by"] == "gateway-lost").count();
+        for (comes_back, round) in [(true, 1), (false, 2)] {
+            wait_until_through(preferred, &node, FILES);
+            wait_until("no flow is open", || open() == 0);
+            let mut download = node.start_slow_download(300, "");
+            wait_until("its record is open", || open() == 1);
+            pair.0[preferred].suffer(Fault::Kill);
+            if comes_back {
+                pair.0[preferred].recover(Fault::Kill);
+            } else {
+                wait_until_through(1 - preferred, &node, FILES);
+            }
+            wait_until("the download has ended", || !download.is_running());
+            assert_has(&download.log(), "reset by peer");
+            if !comes_back {
+                lab.cli(&format!("gateways remove {} --yes", pair.0[preferred].id())).ok();
+            }
+            wait_until("its record is closed", || lost() == round);
+        }
+    });
+}
+
+#[test]
+#[ignore = "slow: ./dev test --all"]
+fn a_gateway_takes_policies_of_over_128_mib_in_all() {
+    lab_test(&[], |lab| {
+        let (host, _agent) = one_host(lab, &[]);
+        lab.gateway.take().unwrap().terminate();
+        let long = ["x".repeat(60), "y".repeat(60), "z".repeat(60)].join(".");
+        let rules: String = (0..15_000).map(|rule| format!("  - host: n{rule}.{long}.example\n")).collect();
+        for cluster in 0..38 {
+            lab.apply(&format!("name: c{cluster}\npools: {{name: hosts, role: host}}\negress:\n  allow:\n{rules}"))
+                .ok();
+        }
+        lab.launch_gateway();
+        let saved = || lab.gateway_host.path("data/snapshot.pb").metadata().unwrap().len();
+        within(Duration::from_secs(300), "it has them all", || (saved() > 128 << 20).then_some(()));
+        assert_downloads(&host, 1000);
+    });
+}
+
+#[test]
+#[ignore = "slow: ./dev test --all"]
+fn a_short_soak_has_no_wrong_byte_and_leaks_no_packet_and_no_descriptor() {
     lab_test(&["nft"], |lab| {
         let outcome = soak::run_in(lab, Duration::from_secs(40));
         assert!(outcome.has_passed(), "{outcome}");

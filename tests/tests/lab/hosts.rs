@@ -156,7 +156,6 @@ fn ipv6_egress_is_refused_and_ipv6_clients_get_replies() {
 fn serve_is_a_hub_and_a_gateway_in_one_process_and_leaves_the_host_as_it_was() {
     lab_test(&["nft"], |lab| {
         let site = lab.gateway_host.clone();
-        site.sh("echo 0 > /proc/sys/net/ipv4/ip_forward").ok();
         let before = network_state(&site);
         let serve = || {
             let mut command = site.command(sandbox::postern());
@@ -175,7 +174,6 @@ fn serve_is_a_hub_and_a_gateway_in_one_process_and_leaves_the_host_as_it_was() {
         assert_downloads(&host, 1 << 20);
 
         site.sh("nft flush ruleset").ok();
-        first.wait_for_log("it is back now");
         assert_downloads(&host, 1000);
 
         lab.cli(&format!("gateways remove {} --yes", lab.list("gateways list")[0]["id"].as_str().unwrap())).ok();
@@ -183,21 +181,5 @@ fn serve_is_a_hub_and_a_gateway_in_one_process_and_leaves_the_host_as_it_was() {
         let mut second = serve();
         wait_until("its gateway has registered again", || lab.list("gateways list").len() == 1);
         assert_eq!((second.terminate(), network_state(&site)), (Some(0), before));
-    });
-}
-
-#[test]
-fn the_gateway_is_no_router_for_a_node_that_goes_around_the_tunnel() {
-    lab_test(&[], |lab| {
-        lab.gateway_host.sh("echo 0 > /proc/sys/net/ipv4/ip_forward").ok();
-        lab.start(HOSTS);
-        let neighbour = Host::new("neighbour", [10, 10, 0, 50].into()).plug_in();
-        neighbour.sh(&format!("ip route replace default via {GATEWAY}")).ok();
-        lab.internet.host.sh(&format!("ip route add 10.10.0.0/24 via {}", internet::GATEWAY_OUTSIDE)).ok();
-        let gets_out = || neighbour.curl(&format!("--connect-timeout 2 http://{FILES}/")).succeeded();
-        assert!(!gets_out());
-        lab.gateway.take().unwrap().terminate();
-        lab.gateway_host.sh("echo 1 > /proc/sys/net/ipv4/ip_forward").ok();
-        assert!(gets_out(), "with plain forwarding it would");
     });
 }

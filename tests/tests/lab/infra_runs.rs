@@ -40,6 +40,7 @@ pub fn start_slow(lab: &mut Lab, flags: &[&str]) -> Moto {
 }
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn only_the_plan_that_was_shown_is_applied_and_a_run_goes_on_by_itself() {
     lab_test(&PROGRAMS, |lab| {
         let moto = start_slow(lab, &["--infra-role", "${file(\"a\")}$(b)"]);
@@ -83,6 +84,7 @@ fn only_the_plan_that_was_shown_is_applied_and_a_run_goes_on_by_itself() {
 }
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn a_hub_that_stops_or_dies_in_a_run_says_so_and_the_next_run_goes_on() {
     lab_test(&PROGRAMS, |lab| {
         let moto = start_slow(lab, &[]);
@@ -132,6 +134,7 @@ fn a_hub_that_stops_or_dies_in_a_run_says_so_and_the_next_run_goes_on() {
 }
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn a_file_that_cannot_work_is_refused_before_any_plan() {
     lab_test(&PROGRAMS, |lab| {
         let moto = start_slow(lab, &[]);
@@ -156,6 +159,7 @@ fn a_file_that_cannot_work_is_refused_before_any_plan() {
 }
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn a_hub_with_no_aws_key_assumes_the_role_by_a_token_that_another_library_verifies() {
     lab_test(&PROGRAMS, |lab| {
         let moto = Moto::start();

@@ -6,6 +6,7 @@ use crate::tunnel::status;
 use crate::{assert_downloads, assert_slow_download_completes, one_host};
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn a_download_outlasts_a_rekey_and_an_idle_node_sends_keepalives() {
     lab_test(&["nft"], |lab| {
         // WireGuard renews its keys after 120 s.

@@ -4,7 +4,9 @@ mod access;
 mod alerts;
 mod aws_account;
 mod backups;
+mod closed_nodes;
 mod clusters;
+mod conntrack;
 mod console;
 mod dns;
 mod edge_zones;
@@ -14,6 +16,7 @@ mod faults;
 mod floods;
 mod flow_log;
 mod formation;
+mod full_disks;
 mod gateways;
 mod groups;
 mod hosts;
@@ -23,6 +26,7 @@ mod infra_runs;
 mod install;
 mod join;
 mod keepalive;
+mod leaks;
 mod limits;
 mod modules;
 mod monitoring;
@@ -31,6 +35,7 @@ mod patches;
 mod roles;
 mod rollouts;
 mod sandbox;
+mod self_tests;
 mod stand_in;
 mod stored;
 mod talosctl;
@@ -83,7 +88,7 @@ fn assert_has(text: &str, part: &str) {
 /// What a machine's routing and firewall are, to compare before and after.
 fn network_state(host: &Host) -> String {
     let routes = "ip -4 route show table all; ip -6 route show table all | grep -v -e fe80 -e ff00 || true";
-    let settings = "cd /proc/sys/net/ipv4; cat ip_forward conf/eth0/src_valid_mark";
+    let settings = "cd /proc/sys/net/ipv4; cat ip_forward conf/*/forwarding conf/eth0/src_valid_mark";
     host.sh(&format!(
         "ls /proc/sys/net/ipv4/conf; ip -4 rule; ip -6 rule; {routes}; nft --stateless list ruleset; {settings}"
     ))

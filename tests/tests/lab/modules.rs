@@ -8,6 +8,7 @@ use postern_lab::{DIR, Output, lab_test};
 use crate::assert_has;
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn each_module_is_formatted_and_valid_and_passes_its_own_tests() {
     lab_test(&["tofu", "terraform-provider-aws"], |_| {
         let sh = |script: &str| {

@@ -80,6 +80,17 @@ fn a_patch_a_manifest_and_new_versions_roll_out_in_order() {
         assert_in_order(order, &NAMES);
         assert!(nodes.iter().all(|node| node.status().boots == 3));
 
+        // The agent's own settings change with no reboot.
+        let file = file.replace("network:\n", "network:\n  direct: [192.168.9.0/24]\n");
+        assert_has(&roll_out(lab, &file).ok(), "6 nodes will change");
+        for status in nodes.iter().map(TalosNode::status) {
+            assert_has(
+                &status.config.as_ref().unwrap().text,
+                "POSTERN_DIRECT=10.20.8.0/24,10.96.0.0/12,10.244.0.0/16,192.168.9.0/24",
+            );
+            assert_eq!(status.boots, 3);
+        }
+
         let seen = lab.journal().len();
         assert_has(&lab.apply(&file.replace("talos: v1.12.6", "talos: v1.13.1")).stderr, "name one that has v1.13.1");
         let file = file.replace("v1.12.6", "v1.13.1");

@@ -5,6 +5,7 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use postern_lab::disk::Disk;
 use postern_lab::{DIR, Lab, Output, lab_test, on_router, sandbox, wait_until};
 use serde_json::Value;
 
@@ -149,6 +150,7 @@ fn after_a_rotation_only_the_new_key_opens_the_store_and_nodes_notice_nothing() 
 }
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn two_hundred_kills_among_writes_lose_nothing_that_was_acknowledged() {
     lab_test(&[], |lab| {
         let (mut random, acknowledged) = (fastrand::Rng::with_seed(1), Mutex::new(Vec::new()));
@@ -181,24 +183,18 @@ fn two_hundred_kills_among_writes_lose_nothing_that_was_acknowledged() {
 #[test]
 fn a_full_disk_gives_a_clear_error_corrupts_nothing_and_leaves_egress_running() {
     lab_test(&[], |lab| {
-        let fill = |is_full: bool| {
-            let script = if is_full { "cat /dev/zero > $folder/ballast 2>&1 || true" } else { "rm $folder/ballast" };
-            on_router(&format!("for folder in {DIR}/hub/data {DIR}/gateway/data; do {script}; done"));
-        };
-        on_router(&format!(
-            "cd {DIR}; for folder in hub/data gateway/data; do mkdir $folder; mount -t tmpfs -o size=16m,mode=700 small $folder; done"
-        ));
+        let disks = [&lab.hub_host, &lab.gateway_host].map(|host| Disk::mount(&host.path("data")));
         let (host, _agent) = one_host(lab, &["host: \"*.wild.example.com\""]);
         let file = lab.cli("clusters get site").ok();
 
-        fill(true);
+        disks.iter().for_each(Disk::fill);
         let refused = (0..500).map(|_| lab.cli("tokens create --gateway")).find(|it| !it.succeeded()).unwrap();
         assert_has(&refused.stderr, "disk is full");
         assert!(!lab.apply(HOSTS).succeeded());
         host.curl("https://new.wild.example.com/").ok();
         assert_downloads(&host, 1 << 20);
 
-        fill(false);
+        disks.iter().for_each(Disk::free);
         lab.cli("tokens create --gateway").ok();
         lab.kill_hub();
         lab.start_hub();
@@ -217,10 +213,7 @@ fn a_gateway_with_a_torn_snapshot_starts_closed_and_recovers_from_the_hub() {
         lab.kill_hub();
         lab.gateway_host.sh("truncate -s 40 data/snapshot.pb; truncate -s -9 data/grants").ok();
 
-        let gateway = lab
-            .gateway_host
-            .start("gateway", lab.gateway_host.command(sandbox::postern()).args(lab.gateway_arguments()));
-        gateway.wait_for_log("is damaged, so nothing passes");
+        lab.launch_gateway().wait_for_log("is damaged, so nothing passes");
         assert!(
             !host
                 .curl("--connect-timeout 2 --resolve files.example.com:443:198.51.100.10 https://files.example.com/")

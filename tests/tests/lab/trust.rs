@@ -104,7 +104,9 @@ fn assert_refused<T: std::fmt::Debug>(lab: &Lab, outcome: Result<T, Status>, rea
 
 #[track_caller]
 fn assert_has_nothing(node: &TalosNode) {
-    assert!(node.status().config.is_none() && !node.host.sh("ip link show postern0").succeeded());
+    assert!(node.status().config.is_none());
+    let addresses = node.host.sh("ip -4 -brief address").ok();
+    assert!(!addresses.contains("198.18."), "it has an address in the tunnel: {addresses}");
 }
 
 #[test]

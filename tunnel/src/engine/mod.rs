@@ -213,6 +213,7 @@ impl<F: Filter> Engine<F> {
         if let TunnResult::WriteToNetwork(answer) =
             peer.tunn.decapsulate(Some(path.remote.ip()), datagram, self.merger.slot())
         {
+            peer.pulse.note_call();
             wire.send(*path, answer, answer.len());
         }
     }
@@ -257,7 +258,11 @@ impl<F: Filter> Engine<F> {
             let Some((gateway, best)) = self.peers.with_index(index).zip(best) else { continue };
             gateway.tick_gateway(now, has_data, wire);
             has_lost_one |= gateway.pulse.compare(now, best);
+            if gateway.pulse.take_doubt(now) {
+                self.peers.pins.doubt(index);
+            }
         }
+        self.injected.to_host.extend(self.peers.pins.nudges(now));
         if has_lost_one {
             // The fault may be the node's own. This has the others probed, so that none is only thought to be well.
             self.peers.iter_mut().for_each(|gateway| gateway.pulse.note_sent(now));

@@ -72,7 +72,10 @@ impl Peers {
         let Some(state) = self.by_key.remove(&key).and_then(|index| self.by_index.remove(&index)) else { return };
         match state.peer {
             Peer::Node(address) => _ = self.nodes.remove(&address),
-            Peer::Gateway(_) => self.gateways.retain(|index| *index != state.index),
+            Peer::Gateway(_) => {
+                self.gateways.retain(|index| *index != state.index);
+                self.pins.doubt(state.index);
+            }
         }
         // Its new shard may have come first.
         let mut shards = self.identity.shards();

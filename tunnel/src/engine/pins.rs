@@ -1,10 +1,12 @@
 //! Which gateway each of a node's flows goes through. Only that one can carry it, so a move takes new flows alone.
 
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 
 use crate::offload::{TCP, TCP_ACK, TCP_FIN, TCP_FLAGS, TCP_RST, TCP_SYN, UDP};
+use crate::segment;
 
 /// Flows past this many are not remembered, and follow each move.
 const LIMIT: usize = 57_000;
@@ -13,6 +15,11 @@ const OPEN_TCP_LASTS: Duration = Duration::from_secs(4 * 60 * 60);
 const THE_REST_LASTS: Duration = Duration::from_secs(30);
 const DNS: [u8; 2] = 53_u16.to_be_bytes();
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
+/// A connection in doubt is nudged this many times, since the first may come before the new session does.
+const NUDGES: u8 = 3;
+/// The kernel answers one nudge of a connection in half a second, and by default 1,000 in all in a second.
+const NUDGE_INTERVAL: Duration = Duration::from_millis(750);
+const NUDGES_AT_ONCE: usize = 500;
 
 #[derive(Default)]
 pub struct Pins {
@@ -20,6 +27,9 @@ pub struct Pins {
     flows: HashMap<[u8; 8], Pin>,
     sweeps: u32,
     swept: Option<Instant>,
+    own_address: [u8; 4],
+    has_doubts: bool,
+    nudged: Option<Instant>,
 }
 
 struct Pin {
@@ -28,13 +38,15 @@ struct Pin {
     seen: u32,
     is_open_tcp: bool,
     is_closing: bool,
+    nudges_left: u8,
 }
 
 impl Pins {
     /// The gateway for an IPv4 packet: its flow's, if that is not lost, and otherwise the `best`.
     pub fn choose(&mut self, packet: &[u8], best: u32, is_lost: impl FnOnce(u32) -> bool) -> u32 {
         let Some((key, flags)) = flow_of(packet) else { return best };
-        let fresh = Pin { gateway: best, seen: self.sweeps, is_open_tcp: false, is_closing: false };
+        let fresh = Pin { gateway: best, seen: self.sweeps, is_open_tcp: false, is_closing: false, nudges_left: 0 };
+        self.own_address.copy_from_slice(&packet[12..16]);
         let has_room = self.flows.len() < LIMIT;
         let pin = match self.flows.get_mut(&key) {
             Some(pin) if flags & (TCP_SYN | TCP_ACK) != TCP_SYN && !is_lost(pin.gateway) => pin,
@@ -54,6 +66,35 @@ impl Pins {
             let key = [12, 13, 14, 15, 22, 23, 20, 21].map(|at| packet[at]);
             self.flows.get_mut(&key).into_iter().for_each(|pin| pin.is_open_tcp = false);
         }
+    }
+
+    /// Notes that a gateway may no longer know its connections. One that only waits for data would never find out.
+    pub fn doubt(&mut self, gateway: u32) {
+        for pin in self.flows.values_mut().filter(|pin| pin.gateway == gateway && pin.is_open_tcp) {
+            pin.nudges_left = NUDGES;
+            self.has_doubts = true;
+        }
+    }
+
+    /// Packets for the host, each of which makes a connection in doubt send an acknowledgement (RFC 5961).
+    /// A gateway that knows the connection passes that on, to no effect. Any other answers it with a reset.
+    pub fn nudges(&mut self, now: Instant) -> Vec<Vec<u8>> {
+        if !self.has_doubts || self.nudged.is_some_and(|nudged| now - nudged < NUDGE_INTERVAL) {
+            return Vec::new();
+        }
+        let in_doubt = self.flows.iter_mut().filter(|(_, pin)| pin.is_open_tcp && pin.nudges_left > 0);
+        let nudge = |(key, pin): (&[u8; 8], &mut Pin)| {
+            pin.nudges_left -= 1;
+            let [a, b, c, d, ports @ ..] = *key;
+            let node = SocketAddrV4::new(self.own_address.into(), u16::from_be_bytes([ports[0], ports[1]]));
+            let server = SocketAddrV4::new(Ipv4Addr::new(a, b, c, d), u16::from_be_bytes([ports[2], ports[3]]));
+            // Conntrack lets a stray SYN-ACK through, whatever its numbers.
+            segment::bare(server, node, TCP_SYN | TCP_ACK)
+        };
+        let nudges: Vec<_> = in_doubt.take(NUDGES_AT_ONCE).map(nudge).collect();
+        self.has_doubts = !nudges.is_empty();
+        self.nudged = Some(now);
+        nudges
     }
 
     pub fn tick(&mut self, now: Instant) {

@@ -31,6 +31,9 @@ pub struct Pulse {
     failed_at: Option<Instant>,
     /// Since when it has been silent while another was not.
     alone_since: Option<Instant>,
+    was_dead: bool,
+    /// It may have restarted, and nothing has been done about that yet.
+    may_have_restarted: bool,
 }
 
 impl Pulse {
@@ -45,8 +48,22 @@ impl Pulse {
     }
 
     pub fn note_heard(&mut self) {
+        self.may_have_restarted |= self.is_silent;
         (self.unanswered_since, self.tries, self.is_silent) = (None, 0, false);
         self.alone_since = None;
+    }
+
+    /// A gateway calls its nodes when it has restarted.
+    pub fn note_call(&mut self) {
+        self.may_have_restarted = true;
+    }
+
+    /// Returns true once for each time that it may have lost the node's connections.
+    pub fn take_doubt(&mut self, now: Instant) -> bool {
+        let is_dead = self.is_dead(now);
+        let has_just_died = is_dead && !self.was_dead;
+        self.was_dead = is_dead;
+        std::mem::take(&mut self.may_have_restarted) || has_just_died
     }
 
     pub fn note_readiness(&mut self, is_ready: bool) {

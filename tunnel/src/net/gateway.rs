@@ -1,118 +1,173 @@
 //! A gateway's side: the kernel forwards and masquerades what the filter let through, and only replies come back.
 
-use std::fs;
-use std::net::Ipv4Addr;
+use std::io::IoSlice;
+use std::net::{Ipv4Addr, SocketAddrV4};
 
 use ipnet::{IpNet, Ipv4Net};
 use netlink_packet_netfilter::nftables::InetHookNumber;
 use nix::libc::{IPPROTO_TCP, IPPROTO_UDP};
+use nix::net::if_::if_nametoindex;
 
 use super::MSS;
-use super::nft::{self, Chain};
-use super::route::Netlink;
+use super::conntrack::Conntrack;
+use super::fence::{self, Fence};
+use super::nft::{Chain, Nftables, Table, Timeouts};
+use super::obstacle::{Counters, Observer, Obstacle, Passage};
+use super::route::{MAIN_TABLE, Route, Routing, Target};
 use super::rule::{ESTABLISHED_OR_RELATED, NEW, rule};
 use crate::error::{During, Error};
+use crate::offload::{HEADER_LEN, TCP_SYN};
+use crate::{Tun, segment};
 
 pub const DEVICE: &str = "postern-gw0";
 const TABLE: &str = "postern-gateway";
-const IP_FORWARD: &str = "/proc/sys/net/ipv4/ip_forward";
-/// The chain whose presence also records that forwarding was off before the gateway came.
 const SOLE_ROUTER: &str = "forward-nothing-else";
+/// The source port of a test packet that goes no further than the forward hook, and of one that is let out.
+const DRY_TEST_PORT: u16 = 1024;
+const LIVE_TEST_PORT: u16 = 1025;
+/// Stands for any server. The address is reserved for documentation.
+const NOWHERE: SocketAddrV4 = SocketAddrV4::new(Ipv4Addr::new(192, 0, 2, 1), 443);
 
-/// The gateway's nftables table, and forwarding. Dropping it leaves the host as it was.
+/// The gateway's device, nftables table and forwarding. Dropping it leaves the host as it was.
 pub struct Forwarding {
     resolver: Ipv4Net,
-    /// Whether the host forwards only for us.
-    sole_router: bool,
-    /// The packets seen entering and leaving the forward hook, at the last look.
-    counted: (u64, u64),
-    dropping: bool,
+    tun: Tun,
+    routing: Routing,
+    /// The table belongs to this socket. No other program can change or flush it, and it goes with the socket.
+    nftables: Nftables,
+    /// Set if the host forwards only for the gateway.
+    fence: Option<Fence>,
+    observer: Observer,
 }
 
 impl Forwarding {
-    /// `resolver` is the gateway's address on [`DEVICE`], which must exist, with the tunnel range's prefix.
-    pub async fn set_up(resolver: Ipv4Net) -> Result<Self, Error> {
-        let was_off = fs::read_to_string(IP_FORWARD).during("read net.ipv4.ip_forward")?.trim() == "0";
-        // A gateway that was killed leaves forwarding on, and its table to say who turned it on.
-        let left_behind = nft::forward_chains().during("read the nftables chains")?;
-        let sole_router = was_off || left_behind.iter().any(|chain| chain.table == TABLE && chain.name == SOLE_ROUTER);
-
-        let forwarding = Self { resolver, sole_router, counted: (0, 0), dropping: false };
-        forwarding.install()?;
-        let netlink = Netlink::connect().during("open a netlink socket")?;
-        netlink.bring_up(DEVICE, resolver).await.during("bring the tunnel's device up")?;
-        if was_off {
-            fs::write(IP_FORWARD, "1").during("turn forwarding on (set net.ipv4.ip_forward=1 on the host)")?;
+    /// `resolver` is the gateway's address on `tun`, with the tunnel range's prefix.
+    pub fn set_up(resolver: Ipv4Net, tun: &Tun) -> Result<Self, Error> {
+        let mut forwarding = Self {
+            resolver,
+            tun: tun.try_clone()?,
+            routing: Routing::open().during("open a netlink socket")?,
+            nftables: Nftables::open().during("open a netlink socket")?,
+            fence: None,
+            observer: Observer::default(),
+        };
+        // A table of ours outlives its process only if an older release made it, and that turned `ip_forward` on.
+        let chains = forwarding.nftables.forward_chains().during("read the nftables chains")?;
+        if chains.iter().any(|chain| chain.table == TABLE && chain.name == SOLE_ROUTER) {
+            fence::stop_routing()?;
         }
+        if fence::host_is_a_router()? {
+            Fence::new(&forwarding.routing, resolver.trunc())?.remove(&forwarding.routing)?;
+        }
+        forwarding.install()?;
+        // No flow of an earlier process is known to this one.
+        Conntrack::open()?.delete_all_from(resolver.trunc())?;
+        forwarding.mend()?;
         Ok(forwarding)
     }
 
-    fn install(&self) -> Result<(), Error> {
-        nft::replace(TABLE, firewall(self.resolver, self.sole_router)).during("install the nftables table")
+    /// Puts back what another program has undone, and names each such thing.
+    pub fn mend(&mut self) -> Result<Vec<&'static str>, Error> {
+        let mut mended = Vec::new();
+        if self.fence.is_none() && !fence::host_is_a_router()? {
+            self.fence = Some(Fence::new(&self.routing, self.resolver.trunc())?);
+            mended.push("forwarding");
+            self.install().inspect_err(|_| self.fence = None)?;
+        }
+        let fence_was_broken = match &mut self.fence {
+            Some(fence) => fence.mend(&self.routing)?,
+            None => fence::turn_on(DEVICE)?,
+        };
+        if fence_was_broken && mended.is_empty() {
+            mended.push("forwarding");
+        }
+        let link = if_nametoindex(DEVICE).during("find the tunnel's device")?;
+        if self.routing.bring_up(link, Some(self.resolver)).during("bring the tunnel's device up")? {
+            mended.push("the tunnel's device");
+        }
+        let route = Route { destination: self.resolver.trunc().into(), target: Target::Link(link), metric: 0 };
+        if self.routing.add_route(MAIN_TABLE, route).during("route the tunnel range")? {
+            mended.push("the route to the tunnel range");
+        }
+        Ok(mended)
     }
 
-    /// Says so if another firewall drops what the gateway forwards, or looks set to. It mends our own table.
-    pub fn obstacle(&mut self) -> Result<Option<String>, Error> {
-        let ours = nft::rules(TABLE).during("read the nftables rules")?;
-        let count = |chain: &str| ours.iter().filter(|rule| rule.chain == chain).find_map(|rule| rule.packets);
-        let (Some(entered), Some(left)) = (count("forward"), count("forwarded")) else {
-            self.install()?;
-            tracing::warn!("another program removed the nftables table `inet {TABLE}`; it is back now");
-            self.counted = (0, 0);
-            return Ok(None);
-        };
-        if entered > self.counted.0 {
-            self.dropping = left == self.counted.1;
+    /// Sends SYNs as a node would. [`Self::obstacle`] says how far they got.
+    ///
+    /// One leaves the host only while replies are being dropped, since nothing else could show that this has ended.
+    /// The servers are the last that answered a node, and the last that a node was allowed to call.
+    pub fn send_tests(&self, answered: Option<SocketAddrV4>, called: Option<SocketAddrV4>) -> Result<(), Error> {
+        let dry = [Some(NOWHERE), answered].map(|server| (DRY_TEST_PORT, server));
+        let live = [answered, called].map(|server| (LIVE_TEST_PORT, server.filter(|_| self.observer.misses_replies())));
+        for (port, server) in dry.into_iter().chain(live) {
+            let Some(server) = server else { continue };
+            let syn = segment::bare(SocketAddrV4::new(self.resolver.network(), port), server, TCP_SYN);
+            self.tun.write(&[IoSlice::new(&[0; HEADER_LEN]), IoSlice::new(&syn)]).during("send a test packet")?;
         }
-        self.counted = (entered, left);
+        Ok(())
+    }
 
-        let mut others = nft::forward_chains().during("read the nftables chains")?;
-        others.retain(|chain| chain.table != TABLE);
-        others.sort_by_key(|chain| !chain.drops_by_default);
-        let suspect = match others.first() {
-            Some(chain) if self.dropping => chain,
-            None if self.dropping => return Ok(Some(advice("legacy iptables, it seems"))),
-            // With no traffic to judge by, a chain that drops by default and never names our device will.
-            Some(chain) if chain.drops_by_default && left == 0 => {
-                let rules = nft::rules(&chain.table).during("read the nftables rules")?;
-                if rules.iter().any(|rule| rule.table == chain.table && rule.mentions(DEVICE)) {
-                    return Ok(None);
-                }
-                chain
-            }
-            _ => return Ok(None),
+    /// Says what has kept packets from being forwarded since the last call, if anything has.
+    pub fn obstacle(&mut self) -> Result<Option<String>, Error> {
+        let rules = self.nftables.rules(TABLE).during("read the nftables rules")?;
+        let count = |chain: &str, index: usize| {
+            rules.iter().filter(|rule| rule.chain == chain).filter_map(|rule| rule.packets).nth(index).unwrap_or(0)
         };
-        Ok(Some(advice(&format!("chain {} of table {}", suspect.name, suspect.table))))
+        let passage = |index: usize| Passage { entered: count("forward", index), left: count("forwarded", index) };
+        Ok(match self.observer.look(Counters { calls: passage(0), replies: passage(1) }) {
+            None => None,
+            Some(Obstacle::NoRoute) => Some(format!(
+                "the host does not route packets from {DEVICE}: it has no route out, or a firewall drops them before routing"
+            )),
+            Some(Obstacle::DropsCalls | Obstacle::DropsReplies) => Some(format!(
+                "another firewall drops forwarded packets ({}); make it accept them from and to {DEVICE}. With Docker: \
+                 iptables -I DOCKER-USER -i {DEVICE} -j ACCEPT && iptables -I DOCKER-USER -o {DEVICE} -j ACCEPT",
+                self.likeliest_firewall()?
+            )),
+        })
+    }
+
+    /// Every IPv4 address of this host.
+    pub fn host_addresses(&self) -> Result<Vec<Ipv4Addr>, Error> {
+        self.routing.local_addresses().during("list the host's addresses")
+    }
+
+    fn likeliest_firewall(&self) -> Result<String, Error> {
+        let chains = self.nftables.forward_chains().during("read the nftables chains")?;
+        let suspect = chains.iter().filter(|chain| chain.table != TABLE).min_by_key(|chain| !chain.drops_by_default);
+        Ok(suspect.map_or("legacy iptables, it seems".into(), |it| format!("chain {} of table {}", it.name, it.table)))
+    }
+
+    fn install(&mut self) -> Result<(), Error> {
+        let chains = firewall(self.resolver, self.fence.is_some());
+        self.observer = Observer::default();
+        self.nftables
+            .replace(Table { name: TABLE, is_owned: true, timeouts: timeouts().into(), chains })
+            .during("install the nftables table (it needs Linux 5.14 or later)")
     }
 }
 
 impl Drop for Forwarding {
     fn drop(&mut self) {
-        if self.sole_router {
-            let _ = fs::write(IP_FORWARD, "0");
-        }
-        if let Err(cause) = nft::delete(TABLE) {
-            tracing::error!("cannot remove the nftables table `inet {TABLE}`: {cause}");
+        let unfenced = self.fence.take().map_or(Ok(()), |fence| fence.remove(&self.routing));
+        let purged = Conntrack::open().and_then(|conntrack| conntrack.delete_all_from(self.resolver.trunc()));
+        if let Err(cause) = unfenced.and(purged) {
+            tracing::warn!("{cause}");
         }
     }
 }
 
-/// Every IPv4 address of this host.
-pub async fn host_addresses() -> Result<Vec<Ipv4Addr>, Error> {
-    let netlink = Netlink::connect().during("open a netlink socket")?;
-    netlink.local_addresses().await.during("list the host's addresses")
-}
-
-/// How many connections the kernel will track.
-pub fn conntrack_limit() -> Option<usize> {
-    fs::read_to_string("/proc/sys/net/netfilter/nf_conntrack_max").ok()?.trim().parse().ok().filter(|limit| *limit > 0)
-}
-
-fn advice(culprit: &str) -> String {
-    format!(
-        "another firewall drops forwarded packets ({culprit}); make it accept them from and to {DEVICE}. With Docker: \
-         iptables -I DOCKER-USER -i {DEVICE} -j ACCEPT && iptables -I DOCKER-USER -o {DEVICE} -j ACCEPT"
-    )
+/// The gateway deletes a flow's conntrack entry when it ends the flow. The kernel's own limits only have to be longer.
+fn timeouts() -> [Timeouts; 2] {
+    const OPEN: u32 = 4 * 3600 + 60;
+    const OTHERWISE: u32 = 600 + 60;
+    const UDP: u32 = 120 + 60;
+    // Established, retransmitting and unacknowledged, among the eleven states of `nfnetlink_cttimeout.h`.
+    let tcp = (1..=11).map(|state| if matches!(state, 3 | 10 | 11) { OPEN } else { OTHERWISE }).collect();
+    [
+        Timeouts { name: "tcp-flows", protocol: IPPROTO_TCP, seconds: tcp },
+        Timeouts { name: "udp-flows", protocol: IPPROTO_UDP, seconds: vec![UDP; 2] },
+    ]
 }
 
 fn firewall(resolver: Ipv4Net, sole_router: bool) -> Vec<Chain> {
@@ -121,34 +176,43 @@ fn firewall(resolver: Ipv4Net, sole_router: bool) -> Vec<Chain> {
     let from_node = || rule().iifname(DEVICE);
     let to_node = || rule().oifname(DEVICE);
     let dns = IpNet::from(Ipv4Net::from(resolver.addr()));
+    let range = IpNet::from(resolver.trunc());
     let input = vec![
         from_node().daddr(dns).dport(IPPROTO_UDP, 53).accept(),
         from_node().daddr(dns).dport(IPPROTO_TCP, 53).accept(),
         from_node().drop(),
     ];
-    let forward = vec![
+    let counters = || [from_node().ct_state(NEW).counter(), to_node().counter()];
+    let mut forward = vec![
         from_node().oifname(DEVICE).drop(),
         // Conntrack does not translate what it finds invalid, and that must not leave with a tunnel address.
         from_node().ct_state_not(NEW | ESTABLISHED_OR_RELATED).drop(),
         to_node().ct_state_not(ESTABLISHED_OR_RELATED).drop(),
         from_node().clamp_mss(MSS),
         to_node().clamp_mss(MSS),
-        from_node().counter(),
     ];
-    let masquerade = vec![to_node().accept(), rule().saddr(resolver.trunc().into()).masquerade_fully_random()];
+    forward.extend(timeouts().map(|timeouts| from_node().ct_state(NEW).ct_timeout(timeouts.name)));
+    forward.extend(counters());
+    // A machine that only claims a tunnel address must not be masqueraded as a node.
+    forward.extend([from_node().accept(), rule().saddr(range).drop()]);
+    let tester = IpNet::from(Ipv4Net::from(resolver.network()));
+    let mut forwarded = Vec::from(counters());
+    forwarded.push(from_node().saddr(tester).sport_below(LIVE_TEST_PORT).drop());
+
+    let masquerade = vec![to_node().accept(), rule().saddr(range).masquerade_fully_random()];
     let queries = vec![from_node().daddr(dns).notrack()];
     let mut chains = vec![
         // Queries are no flows, so nothing else would keep a flood of them from filling conntrack.
         Chain { name: "queries", kind: "filter", hook: PreRouting, priority: -300, rules: queries },
         Chain { name: "answers", kind: "filter", hook: LocalOut, priority: -300, rules: vec![to_node().notrack()] },
         Chain { name: "input", kind: "filter", hook: LocalIn, priority: -150, rules: input },
-        // Other firewalls run between these two, so the two counters show what they drop.
+        // Other firewalls run between these two, so their counters show what those drop.
         Chain { name: "forward", kind: "filter", hook: Forward, priority: -150, rules: forward },
-        Chain { name: "forwarded", kind: "filter", hook: Forward, priority: 1000, rules: vec![from_node().counter()] },
+        Chain { name: "forwarded", kind: "filter", hook: Forward, priority: 1000, rules: forwarded },
         Chain { name: "postrouting", kind: "nat", hook: PostRouting, priority: 100, rules: masquerade },
     ];
     if sole_router {
-        // Otherwise a node on the gateway's own network could use it as a plain router, around the policy.
+        // The fence does the same. Each holds while the other is down.
         let rules = vec![from_node().accept(), to_node().accept(), rule().saddr(Ipv4Net::default().into()).drop()];
         chains.push(Chain { name: SOLE_ROUTER, kind: "filter", hook: Forward, priority: 0, rules });
     }

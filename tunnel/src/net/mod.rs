@@ -2,9 +2,13 @@
 //!
 //! Every set-up is safe to repeat, and leaves open connections alone.
 
+pub mod conntrack;
+mod fence;
 pub mod gateway;
+mod netlink;
 mod nft;
 pub mod node;
+mod obstacle;
 mod route;
 mod rule;
 

@@ -4,20 +4,39 @@ use std::io;
 
 use netlink_packet_netfilter::nftables::{
     ChainAttribute, ChainMessage, ExpressionAttribute, Expressions, Hook, HookNumber, InetHookNumber, ListAttribute,
-    NfTablesMessage, RuleAttribute, RuleMessage, TableAttribute, TableMessage,
+    NfTablesMessage, RuleAttribute, RuleMessage, TableAttribute, TableFlags, TableMessage,
 };
 use netlink_packet_netfilter::none::ControlMessage;
-use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
-use nix::libc;
-use nix::sys::socket::{setsockopt, sockopt};
-use rtnetlink::packet_core::{
-    NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REQUEST, NetlinkHeader, NetlinkMessage, NetlinkPayload,
-    Nla,
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily, NetfilterSubsystem,
 };
-use rtnetlink::sys::Socket;
+use nix::libc;
+use rtnetlink::packet_core::{
+    DefaultNla, Emitable, NLA_F_NESTED, NLM_F_ACK, NLM_F_APPEND, NLM_F_CREATE, NLM_F_DUMP, Nla,
+};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
-use super::rule::Rule;
+use super::netlink::{Netlink, encode};
+use super::rule::{CT_TIMEOUT, Rule, number, text};
+
+pub struct Nftables(Netlink);
+
+/// A table of the `inet` family.
+pub struct Table {
+    pub name: &'static str,
+    /// It lasts as long as the [`Nftables`] that made it, and no other can change it.
+    pub is_owned: bool,
+    pub timeouts: Vec<Timeouts>,
+    pub chains: Vec<Chain>,
+}
+
+/// A `ct timeout` object: how long conntrack keeps an idle IPv4 flow.
+pub struct Timeouts {
+    pub name: &'static str,
+    pub protocol: i32,
+    /// For each of the protocol's states, in the kernel's order.
+    pub seconds: Vec<u32>,
+}
 
 /// A base chain that accepts what its rules do not drop.
 pub struct Chain {
@@ -37,87 +56,148 @@ pub struct ForwardChain {
 }
 
 pub struct FoundRule {
-    pub table: String,
     pub chain: String,
     /// What its counter says, if it has one.
     pub packets: Option<u64>,
-    encoded: Vec<u8>,
 }
 
-impl FoundRule {
-    pub fn mentions(&self, interface: &str) -> bool {
-        self.encoded.windows(interface.len()).any(|window| window == interface.as_bytes())
+impl Nftables {
+    pub fn open() -> io::Result<Self> {
+        Netlink::open(NETLINK_NETFILTER).map(Self)
+    }
+
+    /// Replaces a table in one step: no packet sees it half built.
+    pub fn replace(&self, Table { name, is_owned, timeouts, chains }: Table) -> io::Result<()> {
+        let mut table = named(name);
+        if is_owned {
+            table.attributes.push(TableAttribute::Flags(TableFlags::Owner));
+        }
+        let mut messages = removal(name);
+        messages.push(NfTablesMessage::NewTable(table).into());
+        messages.extend(timeouts.iter().map(|timeouts| timeouts.message(name)));
+        messages.extend(chains.into_iter().flat_map(|chain| chain.messages(name)).map(Into::into));
+        self.commit(messages)
+    }
+
+    pub fn delete(&self, table: &str) -> io::Result<()> {
+        self.commit(removal(table))
+    }
+
+    pub fn forward_chains(&self) -> io::Result<Vec<ForwardChain>> {
+        let mut chains = Vec::new();
+        self.dump(NfTablesMessage::GetChain(ChainMessage { attributes: vec![] }), |family, message| {
+            let NfTablesMessage::NewChain(found) = message else { return };
+            let mut chain = ForwardChain { table: String::new(), name: String::new(), drops_by_default: false };
+            let mut forwards = false;
+            for attribute in found.attributes {
+                match attribute {
+                    ChainAttribute::Table(table) => chain.table = table,
+                    ChainAttribute::Name(name) => chain.name = name,
+                    ChainAttribute::Policy(policy) => chain.drops_by_default = policy == libc::NF_DROP as u32,
+                    ChainAttribute::Hook(hook) => forwards = hook.iter().any(is_forward),
+                    _ => {}
+                }
+            }
+            if forwards && matches!(family, NetfilterProtoFamily::Inet | NetfilterProtoFamily::IPv4) {
+                chains.push(chain);
+            }
+        })?;
+        Ok(chains)
+    }
+
+    pub fn rules(&self, table: &str) -> io::Result<Vec<FoundRule>> {
+        let mut rules = Vec::new();
+        let request = RuleMessage { attributes: vec![RuleAttribute::Table(table.into())] };
+        self.dump(NfTablesMessage::GetRule(request), |_, message| {
+            let NfTablesMessage::NewRule(found) = message else { return };
+            let mut rule = FoundRule { chain: String::new(), packets: None };
+            for attribute in found.attributes {
+                match attribute {
+                    RuleAttribute::Chain(chain) => rule.chain = chain,
+                    RuleAttribute::Expressions(list) => rule.packets = list.iter().find_map(counted_packets),
+                    _ => {}
+                }
+            }
+            rules.push(rule);
+        })?;
+        Ok(rules)
+    }
+
+    /// Sends one transaction. The kernel answers each failure, and the last message in any case.
+    fn commit(&self, messages: Vec<NetfilterMessageInner>) -> io::Result<()> {
+        let control = |message: ControlMessage| {
+            let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, libc::NFNL_SUBSYS_NFTABLES as u16);
+            encode(NetfilterMessage::new(header, NetfilterMessageInner::None(message)), 0)
+        };
+        let mut batch = control(ControlMessage::BatchBegin);
+        let last = messages.len() - 1;
+        for (index, message) in messages.into_iter().enumerate() {
+            let deletes = matches!(message, NetfilterMessageInner::NfTables(NfTablesMessage::DeleteTable(_)));
+            let create = if deletes { 0 } else { NLM_F_CREATE | NLM_F_APPEND };
+            let flags = create | if index == last { NLM_F_ACK } else { 0 };
+            let header = NetfilterHeader::new(NetfilterProtoFamily::Inet, 0, 0);
+            batch.extend(encode(NetfilterMessage::new(header, message), flags));
+        }
+        batch.extend(control(ControlMessage::BatchEnd));
+        self.0.exchange(&batch, |_: NetfilterMessage| {})
+    }
+
+    fn dump(
+        &self,
+        request: NfTablesMessage,
+        mut each: impl FnMut(NetfilterProtoFamily, NfTablesMessage),
+    ) -> io::Result<()> {
+        let request = NetfilterMessage::new(NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0), request);
+        self.0.exchange(&encode(request, NLM_F_DUMP), |message: NetfilterMessage| {
+            if let NetfilterMessageInner::NfTables(inner) = message.inner {
+                each(message.header.family, inner);
+            }
+        })
     }
 }
 
-/// Makes `inet table` hold exactly `chains`, in one step: no packet sees it half built.
-pub fn replace(table: &str, chains: Vec<Chain>) -> io::Result<()> {
-    let mut messages = removal(table);
-    messages.push(NfTablesMessage::NewTable(named(table)));
-    for chain in chains {
-        let hook = vec![Hook::Number(HookNumber::Inet(chain.hook)), Hook::Priority(chain.priority as u32)];
+impl Chain {
+    fn messages(self, table: &str) -> impl Iterator<Item = NfTablesMessage> {
+        let hook = vec![Hook::Number(HookNumber::Inet(self.hook)), Hook::Priority(self.priority as u32)];
         let attributes = vec![
             ChainAttribute::Table(table.into()),
-            ChainAttribute::Name(chain.name.into()),
-            ChainAttribute::Type(chain.kind.into()),
+            ChainAttribute::Name(self.name.into()),
+            ChainAttribute::Type(self.kind.into()),
             ChainAttribute::Hook(hook),
         ];
-        messages.push(NfTablesMessage::NewChain(ChainMessage { attributes }));
-        messages.extend(chain.rules.into_iter().map(|rule| {
+        let rules = self.rules.into_iter().map(move |rule| {
             let attributes = vec![
                 RuleAttribute::Table(table.into()),
-                RuleAttribute::Chain(chain.name.into()),
+                RuleAttribute::Chain(self.name.into()),
                 RuleAttribute::Expressions(rule.0),
             ];
             NfTablesMessage::NewRule(RuleMessage { attributes })
-        }));
+        });
+        std::iter::once(NfTablesMessage::NewChain(ChainMessage { attributes })).chain(rules)
     }
-    commit(messages)
 }
 
-pub fn delete(table: &str) -> io::Result<()> {
-    commit(removal(table))
+impl Timeouts {
+    /// The library has no type for an object. Its attributes are numbered in `linux/netfilter/nf_tables.h`.
+    fn message(&self, table: &str) -> NetfilterMessageInner {
+        let states: Vec<_> = (1..).zip(&self.seconds).map(|(state, seconds)| number(state, *seconds)).collect();
+        let policy = [
+            DefaultNla::new(1, (libc::NFPROTO_IPV4 as u16).to_be_bytes().into()),
+            DefaultNla::new(2, vec![self.protocol as u8]),
+            nested(3, &states),
+        ];
+        NetfilterMessageInner::Other {
+            subsys: NetfilterSubsystem::NfTables,
+            message_type: libc::NFT_MSG_NEWOBJ as u8,
+            attributes: vec![text(1, table), text(2, self.name), number(3, CT_TIMEOUT), nested(4, &policy)],
+        }
+    }
 }
 
-pub fn forward_chains() -> io::Result<Vec<ForwardChain>> {
-    let mut chains = Vec::new();
-    dump(NfTablesMessage::GetChain(ChainMessage { attributes: vec![] }), |family, message, _| {
-        let NfTablesMessage::NewChain(found) = message else { return };
-        let mut chain = ForwardChain { table: String::new(), name: String::new(), drops_by_default: false };
-        let mut forwards = false;
-        for attribute in found.attributes {
-            match attribute {
-                ChainAttribute::Table(table) => chain.table = table,
-                ChainAttribute::Name(name) => chain.name = name,
-                ChainAttribute::Policy(policy) => chain.drops_by_default = policy == libc::NF_DROP as u32,
-                ChainAttribute::Hook(hook) => forwards = hook.iter().any(is_forward),
-                _ => {}
-            }
-        }
-        if forwards && matches!(family, NetfilterProtoFamily::Inet | NetfilterProtoFamily::IPv4) {
-            chains.push(chain);
-        }
-    })?;
-    Ok(chains)
-}
-
-pub fn rules(table: &str) -> io::Result<Vec<FoundRule>> {
-    let mut rules = Vec::new();
-    let request = RuleMessage { attributes: vec![RuleAttribute::Table(table.into())] };
-    dump(NfTablesMessage::GetRule(request), |_, message, encoded| {
-        let NfTablesMessage::NewRule(found) = message else { return };
-        let mut rule = FoundRule { table: String::new(), chain: String::new(), packets: None, encoded: encoded.into() };
-        for attribute in found.attributes {
-            match attribute {
-                RuleAttribute::Table(table) => rule.table = table,
-                RuleAttribute::Chain(chain) => rule.chain = chain,
-                RuleAttribute::Expressions(list) => rule.packets = list.iter().find_map(counted_packets),
-                _ => {}
-            }
-        }
-        rules.push(rule);
-    })?;
-    Ok(rules)
+fn nested(kind: u16, attributes: &[DefaultNla]) -> DefaultNla {
+    let mut bytes = vec![0; attributes.buffer_len()];
+    attributes.emit(&mut bytes);
+    DefaultNla::new(kind | NLA_F_NESTED, bytes)
 }
 
 fn is_forward(hook: &Hook) -> bool {
@@ -141,63 +221,6 @@ fn named(table: &str) -> TableMessage {
 }
 
 /// Deleting a table that is not there is an error, and making one that is there is not.
-fn removal(table: &str) -> Vec<NfTablesMessage> {
-    vec![NfTablesMessage::NewTable(named(table)), NfTablesMessage::DeleteTable(named(table))]
-}
-
-/// Sends one transaction. The kernel answers each failure, and the last message in any case.
-fn commit(messages: Vec<NfTablesMessage>) -> io::Result<()> {
-    let control = || NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, libc::NFNL_SUBSYS_NFTABLES as u16);
-    let mut batch = encode(control(), NetfilterMessageInner::None(ControlMessage::BatchBegin), 0);
-    let last = messages.len() - 1;
-    for (index, message) in messages.into_iter().enumerate() {
-        let create = if let NfTablesMessage::DeleteTable(_) = message { 0 } else { NLM_F_CREATE | NLM_F_APPEND };
-        let flags = create | if index == last { NLM_F_ACK } else { 0 };
-        let header = NetfilterHeader::new(NetfilterProtoFamily::Inet, 0, 0);
-        batch.extend(encode(header, NetfilterMessageInner::NfTables(message), flags));
-    }
-    batch.extend(encode(control(), NetfilterMessageInner::None(ControlMessage::BatchEnd), 0));
-    exchange(&batch, |_, _, _| {})
-}
-
-fn dump(request: NfTablesMessage, each: impl FnMut(NetfilterProtoFamily, NfTablesMessage, &[u8])) -> io::Result<()> {
-    let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
-    exchange(&encode(header, NetfilterMessageInner::NfTables(request), NLM_F_DUMP), each)
-}
-
-fn encode(header: NetfilterHeader, inner: NetfilterMessageInner, flags: u16) -> Vec<u8> {
-    let mut message = NetlinkMessage::new(NetlinkHeader::default(), NetfilterMessage::new(header, inner).into());
-    message.header.flags = NLM_F_REQUEST | flags;
-    message.finalize();
-    let mut bytes = vec![0; message.buffer_len()];
-    message.serialize(&mut bytes);
-    bytes
-}
-
-fn exchange(request: &[u8], mut each: impl FnMut(NetfilterProtoFamily, NfTablesMessage, &[u8])) -> io::Result<()> {
-    let mut socket = Socket::new(NETLINK_NETFILTER)?;
-    socket.bind_auto()?;
-    // A transaction is one datagram. Where this is refused the default holds some hundreds of rules.
-    let _ = setsockopt(&socket, sockopt::SndBufForce, &(request.len() + 4096));
-    socket.set_non_blocking(true)?;
-    socket.send(request, 0)?;
-    loop {
-        let (datagram, _) = socket.recv_from_full()?;
-        let mut rest = &datagram[..];
-        while let Some(len) = rest.first_chunk().map(|len| u32::from_ne_bytes(*len) as usize) {
-            let (encoded, tail) = rest.split_at(len.next_multiple_of(4).clamp(4, rest.len()));
-            rest = tail;
-            // Other programs' rules may use what the library cannot read. Those are passed over.
-            match NetlinkMessage::<NetfilterMessage>::deserialize(encoded).map(|message| message.payload) {
-                Ok(NetlinkPayload::Error(error)) if error.code.is_some() => return Err(error.to_io()),
-                Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(()),
-                Ok(NetlinkPayload::InnerMessage(message)) => {
-                    if let NetfilterMessageInner::NfTables(inner) = message.inner {
-                        each(message.header.family, inner, encoded);
-                    }
-                }
-                _ => {}
-            }
-        }
-    }
+fn removal(table: &str) -> Vec<NetfilterMessageInner> {
+    vec![NfTablesMessage::NewTable(named(table)).into(), NfTablesMessage::DeleteTable(named(table)).into()]
 }

@@ -1,16 +1,21 @@
 //! A node's side: everything but the cluster's own traffic goes into the tunnel, and nothing new comes out of it.
 
 use std::fs;
+use std::io;
 use std::net::{Ipv4Addr, Ipv6Addr, UdpSocket};
 
 use ipnet::{IpNet, Ipv4Net, Ipv6Net};
 use netlink_packet_netfilter::nftables::InetHookNumber;
+use nix::libc;
+use nix::net::if_::if_nametoindex;
 use rtnetlink::packet_route::AddressFamily;
 use rtnetlink::packet_route::rule::RuleAttribute;
+use rtnetlink::sys::protocols::NETLINK_ROUTE;
+use rtnetlink::sys::{AsyncSocket, AsyncSocketExt, TokioSocket};
 
 use super::MSS;
-use super::nft::{self, Chain};
-use super::route::{MAIN_TABLE, Netlink, Route, RoutingRule, Target};
+use super::nft::{Chain, Nftables, Table};
+use super::route::{MAIN_TABLE, Route, Routing, RoutingRule, Target};
 use super::rule::{ESTABLISHED, ESTABLISHED_OR_RELATED, NEW, ORIGINAL, REPLY, rule};
 use crate::error::{During, Error};
 
@@ -24,33 +29,110 @@ const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 const LINK_LOCAL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16);
 const IPV6_LINK_LOCAL: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10);
 
-/// Routes the machine's egress into [`DEVICE`], which must exist. `direct` stays off it.
-pub async fn set_up(address: Ipv4Addr, direct: &[IpNet]) -> Result<(), Error> {
-    let netlink = Netlink::connect().during("open a netlink socket")?;
-    // The firewall comes before the link, and the routes before the rules that lead to them.
-    nft::replace(NFT_TABLE, firewall(direct)).during("install the nftables table")?;
-    let link = netlink.bring_up(DEVICE, address.into()).await.during("bring the tunnel's device up")?;
-    for family in families() {
-        let routes = routes(family, link, direct);
-        netlink.set_routes(family, ROUTE_TABLE, &routes).await.during("install the tunnel's routes")?;
-        for rule in rules() {
-            netlink.add_rule(family, &rule).await.during("install the routing rules")?;
-        }
-    }
-    Ok(())
+/// Where a node's packets go.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Layout {
+    /// The node's address in the tunnel. With none, what would go into the tunnel is refused.
+    pub address: Option<Ipv4Addr>,
+    /// What stays off the tunnel.
+    pub direct: Vec<IpNet>,
 }
 
-/// Undoes [`set_up`], or as much of it as was done.
-pub async fn tear_down() -> Result<(), Error> {
-    let netlink = Netlink::connect().during("open a netlink socket")?;
+/// Hears when a routing rule or a route is deleted. Until it is back, packets may find another way out.
+pub struct Deletions(TokioSocket);
+
+impl Layout {
+    /// Routes the machine's egress into [`DEVICE`], which must exist.
+    pub fn set_up(&self) -> Result<(), Error> {
+        // The firewall comes before the link, so that nothing new ever comes out of the tunnel.
+        self.install_firewall()?;
+        self.route().map(drop)
+    }
+
+    /// Puts back what another program has removed since [`Self::set_up`], and returns whether there was anything.
+    pub fn mend(&self) -> Result<bool, Error> {
+        let was_unrouted = self.route()?;
+        let found =
+            Nftables::open().and_then(|nftables| nftables.rules(NFT_TABLE)).during("read the nftables rules")?;
+        let was_flushed = found.len() < self.firewall().iter().map(|chain| chain.rules.len()).sum();
+        if was_flushed {
+            self.install_firewall()?;
+        }
+        Ok(was_unrouted || was_flushed)
+    }
+
+    fn install_firewall(&self) -> Result<(), Error> {
+        let table = Table { name: NFT_TABLE, is_owned: false, timeouts: vec![], chains: self.firewall() };
+        Nftables::open().and_then(|nftables| nftables.replace(table)).during("install the nftables table")
+    }
+
+    fn route(&self) -> Result<bool, Error> {
+        let routing = Routing::open().during("open a netlink socket")?;
+        let link = if_nametoindex(DEVICE).during("find the tunnel's device")?;
+        let mut changed =
+            routing.bring_up(link, self.address.map(Into::into)).during("bring the tunnel's device up")?;
+        for family in families() {
+            // The routes come before the rules that lead to them.
+            let routes = routes(family, link, &self.direct);
+            changed |= routing.set_routes(family, ROUTE_TABLE, &routes).during("install the tunnel's routes")?;
+            for rule in rules() {
+                changed |= routing.add_rule(family, &rule).during("install the routing rules")?;
+            }
+        }
+        Ok(changed)
+    }
+
+    fn firewall(&self) -> Vec<Chain> {
+        firewall(&self.direct, self.address.is_none())
+    }
+}
+
+impl Deletions {
+    pub fn watch() -> Result<Self, Error> {
+        let watch = || -> io::Result<Self> {
+            let mut socket = TokioSocket::new(NETLINK_ROUTE)?;
+            socket.socket_mut().bind_auto()?;
+            let groups =
+                [libc::RTNLGRP_IPV4_RULE, libc::RTNLGRP_IPV6_RULE, libc::RTNLGRP_IPV4_ROUTE, libc::RTNLGRP_IPV6_ROUTE];
+            groups.into_iter().try_for_each(|group| socket.socket_ref().add_membership(group))?;
+            Ok(Self(socket))
+        };
+        watch().during("watch the routing rules")
+    }
+
+    /// Also returns when the kernel had more to tell than the socket could hold.
+    pub async fn next(&self) {
+        // Routes of the main table come and go with every pod, and are none of ours.
+        const TABLE_AT: usize = 20;
+        loop {
+            let mut head = [0; TABLE_AT + 1];
+            let overflowed = self.0.recv(&mut &mut head[..]).await.is_err();
+            let kind = u16::from_ne_bytes([head[4], head[5]]);
+            let may_be_our_route = kind == libc::RTM_DELROUTE && u32::from(head[TABLE_AT]) != MAIN_TABLE;
+            if overflowed || may_be_our_route || kind == libc::RTM_DELRULE {
+                while self.0.socket_ref().recv(&mut &mut head[..], 0).is_ok() {}
+                return;
+            }
+        }
+    }
+}
+
+/// Undoes [`Layout::set_up`], or as much of it as was done.
+pub fn tear_down() -> Result<(), Error> {
+    let routing = Routing::open().during("open a netlink socket")?;
     for family in families() {
         for rule in rules().iter().rev() {
-            netlink.delete_rule(family, rule).await.during("remove the routing rules")?;
+            routing.delete_rule(family, rule).during("remove the routing rules")?;
         }
-        netlink.set_routes(family, ROUTE_TABLE, &[]).await.during("remove the tunnel's routes")?;
+        routing.set_routes(family, ROUTE_TABLE, &[]).during("remove the tunnel's routes")?;
     }
-    netlink.delete_link(DEVICE).await.during("remove the tunnel's device")?;
-    nft::delete(NFT_TABLE).during("remove the nftables table")
+    routing.delete_link(DEVICE).during("remove the tunnel's device")?;
+    Nftables::open().and_then(|nftables| nftables.delete(NFT_TABLE)).during("remove the nftables table")
+}
+
+/// Whether anything of a set-up is there, by this process or an earlier one.
+pub fn is_set_up() -> bool {
+    if_nametoindex(DEVICE).is_ok()
 }
 
 /// The links whose strict reverse-path filter would drop inbound connections, for want of `src_valid_mark`.
@@ -66,10 +148,10 @@ pub fn links_that_ignore_marks() -> Vec<String> {
 }
 
 /// Makes the reverse-path filter of each of `links` heed marks, or ignore them again.
-pub async fn heed_marks(links: &[String], heed: bool) -> Result<(), Error> {
-    let netlink = Netlink::connect().during("open a netlink socket")?;
+pub fn heed_marks(links: &[String], heed: bool) -> Result<(), Error> {
+    let routing = Routing::open().during("open a netlink socket")?;
     for link in links {
-        netlink.set_src_valid_mark(link, heed).await.during(&format!("set src_valid_mark on {link}"))?;
+        routing.set_src_valid_mark(link, heed).during(&format!("set src_valid_mark on {link}"))?;
     }
     Ok(())
 }
@@ -79,18 +161,18 @@ fn sysctl(name: &str) -> Option<u8> {
 }
 
 fn families() -> impl Iterator<Item = AddressFamily> {
-    let lacks_ipv6 =
-        UdpSocket::bind("[::]:0").is_err_and(|cause| cause.raw_os_error() == Some(nix::libc::EAFNOSUPPORT));
+    let lacks_ipv6 = UdpSocket::bind("[::]:0").is_err_and(|cause| cause.raw_os_error() == Some(libc::EAFNOSUPPORT));
     [AddressFamily::Inet].into_iter().chain((!lacks_ipv6).then_some(AddressFamily::Inet6))
 }
 
 /// After KubeSpan's rule, and before the main table's own.
 fn rules() -> [RoutingRule; 3] {
-    let marked = vec![RuleAttribute::FwMark(INBOUND), RuleAttribute::FwMask(INBOUND)];
     [
-        RoutingRule { priority: 32600, table: MAIN_TABLE, conditions: vec![RuleAttribute::SuppressPrefixLen(0)] },
-        RoutingRule { priority: 32605, table: MAIN_TABLE, conditions: marked },
-        RoutingRule { priority: 32610, table: ROUTE_TABLE, conditions: vec![] },
+        RoutingRule::lookup(32600, MAIN_TABLE).with(RuleAttribute::SuppressPrefixLen(0)),
+        RoutingRule::lookup(32605, MAIN_TABLE)
+            .with(RuleAttribute::FwMark(INBOUND))
+            .with(RuleAttribute::FwMask(INBOUND)),
+        RoutingRule::lookup(32610, ROUTE_TABLE),
     ]
 }
 
@@ -113,7 +195,7 @@ fn routes(family: AddressFamily, link: u32, direct: &[IpNet]) -> Vec<Route> {
     routes
 }
 
-fn firewall(direct: &[IpNet]) -> Vec<Chain> {
+fn firewall(direct: &[IpNet], is_closed: bool) -> Vec<Chain> {
     use InetHookNumber::{Forward, LocalOut, PostRouting, PreRouting};
 
     let mut inbound = vec![
@@ -124,11 +206,14 @@ fn firewall(direct: &[IpNet]) -> Vec<Chain> {
     ];
     // Replies to these need no mark, so the cluster's own traffic carries none.
     inbound.extend(direct.iter().map(|range| rule().saddr(*range).accept()));
+    // The answer to a connection that the node opened before the agent started must not pass for an inbound one.
+    inbound.push(rule().ct_state(NEW).tcp_syn(false).dport_from(FIRST_EPHEMERAL_PORT).fib_daddr_is_local().drop());
     // Only a connection whose destination stays off the tunnel anyway is marked, so the mark is no way around it.
     let stays_here = direct.iter().map(|range| rule().daddr(*range)).chain([rule().fib_daddr_is_local()]);
     inbound.extend(stays_here.map(|to| to.ct_direction(ORIGINAL).add_ct_mark(INBOUND).add_mark(INBOUND).accept()));
 
-    let no_ipv6 = rule().oifname(DEVICE).ipv6().ct_direction(ORIGINAL).reject();
+    let refused = if is_closed { rule().oifname(DEVICE) } else { rule().oifname(DEVICE).ipv6() };
+    let refusal = refused.ct_direction(ORIGINAL).reject();
     let mut replies: Vec<_> = direct.iter().map(|range| rule().daddr(*range).accept()).collect();
     replies.extend([
         rule().oifname("lo").accept(),
@@ -138,8 +223,8 @@ fn firewall(direct: &[IpNet]) -> Vec<Chain> {
         rule().ct_state(NEW).tcp_syn(false).sport_below(FIRST_EPHEMERAL_PORT).add_ct_mark(INBOUND),
         rule().ct_mark(INBOUND).add_mark(INBOUND),
     ]);
-    let output = vec![rule().ct_mark(INBOUND).accept(), no_ipv6.clone()];
-    let forward = vec![no_ipv6, rule().oifname(DEVICE).clamp_mss(MSS), rule().iifname(DEVICE).clamp_mss(MSS)];
+    let output = vec![rule().ct_mark(INBOUND).accept(), refusal.clone()];
+    let forward = vec![refusal, rule().oifname(DEVICE).clamp_mss(MSS), rule().iifname(DEVICE).clamp_mss(MSS)];
     let masquerade = vec![rule().oifname(DEVICE).masquerade()];
     vec![
         // After destination NAT, at -100, so that it sees where a packet really goes.

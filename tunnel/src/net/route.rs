@@ -1,22 +1,28 @@
 //! Links, addresses, routes and routing rules.
+//!
+//! What is already right is left alone, so that a set-up can be repeated often. Each change says whether it was needed.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
-use futures_util::TryStreamExt;
 use ipnet::{IpNet, Ipv4Net};
 use nix::libc;
-use rtnetlink::packet_core::DefaultNla;
-use rtnetlink::packet_route::AddressFamily;
+use nix::net::if_::if_nametoindex;
+use rtnetlink::packet_core::{DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE};
 use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
-use rtnetlink::packet_route::link::{AfSpecInet, AfSpecUnspec, LinkAttribute};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteType};
-use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleMessage};
-use rtnetlink::{Handle, LinkUnspec, RouteMessageBuilder};
+use rtnetlink::packet_route::link::{AfSpecInet, AfSpecUnspec, LinkAttribute, LinkFlags};
+use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteType};
+use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
+use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
+use rtnetlink::sys::protocols::NETLINK_ROUTE;
+use rtnetlink::{AddressMessageBuilder, LinkUnspec, RouteMessageBuilder};
+
+use super::netlink::{Netlink, encode};
 
 pub const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
+pub const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
 
-pub struct Netlink(Handle);
+pub struct Routing(Netlink);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Route {
@@ -33,94 +39,143 @@ pub enum Target {
     Unreachable,
 }
 
-pub struct RoutingRule {
-    pub priority: u32,
-    pub table: u32,
-    pub conditions: Vec<RuleAttribute>,
-}
+#[derive(Clone)]
+pub struct RoutingRule(RuleMessage);
 
-impl Netlink {
-    pub fn connect() -> io::Result<Self> {
+impl Routing {
+    pub fn open() -> io::Result<Self> {
+        let netlink = Netlink::open(NETLINK_ROUTE)?;
         // Strict checking makes the kernel filter a dump, so that a host with a million routes costs nothing.
-        let (connection, handle, _) = rtnetlink::new_connection_with_strict_check()?;
-        tokio::spawn(connection);
-        Ok(Self(handle))
+        netlink.0.set_netlink_get_strict_chk(true)?;
+        Ok(Self(netlink))
     }
 
-    /// Brings a TUN device up with `address` and no other, and returns its index.
-    pub async fn bring_up(&self, name: &str, address: Ipv4Net) -> io::Result<u32> {
-        let index = nix::net::if_::if_nametoindex(name)?;
-        let link = LinkUnspec::new_with_index(index).mtu(crate::MTU.into()).up().build();
-        self.0.link().set(link).execute().await.map_err(system)?;
+    /// Brings a TUN device up, with `address` and no other.
+    pub fn bring_up(&self, link: u32, address: Option<Ipv4Net>) -> io::Result<bool> {
+        let mtu = u32::from(crate::MTU);
+        let found = self.ask(Message::GetLink(LinkUnspec::new_with_index(link).build()), NLM_F_ACK)?;
+        let is_up = matches!(&found[..], [Message::NewLink(found)]
+            if found.header.flags.contains(LinkFlags::Up) && found.attributes.contains(&LinkAttribute::Mtu(mtu)));
+        if !is_up {
+            self.change(Message::SetLink(LinkUnspec::new_with_index(link).mtu(mtu).up().build()), 0)?;
+        }
+        let mut changed = !is_up;
         // Adding comes first, since a link that loses its last address loses its routes.
-        let add = self.0.address().add(index, address.addr().into(), address.prefix_len());
-        add.replace().execute().await.map_err(system)?;
-        for found in self.ipv4_addresses().await? {
-            if found.header.index == index && local_address(&found) != Some(address.addr()) {
-                self.0.address().del(found).execute().await.map_err(system)?;
+        if let Some(address) = address {
+            let new =
+                AddressMessageBuilder::<Ipv4Addr>::new().index(link).address(address.addr(), address.prefix_len());
+            changed |= self.add(Message::NewAddress(new.build()))?;
+        }
+        for found in self.ipv4_addresses(link)? {
+            if local_address(&found) != address.map(|address| address.addr()) {
+                changed |= self.delete(Message::DelAddress(found))?;
             }
         }
-        Ok(index)
+        Ok(changed)
     }
 
-    pub async fn delete_link(&self, name: &str) -> io::Result<()> {
-        let Ok(index) = nix::net::if_::if_nametoindex(name) else { return Ok(()) };
-        self.0.link().del(index).execute().await.map_err(system)
+    pub fn delete_link(&self, name: &str) -> io::Result<()> {
+        let Ok(link) = if_nametoindex(name) else { return Ok(()) };
+        self.change(Message::DelLink(LinkUnspec::new_with_index(link).build()), 0)
     }
 
-    pub async fn local_addresses(&self) -> io::Result<Vec<Ipv4Addr>> {
-        Ok(self.ipv4_addresses().await?.iter().filter_map(local_address).collect())
+    pub fn local_addresses(&self) -> io::Result<Vec<Ipv4Addr>> {
+        const EVERY_LINK: u32 = 0;
+        Ok(self.ipv4_addresses(EVERY_LINK)?.iter().filter_map(local_address).collect())
     }
 
     /// Sets `net.ipv4.conf.NAME.src_valid_mark`, which Talos does not let an extension write under `/proc`.
-    pub async fn set_src_valid_mark(&self, name: &str, on: bool) -> io::Result<()> {
+    pub fn set_src_valid_mark(&self, name: &str, on: bool) -> io::Result<()> {
         const INET_CONF: u16 = 1;
         const SRC_VMARK: u16 = 24;
-        let Ok(index) = nix::net::if_::if_nametoindex(name) else { return Ok(()) };
+        let Ok(link) = if_nametoindex(name) else { return Ok(()) };
         let setting = [&8u16.to_ne_bytes()[..], &SRC_VMARK.to_ne_bytes(), &u32::from(on).to_ne_bytes()].concat();
         let settings = AfSpecUnspec::Inet(vec![AfSpecInet::Other(DefaultNla::new(INET_CONF, setting))]);
-        let link =
-            LinkUnspec::new_with_index(index).append_extra_attribute(LinkAttribute::AfSpecUnspec(vec![settings]));
-        self.0.link().set(link.build()).execute().await.map_err(system)
+        let link = LinkUnspec::new_with_index(link).append_extra_attribute(LinkAttribute::AfSpecUnspec(vec![settings]));
+        self.change(Message::SetLink(link.build()), 0)
+    }
+
+    /// Adds a route, unless `table` has one with the same destination and metric.
+    pub fn add_route(&self, table: u32, route: Route) -> io::Result<bool> {
+        self.add(Message::NewRoute(route.message(table)?))
     }
 
     /// Makes `table` hold exactly `routes` for one family. New ones come before stale ones go.
-    pub async fn set_routes(&self, family: AddressFamily, table: u32, routes: &[Route]) -> io::Result<()> {
-        for route in routes {
-            self.0.route().add(route.message(table)?).replace().execute().await.map_err(system)?;
+    pub fn set_routes(&self, family: AddressFamily, table: u32, routes: &[Route]) -> io::Result<bool> {
+        let mut changed = false;
+        let before = self.routes(family, table)?;
+        for route in routes.iter().filter(|route| !before.iter().any(|found| route.is(found))) {
+            self.change(Message::NewRoute(route.message(table)?), NLM_F_CREATE | NLM_F_REPLACE)?;
+            changed = true;
         }
-        let mut query = RouteMessage::default();
-        query.header.address_family = family;
-        query.attributes.push(RouteAttribute::Table(table));
-        let found: Vec<RouteMessage> = match self.0.route().get(query).execute().try_collect().await.map_err(system) {
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => return Ok(()),
-            found => found?,
-        };
-        for mut found in found {
-            let ours =
-                found.header.address_family == family && found.attributes.contains(&RouteAttribute::Table(table));
-            if ours && !routes.iter().any(|route| route.is(&found)) {
-                found.header.flags = Default::default();
-                self.0.route().del(found).execute().await.map_err(system)?;
-            }
+        let after = if changed { self.routes(family, table)? } else { before };
+        for mut stale in after.into_iter().filter(|found| !routes.iter().any(|route| route.is(found))) {
+            stale.header.flags = Default::default();
+            changed |= self.delete(Message::DelRoute(stale))?;
         }
+        Ok(changed)
+    }
+
+    pub fn add_rule(&self, family: AddressFamily, rule: &RoutingRule) -> io::Result<bool> {
+        let mut message = rule.message(family);
+        // systemd-networkd deletes the rules that it did not make, except the kernel's.
+        message.attributes.push(RuleAttribute::Protocol(RouteProtocol::Kernel));
+        self.add(Message::NewRule(message))
+    }
+
+    /// Deletes every copy of a rule.
+    pub fn delete_rule(&self, family: AddressFamily, rule: &RoutingRule) -> io::Result<()> {
+        while self.delete(Message::DelRule(rule.message(family)))? {}
         Ok(())
     }
 
-    pub async fn add_rule(&self, family: AddressFamily, rule: &RoutingRule) -> io::Result<()> {
-        let mut request = self.0.rule().add();
-        *request.message_mut() = rule.message(family);
-        ignoring(libc::EEXIST, request.execute().await)
+    /// Whether some IPv4 rule has the priority and the action of `rule`.
+    pub fn has_rule_like(&self, RoutingRule(rule): &RoutingRule) -> io::Result<bool> {
+        let mut query = RuleMessage::default();
+        query.header.family = AddressFamily::Inet;
+        let is_like = |found: &Message| {
+            matches!(found, Message::NewRule(found)
+                if found.header.action == rule.header.action && found.attributes.contains(&rule.attributes[0]))
+        };
+        Ok(self.ask(Message::GetRule(query), NLM_F_DUMP)?.iter().any(is_like))
     }
 
-    pub async fn delete_rule(&self, family: AddressFamily, rule: &RoutingRule) -> io::Result<()> {
-        ignoring(libc::ENOENT, self.0.rule().del(rule.message(family)).execute().await)
+    fn routes(&self, family: AddressFamily, table: u32) -> io::Result<Vec<RouteMessage>> {
+        let mut query = RouteMessage::default();
+        query.header.address_family = family;
+        query.attributes.push(RouteAttribute::Table(table));
+        let is_wanted = |route: &RouteMessage| {
+            route.header.address_family == family && route.attributes.contains(&RouteAttribute::Table(table))
+        };
+        let found = self.ask(Message::GetRoute(query), NLM_F_DUMP)?.into_iter();
+        let routes = found.filter_map(|found| if let Message::NewRoute(route) = found { Some(route) } else { None });
+        Ok(routes.filter(is_wanted).collect())
     }
 
-    async fn ipv4_addresses(&self) -> io::Result<Vec<AddressMessage>> {
-        let mut request = self.0.address().get();
-        request.message_mut().header.family = AddressFamily::Inet;
-        request.execute().try_collect().await.map_err(system)
+    fn ipv4_addresses(&self, link: u32) -> io::Result<Vec<AddressMessage>> {
+        let query = AddressMessageBuilder::<Ipv4Addr>::new().index(link).build();
+        let found = self.ask(Message::GetAddress(query), NLM_F_DUMP)?.into_iter();
+        Ok(found
+            .filter_map(|found| if let Message::NewAddress(address) = found { Some(address) } else { None })
+            .collect())
+    }
+
+    fn add(&self, request: Message) -> io::Result<bool> {
+        was_needed(self.change(request, NLM_F_CREATE | NLM_F_EXCL), &[libc::EEXIST])
+    }
+
+    fn delete(&self, request: Message) -> io::Result<bool> {
+        was_needed(self.change(request, 0), &[libc::ENOENT, libc::ESRCH, libc::EADDRNOTAVAIL])
+    }
+
+    fn change(&self, request: Message, flags: u16) -> io::Result<()> {
+        self.ask(request, NLM_F_ACK | flags).map(drop)
+    }
+
+    fn ask(&self, request: Message, flags: u16) -> io::Result<Vec<Message>> {
+        let mut answers = Vec::new();
+        self.0.exchange(&encode(request, flags), |answer| answers.push(answer))?;
+        Ok(answers)
     }
 }
 
@@ -141,19 +196,48 @@ impl Route {
 
     fn is(&self, found: &RouteMessage) -> bool {
         let network = RouteAttribute::Destination(RouteAddress::from(self.destination.network()));
-        found.header.destination_prefix_length == self.destination.prefix_len()
+        let has_target = match self.target {
+            Target::Link(index) => found.attributes.contains(&RouteAttribute::Oif(index)),
+            Target::Throw => found.header.kind == RouteType::Throw,
+            Target::Unreachable => found.header.kind == RouteType::Unreachable,
+        };
+        has_target
+            && found.header.destination_prefix_length == self.destination.prefix_len()
             && (self.destination.prefix_len() == 0 || found.attributes.contains(&network))
             && found.attributes.contains(&RouteAttribute::Priority(self.metric))
     }
 }
 
+/// Built in the words of `ip rule`.
 impl RoutingRule {
-    fn message(&self, family: AddressFamily) -> RuleMessage {
+    pub fn new(priority: u32, action: RuleAction) -> Self {
         let mut message = RuleMessage::default();
+        message.header.action = action;
+        Self(message).with(RuleAttribute::Priority(priority))
+    }
+
+    pub fn lookup(priority: u32, table: u32) -> Self {
+        Self::new(priority, RuleAction::ToTable).with(RuleAttribute::Table(table))
+    }
+
+    pub fn with(mut self, attribute: RuleAttribute) -> Self {
+        self.0.attributes.push(attribute);
+        self
+    }
+
+    pub fn to(mut self, range: Ipv4Net) -> Self {
+        self.0.header.dst_len = range.prefix_len();
+        self.with(RuleAttribute::Destination(range.network().into()))
+    }
+
+    pub fn inverted(mut self) -> Self {
+        self.0.header.flags |= RuleFlags::Invert;
+        self
+    }
+
+    fn message(&self, family: AddressFamily) -> RuleMessage {
+        let mut message = self.0.clone();
         message.header.family = family;
-        message.header.action = RuleAction::ToTable;
-        message.attributes = vec![RuleAttribute::Priority(self.priority), RuleAttribute::Table(self.table)];
-        message.attributes.extend(self.conditions.iter().cloned());
         message
     }
 }
@@ -165,13 +249,10 @@ fn local_address(message: &AddressMessage) -> Option<Ipv4Addr> {
     })
 }
 
-fn system(error: rtnetlink::Error) -> io::Error {
-    match error {
-        rtnetlink::Error::NetlinkError(message) => message.to_io(),
-        other => io::Error::other(other),
+/// `already_so` are the errors by which the kernel says that there was nothing to do.
+fn was_needed(change: io::Result<()>, already_so: &[i32]) -> io::Result<bool> {
+    match change {
+        Err(cause) if cause.raw_os_error().is_some_and(|errno| already_so.contains(&errno)) => Ok(false),
+        other => other.map(|()| true),
     }
-}
-
-fn ignoring(errno: i32, result: Result<(), rtnetlink::Error>) -> io::Result<()> {
-    result.map_err(system).or_else(|cause| if cause.raw_os_error() == Some(errno) { Ok(()) } else { Err(cause) })
 }

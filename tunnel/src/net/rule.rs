@@ -13,6 +13,8 @@ pub const ESTABLISHED_OR_RELATED: u32 = 0b110;
 pub const NEW: u32 = 0b1000;
 pub const ORIGINAL: u8 = 0;
 pub const REPLY: u8 = 1;
+/// The type of a `ct timeout` object.
+pub const CT_TIMEOUT: u32 = 7;
 
 /// Every value passes through register 1.
 const REGISTER: u32 = 1;
@@ -68,6 +70,10 @@ impl Rule {
         self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 2).compare(Operator::LessThan, &port.to_be_bytes())
     }
 
+    pub fn dport_from(self, port: u16) -> Self {
+        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2).compare(Operator::GreatherThanEqual, &port.to_be_bytes())
+    }
+
     pub fn fib_daddr_is_local(self) -> Self {
         const ADDRESS_TYPE: u32 = 3;
         const OF_DESTINATION: u32 = 2;
@@ -89,6 +95,11 @@ impl Rule {
 
     pub fn ct_mark(self, bits: u32) -> Self {
         self.ct(libc::NFT_CT_MARK).has_any(bits)
+    }
+
+    /// Gives a new connection the idle limits of an object. The kernel skips one of another protocol.
+    pub fn ct_timeout(self, object: &str) -> Self {
+        self.push("objref", Expressions::Unknown(vec![number(1, CT_TIMEOUT), text(2, object)]))
     }
 
     /// Sets `bits` in the connection's mark, and keeps the rest.
@@ -226,8 +237,16 @@ impl Rule {
     }
 }
 
+pub fn number(kind: u16, number: u32) -> DefaultNla {
+    DefaultNla::new(kind, number.to_be_bytes().into())
+}
+
+pub fn text(kind: u16, text: &str) -> DefaultNla {
+    DefaultNla::new(kind, [text.as_bytes(), &[0]].concat())
+}
+
 fn numbers(attributes: &[(u16, u32)]) -> Vec<DefaultNla> {
-    attributes.iter().map(|(kind, number)| DefaultNla::new(*kind, number.to_be_bytes().to_vec())).collect()
+    attributes.iter().map(|(kind, value)| number(*kind, *value)).collect()
 }
 
 fn value(bytes: &[u8]) -> DataAttribute {

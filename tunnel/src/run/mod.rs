@@ -32,14 +32,18 @@ struct Mailbox<S>(S, Arc<EventFd>);
 
 impl<F: Filter> Tunnel<F> {
     /// With a thread for each pair, in the order of [`Tun::open_queues`] and [`Socket::into_group`].
-    pub fn start(pairs: Vec<(Tun, Socket)>, key: PrivateKey, mut filter: impl FnMut() -> F) -> Result<Self, Error> {
+    pub fn start(
+        pairs: Vec<(Tun, Socket)>,
+        key: PrivateKey,
+        mut filter: impl FnMut() -> Result<F, Error>,
+    ) -> Result<Self, Error> {
         let mut tunnel = Self { workers: Vec::new(), threads: Vec::new() };
         let (identity, count) = (Arc::new(Identity::new(key)), pairs.len());
         let ((door, knocks), mut behind_the_door) = (mpsc::sync_channel(HANDSHAKES_WAITING), Vec::new());
         for (index, (tun, socket)) in pairs.into_iter().enumerate() {
             let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC).during("start")?);
             let ((commander, commands), (caller, calls)) = (mpsc::channel(), mpsc::sync_channel(HANDSHAKES_WAITING));
-            let engine = Engine::new(identity.clone(), Shard { index, count }, filter(), tun.merging);
+            let engine = Engine::new(identity.clone(), Shard { index, count }, filter()?, tun.merging);
             let kernel = Kernel { tun, socket: Arc::new(socket), door: door.clone() };
             behind_the_door.push((Mailbox(caller, bell.clone()), kernel.socket.clone()));
             tunnel.workers.push(Mailbox(commander, bell.clone()));

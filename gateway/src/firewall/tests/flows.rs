@@ -142,6 +142,17 @@ fn tcp_fragments_are_dropped_and_udps_follow_an_allowed_first() {
 }
 
 #[test]
+fn a_ping_passes_in_fragments_and_its_id_opens_no_way_for_another_protocol() {
+    let (mut bench, request) = (Bench::new(&["good.example icmp"]), ping(NODE, SERVER));
+    assert!(!bench.out(&fragment(request.clone(), 1, 3, false)));
+    assert!(bench.out(&fragment(request.clone(), 1, 0, true)) && bench.out(&fragment(request, 1, 3, false)));
+    assert!(!bench.out(&fragment(udp((NODE, 9), (SERVER, 7)), 1, 3, false)));
+    let mut reply = ping(SERVER, NODE);
+    reply[20] = 0;
+    assert!(bench.back(&fragment(reply.clone(), 2, 0, true)) && bench.back(&fragment(reply, 2, 3, false)));
+}
+
+#[test]
 fn at_its_limit_a_node_is_refused_until_a_flow_is_idle_and_others_are_not() {
     let mut bench = Bench::with_limits(&["good.example:22"], FlowLimits { per_node: 3, in_all: 5 });
     let other = |number| Tcp { from: SocketAddrV4::new(OTHER_NODE, number), ..tcp(0, 22) };
@@ -193,8 +204,8 @@ fn a_flow_has_one_record_that_is_brought_up_to_date_and_like_denials_are_counted
         (&closed.id, closed.open, closed.bytes_sent, closed.bytes_received),
         (&opened.id, false, sent as u64, 5)
     );
-    bench.wait(20);
-    assert!(bench.records().is_empty() && bench.firewall.open_flows() == 0);
+    bench.wait(60);
+    assert!(bench.records().is_empty() && bench.held_flows() == 0);
 
     let mut denied = |times: u16| {
         (0..times).for_each(|number| assert!(!bench.out(&super::tcp(number, 25).syn(b""))));
@@ -234,7 +245,7 @@ proptest! {
             bench.back(&packet);
         }
         bench.wait(5 * 3600);
-        prop_assert_eq!(bench.firewall.open_flows(), 0);
+        prop_assert_eq!(bench.held_flows(), 0);
     }
 }
 
@@ -242,5 +253,5 @@ proptest! {
 fn an_urgent_syn_is_dropped_and_opens_no_way_in() {
     let (mut bench, ssh) = (Bench::new(&["good.example:22"]), tcp(1, 22));
     assert!(!bench.out(&ssh.flagged(0, SYN | URG, b"")) && !bench.back(&ssh.reply(0, b"")));
-    assert_eq!(bench.firewall.open_flows(), 0);
+    assert_eq!(bench.held_flows(), 0);
 }

@@ -1,7 +1,10 @@
 //! The firewall, with packets made in memory and a clock that the test moves.
 
+mod explain;
 mod flows;
 mod hellos;
+mod records;
+mod room;
 
 use std::sync::Mutex;
 
@@ -54,7 +57,7 @@ impl Bench {
         [NODE, OTHER_NODE]
             .into_iter()
             .for_each(|address| bench.change(Change::Join(member(address).into(), cluster.clone())));
-        bench.change(Change::OffLimits(vec!["198.18.0.0/15".parse().unwrap(), "203.0.113.1/32".parse().unwrap()]));
+        bench.change(Change::OffLimits(OffLimits::new(&off_limits())));
         bench
     }
 
@@ -109,6 +112,19 @@ impl Bench {
         tcp
     }
 
+    /// Closes a connection on which nothing was sent, to the last acknowledgement.
+    #[track_caller]
+    fn close(&mut self, tcp: Tcp) {
+        assert!(self.out(&tcp.flagged(0, FIN | ACK, b"")));
+        assert!(self.back(&segment(tcp.to, tcp.from, THEIRS + 1, tcp.seq(1), FIN | ACK, b"")));
+        assert!(self.out(&segment(tcp.from, tcp.to, tcp.seq(1), THEIRS + 2, ACK, b"")));
+    }
+
+    /// With those that have closed and are still remembered.
+    fn held_flows(&self) -> usize {
+        self.firewall.shared.room.flows.load(Ordering::Relaxed)
+    }
+
     /// The node's port and the sequence number of each reset since the last look: to nodes, and to servers.
     fn resets(&mut self) -> [Vec<(u16, u32)>; 2] {
         let Injected { to_peers, to_host } = std::mem::take(&mut self.injected);
@@ -132,6 +148,10 @@ impl Bench {
     fn denials(&mut self) -> Vec<String> {
         self.records().into_iter().filter_map(|record| record.code).collect()
     }
+}
+
+fn off_limits() -> Vec<ipnet::Ipv4Net> {
+    vec!["198.18.0.0/15".parse().unwrap(), "203.0.113.1/32".parse().unwrap()]
 }
 
 /// From a port of 40,000 and up. Its numbers wrap within the hello.
@@ -186,6 +206,12 @@ fn segment(from: SocketAddrV4, to: SocketAddrV4, seq: u32, ack: u32, flags: u8, 
 fn udp(from: (Ipv4Addr, u16), to: (Ipv4Addr, u16)) -> Vec<u8> {
     let mut packet = Vec::new();
     PacketBuilder::ipv4(from.0.octets(), to.0.octets(), 64).udp(from.1, to.1).write(&mut packet, b"datagram").unwrap();
+    packet
+}
+
+fn ping(from: Ipv4Addr, to: Ipv4Addr) -> Vec<u8> {
+    let mut packet = Vec::new();
+    PacketBuilder::ipv4(from.octets(), to.octets(), 64).icmpv4_echo_request(7, 1).write(&mut packet, &[0; 16]).unwrap();
     packet
 }
 

@@ -74,11 +74,14 @@ pub async fn page(visit: Visit) -> Result<Response> {
 fn explanation(policy: &Policy, destination: &str) -> Markup {
     html! {
         div.card #explanation {
-            @match Attempt::parse(destination, None).map(|attempt| explain(policy, &attempt, time)) {
+            @match Attempt::parse_for(policy, destination, None) {
                 Err(cause) => p { "That is not a destination: " (cause) },
-                Ok(it) => {
+                Ok(attempt) => {
+                    @let it = explain(policy, &attempt, time);
                     p { (state(if it.observed { "would deny" } else { it.verdict })) " " (prose(&it.reason)) }
+                    p.quiet { "Judged as " (attempt) "." }
                     @if let Some(rule) = it.suggestion { (copyable(&format!("- {rule}"))) }
+                    @if let Some(remark) = it.remark { p { (remark) } }
                 }
             }
         }

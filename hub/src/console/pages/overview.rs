@@ -108,6 +108,7 @@ fn gateway_list(gateways: &[Gateway]) -> Markup {
     table(gateways, ["Address", "State", "Zone", "Tunnels", "Version"], |gateway| {
         let state = match (&gateway.problem, gateway.connected) {
             (Some(problem), _) => html! { (badge(Tone::Bad, "problem")) " " (prose(problem)) },
+            (None, true) if !gateway.ready => badge(Tone::Waiting, "starting"),
             (None, true) if gateway.draining => badge(Tone::Waiting, "draining"),
             (None, true) => badge(Tone::Good, "connected"),
             (None, false) => badge(Tone::Bad, "not connected"),

@@ -209,6 +209,7 @@ fn a_shared_store_takes_one_key_one_hub_at_an_address_and_no_hub_that_is_older_t
 }
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn a_plan_is_applied_and_followed_from_either_hub_and_a_lost_hubs_run_waits_for_a_person() {
     lab_test(&[&infra_runs::PROGRAMS[..], &["postgres"]].concat(), |lab| {
         let (mut team, moto) = (Team::new(lab), Moto::start());

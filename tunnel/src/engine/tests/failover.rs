@@ -157,3 +157,49 @@ fn a_flow_that_the_far_end_has_reset_is_forgotten() {
     trio.wait(60_000);
     assert_eq!([trio.send(1, false), trio.send(2, false)], [1, 0]);
 }
+
+/// The node's port in each SYN-ACK that its engine has made up since the last look.
+fn nudged_ports(trio: &mut Trio) -> Vec<u16> {
+    let port = |packet: Vec<u8>| {
+        let (ip, rest) = etherparse::Ipv4Header::from_slice(&packet).unwrap();
+        let (tcp, _) = etherparse::TcpHeader::from_slice(rest).unwrap();
+        assert_eq!((ip.source, ip.destination), (SERVER.octets(), trio.node.address.octets()));
+        assert_eq!(
+            (ip.header_checksum, tcp.checksum),
+            (ip.calc_header_checksum(), tcp.calc_checksum_ipv4(&ip, &[]).unwrap())
+        );
+        assert!(tcp.syn && tcp.ack && tcp.source_port == 443);
+        tcp.destination_port
+    };
+    std::mem::take(&mut trio.node.out.packets).into_iter().map(port).collect()
+}
+
+#[test]
+fn open_connections_are_nudged_when_their_gateway_calls_anew_returns_dies_or_is_removed_and_never_otherwise() {
+    let losses: [fn(&mut Trio); 4] = [
+        |trio| {
+            let gateway = &mut trio.gateways[0];
+            gateway.engine.peers.with_address(trio.node.address).unwrap().call(&mut gateway.out);
+        },
+        |trio| {
+            trio.is_cut_off[0] = true;
+            trio.send(1, false);
+            trio.wait(2000);
+            trio.is_cut_off[0] = false;
+        },
+        |trio| {
+            trio.is_cut_off[0] = true;
+            trio.send(1, false);
+        },
+        |trio| trio.node.engine.set_gateways(&[(trio.gateways[1].key.public(), trio.gateways[1].endpoint)]),
+    ];
+    for lose in losses {
+        let mut trio = Trio::new();
+        assert_eq!([trio.send(1, false), trio.send(2, true)], [0, 0]);
+        trio.wait(5000);
+        assert_eq!(nudged_ports(&mut trio), []);
+        lose(&mut trio);
+        trio.wait(20_000);
+        assert_eq!(nudged_ports(&mut trio), [1; 3]);
+    }
+}

@@ -1,0 +1,67 @@
+//! Every cluster's grants, and the line that stands for one in a file or between gateways: cluster, address, name, end.
+//!
+//! They are kept by the cluster's name. A sibling may tell of a cluster's grants before the hub tells of the cluster.
+
+use std::net::Ipv4Addr;
+use std::sync::{Arc, Mutex};
+
+use ahash::AHashMap;
+use postern_policy::{Grants, HostName, Timestamp};
+use postern_proto::text::now;
+
+use crate::lock;
+
+/// A renewal is news only this often, so a grant that is read back from a file gets this much longer.
+pub const SLACK: Timestamp = 900;
+
+pub struct GrantStore {
+    /// For each cluster.
+    limit: usize,
+    clusters: Mutex<AHashMap<String, Arc<Mutex<Grants>>>>,
+}
+
+impl GrantStore {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, clusters: Mutex::default() }
+    }
+
+    pub fn of(&self, cluster: &str) -> Arc<Mutex<Grants>> {
+        lock(&self.clusters).entry(cluster.into()).or_insert_with(|| Mutex::new(Grants::new(self.limit)).into()).clone()
+    }
+
+    pub fn forget(&self, cluster: &str) {
+        lock(&self.clusters).remove(cluster);
+    }
+
+    /// Grants `addresses` under `name`, and returns the lines that are news. The firewall honours them at once.
+    pub fn grant(&self, cluster: &str, name: &HostName, addresses: &[Ipv4Addr], end: Timestamp) -> String {
+        let grants = self.of(cluster);
+        let mut grants = lock(&grants);
+        let is_news =
+            |address: &&Ipv4Addr| grants.insert(**address, name, end).is_none_or(|old| old / SLACK < end / SLACK);
+        addresses.iter().filter(is_news).map(|address| line(cluster, *address, name, end)).collect()
+    }
+
+    /// Every grant that has not ended. Those that have are dropped.
+    pub fn lines(&self) -> String {
+        let clusters = lock(&self.clusters).clone();
+        let mut text = String::new();
+        for (cluster, grants) in clusters {
+            let mut grants = lock(&grants);
+            grants.sweep(now());
+            let copy: Vec<_> = grants.iter().map(|(address, name, end)| (address, name.clone(), end)).collect();
+            drop(grants);
+            text.extend(copy.iter().map(|(address, name, end)| line(&cluster, *address, name, *end)));
+        }
+        text
+    }
+}
+
+fn line(cluster: &str, address: Ipv4Addr, name: &HostName, end: Timestamp) -> String {
+    format!("{cluster} {address} {name} {end}\n")
+}
+
+pub fn parse(line: &str) -> Option<(&str, Ipv4Addr, HostName, Timestamp)> {
+    let [cluster, address, name, end] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
+    Some((cluster, address.parse().ok()?, name.parse().ok()?, end.parse().ok()?))
+}

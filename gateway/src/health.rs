@@ -1,0 +1,36 @@
+//! Whether the gateway is well, in the words that its log, the hub and `/readyz` show.
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Health {
+    /// It has yet to finish a test of its own, or to catch up with another gateway.
+    pub is_starting: bool,
+    /// What keeps it from serving nodes.
+    pub faults: Vec<String>,
+    /// What an operator must fix, though nodes are served.
+    pub complaints: Vec<String>,
+}
+
+impl Health {
+    pub fn is_ready(&self) -> bool {
+        !self.is_starting && self.faults.is_empty()
+    }
+
+    /// The worst first. Empty if there is none.
+    pub fn problem(&self) -> String {
+        [&self.faults[..], &self.complaints].concat().join("; ")
+    }
+
+    pub fn log_changes_since(&self, before: &Self) {
+        let all = |health: &Self| [&health.faults[..], &health.complaints].concat();
+        let (problems, old_problems) = (all(self), all(before));
+        for problem in problems.iter().filter(|problem| !old_problems.contains(problem)) {
+            tracing::error!("{problem}");
+        }
+        if problems.is_empty() && !old_problems.is_empty() {
+            tracing::info!("the gateway's problem is gone");
+        }
+        if self.is_ready() && !before.is_ready() {
+            tracing::info!("the gateway is ready");
+        }
+    }
+}

@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use postern_proto::Backoff;
-use postern_talos::maintenance::{self, ApplyError};
+use postern_talos_api::maintenance::{self, ApplyError};
 
 use crate::hub::Session;
 use crate::state::{Shared, State};

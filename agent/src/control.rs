@@ -7,7 +7,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use postern_proto::{HOST_STATE_DIR, StateDir};
+use postern_os::StateDir;
+use postern_os::environment::HOST_STATE_DIR;
 use serde_json::json;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{UnixListener, UnixStream};
@@ -127,7 +128,7 @@ fn report(state: &State) -> serde_json::Value {
 fn as_text(report: &serde_json::Value) -> String {
     let fields = report.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
     let line = |(name, value): (&String, &serde_json::Value)| {
-        let value = value.as_str().map_or_else(|| value.to_string(), postern_proto::text::printable);
+        let value = value.as_str().map_or_else(|| value.to_string(), postern_os::text::printable);
         format!("{:24}{value}\n", name.replace('_', " "))
     };
     fields.map(line).collect()

@@ -3,13 +3,15 @@
 use std::convert::Infallible;
 
 use anyhow::{Context, bail};
-use postern_proto::enrolment::{EnrolmentKey, binding, fingerprint};
+use postern_os::StateDir;
+use postern_os::hash::fingerprint;
+use postern_proto::enrolment::{EnrolmentKey, binding};
 use postern_proto::v1::node_service_client::NodeServiceClient;
 use postern_proto::v1::{
     AgentMessage, Assignment, ChallengeReply, ChallengeRequest, EnrolRequest, GetConfigRequest, Hello, HubMessage,
     Identity, agent_message, enrol_request, hub_message, identity,
 };
-use postern_proto::{Backoff, MESSAGE_LIMIT, StateDir, connect_one_of, describe};
+use postern_proto::{Backoff, MESSAGE_LIMIT, connect_one_of, describe};
 use secrecy::ExposeSecret;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;

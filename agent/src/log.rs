@@ -4,8 +4,9 @@ use std::fs::{self, OpenOptions};
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use postern_proto::StateDir;
-use postern_proto::text::{now, time};
+use postern_os::StateDir;
+use postern_os::clock::now;
+use postern_os::text::time;
 use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;

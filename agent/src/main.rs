@@ -16,7 +16,7 @@ mod way_out;
 
 use std::process::ExitCode;
 
-use postern_proto::StateDir;
+use postern_os::StateDir;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 

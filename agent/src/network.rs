@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use ipnet::IpNet;
+use postern_os::StateDir;
+use postern_proto::Backoff;
 use postern_proto::v1::TunnelSettings;
-use postern_proto::{Backoff, StateDir};
 use postern_tunnel::net::node::{self, Deletions, Layout};
 use postern_tunnel::{PeerStats, PrivateKey, Socket, Tun, Tunnel, Unfiltered};
 use prost::Message;

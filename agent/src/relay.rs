@@ -6,7 +6,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 use postern_proto::v1::node_service_client::NodeServiceClient;
 use postern_proto::v1::{OpenRelay, RelayFrame, RelayTarget};
 use postern_proto::{Pin, connect, relay};
-use postern_talos::{API_PORT, KUBERNETES_PORT};
+use postern_talos_api::{API_PORT, KUBERNETES_PORT};
 use tokio::io::{self, AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;

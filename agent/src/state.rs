@@ -2,8 +2,8 @@
 
 use std::convert::Infallible;
 
-use postern_proto::StateDir;
-use postern_proto::text::printable;
+use postern_os::StateDir;
+use postern_os::text::printable;
 use postern_proto::v1::Assignment;
 use postern_tunnel::{PeerStats, PrivateKey};
 use tokio::sync::watch;

@@ -4,7 +4,7 @@ use std::net::{Ipv4Addr, SocketAddr};
 
 use anyhow::Context;
 use ipnet::IpNet;
-use postern_proto::ALL_DIRECT;
+use postern_os::environment::ALL_DIRECT;
 use postern_proto::v1::{Assignment, TunnelSettings};
 use postern_tunnel::PublicKey;
 use postern_tunnel::net::node::Layout;

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use postern_proto::text::printable;
+use postern_os::text::printable;
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-use postern_proto::text::{now, time};
+use postern_os::clock::now;
+use postern_os::text::time;
 use serde_json::{Map, Value};
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Subscriber};

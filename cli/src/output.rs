@@ -4,8 +4,8 @@ use std::io::{self, IsTerminal, Write};
 
 use comfy_table::presets::NOTHING;
 use comfy_table::{ContentArrangement, Table};
-pub use postern_proto::text::age;
-use postern_proto::text::printable;
+pub use postern_os::text::age;
+use postern_os::text::printable;
 use serde::Serialize;
 
 use crate::Global;

@@ -6,7 +6,7 @@
 
 use std::collections::HashMap;
 
-use postern_proto::enrolment::fingerprint;
+use postern_os::hash::fingerprint;
 use serde_json::{Value, json};
 
 use crate::{Cluster, Included, Role};

@@ -2,8 +2,8 @@
 
 use std::net::Ipv4Addr;
 
+use postern_os::environment::{ALL_DIRECT, HOST_STATE_DIR};
 use postern_policy::Mode;
-use postern_proto::{ALL_DIRECT, HOST_STATE_DIR};
 use postern_talos::config::{self, Instance, Machine, Shape};
 use postern_talos::patch::Patch;
 use postern_talos::yaml::{self, Node};

@@ -233,7 +233,7 @@ pub(crate) fn usual_subnets() -> Vec<Ipv4Net> {
 /// The text may hold a secret, so a hash stands for it.
 impl fmt::Debug for Included {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.name, &postern_proto::enrolment::fingerprint(self.text.as_bytes())[..9])
+        write!(f, "{} ({})", self.name, &postern_os::hash::fingerprint(self.text.as_bytes())[..9])
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use postern_os::clock::now;
 use postern_policy::{Attempt, Mode, Policy, Verdict, presets};
-use postern_proto::text::now;
 use postern_talos::Secrets;
 use postern_talos::yaml::{self, Node, Value};
 

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
-use postern_proto::StateDir;
-use postern_proto::text::now;
+use postern_os::StateDir;
+use postern_os::clock::now;
 use tokio::sync::oneshot;
 
 use crate::complaint::Complaint;

@@ -6,8 +6,8 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
 
 use ahash::AHashMap;
+use postern_os::clock::now;
 use postern_policy::{Grants, HostName, Timestamp};
-use postern_proto::text::now;
 
 use crate::lock;
 

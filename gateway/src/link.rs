@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Context, anyhow};
+use postern_os::StateDir;
 use postern_proto::v1::gateway_report::Kind;
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
 use postern_proto::v1::{FlowBatch, GatewayHello, GatewayReport, GatewayStatus, GatewayUpdate, RegisterRequest};
-use postern_proto::{Backoff, Bearer, StateDir, connect_any, describe};
+use postern_proto::{Backoff, Bearer, connect_any, describe};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::{mpsc, watch};
 use tokio_stream::wrappers::ReceiverStream;

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use postern_os::StateDir;
+use postern_proto::connect_any;
 use postern_proto::v1::{GatewayHello, GatewayStatus, GatewayUpdate};
-use postern_proto::{StateDir, connect_any};
 use postern_tunnel::net::gateway::DEVICE;
 use postern_tunnel::{MAX_THREADS, PrivateKey, Socket, Tun, Whereabouts};
 use prost::Message;

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use postern_proto::StateDir;
+use postern_os::StateDir;
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinHandle};
 

@@ -2,7 +2,7 @@
 //!
 //! The file has a line for each: its tunnel address, its endpoint, and the address that it called, if that is known.
 
-use postern_proto::StateDir;
+use postern_os::StateDir;
 use postern_tunnel::Whereabouts;
 
 pub const FILE: &str = "whereabouts";

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use postern_os::clock::now;
+use postern_os::text::printable;
 use postern_proto::Backoff;
-use postern_proto::text::{now, printable};
 use postern_proto::v1::Flow;
 use reqwest::{Client, Url, redirect};
 use ring::hmac;

@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use futures_util::future::join_all;
 use postern_aws::{Access, Group, Hook, Stage, partition};
 use postern_cluster::Cluster;
-use postern_proto::text::now;
+use postern_os::clock::now;
 
 use crate::reach::Reached;
 use crate::store::{InstanceRecord, NodeRecord};

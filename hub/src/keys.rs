@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::SystemTime;
 
 use anyhow::{Context, anyhow};
-use postern_proto::enrolment::random;
+use postern_os::random::random;
 use postern_proto::token::{self, Kind};
 use postern_proto::v1::Api;
 use postern_proto::{HUB_NAME, Pin};

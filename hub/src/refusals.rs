@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::net::IpAddr;
 use std::sync::Mutex;
 
-use postern_proto::text::printable;
+use postern_os::text::printable;
 
 use crate::error::{Error, Result};
 use crate::lock;

@@ -5,8 +5,8 @@ use std::net::SocketAddr;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use postern_os::random::random;
 use postern_proto::describe;
-use postern_proto::enrolment::random;
 use postern_proto::relay::{next_frame, write_frames};
 use postern_proto::v1::{OpenRelay, RelayFrame, RelayRequest, RelayTarget};
 use prost::Message;

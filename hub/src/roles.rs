@@ -102,7 +102,7 @@ impl fmt::Display for UserRole {
 
 #[cfg(test)]
 mod tests {
-    use postern_talos::maintenance::ApplyError;
+    use postern_talos_api::maintenance::ApplyError;
 
     use super::*;
 

@@ -7,10 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use ipnet::Ipv4Net;
-use postern_proto::text::now;
+use postern_os::StateDir;
+use postern_os::clock::now;
+use postern_proto::Pin;
 use postern_proto::token::{self, Kind};
 use postern_proto::v1::CreateTokenRequest;
-use postern_proto::{Pin, StateDir};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::net::TcpListener;
 
@@ -247,7 +248,7 @@ async fn check_is_the_right_store(tx: &mut Tx, dir: &StateDir, is_shared: bool) 
 }
 
 pub fn read_key(path: &std::path::Path) -> anyhow::Result<[u8; 32]> {
-    let key = std::fs::read(path).and_then(|text| StateDir::parse_key(&text));
+    let key = postern_os::read_text(path).and_then(|text| StateDir::parse_key(text.as_bytes()));
     key.with_context(|| format!("cannot read the secrets key {}; `openssl rand -hex 32` makes one", path.display()))
 }
 

@@ -47,7 +47,7 @@ impl Module {
 
 #[cfg(test)]
 mod tests {
-    use postern_proto::enrolment::fingerprint;
+    use postern_os::hash::fingerprint;
 
     use super::*;
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
+use postern_os::text::printable;
 use rustls::ClientConfig;
 use secrecy::{ExposeSecret, SecretString};
 use tokio::net::TcpStream;
@@ -16,7 +17,6 @@ use tonic::metadata::AsciiMetadataValue;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status};
 
-use crate::text::printable;
 use crate::{HUB_NAME, Pin};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);

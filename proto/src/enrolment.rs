@@ -2,8 +2,6 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
-use ring::digest::{SHA256, digest};
-use ring::rand::{SystemRandom, generate};
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
 use crate::Pin;
@@ -20,16 +18,6 @@ pub const STS_SIGNED_HEADERS: &str = "content-type;host;x-amz-date;x-amz-securit
 pub fn binding(pin: &Pin, nonce: &[u8], public_key: &[u8]) -> String {
     let [nonce, key] = [nonce, public_key].map(|bytes| BASE64_URL_SAFE_NO_PAD.encode(bytes));
     format!("postern-v1;hub={pin};nonce={nonce};key={key}")
-}
-
-/// What a person compares between a node's console and the hub's list.
-pub fn fingerprint(public_key: &[u8]) -> String {
-    let hash = digest(&SHA256, public_key);
-    hash.as_ref()[..10].chunks(2).map(hex::encode).collect::<Vec<_>>().join("-")
-}
-
-pub fn random() -> [u8; 32] {
-    generate(&SystemRandom::new()).expect("the kernel supplies random bytes").expose()
 }
 
 /// The key that a node is known by until it has a credential.

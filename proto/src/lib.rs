@@ -6,8 +6,6 @@ pub mod enrolment;
 mod pin;
 pub mod relay;
 mod snapshot;
-mod state_dir;
-pub mod text;
 pub mod token;
 pub mod v1;
 
@@ -15,13 +13,6 @@ pub use backoff::Backoff;
 pub use client::{Bearer, ConnectError, connect, connect_any, connect_one_of, connect_over, describe, secure};
 pub use pin::{HUB_NAME, InvalidPin, Pin};
 pub use snapshot::Snapshot;
-pub use state_dir::StateDir;
-
-/// Where `postern user-data` tells a plain host's agent to keep its state.
-pub const HOST_STATE_DIR: &str = "/var/lib/postern-agent";
-
-/// The value of `POSTERN_DIRECT` for a cluster that bypasses the gateway.
-pub const ALL_DIRECT: &str = "all";
 
 /// The server name by which kubectl asks a hub for a cluster's Kubernetes API.
 pub const KUBERNETES_NAME: &str = "kubernetes.postern.internal";

@@ -53,5 +53,5 @@ pub fn secret(kind: Kind, token: &str) -> Option<Vec<u8>> {
 }
 
 pub fn generate(kind: Kind) -> SecretString {
-    format(kind, &crate::enrolment::random())
+    format(kind, &postern_os::random::random())
 }

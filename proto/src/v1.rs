@@ -71,7 +71,7 @@ impl Flow {
 
 /// Zero is no time.
 fn time<S: serde::Serializer>(unix: &i64, serializer: S) -> Result<S::Ok, S::Error> {
-    serde::Serialize::serialize(&(*unix != 0).then(|| crate::text::time(*unix)), serializer)
+    serde::Serialize::serialize(&(*unix != 0).then(|| postern_os::text::time(*unix)), serializer)
 }
 
 #[cfg(test)]

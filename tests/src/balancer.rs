@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use postern_talos::KUBERNETES_PORT;
+use postern_talos_api::KUBERNETES_PORT;
 use tokio::net::TcpStream;
 
 use crate::Host;

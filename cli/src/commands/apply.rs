@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use postern_proto::text::time;
+use postern_os::text::time;
 use postern_proto::v1::{ApplyClusterReply, ApplyClusterRequest, Flow};
 use postern_talos::Secrets;
 

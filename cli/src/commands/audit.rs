@@ -1,7 +1,8 @@
 //! `audit`.
 
 use clap::Args;
-use postern_proto::text::{now, time};
+use postern_os::clock::now;
+use postern_os::text::time;
 use postern_proto::v1::{AuditRecord, ListAuditRequest};
 
 use super::seconds;

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::{Args, Subcommand};
 #[cfg(feature = "server")]
 use postern_hub::{Offline, Place};
-use postern_proto::text::time;
+use postern_os::text::time;
 use postern_proto::v1::{Backup, ClusterName, RestoreClusterRequest};
 
 use crate::Global;

@@ -1,7 +1,7 @@
 //! `clusters`.
 
 use clap::Subcommand;
-use postern_proto::text::time;
+use postern_os::text::time;
 use postern_proto::v1::{Cluster, ClusterName, ListClustersRequest, Pool};
 use serde_json::json;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use postern_proto::enrolment::random;
+use postern_os::random::random;
 use postern_proto::v1::CreateConsoleLinkRequest;
 use postern_proto::{CONSOLE_NAME, secure};
 use tokio::net::{TcpListener, TcpStream};

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
+use postern_os::clock::now;
+use postern_os::text::time;
 use postern_policy::presets::{self, Preset};
 use postern_policy::{Attempt, Egress, Policy, Protocol, USUAL_TUNNEL_RANGE, explain};
-use postern_proto::text::{now, time};
 use postern_proto::v1::{AllowForAWhileRequest, ClusterName, SuggestRulesReply, SuggestRulesRequest};
 
 use super::seconds;

@@ -1,7 +1,7 @@
 //! `flows`.
 
 use clap::Args;
-use postern_proto::text::{size, time};
+use postern_os::text::{size, time};
 use postern_proto::v1::{Flow, ListFlowsRequest};
 
 use super::seconds;

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
-use postern_proto::text::time;
+use postern_os::text::time;
 use postern_proto::v1::{ClusterName, GetIssuerRequest, Infra, InfraRun, InfraRunId, StartInfraRunRequest};
 
 use crate::failure::{Failure, Outcome};

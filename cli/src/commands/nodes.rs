@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{Args, Subcommand};
-use postern_proto::text::time;
+use postern_os::text::time;
 use postern_proto::v1::{
     AddPeerRequest, DecideNodesRequest, Decision, Event, GetNodeRequest, ListNodesRequest, ListRefusalsRequest, Node,
     Refusal,

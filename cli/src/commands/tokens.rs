@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use clap::{Args, Subcommand};
-use postern_proto::text::time;
+use postern_os::text::time;
 use postern_proto::v1::{CreateTokenRequest, GetUserDataRequest, ListTokensRequest, RevokeTokenRequest, Token};
 use serde_json::json;
 

@@ -4,8 +4,8 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use postern_os::clock;
 use postern_policy::{Destination, Hello, HostName, OffLimits, Reason, Rule, Timestamp, Transport, Verdict};
-use postern_proto::text;
 use postern_proto::v1::Flow as Record;
 use postern_tunnel::Injected;
 
@@ -79,7 +79,7 @@ impl Flow {
     pub fn new(id: u64, tcp: Option<Connection>, now: Instant) -> Self {
         Self {
             id,
-            started_at: text::now(),
+            started_at: clock::now(),
             last_seen: now,
             standing: Standing::AwaitingHello,
             passed_as: None,
@@ -96,7 +96,7 @@ impl Flow {
     ///
     /// The grant that it was let in by still counts after it has ended: only a policy ends a flow.
     pub fn judge(&mut self, to: Destination, cluster: &Cluster, off_limits: &OffLimits) -> usize {
-        let (policy, mut grants, now) = (&cluster.policy, lock(&cluster.grants), text::now());
+        let (policy, mut grants, now) = (&cluster.policy, lock(&cluster.grants), clock::now());
         let is_granted = |name: &&HostName| self.granted.as_ref() == Some(name) || grants.holds(to.address, name, now);
         let verdict_under =
             |names: &[&HostName]| policy.decide(to, off_limits, self.hello(), names, |name| is_granted(&name));

@@ -5,7 +5,7 @@ mod tallies;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use postern_proto::text::now;
+use postern_os::clock::now;
 use postern_proto::v1::Flow;
 pub use tallies::{Outcome, Tallies};
 use tokio::sync::mpsc;

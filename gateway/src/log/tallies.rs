@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
-use postern_proto::text::now;
+use postern_os::clock::now;
 use postern_proto::v1::Flow;
 
 use super::FlowLog;

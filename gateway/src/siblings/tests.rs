@@ -4,8 +4,8 @@ use std::net::Ipv4Addr;
 use std::pin::pin;
 
 use futures_util::FutureExt;
-use postern_proto::StateDir;
-use postern_proto::text::now;
+use postern_os::StateDir;
+use postern_os::clock::now;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, DuplexStream};
 use tokio::net::TcpStream;
 use tokio::sync::oneshot;

@@ -28,7 +28,7 @@ impl GatewayService for Api {
 
     async fn sync(&self, request: Request<Streaming<GatewayReport>>) -> Reply<Self::SyncStream> {
         let (GatewayId(id), peer, core): (_, Peer, _) = (found(&request)?, found(&request)?, self.0.clone());
-        if postern_proto::text::now() < core.gateways_wait_until {
+        if postern_os::clock::now() < core.gateways_wait_until {
             return Err(Error::TryAgain("the hub was just restored, and lets its nodes come back first".into()).into());
         }
         let mut reports = request.into_inner();

@@ -9,7 +9,7 @@ use std::io::{self, Cursor, ErrorKind, Read, Write};
 use flate2::Compression;
 use flate2::read::MultiGzDecoder;
 use flate2::write::GzEncoder;
-use postern_proto::enrolment::random;
+use postern_os::random::random;
 use ring::aead::{AES_256_GCM, Aad, LessSafeKey, MAX_TAG_LEN, Nonce, UnboundKey};
 use ring::hkdf;
 use secrecy::{ExposeSecret, SecretBox};

@@ -3,8 +3,8 @@
 use std::io::{Read, Write};
 
 use anyhow::{anyhow, ensure};
-use postern_talos::api::Data;
-use postern_talos::client::Client;
+use postern_talos_api::client::Client;
+use postern_talos_api::messages::Data;
 use ring::digest::{self, SHA256_OUTPUT_LEN};
 use tokio::sync::mpsc;
 use tokio::task::{block_in_place, spawn_blocking};
@@ -34,7 +34,7 @@ impl Core {
         let (mut pieces, mut hash, mut tail) =
             (talos.etcd_snapshot().await?, digest::Context::new(&digest::SHA256), Vec::new());
         while let Some(Data { bytes }) =
-            timeout(PATIENCE * 12, pieces.message()).await?.map_err(postern_talos::client::Error::from)?
+            timeout(PATIENCE * 12, pieces.message()).await?.map_err(postern_talos_api::client::Error::from)?
         {
             block_in_place(|| into.write_all(&bytes))?;
             tail.extend(bytes);

@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::Context;
 pub use envelope::Key;
 pub use place::{Place, Series};
-use postern_proto::text::now;
+use postern_os::clock::now;
 use postern_proto::v1::{Backup, RestoreClusterRequest};
 pub use restore_hub::{Offline, RESTORED_AT};
 use tokio::task::block_in_place;

@@ -8,8 +8,8 @@ use std::str::FromStr;
 
 use anyhow::{Context, ensure};
 use postern_aws::{Account, Bucket};
+use postern_os::text::time;
 use postern_proto::Pin;
-use postern_proto::text::time;
 use postern_proto::v1::Backup;
 use tokio::task::block_in_place;
 

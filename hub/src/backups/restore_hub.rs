@@ -4,8 +4,9 @@ use std::io;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use postern_proto::StateDir;
-use postern_proto::text::{now, time};
+use postern_os::StateDir;
+use postern_os::clock::now;
+use postern_os::text::time;
 use postern_proto::v1::Backup;
 
 use super::{Key, Place, Series};

@@ -3,7 +3,8 @@
 use axum::http::StatusCode;
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use maud::{DOCTYPE, Markup, html};
-use postern_proto::text::{age, now, printable, size, time};
+use postern_os::clock::now;
+use postern_os::text::{age, printable, size, time};
 use postern_proto::v1::Flow;
 
 use super::Visit;

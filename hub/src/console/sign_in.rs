@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use postern_proto::enrolment::random;
+use postern_os::random::random;
 use postern_proto::v1::ConsoleLink;
 
 use crate::Core;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
-use postern_proto::text::printable;
+use postern_os::text::printable;
 use postern_proto::v1::InfraRunId;
 use tokio::sync::mpsc;
 use tokio::time::sleep;

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use postern_proto::enrolment::random;
+use postern_os::random::random;
 use ring::hmac;
 
 use crate::error::{Error, Result};

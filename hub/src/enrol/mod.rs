@@ -15,8 +15,10 @@ pub use attempts::Attempts;
 pub use challenge::Challenges;
 pub use papers::{RESTORED_FROM, TAKES_BACK_UNTIL};
 use postern_cluster::{Approval, Cluster, Pool};
-use postern_proto::enrolment::{binding, fingerprint};
-use postern_proto::text::{now, printable};
+use postern_os::clock::now;
+use postern_os::hash::fingerprint;
+use postern_os::text::printable;
+use postern_proto::enrolment::binding;
 use postern_proto::v1::enrol_request::Proof;
 use postern_proto::v1::{AwsProof, ChallengeReply, EnrolRequest, KeyProof};
 

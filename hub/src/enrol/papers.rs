@@ -6,7 +6,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use postern_cluster::Role;
-use postern_proto::text::now;
+use postern_os::clock::now;
 use secrecy::SecretString;
 use serde::{Deserialize, Serialize};
 

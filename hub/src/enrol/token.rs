@@ -49,8 +49,7 @@ impl Core {
         applicant: &Applicant,
         token: &str,
     ) -> Result<Option<(TokenRecord, NodeRecord)>> {
-        let is_spent =
-            |token: &TokenRecord| matches!(token.fault(postern_proto::text::now()), Some("used" | "expired"));
+        let is_spent = |token: &TokenRecord| matches!(token.fault(postern_os::clock::now()), Some("used" | "expired"));
         let Some(token) = tx.token_with(&hash(token)).await?.filter(is_spent) else { return Ok(None) };
         let mut nodes = tx.nodes_of_token(&token.id).await?;
         nodes.retain(|node| node.address == Some(applicant.address));

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use futures_util::future::{AbortHandle, Abortable};
 use futures_util::stream::{FuturesUnordered, StreamExt};
-use postern_proto::text::now;
+use postern_os::clock::now;
 use postern_proto::v1::FollowPresenceRequest;
 use postern_proto::v1::hub_service_client::HubServiceClient;
 use postern_proto::{Bearer, MESSAGE_LIMIT, connect, describe};

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Context;
 pub use fellows::PURPOSE;
-use postern_proto::text::now;
+use postern_os::clock::now;
 pub use term::Term;
 use tokio::time::{sleep, timeout};
 

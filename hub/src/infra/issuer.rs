@@ -6,7 +6,7 @@ use aws_lc_rs::rand::SystemRandom;
 use aws_lc_rs::rsa::{KeyPair, KeySize};
 use aws_lc_rs::signature::{KeyPair as _, RSA_PKCS1_SHA256};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine};
-use postern_proto::text::now;
+use postern_os::clock::now;
 use postern_proto::v1::Issuer;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Value, json};

@@ -15,7 +15,7 @@ use std::time::Duration;
 use anyhow::Context;
 use postern_cluster::Cluster;
 use postern_infra::{Edge, Module};
-use postern_proto::text::now;
+use postern_os::clock::now;
 use postern_proto::v1::{ForwardedRun, InfraRun, StartInfraRunRequest};
 use serde_json::Value;
 use tokio::sync::watch;

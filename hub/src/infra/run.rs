@@ -9,8 +9,8 @@ use anyhow::{Context, bail};
 use postern_aws::{Account, Bucket};
 use postern_cluster::{Infra, Role};
 use postern_infra::{Killed, Tofu, Workspace};
+use postern_os::clock::now;
 use postern_proto::Backoff;
-use postern_proto::text::now;
 use serde_json::Value;
 use tokio::sync::watch;
 

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use postern_cluster::{Cluster, Included};
-use postern_proto::text::{now, printable};
+use postern_os::clock::now;
+use postern_os::text::printable;
 use postern_proto::v1::{ApplyClusterReply, ApplyClusterRequest};
 use postern_talos::Secrets;
 use postern_talos::config::Shape;

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use ipnet::Ipv4Net;
 use postern_cluster::Cluster;
+use postern_os::clock::now;
+use postern_os::text::time;
 use postern_policy::{
     Attempt, Egress, MAX_RULES, Mode, Policy, Protocol, Reason, Rule, Target, Verdict, explain, suggest,
 };
-use postern_proto::text::{now, time};
 use postern_proto::v1::{AllowForAWhileRequest, Flow, ListFlowsRequest, SuggestRulesReply, TemporaryRule};
 
 use super::fit;

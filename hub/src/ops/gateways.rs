@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
+use postern_os::clock::now;
 use postern_policy::{Mode, Rule};
 use postern_proto::Snapshot;
-use postern_proto::text::now;
 use postern_proto::token::Kind;
 use postern_proto::v1::{
     self, ClusterPolicy, GatewayEndpoint, GatewayHello, GatewayPresence, GatewayUpdate, RegisterRequest, Sibling,

@@ -1,7 +1,7 @@
 //! Showing nodes, and deciding on them.
 
-use postern_proto::enrolment::fingerprint;
-use postern_proto::text::printable;
+use postern_os::hash::fingerprint;
+use postern_os::text::printable;
 use postern_proto::v1::{self, Claims, DecideNodesRequest, Decision, GetNodeReply, ListNodesRequest, RelayTarget};
 use tokio::io::AsyncReadExt;
 

@@ -1,6 +1,6 @@
 //! Putting nodes in line to leave. The reconciler does the rest.
 
-use postern_proto::text::now;
+use postern_os::clock::now;
 use postern_proto::v1::Decision;
 
 use crate::Core;

@@ -1,7 +1,7 @@
 //! Join tokens, and the user-data that carries one.
 
 use postern_cluster::{Cluster, Role};
-use postern_proto::text::now;
+use postern_os::clock::now;
 use postern_proto::token::{self, Kind};
 use postern_proto::v1::{self, CreateTokenRequest, GetUserDataReply, GetUserDataRequest, NewToken};
 use postern_talos::boot;

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postern_talos::{client, yaml};
+use postern_talos::yaml;
+use postern_talos_api::client;
 use secrecy::ExposeSecret;
 use tonic::Code;
 

@@ -4,10 +4,10 @@ use std::collections::{HashMap, HashSet};
 
 use futures_util::{StreamExt, future, stream};
 use postern_cluster::Role;
+use postern_os::clock::now;
 use postern_policy::Mode;
-use postern_proto::text::now;
-use postern_talos::api::{EtcdMember, EtcdMemberStatus, Service};
-use postern_talos::client::Client;
+use postern_talos_api::client::Client;
+use postern_talos_api::messages::{EtcdMember, EtcdMemberStatus, Service};
 use tokio::time::timeout;
 
 use super::world::{Member, Node, Seen, Trouble, World};

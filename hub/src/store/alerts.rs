@@ -1,6 +1,6 @@
 //! What a person should hear of. An alert is stored with the change that causes it, and sent from here.
 
-use postern_proto::text::now;
+use postern_os::clock::now;
 use sqlx::{query, query_as};
 
 use super::{Topic, Tx};
@@ -61,7 +61,7 @@ impl Tx {
         let row = query_as(sql).bind(time).fetch_optional(&mut *self.db).await?;
         Ok(row.map(|(id, at, kind, cluster, message)| Unsent {
             id,
-            at: postern_proto::text::time(at),
+            at: postern_os::text::time(at),
             kind,
             cluster,
             message,

@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use postern_proto::text::now;
+use postern_os::clock::now;
 use postern_proto::v1::{AuditRecord, Event, ListAuditRequest, Refusal};
 use sqlx::{query, query_as, query_scalar};
 

@@ -4,8 +4,8 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 
 use postern_cluster::{Cluster, Inputs};
+use postern_os::clock::now;
 use postern_policy::Rule;
-use postern_proto::text::now;
 use postern_talos::Signer;
 use postern_talos::config::Shape;
 use secrecy::ExposeSecret;

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use anyhow::Context;
-use postern_proto::text::now;
+use postern_os::clock::now;
 use postern_proto::v1::Flow;
 use prost::Message;
 use sqlx::{Any, AnyConnection, AssertSqlSafe, Transaction, query, query_as, query_scalar};

@@ -3,8 +3,8 @@
 use std::path::Path;
 
 use anyhow::ensure;
-use postern_proto::StateDir;
-use postern_proto::text::now;
+use postern_os::StateDir;
+use postern_os::clock::now;
 
 use super::copy::copy;
 use super::engine::Engine;

@@ -107,7 +107,7 @@ impl NodeRecord {
             hostname: None,
             agent_version: None,
             alert: None,
-            created_at: postern_proto::text::now(),
+            created_at: postern_os::clock::now(),
             token_id: None,
             progress: NodeProgress::default(),
         }

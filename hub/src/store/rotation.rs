@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use postern_proto::StateDir;
+use postern_os::StateDir;
 use secrecy::ExposeSecret;
 use sqlx::{AssertSqlSafe, query, query_as, raw_sql};
 

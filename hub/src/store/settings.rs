@@ -1,6 +1,6 @@
 //! The hub's own: its settings, and when it was down.
 
-use postern_proto::text::now;
+use postern_os::clock::now;
 use sqlx::{query, query_scalar};
 
 use super::Tx;

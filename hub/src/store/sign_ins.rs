@@ -1,6 +1,6 @@
 //! The console's links and cookies, by their hashes.
 
-use postern_proto::text::now;
+use postern_os::clock::now;
 use sqlx::{query, query_scalar};
 
 use super::{Tx, UserRecord};

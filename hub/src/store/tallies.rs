@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use postern_proto::text::now;
+use postern_os::clock::now;
 use postern_proto::v1::Flow;
 use sqlx::{AnyConnection, AssertSqlSafe, query, query_as, query_scalar};
 

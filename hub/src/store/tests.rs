@@ -4,7 +4,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postern_proto::text::now;
+use postern_os::clock::now;
 use postern_proto::v1::{Flow, ListAuditRequest};
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{AssertSqlSafe, ConnectOptions, query, query_scalar};

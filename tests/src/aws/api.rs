@@ -9,7 +9,8 @@ use axum::extract::{Request, State};
 use axum::http::{HeaderMap, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
-use postern_proto::text::{now, time};
+use postern_os::clock::now;
+use postern_os::text::time;
 
 use super::{
     ACCOUNT, Aws, Cloud, HUB_KEY_ID, Instance, Lifecycle, REGION, SECRET_KEY, credentials, moto, scaling, sigv4,

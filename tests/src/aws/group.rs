@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
-use postern_proto::text::now;
+use postern_os::clock::now;
 
 use super::scaling::HOOK_SECONDS;
 use super::{Aws, GroupSettings, Instance, Launch, Lifecycle};

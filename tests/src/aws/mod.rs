@@ -18,8 +18,8 @@ use aws_credential_types::Credentials;
 use aws_sigv4::http_request::{SignableBody, SignableRequest, SigningSettings, sign};
 use aws_sigv4::sign::v4::SigningParams;
 pub use group::Group;
+use postern_os::clock::now;
 use postern_proto::enrolment::{BINDING_HEADER, STS_BODY, STS_CONTENT_TYPE};
-use postern_proto::text::now;
 use postern_proto::v1::AwsProof;
 
 use crate::{ROUTER, serve};

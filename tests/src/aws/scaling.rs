@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashMap};
 
 use axum::http::StatusCode;
-use postern_proto::text::now;
+use postern_os::clock::now;
 
 use super::api::Reply;
 use super::{Cloud, GroupSettings, Instance, Lifecycle};

@@ -1,7 +1,8 @@
 //! Checks Signature Version 4. It shares no code with the signers, and the real SDK's calls must pass it too.
 
 use axum::http::HeaderMap;
-use postern_proto::text::{now, time};
+use postern_os::clock::now;
+use postern_os::text::time;
 use ring::{digest, hmac};
 
 use super::{REGION, SECRET_KEY};

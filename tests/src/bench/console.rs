@@ -2,8 +2,8 @@
 
 use std::time::Instant;
 
-use postern_proto::enrolment::random;
-use postern_proto::text::now;
+use postern_os::clock::now;
+use postern_os::random::random;
 use postern_proto::token::{self, Kind};
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
 use postern_proto::v1::{Flow, FlowBatch, GatewayHello, GatewayReport, RegisterRequest, gateway_report};

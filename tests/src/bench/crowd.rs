@@ -8,8 +8,8 @@ use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
 use boringtun::x25519::{PublicKey, StaticSecret};
-use postern_proto::StateDir;
-use postern_proto::enrolment::random;
+use postern_os::StateDir;
+use postern_os::random::random;
 use postern_proto::v1::TunnelPeer;
 
 use super::joins::crowd_addresses;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
-use postern_proto::enrolment::{EnrolmentKey, binding, random};
+use postern_os::random::random;
+use postern_proto::enrolment::{EnrolmentKey, binding};
 use postern_proto::v1::node_service_client::NodeServiceClient;
 use postern_proto::v1::*;
 use postern_proto::{Backoff, Pin, connect_over};

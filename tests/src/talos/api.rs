@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use postern_talos::api::machine_service_server::MachineService;
-use postern_talos::api::resource::state_server::State;
-use postern_talos::api::*;
 use postern_talos::yaml::{self, Node, Value};
+use postern_talos_api::messages::machine_service_server::MachineService;
+use postern_talos_api::messages::resource::state_server::State;
+use postern_talos_api::messages::*;
 use tonic::codegen::BoxStream;
 use tonic::{Request, Response, Status, Streaming};
 

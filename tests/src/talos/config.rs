@@ -62,7 +62,7 @@ impl Config {
                 Some("NetworkRuleConfig") => {
                     let ports = document.required("portSelector")?.required("ports")?.items();
                     config.api_is_closed |=
-                        ports.iter().any(|port| port.parse("a port") == Ok(postern_talos::API_PORT))
+                        ports.iter().any(|port| port.parse("a port") == Ok(postern_talos_api::API_PORT))
                             && document.required("ingress")?.items().is_empty();
                 }
                 Some("HostnameConfig") => {

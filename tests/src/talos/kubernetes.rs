@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use postern_talos::KUBERNETES_PORT;
+use postern_talos_api::KUBERNETES_PORT;
 use serde_json::json;
 
 use super::https::Server;

@@ -4,9 +4,11 @@ use std::net::{Ipv4Addr, TcpListener};
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex};
 
-use postern_talos::API_PORT;
-use postern_talos::api::machine_service_server::{MachineService, MachineServiceServer};
-use postern_talos::api::{ApplyConfigurationReplies, ApplyConfigurationReply, ApplyConfigurationRequest, ApplyMode};
+use postern_talos_api::API_PORT;
+use postern_talos_api::messages::machine_service_server::{MachineService, MachineServiceServer};
+use postern_talos_api::messages::{
+    ApplyConfigurationReplies, ApplyConfigurationReply, ApplyConfigurationRequest, ApplyMode,
+};
 use rustls::pki_types::PrivatePkcs8KeyDer;
 use tokio::task::JoinHandle;
 use tonic::service::Routes;

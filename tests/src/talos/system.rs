@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 use axum::Router;
 use nix::sched::{CloneFlags, setns};
-use postern_talos::api::{Service, ServiceEvent, ServiceHealth, ServiceHistory};
+use postern_talos_api::messages::{Service, ServiceEvent, ServiceHealth, ServiceHistory};
 use rustls::ServerConfig;
 use tokio::task::JoinHandle;
 

@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use postern_lab::internet::FILES;
 use postern_lab::{DIR, HUB, Host, Lab, Output, lab_test, sandbox, wait_until};
-use postern_proto::enrolment::{EnrolmentKey, random};
+use postern_os::random::random;
+use postern_proto::enrolment::EnrolmentKey;
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
 use postern_proto::v1::node_service_client::NodeServiceClient;
 use postern_proto::v1::operator_service_client::OperatorServiceClient;

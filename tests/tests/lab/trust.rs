@@ -5,7 +5,8 @@ use std::time::Duration;
 use postern_lab::aws::{self, Launch};
 use postern_lab::talos::TalosNode;
 use postern_lab::{HUB, Host, Lab, lab_test, wait_until};
-use postern_proto::enrolment::{EnrolmentKey, binding, random};
+use postern_os::random::random;
+use postern_proto::enrolment::{EnrolmentKey, binding};
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
 use postern_proto::v1::node_service_client::NodeServiceClient;
 use postern_proto::v1::operator_service_client::OperatorServiceClient;
@@ -82,8 +83,7 @@ fn new_key() -> EnrolmentKey {
 
 fn enrolment_key_of(node: &TalosNode) -> EnrolmentKey {
     EnrolmentKey::from_seed(
-        &postern_proto::StateDir::parse_key(&std::fs::read(node.host.path("run/postern/enrolment.key")).unwrap())
-            .unwrap(),
+        &postern_os::StateDir::parse_key(&std::fs::read(node.host.path("run/postern/enrolment.key")).unwrap()).unwrap(),
     )
 }
 

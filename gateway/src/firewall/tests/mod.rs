@@ -9,8 +9,8 @@ mod room;
 use std::sync::Mutex;
 
 use etherparse::{PacketBuilder, SlicedPacket, TransportSlice};
+use postern_os::clock::now;
 use postern_policy::{Egress, Grants, Mode, Policy, Rule};
-use postern_proto::text::now;
 use postern_proto::v1::Flow as Record;
 
 use super::*;

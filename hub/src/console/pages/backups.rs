@@ -3,7 +3,7 @@
 use axum::response::Response;
 use futures_util::future::join_all;
 use maud::html;
-use postern_proto::text::size;
+use postern_os::text::size;
 
 use crate::console::Visit;
 use crate::console::html::{self, ago, empty, prose, table, text};

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 
 use axum::response::Response;
 use maud::{Markup, html};
+use postern_os::text::{size, time};
 use postern_policy::{Attempt, Policy, explain};
-use postern_proto::text::{size, time};
 
 use super::NO_CLUSTER;
 use crate::console::Visit;

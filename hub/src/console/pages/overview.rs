@@ -4,7 +4,8 @@ use std::collections::HashMap;
 
 use axum::response::Response;
 use maud::{Markup, html};
-use postern_proto::text::{now, size, time};
+use postern_os::clock::now;
+use postern_os::text::{size, time};
 use postern_proto::v1::{Cluster, Gateway};
 
 use super::NO_CLUSTER;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use postern_talos::api::{EtcdMember, EtcdMemberStatus};
+use postern_talos_api::messages::{EtcdMember, EtcdMemberStatus};
 use rustls::ClientConfig;
 use serde_json::{Value, json};
 

@@ -9,8 +9,10 @@ use serde_json::{Value, json};
 
 use crate::boot::Link;
 use crate::yaml::{self, Node};
-use crate::{API_PORT, Secrets, Version};
+use crate::{Secrets, Version};
 
+/// The port of the Talos API.
+const API_PORT: u16 = 50_000;
 pub const POD_SUBNET: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16);
 pub const SERVICE_SUBNET: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12);
 /// The agent's name as an extension service.

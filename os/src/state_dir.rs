@@ -75,15 +75,14 @@ impl StateDir {
     }
 
     pub fn renew_key(&self, name: &str) -> io::Result<[u8; 32]> {
-        let key = crate::enrolment::random();
+        let key = crate::random::random();
         self.write(name, format!("{}\n", hex::encode(key)).as_bytes())?;
         Ok(key)
     }
 
     /// Reads what a key file holds.
     pub fn parse_key(text: &[u8]) -> io::Result<[u8; 32]> {
-        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii();
-        hex::FromHex::from_hex(text)
+        hex::FromHex::from_hex(text.trim_ascii())
             .map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "not a key of 64 hexadecimal digits"))
     }
 }

@@ -15,22 +15,10 @@ const NODE_SIZE: usize = 8;
 /// How many more bytes copies of nodes may take.
 pub struct Allowance(pub usize);
 
-/// The text of a file in UTF-8 or UTF-16, with or without a byte-order mark, with its line ends made `\n`.
+/// The text of a file, or a fault that names the line at which it stops being text.
 pub fn decode(bytes: &[u8]) -> Result<String, Error> {
-    let utf16 = |unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = bytes.as_chunks();
-        let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>()).ok();
-        text.filter(|_| odd.is_empty()).ok_or_else(|| Error::new(1, "the file is damaged UTF-16; save it as UTF-8"))
-    };
-    let text = match bytes {
-        [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => utf16(u16::from_le_bytes)?,
-        [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => utf16(u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.into()).map_err(|bad| {
-            let line = bytes[..bad.utf8_error().valid_up_to()].split(|byte| *byte == b'\n').count();
-            Error::new(line, "this line is neither UTF-8 nor UTF-16; save the file as UTF-8")
-        })?,
-    };
-    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+    postern_os::decode_text(bytes)
+        .map_err(|cause| Error::new(cause.line, "this line is neither UTF-8 nor UTF-16; save the file as UTF-8"))
 }
 
 /// Every document that is not empty.

@@ -8,9 +8,9 @@ use tokio::io::{AsyncRead, AsyncWrite};
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Code, IntoStreamingRequest, Request, Status, Streaming};
 
-use crate::api::machine_service_client::MachineServiceClient;
-use crate::api::resource::{self, state_client::StateClient};
-use crate::api::{
+use crate::messages::machine_service_client::MachineServiceClient;
+use crate::messages::resource::{self, state_client::StateClient};
+use crate::messages::{
     ApplyConfigurationRequest, ApplyMode, BootstrapRequest, Data, Empty, EtcdMember, EtcdMemberListRequest,
     EtcdMemberStatus, ListRequest, RemoveMemberRequest, Service, UpgradeRequest,
 };

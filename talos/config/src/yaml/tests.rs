@@ -41,19 +41,6 @@ fn anchors_and_merges_are_expanded_and_own_keys_win() {
 }
 
 #[test]
-fn every_encoding_gives_the_same_text() {
-    let (clean, saved) = ("name: é\nx: 1\n", "name: é\r\nx: 1\r\n");
-    for mark in ["", "\u{feff}"] {
-        let text = format!("{mark}{saved}");
-        assert_eq!(decode(text.as_bytes()).unwrap(), clean);
-        for unit in [u16::to_le_bytes, u16::to_be_bytes] {
-            assert_eq!(decode(&text.encode_utf16().flat_map(unit).collect::<Vec<_>>()).unwrap(), clean);
-        }
-    }
-    assert_eq!(decode(b"a: 1\nb: \xe9").unwrap_err().line, 2);
-}
-
-#[test]
 fn what_would_lose_data_is_refused_with_its_line() {
     assert_eq!(fault("a: 1\na: 2"), "line 2: the key \"a\" is given twice");
     assert!(fault("a: 1\n\0b: 2").starts_with("line 2: this line holds a NUL"));

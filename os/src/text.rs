@@ -1,6 +1,8 @@
 //! How values are written for people.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, UNIX_EPOCH};
+
+use crate::clock::now;
 
 /// `text` with everything escaped that a terminal would act on, or that would reorder or hide what is around it.
 pub fn printable(text: &str) -> String {
@@ -15,6 +17,11 @@ pub fn printable(text: &str) -> String {
         }
     }
     printable
+}
+
+/// Text from a node or another program, cut short and made safe to show. `None` if it is empty.
+pub fn sanitize(text: &str) -> Option<String> {
+    Some(printable(&text.chars().take(500).collect::<String>())).filter(|text| !text.is_empty())
 }
 
 /// Unix seconds as RFC 3339.
@@ -35,11 +42,6 @@ pub fn age(time: i64) -> String {
 pub fn size(bytes: u64) -> String {
     let unit = [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter().find(|(shift, _)| bytes >> shift > 0);
     unit.map_or(format!("{bytes} B"), |(shift, unit)| format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64))
-}
-
-/// The time in Unix seconds, as every message and record has it.
-pub fn now() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs() as i64)
 }
 
 #[cfg(test)]

@@ -1,29 +1,7 @@
-//! Talos's secrets, machine configs and API.
+//! Calling a Talos machine's API: in maintenance mode, and once it has its config.
 
-#[cfg(feature = "config")]
-pub mod boot;
-#[cfg(feature = "config")]
 pub mod client;
-#[cfg(feature = "config")]
-pub mod config;
 pub mod maintenance;
-#[cfg(feature = "config")]
-pub mod patch;
-#[cfg(feature = "config")]
-mod secrets;
-#[cfg(feature = "config")]
-mod signer;
-#[cfg(feature = "config")]
-mod version;
-#[cfg(feature = "config")]
-pub mod yaml;
-
-#[cfg(feature = "config")]
-pub use secrets::{GenerateError, Secrets};
-#[cfg(feature = "config")]
-pub use signer::{KeyError, Signer};
-#[cfg(feature = "config")]
-pub use version::{Version, VersionError};
 
 #[expect(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc would not fit in the agent")]
 fn crypto() -> rustls::crypto::CryptoProvider {
@@ -36,7 +14,7 @@ pub const API_PORT: u16 = 50_000;
 pub const KUBERNETES_PORT: u16 = 6443;
 
 /// The messages and services of `proto/`.
-pub mod api {
+pub mod messages {
     include!(concat!(env!("OUT_DIR"), "/machine.rs"));
 
     pub mod resource {

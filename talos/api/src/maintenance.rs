@@ -15,8 +15,8 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tonic::transport::Endpoint;
 
-use crate::api::machine_service_client::MachineServiceClient;
-use crate::api::{ApplyConfigurationRequest, ApplyMode};
+use crate::messages::machine_service_client::MachineServiceClient;
+use crate::messages::{ApplyConfigurationRequest, ApplyMode};
 use crate::{API_PORT, crypto};
 
 const TIMEOUT: Duration = Duration::from_secs(30);

@@ -1,0 +1,12 @@
+//! What every part of Postern takes from its machine: the clock, randomness, text files and a private folder.
+
+pub mod clock;
+pub mod environment;
+pub mod hash;
+pub mod random;
+mod state_dir;
+pub mod text;
+mod text_file;
+
+pub use state_dir::StateDir;
+pub use text_file::{NotText, decode_text, read_text};

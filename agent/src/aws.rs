@@ -19,8 +19,8 @@ use serde::Deserialize;
 use tokio::net::TcpStream;
 
 const CREDENTIALS: &str = "/latest/meta-data/identity-credentials/ec2/security-credentials/ec2-instance";
-const TIMEOUT: Duration = Duration::from_secs(5);
-const BETWEEN_LOOKS: Duration = Duration::from_secs(5);
+const METADATA_TIMEOUT: Duration = Duration::from_secs(5);
+const SPOT_POLL_INTERVAL: Duration = Duration::from_secs(5);
 
 pub struct Identity {
     pub region: String,
@@ -43,8 +43,9 @@ impl Identity {
             let keys = serde_json::from_str(&get(CREDENTIALS).await?).ok().context("its credentials are malformed")?;
             anyhow::Ok(Self { region: get("/latest/meta-data/placement/region").await?, keys })
         };
-        let outcome =
-            tokio::time::timeout(TIMEOUT, fetch).await.unwrap_or_else(|_| Err(anyhow!("no answer; is this EC2?")));
+        let outcome = tokio::time::timeout(METADATA_TIMEOUT, fetch)
+            .await
+            .unwrap_or_else(|_| Err(anyhow!("no answer; is this EC2?")));
         outcome.with_context(|| format!("cannot read the instance metadata at {service}"))
     }
 
@@ -70,7 +71,7 @@ impl Identity {
 
 /// Ready once EC2 says that it will take this instance away.
 pub async fn spot_notice(service: SocketAddr) {
-    let read = async |path| tokio::time::timeout(TIMEOUT, read(service, path)).await.ok().and_then(Result::ok);
+    let read = async |path| tokio::time::timeout(METADATA_TIMEOUT, read(service, path)).await.ok().and_then(Result::ok);
     let mut is_spot = None;
     while is_spot != Some(false) {
         match is_spot {
@@ -79,7 +80,7 @@ pub async fn spot_notice(service: SocketAddr) {
             _ if read("/latest/meta-data/spot/instance-action").await.is_some() => return,
             _ => {}
         }
-        tokio::time::sleep(BETWEEN_LOOKS).await;
+        tokio::time::sleep(SPOT_POLL_INTERVAL).await;
     }
     std::future::pending().await
 }

@@ -10,7 +10,7 @@ use crate::hub::Session;
 use crate::state::{Shared, State};
 
 /// How long to wait for Talos to restart the agent, or to change its mind about a config, before trying again.
-const PATIENCE: Duration = Duration::from_secs(60);
+const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn deliver(session: &Session<'_>, state: &Shared) -> anyhow::Result<Infallible> {
     let mut changes = state.subscribe();
@@ -39,8 +39,8 @@ async fn keep_applying(config: Vec<u8>, state: &Shared) -> Infallible {
     let mut backoff = Backoff::default();
     loop {
         let (progress, pause) = match maintenance::apply(config.clone()).await {
-            Ok(()) => ("waiting for Talos to take the config and restart the agent".into(), PATIENCE),
-            Err(cause @ ApplyError::Refused(_)) => (format!("waiting for another config: {cause}"), PATIENCE),
+            Ok(()) => ("waiting for Talos to take the config and restart the agent".into(), RESTART_TIMEOUT),
+            Err(cause @ ApplyError::Refused(_)) => (format!("waiting for another config: {cause}"), RESTART_TIMEOUT),
             Err(cause) => (format!("waiting to apply the config: {cause}"), backoff.next_pause()),
         };
         state.send_modify(|state| state.config = Some(progress));

@@ -22,7 +22,7 @@ use tonic::{Code, Status, Streaming};
 use crate::log::Log;
 use crate::relay::Relays;
 use crate::settings::{Proof, Settings};
-use crate::state::{Shared, follow_line};
+use crate::state::{Shared, watch_status_line};
 use crate::{aws, config};
 
 const ENROLMENT_KEY: &str = "enrolment.key";
@@ -37,7 +37,7 @@ pub struct Session<'a> {
     state: &'a Shared,
 }
 
-pub async fn stay_in_touch(settings: &Settings, dir: &StateDir, state: &Shared, log: &Log) -> Infallible {
+pub async fn stay_connected(settings: &Settings, dir: &StateDir, state: &Shared, log: &Log) -> Infallible {
     let mut backoff = Backoff::default();
     loop {
         let attempt = async {
@@ -90,7 +90,7 @@ impl Session<'_> {
             }
             bail!("the hub closed the connection")
         };
-        let report = follow_line(self.state, async |line| {
+        let report = watch_status_line(self.state, async |line| {
             let _ = outbox.send(AgentMessage { kind: Some(agent_message::Kind::Status(line.into())) }).await;
         });
         let warn_of_spot = async {

@@ -82,9 +82,9 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
         // The device and the routes stay, so that connections outlive a restart and nothing leaks meanwhile.
         _ = terminate.recv() => return Ok(()),
         _ = interrupt.recv() => return Ok(()),
-        never = hub::stay_in_touch(&settings, &dir, &state, &log) => match never {},
+        never = hub::stay_connected(&settings, &dir, &state, &log) => match never {},
         never = network.keep_up() => match never {},
-        never = state::narrate(&state) => match never {},
+        never = state::log_status(&state) => match never {},
         asked_down = control.serve(&state) => asked_down,
     };
     asked_down.answer(network::take_down(&dir)).await

@@ -22,7 +22,7 @@ const CHANGED_LINKS: &str = "changed-links";
 /// What is missing is put back at each step. The whole set-up is repeated this often, for what was changed instead.
 const RENEW_INTERVAL: Duration = Duration::from_secs(60);
 /// So that a program which keeps deleting the rules does not keep a core busy.
-const BETWEEN_STEPS: Duration = Duration::from_millis(10);
+const MIN_STEP_INTERVAL: Duration = Duration::from_millis(10);
 /// A gateway refuses a key whose clock has gone back, as it may have since the last start. A new key cures that.
 const NEW_KEY_AFTER: Duration = Duration::from_secs(20);
 
@@ -44,7 +44,7 @@ pub struct Network<'a> {
 /// Undoes all that the agent has set up. Its keys stay, so that it can come back as the same node.
 pub fn take_down(dir: &StateDir) -> anyhow::Result<()> {
     node::tear_down()?;
-    node::heed_marks(&changed_links(dir)?, false)?;
+    node::set_src_valid_mark(&changed_links(dir)?, false)?;
     dir.remove(CHANGED_LINKS)?;
     Ok(dir.remove(TUNNEL_SETTINGS)?)
 }
@@ -77,7 +77,7 @@ impl<'a> Network<'a> {
                 Ok(_) => Duration::from_secs(1),
                 Err(_) => backoff.next_pause(),
             };
-            tokio::time::sleep(BETWEEN_STEPS).await;
+            tokio::time::sleep(MIN_STEP_INTERVAL).await;
             tokio::select! {
                 () = tokio::time::sleep(pause) => {}
                 () = self.deletions.next() => {}
@@ -89,12 +89,12 @@ impl<'a> Network<'a> {
     /// Does what is due, notes how the gateway is answering, and returns what it worked toward.
     async fn step(&mut self) -> WayOut {
         let wanted = self.state.borrow().wanted.clone();
-        let outcome = self.make_it_so(&wanted).await.map_err(|cause| format!("{cause:#}"));
+        let outcome = self.reconcile(&wanted).await.map_err(|cause| format!("{cause:#}"));
         self.state.send_modify(|state| state.tunnel = outcome);
         wanted
     }
 
-    async fn make_it_so(&mut self, wanted: &WayOut) -> anyhow::Result<Option<PeerStats>> {
+    async fn reconcile(&mut self, wanted: &WayOut) -> anyhow::Result<Option<PeerStats>> {
         // Taken, so that after any failure all is done again.
         let applied = self.applied.take().filter(|(applied, at)| applied == wanted && at.elapsed() < RENEW_INTERVAL);
         match (wanted, &self.layout) {
@@ -142,7 +142,7 @@ impl<'a> Network<'a> {
             if let Err(cause) = self.dir.write(CHANGED_LINKS, noted.as_bytes()) {
                 tracing::warn!("`postern-agent down` will leave src_valid_mark on: {cause}");
             }
-            node::heed_marks(links, true)?;
+            node::set_src_valid_mark(links, true)?;
         }
         let told = tunnel.with(move |engine| engine.set_gateways(&gateways)).await;
         Ok(told.map(drop).inspect_err(|_| self.tunnel = None)?)

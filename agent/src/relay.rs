@@ -26,7 +26,7 @@ type Ends = (Box<dyn AsyncRead + Send + Unpin>, Box<dyn AsyncWrite + Send + Unpi
 
 impl Relays {
     pub async fn open(self, request: OpenRelay) -> anyhow::Result<()> {
-        let ends = self.reach(request.target()).await;
+        let ends = self.connect_to(request.target()).await;
         let (outbox, frames) = mpsc::channel(1);
         outbox
             .send(RelayFrame { data: request.ticket, error: ends.as_ref().err().cloned().unwrap_or_default() })
@@ -47,7 +47,7 @@ impl Relays {
         Ok(())
     }
 
-    async fn reach(&self, target: RelayTarget) -> Result<Ends, String> {
+    async fn connect_to(&self, target: RelayTarget) -> Result<Ends, String> {
         let port = match target {
             RelayTarget::Log => return Ok((Box::new(Cursor::new(self.log.recent())), Box::new(io::sink()))),
             RelayTarget::Talos if self.is_talos_node => API_PORT,

@@ -82,7 +82,7 @@ impl State {
 }
 
 /// Calls `say` with the line, now and whenever it changes.
-pub async fn follow_line(state: &Shared, mut say: impl AsyncFnMut(&str)) -> Infallible {
+pub async fn watch_status_line(state: &Shared, mut say: impl AsyncFnMut(&str)) -> Infallible {
     let (mut changes, mut said) = (state.subscribe(), String::new());
     loop {
         let line = changes.borrow_and_update().line();
@@ -94,6 +94,6 @@ pub async fn follow_line(state: &Shared, mut say: impl AsyncFnMut(&str)) -> Infa
     }
 }
 
-pub async fn narrate(state: &Shared) -> Infallible {
-    follow_line(state, async |line| tracing::info!("{line}")).await
+pub async fn log_status(state: &Shared) -> Infallible {
+    watch_status_line(state, async |line| tracing::info!("{line}")).await
 }

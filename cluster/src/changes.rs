@@ -2,7 +2,7 @@
 
 use std::collections::HashSet;
 
-use crate::{Backups, Cluster, Infra, NamedNode, Pace};
+use crate::{Backups, Cluster, Infra, NamedNode, RolloutSettings};
 
 impl Cluster {
     /// A line for each setting that goes (`-`) or comes (`+`), from `before` to this.
@@ -45,8 +45,8 @@ impl Cluster {
             lines.extend(pool.nodes.iter().flat_map(|node| node_settings(name, node)));
         }
         lines.extend(self.infra.iter().flat_map(Infra::settings));
-        if self.rollout != Pace::default() {
-            let Pace { workers, settle, timeout, drain } = self.rollout;
+        if self.rollout != RolloutSettings::default() {
+            let RolloutSettings { workers, settle, timeout, drain } = self.rollout;
             lines.push(format!(
                 "rollout: {workers} workers at a time, settle {settle}s, timeout {timeout}s, drain {drain}s"
             ));

@@ -14,7 +14,8 @@ mod warnings;
 pub use file::{Loader, check_name, read, read_with};
 pub use infra::{Group, Infra, WayOut};
 pub use inputs::Inputs;
-pub use machine::{HubAddress, Particulars};
+pub use machine::{HubAddress, NodeConfigInputs};
 pub use spec::{
-    Approval, Aws, Backups, Cluster, EgressSection, Included, NamedNode, Network, Pace, Pool, Role, Talos, overlap,
+    Approval, Aws, Backups, Cluster, EgressSection, Included, NamedNode, Network, Pool, Role, RolloutSettings, Talos,
+    overlap,
 };

@@ -25,7 +25,7 @@ pub struct HubAddress {
 }
 
 /// All that a node's config needs beside the cluster file.
-pub struct Particulars<'a> {
+pub struct NodeConfigInputs<'a> {
     pub name: &'a str,
     pub credential: &'a SecretString,
     pub instance: Option<Instance<'a>>,
@@ -65,7 +65,7 @@ impl Cluster {
         format!("POSTERN_DIRECT={}", self.direct_setting())
     }
 
-    pub fn machine_config(&self, pool: &Pool, node: &Particulars<'_>) -> Result<SecretString, String> {
+    pub fn machine_config(&self, pool: &Pool, node: &NodeConfigInputs<'_>) -> Result<SecretString, String> {
         let named = pool.node(node.name);
         as_text(&self.patched(pool, named, self.base(pool, node)?)?, pool, named)
     }
@@ -106,7 +106,7 @@ impl Cluster {
         let region = pool.asg.as_ref().and(self.aws.as_ref()).map(|aws| aws.region.as_str());
         let (zone, name) = (format!("{}a", region.unwrap_or_default()), format!("{}-000000000000", pool.name));
         let instance = region.map(|region| Instance { id: "i-00000000000000000", region, zone: &zone });
-        let node = Particulars {
+        let node = NodeConfigInputs {
             name: named.map(|named| named.name.as_str()).or(instance.map(|instance| instance.id)).unwrap_or(&name),
             credential: &"stand-in".into(),
             instance,
@@ -131,7 +131,7 @@ impl Cluster {
         Ok(config)
     }
 
-    fn base(&self, pool: &Pool, node: &Particulars<'_>) -> Result<Vec<Node>, String> {
+    fn base(&self, pool: &Pool, node: &NodeConfigInputs<'_>) -> Result<Vec<Node>, String> {
         let talos = self.talos.as_ref().filter(|_| pool.role != Role::Host);
         let talos = talos.ok_or_else(|| format!("pool {} is a host pool, which gets no machine config", pool.name))?;
         let named = pool.node(node.name);

@@ -25,7 +25,7 @@ pub struct Cluster {
     pub pools: Vec<Pool>,
     pub egress: EgressSection,
     #[serde(default)]
-    pub rollout: Pace,
+    pub rollout: RolloutSettings,
     #[serde(default)]
     pub infra: Option<Infra>,
     #[serde(default)]
@@ -34,7 +34,7 @@ pub struct Cluster {
 
 /// How fast a change reaches the nodes that are running.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Pace {
+pub struct RolloutSettings {
     /// How many may be changing at once.
     pub workers: usize,
     /// Seconds that a changed node must stay healthy.
@@ -237,7 +237,7 @@ impl fmt::Debug for Included {
     }
 }
 
-impl Default for Pace {
+impl Default for RolloutSettings {
     /// Kubernetes takes 50 s to see that a kubelet has gone silent.
     fn default() -> Self {
         Self { workers: 3, settle: 90, timeout: 15 * 60, drain: 10 * 60 }

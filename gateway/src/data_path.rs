@@ -13,23 +13,23 @@ use postern_proto::Snapshot;
 use postern_proto::v1::{ClusterPolicy, GatewayStatus, GatewayUpdate, Sibling};
 use postern_tunnel::net::conntrack::Conntrack;
 use postern_tunnel::net::gateway::Forwarding;
-use postern_tunnel::{Engine, Peer, PrivateKey, Socket, Tun, Tunnel, Whereabouts};
+use postern_tunnel::{Engine, LastEndpoints, Peer, PrivateKey, Socket, Tun, Tunnel};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
+use crate::conntrack_firewall::{ConntrackFirewall, flow_limits};
 use crate::dns::{Resolver, Server, Upstream};
 use crate::firewall::{Change, Firewall};
 use crate::grant_file::GrantFile;
 use crate::grant_store::GrantStore;
 use crate::health::Health;
 use crate::log::FlowLog;
+use crate::peer_changes::{PeerChanges, parse};
 use crate::roster::{Cluster, Roster};
-use crate::siblings::{self, Arrears, Feed, Siblings};
-use crate::tracked::{Tracked, flow_limits};
-use crate::turnover::{Turnover, parse};
-use crate::upkeep::Upkeep;
+use crate::siblings::{self, Feed, PendingSyncs, Siblings};
 use crate::uplink::Uplink;
+use crate::watchdog::Watchdog;
 use crate::{Settings, lock};
 
 /// A session that is older than this has expired.
@@ -50,15 +50,15 @@ pub struct Parts {
 pub struct DataPath {
     // In the order in which they stop: no packet is forwarded after the table has gone.
     tasks: JoinSet<()>,
-    tunnel: Tunnel<Tracked>,
-    upkeep: Upkeep,
+    tunnel: Tunnel<ConntrackFirewall>,
+    watchdog: Watchdog,
     range: Ipv4Net,
     pub snapshot: Snapshot,
     roster: Arc<Mutex<Roster>>,
     grants: Arc<Feed>,
     off_limits: OffLimits,
     siblings: watch::Sender<Vec<Sibling>>,
-    arrears: Arrears,
+    pending_syncs: PendingSyncs,
     uplink: Arc<Uplink>,
     upstream: Arc<Upstream>,
 }
@@ -84,19 +84,19 @@ impl DataPath {
         let mut tasks = JoinSet::new();
         let resolver = Resolver::new(roster.clone(), parts.upstream.clone(), grants.clone(), uplink.clone(), log);
         tasks.spawn(Server::bind(address)?.serve(resolver.into()));
-        let upkeep = Upkeep::start(forwarding, uplink.clone())?;
-        let filter = || Ok(Tracked { firewall: firewall.fork(), conntrack: Conntrack::open()? });
+        let watchdog = Watchdog::start(forwarding, uplink.clone())?;
+        let filter = || Ok(ConntrackFirewall { firewall: firewall.fork(), conntrack: Conntrack::open()? });
         let mut path = Self {
             tasks,
             tunnel: Tunnel::start(parts.pairs, key, filter)?,
-            upkeep,
+            watchdog,
             range,
             snapshot: Snapshot::default(),
             roster,
             grants: grants.clone(),
             off_limits: OffLimits::default(),
             siblings: watch::Sender::default(),
-            arrears: Arrears::default(),
+            pending_syncs: PendingSyncs::default(),
             uplink: uplink.clone(),
             upstream: parts.upstream.clone(),
         };
@@ -105,7 +105,7 @@ impl DataPath {
 
         parts.listener.set_nonblocking(true)?;
         let listener = TcpListener::from_std(parts.listener)?;
-        let siblings = Siblings { key: sibling_key, listener, feed: grants, arrears: path.arrears.clone() };
+        let siblings = Siblings { key: sibling_key, listener, feed: grants, pending_syncs: path.pending_syncs.clone() };
         path.tasks.spawn(siblings.keep_up(path.siblings.subscribe()));
         path.tasks.spawn(async move { uplink.watch().await });
         path.tasks.spawn(parts.upstream.watch());
@@ -123,14 +123,14 @@ impl DataPath {
         // The firewall before the resolver, so that no name resolves whose connection would still be refused.
         self.change(clusters.iter().cloned().map(Change::Policy).collect()).await?;
 
-        let Turnover { leaving, joining, old_keys, new_keys } = {
+        let PeerChanges { leaving, joining, old_keys, new_keys } = {
             let mut roster = lock(&self.roster);
             roster.clusters.extend(clusters.into_iter().map(|cluster| (cluster.name.clone(), cluster)));
             for name in &update.removed_clusters {
                 roster.clusters.remove(name);
                 self.grants.store.forget(name);
             }
-            Turnover::of(&update, &self.snapshot.peers, &mut roster)
+            PeerChanges::of(&update, &self.snapshot.peers, &mut roster)
         };
         self.refresh_off_limits().await?;
         // In two steps, so that a node that must leave is still sent its resets.
@@ -151,13 +151,13 @@ impl DataPath {
         Ok(())
     }
 
-    pub async fn whereabouts(&self) -> anyhow::Result<Vec<Whereabouts>> {
-        Ok(self.tunnel.with(|engine| engine.whereabouts().collect::<Vec<_>>()).await?.concat())
+    pub async fn last_endpoints(&self) -> anyhow::Result<Vec<LastEndpoints>> {
+        Ok(self.tunnel.with(|engine| engine.last_endpoints().collect::<Vec<_>>()).await?.concat())
     }
 
     /// Calls the nodes that the last process knew.
-    pub async fn recall(&self, nodes: Vec<Whereabouts>) -> anyhow::Result<()> {
-        Ok(self.tunnel.with(|engine| nodes.into_iter().for_each(|node| engine.recall(node))).await.map(drop)?)
+    pub async fn reconnect(&self, nodes: Vec<LastEndpoints>) -> anyhow::Result<()> {
+        Ok(self.tunnel.with(|engine| nodes.into_iter().for_each(|node| engine.reconnect(node))).await.map(drop)?)
     }
 
     /// Ends the temporary rules that are due. That is the gateway's job, since the hub may be down by then.
@@ -173,12 +173,12 @@ impl DataPath {
     }
 
     pub fn health(&self) -> Health {
-        let findings = self.upkeep.findings();
+        let findings = self.watchdog.findings();
         let no_way_out = self.uplink.is_lost().then(|| NO_WAY_OUT.into());
         Health {
-            is_starting: !(findings.is_tested && self.upstream.is_tested() && self.arrears.are_paid()),
+            is_starting: !(findings.is_tested && self.upstream.is_tested() && self.pending_syncs.is_empty()),
             faults: [findings.obstacle, no_way_out, self.upstream.fault()].into_iter().flatten().collect(),
-            complaints: self.grants.file.complaint.get().into_iter().collect(),
+            warnings: self.grants.file.warning.get().into_iter().collect(),
         }
     }
 
@@ -188,7 +188,7 @@ impl DataPath {
     }
 
     /// Counts the nodes and the flows, for a status with no problem. An error means that the data path is dead.
-    pub async fn census(&mut self) -> anyhow::Result<GatewayStatus> {
+    pub async fn collect_status(&mut self) -> anyhow::Result<GatewayStatus> {
         self.refresh_off_limits().await?;
         let shards = self.tunnel.with(|engine| {
             let live = engine.peers().filter(|peer| peer.since_handshake.is_some_and(|age| age < SESSION_LIFE));
@@ -200,7 +200,7 @@ impl DataPath {
         Ok(GatewayStatus {
             live_nodes: peers.map(|peer| peer.node_id.clone()).collect(),
             open_flows: shards.iter().map(|(_, open_flows)| open_flows).sum(),
-            addresses: self.upkeep.findings().host_addresses.iter().map(ToString::to_string).collect(),
+            addresses: self.watchdog.findings().host_addresses.iter().map(ToString::to_string).collect(),
             ..GatewayStatus::default()
         })
     }
@@ -214,7 +214,7 @@ impl DataPath {
 
     /// Tells every thread's firewall. A node joins only its own.
     async fn change(&self, mut changes: Vec<Change>) -> anyhow::Result<()> {
-        let tell = move |engine: &mut Engine<Tracked>| {
+        let tell = move |engine: &mut Engine<ConntrackFirewall>| {
             changes.retain(|change| !matches!(change, Change::Join(member, _) if !engine.shard().has(member.address)));
             engine.filter.firewall.change(changes);
         };
@@ -231,7 +231,7 @@ impl DataPath {
     }
 
     async fn refresh_off_limits(&mut self) -> anyhow::Result<()> {
-        let mut ranges: Vec<Ipv4Net> = self.upkeep.findings().host_addresses.into_iter().map(Ipv4Net::from).collect();
+        let mut ranges: Vec<Ipv4Net> = self.watchdog.findings().host_addresses.into_iter().map(Ipv4Net::from).collect();
         ranges.extend(lock(&self.roster).clusters.values().flat_map(|cluster| &cluster.policy.nodes));
         ranges.push(self.range);
         let off_limits = OffLimits::new(&ranges);

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Context;
 
-use crate::complaint::Complaint;
 use crate::log::Reader;
+use crate::warning::Warning;
 
 const STANDARD_OUTPUT: &str = "-";
 
@@ -31,9 +31,9 @@ impl FlowFile {
         }
     }
 
-    pub fn follow(mut self, mut reader: Reader) -> Complaint {
-        let complaint = Complaint::default();
-        let ours = complaint.clone();
+    pub fn follow(mut self, mut reader: Reader) -> Warning {
+        let warning = Warning::default();
+        let ours = warning.clone();
         std::thread::spawn(move || {
             let (mut records, mut reported) = (Vec::new(), 0);
             while let count @ 1.. = reader.records.blocking_recv_many(&mut records, 1024) {
@@ -51,7 +51,7 @@ impl FlowFile {
                 );
             }
         });
-        complaint
+        warning
     }
 
     fn append(&mut self, lines: &str) -> io::Result<()> {

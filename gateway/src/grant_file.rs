@@ -12,23 +12,23 @@ use postern_os::StateDir;
 use postern_os::clock::now;
 use tokio::sync::oneshot;
 
-use crate::complaint::Complaint;
 use crate::grant_store::{self, GrantStore, SLACK};
+use crate::warning::Warning;
 
 const NAME: &str = "grants";
 const REWRITE_INTERVAL: Duration = Duration::from_secs(600);
 const REWRITE_AFTER_BYTES: usize = 8 << 20;
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 /// How many look-ups' lines wait for the disk. Past that they are left to the next rewrite.
-const WAITING: usize = 16_384;
+const QUEUE_LEN: usize = 16_384;
 
 pub struct GrantFile {
-    orders: mpsc::SyncSender<Order>,
+    commands: mpsc::SyncSender<Command>,
     has_overflowed: Arc<AtomicBool>,
-    pub complaint: Complaint,
+    pub warning: Warning,
 }
 
-enum Order {
+enum Command {
     Append(String),
     Finish(oneshot::Sender<()>),
 }
@@ -37,7 +37,7 @@ struct Writer {
     dir: Arc<StateDir>,
     store: Arc<GrantStore>,
     has_overflowed: Arc<AtomicBool>,
-    complaint: Complaint,
+    warning: Warning,
     next_rewrite: Instant,
     appended: usize,
 }
@@ -53,13 +53,13 @@ impl GrantFile {
                 store.grant(cluster, &name, &[address], end);
             }
         }
-        let (orders, incoming) = mpsc::sync_channel(WAITING);
-        let file = Self { orders, has_overflowed: Arc::default(), complaint: Complaint::default() };
+        let (commands, incoming) = mpsc::sync_channel(QUEUE_LEN);
+        let file = Self { commands, has_overflowed: Arc::default(), warning: Warning::default() };
         let writer = Writer {
             dir,
             store,
             has_overflowed: file.has_overflowed.clone(),
-            complaint: file.complaint.clone(),
+            warning: file.warning.clone(),
             next_rewrite: Instant::now(),
             appended: 0,
         };
@@ -68,7 +68,7 @@ impl GrantFile {
     }
 
     pub fn append(&self, lines: &str) {
-        if !lines.is_empty() && self.orders.try_send(Order::Append(lines.into())).is_err() {
+        if !lines.is_empty() && self.commands.try_send(Command::Append(lines.into())).is_err() {
             self.has_overflowed.store(true, Ordering::Relaxed);
         }
     }
@@ -76,24 +76,24 @@ impl GrantFile {
     /// Writes the file for the last time, with the renewals that use has brought.
     pub async fn finish(&self) {
         let (done, finished) = oneshot::channel();
-        let _ = self.orders.send(Order::Finish(done));
+        let _ = self.commands.send(Command::Finish(done));
         let _ = finished.await;
     }
 }
 
 impl Writer {
-    fn run(mut self, orders: &mpsc::Receiver<Order>) {
+    fn run(mut self, commands: &mpsc::Receiver<Command>) {
         loop {
-            let is_failing = self.complaint.get().is_some();
+            let is_failing = self.warning.get().is_some();
             let is_untidy = self.appended > REWRITE_AFTER_BYTES || self.has_overflowed.load(Ordering::Relaxed);
             if Instant::now() >= self.next_rewrite || (is_untidy && !is_failing) {
                 self.rewrite();
             }
-            match orders.recv_timeout(self.next_rewrite.saturating_duration_since(Instant::now())) {
+            match commands.recv_timeout(self.next_rewrite.saturating_duration_since(Instant::now())) {
                 // After a failure only a whole new file will do.
-                Ok(Order::Append(lines)) if self.complaint.get().is_none() => self.append(&lines),
-                Ok(Order::Append(_)) | Err(mpsc::RecvTimeoutError::Timeout) => {}
-                Ok(Order::Finish(_done)) => return self.rewrite(),
+                Ok(Command::Append(lines)) if self.warning.get().is_none() => self.append(&lines),
+                Ok(Command::Append(_)) | Err(mpsc::RecvTimeoutError::Timeout) => {}
+                Ok(Command::Finish(_done)) => return self.rewrite(),
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
             }
         }
@@ -113,7 +113,7 @@ impl Writer {
         let failure = self.dir.write(NAME, self.store.lines().as_bytes()).err();
         self.appended = 0;
         self.next_rewrite = Instant::now() + if failure.is_some() { RETRY_INTERVAL } else { REWRITE_INTERVAL };
-        self.complaint.set(failure.map(|cause| format!("cannot save the grants: {cause}")));
+        self.warning.set(failure.map(|cause| format!("cannot save the grants: {cause}")));
     }
 }
 
@@ -168,10 +168,10 @@ mod tests {
         let (file, store) = open(&dir);
         file.append(&store.grant("prod", &"a.test".parse().unwrap(), &[ADDRESS], now() + 30));
         assert_eq!(granted(&store), [(ADDRESS, "a.test".into())]);
-        wait_until(|| file.complaint.get().is_some_and(|it| it.contains(dir.join(NAME).to_str().unwrap())));
+        wait_until(|| file.warning.get().is_some_and(|it| it.contains(dir.join(NAME).to_str().unwrap())));
 
         std::fs::remove_dir(dir.join(".grants.new")).unwrap();
-        wait_until(|| file.complaint.get().is_none());
+        wait_until(|| file.warning.get().is_none());
         assert!(dir.read(NAME).unwrap().unwrap().starts_with(b"prod 192.0.2.1 a.test "));
     }
 }

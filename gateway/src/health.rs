@@ -7,7 +7,7 @@ pub struct Health {
     /// What keeps it from serving nodes.
     pub faults: Vec<String>,
     /// What an operator must fix, though nodes are served.
-    pub complaints: Vec<String>,
+    pub warnings: Vec<String>,
 }
 
 impl Health {
@@ -17,11 +17,11 @@ impl Health {
 
     /// The worst first. Empty if there is none.
     pub fn problem(&self) -> String {
-        [&self.faults[..], &self.complaints].concat().join("; ")
+        [&self.faults[..], &self.warnings].concat().join("; ")
     }
 
     pub fn log_changes_since(&self, before: &Self) {
-        let all = |health: &Self| [&health.faults[..], &health.complaints].concat();
+        let all = |health: &Self| [&health.faults[..], &health.warnings].concat();
         let (problems, old_problems) = (all(self), all(before));
         for problem in problems.iter().filter(|problem| !old_problems.contains(problem)) {
             tracing::error!("{problem}");

@@ -3,7 +3,7 @@
 //! The hub says who the nodes are and what each cluster allows. The gateway holds no cluster secret, and goes on under
 //! the last that it was told while the hub is down.
 
-mod complaint;
+mod conntrack_firewall;
 mod data_path;
 mod dns;
 mod firewall;
@@ -11,18 +11,18 @@ mod flow_file;
 mod grant_file;
 mod grant_store;
 mod health;
+mod last_endpoints;
 mod link;
 mod log;
 mod monitor;
+mod peer_changes;
 mod roster;
 mod run;
 mod saver;
 mod siblings;
-mod tracked;
-mod turnover;
-mod upkeep;
 mod uplink;
-mod whereabouts;
+mod warning;
+mod watchdog;
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;

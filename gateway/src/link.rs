@@ -24,7 +24,7 @@ pub enum News {
     Everything(GatewayUpdate),
     Changes(GatewayUpdate),
     /// The hub is there, and does not know this gateway.
-    Disowned,
+    UnknownGateway,
 }
 
 pub struct Link {
@@ -54,15 +54,15 @@ pub async fn register(
 
 impl Link {
     pub async fn run(mut self) {
-        let (mut backoff, mut last_complaint) = (Backoff::default(), String::new());
+        let (mut backoff, mut last_failure) = (Backoff::default(), String::new());
         loop {
-            let complaint = match connect_any(&self.hub.addresses, self.hub.pin).await {
+            let failure = match connect_any(&self.hub.addresses, self.hub.pin).await {
                 Err(cause) => cause.to_string(),
                 Ok(channel) => match self.sync(channel.clone(), &mut backoff).await {
                     Ok(()) => "the hub closed the connection".into(),
                     Err(status) if status.code() == Code::Unauthenticated => {
                         // It would never hear of a revocation again, so it must not go on serving.
-                        let _ = self.news.send(News::Disowned).await;
+                        let _ = self.news.send(News::UnknownGateway).await;
                         let Err(cause) = register(channel, &self.hub, &self.credential, &self.dir).await else {
                             continue;
                         };
@@ -72,9 +72,9 @@ impl Link {
                 },
             };
             self.is_connected.set(0);
-            if complaint != last_complaint {
-                tracing::warn!("waiting for the hub: {complaint}");
-                last_complaint = complaint;
+            if failure != last_failure {
+                tracing::warn!("waiting for the hub: {failure}");
+                last_failure = failure;
             }
             backoff.wait().await;
         }

@@ -9,13 +9,12 @@ use postern_os::StateDir;
 use postern_proto::connect_any;
 use postern_proto::v1::{GatewayHello, GatewayStatus, GatewayUpdate};
 use postern_tunnel::net::gateway::DEVICE;
-use postern_tunnel::{MAX_THREADS, PrivateKey, Socket, Tun, Whereabouts};
+use postern_tunnel::{LastEndpoints, MAX_THREADS, PrivateKey, Socket, Tun};
 use prost::Message;
 use secrecy::SecretString;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use crate::complaint::Complaint;
 use crate::data_path::{DataPath, Parts};
 use crate::dns::Upstream;
 use crate::flow_file::FlowFile;
@@ -23,7 +22,8 @@ use crate::health::Health;
 use crate::link::{self, ID, Link, News};
 use crate::log::FlowLog;
 use crate::saver::{SavedFile, Saver};
-use crate::{HubAccess, Monitor, Settings, siblings, whereabouts};
+use crate::warning::Warning;
+use crate::{HubAccess, Monitor, Settings, last_endpoints, siblings};
 
 const CREDENTIAL: &str = "credential.key";
 const WIREGUARD_KEY: &str = "wireguard.key";
@@ -34,19 +34,19 @@ const SNAPSHOT: SavedFile<GatewayUpdate> = SavedFile {
     encode: GatewayUpdate::encode_to_vec,
     // An older one would bring back rules and nodes that have been removed.
     must_be_current: true,
-    complaint: "cannot save the peers and policy, so after a restart nothing would pass until the hub answers",
+    warning: "cannot save the peers and policy, so after a restart nothing would pass until the hub answers",
 };
-const WHEREABOUTS: SavedFile<Vec<Whereabouts>> = SavedFile {
-    name: whereabouts::FILE,
-    encode: |all| whereabouts::encode(all),
+const LAST_ENDPOINTS: SavedFile<Vec<LastEndpoints>> = SavedFile {
+    name: last_endpoints::FILE,
+    encode: |all| last_endpoints::encode(all),
     must_be_current: false,
-    complaint: "cannot save where the nodes are, so after a restart idle ones would come back late",
+    warning: "cannot save where the nodes are, so after a restart idle ones would come back late",
 };
 /// For temporary rules and health.
-const LOOK_INTERVAL: Duration = Duration::from_millis(100);
-const CENSUS_INTERVAL: Duration = Duration::from_secs(2);
+const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
+const STATUS_INTERVAL: Duration = Duration::from_secs(2);
 /// How long the last flow records are given to leave, at the end.
-const FAREWELL: Duration = Duration::from_millis(200);
+const SHUTDOWN_GRACE: Duration = Duration::from_millis(200);
 
 pub struct Gateway {
     settings: Settings,
@@ -100,9 +100,9 @@ impl Gateway {
         };
 
         let mut log = FlowLog::default();
-        let mut complaints: Vec<Complaint> = Vec::new();
+        let mut warnings: Vec<Warning> = Vec::new();
         if let Some(path) = &settings.flow_log {
-            complaints.push(FlowFile::open(path)?.follow(monitor.reader(&mut log, "file")));
+            warnings.push(FlowFile::open(path)?.follow(monitor.reader(&mut log, "file")));
         }
         let (status, status_watch) = watch::channel(GatewayStatus::default());
         let (news_sender, mut news) = mpsc::channel(1);
@@ -131,42 +131,42 @@ impl Gateway {
             },
         };
         let mut path = DataPath::start(parts, (key, sibling_key), everything, dir.clone(), &settings, log).await?;
-        path.recall(whereabouts::load(&dir)).await?;
+        path.reconnect(last_endpoints::load(&dir)).await?;
         let snapshots = Saver::start(dir.clone(), SNAPSHOT);
         snapshots.save(path.snapshot.everything());
-        let places = Saver::start(dir, WHEREABOUTS);
-        complaints.extend([snapshots.complaint.clone(), places.complaint.clone()]);
-        let mut looks = tokio::time::interval(LOOK_INTERVAL);
-        let mut censuses = tokio::time::interval(CENSUS_INTERVAL);
+        let endpoints = Saver::start(dir, LAST_ENDPOINTS);
+        warnings.extend([snapshots.warning.clone(), endpoints.warning.clone()]);
+        let mut health_ticks = tokio::time::interval(HEALTH_INTERVAL);
+        let mut status_ticks = tokio::time::interval(STATUS_INTERVAL);
         let mut health = Health { is_starting: true, ..Health::default() };
-        let mut census = GatewayStatus::default();
+        let mut counts = GatewayStatus::default();
         tracing::info!(%endpoint, threads, "the gateway has started, and is testing itself");
         loop {
             tokio::select! {
                 () = &mut stop => break,
-                _ = looks.tick() => {
+                _ = health_ticks.tick() => {
                     path.expire_rules().await?;
                     let mut now = path.health();
-                    now.complaints.extend(complaints.iter().filter_map(Complaint::get));
+                    now.warnings.extend(warnings.iter().filter_map(Warning::get));
                     if now != health {
                         path.announce_readiness(now.is_ready()).await?;
                         monitor.note_health(&now);
                         now.log_changes_since(&health);
                         health = now;
-                        publish(&status, &census, &health);
+                        publish(&status, &counts, &health);
                     }
                 }
-                _ = censuses.tick() => {
-                    census = path.census().await?;
-                    monitor.tunnels.set(census.live_nodes.len() as i64);
-                    publish(&status, &census, &health);
-                    places.save_if_changed(path.whereabouts().await?);
+                _ = status_ticks.tick() => {
+                    counts = path.collect_status().await?;
+                    monitor.tunnels.set(counts.live_nodes.len() as i64);
+                    publish(&status, &counts, &health);
+                    endpoints.save_if_changed(path.last_endpoints().await?);
                 }
                 Some(news) = news.recv() => {
                     path.apply(match news {
                         News::Changes(changes) => changes,
                         News::Everything(everything) => path.snapshot.changes_to(everything),
-                        News::Disowned => {
+                        News::UnknownGateway => {
                             path.snapshot.changes_to(GatewayUpdate { peers: vec![], siblings: Some(Default::default()), ..path.snapshot.everything() })
                         }
                     }).await?;
@@ -175,11 +175,11 @@ impl Gateway {
             }
         }
         monitor.note_health(&Health { faults: vec!["it is stopping".into()], ..health });
-        places.save_if_changed(path.whereabouts().await?);
+        endpoints.save_if_changed(path.last_endpoints().await?);
         path.stop().await?;
-        tokio::time::sleep(FAREWELL).await;
+        tokio::time::sleep(SHUTDOWN_GRACE).await;
         snapshots.finish().await?;
-        Ok(places.finish().await?)
+        Ok(endpoints.finish().await?)
     }
 
     /// Opens the data folder. A new gateway reaches the hub first, so that a wrong address leaves nothing behind.
@@ -223,7 +223,7 @@ async fn first_update(news: &mut mpsc::Receiver<News>) -> anyhow::Result<Gateway
     }
 }
 
-fn publish(status: &watch::Sender<GatewayStatus>, census: &GatewayStatus, health: &Health) {
-    let new = GatewayStatus { problem: health.problem(), is_ready: Some(health.is_ready()), ..census.clone() };
+fn publish(status: &watch::Sender<GatewayStatus>, counts: &GatewayStatus, health: &Health) {
+    let new = GatewayStatus { problem: health.problem(), is_ready: Some(health.is_ready()), ..counts.clone() };
     status.send_if_modified(|old| std::mem::replace(old, new) != *old);
 }

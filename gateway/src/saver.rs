@@ -7,14 +7,14 @@ use postern_os::StateDir;
 use tokio::sync::watch;
 use tokio::task::{JoinError, JoinHandle};
 
-use crate::complaint::Complaint;
+use crate::warning::Warning;
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct Saver<T> {
     latest: watch::Sender<Option<T>>,
     task: JoinHandle<()>,
-    pub complaint: Complaint,
+    pub warning: Warning,
 }
 
 pub struct SavedFile<T> {
@@ -23,14 +23,14 @@ pub struct SavedFile<T> {
     /// Whether an outdated file is worse than none.
     pub must_be_current: bool,
     /// What a failure to write it means.
-    pub complaint: &'static str,
+    pub warning: &'static str,
 }
 
 impl<T: PartialEq + Send + Sync + 'static> Saver<T> {
     pub fn start(dir: Arc<StateDir>, file: SavedFile<T>) -> Self {
         let (latest, mut changes) = watch::channel(None);
-        let (file, complaint) = (Arc::new(file), Complaint::default());
-        let ours = complaint.clone();
+        let (file, warning) = (Arc::new(file), Warning::default());
+        let ours = warning.clone();
         let task = tokio::spawn(async move {
             loop {
                 let is_last = tokio::select! {
@@ -48,7 +48,7 @@ impl<T: PartialEq + Send + Sync + 'static> Saver<T> {
                 }
             }
         });
-        Self { latest, task, complaint }
+        Self { latest, task, warning }
     }
 
     pub fn save(&self, value: T) {
@@ -72,7 +72,7 @@ impl<T> SavedFile<T> {
     fn write(&self, dir: &StateDir, bytes: &[u8]) -> Result<(), String> {
         let saved =
             if self.must_be_current { dir.write_or_remove(self.name, bytes) } else { dir.write(self.name, bytes) };
-        saved.map_err(|cause| format!("{}: {cause}", self.complaint))
+        saved.map_err(|cause| format!("{}: {cause}", self.warning))
     }
 }
 
@@ -93,19 +93,17 @@ mod tests {
         dir.write("state", b"old").unwrap();
         // No draft can be made where a folder has its name.
         std::fs::create_dir(dir.join(".state.new")).unwrap();
-        let file = SavedFile { name: "state", encode: Vec::clone, must_be_current: true, complaint: "cannot save" };
+        let file = SavedFile { name: "state", encode: Vec::clone, must_be_current: true, warning: "cannot save" };
         let saver = Saver::start(dir.clone(), file);
 
         let story = async {
             saver.save(b"new".into());
-            until(|| saver.complaint.get().is_some()).await;
-            assert!(
-                saver.complaint.get().unwrap().starts_with(&format!("cannot save: {}", dir.join("state").display()))
-            );
+            until(|| saver.warning.get().is_some()).await;
+            assert!(saver.warning.get().unwrap().starts_with(&format!("cannot save: {}", dir.join("state").display())));
             assert_eq!(dir.read("state").unwrap(), None);
 
             std::fs::remove_dir(dir.join(".state.new")).unwrap();
-            until(|| saver.complaint.get().is_none()).await;
+            until(|| saver.warning.get().is_none()).await;
             assert_eq!(dir.read("state").unwrap().unwrap(), b"new");
         };
         tokio::time::timeout(Duration::from_secs(60), story).await.unwrap();

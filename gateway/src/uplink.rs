@@ -20,18 +20,18 @@ use crate::lock;
 
 const STEP: Duration = Duration::from_millis(100);
 const STEPS_OF_SILENCE: u8 = 4;
-const PATIENCE: Duration = Duration::from_millis(500);
+const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 /// So that a node which keeps calling a dead server does not have the gateway pester live ones.
-const AFTER_A_FALSE_ALARM: Duration = Duration::from_secs(2);
+const FALSE_ALARM_PAUSE: Duration = Duration::from_secs(2);
 /// The servers themselves may have gone for good, so now and then nodes' own flows get to try again.
 const CHECKS_BEFORE_A_RETRIAL: u32 = 300;
-const WITNESSES: usize = 4;
+const MAX_PROBE_TARGETS: usize = 4;
 
 #[derive(Default)]
 pub struct Uplink {
     /// The steps since the first flow that was opened after the last answer. Zero if there is none.
     silence: AtomicU8,
-    witnesses: Mutex<VecDeque<SocketAddrV4>>,
+    probe_targets: Mutex<VecDeque<SocketAddrV4>>,
     is_lost: AtomicBool,
     last_called: Mutex<Option<SocketAddrV4>>,
     last_answered: Mutex<Option<SocketAddrV4>>,
@@ -58,10 +58,10 @@ impl Uplink {
         if let Ok(mut last) = self.last_answered.try_lock() {
             *last = Some(server);
         }
-        if let (Scope::Public, Ok(mut witnesses)) = (scope(*server.ip()), self.witnesses.try_lock()) {
-            witnesses.retain(|known| known.ip() != server.ip());
-            witnesses.truncate(WITNESSES - 1);
-            witnesses.push_front(server);
+        if let (Scope::Public, Ok(mut probe_targets)) = (scope(*server.ip()), self.probe_targets.try_lock()) {
+            probe_targets.retain(|known| known.ip() != server.ip());
+            probe_targets.truncate(MAX_PROBE_TARGETS - 1);
+            probe_targets.push_front(server);
         }
     }
 
@@ -80,7 +80,7 @@ impl Uplink {
     pub async fn watch(&self) {
         let mut failed_checks = 0;
         loop {
-            sleep(self.step(&mut failed_checks, self.no_witness_answers()).await).await;
+            sleep(self.step(&mut failed_checks, self.no_probe_target_answers()).await).await;
         }
     }
 
@@ -94,20 +94,20 @@ impl Uplink {
         self.is_lost.store(is_lost, Relaxed);
         match (is_suspect, is_lost) {
             (false, _) => STEP,
-            (true, true) => STEP + PATIENCE,
+            (true, true) => STEP + PROBE_TIMEOUT,
             (true, false) => {
                 self.note_answer();
-                STEP + AFTER_A_FALSE_ALARM
+                STEP + FALSE_ALARM_PAUSE
             }
         }
     }
 
-    async fn no_witness_answers(&self) -> bool {
-        let answers = async |server: SocketAddrV4| match timeout(PATIENCE, TcpStream::connect(server)).await {
+    async fn no_probe_target_answers(&self) -> bool {
+        let answers = async |server: SocketAddrV4| match timeout(PROBE_TIMEOUT, TcpStream::connect(server)).await {
             Ok(Err(cause)) => cause.kind() == ErrorKind::ConnectionRefused,
             outcome => outcome.is_ok(),
         };
-        let calls: FuturesUnordered<_> = lock(&self.witnesses).iter().copied().map(answers).collect();
+        let calls: FuturesUnordered<_> = lock(&self.probe_targets).iter().copied().map(answers).collect();
         !calls.is_empty() && calls.all(|has_answered| std::future::ready(!has_answered)).await
     }
 }
@@ -145,7 +145,7 @@ mod tests {
     async fn one_packet_from_outside_ends_the_loss_and_with_no_unanswered_call_nothing_is_checked() {
         let (uplink, checks) = (Uplink::default(), &mut 0);
         for _ in 0..100 {
-            uplink.step(checks, async { panic!("it called its witnesses") }).await;
+            uplink.step(checks, async { panic!("it probed a server") }).await;
         }
         uplink.note_call(None);
         time_until(&uplink, checks, true).await.unwrap();

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::net::Ipv4Addr;
 
-use crate::destination::Typed;
+use crate::destination::ParsedDestination;
 use crate::{
     Destination, Hello, HostName, InvalidDestination, Policy, PortRange, Protocol, Reason, Rule, RuleError, Target,
     Verdict,
@@ -27,7 +27,7 @@ pub struct Attempt {
 impl Attempt {
     /// Where neither `protocol` nor a scheme says, it is TLS for a host on port 443 and TCP otherwise.
     pub fn parse(text: &str, protocol: Option<Protocol>) -> Result<Self, InvalidDestination> {
-        let typed = Typed::parse(text)?;
+        let typed = ParsedDestination::parse(text)?;
         let (host, address) = match &typed.target {
             Target::Host(pattern) => (Some(pattern.as_str().parse().or(Err(InvalidDestination::NotOne))?), None),
             Target::Cidr(range) if range.prefix_len() == 32 => (None, Some(range.addr())),
@@ -47,7 +47,7 @@ impl Attempt {
     /// The same, but where nothing says which protocol is meant, it is TLS if `policy` passes only that.
     pub fn parse_for(policy: &Policy, text: &str, protocol: Option<Protocol>) -> Result<Self, InvalidDestination> {
         let attempt = Self::parse(text, protocol)?;
-        let is_unsaid = protocol.or(Typed::parse(text)?.protocol).is_none();
+        let is_unsaid = protocol.or(ParsedDestination::parse(text)?.protocol).is_none();
         let needs_tls = is_unsaid && policy.replay(&attempt) == Verdict::Deny(Reason::NotTls);
         Ok(if needs_tls { Self { protocol: Protocol::Tls, ..attempt } } else { attempt })
     }

@@ -55,14 +55,14 @@ pub enum InvalidDestination {
     NoPort(String),
 }
 
-pub(crate) struct Typed {
+pub(crate) struct ParsedDestination {
     pub target: Target,
     pub ports: Option<PortRange>,
     /// What its scheme says, if that says anything.
     pub protocol: Option<Protocol>,
 }
 
-impl Typed {
+impl ParsedDestination {
     pub fn parse(text: &str) -> Result<Self, InvalidDestination> {
         let text = text.trim().to_lowercase();
         let is_scheme = |scheme: &str| scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c));
@@ -94,7 +94,7 @@ impl Typed {
 impl Rule {
     /// The rule for a destination as people type it. `protocol` outranks a URL's scheme.
     pub fn for_destination(text: &str, protocol: Option<Protocol>) -> Result<Self, InvalidDestination> {
-        let typed = Typed::parse(text)?;
+        let typed = ParsedDestination::parse(text)?;
         let mut rule = Self::new(typed.target, typed.ports.into_iter().collect(), protocol)?;
         if let (None, Some(PortRange(port, _))) = (protocol, typed.ports) {
             rule.protocol = typed.protocol.filter(|implied| *implied != rule.protocol_on(port));

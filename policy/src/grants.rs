@@ -21,19 +21,19 @@ pub struct Grants {
     grants: LinkedHashMap<Key, Grant>,
     /// By address and then by turn.
     names: BTreeMap<(Ipv4Addr, u64), HostName>,
-    turns: u64,
+    last_sequence: u64,
 }
 
 #[derive(Debug)]
 struct Grant {
     end: Timestamp,
     /// When it was last resolved, counted in answers.
-    turn: u64,
+    sequence: u64,
 }
 
 impl Grants {
     pub fn new(limit: usize) -> Self {
-        Self { limit, grants: LinkedHashMap::new(), names: BTreeMap::new(), turns: 0 }
+        Self { limit, grants: LinkedHashMap::new(), names: BTreeMap::new(), last_sequence: 0 }
     }
 
     /// When a grant for an answer with this TTL ends.
@@ -50,9 +50,9 @@ impl Grants {
         {
             self.remove(&idlest);
         }
-        self.turns += 1;
-        self.names.insert((address, self.turns), name.clone());
-        self.grants.insert(key, Grant { end: end.max(before.unwrap_or(end)), turn: self.turns });
+        self.last_sequence += 1;
+        self.names.insert((address, self.last_sequence), name.clone());
+        self.grants.insert(key, Grant { end: end.max(before.unwrap_or(end)), sequence: self.last_sequence });
         before
     }
 
@@ -75,7 +75,7 @@ impl Grants {
 
     /// Frees the grants that have ended.
     pub fn sweep(&mut self, now: Timestamp) {
-        self.grants.retain(|key, grant| now < grant.end || self.names.remove(&(key.0, grant.turn)).is_none());
+        self.grants.retain(|key, grant| now < grant.end || self.names.remove(&(key.0, grant.sequence)).is_none());
     }
 
     /// Idlest first.
@@ -85,7 +85,7 @@ impl Grants {
 
     fn remove(&mut self, key: &Key) -> Option<Timestamp> {
         let grant = self.grants.remove(key)?;
-        self.names.remove(&(key.0, grant.turn));
+        self.names.remove(&(key.0, grant.sequence));
         Some(grant.end)
     }
 }

@@ -137,7 +137,7 @@ impl Policy {
 
     /// Whether `address` may stand in the answer to a look-up. Whoever runs a name can point it anywhere.
     pub fn may_answer_with(&self, address: Ipv4Addr) -> bool {
-        match self.reach(address) {
+        match self.shortest_opening_prefix(address) {
             Ok(_) => true,
             Err(reason) => reason == Reason::Private && self.is_in_direct_range(address),
         }
@@ -167,7 +167,7 @@ impl Policy {
 
     /// The verdict on a flow's first packet. `granted` are the names that were resolved to its address.
     pub fn judge<'a>(&self, to: Destination, granted: impl IntoIterator<Item = &'a HostName>) -> Verdict {
-        let shortest = match self.reach(to.address) {
+        let shortest = match self.shortest_opening_prefix(to.address) {
             Ok(shortest) => shortest,
             Err(reason) => return Verdict::Deny(reason),
         };
@@ -189,7 +189,7 @@ impl Policy {
 
     /// The verdict once the ClientHello is read. Its name must be allowed, and granted for this very address.
     pub fn judge_hello(&self, to: Destination, hello: &Hello, is_granted: impl FnOnce(&HostName) -> bool) -> Verdict {
-        let name = match (hello, self.reach(to.address)) {
+        let name = match (hello, self.shortest_opening_prefix(to.address)) {
             (_, Err(reason)) => return Verdict::Deny(reason),
             (Hello::Name(name), _) => name,
             (Hello::NoName, _) => return Verdict::Deny(Reason::NoServerName),
@@ -231,7 +231,7 @@ impl Policy {
     }
 
     /// The shortest prefix that a CIDR rule may have to open `address`, or why nothing does.
-    fn reach(&self, address: Ipv4Addr) -> Result<u8, Reason> {
+    fn shortest_opening_prefix(&self, address: Ipv4Addr) -> Result<u8, Reason> {
         match scope(address) {
             Scope::Public => Ok(0),
             Scope::Forbidden => Err(Reason::Forbidden),

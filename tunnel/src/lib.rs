@@ -16,7 +16,7 @@ mod shard;
 mod tun;
 mod udp;
 
-pub use engine::{Engine, Filter, Injected, Peer, PeerStats, Unfiltered, Whereabouts};
+pub use engine::{Engine, Filter, Injected, LastEndpoints, Peer, PeerStats, Unfiltered};
 pub use error::Error;
 pub use key::{PrivateKey, PublicKey};
 pub use run::Tunnel;
@@ -26,7 +26,7 @@ pub use udp::{Socket, enlarge_buffers};
 
 /// What it takes to run an [`Engine`] on other I/O than a [`Tunnel`]'s.
 pub mod drive {
-    pub use crate::engine::{Call, Doorman, Identity, Knock, Path, Wire};
+    pub use crate::engine::{HandshakeGate, Identity, Initiation, Path, PeerInitiation, Wire};
     pub use crate::offload::{HEADER_LEN, Merging};
     pub use crate::run::TICK;
 }

@@ -19,7 +19,7 @@ use postern_talos::yaml::{self, Error, Node};
 
 use self::included::Includer;
 pub use self::included::Loader;
-use crate::{Aws, Backups, Cluster, EgressSection, Network, Pace, Role, Talos};
+use crate::{Aws, Backups, Cluster, EgressSection, Network, Role, RolloutSettings, Talos};
 
 const TALOS_KEYS: [&str; 8] =
     ["talos", "kubernetes", "endpoint", "endpointAddresses", "installImage", "patches", "manifests", "backups"];
@@ -56,7 +56,7 @@ pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
         None
     };
 
-    let rollout = root.get("rollout").map(pace).transpose()?.unwrap_or_default();
+    let rollout = root.get("rollout").map(rollout_settings).transpose()?.unwrap_or_default();
     let backups = root.get("backups").map(backups).transpose()?.unwrap_or_default();
     let mut cluster =
         Cluster { name, talos, network, aws, pools, egress: EgressSection::default(), rollout, infra, backups };
@@ -136,14 +136,14 @@ fn aws(node: &Node) -> Result<Aws, Error> {
     Ok(Aws { role: role.transpose()?, account, region })
 }
 
-fn pace(node: &Node) -> Result<Pace, Error> {
+fn rollout_settings(node: &Node) -> Result<RolloutSettings, Error> {
     node.only_keys(&["workers", "settle", "timeout", "drain"])?;
     let seconds = |key: &str, usual: i64| node.get(key).map_or(Ok(usual), |at| seconds(at, key));
-    let usual = Pace::default();
+    let usual = RolloutSettings::default();
     let workers = node.get("workers").map(|at| at.parse::<NonZeroUsize>("a number of workers")).transpose()?;
     let (settle, timeout) = (seconds("settle", usual.settle)?, seconds("timeout", usual.timeout)?);
     match settle < timeout {
-        true => Ok(Pace {
+        true => Ok(RolloutSettings {
             workers: workers.map_or(usual.workers, usize::from),
             settle,
             timeout,

@@ -69,7 +69,7 @@ async fn over_udp(server: SocketAddr, query: &Message) -> Result<Reply, Failure>
     let socket = UdpSocket::bind((any, 0)).await?;
     socket.connect(server).await?;
     let (request, mut buffer) = (query.to_vec().map_err(io::Error::other)?, vec![0; 4096]);
-    let mut patience = FIRST_RESEND;
+    let mut resend_timeout = FIRST_RESEND;
     loop {
         socket.send(&request).await?;
         let receive = async {
@@ -80,10 +80,10 @@ async fn over_udp(server: SocketAddr, query: &Message) -> Result<Reply, Failure>
                 }
             }
         };
-        if let Ok(outcome) = timeout(patience, receive).await {
+        if let Ok(outcome) = timeout(resend_timeout, receive).await {
             return outcome;
         }
-        patience *= 2;
+        resend_timeout *= 2;
     }
 }
 

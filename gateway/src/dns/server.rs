@@ -65,7 +65,7 @@ impl Server {
         loop {
             let Ok((len, from)) = self.udp.recv_from(&mut buffer).await else { continue };
             let Some(caller) = caller(resolver, from) else { continue };
-            let Ok(turn) = caller.share.queries.clone().try_acquire_owned() else {
+            let Ok(permit) = caller.share.queries.clone().try_acquire_owned() else {
                 resolver.count_query("dropped");
                 continue;
             };
@@ -74,7 +74,7 @@ impl Server {
                 if let Some(reply) = resolver.reply(&caller, &request, true).await {
                     let _ = socket.send_to(&reply, from).await;
                 }
-                drop(turn);
+                drop(permit);
             });
         }
     }
@@ -87,19 +87,19 @@ impl Server {
                 continue;
             };
             let Some(caller) = caller(resolver, from) else { continue };
-            let Ok(turn) = caller.share.connections.clone().try_acquire_owned() else { continue };
+            let Ok(permit) = caller.share.connections.clone().try_acquire_owned() else { continue };
             let resolver = resolver.clone();
             tokio::spawn(async move {
                 let _ = stream.set_nodelay(true);
-                converse(resolver, stream, from).await;
-                drop((turn, caller));
+                serve_connection(resolver, stream, from).await;
+                drop((permit, caller));
             });
         }
     }
 }
 
 /// Answers each query on a connection as soon as its answer is ready, in whatever order (RFC 7766).
-pub(super) async fn converse(
+pub(super) async fn serve_connection(
     resolver: Arc<Resolver>,
     stream: impl AsyncRead + AsyncWrite + Send + 'static,
     from: SocketAddr,
@@ -109,12 +109,12 @@ pub(super) async fn converse(
     while let Ok(Some(request)) = timeout(TCP_IDLE, read_query(&mut reader)).await {
         // Looked up for each query, since a connection may outlive a policy.
         let Some(caller) = caller(&resolver, from) else { break };
-        let turn = caller.share.queries.clone().acquire_owned().await;
+        let permit = caller.share.queries.clone().acquire_owned().await;
         let (resolver, writer) = (resolver.clone(), writer.clone());
         answering.spawn(async move {
             let reply = resolver.reply(&caller, &request, false).await?;
             let written = timeout(TCP_IDLE, async { writer.lock().await.write_all(&framed(&reply)).await }).await;
-            drop(turn);
+            drop(permit);
             written.ok()?.ok()
         });
         // After half a reply, nothing more can be said on this connection.

@@ -13,7 +13,7 @@ use crate::roster::Member;
 const QUERIES: usize = 512;
 const CONNECTIONS: usize = 32;
 /// Upstream resolvers limit the gateway as a whole, AWS's to 1,024 packets a second. One node gets half of that.
-const BETWEEN_LOOK_UPS: Duration = Duration::from_millis(2);
+const LOOK_UP_INTERVAL: Duration = Duration::from_millis(2);
 /// How far a node may get ahead of that pace.
 const BURST: Duration = Duration::from_millis(500);
 
@@ -48,7 +48,7 @@ impl Share {
 
     fn book_turn(&self, now: Instant) -> Duration {
         let mut paced_until = lock(&self.paced_until);
-        *paced_until = now.max(*paced_until) + BETWEEN_LOOK_UPS;
+        *paced_until = now.max(*paced_until) + LOOK_UP_INTERVAL;
         (*paced_until - now).saturating_sub(BURST)
     }
 }

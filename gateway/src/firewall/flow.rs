@@ -28,7 +28,7 @@ pub struct Key {
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub enum Standing {
+pub enum Decision {
     AwaitingHello,
     Allowed(Arc<Rule>),
     /// Denied, and let through by `mode: observe`.
@@ -38,7 +38,7 @@ pub enum Standing {
 
 /// Why the gateway has ended a flow that its two ends had not.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Ending {
+pub enum EndReason {
     Policy,
     NodeRemoved,
     Idle,
@@ -50,10 +50,10 @@ pub struct Flow {
     id: u64,
     started_at: Timestamp,
     pub last_seen: Instant,
-    pub standing: Standing,
+    pub decision: Decision,
     /// The last standing under which it was let through. Its record keeps that, even if it is denied in the end.
-    pub passed_as: Option<Standing>,
-    ended_by: Option<Ending>,
+    pub passed_as: Option<Decision>,
+    ended_by: Option<EndReason>,
     /// A name that was granted for the address when the flow was judged.
     granted: Option<HostName>,
     pub tcp: Option<Connection>,
@@ -63,7 +63,7 @@ pub struct Flow {
     written: Option<(Instant, u64, bool)>,
 }
 
-impl Ending {
+impl EndReason {
     fn code(self) -> &'static str {
         match self {
             Self::Policy => "policy",
@@ -81,7 +81,7 @@ impl Flow {
             id,
             started_at: clock::now(),
             last_seen: now,
-            standing: Standing::AwaitingHello,
+            decision: Decision::AwaitingHello,
             passed_as: None,
             ended_by: None,
             granted: None,
@@ -110,38 +110,38 @@ impl Flow {
         }
 
         let (weighed, likeliest) = (names.len(), names.first().copied().cloned());
-        let (standing, name) = match verdict {
-            Verdict::Allow(rule, name) => (Standing::Allowed(rule), name),
-            Verdict::NeedHello => (Standing::AwaitingHello, None),
-            Verdict::Deny(reason) if policy.overlooks(reason) => (Standing::Observed(reason), None),
-            Verdict::Deny(reason) => (Standing::Denied(reason), None),
+        let (decision, name) = match verdict {
+            Verdict::Allow(rule, name) => (Decision::Allowed(rule), name),
+            Verdict::NeedHello => (Decision::AwaitingHello, None),
+            Verdict::Deny(reason) if policy.overlooks(reason) => (Decision::Observed(reason), None),
+            Verdict::Deny(reason) => (Decision::Denied(reason), None),
         };
         if let Some(name) = &name {
             grants.renew(to.address, name, now);
         }
         self.granted = name.or(likeliest);
-        self.set_standing(standing);
+        self.set_decision(decision);
         weighed
     }
 
-    pub fn set_standing(&mut self, standing: Standing) {
-        if matches!(standing, Standing::Allowed(_) | Standing::Observed(_)) {
-            self.passed_as = Some(standing.clone());
+    pub fn set_decision(&mut self, decision: Decision) {
+        if matches!(decision, Decision::Allowed(_) | Decision::Observed(_)) {
+            self.passed_as = Some(decision.clone());
         }
-        if self.standing != standing {
-            (self.standing, self.written) = (standing, None);
+        if self.decision != decision {
+            (self.decision, self.written) = (decision, None);
         }
     }
 
     /// It changes nothing for a flow that is closed, or that never passed.
-    pub fn note_ending(&mut self, ending: Ending) {
-        let was_refused = matches!(self.standing, Standing::Denied(_)) && self.passed_as.is_none();
+    pub fn note_ending(&mut self, ending: EndReason) {
+        let was_refused = matches!(self.decision, Decision::Denied(_)) && self.passed_as.is_none();
         self.ended_by = Some(ending).filter(|_| !self.is_closed() && !was_refused);
     }
 
     pub fn is_late_with_hello(&self, now: Instant) -> bool {
         let answered = self.tcp.as_ref().and_then(|tcp| tcp.answered);
-        self.standing == Standing::AwaitingHello && answered.is_some_and(|answered| now - answered > HELLO_TIME)
+        self.decision == Decision::AwaitingHello && answered.is_some_and(|answered| now - answered > HELLO_TIME)
     }
 
     /// The kernel is told to keep its own entry longer than these, but for an echo.
@@ -179,7 +179,7 @@ impl Flow {
     pub fn log(&mut self, to: Destination, member: &Member, ended: bool, now: Instant, log: &FlowLog) {
         let (bytes, open) = (self.bytes_sent + self.bytes_received, !ended && !self.is_closed());
         let is_news = match self.written {
-            None => !open || self.standing != Standing::AwaitingHello,
+            None => !open || self.decision != Decision::AwaitingHello,
             Some((_, _, was_open)) if was_open != open => true,
             Some((at, then, _)) if then != bytes => ended || now - at >= UPDATE_INTERVAL,
             Some((at, ..)) => self.last_seen >= at + RENEWAL_INTERVAL,
@@ -207,21 +207,21 @@ impl Flow {
         }
         .into();
         record.ended_by = self.ended_by.map(|ending| ending.code().into());
-        let is_cut = matches!(self.standing, Standing::Denied(_));
-        let standing = self.passed_as.as_ref().filter(|_| is_cut).unwrap_or(&self.standing);
-        let (verdict, reason) = match standing {
-            Standing::AwaitingHello => ("allowed", "it ended before its ClientHello".into()),
-            Standing::Allowed(rule) => {
+        let is_cut = matches!(self.decision, Decision::Denied(_));
+        let decision = self.passed_as.as_ref().filter(|_| is_cut).unwrap_or(&self.decision);
+        let (verdict, reason) = match decision {
+            Decision::AwaitingHello => ("allowed", "it ended before its ClientHello".into()),
+            Decision::Allowed(rule) => {
                 record.rule = Some(rule.to_string());
                 ("allowed", "a rule allows it".into())
             }
-            Standing::Observed(reason) | Standing::Denied(reason) => {
+            Decision::Observed(reason) | Decision::Denied(reason) => {
                 record.code = Some(reason.code().into());
                 ("denied", reason.to_string())
             }
         };
         (record.verdict, record.reason) = (verdict.into(), reason);
-        record.observed = matches!(standing, Standing::Observed(_));
+        record.observed = matches!(decision, Decision::Observed(_));
     }
 
     pub fn host(&self) -> Option<&HostName> {

@@ -1,11 +1,11 @@
 //! Decides which packets pass. Each of the tunnel's threads has one for its own nodes, and it does no I/O.
 
+mod capacity;
 mod connection;
 mod flow;
 mod fragments;
 mod node;
 mod packet;
-mod room;
 #[cfg(test)]
 mod tests;
 
@@ -21,11 +21,11 @@ use postern_policy::{OffLimits, Transport};
 use postern_tunnel::net::conntrack::Entry;
 use postern_tunnel::{Filter, Injected};
 
-use self::flow::{Ending, Key};
+pub use self::capacity::FlowLimits;
+use self::capacity::{Capacity, STAGES};
+use self::flow::{EndReason, Key};
 use self::node::Node;
 use self::packet::Packet;
-pub use self::room::FlowLimits;
-use self::room::{Room, STAGES};
 use crate::log::FlowLog;
 use crate::roster::{Cluster, Member};
 use crate::uplink::Uplink;
@@ -53,7 +53,7 @@ pub enum Change {
 struct Shared {
     resolver: SocketAddrV4,
     off_limits: OffLimits,
-    room: Arc<Room>,
+    capacity: Arc<Capacity>,
     /// The flows that have ended on this thread, by their node's address, until they are taken.
     ended: VecDeque<(Ipv4Addr, Key)>,
     log: FlowLog,
@@ -72,7 +72,7 @@ impl Firewall {
         let shared = Shared {
             resolver: SocketAddrV4::new(resolver, 53),
             off_limits: OffLimits::default(),
-            room: Room::new(limits).into(),
+            capacity: Capacity::new(limits).into(),
             ended: VecDeque::new(),
             uplink: Arc::default(),
             log,
@@ -144,19 +144,19 @@ impl Filter for Firewall {
                     }
                 }
                 Change::Join(member, cluster) => {
-                    context.shared.room.nodes.fetch_add(1, Ordering::Relaxed);
-                    dismiss(
+                    context.shared.capacity.nodes.fetch_add(1, Ordering::Relaxed);
+                    close_nodes(
                         self.nodes.insert(member.address, Node::new(member, cluster)),
-                        Ending::NodeRemoved,
+                        EndReason::NodeRemoved,
                         context,
                     );
                 }
-                Change::Leave(address) => dismiss(self.nodes.remove(&address), Ending::NodeRemoved, context),
+                Change::Leave(address) => close_nodes(self.nodes.remove(&address), EndReason::NodeRemoved, context),
                 Change::OffLimits(off_limits) => {
                     context.shared.off_limits = off_limits;
                     self.nodes.values_mut().for_each(|node| node.judge_again(context));
                 }
-                Change::Stop => dismiss(self.nodes.drain().map(|(_, node)| node), Ending::GatewayStop, context),
+                Change::Stop => close_nodes(self.nodes.drain().map(|(_, node)| node), EndReason::GatewayStop, context),
             }
         }
         if self.swept.is_none_or(|swept| now - swept >= SWEEP_INTERVAL) {
@@ -167,9 +167,9 @@ impl Filter for Firewall {
     }
 }
 
-fn dismiss(nodes: impl IntoIterator<Item = Node>, ending: Ending, context: &mut Context<'_>) {
+fn close_nodes(nodes: impl IntoIterator<Item = Node>, ending: EndReason, context: &mut Context<'_>) {
     for node in nodes {
-        context.shared.room.nodes.fetch_sub(1, Ordering::Relaxed);
+        context.shared.capacity.nodes.fetch_sub(1, Ordering::Relaxed);
         node.close(ending, context);
     }
 }
@@ -177,13 +177,14 @@ fn dismiss(nodes: impl IntoIterator<Item = Node>, ending: Ending, context: &mut 
 /// At each stage, the nodes that hold the most give way first.
 fn make_room(nodes: &mut AHashMap<Ipv4Addr, Node>, context: &mut Context<'_>) {
     for stage in &STAGES {
-        if !context.shared.room.has_reached(stage) {
+        if !context.shared.capacity.has_reached(stage) {
             return;
         }
         let mut nodes: Vec<&mut Node> = nodes.values_mut().collect();
         nodes.sort_unstable_by_key(|node| Reverse(node.flow_count()));
         for node in nodes {
-            while context.shared.room.takes_from(node.flow_count(), stage) && node.give_up(stage.spare, context) {}
+            while context.shared.capacity.takes_from(node.flow_count(), stage) && node.evict(stage.evictable, context) {
+            }
         }
     }
 }

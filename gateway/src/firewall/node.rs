@@ -10,11 +10,11 @@ use hashlink::LinkedHashMap;
 use postern_policy::{Destination, HostName, Reason, Transport};
 
 use super::Context;
+use super::capacity::Evictable;
 use super::connection::{Connection, Screened};
-use super::flow::{Ending, Flow, Key, Standing};
+use super::flow::{Decision, EndReason, Flow, Key};
 use super::fragments::Fragments;
 use super::packet::{Body, Packet, bare_syn};
-use super::room::Spare;
 use crate::log::{Outcome, Tallies};
 use crate::roster::{Cluster, Member};
 
@@ -114,14 +114,14 @@ impl Node {
     pub fn judge_again(&mut self, context: &mut Context<'_>) {
         let cluster = self.cluster.clone();
         self.end_flows(context, |key, flow, context| {
-            let before = flow.standing.clone();
+            let before = flow.decision.clone();
             judge(flow, key.to, &cluster, context);
-            let denied = matches!(flow.standing, Standing::Denied(_));
+            let denied = matches!(flow.decision, Decision::Denied(_));
             // One that looks closed goes too, since a node can fake that. Its record stays what it was.
             if flow.is_closed() {
-                flow.set_standing(before);
+                flow.set_decision(before);
             }
-            denied.then_some(Ending::Policy)
+            denied.then_some(EndReason::Policy)
         });
     }
 
@@ -132,14 +132,14 @@ impl Node {
         self.end_flows(context, |key, flow, context| {
             let is_late = flow.is_late_with_hello(context.now);
             if is_late && !flow.is_closed() {
-                let standing = if overlooked { Standing::Observed } else { Standing::Denied };
-                flow.set_standing(standing(Reason::HelloTooSlow));
+                let decision = if overlooked { Decision::Observed } else { Decision::Denied };
+                flow.set_decision(decision(Reason::HelloTooSlow));
             }
-            if matches!(flow.standing, Standing::Denied(_)) {
-                return Some(Ending::Policy);
+            if matches!(flow.decision, Decision::Denied(_)) {
+                return Some(EndReason::Policy);
             }
             if flow.has_expired(key.to.transport, context.now) || (is_late && flow.is_closed()) {
-                return Some(Ending::Idle);
+                return Some(EndReason::Idle);
             }
             flow.log(key.to, &member, false, context.now, &context.shared.log);
             None
@@ -168,18 +168,18 @@ impl Node {
     }
 
     /// Ends one flow of this kind to make room, and returns whether it had one.
-    pub fn give_up(&mut self, spare: Spare, context: &mut Context<'_>) -> bool {
+    pub fn evict(&mut self, evictable: Evictable, context: &mut Context<'_>) -> bool {
         let idlest = self.flows.front();
-        let key = match spare {
-            Spare::Closed => std::iter::from_fn(|| self.closed.pop_front())
+        let key = match evictable {
+            Evictable::Closed => std::iter::from_fn(|| self.closed.pop_front())
                 .find(|key| self.flows.get(key).is_some_and(Flow::is_over)),
-            Spare::Idle => idlest.filter(|(_, flow)| context.now - flow.last_seen >= IDLE).map(|(key, _)| *key),
-            Spare::Any => idlest.map(|(key, _)| *key),
+            Evictable::Idle => idlest.filter(|(_, flow)| context.now - flow.last_seen >= IDLE).map(|(key, _)| *key),
+            Evictable::Any => idlest.map(|(key, _)| *key),
         };
-        key.inspect(|key| self.end(*key, Ending::Limit, context)).is_some()
+        key.inspect(|key| self.end(*key, EndReason::Limit, context)).is_some()
     }
 
-    pub fn close(mut self, ending: Ending, context: &mut Context<'_>) {
+    pub fn close(mut self, ending: EndReason, context: &mut Context<'_>) {
         self.end_flows(context, |_, _, _| Some(ending));
         self.denials.flush(&self.member, context.now, &context.shared.log);
     }
@@ -208,16 +208,16 @@ impl Node {
             }
             self.held += connection.held();
             match screened {
-                _ if overflows && flow.standing == Standing::AwaitingHello => {
-                    flow.set_standing(Standing::Denied(Reason::TooManyHellos));
+                _ if overflows && flow.decision == Decision::AwaitingHello => {
+                    flow.set_decision(Decision::Denied(Reason::TooManyHellos));
                 }
                 Screened::Drop => return false,
                 Screened::HelloRead => self.effort_left -= judge(flow, key.to, &self.cluster, context),
                 Screened::Pass => {}
             }
         }
-        if let Standing::Denied(_) = flow.standing {
-            self.end(key, Ending::Policy, context);
+        if let Decision::Denied(_) = flow.decision {
+            self.end(key, EndReason::Policy, context);
             return false;
         }
         flow.last_seen = context.now;
@@ -271,13 +271,13 @@ impl Node {
         if key.to.transport != Transport::Tcp || syn.is_some() {
             let mut flow = Flow::new(context.shared.log.new_id(), syn.map(Connection::new), context.now);
             self.effort_left -= judge(&mut flow, key.to, &self.cluster, context);
-            if !matches!(flow.standing, Standing::Denied(_)) && !self.make_room(context) {
-                (flow.standing, flow.passed_as) = (Standing::Denied(Reason::TooManyFlows), None);
+            if !matches!(flow.decision, Decision::Denied(_)) && !self.make_room(context) {
+                (flow.decision, flow.passed_as) = (Decision::Denied(Reason::TooManyFlows), None);
             }
-            if !matches!(flow.standing, Standing::Denied(_)) {
+            if !matches!(flow.decision, Decision::Denied(_)) {
                 self.flows.insert(key, flow);
                 context.shared.uplink.note_call(syn.map(|_| packet.destination));
-                context.shared.room.flows.fetch_add(1, Ordering::Relaxed);
+                context.shared.capacity.flows.fetch_add(1, Ordering::Relaxed);
                 return true;
             }
             self.log_last(key, &mut flow, context);
@@ -287,9 +287,9 @@ impl Node {
     }
 
     fn make_room(&mut self, context: &mut Context<'_>) -> bool {
-        context.shared.room.admits(self.flows.len())
-            || self.give_up(Spare::Closed, context)
-            || self.give_up(Spare::Idle, context)
+        context.shared.capacity.admits(self.flows.len())
+            || self.evict(Evictable::Closed, context)
+            || self.evict(Evictable::Idle, context)
     }
 
     fn refuse(&mut self, packet: &Packet<'_>, resolver: SocketAddrV4, to: &mut Vec<Vec<u8>>) {
@@ -302,7 +302,7 @@ impl Node {
     fn end_flows(
         &mut self,
         context: &mut Context<'_>,
-        mut ending: impl FnMut(Key, &mut Flow, &Context<'_>) -> Option<Ending>,
+        mut ending: impl FnMut(Key, &mut Flow, &Context<'_>) -> Option<EndReason>,
     ) {
         let ends = self.flows.iter_mut().filter_map(|(key, flow)| Some((*key, ending(*key, flow, context)?)));
         for (key, ending) in ends.collect::<Vec<_>>() {
@@ -310,7 +310,7 @@ impl Node {
         }
     }
 
-    fn end(&mut self, key: Key, ending: Ending, context: &mut Context<'_>) {
+    fn end(&mut self, key: Key, ending: EndReason, context: &mut Context<'_>) {
         if let Some(mut flow) = self.flows.remove(&key) {
             flow.note_ending(ending);
             flow.cut(key, self.member.address, context.injected);
@@ -319,7 +319,7 @@ impl Node {
     }
 
     fn retire(&mut self, key: Key, mut flow: Flow, context: &mut Context<'_>) {
-        context.shared.room.flows.fetch_sub(1, Ordering::Relaxed);
+        context.shared.capacity.flows.fetch_sub(1, Ordering::Relaxed);
         context.shared.ended.push_back((self.member.address, key));
         self.held -= flow.tcp.as_ref().map_or(0, Connection::held);
         self.log_last(key, &mut flow, context);
@@ -327,8 +327,8 @@ impl Node {
 
     fn log_last(&mut self, key: Key, flow: &mut Flow, context: &Context<'_>) {
         let (member, log) = (&self.member, &context.shared.log);
-        match flow.standing {
-            Standing::Denied(reason) if flow.passed_as.is_none() => {
+        match flow.decision {
+            Decision::Denied(reason) if flow.passed_as.is_none() => {
                 let kind = (Outcome::Denied, (key.to, flow.host().cloned(), reason));
                 self.denials.count(kind, member, context.now, log, |record| flow.describe(key.to, record));
             }
@@ -338,7 +338,7 @@ impl Node {
 
     /// Lets a packet out that is no part of a flow and goes with one, and counts it there.
     fn sent_with(&mut self, key: Key, packet: &Packet<'_>) -> bool {
-        let flow = self.flows.get_mut(&key).filter(|flow| flow.standing != Standing::AwaitingHello);
+        let flow = self.flows.get_mut(&key).filter(|flow| flow.decision != Decision::AwaitingHello);
         flow.map(|flow| flow.bytes_sent += packet.payload.len() as u64).is_some()
     }
 }

@@ -13,13 +13,13 @@ use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{HEARTBEAT, PATIENCE};
+use super::{HEARTBEAT, SIBLING_IO_TIMEOUT};
 use crate::grant_file::GrantFile;
 use crate::grant_store::GrantStore;
 use crate::lock;
 
 /// The longest that a DNS answer is held back.
-const WAIT: Duration = Duration::from_millis(250);
+const CONFIRM_TIMEOUT: Duration = Duration::from_millis(250);
 /// Use renews a grant only where it is used, so all are sent again this often.
 const REFRESH: Duration = Duration::from_secs(600);
 /// A follower that falls further behind must start again.
@@ -79,7 +79,7 @@ impl Feed {
             let news = self.grant_here(cluster, name, addresses, Grants::end_for(ttl, now()));
             followers.iter().map(|follower| (follower.queue(&news), follower.clone())).collect()
         };
-        let mut deadline = pin!(maybe_done(timer(WAIT)));
+        let mut deadline = pin!(maybe_done(timer(CONFIRM_TIMEOUT)));
         for (queued, follower) in followers {
             let mut progress = follower.progress.subscribe();
             let has_it = progress.wait_for(|it| it.is_behind || it.confirmed >= queued);
@@ -94,7 +94,7 @@ impl Feed {
         let progress = watch::Sender::new(Progress { queued: 0, confirmed: 0, is_behind: true });
         let follower = Arc::new(Follower { unsent: Mutex::default(), has_news: Notify::new(), progress });
         lock(&self.followers).push(follower.clone());
-        let _leaves = Leaves(self, follower.clone());
+        let _guard = FollowerGuard(self, follower.clone());
 
         let mut refresh_at = Instant::now();
         loop {
@@ -110,10 +110,10 @@ impl Feed {
             batch += &news;
             batch.push('\n');
             for piece in batch.as_bytes().chunks(PIECE) {
-                timeout(PATIENCE, stream.write_all(piece)).await??;
+                timeout(SIBLING_IO_TIMEOUT, stream.write_all(piece)).await??;
             }
-            timeout(PATIENCE, stream.flush()).await??;
-            timeout(PATIENCE, stream.read_u8()).await??;
+            timeout(SIBLING_IO_TIMEOUT, stream.flush()).await??;
+            timeout(SIBLING_IO_TIMEOUT, stream.read_u8()).await??;
             follower.progress.send_modify(|it| (it.confirmed, it.is_behind) = (it.confirmed + news.len(), false));
             let _ = timeout(HEARTBEAT, follower.has_news.notified()).await;
         }
@@ -133,9 +133,9 @@ impl Follower {
     }
 }
 
-struct Leaves<'a>(&'a Feed, Arc<Follower>);
+struct FollowerGuard<'a>(&'a Feed, Arc<Follower>);
 
-impl Drop for Leaves<'_> {
+impl Drop for FollowerGuard<'_> {
     fn drop(&mut self) {
         lock(&self.0.followers).retain(|follower| !Arc::ptr_eq(follower, &self.1));
         self.1.progress.send_modify(|it| it.is_behind = true);

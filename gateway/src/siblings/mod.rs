@@ -25,36 +25,36 @@ pub use self::tls::Key;
 
 /// With nothing to say, a batch is sent this often, so that a follower can tell when it has been left behind.
 const HEARTBEAT: Duration = Duration::from_secs(1);
-const PATIENCE: Duration = Duration::from_secs(3);
+const SIBLING_IO_TIMEOUT: Duration = Duration::from_secs(3);
 /// Nodes can reach the port too. Callers from where no gateway is get only this many handshakes at once.
-const STRANGERS: usize = 64;
+const MAX_UNKNOWN_HANDSHAKES: usize = 64;
 
 /// How many siblings this gateway has yet to catch up with.
 #[derive(Clone, Default)]
-pub struct Arrears(Arc<AtomicUsize>);
+pub struct PendingSyncs(Arc<AtomicUsize>);
 
 /// One of them, until it is dropped.
-struct Debt(Arrears);
+struct SyncGuard(PendingSyncs);
 
 pub struct Siblings {
     pub key: Key,
     pub listener: TcpListener,
     pub feed: Arc<Feed>,
-    pub arrears: Arrears,
+    pub pending_syncs: PendingSyncs,
 }
 
-impl Arrears {
-    pub fn are_paid(&self) -> bool {
+impl PendingSyncs {
+    pub fn is_empty(&self) -> bool {
         self.0.load(Ordering::Relaxed) == 0
     }
 
-    fn incur(&self) -> Debt {
+    fn begin(&self) -> SyncGuard {
         self.0.fetch_add(1, Ordering::Relaxed);
-        Debt(self.clone())
+        SyncGuard(self.clone())
     }
 }
 
-impl Drop for Debt {
+impl Drop for SyncGuard {
     fn drop(&mut self) {
         self.0.0.fetch_sub(1, Ordering::Relaxed);
     }
@@ -63,7 +63,7 @@ impl Drop for Debt {
 impl Siblings {
     /// The gateway is in arrears from this call on. A new list ends every connection, a removed gateway's with the rest.
     pub fn keep_up(self, mut list: watch::Receiver<Vec<Sibling>>) -> impl Future<Output = ()> {
-        let mut at_first = Some(self.arrears.incur());
+        let mut first_sync = Some(self.pending_syncs.begin());
         async move {
             loop {
                 let parse = |it: &Sibling| Some((it.endpoint.parse().ok()?, it.key.clone()));
@@ -71,10 +71,16 @@ impl Siblings {
                 let mut tasks = JoinSet::new();
                 for (endpoint, key) in siblings.iter().cloned() {
                     let Ok(tls) = self.key.connector(key) else { continue };
-                    let debt = at_first.as_ref().map(|_| self.arrears.incur());
-                    tasks.spawn(follow::follow(endpoint, tls, self.feed.clone(), self.arrears.clone(), debt));
+                    let sync_guard = first_sync.as_ref().map(|_| self.pending_syncs.begin());
+                    tasks.spawn(follow::follow(
+                        endpoint,
+                        tls,
+                        self.feed.clone(),
+                        self.pending_syncs.clone(),
+                        sync_guard,
+                    ));
                 }
-                at_first.take();
+                first_sync.take();
                 tokio::select! {
                     () = self.serve(&siblings, &mut tasks) => return,
                     changed = list.changed() => if changed.is_err() { return },
@@ -85,7 +91,7 @@ impl Siblings {
 
     async fn serve(&self, siblings: &[(SocketAddr, Vec<u8>)], tasks: &mut JoinSet<()>) {
         let Ok(tls) = self.key.acceptor(siblings.iter().map(|(_, key)| key.clone()).collect()) else { return };
-        let strangers = Arc::new(Semaphore::new(STRANGERS));
+        let unknown_handshakes = Arc::new(Semaphore::new(MAX_UNKNOWN_HANDSHAKES));
         loop {
             while tasks.try_join_next().is_some() {}
             let Ok((stream, from)) = self.listener.accept().await else {
@@ -93,13 +99,13 @@ impl Siblings {
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let turn = strangers.clone().try_acquire_owned().ok();
-            if turn.is_some() || siblings.iter().any(|(endpoint, _)| endpoint.ip() == from.ip().to_canonical()) {
+            let permit = unknown_handshakes.clone().try_acquire_owned().ok();
+            if permit.is_some() || siblings.iter().any(|(endpoint, _)| endpoint.ip() == from.ip().to_canonical()) {
                 let _ = stream.set_nodelay(true);
-                let (handshake, feed) = (timeout(PATIENCE, tls.accept(stream)), self.feed.clone());
+                let (handshake, feed) = (timeout(SIBLING_IO_TIMEOUT, tls.accept(stream)), self.feed.clone());
                 tasks.spawn(async move {
                     let Ok(Ok(stream)) = handshake.await else { return };
-                    drop(turn);
+                    drop(permit);
                     let _ = feed.serve(stream).await;
                 });
             }

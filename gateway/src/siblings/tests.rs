@@ -30,7 +30,7 @@ async fn read_batch(follower: &mut BufReader<DuplexStream>) {
 }
 
 /// One that has caught up. It has read the next batch, which shows that the feed knows so.
-async fn level_follower(feed: &Arc<Feed>) -> BufReader<DuplexStream> {
+async fn synced_follower(feed: &Arc<Feed>) -> BufReader<DuplexStream> {
     let ((near, far), feed) = (tokio::io::duplex(1 << 16), feed.clone());
     tokio::spawn(async move { feed.serve(far).await });
     let mut follower = BufReader::new(near);
@@ -43,7 +43,7 @@ async fn level_follower(feed: &Arc<Feed>) -> BufReader<DuplexStream> {
 #[tokio::test]
 async fn an_answer_waits_250_ms_for_all_silent_siblings_together_and_the_next_does_not_wait() {
     let (feed, _root) = feed();
-    let _silent = tokio::join!(level_follower(&feed), level_follower(&feed), level_follower(&feed));
+    let _silent = tokio::join!(synced_follower(&feed), synced_follower(&feed), synced_follower(&feed));
     let [first, second] = ["a.good.example", "b.good.example"].map(|name| name.parse().unwrap());
     let (ring, alarm) = oneshot::channel();
     let timer = |wait| {
@@ -61,7 +61,7 @@ async fn an_answer_waits_250_ms_for_all_silent_siblings_together_and_the_next_do
 async fn an_answer_goes_as_soon_as_a_sibling_has_confirmed_or_has_gone() {
     let (feed, _root) = feed();
     for (name, confirms) in [("a.good.example", true), ("b.good.example", false)] {
-        let (mut follower, name) = (level_follower(&feed).await, name.parse().unwrap());
+        let (mut follower, name) = (synced_follower(&feed).await, name.parse().unwrap());
         let mut answer = pin!(feed.grant_by(|_| std::future::pending::<()>(), "c", &name, &[SERVER], 30));
         follower.write_u8(0).await.unwrap();
         assert_eq!(answer.as_mut().now_or_never(), None);
@@ -75,14 +75,14 @@ async fn an_answer_goes_as_soon_as_a_sibling_has_confirmed_or_has_gone() {
 /// The hub has not told it of cluster `c`, and it must keep those grants all the same.
 #[tokio::test]
 async fn a_gateway_is_unready_while_it_catches_up_at_its_start_or_after_a_silence_and_at_no_other_reconnection() {
-    let ((feed, _root), arrears) = (feed(), Arrears::default());
+    let ((feed, _root), pending_syncs) = (feed(), PendingSyncs::default());
     let store = feed.store.clone();
     let [ours, theirs] = [1, 2].map(|seed| Key::from_seed(&[seed; 32]).unwrap());
     let bind = async || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
     let (sibling, tls) = (bind().await, theirs.acceptor(vec![ours.public()]).unwrap());
     let entry = Sibling { endpoint: sibling.local_addr().unwrap().to_string(), key: theirs.public() };
     let list = watch::Sender::new(vec![entry]);
-    let siblings = Siblings { key: ours, listener: bind().await, feed, arrears: arrears.clone() };
+    let siblings = Siblings { key: ours, listener: bind().await, feed, pending_syncs: pending_syncs.clone() };
     tokio::spawn(siblings.keep_up(list.subscribe()));
 
     // Takes the next connection, and says whether the gateway is ready in the middle of its first batch.
@@ -93,11 +93,11 @@ async fn a_gateway_is_unready_while_it_catches_up_at_its_start_or_after_a_silenc
         while !store.lines().contains(name) {
             sleep(Duration::from_millis(1)).await;
         }
-        let was_ready = arrears.are_paid();
+        let was_ready = pending_syncs.is_empty();
         stream.write_all(b"\n").await.unwrap();
         stream.flush().await.unwrap();
         stream.read_u8().await.unwrap();
-        assert!(arrears.are_paid());
+        assert!(pending_syncs.is_empty());
         (was_ready, stream)
     };
     let story = async {

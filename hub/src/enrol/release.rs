@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Instant;
 
-use postern_cluster::{Particulars, Role};
+use postern_cluster::{NodeConfigInputs, Role};
 use postern_policy::Mode;
 use postern_proto::v1::identity::Kind;
 use postern_proto::v1::{Assignment, Hello, Identity, TunnelSettings};
@@ -133,7 +133,7 @@ impl Core {
         let resolver = self.resolver();
         blocking(move || {
             let instance = node.instance.as_ref().map(|i| Instance { id: &i.id, region: &i.region, zone: &i.zone });
-            let node = Particulars {
+            let node = NodeConfigInputs {
                 name: &node.name,
                 credential: &credential,
                 instance,

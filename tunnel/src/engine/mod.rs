@@ -1,14 +1,14 @@
 //! Turns packets into WireGuard datagrams and back, in batches. It does no I/O.
 
 mod batch;
-mod doorman;
 mod filter;
+mod flow_affinity;
+mod gateway_health;
+mod handshake_gate;
 mod peer;
 mod peers;
-mod pins;
 mod probe;
-mod pulse;
-mod recall;
+mod reconnect;
 #[cfg(test)]
 mod tests;
 
@@ -20,13 +20,13 @@ use std::time::{Duration, Instant};
 use boringtun::noise::{Packet, Tunn, TunnResult};
 
 use self::batch::Batch;
-pub use self::doorman::{Call, Doorman, Identity, Knock};
 pub use self::filter::{Filter, Injected, Unfiltered};
+pub use self::handshake_gate::{HandshakeGate, Identity, Initiation, PeerInitiation};
 pub use self::peer::{Peer, PeerStats};
 use self::peers::Peers;
 use self::probe::Probe;
-use self::recall::Recalls;
-pub use self::recall::Whereabouts;
+pub use self::reconnect::LastEndpoints;
+use self::reconnect::ReconnectQueue;
 use crate::offload::{self, Merger, Merging};
 use crate::{PublicKey, Shard};
 
@@ -44,7 +44,7 @@ pub struct Engine<F> {
     /// The nodes whose timers may fire, by index. A gateway's always may.
     awake: Vec<u32>,
     swept: Option<Instant>,
-    recalls: Recalls,
+    reconnects: ReconnectQueue,
     batch: Batch,
     merger: Merger,
     injected: Injected,
@@ -68,8 +68,8 @@ pub trait Wire {
     /// One frame for the TUN device, in pieces.
     fn deliver(&mut self, frame: &[IoSlice<'_>]);
 
-    /// For the [`Doorman`].
-    fn knock(&mut self, knock: Knock);
+    /// For the [`HandshakeGate`].
+    fn queue_initiation(&mut self, initiation: Initiation);
 }
 
 impl<F: Filter> Engine<F> {
@@ -80,7 +80,7 @@ impl<F: Filter> Engine<F> {
             peers: Peers::new(identity, shard),
             awake: Vec::new(),
             swept: None,
-            recalls: Recalls::default(),
+            reconnects: ReconnectQueue::default(),
             batch: Batch::default(),
             merger: Merger::new(merging),
             injected: Injected::default(),
@@ -116,33 +116,33 @@ impl<F: Filter> Engine<F> {
         self.peers.iter().map(peer::PeerState::stats)
     }
 
-    /// What a gateway keeps for [`Self::recall`].
-    pub fn whereabouts(&self) -> impl Iterator<Item = Whereabouts> {
+    /// What a gateway keeps for [`Self::reconnect`].
+    pub fn last_endpoints(&self) -> impl Iterator<Item = LastEndpoints> {
         self.peers.iter().filter_map(|state| match (state.peer, state.path) {
-            (Peer::Node(node), Some(Path { remote, local })) => Some(Whereabouts { node, remote, local }),
+            (Peer::Node(node), Some(Path { remote, local })) => Some(LastEndpoints { node, remote, local }),
             _ => None,
         })
     }
 
     /// Has a node called where an earlier process heard it, unless this one has heard it. Every shard is told.
-    pub fn recall(&mut self, Whereabouts { node, remote, local }: Whereabouts) {
+    pub fn reconnect(&mut self, LastEndpoints { node, remote, local }: LastEndpoints) {
         if let Some(peer) = self.peers.with_address(node).filter(|peer| peer.path.is_none()) {
             peer.path = Some(Path { remote, local });
-            self.recalls.add(peer.index);
+            self.reconnects.add(peer.index);
         }
     }
 
-    pub(crate) fn has_recall_due(&self, now: Instant) -> bool {
-        self.recalls.has_due(now)
+    pub(crate) fn has_reconnect_due(&self, now: Instant) -> bool {
+        self.reconnects.has_due(now)
     }
 
     /// Calls one node that is not back yet, and returns whether there was one.
-    pub(crate) fn recall_next(&mut self, now: Instant, wire: &mut impl Wire) -> bool {
-        while let Some(recall) = self.recalls.take_due(now) {
-            if let Some(peer) = self.peers.with_index(recall.index).filter(|peer| !peer.has_session()) {
+    pub(crate) fn reconnect_next(&mut self, now: Instant, wire: &mut impl Wire) -> bool {
+        while let Some(reconnect) = self.reconnects.take_due(now) {
+            if let Some(peer) = self.peers.with_index(reconnect.index).filter(|peer| !peer.has_session()) {
                 peer.catch_up(wire);
-                peer.call(wire);
-                self.recalls.note_try(recall, now);
+                peer.initiate_handshake(wire);
+                self.reconnects.note_try(reconnect, now);
                 return true;
             }
         }
@@ -165,7 +165,10 @@ impl<F: Filter> Engine<F> {
         let Ok(message) = Tunn::parse_incoming_packet(datagram) else { return };
         let receiver = match &message {
             Packet::HandshakeInit(_) => {
-                return datagram.try_into().into_iter().for_each(|datagram| wire.knock(Knock { path, datagram }));
+                return datagram
+                    .try_into()
+                    .into_iter()
+                    .for_each(|datagram| wire.queue_initiation(Initiation { path, datagram }));
             }
             Packet::HandshakeResponse(response) => response.receiver_idx,
             Packet::PacketCookieReply(cookie) => cookie.receiver_idx,
@@ -185,7 +188,7 @@ impl<F: Filter> Engine<F> {
                 }
                 peer.note_data(now, &mut self.awake);
                 if peer.may_send_from(source) && self.filter.admit_from_peer(packet, now, &mut self.injected) {
-                    self.peers.pins.note_reply(packet);
+                    self.peers.affinity.note_reply(packet);
                     let len = packet.len();
                     self.merger.commit(len, &mut |frame| wire.deliver(frame));
                 }
@@ -198,7 +201,7 @@ impl<F: Filter> Engine<F> {
             (message, TunnResult::WriteToNetwork(answer)) => {
                 wire.send(path, answer, answer.len());
                 if let (Packet::HandshakeResponse(_), KEEPALIVE_LEN) = (message, answer.len()) {
-                    peer.pulse.note_heard();
+                    peer.health.note_heard();
                     peer.send_queued(self.merger.slot(), wire);
                 }
             }
@@ -207,13 +210,17 @@ impl<F: Filter> Engine<F> {
     }
 
     /// Takes a handshake that the doorman has let in.
-    pub fn answer(&mut self, Call { key, knock: Knock { path, datagram } }: &Call, wire: &mut impl Wire) {
+    pub fn answer_initiation(
+        &mut self,
+        PeerInitiation { key, initiation: Initiation { path, datagram } }: &PeerInitiation,
+        wire: &mut impl Wire,
+    ) {
         let Some(peer) = self.peers.with_key(*key) else { return };
         peer.catch_up(wire);
         if let TunnResult::WriteToNetwork(answer) =
             peer.tunn.decapsulate(Some(path.remote.ip()), datagram, self.merger.slot())
         {
-            peer.pulse.note_call();
+            peer.health.note_initiation();
             wire.send(*path, answer, answer.len());
         }
     }
@@ -245,27 +252,27 @@ impl<F: Filter> Engine<F> {
             self.swept = Some(now);
             self.peers.iter_mut().for_each(|peer| peer.catch_up(wire));
         }
-        self.peers.pins.tick(now);
-        self.settle(now, wire);
+        self.peers.affinity.tick(now);
+        self.apply_changes(now, wire);
     }
 
     /// Follows a change: a new gateway is called, and the filter acts on what it has been told.
-    pub(crate) fn settle(&mut self, now: Instant, wire: &mut impl Wire) {
+    pub(crate) fn apply_changes(&mut self, now: Instant, wire: &mut impl Wire) {
         let has_data = self.peers.each_gateway().any(|gateway| gateway.is_busy(now));
-        let best = self.peers.best_gateway(now).map(|gateway| gateway.pulse.standing(now));
+        let best = self.peers.best_gateway(now).map(|gateway| gateway.health.state(now));
         let mut has_lost_one = false;
         for index in self.peers.gateways.clone() {
             let Some((gateway, best)) = self.peers.with_index(index).zip(best) else { continue };
             gateway.tick_gateway(now, has_data, wire);
-            has_lost_one |= gateway.pulse.compare(now, best);
-            if gateway.pulse.take_doubt(now) {
-                self.peers.pins.doubt(index);
+            has_lost_one |= gateway.health.compare(now, best);
+            if gateway.health.take_flows_lost(now) {
+                self.peers.affinity.mark_stale(index);
             }
         }
-        self.injected.to_host.extend(self.peers.pins.nudges(now));
+        self.injected.to_host.extend(self.peers.affinity.nudges(now));
         if has_lost_one {
             // The fault may be the node's own. This has the others probed, so that none is only thought to be well.
-            self.peers.iter_mut().for_each(|gateway| gateway.pulse.note_sent(now));
+            self.peers.iter_mut().for_each(|gateway| gateway.health.note_sent(now));
         }
         self.filter.tick(now, &mut self.injected);
         self.flush(now, wire);

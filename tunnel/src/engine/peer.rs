@@ -8,8 +8,8 @@ use boringtun::noise::rate_limiter::RateLimiter;
 use boringtun::noise::{Tunn, TunnResult};
 
 use super::batch::Batch;
-use super::probe::{self, Echoes, Probe, Search, Step};
-use super::pulse::{Pulse, Standing};
+use super::gateway_health::{GatewayHealth, HealthState};
+use super::probe::{self, EchoLimiter, MtuSearch, Probe, Step};
 use super::{Identity, Path, Wire};
 use crate::{MTU, PublicKey, key};
 
@@ -19,7 +19,7 @@ const KEEPALIVE_SECONDS: u16 = 25;
 /// A node often calls a moment before its gateway has heard of it, and WireGuard's own retry takes 5 s.
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LAST_RETRY: Duration = Duration::from_secs(4);
-const BETWEEN_FREE_RESPONSES: Duration = Duration::from_secs(1);
+const FREE_RESPONSE_INTERVAL: Duration = Duration::from_secs(1);
 /// WireGuard's timers all fire within 15 s of the data that set them.
 const BUSY_FOR: Duration = Duration::from_secs(20);
 /// Room for a handshake or a keepalive.
@@ -55,9 +55,9 @@ pub struct PeerState {
     /// Whether it is among those that are ticked.
     pub is_awake: bool,
     busy_until: Option<Instant>,
-    search: Search,
-    echoes: Echoes,
-    pub pulse: Pulse,
+    search: MtuSearch,
+    echoes: EchoLimiter,
+    pub health: GatewayHealth,
     /// When to call a gateway again that has no session or is silent, and the pause before that.
     retry: Option<(Instant, Duration)>,
     limiter: Arc<RateLimiter>,
@@ -72,7 +72,7 @@ impl PeerState {
         };
         let keepalive = path.map(|_| KEEPALIVE_SECONDS);
         let tunn = Tunn::new(own.key.0.clone(), key.0.into(), None, keepalive, index, Some(own.no_limit.clone()));
-        let (is_awake, search) = (path.is_some(), Search::default());
+        let (is_awake, search) = (path.is_some(), MtuSearch::default());
         Self {
             key,
             peer,
@@ -83,8 +83,8 @@ impl PeerState {
             is_awake,
             busy_until: None,
             search,
-            echoes: Echoes::default(),
-            pulse: Pulse::default(),
+            echoes: EchoLimiter::default(),
+            health: GatewayHealth::default(),
             retry: None,
             limiter: own.limiter.clone(),
             free_response_at: None,
@@ -98,7 +98,7 @@ impl PeerState {
     /// Whether a handshake's response is worth the arithmetic. One a second needs no cookie, or a gateway that calls
     /// all its nodes would take their answers for a flood.
     pub fn admit_response(&mut self, path: Path, datagram: &[u8], now: Instant, wire: &mut impl Wire) -> bool {
-        if self.free_response_at.is_none_or(|at| now - at >= BETWEEN_FREE_RESPONSES) {
+        if self.free_response_at.is_none_or(|at| now - at >= FREE_RESPONSE_INTERVAL) {
             self.free_response_at = Some(now);
             return true;
         }
@@ -116,7 +116,7 @@ impl PeerState {
 
     /// Follows a node that has moved. Only authenticated data proves that: a handshake can be replayed.
     pub fn heard_at(&mut self, path: Path) {
-        self.pulse.note_heard();
+        self.health.note_heard();
         if let Peer::Node(_) = self.peer {
             self.path = Some(path);
         }
@@ -172,11 +172,11 @@ impl PeerState {
     /// The same, and one that has no session or is silent is called until it answers. `has_data` is of any gateway.
     pub fn tick_gateway(&mut self, now: Instant, has_data: bool, wire: &mut impl Wire) {
         self.run_timers(wire);
-        let is_suspect = self.pulse.tick(now);
-        if self.has_session() && self.pulse.standing(now) != Standing::Silent {
+        let is_suspect = self.health.tick(now);
+        if self.has_session() && self.health.state(now) != HealthState::Silent {
             self.retry = None;
             if is_suspect {
-                self.pulse.note_try(now);
+                self.health.note_try(now);
                 self.send_probe(Probe::Ask { len: probe::SHORTEST, mtu: self.mtu }, wire);
             }
             self.search_path(now, has_data, wire);
@@ -185,12 +185,12 @@ impl PeerState {
             // Nodes that lost a gateway together must not call in waves, of which it could take only a part.
             let early = pause / 2 * u32::from(u8::from_ne_bytes(key::random())) / 255;
             self.retry = Some((now + pause - early, pause));
-            self.pulse.note_try(now);
-            self.call(wire);
+            self.health.note_try(now);
+            self.initiate_handshake(wire);
         }
     }
 
-    pub fn call(&mut self, wire: &mut impl Wire) {
+    pub fn initiate_handshake(&mut self, wire: &mut impl Wire) {
         self.send_short(wire, |tunn, scratch| tunn.format_handshake_initiation(scratch, true));
     }
 
@@ -202,7 +202,7 @@ impl PeerState {
             }
             (Probe::Echo { len, is_ready }, Peer::Gateway(_)) => {
                 self.search.note_echo(len);
-                self.pulse.note_readiness(is_ready);
+                self.health.note_readiness(is_ready);
             }
             _ => {}
         }
@@ -242,7 +242,7 @@ impl PeerState {
     fn search_path(&mut self, now: Instant, has_data: bool, wire: &mut impl Wire) {
         match self.search.next(now, has_data) {
             Some(Step::Try(lengths)) => {
-                self.pulse.note_sent(now);
+                self.health.note_sent(now);
                 lengths.iter().for_each(|&len| self.send_probe(Probe::Ask { len, mtu: self.mtu }, wire));
             }
             Some(Step::Found(mtu)) if mtu != self.mtu => {

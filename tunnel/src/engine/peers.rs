@@ -7,9 +7,9 @@ use std::time::Instant;
 use foldhash::HashMap;
 
 use super::Identity;
+use super::flow_affinity::FlowAffinity;
+use super::gateway_health::HealthState;
 use super::peer::{Peer, PeerState};
-use super::pins::Pins;
-use super::pulse::Standing;
 use crate::Shard;
 use crate::key::{self, PublicKey};
 use crate::offload::TCP;
@@ -22,7 +22,7 @@ pub struct Peers {
     nodes: HashMap<Ipv4Addr, u32>,
     /// Best first.
     pub gateways: Vec<u32>,
-    pub pins: Pins,
+    pub affinity: FlowAffinity,
 }
 
 impl Peers {
@@ -34,7 +34,7 @@ impl Peers {
             by_key: HashMap::default(),
             nodes: HashMap::default(),
             gateways: Vec::new(),
-            pins: Pins::default(),
+            affinity: FlowAffinity::default(),
         }
     }
 
@@ -74,7 +74,7 @@ impl Peers {
             Peer::Node(address) => _ = self.nodes.remove(&address),
             Peer::Gateway(_) => {
                 self.gateways.retain(|index| *index != state.index);
-                self.pins.doubt(state.index);
+                self.affinity.mark_stale(state.index);
             }
         }
         // Its new shard may have come first.
@@ -114,22 +114,22 @@ impl Peers {
         if let Some(index) = self.nodes.get(&Ipv4Addr::new(header[16], header[17], header[18], header[19])) {
             return self.with_index(*index);
         }
-        let (best, standing) = self.best_gateway(now).map(|best| (best.index, best.pulse.standing(now)))?;
+        let (best, state) = self.best_gateway(now).map(|best| (best.index, best.health.state(now)))?;
         let is_lost = |index: u32| {
             self.by_index.get(&index).is_none_or(|gateway| match header[9] {
-                TCP => gateway.pulse.is_dead(now),
-                _ => gateway.pulse.standing(now) > standing.max(Standing::OnProbation),
+                TCP => gateway.health.is_dead(now),
+                _ => gateway.health.state(now) > state.max(HealthState::OnProbation),
             })
         };
-        let index = self.pins.choose(packet, best, is_lost);
+        let index = self.affinity.choose(packet, best, is_lost);
         let gateway = self.with_index(index)?;
-        gateway.pulse.note_sent(now);
+        gateway.health.note_sent(now);
         Some(gateway)
     }
 
     /// The one for new flows.
     pub fn best_gateway(&self, now: Instant) -> Option<&PeerState> {
-        self.each_gateway().min_by_key(|gateway| gateway.pulse.standing(now))
+        self.each_gateway().min_by_key(|gateway| gateway.health.state(now))
     }
 
     pub fn each_gateway(&self) -> impl Iterator<Item = &PeerState> {

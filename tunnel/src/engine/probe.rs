@@ -10,9 +10,9 @@ use crate::MTU;
 /// The last is what is left of the 576 bytes that every IPv4 path carries.
 const LENGTHS: [u16; 16] = [MTU, 1400, 1380, 1360, 1340, 1320, 1300, 1280, 1260, 1240, 1220, 1200, 1100, 960, 740, 516];
 pub const SHORTEST: u16 = 24;
-const PATIENCE: Duration = Duration::from_millis(200);
+const ECHO_TIMEOUT: Duration = Duration::from_millis(200);
 /// While there is data. A path that narrows without a word loses large packets for this long.
-const BETWEEN_ROUNDS: Duration = Duration::from_secs(3);
+const ROUND_INTERVAL: Duration = Duration::from_secs(3);
 pub const ECHOES_A_SECOND: usize = 256;
 /// One of the two protocol numbers for private use.
 const PROTOCOL: u8 = 253;
@@ -54,7 +54,7 @@ impl Probe {
 
 /// A round tries the full length, and if that is lost, every length twice.
 #[derive(Default)]
-pub struct Search {
+pub struct MtuSearch {
     due: Option<Instant>,
     tries: u8,
     longest: Option<u16>,
@@ -66,16 +66,16 @@ pub enum Step {
     Found(u16),
 }
 
-impl Search {
+impl MtuSearch {
     pub fn next(&mut self, now: Instant, has_data: bool) -> Option<Step> {
         if self.due.is_some_and(|due| now < due || (self.tries == 0 && !has_data)) {
             return None;
         }
         if self.tries == 3 || (self.tries > 0 && self.longest == Some(MTU)) {
-            (self.due, self.tries) = (Some(now + BETWEEN_ROUNDS), 0);
+            (self.due, self.tries) = (Some(now + ROUND_INTERVAL), 0);
             return self.longest.map(Step::Found);
         }
-        (self.due, self.tries) = (Some(now + PATIENCE), self.tries + 1);
+        (self.due, self.tries) = (Some(now + ECHO_TIMEOUT), self.tries + 1);
         if self.tries > 1 {
             return Some(Step::Try(&LENGTHS));
         }
@@ -90,9 +90,9 @@ impl Search {
 
 /// Bounds the echoes that one node gets, since each is sent by itself and passes no filter.
 #[derive(Default)]
-pub struct Echoes(Option<(Instant, usize)>);
+pub struct EchoLimiter(Option<(Instant, usize)>);
 
-impl Echoes {
+impl EchoLimiter {
     pub fn has_asked(&self) -> bool {
         self.0.is_some()
     }

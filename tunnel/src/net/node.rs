@@ -148,10 +148,10 @@ pub fn links_that_ignore_marks() -> Vec<String> {
 }
 
 /// Makes the reverse-path filter of each of `links` heed marks, or ignore them again.
-pub fn heed_marks(links: &[String], heed: bool) -> Result<(), Error> {
+pub fn set_src_valid_mark(links: &[String], is_on: bool) -> Result<(), Error> {
     let routing = Routing::open().during("open a netlink socket")?;
     for link in links {
-        routing.set_src_valid_mark(link, heed).during(&format!("set src_valid_mark on {link}"))?;
+        routing.set_src_valid_mark(link, is_on).during(&format!("set src_valid_mark on {link}"))?;
     }
     Ok(())
 }

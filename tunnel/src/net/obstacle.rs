@@ -1,7 +1,7 @@
 //! Tells from the counters of the gateway's own table whether the host forwards.
 
 /// How long replies are still taken to be dropped when none has come to show it, in looks.
-const MEMORY: u8 = 10;
+const LOOKS_REMEMBERED: u8 = 10;
 
 /// Packets that have entered the forward hook, and those of them that every other firewall has let through.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,7 +38,7 @@ impl Observer {
         let before = std::mem::replace(&mut self.last, now);
         self.drops_replies = match now.replies.passes_since(before.replies) {
             Some(true) => 0,
-            Some(false) => MEMORY,
+            Some(false) => LOOKS_REMEMBERED,
             None => self.drops_replies.saturating_sub(1),
         };
         match now.calls.passes_since(before.calls) {

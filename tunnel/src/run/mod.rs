@@ -12,14 +12,14 @@ use nix::sys::eventfd::{EfdFlags, EventFd};
 use tokio::sync::oneshot;
 
 use self::worker::{Command, Inputs, Kernel, Worker};
-use crate::engine::{Call, Doorman, Engine, Filter, Identity, Knock};
+use crate::engine::{Engine, Filter, HandshakeGate, Identity, Initiation, PeerInitiation};
 use crate::error::{During, Error};
 use crate::{PrivateKey, Shard, Socket, Tun};
 
 /// How often an engine and its doorman must be ticked.
 pub const TICK: Duration = Duration::from_millis(250);
 /// How many handshakes wait for each thread. Those that find no room at the door are lost, and their callers try again.
-const HANDSHAKES_WAITING: usize = 256;
+const HANDSHAKE_QUEUE_LEN: usize = 256;
 
 /// A running tunnel. Dropping it stops the threads, and closes the device and the sockets.
 pub struct Tunnel<F> {
@@ -39,21 +39,24 @@ impl<F: Filter> Tunnel<F> {
     ) -> Result<Self, Error> {
         let mut tunnel = Self { workers: Vec::new(), threads: Vec::new() };
         let (identity, count) = (Arc::new(Identity::new(key)), pairs.len());
-        let ((door, knocks), mut behind_the_door) = (mpsc::sync_channel(HANDSHAKES_WAITING), Vec::new());
+        let ((gate, initiations), mut gate_outputs) = (mpsc::sync_channel(HANDSHAKE_QUEUE_LEN), Vec::new());
         for (index, (tun, socket)) in pairs.into_iter().enumerate() {
-            let bell = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC).during("start")?);
-            let ((commander, commands), (caller, calls)) = (mpsc::channel(), mpsc::sync_channel(HANDSHAKES_WAITING));
+            let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC).during("start")?);
+            let ((command_sender, commands), (initiation_sender, peer_initiations)) =
+                (mpsc::channel(), mpsc::sync_channel(HANDSHAKE_QUEUE_LEN));
             let engine = Engine::new(identity.clone(), Shard { index, count }, filter()?, tun.merging);
-            let kernel = Kernel { tun, socket: Arc::new(socket), door: door.clone() };
-            behind_the_door.push((Mailbox(caller, bell.clone()), kernel.socket.clone()));
-            tunnel.workers.push(Mailbox(commander, bell.clone()));
+            let kernel = Kernel { tun, socket: Arc::new(socket), gate: gate.clone() };
+            gate_outputs.push((Mailbox(initiation_sender, wakeup.clone()), kernel.socket.clone()));
+            tunnel.workers.push(Mailbox(command_sender, wakeup.clone()));
             tunnel.spawn(format!("tunnel-{index}"), move || {
-                if let Err(cause) = Worker::new(engine, kernel).run(&Inputs { commands, calls, bell }) {
+                if let Err(cause) = Worker::new(engine, kernel).run(&Inputs { commands, peer_initiations, wakeup }) {
                     tracing::error!("the tunnel stopped: {cause}");
                 }
             })?;
         }
-        tunnel.spawn("handshakes".into(), move || keep_door(Doorman::new(identity), &knocks, &behind_the_door))?;
+        tunnel.spawn("handshakes".into(), move || {
+            run_handshake_gate(HandshakeGate::new(identity), &initiations, &gate_outputs)
+        })?;
         Ok(tunnel)
     }
 
@@ -96,21 +99,25 @@ impl<T> Mailbox<Sender<T>> {
 }
 
 /// Ends with the last worker.
-fn keep_door(mut doorman: Doorman, knocks: &Receiver<Knock>, workers: &[(Mailbox<SyncSender<Call>>, Arc<Socket>)]) {
+fn run_handshake_gate(
+    mut gate: HandshakeGate,
+    initiations: &Receiver<Initiation>,
+    workers: &[(Mailbox<SyncSender<PeerInitiation>>, Arc<Socket>)],
+) {
     loop {
-        let knock = knocks.recv_timeout(TICK);
-        doorman.tick(Instant::now());
-        let knock = match knock {
-            Ok(knock) => knock,
+        let initiation = initiations.recv_timeout(TICK);
+        gate.tick(Instant::now());
+        let initiation = match initiation {
+            Ok(initiation) => initiation,
             Err(RecvTimeoutError::Timeout) => continue,
             Err(RecvTimeoutError::Disconnected) => return,
         };
-        let send_cookie = |cookie: &[u8]| workers[0].1.send(knock.path, cookie, cookie.len());
-        if let Some((shard, call)) = doorman.admit(knock, send_cookie) {
-            let (Mailbox(calls, bell), _) = &workers[shard];
+        let send_cookie = |cookie: &[u8]| workers[0].1.send(initiation.path, cookie, cookie.len());
+        if let Some((shard, admitted)) = gate.admit(initiation, send_cookie) {
+            let (Mailbox(peer_initiations, wakeup), _) = &workers[shard];
             // Waiting loses knocks instead, on which no arithmetic has been spent.
-            let _ = calls.send(call);
-            let _ = bell.write(1);
+            let _ = peer_initiations.send(admitted);
+            let _ = wakeup.write(1);
         }
     }
 }

@@ -12,7 +12,7 @@ use nix::sys::eventfd::EventFd;
 
 use super::TICK;
 use super::backlog::{self, Backlog};
-use crate::engine::{Call, Engine, Filter, Knock, Path, Wire};
+use crate::engine::{Engine, Filter, Initiation, Path, PeerInitiation, Wire};
 use crate::udp::{self, Inbox};
 use crate::{Socket, Tun, offload};
 
@@ -21,7 +21,7 @@ const TURN_BYTES: usize = 256 << 10;
 /// How much it reads meanwhile. Of long runs that is far more, so that what waits does so in the backlog.
 const TURN_READS: usize = 128;
 /// A handshake takes a third of a millisecond. While packets are waiting, they are this far apart.
-const BETWEEN_HANDSHAKES: Duration = Duration::from_millis(1);
+const HANDSHAKE_INTERVAL: Duration = Duration::from_millis(1);
 
 type Change<F> = Box<dyn FnOnce(&mut Engine<F>) + Send>;
 
@@ -33,14 +33,14 @@ pub enum Command<F> {
 /// What comes from other threads.
 pub struct Inputs<F> {
     pub commands: Receiver<Command<F>>,
-    pub calls: Receiver<Call>,
-    pub bell: Arc<EventFd>,
+    pub peer_initiations: Receiver<PeerInitiation>,
+    pub wakeup: Arc<EventFd>,
 }
 
 pub struct Kernel {
     pub tun: Tun,
     pub socket: Arc<Socket>,
-    pub door: SyncSender<Knock>,
+    pub gate: SyncSender<Initiation>,
 }
 
 impl Wire for &Kernel {
@@ -58,8 +58,8 @@ impl Wire for &Kernel {
         }
     }
 
-    fn knock(&mut self, knock: Knock) {
-        let _ = self.door.try_send(knock);
+    fn queue_initiation(&mut self, initiation: Initiation) {
+        let _ = self.gate.try_send(initiation);
     }
 }
 
@@ -87,11 +87,12 @@ impl<F: Filter> Worker<F> {
     }
 
     pub fn run(mut self, inputs: &Inputs<F>) -> io::Result<()> {
-        let (mut next_tick, mut next_handshake, mut has_calls) = (Instant::now(), Instant::now(), false);
+        let (mut next_tick, mut next_handshake, mut has_initiations) = (Instant::now(), Instant::now(), false);
         loop {
             let has_backlog = !self.datagrams.is_empty() || !self.frames.is_empty();
-            let has_recall = self.engine.has_recall_due(Instant::now());
-            let [datagrams, frames, bell] = self.wait(&inputs.bell, has_backlog || has_calls || has_recall)?;
+            let has_reconnect = self.engine.has_reconnect_due(Instant::now());
+            let [datagrams, frames, wakeup] =
+                self.wait(&inputs.wakeup, has_backlog || has_initiations || has_reconnect)?;
             let now = Instant::now();
             if now >= next_tick {
                 self.engine.tick(now, &mut &self.kernel);
@@ -101,26 +102,30 @@ impl<F: Filter> Worker<F> {
             }
             self.take_datagrams(datagrams, now);
             self.take_frames(frames, now)?;
-            if bell {
-                inputs.bell.read()?;
-                has_calls = true;
+            if wakeup {
+                inputs.wakeup.read()?;
+                has_initiations = true;
                 for command in inputs.commands.try_iter() {
                     let Command::Run(change) = command else { return Ok(()) };
                     change(&mut self.engine);
-                    self.engine.settle(now, &mut &self.kernel);
+                    self.engine.apply_changes(now, &mut &self.kernel);
                 }
             }
-            if (has_calls || has_recall) && (now >= next_handshake || !(datagrams || frames || has_backlog)) {
-                has_calls = inputs.calls.try_recv().map(|call| self.engine.answer(&call, &mut &self.kernel)).is_ok();
-                if has_calls || self.engine.recall_next(now, &mut &self.kernel) {
-                    next_handshake = now + BETWEEN_HANDSHAKES;
+            if (has_initiations || has_reconnect) && (now >= next_handshake || !(datagrams || frames || has_backlog)) {
+                has_initiations = inputs
+                    .peer_initiations
+                    .try_recv()
+                    .map(|admitted| self.engine.answer_initiation(&admitted, &mut &self.kernel))
+                    .is_ok();
+                if has_initiations || self.engine.reconnect_next(now, &mut &self.kernel) {
+                    next_handshake = now + HANDSHAKE_INTERVAL;
                 }
             }
         }
     }
 
-    fn wait(&self, bell: &EventFd, has_work: bool) -> io::Result<[bool; 3]> {
-        let sources = [self.kernel.socket.as_fd(), self.kernel.tun.as_fd(), bell.as_fd()];
+    fn wait(&self, wakeup: &EventFd, has_work: bool) -> io::Result<[bool; 3]> {
+        let sources = [self.kernel.socket.as_fd(), self.kernel.tun.as_fd(), wakeup.as_fd()];
         let mut sources = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
         match poll(&mut sources, if has_work { 0 } else { TICK.as_millis() as u16 }) {
             Ok(_) | Err(Errno::EINTR) => Ok(sources.map(|source| source.any().unwrap_or(true))),

@@ -1,10 +1,10 @@
 //! The firewall, with packets made in memory and a clock that the test moves.
 
+mod capacity;
 mod explain;
 mod flows;
 mod hellos;
 mod records;
-mod room;
 
 use std::sync::Mutex;
 
@@ -122,7 +122,7 @@ impl Bench {
 
     /// With those that have closed and are still remembered.
     fn held_flows(&self) -> usize {
-        self.firewall.shared.room.flows.load(Ordering::Relaxed)
+        self.firewall.shared.capacity.flows.load(Ordering::Relaxed)
     }
 
     /// The node's port and the sequence number of each reset since the last look: to nodes, and to servers.

@@ -16,8 +16,8 @@ fn cut(mode: Mode, rules: &[&str], end: impl FnOnce(&mut Bench)) -> Record {
 
 #[test]
 fn a_flow_that_is_cut_stays_allowed_by_its_rule_and_says_what_ended_it() {
-    type Ending = fn(&mut Bench);
-    let endings: [(&str, Ending); 4] = [
+    type EndReason = fn(&mut Bench);
+    let endings: [(&str, EndReason); 4] = [
         ("policy", |bench| bench.set_policy(Mode::Enforce, &[])),
         ("node-removed", |bench| bench.change(Change::Leave(NODE))),
         ("gateway-stop", |bench| bench.change(Change::Stop)),

@@ -52,8 +52,8 @@ fn delete_key(map: Option<&mut Node>, entry: &Entry, parent: &str) -> Result<(),
     let is_map = TEXT_MAPS.contains(&parent) || ["mirrors", "config"].contains(&parent);
     let siblings: Vec<&str> = entries.iter().map(|sibling| sibling.key.as_str()).collect();
     // Once the mark is taken out, talosctl can no longer see a slip in the key.
-    let slip_for = closest(&entry.key, &siblings).filter(|meant| meant.len().abs_diff(entry.key.len()) <= 1);
-    match slip_for.filter(|_| !["machine", "cluster"].contains(&parent)) {
+    let typo_of = closest(&entry.key, &siblings).filter(|meant| meant.len().abs_diff(entry.key.len()) <= 1);
+    match typo_of.filter(|_| !["machine", "cluster"].contains(&parent)) {
         Some(meant) => Err(Error::new(entry.line, format!("{}; did you mean `{meant}`?", absent().message))),
         None if is_map => Err(absent()),
         None => Ok(()),

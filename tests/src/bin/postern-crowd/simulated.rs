@@ -5,18 +5,18 @@ use std::net::{SocketAddr, UdpSocket};
 use std::sync::Arc;
 use std::time::Instant;
 
-use postern_tunnel::drive::{Doorman, HEADER_LEN, Identity, Knock, Merging, Path, Wire};
+use postern_tunnel::drive::{HEADER_LEN, HandshakeGate, Identity, Initiation, Merging, Path, Wire};
 use postern_tunnel::{Engine, PrivateKey, PublicKey, Shard, Unfiltered};
 
 pub struct SimulatedNode {
     engine: Engine<Unfiltered>,
-    doorman: Doorman,
+    gate: HandshakeGate,
     link: Link,
 }
 
 struct Link {
     socket: UdpSocket,
-    knock: Option<Knock>,
+    initiation: Option<Initiation>,
     packets: Vec<Vec<u8>>,
 }
 
@@ -26,11 +26,15 @@ impl SimulatedNode {
         let identity = Arc::new(Identity::new(key));
         let mut engine = Engine::new(identity.clone(), Shard::ALL, Unfiltered, Merging::Nothing);
         engine.set_gateways(&[gateway]);
-        Self { engine, doorman: Doorman::new(identity), link: Link { socket, knock: None, packets: Vec::new() } }
+        Self {
+            engine,
+            gate: HandshakeGate::new(identity),
+            link: Link { socket, initiation: None, packets: Vec::new() },
+        }
     }
 
     pub fn tick(&mut self, now: Instant) {
-        self.doorman.tick(now);
+        self.gate.tick(now);
         self.engine.tick(now, &mut self.link);
     }
 
@@ -46,9 +50,9 @@ impl SimulatedNode {
         while let Ok((len, remote)) = self.link.socket.recv_from(&mut datagram) {
             let path = Path { remote, local: None };
             self.engine.receive(path, &datagram[..len], now, &mut self.link);
-            let Some(knock) = self.link.knock.take() else { continue };
-            if let Some((_, call)) = self.doorman.admit(knock, |cookie| self.link.send_whole(path, cookie)) {
-                self.engine.answer(&call, &mut self.link);
+            let Some(initiation) = self.link.initiation.take() else { continue };
+            if let Some((_, admitted)) = self.gate.admit(initiation, |cookie| self.link.send_whole(path, cookie)) {
+                self.engine.answer_initiation(&admitted, &mut self.link);
             }
         }
         self.engine.flush(now, &mut self.link);
@@ -69,7 +73,7 @@ impl Wire for Link {
         self.packets.push(frame.iter().flat_map(|piece| piece.iter().copied()).skip(HEADER_LEN).collect());
     }
 
-    fn knock(&mut self, knock: Knock) {
-        self.knock = Some(knock);
+    fn queue_initiation(&mut self, initiation: Initiation) {
+        self.initiation = Some(initiation);
     }
 }

@@ -179,7 +179,7 @@ fn open_connections_are_nudged_when_their_gateway_calls_anew_returns_dies_or_is_
     let losses: [fn(&mut Trio); 4] = [
         |trio| {
             let gateway = &mut trio.gateways[0];
-            gateway.engine.peers.with_address(trio.node.address).unwrap().call(&mut gateway.out);
+            gateway.engine.peers.with_address(trio.node.address).unwrap().initiate_handshake(&mut gateway.out);
         },
         |trio| {
             trio.is_cut_off[0] = true;

@@ -1,6 +1,6 @@
 //! Handshakes under load.
 
-use super::super::doorman::{HANDSHAKES_FOR_AN_ADDRESS, HANDSHAKES_WITHOUT_COOKIE};
+use super::super::handshake_gate::{HANDSHAKES_FOR_AN_ADDRESS, HANDSHAKES_WITHOUT_COOKIE};
 use super::*;
 
 pub const COOKIE_REPLY: u8 = 3;
@@ -31,7 +31,7 @@ fn under_load_one_address_gets_a_bounded_share() {
     flood(&mut gateway);
     let mut node = End::joined(2, &mut gateway);
     for _ in 0..3 * HANDSHAKES_FOR_AN_ADDRESS {
-        node.engine.peers.with_key(gateway.key.public()).unwrap().call(&mut node.out);
+        node.engine.peers.with_key(gateway.key.public()).unwrap().initiate_handshake(&mut node.out);
     }
     node.pass_to(&mut gateway);
     assert_eq!(gateway.out.datagrams.len(), HANDSHAKES_FOR_AN_ADDRESS as usize);

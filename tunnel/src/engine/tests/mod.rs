@@ -20,7 +20,7 @@ struct Output {
     sends: usize,
     datagrams: Vec<(SocketAddr, Vec<u8>)>,
     packets: Vec<Vec<u8>>,
-    knocks: Vec<Knock>,
+    initiations: Vec<Initiation>,
     /// The longest datagram that its path carries whole.
     widest: Option<usize>,
 }
@@ -37,8 +37,8 @@ impl Wire for Output {
         }
     }
 
-    fn knock(&mut self, knock: Knock) {
-        self.knocks.push(knock);
+    fn queue_initiation(&mut self, initiation: Initiation) {
+        self.initiations.push(initiation);
     }
 
     fn deliver(&mut self, frame: &[IoSlice<'_>]) {
@@ -48,7 +48,7 @@ impl Wire for Output {
 
 struct End {
     engine: Engine<Unfiltered>,
-    doorman: Doorman,
+    gate: HandshakeGate,
     key: PrivateKey,
     endpoint: SocketAddr,
     address: Ipv4Addr,
@@ -64,7 +64,7 @@ impl End {
         let identity = Arc::new(Identity::new(key.clone()));
         Self {
             engine: Engine::new(identity.clone(), Shard::ALL, Unfiltered, Merging::Tcp),
-            doorman: Doorman::new(identity),
+            gate: HandshakeGate::new(identity),
             key,
             endpoint: ([10, 0, 0, number], 51820).into(),
             address: Ipv4Addr::new(198, 18, 0, number),
@@ -97,10 +97,11 @@ impl End {
 
     fn receive(&mut self, remote: SocketAddr, datagram: &[u8]) {
         self.engine.receive(Path { remote, local: None }, datagram, Instant::now(), &mut self.out);
-        while let Some(knock) = self.out.knocks.pop() {
-            if let Some((_, call)) = self.doorman.admit(knock, |cookie| self.out.send(knock.path, cookie, cookie.len()))
+        while let Some(initiation) = self.out.initiations.pop() {
+            if let Some((_, admitted)) =
+                self.gate.admit(initiation, |cookie| self.out.send(initiation.path, cookie, cookie.len()))
             {
-                self.engine.answer(&call, &mut self.out);
+                self.engine.answer_initiation(&admitted, &mut self.out);
             }
         }
         self.engine.flush(Instant::now(), &mut self.out);

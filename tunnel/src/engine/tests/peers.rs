@@ -69,7 +69,7 @@ fn packets_in_flight_survive_a_rekey() {
     node.transmit(&[packet(node.address, SERVER, 10)]);
     let (_, old) = node.out.datagrams.remove(0);
 
-    node.engine.peers.with_key(gateway.key.public()).unwrap().call(&mut node.out);
+    node.engine.peers.with_key(gateway.key.public()).unwrap().initiate_handshake(&mut node.out);
     exchange(&mut node, &mut gateway);
     node.transmit(&[packet(node.address, SERVER, 10)]);
     assert_ne!(node.out.datagrams[0].1[4..8], old[4..8], "a new session has a new index");

@@ -12,13 +12,13 @@ fn restarted(count: u8) -> (End, Vec<End>) {
     let nodes: Vec<_> = (2..2 + count).map(|number| End::joined(number, &mut before)).collect();
     let mut gateway = End::with_key(1, before.key.clone());
     nodes.iter().for_each(|node| gateway.engine.set_peer(node.key.public(), Peer::Node(node.address)));
-    before.engine.whereabouts().for_each(|node| gateway.engine.recall(node));
+    before.engine.last_endpoints().for_each(|node| gateway.engine.reconnect(node));
     (gateway, nodes)
 }
 
 /// Returns how many it called.
 fn call_all(gateway: &mut End, now: Instant) -> usize {
-    std::iter::from_fn(|| gateway.engine.recall_next(now, &mut gateway.out).then_some(())).count()
+    std::iter::from_fn(|| gateway.engine.reconnect_next(now, &mut gateway.out).then_some(())).count()
 }
 
 #[test]
@@ -29,7 +29,7 @@ fn idle_nodes_are_back_after_one_call_each_with_no_cookie_even_in_a_flood_and_st
     nodes.iter_mut().for_each(|node| exchange(&mut gateway, node));
     assert_eq!(gateway.engine.peers().filter(|peer| peer.since_handshake.is_some()).count(), 20);
     assert_eq!(call_all(&mut gateway, now + Duration::from_secs(60)), 0);
-    assert!(gateway.engine.awake.is_empty() && !gateway.engine.has_recall_due(now + Duration::from_secs(600)));
+    assert!(gateway.engine.awake.is_empty() && !gateway.engine.has_reconnect_due(now + Duration::from_secs(600)));
 
     let down = [packet(SERVER, nodes[0].address, 10)];
     gateway.transmit(&down);
@@ -50,23 +50,26 @@ fn a_lost_call_is_repeated_and_a_node_that_is_gone_is_given_up_but_not_forgotten
         gateway.out.datagrams.clear();
         now += STEP;
     }
-    assert_eq!((&calls[..9], calls.iter().sum()), (&[2, 0, 0, 0, 0, 0, 0, 0, 2][..], 2 + usize::from(recall::TRIES)));
+    assert_eq!(
+        (&calls[..9], calls.iter().sum()),
+        (&[2, 0, 0, 0, 0, 0, 0, 0, 2][..], 2 + usize::from(reconnect::TRIES))
+    );
     assert_connected(&mut nodes[0], &mut gateway);
-    assert_eq!(gateway.engine.whereabouts().count(), 2);
+    assert_eq!(gateway.engine.last_endpoints().count(), 2);
 }
 
 #[test]
 fn a_node_that_has_called_from_elsewhere_or_was_removed_is_not_called() {
     let (mut gateway, mut nodes) = restarted(2);
-    let stale = gateway.engine.whereabouts().find(|it| it.node == nodes[0].address).unwrap();
+    let stale = gateway.engine.last_endpoints().find(|it| it.node == nodes[0].address).unwrap();
     gateway.engine.remove_peer(nodes[1].key.public());
     nodes[0].endpoint = ([10, 9, 9, 9], 1).into();
     let End { engine, out, .. } = &mut nodes[0];
-    engine.peers.with_key(gateway.key.public()).unwrap().call(out);
+    engine.peers.with_key(gateway.key.public()).unwrap().initiate_handshake(out);
     exchange(&mut nodes[0], &mut gateway);
-    gateway.engine.recall(stale);
+    gateway.engine.reconnect(stale);
     assert_eq!(call_all(&mut gateway, Instant::now()), 0);
-    assert_eq!(gateway.engine.whereabouts().map(|it| it.remote).collect::<Vec<_>>(), [nodes[0].endpoint]);
+    assert_eq!(gateway.engine.last_endpoints().map(|it| it.remote).collect::<Vec<_>>(), [nodes[0].endpoint]);
 }
 
 #[test]
@@ -77,7 +80,7 @@ fn calls_that_cross_leave_a_working_session_however_often_the_node_had_called_in
         let node = &mut nodes[0];
         for _ in 0..=in_vain {
             node.out.datagrams.clear();
-            node.engine.peers.with_key(gateway.key.public()).unwrap().call(&mut node.out);
+            node.engine.peers.with_key(gateway.key.public()).unwrap().initiate_handshake(&mut node.out);
         }
         call_all(&mut gateway, Instant::now());
         if is_node_first {

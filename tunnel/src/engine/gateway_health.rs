@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 
 /// What was sent this long ago and has no answer is followed by probes.
-const SUSPICION: Duration = Duration::from_millis(200);
+const PROBE_AFTER: Duration = Duration::from_millis(200);
 /// Both must pass, so that a node which was itself paused blames nobody.
-const PATIENCE: Duration = Duration::from_millis(900);
+const SILENCE_TIMEOUT: Duration = Duration::from_millis(900);
 const TRIES: u8 = 3;
 /// A gateway that has failed must then be well for this long, so that one which comes and goes is left alone.
 const PROBATION: Duration = Duration::from_secs(15);
@@ -14,7 +14,7 @@ const GIVE_UP_AFTER: Duration = Duration::from_secs(8);
 
 /// Best first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum HealthState {
     Good,
     OnProbation,
     /// It answers, and says that new flows should go elsewhere.
@@ -23,20 +23,20 @@ pub enum Standing {
 }
 
 #[derive(Default)]
-pub struct Pulse {
+pub struct GatewayHealth {
     unanswered_since: Option<Instant>,
     tries: u8,
     is_silent: bool,
     is_unready: bool,
     failed_at: Option<Instant>,
     /// Since when it has been silent while another was not.
-    alone_since: Option<Instant>,
+    silent_alone_since: Option<Instant>,
     was_dead: bool,
     /// It may have restarted, and nothing has been done about that yet.
     may_have_restarted: bool,
 }
 
-impl Pulse {
+impl GatewayHealth {
     pub fn note_sent(&mut self, now: Instant) {
         self.unanswered_since.get_or_insert(now);
     }
@@ -50,16 +50,16 @@ impl Pulse {
     pub fn note_heard(&mut self) {
         self.may_have_restarted |= self.is_silent;
         (self.unanswered_since, self.tries, self.is_silent) = (None, 0, false);
-        self.alone_since = None;
+        self.silent_alone_since = None;
     }
 
     /// A gateway calls its nodes when it has restarted.
-    pub fn note_call(&mut self) {
+    pub fn note_initiation(&mut self) {
         self.may_have_restarted = true;
     }
 
     /// Returns true once for each time that it may have lost the node's connections.
-    pub fn take_doubt(&mut self, now: Instant) -> bool {
+    pub fn take_flows_lost(&mut self, now: Instant) -> bool {
         let is_dead = self.is_dead(now);
         let has_just_died = is_dead && !self.was_dead;
         self.was_dead = is_dead;
@@ -73,31 +73,31 @@ impl Pulse {
     /// Returns whether it should be probed.
     pub fn tick(&mut self, now: Instant) -> bool {
         let waited = self.unanswered_since.map_or(Duration::ZERO, |since| now - since);
-        self.is_silent |= waited >= PATIENCE && self.tries >= TRIES;
+        self.is_silent |= waited >= SILENCE_TIMEOUT && self.tries >= TRIES;
         if self.is_silent || self.is_unready {
             self.failed_at = Some(now);
         }
-        waited >= SUSPICION
+        waited >= PROBE_AFTER
     }
 
     /// Returns whether it has just become one that is silent while another is not.
-    pub fn compare(&mut self, now: Instant, best: Standing) -> bool {
-        let since = self.alone_since.take();
-        self.alone_since = (self.is_silent && best != Standing::Silent).then(|| since.unwrap_or(now));
-        since.is_none() && self.alone_since.is_some()
+    pub fn compare(&mut self, now: Instant, best: HealthState) -> bool {
+        let since = self.silent_alone_since.take();
+        self.silent_alone_since = (self.is_silent && best != HealthState::Silent).then(|| since.unwrap_or(now));
+        since.is_none() && self.silent_alone_since.is_some()
     }
 
     /// Whether its open connections should be given up. Moving one resets it, so a short outage must not.
     pub fn is_dead(&self, now: Instant) -> bool {
-        self.alone_since.is_some_and(|since| now - since >= GIVE_UP_AFTER)
+        self.silent_alone_since.is_some_and(|since| now - since >= GIVE_UP_AFTER)
     }
 
-    pub fn standing(&self, now: Instant) -> Standing {
+    pub fn state(&self, now: Instant) -> HealthState {
         match self.failed_at {
-            _ if self.is_silent => Standing::Silent,
-            _ if self.is_unready => Standing::Unready,
-            Some(at) if now - at < PROBATION => Standing::OnProbation,
-            _ => Standing::Good,
+            _ if self.is_silent => HealthState::Silent,
+            _ if self.is_unready => HealthState::Unready,
+            Some(at) if now - at < PROBATION => HealthState::OnProbation,
+            _ => HealthState::Good,
         }
     }
 }

@@ -6,11 +6,11 @@ use crate::lock;
 
 /// Clones share it.
 #[derive(Clone, Default)]
-pub struct Complaint(Arc<Mutex<Option<String>>>);
+pub struct Warning(Arc<Mutex<Option<String>>>);
 
-impl Complaint {
-    pub fn set(&self, complaint: Option<String>) {
-        *lock(&self.0) = complaint;
+impl Warning {
+    pub fn set(&self, warning: Option<String>) {
+        *lock(&self.0) = warning;
     }
 
     pub fn get(&self) -> Option<String> {

@@ -3,33 +3,33 @@
 //! The file has a line for each: its tunnel address, its endpoint, and the address that it called, if that is known.
 
 use postern_os::StateDir;
-use postern_tunnel::Whereabouts;
+use postern_tunnel::LastEndpoints;
 
 pub const FILE: &str = "whereabouts";
 
 /// They are only hints, so what cannot be read is left out.
-pub fn load(dir: &StateDir) -> Vec<Whereabouts> {
+pub fn load(dir: &StateDir) -> Vec<LastEndpoints> {
     let text = dir.read(FILE).ok().flatten().unwrap_or_default();
     String::from_utf8_lossy(&text).lines().filter_map(parse).collect()
 }
 
-pub fn encode(all: &[Whereabouts]) -> Vec<u8> {
-    let line = |Whereabouts { node, remote, local }: &Whereabouts| match local {
+pub fn encode(all: &[LastEndpoints]) -> Vec<u8> {
+    let line = |LastEndpoints { node, remote, local }: &LastEndpoints| match local {
         Some(local) => format!("{node} {remote} {local}\n"),
         None => format!("{node} {remote}\n"),
     };
     all.iter().map(line).collect::<String>().into()
 }
 
-fn parse(line: &str) -> Option<Whereabouts> {
+fn parse(line: &str) -> Option<LastEndpoints> {
     let mut words = line.split(' ');
     let (node, remote) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
-    Some(Whereabouts { node, remote, local: words.next().map(str::parse).transpose().ok()? })
+    Some(LastEndpoints { node, remote, local: words.next().map(str::parse).transpose().ok()? })
 }
 
 #[cfg(test)]
 #[test]
-fn whereabouts_are_read_back_and_a_missing_file_or_a_damaged_line_is_no_error() {
+fn last_endpoints_are_read_back_and_a_missing_file_or_a_damaged_line_is_no_error() {
     let root = tempfile::tempdir().unwrap();
     let dir = StateDir::open(root.path()).unwrap();
     assert_eq!(load(&dir), []);

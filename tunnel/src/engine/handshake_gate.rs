@@ -29,21 +29,21 @@ pub struct Identity {
 
 /// A handshake initiation, from anyone.
 #[derive(Clone, Copy)]
-pub struct Knock {
+pub struct Initiation {
     pub path: Path,
     pub datagram: [u8; 148],
 }
 
 /// One that claims a peer's key.
-pub struct Call {
+pub struct PeerInitiation {
     pub key: PublicKey,
-    pub knock: Knock,
+    pub initiation: Initiation,
 }
 
-pub struct Doorman {
+pub struct HandshakeGate {
     identity: Arc<Identity>,
     public: x25519_dalek::PublicKey,
-    second_began: Option<Instant>,
+    window_began: Option<Instant>,
     handshakes: u32,
     by_address: HashMap<IpAddr, u32>,
 }
@@ -62,17 +62,21 @@ impl Identity {
     }
 }
 
-impl Doorman {
+impl HandshakeGate {
     pub fn new(identity: Arc<Identity>) -> Self {
         let public = identity.key.public().0.into();
-        Self { identity, public, second_began: None, handshakes: 0, by_address: HashMap::new() }
+        Self { identity, public, window_began: None, handshakes: 0, by_address: HashMap::new() }
     }
 
     /// The shard that should answer, if the knock is worth the arithmetic to find out, and a peer's.
-    pub fn admit(&mut self, knock: Knock, send_cookie: impl FnOnce(&[u8])) -> Option<(usize, Call)> {
-        let address = knock.path.remote.ip();
-        let initiation = match self.identity.limiter.verify_packet(Some(address), &knock.datagram, &mut [0; 64]) {
-            Ok(Packet::HandshakeInit(initiation)) => initiation,
+    pub fn admit(
+        &mut self,
+        initiation: Initiation,
+        send_cookie: impl FnOnce(&[u8]),
+    ) -> Option<(usize, PeerInitiation)> {
+        let address = initiation.path.remote.ip();
+        let parsed = match self.identity.limiter.verify_packet(Some(address), &initiation.datagram, &mut [0; 64]) {
+            Ok(Packet::HandshakeInit(parsed)) => parsed,
             Err(TunnResult::WriteToNetwork(cookie)) => {
                 send_cookie(cookie);
                 return None;
@@ -87,15 +91,14 @@ impl Doorman {
                 return None;
             }
         }
-        let key =
-            PublicKey(parse_handshake_anon(&self.identity.key.0, &self.public, &initiation).ok()?.peer_static_public);
-        Some((*self.identity.shards().get(&key)?, Call { key, knock }))
+        let key = PublicKey(parse_handshake_anon(&self.identity.key.0, &self.public, &parsed).ok()?.peer_static_public);
+        Some((*self.identity.shards().get(&key)?, PeerInitiation { key, initiation }))
     }
 
     pub fn tick(&mut self, now: Instant) {
         self.identity.limiter.reset_count();
-        if self.second_began.is_none_or(|began| now - began >= Duration::from_secs(1)) {
-            (self.second_began, self.handshakes) = (Some(now), 0);
+        if self.window_began.is_none_or(|began| now - began >= Duration::from_secs(1)) {
+            (self.window_began, self.handshakes) = (Some(now), 0);
             self.by_address.clear();
         }
     }

@@ -15,10 +15,11 @@ use crate::uplink::Uplink;
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// How long a test packet is given: at first, and again before an obstacle is believed.
-const PATIENCE: [Duration; 2] = [Duration::from_millis(10), Duration::from_millis(300)];
+const FIRST_TEST_TIMEOUT: Duration = Duration::from_millis(10);
+const SECOND_TEST_TIMEOUT: Duration = Duration::from_millis(300);
 
 /// Dropping it undoes the forwarding.
-pub struct Upkeep {
+pub struct Watchdog {
     stop: mpsc::Sender<()>,
     thread: Option<JoinHandle<()>>,
     findings: Arc<Mutex<Findings>>,
@@ -31,16 +32,16 @@ pub struct Findings {
     pub host_addresses: Vec<Ipv4Addr>,
 }
 
-impl Upkeep {
+impl Watchdog {
     pub fn start(mut forwarding: Forwarding, uplink: Arc<Uplink>) -> anyhow::Result<Self> {
         let findings = Findings { host_addresses: forwarding.host_addresses()?, ..Findings::default() };
         let (findings, (stop, stopped)) = (Arc::new(Mutex::new(findings)), mpsc::channel());
         let shared = findings.clone();
         let keep_up = move || {
             loop {
-                let mut look =
-                    |patience| look(&mut forwarding, &uplink, patience).unwrap_or_else(|it| Some(it.to_string()));
-                let obstacle = look(PATIENCE[0]).and_then(|_| look(PATIENCE[1]));
+                let mut check =
+                    |timeout| check(&mut forwarding, &uplink, timeout).unwrap_or_else(|it| Some(it.to_string()));
+                let obstacle = check(FIRST_TEST_TIMEOUT).and_then(|_| check(SECOND_TEST_TIMEOUT));
                 let host_addresses =
                     forwarding.host_addresses().unwrap_or_else(|_| lock(&shared).host_addresses.clone());
                 *lock(&shared) = Findings { is_tested: true, obstacle, host_addresses };
@@ -58,18 +59,18 @@ impl Upkeep {
     }
 }
 
-impl Drop for Upkeep {
+impl Drop for Watchdog {
     fn drop(&mut self) {
         let _ = self.stop.send(());
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
-fn look(forwarding: &mut Forwarding, uplink: &Uplink, patience: Duration) -> Result<Option<String>, Error> {
+fn check(forwarding: &mut Forwarding, uplink: &Uplink, timeout: Duration) -> Result<Option<String>, Error> {
     for what in forwarding.mend()? {
         tracing::warn!("another program undid {what}; it is back now");
     }
     forwarding.send_tests(uplink.last_answered(), uplink.last_called())?;
-    std::thread::sleep(patience);
+    std::thread::sleep(timeout);
     forwarding.obstacle()
 }

@@ -12,12 +12,12 @@ const BETWEEN_PACKETS: usize = 32;
 const AT_A_TICK: usize = 2048;
 
 /// One thread's firewall. The same thread deletes, so that no deletion can overtake a new flow on the same ports.
-pub struct Tracked {
+pub struct ConntrackFirewall {
     pub firewall: Firewall,
     pub conntrack: Conntrack,
 }
 
-impl Tracked {
+impl ConntrackFirewall {
     fn delete_ended(&mut self, most: usize, injected: &Injected) {
         // The resets that are still to be sent need their entries.
         if injected.to_host.is_empty()
@@ -28,7 +28,7 @@ impl Tracked {
     }
 }
 
-impl Filter for Tracked {
+impl Filter for ConntrackFirewall {
     fn admit_from_peer(&mut self, packet: &[u8], now: Instant, injected: &mut Injected) -> bool {
         if self.firewall.ended() >= BETWEEN_PACKETS {
             self.delete_ended(BETWEEN_PACKETS, injected);

@@ -11,28 +11,28 @@ use crate::roster::{Cluster, Member, Roster};
 
 /// To be carried out in this order, since one node may take the address or the key that another gives up.
 #[derive(Default)]
-pub struct Turnover {
+pub struct PeerChanges {
     pub leaving: Vec<Ipv4Addr>,
     pub joining: Vec<(Arc<Member>, Arc<Cluster>)>,
     pub old_keys: Vec<PublicKey>,
     pub new_keys: Vec<(PublicKey, Ipv4Addr)>,
 }
 
-impl Turnover {
+impl PeerChanges {
     /// Also brings `roster` up to date. `before` are the peers that it was made from, by node id.
     pub fn of(update: &GatewayUpdate, before: &BTreeMap<String, TunnelPeer>, roster: &mut Roster) -> Self {
-        let mut turnover = Self::default();
+        let mut changes = Self::default();
         let removed = update.removed_peers.iter().map(|id| (id, None));
         for (id, new) in removed.chain(update.peers.iter().map(|peer| (&peer.node_id, Some(peer)))) {
             let Some((old, (key, address))) = before.get(id).and_then(|old| Some((old, parse(old)?))) else { continue };
             let new = new.filter(|new| new.cluster == old.cluster).and_then(parse);
             if new != Some((key, address)) {
-                turnover.old_keys.push(key);
+                changes.old_keys.push(key);
             }
             // A node that only has a new key keeps its flows.
             if new.is_none_or(|(_, new_address)| new_address != address) {
                 roster.members.remove(&address);
-                turnover.leaving.push(address);
+                changes.leaving.push(address);
             }
         }
         for peer in &update.peers {
@@ -40,14 +40,14 @@ impl Turnover {
                 tracing::warn!(node = peer.name, "the hub sent a peer that makes no sense");
                 continue;
             };
-            turnover.new_keys.push((key, address));
+            changes.new_keys.push((key, address));
             if roster.members.get(&address).is_none_or(|member| member.id != peer.node_id) {
                 let member = Arc::new(Member::new(&peer.node_id, &peer.name, &peer.cluster, address));
                 roster.members.insert(address, member.clone());
-                turnover.joining.push((member, cluster.clone()));
+                changes.joining.push((member, cluster.clone()));
             }
         }
-        turnover
+        changes
     }
 }
 
@@ -96,12 +96,12 @@ mod tests {
             let (mut snapshot, mut keys, mut firewall) = (Snapshot::default(), BTreeMap::new(), BTreeMap::new());
             for peers in history {
                 let update = snapshot.changes_to(GatewayUpdate { peers: peers.clone(), ..GatewayUpdate::default() });
-                let turnover = Turnover::of(&update, &snapshot.peers, &mut roster);
+                let changes = PeerChanges::of(&update, &snapshot.peers, &mut roster);
                 snapshot.apply(update);
-                firewall.retain(|address, _| !turnover.leaving.contains(address));
-                firewall.extend(turnover.joining.iter().map(|(it, of)| (it.address, (it.id.clone(), of.name.clone()))));
-                keys.retain(|key, _| !turnover.old_keys.contains(&PublicKey(*key)));
-                keys.extend(turnover.new_keys.iter().map(|(key, address)| (key.0, *address)));
+                firewall.retain(|address, _| !changes.leaving.contains(address));
+                firewall.extend(changes.joining.iter().map(|(it, of)| (it.address, (it.id.clone(), of.name.clone()))));
+                keys.retain(|key, _| !changes.old_keys.contains(&PublicKey(*key)));
+                keys.extend(changes.new_keys.iter().map(|(key, address)| (key.0, *address)));
 
                 let sound = || peers.iter().filter_map(|peer| Some((peer, parse(peer)?)));
                 prop_assert_eq!(&keys, &sound().map(|(_, (key, address))| (key.0, address)).collect());

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 /// What a node gives up, the cheapest first.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Spare {
+pub enum Evictable {
     Closed,
     Idle,
     /// Its idlest flow, even if that is in use.
@@ -23,15 +23,15 @@ pub struct FlowLimits {
 /// Above `mark`, in sixteenths of the limit, such flows are ended.
 pub struct Stage {
     mark: usize,
-    pub spare: Spare,
+    pub evictable: Evictable,
     only_past_share: bool,
 }
 
 pub const STAGES: [Stage; 4] = [
-    Stage { mark: 12, spare: Spare::Closed, only_past_share: false },
-    Stage { mark: 13, spare: Spare::Idle, only_past_share: true },
-    Stage { mark: 15, spare: Spare::Idle, only_past_share: false },
-    Stage { mark: 15, spare: Spare::Any, only_past_share: true },
+    Stage { mark: 12, evictable: Evictable::Closed, only_past_share: false },
+    Stage { mark: 13, evictable: Evictable::Idle, only_past_share: true },
+    Stage { mark: 15, evictable: Evictable::Idle, only_past_share: false },
+    Stage { mark: 15, evictable: Evictable::Any, only_past_share: true },
 ];
 /// The room above this mark is kept for nodes that are within their share.
 const RESERVE_MARK: usize = 14;
@@ -40,13 +40,13 @@ const RESERVE_MARK: usize = 14;
 const MOST_WITH_CLOSED_ONES: usize = 16_384;
 
 /// Counted on every thread together.
-pub struct Room {
+pub struct Capacity {
     limits: FlowLimits,
     pub flows: AtomicUsize,
     pub nodes: AtomicUsize,
 }
 
-impl Room {
+impl Capacity {
     pub fn new(limits: FlowLimits) -> Self {
         Self { limits, flows: 0.into(), nodes: 0.into() }
     }
@@ -58,7 +58,7 @@ impl Room {
     }
 
     pub fn has_reached(&self, stage: &Stage) -> bool {
-        let most = if stage.spare == Spare::Closed { MOST_WITH_CLOSED_ONES } else { usize::MAX };
+        let most = if stage.evictable == Evictable::Closed { MOST_WITH_CLOSED_ONES } else { usize::MAX };
         self.flows.load(Relaxed) > self.mark(stage.mark).min(most)
     }
 

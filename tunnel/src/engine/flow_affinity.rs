@@ -11,8 +11,8 @@ use crate::segment;
 /// Flows past this many are not remembered, and follow each move.
 const LIMIT: usize = 57_000;
 /// As long as a gateway keeps an idle one.
-const OPEN_TCP_LASTS: Duration = Duration::from_secs(4 * 60 * 60);
-const THE_REST_LASTS: Duration = Duration::from_secs(30);
+const OPEN_TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(4 * 60 * 60);
+const OTHER_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const DNS: [u8; 2] = 53_u16.to_be_bytes();
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
 /// A connection in doubt is nudged this many times, since the first may come before the new session does.
@@ -22,17 +22,17 @@ const NUDGE_INTERVAL: Duration = Duration::from_millis(750);
 const NUDGES_AT_ONCE: usize = 500;
 
 #[derive(Default)]
-pub struct Pins {
+pub struct FlowAffinity {
     /// By destination and ports. The source is always the node's own address.
-    flows: HashMap<[u8; 8], Pin>,
+    flows: HashMap<[u8; 8], FlowEntry>,
     sweeps: u32,
     swept: Option<Instant>,
     own_address: [u8; 4],
-    has_doubts: bool,
+    has_stale_flows: bool,
     nudged: Option<Instant>,
 }
 
-struct Pin {
+struct FlowEntry {
     gateway: u32,
     /// Counted in sweeps.
     seen: u32,
@@ -41,58 +41,59 @@ struct Pin {
     nudges_left: u8,
 }
 
-impl Pins {
+impl FlowAffinity {
     /// The gateway for an IPv4 packet: its flow's, if that is not lost, and otherwise the `best`.
     pub fn choose(&mut self, packet: &[u8], best: u32, is_lost: impl FnOnce(u32) -> bool) -> u32 {
         let Some((key, flags)) = flow_of(packet) else { return best };
-        let fresh = Pin { gateway: best, seen: self.sweeps, is_open_tcp: false, is_closing: false, nudges_left: 0 };
+        let fresh =
+            FlowEntry { gateway: best, seen: self.sweeps, is_open_tcp: false, is_closing: false, nudges_left: 0 };
         self.own_address.copy_from_slice(&packet[12..16]);
         let has_room = self.flows.len() < LIMIT;
-        let pin = match self.flows.get_mut(&key) {
-            Some(pin) if flags & (TCP_SYN | TCP_ACK) != TCP_SYN && !is_lost(pin.gateway) => pin,
+        let flow = match self.flows.get_mut(&key) {
+            Some(flow) if flags & (TCP_SYN | TCP_ACK) != TCP_SYN && !is_lost(flow.gateway) => flow,
             None if !has_room => return best,
             _ => self.flows.entry(key).insert_entry(fresh).into_mut(),
         };
-        pin.seen = self.sweeps;
-        pin.is_closing |= flags & (TCP_FIN | TCP_RST) != 0;
+        flow.seen = self.sweeps;
+        flow.is_closing |= flags & (TCP_FIN | TCP_RST) != 0;
         // An attempt that gets no further must not be kept for hours.
-        pin.is_open_tcp = flags & TCP_ACK != 0 && !pin.is_closing;
-        pin.gateway
+        flow.is_open_tcp = flags & TCP_ACK != 0 && !flow.is_closing;
+        flow.gateway
     }
 
     /// A node sends nothing after a reset, so nothing else would show that its flow is over.
     pub fn note_reply(&mut self, packet: &[u8]) {
         if !self.flows.is_empty() && flow_of(packet).is_some_and(|(_, flags)| flags & TCP_RST != 0) {
             let key = [12, 13, 14, 15, 22, 23, 20, 21].map(|at| packet[at]);
-            self.flows.get_mut(&key).into_iter().for_each(|pin| pin.is_open_tcp = false);
+            self.flows.get_mut(&key).into_iter().for_each(|flow| flow.is_open_tcp = false);
         }
     }
 
     /// Notes that a gateway may no longer know its connections. One that only waits for data would never find out.
-    pub fn doubt(&mut self, gateway: u32) {
-        for pin in self.flows.values_mut().filter(|pin| pin.gateway == gateway && pin.is_open_tcp) {
-            pin.nudges_left = NUDGES;
-            self.has_doubts = true;
+    pub fn mark_stale(&mut self, gateway: u32) {
+        for flow in self.flows.values_mut().filter(|flow| flow.gateway == gateway && flow.is_open_tcp) {
+            flow.nudges_left = NUDGES;
+            self.has_stale_flows = true;
         }
     }
 
     /// Packets for the host, each of which makes a connection in doubt send an acknowledgement (RFC 5961).
     /// A gateway that knows the connection passes that on, to no effect. Any other answers it with a reset.
     pub fn nudges(&mut self, now: Instant) -> Vec<Vec<u8>> {
-        if !self.has_doubts || self.nudged.is_some_and(|nudged| now - nudged < NUDGE_INTERVAL) {
+        if !self.has_stale_flows || self.nudged.is_some_and(|nudged| now - nudged < NUDGE_INTERVAL) {
             return Vec::new();
         }
-        let in_doubt = self.flows.iter_mut().filter(|(_, pin)| pin.is_open_tcp && pin.nudges_left > 0);
-        let nudge = |(key, pin): (&[u8; 8], &mut Pin)| {
-            pin.nudges_left -= 1;
+        let stale = self.flows.iter_mut().filter(|(_, flow)| flow.is_open_tcp && flow.nudges_left > 0);
+        let nudge = |(key, flow): (&[u8; 8], &mut FlowEntry)| {
+            flow.nudges_left -= 1;
             let [a, b, c, d, ports @ ..] = *key;
             let node = SocketAddrV4::new(self.own_address.into(), u16::from_be_bytes([ports[0], ports[1]]));
             let server = SocketAddrV4::new(Ipv4Addr::new(a, b, c, d), u16::from_be_bytes([ports[2], ports[3]]));
             // Conntrack lets a stray SYN-ACK through, whatever its numbers.
             segment::bare(server, node, TCP_SYN | TCP_ACK)
         };
-        let nudges: Vec<_> = in_doubt.take(NUDGES_AT_ONCE).map(nudge).collect();
-        self.has_doubts = !nudges.is_empty();
+        let nudges: Vec<_> = stale.take(NUDGES_AT_ONCE).map(nudge).collect();
+        self.has_stale_flows = !nudges.is_empty();
         self.nudged = Some(now);
         nudges
     }
@@ -100,8 +101,8 @@ impl Pins {
     pub fn tick(&mut self, now: Instant) {
         if self.swept.is_none_or(|swept| now - swept >= SWEEP_INTERVAL) {
             (self.swept, self.sweeps) = (Some(now), self.sweeps + 1);
-            let life = |pin: &Pin| if pin.is_open_tcp { OPEN_TCP_LASTS } else { THE_REST_LASTS };
-            self.flows.retain(|_, pin| SWEEP_INTERVAL * (self.sweeps - pin.seen) <= life(pin));
+            let life = |flow: &FlowEntry| if flow.is_open_tcp { OPEN_TCP_IDLE_TIMEOUT } else { OTHER_IDLE_TIMEOUT };
+            self.flows.retain(|_, flow| SWEEP_INTERVAL * (self.sweeps - flow.seen) <= life(flow));
         }
     }
 }

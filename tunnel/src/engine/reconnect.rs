@@ -9,11 +9,11 @@ use std::time::{Duration, Instant};
 
 pub const TRIES: u8 = 6;
 /// Long enough for a slow answer, which a second call after this one would make void.
-const BETWEEN_TRIES: Duration = Duration::from_secs(2);
+const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Where a node was last heard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Whereabouts {
+pub struct LastEndpoints {
     /// Its address in the tunnel.
     pub node: Ipv4Addr,
     pub remote: SocketAddr,
@@ -23,30 +23,30 @@ pub struct Whereabouts {
 
 /// In the order in which they are due, so every node has its first call before any has its second.
 #[derive(Default)]
-pub struct Recalls(VecDeque<Recall>);
+pub struct ReconnectQueue(VecDeque<Reconnect>);
 
-pub struct Recall {
+pub struct Reconnect {
     pub index: u32,
     due: Option<Instant>,
     tries: u8,
 }
 
-impl Recalls {
+impl ReconnectQueue {
     pub fn add(&mut self, index: u32) {
-        self.0.push_front(Recall { index, due: None, tries: 0 });
+        self.0.push_front(Reconnect { index, due: None, tries: 0 });
     }
 
     pub fn has_due(&self, now: Instant) -> bool {
-        self.0.front().is_some_and(|recall| recall.due.is_none_or(|due| now >= due))
+        self.0.front().is_some_and(|reconnect| reconnect.due.is_none_or(|due| now >= due))
     }
 
-    pub fn take_due(&mut self, now: Instant) -> Option<Recall> {
+    pub fn take_due(&mut self, now: Instant) -> Option<Reconnect> {
         if self.has_due(now) { self.0.pop_front() } else { None }
     }
 
-    pub fn note_try(&mut self, Recall { index, tries, .. }: Recall, now: Instant) {
+    pub fn note_try(&mut self, Reconnect { index, tries, .. }: Reconnect, now: Instant) {
         if tries + 1 < TRIES {
-            self.0.push_back(Recall { index, due: Some(now + BETWEEN_TRIES), tries: tries + 1 });
+            self.0.push_back(Reconnect { index, due: Some(now + RETRY_INTERVAL), tries: tries + 1 });
         }
     }
 }

@@ -1,19 +1,12 @@
 //! Splitting and merging: against a slow model of what a network card does with a frame.
 #![no_main]
 
-// They are private to their crate.
-#[path = "../../tunnel/src/checksum.rs"]
-mod checksum;
-#[allow(dead_code)]
-#[path = "../../tunnel/src/offload/mod.rs"]
-mod offload;
-
 use std::cell::RefCell;
 use std::io::IoSlice;
 
-use offload::{HEADER_LEN, Merger, Merging};
 use postern_fuzz::wire::{self, ACK, FIN, PSH, TCP, UDP, put, word};
 use postern_fuzz::{seeds, within_memory};
+use postern_tunnel::fuzzing::{HEADER_LEN, Merger, Merging, split};
 
 const CWR: u8 = 0x80;
 const GSO_TCP: u8 = 1;
@@ -57,8 +50,8 @@ fn examples() -> Vec<Vec<u8>> {
 
 fn check_split(frame: &[u8], mtu: usize) {
     let (mut copy, mut packets) = (frame.to_vec(), Vec::new());
-    within_memory(0, || offload::split(&mut copy, mtu, |_| {}));
-    offload::split(&mut frame.to_vec(), mtu, |packet| packets.push(packet.to_vec()));
+    within_memory(0, || split(&mut copy, mtu, |_| {}));
+    split(&mut frame.to_vec(), mtu, |packet| packets.push(packet.to_vec()));
     let Some((header, packet)) = frame.split_at_checked(HEADER_LEN) else { return assert!(packets.is_empty()) };
     let ([_, size, start, offset], needs_checksum) = (numbers(header), header[0] & 1 != 0);
     let tcp_headers_len = headers_len(packet).filter(|_| packet[9] == TCP);

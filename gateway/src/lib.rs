@@ -33,6 +33,13 @@ pub use postern_tunnel::MAX_THREADS;
 pub use run::Gateway;
 use secrecy::SecretString;
 
+/// What the fuzz targets need to run the firewall and its packet parser without a tunnel.
+pub mod fuzzing {
+    pub use crate::firewall::{Body, Change, Firewall, FlowLimits, Packet};
+    pub use crate::log::FlowLog;
+    pub use crate::roster::{Cluster, Member};
+}
+
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub data_dir: PathBuf,

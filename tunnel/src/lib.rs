@@ -31,5 +31,10 @@ pub mod drive {
     pub use crate::run::TICK;
 }
 
+/// What the fuzz targets need to split and merge packets without a TUN device.
+pub mod fuzzing {
+    pub use crate::offload::{HEADER_LEN, Merger, Merging, split};
+}
+
 /// 1500, less WireGuard's framing inside IPv6. A larger one would not help: the internet's is 1500.
 pub const MTU: u16 = 1420;

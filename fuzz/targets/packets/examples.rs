@@ -4,8 +4,8 @@ use std::net::SocketAddrV4;
 
 use etherparse::PacketBuilder;
 use postern_fuzz::wire::{self, ACK, FIN, SYN, put, step};
+use postern_gateway::fuzzing::Packet;
 
-use crate::packet::Packet;
 use crate::{BACK, NAME, NEW_POLICY, NODE, OPEN, OUT, RESOLVER, SERVER, WAIT};
 
 pub fn all() -> Vec<Vec<u8>> {

@@ -5,34 +5,16 @@ mod examples;
 mod reading;
 mod server;
 
-// They are private to their crate.
-#[allow(dead_code)]
-#[path = "../../../gateway/src/firewall/mod.rs"]
-mod firewall;
-#[allow(dead_code, unused_imports)]
-#[path = "../../../gateway/src/log/mod.rs"]
-mod log;
-#[allow(dead_code, clippy::duplicate_mod)]
-#[path = "../../../gateway/src/firewall/packet.rs"]
-mod packet;
-#[allow(dead_code)]
-#[path = "../../../gateway/src/roster.rs"]
-mod roster;
-#[allow(dead_code)]
-#[path = "../../../gateway/src/uplink.rs"]
-mod uplink;
-
 use std::collections::HashSet;
 use std::net::Ipv4Addr;
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use firewall::{Change, Firewall, FlowLimits};
 use postern_fuzz::wire::{self, ICMP, TCP, UDP, word};
 use postern_fuzz::{MIB, seeds, within_memory};
+use postern_gateway::fuzzing::{Change, Cluster, Firewall, FlowLimits, FlowLog, Member};
 use postern_policy::{Egress, Grants, Policy, Protocol, Rule};
 use postern_tunnel::{Filter, Injected};
-use roster::{Cluster, Member};
 use server::Server;
 
 const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
@@ -55,7 +37,7 @@ libfuzzer_sys::fuzz_target!(init: seeds::write("packets", examples::all()), |scr
 });
 
 fn run(script: &[u8]) {
-    let mut firewall = Firewall::new(RESOLVER, FlowLimits { per_node: FLOWS, in_all: 100 }, Default::default());
+    let mut firewall = Firewall::new(RESOLVER, FlowLimits { per_node: FLOWS, in_all: 100 }, FlowLog::default());
     let (cluster, mut now) = (cluster(), Instant::now());
     let (mut server, mut calls) = (Server::default(), HashSet::new());
     firewall.change(vec![Change::Join(Member::new("id", "node", "c", NODE).into(), cluster.clone())]);
@@ -151,9 +133,4 @@ fn is_a_later_fragment(packet: &[u8]) -> bool {
 
 fn address(packet: &[u8], at: usize) -> Ipv4Addr {
     Ipv4Addr::from(*packet[at..].first_chunk::<4>().unwrap())
-}
-
-/// The gateway's modules expect it here.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap()
 }

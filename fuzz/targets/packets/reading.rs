@@ -2,9 +2,9 @@
 
 use etherparse::{SlicedPacket, TransportSlice};
 use postern_fuzz::wire;
+use postern_gateway::fuzzing::{Body, Packet};
 
 use crate::RESOLVER;
-use crate::packet::{Body, Packet};
 
 /// An ICMP error that quotes an IP header with every option.
 const LONGEST_HEADERS: usize = 20 + 8 + 60 + 8;

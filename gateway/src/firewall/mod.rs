@@ -25,7 +25,7 @@ pub use self::capacity::FlowLimits;
 use self::capacity::{Capacity, STAGES};
 use self::flow::{EndReason, Key};
 use self::node::Node;
-use self::packet::Packet;
+pub use self::packet::{Body, Packet};
 use crate::log::FlowLog;
 use crate::roster::{Cluster, Member};
 use crate::uplink::Uplink;

@@ -51,7 +51,10 @@ pub async fn stay_connected(settings: &Settings, dir: &StateDir, state: &Shared,
         };
         let Err::<Infallible, _>(cause) = attempt.await;
         let why = cause.downcast_ref::<Status>().map_or_else(|| format!("{cause:#}"), describe);
-        state.send_modify(|state| (state.hub, state.config) = (Err(why), None));
+        state.send_modify(|state| {
+            state.hub = Err(why);
+            state.config = None;
+        });
         backoff.wait().await;
     }
 }
@@ -150,7 +153,8 @@ impl Session<'_> {
     }
 
     async fn enrol(&self) -> anyhow::Result<()> {
-        let (key, pin) = (self.enrolment_key()?, &self.settings.pin);
+        let key = self.enrolment_key()?;
+        let pin = &self.settings.pin;
         let unprovable = "this machine has not enrolled; set POSTERN_TOKEN, or on EC2 POSTERN_PLATFORM=aws";
         let (challenge, proof) = match self.settings.proof.as_ref().context(unprovable)? {
             Proof::Token(token) => {

@@ -70,7 +70,8 @@ fn fail(code: u8, cause: &anyhow::Error) -> ExitCode {
 
 async fn run(settings: Settings) -> anyhow::Result<()> {
     // As a container's first process it is not stopped by a signal that it does not handle.
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut interrupt = signal(SignalKind::interrupt())?;
     let dir = StateDir::open(&settings.state_dir)?;
     let log = log::Log::start(&dir);
     let state = watch::Sender::new(State::load(&dir, &settings)?);

@@ -69,7 +69,8 @@ impl<'a> Network<'a> {
     }
 
     pub async fn keep_up(mut self) -> Infallible {
-        let (mut backoff, mut changes) = (Backoff::default(), self.state.subscribe());
+        let mut backoff = Backoff::default();
+        let mut changes = self.state.subscribe();
         loop {
             let wanted = self.step().await;
             let pause = match &self.state.borrow().tunnel {
@@ -105,12 +106,15 @@ impl<'a> Network<'a> {
             }
             (WayOut::Tunnel(settings), _) => self.set_up(settings).await?,
             (WayOut::Open, _) if node::is_set_up() || self.dir.read(TUNNEL_SETTINGS)?.is_some() => {
-                (self.tunnel, self.layout) = (None, None);
+                self.tunnel = None;
+                self.layout = None;
                 take_down(self.dir)?;
             }
             (WayOut::Open | WayOut::Untouched, _) => {}
         }
-        if let (WayOut::Tunnel(settings), true) = (wanted, applied.is_none() || self.is_unsaved) {
+        if let WayOut::Tunnel(settings) = wanted
+            && (applied.is_none() || self.is_unsaved)
+        {
             self.save(settings);
         }
         let stats = match &self.tunnel {
@@ -173,7 +177,9 @@ impl<'a> Network<'a> {
         } else if self.calling_since.get_or_insert_with(Instant::now).elapsed() > NEW_KEY_AFTER {
             let key = PrivateKey::from_bytes(self.dir.renew_key(WIREGUARD_KEY)?);
             self.state.send_modify(|state| state.wireguard_key = key);
-            (self.tunnel, self.applied, self.key_is_good) = (None, None, true);
+            self.tunnel = None;
+            self.applied = None;
+            self.key_is_good = true;
         }
         Ok(())
     }

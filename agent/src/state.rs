@@ -83,7 +83,8 @@ impl State {
 
 /// Calls `say` with the line, now and whenever it changes.
 pub async fn watch_status_line(state: &Shared, mut say: impl AsyncFnMut(&str)) -> Infallible {
-    let (mut changes, mut said) = (state.subscribe(), String::new());
+    let mut changes = state.subscribe();
+    let mut said = String::new();
     loop {
         let line = changes.borrow_and_update().line();
         if line != said {

@@ -7,7 +7,8 @@ use crate::{Backups, Cluster, Infra, NamedNode, RolloutSettings};
 impl Cluster {
     /// A line for each setting that goes (`-`) or comes (`+`), from `before` to this.
     pub fn changes_from(&self, before: Option<&Self>) -> Vec<String> {
-        let (old, new) = (before.map(Self::settings).unwrap_or_default(), self.settings());
+        let old = before.map(Self::settings).unwrap_or_default();
+        let new = self.settings();
         let only_in = |these: &[String], those: &[String], sign: char| -> Vec<String> {
             let those: HashSet<&String> = those.iter().collect();
             these.iter().filter(|line| !those.contains(line)).map(|line| format!("{sign} {line}")).collect()

@@ -25,7 +25,8 @@ struct Field {
 impl Cluster {
     /// A line for each field that goes (`-`), comes (`+`) or changes unseen (`~`), in the configs that both files have.
     pub fn config_changes_from(&self, old: &Self, shape: Option<Shape>) -> Vec<String> {
-        let (mut lines, mut of_pool) = (Vec::new(), Vec::new());
+        let mut lines = Vec::new();
+        let mut of_pool = Vec::new();
         for (pool, node) in self.machines() {
             let Some(old_pool) = old.pool(&pool.name) else { continue };
             let old_node = node.and_then(|node| old_pool.node(&node.name));
@@ -57,8 +58,10 @@ fn changes(old: &[Field], new: &[Field]) -> Vec<(char, String)> {
         let those: HashSet<&Field> = those.iter().collect();
         these.iter().filter(|field| !those.contains(field)).map(|field| &field.shown).collect()
     }
-    let (gone, come) = (only_in(old, new), only_in(new, old));
-    let (all_gone, all_come): (HashSet<_>, HashSet<_>) = (gone.iter().collect(), come.iter().collect());
+    let gone = only_in(old, new);
+    let come = only_in(new, old);
+    let all_gone: HashSet<_> = gone.iter().collect();
+    let all_come: HashSet<_> = come.iter().collect();
     let gone = gone.iter().filter(|shown| !all_come.contains(shown)).map(|shown| ('-', shown));
     let come = come.iter().map(|shown| (if all_gone.contains(shown) { '~' } else { '+' }, shown));
     gone.chain(come).map(|(sign, shown)| (sign, shown.to_string())).collect()
@@ -88,7 +91,8 @@ fn flatten(node: &Node, path: &str, is_secret: bool, fields: &mut Vec<Field>) {
         Value::Scalar { text, .. } if path.starts_with("cluster.inlineManifests[") && path.ends_with("].contents") => {
             for object in yaml::parse(text).unwrap_or_default() {
                 let name = ["metadata.namespace", "metadata.name"].into_iter().filter_map(|key| object.text_at(key));
-                let (kind, name) = (object.text_at("kind").unwrap_or_default(), name.collect::<Vec<_>>().join("/"));
+                let kind = object.text_at("kind").unwrap_or_default();
+                let name = name.collect::<Vec<_>>().join("/");
                 let shown = format!("{}: {kind} {name}", path.trim_end_matches(".contents"));
                 fields.push(Field { shown, value: yaml::emit(&[object]) });
             }
@@ -122,7 +126,8 @@ mod tests {
 
     #[test]
     fn a_change_is_shown_once_by_its_field_and_a_manifest_by_its_object() {
-        let (old, new) = ("{machine: {sysctls: {a: '1'}}}", "{machine: {sysctls: {a: '2'}}}");
+        let old = "{machine: {sysctls: {a: '1'}}}";
+        let new = "{machine: {sysctls: {a: '2'}}}";
         assert_eq!(
             changes([old, SECRET], [new, &SECRET.replace("hunter2", "hunter3")]),
             [

@@ -104,7 +104,8 @@ impl Cluster {
         shape: Option<Shape>,
     ) -> Result<Vec<Node>, String> {
         let region = pool.asg.as_ref().and(self.aws.as_ref()).map(|aws| aws.region.as_str());
-        let (zone, name) = (format!("{}a", region.unwrap_or_default()), format!("{}-000000000000", pool.name));
+        let zone = format!("{}a", region.unwrap_or_default());
+        let name = format!("{}-000000000000", pool.name);
         let instance = region.map(|region| Instance { id: "i-00000000000000000", region, zone: &zone });
         let node = NodeConfigInputs {
             name: named.map(|named| named.name.as_str()).or(instance.map(|instance| instance.id)).unwrap_or(&name),
@@ -141,7 +142,9 @@ impl Cluster {
             node.hub.environment(format!("POSTERN_CREDENTIAL={}", node.credential.expose_secret())).to_vec();
         environment.push(self.direct_variable());
         // So that it watches for a Spot notice.
-        environment.extend(node.instance.map(|_| ON_AWS.into()));
+        if node.instance.is_some() {
+            environment.push(ON_AWS.into());
+        }
         let machine = Machine {
             secrets: node.secrets,
             shape: node.shape,

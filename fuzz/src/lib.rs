@@ -16,7 +16,8 @@ pub const MIB: usize = 1 << 20;
 #[track_caller]
 pub fn within_memory<T>(limit: usize, work: impl FnOnce() -> T) -> T {
     HEAP.reset_peak_usage();
-    let (before, outcome) = (HEAP.current_usage(), work());
+    let before = HEAP.current_usage();
+    let outcome = work();
     let taken = HEAP.peak_usage().saturating_sub(before);
     assert!(taken <= limit, "it took {taken} bytes, and may take {limit}");
     outcome

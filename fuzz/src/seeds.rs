@@ -57,7 +57,8 @@ fn in_repository(path: &str) -> PathBuf {
 }
 
 fn files(folder: &str, extension: &str) -> Vec<String> {
-    let (mut paths, mut texts) = (vec![in_repository(folder)], Vec::new());
+    let mut paths = vec![in_repository(folder)];
+    let mut texts = Vec::new();
     while let Some(path) = paths.pop() {
         match path.read_dir() {
             Ok(entries) => paths.extend(entries.map(|entry| entry.unwrap().path())),

@@ -27,7 +27,8 @@ pub fn step(action: u8, packet: &[u8]) -> Vec<u8> {
 }
 
 pub fn tcp(from: SocketAddrV4, to: SocketAddrV4, seq: u32, ack: u32, flags: u8, payload: &[u8]) -> Vec<u8> {
-    let (ip, mut packet) = (PacketBuilder::ipv4(from.ip().octets(), to.ip().octets(), 64), Vec::new());
+    let ip = PacketBuilder::ipv4(from.ip().octets(), to.ip().octets(), 64);
+    let mut packet = Vec::new();
     ip.tcp(from.port(), to.port(), seq, 1000).ack(ack).write(&mut packet, payload).unwrap();
     packet[33] = flags;
     repair(&mut packet);
@@ -35,7 +36,8 @@ pub fn tcp(from: SocketAddrV4, to: SocketAddrV4, seq: u32, ack: u32, flags: u8, 
 }
 
 pub fn udp(from: SocketAddrV4, to: SocketAddrV4, payload: &[u8]) -> Vec<u8> {
-    let (ip, mut packet) = (PacketBuilder::ipv4(from.ip().octets(), to.ip().octets(), 64), Vec::new());
+    let ip = PacketBuilder::ipv4(from.ip().octets(), to.ip().octets(), 64);
+    let mut packet = Vec::new();
     ip.udp(from.port(), to.port()).write(&mut packet, payload).unwrap();
     packet
 }

@@ -31,8 +31,10 @@ libfuzzer_sys::fuzz_target!(init: seeds::write("cluster_file", examples()), |inp
 });
 
 fn examples() -> Vec<String> {
-    let (aws, manifest) = (seeds::file("examples/aws.yaml"), seeds::file("examples/aws-cilium/manifests/batch.yaml"));
-    let (yaml, patches) = (seeds::yaml(), seeds::patches());
+    let aws = seeds::file("examples/aws.yaml");
+    let manifest = seeds::file("examples/aws-cilium/manifests/batch.yaml");
+    let yaml = seeds::yaml();
+    let patches = seeds::patches();
     let files = yaml.iter().filter(|text| text.contains("\npools:") || text.contains("\ninfra:"));
     let sections = yaml.iter().filter(|text| ["rollout:", "backups:"].iter().any(|key| text.starts_with(key)));
     let in_place = |patch: &String| format!("{aws}patches:\n  - |\n    {}", patch.replace('\n', "\n    "));

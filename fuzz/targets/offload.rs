@@ -32,7 +32,8 @@ libfuzzer_sys::fuzz_target!(init: seeds::write("offload", examples()), |input: &
 });
 
 fn examples() -> Vec<Vec<u8>> {
-    let (node, server) = ("198.18.0.2:40000".parse().unwrap(), "192.0.2.1:443".parse().unwrap());
+    let node = "198.18.0.2:40000".parse().unwrap();
+    let server = "192.0.2.1:443".parse().unwrap();
     let tcp = |len: usize, flags: u8| wire::tcp(node, server, u32::MAX - 99, 7, flags, &vec![9; len]);
     let udp = wire::udp(node, server, b"datagram");
     let frame = |flags: u8, gso: u8, size: u16, checksum_at: u16, packet: &[u8]| {
@@ -49,11 +50,13 @@ fn examples() -> Vec<Vec<u8>> {
 }
 
 fn check_split(frame: &[u8], mtu: usize) {
-    let (mut copy, mut packets) = (frame.to_vec(), Vec::new());
+    let mut copy = frame.to_vec();
+    let mut packets = Vec::new();
     within_memory(0, || split(&mut copy, mtu, |_| {}));
     split(&mut frame.to_vec(), mtu, |packet| packets.push(packet.to_vec()));
     let Some((header, packet)) = frame.split_at_checked(HEADER_LEN) else { return assert!(packets.is_empty()) };
-    let ([_, size, start, offset], needs_checksum) = (numbers(header), header[0] & 1 != 0);
+    let [_, size, start, offset] = numbers(header);
+    let needs_checksum = header[0] & 1 != 0;
     let tcp_headers_len = headers_len(packet).filter(|_| packet[9] == TCP);
 
     match (header[1], tcp_headers_len, &packets[..]) {
@@ -65,7 +68,8 @@ fn check_split(frame: &[u8], mtu: usize) {
         }
         (0, _, _) if !needs_checksum => assert_eq!(packets, [packet]),
         (0, _, _) if start + offset + 2 <= packet.len() => {
-            let (mut finished, checksum) = (packet.to_vec(), !wire::sum(&packet[start..]));
+            let mut finished = packet.to_vec();
+            let checksum = !wire::sum(&packet[start..]);
             put(&mut finished, start + offset, if checksum == 0 { 0xffff } else { checksum });
             assert_eq!(packets, [finished]);
         }
@@ -74,7 +78,8 @@ fn check_split(frame: &[u8], mtu: usize) {
 }
 
 fn check_merge(merging: usize, script: &[u8]) {
-    let (packets, mut frames) = (packets_of(script), Vec::<Vec<u8>>::new());
+    let packets = packets_of(script);
+    let mut frames = Vec::<Vec<u8>>::new();
     let mut deliver = |slices: &[IoSlice<'_>]| frames.push(slices.iter().map(|it| &**it).collect::<Vec<_>>().concat());
     MERGERS.with_borrow_mut(|mergers| {
         let merger = &mut mergers[merging];
@@ -93,7 +98,8 @@ fn check_merge(merging: usize, script: &[u8]) {
             assert_eq!(rest.split_off_first().unwrap(), packet);
             continue;
         }
-        let ([headers_len, size, start, offset], ip) = (numbers(header), &packet[..20]);
+        let [headers_len, size, start, offset] = numbers(header);
+        let ip = &packet[..20];
         let (gso, checksum_at, needed) = if ip[9] == TCP { (GSO_TCP, 16, 1) } else { (GSO_UDP, 6, 2) };
         assert!(merging >= needed, "the device does not take this merged");
         assert_eq!((&header[..2], start, offset), (&[1, gso][..], 20, checksum_at));
@@ -115,7 +121,9 @@ fn packets_of(script: &[u8]) -> Vec<Vec<u8>> {
         for index in 0..=headers_len.map_or(0, |_| usize::from(action & !REPAIR)) {
             let mut packet = packet.to_vec();
             let len = packet.len();
-            headers_len.into_iter().for_each(|headers_len| advance(&mut packet, index, index * (len - headers_len)));
+            if let Some(headers_len) = headers_len {
+                advance(&mut packet, index, index * (len - headers_len));
+            }
             if action & REPAIR != 0 {
                 wire::repair(&mut packet);
             } else if len >= 20 {
@@ -146,7 +154,8 @@ fn assert_cut(whole: &[u8], size: usize, segments: &[Vec<u8>]) {
         assert!(wire::is_sound(segment));
         // A checksum of zero has two spellings.
         let mut segment = segment.clone();
-        [&mut expected, &mut segment].into_iter().for_each(|packet| wire::repair(packet));
+        wire::repair(&mut expected);
+        wire::repair(&mut segment);
         assert_eq!(segment, expected);
     }
 }

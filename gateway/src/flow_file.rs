@@ -35,7 +35,8 @@ impl FlowFile {
         let warning = Warning::default();
         let ours = warning.clone();
         std::thread::spawn(move || {
-            let (mut records, mut reported) = (Vec::new(), 0);
+            let mut records = Vec::new();
+            let mut reported = 0;
             while let count @ 1.. = reader.records.blocking_recv_many(&mut records, 1024) {
                 let lines = records.drain(..).filter_map(|record| serde_json::to_string(&record).ok());
                 let failure = self.append(&lines.map(|line| line + "\n").collect::<String>()).err();
@@ -86,7 +87,8 @@ mod tests {
     #[test]
     fn lines_follow_the_path_through_a_rename_a_removal_and_a_truncation() {
         let root = tempfile::tempdir().unwrap();
-        let (path, rotated) = (root.path().join("flows"), root.path().join("flows.1"));
+        let path = root.path().join("flows");
+        let rotated = root.path().join("flows.1");
         let read = |path: &Path| fs::read_to_string(path).unwrap();
         let mut file = FlowFile::open(&path).unwrap();
         file.append("one\n").unwrap();

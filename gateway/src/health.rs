@@ -22,7 +22,8 @@ impl Health {
 
     pub fn log_changes_since(&self, before: &Self) {
         let all = |health: &Self| [&health.faults[..], &health.warnings].concat();
-        let (problems, old_problems) = (all(self), all(before));
+        let problems = all(self);
+        let old_problems = all(before);
         for problem in problems.iter().filter(|problem| !old_problems.contains(problem)) {
             tracing::error!("{problem}");
         }

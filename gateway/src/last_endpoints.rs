@@ -23,7 +23,8 @@ pub fn encode(all: &[LastEndpoints]) -> Vec<u8> {
 
 fn parse(line: &str) -> Option<LastEndpoints> {
     let mut words = line.split(' ');
-    let (node, remote) = (words.next()?.parse().ok()?, words.next()?.parse().ok()?);
+    let node = words.next()?.parse().ok()?;
+    let remote = words.next()?.parse().ok()?;
     Some(LastEndpoints { node, remote, local: words.next().map(str::parse).transpose().ok()? })
 }
 

@@ -54,7 +54,8 @@ pub async fn register(
 
 impl Link {
     pub async fn run(mut self) {
-        let (mut backoff, mut last_failure) = (Backoff::default(), String::new());
+        let mut backoff = Backoff::default();
+        let mut last_failure = String::new();
         loop {
             let failure = match connect_any(&self.hub.addresses, self.hub.pin).await {
                 Err(cause) => cause.to_string(),

@@ -89,11 +89,14 @@ mod tests {
             history in prop::collection::vec(peers(), 1..6),
         ) {
             let cluster = |name: &str| {
-                let (policy, grants) = (Policy::new(Egress::default(), 0), Mutex::new(Grants::new(1)).into());
+                let policy = Policy::new(Egress::default(), 0);
+                let grants = Mutex::new(Grants::new(1)).into();
                 (name.to_owned(), Arc::new(Cluster { name: name.into(), policy, grants }))
             };
             let mut roster = Roster { clusters: [cluster("a"), cluster("b")].into(), ..Roster::default() };
-            let (mut snapshot, mut keys, mut firewall) = (Snapshot::default(), BTreeMap::new(), BTreeMap::new());
+            let mut snapshot = Snapshot::default();
+            let mut keys = BTreeMap::new();
+            let mut firewall = BTreeMap::new();
             for peers in history {
                 let update = snapshot.changes_to(GatewayUpdate { peers: peers.clone(), ..GatewayUpdate::default() });
                 let changes = PeerChanges::of(&update, &snapshot.peers, &mut roster);

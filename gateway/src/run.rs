@@ -87,8 +87,8 @@ impl Gateway {
         let (dir, credential) = self.join(&hub).await?;
         let Self { settings, parts, monitor } = self;
         let key = PrivateKey::from_bytes(dir.key(WIREGUARD_KEY)?);
-        let (endpoint, threads) =
-            (SocketAddr::new(settings.advertise, parts.listener.local_addr()?.port()), parts.pairs.len());
+        let endpoint = SocketAddr::new(settings.advertise, parts.listener.local_addr()?.port());
+        let threads = parts.pairs.len();
         let sibling_key = siblings::Key::from_seed(&dir.key(SIBLING_KEY)?)?;
         let hello = GatewayHello {
             sibling_key: sibling_key.public(),

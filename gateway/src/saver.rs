@@ -29,7 +29,8 @@ pub struct SavedFile<T> {
 impl<T: PartialEq + Send + Sync + 'static> Saver<T> {
     pub fn start(dir: Arc<StateDir>, file: SavedFile<T>) -> Self {
         let (latest, mut changes) = watch::channel(None);
-        let (file, warning) = (Arc::new(file), Warning::default());
+        let file = Arc::new(file);
+        let warning = Warning::default();
         let ours = warning.clone();
         let task = tokio::spawn(async move {
             loop {
@@ -41,7 +42,8 @@ impl<T: PartialEq + Send + Sync + 'static> Saver<T> {
                     return;
                 }
                 let Some(bytes) = changes.borrow_and_update().as_ref().map(file.encode) else { continue };
-                let (dir, file) = (dir.clone(), file.clone());
+                let dir = dir.clone();
+                let file = file.clone();
                 ours.set(tokio::task::spawn_blocking(move || file.write(&dir, &bytes).err()).await.ok().flatten());
                 if is_last {
                     return;

@@ -131,7 +131,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_lost_uplink_is_tried_again_after_some_minutes_and_is_lost_anew_only_if_flows_fail_again() {
-        let (uplink, checks) = (Uplink::default(), &mut 0);
+        let uplink = Uplink::default();
+        let checks = &mut 0;
         for _ in 0..2 {
             assert_eq!(time_until(&uplink, checks, true).await, None);
             uplink.note_call(None);
@@ -143,7 +144,8 @@ mod tests {
 
     #[tokio::test]
     async fn one_packet_from_outside_ends_the_loss_and_with_no_unanswered_call_nothing_is_checked() {
-        let (uplink, checks) = (Uplink::default(), &mut 0);
+        let uplink = Uplink::default();
+        let checks = &mut 0;
         for _ in 0..100 {
             uplink.step(checks, async { panic!("it probed a server") }).await;
         }

@@ -35,7 +35,8 @@ pub struct Findings {
 impl Watchdog {
     pub fn start(mut forwarding: Forwarding, uplink: Arc<Uplink>) -> anyhow::Result<Self> {
         let findings = Findings { host_addresses: forwarding.host_addresses()?, ..Findings::default() };
-        let (findings, (stop, stopped)) = (Arc::new(Mutex::new(findings)), mpsc::channel());
+        let findings = Arc::new(Mutex::new(findings));
+        let (stop, stopped) = mpsc::channel();
         let shared = findings.clone();
         let keep_up = move || {
             loop {

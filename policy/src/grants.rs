@@ -102,7 +102,9 @@ mod tests {
 
     #[test]
     fn a_grant_lasts_its_ttl_or_an_hour_whichever_is_longer_and_use_renews_it() {
-        let (mut grants, short, long) = (Grants::new(10), name("short.test"), name("long.test"));
+        let mut grants = Grants::new(10);
+        let short = name("short.test");
+        let long = name("long.test");
         grants.insert(ADDRESS, &short, Grants::end_for(5, 0));
         grants.insert(ADDRESS, &long, Grants::end_for(5000, 0));
         assert!(grants.holds(ADDRESS, &short, 3599) && !grants.holds(ADDRESS, &short, 3600));
@@ -115,7 +117,9 @@ mod tests {
 
     #[test]
     fn a_name_with_endless_addresses_is_capped_by_the_cluster_and_idle_grants_go_first() {
-        let (mut grants, endless, busy) = (Grants::new(1000), name("endless.test"), name("busy.test"));
+        let mut grants = Grants::new(1000);
+        let endless = name("endless.test");
+        let busy = name("busy.test");
         grants.insert(ADDRESS, &busy, 100);
         for number in 0..5000 {
             grants.insert(number.into(), &endless, 100);

@@ -82,7 +82,8 @@ fn server_name(mut hello: Cursor<'_>) -> Option<Hello> {
     let mut extensions = hello.last_vector(2)?;
     let mut found = Hello::NoName;
     while !extensions.0.is_empty() {
-        let (kind, extension) = (extensions.take(2)?, extensions.vector(2)?);
+        let kind = extensions.take(2)?;
+        let extension = extensions.vector(2)?;
         if kind == SERVER_NAME {
             // With two names a server might pick the one that we did not.
             let mut names = extension.last_vector(2)?;

@@ -29,10 +29,18 @@ impl HostIndex {
         let mut node = self;
         for label in labels.rsplit('.') {
             let shape = label.split_once('*').map(|(before, after)| (before.len(), after.len()));
-            node.shapes.extend(shape.filter(|shape| !node.shapes.contains(shape)));
+            if let Some(shape) = shape
+                && !node.shapes.contains(&shape)
+            {
+                node.shapes.push(shape);
+            }
             node = node.children.entry(label.into()).or_default();
         }
-        if any_depth { &mut node.below } else { &mut node.here }.push(rule);
+        if any_depth {
+            node.below.push(rule);
+        } else {
+            node.here.push(rule);
+        }
     }
 
     /// Calls `found` with every rule whose pattern matches `name`.

@@ -107,7 +107,8 @@ impl Policy {
         let Egress { mode, mut rules, nodes, direct, endpoint, subnets, off_limits } = egress;
         rules.retain(|rule| rule.until.is_none_or(|until| now < until));
         let good_until = rules.iter().filter_map(|rule| rule.until).min();
-        let (mut hosts, mut cidrs) = (HostIndex::default(), CidrIndex::default());
+        let mut hosts = HostIndex::default();
+        let mut cidrs = CidrIndex::default();
         for (id, rule) in rules.iter().enumerate() {
             match &rule.target {
                 Target::Host(pattern) => hosts.insert(pattern, id),

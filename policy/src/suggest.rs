@@ -26,7 +26,8 @@ pub fn suggest(
     connections: &BTreeSet<Attempt>,
     look_ups: &BTreeSet<HostName>,
 ) -> Suggestion {
-    let (mut by_address, mut by_name) = (BTreeSet::new(), Vec::new());
+    let mut by_address = BTreeSet::new();
+    let mut by_name = Vec::new();
     for attempt in connections {
         match policy.replay(attempt) {
             Verdict::Allow(..) | Verdict::Deny(Reason::Forbidden) => {}
@@ -85,7 +86,8 @@ fn take_presets(wanted: &mut BTreeSet<Attempt>, context: Context<'_>) -> Vec<Str
     let mut taken = Vec::new();
     for preset in presets::all().iter().filter(|preset| preset.name != presets::TALOS) {
         let Ok(rules) = preset.rules(context) else { continue };
-        let (main, whole) = (as_policy(&rules[..1]), as_policy(&rules));
+        let main = as_policy(&rules[..1]);
+        let whole = as_policy(&rules);
         if wanted.iter().any(|a| allows(&main, a)) || wanted.iter().filter(|a| allows(&whole, a)).count() >= 2 {
             wanted.retain(|attempt| !allows(&whole, attempt));
             taken.push(preset.name.clone());

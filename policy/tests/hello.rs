@@ -37,8 +37,8 @@ fn with_extensions(extensions: &[Vec<u8>]) -> Vec<u8> {
 
 fn cases() -> Vec<(Vec<u8>, Hello)> {
     let name = |text: &str| Hello::Name(text.parse().unwrap());
-    let (good, other) =
-        (server_names(&["a.example"]), |kind: [u8; 2], len| [kind.to_vec(), vector(2, &vec![9; len])].concat());
+    let good = server_names(&["a.example"]);
+    let other = |kind: [u8; 2], len| [kind.to_vec(), vector(2, &vec![9; len])].concat();
     let padding_to = |len: usize| other([0, 21], len + 4 - with_extensions(&[good.clone(), other([0, 21], 0)]).len());
     vec![
         (from_rustls("Files.Example.com"), name("files.example.com")),
@@ -72,7 +72,8 @@ fn in_records(message: &[u8], sizes: &[usize]) -> Vec<u8> {
 #[test]
 fn every_prefix_of_a_hello_needs_more_and_every_single_cut_gives_the_same_name() {
     let message = from_rustls("a.example");
-    let (stream, expected) = (in_records(&message, &[16_384]), Some(Hello::Name("a.example".parse().unwrap())));
+    let stream = in_records(&message, &[16_384]);
+    let expected = Some(Hello::Name("a.example".parse().unwrap()));
     for at in 0..stream.len() {
         let mut reader = HelloReader::default();
         assert_eq!((reader.read(&stream[..at]), reader.read(&stream[at..])), (None, expected.clone()));
@@ -99,7 +100,8 @@ proptest! {
     #[test]
     fn the_verdict_is_the_same_however_a_hello_is_cut_into_records_and_segments(records in sizes(), segments in sizes()) {
         for (message, expected) in cases() {
-            let (stream, mut reader) = (in_records(&message, &records), HelloReader::default());
+            let stream = in_records(&message, &records);
+            let mut reader = HelloReader::default();
             prop_assert_eq!(cut(&stream, &segments).find_map(|segment| reader.read(segment)), Some(expected));
         }
     }
@@ -108,7 +110,8 @@ proptest! {
     fn so_it_is_for_a_damaged_one(records in sizes(), segments in sizes(), damage in vec((0..70usize, any::<u8>()), 1..4)) {
         let mut message = with_extensions(&[server_names(&["a.example"]), vec![0, 21, 0, 2, 0, 0]]);
         damage.into_iter().for_each(|(at, byte)| message[at] = byte);
-        let (stream, mut reader) = (in_records(&message, &records), HelloReader::default());
+        let stream = in_records(&message, &records);
+        let mut reader = HelloReader::default();
         let whole = HelloReader::default().read(&in_records(&message, &[16_384]));
         prop_assert_eq!(cut(&stream, &segments).find_map(|segment| reader.read(segment)), whole);
     }

@@ -82,7 +82,8 @@ fn loopback_link_local_and_metadata_are_denied_by_any_rule_in_any_mode() {
 
 #[test]
 fn a_private_address_needs_a_cidr_rule_inside_its_range() {
-    let (wide, db) = (policy(&["0.0.0.0/0:5432", "8.0.0.0/5:5432", "db.example:5432"]), name("db.example"));
+    let wide = policy(&["0.0.0.0/0:5432", "8.0.0.0/5:5432", "db.example:5432"]);
+    let db = name("db.example");
     assert_eq!(wide.judge(tcp("10.50.0.5", 5432), [&db]), Verdict::Deny(Reason::Private));
     assert!(!wide.may_answer_with([10, 50, 0, 5].into()) && allows(wide.judge(tcp("11.0.0.1", 5432), [])));
 
@@ -96,7 +97,8 @@ fn a_private_address_needs_a_cidr_rule_inside_its_range() {
 
 #[test]
 fn tls_needs_the_name_to_be_allowed_and_granted_for_that_address() {
-    let (policy, to) = (policy(&["a.example", "b.example"]), tcp("192.0.2.1", 443));
+    let policy = policy(&["a.example", "b.example"]);
+    let to = tcp("192.0.2.1", 443);
     assert_eq!(policy.judge(to, []), Verdict::Deny(Reason::NoGrant));
     assert_eq!(policy.judge(to, [&name("a.example")]), Verdict::NeedHello);
     let verdict = |hello: Hello| policy.judge_hello(to, &hello, |granted| *granted == name("a.example"));
@@ -201,7 +203,8 @@ fn a_destination_is_judged_on_the_host_port_and_protocol_that_a_client_would_use
 #[test]
 fn explain_denies_the_gateway_and_the_service_range_whatever_the_rules_and_offers_no_rule_for_them() {
     let mut egress = egress(&["198.18.0.0/15", "10.0.0.0/8"]);
-    (egress.off_limits, egress.subnets) = (vec![USUAL_TUNNEL_RANGE], vec!["10.96.0.0/12".parse().unwrap()]);
+    egress.off_limits = vec![USUAL_TUNNEL_RANGE];
+    egress.subnets = vec!["10.96.0.0/12".parse().unwrap()];
     let policy = Policy::new(egress, 0);
     for (address, verdict) in [("198.18.0.1", "denied"), ("10.96.0.10", "denied"), ("10.1.0.1", "allowed")] {
         let said = explain(&policy, &Attempt::parse(address, None).unwrap(), |_| String::new());

@@ -119,7 +119,8 @@ mod tests {
 
     fn accepts(pinned: &CertificateDer<'_>, signer: &CertifiedIssuer<'_, KeyPair>, name: &str, year: u64) -> bool {
         let mut params = CertificateParams::new([name.to_owned()]).unwrap();
-        (params.not_before, params.not_after) = (date_time_ymd(2020, 1, 1), date_time_ymd(2030, 1, 1));
+        params.not_before = date_time_ymd(2020, 1, 1);
+        params.not_after = date_time_ymd(2030, 1, 1);
         let leaf = params.signed_by(&KeyPair::generate().unwrap(), signer).unwrap();
         let chain = [signer.der().clone(), pinned.clone()];
         let now = UnixTime::since_unix_epoch(Duration::from_secs((year - 1970) * 365 * 86_400));

@@ -29,8 +29,12 @@ impl Snapshot {
     pub fn apply(&mut self, update: GatewayUpdate) {
         self.tunnel_range = update.tunnel_range;
         self.siblings = update.siblings.or(self.siblings.take());
-        update.removed_clusters.iter().for_each(|name| drop(self.clusters.remove(name)));
-        update.removed_peers.iter().for_each(|id| drop(self.peers.remove(id)));
+        for name in &update.removed_clusters {
+            self.clusters.remove(name);
+        }
+        for id in &update.removed_peers {
+            self.peers.remove(id);
+        }
         self.clusters.extend(update.clusters.into_iter().map(|cluster| (cluster.name.clone(), cluster)));
         self.peers.extend(update.peers.into_iter().map(|peer| (peer.node_id.clone(), peer)));
     }

@@ -20,7 +20,8 @@ pub(crate) trait During<T> {
 impl<T, E: Into<io::Error>> During<T> for Result<T, E> {
     fn during(self, action: &str) -> Result<T, Error> {
         self.map_err(|cause| {
-            let (action, cause) = (action.to_owned(), cause.into());
+            let action = action.to_owned();
+            let cause = cause.into();
             match cause.raw_os_error() {
                 Some(nix::libc::EPERM) => Error::NeedsNetAdmin { action },
                 _ => Error::System { action, cause },

@@ -124,7 +124,9 @@ fn load(steps: &[[u8; 8]]) -> nix::Result<OwnedFd> {
         steps: u64,
         licence: u64,
     }
-    let (count, steps, licence) = (steps.len() as u32, steps.as_ptr() as u64, c"Apache-2.0".as_ptr() as u64);
+    let count = steps.len() as u32;
+    let steps = steps.as_ptr() as u64;
+    let licence = c"Apache-2.0".as_ptr() as u64;
     let request = Request { kind: 1, count, steps, licence };
     // SAFETY: the kernel only reads the request, its steps and its licence, which all outlive the call.
     let program =

@@ -16,7 +16,8 @@ pub fn add_to(cluster: &mut Cluster, root: &Node, includer: &mut Includer<'_, '_
     talos.patches = shared.iter().map(|patch| patch.stored.clone()).collect();
     talos.manifests = includer.manifests(root)?;
 
-    let (secrets, mut subnets) = (Secrets::stand_in(), Vec::new());
+    let secrets = Secrets::stand_in();
+    let mut subnets = Vec::new();
     for (index, node) in list(root, "pools").iter().enumerate() {
         if cluster.pools[index].role == Role::Host {
             continue;
@@ -45,7 +46,9 @@ pub fn add_to(cluster: &mut Cluster, root: &Node, includer: &mut Includer<'_, '_
         }
     }
     check_node_ranges(root.required("network")?, &subnets)?;
-    cluster.talos.iter_mut().for_each(|talos| talos.subnets = Ipv4Net::aggregate(&subnets));
+    if let Some(talos) = &mut cluster.talos {
+        talos.subnets = Ipv4Net::aggregate(&subnets);
+    }
     Ok(())
 }
 
@@ -55,7 +58,9 @@ fn subnets_of(config: &[Node]) -> Result<Vec<Ipv4Net>, Error> {
     let mut subnets = Vec::new();
     for (key, usual) in ["podSubnets", "serviceSubnets"].into_iter().zip(crate::spec::usual_subnets()) {
         let items = network.map_or(&[][..], |network| list(network, key));
-        subnets.extend(items.is_empty().then_some(usual));
+        if items.is_empty() {
+            subnets.push(usual);
+        }
         for item in items {
             if let IpNet::V4(subnet) = item.parse(&format!("a range for `{key}`"))? {
                 subnets.push(subnet.trunc());

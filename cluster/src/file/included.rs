@@ -55,7 +55,8 @@ impl<'a, 'b> Includer<'a, 'b> {
 
     /// Each named as Talos will know it: by its file, less the folders and the extension.
     pub fn manifests(&mut self, root: &Node) -> Result<Vec<Included>, Error> {
-        let (mut manifests, mut names) = (Vec::new(), HashSet::new());
+        let mut manifests = Vec::new();
+        let mut names = HashSet::new();
         for item in list(root, "manifests") {
             for Included { name: file, text } in self.files(item)? {
                 let documents = documents_of(&file, yaml::parse_within(&text, &mut self.left))?;
@@ -109,7 +110,10 @@ fn too_large(item: &Node) -> Error {
 impl ReadPatch {
     pub fn apply(&self, config: &mut Vec<Node>) -> Result<(), Error> {
         let outcome = Patch(&self.documents).apply_guarded(config);
-        outcome.map_err(|fault| self.file.iter().fold(fault, |fault, file| fault.within(file)))
+        match &self.file {
+            Some(file) => outcome.map_err(|fault| fault.within(file)),
+            None => outcome,
+        }
     }
 }
 

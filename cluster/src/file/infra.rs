@@ -68,8 +68,9 @@ pub fn check(cluster: &Cluster, infra: &Infra, section: &Node) -> Result<(), Err
 /// The value of `key` in `map`, which is `value` unless it has one.
 fn fill<'a>(map: &'a mut Node, key: &str, value: serde_json::Value, line: usize) -> Result<&'a mut Node, Error> {
     map.entries()?;
-    let missing = map.required(key).err();
-    if let (Some(_), Value::Map(entries)) = (&missing, &mut map.value) {
+    if map.get(key).is_none()
+        && let Value::Map(entries) = &mut map.value
+    {
         entries.retain(|entry| entry.key != key);
         entries.push(Entry { key: key.into(), line, node: Node::from(value).on_line(line) });
     }
@@ -119,13 +120,15 @@ fn id(node: &Node, kinds: &[&str]) -> Result<String, Error> {
 /// Gives an `asg` to each Talos pool that has no machines of its own.
 fn groups(root: &mut Node, section: &Node, cluster: &str) -> Result<BTreeMap<String, Group>, Error> {
     let usual_types = section.get("instanceTypes").map(instance_types).transpose()?;
-    let (mut groups, mut roles) = (BTreeMap::new(), BTreeMap::new());
+    let mut groups = BTreeMap::new();
+    let mut roles = BTreeMap::new();
     let pools = match root.get_mut("pools") {
         Some(Node { value: Value::List(pools), .. }) => &mut pools[..],
         one => one.map(std::slice::from_mut).unwrap_or_default(),
     };
     for pool in pools {
-        let (name, role) = (super::name(pool.required("name")?)?, pool.required("role")?.choice(&Role::NAMES)?);
+        let name = super::name(pool.required("name")?)?;
+        let role = pool.required("role")?.choice(&Role::NAMES)?;
         if role != Role::Host && pool.get("asg").is_none() && list(pool, "nodes").is_empty() {
             fill(pool, "asg", json!(Infra::group_name(cluster, &name)), pool.line)?;
             groups.insert(name.clone(), Group { instance_types: usual_types.clone(), ..Group::default() });
@@ -178,7 +181,8 @@ fn size(node: &Node) -> Result<(u32, u32), Error> {
         return node.parse("a number, or {min: 2, max: 10}").map(|size| (size, size));
     }
     node.only_keys(&["min", "max"])?;
-    let (min, max) = (node.required("min")?.parse("a number")?, node.required("max")?.parse("a number")?);
+    let min = node.required("min")?.parse("a number")?;
+    let max = node.required("max")?.parse("a number")?;
     if min <= max { Ok((min, max)) } else { Err(node.error("`min` is above `max`")) }
 }
 

@@ -114,7 +114,8 @@ fn network(node: &Node) -> Result<Network, Error> {
 
 fn aws(node: &Node) -> Result<Aws, Error> {
     node.only_keys(&["account", "region", "role"])?;
-    let (account_node, region_node) = (node.required("account")?, node.required("region")?);
+    let account_node = node.required("account")?;
+    let region_node = node.required("region")?;
     // AWS's console shows an account as 1111-2222-3333.
     let account = account_node.text()?.replace('-', "");
     if account.len() != 12 || !account.bytes().all(|byte| byte.is_ascii_digit()) {
@@ -141,7 +142,8 @@ fn rollout_settings(node: &Node) -> Result<RolloutSettings, Error> {
     let seconds = |key: &str, usual: i64| node.get(key).map_or(Ok(usual), |at| seconds(at, key));
     let usual = RolloutSettings::default();
     let workers = node.get("workers").map(|at| at.parse::<NonZeroUsize>("a number of workers")).transpose()?;
-    let (settle, timeout) = (seconds("settle", usual.settle)?, seconds("timeout", usual.timeout)?);
+    let settle = seconds("settle", usual.settle)?;
+    let timeout = seconds("timeout", usual.timeout)?;
     match settle < timeout {
         true => Ok(RolloutSettings {
             workers: workers.map_or(usual.workers, usize::from),
@@ -155,8 +157,8 @@ fn rollout_settings(node: &Node) -> Result<RolloutSettings, Error> {
 
 fn backups(node: &Node) -> Result<Backups, Error> {
     node.only_keys(&["every", "keep"])?;
-    let (usual, keep) =
-        (Backups::default(), node.get("keep").map(|at| at.parse::<NonZeroUsize>("a number of backups")));
+    let usual = Backups::default();
+    let keep = node.get("keep").map(|at| at.parse::<NonZeroUsize>("a number of backups"));
     let every = match node.get("every") {
         Some(at) if at.text()?.eq_ignore_ascii_case("never") => None,
         Some(at) => Some(seconds(at, "every")?),
@@ -171,7 +173,8 @@ fn seconds(node: &Node, key: &str) -> Result<i64, Error> {
 }
 
 fn talos(root: &Node) -> Result<Talos, Error> {
-    let (talos_node, kubernetes_node) = (root.required("talos")?, root.required("kubernetes")?);
+    let talos_node = root.required("talos")?;
+    let kubernetes_node = root.required("kubernetes")?;
     let version: Version = talos_node.parse("a Talos version")?;
     version.check_talos().map_err(|cause| talos_node.error(format!("{cause}, not {version}")))?;
     let kubernetes: Version = kubernetes_node.parse("a Kubernetes version")?;

@@ -17,7 +17,8 @@ pub fn read(node: &Node, pool_has_interface: bool) -> Result<NamedNode, Error> {
     if name.starts_with("i-") {
         return Err(name_node.error("names that start with `i-` are kept for instances"));
     }
-    let (address, interface) = (node.get("address").map(address).transpose()?, pools::interface(node)?);
+    let address = node.get("address").map(address).transpose()?;
+    let interface = pools::interface(node)?;
     if address.is_some() && interface.is_none() && !pool_has_interface {
         return Err(node
             .required("address")?
@@ -36,7 +37,8 @@ pub fn read(node: &Node, pool_has_interface: bool) -> Result<NamedNode, Error> {
 
 /// No name or address is used twice, and each address is where the nodes live.
 pub fn check_together(cluster: &Cluster, pools: &[Node]) -> Result<(), Error> {
-    let (mut names, mut owners) = (HashSet::new(), HashMap::new());
+    let mut names = HashSet::new();
+    let mut owners = HashMap::new();
     let mut claim = |address: Ipv4Addr, owner: String, at: &Node| match owners.insert(address, owner.clone()) {
         Some(other) if other != owner => Err(at.error(format!("{address} is already {other}"))),
         _ if cluster.network.nodes.iter().any(|range| range.contains(&address)) => Ok(()),

@@ -183,7 +183,8 @@ fn every_preset_can_be_used_and_those_for_aws_say_what_they_need() {
 
 #[test]
 fn changes_are_listed_setting_by_setting() {
-    let (before, after) = (read(CLEAN).unwrap(), with("[quay.io]", "[docker.io]").unwrap());
+    let before = read(CLEAN).unwrap();
+    let after = with("[quay.io]", "[docker.io]").unwrap();
     assert_eq!(after.changes_from(Some(&before)), ["- egress.presets: quay.io", "+ egress.presets: docker.io"]);
 }
 

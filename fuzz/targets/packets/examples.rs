@@ -10,9 +10,12 @@ use crate::{BACK, NAME, NEW_POLICY, NODE, OPEN, OUT, RESOLVER, SERVER, WAIT};
 
 pub fn all() -> Vec<Vec<u8>> {
     let node = SocketAddrV4::new(NODE, 40_000);
-    let (https, ssh) = (SocketAddrV4::new(SERVER, 443), SocketAddrV4::new(OPEN, 22));
-    let (dns, ntp) = (SocketAddrV4::new(RESOLVER, 53), SocketAddrV4::new(OPEN, 123));
-    let (query, answer) = (wire::udp(node, ntp, b"time?"), wire::udp(ntp, node, b"late"));
+    let https = SocketAddrV4::new(SERVER, 443);
+    let ssh = SocketAddrV4::new(OPEN, 22);
+    let dns = SocketAddrV4::new(RESOLVER, 53);
+    let ntp = SocketAddrV4::new(OPEN, 123);
+    let query = wire::udp(node, ntp, b"time?");
+    let answer = wire::udp(ntp, node, b"late");
     let error = |about: &[u8], from| Packet::parse(about).unwrap().refusal(from).unwrap();
     let fragment = |packet: &[u8], flags_and_offset: u16| {
         let mut packet = packet.to_vec();
@@ -38,7 +41,8 @@ pub fn all() -> Vec<Vec<u8>> {
 
 /// Its numbers wrap within the stream, which is sent in two pieces and then once more.
 fn connection(node: SocketAddrV4, server: SocketAddrV4, stream: &[u8]) -> Vec<u8> {
-    let (half, seq) = (stream.len() / 2, |offset: usize| (u32::MAX - 20).wrapping_add(offset as u32));
+    let half = stream.len() / 2;
+    let seq = |offset: usize| (u32::MAX - 20).wrapping_add(offset as u32);
     let out = |offset, flags, payload: &[u8]| step(OUT, &wire::tcp(node, server, seq(offset), 5001, flags, payload));
     let back = |offset, flags| step(BACK, &wire::tcp(server, node, 5000, seq(offset), flags, b""));
     [

@@ -38,21 +38,24 @@ libfuzzer_sys::fuzz_target!(init: seeds::write("packets", examples::all()), |scr
 
 fn run(script: &[u8]) {
     let mut firewall = Firewall::new(RESOLVER, FlowLimits { per_node: FLOWS, in_all: 100 }, FlowLog::default());
-    let (cluster, mut now) = (cluster(), Instant::now());
-    let (mut server, mut calls) = (Server::default(), HashSet::new());
+    let cluster = cluster();
+    let mut now = Instant::now();
+    let mut server = Server::default();
+    let mut calls = HashSet::new();
     firewall.change(vec![Change::Join(Member::new("id", "node", "c", NODE).into(), cluster.clone())]);
     firewall.tick(now, &mut Injected::default());
 
     for (action, packet) in wire::steps(script) {
         reading::check(packet);
-        let (mut injected, mut out) = (Injected::default(), Vec::new());
+        let mut injected = Injected::default();
+        let mut out = Vec::new();
         match action {
-            OUT => out.extend(firewall.admit_from_peer(packet, now, &mut injected).then_some(packet)),
+            OUT if firewall.admit_from_peer(packet, now, &mut injected) => out.push(packet),
             BACK if firewall.admit_to_peer(packet, now, &mut injected) => {
                 assert_is_an_answer(packet, &calls);
                 server.sent(packet);
             }
-            BACK => {}
+            OUT | BACK => {}
             NEW_POLICY => firewall.change(vec![Change::Policy(cluster.clone())]),
             WAIT.. => {
                 now += Duration::from_secs(u64::from(action - WAIT).pow(2));

@@ -68,7 +68,8 @@ async fn over_udp(server: SocketAddr, query: &Message) -> Result<Reply, Failure>
     let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0)).await?;
     socket.connect(server).await?;
-    let (request, mut buffer) = (query.to_vec().map_err(io::Error::other)?, vec![0; 4096]);
+    let request = query.to_vec().map_err(io::Error::other)?;
+    let mut buffer = vec![0; 4096];
     let mut resend_timeout = FIRST_RESEND;
     loop {
         socket.send(&request).await?;
@@ -107,7 +108,8 @@ fn read(message: &[u8], query: &Message) -> Option<Result<Reply, Failure>> {
         return None;
     }
     let mut records = |count: u16| (0..count).map_while(|_| Record::read(&mut decoder).ok()).collect::<Vec<_>>();
-    let (answers, authorities) = (records(counts.answers), records(counts.authorities));
+    let answers = records(counts.answers);
+    let authorities = records(counts.authorities);
     let name_exists = metadata.response_code == ResponseCode::NoError;
     let is_a_referral = name_exists && answers.is_empty() && !metadata.recursion_available && !metadata.authoritative;
     Some(if declines {

@@ -35,7 +35,8 @@ impl Server {
             Ok(socket)
         };
         let bind = || -> io::Result<Self> {
-            let (udp, tcp) = (socket(Type::DGRAM)?, socket(Type::STREAM)?);
+            let udp = socket(Type::DGRAM)?;
+            let tcp = socket(Type::STREAM)?;
             postern_tunnel::enlarge_buffers(&udp)?;
             tcp.listen(1024)?;
             Ok(Self { udp: UdpSocket::from_std(udp.into())?.into(), tcp: TcpListener::from_std(tcp.into())? })
@@ -69,7 +70,9 @@ impl Server {
                 resolver.count_query("dropped");
                 continue;
             };
-            let (resolver, socket, request) = (resolver.clone(), self.udp.clone(), buffer[..len].to_vec());
+            let resolver = resolver.clone();
+            let socket = self.udp.clone();
+            let request = buffer[..len].to_vec();
             tokio::spawn(async move {
                 if let Some(reply) = resolver.reply(&caller, &request, true).await {
                     let _ = socket.send_to(&reply, from).await;
@@ -105,12 +108,14 @@ pub(super) async fn serve_connection(
     from: SocketAddr,
 ) {
     let (mut reader, writer) = tokio::io::split(stream);
-    let (writer, mut answering) = (Arc::new(Mutex::new(writer)), JoinSet::new());
+    let writer = Arc::new(Mutex::new(writer));
+    let mut answering = JoinSet::new();
     while let Ok(Some(request)) = timeout(TCP_IDLE, read_query(&mut reader)).await {
         // Looked up for each query, since a connection may outlive a policy.
         let Some(caller) = caller(&resolver, from) else { break };
         let permit = caller.share.queries.clone().acquire_owned().await;
-        let (resolver, writer) = (resolver.clone(), writer.clone());
+        let resolver = resolver.clone();
+        let writer = writer.clone();
         answering.spawn(async move {
             let reply = resolver.reply(&caller, &request, false).await?;
             let written = timeout(TCP_IDLE, async { writer.lock().await.write_all(&framed(&reply)).await }).await;

@@ -45,8 +45,14 @@ pub enum Screened {
 
 impl Connection {
     pub fn new(first_seq: u32) -> Self {
-        let (node, server) = Default::default();
-        Self { first_seq, answered: None, hello: None, opening: Some(Box::default()), node, server }
+        Self {
+            first_seq,
+            answered: None,
+            hello: None,
+            opening: Some(Box::default()),
+            node: Side::default(),
+            server: Side::default(),
+        }
     }
 
     pub fn is_closed(&self) -> bool {
@@ -77,7 +83,8 @@ impl Connection {
 
     /// Stops reading. No name can be taken from this connection after that.
     pub fn give_up_reading(&mut self) {
-        (self.opening, self.hello) = (None, Some(Hello::TooLong));
+        self.opening = None;
+        self.hello = Some(Hello::TooLong);
     }
 
     /// Looks at a segment from the node, before it may pass.

@@ -96,7 +96,9 @@ impl Flow {
     ///
     /// The grant that it was let in by still counts after it has ended: only a policy ends a flow.
     pub fn judge(&mut self, to: Destination, cluster: &Cluster, off_limits: &OffLimits) -> usize {
-        let (policy, mut grants, now) = (&cluster.policy, lock(&cluster.grants), clock::now());
+        let policy = &cluster.policy;
+        let mut grants = lock(&cluster.grants);
+        let now = clock::now();
         let is_granted = |name: &&HostName| self.granted.as_ref() == Some(name) || grants.holds(to.address, name, now);
         let verdict_under =
             |names: &[&HostName]| policy.decide(to, off_limits, self.hello(), names, |name| is_granted(&name));
@@ -109,7 +111,8 @@ impl Flow {
             verdict = verdict_under(&names);
         }
 
-        let (weighed, likeliest) = (names.len(), names.first().copied().cloned());
+        let weighed = names.len();
+        let likeliest = names.first().copied().cloned();
         let (decision, name) = match verdict {
             Verdict::Allow(rule, name) => (Decision::Allowed(rule), name),
             Verdict::NeedHello => (Decision::AwaitingHello, None),
@@ -129,7 +132,8 @@ impl Flow {
             self.passed_as = Some(decision.clone());
         }
         if self.decision != decision {
-            (self.decision, self.written) = (decision, None);
+            self.decision = decision;
+            self.written = None;
         }
     }
 
@@ -170,14 +174,16 @@ impl Flow {
     /// Resets both ends of a TCP connection, so that neither waits.
     pub fn cut(&self, key: Key, node: Ipv4Addr, injected: &mut Injected) {
         let Some(tcp) = self.tcp.as_ref().filter(|tcp| !tcp.is_closed_at_server()) else { return };
-        let (node, server) = (SocketAddrV4::new(node, key.node_port), SocketAddrV4::new(key.to.address, key.to.port));
+        let node = SocketAddrV4::new(node, key.node_port);
+        let server = SocketAddrV4::new(key.to.address, key.to.port);
         injected.to_peers.extend(tcp.node.resets(&tcp.server).map(|(seq, ack)| reset(server, node, seq, ack)));
         injected.to_host.extend(tcp.server.resets(&tcp.node).map(|(seq, ack)| reset(node, server, seq, ack)));
     }
 
     /// Writes the flow's record if that would tell a reader anything new.
     pub fn log(&mut self, to: Destination, member: &Member, ended: bool, now: Instant, log: &FlowLog) {
-        let (bytes, open) = (self.bytes_sent + self.bytes_received, !ended && !self.is_closed());
+        let bytes = self.bytes_sent + self.bytes_received;
+        let open = !ended && !self.is_closed();
         let is_news = match self.written {
             None => !open || self.decision != Decision::AwaitingHello,
             Some((_, _, was_open)) if was_open != open => true,
@@ -189,8 +195,11 @@ impl Flow {
             let mut record = log::record(self.id, member);
             self.describe(to, &mut record);
             record.last_at -= (now - self.last_seen).as_secs() as Timestamp;
-            let (bytes_sent, bytes_received) = (self.bytes_sent, self.bytes_received);
-            log.write(member, &Record { bytes_sent, bytes_received, started_at: self.started_at, open, ..record });
+            record.bytes_sent = self.bytes_sent;
+            record.bytes_received = self.bytes_received;
+            record.started_at = self.started_at;
+            record.open = open;
+            log.write(member, &record);
         }
     }
 
@@ -220,7 +229,8 @@ impl Flow {
                 ("denied", reason.to_string())
             }
         };
-        (record.verdict, record.reason) = (verdict.into(), reason);
+        record.verdict = verdict.into();
+        record.reason = reason;
         record.observed = matches!(decision, Decision::Observed(_));
     }
 

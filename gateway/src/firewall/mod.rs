@@ -102,7 +102,8 @@ impl Firewall {
     /// The conntrack entries of up to `most` flows that have ended, except where a new flow has the same ends.
     pub fn take_ended(&mut self, most: usize) -> Vec<Entry> {
         let entry = |(node, key): (Ipv4Addr, Key)| {
-            let (from, to) = (SocketAddrV4::new(node, key.node_port), SocketAddrV4::new(key.to.address, key.to.port));
+            let from = SocketAddrV4::new(node, key.node_port);
+            let to = SocketAddrV4::new(key.to.address, key.to.port);
             match key.to.transport {
                 Transport::Tcp => Entry::Tcp(from, to),
                 Transport::Udp => Entry::Udp(from, to),

@@ -96,10 +96,9 @@ impl Node {
                 }
                 _ => {
                     let Some(key) = self.fragments.flow_of(packet) else { return false };
-                    self.flows
-                        .get_mut(&key)
-                        .into_iter()
-                        .for_each(|flow| flow.bytes_received += packet.payload.len() as u64);
+                    if let Some(flow) = self.flows.get_mut(&key) {
+                        flow.bytes_received += packet.payload.len() as u64;
+                    }
                     return true;
                 }
             },
@@ -128,7 +127,8 @@ impl Node {
     /// Called once a second.
     pub fn sweep(&mut self, context: &mut Context<'_>) {
         self.member.recent_records.store(0, Ordering::Relaxed);
-        let (member, overlooked) = (self.member.clone(), self.cluster.policy.overlooks(Reason::HelloTooSlow));
+        let member = self.member.clone();
+        let overlooked = self.cluster.policy.overlooks(Reason::HelloTooSlow);
         self.end_flows(context, |key, flow, context| {
             let is_late = flow.is_late_with_hello(context.now);
             if is_late && !flow.is_closed() {
@@ -176,7 +176,9 @@ impl Node {
             Evictable::Idle => idlest.filter(|(_, flow)| context.now - flow.last_seen >= IDLE).map(|(key, _)| *key),
             Evictable::Any => idlest.map(|(key, _)| *key),
         };
-        key.inspect(|key| self.end(*key, EndReason::Limit, context)).is_some()
+        let Some(key) = key else { return false };
+        self.end(key, EndReason::Limit, context);
+        true
     }
 
     pub fn close(mut self, ending: EndReason, context: &mut Context<'_>) {
@@ -272,7 +274,8 @@ impl Node {
             let mut flow = Flow::new(context.shared.log.new_id(), syn.map(Connection::new), context.now);
             self.effort_left -= judge(&mut flow, key.to, &self.cluster, context);
             if !matches!(flow.decision, Decision::Denied(_)) && !self.make_room(context) {
-                (flow.decision, flow.passed_as) = (Decision::Denied(Reason::TooManyFlows), None);
+                flow.decision = Decision::Denied(Reason::TooManyFlows);
+                flow.passed_as = None;
             }
             if !matches!(flow.decision, Decision::Denied(_)) {
                 self.flows.insert(key, flow);
@@ -326,7 +329,8 @@ impl Node {
     }
 
     fn log_last(&mut self, key: Key, flow: &mut Flow, context: &Context<'_>) {
-        let (member, log) = (&self.member, &context.shared.log);
+        let member = &self.member;
+        let log = &context.shared.log;
         match flow.decision {
             Decision::Denied(reason) if flow.passed_as.is_none() => {
                 let kind = (Outcome::Denied, (key.to, flow.host().cloned(), reason));
@@ -339,7 +343,9 @@ impl Node {
     /// Lets a packet out that is no part of a flow and goes with one, and counts it there.
     fn sent_with(&mut self, key: Key, packet: &Packet<'_>) -> bool {
         let flow = self.flows.get_mut(&key).filter(|flow| flow.decision != Decision::AwaitingHello);
-        flow.map(|flow| flow.bytes_sent += packet.payload.len() as u64).is_some()
+        let Some(flow) = flow else { return false };
+        flow.bytes_sent += packet.payload.len() as u64;
+        true
     }
 }
 

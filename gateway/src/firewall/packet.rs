@@ -51,7 +51,8 @@ impl<'a> Packet<'a> {
             _ if fragment.is_some() => return None,
             IpNumber::TCP => {
                 let tcp = TcpHeaderSlice::from_slice(rest).ok()?;
-                let (ports, header_len) = ((tcp.source_port(), tcp.destination_port()), tcp.slice().len());
+                let ports = (tcp.source_port(), tcp.destination_port());
+                let header_len = tcp.slice().len();
                 (Body::Tcp(tcp), ports, header_len)
             }
             IpNumber::ICMP => match (ends(IpNumber::ICMP, rest), rest.first()?) {

@@ -41,7 +41,8 @@ impl Default for FlowLog {
 
 impl FlowLog {
     pub fn add_reader(&mut self) -> Reader {
-        let ((sender, records), losses) = (mpsc::channel(BUFFER), Losses::default());
+        let (sender, records) = mpsc::channel(BUFFER);
+        let losses = Losses::default();
         self.readers.push((sender, losses.clone()));
         Reader { records, losses }
     }
@@ -92,7 +93,8 @@ mod tests {
     #[test]
     fn a_reader_that_falls_behind_loses_the_busiest_nodes_records_and_they_are_counted() {
         let mut log = FlowLog::default();
-        let (slow, mut quick) = (log.add_reader(), log.add_reader());
+        let slow = log.add_reader();
+        let mut quick = log.add_reader();
         let [busy, quiet] = ["busy", "quiet"].map(|name| Member::new(name, name, "c", [198, 18, 0, 2].into()));
         for member in std::iter::repeat_n(&busy, BUFFER).chain([&quiet]) {
             log.write(member, &record(0, member));

@@ -114,7 +114,10 @@ impl Feed {
             }
             timeout(SIBLING_IO_TIMEOUT, stream.flush()).await??;
             timeout(SIBLING_IO_TIMEOUT, stream.read_u8()).await??;
-            follower.progress.send_modify(|it| (it.confirmed, it.is_behind) = (it.confirmed + news.len(), false));
+            follower.progress.send_modify(|it| {
+                it.confirmed += news.len();
+                it.is_behind = false;
+            });
             let _ = timeout(HEARTBEAT, follower.has_news.notified()).await;
         }
     }

@@ -27,9 +27,11 @@ pub(super) async fn follow(
     pending_syncs: PendingSyncs,
     mut sync_guard: Option<SyncGuard>,
 ) {
-    let (mut was_cut_off, mut is_reported) = (false, false);
+    let mut was_cut_off = false;
+    let mut is_reported = false;
     loop {
-        let (pending_syncs, mut was_synced) = (was_cut_off.then_some(&pending_syncs), false);
+        let pending_syncs = was_cut_off.then_some(&pending_syncs);
+        let mut was_synced = false;
         let Err(cause) = follow_once(endpoint, &tls, &feed, (pending_syncs, &mut sync_guard), &mut was_synced).await;
         sync_guard = None;
         // One that has only restarted made no grants meanwhile, and is no reason for this gateway to be unready.
@@ -69,7 +71,9 @@ async fn follow_once(
                 tracing::info!("level with the gateway at {endpoint}");
             }
         } else if let Some((cluster, address, name, end)) = grant_store::parse(&line) {
-            if let (Some(pending_syncs), false) = (pending_syncs, *is_synced) {
+            if let Some(pending_syncs) = pending_syncs
+                && !*is_synced
+            {
                 sync_guard.get_or_insert_with(|| pending_syncs.begin());
             }
             feed.grant_here(cluster, &name, &[address], end);

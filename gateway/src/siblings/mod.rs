@@ -102,7 +102,8 @@ impl Siblings {
             let permit = unknown_handshakes.clone().try_acquire_owned().ok();
             if permit.is_some() || siblings.iter().any(|(endpoint, _)| endpoint.ip() == from.ip().to_canonical()) {
                 let _ = stream.set_nodelay(true);
-                let (handshake, feed) = (timeout(SIBLING_IO_TIMEOUT, tls.accept(stream)), self.feed.clone());
+                let handshake = timeout(SIBLING_IO_TIMEOUT, tls.accept(stream));
+                let feed = self.feed.clone();
                 tasks.spawn(async move {
                     let Ok(Ok(stream)) = handshake.await else { return };
                     drop(permit);

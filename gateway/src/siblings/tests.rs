@@ -19,7 +19,8 @@ const SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 
 /// The hub has told it of no cluster.
 pub fn feed() -> (Arc<Feed>, tempfile::TempDir) {
-    let (root, store) = (tempfile::tempdir().unwrap(), Arc::new(GrantStore::new(99)));
+    let root = tempfile::tempdir().unwrap();
+    let store = Arc::new(GrantStore::new(99));
     let file = GrantFile::open(StateDir::open(root.path()).unwrap().into(), store.clone()).unwrap();
     (Feed::new(store, file).into(), root)
 }
@@ -31,7 +32,8 @@ async fn read_batch(follower: &mut BufReader<DuplexStream>) {
 
 /// One that has caught up. It has read the next batch, which shows that the feed knows so.
 async fn synced_follower(feed: &Arc<Feed>) -> BufReader<DuplexStream> {
-    let ((near, far), feed) = (tokio::io::duplex(1 << 16), feed.clone());
+    let (near, far) = tokio::io::duplex(1 << 16);
+    let feed = feed.clone();
     tokio::spawn(async move { feed.serve(far).await });
     let mut follower = BufReader::new(near);
     read_batch(&mut follower).await;
@@ -61,7 +63,8 @@ async fn an_answer_waits_250_ms_for_all_silent_siblings_together_and_the_next_do
 async fn an_answer_goes_as_soon_as_a_sibling_has_confirmed_or_has_gone() {
     let (feed, _root) = feed();
     for (name, confirms) in [("a.good.example", true), ("b.good.example", false)] {
-        let (mut follower, name) = (synced_follower(&feed).await, name.parse().unwrap());
+        let mut follower = synced_follower(&feed).await;
+        let name = name.parse().unwrap();
         let mut answer = pin!(feed.grant_by(|_| std::future::pending::<()>(), "c", &name, &[SERVER], 30));
         follower.write_u8(0).await.unwrap();
         assert_eq!(answer.as_mut().now_or_never(), None);
@@ -75,11 +78,13 @@ async fn an_answer_goes_as_soon_as_a_sibling_has_confirmed_or_has_gone() {
 /// The hub has not told it of cluster `c`, and it must keep those grants all the same.
 #[tokio::test]
 async fn a_gateway_is_unready_while_it_catches_up_at_its_start_or_after_a_silence_and_at_no_other_reconnection() {
-    let ((feed, _root), pending_syncs) = (feed(), PendingSyncs::default());
+    let (feed, _root) = feed();
+    let pending_syncs = PendingSyncs::default();
     let store = feed.store.clone();
     let [ours, theirs] = [1, 2].map(|seed| Key::from_seed(&[seed; 32]).unwrap());
     let bind = async || TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-    let (sibling, tls) = (bind().await, theirs.acceptor(vec![ours.public()]).unwrap());
+    let sibling = bind().await;
+    let tls = theirs.acceptor(vec![ours.public()]).unwrap();
     let entry = Sibling { endpoint: sibling.local_addr().unwrap().to_string(), key: theirs.public() };
     let list = watch::Sender::new(vec![entry]);
     let siblings = Siblings { key: ours, listener: bind().await, feed, pending_syncs: pending_syncs.clone() };

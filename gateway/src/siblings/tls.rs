@@ -130,7 +130,8 @@ impl ClientCertVerifier for Expected {
 async fn a_connection_needs_each_end_to_have_the_key_that_the_other_expects() {
     let [server, client, stranger] = [1, 2, 3].map(|seed| Key::from_seed(&[seed; 32]).unwrap());
     let forger = |victim: &Key| Key(CertifiedKey::new(victim.0.cert.clone(), stranger.0.key.clone()).into());
-    let (false_server, false_client) = (forger(&server), forger(&client));
+    let false_server = forger(&server);
+    let false_client = forger(&client);
     for (answers, calls, connects) in [
         (&server, &client, true),
         (&stranger, &client, false),

@@ -134,7 +134,8 @@ impl Client {
 
     /// What a control plane would create in Kubernetes, Talos's own manifests included: by id, a YAML list of objects.
     pub async fn manifests(&self) -> Result<BTreeMap<String, String>> {
-        let (namespace, r#type) = ("controlplane".into(), "Manifests.kubernetes.talos.dev".into());
+        let namespace = "controlplane".into();
+        let r#type = "Manifests.kubernetes.talos.dev".into();
         let mut state = StateClient::new(self.0.clone()).max_decoding_message_size(REPLY_LIMIT);
         let mut replies = state.list(resource::ListRequest { namespace, r#type }).await?.into_inner();
         let mut manifests = BTreeMap::new();

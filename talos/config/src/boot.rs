@@ -60,7 +60,8 @@ pub fn kernel_arguments(user_data: &str, hostname: Option<&str>, link: Option<Li
     let packed = BASE64_STANDARD.encode(compress_to_vec(user_data.as_bytes(), CompressionLevel::Fastest));
     let mut arguments = format!("talos.config.inline={packed}");
     if let Some(Link { interface, address: Some(address), gateway, .. }) = link {
-        let (gateway, hostname) = (gateway.map(|ip| ip.to_string()).unwrap_or_default(), hostname.unwrap_or_default());
+        let gateway = gateway.map(|ip| ip.to_string()).unwrap_or_default();
+        let hostname = hostname.unwrap_or_default();
         arguments += &format!(" ip={}::{gateway}:{}:{hostname}:{interface}:off", address.addr(), address.netmask());
     }
     arguments

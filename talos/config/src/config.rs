@@ -92,7 +92,8 @@ impl Machine<'_> {
         self.add_to(&mut config);
         let mut documents = vec![config];
         if self.shape == Shape::V1_12 {
-            let (kind, hostname) = ("HostnameConfig", self.hostname);
+            let kind = "HostnameConfig";
+            let hostname = self.hostname;
             documents.push(json!({"apiVersion": "v1alpha1", "kind": kind, "auto": "off", "hostname": hostname}));
         }
         documents.push(agent_document(self.agent_environment));
@@ -184,7 +185,9 @@ impl Machine<'_> {
         for (field, key) in
             [("aescbcEncryptionSecret", &secrets.aescbc_key), ("secretboxEncryptionSecret", &secrets.secretbox_key)]
         {
-            key.iter().for_each(|key| cluster[field] = json!(key));
+            if let Some(key) = key {
+                cluster[field] = json!(key);
+            }
         }
         cluster["aggregatorCA"] = json!(secrets.aggregator);
         cluster["serviceAccount"] = json!({"key": secrets.service_account_key});

@@ -102,8 +102,8 @@ impl Secrets {
             }
         };
         let authority = |name: &str| {
-            let (authority, node) =
-                (Authority { crt: pem(name, "crt")?, key: pem(name, "key")? }, at(&["certs", name])?);
+            let authority = Authority { crt: pem(name, "crt")?, key: pem(name, "key")? };
+            let node = at(&["certs", name])?;
             authority.signer().map_err(|why| node.error(format!("`certs.{name}` cannot sign: {why}")))?;
             Ok(authority)
         };
@@ -153,7 +153,9 @@ impl Secrets {
         for (field, key) in
             [("aescbcencryptionsecret", &self.aescbc_key), ("secretboxencryptionsecret", &self.secretbox_key)]
         {
-            key.iter().for_each(|key| document["secrets"][field] = json!(key));
+            if let Some(key) = key {
+                document["secrets"][field] = json!(key);
+            }
         }
         yaml::emit(&[Node::from(document)]).into()
     }

@@ -60,16 +60,19 @@ impl Signer {
         life: Duration,
         server_names: &[String],
     ) -> Result<ClientConfig, KeyError> {
-        let (mut params, now) = (CertificateParams::default(), OffsetDateTime::now_utc());
+        let mut params = CertificateParams::default();
+        let now = OffsetDateTime::now_utc();
         params.distinguished_name = DistinguishedName::new();
         params.distinguished_name.push(DnType::OrganizationName, group);
         params.distinguished_name.push(DnType::CommonName, name);
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        (params.not_before, params.not_after) = (now - CLOCK_SLACK, now + life);
+        params.not_before = now - CLOCK_SLACK;
+        params.not_after = now + life;
         let (certificate, key) = self.sign(&params)?;
 
-        let (provider, mut roots) = (Arc::new(crate::crypto()), RootCertStore::empty());
+        let provider = Arc::new(crate::crypto());
+        let mut roots = RootCertStore::empty();
         roots.add(self.certificate.clone()).map_err(KeyError::from_cause)?;
         let verifier = WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build();
         let names = server_names.iter().filter_map(|name| name.clone().try_into().ok()).collect();
@@ -159,7 +162,8 @@ mod tests {
     #[test]
     fn a_node_is_trusted_only_under_its_clusters_ca_and_by_one_of_its_own_names() {
         let secrets = Secrets::generate().unwrap();
-        let (ours, other) = (secrets.talos_signer().unwrap(), secrets.kubernetes_signer().unwrap());
+        let ours = secrets.talos_signer().unwrap();
+        let other = secrets.kubernetes_signer().unwrap();
         let trusts = |signer: &Signer, name: &str| {
             let (leaf, _) = signer.sign(&CertificateParams::new([name.to_owned()]).unwrap()).unwrap();
             let mut roots = RootCertStore::empty();

@@ -31,7 +31,8 @@ impl Batch {
             && self.len + size <= MAX_BYTES.min(self.stride * MAX_DATAGRAMS);
         if !fits {
             self.flush(wire);
-            (self.path, self.stride) = (Some(path), size);
+            self.path = Some(path);
+            self.stride = size;
         }
         let slot = &mut self.buffer[self.len..];
         match write(slot) {

@@ -65,7 +65,9 @@ impl FlowAffinity {
     pub fn note_reply(&mut self, packet: &[u8]) {
         if !self.flows.is_empty() && flow_of(packet).is_some_and(|(_, flags)| flags & TCP_RST != 0) {
             let key = [12, 13, 14, 15, 22, 23, 20, 21].map(|at| packet[at]);
-            self.flows.get_mut(&key).into_iter().for_each(|flow| flow.is_open_tcp = false);
+            if let Some(flow) = self.flows.get_mut(&key) {
+                flow.is_open_tcp = false;
+            }
         }
     }
 
@@ -100,7 +102,8 @@ impl FlowAffinity {
 
     pub fn tick(&mut self, now: Instant) {
         if self.swept.is_none_or(|swept| now - swept >= SWEEP_INTERVAL) {
-            (self.swept, self.sweeps) = (Some(now), self.sweeps + 1);
+            self.swept = Some(now);
+            self.sweeps += 1;
             let life = |flow: &FlowEntry| if flow.is_open_tcp { OPEN_TCP_IDLE_TIMEOUT } else { OTHER_IDLE_TIMEOUT };
             self.flows.retain(|_, flow| SWEEP_INTERVAL * (self.sweeps - flow.seen) <= life(flow));
         }

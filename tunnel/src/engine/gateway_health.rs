@@ -49,7 +49,9 @@ impl GatewayHealth {
 
     pub fn note_heard(&mut self) {
         self.may_have_restarted |= self.is_silent;
-        (self.unanswered_since, self.tries, self.is_silent) = (None, 0, false);
+        self.unanswered_since = None;
+        self.tries = 0;
+        self.is_silent = false;
         self.silent_alone_since = None;
     }
 

@@ -98,7 +98,8 @@ impl HandshakeGate {
     pub fn tick(&mut self, now: Instant) {
         self.identity.limiter.reset_count();
         if self.window_began.is_none_or(|began| now - began >= Duration::from_secs(1)) {
-            (self.window_began, self.handshakes) = (Some(now), 0);
+            self.window_began = Some(now);
+            self.handshakes = 0;
             self.by_address.clear();
         }
     }

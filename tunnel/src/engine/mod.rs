@@ -165,10 +165,10 @@ impl<F: Filter> Engine<F> {
         let Ok(message) = Tunn::parse_incoming_packet(datagram) else { return };
         let receiver = match &message {
             Packet::HandshakeInit(_) => {
-                return datagram
-                    .try_into()
-                    .into_iter()
-                    .for_each(|datagram| wire.queue_initiation(Initiation { path, datagram }));
+                if let Ok(datagram) = datagram.try_into() {
+                    wire.queue_initiation(Initiation { path, datagram });
+                }
+                return;
             }
             Packet::HandshakeResponse(response) => response.receiver_idx,
             Packet::PacketCookieReply(cookie) => cookie.receiver_idx,
@@ -200,7 +200,7 @@ impl<F: Filter> Engine<F> {
             }
             (message, TunnResult::WriteToNetwork(answer)) => {
                 wire.send(path, answer, answer.len());
-                if let (Packet::HandshakeResponse(_), KEEPALIVE_LEN) = (message, answer.len()) {
+                if matches!(message, Packet::HandshakeResponse(_)) && answer.len() == KEEPALIVE_LEN {
                     peer.health.note_heard();
                     peer.send_queued(self.merger.slot(), wire);
                 }

@@ -72,7 +72,8 @@ impl PeerState {
         };
         let keepalive = path.map(|_| KEEPALIVE_SECONDS);
         let tunn = Tunn::new(own.key.0.clone(), key.0.into(), None, keepalive, index, Some(own.no_limit.clone()));
-        let (is_awake, search) = (path.is_some(), MtuSearch::default());
+        let is_awake = path.is_some();
+        let search = MtuSearch::default();
         Self {
             key,
             peer,

@@ -87,7 +87,9 @@ impl Peers {
     /// Those that stay keep their sessions and their flows.
     pub fn set_gateways(&mut self, gateways: &[(PublicKey, SocketAddr)]) {
         let gone = self.each_gateway().map(|it| it.key).filter(|key| gateways.iter().all(|(kept, _)| kept != key));
-        gone.collect::<Vec<_>>().into_iter().for_each(|key| self.remove(key));
+        for key in gone.collect::<Vec<_>>() {
+            self.remove(key);
+        }
         gateways.iter().for_each(|(key, endpoint)| self.set(*key, Peer::Gateway(*endpoint)));
         self.gateways.sort_by_key(|index| gateways.iter().position(|(key, _)| self.by_key.get(key) == Some(index)));
     }

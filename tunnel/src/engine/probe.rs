@@ -44,7 +44,9 @@ impl Probe {
             Self::Echo { len, .. } => (2, len, 0),
         };
         let mut packet = vec![0; len.into()];
-        (packet[0], packet[9], packet[20]) = (0x45, PROTOCOL, kind);
+        packet[0] = 0x45;
+        packet[9] = PROTOCOL;
+        packet[20] = kind;
         packet[21] = matches!(self, Self::Echo { is_ready: false, .. }).into();
         packet[2..4].copy_from_slice(&len.to_be_bytes());
         packet[22..24].copy_from_slice(&mtu.to_be_bytes());
@@ -72,10 +74,12 @@ impl MtuSearch {
             return None;
         }
         if self.tries == 3 || (self.tries > 0 && self.longest == Some(MTU)) {
-            (self.due, self.tries) = (Some(now + ROUND_INTERVAL), 0);
+            self.due = Some(now + ROUND_INTERVAL);
+            self.tries = 0;
             return self.longest.map(Step::Found);
         }
-        (self.due, self.tries) = (Some(now + ECHO_TIMEOUT), self.tries + 1);
+        self.due = Some(now + ECHO_TIMEOUT);
+        self.tries += 1;
         if self.tries > 1 {
             return Some(Step::Try(&LENGTHS));
         }
@@ -84,7 +88,9 @@ impl MtuSearch {
     }
 
     pub fn note_echo(&mut self, len: u16) {
-        self.longest = self.longest.max(LENGTHS.contains(&len).then_some(len));
+        if LENGTHS.contains(&len) {
+            self.longest = self.longest.max(Some(len));
+        }
     }
 }
 

@@ -160,9 +160,9 @@ fn sysctl(name: &str) -> Option<u8> {
     fs::read_to_string(format!("/proc/sys/net/{name}")).ok()?.trim().parse().ok()
 }
 
-fn families() -> impl Iterator<Item = AddressFamily> {
+fn families() -> Vec<AddressFamily> {
     let lacks_ipv6 = UdpSocket::bind("[::]:0").is_err_and(|cause| cause.raw_os_error() == Some(libc::EAFNOSUPPORT));
-    [AddressFamily::Inet].into_iter().chain((!lacks_ipv6).then_some(AddressFamily::Inet6))
+    if lacks_ipv6 { vec![AddressFamily::Inet] } else { vec![AddressFamily::Inet, AddressFamily::Inet6] }
 }
 
 /// After KubeSpan's rule, and before the main table's own.

@@ -67,7 +67,8 @@ mod tests {
 
     /// Each look is how many calls entered and left since the last, and then how many replies.
     fn verdicts(looks: &[[u64; 4]]) -> Vec<Option<Obstacle>> {
-        let (mut observer, mut counters) = (Observer::default(), Counters::default());
+        let mut observer = Observer::default();
+        let mut counters = Counters::default();
         let look = |added: &[u64; 4]| {
             counters.calls.entered += added[0];
             counters.calls.left += added[1];
@@ -91,7 +92,9 @@ mod tests {
 
     #[test]
     fn dropped_replies_are_remembered_until_one_passes_or_none_has_come_for_long() {
-        let (dropped, quiet, passed) = ([1, 1, 3, 0], [1, 1, 0, 0], [1, 1, 1, 1]);
+        let dropped = [1, 1, 3, 0];
+        let quiet = [1, 1, 0, 0];
+        let passed = [1, 1, 1, 1];
         let obstacle = Some(Obstacle::DropsReplies);
         assert_eq!(verdicts(&[dropped, quiet, passed]), [obstacle, obstacle, None]);
         let found = verdicts(&[&[dropped][..], &[quiet; 10]].concat());

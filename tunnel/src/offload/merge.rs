@@ -68,7 +68,8 @@ impl Merger {
             self.flush(deliver);
             self.buffer.copy_within(range, 0);
             self.pieces.push(0..len);
-            (self.headers_len, self.payload_len) = (headers_len, payload_len);
+            self.headers_len = headers_len;
+            self.payload_len = payload_len;
         }
         if push || payload_len < self.segment_size() || self.pieces.len() == MAX_SEGMENTS {
             self.flush(deliver);

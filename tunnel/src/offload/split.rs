@@ -13,7 +13,11 @@ pub fn split(frame: &mut [u8], mtu: usize, mut emit: impl FnMut(&[u8])) {
     match header.gso_type {
         GSO_NONE if packet.len() > mtu && may_be_cut(&header, packet) => split_tcp(packet, mtu, mtu, emit),
         GSO_NONE if header.flags & NEEDS_CHECKSUM == 0 => emit(packet),
-        GSO_NONE => finish_checksum(&header, packet).into_iter().for_each(emit),
+        GSO_NONE => {
+            if let Some(packet) = finish_checksum(&header, packet) {
+                emit(packet);
+            }
+        }
         GSO_TCPV4 if header.segment_size > 0 => split_tcp(packet, header.segment_size.into(), mtu, emit),
         _ => {}
     }
@@ -47,7 +51,8 @@ fn split_tcp(packet: &mut [u8], segment_size: usize, mtu: usize, mut emit: impl 
     let mut original = [0; 120];
     let original = &mut original[..headers_len];
     original.copy_from_slice(&packet[..headers_len]);
-    let (payload_len, segment_size) = (packet.len() - headers_len, segment_size.min(mtu - headers_len));
+    let payload_len = packet.len() - headers_len;
+    let segment_size = segment_size.min(mtu - headers_len);
 
     for (index, start) in (0..payload_len).step_by(segment_size).enumerate() {
         let end = payload_len.min(start + segment_size);

@@ -139,7 +139,8 @@ proptest! {
     ) {
         let mut packets: Vec<_> = bursts.iter().flat_map(Burst::segments).collect();
         for (kind, a, b) in mishaps {
-            let (first, second) = (a.index(packets.len()), b.index(packets.len()));
+            let first = a.index(packets.len());
+            let second = b.index(packets.len());
             match kind {
                 0 if packets.len() > 1 => drop(packets.remove(first)),
                 1 => packets.swap(first, second),

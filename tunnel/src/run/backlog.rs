@@ -97,8 +97,12 @@ impl<T> Backlog<T> {
                 // A fresh lane goes to the back even when empty, or by pausing it could be fresh for ever.
                 credit => {
                     line.pop_front();
-                    lane.credit = (is_fresh || !lane.items.is_empty()).then(|| credit.unwrap_or(0).min(0) + QUANTUM);
-                    self.busy.extend(lane.credit.map(|_| index));
+                    if is_fresh || !lane.items.is_empty() {
+                        lane.credit = Some(credit.unwrap_or(0).min(0) + QUANTUM);
+                        self.busy.push_back(index);
+                    } else {
+                        lane.credit = None;
+                    }
                 }
             }
         }
@@ -155,7 +159,8 @@ mod tests {
 
     #[test]
     fn lanes_get_equal_bytes_whatever_they_offer() {
-        let (mut backlog, mut bytes) = (Backlog::default(), [0_usize; 3]);
+        let mut backlog = Backlog::default();
+        let mut bytes = [0_usize; 3];
         for _ in 0..1000 {
             for (lane, count, len) in [(0, 20, 60_000), (1, 2, 60_000), (2, 20, 6000)] {
                 (0..count).for_each(|_| push(&mut backlog, lane as u32, lane, &FRAME[..len]));
@@ -167,9 +172,12 @@ mod tests {
 
     #[test]
     fn under_the_limit_each_lane_comes_out_whole_and_in_order() {
-        let (mut backlog, mut sent, mut came) = (Backlog::default(), vec![vec![]; 7], vec![vec![]; 7]);
+        let mut backlog = Backlog::default();
+        let mut sent = vec![vec![]; 7];
+        let mut came = vec![vec![]; 7];
         for number in 0..500_usize {
-            let (lane, bytes) = (number * number % 7, vec![number as u8; number * 7919 % 60_000]);
+            let lane = number * number % 7;
+            let bytes = vec![number as u8; number * 7919 % 60_000];
             push(&mut backlog, lane as u32, lane, &bytes);
             sent[lane].push(bytes);
             if number % 16 == 0 {

@@ -38,12 +38,14 @@ impl<F: Filter> Tunnel<F> {
         mut filter: impl FnMut() -> Result<F, Error>,
     ) -> Result<Self, Error> {
         let mut tunnel = Self { workers: Vec::new(), threads: Vec::new() };
-        let (identity, count) = (Arc::new(Identity::new(key)), pairs.len());
-        let ((gate, initiations), mut gate_outputs) = (mpsc::sync_channel(HANDSHAKE_QUEUE_LEN), Vec::new());
+        let identity = Arc::new(Identity::new(key));
+        let count = pairs.len();
+        let (gate, initiations) = mpsc::sync_channel(HANDSHAKE_QUEUE_LEN);
+        let mut gate_outputs = Vec::new();
         for (index, (tun, socket)) in pairs.into_iter().enumerate() {
             let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC).during("start")?);
-            let ((command_sender, commands), (initiation_sender, peer_initiations)) =
-                (mpsc::channel(), mpsc::sync_channel(HANDSHAKE_QUEUE_LEN));
+            let (command_sender, commands) = mpsc::channel();
+            let (initiation_sender, peer_initiations) = mpsc::sync_channel(HANDSHAKE_QUEUE_LEN);
             let engine = Engine::new(identity.clone(), Shard { index, count }, filter()?, tun.merging);
             let kernel = Kernel { tun, socket: Arc::new(socket), gate: gate.clone() };
             gate_outputs.push((Mailbox(initiation_sender, wakeup.clone()), kernel.socket.clone()));
@@ -66,11 +68,13 @@ impl<F: Filter> Tunnel<F> {
         change: impl FnOnce(&mut Engine<F>) -> T + Clone + Send + 'static,
     ) -> Result<Vec<T>, Error> {
         let ask = |worker: &Mailbox<Sender<Command<F>>>| {
-            let ((reply, result), change) = (oneshot::channel(), change.clone());
+            let (reply, result) = oneshot::channel();
+            let change = change.clone();
             worker.send(Command::Run(Box::new(|engine| drop(reply.send(change(engine))))));
             result
         };
-        let (asked, mut results): (Vec<_>, _) = (self.workers.iter().map(ask).collect(), Vec::new());
+        let asked: Vec<_> = self.workers.iter().map(ask).collect();
+        let mut results = Vec::new();
         for result in asked {
             results.push(result.await.map_err(|_| Error::Stopped)?);
         }

@@ -87,7 +87,9 @@ impl<F: Filter> Worker<F> {
     }
 
     pub fn run(mut self, inputs: &Inputs<F>) -> io::Result<()> {
-        let (mut next_tick, mut next_handshake, mut has_initiations) = (Instant::now(), Instant::now(), false);
+        let mut next_tick = Instant::now();
+        let mut next_handshake = Instant::now();
+        let mut has_initiations = false;
         loop {
             let has_backlog = !self.datagrams.is_empty() || !self.frames.is_empty();
             let has_reconnect = self.engine.has_reconnect_due(Instant::now());
@@ -112,11 +114,11 @@ impl<F: Filter> Worker<F> {
                 }
             }
             if (has_initiations || has_reconnect) && (now >= next_handshake || !(datagrams || frames || has_backlog)) {
-                has_initiations = inputs
-                    .peer_initiations
-                    .try_recv()
-                    .map(|admitted| self.engine.answer_initiation(&admitted, &mut &self.kernel))
-                    .is_ok();
+                let admitted = inputs.peer_initiations.try_recv();
+                has_initiations = admitted.is_ok();
+                if let Ok(admitted) = admitted {
+                    self.engine.answer_initiation(&admitted, &mut &self.kernel);
+                }
                 if has_initiations || self.engine.reconnect_next(now, &mut &self.kernel) {
                     next_handshake = now + HANDSHAKE_INTERVAL;
                 }
@@ -134,7 +136,8 @@ impl<F: Filter> Worker<F> {
     }
 
     fn take_datagrams(&mut self, is_readable: bool, now: Instant) {
-        let (mut wire, mut budget) = (&self.kernel, TURN_BYTES);
+        let mut wire = &self.kernel;
+        let mut budget = TURN_BYTES;
         let mut handle = |(path, stride): (Path, usize), run: &[u8]| {
             run.chunks(stride).for_each(|datagram| self.engine.receive(path, datagram, now, &mut wire));
         };
@@ -164,7 +167,8 @@ impl<F: Filter> Worker<F> {
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
                 Err(cause) => return Err(io::Error::other(format!("its device is gone ({cause})"))),
             };
-            let (frame, weight) = (&mut self.frame[..len], backlog::weight(len, 1));
+            let frame = &mut self.frame[..len];
+            let weight = backlog::weight(len, 1);
             if budget > 0 && self.frames.is_empty() {
                 budget = budget.saturating_sub(weight);
                 self.engine.transmit(frame, now, &mut &self.kernel);

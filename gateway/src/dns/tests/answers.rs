@@ -66,7 +66,8 @@ async fn a_chain_that_the_upstream_leaves_unfinished_is_followed_and_a_loop_fail
 #[tokio::test]
 async fn on_one_tcp_connection_a_quick_answer_does_not_wait_for_a_slow_one() {
     let uneven = upstream(|name, _| if name.starts_with("slow") { Duration::from_secs(2) } else { Duration::ZERO });
-    let (bench, (mut client, far)) = (Bench::new(&[uneven.await]), tokio::io::duplex(4096));
+    let bench = Bench::new(&[uneven.await]);
+    let (mut client, far) = tokio::io::duplex(4096);
     tokio::spawn(server::serve_connection(bench.resolver.clone(), far, (NODE, 9).into()));
     for name in ["slow.good.example.", "quick.good.example."] {
         client.write_all(&framed(&query(name, RecordType::A))).await.unwrap();

@@ -35,7 +35,8 @@ async fn upstream(behave: impl Fn(&str, &mut Message) -> Duration + Send + 'stat
         while let Ok((len, from)) = socket.recv_from(&mut buffer).await {
             let mut reply = Message::from_vec(&buffer[..len]).unwrap().into_response();
             reply.metadata.recursion_available = true;
-            let (delay, socket) = (behave(&reply.queries[0].name.to_ascii(), &mut reply), socket.clone());
+            let delay = behave(&reply.queries[0].name.to_ascii(), &mut reply);
+            let socket = socket.clone();
             tokio::spawn(async move {
                 tokio::time::sleep(delay).await;
                 socket.send_to(&reply.to_vec().unwrap(), from).await
@@ -86,7 +87,8 @@ fn outline(records: &[Record]) -> Vec<String> {
 
 impl Bench {
     fn new(upstreams: &[SocketAddr]) -> Self {
-        let ((feed, _root), mut log) = (siblings::tests::feed(), FlowLog::default());
+        let (feed, _root) = siblings::tests::feed();
+        let mut log = FlowLog::default();
         let upstream = Upstream::new(upstreams, Monitor::new().unwrap().dns).unwrap();
         let reader = log.add_reader();
         let resolver = Resolver::new(Arc::default(), upstream.into(), feed, Arc::default(), log);

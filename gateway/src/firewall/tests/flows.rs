@@ -55,9 +55,10 @@ fn use_renews_a_grant() {
 fn a_new_policy_ends_the_flows_that_it_no_longer_allows_and_only_those() {
     let mut bench = Bench::new(&["192.0.2.0/24", "good.example:22", "good.example:7 udp"]);
     bench.grant("also.example");
-    let (kept, named_otherwise) =
-        (bench.connect_tls(tcp(1, 443), "good.example"), bench.connect_tls(tcp(2, 443), "also.example"));
-    let (ssh, faked_close) = (bench.connect(tcp(3, 22)), bench.connect(tcp(4, 22)));
+    let kept = bench.connect_tls(tcp(1, 443), "good.example");
+    let named_otherwise = bench.connect_tls(tcp(2, 443), "also.example");
+    let ssh = bench.connect(tcp(3, 22));
+    let faked_close = bench.connect(tcp(4, 22));
     assert!(bench.out(&faked_close.flagged(999_999, RST, b"")) && bench.out(&udp((NODE, 9), (SERVER, 7))));
 
     bench.set_policy(Mode::Enforce, &["good.example"]);
@@ -96,7 +97,8 @@ fn nothing_reaches_another_node_or_the_gateway_but_dns_in_any_mode() {
 
 #[test]
 fn quic_is_refused_by_icmp_unless_a_rule_names_it() {
-    let (mut bench, quic) = (Bench::new(&["good.example"]), udp((NODE, 9), (SERVER, 443)));
+    let mut bench = Bench::new(&["good.example"]);
+    let quic = udp((NODE, 9), (SERVER, 443));
     assert!(!bench.out(&quic));
     let error = bench.injected.to_peers.pop().unwrap();
     assert_eq!((&error[20..22], &error[28..]), (&[3, 13][..], &quic[..]));
@@ -106,8 +108,10 @@ fn quic_is_refused_by_icmp_unless_a_rule_names_it() {
 
 #[test]
 fn icmp_errors_pass_if_they_are_about_a_flow() {
-    let (mut bench, router) = (Bench::new(&["good.example:22"]), Ipv4Addr::new(192, 0, 2, 99));
-    let (open, unknown) = (bench.connect(tcp(1, 22)), tcp(2, 22));
+    let mut bench = Bench::new(&["good.example:22"]);
+    let router = Ipv4Addr::new(192, 0, 2, 99);
+    let open = bench.connect(tcp(1, 22));
+    let unknown = tcp(2, 22);
     assert!(
         bench.back(&too_big(router, NODE, &open.data(0, b"")))
             && bench.out(&too_big(NODE, SERVER, &open.reply(0, b"")))
@@ -119,7 +123,8 @@ fn icmp_errors_pass_if_they_are_about_a_flow() {
     assert!(!bench.out(&too_big(NODE, router, &open.reply(0, b""))), "an error is no way to reach a third party");
 
     bench.set_policy(Mode::Enforce, &["good.example:22", "good.example"]);
-    let (unnamed, error) = (bench.connect(tcp(3, 443)), too_big(NODE, SERVER, &open.reply(0, b"")));
+    let unnamed = bench.connect(tcp(3, 443));
+    let error = too_big(NODE, SERVER, &open.reply(0, b""));
     assert!(!bench.out(&too_big(NODE, SERVER, &unnamed.reply(0, b""))), "nor to send before a hello");
     assert!(!bench.out(&[error, vec![0; 1000]].concat()));
     assert_eq!(bench.records()[0].bytes_sent, 28, "and what it carries is counted");
@@ -133,7 +138,8 @@ fn tcp_fragments_are_dropped_and_udps_follow_an_allowed_first() {
         !bench.out(&fragment(open.data(0, b"x"), 1, 0, true)) && !bench.out(&fragment(open.data(0, b"x"), 1, 1, false))
     );
 
-    let (allowed, denied) = (udp((NODE, 9), (SERVER, 7)), udp((NODE, 9), (SERVER, 8)));
+    let allowed = udp((NODE, 9), (SERVER, 7));
+    let denied = udp((NODE, 9), (SERVER, 8));
     assert!(!bench.out(&fragment(allowed.clone(), 2, 2, false)));
     assert!(bench.out(&fragment(allowed.clone(), 2, 0, true)) && bench.out(&fragment(allowed.clone(), 2, 2, false)));
     assert!(!bench.out(&fragment(denied.clone(), 3, 0, true)) && !bench.out(&fragment(denied, 3, 2, false)));
@@ -143,7 +149,8 @@ fn tcp_fragments_are_dropped_and_udps_follow_an_allowed_first() {
 
 #[test]
 fn a_ping_passes_in_fragments_and_its_id_opens_no_way_for_another_protocol() {
-    let (mut bench, request) = (Bench::new(&["good.example icmp"]), ping(NODE, SERVER));
+    let mut bench = Bench::new(&["good.example icmp"]);
+    let request = ping(NODE, SERVER);
     assert!(!bench.out(&fragment(request.clone(), 1, 3, false)));
     assert!(bench.out(&fragment(request.clone(), 1, 0, true)) && bench.out(&fragment(request, 1, 3, false)));
     assert!(!bench.out(&fragment(udp((NODE, 9), (SERVER, 7)), 1, 3, false)));
@@ -186,7 +193,8 @@ fn a_node_that_floods_denials_or_queries_is_cut_short_and_others_are_not() {
 #[test]
 fn a_flow_has_one_record_that_is_brought_up_to_date_and_like_denials_are_counted_together() {
     let mut bench = Bench::new(&["good.example"]);
-    let (tcp, sent) = (bench.connect_tls(tcp(1, 443), "good.example"), hello("good.example").len());
+    let tcp = bench.connect_tls(tcp(1, 443), "good.example");
+    let sent = hello("good.example").len();
     let [opened] = &bench.records()[..] else { panic!("one record") };
     assert_eq!(
         (opened.host(), opened.address(), opened.port(), opened.rule()),
@@ -235,11 +243,16 @@ proptest! {
         packets in vec((0..6usize, 0..130usize, vec((0..70usize, any::<u8>()), 0..4), any::<bool>()), 1..200),
     ) {
         let mut bench = Bench::new(&["good.example", "good.example:7 udp"]);
-        let (tcp, hello) = (tcp(1, 443), hello("good.example"));
+        let tcp = tcp(1, 443);
+        let hello = hello("good.example");
         let sound = [tcp.syn(b""), tcp.syn_ack(), tcp.data(0, &hello), tcp.reply(9, b"x"), udp((NODE, 9), (SERVER, 7)), too_big(NODE, SERVER, &tcp.syn_ack())];
         for (which, len, damage, is_cut) in packets {
             let mut packet = sound[which].clone();
-            damage.into_iter().for_each(|(at, byte)| packet.get_mut(at).into_iter().for_each(|slot| *slot = byte));
+            for (at, byte) in damage {
+                if let Some(slot) = packet.get_mut(at) {
+                    *slot = byte;
+                }
+            }
             packet.truncate(if is_cut { len } else { usize::MAX });
             prop_assert!(!bench.out(&packet) || packet[16..20] == SERVER.octets());
             bench.back(&packet);
@@ -251,7 +264,8 @@ proptest! {
 
 #[test]
 fn an_urgent_syn_is_dropped_and_opens_no_way_in() {
-    let (mut bench, ssh) = (Bench::new(&["good.example:22"]), tcp(1, 22));
+    let mut bench = Bench::new(&["good.example:22"]);
+    let ssh = tcp(1, 22);
     assert!(!bench.out(&ssh.flagged(0, SYN | URG, b"")) && !bench.back(&ssh.reply(0, b"")));
     assert_eq!(bench.held_flows(), 0);
 }

@@ -9,7 +9,8 @@ fn good_and_evil() -> (Vec<u8>, Vec<u8>) {
 
 #[test]
 fn a_hello_in_pieces_passes_as_it_comes_and_only_the_last_piece_waits_for_the_verdict() {
-    let (mut bench, (good, evil)) = (Bench::new(&["good.example"]), good_and_evil());
+    let mut bench = Bench::new(&["good.example"]);
+    let (good, evil) = good_and_evil();
     for (number, hello, allowed) in [(1, good, true), (2, evil, false)] {
         let tcp = bench.connect(tcp(number, 443));
         let passed: Vec<bool> = (0..hello.len()).map(|at| bench.out(&tcp.data(at, &hello[at..=at]))).collect();
@@ -38,7 +39,8 @@ fn no_name_no_tls_and_no_hello_in_ten_seconds_are_denials() {
 
 #[test]
 fn a_segment_out_of_order_is_dropped_until_its_turn() {
-    let (mut bench, (good, evil)) = (Bench::new(&["good.example"]), good_and_evil());
+    let mut bench = Bench::new(&["good.example"]);
+    let (good, evil) = good_and_evil();
     let tcp = bench.connect(tcp(1, 443));
     assert!(!bench.out(&tcp.data(10, &evil[10..])));
     assert!(bench.out(&tcp.data(0, &good[..10])) && bench.out(&tcp.data(10, &good[10..])));
@@ -46,8 +48,10 @@ fn a_segment_out_of_order_is_dropped_until_its_turn() {
 
 #[test]
 fn bytes_that_are_sent_again_must_be_the_same_until_the_server_has_the_hello() {
-    let (mut bench, (good, evil)) = (Bench::new(&["good.example"]), good_and_evil());
-    let (tcp, end) = (bench.connect(tcp(1, 443)), good.len());
+    let mut bench = Bench::new(&["good.example"]);
+    let (good, evil) = good_and_evil();
+    let tcp = bench.connect(tcp(1, 443));
+    let end = good.len();
     assert!(bench.out(&tcp.data(0, &good[..end - 1])));
     assert!(!bench.out(&tcp.data(0, &evil)) && bench.out(&tcp.data(5, &good[5..])));
 
@@ -62,7 +66,8 @@ fn bytes_that_are_sent_again_must_be_the_same_until_the_server_has_the_hello() {
 
 #[test]
 fn data_on_the_syn_counts() {
-    let (mut bench, (good, evil)) = (Bench::new(&["good.example"]), good_and_evil());
+    let mut bench = Bench::new(&["good.example"]);
+    let (good, evil) = good_and_evil();
     assert!(!bench.out(&tcp(1, 443).syn(&evil)));
     assert_eq!(bench.denials(), ["no-rule"]);
 
@@ -85,7 +90,8 @@ fn an_urgent_byte_cannot_hide_in_a_hello() {
 
 #[test]
 fn a_second_syn_on_the_same_ports_lends_no_verdict_to_the_first_connection() {
-    let (mut bench, (good, evil)) = (Bench::new(&["good.example"]), good_and_evil());
+    let mut bench = Bench::new(&["good.example"]);
+    let (good, evil) = good_and_evil();
     let real = bench.connect(tcp(1, 443));
     let decoy = Tcp { first_seq: real.first_seq.wrapping_sub(100_000), ..real };
     // The server keeps its connection, and answers the new SYN with a plain acknowledgement.
@@ -95,7 +101,9 @@ fn a_second_syn_on_the_same_ports_lends_no_verdict_to_the_first_connection() {
 
 #[test]
 fn the_answer_to_one_syn_does_not_pass_for_the_answer_to_a_decoy_that_ends_where_it_begins() {
-    let (mut bench, (good, evil), real) = (Bench::new(&["good.example"]), good_and_evil(), tcp(1, 443));
+    let mut bench = Bench::new(&["good.example"]);
+    let (good, evil) = good_and_evil();
+    let real = tcp(1, 443);
     let decoy = Tcp { first_seq: real.first_seq.wrapping_sub(good.len() as u32), ..real };
     assert!(bench.out(&real.syn(b"")));
     bench.out(&decoy.syn(&good));
@@ -115,7 +123,8 @@ fn a_faked_reset_neither_stops_the_clock_nor_leaves_the_server_holding_on() {
 
 #[test]
 fn a_verdict_is_not_inherited_by_the_next_connection_on_the_same_ports_and_numbers() {
-    let (mut bench, (_, evil)) = (Bench::new(&["good.example"]), good_and_evil());
+    let mut bench = Bench::new(&["good.example"]);
+    let (_, evil) = good_and_evil();
     let tcp = bench.connect_tls(tcp(1, 443), "good.example");
     assert!(!bench.out(&tcp.syn(b"")));
     assert!(bench.out(&tcp.flagged(evil.len(), RST, b"")));

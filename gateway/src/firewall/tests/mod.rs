@@ -48,7 +48,8 @@ impl Bench {
 
     fn with_limits(rules: &[&str], limits: FlowLimits) -> Self {
         let mut log = FlowLog::default();
-        let (reader, grants) = (log.add_reader(), Arc::new(Mutex::new(Grants::new(100))));
+        let reader = log.add_reader();
+        let grants = Arc::new(Mutex::new(Grants::new(100)));
         let firewall = Firewall::new(RESOLVER, limits, log);
         let mut bench = Self { firewall, now: Instant::now(), injected: Injected::default(), grants, log: reader };
         bench.grant("good.example");

@@ -15,7 +15,8 @@ pub fn is_marked(node: &Node) -> bool {
 /// Returns whether marks were all that `patch` held.
 pub fn take_out(patch: &mut Node, mut config: Option<&mut Node>, key: &str) -> Result<bool, Error> {
     let Value::Map(entries) = &mut patch.value else { return Ok(false) };
-    let (all, mut kept) = (entries.len(), Vec::new());
+    let all = entries.len();
+    let mut kept = Vec::new();
     let places = places(config.as_deref().and_then(|config| config.entries().ok()).unwrap_or_default(), entries);
     for (mut entry, place) in std::mem::take(entries).into_iter().zip(places) {
         let is_spent = if entry.key == MARK {
@@ -29,7 +30,9 @@ pub fn take_out(patch: &mut Node, mut config: Option<&mut Node>, key: &str) -> R
                 _ => take_out(&mut entry.node, theirs, &entry.key)?,
             }
         };
-        kept.extend((!is_spent).then_some(entry));
+        if !is_spent {
+            kept.push(entry);
+        }
     }
     *entries = kept;
     Ok(all > 0 && entries.is_empty())

@@ -27,7 +27,9 @@ pub fn check_keys(document: &Node) -> Result<(), Error> {
         [(Some(document), TOP), (document.get("machine"), MACHINE), (document.get("cluster"), CLUSTER)]
     {
         let known: Vec<&str> = known.split_whitespace().chain(["$patch"]).collect();
-        section.map(|section| section.only_keys(&known)).transpose()?;
+        if let Some(section) = section {
+            section.only_keys(&known)?;
+        }
     }
     Ok(())
 }

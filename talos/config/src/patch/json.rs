@@ -79,8 +79,8 @@ impl Pointer {
             .ok_or_else(|| node.error(format!("{text:?} is not a path like /machine/install/disk")))?;
         let mut parents: Vec<String> =
             steps.split('/').map(|step| step.replace("~1", "/").replace("~0", "~")).collect();
-        let (last, absent) =
-            (parents.pop().unwrap_or_default(), node.error(format!("the config has no place {text:?}")));
+        let last = parents.pop().unwrap_or_default();
+        let absent = node.error(format!("the config has no place {text:?}"));
         Ok(Self { parents, last, absent })
     }
 

@@ -36,7 +36,8 @@ impl Patch<'_> {
 
     /// The same, and refuses a change to what makes the machine this cluster's and this hub's.
     pub fn apply_guarded(self, config: &mut Vec<Node>) -> Result<(), Error> {
-        let (before, had_roles) = (guard::fixed_parts(config), guard::has_roles(config));
+        let before = guard::fixed_parts(config);
+        let had_roles = guard::has_roles(config);
         self.apply(config)?;
         guard::check_values(had_roles, config, self.0)?;
         guard::check_unchanged(&before, config, self.0)
@@ -78,8 +79,9 @@ fn merge_document(document: &Node, config: &mut Vec<Node>, places: &mut Places) 
         places.retain(|_, place| *place != at);
         places.values_mut().filter(|place| **place > at).for_each(|place| *place -= 1);
         let wanted = id(document);
-        let twin = config.iter().position(|found| id(found) == wanted);
-        places.extend(twin.map(|place| (owned_id(document), place)));
+        if let Some(duplicate) = config.iter().position(|found| id(found) == wanted) {
+            places.insert(owned_id(document), duplicate);
+        }
         return Ok(());
     }
     // Deletions come first, so a patch can take an item out of a list and put another in its place.

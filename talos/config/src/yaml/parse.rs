@@ -47,7 +47,13 @@ fn documents(text: &str, left: &mut Allowance) -> Result<Vec<Node>, Error> {
     loop {
         match loader.next()? {
             (Event::StreamEnd, _) => return Ok(documents),
-            (Event::DocumentStart(_), _) => documents.extend(loader.node(0)?.filter(|node| !node.is_null())),
+            (Event::DocumentStart(_), _) => {
+                if let Some(node) = loader.node(0)?
+                    && !node.is_null()
+                {
+                    documents.push(node);
+                }
+            }
             _ => {}
         }
     }
@@ -111,7 +117,9 @@ impl<'a> Loader<'a> {
     }
 
     fn entries(&mut self, depth: usize) -> Result<Vec<Entry>, Error> {
-        let (mut entries, mut merged, mut keys) = (Vec::new(), Vec::new(), HashSet::new());
+        let mut entries = Vec::new();
+        let mut merged = Vec::new();
+        let mut keys = HashSet::new();
         while let Some(Node { value, line }) = self.node(depth)? {
             let Value::Scalar { text: key, quoted } = value else { return Err(Error::new(line, "a key must be text")) };
             let node = self.node(depth)?.ok_or_else(|| Error::new(line, "this key has no value"))?;

@@ -11,7 +11,8 @@ struct Trio {
 
 impl Trio {
     fn new() -> Self {
-        let (node, mut gateways) = (End::new(9), [1, 2].map(End::new));
+        let node = End::new(9);
+        let mut gateways = [1, 2].map(End::new);
         gateways.iter_mut().for_each(|it| it.engine.set_peer(node.key.public(), Peer::Node(node.address)));
         let mut trio = Self { node, gateways, is_cut_off: [false; 2], now: Instant::now() };
         trio.prefer([0, 1]);

@@ -125,7 +125,8 @@ fn packet(from: Ipv4Addr, to: Ipv4Addr, len: usize) -> Vec<u8> {
 }
 
 fn assert_connected(node: &mut End, gateway: &mut End) {
-    let (up, down) = ([packet(node.address, SERVER, 100)], [packet(SERVER, node.address, 200)]);
+    let up = [packet(node.address, SERVER, 100)];
+    let down = [packet(SERVER, node.address, 200)];
     node.transmit(&up);
     exchange(node, gateway);
     gateway.transmit(&down);

@@ -20,7 +20,8 @@ fn peers_come_and_go_while_the_others_keep_their_sessions() {
 #[test]
 fn a_node_cannot_send_from_another_address() {
     let mut gateway = End::new(1);
-    let (mut node, other) = (End::joined(2, &mut gateway), End::joined(3, &mut gateway));
+    let mut node = End::joined(2, &mut gateway);
+    let other = End::joined(3, &mut gateway);
     node.transmit(&[packet(other.address, SERVER, 10), packet(SERVER, SERVER, 10)]);
     assert_eq!(node.pass_to(&mut gateway), 2);
     assert!(gateway.out.packets.is_empty());
@@ -136,7 +137,8 @@ fn only_a_node_with_recent_data_is_ticked() {
 #[test]
 fn a_key_that_moves_to_another_shards_address_is_there_alone_whichever_hears_first() {
     for order in [[0, 1], [1, 0]] {
-        let (identity, key) = (Arc::new(Identity::new(PrivateKey::generate())), PrivateKey::generate().public());
+        let identity = Arc::new(Identity::new(PrivateKey::generate()));
+        let key = PrivateKey::generate().public();
         let mut shards =
             [0, 1].map(|index| Engine::new(identity.clone(), Shard { index, count: 2 }, Unfiltered, Merging::Tcp));
         for (number, counts) in [(2, [1, 0]), (3, [0, 1])] {

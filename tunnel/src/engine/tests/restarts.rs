@@ -23,7 +23,8 @@ fn call_all(gateway: &mut End, now: Instant) -> usize {
 
 #[test]
 fn idle_nodes_are_back_after_one_call_each_with_no_cookie_even_in_a_flood_and_stay_asleep() {
-    let ((mut gateway, mut nodes), now) = (restarted(20), Instant::now());
+    let (mut gateway, mut nodes) = restarted(20);
+    let now = Instant::now();
     flood(&mut gateway);
     assert_eq!(call_all(&mut gateway, now), 20);
     nodes.iter_mut().for_each(|node| exchange(&mut gateway, node));
@@ -40,7 +41,8 @@ fn idle_nodes_are_back_after_one_call_each_with_no_cookie_even_in_a_flood_and_st
 
 #[test]
 fn a_lost_call_is_repeated_and_a_node_that_is_gone_is_given_up_but_not_forgotten() {
-    let ((mut gateway, mut nodes), mut now) = (restarted(2), Instant::now());
+    let (mut gateway, mut nodes) = restarted(2);
+    let mut now = Instant::now();
     let mut calls = Vec::new();
     for step in 0..400 {
         calls.push(call_all(&mut gateway, now));
@@ -98,14 +100,16 @@ fn in_a_flood_a_second_response_within_a_second_must_show_a_cookie() {
     flood(&mut gateway);
     call_all(&mut gateway, Instant::now());
     gateway.pass_to(&mut nodes[0]);
-    let (path, now) = (Path { remote: nodes[0].endpoint, local: None }, Instant::now());
+    let path = Path { remote: nodes[0].endpoint, local: None };
+    let now = Instant::now();
     (0..2).for_each(|_| gateway.engine.receive(path, &nodes[0].out.datagrams[0].1, now, &mut gateway.out));
     assert_eq!(gateway.out.datagrams.iter().map(|(_, datagram)| datagram[0]).collect::<Vec<_>>(), [4, COOKIE_REPLY]);
 }
 
 #[test]
 fn nodes_that_lose_a_gateway_in_the_same_instant_fall_out_of_step() {
-    let ((_, mut nodes), mut now) = (restarted(200), Instant::now());
+    let (_, mut nodes) = restarted(200);
+    let mut now = Instant::now();
     nodes.iter_mut().for_each(|node| node.transmit(&[packet(node.address, SERVER, 10)]));
     let has_called = |node: &mut End, now| {
         node.engine.tick(now, &mut node.out);

@@ -1,6 +1,7 @@
 //! What the instance metadata says: which EC2 instance this is, and whether it is about to be taken away.
 //!
-//! The proof is by the identity that every instance has. The agent signs, and the hub sends.
+//! The agent proves itself with the identity credentials that every instance has. The agent signs a request, and the
+//! hub sends it to STS.
 
 use std::net::SocketAddr;
 use std::time::{Duration, UNIX_EPOCH};
@@ -69,14 +70,14 @@ impl Identity {
     }
 }
 
-/// Ready once EC2 says that it will take this instance away.
+/// Returns once EC2 says that it will take this instance away.
 pub async fn spot_notice(service: SocketAddr) {
     let read = async |path| tokio::time::timeout(METADATA_TIMEOUT, read(service, path)).await.ok().and_then(Result::ok);
     let mut is_spot = None;
     while is_spot != Some(false) {
         match is_spot {
             None => is_spot = read("/latest/meta-data/instance-life-cycle").await.map(|kind| kind == "spot"),
-            // Until then there is no such path.
+            // This path does not exist until EC2 gives notice.
             _ if read("/latest/meta-data/spot/instance-action").await.is_some() => return,
             _ => {}
         }

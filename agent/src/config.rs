@@ -22,7 +22,7 @@ pub async fn deliver(session: &Session<'_>, state: &Shared) -> anyhow::Result<In
             never = keep_applying(config, state) => match never {},
             _ = changes.wait_for(|state| due(state) != revision.as_deref()) => {}
         }
-        // Not in the arm above, where what `wait_for` returns still holds the state's lock.
+        // This cannot go in the arm above, where what `wait_for` returns still holds the state's lock.
         state.send_modify(|state| state.config = None);
     }
 }
@@ -34,7 +34,7 @@ fn due(state: &State) -> Option<&str> {
     Some(assignment.config_revision.as_str()).filter(|revision| !revision.is_empty())
 }
 
-/// It never ends by itself: a config that takes effect restarts the agent.
+/// Applies the config again and again. This never returns: a config that takes effect restarts the agent.
 async fn keep_applying(config: Vec<u8>, state: &Shared) -> Infallible {
     let mut backoff = Backoff::default();
     loop {

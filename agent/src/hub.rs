@@ -78,7 +78,7 @@ impl Session<'_> {
         }
 
         let listen = async {
-            // They end with the session. A relay that fails is the hub's to report.
+            // The open relays end with the session. A relay that fails is the hub's to report.
             let mut open = JoinSet::new();
             while let Some(HubMessage { kind }) = inbox.message().await? {
                 match kind {
@@ -189,7 +189,7 @@ impl Session<'_> {
         Ok(self.client.clone().challenge(ChallengeRequest { aws_region: aws_region.into() }).await?.into_inner())
     }
 
-    /// It is on disk before the hub ever sees it, so a restarted agent is the same node.
+    /// The key is on disk before the hub ever sees it, so a restarted agent is the same node.
     fn enrolment_key(&self) -> anyhow::Result<EnrolmentKey> {
         let key = EnrolmentKey::from_seed(&self.dir.key(ENROLMENT_KEY)?);
         self.state.send_modify(|state| state.fingerprint = Some(fingerprint(key.public())));

@@ -11,7 +11,7 @@ use tracing::Level;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-/// Of each of the two files.
+/// The size limit of each of the two log files.
 const SIZE: u64 = 32 << 10;
 
 #[derive(Clone)]

@@ -1,7 +1,7 @@
 //! `postern-agent`: enrols this machine, holds its tunnel, gives Talos its config, and relays for the hub.
 //!
-//! Its parts run side by side and share one [`state::State`]: `hub` writes what the hub wants, `network` makes it so,
-//! and `control` tells whoever asks.
+//! Its parts run side by side and share one [`state::State`]: `hub` writes what the hub wants, `network` applies that,
+//! and `control` answers `status` and `down`.
 
 mod aws;
 mod config;
@@ -69,13 +69,13 @@ fn fail(code: u8, cause: &anyhow::Error) -> ExitCode {
 }
 
 async fn run(settings: Settings) -> anyhow::Result<()> {
-    // As a container's first process it is not stopped by a signal that it does not handle.
+    // As a container's first process the agent is not stopped by a signal that it does not handle.
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let dir = StateDir::open(&settings.state_dir)?;
     let log = log::Log::start(&dir);
     let state = watch::Sender::new(State::load(&dir, &settings)?);
-    // First, so that the way out is closed before anyone is asked.
+    // The network starts first, so that the way out is closed before anyone is asked.
     let network = Network::start(&settings, &dir, &state).await?;
     let control = control::Server::bind(&dir)?;
 

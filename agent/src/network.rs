@@ -19,9 +19,10 @@ use crate::way_out::{self, WayOut};
 
 /// The links whose `src_valid_mark` the agent turned on, a line each.
 const CHANGED_LINKS: &str = "changed-links";
-/// What is missing is put back at each step. The whole set-up is repeated this often, for what was changed instead.
+/// What is missing is put back at each step. The whole set-up is repeated this often, to undo what was changed and not
+/// removed.
 const RENEW_INTERVAL: Duration = Duration::from_secs(60);
-/// So that a program which keeps deleting the rules does not keep a core busy.
+/// The least time between steps, so that a program which keeps deleting the rules does not keep a core busy.
 const MIN_STEP_INTERVAL: Duration = Duration::from_millis(10);
 /// A gateway refuses a key whose clock has gone back, as it may have since the last start. A new key cures that.
 const NEW_KEY_AFTER: Duration = Duration::from_secs(20);
@@ -31,7 +32,7 @@ pub struct Network<'a> {
     dir: &'a StateDir,
     state: &'a Shared,
     deletions: Deletions,
-    /// With whether its socket is IPv4.
+    /// The running tunnel, and whether its socket is IPv4.
     tunnel: Option<(Tunnel<Unfiltered>, bool)>,
     applied: Option<(WayOut, Instant)>,
     layout: Option<Layout>,
@@ -50,7 +51,8 @@ pub fn take_down(dir: &StateDir) -> anyhow::Result<()> {
 }
 
 impl<'a> Network<'a> {
-    /// By the time it returns, a way out that should be closed is. A failure to close it shows in the state.
+    /// Takes the first step, so that egress which should be closed is closed when this returns. A failure to close it
+    /// shows in the state.
     pub async fn start(settings: &'a Settings, dir: &'a StateDir, state: &'a Shared) -> anyhow::Result<Self> {
         let mut network = Self {
             settings,
@@ -96,7 +98,7 @@ impl<'a> Network<'a> {
     }
 
     async fn reconcile(&mut self, wanted: &WayOut) -> anyhow::Result<Option<PeerStats>> {
-        // Taken, so that after any failure all is done again.
+        // The value is taken, so that after any failure the whole set-up is done again.
         let applied = self.applied.take().filter(|(applied, at)| applied == wanted && at.elapsed() < RENEW_INTERVAL);
         match (wanted, &self.layout) {
             (WayOut::Tunnel(_), Some(layout)) if applied.is_some() => {
@@ -169,7 +171,8 @@ impl<'a> Network<'a> {
         Ok(Tunnel::start(vec![(tun, socket)], self.state.borrow().wireguard_key.clone(), || Ok(Unfiltered))?)
     }
 
-    /// Only while the hub is there to pass the new key on.
+    /// Replaces the WireGuard key if no gateway has answered it for too long, but only while the hub is there to pass
+    /// the new key on.
     fn consider_new_key(&mut self, gateway: Option<PeerStats>) -> anyhow::Result<()> {
         self.key_is_good |= gateway.is_some_and(|gateway| gateway.since_handshake.is_some());
         if self.key_is_good || gateway.is_none() || self.state.borrow().hub.is_err() {

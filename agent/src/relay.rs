@@ -1,4 +1,4 @@
-//! Carries bytes between the hub and this node's own two APIs. TLS runs across it, so the agent sees none of them.
+//! Carries bytes between the hub and this node's own two APIs. TLS runs across it, so the agent cannot read the bytes.
 
 use std::io::Cursor;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -12,12 +12,12 @@ use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-/// What relays a session may open.
+/// What a session needs to open relays.
 #[derive(Clone)]
 pub struct Relays {
     pub hub: SocketAddr,
     pub pin: Pin,
-    /// On any other machine the ports are none of the hub's business.
+    /// Only a Talos node relays to its API ports. On any other machine the hub must not reach them.
     pub is_talos_node: bool,
     pub log: crate::log::Log,
 }

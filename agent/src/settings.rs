@@ -14,16 +14,16 @@ pub const DEFAULT_STATE_DIR: &str = "/run/postern";
 pub struct Settings {
     pub hubs: Vec<SocketAddr>,
     pub pin: Pin,
-    /// Without one, only a key that has already enrolled gets in.
+    /// How the machine proves itself to enrol. Without a proof, only a key that has already enrolled gets in.
     pub proof: Option<Proof>,
     pub credential: Option<SecretString>,
-    /// Until the hub says otherwise.
+    /// Where egress goes until the hub says otherwise.
     pub way_out: WayOut,
     pub state_dir: PathBuf,
 }
 
 pub enum Proof {
-    /// With the address of the instance metadata service.
+    /// The EC2 instance's identity, with the address of the instance metadata service.
     Aws(SocketAddr),
     Token(SecretString),
 }
@@ -48,7 +48,7 @@ impl Settings {
         let credential = variable("POSTERN_CREDENTIAL");
         let way_out = match variable("POSTERN_DIRECT") {
             Some(direct) => WayOut::parse(&direct).context("POSTERN_DIRECT")?,
-            // A Talos node with no config needs only the hub. One with a config would lose its cluster.
+            // A Talos node with no config needs only the hub. A node with a config would lose its cluster.
             None if credential.is_none() && variable("POSTERN_OS").as_deref() == Some("talos") => WayOut::closed(),
             None => WayOut::Untouched,
         };
@@ -73,12 +73,12 @@ pub fn state_dir() -> Option<PathBuf> {
     variable("POSTERN_STATE_DIR").map(Into::into)
 }
 
-/// Trimmed, since an environment file saved with CRLF leaves a `\r` on each value.
+/// A variable's value. It is trimmed, since an environment file saved with CRLF leaves a `\r` on each value.
 fn variable(name: &str) -> Option<String> {
     Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
 }
 
-/// The variable is the one that AWS's SDKs read, as for the service's IPv6 address.
+/// The metadata service's address. The variable is the one that AWS's SDKs read, as for the service's IPv6 address.
 fn metadata_service() -> anyhow::Result<SocketAddr> {
     const NAME: &str = "AWS_EC2_METADATA_SERVICE_ENDPOINT";
     let url = variable(NAME).unwrap_or("http://169.254.169.254".into());

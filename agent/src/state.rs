@@ -12,20 +12,20 @@ use crate::settings::Settings;
 use crate::way_out::WayOut;
 
 pub const WIREGUARD_KEY: &str = "wireguard.key";
-/// So that the tunnel comes back after a restart, with the hub down.
+/// The file of saved tunnel settings, so that the tunnel comes back after a restart, with the hub down.
 pub const TUNNEL_SETTINGS: &str = "tunnel.pb";
 
 pub type Shared = watch::Sender<State>;
 
 pub struct State {
     pub wireguard_key: PrivateKey,
-    /// Of the enrolment key, if that is in use.
+    /// The fingerprint of the enrolment key, if that is in use.
     pub fingerprint: Option<String>,
     /// What the hub wants, while it is connected; or why it is not.
     pub hub: Result<Assignment, String>,
     pub wanted: WayOut,
     pub tunnel: Result<Option<PeerStats>, String>,
-    /// How giving Talos its config is going.
+    /// The progress of giving Talos its config.
     pub config: Option<String>,
 }
 
@@ -81,7 +81,7 @@ impl State {
     }
 }
 
-/// Calls `say` with the line, now and whenever it changes.
+/// Calls `say` with the status line, now and whenever it changes.
 pub async fn watch_status_line(state: &Shared, mut say: impl AsyncFnMut(&str)) -> Infallible {
     let mut changes = state.subscribe();
     let mut said = String::new();

@@ -16,7 +16,8 @@ pub enum WayOut {
     Untouched,
     /// The cluster bypasses the gateway.
     Open,
-    /// Only the tunnel leads out. It leads nowhere if these have no gateway, and is refused if they have no address.
+    /// Only the tunnel leads out. It leads nowhere if the settings have no gateway, and traffic is refused if they have
+    /// no address.
     Tunnel(TunnelSettings),
 }
 
@@ -53,7 +54,7 @@ impl WayOut {
         }
     }
 
-    /// The routes stay, so that the node's traffic takes no other way.
+    /// Drops the gateways. The routes stay, so that the node's traffic takes no other way.
     pub fn cut_off(&mut self) {
         if let Self::Tunnel(settings) = self {
             settings.gateways.clear();
@@ -78,7 +79,7 @@ impl WayOut {
     }
 }
 
-/// `None` if they make no sense.
+/// Parses tunnel settings, or returns `None` if they are invalid.
 pub fn read(settings: &TunnelSettings) -> Option<(Layout, Vec<Gateway>)> {
     let address = Some(&settings.address).filter(|address| !address.is_empty());
     let address: Option<Ipv4Addr> = address.map(|address| address.parse()).transpose().ok()?;

@@ -3,7 +3,7 @@
 use clap::Command;
 
 const EXAMPLES: &str = include_str!("examples.txt");
-const SHOWN: usize = 4;
+const MAX_EXAMPLES: usize = 4;
 
 pub fn add(program: Command) -> Command {
     add_under("", program)
@@ -11,7 +11,7 @@ pub fn add(program: Command) -> Command {
 
 fn add_under(parents: &str, command: Command) -> Command {
     let words = format!("{parents}{} ", command.get_name());
-    let own = EXAMPLES.lines().filter(|line| format!("{line} ").starts_with(&words)).take(SHOWN);
+    let own = EXAMPLES.lines().filter(|line| format!("{line} ").starts_with(&words)).take(MAX_EXAMPLES);
     let help = own.fold("Examples:".to_owned(), |help, line| format!("{help}\n  {line}"));
     command.after_help(help).mut_subcommands(|command| add_under(&words, command))
 }
@@ -25,10 +25,10 @@ mod tests {
 
     #[test]
     fn every_command_has_an_example_and_every_example_parses() {
-        let (mut commands, mut faults) = (vec![add(Cli::command())], Vec::new());
+        let (mut commands, mut problems) = (vec![add(Cli::command())], Vec::new());
         while let Some(command) = commands.pop() {
             if !command.get_after_help().unwrap().to_string().contains("postern") {
-                faults.push(format!("{} has none", command.get_name()));
+                problems.push(format!("{} has none", command.get_name()));
             }
             commands.extend(command.get_subcommands().cloned());
         }
@@ -36,8 +36,8 @@ mod tests {
         for line in EXAMPLES.lines() {
             let words =
                 line.split(" > ").next().unwrap().split(' ').map(|word| if word == "PIN" { &pin } else { word });
-            faults.extend(Cli::try_parse_from(words).err().map(|error| format!("{line}: {error}")));
+            problems.extend(Cli::try_parse_from(words).err().map(|error| format!("{line}: {error}")));
         }
-        assert!(faults.is_empty(), "{}", faults.join("\n"));
+        assert!(problems.is_empty(), "{}", problems.join("\n"));
     }
 }

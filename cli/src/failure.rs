@@ -7,14 +7,15 @@ use postern_os::text::printable;
 pub type Outcome<T = ()> = Result<T, Failure>;
 
 pub enum Failure {
-    /// A wrong call or an invalid file.
+    /// The arguments or a file are invalid. The exit status is 2.
     Invalid(String),
+    /// The command could not do its work. The exit status is 1.
     Failed(String),
-    /// The answer is no, and has been printed.
+    /// A check had a negative result, which the command has already printed. The exit status is 1.
     No,
-    /// That of another program, which has spoken for itself.
+    /// The exit status of a child program, which has printed its own error.
     Status(u8),
-    /// Whoever was reading, such as `head`, has seen enough.
+    /// The program that reads standard output, such as `head`, has closed the pipe.
     ReaderLeft,
 }
 

@@ -10,7 +10,7 @@ use postern_talos::yaml;
 
 use crate::failure::{Failure, Outcome};
 
-/// The text of a file, or with `-` of standard input, and what `parse` makes of it.
+/// Returns a file's text and the result of parsing it. The path `-` means standard input.
 pub fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, yaml::Error>) -> Outcome<(String, T)> {
     let (name, mut bytes) = (path.display(), Vec::new());
     let source: io::Result<Box<dyn Read>> = match path.to_str() {
@@ -18,16 +18,16 @@ pub fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, yaml::Error>) 
         _ => File::open(path).map(|file| Box::new(file) as _),
     };
     // Twice the limit, since UTF-16 is twice the size.
-    let most = 2 * yaml::SIZE_LIMIT + 2;
-    let len = source.and_then(|source| source.take(most as u64 + 1).read_to_end(&mut bytes));
-    if len.map_err(|cause| Failure::Invalid(format!("cannot read {name}: {cause}")))? > most {
+    let max_bytes = 2 * yaml::SIZE_LIMIT + 2;
+    let len = source.and_then(|source| source.take(max_bytes as u64 + 1).read_to_end(&mut bytes));
+    if len.map_err(|cause| Failure::Invalid(format!("cannot read {name}: {cause}")))? > max_bytes {
         return Err(Failure::Invalid(format!("{name} is over the limit of 16 MiB")));
     }
     let parsed = yaml::decode(&bytes).and_then(|text| parse(&text).map(|parsed| (text, parsed)));
-    parsed.map_err(|fault| Failure::Invalid(fault.in_file(name)))
+    parsed.map_err(|error| Failure::Invalid(error.in_file(name)))
 }
 
-/// Whole or not at all, and for its owner's eyes alone.
+/// Writes a file atomically, and makes it readable only by its owner.
 pub fn write_private(path: &Path, text: &str) -> io::Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
     std::fs::create_dir_all(folder)?;
@@ -65,7 +65,7 @@ pub fn cluster(path: &Path) -> Outcome<Cluster> {
     bundle(path).map(|bundle| bundle.cluster)
 }
 
-/// The file that is `named` from `folder`; or if that is a folder, its YAML and JSON files by name.
+/// Reads the path `named`, relative to `folder`. If that path is a folder, reads its YAML and JSON files in name order.
 fn included(folder: &Path, named: &str) -> Result<Vec<Included>, String> {
     let mut names = vec![Path::new(".").join(named)];
     if let Ok(entries) = folder.join(&names[0]).read_dir() {

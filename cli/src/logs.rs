@@ -22,7 +22,7 @@ struct Fields(Map<String, Value>);
 pub fn start(level: Level, format: Format) {
     let text = tracing_subscriber::fmt::layer().with_writer(std::io::stderr).with_target(false);
     let layer = if format == Format::Json { text.event_format(JsonLines).boxed() } else { text.boxed() };
-    // Only our own: a library's may hold a secret.
+    // Only Postern's own events are logged, since a library's events may contain a secret.
     tracing_subscriber::registry().with(layer).with(Targets::new().with_target("postern", level)).init();
 }
 

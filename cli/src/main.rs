@@ -4,6 +4,7 @@ mod commands;
 mod examples;
 mod failure;
 mod files;
+mod help;
 mod hub;
 #[cfg(feature = "server")]
 mod logs;
@@ -26,7 +27,7 @@ use crate::commands::{
 };
 use crate::failure::Outcome;
 
-/// Runs Talos Kubernetes clusters in networks with no route out.
+/// Postern runs Talos Kubernetes clusters in networks that have no route to the internet.
 #[derive(Parser)]
 #[command(name = "postern", version)]
 struct Cli {
@@ -39,13 +40,14 @@ struct Cli {
 #[derive(Args)]
 #[command(next_help_heading = "Operator options")]
 struct Global {
-    /// How to reach the hub: its admin.yaml [default: ~/.config/postern/config.yaml]
+    /// The file with the hub's address and your token, such as the hub's admin.yaml
+    /// [default: ~/.config/postern/config.yaml]
     #[arg(long, global = true, env = "POSTERN_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
-    /// The form of the result
+    /// The output format
     #[arg(id = "format", short = 'o', long, global = true, value_enum, default_value_t)]
     output: output::Format,
-    /// Do not ask before a destructive command
+    /// Do not ask for confirmation before a destructive change
     #[arg(short, long, global = true)]
     yes: bool,
     #[arg(skip)]
@@ -57,78 +59,81 @@ enum Command {
     #[cfg(feature = "server")]
     #[command(flatten)]
     Server(Box<servers::Command>),
-    /// Make or change a cluster from its file, and show what changes
+    /// Create or update a cluster from a cluster file, and show what changes
     Apply(apply::Apply),
-    /// Check a cluster file, with no hub
+    /// Check a cluster file for mistakes, without contacting a hub
     Validate(local::Validate),
-    /// Print a pool's or a node's machine config, with stand-in values for what only a hub knows
+    /// Print a Talos machine config, with placeholders for the values that a hub fills in
     Render(local::Render),
-    /// List, show and delete clusters
+    /// List, show and delete clusters, or export their secrets
     #[command(subcommand)]
     Clusters(clusters::Command),
-    /// Show whether a cluster's nodes, etcd and Kubernetes are well, and what is in the way
+    /// Check the health of a cluster's nodes, etcd and Kubernetes, and list any problems
     Health(health::Command),
-    /// Print a kubeconfig that reaches a cluster through the hub, as you
-    Kubeconfig(access::File),
-    /// Print a talosconfig that does the same
-    Talosconfig(access::File),
-    /// Run a command, or a shell, in which kubectl and talosctl reach a cluster
+    /// Print a kubeconfig with which kubectl reaches a cluster through the hub, as your user
+    Kubeconfig(access::ClientConfig),
+    /// Print a talosconfig with which talosctl reaches a cluster through the hub, as your user
+    Talosconfig(access::ClientConfig),
+    /// Run a command or a shell with kubectl and talosctl set up for a cluster
     Connect(access::Connect),
-    /// Back up and restore a cluster's etcd, or the hub's own state
+    /// Back up and restore a cluster's etcd, or the hub's own database
     #[command(subcommand)]
     Backups(backups::Command),
-    /// Put a stopped hub's secrets under a new key
+    /// Encrypt the secrets in a stopped hub's database with a new key
     #[cfg(feature = "server")]
     RotateKey(commands::store::RotateKey),
-    /// Move a stopped hub's store to PostgreSQL, so that several hubs can share it
+    /// Move a stopped hub's database from SQLite to PostgreSQL, which several hubs can share
     #[cfg(feature = "server")]
     MoveStore(commands::store::MoveStore),
-    /// List the hubs, and remove one
+    /// List the hubs that share a database, or remove one
     #[command(subcommand)]
     Hubs(hubs::Command),
-    /// Open the console in a browser, signed in as you
+    /// Open the web console in a browser, signed in as your user
     Console(console::Command),
-    /// Show who changed what, and who was given a secret
+    /// Show the audit log: who changed what, and who was given a secret
     Audit(audit::Command),
-    /// Print completions for a shell
-    Completions { shell: clap_complete::Shell },
-    /// Make, list and revoke users
+    /// Print a tab-completion script for your shell
+    Completions {
+        /// The shell to print the script for
+        shell: clap_complete::Shell,
+    },
+    /// Create, list and revoke users
     #[command(subcommand)]
     Users(users::Command),
-    /// See nodes, and decide which join and which leave
+    /// List and inspect nodes, and approve, reject, replace or remove them
     #[command(subcommand)]
     Nodes(nodes::Command),
-    /// Make and revoke join tokens
+    /// Create, list and revoke the tokens with which nodes and gateways join
     #[command(subcommand)]
     Tokens(tokens::Command),
-    /// Print what a pool's machines boot with
+    /// Print the user-data (boot settings) that makes a machine join a pool
     UserData(tokens::UserData),
-    /// Add stock WireGuard clients to a host pool
+    /// Add a standard WireGuard client, which runs no Postern agent, to a host pool
     #[command(subcommand)]
     Peers(nodes::Peers),
     /// List, drain and remove gateways
     #[command(subcommand)]
     Gateways(gateways::Command),
-    /// Show what left, and what was denied
+    /// Show the log of outbound connections, both allowed and denied
     Flows(flows::Flows),
-    /// Explain, suggest and bend egress rules
+    /// Test a destination against the policy, suggest rules, or add a temporary rule
     #[command(subcommand)]
     Egress(egress::Command),
-    /// Make a cluster's network and groups in AWS, with OpenTofu on the hub
+    /// Manage a cluster's AWS network and Auto Scaling groups, by running OpenTofu on the hub
     #[command(subcommand)]
     Infra(infra::Command),
-    /// Build Talos images that hold the agent
+    /// Build Talos images that include the Postern agent
     #[command(subcommand)]
     Image(image::Command),
-    /// Make the first hub and gateway, on AWS
+    /// Create, upgrade or delete an edge: an AWS VPC that runs your hubs and gateways
     #[cfg(feature = "aws")]
     #[command(subcommand)]
     Edge(commands::edge::Command),
 }
 
 fn main() -> ExitCode {
-    let Cli { command, global } =
-        Cli::from_arg_matches(&examples::add(Cli::command()).get_matches()).unwrap_or_else(|error| error.exit());
+    let matches = help::group_commands(examples::add(Cli::command())).get_matches();
+    let Cli { command, global } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     #[cfg(feature = "server")]
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     #[cfg(not(feature = "server"))]

@@ -1,4 +1,4 @@
-//! Results on standard output, and everything else on standard error. Text from elsewhere is escaped on its way.
+//! Prints results to standard output and notes to standard error. Control characters in untrusted text are escaped.
 
 use std::io::{self, IsTerminal, Write};
 
@@ -22,7 +22,7 @@ pub enum Format {
 pub type Column<T> = (&'static str, fn(&T) -> String);
 
 impl Global {
-    /// Prints `value` as JSON, or else what `text` makes.
+    /// Prints `value` with `-o json`, and otherwise the result of `text`.
     pub fn show(&self, value: &(impl Serialize + ?Sized), text: impl FnOnce() -> String) -> Outcome {
         match self.output {
             Format::Json => print(&format!("{}\n", serde_json::to_string_pretty(value).map_err(anyhow::Error::from)?)),
@@ -30,7 +30,7 @@ impl Global {
         }
     }
 
-    /// `if_empty` says what to do next.
+    /// Prints `items` as a table or as JSON. In place of an empty table, prints the hint `if_empty`.
     pub fn list<T: Serialize>(&self, items: &[T], columns: &[Column<T>], if_empty: &str) -> Outcome {
         if items.is_empty() && self.output == Format::Text {
             note(if_empty);
@@ -56,7 +56,7 @@ impl Global {
     }
 }
 
-/// Prints `text` as it is: it is a file, or has been escaped.
+/// Prints `text` without escaping. It must be a file's contents, or already escaped.
 pub fn print(text: &str) -> Outcome {
     let mut out = io::stdout().lock();
     Ok(out.write_all(text.as_bytes()).and_then(|()| out.flush())?)
@@ -76,29 +76,29 @@ pub fn table<T>(items: &[T], columns: &[Column<T>]) -> String {
     aligned([headings].into_iter().chain(rows))
 }
 
-/// A name and a value on each line. Those with no value are left out.
+/// Formats one field on each line, with its name and its value. Fields with no value are left out.
 pub fn fields<const N: usize>(fields: [(&str, Option<String>); N]) -> String {
     aligned(fields.into_iter().filter_map(|(name, value)| Some(vec![name.to_owned(), value?])))
 }
 
-/// In a terminal, cells wrap so that it fits. Anywhere else a row is a line.
+/// Aligns the columns. In a terminal, cells wrap to fit its width. In a file or a pipe, each row is one line.
 fn aligned(rows: impl Iterator<Item = Vec<String>>) -> String {
     let rows: Vec<Vec<String>> = rows.map(|row| row.iter().map(|cell| printable(cell)).collect()).collect();
-    let room = terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0);
-    if let Some(text) = padded(&rows, room.map_or(usize::MAX, usize::from)) {
+    let max_width = terminal_size::terminal_size_of(io::stdout()).map(|(width, _)| width.0);
+    if let Some(text) = padded(&rows, max_width.map_or(usize::MAX, usize::from)) {
         return text;
     }
     let mut table = Table::new();
     table.load_style(NOTHING).add_rows(rows);
     table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    if let Some(room) = room {
-        table.set_content_arrangement(ContentArrangement::Dynamic).set_width(room);
+    if let Some(max_width) = max_width {
+        table.set_content_arrangement(ContentArrangement::Dynamic).set_width(max_width);
     }
     table.trim_fmt() + "\n"
 }
 
-/// The same for ASCII that fits, and quick enough for ten thousand rows.
-fn padded(rows: &[Vec<String>], room: usize) -> Option<String> {
+/// A fast path of [`aligned`] for large tables. Returns `None` unless all cells are ASCII and no cell needs to wrap.
+fn padded(rows: &[Vec<String>], max_width: usize) -> Option<String> {
     let width = |column: usize| rows.iter().map(|row| row[column].len() + 2).max().unwrap_or(0);
     let widths: Vec<usize> = (0..rows.first()?.len()).map(width).collect();
     let line = |row: &Vec<String>| {
@@ -106,7 +106,7 @@ fn padded(rows: &[Vec<String>], room: usize) -> Option<String> {
             row.iter().zip(&widths).map(|(cell, width)| cell.clone() + &" ".repeat(width - cell.len())).collect();
         line.trim_end().to_owned() + "\n"
     };
-    let fits = widths.iter().sum::<usize>() <= room && rows.iter().flatten().all(|cell| cell.is_ascii());
+    let fits = widths.iter().sum::<usize>() <= max_width && rows.iter().flatten().all(|cell| cell.is_ascii());
     fits.then(|| rows.iter().map(line).collect())
 }
 

@@ -22,7 +22,8 @@ struct Servers {
 }
 
 impl Probes {
-    /// A hub and a gateway may share a machine, so the usual address being taken stops neither.
+    /// Fails only if the user chose the address. The default one may be taken, since a hub and a gateway can
+    /// share a machine.
     pub async fn bind(wanted: Option<SocketAddr>) -> anyhow::Result<Self> {
         let address = wanted.unwrap_or(USUAL);
         let bound = TcpListener::bind(address).await;
@@ -32,7 +33,7 @@ impl Probes {
         }
     }
 
-    /// In the background, for as long as the process runs.
+    /// Serves the endpoints in the background, for as long as the process runs.
     pub fn serve(self, hub: Option<postern_hub::Monitor>, gateway: Option<postern_gateway::Monitor>) {
         let routes = Router::new().route("/metrics", get(metrics)).route("/readyz", get(readiness));
         let routes = routes.route("/healthz", get(async || "ok\n")).with_state(Servers { hub, gateway });

@@ -25,7 +25,7 @@ use crate::probes::Probes;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Run a hub and a gateway in one process
+    /// Run a hub and a gateway together in one process
     Serve {
         #[command(flatten)]
         place: Place,
@@ -34,24 +34,24 @@ pub enum Command {
         #[command(flatten)]
         gateway: GatewayFlags,
     },
-    /// Run a hub, which admits nodes and holds their clusters' secrets
+    /// Run a hub: the server that admits nodes, configures them and stores cluster secrets
     Hub {
         #[command(flatten)]
         place: Place,
         #[command(flatten)]
         hub: HubFlags,
     },
-    /// Run a gateway, which is its clusters' one way out
+    /// Run a gateway: the server that filters and forwards the nodes' outbound traffic
     Gateway {
         #[command(flatten)]
         place: Place,
-        /// The hub's address for nodes, or several with commas
+        /// The address on which the hub serves nodes and gateways. Separate several hubs with commas
         #[arg(long, env = "POSTERN_HUB", value_name = "IP:PORT", value_delimiter = ',', required = true)]
         hub: Vec<SocketAddr>,
-        /// The hub's pin
+        /// The fingerprint that identifies the hub, as `postern tokens create --gateway` prints it
         #[arg(long, env = "POSTERN_HUB_PIN", value_name = "PIN")]
         hub_pin: Pin,
-        /// From `postern tokens create --gateway`. Needed only at the first start
+        /// A join token from `postern tokens create --gateway`. It is needed only for the first start
         #[arg(long, env = "POSTERN_TOKEN", hide_env_values = true)]
         token: Option<String>,
         #[command(flatten)]
@@ -61,38 +61,40 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Place {
-    /// The folder for keys and state
+    /// The folder in which this server keeps its keys and state
     #[arg(long, env = "POSTERN_DATA_DIR", value_name = "DIR")]
     data_dir: PathBuf,
-    /// The address at which nodes reach this machine
+    /// The IP address at which nodes reach this machine
     #[arg(long, env = "POSTERN_ADVERTISE", value_name = "IP", value_parser = reachable_address)]
     advertise: IpAddr,
-    /// error, warn, info, debug or trace
+    /// How much to log: error, warn, info, debug or trace
     #[arg(long, env = "POSTERN_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
     log_level: Level,
-    /// With json, one object a line
+    /// The log format. With json, each line is one JSON object
     #[arg(long, env = "POSTERN_LOG_FORMAT", value_name = "FORM", value_enum, default_value_t)]
     log_format: Format,
-    /// For /metrics, /healthz and /readyz, with no sign-in [default: 127.0.0.1:9464]
+    /// The address on which to serve /metrics, /healthz and /readyz, without authentication [default: 127.0.0.1:9464]
     #[arg(long, env = "POSTERN_METRICS_LISTEN", value_name = "IP:PORT")]
     metrics_listen: Option<SocketAddr>,
 }
 
 #[derive(Args)]
 pub struct HubFlags {
-    /// For agents and gateways
+    /// The address on which the hub listens for nodes and gateways
     #[arg(long, env = "POSTERN_NODE_LISTEN", value_name = "IP:PORT", default_value = "0.0.0.0:7443")]
     node_listen: SocketAddr,
-    /// For the CLI and the console
+    /// The address on which the hub listens for the CLI and the web console
     #[arg(long, env = "POSTERN_OPERATOR_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:8443")]
     operator_listen: SocketAddr,
-    /// The address written into admin.yaml [default: that of --operator-listen]
+    /// The address at which users reach the hub, which is written into their configs [default: --operator-listen]
     #[arg(long, env = "POSTERN_OPERATOR_ADVERTISE", value_name = "HOST[:PORT]")]
     operator_advertise: Option<String>,
-    /// Where tunnel addresses come from. Fixed at the first start [default: 198.18.0.0/15]
+    /// The range from which nodes get their tunnel addresses. It cannot change after the first start
+    /// [default: 198.18.0.0/15]
     #[arg(long, env = "POSTERN_TUNNEL_RANGE", value_name = "CIDR", value_parser = tunnel_range)]
     tunnel_range: Option<Ipv4Net>,
-    /// Keep the store in PostgreSQL, which several hubs can share: postgres://USER:PASSWORD@HOST/NAME [default: in DIR]
+    /// Use a PostgreSQL database, which several hubs can share: postgres://USER:PASSWORD@HOST/NAME
+    /// [default: SQLite in DIR]
     #[arg(
         long,
         env = "POSTERN_DATABASE_URL",
@@ -101,46 +103,46 @@ pub struct HubFlags {
         requires = "secrets_key_file"
     )]
     database_url: Option<String>,
-    /// The key that encrypts secrets in the store, as 64 hexadecimal digits [default: DIR/secrets.key]
+    /// The file with the key that encrypts secrets in the database, as 64 hexadecimal digits [default: DIR/secrets.key]
     #[arg(long, env = "POSTERN_SECRETS_KEY_FILE", value_name = "FILE")]
     secrets_key_file: Option<PathBuf>,
-    /// Replace the admin's token and write admin.yaml again
+    /// Replace the admin user's token and write a new admin.yaml, for when that file is lost or leaked
     #[arg(long, env = "POSTERN_NEW_ADMIN")]
     new_admin: bool,
-    /// How long flow records are kept
+    /// How long to keep flow records, which are the log of outbound connections
     #[arg(long, env = "POSTERN_FLOW_RETENTION", value_name = "TIME", default_value = "7d")]
     #[arg(value_parser = humantime::parse_duration)]
     flow_retention: Duration,
-    /// How many flow records are kept at most
+    /// The maximum number of flow records to keep
     #[arg(long, env = "POSTERN_FLOW_MAX_RECORDS", value_name = "N", default_value_t = 1_000_000)]
     flow_max_records: u32,
-    /// OpenTofu, 1.10 or later, for `postern infra`
+    /// The OpenTofu program that `postern infra` runs on the hub, version 1.10 or later
     #[arg(long, env = "POSTERN_TOFU", value_name = "PROGRAM", default_value = "tofu")]
     tofu: PathBuf,
-    /// The IAM role that it runs as, in each cluster's account
+    /// The name of the IAM role that OpenTofu assumes in each cluster's AWS account
     #[arg(long, env = "POSTERN_INFRA_ROLE", value_name = "NAME", default_value = USUAL_ROLE)]
     infra_role: String,
-    /// The edge module's output `edge` as JSON, if this hub is in an edge
+    /// A JSON file with the output `edge` of the edge module, if this hub runs in an edge
     #[arg(long, env = "POSTERN_EDGE_FILE", value_name = "FILE")]
     edge_file: Option<PathBuf>,
-    /// Assume that role by web identity, as the issuer whose documents you publish at this URL
+    /// Assume --infra-role with an OIDC token. Publish the files from `postern infra issuer` at this URL
     #[arg(long, env = "POSTERN_OIDC_ISSUER", value_name = "URL", value_parser = issuer)]
     oidc_issuer: Option<String>,
-    /// How often each cluster's infrastructure is checked for drift; 0s for never
+    /// How often to check each cluster's AWS resources for changes made outside Postern; 0s turns this off
     #[arg(long, env = "POSTERN_DRIFT_INTERVAL", value_name = "TIME", default_value = "6h")]
     #[arg(value_parser = humantime::parse_duration)]
     drift_interval: Duration,
-    /// Where backups go: a folder, or s3://BUCKET/PREFIX [default: DIR/backups]
+    /// Where to store backups: a folder, or s3://BUCKET/PREFIX [default: DIR/backups]
     #[arg(long, env = "POSTERN_BACKUP_TO", value_name = "PLACE")]
     backup_to: Option<postern_hub::Place>,
-    /// How often the hub's own store is backed up; 0s for never
+    /// How often to back up the hub's own database; 0s turns this off
     #[arg(long, env = "POSTERN_BACKUP_EVERY", value_name = "TIME", default_value = "1h")]
     #[arg(value_parser = humantime::parse_duration)]
     backup_every: Duration,
-    /// How many of those are kept
+    /// How many backups of the hub's own database to keep
     #[arg(long, env = "POSTERN_BACKUP_KEEP", value_name = "N", default_value_t = 48, value_parser = at_least_one())]
     backup_keep: usize,
-    /// Where alerts are posted
+    /// The URL to which the hub posts alerts
     #[arg(
         long,
         env = "POSTERN_WEBHOOK_URL",
@@ -149,38 +151,38 @@ pub struct HubFlags {
         hide_env_values = true
     )]
     webhook_url: Option<String>,
-    /// The secret that they are signed with
+    /// The file with the secret that signs the alerts sent to --webhook-url
     #[arg(long, env = "POSTERN_WEBHOOK_SECRET_FILE", value_name = "FILE", requires = "webhook_url")]
     webhook_secret_file: Option<PathBuf>,
-    /// A certificate chain, as PEM, for browsers that come straight to the operators' port
+    /// A PEM certificate chain, for browsers that connect directly to --operator-listen
     #[arg(long, env = "POSTERN_TLS_CERT", value_name = "FILE", requires = "tls_key")]
     tls_cert: Option<PathBuf>,
-    /// Its key, as PEM
+    /// The PEM private key for --tls-cert
     #[arg(long, env = "POSTERN_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
     tls_key: Option<PathBuf>,
 }
 
 #[derive(Args)]
 pub struct GatewayFlags {
-    /// For nodes' tunnels over UDP, and for other gateways over TCP
+    /// The address on which the gateway listens for nodes' tunnels (UDP) and for other gateways (TCP)
     #[arg(long, env = "POSTERN_WIREGUARD_LISTEN", value_name = "IP:PORT", default_value = "0.0.0.0:51820")]
     wireguard_listen: SocketAddr,
-    /// A resolver to ask for allowed names. Repeatable [default: the host's]
+    /// A DNS server that resolves allowed names. Repeat the flag for several [default: those in /etc/resolv.conf]
     #[arg(long, env = "POSTERN_DNS_UPSTREAM", value_name = "IP[:PORT]", value_delimiter = ',', value_parser = resolver)]
     dns_upstream: Vec<SocketAddr>,
-    /// Instances in this availability zone prefer this gateway
+    /// This gateway's availability zone. Nodes in the same zone prefer this gateway
     #[arg(long, env = "POSTERN_ZONE")]
     zone: Option<String>,
     /// Also append flow records to this file as JSON lines; `-` is standard output
     #[arg(long, env = "POSTERN_FLOW_LOG", value_name = "FILE")]
     flow_log: Option<PathBuf>,
-    /// The most open flows that one node may have
+    /// The maximum number of open connections for one node
     #[arg(long, env = "POSTERN_MAX_FLOWS", value_name = "N", default_value_t = 65_536, value_parser = at_least_one())]
     max_flows: usize,
-    /// The most grants that one cluster may have
+    /// The maximum number of grants (addresses allowed by a DNS lookup) for one cluster
     #[arg(long, env = "POSTERN_MAX_GRANTS", value_name = "N", default_value_t = 262_144, value_parser = at_least_one())]
     max_grants: usize,
-    /// How many threads move packets. More than one needs CAP_BPF [default: one for each core]
+    /// The number of threads that forward packets. More than one requires CAP_BPF [default: one for each core]
     #[arg(long, env = "POSTERN_THREADS", value_name = "N", value_parser = at_least_one().range(1..=MAX_THREADS as u64))]
     threads: Option<usize>,
 }
@@ -225,7 +227,7 @@ impl Command {
     }
 }
 
-/// The gateway stops first, so that the hub is there for its last flow records.
+/// Runs both servers. The gateway stops first, so that the hub can still store the gateway's last flow records.
 async fn serve(hub: Hub, gateway: Gateway, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
     let (address, pin) = hub.local_access()?;
     let token = hub.local_gateway_token(gateway.id().as_deref()).await?;
@@ -235,14 +237,14 @@ async fn serve(hub: Hub, gateway: Gateway, stop: impl Future<Output = ()>) -> an
     gateway_ended
 }
 
-/// Sets up limits, and returns what is ready once the process is asked to stop.
+/// Raises the limit on open files, and returns a future that completes on SIGTERM or SIGINT.
 fn prepare_process() -> anyhow::Result<impl Future<Output = ()>> {
-    // A socket for each node, and the usual soft limit is 1,024.
+    // Each node needs a socket, and the usual soft limit is only 1,024.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
     setrlimit(Resource::RLIMIT_NOFILE, most, most).context("cannot raise the limit on open files")?;
 
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    // Log rotation sends it, and there is nothing to reload. Once it has been listened for, it ends no process.
+    // Ignore SIGHUP, which log rotation sends. Its handler stays installed after the listener is dropped.
     drop(signal(SignalKind::hangup())?);
     Ok(async move {
         tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }

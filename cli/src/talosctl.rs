@@ -1,4 +1,4 @@
-//! Has talosctl judge a cluster's patched configs. It knows every field and its type, and we know only some.
+//! Validates a cluster's patched configs with talosctl, which knows every field of Talos. Postern knows only some.
 
 use std::io::Write;
 use std::process::{Command, Stdio};
@@ -10,7 +10,7 @@ use secrecy::ExposeSecret;
 
 use crate::failure::{Failure, Outcome};
 
-/// Returns a warning if talosctl could not be asked. A config with no patch needs no judge.
+/// Returns a warning if talosctl is missing or too old. Configs without patches are not checked.
 pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
     let Some(talos) = &cluster.talos else { return Ok(None) };
     let is_patched = |(pool, node): &(&Pool, Option<&NamedNode>)| {
@@ -25,12 +25,12 @@ pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
             "talosctl is not on PATH, so a wrong field in a patch will show only when a node boots".into(),
         ));
     };
-    // Throw-away ones, so that no real key is handed to another program.
+    // The secrets are made for this check alone, so that no real key is handed to another program.
     let secrets = Secrets::generate().map_err(anyhow::Error::from)?;
     for (pool, node) in machines {
         let config = cluster.example_config_of(pool, node, &secrets, None).map_err(Failure::Invalid)?;
         let mode = if pool.asg.is_some() { "cloud" } else { "metal" };
-        match complaint(config.expose_secret(), mode).context("cannot run talosctl")? {
+        match validation_error(config.expose_secret(), mode).context("cannot run talosctl")? {
             None => {}
             Some(why) if version.minor < talos.version.minor => {
                 return Ok(Some(format!(
@@ -54,7 +54,7 @@ fn version() -> Option<Version> {
     String::from_utf8_lossy(&output.stdout).split_whitespace().find_map(|word| word.parse().ok())
 }
 
-fn complaint(config: &str, mode: &str) -> std::io::Result<Option<String>> {
+fn validation_error(config: &str, mode: &str) -> std::io::Result<Option<String>> {
     let mut talosctl = Command::new("talosctl");
     talosctl.args(["validate", "--mode", mode, "--config", "/dev/stdin"]);
     let mut child = talosctl.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;

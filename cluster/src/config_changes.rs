@@ -8,17 +8,17 @@ use postern_talos::yaml::{self, Node, Value};
 
 use crate::{Cluster, NamedNode, Pool};
 
-/// Nothing is shown under a key that has one of these in it, or that is one of the second kind.
+/// Nothing is shown under a key that contains one of `SECRET_PARTS`, or that is one of `SECRET_KEYS`.
 const SECRET_PARTS: [&str; 9] =
     ["auth", "content", "credential", "header", "key", "passphrase", "password", "secret", "token"];
 const SECRET_KEYS: [&str; 4] = ["env", "environment", "pods", "extrakernelargs"];
-/// What tells the items of a list apart, where they have it.
+/// The keys that tell the items of a list apart, where the items have one.
 const ITEM_NAMES: [&str; 4] = ["name", "interface", "mountPath", "path"];
 
 #[derive(PartialEq, Eq, Hash)]
 struct Field {
     shown: String,
-    /// It counts, shown or not.
+    /// The real value, which is compared even when it is hidden.
     value: String,
 }
 

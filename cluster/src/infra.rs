@@ -9,16 +9,16 @@ use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Infra {
-    /// In order, each with its region.
+    /// The availability zones in order, each with its region.
     pub zones: Vec<String>,
     pub range: Ipv4Net,
     pub image: String,
     pub egress: WayOut,
-    /// By the name of each pool that gets an Auto Scaling group.
+    /// The groups, by the name of each pool that gets an Auto Scaling group.
     pub groups: BTreeMap<String, Group>,
-    /// From a public port to a node port.
+    /// Maps a public port to a node port.
     pub ingress: BTreeMap<u16, u16>,
-    /// From a direct range to a transit gateway or a peering connection.
+    /// Maps a direct range to a transit gateway or a peering connection.
     pub routes: BTreeMap<Ipv4Net, String>,
 }
 
@@ -36,7 +36,7 @@ pub struct Group {
     pub size: Option<(u32, u32)>,
     pub instance_types: Option<Vec<String>>,
     pub spot: bool,
-    /// In GiB.
+    /// The disk size in GiB.
     pub disk_size: Option<u32>,
     pub image: Option<String>,
 }
@@ -45,12 +45,12 @@ impl Infra {
     /// The zones that a range has room for.
     pub const ZONE_LETTERS: &str = "abcdefg";
 
-    /// As the module names it.
+    /// The name that the module gives a pool's Auto Scaling group.
     pub fn group_name(cluster: &str, pool: &str) -> String {
         format!("postern.{cluster}.{pool}")
     }
 
-    /// As the module places them: the tenth address of each zone's eighth of the range.
+    /// The endpoint's addresses, as the module places them: the tenth address of each zone's eighth of the range.
     pub fn endpoint_addresses(&self) -> Vec<Ipv4Addr> {
         let eighth = 1 << (29 - self.range.prefix_len());
         let slots = self.zones.iter().filter_map(|zone| Self::ZONE_LETTERS.find(zone.chars().last()?));

@@ -1,7 +1,7 @@
-//! A short name for all that the file puts into a node's config, so that the hub can tell which nodes are behind.
+//! A short hash of all that the file puts into a node's config, so that the hub can tell which nodes are behind.
 //!
-//! It is taken from the file and not from the rendered config. A release of Postern that renders a little differently
-//! must not set off a rollout that nobody asked for, so what goes into it changes only for a setting that
+//! The hash is taken from the file and not from the rendered config. A release of Postern that renders a little
+//! differently must not set off a rollout that nobody asked for, so what goes into it changes only for a setting that
 //! every node must get.
 
 use std::collections::HashMap;
@@ -11,7 +11,8 @@ use serde_json::{Value, json};
 
 use crate::{Cluster, Included, Role};
 
-/// By pool, and by the node's name if the file has it. The Kubernetes version is left out: it moves in its own steps.
+/// The hashes, by pool and by the node's name if the file has it. The Kubernetes version is left out: it moves in its
+/// own steps.
 pub struct Inputs(HashMap<(String, Option<String>), String>);
 
 impl Inputs {
@@ -42,9 +43,92 @@ impl Inputs {
         Self(each.collect())
     }
 
-    /// Empty for a machine that gets no config.
+    /// The hash for a node, or an empty string for a machine that gets no config.
     pub fn of(&self, pool: &str, node: &str) -> &str {
         let find = |node: Option<&str>| self.0.get(&(pool.to_owned(), node.map(str::to_owned)));
         find(Some(node)).or_else(|| find(None)).map_or("", String::as_str)
+    }
+}
+
+/// If one of these strings changes, upgrading the hub rolls out every user's cluster. Fix the code, not the string.
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::read_with;
+
+    const ON_AWS: &str = "
+name: prod
+talos: v1.12.6
+kubernetes: v1.34.3
+endpoint: https://api.prod.internal:6443
+endpointAddresses: [10.20.0.10]
+network: {nodes: [10.20.0.0/16]}
+aws: {account: '111122223333', region: eu-west-1}
+pools:
+  - {name: control, role: controlplane, asg: prod-control}
+  - {name: workers, role: worker, asg: prod-workers, labels: {tier: general}}
+";
+
+    const ON_PREMISES: &str = "
+name: site
+talos: v1.12.6
+kubernetes: v1.34.3
+endpoint: https://10.20.8.10:6443
+installImage: registry.example.com/installer:v1
+network: {nodes: [10.20.8.0/24], direct: [10.50.0.0/24]}
+patches: [{machine: {sysctls: {vm.swappiness: '10'}}}]
+manifests: [manifests/namespace.yaml]
+pools:
+  - name: control
+    role: controlplane
+    installDisk: /dev/vda
+    interface: eth0
+    vip: 10.20.8.10
+    nodes:
+      - name: one
+        address: 10.20.8.21/24
+        gateway: 10.20.8.1
+        installDisk: /dev/vdb
+        labels: {rack: a}
+        patches: [{machine: {env: {A: b}}}]
+  - {name: workers, role: worker, patches: [{machine: {install: {wipe: true}}}]}
+  - {name: hosts, role: host}
+";
+
+    const WITH_INFRA: &str = "
+name: prod
+talos: v1.12.6
+kubernetes: v1.34.3
+aws: {account: '111122223333', region: eu-west-1}
+infra: {zones: [a, b], image: ami-0123456789abcdef0, range: 10.30.0.0/16, egress: nat}
+";
+
+    fn inputs(file: &str) -> Inputs {
+        let manifest = "{apiVersion: v1, kind: Namespace, metadata: {name: apps}}";
+        let mut load = |path: &str| Ok(vec![Included { name: path.into(), text: manifest.into() }]);
+        Inputs::new(&read_with(file, &mut load).unwrap())
+    }
+
+    #[test]
+    fn auto_scaling_groups_keep_their_hashes() {
+        let inputs = inputs(ON_AWS);
+        assert_eq!(inputs.of("control", "i-0a"), "5aee-3434-c682-2f85-272c");
+        assert_eq!(inputs.of("workers", "i-0b"), "1fe4-9624-bbb5-be9f-6816");
+    }
+
+    #[test]
+    fn named_nodes_with_patches_and_manifests_keep_their_hashes() {
+        let inputs = inputs(ON_PREMISES);
+        assert_eq!(inputs.of("control", "unnamed"), "3aad-ce1b-db5d-bd0b-05ef");
+        assert_eq!(inputs.of("control", "one"), "0a79-c9f7-7193-3d64-8d70");
+        assert_eq!(inputs.of("workers", "unnamed"), "56d8-2cf6-a6a3-cc32-e834");
+        assert_eq!(inputs.of("hosts", "unnamed"), "");
+    }
+
+    #[test]
+    fn pools_that_follow_from_infra_and_bypass_the_gateway_keep_their_hashes() {
+        let inputs = inputs(WITH_INFRA);
+        assert_eq!(inputs.of("control", "i-0a"), "fdb8-3b06-5601-a943-9ef2");
+        assert_eq!(inputs.of("workers", "i-0b"), "b536-5f6e-8a01-2deb-6964");
     }
 }

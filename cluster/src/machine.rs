@@ -16,7 +16,7 @@ use crate::{Cluster, NamedNode, Pool, Role};
 const CONFIG_LIMIT: usize = (4 << 20) - 64;
 const ON_AWS: &str = "POSTERN_PLATFORM=aws";
 
-/// How an agent finds the hub, and knows it.
+/// How an agent finds the hub, and verifies it.
 #[derive(Clone, Debug)]
 pub struct HubAddress {
     /// `IP:PORT`, or several with commas.
@@ -53,7 +53,7 @@ impl Cluster {
         }
     }
 
-    /// What a Talos node may reach while it has no tunnel, as its agent reads that.
+    /// What a Talos node may reach while it has no tunnel, as a value of `POSTERN_DIRECT`.
     pub fn direct_setting(&self) -> String {
         if self.egress.mode == Mode::Bypass {
             return ALL_DIRECT.into();
@@ -75,7 +75,7 @@ impl Cluster {
         self.example_config_of(pool, None, secrets, shape)
     }
 
-    /// The same for a named node, if one is given.
+    /// Like [`Self::example_config`], for a named node, if one is given.
     pub fn example_config_of(
         &self,
         pool: &Pool,
@@ -120,7 +120,7 @@ impl Cluster {
         self.base(pool, &node)
     }
 
-    /// Always from the base: lists grow, so a patch that is applied twice is another patch.
+    /// Applies the patches, always to a fresh base: lists grow, so a patch that is applied twice is another patch.
     fn patched(&self, pool: &Pool, named: Option<&NamedNode>, mut config: Vec<Node>) -> Result<Vec<Node>, String> {
         let shared = self.talos.iter().flat_map(|talos| &talos.patches);
         for patch in shared.chain(&pool.patches).chain(named.iter().flat_map(|named| &named.patches)) {
@@ -141,7 +141,7 @@ impl Cluster {
         let mut environment =
             node.hub.environment(format!("POSTERN_CREDENTIAL={}", node.credential.expose_secret())).to_vec();
         environment.push(self.direct_variable());
-        // So that it watches for a Spot notice.
+        // The platform is set so that the agent watches for a Spot notice.
         if node.instance.is_some() {
             environment.push(ON_AWS.into());
         }

@@ -18,7 +18,7 @@ use crate::Infra;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Cluster {
     pub name: String,
-    /// Present if there are Talos pools.
+    /// The Talos settings, present if there are Talos pools.
     pub talos: Option<Talos>,
     pub network: Network,
     pub aws: Option<Aws>,
@@ -35,11 +35,11 @@ pub struct Cluster {
 /// How fast a change reaches the nodes that are running.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RolloutSettings {
-    /// How many may be changing at once.
+    /// How many workers may be changing at once.
     pub workers: usize,
     /// Seconds that a changed node must stay healthy.
     pub settle: i64,
-    /// Seconds that it has to get that far, and that a new instance has to enrol.
+    /// Seconds that a changed node has to settle, and that a new instance has to enrol.
     pub timeout: i64,
     /// Seconds that the pods of a node which leaves have to go.
     pub drain: i64,
@@ -51,7 +51,7 @@ pub struct Talos {
     pub kubernetes: Version,
     /// A name, or an IPv4 address.
     pub endpoint_host: String,
-    /// Unset if it was not written. The URL is the issuer of tokens, so `:443` would make it another.
+    /// The port, if the file gives one. The URL is the issuer of tokens, so adding `:443` would change the issuer.
     pub endpoint_port: Option<u16>,
     pub endpoint_addresses: Vec<Ipv4Addr>,
     pub install_image: Option<String>,
@@ -81,15 +81,15 @@ pub struct Network {
 pub struct Aws {
     pub account: String,
     pub region: String,
-    /// The name of one in that account, which the hub assumes to see instances and groups.
+    /// The name of an IAM role in that account, which the hub assumes to see instances and groups.
     #[serde(default)]
     pub role: Option<String>,
 }
 
-/// Of etcd.
+/// The schedule of etcd backups.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Backups {
-    /// In seconds. Unset for none but those that are asked for.
+    /// Seconds between backups. If unset, backups are taken only on request.
     pub every: Option<i64>,
     pub keep: usize,
 }
@@ -114,7 +114,7 @@ pub struct Pool {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct NamedNode {
     pub name: String,
-    /// With the length of its subnet. Without one it uses DHCP.
+    /// The address, with the length of its subnet. Without an address the node uses DHCP.
     pub address: Option<Ipv4Net>,
     pub gateway: Option<Ipv4Addr>,
     pub interface: Option<String>,
@@ -143,7 +143,7 @@ pub enum Approval {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct EgressSection {
     pub mode: Mode,
-    /// With `talos` among them where it applies.
+    /// The presets' names, with `talos` among them where it applies.
     pub presets: Vec<String>,
     pub allow: Vec<Rule>,
 }
@@ -225,7 +225,7 @@ pub fn overlap(one: Ipv4Net, other: Ipv4Net) -> bool {
     one.contains(&other) || other.contains(&one)
 }
 
-/// Those of pods and of services, with no patch.
+/// The ranges of pods and of services, with no patch.
 pub(crate) fn usual_subnets() -> Vec<Ipv4Net> {
     vec![POD_SUBNET, SERVICE_SUBNET]
 }
@@ -277,7 +277,7 @@ impl Pool {
         (address.is_some() || self.vip.is_some()).then_some(Link { interface, address, gateway, vip: self.vip })
     }
 
-    /// As a message names it, or one of its nodes.
+    /// How a message names the pool, or one of its nodes.
     pub fn title(&self, node: Option<&NamedNode>) -> String {
         node.map_or_else(|| format!("pool {}", self.name), |node| format!("node {}", node.name))
     }

@@ -27,7 +27,7 @@ impl Cluster {
             warnings.push("with two control planes etcd stops whenever either does; have one or three".into());
         }
         if self.egress.mode != Mode::Bypass {
-            // From the config, since a patch can add manifests and mirrors too.
+            // The manifests are read from the config, since a patch can add manifests and mirrors too.
             let pool = control_planes().next().or(self.machines().next().map(|(pool, _)| pool));
             let config = pool.and_then(|pool| self.example_documents(pool, None, &Secrets::stand_in(), None).ok());
             let config = config.unwrap_or_default();
@@ -99,7 +99,7 @@ fn is_mirrored(registry: &str, config: &[Node]) -> bool {
     })
 }
 
-/// What is wrong with Cilium's settings, if `object` is those.
+/// What is wrong with Cilium's settings, if `object` is Cilium's ConfigMap.
 fn cilium(object: &Node) -> Vec<String> {
     if (object.text_at("kind"), object.text_at("metadata.name")) != (Some("ConfigMap"), Some("cilium-config")) {
         return Vec::new();

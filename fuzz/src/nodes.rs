@@ -4,7 +4,7 @@ use postern_talos::yaml::{self, Error, Node, Value};
 
 use crate::MIB;
 
-/// For one short file. Its aliases may come to 16 MiB, and a node takes many times its text.
+/// The memory limit for reading one short file. Its aliases may come to 16 MiB, and a node takes many times its text.
 pub const MEMORY: usize = 256 * MIB;
 
 /// Asserts that the documents mean the same once they are written and read again, and returns them as read.
@@ -19,7 +19,8 @@ pub fn written_and_read(documents: &[Node]) -> Vec<Node> {
     again
 }
 
-/// The same keys in the same order and the same texts, of the same type to a reader that guesses types.
+/// Whether two nodes have the same keys in the same order and the same texts, of the same type to a reader that guesses
+/// types.
 pub fn is_same(one: &Node, other: &Node) -> bool {
     match (&one.value, &other.value) {
         (Value::Scalar { text, quoted }, Value::Scalar { text: theirs, quoted: theirs_is_quoted }) => {
@@ -37,7 +38,7 @@ pub fn all<T>(these: &[T], those: &[T], holds: impl Fn(&T, &T) -> bool) -> bool 
     these.len() == those.len() && these.iter().zip(those).all(|(this, that)| holds(this, that))
 }
 
-/// With every scalar a string, but for null.
+/// The node as JSON, in which every scalar but null is a string.
 pub fn as_json(node: &Node) -> serde_json::Value {
     match &node.value {
         _ if node.is_null() => serde_json::Value::Null,
@@ -52,7 +53,7 @@ pub fn assert_names_a_line(fault: &Error, text: &str) {
     assert!((1..=text.split('\n').count() + 1).contains(&fault.line), "the file has no such line: {fault}");
 }
 
-/// Whether it is something other than a string when it has no quotes.
+/// Whether `text` is something other than a string when it has no quotes.
 fn is_typed(text: &str) -> bool {
     let words = ["", "~", "null", "true", "false", "yes", "no", "on", "off", "y", "n"];
     words.iter().any(|word| word.eq_ignore_ascii_case(text))

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use rustls::crypto::aws_lc_rs;
 use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
-/// Into the folder that cargo-fuzz gives `target` for its corpus.
+/// Writes `seeds` into the folder that cargo-fuzz gives `target` for its corpus.
 pub fn write<T: AsRef<[u8]>>(target: &str, seeds: impl IntoIterator<Item = T>) {
     let corpus = in_repository("fuzz/corpus").join(target);
     fs::create_dir_all(&corpus).unwrap();
@@ -27,7 +27,7 @@ pub fn yaml() -> Vec<String> {
     [files("examples", "yaml"), patches(), blocks.map(str::to_owned).collect()].concat()
 }
 
-/// Those of the tests, and what none of them has: aliases, and each operation of a JSON patch.
+/// The patches of the tests, and what none of them has: aliases, and each operation of a JSON patch.
 pub fn patches() -> Vec<String> {
     let more = [
         "machine: {nodeLabels: &a {b: !!str 1, ? c : 'd'}, env: {<<: *a, e: \"\\u00e9\"}, certSANs: [&f g, *f]}",
@@ -41,7 +41,7 @@ pub fn patches() -> Vec<String> {
     [files("tests/patches", "yaml"), more.map(str::to_owned).into()].concat()
 }
 
-/// As rustls sends it. With an address for a name it has no SNI.
+/// A ClientHello as rustls sends it. With an address for a name it has no SNI.
 pub fn client_hello(name: &str) -> Vec<u8> {
     let builder = ClientConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()));
     let config = builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(RootCertStore::empty());

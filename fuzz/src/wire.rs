@@ -61,7 +61,7 @@ pub fn repair(packet: &mut [u8]) {
     put(transport, at, !transport_sum(ip, transport));
 }
 
-/// Whether its length and both its checksums are right.
+/// Whether a packet's length and both its checksums are right.
 pub fn is_sound(packet: &[u8]) -> bool {
     ip_len(packet).map(|ip_len| packet.split_at(ip_len)).is_some_and(|(ip, transport)| {
         usize::from(word(ip, 2)) == packet.len() && sum(ip) == 0xffff && transport_sum(ip, transport) == 0xffff

@@ -1,4 +1,4 @@
-//! The cluster file: one that is accepted can be stored, rendered and enforced, and one that is not gets a line.
+//! The cluster file: an accepted file can be stored, rendered and enforced, and a refusal names a line.
 #![no_main]
 
 use postern_cluster::{Cluster, Included, Inputs};

@@ -11,11 +11,11 @@ use postern_tunnel::fuzzing::{HEADER_LEN, Merger, Merging, split};
 const CWR: u8 = 0x80;
 const GSO_TCP: u8 = 1;
 const GSO_UDP: u8 = 5;
-/// In a step's action. Its other bits say how many packets like it follow.
+/// A flag in a step's action. The action's other bits say how many packets like it follow.
 const REPAIR: u8 = 0x80;
 
 thread_local! {
-    /// They outlive an input, as they do a batch.
+    /// The mergers outlive an input, as in the tunnel they outlive a batch.
     static MERGERS: RefCell<[Merger; 3]> = [Merging::Nothing, Merging::Tcp, Merging::TcpAndUdp].map(Merger::new).into();
 }
 
@@ -169,7 +169,7 @@ fn advance(packet: &mut [u8], packets: usize, bytes: usize) {
     }
 }
 
-/// Of TCP or UDP over IPv4.
+/// The length of the headers of TCP or UDP over IPv4.
 fn headers_len(packet: &[u8]) -> Option<usize> {
     let (ip, transport) = packet.split_at(wire::ip_len(packet).filter(|_| packet[0] >> 4 == 4)?);
     match ip[9] {

@@ -14,7 +14,7 @@ const IDENTITY: &str = "machine.type machine.token machine.ca cluster.id cluster
     cluster.controlPlane.endpoint cluster.token cluster.ca cluster.aggregatorCA cluster.serviceAccount \
     cluster.secretboxEncryptionSecret cluster.etcd.ca";
 
-/// One document with the agent's, and several.
+/// The base configs: one in Talos 1.11's shape, and one in 1.12's, which has more documents.
 static BASES: LazyLock<[Vec<Node>; 2]> = LazyLock::new(|| ["v1.11.6", "v1.12.6"].map(base));
 
 libfuzzer_sys::fuzz_target!(init: seeds::write("patch", seeds::patches()), |bytes: &[u8]| {
@@ -56,7 +56,8 @@ fn base(version: &str) -> Vec<Node> {
     config
 }
 
-/// And makes each unlike the others, so that a swap shows. Its lines go, since a real base has none.
+/// Shortens each secret and makes it unique, so that a swap shows. Line numbers are cleared, since a real base has
+/// none.
 fn shorten_secrets(node: &mut Node) {
     let line = std::mem::take(&mut node.line);
     match &mut node.value {

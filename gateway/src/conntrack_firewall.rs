@@ -11,7 +11,8 @@ use crate::firewall::{Firewall, FlowLimits};
 const BETWEEN_PACKETS: usize = 32;
 const AT_A_TICK: usize = 2048;
 
-/// One thread's firewall. The same thread deletes, so that no deletion can overtake a new flow on the same ports.
+/// One thread's firewall. The same thread deletes conntrack entries, so that no deletion can overtake a new flow on the
+/// same ports.
 pub struct ConntrackFirewall {
     pub firewall: Firewall,
     pub conntrack: Conntrack,

@@ -38,17 +38,17 @@ const NO_WAY_OUT: &str = "it has lost its way out: no server answers that did be
 /// A new peer costs its thread a key agreement, and packets wait meanwhile.
 const PEERS_AT_ONCE: usize = 8;
 
-/// What can be had before anything is changed or the hub is asked.
+/// The devices and sockets that are opened before the host is changed or the hub is asked.
 pub struct Parts {
-    /// For each thread.
+    /// A TUN queue and a socket for each thread.
     pub pairs: Vec<(Tun, Socket)>,
-    /// For other gateways, on the same port.
+    /// The listener for other gateways, on the same port.
     pub listener: std::net::TcpListener,
     pub upstream: Arc<Upstream>,
 }
 
 pub struct DataPath {
-    // In the order in which they stop: no packet is forwarded after the table has gone.
+    // The fields are in the order in which they stop: no packet is forwarded after the table has gone.
     tasks: JoinSet<()>,
     tunnel: Tunnel<ConntrackFirewall>,
     watchdog: Watchdog,
@@ -120,7 +120,8 @@ impl DataPath {
             self.range
         );
         let clusters: Vec<_> = update.clusters.iter().map(|cluster| self.compile(cluster)).collect();
-        // The firewall before the resolver, so that no name resolves whose connection would still be refused.
+        // The firewall is updated before the resolver, so that no name resolves whose connection would still be
+        // refused.
         self.change(clusters.iter().cloned().map(Change::Policy).collect()).await?;
 
         let PeerChanges { leaving, joining, old_keys, new_keys } = {
@@ -133,11 +134,11 @@ impl DataPath {
             PeerChanges::of(&update, &self.snapshot.peers, &mut roster)
         };
         self.refresh_off_limits().await?;
-        // In two steps, so that a node that must leave is still sent its resets.
+        // The firewall hears before the keys are removed, so that a node that must leave is still sent its resets.
         let joins = joining.into_iter().map(|(member, cluster)| Change::Join(member, cluster));
         self.change(leaving.into_iter().map(Change::Leave).chain(joins).collect()).await?;
         self.tunnel.with(|engine| old_keys.into_iter().for_each(|key| engine.remove_peer(key))).await?;
-        // While there are no peers there are no packets to wait.
+        // While there are no peers there are no packets to delay.
         let at_once = if self.snapshot.peers.is_empty() { usize::MAX } else { PEERS_AT_ONCE };
         for some in new_keys.chunks(at_once).map(<[_]>::to_vec) {
             let set =
@@ -155,7 +156,7 @@ impl DataPath {
         Ok(self.tunnel.with(|engine| engine.last_endpoints().collect::<Vec<_>>()).await?.concat())
     }
 
-    /// Calls the nodes that the last process knew.
+    /// Reconnects to the nodes that the last process knew.
     pub async fn reconnect(&self, nodes: Vec<LastEndpoints>) -> anyhow::Result<()> {
         Ok(self.tunnel.with(|engine| nodes.into_iter().for_each(|node| engine.reconnect(node))).await.map(drop)?)
     }
@@ -212,7 +213,7 @@ impl DataPath {
         Ok(())
     }
 
-    /// Tells every thread's firewall. A node joins only its own.
+    /// Tells every thread's firewall. A node joins only the firewall of its own shard.
     async fn change(&self, mut changes: Vec<Change>) -> anyhow::Result<()> {
         let tell = move |engine: &mut Engine<ConntrackFirewall>| {
             changes.retain(|change| !matches!(change, Change::Join(member, _) if !engine.shard().has(member.address)));

@@ -15,12 +15,12 @@ const STANDARD_OUTPUT: &str = "-";
 pub struct FlowFile {
     path: PathBuf,
     file: Option<File>,
-    /// The last write failed, and may have left half a line.
+    /// Whether the last write failed, and may have left half a line.
     is_torn: bool,
 }
 
 impl FlowFile {
-    /// A wrong path is an error. A full disk is none, since the gateway must forward all the same.
+    /// A wrong path is an error. A full disk is not, since the gateway must forward all the same.
     pub fn open(path: &Path) -> anyhow::Result<Self> {
         let mut file = Self { path: path.into(), file: None, is_torn: false };
         match file.append("") {

@@ -19,7 +19,7 @@ const NAME: &str = "grants";
 const REWRITE_INTERVAL: Duration = Duration::from_secs(600);
 const REWRITE_AFTER_BYTES: usize = 8 << 20;
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
-/// How many look-ups' lines wait for the disk. Past that they are left to the next rewrite.
+/// How many look-ups' lines wait for the disk. Lines past that limit are left to the next rewrite.
 const QUEUE_LEN: usize = 16_384;
 
 pub struct GrantFile {
@@ -43,7 +43,7 @@ struct Writer {
 }
 
 impl GrantFile {
-    /// Reads the file into `store`, and starts to keep it up.
+    /// Reads the file into `store`, and starts the thread that keeps the file up to date.
     pub fn open(dir: Arc<StateDir>, store: Arc<GrantStore>) -> io::Result<Self> {
         let text = dir.read(NAME)?.unwrap_or_default();
         // A crash can leave half a line.

@@ -1,6 +1,6 @@
 //! Every cluster's grants, and the line that stands for one in a file or between gateways: cluster, address, name, end.
 //!
-//! They are kept by the cluster's name. A sibling may tell of a cluster's grants before the hub tells of the cluster.
+//! Grants are kept by the cluster's name. A sibling may tell of a cluster's grants before the hub tells of the cluster.
 
 use std::net::Ipv4Addr;
 use std::sync::{Arc, Mutex};
@@ -11,11 +11,11 @@ use postern_policy::{Grants, HostName, Timestamp};
 
 use crate::lock;
 
-/// A renewal is news only this often, so a grant that is read back from a file gets this much longer.
+/// A renewal is saved and shared only this often, so a grant that is read back from a file gets this much longer.
 pub const SLACK: Timestamp = 900;
 
 pub struct GrantStore {
-    /// For each cluster.
+    /// The most grants that each cluster may have.
     limit: usize,
     clusters: Mutex<AHashMap<String, Arc<Mutex<Grants>>>>,
 }
@@ -33,7 +33,7 @@ impl GrantStore {
         lock(&self.clusters).remove(cluster);
     }
 
-    /// Grants `addresses` under `name`, and returns the lines that are news. The firewall honours them at once.
+    /// Grants `addresses` under `name`, and returns the lines to save and share. The firewall honours them at once.
     pub fn grant(&self, cluster: &str, name: &HostName, addresses: &[Ipv4Addr], end: Timestamp) -> String {
         let grants = self.of(cluster);
         let mut grants = lock(&grants);
@@ -42,7 +42,7 @@ impl GrantStore {
         addresses.iter().filter(is_news).map(|address| line(cluster, *address, name, end)).collect()
     }
 
-    /// Every grant that has not ended. Those that have are dropped.
+    /// The lines of every grant that has not ended. Grants that have ended are dropped.
     pub fn lines(&self) -> String {
         let clusters = lock(&self.clusters).clone();
         let mut text = String::new();

@@ -1,12 +1,12 @@
-//! Whether the gateway is well, in the words that its log, the hub and `/readyz` show.
+//! Whether the gateway is healthy, in the words that its log, the hub and `/readyz` show.
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Health {
-    /// It has yet to finish a test of its own, or to catch up with another gateway.
+    /// Whether the gateway has yet to finish a test of its own, or to catch up with another gateway.
     pub is_starting: bool,
-    /// What keeps it from serving nodes.
+    /// Problems that keep the gateway from serving nodes.
     pub faults: Vec<String>,
-    /// What an operator must fix, though nodes are served.
+    /// Problems that an operator must fix, though nodes are served.
     pub warnings: Vec<String>,
 }
 
@@ -15,7 +15,7 @@ impl Health {
         !self.is_starting && self.faults.is_empty()
     }
 
-    /// The worst first. Empty if there is none.
+    /// All problems in one line, the worst first. The line is empty if there are none.
     pub fn problem(&self) -> String {
         [&self.faults[..], &self.warnings].concat().join("; ")
     }

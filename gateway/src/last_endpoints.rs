@@ -1,13 +1,14 @@
-//! Keeps where each node was last heard, so that after a restart the gateway can call them back.
+//! Keeps where each node was last heard, so that after a restart the gateway can reconnect to the nodes.
 //!
-//! The file has a line for each: its tunnel address, its endpoint, and the address that it called, if that is known.
+//! The file has a line for each node: its tunnel address, its endpoint, and the gateway's address that it sent to, if
+//! that is known.
 
 use postern_os::StateDir;
 use postern_tunnel::LastEndpoints;
 
 pub const FILE: &str = "whereabouts";
 
-/// They are only hints, so what cannot be read is left out.
+/// The endpoints are only hints, so a line that cannot be read is left out.
 pub fn load(dir: &StateDir) -> Vec<LastEndpoints> {
     let text = dir.read(FILE).ok().flatten().unwrap_or_default();
     String::from_utf8_lossy(&text).lines().filter_map(parse).collect()

@@ -1,7 +1,7 @@
-//! The one door out of a cluster: it ends the nodes' tunnels, answers their DNS, and judges each flow.
+//! The egress gateway: it ends the nodes' tunnels, answers their DNS, and judges each flow.
 //!
 //! The hub says who the nodes are and what each cluster allows. The gateway holds no cluster secret, and goes on under
-//! the last that it was told while the hub is down.
+//! the last policy that it received while the hub is down.
 
 mod conntrack_firewall;
 mod data_path;
@@ -46,14 +46,14 @@ pub struct Settings {
     /// The address at which nodes reach this gateway.
     pub advertise: IpAddr,
     pub wireguard_listen: SocketAddr,
-    /// If there are none, the host's resolvers.
+    /// The upstream resolvers. If there are none, the host's resolvers are used.
     pub dns_upstreams: Vec<SocketAddr>,
     pub zone: Option<String>,
     /// A file to append flow records to as JSON lines; `-` is standard output.
     pub flow_log: Option<PathBuf>,
     pub max_flows_per_node: usize,
     pub max_grants_per_cluster: usize,
-    /// How many move packets. By default, one for each core.
+    /// How many threads move packets. By default there is one for each core.
     pub threads: Option<usize>,
 }
 
@@ -61,7 +61,7 @@ pub struct Settings {
 pub struct HubAccess {
     pub addresses: Vec<SocketAddr>,
     pub pin: Pin,
-    /// Needed until the gateway has registered.
+    /// A join token, which is needed until the gateway has registered.
     pub token: Option<SecretString>,
 }
 

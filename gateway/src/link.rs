@@ -62,7 +62,7 @@ impl Link {
                 Ok(channel) => match self.sync(channel.clone(), &mut backoff).await {
                     Ok(()) => "the hub closed the connection".into(),
                     Err(status) if status.code() == Code::Unauthenticated => {
-                        // It would never hear of a revocation again, so it must not go on serving.
+                        // The gateway would never hear of a revocation again, so it must not go on serving.
                         let _ = self.news.send(News::UnknownGateway).await;
                         let Err(cause) = register(channel, &self.hub, &self.credential, &self.dir).await else {
                             continue;
@@ -90,7 +90,7 @@ impl Link {
         let stream = client.max_decoding_message_size(usize::MAX).sync(ReceiverStream::new(outgoing)).await;
         let mut updates = stream?.into_inner();
 
-        // Apart from the reports, so that a hub that is slow to take flows delays no revocation.
+        // Updates are received apart from the reports, so that a hub that is slow to take flows delays no revocation.
         let receive = async {
             let mut news: fn(GatewayUpdate) -> News = News::Everything;
             while let Some(update) = updates.message().await? {

@@ -11,13 +11,14 @@ use crate::health::Health;
 use crate::lock;
 use crate::log::{FlowLog, Losses, Reader};
 
-/// Records that a later one may replace. One that is pushed out and then replaced counts twice.
+/// How many records are remembered, since a later record may replace them. A record that is forgotten and then replaced
+/// counts twice.
 const RECORDS_REMEMBERED: usize = 32_768;
 
 #[derive(Clone)]
 pub struct Monitor {
     health: Arc<Mutex<Health>>,
-    /// Of each reader of the flow log, by its name.
+    /// The losses of each reader of the flow log, by its name.
     losses: Arc<Mutex<Vec<(&'static str, Losses)>>>,
     flows: IntCounterVec,
     bytes: IntCounterVec,
@@ -60,7 +61,7 @@ impl Monitor {
         })
     }
 
-    /// Why nodes should not use it, if they should not. It needs no hub to be ready.
+    /// Why nodes should not use the gateway, if they should not. A gateway needs no hub to be ready.
     pub fn why_unready(&self) -> Option<String> {
         let health = lock(&self.health);
         (!health.is_ready()).then(|| health.faults.first().cloned().unwrap_or("it is starting".into()))
@@ -105,7 +106,7 @@ impl Monitor {
     pub(crate) async fn follow(self, mut log: Reader) {
         let mut counted: LruCache<String, [u64; 3]> = LruCache::new(RECORDS_REMEMBERED);
         while let Some(flow) = log.records.recv().await {
-            // A look-up that failed, which the DNS metrics count.
+            // This is a look-up that failed, which the DNS metrics count.
             if flow.verdict == "allowed" && flow.code.is_some() {
                 continue;
             }

@@ -1,4 +1,4 @@
-//! Works out who leaves and who joins when the hub sends changed peers.
+//! Works out which nodes leave and which join when the hub sends changed peers.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -9,7 +9,7 @@ use postern_tunnel::PublicKey;
 
 use crate::roster::{Cluster, Member, Roster};
 
-/// To be carried out in this order, since one node may take the address or the key that another gives up.
+/// The changes must be applied in this order, since one node may take the address or the key that another gives up.
 #[derive(Default)]
 pub struct PeerChanges {
     pub leaving: Vec<Ipv4Addr>,
@@ -19,7 +19,8 @@ pub struct PeerChanges {
 }
 
 impl PeerChanges {
-    /// Also brings `roster` up to date. `before` are the peers that it was made from, by node id.
+    /// Works out the changes, and brings `roster` up to date. `before` holds the peers that `roster` was made from, by
+    /// node id.
     pub fn of(update: &GatewayUpdate, before: &BTreeMap<String, TunnelPeer>, roster: &mut Roster) -> Self {
         let mut changes = Self::default();
         let removed = update.removed_peers.iter().map(|id| (id, None));
@@ -66,7 +67,7 @@ mod tests {
 
     use super::*;
 
-    /// Up to four nodes, no two with one key or one address. A key of no bytes makes no sense.
+    /// Up to four nodes, no two with one key or one address. A key of no bytes is invalid.
     fn peers() -> impl Strategy<Value = Vec<TunnelPeer>> {
         let shuffled = || Just((1..=6).collect::<Vec<u8>>()).prop_shuffle();
         (shuffled(), shuffled(), prop::collection::vec(0..8_u8, 4)).prop_map(|(keys, addresses, kinds)| {

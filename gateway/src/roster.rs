@@ -1,4 +1,4 @@
-//! Who is at each tunnel address, and what their cluster allows.
+//! Which node is at each tunnel address, and what its cluster allows.
 
 use std::net::Ipv4Addr;
 use std::sync::atomic::AtomicU32;
@@ -13,11 +13,11 @@ pub struct Member {
     pub name: String,
     pub cluster: String,
     pub address: Ipv4Addr,
-    /// How many flow records it has caused since the firewall's last sweep.
+    /// How many flow records the node has caused since the firewall's last sweep.
     pub recent_records: AtomicU32,
 }
 
-/// A new policy makes a new one of these, around the same grants.
+/// A cluster's policy and grants. A new policy makes a new `Cluster` that shares the same grants.
 #[derive(Debug)]
 pub struct Cluster {
     pub name: String,
@@ -25,7 +25,8 @@ pub struct Cluster {
     pub grants: Arc<Mutex<Grants>>,
 }
 
-/// What the resolver reads. The firewall is handed each change, so that packets never wait for this.
+/// The nodes and clusters, as the resolver reads them. The firewall is handed each change instead, so that packets
+/// never wait for this lock.
 #[derive(Default)]
 pub struct Roster {
     pub clusters: AHashMap<String, Arc<Cluster>>,

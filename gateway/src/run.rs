@@ -28,11 +28,11 @@ use crate::{HubAccess, Monitor, Settings, last_endpoints, siblings};
 const CREDENTIAL: &str = "credential.key";
 const WIREGUARD_KEY: &str = "wireguard.key";
 const SIBLING_KEY: &str = "sibling.key";
-/// One `GatewayUpdate` that is everything, to start from while the hub is down.
+/// The file with a complete `GatewayUpdate`, to start from while the hub is down.
 const SNAPSHOT: SavedFile<GatewayUpdate> = SavedFile {
     name: "snapshot.pb",
     encode: GatewayUpdate::encode_to_vec,
-    // An older one would bring back rules and nodes that have been removed.
+    // An older snapshot would bring back rules and nodes that have been removed.
     must_be_current: true,
     warning: "cannot save the peers and policy, so after a restart nothing would pass until the hub answers",
 };
@@ -42,7 +42,7 @@ const LAST_ENDPOINTS: SavedFile<Vec<LastEndpoints>> = SavedFile {
     must_be_current: false,
     warning: "cannot save where the nodes are, so after a restart idle ones would come back late",
 };
-/// For temporary rules and health.
+/// How often temporary rules are expired and health is checked.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
 const STATUS_INTERVAL: Duration = Duration::from_secs(2);
 /// How long the last flow records are given to leave, at the end.
@@ -77,7 +77,7 @@ impl Gateway {
         self.monitor.clone()
     }
 
-    /// What the hub called it when it registered, if it has.
+    /// The id that the hub gave this gateway, if it has registered.
     pub fn id(&self) -> Option<String> {
         std::fs::read_to_string(self.settings.data_dir.join(ID)).ok().map(|id| id.trim().into())
     }
@@ -203,7 +203,8 @@ fn load_snapshot(dir: &StateDir) -> anyhow::Result<Option<GatewayUpdate>> {
         tracing::info!("no peers and policy are saved, so nothing passes until the hub sends them");
         return Ok(None);
     };
-    // What is cut off between two fields decodes, and holds no peer without its policy, since policies come first.
+    // A file that is cut off between two fields still decodes. It holds no peer without its policy, since policies come
+    // first.
     let saved =
         GatewayUpdate::decode(&bytes[..]).ok().filter(|saved| saved.tunnel_range.parse::<ipnet::Ipv4Net>().is_ok());
     if saved.is_none() {

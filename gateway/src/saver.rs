@@ -1,4 +1,4 @@
-//! Writes the latest of what it is given to a file, apart from the loop that must not wait for a disk.
+//! Writes the latest value to a file in the background, so that the main loop never waits for a disk.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -22,7 +22,7 @@ pub struct SavedFile<T> {
     pub encode: fn(&T) -> Vec<u8>,
     /// Whether an outdated file is worse than none.
     pub must_be_current: bool,
-    /// What a failure to write it means.
+    /// The warning to show while the file cannot be written.
     pub warning: &'static str,
 }
 

@@ -1,7 +1,7 @@
 //! Finds out whether the gateway still has a way out, so that nodes can be sent to another.
 //!
 //! Nothing is sent while servers answer. When flows are opened or look-ups fail and nothing at all comes in, the
-//! gateway itself calls the last few servers that did answer. It has lost its way out if none does now.
+//! gateway itself probes the last few servers that did answer. The uplink is lost if none answers now.
 
 use std::collections::VecDeque;
 use std::io::ErrorKind;
@@ -21,9 +21,10 @@ use crate::lock;
 const STEP: Duration = Duration::from_millis(100);
 const STEPS_OF_SILENCE: u8 = 4;
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
-/// So that a node which keeps calling a dead server does not have the gateway pester live ones.
+/// The pause after a needless check, so that a node which keeps trying a dead server does not make the gateway keep
+/// probing live ones.
 const FALSE_ALARM_PAUSE: Duration = Duration::from_secs(2);
-/// The servers themselves may have gone for good, so now and then nodes' own flows get to try again.
+/// The probe targets themselves may have gone for good, so now and then nodes' own flows get to try again.
 const CHECKS_BEFORE_A_RETRIAL: u32 = 300;
 const MAX_PROBE_TARGETS: usize = 4;
 
@@ -38,7 +39,7 @@ pub struct Uplink {
 }
 
 impl Uplink {
-    /// For a new flow or a failed look-up. `server` is set if it is a TCP connection.
+    /// Notes a new flow or a failed look-up. `server` is set for a TCP connection.
     pub fn note_call(&self, server: Option<SocketAddrV4>) {
         if let (Some(_), Ok(mut last)) = (server, self.last_called.try_lock()) {
             *last = server;
@@ -46,14 +47,14 @@ impl Uplink {
         let _ = self.silence.compare_exchange(0, 1, Relaxed, Relaxed);
     }
 
-    /// For every packet from outside, so it only reads unless there is something to change.
+    /// Notes an answer. This runs for every packet from outside, so it only reads unless there is something to change.
     pub fn note_answer(&self) {
         if self.silence.load(Relaxed) != 0 {
             self.silence.store(0, Relaxed);
         }
     }
 
-    /// A server that has just accepted a connection.
+    /// Notes a server that has just accepted a connection.
     pub fn note_accepted(&self, server: SocketAddrV4) {
         if let Ok(mut last) = self.last_answered.try_lock() {
             *last = Some(server);
@@ -84,7 +85,8 @@ impl Uplink {
         }
     }
 
-    /// Returns the pause before the next. `check` is run only on suspicion, and says whether the way out is lost.
+    /// Takes one step, and returns the pause before the next. `check` is run only on suspicion, and says whether the
+    /// way out is lost.
     pub async fn step(&self, failed_checks: &mut u32, check: impl Future<Output = bool>) -> Duration {
         let silence = self.silence.fetch_update(Relaxed, Relaxed, |steps| (steps > 0).then(|| steps.saturating_add(1)));
         let is_suspect = silence.is_ok_and(|steps| steps >= STEPS_OF_SILENCE);
@@ -116,7 +118,7 @@ impl Uplink {
 mod tests {
     use super::*;
 
-    /// Steps until `is_lost` is as wanted, with no witness answering, and returns how long that would have taken.
+    /// Steps until `is_lost` is as wanted, with no probe target answering, and returns how long that would have taken.
     async fn time_until(uplink: &Uplink, failed_checks: &mut u32, is_lost: bool) -> Option<Duration> {
         let mut clock = Duration::ZERO;
         while clock < Duration::from_secs(3600) {

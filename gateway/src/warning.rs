@@ -1,10 +1,10 @@
-//! What a background writer says when its file cannot be written, until it can again.
+//! The warning that a background writer shows for as long as its file cannot be written.
 
 use std::sync::{Arc, Mutex};
 
 use crate::lock;
 
-/// Clones share it.
+/// Clones share the same warning.
 #[derive(Clone, Default)]
 pub struct Warning(Arc<Mutex<Option<String>>>);
 

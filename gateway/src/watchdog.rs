@@ -1,5 +1,5 @@
-//! Mends and tests the host's forwarding. That can take seconds on a busy machine, so it has a thread of its own, apart
-//! from the loop that applies revocations.
+//! Repairs and tests the host's forwarding. That can take seconds on a busy machine, so it has a thread of its own,
+//! apart from the loop that applies revocations.
 
 use std::net::Ipv4Addr;
 use std::sync::mpsc::{self, RecvTimeoutError};
@@ -18,7 +18,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const FIRST_TEST_TIMEOUT: Duration = Duration::from_millis(10);
 const SECOND_TEST_TIMEOUT: Duration = Duration::from_millis(300);
 
-/// Dropping it undoes the forwarding.
+/// Dropping the watchdog undoes the forwarding.
 pub struct Watchdog {
     stop: mpsc::Sender<()>,
     thread: Option<JoinHandle<()>>,

@@ -1,4 +1,4 @@
-//! A Linux program, and the machines that it can run on.
+//! Reads a Linux program's architecture and linkage from its ELF headers.
 
 use std::fmt;
 use std::path::Path;
@@ -8,7 +8,7 @@ use elf::dynamic::DynamicTable;
 use elf::endian::AnyEndian;
 use elf::{ElfBytes, abi};
 
-use crate::Error;
+use crate::{Error, go_build_info};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Arch {
@@ -19,7 +19,7 @@ pub enum Arch {
 pub struct Binary {
     pub bytes: Vec<u8>,
     pub arch: Arch,
-    /// It needs no loader and no library.
+    /// Whether the program runs without a dynamic loader and without shared libraries.
     pub is_static: bool,
 }
 
@@ -36,7 +36,7 @@ impl Binary {
         };
         let segments = elf.segments().filter(|_| elf.ehdr.e_entry != 0).ok_or_else(not_a_program)?;
         let mut is_static = true;
-        // By segments, as the kernel reads it. Packagers' tools leave sections in disorder.
+        // Read the segments, as the kernel does. Some packaging tools damage the section table.
         for segment in segments {
             let data = elf.segment_data(&segment).map_err(|_| not_a_program())?;
             let mut dynamic = DynamicTable::new(elf.ehdr.endianness, elf.ehdr.class, data).into_iter();
@@ -44,6 +44,14 @@ impl Binary {
             is_static &= segment.p_type != abi::PT_INTERP && !needs_library;
         }
         Ok(Self { arch, is_static, bytes })
+    }
+
+    /// The import path of the main package, if this is a Go program.
+    pub fn go_package(&self) -> Option<&str> {
+        let elf = ElfBytes::<AnyEndian>::minimal_parse(&self.bytes).ok()?;
+        let section = elf.section_header_by_name(go_build_info::SECTION).ok()??;
+        let (data, _compression) = elf.section_data(&section).ok()?;
+        go_build_info::main_package(data)
     }
 }
 

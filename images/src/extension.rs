@@ -67,7 +67,7 @@ impl Extension {
         self.manifest.digest()
     }
 
-    /// As an image layout with the tag `latest`. It replaces only one that it wrote itself.
+    /// Writes an OCI image layout with the tag `latest`. `dir` must be empty, or hold a layout that Postern wrote.
     pub fn write(&self, dir: &Path) -> Result<(), Error> {
         let index = fs::read(dir.join("index.json")).ok().and_then(|text| serde_json::from_slice::<Value>(&text).ok());
         let is_ours =
@@ -76,7 +76,7 @@ impl Extension {
             return Err(Error::Invalid(format!("{} holds other files; name a new or empty folder", dir.display())));
         }
         let mut entry = self.manifest.descriptor();
-        // The imager passes over an image that names no platform.
+        // The imager skips an image that names no platform.
         entry["platform"] = json!({"architecture": self.arch.to_string(), "os": "linux"});
         entry["annotations"] = json!({"org.opencontainers.image.ref.name": "latest"});
         let index = json!({"schemaVersion": 2, "manifests": [entry], "annotations": {TITLE: SERVICE}});

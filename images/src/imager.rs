@@ -1,4 +1,4 @@
-//! How to run Talos's imager: its profile, and the command that takes that on standard input.
+//! Builds the command that runs Talos's imager, and the profile that the imager reads from standard input.
 
 use std::path::Path;
 use std::str::FromStr;
@@ -23,11 +23,11 @@ pub struct Build {
     pub kind: Kind,
     pub talos: Version,
     pub arch: Arch,
-    /// In place of a disk image.
+    /// Whether to build an ISO instead of a disk image.
     pub iso: bool,
-    /// Image references, beside Postern's own.
+    /// The image references of the extensions to include besides Postern's own.
     pub extensions: Vec<String>,
-    /// Where Sidero's images are.
+    /// The registry that holds Sidero's images.
     pub registry: String,
 }
 
@@ -35,7 +35,7 @@ impl Kind {
     const NAMES: [(&str, Self); 4] =
         [("aws", Self::Aws), ("nocloud", Self::Nocloud), ("metal", Self::Metal), ("installer", Self::Installer)];
 
-    /// The names of the official extensions that it always has.
+    /// The names of the official extensions that this kind of image always includes.
     pub fn extensions(self) -> &'static [&'static str] {
         if self == Self::Aws { &["ecr-credential-provider"] } else { &[] }
     }
@@ -78,14 +78,14 @@ impl Build {
         yaml::emit(&[profile.into()])
     }
 
-    /// For docker or podman. Both folders are absolute.
+    /// The arguments for docker or podman. Both paths must be absolute.
     pub fn arguments(&self, extension: &Path, output: &Path) -> Result<Vec<String>, Error> {
         let mount = |folder: &Path, inside: &str| match folder.to_str().filter(|text| !text.contains(':')) {
             Some(text) => Ok(format!("--volume={text}:{inside}")),
             None => Err(Error::Invalid(format!("a container cannot mount {folder:?}; name a folder with no colon"))),
         };
         let mut arguments: Vec<String> = ["run", "--rm", "--interactive"].map(Into::into).into();
-        // It partitions a disk image through a loop device.
+        // The imager partitions a disk image through a loop device.
         if !self.iso && self.kind != Kind::Installer {
             arguments.extend(["--privileged", "--volume=/dev:/dev"].map(Into::into));
         }
@@ -94,7 +94,7 @@ impl Build {
         Ok(arguments)
     }
 
-    /// What the imager calls its result.
+    /// The name of the file that the imager writes.
     pub fn file_name(&self) -> String {
         let ending = match self.kind {
             Kind::Installer => "tar",

@@ -2,6 +2,7 @@
 
 mod binary;
 mod extension;
+mod go_build_info;
 mod imager;
 mod registry;
 
@@ -12,14 +13,14 @@ pub use registry::{Catalogue, name_of, push};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    /// What was given cannot be used.
+    /// An argument or an input file cannot be used.
     #[error("{0}")]
     Invalid(String),
     #[error("{0}")]
     Failed(String),
 }
 
-/// In hexadecimal.
+/// The SHA-256 digest of `bytes`, in hexadecimal.
 pub fn sha256(bytes: &[u8]) -> String {
     hex::encode(ring::digest::digest(&ring::digest::SHA256, bytes))
 }

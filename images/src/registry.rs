@@ -1,4 +1,4 @@
-//! Pushing the extension, and looking up Sidero's own.
+//! Pushes Postern's extension to a registry, and looks up Sidero's official extensions.
 
 use std::error::Error as _;
 use std::io::Read;
@@ -18,7 +18,7 @@ use crate::{Error, Extension};
 /// The official extensions that suit one version of Talos, each as a reference with its digest.
 pub struct Catalogue(Vec<String>);
 
-/// With the credentials of `docker login` or `podman login`. Returns the reference with its digest.
+/// Pushes with the credentials from `docker login` or `podman login`, and returns the image reference with its digest.
 pub async fn push(extension: &Extension, to: &str) -> Result<String, Error> {
     let (client, image, credentials) = connect(to)?;
     let push = async {
@@ -46,7 +46,7 @@ impl Catalogue {
             Ok(layers)
         };
         let layers = pull.await.map_err(|cause| failed(&format!("cannot pull {image}"), &cause))?;
-        let list = layers.iter().rev().find_map(|layer| list_in(layer));
+        let list = layers.iter().rev().find_map(|layer| extension_list_in(layer));
         let list = list.ok_or_else(|| Error::Failed(format!("{image} holds no list of extensions")))?;
         Ok(Self(list.lines().map(|line| line.replacen("ghcr.io", registry, 1)).collect()))
     }
@@ -64,10 +64,10 @@ pub fn name_of(image: &str) -> &str {
     image.rsplit('/').next().and_then(|last| last.split([':', '@']).next()).unwrap_or_default()
 }
 
-fn list_in(layer: &[u8]) -> Option<String> {
+fn extension_list_in(layer: &[u8]) -> Option<String> {
     let (mut archive, mut list) = (tar::Archive::new(GzDecoder::new(layer)), String::new());
-    let is_it = |entry: &tar::Entry<'_, _>| entry.path().is_ok_and(|path| path.ends_with("image-digests"));
-    archive.entries().ok()?.flatten().find(is_it)?.take(1 << 20).read_to_string(&mut list).ok().map(|_| list)
+    let is_list = |entry: &tar::Entry<'_, _>| entry.path().is_ok_and(|path| path.ends_with("image-digests"));
+    archive.entries().ok()?.flatten().find(is_list)?.take(1 << 20).read_to_string(&mut list).ok().map(|_| list)
 }
 
 fn connect(reference: &str) -> Result<(Client, Reference, RegistryAuth), Error> {
@@ -75,7 +75,7 @@ fn connect(reference: &str) -> Result<(Client, Reference, RegistryAuth), Error> 
         .parse()
         .map_err(|cause| Error::Invalid(format!("{reference:?} is not an image reference: {cause}")))?;
     let registry = image.registry();
-    // As docker and podman have it.
+    // Like docker and podman, use plain HTTP for a registry on this machine.
     let is_local = ["localhost", "127.0.0.1"].contains(&registry.split(':').next().unwrap_or_default());
     let key = if registry == "docker.io" { "https://index.docker.io/v1/" } else { registry };
     let credentials =

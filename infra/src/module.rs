@@ -1,11 +1,12 @@
-//! The modules that this release holds.
+//! The OpenTofu modules that are embedded in this release.
 
 use std::collections::BTreeMap;
 
+use hcl_edit::structure::Block;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-/// The hub stores the one that a cluster was made with, so a later release runs it unchanged.
+/// A module's files. The hub stores the module that each cluster was made with, so a later release runs it unchanged.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Module {
     pub version: u32,
@@ -19,7 +20,7 @@ macro_rules! embed {
 }
 
 impl Module {
-    /// It goes up with every change to the files.
+    /// A module's version goes up with every change to its files.
     pub const CLUSTER_VERSION: u32 = 1;
     pub const EDGE_VERSION: u32 = 2;
 
@@ -38,10 +39,18 @@ impl Module {
         Self { version: Self::EDGE_VERSION, files }
     }
 
-    /// One of `variables` that this version does not have. OpenTofu would only warn of it, and go on without.
+    /// The first of `variables` that this module does not declare. OpenTofu would ignore it with only a warning.
     pub fn lacks<'a>(&self, variables: &'a Value) -> Option<&'a String> {
-        let has = |name: &str| self.files.values().any(|text| text.contains(&format!("variable \"{name}\" {{")));
-        variables.as_object()?.keys().find(|name| !has(name))
+        let declared = self.variables();
+        variables.as_object()?.keys().find(|name| !declared.contains_key(*name))
+    }
+
+    /// The module's `variable` blocks, by name. A file that is not valid HCL declares none.
+    fn variables(&self) -> BTreeMap<String, Block> {
+        let sources = self.files.iter().filter(|(name, _)| name.ends_with(".tf"));
+        let bodies = sources.filter_map(|(_, text)| hcl_edit::parser::parse_body(text).ok());
+        let blocks = bodies.flat_map(|body| body.into_blocks()).filter(|block| block.has_ident("variable"));
+        blocks.filter_map(|block| Some((block.labels.first()?.as_str().to_owned(), block))).collect()
     }
 }
 
@@ -70,8 +79,28 @@ mod tests {
                 let name = entry.file_name().into_string().unwrap();
                 assert!(entry.path().is_dir() || name.starts_with('.') || module.files.contains_key(&name), "{name}");
             }
-            let variables = module.files["variables.tf"].split("variable \"").skip(1);
-            assert!((1..=5).contains(&variables.filter(|text| !text.contains("\n  default ")).count()));
+            let required = module.variables().into_values().filter(|block| !block.body.has_attribute("default"));
+            assert!((1..=5).contains(&required.count()));
+        }
+    }
+
+    #[test]
+    fn every_embedded_tf_file_parses() {
+        let files = Module::cluster().files.into_iter().chain(Module::edge().files);
+        for (name, text) in files.filter(|(name, _)| name.ends_with(".tf")) {
+            hcl_edit::parser::parse_body(&text).unwrap_or_else(|error| panic!("{name}: {error}"));
+        }
+    }
+
+    #[test]
+    fn a_variable_is_declared_by_a_block_in_any_layout_and_not_by_a_comment_or_another_file() {
+        let files = [
+            ("main.tf", "variable   \"spaced\"{}\nvariable bare {}\n# variable \"commented\" {}\n"),
+            ("notes.sh", "variable \"elsewhere\" {}\n"),
+        ];
+        let module = Module { version: 0, files: files.map(|(name, text)| (name.into(), text.into())).into() };
+        for (name, is_declared) in [("spaced", true), ("bare", true), ("commented", false), ("elsewhere", false)] {
+            assert_eq!(module.lacks(&serde_json::json!({name: 1})).is_none(), is_declared, "{name}");
         }
     }
 }

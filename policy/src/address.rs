@@ -7,9 +7,9 @@ use ipnet::Ipv4Net;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
     Public,
-    /// Reached only by a CIDR rule that lies inside this range.
+    /// A private address is reached only by a CIDR rule that lies inside this range.
     Private(Ipv4Net),
-    /// Never reached, by any rule or in any mode.
+    /// A forbidden address is never reached, by any rule or in any mode.
     Forbidden,
 }
 
@@ -40,7 +40,7 @@ const FORBIDDEN: [Ipv4Net; 7] = [
     range([127, 0, 0, 0], 8),
     // Link-local, which holds the metadata service of most clouds.
     range([169, 254, 0, 0], 16),
-    // Azure's host services and Alibaba's metadata lie outside it.
+    // Azure's host services and Alibaba's metadata lie outside link-local.
     range([168, 63, 129, 16], 32),
     range([100, 100, 100, 200], 32),
     // Protocol assignments, among them Oracle's old metadata address.

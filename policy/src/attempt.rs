@@ -16,16 +16,17 @@ const SOME_PUBLIC_ADDRESS: Ipv4Addr = Ipv4Addr::new(192, 88, 99, 0);
 pub struct Attempt {
     /// The name that the cluster resolved, if it came by one.
     pub host: Option<HostName>,
-    /// If unknown, some public address.
+    /// The destination address. If it is unknown, some public address is assumed.
     pub address: Option<Ipv4Addr>,
-    /// Zero for ICMP.
+    /// The port, which is zero for ICMP.
     pub port: u16,
-    /// TLS means with a ClientHello that names `host`.
+    /// TLS means a connection with a ClientHello that names `host`.
     pub protocol: Protocol,
 }
 
 impl Attempt {
-    /// Where neither `protocol` nor a scheme says, it is TLS for a host on port 443 and TCP otherwise.
+    /// Parses a destination. Where neither `protocol` nor a scheme says, the protocol is TLS for a host on port 443 and
+    /// TCP otherwise.
     pub fn parse(text: &str, protocol: Option<Protocol>) -> Result<Self, InvalidDestination> {
         let typed = ParsedDestination::parse(text)?;
         let (host, address) = match &typed.target {
@@ -44,7 +45,7 @@ impl Attempt {
         Ok(Self { host, address, port, protocol: protocol.unwrap_or(usual) })
     }
 
-    /// The same, but where nothing says which protocol is meant, it is TLS if `policy` passes only that.
+    /// Like [`Self::parse`], but where nothing says which protocol is meant, it is TLS if `policy` passes only that.
     pub fn parse_for(policy: &Policy, text: &str, protocol: Option<Protocol>) -> Result<Self, InvalidDestination> {
         let attempt = Self::parse(text, protocol)?;
         let is_unsaid = protocol.or(ParsedDestination::parse(text)?.protocol).is_none();
@@ -52,12 +53,12 @@ impl Attempt {
         Ok(if needs_tls { Self { protocol: Protocol::Tls, ..attempt } } else { attempt })
     }
 
-    /// Whether it goes to a resolver other than the gateway's, by DNS or by DNS over TLS or QUIC.
+    /// Whether the attempt goes to a resolver other than the gateway's, by DNS or by DNS over TLS or QUIC.
     pub fn is_to_a_resolver(&self) -> bool {
         matches!(self.port, 53 | 853)
     }
 
-    /// The narrowest rule that allows it, if any can.
+    /// The narrowest rule that allows the attempt, if any can.
     pub fn rule(&self) -> Option<Rule> {
         let (target, protocol) = match (&self.host, self.protocol) {
             (Some(host), protocol) => (Target::Host(host.into()), protocol),
@@ -99,12 +100,12 @@ impl Policy {
         self.decide(to, &self.off_limits, Some(&hello), &granted, |_| true)
     }
 
-    /// Whether it lies among the cluster's pods or services, where no tunnel leads and no rule applies.
+    /// Whether the destination lies among the cluster's pods or services, where no tunnel leads and no rule applies.
     pub fn is_in_cluster(&self, attempt: &Attempt) -> bool {
         attempt.address.is_some_and(|address| self.subnets.iter().any(|range| range.contains(&address)))
     }
 
-    /// Whether nodes reach it without the tunnel, so that no rule applies.
+    /// Whether nodes reach the destination without the tunnel, so that no rule applies.
     pub fn is_direct(&self, attempt: &Attempt) -> bool {
         let is_endpoint = self.endpoint.as_ref().is_some_and(|endpoint| {
             let named = attempt.host.as_ref() == Some(&endpoint.name) && !endpoint.addresses.is_empty();

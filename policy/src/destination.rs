@@ -7,7 +7,8 @@ use ipnet::Ipv4Net;
 use crate::Protocol::{Tcp, Tls, Udp};
 use crate::{NameError, PortRange, Protocol, Rule, RuleError, Target};
 
-/// Each with its usual port. It is `Tls` only if the connection opens with a ClientHello.
+/// The known URL schemes, each with its usual port. The protocol is `Tls` only if the connection opens with a
+/// ClientHello.
 const SCHEMES: &[(&str, u16, Protocol)] = &[
     ("amqp", 5672, Tcp),
     ("amqps", 5671, Tls),
@@ -58,7 +59,7 @@ pub enum InvalidDestination {
 pub(crate) struct ParsedDestination {
     pub target: Target,
     pub ports: Option<PortRange>,
-    /// What its scheme says, if that says anything.
+    /// The protocol that the URL's scheme implies, if any.
     pub protocol: Option<Protocol>,
 }
 

@@ -11,22 +11,22 @@ use crate::{Attempt, HostName, Mode, Policy, Protocol, Reason, Timestamp, Verdic
 pub struct Explanation {
     pub verdict: &'static str,
     pub reason: String,
-    /// The rule that allows it.
+    /// The rule that allows the attempt.
     pub rule: Option<String>,
-    /// The rule that would.
+    /// A rule that would allow the attempt.
     pub suggestion: Option<String>,
     /// What to know before adding that rule.
     pub remark: Option<&'static str>,
-    /// Denied, and let through all the same by `mode: observe`.
+    /// Whether the attempt is denied, but let through all the same by `mode: observe`.
     pub observed: bool,
-    /// These four say what was judged.
+    /// This field and the next three say what was judged.
     pub host: Option<HostName>,
     pub address: Option<Ipv4Addr>,
     pub port: Option<u16>,
     pub protocol: Protocol,
 }
 
-/// `time` writes when a temporary rule ends.
+/// Explains the verdict on `attempt`. `time` formats when a temporary rule ends.
 pub fn explain(policy: &Policy, attempt: &Attempt, time: fn(Timestamp) -> String) -> Explanation {
     let plainly = |verdict: &'static str, reason: &str| Explanation {
         verdict,

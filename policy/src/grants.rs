@@ -9,7 +9,8 @@ use crate::{HostName, Timestamp};
 
 /// Clients keep an answer long past its TTL, so a grant lasts at least this long from its last use.
 const SHORTEST_LIFE: Timestamp = 3600;
-/// So that no verdict takes long, however many names a node has pointed at one address.
+/// The most names that a verdict weighs, so that no verdict takes long, however many names a node has pointed at one
+/// address.
 const NAMES_OF_AN_ADDRESS: usize = 64;
 
 type Key = (Ipv4Addr, HostName);
@@ -17,9 +18,9 @@ type Key = (Ipv4Addr, HostName);
 #[derive(Debug)]
 pub struct Grants {
     limit: usize,
-    /// The one that was idle longest first.
+    /// The grants, the longest idle first.
     grants: LinkedHashMap<Key, Grant>,
-    /// By address and then by turn.
+    /// The granted names, by address and then by sequence number.
     names: BTreeMap<(Ipv4Addr, u64), HostName>,
     last_sequence: u64,
 }
@@ -27,7 +28,7 @@ pub struct Grants {
 #[derive(Debug)]
 struct Grant {
     end: Timestamp,
-    /// When it was last resolved, counted in answers.
+    /// When the name was last resolved, counted in answers.
     sequence: u64,
 }
 
@@ -78,7 +79,7 @@ impl Grants {
         self.grants.retain(|key, grant| now < grant.end || self.names.remove(&(key.0, grant.sequence)).is_none());
     }
 
-    /// Idlest first.
+    /// Every grant, the longest idle first.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (Ipv4Addr, &HostName, Timestamp)> {
         self.grants.iter().map(|((address, name), grant)| (*address, name, grant.end))
     }

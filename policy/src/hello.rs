@@ -9,10 +9,11 @@ const SERVER_NAME: [u8; 2] = [0, 0];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Hello {
-    /// With Encrypted ClientHello this is the outer name.
+    /// The server name. With Encrypted ClientHello this is the outer name.
     Name(HostName),
     NoName,
-    /// Also a hello that is malformed, or that a server might read in another way than we do.
+    /// The stream is not TLS. This also covers a hello that is malformed, or that a server might read in another way
+    /// than we do.
     NotTls,
     TooLong,
 }
@@ -25,7 +26,7 @@ pub struct HelloReader {
 }
 
 impl HelloReader {
-    /// Takes the next bytes of the stream. `None` means that it needs more.
+    /// Takes the next bytes of the stream. `None` means that the reader needs more.
     pub fn read(&mut self, mut bytes: &[u8]) -> Option<Hello> {
         while let Some((&first, rest)) = bytes.split_first() {
             if self.left_in_record == 0 {
@@ -125,7 +126,7 @@ impl<'a> Cursor<'a> {
         self.take(len).map(Self)
     }
 
-    /// The same, with nothing after it.
+    /// Like `vector`, but nothing may follow the bytes.
     fn last_vector(mut self, width: usize) -> Option<Self> {
         self.vector(width).filter(|_| self.0.is_empty())
     }

@@ -13,7 +13,7 @@ pub type RuleId = usize;
 /// A tree of labels, read from the right.
 #[derive(Debug, Default)]
 pub struct HostIndex {
-    /// By label as it is written, with its `*` if it has one.
+    /// The children, by label as it is written, with its `*` if it has one.
     children: AHashMap<Box<str>, HostIndex>,
     /// For the children with a `*`: how many characters stand before and after it. A label is spelt each of these
     /// ways and looked up, so ten thousand patterns of one shape cost what one does.

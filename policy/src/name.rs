@@ -33,7 +33,7 @@ pub enum NameError {
 }
 
 impl HostName {
-    /// The name in a DNS question or a ClientHello. No other spelling is taken for it but another case.
+    /// The name in a DNS question or a ClientHello. Only its case and a final dot are normalised.
     pub fn from_wire(bytes: &[u8]) -> Result<Self, NameError> {
         let name = String::from_utf8_lossy(bytes.strip_suffix(b".").unwrap_or(bytes)).to_ascii_lowercase();
         check(&name, false)?;
@@ -50,7 +50,7 @@ impl HostPattern {
         &self.0
     }
 
-    /// Whether it starts with `**.`, and the labels after that.
+    /// Whether the pattern starts with `**.`, and the labels after that.
     pub(crate) fn parts(&self) -> (bool, &str) {
         self.0.strip_prefix("**.").map_or((false, &self.0), |rest| (true, rest))
     }

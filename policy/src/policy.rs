@@ -20,7 +20,7 @@ pub struct Egress {
     /// Other ranges that nodes reach without the tunnel.
     pub direct: Vec<Ipv4Net>,
     pub endpoint: Option<Endpoint>,
-    /// The ranges of its pods and its services.
+    /// The ranges of the cluster's pods and services.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub subnets: Vec<Ipv4Net>,
     /// What gateways keep from every cluster, for a policy that is asked away from them. A gateway knows its own.
@@ -32,7 +32,7 @@ pub struct Egress {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Endpoint {
     pub name: HostName,
-    /// If there are none, the upstream resolver is asked.
+    /// The addresses that the name resolves to. If there are none, the upstream resolver is asked.
     pub addresses: Vec<Ipv4Addr>,
 }
 
@@ -57,16 +57,16 @@ pub enum Transport {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Destination {
     pub address: Ipv4Addr,
-    /// Zero for ICMP.
+    /// The port, which is zero for ICMP.
     pub port: u16,
     pub transport: Transport,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
-    /// By this rule, and if it is a host rule, under this name.
+    /// Allowed by this rule and, if it is a host rule, under this name.
     Allow(Arc<Rule>, Option<HostName>),
-    /// A `tls` rule may allow it. The ClientHello decides.
+    /// A `tls` rule may allow the flow. The ClientHello decides.
     NeedHello,
     Deny(Reason),
 }
@@ -91,7 +91,7 @@ pub struct Policy {
     pub mode: Mode,
     pub nodes: Vec<Ipv4Net>,
     pub endpoint: Option<Endpoint>,
-    /// When its first temporary rule ends, and it must be made again.
+    /// When the first temporary rule ends, and the policy must be made again.
     pub good_until: Option<Timestamp>,
     pub(crate) subnets: Vec<Ipv4Net>,
     pub(crate) off_limits: OffLimits,
@@ -211,7 +211,7 @@ impl Policy {
         self.mode == Mode::Observe && !matches!(reason, Forbidden | Private | TooManyFlows | TooManyHellos)
     }
 
-    /// The first rule that allows `name` on a port. One that needs no ClientHello comes before one that does.
+    /// The first rule that allows `name` on a port. A rule that needs no ClientHello comes before one that does.
     pub fn host_rule(&self, name: &HostName, transport: Transport, port: u16) -> Option<(&Arc<Rule>, Protocol)> {
         let mut best = None;
         self.hosts.find(name, &mut |id| {

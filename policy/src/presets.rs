@@ -15,7 +15,7 @@ pub const TALOS: &str = "talos";
 pub struct Preset {
     pub name: String,
     pub purpose: String,
-    /// What else it lets a cluster do.
+    /// What else the preset lets a cluster do.
     pub risk: String,
     pub entries: Vec<Entry>,
 }

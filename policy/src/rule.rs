@@ -12,11 +12,11 @@ use crate::{HostPattern, Scope, Timestamp, Transport, scope};
 pub struct Rule {
     #[serde(flatten)]
     pub target: Target,
-    /// Sorted and apart. Empty for ICMP.
+    /// The port ranges, sorted and not overlapping. ICMP has none.
     pub ports: Vec<PortRange>,
-    /// Unset, it is TLS for a host on port 443 and TCP otherwise.
+    /// If unset, the protocol is TLS for a host on port 443 and TCP otherwise.
     pub protocol: Option<Protocol>,
-    /// The preset that it came from.
+    /// The preset that the rule came from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preset: Option<String>,
     /// When a temporary rule ends.
@@ -40,7 +40,7 @@ pub enum Protocol {
     Icmp,
 }
 
-/// Both ends are included.
+/// A range of ports that includes both ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct PortRange(pub u16, pub u16);
 
@@ -59,7 +59,7 @@ pub enum RuleError {
 }
 
 impl Rule {
-    /// With no ports, it is for port 443.
+    /// With no ports, the rule is for port 443.
     pub fn new(target: Target, mut ports: Vec<PortRange>, protocol: Option<Protocol>) -> Result<Self, RuleError> {
         match (&target, protocol) {
             (Target::Cidr(range), _) if scope(*range) == Scope::Forbidden => return Err(RuleError::Forbidden(*range)),

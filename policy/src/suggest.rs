@@ -1,11 +1,11 @@
-//! From what was denied to the fewest presets and rules that would allow it. It never makes up a wildcard.
+//! Finds the fewest presets and rules that would allow what was denied. It never makes up a wildcard.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::presets::{self, Context};
 use crate::{Attempt, Egress, HostName, Policy, PortRange, Protocol, Reason, Rule, Verdict};
 
-/// Names under these never leave a cluster or a VPC, whatever stands before them.
+/// Names under these domains never leave a cluster or a VPC, whatever stands before them.
 const LOCAL_DOMAINS: [&str; 4] = [".cluster.local", ".compute.internal", ".ec2.internal", ".arpa"];
 
 pub(crate) const RESOLVER_RISK: &str = "Through an outside resolver a node can send data to anyone, and what it \
@@ -15,7 +15,7 @@ pub(crate) const RESOLVER_RISK: &str = "Through an outside resolver a node can s
 pub struct Suggestion {
     pub presets: Vec<String>,
     pub rules: Vec<Rule>,
-    /// What was denied and is left out, each with why.
+    /// What was denied and is left out, each with the reason.
     pub remarks: Vec<String>,
 }
 
@@ -79,7 +79,8 @@ fn nameless(attempt: &Attempt) -> Attempt {
     Attempt { host: None, protocol, ..*attempt }
 }
 
-/// Removes from `wanted` what presets cover, and names them. One earns its place by its main host, or by two others.
+/// Removes from `wanted` what presets cover, and names them. A preset is taken if its main host is wanted, or if it
+/// covers two attempts.
 fn take_presets(wanted: &mut BTreeSet<Attempt>, context: Context<'_>) -> Vec<String> {
     let as_policy = |rules: &[Rule]| Policy::new(Egress { rules: rules.into(), ..Egress::default() }, 0);
     let allows = |policy: &Policy, attempt: &Attempt| matches!(policy.replay(attempt), Verdict::Allow(..));

@@ -54,7 +54,7 @@ fn loopback_link_local_and_metadata_are_denied_by_any_rule_in_any_mode() {
     for mode in [Mode::Enforce, Mode::Observe] {
         let mut egress = Egress { mode, ..egress(&["0.0.0.0/0:1-65535", "100.64.0.0/10:1-65535", "a.example:80"]) };
         egress.direct.push("169.254.0.0/16".parse().unwrap());
-        // As a hub of another version might send it.
+        // A hub of another version might send this rule.
         egress
             .rules
             .push(Rule { target: Target::Cidr("169.254.169.254/32".parse().unwrap()), ..egress.rules[0].clone() });
@@ -212,7 +212,7 @@ fn explain_denies_the_gateway_and_the_service_range_whatever_the_rules_and_offer
     }
 }
 
-/// The obvious way, rule by rule and character by character.
+/// A reference matcher that works the obvious way, rule by rule and character by character.
 mod naive {
     use super::*;
 

@@ -22,7 +22,7 @@ use crate::{HUB_NAME, Pin};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const PING_INTERVAL: Duration = Duration::from_secs(20);
 const PING_TIMEOUT: Duration = Duration::from_secs(10);
-/// Until an answer begins. A stream may then last for ever.
+/// How long a call waits for its answer to begin. A stream may then last for ever.
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 #[derive(Debug, thiserror::Error)]
@@ -54,7 +54,7 @@ pub async fn connect_any(addresses: &[impl Display], pin: Pin) -> Result<Channel
     connect_one_of(addresses, pin).await.map(|(_, channel)| channel)
 }
 
-/// The same, and says which it was.
+/// Like [`connect_any`], and also returns the address that answered.
 pub async fn connect_one_of<A: Display>(addresses: &[A], pin: Pin) -> Result<(&A, Channel), ConnectError> {
     let mut result = Err(ConnectError::Unreachable { address: "no address".into(), cause: "none was given".into() });
     let start = fastrand::usize(..addresses.len().max(1));
@@ -90,7 +90,7 @@ impl tonic::service::Interceptor for Bearer {
     }
 }
 
-/// TLS to what the hub with this pin serves under `name`.
+/// Opens TLS to what the hub with this pin serves under `name`.
 pub async fn secure(tcp: TcpStream, pin: Pin, name: &'static str, protocol: &[u8]) -> io::Result<TlsStream<TcpStream>> {
     let mut config = ClientConfig::builder_with_provider(crate::crypto())
         .with_protocol_versions(&[&rustls::version::TLS13])
@@ -104,7 +104,7 @@ pub async fn secure(tcp: TcpStream, pin: Pin, name: &'static str, protocol: &[u8
     TlsConnector::from(Arc::new(config)).connect(name.try_into().map_err(io::Error::other)?, tcp).await
 }
 
-/// For a caller that opens its own socket.
+/// Like [`connect`], for a caller that opens its own socket.
 pub async fn connect_over(tcp: TcpStream, pin: Pin) -> io::Result<Channel> {
     let mut stream = Some(TokioIo::new(secure(tcp, pin, HUB_NAME, b"h2").await?));
     let once = tower::service_fn(move |_| std::future::ready(stream.take().ok_or_else(|| io::Error::other("closed"))));

@@ -17,15 +17,15 @@ pub use snapshot::Snapshot;
 /// The server name by which kubectl asks a hub for a cluster's Kubernetes API.
 pub const KUBERNETES_NAME: &str = "kubernetes.postern.internal";
 
-/// The one by which `postern console` asks for the console.
+/// The server name by which `postern console` asks for the console.
 pub const CONSOLE_NAME: &str = "console.postern.internal";
 
-/// In a talosconfig, stands for whichever control plane answers. Calls to it can only read.
+/// The node name that in a talosconfig stands for whichever control plane answers. Calls to it can only read.
 pub const ANY_CONTROL_PLANE: &str = "any-control-plane";
 
-/// The most that a caller may send before it has shown who it is.
+/// The largest message that a caller may send before it has shown who it is.
 pub const ENROLMENT_MESSAGE_LIMIT: usize = 64 << 10;
-/// The most that anyone may: room for a cluster file at its own limit, and for every cluster's policy.
+/// The largest message that anyone may send: room for a cluster file at its own limit, and for every cluster's policy.
 pub const MESSAGE_LIMIT: usize = 128 << 20;
 
 /// The ciphers of every TLS connection to a hub.

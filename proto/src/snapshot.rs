@@ -8,13 +8,13 @@ use crate::v1::{ClusterPolicy, GatewayUpdate, Siblings, TunnelPeer};
 pub struct Snapshot {
     tunnel_range: String,
     pub clusters: BTreeMap<String, ClusterPolicy>,
-    /// By node id.
+    /// The peers, by node id.
     pub peers: BTreeMap<String, TunnelPeer>,
     siblings: Option<Siblings>,
 }
 
 impl Snapshot {
-    /// Turns an update that is everything into the changes from this.
+    /// Turns a complete update into the changes from this snapshot.
     pub fn changes_to(&self, mut everything: GatewayUpdate) -> GatewayUpdate {
         let clusters: BTreeSet<&String> = everything.clusters.iter().map(|cluster| &cluster.name).collect();
         let peers: BTreeSet<&String> = everything.peers.iter().map(|peer| &peer.node_id).collect();

@@ -44,7 +44,7 @@ impl Flow {
     /// The code of the record that counts what is past a node's limit on kinds of denial.
     pub const TOO_MANY_KINDS: &str = "too-many-kinds";
 
-    /// Its rule or its reason, and what ended it.
+    /// The flow's rule or reason, and what ended it.
     pub fn why(&self) -> String {
         let why = self.rule.as_ref().unwrap_or(&self.reason);
         self.ended_by.as_ref().map_or_else(|| why.clone(), |ending| format!("{why}; ended by {ending}"))
@@ -69,7 +69,7 @@ impl Flow {
     }
 }
 
-/// Zero is no time.
+/// Serialises a Unix time as text, and zero as null.
 fn time<S: serde::Serializer>(unix: &i64, serializer: S) -> Result<S::Ok, S::Error> {
     serde::Serialize::serialize(&(*unix != 0).then(|| postern_os::text::time(*unix)), serializer)
 }

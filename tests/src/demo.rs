@@ -6,8 +6,9 @@ use std::time::Instant;
 
 use crate::aws::Launch;
 use crate::console::Console;
+use crate::denial::{Denial, Evidence, assert_denied};
 use crate::talos::TalosNode;
-use crate::{DIR, Lab, doorway, eventually, internet, sandbox, wait_until};
+use crate::{DIR, Lab, console_relay, eventually, internet, sandbox, wait_until};
 
 pub const CLUSTER: &str = include_str!("../../examples/aws.yaml");
 const KUBERNETES: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
@@ -24,9 +25,9 @@ pub fn run(stay: bool) {
     println!("Postern's real hub, gateway and agent, with stand-ins for AWS and Talos.");
 
     step("An instance in the cluster's network cannot reach the internet");
-    let direct = lab.machine().curl(&format!("https://{}/", internet::FILES));
-    assert!(!direct.succeeded());
-    say(&direct.stderr);
+    let instance = lab.machine();
+    let direct = format!("--insecure https://{}/", internet::FILES);
+    say(&assert_denied(&instance, &direct, Denial::Unreachable, Evidence::Control(&lab.gateway_host, &direct)));
 
     step("The cluster file is applied and two groups scale up. The control plane waits for a person");
     lab.start(CLUSTER);
@@ -54,9 +55,7 @@ pub fn run(stay: bool) {
     ));
 
     step("Any other host is denied, and the log says so");
-    let denied = node.curl("https://other.example.net/");
-    assert!(!denied.succeeded());
-    say(&denied.stderr);
+    say(&assert_denied(node, "https://other.example.net/", Denial::Lookup, Evidence::FlowRecord(&lab, "no-rule")));
     let flow = eventually("the denial is logged", || lab.list("flows --denied").pop());
     let [node, host, reason] = ["node", "host", "reason"].map(|field| flow[field].as_str().unwrap());
     say(&format!("{node} asked for {host}: {reason}"));
@@ -71,8 +70,8 @@ pub fn run(stay: bool) {
     println!("\nThat took {:.0} s.", began.elapsed().as_secs_f32());
 
     if stay {
-        let console = Console::start(&lab, "console", &format!("--listen {}", doorway::open_inside(&doors())));
-        invite(&workers[0], &console.link);
+        let console = Console::start(&lab, "console", &format!("--listen {}", console_relay::open_inside(&demo_dir())));
+        write_entry_scripts(&workers[0], &console.link);
         loop {
             std::thread::park();
         }
@@ -82,19 +81,19 @@ pub fn run(stay: bool) {
 /// Keeps the id of the process that holds the lab's namespaces, which is not known inside them.
 pub fn note_process(id: u32) {
     if std::env::args().any(|argument| argument == "--stay") {
-        fs::create_dir_all(doors()).unwrap();
-        fs::write(doors().join("pid"), id.to_string()).unwrap();
-        doorway::open_outside(&doors());
+        fs::create_dir_all(demo_dir()).unwrap();
+        fs::write(demo_dir().join("pid"), id.to_string()).unwrap();
+        console_relay::open_outside(&demo_dir());
     }
 }
 
-fn doors() -> PathBuf {
+fn demo_dir() -> PathBuf {
     sandbox::profile_dir().with_file_name("demo")
 }
 
 /// Writes two scripts that enter the lab from another terminal.
-fn invite(node: &TalosNode, link: &str) {
-    let doors = doors();
+fn write_entry_scripts(node: &TalosNode, link: &str) {
+    let dir = demo_dir();
     let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
     let environment: Vec<String> =
         sandbox::environment().iter().map(|(name, value)| quote(&format!("{name}={value}"))).collect();
@@ -104,21 +103,21 @@ fn invite(node: &TalosNode, link: &str) {
          [ /proc/$pid/ns/user -ef /proc/self/ns/user ] || user='--user --preserve-credentials'\n\
          exec nsenter --target $pid $user --mount --net --pid=/proc/$pid/ns/pid_for_children --wd=\"$PWD\" env -i {}",
         environment.join(" "),
-        pid = quote(&doors.join("pid").display().to_string()),
+        pid = quote(&dir.join("pid").display().to_string()),
     );
     let postern = quote(&sandbox::postern().display().to_string());
-    sandbox::write_script(&doors.join("postern"), &format!("{enter} {postern} \"$@\"\n"));
+    sandbox::write_script(&dir.join("postern"), &format!("{enter} {postern} \"$@\"\n"));
     let shell = format!("{enter} PS1='{}# ' {DIR}/enter {} sh \"$@\"\n", node.id, node.host.name);
-    sandbox::write_script(&doors.join("node"), &shell);
+    sandbox::write_script(&dir.join("node"), &shell);
 
     let here = std::env::current_dir().unwrap();
-    let doors = doors.strip_prefix(here).unwrap_or(&doors).display();
+    let dir = dir.strip_prefix(here).unwrap_or(&dir).display();
     println!(
         "\nThe lab stays up until Ctrl-C. This opens its console, once and within 10 minutes:\n\n  {link}\n\nIn another terminal:\n\n  \
-         {doors}/postern nodes list\n  \
-         {doors}/postern flows\n  \
-         {doors}/postern egress allow --cluster prod other.example.net --for 10m\n  \
-         {doors}/node      # a shell on {}; try: curl https://other.example.net",
+         {dir}/postern nodes list\n  \
+         {dir}/postern flows\n  \
+         {dir}/postern egress allow --cluster prod other.example.net --for 10m\n  \
+         {dir}/node      # a shell on {}; try: curl https://other.example.net",
         node.id
     );
 }

@@ -15,9 +15,10 @@ pub mod bench;
 pub mod browser;
 pub mod clients;
 pub mod console;
+mod console_relay;
 pub mod demo;
+pub mod denial;
 pub mod disk;
-mod doorway;
 pub mod fixture;
 mod host;
 pub mod internet;
@@ -44,7 +45,7 @@ pub use sandbox::lab_test;
 /// Inside the lab's own `/run`, so it goes when the lab does.
 pub const DIR: &str = "/run/lab";
 
-/// What `probe` gives once it gives something. Generous, since the machine may be busy.
+/// Calls `probe` until it returns a value. The deadline is generous, since the machine may be busy.
 pub fn eventually<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
     within(Duration::from_secs(60), what, probe)
 }
@@ -53,13 +54,13 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     eventually(what, || holds().then_some(()));
 }
 
-pub fn within<T>(patience: Duration, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+pub fn within<T>(timeout: Duration, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
     let began = Instant::now();
     loop {
         if let Some(found) = probe() {
             return found;
         }
-        assert!(began.elapsed() < patience, "gave up after {patience:?} waiting until {what}");
+        assert!(began.elapsed() < timeout, "gave up after {timeout:?} waiting until {what}");
         std::thread::sleep((began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(200)));
     }
 }

@@ -75,13 +75,13 @@ impl Pair {
     }
 
     /// When a node first looks `name` up and connects to it, if it tries ten times a second from now on.
-    pub fn first_success(node: &Host, name: &str, patience: Duration) -> Instant {
+    pub fn first_success(node: &Host, name: &str, timeout: Duration) -> Instant {
         let (sender, successes) = mpsc::channel();
         thread::scope(|scope| {
             let try_once = |_| {
                 scope.spawn(|| {
-                    look_up(node, name, patience)?;
-                    Self::connect(node, name, patience).map(|_| sender.send(Instant::now()))
+                    look_up(node, name, timeout)?;
+                    Self::connect(node, name, timeout).map(|_| sender.send(Instant::now()))
                 });
                 successes.recv_timeout(Duration::from_millis(100)).ok()
             };
@@ -90,9 +90,9 @@ impl Pair {
     }
 
     /// Opens a connection to the web server with no look-up, and returns which gateway it went through.
-    pub fn connect(node: &Host, name: &str, patience: Duration) -> Option<usize> {
-        let mut stream = node.inside(|| TcpStream::connect_timeout(&(FILES, 443).into(), patience)).ok()?;
-        stream.set_read_timeout(Some(patience)).unwrap();
+    pub fn connect(node: &Host, name: &str, timeout: Duration) -> Option<usize> {
+        let mut stream = node.inside(|| TcpStream::connect_timeout(&(FILES, 443).into(), timeout)).ok()?;
+        stream.set_read_timeout(Some(timeout)).unwrap();
         let (mut client, mut answer) = (tls_client(name), Vec::new());
         let mut tls = rustls::Stream::new(&mut client, &mut stream);
         tls.write_all(b"GET / HTTP/1.0\r\n\r\n").ok()?;
@@ -137,9 +137,9 @@ impl Gateway {
     }
 }
 
-fn look_up(node: &Host, name: &str, patience: Duration) -> Option<()> {
+fn look_up(node: &Host, name: &str, timeout: Duration) -> Option<()> {
     let socket = node.inside(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).unwrap());
-    socket.set_read_timeout(Some(patience)).unwrap();
+    socket.set_read_timeout(Some(timeout)).unwrap();
     socket.send_to(&dns_query(name), (RESOLVER, 53)).ok()?;
     let mut reply = [0; 512];
     let len = socket.recv(&mut reply).ok()?;

@@ -24,7 +24,7 @@ pub use shard::{MAX_THREADS, Shard};
 pub use tun::Tun;
 pub use udp::{Socket, enlarge_buffers};
 
-/// What it takes to run an [`Engine`] on other I/O than a [`Tunnel`]'s.
+/// The types needed to run an [`Engine`] on other I/O than a [`Tunnel`]'s.
 pub mod drive {
     pub use crate::engine::{HandshakeGate, Identity, Initiation, Path, PeerInitiation, Wire};
     pub use crate::offload::{HEADER_LEN, Merging};
@@ -36,5 +36,5 @@ pub mod fuzzing {
     pub use crate::offload::{HEADER_LEN, Merger, Merging, split};
 }
 
-/// 1500, less WireGuard's framing inside IPv6. A larger one would not help: the internet's is 1500.
+/// The tunnel's MTU: 1500, less WireGuard's framing inside IPv6. A larger one would not help: the internet's is 1500.
 pub const MTU: u16 = 1420;

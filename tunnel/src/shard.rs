@@ -8,7 +8,7 @@ use nix::libc::{self, sock_filter};
 
 pub const MAX_THREADS: usize = 64;
 
-/// One thread's part of the peers.
+/// One thread's share of the peers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Shard {
     pub(crate) index: usize,
@@ -18,12 +18,14 @@ pub struct Shard {
 impl Shard {
     pub const ALL: Self = Self { index: 0, count: 1 };
 
-    /// By the low half of the address, since the kernel takes 16 bits of a steering program's answer.
+    /// Whether this shard owns a node. It goes by the low half of the address, since the kernel takes 16 bits of a
+    /// steering program's answer.
     pub fn has(self, node: Ipv4Addr) -> bool {
         usize::from(node.to_bits() as u16) % self.count == self.index
     }
 
-    /// By the top byte of the 24 that every datagram for a peer carries.
+    /// Whether this shard owns a peer index. It goes by the top byte of the 24 bits that every datagram for a peer
+    /// carries.
     pub(crate) fn has_index(self, peer: u32) -> bool {
         (peer >> 16) as usize % self.count == self.index
     }

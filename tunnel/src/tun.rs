@@ -20,7 +20,8 @@ pub struct Tun {
 }
 
 impl Tun {
-    /// Makes the device, or takes over one that was left persistent. It goes when this closes.
+    /// Makes the device, or takes over one that was left persistent. Unless persistent, the device goes when it is
+    /// closed.
     pub fn open(name: &str) -> Result<Self, Error> {
         Self::open_with(name, 0).inspect(Self::warn_of_no_offloads)
     }
@@ -37,7 +38,7 @@ impl Tun {
                 return Ok(vec![tun]);
             }
         };
-        // Or a second gateway would add its queues to the first one's device.
+        // Without `IFF_TUN_EXCL` a second gateway would add its queues to the first one's device.
         let first =
             Self::open_with(name, libc::IFF_MULTI_QUEUE | libc::IFF_TUN_EXCL).inspect(Self::warn_of_no_offloads)?;
         let program = program.as_raw_fd();
@@ -51,14 +52,15 @@ impl Tun {
         let file = OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
         let mut tun = Self { file: file.during("open /dev/net/tun")?, merging: Merging::Nothing };
         match tun.attach(name, flags) {
-            // The second is for a device that is there with another number of queues.
+            // `EINVAL` is for a device that is there with another number of queues.
             Err(Errno::EBUSY | Errno::EINVAL) if if_nametoindex(name).is_ok() => {
                 Err(io::Error::other("another process holds it; is Postern already running here?"))
             }
             other => other.map_err(io::Error::from),
         }
         .during(&format!("create the network device {name}"))?;
-        // A kernel that could hand over merged UDP also takes it. Only the second is wanted.
+        // A kernel that can hand over merged UDP also accepts it. Only accepting is wanted, so the offload is tested
+        // and turned off again.
         let tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4;
         let takes_udp = tun.set(libc::TUNSETOFFLOAD, tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6).is_ok();
         if tun.set(libc::TUNSETOFFLOAD, tcp).is_ok() {

@@ -43,7 +43,7 @@ impl Socket {
         Ok(socket)
     }
 
-    /// This and more sockets on its port, each of which gets one shard's datagrams.
+    /// Returns this socket and more on the same port, each of which gets one shard's datagrams.
     ///
     /// The port is shared only once it is ours, so a second gateway is still refused it.
     pub fn into_group(self, count: usize) -> io::Result<Vec<Self>> {
@@ -78,7 +78,8 @@ impl Socket {
         self.socket.local_addr()
     }
 
-    /// Calls `each` with every run of datagrams in one batch: their length, its buffer and its own. Returns the count.
+    /// Receives one batch, and returns how many runs of datagrams it held. `each` gets every run's path, datagram
+    /// length, buffer and total length.
     pub(crate) fn receive(
         &self,
         inbox: &mut Inbox,

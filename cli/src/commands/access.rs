@@ -16,19 +16,21 @@ use crate::failure::{Failure, Outcome};
 use crate::output::note;
 
 #[derive(Args)]
-pub struct File {
+pub struct ClientConfig {
+    /// The name of the cluster
     cluster: String,
 }
 
 #[derive(Args)]
 pub struct Connect {
+    /// The name of the cluster
     cluster: String,
-    /// What to run [default: your shell]
+    /// The command to run, with its arguments [default: your shell]
     #[arg(last = true)]
     command: Vec<OsString>,
 }
 
-impl File {
+impl ClientConfig {
     pub async fn run(self, global: &Global, api: Api) -> Outcome {
         let file = client_file(global, &self.cluster, api, true).await?;
         global.show(&file, || yaml::emit(&[file.clone().into()]))
@@ -42,7 +44,7 @@ impl Connect {
         let mut command = Command::new(&words[0]);
         command.args(&words[1..]);
 
-        // Each can be read by its owner alone, and goes when it is dropped.
+        // Each temporary file is readable only by its owner, and is deleted when it is dropped.
         let mut files = Vec::new();
         for (api, variable) in [(Api::Kubernetes, "KUBECONFIG"), (Api::Talos, "TALOSCONFIG")] {
             let content =
@@ -58,13 +60,13 @@ impl Connect {
         }
         let mut child = tokio::process::Command::from(command).kill_on_drop(true).spawn();
         let child = child.as_mut().map_err(|cause| Failure::Failed(format!("cannot run {:?}: {cause}", words[0])))?;
-        let mut asked_to_end = std::pin::pin!(asked_to_end());
+        let mut termination_signal = std::pin::pin!(termination_signal());
         let status = loop {
             tokio::select! {
                 status = child.wait() => break status?.code(),
-                // The terminal has sent it to the child too, whose business it is.
+                // The terminal sends Ctrl-C to the child too, and the child decides whether to exit.
                 _ = tokio::signal::ctrl_c() => {}
-                Ok(()) = &mut asked_to_end => break None,
+                Ok(()) = &mut termination_signal => break None,
             }
         };
         match status {
@@ -75,19 +77,19 @@ impl Connect {
 }
 
 #[cfg(unix)]
-async fn asked_to_end() -> std::io::Result<()> {
+async fn termination_signal() -> std::io::Result<()> {
     use tokio::signal::unix::{SignalKind, signal};
     let (mut terminate, mut hang_up) = (signal(SignalKind::terminate())?, signal(SignalKind::hangup())?);
     tokio::select! { _ = terminate.recv() => Ok(()), _ = hang_up.recv() => Ok(()) }
 }
 
 #[cfg(not(unix))]
-async fn asked_to_end() -> std::io::Result<()> {
+async fn termination_signal() -> std::io::Result<()> {
     std::future::pending().await
 }
 
-/// It names the hub as the CLI's own config does, since that is the way that is known to work from here.
-async fn client_file(global: &Global, cluster: &str, api: Api, warns: bool) -> Outcome<Value> {
+/// A kubeconfig or a talosconfig. It uses the hub address from the CLI's config, which is known to work from here.
+async fn client_file(global: &Global, cluster: &str, api: Api, warn_if_untrusted: bool) -> Outcome<Value> {
     let request = GetAccessRequest { cluster: cluster.into(), api: api.into() };
     let Access { user, token, ca, server_names } = global.hub().await?.get_access(request).await?.into_inner();
     let (hub, ca) = (global.hub_config()?.address().to_owned(), BASE64_STANDARD.encode(ca));
@@ -105,7 +107,7 @@ async fn client_file(global: &Global, cluster: &str, api: Api, warns: bool) -> O
         }));
     }
     let host = hub.rsplit_once(':').map_or("", |(host, _)| host.trim_matches(['[', ']']));
-    if warns && !server_names.iter().any(|name| name.eq_ignore_ascii_case(host)) {
+    if warn_if_untrusted && !server_names.iter().any(|name| name.eq_ignore_ascii_case(host)) {
         note(&format!(
             "warning: talosctl will not trust the hub as {host}; start the hub with --operator-advertise {host}"
         ));

@@ -16,13 +16,17 @@ use crate::Global;
 use crate::failure::{Failure, Outcome};
 use crate::output::{lines, note};
 
+/// A GPT disk has this signature at the start of its second sector.
+const GPT_SIGNATURE: &[u8] = b"EFI PART";
+const SECTOR_SIZE: usize = 512;
+
 #[derive(Args)]
 pub struct Ami {
-    /// Such as out/aws-amd64.raw.zst
+    /// The compressed disk image, such as out/aws-amd64.raw.zst
     file: PathBuf,
     #[command(flatten)]
     region: Region,
-    /// amd64 or arm64 [default: what the file's name says]
+    /// The image's architecture: amd64 or arm64 [default: taken from the file's name]
     #[arg(long)]
     arch: Option<Arch>,
 }
@@ -40,8 +44,8 @@ impl Ami {
         bar.set_length(packed.len() as u64);
         let mut disk = StreamingDecoder::new(bar.wrap_read(&packed[..]))
             .map_err(|_| invalid(&"it is not compressed with zstd"))?;
-        let mut start = [0; 520];
-        if disk.read_exact(&mut start).is_err() || !start.ends_with(b"EFI PART") {
+        let mut start = [0; SECTOR_SIZE + GPT_SIGNATURE.len()];
+        if disk.read_exact(&mut start).is_err() || start[SECTOR_SIZE..] != *GPT_SIGNATURE {
             return Err(invalid(&"it is not a disk image; `postern image build aws` makes one"));
         }
 

@@ -16,13 +16,13 @@ use crate::{Global, files, talosctl};
 pub struct Apply {
     #[command(flatten)]
     file: ClusterFile,
-    /// Change nothing, and also list the last day's flows that the file would deny
+    /// Only show what would change, and which connections of the last day the new rules would deny
     #[arg(long)]
     dry_run: bool,
-    /// talosctl's secrets.yaml, of a cluster that already runs. The hub adds nodes to it, and never bootstraps it
+    /// Import a running cluster from its talosctl secrets.yaml. The hub adds nodes to it and never bootstraps it
     #[arg(long, value_name = "FILE")]
     secrets: Option<PathBuf>,
-    /// No cluster has ever run with those secrets, so bootstrap one
+    /// Bootstrap a new cluster from --secrets. Use this only if no cluster has ever run with those secrets
     #[arg(long, requires = "secrets")]
     new: bool,
     /// Wait up to this long for the change to reach every node, and fail if it does not
@@ -30,7 +30,7 @@ pub struct Apply {
     wait: Option<u64>,
 }
 
-const BROKEN: &[Column<Flow>] = &[
+const BROKEN_FLOWS: &[Column<Flow>] = &[
     ("DESTINATION", Flow::destination),
     ("PROTOCOL", |flow| flow.protocol.clone()),
     ("FLOWS", |flow| flow.count.to_string()),
@@ -95,7 +95,7 @@ impl Apply {
         }
         if !reply.broken_flows.is_empty() {
             text += "\nThese passed in the last day, and would be denied:\n";
-            text += &table(&reply.broken_flows, BROKEN);
+            text += &table(&reply.broken_flows, BROKEN_FLOWS);
         }
         text
     }

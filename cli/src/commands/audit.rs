@@ -12,19 +12,19 @@ use crate::output::{Column, note, or_dash};
 
 #[derive(Args)]
 pub struct Command {
-    /// Only what this user did; or hub, node or gateway
+    /// Show only actions by this user, or by `hub`, `node` or `gateway`
     #[arg(long, value_name = "NAME")]
     actor: Option<String>,
-    /// Only actions with this in them, such as `approved` or `token`
+    /// Show only actions whose name contains this text, such as `approved` or `token`
     #[arg(long, value_name = "TEXT")]
     action: Option<String>,
-    /// Only what was done to this node, cluster, token or user
+    /// Show only actions on this node, cluster, token or user
     #[arg(long, value_name = "NAME")]
     subject: Option<String>,
-    /// How far back to look [default: to the start]
+    /// How far back to look, such as 2h or 7d [default: the whole log]
     #[arg(long, value_name = "TIME", value_parser = seconds)]
     since: Option<u64>,
-    /// Show only the latest so many; 0 shows all
+    /// Show at most this many of the newest records; 0 shows all
     #[arg(long, value_name = "N", default_value_t = 100)]
     limit: u32,
 }

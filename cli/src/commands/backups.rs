@@ -15,38 +15,39 @@ use crate::output::{Column, lines};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Take one now
+    /// Take a backup now
     Create(Subject),
-    /// List them, newest first
+    /// List backups, newest first
     List {
         #[command(flatten)]
         subject: Subject,
-        /// With no hub running: its --backup-to
+        /// Read the hub's backups directly from this folder or S3 URL (its --backup-to), without a running hub
         #[cfg(feature = "server")]
         #[arg(long, value_name = "PLACE", requires = "hub", conflicts_with = "cluster")]
         from: Option<Place>,
     },
-    /// Rebuild a cluster that has lost every control plane; or with --hub, make a hub's folder anew
+    /// Restore a cluster that has lost every control plane, or with --hub restore a hub's data folder
     #[command(override_usage = "postern backups restore CLUSTER ID\n       \
                                 postern backups restore --hub ID --from PLACE --secrets-key-file FILE --data-dir DIR")]
     Restore {
-        /// A cluster, unless --hub is given; and a backup's id, or `latest`
+        /// The name of the cluster (omit it with --hub), then the backup's id or `latest`
         #[arg(required = true, num_args = 1..=2, value_name = "NAME")]
         names: Vec<String>,
         #[cfg(feature = "server")]
         #[command(flatten)]
         hub: HubFolder,
     },
-    /// Print the etcd snapshot that a backup holds, with no hub
+    /// Decrypt a cluster's backup and write its etcd snapshot to standard output, without a running hub
     #[cfg(feature = "server")]
     Snapshot {
+        /// The name of the cluster
         cluster: String,
-        /// Or `latest`
+        /// The backup's id, or `latest`
         id: String,
-        /// The hub's --backup-to
+        /// The folder or S3 URL that holds the backups, as given to the hub's --backup-to
         #[arg(long, value_name = "PLACE")]
         from: Place,
-        /// The hub's secrets.key
+        /// The secrets.key file of the hub that took the backup
         #[arg(long, value_name = "FILE")]
         secrets_key_file: PathBuf,
     },
@@ -55,9 +56,9 @@ pub enum Command {
 #[derive(Args)]
 #[group(required = true, multiple = false)]
 pub struct Subject {
-    /// Of this cluster's etcd
+    /// The name of the cluster, for backups of its etcd
     cluster: Option<String>,
-    /// Of the hub's own state
+    /// Select backups of the hub's own database, instead of a cluster's
     #[arg(long)]
     hub: bool,
 }
@@ -65,16 +66,16 @@ pub struct Subject {
 #[cfg(feature = "server")]
 #[derive(Args)]
 pub struct HubFolder {
-    /// The hub's own state. No hub may be running in the folder
+    /// Restore the hub's own database. No hub may be running in --data-dir
     #[arg(long, requires_all = ["from", "secrets_key_file", "data_dir"])]
     hub: bool,
-    /// The hub's --backup-to
+    /// The folder or S3 URL that holds the backups, as given to the hub's --backup-to
     #[arg(long, value_name = "PLACE", requires = "hub")]
     from: Option<Place>,
-    /// The key of the hub that took the backup
+    /// The secrets.key file of the hub that took the backup
     #[arg(long, value_name = "FILE", requires = "hub")]
     secrets_key_file: Option<PathBuf>,
-    /// The new hub's folder
+    /// The data folder to restore into
     #[arg(long, value_name = "DIR", requires = "hub")]
     data_dir: Option<PathBuf>,
 }

@@ -15,13 +15,25 @@ pub enum Command {
     /// List the clusters
     List,
     /// Show a cluster and its pools
-    Show { cluster: String },
-    /// Print a cluster's file as it was applied
-    Get { cluster: String },
-    /// Delete a cluster that has no nodes and no infrastructure, and its secrets
-    Delete { cluster: String },
-    /// Print a cluster's secrets, as talosctl's secrets.yaml
-    ExportSecrets { cluster: String },
+    Show {
+        /// The name of the cluster
+        cluster: String,
+    },
+    /// Print the cluster file that was last applied
+    Get {
+        /// The name of the cluster
+        cluster: String,
+    },
+    /// Delete a cluster and its secrets. It must have no nodes and no infrastructure left
+    Delete {
+        /// The name of the cluster
+        cluster: String,
+    },
+    /// Print a cluster's secrets in the format of talosctl's secrets.yaml
+    ExportSecrets {
+        /// The name of the cluster
+        cluster: String,
+    },
 }
 
 const CLUSTERS: &[Column<Cluster>] = &[

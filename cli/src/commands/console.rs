@@ -1,4 +1,4 @@
-//! `console`. A browser cannot check a pin, so it talks to a port here, which passes its bytes to the hub and back.
+//! `console`. A browser cannot check the hub's pin, so it connects to a local proxy, which checks the pin for it.
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -20,10 +20,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Args)]
 pub struct Command {
-    /// Only print the link
+    /// Print the sign-in link without opening a browser
     #[arg(long)]
     no_open: bool,
-    /// The loopback address for the browser [default: a free port, or none if the hub has --tls-cert]
+    /// The loopback address of the local proxy to the hub [default: a free port, or no proxy if the hub has --tls-cert]
     #[arg(long, value_name = "IP:PORT", value_parser = loopback)]
     listen: Option<SocketAddr>,
 }
@@ -33,13 +33,13 @@ impl Command {
         let link = global.hub().await?.create_console_link(CreateConsoleLinkRequest {}).await?.into_inner();
         let hub = global.hub_config()?;
         if link.is_direct && self.listen.is_none() {
-            return self.offer(global, &format!("https://{}{}", hub.address(), link.path));
+            return self.show_link(global, &format!("https://{}{}", hub.address(), link.path));
         }
         let address = self.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
         let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on TCP {address}"))?;
         let (mut host, port) = (listener.local_addr()?.to_string(), listener.local_addr()?.port());
         if self.listen.is_none() {
-            // A cookie goes to every port of its host, so the host is one that nothing else here has.
+            // A browser sends a cookie to every port of a host, so use a host name that no other local server has.
             let label: String = random()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
             host = format!("postern-{label}.localhost:{port}");
             // A browser tries that name on IPv6 first.
@@ -49,12 +49,12 @@ impl Command {
                 Err(_) => {}
             }
         }
-        self.offer(global, &format!("http://{host}{}", link.path))?;
+        self.show_link(global, &format!("http://{host}{}", link.path))?;
         note("The console stays open until Ctrl-C.");
         Ok(serve(listener, hub).await?)
     }
 
-    fn offer(&self, global: &Global, url: &str) -> Outcome {
+    fn show_link(&self, global: &Global, url: &str) -> Outcome {
         global.show(&serde_json::json!({"url": url}), || lines([url]))?;
         note("That link signs one browser in, within 10 minutes.");
         let opener = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
@@ -68,11 +68,11 @@ impl Command {
 
 async fn serve(listener: TcpListener, hub: hub::Config) -> std::io::Result<()> {
     loop {
-        tokio::spawn(pass_on(listener.accept().await?.0, hub.clone()));
+        tokio::spawn(proxy_to_hub(listener.accept().await?.0, hub.clone()));
     }
 }
 
-async fn pass_on(mut browser: TcpStream, hub: hub::Config) {
+async fn proxy_to_hub(mut browser: TcpStream, hub: hub::Config) {
     let _ = browser.set_nodelay(true);
     let others = hub.addresses.iter().map(String::as_str).filter(|other| *other != hub.address());
     for address in [hub.address()].into_iter().chain(others).collect::<Vec<_>>() {

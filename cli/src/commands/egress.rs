@@ -17,46 +17,47 @@ use crate::{Global, files};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Say which rule allows a destination, or why none does and what rule would. Exits 1 if it is denied
+    /// Test a destination against the policy, and show the rule that allows it or would. Exits with 1 if it is denied
     Explain(Explain),
-    /// Print the presets and rules that would allow what the log shows, as YAML to paste
+    /// Suggest presets and rules that would allow the denied traffic in the flow log, as YAML for the cluster file
     Suggest {
-        /// The cluster's name
+        /// The name of the cluster
         #[arg(long)]
         cluster: String,
-        /// How far back to look
+        /// How far back to look in the flow log, such as 2h or 7d
         #[arg(long, value_name = "TIME", default_value = "7d", value_parser = seconds)]
         since: u64,
     },
-    /// Add a rule that ends by itself
+    /// Allow a destination for a limited time
     Allow {
-        /// The cluster's name
+        /// The name of the cluster
         #[arg(long)]
         cluster: String,
-        /// A host, a pattern, an address or a range, with an optional :PORT
+        /// A host name, a wildcard pattern, an IP address or a CIDR range, with an optional :PORT
         destination: String,
-        /// How long it lasts, up to 30d; 0s ends it now
+        /// How long the rule lasts, up to 30d; 0s removes the rule now
         #[arg(long = "for", value_name = "TIME", value_parser = seconds)]
         seconds: u64,
-        /// tls, tcp, udp or icmp [default: tls for a host on port 443, else tcp]
+        /// The protocol to allow: tls, tcp, udp or icmp [default: tls for a host name on port 443, otherwise tcp]
         #[arg(long)]
         protocol: Option<Protocol>,
     },
-    /// List the presets, each with its hosts and its risk
+    /// List the presets (built-in sets of rules), with the hosts that each allows and its risk
     Presets,
 }
 
 #[derive(Args)]
 pub struct Explain {
-    /// Ask the hub about this cluster
+    /// Test against this cluster's current policy on the hub
     #[arg(long, required_unless_present = "file", conflicts_with = "file")]
     cluster: Option<String>,
-    /// Or read this cluster file, with no hub
+    /// Test against the policy in this cluster file, without contacting a hub
     #[arg(short, long)]
     file: Option<PathBuf>,
-    /// A host, an address or a URL, with an optional :PORT
+    /// A host name, an IP address or a URL, with an optional :PORT
     destination: String,
-    /// tls, tcp, udp or icmp [default: the URL's; else tls on port 443 or where a rule needs it, and otherwise tcp]
+    /// The protocol to test: tls, tcp, udp or icmp [default: from the URL, or tls on port 443 or under a tls
+    /// rule, or tcp]
     #[arg(long)]
     protocol: Option<Protocol>,
 }
@@ -95,7 +96,7 @@ impl Command {
 impl Explain {
     async fn run(self, global: &Global) -> Outcome {
         let invalid = |cause| Failure::Invalid(format!("{:?} is not a destination: {cause}", self.destination));
-        // Before the hub is asked, so that a mistake shows with no hub.
+        // Parse the destination first, so that a typing mistake is reported even if no hub answers.
         Attempt::parse(&self.destination, self.protocol).map_err(invalid)?;
         let egress = match &self.file {
             Some(file) => Egress { off_limits: vec![USUAL_TUNNEL_RANGE], ..files::cluster(file)?.policy() },

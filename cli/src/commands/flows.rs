@@ -11,22 +11,22 @@ use crate::output::{Column, Format, lines, note, print};
 
 #[derive(Args)]
 pub struct Flows {
-    /// Only this cluster's
+    /// Show only this cluster's traffic
     #[arg(long)]
     cluster: Option<String>,
-    /// Only this node's
+    /// Show only this node's traffic
     #[arg(long)]
     node: Option<String>,
-    /// Only denials, with those that `mode: observe` let through
+    /// Show only denied traffic, including what passed only because of `mode: observe`
     #[arg(long)]
     denied: bool,
-    /// How far back to look
+    /// How far back to look, such as 2h or 7d
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = seconds)]
     since: u64,
-    /// Show only the latest so many; 0 shows all
+    /// Show at most this many of the newest records; 0 shows all
     #[arg(long, value_name = "N", default_value_t = 10_000)]
     limit: u32,
-    /// Go on with each record as it comes. With `-o json`, one object a line
+    /// Keep printing new records as they arrive. With `-o json`, each line is one JSON object
     #[arg(short, long)]
     follow: bool,
 }
@@ -42,7 +42,7 @@ const FLOWS: &[Column<Flow>] = &[
     ("RECEIVED", |flow| size(flow.bytes_received)),
     ("WHY", Flow::why),
 ];
-/// A stream cannot be measured first.
+/// The column widths for `--follow`, which prints each row before it has seen the later ones.
 const WIDTHS: [usize; 9] = [20, 20, 10, 8, 44, 5, 9, 9, 0];
 
 impl Flows {

@@ -9,17 +9,21 @@ use crate::output::{Column, lines, or_dash, yes_no};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List the gateways, with what is wrong with any
+    /// List the gateways, with their state and any problems
     List,
-    /// Send new flows to the other gateways, and let the open ones finish
+    /// Send new connections to the other gateways, and let this gateway's open connections finish
     Drain {
+        /// The gateway's id, from `postern gateways list`
         id: String,
-        /// Put it back in use
+        /// Stop draining, so that the gateway takes new connections again
         #[arg(long)]
         undo: bool,
     },
-    /// Take a gateway out of use. Its nodes move to the next
-    Remove { id: String },
+    /// Remove a gateway and end the connections through it. Its nodes move to another gateway
+    Remove {
+        /// The gateway's id, from `postern gateways list`
+        id: String,
+    },
 }
 
 const GATEWAYS: &[Column<Gateway>] = &[

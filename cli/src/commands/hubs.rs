@@ -9,10 +9,13 @@ use crate::output::{Column, lines, or_dash, yes_no};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List the hubs, and show which leads
+    /// List the hubs, and show which one is the leader
     List,
-    /// Forget a hub that is stopped for good, so that nodes stop trying it
-    Remove { address: String },
+    /// Remove a hub that is permanently stopped, so that nodes no longer try to connect to it
+    Remove {
+        /// The hub's address, from `postern hubs list`
+        address: String,
+    },
 }
 
 const HUBS: &[Column<Hub>] = &[

@@ -16,59 +16,60 @@ use crate::output::{lines, note};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Write the Talos system extension as an OCI image layout, with no Docker, and print its digest
+    /// Package the agent as a Talos system extension (an OCI image), and print its digest. Docker is not needed
     Extension {
         #[command(flatten)]
         agent: Agent,
-        /// The folder to write it to
+        /// The folder to write the extension to, as an OCI image layout
         #[arg(long = "output", value_name = "DIR", required_unless_present = "push")]
         dir: Option<PathBuf>,
-        /// Push it there, with the credentials of `docker login` or `podman login`
+        /// Push the extension to a registry under this image name, with the credentials from `docker login` or
+        /// `podman login`
         #[arg(long, value_name = "IMAGE")]
         push: Option<String>,
     },
-    /// Build a disk image, an ISO or an installer with Talos's imager, through docker or podman
+    /// Build a disk image, an ISO or an installer, by running Talos's imager in docker or podman
     Build(Build),
-    /// Make an AMI of the disk that `image build aws` wrote, and print its id. It is safe to run again
+    /// Create an AMI from the disk image of `postern image build aws`, and print its id. It is safe to run again
     #[cfg(feature = "aws")]
     Ami(super::ami::Ami),
 }
 
 #[derive(Args)]
 pub struct Agent {
-    /// The static postern-agent
+    /// The path of a statically linked postern-agent binary
     #[arg(long, value_name = "BINARY")]
     agent: PathBuf,
-    /// amd64 or arm64
+    /// The image's architecture: amd64 or arm64
     #[arg(long, default_value = "amd64")]
     arch: Arch,
 }
 
 #[derive(Args)]
 pub struct Build {
-    /// aws, nocloud (for Proxmox), metal or installer
+    /// The kind of image: aws, nocloud (for Proxmox), metal or installer
     kind: Kind,
-    /// Talos's version
+    /// The version of Talos, such as v1.12.6
     #[arg(long, value_name = "VERSION")]
     talos: Version,
     #[command(flatten)]
     agent: Agent,
-    /// The folder to write it to
+    /// The folder to write the image to
     #[arg(long = "output", value_name = "DIR", default_value = "out")]
     dir: PathBuf,
-    /// One more extension: the name of an official one, like iscsi-tools, or an image. Repeatable
+    /// Add an extension, by its official name (such as iscsi-tools) or as an image. Repeat the flag for several
     #[arg(long = "extension", value_name = "NAME")]
     extensions: Vec<String>,
-    /// An ISO that installs to disk, in place of a disk image
+    /// Build an ISO that installs Talos to disk, instead of a disk image
     #[arg(long)]
     iso: bool,
-    /// [default: docker, or else podman]
+    /// The container engine that runs the imager [default: docker if it is installed, otherwise podman]
     #[arg(long, value_parser = ENGINES)]
     engine: Option<String>,
-    /// A mirror of ghcr.io
+    /// The registry to pull Talos's images from, if you use a mirror of ghcr.io
     #[arg(long, value_name = "HOST", default_value = "ghcr.io")]
     registry: String,
-    /// Write only the extension, and print the imager's profile and command
+    /// Write the extension, then print the imager's command and profile without running it
     #[arg(long)]
     dry_run: bool,
 }
@@ -121,12 +122,12 @@ impl Build {
         global.show(&json!({"file": file}), || lines([file.display().to_string()]))
     }
 
-    /// An official extension has its own versions, so its name is looked up in the list for this Talos.
+    /// Turns extension names into image references. Each Talos version publishes a list of its official extensions.
     async fn resolve_extensions(&self) -> Outcome<Vec<String>> {
         let is_named = |name: &str| self.extensions.iter().any(|image| name_of(image) == name);
-        let usual = self.kind.extensions().iter().copied().filter(|name| !is_named(name));
+        let defaults = self.kind.extensions().iter().copied().filter(|name| !is_named(name));
         let wanted: Vec<&str> =
-            usual.chain(self.extensions.iter().map(|it| it.trim_start_matches("siderolabs/"))).collect();
+            defaults.chain(self.extensions.iter().map(|it| it.trim_start_matches("siderolabs/"))).collect();
         let mut catalogue = None;
         if wanted.iter().any(|name| !name.contains('/')) {
             match Catalogue::fetch(&self.registry, &self.talos).await {
@@ -151,7 +152,7 @@ fn is_installed(engine: &str) -> bool {
 }
 
 fn run_imager(engine: &str, arguments: &[String], profile: &str, file: &Path) -> Outcome {
-    // An earlier build's must not pass for this one's.
+    // Compare modification times, so that a file from an earlier build is not taken for the result.
     let written_at = || file.metadata().and_then(|found| found.modified()).ok();
     let (before, mut command) = (written_at(), process::Command::new(engine));
     let started = command.args(arguments).stdin(Stdio::piped()).stdout(std::io::stderr()).spawn();
@@ -167,7 +168,7 @@ fn run_imager(engine: &str, arguments: &[String], profile: &str, file: &Path) ->
     }
 }
 
-/// As one word of a shell.
+/// Quotes `word` so that a shell reads it as one argument.
 fn quoted(word: &str) -> String {
     match word.chars().all(|c| c.is_ascii_alphanumeric() || "-_=/.:".contains(c)) {
         true => word.into(),

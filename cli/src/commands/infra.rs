@@ -1,4 +1,4 @@
-//! `infra`. OpenTofu runs on the hub, and this only starts runs and shows their output.
+//! `infra`. OpenTofu runs on the hub. The CLI only starts runs and shows their output.
 
 use std::fs;
 use std::path::PathBuf;
@@ -14,36 +14,49 @@ use crate::{Global, hub};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show what it would take to make AWS match the cluster's file, and save that plan
-    Plan { cluster: String },
-    /// Apply exactly the plan that you last made; if there is none, make one first
+    /// Show the changes that would make AWS match the cluster file, and save them as a plan
+    Plan {
+        /// The name of the cluster
+        cluster: String,
+    },
+    /// Apply your last saved plan. If you have none, make a plan first
     Apply {
         #[command(flatten)]
         target: Target,
-        /// The run that made the plan, whoever started it
+        /// Apply the plan of this run number instead, even if another user made it
         #[arg(long, value_name = "RUN")]
         plan: Option<u32>,
     },
-    /// Look for changes that were made behind the hub's back; the exit status is 1 if there are any
-    Drift { cluster: String },
-    /// Plan with this hub's version of the module, and apply that
-    Upgrade(Target),
-    /// Delete all that was made for a cluster, its instances included
-    Destroy { cluster: String },
-    /// Print a run's output, and follow it to its end
-    Logs {
+    /// Check for changes made to the cluster's AWS resources outside Postern. Exits with 1 if there are any
+    Drift {
+        /// The name of the cluster
         cluster: String,
-        /// Its number [default: the latest]
+    },
+    /// Upgrade a cluster's AWS resources to this hub's version of the OpenTofu module
+    Upgrade(Target),
+    /// Delete all AWS resources that Postern created for a cluster, including its instances
+    Destroy {
+        /// The name of the cluster
+        cluster: String,
+    },
+    /// Print the output of an OpenTofu run, and follow it until the run ends
+    Logs {
+        /// The name of the cluster
+        cluster: String,
+        /// The run's number, from `postern infra runs` [default: the latest run]
         run: Option<u32>,
     },
-    /// List a cluster's runs
-    Runs { cluster: String },
-    /// Print the trust policy and the permissions of the role that OpenTofu runs as
+    /// List a cluster's OpenTofu runs
+    Runs {
+        /// The name of the cluster
+        cluster: String,
+    },
+    /// Print the trust policy and the permissions for the IAM role that OpenTofu assumes
     #[cfg(feature = "aws")]
     Role(super::role::Role),
-    /// Write the two files that must be published at the hub's --oidc-issuer
+    /// Write the two OIDC files that you must publish at the URL of the hub's --oidc-issuer
     Issuer {
-        /// The folder that is served there
+        /// The folder to write the files to, which you then serve at that URL
         #[arg(long = "output", value_name = "DIR")]
         dir: PathBuf,
     },
@@ -51,8 +64,9 @@ pub enum Command {
 
 #[derive(Args)]
 pub struct Target {
+    /// The name of the cluster
     cluster: String,
-    /// Apply it even if it replaces the VPC or the control planes
+    /// Apply the plan even if it replaces the VPC or the control planes
     #[arg(long)]
     allow_replace: bool,
 }
@@ -76,10 +90,10 @@ struct Runs<'a> {
 
 impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
-        let of = async |cluster| global.hub().await.map(|hub| Runs { global, hub, cluster });
+        let runs_of = async |cluster| global.hub().await.map(|hub| Runs { global, hub, cluster });
         let ended = match &self {
             Self::Plan { cluster } => {
-                let plan = of(cluster).await?.start("plan", 0, false).await?;
+                let plan = runs_of(cluster).await?.start("plan", 0, false).await?;
                 if !plan.changes.is_empty() {
                     note(&format!(
                         "`postern infra apply {cluster}` applies exactly this plan, which is run {}.",
@@ -89,7 +103,7 @@ impl Command {
                 plan
             }
             Self::Apply { target: Target { cluster, allow_replace }, plan } => {
-                let mut runs = of(cluster).await?;
+                let mut runs = runs_of(cluster).await?;
                 let plan = match runs.saved_plan(*plan).await? {
                     Some(number) => runs.follow(number).await?,
                     None => runs.start("plan", 0, false).await?,
@@ -97,29 +111,29 @@ impl Command {
                 runs.apply(plan, *allow_replace).await?
             }
             Self::Upgrade(Target { cluster, allow_replace }) => {
-                let mut runs = of(cluster).await?;
+                let mut runs = runs_of(cluster).await?;
                 let plan = runs.start("upgrade", 0, false).await?;
                 runs.apply(plan, *allow_replace).await?
             }
             Self::Destroy { cluster } => {
-                let mut runs = of(cluster).await?;
+                let mut runs = runs_of(cluster).await?;
                 let plan = runs.start("destroy", 0, false).await?;
                 runs.apply(plan, false).await?
             }
             Self::Drift { cluster } => {
-                let run = of(cluster).await?.start("drift", 0, false).await?;
+                let run = runs_of(cluster).await?.start("drift", 0, false).await?;
                 global.show(&run, || lines(run.changes.iter().map(|change| format!("drift: {change}"))))?;
                 return run.changes.is_empty().then_some(()).ok_or(Failure::No);
             }
             Self::Logs { cluster, run } => {
-                let mut runs = of(cluster).await?;
+                let mut runs = runs_of(cluster).await?;
                 let none = || Failure::Failed(format!("cluster {cluster} has had no run"));
                 let number = run.or(runs.list().await?.runs.first().map(|run| run.number)).ok_or_else(none)?;
                 runs.follow(number).await?
             }
             Self::Runs { cluster } => {
                 let if_empty = format!("There has been no run; `postern infra apply {cluster}` starts one.");
-                return global.list(&of(cluster).await?.list().await?.runs, RUNS, &if_empty);
+                return global.list(&runs_of(cluster).await?.list().await?.runs, RUNS, &if_empty);
             }
             #[cfg(feature = "aws")]
             Self::Role(role) => return role.run(global).await,
@@ -134,17 +148,18 @@ impl Runs<'_> {
         Ok(self.hub.list_infra_runs(ClusterName { name: self.cluster.into() }).await?.into_inner())
     }
 
-    /// The `named` one, or else the caller's own last `infra plan` unless that has been applied.
+    /// The number of the plan to apply: `named` if given, or else the caller's last plan if it has not been applied.
     async fn saved_plan(&mut self, named: Option<u32>) -> Outcome<Option<u32>> {
         let all = self.list().await?;
         let is_own = |run: &&InfraRun| run.user == all.user && run.kind != "drift";
         let own = all.runs.iter().find(is_own).filter(|run| run.kind == "plan" && run.state == "succeeded");
-        // The hub refuses it if another's has taken its place, rather than apply what this user has not seen.
+        // If another user has planned since, the hub refuses this plan. It never applies one that the caller
+        // has not seen.
         Ok(named.or(own.map(|run| run.number)))
     }
 
     async fn apply(&mut self, plan: InfraRun, allow_replace: bool) -> Outcome<InfraRun> {
-        // A plan that the hub will refuse needs no question.
+        // Do not ask for confirmation of a plan that the hub will refuse.
         if !plan.changes.is_empty() && (plan.replaces.is_empty() || allow_replace) {
             let (count, cluster, number) = (plan.changes.len(), self.cluster, plan.number);
             self.global.confirm(&match plan.kind.as_str() {
@@ -162,7 +177,7 @@ impl Runs<'_> {
         self.follow(run.number).await
     }
 
-    /// Returns the run if it succeeds.
+    /// Prints a run's output until it ends, and returns the run if it succeeded.
     async fn follow(&mut self, number: u32) -> Outcome<InfraRun> {
         let cluster = self.cluster;
         let mut pages = self.hub.follow_infra_run(InfraRunId { cluster: cluster.into(), number }).await?.into_inner();
@@ -208,7 +223,7 @@ async fn write_issuer(global: &Global, dir: PathBuf) -> Outcome {
     global.show(&paths, || lines(&paths))
 }
 
-/// For a cell of a table.
+/// The state of a cluster's infrastructure in one line, for a table cell.
 pub fn summary(infra: &Infra) -> String {
     let mut parts = vec![infra.module_version.map_or("not made".into(), |version| format!("v{version}"))];
     if infra.module_version.is_some_and(|version| version < infra.latest_module_version) {

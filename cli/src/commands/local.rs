@@ -22,13 +22,13 @@ pub struct Validate {
 pub struct Render {
     #[command(flatten)]
     file: ClusterFile,
-    /// The pool's name
+    /// The name of the pool whose config to print
     #[arg(long)]
     pool: String,
-    /// One of the pool's named nodes
+    /// Print the config of this node, which the cluster file lists under the pool
     #[arg(long, value_name = "NAME")]
     node: Option<String>,
-    /// From `postern clusters export-secrets` or `talosctl gen secrets`
+    /// The cluster's secrets, from `postern clusters export-secrets` or `talosctl gen secrets`
     #[arg(long, value_name = "FILE")]
     secrets: PathBuf,
 }

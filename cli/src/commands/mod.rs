@@ -28,17 +28,17 @@ pub mod users;
 
 #[derive(clap::Args)]
 pub struct ClusterFile {
-    /// The cluster file; `-` is standard input
+    /// The cluster file, or `-` to read it from standard input
     #[arg(short, long)]
     file: std::path::PathBuf,
 }
 
 #[derive(clap::Args)]
 pub struct InPool {
-    /// The cluster's name
+    /// The name of the cluster
     #[arg(long)]
     cluster: String,
-    /// The pool's name
+    /// The name of the pool, as in the cluster file
     #[arg(long)]
     pool: String,
 }
@@ -46,7 +46,7 @@ pub struct InPool {
 #[cfg(feature = "aws")]
 #[derive(clap::Args)]
 pub struct Region {
-    /// The AWS region. Credentials come from the usual places, such as AWS_PROFILE
+    /// The AWS region. Credentials are found as the AWS CLI finds them, for example through AWS_PROFILE
     #[arg(long, env = "AWS_REGION", value_parser = label)]
     region: String,
 }

@@ -19,81 +19,83 @@ use crate::output::{Column, age, fields, lines, note, or_dash, table, yes_no};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// List nodes
+    /// List the nodes
     List {
-        /// Only this cluster's
+        /// Show only this cluster's nodes
         #[arg(long)]
         cluster: Option<String>,
-        /// Only those that wait for approval, with their fingerprints and why they wait
+        /// Show only the nodes that are waiting for approval, with their fingerprints and the reason
         #[arg(long)]
         pending: bool,
-        /// Instead, those that have left in the last week
+        /// Show the nodes that have left in the last week instead
         #[arg(long, conflicts_with = "pending")]
         gone: bool,
-        /// Instead, the callers that the hub turned away, and why
+        /// Show the requests that the hub has refused instead, with their addresses and the reason
         #[arg(long, conflicts_with_all = ["cluster", "pending", "gone"])]
         refused: bool,
     },
-    /// Show what the hub verified of a node, what the node claims, and its history
+    /// Show a node's details and history: what the hub has verified, and what the node reports about itself
     Show {
-        /// An id, an instance id, a name or an unambiguous prefix
+        /// The node's name, id or instance id, or a unique prefix of one
         node: String,
     },
     /// Print the recent log of a node's agent
     Logs {
-        /// An id, an instance id, a name or an unambiguous prefix
+        /// The node's name, id or instance id, or a unique prefix of one
         node: String,
     },
-    /// Let pending nodes in. A Talos node then gets its config, and with it the cluster's secrets
-    Approve(Which),
-    /// Refuse pending nodes
-    Reject(Which),
-    /// Cut approved nodes off
-    Revoke(Which),
-    /// Delete nodes' records, so that their machines may enrol again, pending
-    Forget(Which),
-    /// Take nodes out of Kubernetes and etcd, one at a time. An instance is terminated, and any other machine is wiped
-    Remove(Several),
-    /// The same, and have their group launch others
-    Replace(Several),
-    /// Keep nodes that are in line to be removed or replaced
-    Keep(Several),
+    /// Approve pending nodes. A Talos node then gets its machine config, which contains the cluster's secrets
+    Approve(NodeList),
+    /// Reject pending nodes, so that they get no config and no tunnel
+    Reject(NodeList),
+    /// Revoke approved nodes, which ends their tunnels and their open connections
+    Revoke(NodeList),
+    /// Delete the hub's records of nodes. Their machines can then join again, and wait for approval
+    Forget(NodeList),
+    /// Remove nodes from Kubernetes and etcd, one at a time. A cloud instance is terminated, and any other
+    /// machine is wiped
+    Remove(NodesOrPool),
+    /// Remove nodes one at a time, and have their Auto Scaling group launch replacements
+    Replace(NodesOrPool),
+    /// Cancel the removal or replacement of nodes, if it has not started yet
+    Keep(NodesOrPool),
 }
 
 #[derive(Args)]
-pub struct Which {
-    /// Each an id, an instance id, a name or an unambiguous prefix
+pub struct NodeList {
+    /// One or more nodes, each given by its name, id or instance id, or by a unique prefix of one
     #[arg(required = true, value_name = "NODE")]
     nodes: Vec<String>,
-    /// Kept in the node's history
+    /// A note to record in each node's history
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
 }
 
 #[derive(Args)]
-pub struct Several {
-    /// Each an id, an instance id, a name or an unambiguous prefix
+pub struct NodesOrPool {
+    /// One or more nodes, each given by its name, id or instance id, or by a unique prefix of one
     #[arg(required_unless_present = "pool", value_name = "NODE")]
     nodes: Vec<String>,
-    /// The cluster of --pool
+    /// The name of the cluster that --pool belongs to
     #[arg(long, requires = "pool")]
     cluster: Option<String>,
-    /// Every node that this pool has now
+    /// Select every node that is in this pool now, instead of naming nodes
     #[arg(long, requires = "cluster", conflicts_with = "nodes")]
     pool: Option<String>,
-    /// Kept in the node's history
+    /// A note to record in each node's history
     #[arg(long, value_name = "TEXT")]
     reason: Option<String>,
 }
 
 #[derive(Subcommand)]
 pub enum Peers {
-    /// Admit a WireGuard key, and print its wg-quick file
+    /// Add a WireGuard client by its public key, and print a wg-quick config file for it
     Add {
+        /// A name for the client, under which it is listed as a node
         name: String,
         #[command(flatten)]
         pool: InPool,
-        /// As `wg pubkey` prints it
+        /// The client's WireGuard public key, as `wg pubkey` prints it
         #[arg(long, value_name = "KEY", value_parser = wireguard_key)]
         public_key: [u8; 32],
     },
@@ -129,7 +131,7 @@ const REFUSALS: &[Column<Refusal>] = &[
     ("REASON", |refusal| refusal.reason.clone()),
 ];
 
-/// Each event with the time of the first.
+/// A node's history. Each event is paired with the time of the node's first event.
 const EVENTS: &[Column<(i64, Event)>] = &[
     ("TIME", |(_, event)| time(event.at)),
     ("AFTER", |(first, event)| {
@@ -140,7 +142,7 @@ const EVENTS: &[Column<(i64, Event)>] = &[
 ];
 
 #[derive(Serialize)]
-struct Shown {
+struct NodeDetails {
     #[serde(flatten)]
     node: Node,
     events: Vec<Event>,
@@ -167,26 +169,27 @@ impl Command {
             }
             Self::Show { node } => {
                 let reply = global.hub().await?.get_node(GetNodeRequest { node }).await?.into_inner();
-                let shown = Shown { node: reply.node.unwrap_or_default(), events: reply.events };
-                let timeline: Vec<_> = shown.events.iter().map(|event| (shown.events[0].at, event.clone())).collect();
-                global.show(&shown, || format!("{}\n{}", describe(&shown.node), table(&timeline, EVENTS)))
+                let details = NodeDetails { node: reply.node.unwrap_or_default(), events: reply.events };
+                let timeline: Vec<_> =
+                    details.events.iter().map(|event| (details.events[0].at, event.clone())).collect();
+                global.show(&details, || format!("{}\n{}", describe(&details.node), table(&timeline, EVENTS)))
             }
             Self::Logs { node } => {
                 let log = global.hub().await?.get_node_log(GetNodeRequest { node }).await?.into_inner().lines;
                 global.show(&log, || lines(&log))
             }
-            Self::Approve(which) => which.decide(global, Decision::Approve).await,
-            Self::Reject(which) => which.decide(global, Decision::Reject).await,
-            Self::Revoke(which) => which.decide(global, Decision::Revoke).await,
-            Self::Forget(which) => which.decide(global, Decision::Forget).await,
-            Self::Remove(several) => several.decide(global, Decision::Remove).await,
-            Self::Replace(several) => several.decide(global, Decision::Replace).await,
-            Self::Keep(several) => several.decide(global, Decision::Keep).await,
+            Self::Approve(list) => list.decide(global, Decision::Approve).await,
+            Self::Reject(list) => list.decide(global, Decision::Reject).await,
+            Self::Revoke(list) => list.decide(global, Decision::Revoke).await,
+            Self::Forget(list) => list.decide(global, Decision::Forget).await,
+            Self::Remove(selection) => selection.decide(global, Decision::Remove).await,
+            Self::Replace(selection) => selection.decide(global, Decision::Replace).await,
+            Self::Keep(selection) => selection.decide(global, Decision::Keep).await,
         }
     }
 }
 
-impl Which {
+impl NodeList {
     async fn decide(self, global: &Global, decision: Decision) -> Outcome {
         let named = self.nodes.join(", ");
         match decision {
@@ -213,7 +216,7 @@ impl Which {
     }
 }
 
-impl Several {
+impl NodesOrPool {
     async fn decide(self, global: &Global, decision: Decision) -> Outcome {
         let named = self.pool.as_ref().map_or(self.nodes.join(", "), |pool| format!("every node of pool {pool}"));
         match decision {

@@ -12,15 +12,15 @@ pub const USUAL_ROLE: &str = "postern-infra";
 
 #[derive(Args)]
 pub struct Role {
-    /// The clusters' AWS account
+    /// The id of the AWS account in which the clusters run
     #[arg(long, value_parser = account)]
     account: String,
     #[command(flatten)]
     region: Region,
-    /// The ARN of the hub's own role [default: trust the hub as an OIDC issuer]
+    /// The ARN of the hub's own IAM role, which may then assume this role [default: trust the hub as an OIDC issuer]
     #[arg(long, value_name = "ARN")]
     hub_role: Option<String>,
-    /// As the hub's --infra-role has it
+    /// The name of the role, which must match the hub's --infra-role
     #[arg(long, default_value = USUAL_ROLE, value_parser = super::label)]
     name: String,
 }

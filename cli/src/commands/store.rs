@@ -9,10 +9,10 @@ use crate::output::note;
 
 #[derive(clap::Args)]
 pub struct RotateKey {
-    /// The hub's folder
+    /// The hub's data folder
     #[arg(long, env = "POSTERN_DATA_DIR", value_name = "DIR", required_unless_present = "database_url")]
     data_dir: Option<PathBuf>,
-    /// The hubs' database, if the store is there
+    /// The URL of the PostgreSQL database, if the hubs use one
     #[arg(
         long,
         env = "POSTERN_DATABASE_URL",
@@ -21,28 +21,28 @@ pub struct RotateKey {
         requires = "secrets_key_file"
     )]
     database_url: Option<String>,
-    /// The key in use [default: DIR/secrets.key]
+    /// The file with the current key [default: DIR/secrets.key]
     #[arg(long, env = "POSTERN_SECRETS_KEY_FILE", value_name = "FILE")]
     secrets_key_file: Option<PathBuf>,
-    /// The new key, as `openssl rand -hex 32` makes one
+    /// The file with the new key, which you can generate with `openssl rand -hex 32`
     #[arg(long, value_name = "FILE")]
     to: PathBuf,
 }
 
 #[derive(clap::Args)]
 pub struct MoveStore {
-    /// The hub's folder
+    /// The hub's data folder
     #[arg(long, env = "POSTERN_DATA_DIR", value_name = "DIR")]
     data_dir: PathBuf,
-    /// An empty PostgreSQL database, as postgres://USER:PASSWORD@HOST/NAME
+    /// The empty PostgreSQL database to move to, as postgres://USER:PASSWORD@HOST/NAME
     #[arg(long, env = "POSTERN_DATABASE_URL", value_name = "URL", hide_env_values = true)]
     database_url: String,
-    /// The store's key [default: DIR/secrets.key]
+    /// The file with the key that encrypts secrets in the database [default: DIR/secrets.key]
     #[arg(long, env = "POSTERN_SECRETS_KEY_FILE", value_name = "FILE")]
     secrets_key_file: Option<PathBuf>,
 }
 
-/// Not left to clap, whose error would quote the password.
+/// Parses a database URL. clap must not parse it, since clap's error would print the password.
 pub fn database(url: &str) -> Outcome<Database> {
     Database::parse(url).map_err(|cause| Failure::Invalid(format!("{cause:#}")))
 }

@@ -15,32 +15,32 @@ use crate::output::{Column, fields, lines, note, or_dash};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make a join token. It is shown only now
+    /// Create a join token and print it. The token cannot be shown again
     Create {
-        /// The cluster's name
+        /// The name of the cluster that the machines join
         #[arg(long, required_unless_present = "gateway")]
         cluster: Option<String>,
-        /// The pool that its machines join
+        /// The name of the pool that the machines join
         #[arg(long, required_unless_present = "gateway")]
         pool: Option<String>,
-        /// One of the pool's named nodes, which alone it admits
+        /// Restrict the token to this node, which the cluster file lists under the pool
         #[arg(long, value_name = "NAME")]
         node: Option<String>,
-        /// For a gateway, not a node
+        /// Create a token for a gateway instead of a node
         #[arg(long, conflicts_with_all = ["cluster", "pool", "node"])]
         gateway: bool,
-        /// How many machines it admits
+        /// How many machines can join with the token
         #[arg(long, value_name = "N", default_value_t = 1)]
         uses: u32,
-        /// How long it is good for
+        /// How long the token is valid, such as 30m or 7d
         #[arg(long, value_name = "TIME", default_value = "1h", value_parser = seconds)]
         ttl: u64,
     },
-    /// List the tokens, by id
+    /// List the tokens, without their secret values
     List,
-    /// Make a token useless. Nodes that it has admitted stay
+    /// Revoke a token. Nodes that have already joined with it are not affected
     Revoke {
-        /// Its id, or the token itself
+        /// The token's id, or the token itself
         id: String,
     },
 }
@@ -52,10 +52,10 @@ pub struct UserData {
     /// A join token, for machines that are not in the pool's Auto Scaling group
     #[arg(long)]
     token: Option<String>,
-    /// Write the files of a nocloud volume into this folder. They hold a named node's static address
+    /// Write the files for a nocloud volume to this folder, including the node's static address if it has one
     #[arg(long, value_name = "DIR", requires = "token")]
     nocloud: Option<PathBuf>,
-    /// Print kernel arguments for the metal platform, which has no user-data
+    /// Print kernel arguments instead, for Talos's metal platform, which has no user-data
     #[arg(long, requires = "token", conflicts_with = "nocloud")]
     metal: bool,
 }
@@ -136,7 +136,7 @@ impl UserData {
     }
 }
 
-/// User-data holds the token. With no text, another node's file must not stay.
+/// Writes a private file, since user-data contains the token. With no text, deletes any file left from another node.
 fn replace(path: &Path, text: Option<&str>) -> io::Result<()> {
     match text {
         Some(text) => crate::files::write_private(path, text),

@@ -11,18 +11,22 @@ use crate::output::{Column, lines};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make a user, and print their CLI config. It is shown only now
+    /// Create a user and print their CLI config. The config cannot be shown again
     Create {
+        /// A name for the new user
         name: String,
-        /// A viewer reads. An operator also approves AWS workers and hosts, allows a host for a while, and reads
-        /// clusters with kubectl and talosctl. An admin does everything
+        /// The user's role. A viewer can only read. An operator can also approve AWS workers and hosts, allow a host
+        /// temporarily, and read clusters with kubectl and talosctl. An admin can do everything
         #[arg(long, value_parser = ["admin", "operator", "viewer"])]
         role: String,
     },
     /// List the users
     List,
-    /// End a user's access: their config, kubeconfigs and talosconfigs, and all that they have open
-    Revoke { name: String },
+    /// Revoke a user. Their CLI config, kubeconfigs and talosconfigs stop working, and their open sessions end
+    Revoke {
+        /// The name of the user
+        name: String,
+    },
 }
 
 const USERS: &[Column<User>] = &[("NAME", |user| user.name.clone()), ("ROLE", |user| user.role.clone())];

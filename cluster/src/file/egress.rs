@@ -34,7 +34,7 @@ pub fn read(section: Option<&Node>, cluster: &Cluster) -> Result<EgressSection, 
     })
 }
 
-/// It must come after the patches, which can move the ranges of pods and services.
+/// Refuses rules for the ranges of pods and services. This must come after the patches, which can move those ranges.
 pub fn check_ranges(section: Option<&Node>, cluster: &Cluster) -> Result<(), Error> {
     for (node, rule) in section.iter().flat_map(|section| list(section, "allow")).zip(&cluster.egress.allow) {
         if let Target::Cidr(range) = rule.target {

@@ -19,10 +19,10 @@ pub struct Includer<'a, 'b> {
 
 /// A patch with the lines that it was written on, for as long as the file is being checked.
 pub struct ReadPatch {
-    /// Its own file, unless it is written in place.
+    /// The patch's own file, unless it is written in place.
     file: Option<String>,
     documents: Vec<Node>,
-    /// With its aliases expanded, and its comments gone.
+    /// The patch as it is stored, with its aliases expanded, and its comments gone.
     pub stored: Included,
 }
 
@@ -53,7 +53,7 @@ impl<'a, 'b> Includer<'a, 'b> {
         Ok(patches)
     }
 
-    /// Each named as Talos will know it: by its file, less the folders and the extension.
+    /// Reads the manifests, each named as Talos will know it: by its file, less the folders and the extension.
     pub fn manifests(&mut self, root: &Node) -> Result<Vec<Included>, Error> {
         let mut manifests = Vec::new();
         let mut names = HashSet::new();
@@ -73,7 +73,8 @@ impl<'a, 'b> Includer<'a, 'b> {
         Ok(manifests)
     }
 
-    /// Its aliases count as expanded. `counted` is how much of it has been counted as text.
+    /// Takes in one patch, whose aliases count as expanded. `counted` is how much of the patch has been counted as
+    /// text.
     fn patch(
         &mut self,
         item: &Node,
@@ -89,7 +90,7 @@ impl<'a, 'b> Includer<'a, 'b> {
     fn files(&mut self, item: &Node) -> Result<Vec<Included>, Error> {
         // talosctl marks a path with `@`.
         let path = item.text()?.trim_start_matches('@');
-        // It would be taken for the cluster file's own folder.
+        // An empty path would be taken for the cluster file's own folder.
         if item.is_null() || path.is_empty() {
             return Err(item.error("this item is empty; name a file or a folder, or take it out"));
         }

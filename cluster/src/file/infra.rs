@@ -47,7 +47,7 @@ pub fn expand(root: &mut Node, section: &Node, cluster: &str, aws: Option<&Aws>)
     Ok(infra)
 }
 
-/// What can be told only once the whole file has been read.
+/// Checks what can be told only once the whole file has been read.
 pub fn check(cluster: &Cluster, infra: &Infra, section: &Node) -> Result<(), Error> {
     let at = |key: &str| section.get(key).unwrap_or(section);
     if (infra.egress == WayOut::Tunnel) == (cluster.egress.mode == Mode::Bypass) {
@@ -107,7 +107,7 @@ fn vpc_range(node: &Node) -> Result<Ipv4Net, Error> {
     }
 }
 
-/// One of AWS's, which starts with its kind.
+/// An AWS resource id, which starts with its kind.
 fn id(node: &Node, kinds: &[&str]) -> Result<String, Error> {
     let text = node.text()?;
     let digits = kinds.iter().find_map(|kind| text.strip_prefix(kind));

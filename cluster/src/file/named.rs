@@ -35,7 +35,7 @@ pub fn read(node: &Node, pool_has_interface: bool) -> Result<NamedNode, Error> {
     })
 }
 
-/// No name or address is used twice, and each address is where the nodes live.
+/// Checks that no name or address is used twice, and each address is where the nodes live.
 pub fn check_together(cluster: &Cluster, pools: &[Node]) -> Result<(), Error> {
     let mut names = HashSet::new();
     let mut owners = HashMap::new();

@@ -70,7 +70,7 @@ pub fn install_disk(owner: &Node) -> Result<Option<String>, Error> {
     owner.get("installDisk").map(|node| word(node, "a disk like /dev/vda")).transpose()
 }
 
-/// It also goes into a kernel argument, where a colon would end it.
+/// Reads `interface`. The name also goes into a kernel argument, where a colon would end it.
 pub fn interface(owner: &Node) -> Result<Option<String>, Error> {
     let Some(node) = owner.get("interface") else { return Ok(None) };
     let name = node.text()?;

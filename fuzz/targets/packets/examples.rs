@@ -39,7 +39,7 @@ pub fn all() -> Vec<Vec<u8>> {
     ]
 }
 
-/// Its numbers wrap within the stream, which is sent in two pieces and then once more.
+/// A TCP connection. Its sequence numbers wrap within the stream, which is sent in two pieces and then once more.
 fn connection(node: SocketAddrV4, server: SocketAddrV4, stream: &[u8]) -> Vec<u8> {
     let half = stream.len() / 2;
     let seq = |offset: usize| (u32::MAX - 20).wrapping_add(offset as u32);
@@ -60,7 +60,7 @@ fn connection(node: SocketAddrV4, server: SocketAddrV4, stream: &[u8]) -> Vec<u8
     .concat()
 }
 
-/// The shortest with this name, so that mutations fall on headers and not on a key share.
+/// The shortest ClientHello with this name, so that mutations fall on headers and not on a key share.
 fn hello(name: &str) -> Vec<u8> {
     let vector = |width: usize, bytes: &[u8]| [&bytes.len().to_be_bytes()[8 - width..], bytes].concat();
     let extension = [vec![0, 0], vector(2, &vector(2, &[vec![0], vector(2, name.as_bytes())].concat()))].concat();

@@ -19,10 +19,10 @@ use server::Server;
 
 const RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const NODE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
-/// Open for TLS to `NAME` alone.
+/// A server that the policy opens for TLS to `NAME` alone.
 const SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const NAME: &str = "good.example";
-/// Open for SSH, NTP and echoes.
+/// A server that the policy opens for SSH, NTP and echoes.
 const OPEN: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 const FLOWS: usize = 4;
 
@@ -125,7 +125,7 @@ fn assert_is_an_answer(packet: &[u8], calls: &HashSet<(u8, u16, Ipv4Addr, u16)>)
     assert!(is_an_answer && address(packet, 16) == NODE, "this got in: {packet:02x?}");
 }
 
-/// None in ICMP, or in a fragment after the first.
+/// A packet's ports. There are none in ICMP, or in a fragment after the first.
 fn ports(packet: &[u8]) -> Option<(u16, u16)> {
     (packet[9] != ICMP && !is_a_later_fragment(packet)).then(|| (word(packet, 20), word(packet, 22)))
 }

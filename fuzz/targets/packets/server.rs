@@ -8,7 +8,7 @@ use postern_policy::{Hello, HelloReader};
 
 use crate::{NAME, SERVER, address};
 
-/// By the node's port.
+/// The server's streams, by the node's port.
 #[derive(Default)]
 pub struct Server(HashMap<u16, Stream>);
 
@@ -16,7 +16,7 @@ pub struct Server(HashMap<u16, Stream>);
 struct Stream {
     start: u32,
     is_accepted: bool,
-    /// Past this, a byte that is sent again takes the place of the first.
+    /// Past this offset, a byte that is sent again takes the place of the first.
     acknowledged: u32,
     bytes: BTreeMap<u32, u8>,
 }
@@ -62,7 +62,7 @@ impl Stream {
     }
 }
 
-/// If it is TCP, with the server's address at `end`.
+/// The TCP segment in `packet`, if the server's address is at offset `end`.
 fn segment(packet: &[u8], end: usize) -> Option<TcpSlice<'_>> {
     (packet[9] == TCP && address(packet, end) == SERVER).then(|| TcpSlice::from_slice(&packet[20..]).unwrap())
 }

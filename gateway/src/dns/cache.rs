@@ -23,9 +23,9 @@ pub struct Answer {
     pub name_exists: bool,
     /// The CNAMEs that lead from the name, in order.
     pub chain: Vec<Record>,
-    /// What is at their end, of the type that was asked for.
+    /// The records at the end of the chain, of the type that was asked for.
     pub records: Vec<Record>,
-    /// Of the zone that says that there is nothing.
+    /// In a negative answer, the SOA record of the zone.
     pub soa: Option<Record>,
     expires: Instant,
 }
@@ -106,7 +106,7 @@ impl Answer {
         Self { name_exists, chain, records, soa, expires: Instant::now() + Duration::from_secs(ttl.into()) }
     }
 
-    /// How many more seconds it is good for.
+    /// How many more seconds the answer is valid for.
     pub fn ttl(&self) -> u32 {
         self.expires.saturating_duration_since(Instant::now()).as_secs_f32().ceil() as u32
     }

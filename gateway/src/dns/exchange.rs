@@ -17,7 +17,7 @@ use tokio::time::timeout;
 
 use super::LARGEST_DATAGRAM;
 
-/// It doubles with each datagram that gets no answer.
+/// The wait before a query is resent. It doubles with each datagram that gets no answer.
 const FIRST_RESEND: Duration = Duration::from_secs(1);
 
 /// An answer that says what there is, or that there is nothing.
@@ -43,17 +43,17 @@ pub enum Failure {
     Truncated,
 }
 
-/// It waits for as long as the caller does.
+/// Asks `server`. There is no timeout here: the caller sets one.
 pub async fn ask(server: SocketAddr, question: &Query) -> Result<Reply, Failure> {
     let mut query = Message::query();
     query.metadata.recursion_desired = true;
     query.add_query(question.clone());
-    // With no EDNS at first, which some resolvers and firewalls choke on.
+    // The first query has no EDNS, which some resolvers and firewalls choke on.
     match over_udp(server, &query).await {
         Err(Failure::Truncated) => {}
         outcome => return outcome,
     }
-    // Other networks pass no TCP.
+    // Some networks block DNS over TCP, so UDP with EDNS is tried at the same time.
     let mut with_edns = query.clone();
     with_edns.edns.get_or_insert_default().set_max_payload(LARGEST_DATAGRAM);
     match select(pin!(over_tcp(server, &query)), pin!(over_udp(server, &with_edns))).await {
@@ -63,7 +63,7 @@ pub async fn ask(server: SocketAddr, question: &Query) -> Result<Reply, Failure>
     }
 }
 
-/// From a port of its own, so that a forger has to guess that as well as the id.
+/// Each query has a port of its own, so that a forger has to guess the port as well as the id.
 async fn over_udp(server: SocketAddr, query: &Message) -> Result<Reply, Failure> {
     let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
     let socket = UdpSocket::bind((any, 0)).await?;
@@ -96,13 +96,14 @@ async fn over_tcp(server: SocketAddr, query: &Message) -> Result<Reply, Failure>
     read(&message, query).unwrap_or(Err(Failure::Garbled))
 }
 
-/// `None` if it is no answer to `query`. What follows the answers is not needed, and need not be sound.
+/// Parses a reply, or returns `None` if it does not answer `query`. What follows the answers is not needed, and need
+/// not be valid.
 fn read(message: &[u8], query: &Message) -> Option<Result<Reply, Failure>> {
     let mut decoder = BinDecoder::new(message);
     let Header { metadata, counts } = Header::read(&mut decoder).ok()?;
     let questions = Message::read_queries(&mut decoder, counts.queries.into()).ok()?;
     let declines = !matches!(metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain);
-    // Some leave the question out when they have no answer to give.
+    // Some resolvers leave the question out when they have no answer to give.
     let is_ours = questions == query.queries || (questions.is_empty() && (declines || metadata.truncation));
     if metadata.id != query.metadata.id || metadata.message_type != MessageType::Response || !is_ours {
         return None;

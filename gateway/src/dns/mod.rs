@@ -29,7 +29,7 @@ use crate::roster::{Cluster, Roster};
 use crate::siblings::Feed;
 use crate::uplink::Uplink;
 
-/// Short, so that clients come back and a grant is renewed or a policy felt.
+/// The longest TTL in an answer. It is short, so that clients ask again, which renews a grant or applies a new policy.
 const LONGEST_TTL: u32 = 30;
 /// The largest answer over UDP that fits the tunnel and any path with no fragments.
 const LARGEST_DATAGRAM: u16 = 1232;
@@ -41,7 +41,7 @@ pub struct Resolver {
     grants: Arc<Feed>,
     uplink: Arc<Uplink>,
     log: FlowLog,
-    /// By node id, for the nodes that have asked lately.
+    /// The shares of the nodes that have asked lately, by node id.
     shares: Mutex<AHashMap<String, Arc<Share>>>,
 }
 
@@ -75,7 +75,7 @@ impl Resolver {
         Some(Caller { cluster, share })
     }
 
-    /// The reply to a message, unless it is not worth one.
+    /// The reply to a message, unless the message is not a valid query.
     async fn reply(&self, caller: &Caller, request: &[u8], over_udp: bool) -> Option<Vec<u8>> {
         let request = Message::from_vec(request).ok().filter(|m| m.metadata.message_type == MessageType::Query)?;
         let mut reply = Message::response(request.metadata.id, request.metadata.op_code);
@@ -135,7 +135,7 @@ impl Resolver {
                         let addresses = self.grant(caller, &name, found.collect(), ttl).await;
                         addresses.into_iter().map(|address| folded(RData::A(address.into()), ttl)).collect()
                     }
-                    // Folded, these would make an alias pass for a zone.
+                    // If folded, these records would make an alias pass for a zone.
                     RecordType::SOA | RecordType::NS => {
                         answer.chain.iter().chain(&answer.records).map(shortened).collect()
                     }
@@ -217,7 +217,8 @@ impl Resolver {
     }
 }
 
-/// For an empty answer of the gateway's own, which a client may cache only if it has an SOA. The root is above any name.
+/// The SOA for the gateway's own empty answers, which a client may cache only if they have one. The root is above any
+/// name.
 fn root_soa() -> Record {
     let soa = SOA::new(Name::root(), Name::root(), 1, 1800, 900, 604_800, LONGEST_TTL);
     Record::from_rdata(Name::root(), LONGEST_TTL, RData::SOA(soa))

@@ -85,7 +85,7 @@ impl Server {
     async fn serve_tcp(&self, resolver: &Arc<Resolver>) {
         loop {
             let Ok((stream, from)) = self.tcp.accept().await else {
-                // Out of descriptors, most likely.
+                // The process is most likely out of file descriptors.
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
@@ -111,7 +111,7 @@ pub(super) async fn serve_connection(
     let writer = Arc::new(Mutex::new(writer));
     let mut answering = JoinSet::new();
     while let Ok(Some(request)) = timeout(TCP_IDLE, read_query(&mut reader)).await {
-        // Looked up for each query, since a connection may outlive a policy.
+        // The caller is looked up for each query, since a connection may outlive a policy.
         let Some(caller) = caller(&resolver, from) else { break };
         let permit = caller.share.queries.clone().acquire_owned().await;
         let resolver = resolver.clone();

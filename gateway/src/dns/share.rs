@@ -1,4 +1,4 @@
-//! One node's share of the resolver. What it asks past that waits or is dropped, and harms only itself.
+//! One node's share of the resolver. Queries past that share wait or are dropped, so a node harms only itself.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -9,21 +9,21 @@ use crate::lock;
 use crate::log::Tallies;
 use crate::roster::Member;
 
-/// Queries being answered, and TCP connections.
+/// How many queries in progress, and how many TCP connections, a node may have.
 const QUERIES: usize = 512;
 const CONNECTIONS: usize = 32;
 /// Upstream resolvers limit the gateway as a whole, AWS's to 1,024 packets a second. One node gets half of that.
 const LOOK_UP_INTERVAL: Duration = Duration::from_millis(2);
-/// How far a node may get ahead of that pace.
+/// How far a node may get ahead of that rate.
 const BURST: Duration = Duration::from_millis(500);
 
 pub struct Share {
     pub member: Arc<Member>,
     pub queries: Arc<Semaphore>,
     pub connections: Arc<Semaphore>,
-    /// By name, and by the code of the reason.
+    /// The node's denials and failures, by name and by the code of the reason.
     pub tallies: Mutex<Tallies<(String, &'static str)>>,
-    /// When its look-ups so far would have been made at the pace.
+    /// When the node's look-ups so far would have been done at the steady rate.
     paced_until: Mutex<Instant>,
 }
 

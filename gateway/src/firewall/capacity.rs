@@ -1,16 +1,16 @@
-//! Which flows give way when the gateway as a whole runs short of room.
+//! Decides which flows are evicted when the gateway's flow table is nearly full.
 //!
-//! A thread can end only its own nodes' flows. So room is made ahead of need, at each tick, by marks that all threads
-//! share: the fuller the table, the dearer the flows that go.
+//! A thread can end only its own nodes' flows. So flows are evicted ahead of need, at each tick, by thresholds that all
+//! threads share. The fuller the table, the more valuable the flows that are evicted.
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-/// What a node gives up, the cheapest first.
+/// The kinds of flow that can be evicted, the least valuable first.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Evictable {
     Closed,
     Idle,
-    /// Its idlest flow, even if that is in use.
+    /// The node's idlest flow, even if that is in use.
     Any,
 }
 
@@ -20,7 +20,7 @@ pub struct FlowLimits {
     pub in_all: usize,
 }
 
-/// Above `mark`, in sixteenths of the limit, such flows are ended.
+/// A stage of eviction. Above `mark`, in sixteenths of the limit, flows of the `evictable` kind are ended.
 pub struct Stage {
     mark: usize,
     pub evictable: Evictable,
@@ -36,10 +36,11 @@ pub const STAGES: [Stage; 4] = [
 /// The room above this mark is kept for nodes that are within their share.
 const RESERVE_MARK: usize = 14;
 
-/// Closed flows also go above this many. Each holds one of the 64,512 ports by which a server can be reached.
+/// Closed flows are also evicted when there are more flows than this. Each holds one of the 64,512 ports by which a
+/// server can be reached.
 const MOST_WITH_CLOSED_ONES: usize = 16_384;
 
-/// Counted on every thread together.
+/// The limits on flows, and the counts of flows and nodes across all threads.
 pub struct Capacity {
     limits: FlowLimits,
     pub flows: AtomicUsize,
@@ -51,7 +52,7 @@ impl Capacity {
         Self { limits, flows: 0.into(), nodes: 0.into() }
     }
 
-    /// Whether a node that has `held` flows may open another, and end none.
+    /// Whether a node that has `held` flows may open another without evicting one.
     pub fn admits(&self, held: usize) -> bool {
         let limit = if self.is_past_share(held + 1) { self.mark(RESERVE_MARK) } else { self.limits.in_all };
         held < self.limits.per_node && self.flows.load(Relaxed) < limit
@@ -62,7 +63,7 @@ impl Capacity {
         self.flows.load(Relaxed) > self.mark(stage.mark).min(most)
     }
 
-    /// Whether a node that has `held` flows must give one up.
+    /// Whether a node that has `held` flows must evict one.
     pub fn takes_from(&self, held: usize, stage: &Stage) -> bool {
         self.has_reached(stage) && (!stage.only_past_share || self.is_past_share(held))
     }

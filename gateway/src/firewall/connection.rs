@@ -12,7 +12,8 @@ use super::packet::end_of;
 
 pub struct Connection {
     pub first_seq: u32,
-    /// When the server accepted this very SYN. Until then it may still hold an older connection on the same ports.
+    /// When the server accepted this very SYN. Until then the server may still hold an older connection on the same
+    /// ports.
     pub answered: Option<Instant>,
     pub hello: Option<Hello>,
     opening: Option<Box<Opening>>,
@@ -59,12 +60,13 @@ impl Connection {
         self.node.reset || self.is_closed_at_server()
     }
 
-    /// A node can fake a reset, and the server and the kernel then keep the connection.
+    /// Whether the server has seen the connection close. A node can fake a reset, and the server and the kernel then
+    /// keep the connection.
     pub fn is_closed_at_server(&self) -> bool {
         self.server.reset || (self.node.finished && self.server.finished)
     }
 
-    /// It is closed, and nothing is left to be sent again.
+    /// Whether the connection is closed, and nothing is left to be sent again.
     pub fn is_over(&self) -> bool {
         let has_all_of = |side: &Side, other: &Side| other.finished && side.acknowledged == other.next_seq;
         self.node.reset
@@ -158,8 +160,9 @@ impl Side {
         self.reset |= tcp.rst();
     }
 
-    /// The sequence number and acknowledgement of each reset to try on this end. It takes only the exact number that
-    /// it expects next, which is all that `other` sent if that arrived, and what it last acknowledged if nothing did.
+    /// The sequence number and acknowledgement of each reset to try on this end. An end accepts only the exact number
+    /// that it expects next, which is all that `other` sent if that arrived, and what it last acknowledged if nothing
+    /// did.
     pub fn resets(&self, other: &Self) -> impl Iterator<Item = (u32, Option<u32>)> {
         let behind = self.acknowledged.filter(|acknowledged| Some(*acknowledged) != other.next_seq);
         let ack = self.next_seq;

@@ -18,7 +18,8 @@ use crate::roster::{Cluster, Member};
 const HELLO_TIME: Duration = Duration::from_secs(10);
 /// How often the record of a long flow is brought up to date.
 const UPDATE_INTERVAL: Duration = Duration::from_secs(60);
-/// The same for one that carries only keepalives. The hub takes a record that is never renewed for a lost one.
+/// The update interval for a flow that carries only keepalives. The hub takes a record that is never renewed for a lost
+/// one.
 const RENEWAL_INTERVAL: Duration = Duration::from_secs(3600);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -51,7 +52,8 @@ pub struct Flow {
     started_at: Timestamp,
     pub last_seen: Instant,
     pub decision: Decision,
-    /// The last standing under which it was let through. Its record keeps that, even if it is denied in the end.
+    /// The last decision under which the flow was let through. Its record keeps that, even if the flow is denied in the
+    /// end.
     pub passed_as: Option<Decision>,
     ended_by: Option<EndReason>,
     /// A name that was granted for the address when the flow was judged.
@@ -59,7 +61,7 @@ pub struct Flow {
     pub tcp: Option<Connection>,
     pub bytes_sent: u64,
     pub bytes_received: u64,
-    /// When its record was last written, with how many bytes, and whether as open.
+    /// When the flow's record was last written, with how many bytes, and whether as open.
     written: Option<(Instant, u64, bool)>,
 }
 
@@ -94,7 +96,7 @@ impl Flow {
 
     /// Judges the flow by all that is known of it, and returns how many granted names that took.
     ///
-    /// The grant that it was let in by still counts after it has ended: only a policy ends a flow.
+    /// The grant that let the flow in still counts after that grant has ended: only a policy ends a flow.
     pub fn judge(&mut self, to: Destination, cluster: &Cluster, off_limits: &OffLimits) -> usize {
         let policy = &cluster.policy;
         let mut grants = lock(&cluster.grants);
@@ -137,7 +139,7 @@ impl Flow {
         }
     }
 
-    /// It changes nothing for a flow that is closed, or that never passed.
+    /// Records why the gateway ends the flow. This changes nothing for a flow that is closed, or that never passed.
     pub fn note_ending(&mut self, ending: EndReason) {
         let was_refused = matches!(self.decision, Decision::Denied(_)) && self.passed_as.is_none();
         self.ended_by = Some(ending).filter(|_| !self.is_closed() && !was_refused);
@@ -148,14 +150,16 @@ impl Flow {
         self.decision == Decision::AwaitingHello && answered.is_some_and(|answered| now - answered > HELLO_TIME)
     }
 
-    /// The kernel is told to keep its own entry longer than these, but for an echo.
+    /// Whether the flow has been idle too long. The kernel is told to keep its conntrack entry longer, except for an
+    /// echo.
     pub fn has_expired(&self, transport: Transport, now: Instant) -> bool {
         let seconds = match &self.tcp {
-            // As long as a server's TIME_WAIT, so that no other connection is masqueraded to its port meanwhile.
+            // This is as long as a server's TIME_WAIT, so that no other connection is masqueraded to its port
+            // meanwhile.
             Some(tcp) if tcp.is_closed() => 60,
             Some(tcp) if tcp.answered.is_none() => 60,
             Some(tcp) if tcp.is_half_closed() => 600,
-            // Longer than the two hours after which TCP's own keepalive starts.
+            // This is longer than the two hours after which TCP's own keepalive starts.
             Some(_) => 4 * 3600,
             None if transport == Transport::Icmp => 30,
             None => 120,

@@ -9,14 +9,14 @@ const DATAGRAMS: usize = 64;
 
 #[derive(Default)]
 pub struct Fragments {
-    /// The latest first.
+    /// The datagrams whose first fragment has passed, the latest first.
     firsts: VecDeque<(Datagram, Key)>,
-    /// How many of them came since the last sweep.
+    /// How many entries of `firsts` came since the last sweep.
     new: usize,
 }
 
 impl Fragments {
-    /// For any packet that has passed as part of a flow.
+    /// Remembers a first fragment. Call this for any packet that has passed as part of a flow.
     pub fn note(&mut self, packet: &Packet<'_>, key: Key) {
         if let Some(datagram) = packet.datagram() {
             self.firsts.truncate(DATAGRAMS - 1);
@@ -25,7 +25,7 @@ impl Fragments {
         }
     }
 
-    /// The flow of the first fragment that this one follows.
+    /// The flow of the first fragment that `packet` follows.
     pub fn flow_of(&self, packet: &Packet<'_>) -> Option<Key> {
         self.firsts.iter().find(|(datagram, _)| Some(*datagram) == packet.datagram()).map(|(_, key)| *key)
     }

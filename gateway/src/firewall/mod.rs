@@ -1,4 +1,4 @@
-//! Decides which packets pass. Each of the tunnel's threads has one for its own nodes, and it does no I/O.
+//! Decides which packets pass. Each of the tunnel's threads has a firewall for its own nodes. A firewall does no I/O.
 
 mod capacity;
 mod connection;
@@ -80,7 +80,7 @@ impl Firewall {
         Self { nodes: AHashMap::new(), shared, changes: Vec::new(), swept: None }
     }
 
-    /// One for another thread, with no nodes yet, under the same limits.
+    /// A firewall for another thread, with no nodes yet, under the same limits.
     pub fn fork(&self) -> Self {
         Self { nodes: AHashMap::new(), shared: self.shared.clone(), changes: Vec::new(), swept: None }
     }
@@ -89,7 +89,7 @@ impl Firewall {
         self.shared.uplink.clone()
     }
 
-    /// On this thread, without those that have closed and are only remembered.
+    /// How many flows are open on this thread. Closed flows that are only remembered do not count.
     pub fn open_flows(&self) -> usize {
         self.nodes.values().map(Node::open_flows).sum()
     }
@@ -115,7 +115,7 @@ impl Firewall {
         ended.filter(|(node, key)| !self.nodes.get(node).is_some_and(|node| node.has_flow(key))).map(entry).collect()
     }
 
-    /// Takes effect at the next tick, which is when the resets that it causes can be sent.
+    /// Queues changes. They take effect at the next tick, which is when the resets that they cause can be sent.
     pub fn change(&mut self, changes: Vec<Change>) {
         self.changes.extend(changes);
     }
@@ -175,7 +175,7 @@ fn close_nodes(nodes: impl IntoIterator<Item = Node>, ending: EndReason, context
     }
 }
 
-/// At each stage, the nodes that hold the most give way first.
+/// At each stage, the nodes that hold the most lose flows first.
 fn make_room(nodes: &mut AHashMap<Ipv4Addr, Node>, context: &mut Context<'_>) {
     for stage in &STAGES {
         if !context.shared.capacity.has_reached(stage) {

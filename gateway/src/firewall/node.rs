@@ -1,4 +1,4 @@
-//! One node's flows, and its share of the gateway. What it does past that share harms only itself.
+//! One node's flows, and its share of the gateway. A node that exceeds its share harms only itself.
 
 use std::collections::VecDeque;
 use std::net::SocketAddrV4;
@@ -20,7 +20,7 @@ use crate::roster::{Cluster, Member};
 
 /// The bytes of unfinished ClientHellos that are kept for a node.
 const HELD_LIMIT: usize = 4 << 20;
-/// A flow that has been silent this long makes room when that is short.
+/// A flow that has been silent this long may be evicted when the table is nearly full.
 const IDLE: Duration = Duration::from_secs(30);
 /// The work that a node may cause in a second. A verdict costs one, and one for every four names weighed for it.
 const EFFORT_A_SECOND: i64 = 200_000;
@@ -32,7 +32,7 @@ const LONGEST_ICMP_ERROR: usize = 576;
 pub struct Node {
     pub member: Arc<Member>,
     pub cluster: Arc<Cluster>,
-    /// Idlest first.
+    /// The node's flows, the longest idle first.
     flows: LinkedHashMap<Key, Flow, ahash::RandomState>,
     /// The flows that have closed, oldest first. Some may have ended or been opened anew since the last sweep.
     closed: VecDeque<Key>,
@@ -116,7 +116,7 @@ impl Node {
             let before = flow.decision.clone();
             judge(flow, key.to, &cluster, context);
             let denied = matches!(flow.decision, Decision::Denied(_));
-            // One that looks closed goes too, since a node can fake that. Its record stays what it was.
+            // A denied flow that looks closed is ended too, since a node can fake that. Its record stays what it was.
             if flow.is_closed() {
                 flow.set_decision(before);
             }
@@ -124,7 +124,7 @@ impl Node {
         });
     }
 
-    /// Called once a second.
+    /// Expires flows, writes records and resets the node's rate limits. It is called once a second.
     pub fn sweep(&mut self, context: &mut Context<'_>) {
         self.member.recent_records.store(0, Ordering::Relaxed);
         let member = self.member.clone();
@@ -167,7 +167,7 @@ impl Node {
         self.flows.contains_key(key)
     }
 
-    /// Ends one flow of this kind to make room, and returns whether it had one.
+    /// Ends one flow of this kind to make room, and returns whether the node had one.
     pub fn evict(&mut self, evictable: Evictable, context: &mut Context<'_>) -> bool {
         let idlest = self.flows.front();
         let key = match evictable {
@@ -188,7 +188,7 @@ impl Node {
 
     fn outbound(&mut self, key: Key, packet: &Packet<'_>, context: &mut Context<'_>) -> bool {
         let syn = match &packet.body {
-            // It would be dropped in screening, and leave a flow that no packet had opened.
+            // An urgent SYN would be dropped in screening, and leave a flow that no packet had opened.
             Body::Tcp(tcp) if tcp.syn() && tcp.urg() => return false,
             Body::Tcp(tcp) if tcp.syn() && !tcp.ack() && !tcp.rst() => Some(tcp.sequence_number()),
             _ => None,
@@ -340,7 +340,7 @@ impl Node {
         }
     }
 
-    /// Lets a packet out that is no part of a flow and goes with one, and counts it there.
+    /// Lets out an ICMP error or a later fragment that belongs to a flow, and counts its bytes in that flow.
     fn sent_with(&mut self, key: Key, packet: &Packet<'_>) -> bool {
         let flow = self.flows.get_mut(&key).filter(|flow| flow.decision != Decision::AwaitingHello);
         let Some(flow) = flow else { return false };

@@ -10,12 +10,12 @@ const TTL: u8 = 64;
 
 pub struct Packet<'a> {
     pub bytes: &'a [u8],
-    /// For an echo, its id is the port on the asking side.
+    /// For an ICMP echo, the echo's id is the port on the asking side.
     pub source: SocketAddrV4,
     pub destination: SocketAddrV4,
     pub body: Body<'a>,
     pub payload: &'a [u8],
-    /// Its protocol and IP id, if it is a fragment.
+    /// The packet's protocol and IP id, if it is a fragment.
     fragment: Option<(IpNumber, u16)>,
 }
 
@@ -26,7 +26,7 @@ pub enum Body<'a> {
     Tcp(TcpHeaderSlice<'a>),
     Udp,
     Echo,
-    /// An ICMP error about a packet that went between these two.
+    /// An ICMP error about a packet that went from `source` to `destination`.
     Error {
         transport: Transport,
         source: SocketAddrV4,
@@ -39,7 +39,8 @@ pub enum Body<'a> {
 }
 
 impl<'a> Packet<'a> {
-    /// `None` for what is malformed, and for what exists to get around a firewall: IP options and TCP in fragments.
+    /// Returns `None` for a packet that is malformed, and for what exists to get around a firewall: IP options and TCP
+    /// in fragments.
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let ip = Ipv4HeaderSlice::from_slice(bytes).ok().filter(|ip| ip.options().is_empty())?;
         let rest = &bytes[ip.slice().len()..];
@@ -57,7 +58,7 @@ impl<'a> Packet<'a> {
             }
             IpNumber::ICMP => match (ends(IpNumber::ICMP, rest), rest.first()?) {
                 (Some((_, ports)), _) => (Body::Echo, ports, 8),
-                // Unreachable, time exceeded, parameter problem.
+                // The ICMP types for unreachable, time exceeded, parameter problem.
                 (None, 3 | 11 | 12) => (quoted(rest.get(8..)?)?, (0, 0), 8),
                 _ => (Body::Other, (0, 0), 0),
             },
@@ -96,7 +97,7 @@ impl<'a> Packet<'a> {
     }
 }
 
-/// A SYN without its data. The client sends that again once it is answered, as to a server with no Fast Open.
+/// A SYN without its data. The client sends the data again once it is answered, as to a server with no Fast Open.
 pub fn bare_syn(packet: &Packet<'_>, tcp: &TcpHeaderSlice<'_>) -> Option<Vec<u8>> {
     let ip = PacketBuilder::ipv4(packet.source.ip().octets(), packet.destination.ip().octets(), TTL);
     let mut bytes = Vec::new();

@@ -19,7 +19,7 @@ const SHARE: u32 = 500;
 
 #[derive(Clone)]
 pub struct FlowLog {
-    /// Starts at random, so that ids differ across gateways and restarts.
+    /// The next record id. It starts at random, so that ids differ across gateways and restarts.
     next_id: Arc<AtomicU64>,
     readers: Vec<(mpsc::Sender<Flow>, Losses)>,
 }

@@ -22,7 +22,7 @@ pub enum Outcome {
     Denied,
     /// Denied, and let through by `mode: observe`.
     Observed,
-    /// Allowed, and it failed all the same.
+    /// Allowed by the policy, but the look-up failed all the same.
     Failed,
 }
 
@@ -39,7 +39,7 @@ impl<K> Default for Tallies<K> {
 }
 
 impl<K: Eq + std::hash::Hash> Tallies<K> {
-    /// Counts one more of a kind. The first in a window is described by `describe`.
+    /// Counts one more event of a kind. The first event in a window is described by `describe`.
     pub fn count(
         &mut self,
         (outcome, kind): (Outcome, K),

@@ -1,4 +1,4 @@
-//! The side that is followed: it makes a grant, and waits until its followers have it.
+//! The sending side of grant sharing: it makes a grant, and waits until its followers have it.
 
 use std::io;
 use std::net::Ipv4Addr;
@@ -20,7 +20,7 @@ use crate::lock;
 
 /// The longest that a DNS answer is held back.
 const CONFIRM_TIMEOUT: Duration = Duration::from_millis(250);
-/// Use renews a grant only where it is used, so all are sent again this often.
+/// Use renews a grant only where it is used, so all grants are sent again this often.
 const REFRESH: Duration = Duration::from_secs(600);
 /// A follower that falls further behind must start again.
 const UNSENT_LIMIT: usize = 4 << 20;
@@ -38,12 +38,13 @@ struct Follower {
     progress: watch::Sender<Progress>,
 }
 
-/// In bytes of lines.
+/// How far a follower has got, in bytes of grant lines.
 #[derive(Clone, Copy)]
 struct Progress {
     queued: usize,
     confirmed: usize,
-    /// It is not waited for: it is catching up, has not answered in time, or is gone.
+    /// Whether DNS answers go without waiting for the follower, because it is catching up, has not answered in time, or
+    /// is gone.
     is_behind: bool,
 }
 
@@ -52,7 +53,7 @@ impl Feed {
         Self { store, file, followers: Mutex::default() }
     }
 
-    /// Grants `addresses` under `name` at this gateway alone, and returns the lines that are news.
+    /// Grants `addresses` under `name` at this gateway alone, and returns the lines to share.
     pub(super) fn grant_here(&self, cluster: &str, name: &HostName, addresses: &[Ipv4Addr], end: Timestamp) -> String {
         let news = self.store.grant(cluster, name, addresses, end);
         self.file.append(&news);
@@ -64,7 +65,7 @@ impl Feed {
         self.grant_by(sleep, cluster, name, addresses, ttl).await;
     }
 
-    /// The same by any clock.
+    /// Like [`Self::grant`], with the timer handed in.
     pub(super) async fn grant_by<T: Future>(
         &self,
         timer: impl FnOnce(Duration) -> T,
@@ -74,7 +75,8 @@ impl Feed {
         ttl: u32,
     ) {
         let followers: Vec<_> = {
-            // Held across both, so that a look-up which finds the grant made also finds it queued.
+            // The lock is held while the grant is made and queued, so that a look-up which finds the grant made also
+            // finds it queued.
             let followers = lock(&self.followers);
             let news = self.grant_here(cluster, name, addresses, Grants::end_for(ttl, now()));
             followers.iter().map(|follower| (follower.queue(&news), follower.clone())).collect()
@@ -124,7 +126,7 @@ impl Feed {
 }
 
 impl Follower {
-    /// Returns how much it must confirm to have these and all before.
+    /// Queues `lines`, and returns how many bytes the follower must confirm to have them and all earlier ones.
     fn queue(&self, lines: &str) -> usize {
         let mut unsent = lock(&self.unsent);
         if !lines.is_empty() && unsent.len() <= UNSENT_LIMIT {

@@ -1,4 +1,4 @@
-//! The side that follows: it takes another gateway's grants as its own.
+//! The receiving side of grant sharing: it takes another gateway's grants as its own.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -16,10 +16,10 @@ use crate::grant_store;
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(1);
 const RETRY_INTERVAL: Duration = Duration::from_millis(250);
-/// Two names, an address and a time.
+/// The longest grant line: two names, an address and a time.
 const LONGEST_LINE: u64 = 512;
 
-/// `sync_guard` stands until the first try has caught up or failed: a gateway that is down must not hold up the rest.
+/// `sync_guard` is held until the first try has caught up or failed: a gateway that is down must not hold up the rest.
 pub(super) async fn follow(
     endpoint: SocketAddr,
     tls: TlsConnector,
@@ -34,7 +34,7 @@ pub(super) async fn follow(
         let mut was_synced = false;
         let Err(cause) = follow_once(endpoint, &tls, &feed, (pending_syncs, &mut sync_guard), &mut was_synced).await;
         sync_guard = None;
-        // One that has only restarted made no grants meanwhile, and is no reason for this gateway to be unready.
+        // A sibling that has only restarted made no grants meanwhile, and is no reason for this gateway to be unready.
         was_cut_off = (was_cut_off && !was_synced) || cause.is::<Elapsed>();
         if !std::mem::replace(&mut is_reported, true) || was_synced {
             tracing::warn!("no grants come from the gateway at TCP {endpoint}: {cause:#}");

@@ -1,6 +1,6 @@
 //! Shares grants with the hub's other gateways, so that a name resolved through one connects through any.
 //!
-//! Each gateway follows each other. The one that is followed sends every grant that it has, a line each as in the
+//! Each gateway follows every other. A gateway that is followed sends every grant that it has, a line each as in the
 //! grants' file, and then each new one. An empty line ends a batch, and the follower answers it with a byte.
 
 mod feed;
@@ -23,17 +23,17 @@ use tokio::time::{sleep, timeout};
 pub use self::feed::Feed;
 pub use self::tls::Key;
 
-/// With nothing to say, a batch is sent this often, so that a follower can tell when it has been left behind.
+/// With no new grants, an empty batch is sent this often, so that a follower can tell when it has been left behind.
 const HEARTBEAT: Duration = Duration::from_secs(1);
 const SIBLING_IO_TIMEOUT: Duration = Duration::from_secs(3);
-/// Nodes can reach the port too. Callers from where no gateway is get only this many handshakes at once.
+/// Nodes can reach the port too. Addresses that belong to no gateway get only this many handshakes at once.
 const MAX_UNKNOWN_HANDSHAKES: usize = 64;
 
 /// How many siblings this gateway has yet to catch up with.
 #[derive(Clone, Default)]
 pub struct PendingSyncs(Arc<AtomicUsize>);
 
-/// One of them, until it is dropped.
+/// Counts as one pending sync until it is dropped.
 struct SyncGuard(PendingSyncs);
 
 pub struct Siblings {
@@ -61,7 +61,8 @@ impl Drop for SyncGuard {
 }
 
 impl Siblings {
-    /// The gateway is in arrears from this call on. A new list ends every connection, a removed gateway's with the rest.
+    /// Follows and serves the siblings in `list`. A sync counts as pending from this call on. A new list ends every
+    /// connection, including a removed gateway's.
     pub fn keep_up(self, mut list: watch::Receiver<Vec<Sibling>>) -> impl Future<Output = ()> {
         let mut first_sync = Some(self.pending_syncs.begin());
         async move {
@@ -95,7 +96,7 @@ impl Siblings {
         loop {
             while tasks.try_join_next().is_some() {}
             let Ok((stream, from)) = self.listener.accept().await else {
-                // Out of descriptors, most likely.
+                // The process is most likely out of file descriptors.
                 sleep(Duration::from_millis(100)).await;
                 continue;
             };

@@ -17,7 +17,7 @@ use crate::grant_store::GrantStore;
 
 const SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 
-/// The hub has told it of no cluster.
+/// A feed that the hub has told of no cluster.
 pub fn feed() -> (Arc<Feed>, tempfile::TempDir) {
     let root = tempfile::tempdir().unwrap();
     let store = Arc::new(GrantStore::new(99));
@@ -30,7 +30,7 @@ async fn read_batch(follower: &mut BufReader<DuplexStream>) {
     while follower.read_line(&mut String::new()).await.unwrap() > 1 {}
 }
 
-/// One that has caught up. It has read the next batch, which shows that the feed knows so.
+/// A follower that has caught up. It has read the next batch, which shows that the feed knows so.
 async fn synced_follower(feed: &Arc<Feed>) -> BufReader<DuplexStream> {
     let (near, far) = tokio::io::duplex(1 << 16);
     let feed = feed.clone();
@@ -75,7 +75,7 @@ async fn an_answer_goes_as_soon_as_a_sibling_has_confirmed_or_has_gone() {
     }
 }
 
-/// The hub has not told it of cluster `c`, and it must keep those grants all the same.
+/// The hub has not told the gateway of cluster `c`, and it must keep those grants all the same.
 #[tokio::test]
 async fn a_gateway_is_unready_while_it_catches_up_at_its_start_or_after_a_silence_and_at_no_other_reconnection() {
     let (feed, _root) = feed();

@@ -1,4 +1,4 @@
-//! Mutual TLS between gateways, by raw public keys (RFC 7250). The hub says whose are whose, so nothing expires.
+//! Mutual TLS between gateways, by raw public keys (RFC 7250). The hub says which key is whose, so nothing expires.
 
 use std::sync::Arc;
 

@@ -34,7 +34,7 @@ pub enum Error {
 type Result<T> = std::result::Result<T, Error>;
 
 impl Client {
-    /// `stream` has done its TLS handshake. It is not reopened.
+    /// `stream` has done its TLS handshake. The connection is not reopened.
     pub async fn over(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Self> {
         let mut stream = Some(TokioIo::new(stream));
         let once = tower::service_fn(move |_| std::future::ready(stream.take().ok_or("the connection closed")));
@@ -42,7 +42,7 @@ impl Client {
         channel.map(Self).map_err(|cause| Error::NoAnswer(cause.to_string()))
     }
 
-    /// The tag, like `v1.12.6`.
+    /// The node's Talos version, like `v1.12.6`.
     pub async fn version(&self) -> Result<String> {
         Ok(only(self.machine().version(Empty {}).await?.into_inner().messages)?.release.unwrap_or_default().tag)
     }
@@ -51,7 +51,7 @@ impl Client {
         Ok(only(self.machine().service_list(Empty {}).await?.into_inner().messages)?.services)
     }
 
-    /// Returns whether the node reboots for it.
+    /// Applies a config, and returns whether the node reboots for it.
     pub async fn apply(&self, config: &str) -> Result<bool> {
         let request = ApplyConfigurationRequest { data: config.into(), mode: ApplyMode::Auto.into(), dry_run: false };
         Ok(only(self.machine().apply_configuration(request).await?.into_inner().messages)?.mode() == ApplyMode::Reboot)
@@ -74,14 +74,15 @@ impl Client {
         Ok(self.machine().bootstrap(BootstrapRequest { recover_etcd: from_snapshot }).await.map(drop)?)
     }
 
-    /// Wipes its system disk, and powers it off.
+    /// Wipes the node's system disk, and powers it off.
     pub async fn reset(&self) -> Result<()> {
         Ok(self.machine().reset(Empty {}).await.map(drop)?)
     }
 
-    /// It then stops its etcd and deletes the data, and would join again at its next boot.
+    /// Makes the node leave etcd. The node then stops its etcd and deletes the data, and would join again at its next
+    /// boot.
     pub async fn leave_etcd(&self) -> Result<()> {
-        // That only spares the others an election, and fails on a learner.
+        // Giving up leadership only spares the other members an election, and fails on a learner.
         let _ = self.machine().etcd_forfeit_leadership(Empty {}).await;
         Ok(self.machine().etcd_leave_cluster(Empty {}).await.map(drop)?)
     }
@@ -97,7 +98,7 @@ impl Client {
         Ok(self.machine().etcd_snapshot(Empty {}).await?.into_inner())
     }
 
-    /// For the next bootstrap.
+    /// Uploads an etcd snapshot for the next bootstrap.
     pub async fn send_snapshot(&self, pieces: impl IntoStreamingRequest<Message = Data>) -> Result<()> {
         Ok(self.machine().etcd_recover(pieces).await.map(drop)?)
     }
@@ -116,13 +117,13 @@ impl Client {
         Ok(false)
     }
 
-    /// As this node's own etcd knows them. It answers only while it has a leader.
+    /// The members, as this node's own etcd knows them. etcd answers only while it has a leader.
     pub async fn etcd_members(&self) -> Result<Vec<EtcdMember>> {
         let request = EtcdMemberListRequest { query_local: true };
         Ok(only(self.machine().etcd_member_list(request).await?.into_inner().messages)?.members)
     }
 
-    /// Of this node, or of the one at `other`, which this one then asks.
+    /// The etcd status of this node, or of the node at `other`, which this node then asks.
     pub async fn etcd_status(&self, other: Option<&str>) -> Result<EtcdMemberStatus> {
         let mut request = Request::new(Empty {});
         if let Some(address) = other {
@@ -156,7 +157,7 @@ impl Service {
         self.state == "Running" && self.health.is_some_and(|health| health.healthy)
     }
 
-    /// What Talos last said of it.
+    /// What Talos last said of the service.
     pub fn last_event(&self) -> &str {
         self.history.as_ref().and_then(|history| history.events.last()).map_or("", |event| &event.message)
     }

@@ -21,7 +21,7 @@ pub mod messages {
         include!(concat!(env!("OUT_DIR"), "/cosi.resource.rs"));
     }
 
-    /// These can hold the cluster's keys.
+    /// Hides the fields of messages that can hold the cluster's keys.
     macro_rules! debug_without_fields {
         ($($message:ty),*) => {$(
             impl std::fmt::Debug for $message {

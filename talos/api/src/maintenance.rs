@@ -61,7 +61,7 @@ async fn connect() -> io::Result<TlsStream<TcpStream>> {
     TlsConnector::from(Arc::new(config)).connect(Ipv4Addr::LOCALHOST.into(), tcp).await
 }
 
-/// In maintenance mode Talos makes up a certificate at each boot. What vouches for it is that it is on loopback, on a
+/// In maintenance mode Talos makes up a certificate at each boot. The server is trusted because it is on loopback, on a
 /// machine that has run no workload yet.
 #[derive(Debug)]
 struct AnyCertificate;

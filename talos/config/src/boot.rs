@@ -13,10 +13,10 @@ use crate::yaml::{self, Node};
 #[derive(Clone, Copy)]
 pub struct Link<'a> {
     pub interface: &'a str,
-    /// With the length of its subnet. Without one the link uses DHCP.
+    /// The address, with the length of its subnet. Without an address the link uses DHCP.
     pub address: Option<Ipv4Net>,
     pub gateway: Option<Ipv4Addr>,
-    /// Held by one control plane at a time.
+    /// A virtual IP, held by one control plane at a time.
     pub vip: Option<Ipv4Addr>,
 }
 
@@ -55,7 +55,7 @@ pub fn meta_data(instance_id: &str, hostname: Option<&str>) -> String {
     yaml::emit(&[Node::from(document)])
 }
 
-/// For the metal platform, which has no user-data.
+/// The kernel arguments for the metal platform, which has no user-data.
 pub fn kernel_arguments(user_data: &str, hostname: Option<&str>, link: Option<Link<'_>>) -> String {
     let packed = BASE64_STANDARD.encode(compress_to_vec(user_data.as_bytes(), CompressionLevel::Fastest));
     let mut arguments = format!("talos.config.inline={packed}");

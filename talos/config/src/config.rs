@@ -23,7 +23,8 @@ pub const SERVICE: &str = "postern";
 pub enum Shape {
     #[serde(rename = "v1.11")]
     V1_11,
-    /// Also for 1.13, which writes the same, and for 1.14, which writes some 28 documents and still takes this.
+    /// This shape is also for 1.13, which writes the same, and for 1.14, which writes some 28 documents and still takes
+    /// this.
     #[serde(rename = "v1.12")]
     V1_12,
 }
@@ -35,7 +36,7 @@ pub struct Machine<'a> {
     pub cluster_name: &'a str,
     pub talos: &'a Version,
     pub kubernetes: &'a Version,
-    /// Also kube-proxy's. In an upgrade it stays behind until every API server has moved.
+    /// The version of the kubelet and of kube-proxy. In an upgrade it stays behind until every API server has moved.
     pub kubelet: &'a Version,
     pub endpoint_url: &'a str,
     pub endpoint_host: &'a str,
@@ -47,12 +48,12 @@ pub struct Machine<'a> {
     pub labels: &'a BTreeMap<String, String>,
     pub install_image: Option<&'a str>,
     pub install_disk: Option<&'a str>,
-    /// The name and the text of each. Only a control plane gets them.
+    /// The name and the text of each manifest. Only a control plane gets them.
     pub manifests: &'a [(&'a str, &'a str)],
-    /// The gateway's, unless the node has no tunnel.
+    /// The gateway's resolver, unless the node has no tunnel.
     pub resolver: Option<Ipv4Addr>,
     pub instance: Option<Instance<'a>>,
-    /// `KEY=value` for the agent.
+    /// `KEY=value` settings for the agent.
     pub agent_environment: &'a [String],
 }
 
@@ -86,7 +87,7 @@ fn agent_document(environment: &[String]) -> Value {
 }
 
 impl Machine<'_> {
-    /// The base, which patches apply to.
+    /// The base config, which patches apply to.
     pub fn documents(&self) -> Vec<Node> {
         let mut config = self.as_talosctl_writes_it();
         self.add_to(&mut config);
@@ -216,7 +217,7 @@ impl Machine<'_> {
         config["cluster"]["discovery"]["enabled"] = json!(false);
 
         let machine = &mut config["machine"];
-        // For the same reason it may wait for the time only so long.
+        // For the same reason Talos may wait for the time only so long.
         machine["time"] = json!({"bootTimeout": "2m0s"});
         if self.shape == Shape::V1_11 {
             machine["network"]["hostname"] = json!(self.hostname);

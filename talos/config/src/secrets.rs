@@ -23,7 +23,8 @@ pub struct Secrets {
     pub(crate) cluster_id: String,
     pub(crate) cluster_secret: String,
     pub(crate) bootstrap_token: String,
-    /// What Kubernetes' own Secrets are encrypted with. A cluster from before Talos 1.3 has the second, or both.
+    /// What Kubernetes' own Secrets are encrypted with. A cluster from before Talos 1.3 has the AES-CBC key, or both
+    /// keys.
     pub(crate) secretbox_key: Option<String>,
     pub(crate) aescbc_key: Option<String>,
     pub(crate) trustd_token: String,
@@ -71,7 +72,7 @@ impl Secrets {
         generate().map_err(GenerateError)
     }
 
-    /// No keys at all, in a little more room than real ones take, to try a config with.
+    /// Placeholder secrets to try a config with. They hold no keys, and are a little longer than real ones.
     pub fn stand_in() -> Self {
         let filler = |len: usize| "x".repeat(len);
         let authority = Authority { crt: filler(1024), key: filler(512) };
@@ -197,7 +198,7 @@ fn self_signed(pkcs8: &[u8], organisation: Option<&str>) -> Generated<String> {
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign];
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
-    // An hour early, for nodes whose clocks are a little behind the hub's.
+    // The certificate starts an hour early, for nodes whose clocks are a little behind the hub's.
     params.not_before = OffsetDateTime::now_utc() - Duration::HOUR;
     params.not_after = params.not_before + Duration::days(3650);
     Ok(encode("CERTIFICATE", params.self_signed(&rcgen::KeyPair::try_from(pkcs8)?)?.der()))
@@ -217,7 +218,7 @@ fn encode(label: &str, der: &[u8]) -> String {
     BASE64_STANDARD.encode(pem::encode_config(&pem::Pem::new(label, der), style))
 }
 
-/// In the form of a Kubernetes bootstrap token.
+/// A random token in the form of a Kubernetes bootstrap token.
 fn token() -> Generated<String> {
     let mut token = String::new();
     while token.len() < 22 {

@@ -17,7 +17,7 @@ use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer, ServerName, UnixTime
 use rustls::{ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use time::OffsetDateTime;
 
-/// For nodes whose clocks are a little behind.
+/// How much a certificate is backdated, for nodes whose clocks are a little behind.
 const CLOCK_SLACK: Duration = Duration::from_secs(10 * 60);
 
 pub struct Signer {
@@ -25,13 +25,13 @@ pub struct Signer {
     issuer: Issuer<'static, KeyPair>,
 }
 
-/// It never quotes the key.
+/// Why a key cannot be used. The message never quotes the key.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
 pub struct KeyError(String);
 
 impl Signer {
-    /// Both are base64 of PEM, as a machine config has them.
+    /// The certificate and the key are base64 of PEM, as a machine config has them.
     pub fn new(certificate: &str, key: &str) -> Result<Self, KeyError> {
         let fault = |why: &str| KeyError(why.into());
         let key = decode(key).and_then(|pem| key_pair(&pem));
@@ -53,7 +53,8 @@ impl Signer {
         Ok((params.signed_by(&key, &self.issuer).map_err(KeyError::from_cause)?, key))
     }
 
-    /// TLS as `name` in `group`, with a new certificate that lasts `life`. The server must have one of `server_names`.
+    /// A TLS client config for `name` in `group`, with a new certificate that lasts `life`. The server must have one of
+    /// `server_names`.
     pub fn client(
         &self,
         (name, group): (&str, &str),

@@ -17,7 +17,7 @@ const PERIOD: usize = 1_000_003;
 const LONGEST_WRITE: usize = 48 << 10;
 const LONGEST_DATAGRAM: usize = 1392;
 const PAUSE: Duration = Duration::from_millis(50);
-const PATIENCE: Duration = Duration::from_secs(30);
+const IO_TIMEOUT: Duration = Duration::from_secs(30);
 
 static PATTERN: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut period = vec![0; PERIOD];
@@ -168,7 +168,7 @@ fn pattern(place: usize, len: usize) -> &'static [u8] {
 }
 
 fn set_timeouts(stream: &TcpStream) -> io::Result<()> {
-    stream.set_read_timeout(Some(PATIENCE)).and_then(|()| stream.set_write_timeout(Some(PATIENCE)))
+    stream.set_read_timeout(Some(IO_TIMEOUT)).and_then(|()| stream.set_write_timeout(Some(IO_TIMEOUT)))
 }
 
 #[cfg(test)]

@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use super::system::{Phase, System};
 
-/// For Talos's 20 minutes. It must outlast the tunnel's start, or no reboot would help.
-const PATIENCE: Duration = Duration::from_secs(5);
+/// Stands in for the 20 minutes after which Talos stops pulling an image. It must outlast the tunnel's start,
+/// or no reboot would help.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(5);
 
 /// One service's attempts.
 #[derive(Default)]
@@ -50,7 +51,7 @@ impl Pulls {
         system.pause((failing_for / 5).min(Duration::from_secs(1)));
         let outcome = pull(system, image, (failing_for.as_secs() / 3).clamp(1, 4));
         self.failing_since = outcome.is_err().then(|| self.failing_since.unwrap_or_else(Instant::now));
-        self.has_given_up = outcome.is_err() && failing_for > PATIENCE && system.status().gives_up;
+        self.has_given_up = outcome.is_err() && failing_for > GIVE_UP_AFTER && system.status().gives_up;
         outcome
     }
 

@@ -5,6 +5,7 @@ use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
 
 use base64::prelude::{BASE64_STANDARD, Engine};
+use postern_lab::denial::{Denial, Evidence, assert_denied};
 use postern_lab::{DIR, eventually, lab_test};
 use ring::hmac;
 use serde_json::Value;
@@ -59,7 +60,9 @@ fn each_alert_reaches_the_webhook_signed_and_once() {
         lab.wait_for_node(&control.id, "pending");
         lab.cli(&format!("nodes approve {}", control.id)).ok();
         let node = worker(lab);
-        (0..3).for_each(|_| assert!(!node.host.curl("https://quay.io/").succeeded()));
+        for _ in 0..3 {
+            assert_denied(&node.host, "https://quay.io/", Denial::Lookup, Evidence::FlowRecord(lab, "no-rule"));
+        }
         assert_has(&message("registry_denied"), &format!("denies node {} the registry quay.io", node.id));
         assert_has(&message("node_pending"), &format!("node {} waits for approval", waiting.id));
         waiting.reboot();

@@ -15,7 +15,7 @@ use crate::assert_has;
 use crate::clusters::write;
 use crate::infra_runs::{FILE, pin_module};
 
-const PATIENCE: Duration = Duration::from_secs(600);
+const APPLY_TIMEOUT: Duration = Duration::from_secs(600);
 
 pub struct Account<'a> {
     pub lab: &'a Lab,
@@ -62,7 +62,7 @@ impl Account<'_> {
     /// Starts `edge up` or `edge upgrade`, and returns once that waits for its instances.
     pub fn launch(&self, arguments: &str) -> Process {
         let mut edge = self.lab.hub_host.start("edge", &mut self.command(&format!("edge {arguments} --yes -o json")));
-        within(PATIENCE, "it has applied", || {
+        within(APPLY_TIMEOUT, "it has applied", || {
             (edge.log().contains("Waiting for the hub") || !edge.is_running()).then_some(())
         });
         assert!(edge.is_running(), "{}", edge.log());

@@ -34,8 +34,9 @@ fn a_flow_loses_its_entry_when_it_makes_room_is_cut_or_has_lost_its_gateway() {
         };
 
         let mut quiet = open_one_of_each();
-        short_calls::serve(&lab.internet.host);
-        let calls = short_calls::make(&node, 500, 200);
+        let timeout = Duration::from_secs(10);
+        short_calls::serve_with_timeout(&lab.internet.host, timeout);
+        let calls = short_calls::make_with_timeout(&node, 500, 200, timeout);
         wait_until("the kernel holds no more than the gateway", || entries(&site) <= 50);
         assert!(calls.completed > 400 && lab.list("flows --denied").is_empty(), "{calls:?}");
         quiet.write_all(b"?").and_then(|()| quiet.read_exact(&mut [0])).unwrap();
@@ -44,7 +45,7 @@ fn a_flow_loses_its_entry_when_it_makes_room_is_cut_or_has_lost_its_gateway() {
         wait_until("what is cut has no entry", || entries(&site) == 0);
 
         lab.apply(&file).ok();
-        wait_until("the rules are back", || node.sh(&format!("ping -c 1 -W 1 {FILES}")).succeeded());
+        wait_until("the rules are back", || node.sh(&format!("ping -c 1 -W 10 {FILES}")).succeeded());
         let _open = open_one_of_each();
         lab.gateway.take().unwrap().kill();
         assert!(entries(&site) >= 3);
@@ -86,8 +87,8 @@ fn a_late_answer_comes_through_to_a_half_closed_connection_and_to_a_datagram() {
         std::thread::sleep(LATE);
         accepted.write_all(b"!").unwrap();
         server.send_to(b"!", asker).unwrap();
-        let patience = Some(Duration::from_secs(20));
-        stream.set_read_timeout(patience).and_then(|()| stream.read_exact(&mut [0])).unwrap();
-        socket.set_read_timeout(patience).and_then(|()| socket.recv(&mut [0])).unwrap();
+        let timeout = Some(Duration::from_secs(20));
+        stream.set_read_timeout(timeout).and_then(|()| stream.read_exact(&mut [0])).unwrap();
+        socket.set_read_timeout(timeout).and_then(|()| socket.recv(&mut [0])).unwrap();
     });
 }

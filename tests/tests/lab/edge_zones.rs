@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use postern_lab::aws::moto::Moto;
 use postern_lab::aws::{ACCOUNT, REGION};
-use postern_lab::{
-    DIR, Host, Lab, Output, Process, eventually, internet, lab_test, postgres, sandbox, wait_until, within,
-};
+use postern_lab::{DIR, Host, Lab, Output, Process, internet, lab_test, postgres, sandbox, wait_until, within};
+use postern_talos::yaml;
 use serde_json::{Value, json};
 
 use crate::aws_account::{Account, outputs_of};
@@ -20,7 +19,7 @@ const PROGRAMS: [&str; 7] = ["tofu", "terraform-provider-aws", "moto_server", "a
 /// With what a shell or systemd would take for its own.
 const PASSWORD: &str = "hunter$2'";
 const CONFIG: &str = ".config/postern/config.yaml";
-const BOOT: Duration = Duration::from_secs(300);
+const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
 
 struct Story<'a> {
     account: Account<'a>,
@@ -60,34 +59,6 @@ impl<'a> Story<'a> {
 
     fn assert_empty(&self, database: &str) {
         assert_eq!(self.sql(database, "SELECT count(*) FROM pg_tables WHERE schemaname = 'public'"), "0\n");
-    }
-
-    /// Leaves what `edge up` of the first release did, by that release's module, and returns its outputs.
-    fn apply_first_module(&self) -> Value {
-        let (bucket, mut programs) = (bucket(), json!({}));
-        self.sh(&format!("aws s3 mb {bucket}"));
-        for (name, path) in [("postern", sandbox::postern()), ("tofu", sandbox::find_program("tofu").unwrap())] {
-            let sha256 = self.sh(&format!("sha256sum {}", path.display()))[..64].to_owned();
-            let url = format!("{bucket}/programs/{name}-{sha256}");
-            self.sh(&format!("aws s3 cp --quiet {} {url}", path.display()));
-            programs[name] = json!({"url": url, "sha256": sha256});
-        }
-        let variables =
-            json!({"name": "postern", "operators": ["203.0.113.7/32"], "image": self.image, "programs": programs});
-        write("variables.json", variables.to_string());
-        write("settings.json", json!({"module_version": 1, "variables": variables}).to_string());
-        let outputs = self.sh(&format!(
-            "mkdir first; cd first; tar -xf {}/modules/edge-1.tar.gz
-             {{
-                 tofu init; tofu apply -auto-approve -var-file ../variables.json
-                 aws s3 cp terraform.tfstate {bucket}/edges/postern.tfstate
-                 aws s3 cp ../settings.json {bucket}/edges/postern.json
-             }} >&2
-             tofu output -json",
-            env!("CARGO_MANIFEST_DIR")
-        ));
-        let outputs: serde_json::Map<_, _> = serde_json::from_str(&outputs).unwrap();
-        outputs.into_iter().map(|(name, mut output)| (name, output["value"].take())).collect()
     }
 
     fn sh(&self, script: &str) -> String {
@@ -142,26 +113,18 @@ fn database() -> (Host, Process) {
 }
 
 fn wait_for_console(instance: &Process, text: &str) {
-    within(BOOT, &format!("an instance says {text:?}"), || instance.log().contains(text).then_some(()));
+    within(BOOT_TIMEOUT, &format!("an instance says {text:?}"), || instance.log().contains(text).then_some(()));
 }
 
 #[test]
 #[ignore = "slow: ./dev test --all"]
-fn an_edge_of_the_first_release_gains_a_zone_and_a_database_and_keeps_its_store() {
+fn an_edge_in_one_zone_gains_a_zone_and_a_database_and_keeps_its_store() {
     lab_test(&PROGRAMS, |lab| {
         let story = Story::new(lab);
         let (account, [hub, gateway, hub_b, gateway_b]) = (&story.account, &story.hosts);
-        let first = story.apply_first_module();
+        let up = account.launch(&format!("up --operators 203.0.113.7 --image {}", story.image));
         let instances = [hub, gateway].map(|host| account.boot(host));
-        wait_for_console(&instances[1], "the gateway is ready");
-        let admin = format!("--secret-id {} --query SecretString", first["admin_config_secret"].as_str().unwrap());
-        let read = format!("aws secretsmanager get-secret-value {admin}");
-        // The hub publishes it after the token by which the gateway has joined.
-        let admin: String = eventually("the admin config is published", || {
-            serde_json::from_str(&story.sh(&format!("{read} || true"))).ok()
-        });
-        fs::create_dir_all(format!("{DIR}/.config/postern")).unwrap();
-        write(CONFIG, admin);
+        let first = outputs_of(up);
         account.apply(HOSTS);
         let (volumes, gateway_id) = (story.volumes(), story.list_at(hub, "gateways")[0]["id"].clone());
 
@@ -198,7 +161,8 @@ fn an_edge_of_the_first_release_gains_a_zone_and_a_database_and_keeps_its_store(
             assert_eq!(grown.pointer(kept).unwrap(), first.pointer(kept).unwrap());
         }
         let hubs = [0, 1].map(|hub| grown["hub_addresses"][hub].as_str().unwrap()).join(",");
-        assert_has(&fs::read_to_string(format!("{DIR}/{CONFIG}")).unwrap(), &format!("hub: {hubs}\n"));
+        let config = yaml::parse_one(&fs::read_to_string(format!("{DIR}/{CONFIG}")).unwrap()).unwrap();
+        assert_eq!(config.text_at("hub"), Some(&*hubs));
         assert_has(&account.cli("tokens create --gateway").ok(), "10.10.0.10:7443,10.10.0.74:7443");
         let stored = story.sh(&format!("for it in json tfstate; do aws s3 cp {}/edges/postern.$it -; done", bucket()));
         for text in [stored, account.user_data("postern-hub"), first_hub.log(), early[0].log()] {

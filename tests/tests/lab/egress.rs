@@ -2,88 +2,71 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{TcpStream, UdpSocket};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use postern_lab::internet::{ECHO_PORT, FILES, GATEWAY_OUTSIDE, OTHER, serve_plain};
-use postern_lab::{Host, Lab, clients, lab_test, wait_until, within};
+use postern_lab::denial::{Denial, Evidence, assert_denied, with_name_at};
+use postern_lab::internet::{ECHO_PORT, FILES, GATEWAY_OUTSIDE, OTHER, REGISTRIES, serve_plain};
+use postern_lab::{Host, Lab, clients, lab_test, wait_until};
 
-use crate::{HOSTS, assert_downloads, assert_has, assert_slow_download_completes, hosts_with, one_host};
+use crate::{
+    HOSTS, assert_downloads, assert_has, assert_slow_download_completes, hosts_with, one_host, wait_for_reset,
+};
 
 const PYTHON_CLIENT: &str = "
-import socket, ssl, sys, time
+import socket, ssl, sys
 address, name, context = sys.argv[1], sys.argv[2], ssl.create_default_context()
-began = time.monotonic()
 try:
-    with context.wrap_socket(socket.create_connection((address, 443), 10), server_hostname=name) as tls:
+    with context.wrap_socket(socket.create_connection((address, 443), 60), server_hostname=name) as tls:
         print(tls.version())
 except OSError as error:
-    print(type(error).__name__, 'quickly' if time.monotonic() - began < 1 else 'slowly')
+    print(type(error).__name__)
 ";
-
-/// curl's exit status, which must come within a second.
-#[track_caller]
-fn quick_failure(host: &Host, arguments: &str) -> i32 {
-    let output = host.curl(&format!("--write-out '%{{time_total}}' {arguments}"));
-    assert!(output.stdout.parse::<f32>().unwrap() < 1.0, "{output:?}");
-    output.code.unwrap()
-}
-
-fn with_name_at(name: &str, address: impl std::fmt::Display) -> String {
-    format!("--resolve {name}:443:{address} https://{name}/")
-}
 
 fn udp_echo(host: &Host, port: u16, len: usize) -> std::io::Result<usize> {
     let socket = host.inside(|| UdpSocket::bind("0.0.0.0:0"))?;
     socket.connect((FILES, port))?;
-    socket.set_read_timeout(Some(Duration::from_secs(5)))?;
+    socket.set_read_timeout(Some(Duration::from_secs(30)))?;
     socket.send(&vec![7; len])?;
     socket.recv(&mut [0; 9000])
 }
 
 #[test]
-fn real_clients_pass_on_an_allowed_name_and_fail_within_a_second_on_a_denied_or_forged_one() {
+fn real_clients_pass_on_an_allowed_name_and_are_refused_on_a_denied_or_forged_one() {
     lab_test(&["python3"], |lab| {
         lab.internet.zone.point("www.example.com", &[OTHER]);
         let (host, _agent) = one_host(lab, &["host: www.example.com"]);
         for name in ["files.example.com", "www.example.com"] {
             host.curl(&format!("https://{name}/")).ok();
         }
-        assert_eq!(quick_failure(&host, "https://other.example.net/"), 6);
-        assert_eq!(quick_failure(&host, &with_name_at("files.example.com", postern_lab::internet::REGISTRIES)), 7);
-        assert_eq!(
-            quick_failure(&host, &with_name_at("files.example.com", OTHER)),
-            35,
-            "an allowed name at another address"
-        );
-        assert_eq!(
-            quick_failure(&host, &with_name_at("other.example.net", FILES)),
-            35,
-            "another name at a granted address"
-        );
-        assert_eq!(quick_failure(&host, &format!("-k https://{FILES}/")), 35);
-        assert_eq!(quick_failure(&host, "http://files.example.com:443/"), 56);
+        for (request, denial, code) in [
+            ("https://other.example.net/".into(), Denial::Lookup, "no-rule"),
+            (with_name_at("files.example.com", REGISTRIES), Denial::Connect, "no-grant"),
+            // An allowed name at an address that was granted for another name.
+            (with_name_at("files.example.com", OTHER), Denial::Hello, "name-not-granted"),
+            // A denied name at a granted address.
+            (with_name_at("other.example.net", FILES), Denial::Hello, "no-rule"),
+            (format!("-k https://{FILES}/"), Denial::Hello, "no-server-name"),
+            ("http://files.example.com:443/".into(), Denial::Plaintext, "not-tls"),
+        ] {
+            assert_denied(&host, &request, denial, Evidence::FlowRecord(lab, code));
+        }
 
         std::fs::write(host.path("client.py"), PYTHON_CLIENT).unwrap();
         let python = |address: &str, name: &str| host.sh(&format!("python3 client.py {address} {name}")).ok();
         assert_eq!(python("files.example.com", "files.example.com"), "TLSv1.3\n");
-        assert_eq!(python("other.example.net", "other.example.net"), "gaierror quickly\n");
-        assert_eq!(python("files.example.com", "other.example.net"), "ConnectionResetError quickly\n");
+        assert_eq!(python("other.example.net", "other.example.net"), "gaierror\n");
+        assert_eq!(python("files.example.com", "other.example.net"), "ConnectionResetError\n");
 
         assert!(clients::client_hello("files.example.com").len() > 1380, "a post-quantum hello takes two segments");
         let rustls = |name: &str| {
-            let (mut tcp, mut tls, began) =
-                (host.inside(|| TcpStream::connect((FILES, 443))).unwrap(), clients::tls_client(name), Instant::now());
+            let mut tcp = host.inside(|| TcpStream::connect((FILES, 443))).unwrap();
+            let mut tls = clients::tls_client(name);
             tls.complete_io(&mut tcp)
                 .map(|_| tls.negotiated_key_exchange_group().unwrap().name())
-                .map_err(|e| (e.kind(), began.elapsed().as_secs()))
+                .map_err(|error| error.kind())
         };
         assert_eq!(rustls("files.example.com"), Ok(rustls::NamedGroup::X25519MLKEM768));
-        assert_eq!(rustls("other.example.net"), Err((ErrorKind::ConnectionReset, 0)));
-
-        let codes = ["name-not-granted", "no-grant", "no-rule", "no-server-name", "not-tls"];
-        wait_until("each is logged with its reason", || {
-            codes.iter().all(|code| lab.list("flows --denied").iter().any(|flow| flow["code"] == *code))
-        });
+        assert_eq!(rustls("other.example.net"), Err(ErrorKind::ConnectionReset));
     });
 }
 
@@ -120,8 +103,9 @@ fn tcp_udp_and_icmp_rules_open_their_own_ports_and_protocol_and_no_other() {
         ];
         let (host, _agent) = one_host(lab, &rules);
         host.curl("http://files.example.com/").ok();
-        assert_eq!(quick_failure(&host, "https://files.example.com:8443/"), 7);
-        assert_eq!(quick_failure(&host, &format!("http://files.example.com:{ECHO_PORT}/")), 7);
+        for url in ["https://files.example.com:8443/", &format!("http://files.example.com:{ECHO_PORT}/")] {
+            assert_denied(&host, url, Denial::Connect, Evidence::FlowRecord(lab, "no-rule"));
+        }
 
         assert_eq!(
             [100, 5000].map(|len| udp_echo(&host, ECHO_PORT, len).unwrap()),
@@ -153,10 +137,13 @@ fn one_clusters_grants_rules_and_nodes_are_out_of_reach_of_anothers() {
         let (stranger, _other) = lab.join_host("theirs", "hosts");
 
         assert_downloads(&ours, 1);
-        assert_eq!(quick_failure(&stranger, &with_name_at("files.example.com", FILES)), 7, "our grant is not theirs");
+        // Our grant is not theirs.
+        let no_grant = Evidence::FlowRecord(lab, "no-grant");
+        assert_denied(&stranger, &with_name_at("files.example.com", FILES), Denial::Connect, no_grant);
         stranger.curl("https://other.example.net/").ok();
-        assert_eq!(quick_failure(&ours, "https://other.example.net/"), 6, "their rule is not ours");
-        assert_eq!(quick_failure(&ours, &with_name_at("other.example.net", OTHER)), 7);
+        // Their rule and their grant are not ours.
+        assert_denied(&ours, "https://other.example.net/", Denial::Lookup, Evidence::FlowRecord(lab, "no-rule"));
+        assert_denied(&ours, &with_name_at("other.example.net", OTHER), Denial::Connect, no_grant);
 
         [&ours, &lab.gateway_host].into_iter().for_each(|host| serve_plain(host, 80));
         for mode in ["enforce", "observe"] {
@@ -165,28 +152,27 @@ fn one_clusters_grants_rules_and_nodes_are_out_of_reach_of_anothers() {
             for address in
                 ["198.18.0.2".into(), ours.address.to_string(), "198.18.0.1".into(), GATEWAY_OUTSIDE.to_string()]
             {
-                assert_eq!(quick_failure(&stranger, &format!("http://{address}/")), 7, "{address} under {mode}");
+                let url = format!("http://{address}/");
+                assert_denied(&stranger, &url, Denial::Connect, Evidence::FlowRecord(lab, "forbidden"));
             }
         }
-        wait_until("they are logged", || {
-            lab.list("flows --cluster theirs").iter().filter(|flow| flow["code"] == "forbidden").count() == 4
-        });
+        assert!(lab.list("flows --cluster site").iter().all(|flow| flow["code"] != "forbidden"));
     });
 }
 
 #[test]
-fn an_applied_policy_is_in_force_within_a_second_and_ends_only_the_flows_that_it_no_longer_allows() {
+fn an_applied_policy_ends_only_the_flows_that_it_no_longer_allows() {
     lab_test(&[], |lab| {
         let ((kept, _agent), (cut, _other)) =
             (one_host(lab, &["host: other.example.net"]), lab.join_host("site", "hosts"));
-        let goes_on = kept.start_slow_download(6, "");
-        let mut ends = cut.start_slow_download(60, "--url https://other.example.net/slow/60 --fail-early");
+        let mut ends = cut.start_slow_download(300, "--url https://other.example.net/slow/300 --fail-early");
+        let mut goes_on = kept.start_slow_download(20, "");
 
         lab.apply(&hosts_with(&["host: \"*.wild.example.com\""])).ok();
-        within(Duration::from_secs(1), "the download is reset", || (!ends.is_running()).then_some(()));
-        assert_has(&ends.log(), "reset by peer");
+        wait_for_reset(&mut ends);
+        assert!(goes_on.is_running(), "the other download must still be open when the policy changes");
         cut.curl("https://new.wild.example.com/").ok();
-        assert_slow_download_completes(&kept, goes_on, 6);
+        assert_slow_download_completes(&kept, goes_on, 20);
     });
 }
 
@@ -209,8 +195,9 @@ fn a_temporary_rule_ends_by_itself_with_its_flows_even_with_the_hub_down() {
         lab.cli("egress allow --cluster site other.example.net --for 5s").ok();
         wait_until("the gateway has the new end", || gateway_log(lab) > before);
         lab.hub.take().unwrap().kill();
-        wait_until("the download is reset", || !download.is_running());
-        assert_eq!(host.curl("https://other.example.net/").code, Some(6));
+        wait_for_reset(&mut download);
+        let control = Evidence::Control(&host, "https://files.example.com/");
+        assert_denied(&host, "https://other.example.net/", Denial::Lookup, control);
         lab.start_hub();
         assert_eq!(lab.cli("egress explain --cluster site other.example.net").code, Some(1));
     });

@@ -2,6 +2,8 @@
 
 use std::net::{TcpListener, UdpSocket};
 
+use postern_lab::denial::with_name_at;
+use postern_lab::internet::FILES;
 use postern_lab::{GATEWAY, HUB, Output, lab_test, sandbox, wait_until};
 
 use crate::{AWS, HOSTS, assert_downloads, assert_has, network_state, one_host};
@@ -138,7 +140,9 @@ fn a_gateway_behind_a_firewall_that_drops_forwarding_names_it() {
         // What firewalld leaves: it accepts by default, and its last rule does not.
         lab.gateway_host.sh("nft 'delete table ip filter; table inet fw { chain late { type filter hook forward priority 10; reject; }; }'").ok();
         wait_until("it is seen from the traffic", || {
-            !host.curl("https://files.example.com/").succeeded() && problem().contains("chain late of table fw")
+            // curl is refused (7) or times out (28), depending on whether the firewall's ICMP error reaches the node.
+            let code = host.curl(&with_name_at("files.example.com", FILES)).code;
+            matches!(code, Some(7 | 28)) && problem().contains("chain late of table fw")
         });
     });
 }

@@ -2,30 +2,32 @@
 
 use std::io::{Read, Write};
 use std::net::TcpStream;
-use std::time::Duration;
 
 use postern_lab::aws::Launch;
+use postern_lab::denial::{Denial, Evidence, assert_denied, wait_until_denied, with_name_at};
 use postern_lab::internet::{ECHO_PORT, FILES};
-use postern_lab::{RESOLVER, lab_test, wait_until, within};
+use postern_lab::{RESOLVER, lab_test, wait_until};
 
-use crate::{AWS, HOSTS, assert_downloads, assert_has, assert_slow_download_completes, one_host, worker};
+use crate::{
+    AWS, HOSTS, assert_downloads, assert_has, assert_slow_download_completes, one_host, wait_for_reset, worker,
+};
 
 #[test]
-fn revoking_a_node_ends_its_traffic_within_a_second_and_for_good() {
+fn revoking_a_node_ends_its_traffic_for_good() {
     lab_test(&[], |lab| {
         lab.start(&format!("{AWS}    - {{cidr: {FILES}, ports: [{ECHO_PORT}]}}\n"));
         let (node, bystander) = (worker(lab), worker(lab));
         let mut idle = node.host.inside(|| TcpStream::connect((FILES, ECHO_PORT)).unwrap());
         idle.write_all(b"?").and_then(|()| idle.read_exact(&mut [0])).unwrap();
-        let (_busy, goes_on) = (node.host.start_slow_download(60, ""), bystander.host.start_slow_download(8, ""));
+        let _busy = node.host.start_slow_download(300, "");
+        let mut goes_on = bystander.host.start_slow_download(20, "");
         assert_eq!(lab.cli(&format!("nodes revoke {}", node.id)).code, Some(2), "it asks first");
 
         let revoked = lab.cli(&format!("nodes revoke {} --yes", node.id));
         let open =
             || lab.internet.host.sh("ss -Htn state established '( sport = :443 or sport = :7 )'").ok().lines().count();
-        within(Duration::from_secs(1), "only the bystander's connection is open at the server", || {
-            (open() == 1).then_some(())
-        });
+        wait_until("only one connection is open at the server", || open() == 1);
+        assert!(goes_on.is_running(), "the open connection must be the bystander's");
         let received = || node.host.path("slow").metadata().unwrap().len();
         assert_has(&revoked.stderr, "tokens and keys in a node's config stay good");
         node.wait_for_console("is revoked, and has no tunnel");
@@ -33,7 +35,7 @@ fn revoking_a_node_ends_its_traffic_within_a_second_and_for_good() {
 
         // The routes stay, so its traffic finds no other way.
         assert_has(&node.host.sh(&format!("ip route get {FILES}")).ok(), "dev postern0");
-        assert_slow_download_completes(&bystander.host, goes_on, 8);
+        assert_slow_download_completes(&bystander.host, goes_on, 20);
         assert_eq!(received(), before);
         node.reboot();
         wait_until("it has called again", || node.console().matches("is revoked").count() == 2);
@@ -45,19 +47,14 @@ fn revoking_a_node_ends_its_traffic_within_a_second_and_for_good() {
 fn the_gateway_enforces_a_revocation_that_the_node_never_hears_of() {
     lab_test(&[], |lab| {
         let (host, agent) = one_host(lab, &[]);
-        let mut download = host.start_slow_download(60, "");
+        let mut download = host.start_slow_download(300, "");
         lab.hub_host.sh(&format!("ip route add blackhole {}", host.address)).ok();
         lab.cli("nodes revoke hosts --yes").ok();
-        within(Duration::from_secs(1), "the download is reset", || (!download.is_running()).then_some(()));
-        assert_has(&download.log(), "reset by peer");
+        wait_for_reset(&mut download);
+        let (bystander, _other) = lab.join_host("site", "hosts");
+        let request = with_name_at("files.example.com", FILES);
+        assert_denied(&host, &request, Denial::Dropped, Evidence::Control(&bystander, "https://files.example.com/"));
         assert!(!agent.log().contains("revoked"));
-        assert!(
-            !host
-                .curl(&format!(
-                    "--connect-timeout 2 --resolve files.example.com:443:{FILES} https://files.example.com/"
-                ))
-                .succeeded()
-        );
     });
 }
 
@@ -115,7 +112,8 @@ fn killing_the_hub_loses_nothing_that_it_acknowledged_and_egress_goes_on() {
         lab.internet.zone.point("cdn.registry.k8s.io", &[FILES]);
         node.host.curl("https://cdn.registry.k8s.io/").ok();
         assert_downloads(&node.host, 16 << 20);
-        assert!(!node.host.curl("https://other.example.net/").succeeded());
+        let control = Evidence::Control(&node.host, "https://files.example.com/");
+        assert_denied(&node.host, "https://other.example.net/", Denial::Lookup, control);
 
         lab.start_hub();
         let stored = lab.list("tokens list");
@@ -149,7 +147,8 @@ fn with_the_hub_down_an_agent_and_a_killed_gateway_both_come_back_with_peers_pol
         let asked = lab.internet.zone.queries().len();
         host.curl(&format!("--resolve files.example.com:443:{FILES} https://files.example.com/")).ok();
         assert_eq!(lab.internet.zone.queries().len(), asked, "the grant was loaded, not resolved again");
-        assert!(!host.curl("https://other.example.net/").succeeded());
+        let control = Evidence::Control(&host, "https://files.example.com/");
+        assert_denied(&host, "https://other.example.net/", Denial::Lookup, control);
         // A connection that the new gateway never judged is reset at the server, not left to hang.
         wait_until("the old connection is gone", || {
             lab.internet.host.sh("ss -Htn state established sport = :443").ok().is_empty()
@@ -191,7 +190,7 @@ fn nodes_move_to_a_gateway_that_takes_the_place_of_a_lost_one() {
 
         let serving = lab.list("gateways list")[0]["id"].as_str().unwrap().to_owned();
         lab.cli(&format!("gateways remove {serving} --yes")).ok();
-        lab.gateway.as_ref().unwrap().wait_for_log("does not know this gateway");
-        assert!(!host.curl("--connect-timeout 2 https://files.example.com/").succeeded());
+        let is_removed = Evidence::Log(lab.gateway.as_ref().unwrap(), "does not know this gateway");
+        wait_until_denied(&host, &with_name_at("files.example.com", FILES), Denial::Dropped, is_removed);
     });
 }

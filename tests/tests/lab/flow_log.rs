@@ -8,7 +8,7 @@ use postern_lab::internet::{ECHO_PORT, FILES, GATEWAY_OUTSIDE, OTHER, REGISTRIES
 use postern_lab::{Host, Process, RESOLVER, eventually, lab_test, sandbox, wait_until};
 use serde_json::{Value, json};
 
-use crate::{HOSTS, assert_downloads, assert_has, hosts_with, one_host};
+use crate::{HOSTS, assert_downloads, assert_has, hosts_with, one_host, wait_for_reset};
 
 #[test]
 fn a_flow_is_logged_at_the_hub_and_in_a_file_and_can_be_filtered_and_followed() {
@@ -69,7 +69,7 @@ fn the_file_is_rotated_as_logrotate_does_it_and_a_download_that_a_policy_cuts_st
         [&lab.gateway, &lab.hub].into_iter().flatten().for_each(Process::hang_up);
 
         lab.apply(HOSTS.split_once("egress:").unwrap().0).ok();
-        assert_ne!(download.finish(), Some(0));
+        wait_for_reset(&mut download);
         let last: Value =
             eventually("its last is in the new file", || serde_json::from_str(&lines("flows.jsonl")).ok());
         let expected =

@@ -1,5 +1,6 @@
 //! No part needs to write in order to forward, and what could not be written is never taken for current.
 
+use postern_lab::denial::{Denial, Evidence, assert_denied, wait_until_denied};
 use postern_lab::disk::Disk;
 use postern_lab::internet::OTHER;
 use postern_lab::pair::Pair;
@@ -17,25 +18,26 @@ fn a_rule_that_was_removed_while_the_disk_was_full_never_comes_back() {
     lab_test(&[], |lab| {
         let disk = Disk::mount(&lab.gateway_host.path("data"));
         let (node, _agent) = one_host(lab, &[&format!("{{cidr: {OTHER}, ports: 80}}")]);
-        let gets_out = || node.curl(&format!("--connect-timeout 2 http://{OTHER}/")).succeeded();
+        let url = format!("http://{OTHER}/");
         let snapshot = lab.gateway_host.path("data/snapshot.pb");
         let is_saved =
             |text: &str| String::from_utf8_lossy(&std::fs::read(&snapshot).unwrap_or_default()).contains(text);
-        wait_until("it is saved", || is_saved("hosts-") && gets_out());
+        wait_until("it is saved", || is_saved("hosts-") && node.curl(&url).succeeded());
 
         // Larger than the room that the old file gives back.
         let rules: Vec<String> = (0..500).map(|number| format!("host: n{number}.example")).collect();
         disk.fill();
         lab.apply(&hosts_with(&rules.iter().map(String::as_str).collect::<Vec<_>>())).ok();
-        wait_until("the rule has ended", || !gets_out());
+        wait_until_denied(&node, &url, Denial::Connect, Evidence::FlowRecord(lab, "no-grant"));
         wait_until("the failure is shown", || problem(lab).contains("snapshot.pb: No space left"));
         assert_eq!(lab.gateway_host.readiness(), "ok\n");
 
         lab.gateway.take().unwrap().kill();
         lab.kill_hub();
         disk.free();
-        lab.launch_gateway().wait_for_log("nothing passes until the hub sends them");
-        assert!(!gets_out());
+        let (gateway, is_closed) = (lab.launch_gateway(), "nothing passes until the hub sends them");
+        gateway.wait_for_log(is_closed);
+        assert_denied(&node, &url, Denial::Dropped, Evidence::Log(gateway, is_closed));
 
         disk.fill();
         lab.start_hub();

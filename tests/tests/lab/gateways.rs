@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
-use postern_lab::internet::OTHER;
+use postern_lab::denial::{Denial, Evidence, assert_denied, with_name_at};
+use postern_lab::internet::{self, OTHER};
 use postern_lab::pair::{Fault, Pair};
 use postern_lab::{Host, Lab, Process, RESOLVER, lab_test, on_router, soak, wait_until, wireguard, within};
 
-use crate::{assert_downloads, assert_has, assert_slow_download_completes, hosts_with, one_host};
+use crate::{assert_downloads, assert_has, assert_slow_download_completes, hosts_with, one_host, wait_for_reset};
 
 pub const FILES: &str = "files.example.com";
 
@@ -40,8 +41,11 @@ fn with_the_hub_down_a_node_leaves_a_killed_a_cut_off_and_a_stranded_gateway_and
             node.sh(&format!("getent ahostsv4 {before}")).ok();
             pair.0[preferred].suffer(fault);
             wait_until_through(1 - preferred, &node, &before);
-            assert_eq!(connect(&node, "unresolved.wild.example.com"), None);
-            assert_eq!(node.curl(&format!("-k https://{OTHER}/")).code, Some(7));
+            let resolved = with_name_at(&before, internet::FILES);
+            let unresolved = with_name_at("unresolved.wild.example.com", internet::FILES);
+            let control = Evidence::Control(&node, &resolved);
+            assert_denied(&node, &unresolved, Denial::Hello, control);
+            assert_denied(&node, &format!("-k https://{OTHER}/"), Denial::Connect, control);
 
             node.sh(&format!("getent ahostsv4 {during}")).ok();
             if let Fault::Uplink = fault {
@@ -137,8 +141,7 @@ fn downloads_are_reset_and_their_records_closed_when_a_killed_gateway_is_back_or
             } else {
                 wait_until_through(1 - preferred, &node, FILES);
             }
-            wait_until("the download has ended", || !download.is_running());
-            assert_has(&download.log(), "reset by peer");
+            wait_for_reset(&mut download);
             if !comes_back {
                 lab.cli(&format!("gateways remove {} --yes", pair.0[preferred].id())).ok();
             }

@@ -4,6 +4,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream, UdpSocket};
 use std::time::Duration;
 
+use postern_lab::denial::{Denial, Evidence, assert_denied, wait_until_denied};
 use postern_lab::internet::{self, FILES};
 use postern_lab::{GATEWAY, Host, Output, lab_test, sandbox, wait_until};
 
@@ -56,18 +57,21 @@ fn with_the_tunnel_down_traffic_never_falls_back_to_another_route() {
         // A server that the default route would reach.
         let office = Host::new("office", [10, 99, 0, 5].into()).plug_in();
         internet::serve_plain(&office, 80);
-        let reaches_office = || host.curl("--connect-timeout 1 http://10.99.0.5/").succeeded();
-        assert!(!reaches_office());
+        let url = "http://10.99.0.5/";
+        assert_denied(&host, url, Denial::Connect, Evidence::FlowRecord(lab, "private"));
 
+        let office_is_up = Evidence::Control(&lab.hub_host, url);
         host.sh("ip link delete postern0").ok();
-        assert!(!reaches_office());
+        // The agent may already have made the device again, and then the gateway refuses the request.
+        assert_denied(&host, url, Denial::OneOf(&[Denial::Unreachable, Denial::Connect]), office_is_up);
         wait_until("the agent has made the device again", || host.curl("https://files.example.com/").succeeded());
         agent.kill();
-        assert!(!reaches_office());
+        assert_denied(&host, url, Denial::Dropped, office_is_up);
         host.sh("ip link delete postern0").ok();
-        assert!(!reaches_office() && !host.sh(&format!("ip route get {FILES}")).succeeded());
+        assert_denied(&host, url, Denial::Unreachable, office_is_up);
+        assert!(!host.sh(&format!("ip route get {FILES}")).succeeded());
         self::agent(&host, "down").ok();
-        assert!(reaches_office());
+        host.curl(url).ok();
     });
 }
 
@@ -119,11 +123,11 @@ fn a_direct_range_stays_off_the_tunnel_for_as_long_as_the_file_says() {
     lab_test(&[], |lab| {
         let (host, _agent) = one_host(lab, &[]);
         internet::serve_plain(&Host::new("office", [10, 99, 0, 5].into()).plug_in(), 80);
-        let seen_from = || host.curl("--connect-timeout 1 http://10.99.0.5/").stdout;
+        let url = "http://10.99.0.5/";
         lab.apply(&HOSTS.replace("network:", "network:\n  direct: 10.99.0.0/24")).ok();
-        wait_until("the office is reached directly", || seen_from() == host.address.to_string());
+        wait_until("the office is reached directly", || host.curl(url).stdout == host.address.to_string());
         lab.apply(HOSTS).ok();
-        wait_until("it is not any more", || seen_from().is_empty());
+        wait_until_denied(&host, url, Denial::Connect, Evidence::FlowRecord(lab, "private"));
     });
 }
 
@@ -142,13 +146,13 @@ fn ipv6_egress_is_refused_and_ipv6_clients_get_replies() {
             .ok();
             internet::serve_plain(end, 80);
         }
-        let reach = |from: &Host, net: u8| from.curl(&format!("--connect-timeout 3 http://[2001:db8:{net}::5]/"));
-        wait_until("IPv6 works", || reach(&host, 99).succeeded());
+        let [host_url, office_url] = [20, 99].map(|net| format!("http://[2001:db8:{net}::5]/"));
+        wait_until("IPv6 works", || host.curl(&office_url).succeeded());
 
         let agent = host.start("agent", &mut lab.agent_command(&host, "site", "hosts", &[]));
         agent.wait_for_log(" is up at ");
-        assert_eq!(reach(&host, 99).code, Some(7));
-        assert_eq!(reach(&office, 20).ok(), "2001:db8:99::5");
+        assert_denied(&host, &office_url, Denial::Unreachable, Evidence::Control(&office, &host_url));
+        assert_eq!(office.curl(&host_url).ok(), "2001:db8:99::5");
     });
 }
 

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Command;
 
+use postern_lab::denial::{Denial, Evidence, assert_denied};
 use postern_lab::{DIR, GATEWAY, Host, Output, RESOLVER, internet, lab_test, sandbox};
 
 use crate::{assert_downloads, assert_has};
@@ -64,7 +65,8 @@ fn what_dpkg_installs_carries_a_download_by_the_manuals_steps() {
         let agent = machine.start("agent", &mut shell(&machine, join));
         agent.wait_for_log(" is up at ");
         assert_downloads(&machine, 5_000_000);
-        assert!(!machine.curl("https://other.example.net/").succeeded());
+        let control = Evidence::Control(&machine, "https://files.example.com/");
+        assert_denied(&machine, "https://other.example.net/", Denial::Lookup, control);
 
         fs::write(format!("{DIR}/root/etc/postern/hub.env"), "POSTERN_ADVERTISE=10.10.0.10\n").unwrap();
         sh(&format!("{DPKG} --remove postern"));

@@ -3,10 +3,12 @@
 use std::process::Command;
 
 use postern_lab::aws::Launch;
+use postern_lab::denial::{Denial, Evidence, assert_denied, with_name_at};
 use postern_lab::internet::{self, FILES, GATEWAY_OUTSIDE, OTHER};
 use postern_lab::talos::TalosNode;
 use postern_lab::{DIR, GATEWAY, HUB, Host, Output, Process, lab_test, sandbox, wait_until, wireguard};
 
+use crate::dns::assert_no_dns_reply;
 use crate::{AWS, assert_downloads, assert_has, worker};
 
 #[test]
@@ -14,7 +16,8 @@ fn a_group_joins_and_nothing_but_wireguard_and_the_hubs_tls_leaves_its_network()
     lab_test(&["dig", "tcpdump"], |lab| {
         lab.start(AWS);
         let host = lab.machine();
-        assert!(!host.curl(&format!("-k https://{FILES}/")).succeeded());
+        let direct = format!("-k https://{FILES}/");
+        assert_denied(&host, &direct, Denial::Unreachable, Evidence::Control(&lab.gateway_host, &direct));
 
         let tcpdump = |arguments: &[&str]| {
             let mut command = Command::new(sandbox::lab_program());
@@ -44,12 +47,15 @@ fn a_group_joins_and_nothing_but_wireguard_and_the_hubs_tls_leaves_its_network()
             assert_eq!(from.curl("https://files.example.com/").ok(), GATEWAY_OUTSIDE.to_string());
             assert_downloads(from, 16 << 20);
             assert_has(&from.sh("dig other.example.net").ok(), "status: NXDOMAIN");
-            assert_eq!(
-                from.curl(&format!("--resolve other.example.net:443:{OTHER} https://other.example.net/")).code,
-                Some(7)
-            );
-            assert!(!from.sh(&format!("dig +tries=1 +time=2 @{} files.example.com", internet::DNS)).succeeded());
+            let request = with_name_at("other.example.net", OTHER);
+            assert_denied(from, &request, Denial::Connect, Evidence::FlowRecord(lab, "no-grant"));
+            assert_no_dns_reply(from, &format!("@{} files.example.com", internet::DNS));
         }
+        wait_until("both queries to the outside resolver are logged as denied", || {
+            let flows = lab.list("flows --denied");
+            let queries = flows.iter().filter(|flow| flow["port"] == 53 && flow["code"] == "no-grant");
+            queries.map(|flow| flow["count"].as_u64().unwrap()).sum::<u64>() >= 2
+        });
         assert_eq!(control.host.sh("dig +short api.prod.internal").ok().trim(), "10.20.0.10");
 
         capture.terminate();
@@ -131,9 +137,8 @@ fn whoever_holds_the_gateways_key_can_open_no_connection_to_a_node_or_a_pod() {
         let pod = node.host.add_pod();
         [&node.host, &pod].into_iter().for_each(|host| internet::serve_plain(host, 8080));
         let gateway = lab.gateway_host.clone();
-        let is_reached =
-            |address: &str| gateway.curl(&format!("--connect-timeout 2 http://{address}:8080/")).succeeded();
-        assert!(!is_reached("198.18.0.2"));
+        let in_tunnel = "http://198.18.0.2:8080/";
+        assert_denied(&gateway, in_tunnel, Denial::Dropped, Evidence::Control(&node.host, in_tunnel));
 
         // With no Postern on the gateway's side, only the agent is left to refuse.
         assert_eq!(lab.gateway.take().unwrap().terminate(), Some(0));
@@ -152,18 +157,21 @@ fn whoever_holds_the_gateways_key_can_open_no_connection_to_a_node_or_a_pod() {
         let _impostor = wireguard::start(Some("wireguard-go"), &gateway, &config, "198.18.0.1/15");
         gateway.sh("ip rule add ipproto tcp dport 8080 table 9; ip route add default dev gateway table 9").ok();
         internet::serve_plain(&gateway, 8081);
-        wait_until("the node has a session with the impostor", || {
-            node.host.curl("--connect-timeout 2 http://198.18.0.1:8081/").succeeded()
-        });
+        let to_impostor = "http://198.18.0.1:8081/";
+        wait_until("the node has a session with the impostor", || node.host.curl(to_impostor).succeeded());
 
-        let targets = ["198.18.0.2".to_owned(), node.host.address.to_string(), pod.address.to_string()];
-        assert_eq!(targets.each_ref().map(|target| is_reached(target)), [false; 3]);
-        node.host.sh("nft delete table inet postern").ok();
-        assert_eq!(
-            targets.each_ref().map(|target| is_reached(target)),
-            [true; 3],
-            "without the agent's table they are open"
-        );
+        let addresses = [[198, 18, 0, 2].into(), node.host.address, pod.address];
+        let urls = addresses.map(|address| format!("http://{address}:8080/"));
+        for url in &urls {
+            assert_denied(&gateway, url, Denial::Dropped, Evidence::Control(&node.host, to_impostor));
+        }
+        // Without the agent's table they are open. The agent puts the table back each second, so this may need retries.
+        for url in &urls {
+            wait_until(&format!("{url} is open without the agent's table"), || {
+                node.host.sh("nft delete table inet postern");
+                gateway.curl(&format!("--connect-timeout 2 {url}")).succeeded()
+            });
+        }
     });
 }
 

@@ -8,6 +8,7 @@ use std::net::{TcpStream, UdpSocket};
 use std::process::Command;
 use std::time::Duration;
 
+use postern_lab::denial::{Denial, Evidence, assert_denied, with_name_at};
 use postern_lab::internet::FILES;
 use postern_lab::{DIR, HUB, Host, Lab, Output, lab_test, sandbox, wait_until};
 use postern_os::random::random;
@@ -229,14 +230,13 @@ fn past_the_limit_on_grants_the_idlest_goes() {
         start_gateway(lab, &["host: \"*.wild.example.com\""], &["--max-grants", "2"]);
         let (host, _agent) = lab.join_host("site", "hosts");
         let resolve = |name: &str| host.curl(&format!("https://{name}.wild.example.com/")).ok();
-        let passes = |name: &str| {
-            let name = format!("{name}.wild.example.com");
-            host.curl(&format!("--resolve {name}:443:{FILES} https://{name}/")).succeeded()
-        };
+        let without_lookup = |name: &str| with_name_at(&format!("{name}.wild.example.com"), FILES);
         resolve("busy");
         resolve("idle");
-        assert!(passes("busy"));
+        host.curl(&without_lookup("busy")).ok();
         resolve("new");
-        assert_eq!(["busy", "idle", "new"].map(passes), [true, false, true]);
+        host.curl(&without_lookup("busy")).ok();
+        assert_denied(&host, &without_lookup("idle"), Denial::Hello, Evidence::FlowRecord(lab, "name-not-granted"));
+        host.curl(&without_lookup("new")).ok();
     });
 }

@@ -44,7 +44,7 @@ mod tunnel;
 
 use postern_lab::aws::Launch;
 use postern_lab::talos::TalosNode;
-use postern_lab::{Host, Lab, Process, internet};
+use postern_lab::{Host, Lab, Process, internet, wait_until};
 
 const AWS: &str = include_str!("../../../examples/aws.yaml");
 const HOSTS: &str = include_str!("../../../examples/hosts.yaml");
@@ -78,6 +78,13 @@ fn assert_downloads(host: &Host, len: u64) {
 fn assert_slow_download_completes(host: &Host, mut download: Process, seconds: u64) {
     assert_eq!(download.finish(), Some(0), "{}", download.log());
     assert!(host.sh("sha256sum slow").ok().starts_with(&internet::slow_digest(seconds)));
+}
+
+/// Waits until a slow download has ended, and asserts that its connection was reset.
+#[track_caller]
+fn wait_for_reset(download: &mut Process) {
+    wait_until("the download has ended", || !download.is_running());
+    assert_has(&download.log(), "reset by peer");
 }
 
 #[track_caller]

@@ -1,5 +1,6 @@
 //! Metrics, probes and logs, and the CLI's manners in a shell.
 
+use postern_lab::denial::{Denial, Evidence, assert_denied};
 use postern_lab::{lab_test, sandbox, wait_until};
 use serde_json::Value;
 
@@ -16,7 +17,8 @@ fn promtool_takes_the_metrics_and_the_rules_and_the_counts_are_right() {
         lab.start_gateway(&[]);
         let (host, _agent) = lab.join_host("site", "hosts");
         assert_downloads(&host, 3_000_000);
-        assert!(!host.curl("https://other.example.net/").succeeded() && !lab.cli("backups create --hub").succeeded());
+        assert_denied(&host, "https://other.example.net/", Denial::Lookup, Evidence::FlowRecord(lab, "no-rule"));
+        assert!(!lab.cli("backups create --hub").succeeded());
 
         let scrape = || lab.gateway_host.curl("http://127.0.0.1:9464/metrics");
         let value =

@@ -5,15 +5,18 @@ use std::process::Command;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use postern_lab::denial::{Denial, Evidence, assert_denied, wait_until_denied, with_name_at};
 use postern_lab::disk::Disk;
+use postern_lab::internet::FILES;
 use postern_lab::{DIR, Lab, Output, lab_test, on_router, sandbox, wait_until};
 use serde_json::Value;
 
 use crate::{AWS, HOSTS, assert_downloads, assert_has, one_host, worker};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
-/// These tell of the moment of asking, and not of what is stored.
-const FLEETING: [&str; 7] = ["connected", "tunnel_up", "status", "nodes", "open_flows", "problem", "dropped_records"];
+/// These fields describe the moment of the request, and not what is stored.
+const VOLATILE_FIELDS: [&str; 7] =
+    ["connected", "tunnel_up", "status", "nodes", "open_flows", "problem", "dropped_records"];
 
 pub fn unpack(release: &str) {
     on_router(&format!("cd {DIR}; rm -rf hub/data gateway/data agent answers; tar -xzf '{FIXTURES}/{release}'"));
@@ -32,9 +35,10 @@ fn lost<'a>(now: &Value, then: &'a Value) -> Option<&'a Value> {
         (Value::Array(now), Value::Array(then)) => {
             then.iter().find(|then| now.iter().all(|now| lost(now, then).is_some()))
         }
-        (_, Value::Object(then)) => {
-            then.iter().filter(|(key, _)| !FLEETING.contains(&&***key)).find_map(|(key, then)| lost(&now[key], then))
-        }
+        (_, Value::Object(then)) => then
+            .iter()
+            .filter(|(key, _)| !VOLATILE_FIELDS.contains(&&***key))
+            .find_map(|(key, then)| lost(&now[key], then)),
         _ => (now != then).then_some(then),
     }
 }
@@ -200,7 +204,7 @@ fn a_full_disk_gives_a_clear_error_corrupts_nothing_and_leaves_egress_running() 
         lab.start_hub();
         assert_eq!(lab.cli("clusters get site").ok(), file);
         lab.apply(HOSTS).ok();
-        wait_until("the new policy is in force", || !host.curl("https://new.wild.example.com/").succeeded());
+        wait_until_denied(&host, "https://new.wild.example.com/", Denial::Lookup, Evidence::FlowRecord(lab, "no-rule"));
     });
 }
 
@@ -213,12 +217,10 @@ fn a_gateway_with_a_torn_snapshot_starts_closed_and_recovers_from_the_hub() {
         lab.kill_hub();
         lab.gateway_host.sh("truncate -s 40 data/snapshot.pb; truncate -s -9 data/grants").ok();
 
-        lab.launch_gateway().wait_for_log("is damaged, so nothing passes");
-        assert!(
-            !host
-                .curl("--connect-timeout 2 --resolve files.example.com:443:198.51.100.10 https://files.example.com/")
-                .succeeded()
-        );
+        let (gateway, is_closed) = (lab.launch_gateway(), "is damaged, so nothing passes");
+        gateway.wait_for_log(is_closed);
+        let request = with_name_at("files.example.com", FILES);
+        assert_denied(&host, &request, Denial::Dropped, Evidence::Log(gateway, is_closed));
         lab.start_hub();
         wait_until("egress is back", || host.curl("https://files.example.com/").succeeded());
     });

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use postern_lab::denial::{Denial, Evidence, assert_denied};
 use postern_lab::internet::{self, OTHER};
 use postern_lab::{Host, Output, RESOLVER, lab_test, on_router, sandbox, wait_until, wireguard};
 
@@ -52,7 +53,7 @@ fn wireguard_go_set_up_from_peers_add_moves_256_mib_each_way_under_the_policy() 
 
         lab.wait_for_node("laptop", "approved");
         assert_moves_each_way(&host, 256 << 20);
-        assert_eq!(host.curl(&format!("-k https://{OTHER}/")).code, Some(7));
+        assert_denied(&host, &format!("-k https://{OTHER}/"), Denial::Connect, Evidence::FlowRecord(lab, "no-grant"));
     });
 }
 

@@ -1,8 +1,9 @@
-//! Gathers datagrams into runs that the kernel can send in one call: one path, and one size but for the last.
+//! Gathers datagrams into runs that the kernel sends in one call (GSO). A run has one path, and every datagram but the
+//! last has the same size.
 
 use super::{Path, Wire};
 
-/// The most that a UDP payload holds, and the most segments that every kernel takes.
+/// The largest UDP payload, and the most segments that every kernel accepts in one send.
 const MAX_BYTES: usize = 65_507;
 const MAX_DATAGRAMS: usize = 64;
 
@@ -23,7 +24,7 @@ impl Default for Batch {
 impl Batch {
     /// Adds a datagram of `size` bytes, which `write` makes in place.
     ///
-    /// With no session WireGuard makes a handshake or nothing instead, so `write` says what it wrote.
+    /// With no session WireGuard makes a handshake or nothing instead, so `write` returns the length that it wrote.
     pub fn push(&mut self, path: Path, size: usize, wire: &mut impl Wire, write: impl FnOnce(&mut [u8]) -> usize) {
         let fits = self.path == Some(path)
             && size <= self.stride

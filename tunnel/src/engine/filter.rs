@@ -7,14 +7,14 @@ pub trait Filter: Send + 'static {
     /// Whether a packet that a peer sent, from its own address, may go on.
     fn admit_from_peer(&mut self, packet: &[u8], now: Instant, injected: &mut Injected) -> bool;
 
-    /// Whether a packet may go to a peer. It may be many TCP segments in one, with its checksum unfinished.
+    /// Whether a packet may go to a peer. The packet may be many TCP segments in one, with its checksum unfinished.
     fn admit_to_peer(&mut self, packet: &[u8], now: Instant, injected: &mut Injected) -> bool;
 
     /// Called a few times a second, and after each change to the engine.
     fn tick(&mut self, _now: Instant, _injected: &mut Injected) {}
 }
 
-/// Packets of a filter's own making, such as resets. They are not filtered.
+/// Packets that a filter creates, such as resets. They are not filtered.
 #[derive(Debug, Default)]
 pub struct Injected {
     pub to_peers: Vec<Vec<u8>>,

@@ -1,4 +1,5 @@
-//! Which gateway each of a node's flows goes through. Only that one can carry it, so a move takes new flows alone.
+//! Remembers which gateway each of a node's flows goes through. Only that gateway can carry the flow, so a failover
+//! moves only new flows.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::time::{Duration, Instant};
@@ -8,14 +9,14 @@ use foldhash::HashMap;
 use crate::offload::{TCP, TCP_ACK, TCP_FIN, TCP_FLAGS, TCP_RST, TCP_SYN, UDP};
 use crate::segment;
 
-/// Flows past this many are not remembered, and follow each move.
+/// Flows past this many are not remembered, and always take the best gateway.
 const LIMIT: usize = 57_000;
-/// As long as a gateway keeps an idle one.
+/// How long an idle TCP connection is remembered, which is as long as a gateway keeps it.
 const OPEN_TCP_IDLE_TIMEOUT: Duration = Duration::from_secs(4 * 60 * 60);
 const OTHER_IDLE_TIMEOUT: Duration = Duration::from_secs(30);
 const DNS: [u8; 2] = 53_u16.to_be_bytes();
 const SWEEP_INTERVAL: Duration = Duration::from_secs(10);
-/// A connection in doubt is nudged this many times, since the first may come before the new session does.
+/// A stale connection is nudged this many times, since the first nudge may come before the new session does.
 const NUDGES: u8 = 3;
 /// The kernel answers one nudge of a connection in half a second, and by default 1,000 in all in a second.
 const NUDGE_INTERVAL: Duration = Duration::from_millis(750);
@@ -23,7 +24,7 @@ const NUDGES_AT_ONCE: usize = 500;
 
 #[derive(Default)]
 pub struct FlowAffinity {
-    /// By destination and ports. The source is always the node's own address.
+    /// The flows, by destination and ports. The source is always the node's own address.
     flows: HashMap<[u8; 8], FlowEntry>,
     sweeps: u32,
     swept: Option<Instant>,
@@ -34,7 +35,7 @@ pub struct FlowAffinity {
 
 struct FlowEntry {
     gateway: u32,
-    /// Counted in sweeps.
+    /// The value of `sweeps` when the flow last sent a packet.
     seen: u32,
     is_open_tcp: bool,
     is_closing: bool,
@@ -42,7 +43,7 @@ struct FlowEntry {
 }
 
 impl FlowAffinity {
-    /// The gateway for an IPv4 packet: its flow's, if that is not lost, and otherwise the `best`.
+    /// The gateway for an IPv4 packet: its flow's gateway, unless that is lost, and otherwise `best`.
     pub fn choose(&mut self, packet: &[u8], best: u32, is_lost: impl FnOnce(u32) -> bool) -> u32 {
         let Some((key, flags)) = flow_of(packet) else { return best };
         let fresh =
@@ -71,7 +72,8 @@ impl FlowAffinity {
         }
     }
 
-    /// Notes that a gateway may no longer know its connections. One that only waits for data would never find out.
+    /// Marks a gateway's connections as stale, since it may no longer know them. A connection that only waits for data
+    /// would never find that out.
     pub fn mark_stale(&mut self, gateway: u32) {
         for flow in self.flows.values_mut().filter(|flow| flow.gateway == gateway && flow.is_open_tcp) {
             flow.nudges_left = NUDGES;
@@ -79,8 +81,8 @@ impl FlowAffinity {
         }
     }
 
-    /// Packets for the host, each of which makes a connection in doubt send an acknowledgement (RFC 5961).
-    /// A gateway that knows the connection passes that on, to no effect. Any other answers it with a reset.
+    /// Returns nudges: packets for the host that each make a stale connection send a challenge ACK (RFC 5961). A
+    /// gateway that knows the connection forwards the ACK, to no effect. Any other gateway answers it with a reset.
     pub fn nudges(&mut self, now: Instant) -> Vec<Vec<u8>> {
         if !self.has_stale_flows || self.nudged.is_some_and(|nudged| now - nudged < NUDGE_INTERVAL) {
             return Vec::new();
@@ -110,7 +112,7 @@ impl FlowAffinity {
     }
 }
 
-/// With its flags, if it is TCP. A DNS query is no flow: any gateway can answer it.
+/// A packet's flow key, and its flags if it is TCP. A DNS query is not a flow, since any gateway can answer it.
 fn flow_of(packet: &[u8]) -> Option<([u8; 8], u8)> {
     let (ip, rest) = packet.split_first_chunk::<20>()?;
     let has_ports = ip[0] == 0x45 && [TCP, UDP].contains(&ip[9]) && u16::from_be_bytes([ip[6], ip[7]]) & 0x1fff == 0;

@@ -2,22 +2,24 @@
 
 use std::time::{Duration, Instant};
 
-/// What was sent this long ago and has no answer is followed by probes.
+/// A gateway is probed once a packet to it has gone unanswered for this long.
 const PROBE_AFTER: Duration = Duration::from_millis(200);
-/// Both must pass, so that a node which was itself paused blames nobody.
+/// A gateway counts as silent after this long and `TRIES` tries. Both are needed, so that a node which was itself
+/// paused does not blame its gateway.
 const SILENCE_TIMEOUT: Duration = Duration::from_millis(900);
 const TRIES: u8 = 3;
-/// A gateway that has failed must then be well for this long, so that one which comes and goes is left alone.
+/// A gateway that has failed must then be healthy for this long, so that a flapping gateway gets no new flows.
 const PROBATION: Duration = Duration::from_secs(15);
-/// When a node's own link comes back, each gateway is called again within half of this.
+/// A gateway counts as dead after being silent for this long while another was not. When a node's own link comes back,
+/// each gateway is retried within half of this time.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(8);
 
-/// Best first.
+/// A gateway's state, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum HealthState {
     Good,
     OnProbation,
-    /// It answers, and says that new flows should go elsewhere.
+    /// The gateway answers, and says that new flows should go elsewhere.
     Unready,
     Silent,
 }
@@ -29,10 +31,10 @@ pub struct GatewayHealth {
     is_silent: bool,
     is_unready: bool,
     failed_at: Option<Instant>,
-    /// Since when it has been silent while another was not.
+    /// Since when the gateway has been silent while another was not.
     silent_alone_since: Option<Instant>,
     was_dead: bool,
-    /// It may have restarted, and nothing has been done about that yet.
+    /// Whether the gateway may have restarted since `take_flows_lost` last reported that.
     may_have_restarted: bool,
 }
 
@@ -41,7 +43,7 @@ impl GatewayHealth {
         self.unanswered_since.get_or_insert(now);
     }
 
-    /// For what a live gateway must answer: a probe or a handshake.
+    /// Notes a message that a live gateway must answer: a probe or a handshake.
     pub fn note_try(&mut self, now: Instant) {
         self.note_sent(now);
         self.tries = self.tries.saturating_add(1);
@@ -55,12 +57,12 @@ impl GatewayHealth {
         self.silent_alone_since = None;
     }
 
-    /// A gateway calls its nodes when it has restarted.
+    /// Notes a handshake from the gateway, which initiates one with each node after a restart.
     pub fn note_initiation(&mut self) {
         self.may_have_restarted = true;
     }
 
-    /// Returns true once for each time that it may have lost the node's connections.
+    /// Returns true once for each time that the gateway may have lost the node's connections.
     pub fn take_flows_lost(&mut self, now: Instant) -> bool {
         let is_dead = self.is_dead(now);
         let has_just_died = is_dead && !self.was_dead;
@@ -72,7 +74,7 @@ impl GatewayHealth {
         self.is_unready = !is_ready;
     }
 
-    /// Returns whether it should be probed.
+    /// Returns whether the gateway should be probed.
     pub fn tick(&mut self, now: Instant) -> bool {
         let waited = self.unanswered_since.map_or(Duration::ZERO, |since| now - since);
         self.is_silent |= waited >= SILENCE_TIMEOUT && self.tries >= TRIES;
@@ -82,14 +84,15 @@ impl GatewayHealth {
         waited >= PROBE_AFTER
     }
 
-    /// Returns whether it has just become one that is silent while another is not.
+    /// Returns whether the gateway has just become silent while another gateway is not.
     pub fn compare(&mut self, now: Instant, best: HealthState) -> bool {
         let since = self.silent_alone_since.take();
         self.silent_alone_since = (self.is_silent && best != HealthState::Silent).then(|| since.unwrap_or(now));
         since.is_none() && self.silent_alone_since.is_some()
     }
 
-    /// Whether its open connections should be given up. Moving one resets it, so a short outage must not.
+    /// Whether the gateway's open connections should be given up. Moving a connection resets it, so a short outage must
+    /// not count.
     pub fn is_dead(&self, now: Instant) -> bool {
         self.silent_alone_since.is_some_and(|since| now - since >= GIVE_UP_AFTER)
     }

@@ -1,4 +1,4 @@
-//! Screens handshakes apart from the threads that move packets, so that only a peer's own ever reaches one.
+//! Screens handshake initiations away from the packet threads, so that only those with a peer's key reach a shard.
 
 use std::collections::HashMap;
 use std::net::IpAddr;
@@ -12,17 +12,17 @@ use boringtun::noise::{Packet, TunnResult};
 use super::Path;
 use crate::{PrivateKey, PublicKey};
 
-/// Past this many handshakes in a second, a caller must first prove its address by a cookie.
+/// Past this many handshakes in a second, an initiator must first prove its address with a cookie.
 pub const HANDSHAKES_WITHOUT_COOKIE: u32 = 250;
-/// And then each address gets this many.
+/// Past that limit, each address gets this many handshakes in a second.
 pub const HANDSHAKES_FOR_AN_ADDRESS: u32 = 20;
 
-/// What the doorman and every shard share. No data packet touches it.
+/// The local key and the state that the handshake gate and every shard share. No data packet touches it.
 pub struct Identity {
     pub(super) key: PrivateKey,
     /// Counts handshakes, and past the limit asks for cookies.
     pub(super) limiter: Arc<RateLimiter>,
-    /// For boringtun's own check, which comes after ours and must not ask again.
+    /// A limiter for boringtun's own check, which comes after ours and must not ask for a cookie again.
     pub(super) no_limit: Arc<RateLimiter>,
     shards: Mutex<HashMap<PublicKey, usize>>,
 }
@@ -34,7 +34,7 @@ pub struct Initiation {
     pub datagram: [u8; 148],
 }
 
-/// One that claims a peer's key.
+/// An initiation that claims the key of a known peer.
 pub struct PeerInitiation {
     pub key: PublicKey,
     pub initiation: Initiation,
@@ -68,7 +68,7 @@ impl HandshakeGate {
         Self { identity, public, window_began: None, handshakes: 0, by_address: HashMap::new() }
     }
 
-    /// The shard that should answer, if the knock is worth the arithmetic to find out, and a peer's.
+    /// Returns the shard that should answer an initiation, if it passes the rate limits and claims a peer's key.
     pub fn admit(
         &mut self,
         initiation: Initiation,

@@ -30,7 +30,7 @@ use self::reconnect::ReconnectQueue;
 use crate::offload::{self, Merger, Merging};
 use crate::{PublicKey, Shard};
 
-/// What answers a handshake's response, once that has proved sound. A cookie is longer.
+/// The length of the keepalive that answers a valid handshake response. A cookie reply is longer.
 const KEEPALIVE_LEN: usize = 32;
 /// How often idle peers' timers run, which is only to erase old keys.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
@@ -38,10 +38,10 @@ const SWEEP_INTERVAL: Duration = Duration::from_secs(60);
 /// One shard of a tunnel.
 pub struct Engine<F> {
     pub filter: F,
-    /// A gateway clears it to have nodes send new flows to another, if they have one.
+    /// A gateway clears this flag to have nodes send new flows to another gateway, if they have one.
     pub is_ready: bool,
     peers: Peers,
-    /// The nodes whose timers may fire, by index. A gateway's always may.
+    /// The indexes of the nodes whose timers may fire. Gateways are always ticked, so they are not listed.
     awake: Vec<u32>,
     swept: Option<Instant>,
     reconnects: ReconnectQueue,
@@ -59,16 +59,16 @@ pub struct Path {
 
 /// Where an engine's output goes.
 pub trait Wire {
-    /// Datagrams for the network, each `stride` bytes long but the last.
+    /// Sends datagrams to the network, each `stride` bytes long but the last.
     fn send(&mut self, path: Path, datagrams: &[u8], stride: usize);
 
-    /// One datagram that must be lost rather than cut into fragments.
+    /// Sends one datagram that must be lost rather than cut into fragments.
     fn send_whole(&mut self, path: Path, datagram: &[u8]);
 
-    /// One frame for the TUN device, in pieces.
+    /// Writes one frame, given in pieces, to the TUN device.
     fn deliver(&mut self, frame: &[IoSlice<'_>]);
 
-    /// For the [`HandshakeGate`].
+    /// Hands an initiation to the [`HandshakeGate`].
     fn queue_initiation(&mut self, initiation: Initiation);
 }
 
@@ -91,19 +91,19 @@ impl<F: Filter> Engine<F> {
         self.peers.shard
     }
 
-    /// Adds a peer, in place of any that has its key or its address. One that is unchanged keeps its sessions.
+    /// Adds a peer, in place of any that has its key or its address. An unchanged peer keeps its sessions.
     ///
-    /// Every shard is told, and the right one keeps it.
+    /// Call this on every shard. Only the shard that owns the peer keeps it.
     pub fn set_peer(&mut self, key: PublicKey, peer: Peer) {
         self.peers.set(key, peer);
     }
 
-    /// Best first. A session is held with each, and new flows take the first that is well.
+    /// Sets the gateways, best first. A session is held with each, and new flows take the first healthy one.
     pub fn set_gateways(&mut self, gateways: &[(PublicKey, SocketAddr)]) {
         self.peers.set_gateways(gateways);
     }
 
-    /// The one that new flows take.
+    /// The gateway that new flows take.
     pub fn gateway(&self, now: Instant) -> Option<PeerStats> {
         self.peers.best_gateway(now).map(peer::PeerState::stats)
     }
@@ -116,7 +116,7 @@ impl<F: Filter> Engine<F> {
         self.peers.iter().map(peer::PeerState::stats)
     }
 
-    /// What a gateway keeps for [`Self::reconnect`].
+    /// Where each node was last heard. A gateway saves this for [`Self::reconnect`].
     pub fn last_endpoints(&self) -> impl Iterator<Item = LastEndpoints> {
         self.peers.iter().filter_map(|state| match (state.peer, state.path) {
             (Peer::Node(node), Some(Path { remote, local })) => Some(LastEndpoints { node, remote, local }),
@@ -124,7 +124,8 @@ impl<F: Filter> Engine<F> {
         })
     }
 
-    /// Has a node called where an earlier process heard it, unless this one has heard it. Every shard is told.
+    /// Queues a handshake to where an earlier process last heard a node, unless this process has heard the node. Call
+    /// this on every shard.
     pub fn reconnect(&mut self, LastEndpoints { node, remote, local }: LastEndpoints) {
         if let Some(peer) = self.peers.with_address(node).filter(|peer| peer.path.is_none()) {
             peer.path = Some(Path { remote, local });
@@ -136,7 +137,7 @@ impl<F: Filter> Engine<F> {
         self.reconnects.has_due(now)
     }
 
-    /// Calls one node that is not back yet, and returns whether there was one.
+    /// Sends a handshake to one node that has not reconnected yet, and returns whether there was such a node.
     pub(crate) fn reconnect_next(&mut self, now: Instant, wire: &mut impl Wire) -> bool {
         while let Some(reconnect) = self.reconnects.take_due(now) {
             if let Some(peer) = self.peers.with_index(reconnect.index).filter(|peer| !peer.has_session()) {
@@ -193,7 +194,7 @@ impl<F: Filter> Engine<F> {
                     self.merger.commit(len, &mut |frame| wire.deliver(frame));
                 }
             }
-            // A keepalive, which is also how the caller confirms a new session.
+            // A keepalive, which is also how the initiator confirms a new session.
             (Packet::PacketData(_), TunnResult::Done) => {
                 peer.heard_at(path);
                 peer.send_queued(self.merger.slot(), wire);
@@ -209,7 +210,7 @@ impl<F: Filter> Engine<F> {
         }
     }
 
-    /// Takes a handshake that the doorman has let in.
+    /// Answers an initiation that the handshake gate has admitted.
     pub fn answer_initiation(
         &mut self,
         PeerInitiation { key, initiation: Initiation { path, datagram } }: &PeerInitiation,
@@ -256,7 +257,7 @@ impl<F: Filter> Engine<F> {
         self.apply_changes(now, wire);
     }
 
-    /// Follows a change: a new gateway is called, and the filter acts on what it has been told.
+    /// Acts on a change: a new gateway gets a handshake, and the filter applies what it has been told.
     pub(crate) fn apply_changes(&mut self, now: Instant, wire: &mut impl Wire) {
         let has_data = self.peers.each_gateway().any(|gateway| gateway.is_busy(now));
         let best = self.peers.best_gateway(now).map(|gateway| gateway.health.state(now));
@@ -271,7 +272,7 @@ impl<F: Filter> Engine<F> {
         }
         self.injected.to_host.extend(self.peers.affinity.nudges(now));
         if has_lost_one {
-            // The fault may be the node's own. This has the others probed, so that none is only thought to be well.
+            // The fault may be the node's own. Probe the other gateways, so that none is merely assumed to be healthy.
             self.peers.iter_mut().for_each(|gateway| gateway.health.note_sent(now));
         }
         self.filter.tick(now, &mut self.injected);

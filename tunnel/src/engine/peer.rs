@@ -16,7 +16,7 @@ use crate::{MTU, PublicKey, key};
 /// What WireGuard adds to a packet.
 const OVERHEAD: usize = 32;
 const KEEPALIVE_SECONDS: u16 = 25;
-/// A node often calls a moment before its gateway has heard of it, and WireGuard's own retry takes 5 s.
+/// A node often sends its handshake a moment before its gateway has heard of it, and WireGuard's own retry takes 5 s.
 const FIRST_RETRY: Duration = Duration::from_millis(200);
 const LAST_RETRY: Duration = Duration::from_secs(4);
 const FREE_RESPONSE_INTERVAL: Duration = Duration::from_secs(1);
@@ -27,9 +27,9 @@ const SHORT: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Peer {
-    /// Calls us from wherever it is, and may send from this address alone.
+    /// A node initiates from any endpoint, and may send only from this tunnel address.
     Node(Ipv4Addr),
-    /// Is called at this endpoint, and is a way out for every packet that is for no node.
+    /// A gateway is reached at this endpoint, and takes every packet that is not for a node.
     Gateway(SocketAddr),
 }
 
@@ -41,7 +41,7 @@ pub struct PeerStats {
     pub since_handshake: Option<Duration>,
     pub bytes_sent: u64,
     pub bytes_received: u64,
-    /// The largest packet that the path to it carries in one piece.
+    /// The largest packet that the path to the peer carries in one piece.
     pub mtu: u16,
 }
 
@@ -52,13 +52,13 @@ pub struct PeerState {
     pub path: Option<Path>,
     pub mtu: u16,
     pub index: u32,
-    /// Whether it is among those that are ticked.
+    /// Whether the peer's timers run at each tick.
     pub is_awake: bool,
     busy_until: Option<Instant>,
     search: MtuSearch,
     echoes: EchoLimiter,
     pub health: GatewayHealth,
-    /// When to call a gateway again that has no session or is silent, and the pause before that.
+    /// When to retry the handshake with a gateway that has no session or is silent, and the pause before that retry.
     retry: Option<(Instant, Duration)>,
     limiter: Arc<RateLimiter>,
     free_response_at: Option<Instant>,
@@ -96,8 +96,8 @@ impl PeerState {
         self.tunn.time_since_last_handshake().is_some()
     }
 
-    /// Whether a handshake's response is worth the arithmetic. One a second needs no cookie, or a gateway that calls
-    /// all its nodes would take their answers for a flood.
+    /// Whether a handshake response passes the rate limit. One a second needs no cookie, or a gateway that reconnects
+    /// to all its nodes would take their responses for a flood.
     pub fn admit_response(&mut self, path: Path, datagram: &[u8], now: Instant, wire: &mut impl Wire) -> bool {
         if self.free_response_at.is_none_or(|at| now - at >= FREE_RESPONSE_INTERVAL) {
             self.free_response_at = Some(now);
@@ -123,7 +123,8 @@ impl PeerState {
         }
     }
 
-    /// Must come before any use of its sessions, since boringtun looks at the clock only when its timers run.
+    /// Runs a sleeping peer's timers. This must come before any use of the peer's sessions, since boringtun looks at
+    /// the clock only when its timers run.
     pub fn catch_up(&mut self, wire: &mut impl Wire) {
         if !self.is_awake {
             self.run_timers(wire);
@@ -170,7 +171,8 @@ impl PeerState {
         }
     }
 
-    /// The same, and one that has no session or is silent is called until it answers. `has_data` is of any gateway.
+    /// Runs a gateway's timers, and retries the handshake while it has no session or is silent. `has_data` says whether
+    /// any gateway has carried data lately.
     pub fn tick_gateway(&mut self, now: Instant, has_data: bool, wire: &mut impl Wire) {
         self.run_timers(wire);
         let is_suspect = self.health.tick(now);
@@ -183,7 +185,7 @@ impl PeerState {
             self.search_path(now, has_data, wire);
         } else if self.retry.is_none_or(|(due, _)| now >= due) {
             let pause = self.retry.map_or(FIRST_RETRY, |(_, pause)| LAST_RETRY.min(pause * 2));
-            // Nodes that lost a gateway together must not call in waves, of which it could take only a part.
+            // Nodes that lost a gateway together must not retry in waves, of which the gateway could take only a part.
             let early = pause / 2 * u32::from(u8::from_ne_bytes(key::random())) / 255;
             self.retry = Some((now + pause - early, pause));
             self.health.note_try(now);
@@ -221,7 +223,7 @@ impl PeerState {
         }
     }
 
-    /// Returns whether they made it send something.
+    /// Returns whether the timers sent a handshake or a keepalive.
     fn run_timers(&mut self, wire: &mut impl Wire) -> bool {
         self.send_short(wire, |tunn, scratch| tunn.update_timers(scratch))
     }

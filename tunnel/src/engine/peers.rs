@@ -20,7 +20,7 @@ pub struct Peers {
     by_index: HashMap<u32, Box<PeerState>>,
     by_key: HashMap<PublicKey, u32>,
     nodes: HashMap<Ipv4Addr, u32>,
-    /// Best first.
+    /// The gateways' indexes, best first.
     pub gateways: Vec<u32>,
     pub affinity: FlowAffinity,
 }
@@ -77,14 +77,14 @@ impl Peers {
                 self.affinity.mark_stale(state.index);
             }
         }
-        // Its new shard may have come first.
+        // The key's new shard may have registered it already.
         let mut shards = self.identity.shards();
         if shards.get(&key) == Some(&self.shard.index) {
             shards.remove(&key);
         }
     }
 
-    /// Those that stay keep their sessions and their flows.
+    /// Gateways that stay keep their sessions and their flows.
     pub fn set_gateways(&mut self, gateways: &[(PublicKey, SocketAddr)]) {
         let gone = self.each_gateway().map(|it| it.key).filter(|key| gateways.iter().all(|(kept, _)| kept != key));
         for key in gone.collect::<Vec<_>>() {
@@ -129,7 +129,7 @@ impl Peers {
         Some(gateway)
     }
 
-    /// The one for new flows.
+    /// The gateway for new flows.
     pub fn best_gateway(&self, now: Instant) -> Option<&PeerState> {
         self.each_gateway().min_by_key(|gateway| gateway.health.state(now))
     }

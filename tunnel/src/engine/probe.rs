@@ -1,4 +1,4 @@
-//! Finds the largest packet that crosses between a node and its gateway in one piece, both ways.
+//! Path MTU discovery: finds the largest packet that crosses between a node and its gateway in one piece, both ways.
 //!
 //! The node asks, inside the tunnel and with fragments forbidden, and the gateway echoes at the same length. That needs
 //! no ICMP, which narrow paths often filter. Any other WireGuard drops a probe, and both ends keep the full MTU.
@@ -7,11 +7,11 @@ use std::time::{Duration, Instant};
 
 use crate::MTU;
 
-/// The last is what is left of the 576 bytes that every IPv4 path carries.
+/// The packet lengths to try. The last is what the tunnel leaves of the 576 bytes that every IPv4 path carries.
 const LENGTHS: [u16; 16] = [MTU, 1400, 1380, 1360, 1340, 1320, 1300, 1280, 1260, 1240, 1220, 1200, 1100, 960, 740, 516];
 pub const SHORTEST: u16 = 24;
 const ECHO_TIMEOUT: Duration = Duration::from_millis(200);
-/// While there is data. A path that narrows without a word loses large packets for this long.
+/// The pause between rounds while data flows. A path that narrows silently loses large packets for this long.
 const ROUND_INTERVAL: Duration = Duration::from_secs(3);
 pub const ECHOES_A_SECOND: usize = 256;
 /// One of the two protocol numbers for private use.
@@ -20,9 +20,9 @@ const PROTOCOL: u8 = 253;
 /// On the wire: an IPv4 header with both addresses zero, a byte for the kind, one for unreadiness, the MTU, and padding.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Probe {
-    /// It also tells what the node has found so far.
+    /// A node's request for an echo. It also carries the MTU that the node has found so far.
     Ask { len: u16, mtu: u16 },
-    /// A gateway that is not ready also sends these unasked.
+    /// A gateway's reply. A gateway that is not ready also sends echoes unasked.
     Echo { len: u16, is_ready: bool },
 }
 

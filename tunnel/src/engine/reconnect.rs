@@ -1,27 +1,27 @@
-//! How a gateway that has restarted gets its nodes back: it calls each where it last was.
+//! How a gateway that has restarted gets its nodes back: it sends a handshake to each node's last endpoint.
 //!
-//! An idle node would not notice for minutes. Busy ones all call at once and mostly lose, while these calls go at the
-//! gateway's own pace. They are plain handshakes, which any WireGuard answers.
+//! An idle node would not notice the restart for minutes. Busy nodes all retry at once, and most of their handshakes
+//! are dropped. The gateway's own handshakes go at a rate that it can handle, and any WireGuard answers them.
 
 use std::collections::VecDeque;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
 pub const TRIES: u8 = 6;
-/// Long enough for a slow answer, which a second call after this one would make void.
+/// Long enough for a slow answer, which the next handshake would invalidate.
 const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 
 /// Where a node was last heard.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LastEndpoints {
-    /// Its address in the tunnel.
+    /// The node's address in the tunnel.
     pub node: Ipv4Addr,
     pub remote: SocketAddr,
-    /// Which of the gateway's addresses it called.
+    /// Which of the gateway's addresses the node sent to.
     pub local: Option<IpAddr>,
 }
 
-/// In the order in which they are due, so every node has its first call before any has its second.
+/// Pending handshakes in the order in which they are due, so every node has its first try before any has its second.
 #[derive(Default)]
 pub struct ReconnectQueue(VecDeque<Reconnect>);
 

@@ -21,7 +21,7 @@ pub struct Conntrack(Netlink);
 pub enum Entry {
     Tcp(SocketAddrV4, SocketAddrV4),
     Udp(SocketAddrV4, SocketAddrV4),
-    /// The first port is its id.
+    /// An ICMP echo. The first port is the echo's id.
     Echo(SocketAddrV4, SocketAddrV4),
 }
 

@@ -21,7 +21,8 @@ impl Netlink {
     /// Sends requests, and discards what earlier ones left unread.
     pub fn send(&self, requests: &[u8]) -> io::Result<()> {
         while self.0.recv(&mut &mut [0; 1][..], 0).is_ok() {}
-        // They are one datagram. Where this is refused, the default size holds some hundreds of rules.
+        // The requests must fit in one datagram. Where a larger buffer is refused, the default size holds some hundreds
+        // of rules.
         let _ = setsockopt(&self.0, sockopt::SndBufForce, &(requests.len() + 4096));
         self.0.send(requests, 0).map(drop)
     }
@@ -36,7 +37,7 @@ impl Netlink {
             while let Some(len) = rest.first_chunk().map(|len| u32::from_ne_bytes(*len) as usize) {
                 let (encoded, tail) = rest.split_at(len.next_multiple_of(4).clamp(4, rest.len()));
                 rest = tail;
-                // Other programs' rules may use what the library cannot read. Those are passed over.
+                // Other programs' rules may use what the library cannot read. Such messages are skipped.
                 match NetlinkMessage::<M>::deserialize(encoded).map(|message| message.payload) {
                     Ok(NetlinkPayload::Error(error)) if error.code.is_some() => return Err(error.to_io()),
                     Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(()),

@@ -24,7 +24,7 @@ pub struct Nftables(Netlink);
 /// A table of the `inet` family.
 pub struct Table {
     pub name: &'static str,
-    /// It lasts as long as the [`Nftables`] that made it, and no other can change it.
+    /// Whether the table lasts only as long as the [`Nftables`] that made it. No other socket can change such a table.
     pub is_owned: bool,
     pub timeouts: Vec<Timeouts>,
     pub chains: Vec<Chain>,
@@ -34,7 +34,7 @@ pub struct Table {
 pub struct Timeouts {
     pub name: &'static str,
     pub protocol: i32,
-    /// For each of the protocol's states, in the kernel's order.
+    /// The timeout for each of the protocol's states, in the kernel's order.
     pub seconds: Vec<u32>,
 }
 
@@ -57,7 +57,7 @@ pub struct ForwardChain {
 
 pub struct FoundRule {
     pub chain: String,
-    /// What its counter says, if it has one.
+    /// The value of the rule's counter, if it has one.
     pub packets: Option<u64>,
 }
 

@@ -32,13 +32,13 @@ const IPV6_LINK_LOCAL: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0,
 /// Where a node's packets go.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layout {
-    /// The node's address in the tunnel. With none, what would go into the tunnel is refused.
+    /// The node's address in the tunnel. Without an address, what would go into the tunnel is refused.
     pub address: Option<Ipv4Addr>,
-    /// What stays off the tunnel.
+    /// The ranges that stay off the tunnel.
     pub direct: Vec<IpNet>,
 }
 
-/// Hears when a routing rule or a route is deleted. Until it is back, packets may find another way out.
+/// Watches for the deletion of a routing rule or a route. Until that is restored, packets may find another way out.
 pub struct Deletions(TokioSocket);
 
 impl Layout {
@@ -100,7 +100,7 @@ impl Deletions {
         watch().during("watch the routing rules")
     }
 
-    /// Also returns when the kernel had more to tell than the socket could hold.
+    /// Waits for a deletion. Also returns when the kernel had more to tell than the socket could hold.
     pub async fn next(&self) {
         // Routes of the main table come and go with every pod, and are none of ours.
         const TABLE_AT: usize = 20;
@@ -130,12 +130,12 @@ pub fn tear_down() -> Result<(), Error> {
     Nftables::open().and_then(|nftables| nftables.delete(NFT_TABLE)).during("remove the nftables table")
 }
 
-/// Whether anything of a set-up is there, by this process or an earlier one.
+/// Whether this process or an earlier one has set up any part of the tunnel.
 pub fn is_set_up() -> bool {
     if_nametoindex(DEVICE).is_ok()
 }
 
-/// The links whose strict reverse-path filter would drop inbound connections, for want of `src_valid_mark`.
+/// The links whose strict reverse-path filter would drop inbound connections, because `src_valid_mark` is off.
 pub fn links_that_ignore_marks() -> Vec<String> {
     let setting = |link: &str, name: &str| sysctl(&format!("ipv4/conf/{link}/{name}")).unwrap_or(0);
     let effective = |link: &str, name: &str| setting(link, name).max(setting("all", name));
@@ -147,7 +147,7 @@ pub fn links_that_ignore_marks() -> Vec<String> {
         .collect()
 }
 
-/// Makes the reverse-path filter of each of `links` heed marks, or ignore them again.
+/// Makes the reverse-path filter of each of `links` use packet marks, or ignore them again.
 pub fn set_src_valid_mark(links: &[String], is_on: bool) -> Result<(), Error> {
     let routing = Routing::open().during("open a netlink socket")?;
     for link in links {
@@ -165,7 +165,7 @@ fn families() -> Vec<AddressFamily> {
     if lacks_ipv6 { vec![AddressFamily::Inet] } else { vec![AddressFamily::Inet, AddressFamily::Inet6] }
 }
 
-/// After KubeSpan's rule, and before the main table's own.
+/// The routing rules. They come after KubeSpan's rule, and before the main table's own.
 fn rules() -> [RoutingRule; 3] {
     [
         RoutingRule::lookup(32600, MAIN_TABLE).with(RuleAttribute::SuppressPrefixLen(0)),
@@ -186,7 +186,7 @@ fn routes(family: AddressFamily, link: u32, direct: &[IpNet]) -> Vec<Route> {
         .filter(|range| range.addr().is_ipv4() == ipv4)
         .map(|range| Route { destination: range.trunc(), target: Target::Throw, metric: 1 })
         .collect();
-    // Should the device go, its route goes too. This one then keeps traffic from finding another way.
+    // Should the device go, its route goes too. The unreachable route then keeps traffic from finding another way.
     routes.push(Route { destination: default, target: Target::Unreachable, metric: 1000 });
     // IPv6 is routed here only so that a reply has a route until its mark is seen. The firewall refuses the rest.
     if ipv4 || sysctl(&format!("ipv6/conf/{DEVICE}/disable_ipv6")) == Some(0) {
@@ -204,7 +204,7 @@ fn firewall(direct: &[IpNet], is_closed: bool) -> Vec<Chain> {
         rule().iifname("lo").accept(),
         rule().ct_mark(INBOUND).add_mark(INBOUND).accept(),
     ];
-    // Replies to these need no mark, so the cluster's own traffic carries none.
+    // Replies to the direct ranges need no mark, so the cluster's own traffic carries none.
     inbound.extend(direct.iter().map(|range| rule().saddr(*range).accept()));
     // The answer to a connection that the node opened before the agent started must not pass for an inbound one.
     inbound.push(rule().ct_state(NEW).tcp_syn(false).dport_from(FIRST_EPHEMERAL_PORT).fib_daddr_is_local().drop());
@@ -217,9 +217,11 @@ fn firewall(direct: &[IpNet], is_closed: bool) -> Vec<Chain> {
     let mut replies: Vec<_> = direct.iter().map(|range| rule().daddr(*range).accept()).collect();
     replies.extend([
         rule().oifname("lo").accept(),
-        // Not what is related: an ICMP error to a pod would mark the pod's own connection, and take it off the tunnel.
+        // Related packets are left out: an ICMP error to a pod would mark the pod's own connection, and take it off the
+        // tunnel.
         rule().ct_state(ESTABLISHED).ct_direction(REPLY).add_ct_mark(INBOUND),
-        // Such as the SSH session that starts the agent. Conntrack did not see it open, so the port says who serves.
+        // This covers a connection that is already open, such as the SSH session that starts the agent. Conntrack did
+        // not see it open, so the port says which end is the server.
         rule().ct_state(NEW).tcp_syn(false).sport_below(FIRST_EPHEMERAL_PORT).add_ct_mark(INBOUND),
         rule().ct_mark(INBOUND).add_mark(INBOUND),
     ]);
@@ -227,7 +229,7 @@ fn firewall(direct: &[IpNet], is_closed: bool) -> Vec<Chain> {
     let forward = vec![refusal, rule().oifname(DEVICE).clamp_mss(MSS), rule().iifname(DEVICE).clamp_mss(MSS)];
     let masquerade = vec![rule().oifname(DEVICE).masquerade()];
     vec![
-        // After destination NAT, at -100, so that it sees where a packet really goes.
+        // This chain runs after destination NAT, at -100, so that it sees where a packet really goes.
         Chain { name: "inbound", kind: "filter", hook: PreRouting, priority: -90, rules: inbound },
         Chain { name: "replies", kind: "route", hook: LocalOut, priority: -150, rules: replies },
         Chain { name: "output", kind: "filter", hook: LocalOut, priority: 0, rules: output },

@@ -1,6 +1,6 @@
 //! Tells from the counters of the gateway's own table whether the host forwards.
 
-/// How long replies are still taken to be dropped when none has come to show it, in looks.
+/// For how many looks replies still count as dropped, when no further reply has come.
 const LOOKS_REMEMBERED: u8 = 10;
 
 /// Packets that have entered the forward hook, and those of them that every other firewall has let through.
@@ -28,7 +28,7 @@ pub enum Obstacle {
 #[derive(Default)]
 pub struct Observer {
     last: Counters,
-    /// For how many more looks.
+    /// For how many more looks replies count as dropped.
     drops_replies: u8,
 }
 
@@ -54,7 +54,7 @@ impl Observer {
 }
 
 impl Passage {
-    /// `None` if nothing has tried.
+    /// Whether any packet has passed since `before`, or `None` if no packet has entered.
     fn passes_since(self, before: Self) -> Option<bool> {
         let some_left = self.left > before.left;
         (some_left || self.entered > before.entered).then_some(some_left)

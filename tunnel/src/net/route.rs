@@ -34,7 +34,7 @@ pub struct Route {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Target {
     Link(u32),
-    /// Go on with the next rule.
+    /// The lookup goes on with the next routing rule.
     Throw,
     Unreachable,
 }
@@ -100,7 +100,7 @@ impl Routing {
         self.add(Message::NewRoute(route.message(table)?))
     }
 
-    /// Makes `table` hold exactly `routes` for one family. New ones come before stale ones go.
+    /// Makes `table` hold exactly `routes` for one family. New routes are added before stale ones are deleted.
     pub fn set_routes(&self, family: AddressFamily, table: u32, routes: &[Route]) -> io::Result<bool> {
         let mut changed = false;
         let before = self.routes(family, table)?;
@@ -208,7 +208,7 @@ impl Route {
     }
 }
 
-/// Built in the words of `ip rule`.
+/// The builder's methods use the words of `ip rule`.
 impl RoutingRule {
     pub fn new(priority: u32, action: RuleAction) -> Self {
         let mut message = RuleMessage::default();

@@ -11,7 +11,7 @@ const MAX_SEGMENTS: usize = 64;
 /// Only packets with no IP options are merged.
 const IP: usize = 20;
 
-/// What the device takes merged.
+/// Which protocols the TUN device accepts as merged packets.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Merging {
     Nothing,
@@ -41,7 +41,7 @@ impl Merger {
         }
     }
 
-    /// Where to put the next packet. It has room for any datagram.
+    /// Where to put the next packet. The slot has room for any datagram.
     pub fn slot(&mut self) -> &mut [u8] {
         let start = self.end();
         &mut self.buffer[start..]

@@ -1,7 +1,7 @@
 //! TCP segmentation offload, done in user space.
 //!
-//! The kernel hands over and takes TCP packets of up to 64 KiB, behind a `virtio_net_hdr`. Crossing into it once
-//! for forty packets in place of forty times is most of what makes the tunnel fast.
+//! The kernel hands over and takes TCP packets of up to 64 KiB, behind a `virtio_net_hdr`. Crossing into the kernel
+//! once for forty packets in place of forty times is most of what makes the tunnel fast.
 
 mod merge;
 mod split;
@@ -40,7 +40,7 @@ const TCP_SEQ: usize = 4;
 const TCP_DATA_OFFSET: usize = 12;
 pub const TCP_FLAGS: usize = 13;
 const TCP_CHECKSUM: usize = 16;
-// And into the UDP header.
+// Offsets into the UDP header.
 const UDP_LEN: usize = 4;
 const UDP_CHECKSUM: usize = 6;
 

@@ -5,8 +5,8 @@ use crate::checksum;
 
 /// Calls `emit` with each packet in `frame`, checksums complete. A malformed frame gives none.
 ///
-/// TCP is cut to `mtu` whatever its ends have agreed, so a narrow path needs nothing of them. No payload is copied:
-/// each segment's headers overwrite the end of the segment before it.
+/// TCP is cut to `mtu` whatever its ends have agreed, so a narrow path needs no help from the ends. No payload is
+/// copied: each segment's headers overwrite the end of the segment before it.
 pub fn split(frame: &mut [u8], mtu: usize, mut emit: impl FnMut(&[u8])) {
     let Some((header, packet)) = frame.split_first_chunk_mut() else { return };
     let header = Header::decode(header);
@@ -23,7 +23,8 @@ pub fn split(frame: &mut [u8], mtu: usize, mut emit: impl FnMut(&[u8])) {
     }
 }
 
-/// Its pieces get new checksums, which must not make a corrupt packet look sound.
+/// Whether a single TCP segment may be cut. The pieces get new checksums, which must not make a corrupt packet look
+/// valid.
 fn may_be_cut(header: &Header, packet: &[u8]) -> bool {
     tcp_headers(packet).is_some_and(|(ip_len, _)| {
         let (ip, tcp) = packet.split_at(ip_len);
@@ -33,7 +34,7 @@ fn may_be_cut(header: &Header, packet: &[u8]) -> bool {
     })
 }
 
-/// The kernel has left the pseudo-header's sum in the field.
+/// Completes an offloaded checksum. The kernel has left the pseudo-header's sum in the field.
 fn finish_checksum<'a>(header: &Header, packet: &'a mut [u8]) -> Option<&'a [u8]> {
     let transport = packet.get_mut(usize::from(header.checksum_start)..)?;
     let checksum = match !checksum::fold(checksum::sum(transport)) {

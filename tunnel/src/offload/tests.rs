@@ -45,7 +45,7 @@ impl Burst {
         chunks.enumerate().map(|(index, chunk)| self.packet(index, chunk, self.push && index == last)).collect()
     }
 
-    /// What it hands over with offloads on.
+    /// What the kernel hands over with offloads on.
     fn frame(&self) -> Vec<u8> {
         let mut packet = self.packet(0, &self.payload, self.push);
         leave_checksum_to_device(&mut packet, TCP_CHECKSUM);

@@ -1,7 +1,8 @@
-//! What a busy thread has read and not yet handled, in lanes that take turns.
+//! A fair queue for the packets that a busy thread has read and not yet handled. Its lanes take turns.
 //!
-//! The kernel's queues are first come, first served, so there a look-up would wait behind another node's download.
-//! The thread therefore empties them into this. As in RFC 8290, a lane that was idle goes first, and the longest loses.
+//! The kernel's queues are first come, first served, so there a look-up would wait behind another node's download. The
+//! thread therefore empties them into this queue. As in RFC 8290, a lane that was idle goes first, and the longest lane
+//! drops packets.
 
 use std::collections::VecDeque;
 
@@ -10,10 +11,10 @@ use crate::offload::LONGEST_FRAME;
 const LANES: usize = 1024;
 /// A lane's turn is one full batch.
 const QUANTUM: isize = 64 << 10;
-/// A few milliseconds at full speed.
+/// The most weight that the backlog holds: a few milliseconds of work at full speed.
 const LIMIT: usize = 2 << 20;
 
-/// What it takes to handle `bytes` in this many packets. Each has a cost besides its length.
+/// The cost of handling `bytes` in this many packets. Each packet has a fixed cost besides its length.
 pub fn weight(bytes: usize, packets: usize) -> usize {
     bytes + 256 * packets.max(1)
 }
@@ -31,7 +32,7 @@ pub struct Backlog<T> {
 struct Lane<T> {
     items: VecDeque<Item<T>>,
     weight: usize,
-    /// What is left of its turn, while it is in line.
+    /// What is left of the lane's turn, while the lane is in line.
     credit: Option<isize>,
 }
 

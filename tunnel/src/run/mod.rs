@@ -16,9 +16,10 @@ use crate::engine::{Engine, Filter, HandshakeGate, Identity, Initiation, PeerIni
 use crate::error::{During, Error};
 use crate::{PrivateKey, Shard, Socket, Tun};
 
-/// How often an engine and its doorman must be ticked.
+/// How often an engine and its handshake gate must be ticked.
 pub const TICK: Duration = Duration::from_millis(250);
-/// How many handshakes wait for each thread. Those that find no room at the door are lost, and their callers try again.
+/// How many handshakes may wait for each thread. When the gate's queue is full, initiations are dropped and their
+/// senders retry.
 const HANDSHAKE_QUEUE_LEN: usize = 256;
 
 /// A running tunnel. Dropping it stops the threads, and closes the device and the sockets.
@@ -27,11 +28,11 @@ pub struct Tunnel<F> {
     threads: Vec<JoinHandle<()>>,
 }
 
-/// A way to a worker, and the bell that makes it look.
+/// A channel to a worker, and the eventfd that wakes the worker.
 struct Mailbox<S>(S, Arc<EventFd>);
 
 impl<F: Filter> Tunnel<F> {
-    /// With a thread for each pair, in the order of [`Tun::open_queues`] and [`Socket::into_group`].
+    /// Starts a thread for each pair, in the order of [`Tun::open_queues`] and [`Socket::into_group`].
     pub fn start(
         pairs: Vec<(Tun, Socket)>,
         key: PrivateKey,
@@ -102,7 +103,7 @@ impl<T> Mailbox<Sender<T>> {
     }
 }
 
-/// Ends with the last worker.
+/// Screens initiations until the last worker has ended.
 fn run_handshake_gate(
     mut gate: HandshakeGate,
     initiations: &Receiver<Initiation>,
@@ -119,7 +120,7 @@ fn run_handshake_gate(
         let send_cookie = |cookie: &[u8]| workers[0].1.send(initiation.path, cookie, cookie.len());
         if let Some((shard, admitted)) = gate.admit(initiation, send_cookie) {
             let (Mailbox(peer_initiations, wakeup), _) = &workers[shard];
-            // Waiting loses knocks instead, on which no arithmetic has been spent.
+            // Blocking here drops initiations at the gate's queue instead, before any cryptography is spent on them.
             let _ = peer_initiations.send(admitted);
             let _ = wakeup.write(1);
         }

@@ -18,9 +18,10 @@ use crate::{Socket, Tun, offload};
 
 /// How much one direction handles before the other has its turn.
 const TURN_BYTES: usize = 256 << 10;
-/// How much it reads meanwhile. Of long runs that is far more, so that what waits does so in the backlog.
+/// How many reads one turn makes. With long runs that is far more than `TURN_BYTES`, so that packets wait in the
+/// backlog and not in the kernel.
 const TURN_READS: usize = 128;
-/// A handshake takes a third of a millisecond. While packets are waiting, they are this far apart.
+/// A handshake takes a third of a millisecond. While packets are waiting, handshakes are this far apart.
 const HANDSHAKE_INTERVAL: Duration = Duration::from_millis(1);
 
 type Change<F> = Box<dyn FnOnce(&mut Engine<F>) + Send>;
@@ -30,7 +31,7 @@ pub enum Command<F> {
     Stop,
 }
 
-/// What comes from other threads.
+/// What a worker receives from other threads.
 pub struct Inputs<F> {
     pub commands: Receiver<Command<F>>,
     pub peer_initiations: Receiver<PeerInitiation>,
@@ -68,7 +69,7 @@ pub struct Worker<F> {
     kernel: Kernel,
     inbox: Inbox,
     frame: Box<[u8]>,
-    /// With the path and the length of each.
+    /// Waiting runs of datagrams, each with its path and the length of its datagrams.
     datagrams: Backlog<(Path, usize)>,
     frames: Backlog<()>,
 }
@@ -182,12 +183,13 @@ impl<F: Filter> Worker<F> {
     }
 }
 
-/// Its peer. Nothing more can be told of it until it is decrypted.
+/// A datagram's lane is its peer. Nothing more is known of a datagram until it is decrypted.
 fn lane_of_datagram(datagram: &[u8]) -> u32 {
     datagram.first_chunk::<8>().map_or(0, |head| u32::from_le_bytes([head[5], head[6], head[7], 0]))
 }
 
-/// Its destination, with TCP apart, so that a node's look-ups do not wait for its own downloads either.
+/// A frame's lane is its destination, with TCP apart, so that a node's look-ups do not wait for its own downloads
+/// either.
 fn lane_of_frame(frame: &[u8]) -> u32 {
     let Some(ip) = frame.get(offload::HEADER_LEN..).and_then(<[u8]>::first_chunk::<20>) else { return 0 };
     u32::from_be_bytes([ip[16], ip[17], ip[18], ip[19]]) << 1 | u32::from(ip[9] == offload::TCP)

@@ -1,13 +1,13 @@
-//! Checks the secret that names an edge's database, before any hub is stopped for it.
+//! Checks the secret that holds an edge's database URL, so that a mistake is found before any hub is stopped.
 
 use postern_aws::Account;
 use secrecy::ExposeSecret;
 
 use crate::failure::{Failure, Outcome};
 
-const USUAL_PORT: u16 = 5432;
+const DEFAULT_PORT: u16 = 5432;
 
-/// The database's port, which is all that the module learns of its URL. No error quotes what may be that URL.
+/// Returns the database's port, the only part of the URL that the module gets. No error quotes the URL or its password.
 pub async fn port(account: &Account, arn: &str) -> Outcome<u16> {
     let parts: Vec<&str> = arn.split(':').collect();
     if !matches!(parts[..], ["arn", _, "secretsmanager", region, _, "secret", _] if region == account.region) {
@@ -30,14 +30,14 @@ fn port_in(secret: &str) -> Option<u16> {
     let url = secret.lines().next()?.trim();
     let rest = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://"))?;
     let (authority, path) = rest.split_once('/')?;
-    // psql and the hub would each take another `@` for the password's end.
+    // With more than one `@`, psql and the hub would disagree on where the password ends.
     if url.contains(char::is_whitespace) || url.contains('#') || path.contains('@') || rest.matches('@').count() > 1 {
         return None;
     }
-    let place = authority.rsplit('@').next()?;
-    let (host, port) = match place.split_once(':') {
+    let host_and_port = authority.rsplit('@').next()?;
+    let (host, port) = match host_and_port.split_once(':') {
         Some((host, port)) => (host, port.parse().ok().filter(|port| *port > 0)?),
-        None => (place, USUAL_PORT),
+        None => (host_and_port, DEFAULT_PORT),
     };
     (!host.is_empty()).then_some(port)
 }

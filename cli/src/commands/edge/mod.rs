@@ -1,7 +1,7 @@
 //! `edge`: runs the edge module from this machine, with its state and its settings in S3.
 
-mod arrival;
 mod database;
+mod readiness;
 mod rollout;
 
 use std::collections::BTreeMap;
@@ -24,82 +24,86 @@ use crate::Global;
 use crate::failure::{Failure, Outcome};
 use crate::output::{fields, note};
 
-/// What holds the hub's state, its pin and the addresses.
-const LASTING: [&str; 6] =
+/// The resource types that hold the hub's state, its pin and the addresses. An upgrade must never delete one.
+const PERSISTENT_RESOURCES: [&str; 6] =
     ["aws_ebs_volume", "aws_eip", "aws_network_interface", "aws_secretsmanager_secret", "aws_subnet", "aws_vpc"];
-const OF_TOFU: &[u8] = b"github.com/opentofu/opentofu/internal/";
+/// OpenTofu's main package is under this path.
+const OPENTOFU_GO_MODULE: &str = "github.com/opentofu/opentofu/";
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make a VPC with a hub and a gateway, and write the CLI's config. It is safe to run again
+    /// Create a VPC with a hub and a gateway, and save a CLI config for that hub. It is safe to run again
     Up {
         #[command(flatten)]
-        which: Which,
+        target: Target,
         #[command(flatten)]
         changes: Changes,
-        /// The VPC's addresses, which no cluster's may overlap [default: 10.10.0.0/24]
+        /// The VPC's address range, which must not overlap any cluster's range [default: 10.10.0.0/24]
         #[arg(long, value_name = "CIDR")]
         range: Option<Ipv4Net>,
-        /// The zone of the first hub and gateway [default: the alphabetically first of --zones, or of the region]
+        /// The availability zone of the first hub and gateway [default: the alphabetically first in --zones or
+        /// the region]
         #[arg(long)]
         zone: Option<String>,
     },
-    /// Replace the instances with ones that run this release, a zone at a time. The volumes, the pin and the addresses stay
+    /// Replace the instances with ones that run this release, one zone at a time. Data, keys and addresses are kept
     Upgrade {
         #[command(flatten)]
-        which: Which,
+        target: Target,
         #[command(flatten)]
         changes: Changes,
     },
-    /// Delete an edge that no cluster is peered to
-    Destroy(Which),
+    /// Delete an edge. First run `postern infra destroy` for each cluster that is peered to it
+    Destroy(Target),
 }
 
 #[derive(Args)]
-pub struct Which {
+pub struct Target {
     #[command(flatten)]
     region: Region,
-    /// Tells edges in one account apart
+    /// The name of the edge, which distinguishes several edges in one AWS account
     #[arg(long, default_value = "postern", value_parser = label)]
     name: String,
-    /// OpenTofu, 1.10 or later, on this machine
+    /// The OpenTofu program to run on this machine, version 1.10 or later
     #[arg(long, env = "POSTERN_TOFU", value_name = "PROGRAM", default_value = "tofu")]
     tofu: PathBuf,
 }
 
-/// What is not given stays as it was.
+/// An edge's settings. A flag that is not given keeps its value from the last run.
 #[derive(Args)]
 pub struct Changes {
-    /// The ranges from which people may reach the hub, with commas. Needed the first time
+    /// The IP addresses or ranges from which users may reach the hub, separated by commas. Required the first time
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = operators)]
     operators: Vec<Ipv4Net>,
-    /// The zones that have a gateway, by name or letter, with commas. One can be added, and none removed
+    /// The availability zones that get a gateway, by name or letter, separated by commas. A zone cannot be
+    /// removed later
     #[arg(long, value_name = "ZONE", value_delimiter = ',', value_parser = label)]
     zones: Vec<String>,
-    /// A secret that holds the URL of an empty PostgreSQL database. The store moves there, and each zone gets a hub
+    /// A Secrets Manager secret with the URL of an empty PostgreSQL database. The hub's data moves there, and
+    /// each zone gets a hub
     #[arg(long, value_name = "ARN")]
     database_secret: Option<String>,
-    /// The postern for the instances, built for Linux [default: this one]
+    /// The Linux postern binary to install on the instances [default: this program]
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
-    /// The OpenTofu for the hub, built for Linux [default: that of --tofu]
+    /// The Linux OpenTofu binary to install on the hub [default: the program given by --tofu]
     #[arg(long, value_name = "FILE")]
     hub_tofu: Option<PathBuf>,
-    /// The hub's instance type [default: t3.medium, or t4g.medium]
+    /// The EC2 instance type for hubs [default: t3.medium, or t4g.medium on arm64]
     #[arg(long, value_name = "TYPE")]
     hub_type: Option<String>,
-    /// The gateway's [default: c6i.large, or c7g.large]
+    /// The EC2 instance type for gateways [default: c6i.large, or c7g.large on arm64]
     #[arg(long, value_name = "TYPE")]
     gateway_type: Option<String>,
-    /// An image like Debian 13's [default: the latest of those]
+    /// The AMI for the instances, which must be compatible with Debian 13 [default: the latest Debian 13 AMI]
     #[arg(long, value_name = "AMI")]
     image: Option<String>,
-    /// How long to wait for the hubs and the gateways; 0s for not at all, which replaces every zone at once
+    /// How long to wait for the hubs and gateways to start. With 0s, do not wait, and replace all zones at once
     #[arg(long, value_name = "TIME", default_value = "15m", value_parser = seconds)]
     wait: u64,
 }
 
-/// Kept beside the state.
+/// The module's version and variables from the last run. They are saved in S3, beside OpenTofu's state.
 #[derive(Serialize, Deserialize)]
 struct Settings {
     module_version: u32,
@@ -117,19 +121,19 @@ struct Edge<'a> {
 
 impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
-        let (Self::Up { which, .. } | Self::Upgrade { which, .. } | Self::Destroy(which)) = &self;
-        let program = &find(&which.tofu)?;
-        let account = &Account::of_caller(&which.region.region).await?;
-        note(&format!("Edge {} in account {}, {}", which.name, account.id, account.region));
+        let (Self::Up { target, .. } | Self::Upgrade { target, .. } | Self::Destroy(target)) = &self;
+        let program = &find_program(&target.tofu)?;
+        let account = &Account::of_caller(&target.region.region).await?;
+        note(&format!("Edge {} in account {}, {}", target.name, account.id, account.region));
 
         let cache = std::env::home_dir().context("there is no home folder")?.join(".cache/postern");
         let output = &File::from(std::io::stderr().as_fd().try_clone_to_owned()?);
         let (stopper, stop) = watch::channel(false);
         let tofu = &Tofu { program, account, provider_cache: &cache.join("providers"), output, stop };
-        let dir = cache.join(format!("edge/{}-{}-{}", account.id, account.region, which.name));
+        let dir = cache.join(format!("edge/{}-{}-{}", account.id, account.region, target.name));
         let edge =
-            Edge { global, name: &which.name, bucket: account.bucket().await?, workspace: Workspace { tofu, dir } };
-        // The first goes to OpenTofu, which then saves its state.
+            Edge { global, name: &target.name, bucket: account.bucket().await?, workspace: Workspace { tofu, dir } };
+        // The first Ctrl-C is passed to OpenTofu, which then saves its state. The second exits at once.
         tokio::spawn(async move {
             while tokio::signal::ctrl_c().await.is_ok() && !stopper.send_replace(true) {
                 note("Stopping. Interrupt again to leave at once.");
@@ -137,10 +141,10 @@ impl Command {
             std::process::exit(130);
         });
 
-        let missing = || Failure::Failed(format!("there is no edge {} here; `postern edge up` makes one", which.name));
+        let missing = || Failure::Failed(format!("there is no edge {} here; `postern edge up` makes one", target.name));
         match (&self, edge.settings().await?) {
             (Self::Up { changes, range, zone, .. }, earlier) => {
-                let mut variables = earlier.unwrap_or(json!({"name": which.name}));
+                let mut variables = earlier.unwrap_or(json!({"name": target.name}));
                 set(&mut variables, [("range", json!(range)), ("zone", json!(zone))]);
                 edge.bring_up(variables, changes, program).await
             }
@@ -165,15 +169,15 @@ impl Edge<'_> {
                 "pass --operators with the addresses that you work from, like 203.0.113.7".into(),
             ));
         }
-        self.spread(&mut variables, changes).await?;
-        self.stage_programs(&mut variables, changes, own_tofu).await?;
+        self.set_zones_and_database(&mut variables, changes).await?;
+        self.upload_programs(&mut variables, changes, own_tofu).await?;
 
         let plan = self.plan(&variables, false).await?;
-        keeps_what_lasts(&plan)?;
+        check_persistent_resources(&plan)?;
         if let count @ 1.. = plan.changes().count() {
             self.global.confirm(&format!("make these {count} changes to edge {}", self.name))?;
         }
-        // First, so that `destroy` finds an edge that was only half made.
+        // Save the settings before applying, so that `destroy` can find an edge that was only half created.
         let settings = serde_json::to_vec(&Settings { module_version: Module::EDGE_VERSION, variables });
         self.bucket.write(&self.key("json"), &settings.map_err(anyhow::Error::from)?[..]).await?;
         let before = self.workspace.outputs().await?;
@@ -185,11 +189,11 @@ impl Edge<'_> {
         }
         if changes.wait > 0 {
             note("Waiting for the hub and the gateway. `aws ec2 get-console-output` shows how an instance boots.");
-            let path = self.connect(&outputs, &instances(&outputs), changes.wait).await?;
+            let path = self.wait_until_ready(&outputs, &instances(&outputs), changes.wait).await?;
             outputs.insert("config".into(), json!(path));
         }
         let text = |name: &str| Some(outputs.get(name)?.as_str()?.to_owned());
-        let list = |name: &str| Some(texts(outputs.get(name)?).join(", "));
+        let list = |name: &str| Some(strings(outputs.get(name)?).join(", "));
         self.global.show(&outputs, || {
             fields([
                 ("hub", list("hub_addresses")),
@@ -200,8 +204,8 @@ impl Edge<'_> {
         })
     }
 
-    /// Sets the zones and the database.
-    async fn spread(&self, variables: &mut Value, changes: &Changes) -> Outcome {
+    /// Checks `--zones` and `--database-secret`, and sets the module's variables for them.
+    async fn set_zones_and_database(&self, variables: &mut Value, changes: &Changes) -> Outcome {
         let account = self.workspace.tofu.account;
         if !changes.zones.is_empty() {
             let in_full = |zone: &String| if zone.len() == 1 { account.region.clone() + zone } else { zone.clone() };
@@ -260,14 +264,14 @@ impl Edge<'_> {
         }
     }
 
-    async fn stage_programs(&self, variables: &mut Value, changes: &Changes, own_tofu: &Path) -> Outcome {
+    async fn upload_programs(&self, variables: &mut Value, changes: &Changes, own_tofu: &Path) -> Outcome {
         let read = |path: &Path, flag: &str| {
             Binary::read(path).map_err(|cause| Failure::Invalid(format!("{cause}; pass one with {flag}")))
         };
         let postern = read(&changes.binary.clone().map_or_else(std::env::current_exe, Ok)?, "--binary")?;
         let tofu = read(changes.hub_tofu.as_deref().unwrap_or(own_tofu), "--hub-tofu")?;
-        // What is on PATH may be only a snap's launcher, or a version manager's.
-        if !tofu.bytes.windows(OF_TOFU.len()).any(|bytes| bytes == OF_TOFU) {
+        // The `tofu` on PATH may be only the launcher of a snap or of a version manager.
+        if !tofu.go_package().is_some_and(|package| package.starts_with(OPENTOFU_GO_MODULE)) {
             return Err(Failure::Invalid(
                 "the hub needs OpenTofu itself, and that is another program; pass --hub-tofu".into(),
             ));
@@ -301,8 +305,8 @@ impl Edge<'_> {
     }
 }
 
-fn keeps_what_lasts(plan: &Plan) -> Outcome {
-    match plan.changes().find(|change| change.deletes() && LASTING.contains(&change.kind.as_str())) {
+fn check_persistent_resources(plan: &Plan) -> Outcome {
+    match plan.changes().find(|change| change.deletes() && PERSISTENT_RESOURCES.contains(&change.kind.as_str())) {
         Some(lost) => Err(Failure::Failed(format!(
             "this would delete {}, which the hub's clusters rest on; nothing was changed",
             lost.address
@@ -311,17 +315,17 @@ fn keeps_what_lasts(plan: &Plan) -> Outcome {
     }
 }
 
-/// The private address of each, by its name. The first version of the module lists none.
+/// The private address of each instance, by its name. It is empty until the module has been applied.
 fn instances(outputs: &Outputs) -> BTreeMap<&str, &str> {
     let all = outputs.get("instances").and_then(Value::as_object).into_iter().flatten();
     all.filter_map(|(name, address)| Some((name.as_str(), address.as_str()?))).collect()
 }
 
-fn texts(list: &Value) -> Vec<&str> {
+fn strings(list: &Value) -> Vec<&str> {
     list.as_array().into_iter().flatten().filter_map(Value::as_str).collect()
 }
 
-/// Sets those that are not null.
+/// Inserts each value that is not null into the JSON object `map`.
 fn set<const N: usize>(map: &mut Value, values: [(&str, Value); N]) {
     if map.is_null() {
         *map = json!({});
@@ -329,7 +333,7 @@ fn set<const N: usize>(map: &mut Value, values: [(&str, Value); N]) {
     values.into_iter().filter(|(_, value)| !value.is_null()).for_each(|(name, value)| map[name] = value);
 }
 
-fn find(program: &Path) -> Outcome<PathBuf> {
+fn find_program(program: &Path) -> Outcome<PathBuf> {
     let folders =
         if program.components().count() > 1 { ".".into() } else { std::env::var_os("PATH").unwrap_or_default() };
     let found = std::env::split_paths(&folders).map(|folder| folder.join(program)).find(|path| path.is_file());

@@ -4,55 +4,59 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use postern_infra::Plan;
 
-use super::{Edge, Outputs, instances, keeps_what_lasts};
+use super::{Edge, Outputs, check_persistent_resources, instances};
 use crate::failure::Outcome;
 use crate::output::note;
 
 const GROUP: &str = "aws_autoscaling_group.this";
-/// What the module has one of for each instance. OpenTofu would take along every one of a kind that is not named.
-const OF_AN_INSTANCE: [&str; 3] = ["terraform_data.release", "aws_launch_template.this", GROUP];
-/// These come before any instance goes: an account's quota may refuse an address, and the caller must be let in to wait.
-const BEFOREHAND: [&str; 3] = ["aws_eip.this", "aws_ebs_volume.data", "aws_vpc_security_group_ingress_rule.operators"];
-/// OpenTofu takes no targets that leave out either end of a `moved` block.
-const MOVED: [&str; 2] = ["aws_vpc_security_group_ingress_rule.gateway", "aws_vpc_security_group_ingress_rule.hub"];
+/// The resources that exist once for each instance. All three are targeted by name, or OpenTofu would change them for
+/// every instance.
+const PER_INSTANCE_RESOURCES: [&str; 3] = ["terraform_data.release", "aws_launch_template.this", GROUP];
+/// The resources that are applied before any instance is replaced. An account's quota may refuse a new address, and the
+/// firewall must admit the caller, who waits for the new instances.
+const PREREQUISITES: [&str; 3] =
+    ["aws_eip.this", "aws_ebs_volume.data", "aws_vpc_security_group_ingress_rule.operators"];
 
 impl Edge<'_> {
-    /// Applies `plan`, which is the saved one. No zone is touched while an instance that needs no change is down, so a
-    /// release that does not start costs one zone's gateway, however often this is run.
+    /// Applies `plan`, which must be the workspace's saved plan.
+    ///
+    /// No zone is changed while an instance that needs no change is down. So a release that fails to start takes down
+    /// only one zone, however often the command is run.
     pub(super) async fn roll_out(&self, plan: &Plan, before: &Outputs, wait: u64) -> Outcome {
         let (known, zones) = (instances(before), zones_to_start(plan));
         let has_spare = known.keys().filter(|name| name.starts_with("gateway")).count() > 1;
         let replaces = plan.changes().any(|it| it.deletes() && it.address.starts_with(GROUP));
-        if replaces && plan.changes().any(|it| BEFOREHAND.iter().any(|kind| it.address.starts_with(kind))) {
-            let targets = Vec::from_iter(BEFOREHAND.into_iter().chain(MOVED).map(String::from));
-            keeps_what_lasts(&self.workspace.plan_only(&targets).await?)?;
+        if replaces && plan.changes().any(|it| PREREQUISITES.iter().any(|kind| it.address.starts_with(kind))) {
+            let targets = PREREQUISITES.map(String::from);
+            check_persistent_resources(&self.workspace.plan_only(&targets).await?)?;
             self.workspace.apply().await?;
-            keeps_what_lasts(&self.workspace.plan(false).await?)?;
+            check_persistent_resources(&self.workspace.plan(false).await?)?;
         }
         if wait == 0 || !has_spare || !replaces {
             return Ok(self.workspace.apply().await?);
         }
         for (done, names) in zones.iter().enumerate() {
-            let mut settled = known.clone();
-            settled.retain(|name, _| zones[done..].iter().all(|names| !names.contains(name)));
+            let mut unchanged = known.clone();
+            unchanged.retain(|name, _| zones[done..].iter().all(|names| !names.contains(name)));
             let title = Vec::from_iter(names.iter().copied()).join(" and ");
-            // With no hub among them there may be none to ask: this run may be what mends it.
-            if settled.keys().any(|name| name.starts_with("hub")) {
+            // If every hub is still to be replaced, none may be answering, and this run may be the repair. Do
+            // not wait then.
+            if unchanged.keys().any(|name| name.starts_with("hub")) {
                 note(&format!("Waiting for the other zones before {title}. With --wait 0s all are replaced at once."));
-                self.connect(before, &settled, wait).await?;
+                self.wait_until_ready(before, &unchanged, wait).await?;
             }
             note(&format!("Starting a new {title}"));
-            let addresses = |name| OF_AN_INSTANCE.map(|kind| format!("{kind}[\"{name}\"]"));
-            // The last step is all that is left.
+            let addresses = |name| PER_INSTANCE_RESOURCES.map(|kind| format!("{kind}[\"{name}\"]"));
+            // The last zone has no targets, so its step applies all the remaining changes.
             let targets: Vec<_> = names.iter().filter(|_| done + 1 < zones.len()).flat_map(addresses).collect();
-            keeps_what_lasts(&self.workspace.plan_only(&targets).await?)?;
+            check_persistent_resources(&self.workspace.plan_only(&targets).await?)?;
             self.workspace.apply().await?;
         }
         Ok(())
     }
 }
 
-/// The instances that `plan` starts, by zone. The first zone comes first, since the others need what its hub does.
+/// The instances that `plan` starts, by zone. The edge's first zone comes first, since its hub sets up the database.
 fn zones_to_start(plan: &Plan) -> Vec<BTreeSet<&str>> {
     let mut zones = BTreeMap::<_, BTreeSet<_>>::new();
     for change in plan.changes().filter(|change| change.creates()) {

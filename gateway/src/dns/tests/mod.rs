@@ -19,7 +19,7 @@ const NODE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 2);
 const SERVER: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const NEVER: Duration = Duration::from_secs(3600);
 
-/// Its cluster allows the names under `good.example`.
+/// A resolver whose cluster allows the names under `good.example`.
 struct Bench {
     resolver: Arc<Resolver>,
     log: Reader,
@@ -80,7 +80,7 @@ fn query(name: &str, kind: RecordType) -> Vec<u8> {
     query.to_vec().unwrap()
 }
 
-/// The name and type of each.
+/// The name and type of each record.
 fn outline(records: &[Record]) -> Vec<String> {
     records.iter().map(|record| format!("{} {}", record.name, record.record_type())).collect()
 }

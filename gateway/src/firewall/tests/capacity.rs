@@ -8,7 +8,7 @@ fn ssh(node: Ipv4Addr, number: u16) -> Tcp {
     Tcp { from: SocketAddrV4::new(node, 1024 + number), ..tcp(0, 22) }
 }
 
-/// With three nodes, whose share of the 160 flows is 53 each.
+/// A firewall with three nodes, whose share of the 160 flows is 53 each.
 fn crowded() -> Bench {
     let mut bench = Bench::with_limits(&["good.example:22"], FlowLimits { per_node: 80, in_all: 160 });
     let member = Member::new("third", "node", "c", THIRD_NODE);

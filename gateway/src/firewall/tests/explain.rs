@@ -9,7 +9,7 @@ use proptest::test_runner::RngSeed;
 use super::*;
 
 const HOSTS: &[&str] = &["a.example", "b.example", "x.a.example"];
-/// Public, private, the tunnel's, the gateway's own and link-local.
+/// Addresses of each kind: public, private, the tunnel's, the gateway's own and link-local.
 const ADDRESSES: &[&str] = &["192.0.2.1", "10.1.2.3", "198.18.0.1", "198.18.0.3", "203.0.113.1", "169.254.169.254"];
 /// Where a name leads if `explain` is not told. It is public, and in no narrow range of a rule.
 const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
@@ -25,7 +25,7 @@ fn rule() -> impl Strategy<Value = Option<Rule>> {
         .prop_map(|(target, ports, protocol)| Rule::for_destination(&format!("{target}{ports}"), protocol).ok())
 }
 
-/// As it is typed, and with its `--protocol`.
+/// A destination as it is typed, with its `--protocol`.
 fn question() -> impl Strategy<Value = (String, Option<Protocol>)> {
     let schemes = select(&["", "https://", "http://", "postgres://"][..]);
     (schemes, select([HOSTS, ADDRESSES].concat()), select(PORTS), protocol())
@@ -68,9 +68,9 @@ proptest! {
     ) {
         let egress = Egress { mode, rules: rules.into_iter().flatten().collect(), ..Egress::default() };
         let asked = Policy::new(Egress { off_limits: off_limits(), ..egress.clone() }, 0);
-        // Such as ICMP with a port.
+        // Some questions are invalid, such as ICMP with a port.
         let Ok(mut attempt) = Attempt::parse_for(&asked, &destination, protocol) else { return Ok(()) };
-        // As the console asks about a flow in the log.
+        // This is how the console asks about a flow in the log.
         if attempt.host.as_ref().is_some_and(|name| asked.knows(name)) {
             attempt.address = resolved_to.map(|address| address.parse().unwrap());
         }

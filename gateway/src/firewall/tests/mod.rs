@@ -121,7 +121,7 @@ impl Bench {
         assert!(self.out(&segment(tcp.from, tcp.to, tcp.seq(1), THEIRS + 2, ACK, b"")));
     }
 
-    /// With those that have closed and are still remembered.
+    /// How many flows are held, including closed ones that are still remembered.
     fn held_flows(&self) -> usize {
         self.firewall.shared.capacity.flows.load(Ordering::Relaxed)
     }
@@ -155,7 +155,7 @@ fn off_limits() -> Vec<ipnet::Ipv4Net> {
     vec!["198.18.0.0/15".parse().unwrap(), "203.0.113.1/32".parse().unwrap()]
 }
 
-/// From a port of 40,000 and up. Its numbers wrap within the hello.
+/// A connection from a port of 40,000 and up. Its sequence numbers wrap within the hello.
 fn tcp(number: u16, port: u16) -> Tcp {
     Tcp {
         from: SocketAddrV4::new(NODE, 40_000 + number),

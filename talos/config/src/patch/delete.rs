@@ -54,7 +54,7 @@ fn delete_key(map: Option<&mut Node>, entry: &Entry, parent: &str) -> Result<(),
     // A field that is not set is still there to Go, and deleting it changes nothing. A map's key is not.
     let is_map = TEXT_MAPS.contains(&parent) || ["mirrors", "config"].contains(&parent);
     let siblings: Vec<&str> = entries.iter().map(|sibling| sibling.key.as_str()).collect();
-    // Once the mark is taken out, talosctl can no longer see a slip in the key.
+    // Once the mark is taken out, talosctl can no longer see a typo in the key.
     let typo_of = closest(&entry.key, &siblings).filter(|meant| meant.len().abs_diff(entry.key.len()) <= 1);
     match typo_of.filter(|_| !["machine", "cluster"].contains(&parent)) {
         Some(meant) => Err(Error::new(entry.line, format!("{}; did you mean `{meant}`?", absent().message))),
@@ -63,7 +63,7 @@ fn delete_key(map: Option<&mut Node>, entry: &Entry, parent: &str) -> Result<(),
     }
 }
 
-/// A marked item deletes the first that has the same value for its first other key.
+/// A marked item deletes the first item that has the same value for its first other key.
 fn take_out_items(items: &mut Vec<Node>, mut list: Option<&mut Node>) -> Result<bool, Error> {
     let marked: Vec<Node> = items.extract_if(.., |item| is_marked(item)).collect();
     if let Some(line) = items.iter().find_map(line_of_a_mark) {

@@ -1,11 +1,12 @@
-//! A document under a run of JSON operations. There may be a hundred thousand, so none searches a map key by key.
+//! A document under a run of JSON operations. There may be a hundred thousand operations, so none searches a map key by
+//! key.
 
 use std::collections::{HashMap, VecDeque};
 
 use crate::yaml::{Entry, Node, Value};
 
 pub enum Draft {
-    /// No operation has stepped into it.
+    /// A node that no operation has stepped into.
     Whole(Node),
     List {
         line: usize,
@@ -76,7 +77,7 @@ impl Draft {
         }
     }
 
-    /// Only a scalar is still whole after this.
+    /// Opens a list or a map for editing. Only a scalar is still whole after this.
     fn opened(&mut self) -> &mut Self {
         match self {
             Self::Whole(Node { value: Value::List(items), line }) => {

@@ -44,7 +44,8 @@ pub fn check_values(had_roles: bool, config: &[Node], patch: &[Node]) -> Result<
     cni.map_or(Ok(()), |name| name.choice(&[("flannel", ()), ("custom", ()), ("none", ())]))
 }
 
-/// After 1.11 Talos has them whatever a config says, and no base config says anything.
+/// Whether the config turns on RBAC. After 1.11 Talos has roles whatever a config says, and no base config says
+/// anything.
 pub fn has_roles(config: &[Node]) -> bool {
     find(config, RBAC).is_some_and(|rbac| rbac.boolean() == Ok(true))
 }

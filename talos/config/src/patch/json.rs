@@ -50,7 +50,7 @@ fn apply_one(operation: &Node, root: &mut Draft, left: &mut Allowance) -> Result
         Op::Add => path.add(root, fitting(value()?)?),
         Op::Remove => path.remove(root).map(drop),
         Op::Replace => fitting(value()?).and_then(|value| path.find(root).map(|old| *old = Draft::Whole(value))),
-        // What these two bring has no line in this patch, and an error about it needs one.
+        // What `move` and `copy` bring has no line in this patch, and an error about it needs one.
         Op::Move => {
             let moved = pointer("from")?.remove(root)?.to_node();
             path.add(root, fitting(moved)?.on_line(operation.line))

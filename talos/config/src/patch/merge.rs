@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::TEXT_MAPS;
 use crate::yaml::{Entry, Error, Node, Value};
 
-/// By their parent's key and their own.
+/// The fields that a patch replaces whole, by their parent's key and their own.
 const REPLACED: [(&str, &str); 5] = [
     ("network", "podSubnets"),
     ("network", "serviceSubnets"),
@@ -14,7 +14,7 @@ const REPLACED: [(&str, &str); 5] = [
     ("portSelector", "ports"),
 ];
 
-/// Each item of a list that merges by key is compared with every other.
+/// The limit on a keyed list's length, since each item of a list that merges by key is compared with every other.
 const KEYED_ITEMS: usize = 1000;
 const WORTH_AN_INDEX: usize = 16;
 
@@ -37,7 +37,7 @@ pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(
     Ok(())
 }
 
-/// Where each key of `wanted` is among `entries`. Both may have a hundred thousand.
+/// Where each key of `wanted` is among `entries`. Both may have a hundred thousand keys.
 pub fn places(entries: &[Entry], wanted: &[Entry]) -> Vec<Option<usize>> {
     if wanted.len() < WORTH_AN_INDEX {
         return wanted.iter().map(|entry| entries.iter().position(|found| found.key == entry.key)).collect();
@@ -46,7 +46,7 @@ pub fn places(entries: &[Entry], wanted: &[Entry]) -> Vec<Option<usize>> {
     wanted.iter().map(|entry| index.get(&*entry.key).copied()).collect()
 }
 
-/// Go's zero values, but for `false`.
+/// Whether `node` is one of Go's zero values other than `false`, which a merge skips.
 fn changes_nothing(node: &Node, parent: &str) -> bool {
     let Value::Scalar { text, quoted } = &node.value else { return node.entries().is_ok_and(<[_]>::is_empty) };
     node.is_null() || text.is_empty() || (text == "0" && !quoted && !TEXT_MAPS.contains(&parent))
@@ -90,7 +90,7 @@ fn item_keys(list: &str) -> &'static [&'static str] {
     }
 }
 
-/// The same text for the same value, whatever its quoting and the order of its keys.
+/// Returns the same text for the same value, whatever its quoting and the order of its keys.
 pub fn canonical(node: &Node) -> String {
     match &node.value {
         Value::Scalar { text, .. } => format!("{text:?}"),

@@ -34,7 +34,7 @@ impl Patch<'_> {
         config.iter().filter(|found| id(found) == MAIN).try_for_each(guard::check_keys)
     }
 
-    /// The same, and refuses a change to what makes the machine this cluster's and this hub's.
+    /// Like [`Self::apply`], but refuses a change to what makes the machine this cluster's and this hub's.
     pub fn apply_guarded(self, config: &mut Vec<Node>) -> Result<(), Error> {
         let before = guard::fixed_parts(config);
         let had_roles = guard::has_roles(config);
@@ -47,7 +47,7 @@ impl Patch<'_> {
 /// A document's `apiVersion`, `kind` and `name`.
 type Id<'a> = [Option<&'a str>; 3];
 
-/// That of the `v1alpha1` document, which has none of them.
+/// The id of the `v1alpha1` document, which has none of the three keys.
 const MAIN: Id<'static> = [None; 3];
 
 fn id(document: &Node) -> Id<'_> {

@@ -1,4 +1,4 @@
-//! From nodes to text.
+//! Writes nodes as YAML text.
 
 use super::{Node, Value};
 
@@ -9,7 +9,7 @@ pub fn emit(documents: &[Node]) -> String {
     emit_within(documents, usize::MAX).unwrap_or_default()
 }
 
-/// Gives up as soon as the text is over `limit`. Indenting can make it many times as long as what was read.
+/// Gives up as soon as the text is over `limit`. Indenting can make the text many times as long as what was read.
 pub fn emit_within(documents: &[Node], limit: usize) -> Option<String> {
     let mut out = String::new();
     for (index, document) in documents.iter().enumerate() {
@@ -67,7 +67,7 @@ fn is_block(node: &Node) -> bool {
     }
 }
 
-/// `text` so that every reader of YAML 1.1 or 1.2 takes it for this very string.
+/// Spells `text` so that every reader of YAML 1.1 or 1.2 takes it for this very string.
 fn string(text: &str) -> String {
     const WORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
     let plain = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')

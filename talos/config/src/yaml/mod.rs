@@ -17,13 +17,13 @@ pub use read::{closest, nearest};
 #[derive(Clone, Debug)]
 pub struct Node {
     pub value: Value,
-    /// Zero in a node that came from no file.
+    /// The node's line, or zero in a node that came from no file.
     pub line: usize,
 }
 
 #[derive(Clone, Debug)]
 pub enum Value {
-    /// Unless `quoted`, it may also be a number, a boolean or null.
+    /// Unless `quoted`, the text may also be a number, a boolean or null.
     Scalar {
         text: String,
         quoted: bool,
@@ -42,7 +42,7 @@ pub struct Entry {
 #[derive(Clone, Debug, PartialEq, thiserror::Error)]
 #[error("line {line}: {message}")]
 pub struct Error {
-    /// Set if it is in another file than the one being read.
+    /// The file that the error is in, if that is not the one being read.
     pub file: Option<String>,
     pub line: usize,
     pub message: String,
@@ -57,14 +57,14 @@ impl Error {
         Self { file: Some(file.into()), ..self }
     }
 
-    /// As editors and terminals link it: `FILE:LINE: message`.
+    /// The error as editors and terminals link it: `FILE:LINE: message`.
     pub fn in_file(&self, file: impl std::fmt::Display) -> String {
         format!("{}:{}: {}", self.file.clone().unwrap_or(file.to_string()), self.line, self.message)
     }
 }
 
 impl Node {
-    /// The same, with every part of it on one line of another file.
+    /// This node, with every part of it on one line of another file.
     pub fn on_line(self, line: usize) -> Self {
         let value = match self.value {
             Value::List(items) => Value::List(items.into_iter().map(|item| item.on_line(line)).collect()),

@@ -1,4 +1,4 @@
-//! From bytes to nodes, with anchors and `<<` expanded, within bounds.
+//! Parses bytes into nodes, with anchors and `<<` expanded, within bounds.
 
 use std::collections::{HashMap, HashSet};
 
@@ -6,7 +6,7 @@ use saphyr_parser::{Event, Parser, ScalarStyle, StrInput, Tag};
 
 use super::{Entry, Error, Node, Value};
 
-/// For a file, and for it again with its aliases expanded.
+/// The size limit for a file, both as written and with its aliases expanded.
 pub const SIZE_LIMIT: usize = 16 << 20;
 pub const DEPTH_LIMIT: usize = 64;
 /// What a copied node counts for besides its text, so that a million empty lists are not free.
@@ -27,9 +27,9 @@ pub fn parse(text: &str) -> Result<Vec<Node>, Error> {
     parse_within(text, &mut Allowance(left.ok_or_else(|| Error::new(1, "the file is over the limit of 16 MiB"))?))
 }
 
-/// For one of several files that share the limit. Its own text is for the caller to count.
+/// Parses one of several files that share the size limit. The caller counts the file's own text.
 pub fn parse_within(text: &str, left: &mut Allowance) -> Result<Vec<Node>, Error> {
-    // One that was pasted from a web page cannot be seen, and the parser trips over it only a line later.
+    // A no-break space that was pasted from a web page cannot be seen, and the parser trips over it only a line later.
     let has_hard_space = |line: &str| line.trim_start_matches(' ').starts_with('\u{a0}') || line.contains(":\u{a0}");
     documents(text, left).map_err(|fault| match text.lines().take(fault.line).position(has_hard_space) {
         Some(index) => Error::new(index + 1, "this line has a no-break space (U+00A0) where YAML needs a plain one"),
@@ -78,7 +78,7 @@ impl<'a> Loader<'a> {
     fn next(&mut self) -> Result<(Event<'a>, usize), Error> {
         match self.parser.next_event() {
             Some(Ok((event, span))) => Ok((event, span.start.line())),
-            // It looks ahead in a flow collection, and may meet its own limit before we meet ours.
+            // The parser looks ahead in a flow collection, and may meet its own limit before we meet ours.
             Some(Err(fault)) if fault.info() == "recursion limit exceeded" => Err(too_deep(fault.marker().line())),
             Some(Err(fault)) => Err(Error::new(fault.marker().line(), format!("not valid YAML: {}", fault.info()))),
             None => Ok((Event::StreamEnd, 0)),

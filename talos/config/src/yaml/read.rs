@@ -97,7 +97,7 @@ pub fn nearest(word: &str, known: &[&str]) -> String {
         .map_or_else(|| format!("expected one of {}", known.join(", ")), |best| format!("did you mean `{best}`?"))
 }
 
-/// The known word that `word` looks like a slip for.
+/// The known word that `word` looks like a typo of.
 pub fn closest<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     let word: String = word.to_lowercase().chars().take(64).collect();
     let distance = |known: &&str| strsim::damerau_levenshtein(&word, &known.to_lowercase());

@@ -7,6 +7,8 @@ use std::fs;
 
 use postern_lab::aws::moto::Moto;
 use postern_lab::console::Console;
+use postern_lab::denial::{Denial, Evidence, assert_denied, wait_until_denied, with_name_at};
+use postern_lab::internet::FILES;
 use postern_lab::talos::Happening;
 use postern_lab::{DIR, Host, Lab, Output, Process, lab_test, on_router, sandbox, wait_until};
 use serde_json::json;
@@ -66,7 +68,9 @@ fn what_is_done_at_one_hub_reaches_the_agents_gateways_and_users_of_the_other() 
 
         lab.cli(&format!("--config 0.yaml nodes revoke {id} --yes")).ok();
         wait_until("the node is cut off", || lab.list("--config 0.yaml gateways list")[0]["nodes"] == 0);
-        assert!(!host.curl("--connect-timeout 2 https://files.example.com/").succeeded());
+        let (bystander, _other) = join_at(lab, SECOND);
+        let request = with_name_at("files.example.com", FILES);
+        assert_denied(&host, &request, Denial::Dropped, Evidence::Control(&bystander, "https://files.example.com/"));
         assert!(!team.hub(0).log().contains("hunter2"));
     });
 }
@@ -81,9 +85,10 @@ fn a_hub_that_loses_the_database_sends_its_gateway_to_the_other_so_that_no_revoc
         assert_downloads(&host, 1000);
 
         team.cut(hub, "10.10.0.20");
-        write("closed.yaml", HOSTS.replace("files.example.com", "other.example.com"));
+        write("closed.yaml", HOSTS.replace("files.example.com", "other.example.net"));
         lab.cli(&format!("--config {}.yaml apply -f closed.yaml", 1 - hub)).ok();
-        wait_until("the new policy is in force", || !host.curl("https://files.example.com/").succeeded());
+        let control = Evidence::Control(&host, "https://other.example.net/");
+        wait_until_denied(&host, "https://files.example.com/", Denial::Lookup, control);
         assert_has(&team.hosts[hub].sh("curl -si http://127.0.0.1:9464/readyz").ok(), "503");
         team.mend(hub);
         team.wait_until_whole(lab);

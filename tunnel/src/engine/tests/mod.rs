@@ -21,7 +21,7 @@ struct Output {
     datagrams: Vec<(SocketAddr, Vec<u8>)>,
     packets: Vec<Vec<u8>>,
     initiations: Vec<Initiation>,
-    /// The longest datagram that its path carries whole.
+    /// The longest datagram that the path carries whole.
     widest: Option<usize>,
 }
 
@@ -72,7 +72,7 @@ impl End {
         }
     }
 
-    /// A node of `gateway` that has made its first call, which is not delivered yet.
+    /// A node of `gateway` that has sent its first initiation, which is not delivered yet.
     fn calling(number: u8, gateway: &mut End) -> Self {
         let mut node = Self::new(number);
         gateway.engine.set_peer(node.key.public(), Peer::Node(node.address));

@@ -16,7 +16,7 @@ fn restarted(count: u8) -> (End, Vec<End>) {
     (gateway, nodes)
 }
 
-/// Returns how many it called.
+/// Returns how many nodes the gateway sent a handshake to.
 fn call_all(gateway: &mut End, now: Instant) -> usize {
     std::iter::from_fn(|| gateway.engine.reconnect_next(now, &mut gateway.out).then_some(())).count()
 }

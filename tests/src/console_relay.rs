@@ -10,19 +10,19 @@ const SOCKET: &str = "console.sock";
 const PORT: &str = "console.port";
 
 /// Listens on a free port of the machine's loopback.
-pub fn open_outside(doors: &Path) {
-    let (listener, socket) = (TcpListener::bind("127.0.0.1:0").unwrap(), doors.join(SOCKET));
-    fs::write(doors.join(PORT), listener.local_addr().unwrap().to_string()).unwrap();
+pub fn open_outside(dir: &Path) {
+    let (listener, socket) = (TcpListener::bind("127.0.0.1:0").unwrap(), dir.join(SOCKET));
+    fs::write(dir.join(PORT), listener.local_addr().unwrap().to_string()).unwrap();
     thread::spawn(move || {
         listener.incoming().flatten().for_each(|tcp| _ = UnixStream::connect(&socket).map(|unix| join(tcp, unix)))
     });
 }
 
 /// Returns the address at which the console must listen in the lab: the same, so that its link works outside.
-pub fn open_inside(doors: &Path) -> String {
-    let _ = fs::remove_file(doors.join(SOCKET));
+pub fn open_inside(dir: &Path) -> String {
+    let _ = fs::remove_file(dir.join(SOCKET));
     let (listener, address) =
-        (UnixListener::bind(doors.join(SOCKET)).unwrap(), fs::read_to_string(doors.join(PORT)).unwrap());
+        (UnixListener::bind(dir.join(SOCKET)).unwrap(), fs::read_to_string(dir.join(PORT)).unwrap());
     let console = address.clone();
     thread::spawn(move || {
         listener.incoming().flatten().for_each(|unix| _ = TcpStream::connect(&console).map(|tcp| join(tcp, unix)))

@@ -23,12 +23,12 @@ pub struct Server(Option<UnixListener>);
 pub struct AskedDown(UnixStream);
 
 impl Server {
-    /// On a full disk there may be no room for the socket. The tunnel must run all the same.
+    /// A full or read-only disk may not take the socket. The tunnel must run all the same.
     pub fn bind(dir: &StateDir) -> anyhow::Result<Self> {
-        dir.remove(SOCKET)?;
+        use io::ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
         let path = dir.join(SOCKET);
-        let listener = match UnixListener::bind(&path) {
-            Err(cause) if matches!(cause.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
+        let listener = match dir.remove(SOCKET).and_then(|()| UnixListener::bind(&path)) {
+            Err(cause) if matches!(cause.kind(), StorageFull | QuotaExceeded | ReadOnlyFilesystem) => {
                 tracing::error!("`status` and `down` will not work: cannot listen at {}: {cause}", path.display());
                 return Ok(Self(None));
             }

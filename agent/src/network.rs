@@ -149,7 +149,11 @@ impl<'a> Network<'a> {
 
     /// An older file stays if this fails. It still keeps the machine closed, which no file would not.
     fn save(&mut self, settings: &TunnelSettings) {
-        let saved = self.dir.write(TUNNEL_SETTINGS, &settings.encode_to_vec());
+        // What the agent's own settings say is not saved, or a correction of those would have no effect.
+        let saved = match &self.settings.way_out {
+            WayOut::Tunnel(own) if own == settings => self.dir.remove(TUNNEL_SETTINGS),
+            _ => self.dir.write(TUNNEL_SETTINGS, &settings.encode_to_vec()),
+        };
         if let (Err(cause), false) = (&saved, self.is_unsaved) {
             tracing::error!("cannot save the tunnel's settings, so a restart would begin with older ones: {cause}");
         }

@@ -128,6 +128,7 @@ impl DataPath {
             for name in &update.removed_clusters {
                 roster.clusters.remove(name);
                 self.grants.store.forget(name);
+                self.upstream.note_rules(name, &[]);
             }
             Turnover::of(&update, &self.snapshot.peers, &mut roster)
         };
@@ -226,6 +227,7 @@ impl DataPath {
             Egress::default()
         });
         tracing::info!(cluster = name, mode = %egress.mode, rules = egress.rules.len(), "policy in force");
+        self.upstream.note_rules(name, &egress.rules);
         Arc::new(Cluster { name: name.clone(), policy: Policy::new(egress, now()), grants: self.grants.store.of(name) })
     }
 

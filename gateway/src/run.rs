@@ -103,7 +103,7 @@ impl Gateway {
         if let Some(path) = &settings.flow_log {
             complaints.push(FlowFile::open(path)?.follow(monitor.reader(&mut log, "file")));
         }
-        let (status, status_watch) = watch::channel(GatewayStatus::default());
+        let (status, status_watch) = watch::channel(GatewayStatus { is_ready: Some(false), ..Default::default() });
         let (news_sender, mut news) = mpsc::channel(1);
         let mut tasks = JoinSet::new();
         tasks.spawn(monitor.clone().follow(monitor.reader(&mut log, "metrics")));

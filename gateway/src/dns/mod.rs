@@ -2,6 +2,7 @@
 
 mod cache;
 mod exchange;
+mod probe;
 mod server;
 mod share;
 #[cfg(test)]

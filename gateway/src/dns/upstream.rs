@@ -1,5 +1,6 @@
 //! The real resolvers: which of them is asked when, and whether any of them works.
 
+use std::collections::HashMap;
 use std::net::{IpAddr, SocketAddr, SocketAddrV6};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -8,12 +9,14 @@ use anyhow::{Context, ensure};
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use hickory_proto::op::Query;
-use hickory_proto::rr::{Name, RecordType};
+use hickory_proto::rr::Name;
+use postern_policy::{Rule, Target};
 use resolv_conf::ScopedIp;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 
-use super::exchange::{self, Failure, Reply};
+use super::exchange::{Failure, Reply};
+use super::probe::Server;
 use crate::lock;
 use crate::monitor::DnsMetrics;
 
@@ -24,44 +27,35 @@ const DEADLINE: Duration = Duration::from_secs(10);
 const HEDGE_AFTER: Duration = Duration::from_millis(500);
 /// An earlier one may know private names, so it has this long to overrule a later one that knows nothing.
 const OVERRULE_WITHIN: Duration = Duration::from_secs(4);
+/// How long a later one's answer is good while an earlier one, which may know better, has yet to answer.
+const HEDGED_TTL: u32 = 30;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// One is down once this many probes have been sent since its last answer.
-const PROBES_MISSED: u8 = 4;
+/// Every so many probes, each must show that it does more than answer from its cache.
+const PROBES_BETWEEN_DOUBTS: u32 = 60;
+const ALLOWED_ZONES_PROBED: usize = 4;
 
 pub struct Upstream {
     /// In the order in which they were named.
     servers: Mutex<Vec<Arc<Server>>>,
     follows_the_host: bool,
-    /// The last question that had an answer. It is the probe for a resolver that will not speak of the root.
-    last_answered: Mutex<Option<Query>>,
+    /// By cluster, the names that its policy allows. A resolver that knows only private names is probed with these.
+    allowed_zones: Mutex<HashMap<String, Vec<Name>>>,
     pub metrics: DnsMetrics,
-}
-
-struct Server {
-    address: SocketAddr,
-    pulse: Mutex<Pulse>,
-}
-
-#[derive(Default)]
-struct Pulse {
-    has_answered: bool,
-    probes_missed: u8,
-    last_failure: Option<Failure>,
 }
 
 impl Upstream {
     /// With no `addresses`, those of the host, whenever they change.
     pub fn new(addresses: &[SocketAddr], metrics: DnsMetrics) -> anyhow::Result<Self> {
         let follows_the_host = addresses.is_empty();
-        let upstream = Self { servers: Mutex::default(), follows_the_host, last_answered: Mutex::default(), metrics };
+        let upstream = Self { servers: Mutex::default(), follows_the_host, allowed_zones: Mutex::default(), metrics };
         upstream.set_servers(&if follows_the_host { of_the_host()? } else { addresses.into() });
         Ok(upstream)
     }
 
-    /// Asks them in order, those that are down last. An error says what each did.
+    /// Asks them in order, those that have gone silent last. An error says what each did.
     pub async fn ask(&self, question: &Query) -> Result<Reply, String> {
         let mut servers = self.servers();
-        servers.sort_by_cached_key(|server| server.is_down());
+        servers.sort_by_cached_key(|server| server.is_silent());
         let _timer = self.metrics.upstream_seconds.start_timer();
         let began = Instant::now();
         let mut asking = FuturesUnordered::new();
@@ -70,7 +64,7 @@ impl Upstream {
         let mut next_at = began;
         let mut negative: Option<(usize, Reply)> = None;
         loop {
-            let may_overrule = |earlier: usize| failures[earlier] == Failure::Silent && !servers[earlier].is_down();
+            let may_overrule = |earlier: usize| failures[earlier] == Failure::Silent && !servers[earlier].is_silent();
             let has_next = negative.is_none() && failures.len() < servers.len();
             let is_over = match &negative {
                 Some((place, _)) => !(0..*place).any(may_overrule),
@@ -87,8 +81,10 @@ impl Upstream {
                             negative = outcome.ok().map(|reply| (place, reply));
                         }
                     }
-                    Ok(reply) => {
-                        *lock(&self.last_answered) = Some(question.clone());
+                    Ok(mut reply) => {
+                        if (0..place).any(may_overrule) {
+                            reply.answers.iter_mut().for_each(|record| record.ttl = record.ttl.min(HEDGED_TTL));
+                        }
                         return Ok(reply);
                     }
                     Err(failure) => {
@@ -111,31 +107,49 @@ impl Upstream {
     /// Probes each, so that the gateway knows of a failure, and of its end, with no node asking.
     pub async fn watch(self: Arc<Self>) {
         let mut probes = JoinSet::new();
-        loop {
+        for round in (1..=PROBES_BETWEEN_DOUBTS).cycle() {
             if let Some(Ok(addresses)) = self.follows_the_host.then(of_the_host) {
                 self.set_servers(&addresses);
             }
             for server in self.servers() {
                 server.note_probe();
+                if round == PROBES_BETWEEN_DOUBTS {
+                    server.doubt();
+                }
                 let gauge = self.metrics.upstream_up.with_label_values(&[server.address.to_string()]);
                 gauge.set((!server.is_down()).into());
-                let known = lock(&self.last_answered).clone();
-                probes.spawn(timeout(DEADLINE, async move { server.probe(known).await }));
+                let zones = if server.is_suspect() { self.some_allowed_zones() } else { Vec::new() };
+                probes.spawn(timeout(DEADLINE, async move { server.probe(zones).await }));
             }
             sleep(PROBE_INTERVAL).await;
             while probes.try_join_next().is_some() {}
         }
     }
 
+    /// Takes a cluster's rules, or none when the cluster is gone.
+    pub fn note_rules(&self, cluster: &str, rules: &[Rule]) {
+        const KEPT: usize = 64;
+        let zone = |rule: &Rule| match &rule.target {
+            Target::Host(pattern) => Name::from_ascii(pattern.as_str().rsplit("*.").next()?).ok(),
+            _ => None,
+        };
+        let zones = fastrand::choose_multiple(rules.iter().filter_map(zone), KEPT);
+        lock(&self.allowed_zones).insert(cluster.into(), zones);
+    }
+
+    fn some_allowed_zones(&self) -> Vec<Name> {
+        fastrand::choose_multiple(lock(&self.allowed_zones).values().flatten().cloned(), ALLOWED_ZONES_PROBED)
+    }
+
     /// Whether one has answered, or all have had their time.
     pub fn is_tested(&self) -> bool {
-        self.servers().iter().any(|server| lock(&server.pulse).has_answered) || self.fault().is_some()
+        self.servers().iter().any(|server| server.has_answered()) || self.fault().is_some()
     }
 
     /// Set while none of them works.
     pub fn fault(&self) -> Option<String> {
         let servers = self.servers();
-        let failures = servers.iter().map(|it| (it, lock(&it.pulse).last_failure.clone().unwrap_or(Failure::Silent)));
+        let failures = servers.iter().map(|it| (it, it.last_failure()));
         servers.iter().all(|server| server.is_down()).then(|| format!("no name resolves: {}", in_words(failures)))
     }
 
@@ -147,40 +161,8 @@ impl Upstream {
         let mut servers = lock(&self.servers);
         if !servers.iter().map(|server| &server.address).eq(addresses) {
             self.metrics.upstream_up.reset();
-            *servers = addresses.iter().map(|&address| Server { address, pulse: Mutex::default() }.into()).collect();
+            *servers = addresses.iter().map(|&address| Server::new(address).into()).collect();
         }
-    }
-}
-
-impl Server {
-    async fn ask(&self, question: &Query) -> Result<Reply, Failure> {
-        let outcome = exchange::ask(self.address, question).await;
-        let mut pulse = lock(&self.pulse);
-        match &outcome {
-            Ok(_) => *pulse = Pulse { has_answered: true, probes_missed: 0, last_failure: None },
-            // Once it is down the reason stays, or every change of it would be logged.
-            Err(failure) if pulse.probes_missed < PROBES_MISSED => pulse.last_failure = Some(failure.clone()),
-            Err(_) => {}
-        }
-        outcome
-    }
-
-    async fn probe(&self, known: Option<Query>) {
-        let root = Query::query(Name::root(), RecordType::NS);
-        let has_missed_one = lock(&self.pulse).probes_missed > 1;
-        match known.filter(|_| has_missed_one) {
-            Some(known) => drop(tokio::join!(self.ask(&root), self.ask(&known))),
-            None => drop(self.ask(&root).await),
-        }
-    }
-
-    fn note_probe(&self) {
-        let mut pulse = lock(&self.pulse);
-        pulse.probes_missed = pulse.probes_missed.saturating_add(1);
-    }
-
-    fn is_down(&self) -> bool {
-        lock(&self.pulse).probes_missed >= PROBES_MISSED
     }
 }
 

@@ -41,7 +41,8 @@ impl GatewayService for Api {
 
         stream(|updates| async move {
             let dropped_records = core.presence.note_lost_records(&id, 0);
-            let said = GatewayPresence { since: unix_millis(), dropped_records, ..GatewayPresence::default() };
+            let said =
+                GatewayPresence { since: unix_millis(), dropped_records, is_ready: Some(false), ..Default::default() };
             let visit = core.presence.gateways.arrive(&id, said);
             let mut changes = core.store.subscribe(Topic::Gateways);
             let send = async {

@@ -1,9 +1,11 @@
 //! Talos nodes behind a router that leads out: closed from the agent's start, whatever the hub says or fails to.
 
+use std::process::Command;
+
 use postern_lab::aws::Launch;
 use postern_lab::internet::{DNS, OTHER, serve_plain};
 use postern_lab::talos::TalosNode;
-use postern_lab::{GATEWAY, HUB, Host, Lab, lab_test, wait_until};
+use postern_lab::{DIR, GATEWAY, HUB, Host, Lab, lab_test, wait_until};
 
 use crate::{AWS, assert_downloads, assert_has, worker};
 
@@ -41,10 +43,28 @@ fn assert_closed(node: &TalosNode, member: &Host) {
     assert_eq!(strays(node, member), [""; 0]);
 }
 
+/// The node pings a denied server all through its boot. No ping may leave once its agent has called the hub.
 fn reboot_until(node: &TalosNode, said: &str) {
-    let before = node.console().matches(said).count();
-    node.reboot();
+    let (host, before) = (&node.host, node.console().matches(said).count());
+    node.power_off();
+    let filter = format!("src host {} and (icmp or (tcp dst port 7443 and tcp[tcpflags] == tcp-syn))", host.address);
+    let mut tcpdump = Command::new("tcpdump");
+    tcpdump.args(["-i", "any", "-Q", "in", "-Z", "root", "-ln", "--immediate-mode", &filter]);
+    let capture = host.start("boot-capture", &mut tcpdump);
+    capture.wait_for_log("listening on");
+    let pings = format!("while :; do {DIR}/enter {} ping -q -c 50 -i 0.002 -W 0.01 {OTHER}; done", host.name);
+    let _pings = host.start("boot-pings", Command::new("sh").args(["-c", &pings]));
+    node.power_on();
     wait_until(said, || node.console().matches(said).count() > before);
+
+    let (to_hub, marker) = (format!("> {HUB}.7443:"), format!("> {HUB}: ICMP echo request"));
+    capture.wait_for_log(&to_hub);
+    host.sh(&format!("ping -c 20 -i 0.01 -W 0.1 {OTHER}"));
+    host.sh(&format!("ping -c 1 {HUB}")).ok();
+    capture.wait_for_log(&marker);
+    let log = capture.log();
+    let since_the_agents_start = log.split_once(&to_hub).unwrap().1;
+    assert!(!since_the_agents_start.contains(&format!("> {OTHER}:")), "{log}");
 }
 
 fn control_plane(lab: &mut Lab) -> TalosNode {
@@ -53,7 +73,7 @@ fn control_plane(lab: &mut Lab) -> TalosNode {
 
 #[test]
 fn a_node_is_closed_while_it_is_pending_once_it_is_rejected_and_while_no_hub_has_ever_answered() {
-    lab_test(&["dig", "tcpdump"], |lab| {
+    lab_test(&["dig", "ping", "tcpdump"], |lab| {
         let member = start(lab, AWS);
         let node = control_plane(lab);
         node.wait_for_console("waiting for approval");
@@ -71,7 +91,7 @@ fn a_node_is_closed_while_it_is_pending_once_it_is_rejected_and_while_no_hub_has
 
 #[test]
 fn a_node_is_closed_after_a_reboot_with_the_hub_down_and_after_one_that_follows_its_revocation() {
-    lab_test(&["dig", "tcpdump"], |lab| {
+    lab_test(&["dig", "ping", "tcpdump"], |lab| {
         let member = start(lab, AWS);
         let node = worker(lab);
         lab.kill_hub();
@@ -92,7 +112,7 @@ fn a_node_is_closed_after_a_reboot_with_the_hub_down_and_after_one_that_follows_
 
 #[test]
 fn user_data_that_names_no_ranges_closes_a_node_too_and_lets_it_join() {
-    lab_test(&["dig", "tcpdump"], |lab| {
+    lab_test(&["dig", "ping", "tcpdump"], |lab| {
         let member = start(lab, AWS);
         let user_data = lab.cli("user-data --cluster prod --pool control").ok();
         let older: String = user_data.split_inclusive('\n').filter(|line| !line.contains("POSTERN_DIRECT")).collect();
@@ -115,7 +135,7 @@ fn user_data_that_names_no_ranges_closes_a_node_too_and_lets_it_join() {
 
 #[test]
 fn a_cluster_that_bypasses_the_gateway_and_a_plain_host_that_was_never_admitted_stay_open() {
-    lab_test(&["dig", "tcpdump"], |lab| {
+    lab_test(&["dig", "ping", "tcpdump"], |lab| {
         let member = start(lab, &AWS.replace("egress:\n", "egress:\n  mode: bypass\n"));
         let node = control_plane(lab);
         node.wait_for_console("waiting for approval");
@@ -126,5 +146,19 @@ fn a_cluster_that_bypasses_the_gateway_and_a_plain_host_that_was_never_admitted_
         let agent = host.start("agent", &mut lab.agent_command(&host, "site", "hosts", &[]));
         agent.wait_for_log("waiting for approval");
         host.curl(&format!("http://{OTHER}/")).ok();
+    });
+}
+
+#[test]
+fn a_plain_host_that_was_closed_by_a_slip_in_its_settings_opens_once_they_are_corrected() {
+    lab_test(&[], |lab| {
+        start(lab, "{name: site, pools: {name: hosts, role: host, approval: manual}}");
+        let host = lab.machine();
+        let mut agent = lab.agent_command(&host, "site", "hosts", &[]);
+        for (direct, exit_code_of_curl) in [("192.0.2.0/24", 7), ("all", 0)] {
+            let running = host.start(&format!("agent{exit_code_of_curl}"), agent.env("POSTERN_DIRECT", direct));
+            running.wait_for_log("waiting for approval");
+            assert_eq!(host.curl(&format!("http://{OTHER}/")).code, Some(exit_code_of_curl));
+        }
     });
 }

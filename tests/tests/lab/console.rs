@@ -54,7 +54,8 @@ fn an_operator_sees_a_node_come_approves_it_and_finds_the_rule_for_a_denial() {
         assert_eq!(browser.script("document.querySelector('input[name=node]').value.split('/')[1]"), fingerprint);
         assert_has(&lab.cli(&format!("nodes approve {}/0000-0000", control.id)).stderr, "has another key");
         browser.click("button[value=approve]");
-        browser.wait_for(&format!("#others tbody tr:has(a[href$='{}'])", control.id), "configured");
+        let id = lab.json(&format!("nodes show {}", control.id))["id"].clone();
+        browser.wait_for(&format!("#others tbody tr:has(a[href$={id}])"), "configured");
         control.wait_until_healthy();
 
         go("/egress");

@@ -6,13 +6,18 @@ use std::time::Duration;
 use postern_lab::internet::{ECHO_PORT, FILES, OTHER};
 use postern_lab::intruders::Intruders;
 use postern_lab::{Lab, lab_test, wait_until, within};
+use postern_tunnel::net::node::Deletions;
+use tokio::time::timeout;
 
 use crate::{HOSTS, assert_downloads, assert_has, network_state, one_host};
 
 #[test]
 fn a_gateway_is_no_router_through_any_order_of_flushes_crashes_and_restarts() {
     lab_test(&["nft"], |lab| {
-        let (site, before) = (lab.gateway_host.clone(), network_state(&lab.gateway_host));
+        let site = lab.gateway_host.clone();
+        // As netplan and VPNs add them.
+        site.sh("ip rule add priority 100 lookup main").ok();
+        let before = network_state(&site);
         lab.internet.watch_for_leaks();
         let intruders = Intruders::start([lab.neighbour_of(&site)]);
         let (node, _agent) = one_host(lab, &[&format!("{{cidr: {FILES}, ports: {ECHO_PORT}, protocol: udp}}")]);
@@ -22,7 +27,7 @@ fn a_gateway_is_no_router_through_any_order_of_flushes_crashes_and_restarts() {
             match step {
                 "flush" => drop(site.sh("nft flush ruleset").ok()),
                 "rules" => {
-                    site.sh("ip rule delete priority 32703 || true").ok();
+                    site.sh("ip rule delete priority 5 || true").ok();
                     lab.gateway.as_ref().unwrap().wait_for_log("another program undid forwarding");
                 }
                 "kill" => lab.gateway.take().unwrap().kill(),
@@ -61,6 +66,11 @@ fn a_host_that_its_administrator_has_made_a_router_stays_one_and_one_that_an_old
         site.sh("echo 1 > /proc/sys/net/ipv4/ip_forward").ok();
         lab.start_gateway(&[]);
         assert!(is_a_router(lab));
+        let uplink = site.sh("ip route show default | cut -d ' ' -f 5").ok();
+        let setting = format!("net/ipv4/conf/{}/forwarding", uplink.trim());
+        site.sh(&format!("echo 0 > /proc/sys/{setting}")).ok();
+        wait_until("the gateway says why", || site.readiness().contains(&setting.replace('/', ".")));
+        site.sh(&format!("echo 1 > /proc/sys/{setting}")).ok();
 
         lab.gateway.take().unwrap().kill();
         let chain = "chain forward-nothing-else { type filter hook forward priority 0; drop; }";
@@ -94,6 +104,26 @@ fn a_node_with_another_way_out_mends_its_deleted_rules_routes_and_firewall() {
             assert!(agent.log().matches("they are back now").count() >= round);
             assert_has(&node.curl(&format!("http://{OTHER}/")).stderr, "Failed to connect");
             assert_downloads(&node, 1000);
+        }
+    });
+}
+
+#[test]
+fn the_kernel_tells_an_agent_of_a_deleted_rule_or_route_and_not_of_a_pods_route() {
+    lab_test(&[], |lab| {
+        let node = lab.machine();
+        for (what, is_told) in [
+            ("rule VERB priority 32610 lookup 7443", true),
+            ("route VERB blackhole default table 7443", true),
+            ("route VERB blackhole 10.244.0.0/24", false),
+        ] {
+            node.sh(&format!("ip {}", what.replace("VERB", "add"))).ok();
+            node.block_on(async {
+                let deletions = Deletions::watch().unwrap();
+                node.sh(&format!("ip {}", what.replace("VERB", "delete"))).ok();
+                let deadline = if is_told { Duration::from_secs(60) } else { Duration::from_millis(200) };
+                assert_eq!(timeout(deadline, deletions.next()).await.is_ok(), is_told, "{what}");
+            });
         }
     });
 }

@@ -17,8 +17,9 @@ use crate::error::{During, Error};
 
 const IP_FORWARD: &str = "/proc/sys/net/ipv4/ip_forward";
 const LINKS: &str = "/proc/sys/net/ipv4/conf";
-/// The first rule's. They come just before the main table's own, so the host's other rules keep their say.
-const PRIORITY: u32 = 32_700;
+/// The first rule's. They come before the host's own, any of which could route a stranger's packet. What passes the fence
+/// then goes through those as usual.
+const PRIORITY: u32 = 1;
 
 pub struct Fence {
     range: Ipv4Net,
@@ -48,6 +49,8 @@ impl Fence {
         for rule in self.rules() {
             changed |= routing.add_rule(Inet, &rule).during("install the routing rules")?;
         }
+        // A kernel with no VRFs refuses this rule, and has no need of it.
+        let _ = routing.add_rule(Inet, &own_addresses_in_vrfs());
         let links = links()?;
         self.turned_on.retain(|link| links.contains(link));
         for link in links {
@@ -65,16 +68,16 @@ impl Fence {
                 set_forwarding(link, "0").during(&format!("turn forwarding off on {link}"))?;
             }
         }
-        self.rules()
-            .iter()
-            .rev()
-            .try_for_each(|rule| routing.delete_rule(Inet, rule))
-            .during("remove the routing rules")
+        for rule in self.rules().iter().rev() {
+            routing.delete_rule(Inet, rule).during("remove the routing rules")?;
+        }
+        let _ = routing.delete_rule(Inet, &own_addresses_in_vrfs());
+        Ok(())
     }
 
     /// In the order of their making: the one that stops packets comes last.
     fn rules(&self) -> [RoutingRule; 5] {
-        let past_the_fence = PRIORITY + 4;
+        let past_the_fence = PRIORITY + 5;
         [
             RoutingRule::new(past_the_fence, RuleAction::Nop),
             RoutingRule::new(PRIORITY, RuleAction::Goto)
@@ -91,18 +94,39 @@ impl Fence {
     }
 }
 
+/// The link of the default route, if it does not forward. Replies that come in by it would be dropped.
+pub fn uplink_that_does_not_forward() -> Result<Option<String>, Error> {
+    let routes = fs::read_to_string("/proc/net/route").during("read the routes")?;
+    let link_of_default = |line: &str| match line.split_whitespace().collect::<Vec<_>>()[..] {
+        [link, "00000000", _, _, _, _, _, "00000000", ..] => Some(link.to_owned()),
+        _ => None,
+    };
+    Ok(routes.lines().find_map(link_of_default).filter(|link| is_off(link)))
+}
+
+fn is_off(link: &str) -> bool {
+    fs::read_to_string(format!("{LINKS}/{link}/forwarding")).is_ok_and(|value| value.trim() == "0")
+}
+
 /// Returns whether the link did not forward before.
 pub fn turn_on(link: &str) -> Result<bool, Error> {
-    let is_off = fs::read_to_string(format!("{LINKS}/{link}/forwarding")).is_ok_and(|value| value.trim() == "0");
+    let is_off = is_off(link);
     if is_off {
         set_forwarding(link, "1").during("turn forwarding on (/proc/sys/net must be writable)")?;
     }
     Ok(is_off)
 }
 
+/// A VRF has its local routes in its own table. Each is a /32.
+fn own_addresses_in_vrfs() -> RoutingRule {
+    RoutingRule::new(PRIORITY + 3, RuleAction::ToTable)
+        .with(RuleAttribute::L3MDev(true))
+        .with(RuleAttribute::SuppressPrefixLen(31))
+}
+
 /// Drops all that the host did not send itself.
 fn blackhole() -> RoutingRule {
-    RoutingRule::new(PRIORITY + 3, RuleAction::Blackhole).with(RuleAttribute::Iifname("lo".into())).inverted()
+    RoutingRule::new(PRIORITY + 4, RuleAction::Blackhole).with(RuleAttribute::Iifname("lo".into())).inverted()
 }
 
 fn links() -> Result<BTreeSet<String>, Error> {

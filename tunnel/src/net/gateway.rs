@@ -109,6 +109,11 @@ impl Forwarding {
 
     /// Says what has kept packets from being forwarded since the last call, if anything has.
     pub fn obstacle(&mut self) -> Result<Option<String>, Error> {
+        if self.fence.is_none()
+            && let Some(link) = fence::uplink_that_does_not_forward()?
+        {
+            return Ok(Some(format!("replies cannot come back, since net.ipv4.conf.{link}.forwarding is 0")));
+        }
         let rules = self.nftables.rules(TABLE).during("read the nftables rules")?;
         let count = |chain: &str, index: usize| {
             rules.iter().filter(|rule| rule.chain == chain).filter_map(|rule| rule.packets).nth(index).unwrap_or(0)
@@ -139,11 +144,19 @@ impl Forwarding {
     }
 
     fn install(&mut self) -> Result<(), Error> {
-        let chains = firewall(self.resolver, self.fence.is_some());
         self.observer = Observer::default();
-        self.nftables
-            .replace(Table { name: TABLE, is_owned: true, timeouts: timeouts().into(), chains })
-            .during("install the nftables table (it needs Linux 5.14 or later)")
+        let install = |timeouts: Vec<Timeouts>| {
+            let chains = firewall(self.resolver, self.fence.is_some(), &timeouts);
+            self.nftables.replace(Table { name: TABLE, is_owned: true, timeouts, chains })
+        };
+        if let Err(cause) = install(timeouts().into()) {
+            install(Vec::new()).during("install the nftables table (it needs Linux 5.14 or later)")?;
+            tracing::warn!(
+                "this kernel may lack CONFIG_NF_CONNTRACK_TIMEOUT ({cause}), so its own idle limits cut flows short; \
+                 raise the net.netfilter.nf_conntrack_*_timeout* settings"
+            );
+        }
+        Ok(())
     }
 }
 
@@ -170,7 +183,7 @@ fn timeouts() -> [Timeouts; 2] {
     ]
 }
 
-fn firewall(resolver: Ipv4Net, sole_router: bool) -> Vec<Chain> {
+fn firewall(resolver: Ipv4Net, sole_router: bool, timeouts: &[Timeouts]) -> Vec<Chain> {
     use InetHookNumber::{Forward, LocalIn, LocalOut, PostRouting, PreRouting};
 
     let from_node = || rule().iifname(DEVICE);
@@ -191,7 +204,7 @@ fn firewall(resolver: Ipv4Net, sole_router: bool) -> Vec<Chain> {
         from_node().clamp_mss(MSS),
         to_node().clamp_mss(MSS),
     ];
-    forward.extend(timeouts().map(|timeouts| from_node().ct_state(NEW).ct_timeout(timeouts.name)));
+    forward.extend(timeouts.iter().map(|timeouts| from_node().ct_state(NEW).ct_timeout(timeouts.name)));
     forward.extend(counters());
     // A machine that only claims a tunnel address must not be masqueraded as a node.
     forward.extend([from_node().accept(), rule().saddr(range).drop()]);

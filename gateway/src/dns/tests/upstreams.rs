@@ -131,23 +131,80 @@ async fn with_no_node_asking_a_silent_upstream_is_found_out_and_so_is_its_return
     until(|| upstream.fault().is_none()).await;
 }
 
-#[tokio::test]
-async fn an_upstream_that_refuses_only_the_root_is_well_once_it_has_answered_for_a_name() {
-    let picky = upstream(|name, reply| {
+/// It knows the names under `good.example`, and refuses all others.
+async fn private() -> SocketAddr {
+    upstream(|name, reply| {
         match name {
-            "." => reply.metadata.response_code = Refused,
-            _ => drop(reply.add_answer(record(name, RData::A(SERVER.into())))),
+            NAME => drop(reply.add_answer(record(name, RData::A(SERVER.into())))),
+            _ if name.ends_with(".good.example.") => reply.metadata.response_code = NXDomain,
+            _ => reply.metadata.response_code = Refused,
+        }
+        Duration::ZERO
+    })
+    .await
+}
+
+#[tokio::test]
+async fn an_upstream_that_knows_only_private_names_is_found_well_by_the_policys_names_with_no_node_asking() {
+    let upstream = Bench::new(&[private().await]).resolver.cache.upstream.clone();
+    tokio::spawn(upstream.clone().watch());
+    until(|| upstream.fault().is_some()).await;
+    upstream.note_rules("c", &[Rule::for_destination("*.good.example", None).unwrap()]);
+    until(|| upstream.fault().is_none()).await;
+}
+
+#[tokio::test]
+async fn a_private_upstream_that_refuses_every_probe_is_still_asked_before_a_public_one() {
+    let private = private().await;
+    let bench = Bench::new(&[private, saying(NXDomain).await]);
+    let upstream = &bench.resolver.cache.upstream;
+    let is_up = upstream.metrics.upstream_up.with_label_values(&[private.to_string()]);
+    is_up.set(1);
+    tokio::spawn(upstream.clone().watch());
+    until(|| is_up.get() == 0).await;
+    assert_eq!(bench.resolve(NAME).await, (NoError, 1));
+}
+
+#[tokio::test]
+async fn a_cache_whose_own_upstream_is_dead_is_found_out_though_it_knows_the_root_and_so_is_its_return() {
+    let is_cut_off = Arc::new(AtomicBool::new(true));
+    let switch = is_cut_off.clone();
+    let cache = upstream(move |name, reply| {
+        if name != "." && switch.load(Relaxed) {
+            reply.metadata.response_code = ServFail;
         }
         Duration::ZERO
     });
-    let bench = Bench::new(&[picky.await]);
+    let bench = Bench::new(&[cache.await]);
     let upstream = &bench.resolver.cache.upstream;
-    assert_eq!(bench.resolve(NAME).await, (NoError, 1));
     tokio::spawn(upstream.clone().watch());
-    tokio::select! {
-        () = until(|| upstream.fault().is_some()) => panic!("{:?}", upstream.fault()),
-        () = tokio::time::sleep(Duration::from_secs(5)) => {}
+    until(|| upstream.is_tested()).await;
+    assert_eq!(bench.resolve(NAME).await, (ServFail, 0));
+    until(|| upstream.fault().is_some_and(|fault| fault.ends_with("answers \"Server Failure\""))).await;
+    is_cut_off.store(false, Relaxed);
+    until(|| upstream.fault().is_none()).await;
+}
+
+#[tokio::test]
+async fn one_broken_zone_does_not_take_a_sound_upstream_down() {
+    let sound = upstream(|name, reply| {
+        reply.metadata.response_code = if name.ends_with(".good.example.") { ServFail } else { NXDomain };
+        Duration::ZERO
+    });
+    let bench = Bench::new(&[sound.await]);
+    let upstream = &bench.resolver.cache.upstream;
+    tokio::spawn(upstream.clone().watch());
+    for _ in 0..50 {
+        assert_eq!((bench.resolve(NAME).await.0, upstream.fault()), (ServFail, None));
+        tokio::time::sleep(Duration::from_millis(100)).await;
     }
+}
+
+#[tokio::test]
+async fn a_later_upstreams_answer_is_kept_only_briefly_while_an_earlier_one_has_yet_to_answer() {
+    let bench = Bench::new(&[sound(NEVER).await, sound(Duration::ZERO).await]);
+    let look_up = bench.resolver.cache.look_up(&"a.good.example".parse().unwrap(), RecordType::A, async {}).await;
+    assert!((1..=30).contains(&look_up.unwrap().ttl()));
 }
 
 #[tokio::test]

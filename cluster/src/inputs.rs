@@ -17,16 +17,22 @@ pub struct Inputs(HashMap<(String, Option<String>), String>);
 
 impl Inputs {
     pub fn new(cluster: &Cluster) -> Self {
+        // `POSTERN_DIRECT` closes a node from its boot, so nodes that 0.2.0 configured must get it too.
+        Self::with_added_settings(cluster, &[json!(cluster.direct_setting())])
+    }
+
+    /// Hashes what 0.2.0 hashed, followed by `added`: the settings that every node has had to get since then.
+    fn with_added_settings(cluster: &Cluster, added: &[Value]) -> Self {
         let Some(talos) = &cluster.talos else { return Self(HashMap::new()) };
         let hash = |value: Value| fingerprint(value.to_string().as_bytes());
         let texts = |patches: &[Included]| json!(patches.iter().map(|patch| &patch.text).collect::<Vec<_>>());
-        let shared = hash(json!([
-            talos.endpoint_url(),
-            talos.endpoint_addresses,
-            cluster.network.nodes,
+        let original = [
+            json!(talos.endpoint_url()),
+            json!(talos.endpoint_addresses),
+            json!(cluster.network.nodes),
             texts(&talos.patches),
-            cluster.direct_setting(),
-        ]));
+        ];
+        let shared = hash(json!([&original[..], added].concat()));
         let manifests = hash(json!(talos.manifests.iter().map(|file| [&file.name, &file.text]).collect::<Vec<_>>()));
 
         let each = cluster.machines().map(|(pool, node)| {
@@ -103,10 +109,30 @@ aws: {account: '111122223333', region: eu-west-1}
 infra: {zones: [a, b], image: ami-0123456789abcdef0, range: 10.30.0.0/16, egress: nat}
 ";
 
-    fn inputs(file: &str) -> Inputs {
+    fn cluster(file: &str) -> Cluster {
         let manifest = "{apiVersion: v1, kind: Namespace, metadata: {name: apps}}";
         let mut load = |path: &str| Ok(vec![Included { name: path.into(), text: manifest.into() }]);
-        Inputs::new(&read_with(file, &mut load).unwrap())
+        read_with(file, &mut load).unwrap()
+    }
+
+    fn inputs(file: &str) -> Inputs {
+        Inputs::new(&cluster(file))
+    }
+
+    #[test]
+    fn without_the_added_settings_the_hashes_are_those_of_0_2_0() {
+        for (file, pool, node, hash) in [
+            (ON_AWS, "control", "i-0a", "434e-c2d3-5d8a-e519-7e8a"),
+            // The worker in tests/fixtures/0.2.0.tar.gz has this hash.
+            (ON_AWS, "workers", "i-0b", "426e-dd00-7d60-36f9-f4e2"),
+            (ON_PREMISES, "control", "unnamed", "038a-f7e4-05b5-fe64-b8d3"),
+            (ON_PREMISES, "control", "one", "bd30-e49a-3a54-eb63-781c"),
+            (ON_PREMISES, "workers", "unnamed", "2ee7-74ce-fd51-d89f-39d9"),
+            (WITH_INFRA, "control", "i-0a", "d2c2-2000-cce0-1a23-974f"),
+            (WITH_INFRA, "workers", "i-0b", "b1a4-84bc-517d-b539-86b1"),
+        ] {
+            assert_eq!(Inputs::with_added_settings(&cluster(file), &[]).of(pool, node), hash, "{pool} {node}");
+        }
     }
 
     #[test]

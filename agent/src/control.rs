@@ -21,7 +21,7 @@ const DONE: &str = "the tunnel, its routes and its firewall are removed\n";
 
 pub struct Server(Option<UnixListener>);
 
-pub struct AskedDown(UnixStream);
+pub struct DownRequest(UnixStream);
 
 impl Server {
     /// A full or read-only disk may not take the socket. The tunnel must run all the same.
@@ -40,7 +40,7 @@ impl Server {
     }
 
     /// Answers `status`, until it is asked `down`.
-    pub async fn serve(&self, state: &Shared) -> AskedDown {
+    pub async fn serve(&self, state: &Shared) -> DownRequest {
         let Some(listener) = &self.0 else { return std::future::pending().await };
         loop {
             let Ok((mut stream, _)) = listener.accept().await else { continue };
@@ -48,7 +48,7 @@ impl Server {
             let _ =
                 tokio::time::timeout(Duration::from_secs(1), (&mut stream).take(64).read_to_string(&mut request)).await;
             let answer = match request.as_str() {
-                "down" => return AskedDown(stream),
+                "down" => return DownRequest(stream),
                 "status json" => format!("{:#}\n", report(&state.borrow())),
                 _ => as_text(&report(&state.borrow())),
             };
@@ -57,7 +57,7 @@ impl Server {
     }
 }
 
-impl AskedDown {
+impl DownRequest {
     pub async fn answer(mut self, outcome: anyhow::Result<()>) -> anyhow::Result<()> {
         let answer = outcome.as_ref().map_or_else(|cause| format!("{cause:#}"), |()| DONE.into());
         let _ = self.0.write_all(answer.as_bytes()).await;

@@ -11,7 +11,7 @@ use axum::routing::get;
 use prometheus::{TEXT_FORMAT, TextEncoder};
 use tokio::net::TcpListener;
 
-const USUAL: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
+const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
 
 pub struct Probes(anyhow::Result<TcpListener>);
 
@@ -25,7 +25,7 @@ impl Probes {
     /// Fails only if the user chose the address. The default one may be taken, since a hub and a gateway can
     /// share a machine.
     pub async fn bind(wanted: Option<SocketAddr>) -> anyhow::Result<Self> {
-        let address = wanted.unwrap_or(USUAL);
+        let address = wanted.unwrap_or(DEFAULT_ADDRESS);
         let bound = TcpListener::bind(address).await;
         match bound.with_context(|| format!("cannot listen on TCP {address} (--metrics-listen)")) {
             Err(cause) if wanted.is_some() => Err(cause),

@@ -16,7 +16,7 @@ use postern_proto::Pin;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 
-use crate::commands::role::USUAL_ROLE;
+use crate::commands::role::DEFAULT_ROLE;
 use crate::commands::store;
 use crate::failure::Outcome;
 use crate::logs;
@@ -28,7 +28,7 @@ pub enum Command {
     /// Run a hub and a gateway together in one process
     Serve {
         #[command(flatten)]
-        place: Place,
+        common: CommonFlags,
         #[command(flatten)]
         hub: HubFlags,
         #[command(flatten)]
@@ -37,14 +37,14 @@ pub enum Command {
     /// Run a hub: the server that admits nodes, configures them and stores cluster secrets
     Hub {
         #[command(flatten)]
-        place: Place,
+        common: CommonFlags,
         #[command(flatten)]
         hub: HubFlags,
     },
     /// Run a gateway: the server that filters and forwards the nodes' outbound traffic
     Gateway {
         #[command(flatten)]
-        place: Place,
+        common: CommonFlags,
         /// The address on which the hub serves nodes and gateways. Separate several hubs with commas
         #[arg(long, env = "POSTERN_HUB", value_name = "IP:PORT", value_delimiter = ',', required = true)]
         hub: Vec<SocketAddr>,
@@ -60,7 +60,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-pub struct Place {
+pub struct CommonFlags {
     /// The folder in which this server keeps its keys and state
     #[arg(long, env = "POSTERN_DATA_DIR", value_name = "DIR")]
     data_dir: PathBuf,
@@ -120,7 +120,7 @@ pub struct HubFlags {
     #[arg(long, env = "POSTERN_TOFU", value_name = "PROGRAM", default_value = "tofu")]
     tofu: PathBuf,
     /// The name of the IAM role that OpenTofu assumes in each cluster's AWS account
-    #[arg(long, env = "POSTERN_INFRA_ROLE", value_name = "NAME", default_value = USUAL_ROLE)]
+    #[arg(long, env = "POSTERN_INFRA_ROLE", value_name = "NAME", default_value = DEFAULT_ROLE)]
     infra_role: String,
     /// A JSON file with the output `edge` of the edge module, if this hub runs in an edge
     #[arg(long, env = "POSTERN_EDGE_FILE", value_name = "FILE")]
@@ -198,27 +198,28 @@ impl Command {
     }
 
     async fn run_on(self, database: Option<&Database>) -> anyhow::Result<()> {
-        let (Self::Serve { place, .. } | Self::Hub { place, .. } | Self::Gateway { place, .. }) = &self;
-        logs::start(place.log_level, place.log_format);
-        let (stop, probes) = (prepare_process()?, Probes::bind(place.metrics_listen).await?);
+        let (Self::Serve { common, .. } | Self::Hub { common, .. } | Self::Gateway { common, .. }) = &self;
+        logs::start(common.log_level, common.log_format);
+        let (stop, probes) = (prepare_process()?, Probes::bind(common.metrics_listen).await?);
         match self {
-            Self::Hub { place, hub } => {
-                let settings = hub.settings(&place);
+            Self::Hub { common, hub } => {
+                let settings = hub.settings(&common);
                 let hub = Hub::open_on(database, &settings, Listeners::bind(&settings).await?).await?;
                 probes.serve(Some(hub.monitor()), None);
                 hub.run(stop).await
             }
-            Self::Gateway { place, hub, hub_pin, token, gateway } => {
+            Self::Gateway { common, hub, hub_pin, token, gateway } => {
                 let token = token.map(|token| token.trim().into());
-                let gateway = Gateway::bind(gateway.settings(&place))?;
+                let gateway = Gateway::bind(gateway.settings(&common))?;
                 probes.serve(None, Some(gateway.monitor()));
                 gateway.run(HubAccess { addresses: hub, pin: hub_pin, token }, stop).await
             }
-            Self::Serve { place, hub, gateway } => {
-                let settings = hub.settings(&place);
+            Self::Serve { common, hub, gateway } => {
+                let settings = hub.settings(&common);
                 let listeners = Listeners::bind(&settings).await?;
-                let gateway =
-                    Gateway::bind(gateway.settings(&Place { data_dir: place.data_dir.join("gateway"), ..place }))?;
+                let gateway = Gateway::bind(
+                    gateway.settings(&CommonFlags { data_dir: common.data_dir.join("gateway"), ..common }),
+                )?;
                 let hub = Hub::open_on(database, &settings, listeners).await?;
                 probes.serve(Some(hub.monitor()), Some(gateway.monitor()));
                 serve(hub, gateway, stop).await
@@ -252,10 +253,10 @@ fn prepare_process() -> anyhow::Result<impl Future<Output = ()>> {
 }
 
 impl HubFlags {
-    fn settings(self, place: &Place) -> postern_hub::Settings {
+    fn settings(self, common: &CommonFlags) -> postern_hub::Settings {
         postern_hub::Settings {
-            data_dir: place.data_dir.clone(),
-            advertise: place.advertise,
+            data_dir: common.data_dir.clone(),
+            advertise: common.advertise,
             node_listen: self.node_listen,
             operator_listen: self.operator_listen,
             operator_advertise: self.operator_advertise,
@@ -283,10 +284,10 @@ impl HubFlags {
 }
 
 impl GatewayFlags {
-    fn settings(self, place: &Place) -> postern_gateway::Settings {
+    fn settings(self, common: &CommonFlags) -> postern_gateway::Settings {
         postern_gateway::Settings {
-            data_dir: place.data_dir.clone(),
-            advertise: place.advertise,
+            data_dir: common.data_dir.clone(),
+            advertise: common.advertise,
             wireguard_listen: self.wireguard_listen,
             dns_upstreams: self.dns_upstream,
             zone: self.zone,

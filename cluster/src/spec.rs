@@ -60,7 +60,7 @@ pub struct Talos {
     #[serde(default)]
     pub manifests: Vec<Included>,
     /// The ranges of pods and services, as they are after patches.
-    #[serde(default = "usual_subnets")]
+    #[serde(default = "default_subnets")]
     pub subnets: Vec<Ipv4Net>,
 }
 
@@ -226,7 +226,7 @@ pub fn overlap(one: Ipv4Net, other: Ipv4Net) -> bool {
 }
 
 /// The ranges of pods and of services, with no patch.
-pub(crate) fn usual_subnets() -> Vec<Ipv4Net> {
+pub(crate) fn default_subnets() -> Vec<Ipv4Net> {
     vec![POD_SUBNET, SERVICE_SUBNET]
 }
 

@@ -8,8 +8,8 @@ use postern_tunnel::{Filter, Injected};
 use crate::firewall::{Firewall, FlowLimits};
 
 /// How many entries are deleted between two packets, and at a tick. Each takes some microseconds.
-const BETWEEN_PACKETS: usize = 32;
-const AT_A_TICK: usize = 2048;
+const DELETIONS_BETWEEN_PACKETS: usize = 32;
+const DELETIONS_PER_TICK: usize = 2048;
 
 /// One thread's firewall. The same thread deletes conntrack entries, so that no deletion can overtake a new flow on the
 /// same ports.
@@ -31,8 +31,8 @@ impl ConntrackFirewall {
 
 impl Filter for ConntrackFirewall {
     fn admit_from_peer(&mut self, packet: &[u8], now: Instant, injected: &mut Injected) -> bool {
-        if self.firewall.ended() >= BETWEEN_PACKETS {
-            self.delete_ended(BETWEEN_PACKETS, injected);
+        if self.firewall.ended() >= DELETIONS_BETWEEN_PACKETS {
+            self.delete_ended(DELETIONS_BETWEEN_PACKETS, injected);
         }
         self.firewall.admit_from_peer(packet, now, injected)
     }
@@ -42,7 +42,7 @@ impl Filter for ConntrackFirewall {
     }
 
     fn tick(&mut self, now: Instant, injected: &mut Injected) {
-        self.delete_ended(AT_A_TICK, injected);
+        self.delete_ended(DELETIONS_PER_TICK, injected);
         self.firewall.tick(now, injected);
     }
 }

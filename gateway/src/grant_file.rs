@@ -12,7 +12,7 @@ use postern_os::StateDir;
 use postern_os::clock::now;
 use tokio::sync::oneshot;
 
-use crate::grant_store::{self, GrantStore, SLACK};
+use crate::grant_store::{self, GrantStore, RENEWAL_SLACK};
 use crate::warning::Warning;
 
 const NAME: &str = "grants";
@@ -48,7 +48,7 @@ impl GrantFile {
         let text = dir.read(NAME)?.unwrap_or_default();
         // A crash can leave half a line.
         for (cluster, address, name, end) in String::from_utf8_lossy(&text).lines().filter_map(grant_store::parse) {
-            let end = end.saturating_add(SLACK);
+            let end = end.saturating_add(RENEWAL_SLACK);
             if end > now() {
                 store.grant(cluster, &name, &[address], end);
             }

@@ -12,7 +12,7 @@ use postern_policy::{Grants, HostName, Timestamp};
 use crate::lock;
 
 /// A renewal is saved and shared only this often, so a grant that is read back from a file gets this much longer.
-pub const SLACK: Timestamp = 900;
+pub const RENEWAL_SLACK: Timestamp = 900;
 
 pub struct GrantStore {
     /// The most grants that each cluster may have.
@@ -37,8 +37,9 @@ impl GrantStore {
     pub fn grant(&self, cluster: &str, name: &HostName, addresses: &[Ipv4Addr], end: Timestamp) -> String {
         let grants = self.of(cluster);
         let mut grants = lock(&grants);
-        let is_news =
-            |address: &&Ipv4Addr| grants.insert(**address, name, end).is_none_or(|old| old / SLACK < end / SLACK);
+        let is_news = |address: &&Ipv4Addr| {
+            grants.insert(**address, name, end).is_none_or(|old| old / RENEWAL_SLACK < end / RENEWAL_SLACK)
+        };
         addresses.iter().filter(is_news).map(|address| line(cluster, *address, name, end)).collect()
     }
 

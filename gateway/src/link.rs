@@ -18,9 +18,9 @@ use crate::HubAccess;
 use crate::log::Reader;
 
 pub const ID: &str = "gateway.id";
-const FLOWS_IN_A_REPORT: usize = 2048;
+const MAX_FLOWS_PER_REPORT: usize = 2048;
 
-pub enum News {
+pub enum HubEvent {
     Everything(GatewayUpdate),
     Changes(GatewayUpdate),
     /// The hub is there, and does not know this gateway.
@@ -34,7 +34,7 @@ pub struct Link {
     pub hello: GatewayHello,
     pub status: watch::Receiver<GatewayStatus>,
     pub flows: Reader,
-    pub news: mpsc::Sender<News>,
+    pub events: mpsc::Sender<HubEvent>,
     pub is_connected: prometheus::IntGauge,
 }
 
@@ -63,7 +63,7 @@ impl Link {
                     Ok(()) => "the hub closed the connection".into(),
                     Err(status) if status.code() == Code::Unauthenticated => {
                         // The gateway would never hear of a revocation again, so it must not go on serving.
-                        let _ = self.news.send(News::UnknownGateway).await;
+                        let _ = self.events.send(HubEvent::UnknownGateway).await;
                         let Err(cause) = register(channel, &self.hub, &self.credential, &self.dir).await else {
                             continue;
                         };
@@ -92,11 +92,11 @@ impl Link {
 
         // Updates are received apart from the reports, so that a hub that is slow to take flows delays no revocation.
         let receive = async {
-            let mut news: fn(GatewayUpdate) -> News = News::Everything;
+            let mut event: fn(GatewayUpdate) -> HubEvent = HubEvent::Everything;
             while let Some(update) = updates.message().await? {
                 *backoff = Backoff::default();
-                let _ = self.news.send(news(update)).await;
-                news = News::Changes;
+                let _ = self.events.send(event(update)).await;
+                event = HubEvent::Changes;
             }
             Ok(())
         };
@@ -106,7 +106,7 @@ impl Link {
                 let mut flows = Vec::new();
                 let kind = tokio::select! {
                     Ok(()) = self.status.changed() => Kind::Status(self.status.borrow_and_update().clone()),
-                    1.. = self.flows.records.recv_many(&mut flows, FLOWS_IN_A_REPORT) => {
+                    1.. = self.flows.records.recv_many(&mut flows, MAX_FLOWS_PER_REPORT) => {
                         Kind::Flows(FlowBatch { flows, dropped: self.flows.losses.total() })
                     }
                     else => break,

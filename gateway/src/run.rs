@@ -19,7 +19,7 @@ use crate::data_path::{DataPath, Parts};
 use crate::dns::Upstream;
 use crate::flow_file::FlowFile;
 use crate::health::Health;
-use crate::link::{self, ID, Link, News};
+use crate::link::{self, HubEvent, ID, Link};
 use crate::log::FlowLog;
 use crate::saver::{SavedFile, Saver};
 use crate::warning::Warning;
@@ -105,7 +105,7 @@ impl Gateway {
             warnings.push(FlowFile::open(path)?.follow(monitor.reader(&mut log, "file")));
         }
         let (status, status_watch) = watch::channel(GatewayStatus { is_ready: Some(false), ..Default::default() });
-        let (news_sender, mut news) = mpsc::channel(1);
+        let (event_sender, mut events) = mpsc::channel(1);
         let mut tasks = JoinSet::new();
         tasks.spawn(monitor.clone().follow(monitor.reader(&mut log, "metrics")));
         tasks.spawn(
@@ -116,7 +116,7 @@ impl Gateway {
                 hello,
                 status: status_watch,
                 flows: monitor.reader(&mut log, "hub"),
-                news: news_sender,
+                events: event_sender,
                 is_connected: monitor.hub.clone(),
             }
             .run(),
@@ -126,7 +126,7 @@ impl Gateway {
         let everything = match load_snapshot(&dir)? {
             Some(saved) => saved,
             None => tokio::select! {
-                first = first_update(&mut news) => first?,
+                first = first_update(&mut events) => first?,
                 () = &mut stop => return Ok(()),
             },
         };
@@ -162,11 +162,11 @@ impl Gateway {
                     publish(&status, &counts, &health);
                     endpoints.save_if_changed(path.last_endpoints().await?);
                 }
-                Some(news) = news.recv() => {
-                    path.apply(match news {
-                        News::Changes(changes) => changes,
-                        News::Everything(everything) => path.snapshot.changes_to(everything),
-                        News::UnknownGateway => {
+                Some(event) = events.recv() => {
+                    path.apply(match event {
+                        HubEvent::Changes(changes) => changes,
+                        HubEvent::Everything(everything) => path.snapshot.changes_to(everything),
+                        HubEvent::UnknownGateway => {
                             path.snapshot.changes_to(GatewayUpdate { peers: vec![], siblings: Some(Default::default()), ..path.snapshot.everything() })
                         }
                     }).await?;
@@ -216,9 +216,9 @@ fn load_snapshot(dir: &StateDir) -> anyhow::Result<Option<GatewayUpdate>> {
     Ok(saved)
 }
 
-async fn first_update(news: &mut mpsc::Receiver<News>) -> anyhow::Result<GatewayUpdate> {
+async fn first_update(events: &mut mpsc::Receiver<HubEvent>) -> anyhow::Result<GatewayUpdate> {
     loop {
-        if let News::Everything(everything) = news.recv().await.context("the link to the hub has stopped")? {
+        if let HubEvent::Everything(everything) = events.recv().await.context("the link to the hub has stopped")? {
             return Ok(everything);
         }
     }

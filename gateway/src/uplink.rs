@@ -19,13 +19,13 @@ use tokio::time::{sleep, timeout};
 use crate::lock;
 
 const STEP: Duration = Duration::from_millis(100);
-const STEPS_OF_SILENCE: u8 = 4;
+const MAX_SILENT_STEPS: u8 = 4;
 const PROBE_TIMEOUT: Duration = Duration::from_millis(500);
 /// The pause after a needless check, so that a node which keeps trying a dead server does not make the gateway keep
 /// probing live ones.
 const FALSE_ALARM_PAUSE: Duration = Duration::from_secs(2);
 /// The probe targets themselves may have gone for good, so now and then nodes' own flows get to try again.
-const CHECKS_BEFORE_A_RETRIAL: u32 = 300;
+const CHECKS_BEFORE_RETRY: u32 = 300;
 const MAX_PROBE_TARGETS: usize = 4;
 
 #[derive(Default)]
@@ -89,9 +89,9 @@ impl Uplink {
     /// way out is lost.
     pub async fn step(&self, failed_checks: &mut u32, check: impl Future<Output = bool>) -> Duration {
         let silence = self.silence.fetch_update(Relaxed, Relaxed, |steps| (steps > 0).then(|| steps.saturating_add(1)));
-        let is_suspect = silence.is_ok_and(|steps| steps >= STEPS_OF_SILENCE);
-        let is_lost = is_suspect && check.await && self.silence.load(Relaxed) >= STEPS_OF_SILENCE;
-        *failed_checks = if is_lost { (*failed_checks + 1) % CHECKS_BEFORE_A_RETRIAL } else { 0 };
+        let is_suspect = silence.is_ok_and(|steps| steps >= MAX_SILENT_STEPS);
+        let is_lost = is_suspect && check.await && self.silence.load(Relaxed) >= MAX_SILENT_STEPS;
+        *failed_checks = if is_lost { (*failed_checks + 1) % CHECKS_BEFORE_RETRY } else { 0 };
         let is_lost = *failed_checks > 0;
         self.is_lost.store(is_lost, Relaxed);
         match (is_suspect, is_lost) {

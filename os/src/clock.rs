@@ -59,7 +59,7 @@ impl Sub for Timestamp {
     }
 }
 
-/// As RFC 3339.
+/// Formats the time as RFC 3339.
 impl fmt::Display for Timestamp {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&crate::text::time(self.0))

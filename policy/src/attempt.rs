@@ -86,7 +86,7 @@ impl fmt::Display for Attempt {
 }
 
 impl Policy {
-    /// What a gateway would say under `enforce`. It is never [`Verdict::NeedHello`].
+    /// The verdict that a gateway would give under `enforce`. It is never [`Verdict::NeedHello`].
     pub fn replay(&self, attempt: &Attempt) -> Verdict {
         let hello = match &attempt.host {
             // With no address to go by, the look-up comes first.

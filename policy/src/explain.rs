@@ -15,7 +15,7 @@ pub struct Explanation {
     pub rule: Option<String>,
     /// A rule that would allow the attempt.
     pub suggestion: Option<String>,
-    /// What to know before adding that rule.
+    /// A warning to read before adding that rule.
     pub remark: Option<&'static str>,
     /// Whether the attempt is denied, but let through all the same by `mode: observe`.
     pub observed: bool,

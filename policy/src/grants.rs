@@ -11,7 +11,7 @@ use crate::{HostName, Timestamp};
 const SHORTEST_LIFE: Timestamp = 3600;
 /// The most names that a verdict weighs, so that no verdict takes long, however many names a node has pointed at one
 /// address.
-const NAMES_OF_AN_ADDRESS: usize = 64;
+const MAX_NAMES_PER_ADDRESS: usize = 64;
 
 type Key = (Ipv4Addr, HostName);
 
@@ -70,7 +70,7 @@ impl Grants {
 
     /// The names that were resolved to an address most lately, the latest first. [`Self::holds`] knows them all.
     pub fn names(&self, address: Ipv4Addr, now: Timestamp) -> impl Iterator<Item = &HostName> {
-        let latest = self.names.range((address, 0)..=(address, u64::MAX)).rev().take(NAMES_OF_AN_ADDRESS);
+        let latest = self.names.range((address, 0)..=(address, u64::MAX)).rev().take(MAX_NAMES_PER_ADDRESS);
         latest.map(|(_, name)| name).filter(move |name| self.holds(address, name, now))
     }
 

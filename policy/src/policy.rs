@@ -23,7 +23,8 @@ pub struct Egress {
     /// The ranges of the cluster's pods and services.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub subnets: Vec<Ipv4Net>,
-    /// What gateways keep from every cluster, for a policy that is asked away from them. A gateway knows its own.
+    /// The ranges that gateways keep from every cluster. Only a policy that is evaluated outside a gateway needs them,
+    /// since a gateway knows its own.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub off_limits: Vec<Ipv4Net>,
 }

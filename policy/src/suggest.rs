@@ -15,11 +15,11 @@ pub(crate) const RESOLVER_RISK: &str = "Through an outside resolver a node can s
 pub struct Suggestion {
     pub presets: Vec<String>,
     pub rules: Vec<Rule>,
-    /// What was denied and is left out, each with the reason.
+    /// The denials that get no rule, each with the reason.
     pub remarks: Vec<String>,
 }
 
-/// What to add to `policy`, so that these connections and look-ups pass.
+/// The rules to add to `policy`, so that these connections and look-ups pass.
 pub fn suggest(
     policy: &Policy,
     context: Context<'_>,

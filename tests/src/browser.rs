@@ -38,7 +38,7 @@ impl Browser {
         self.call("/execute/sync", json!({"script": format!("return {expression}"), "args": []})).unwrap_or_default()
     }
 
-    /// Until the text of what `selector` finds has `part` in it.
+    /// Waits until the text of the element that `selector` finds contains `part`.
     #[track_caller]
     pub fn wait_for(&self, selector: &str, part: &str) {
         let text = || self.script(&format!("document.querySelector({})?.innerText", json!(selector)));
@@ -85,7 +85,7 @@ impl Browser {
         BASE64_STANDARD.decode(shot["data"].as_str().unwrap()).unwrap()
     }
 
-    /// It may not be there yet, or be replaced just then.
+    /// Retries, since the element may not be there yet, or may be replaced at that moment.
     #[track_caller]
     fn act_on(&self, selector: &str, action: &str, body: Value) {
         eventually(&format!("{selector} takes a {action}"), || {

@@ -5,7 +5,7 @@ use std::process::Command;
 use crate::{DIR, Lab, Output, Process, eventually};
 
 pub struct Console {
-    /// With no path.
+    /// The console's URL, with no path.
     pub url: String,
     pub link: String,
     jar: String,
@@ -39,7 +39,7 @@ impl Console {
         self.send(path, &["--header", &format!("Origin: {}", self.url), "--data", form])
     }
 
-    /// With more of curl's options.
+    /// Requests `path`, passing `options` to curl.
     pub fn send(&self, path: &str, options: &[&str]) -> Answer {
         let mut curl = Command::new("curl");
         curl.args(["--silent", "--include", "--max-time", "60", "--cookie", &self.jar, "--cookie-jar", &self.jar]);

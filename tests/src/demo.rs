@@ -15,7 +15,7 @@ const KUBERNETES: [&str; 3] = ["etcd", "kube-apiserver", "kubectl"];
 const DOWNLOAD: u64 = 256 << 20;
 
 pub fn run(stay: bool) {
-    sandbox::furnish();
+    sandbox::prepare_inside();
     let (mut lab, began) = (Lab::new(), Instant::now());
     let missing: Vec<&str> = KUBERNETES.into_iter().filter(|program| !sandbox::has_program(program)).collect();
     if missing.is_empty() {

@@ -112,7 +112,8 @@ impl Denial {
             Self::OneOf(denials) => return denials.iter().any(|denial| denial.matches(output)),
         };
         // A timeout after the connection has opened is not a dropped SYN.
-        let connected_unexpectedly = self == Self::Dropped && output.stderr.contains("Connected to");
+        let connected_unexpectedly = self == Self::Dropped
+            && ["Connected to", "Established connection to"].iter().any(|it| output.stderr.contains(it));
         output.code == Some(code)
             && messages.iter().any(|message| output.stderr.contains(message))
             && !connected_unexpectedly

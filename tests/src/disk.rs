@@ -7,7 +7,7 @@ use crate::on_router;
 pub struct Disk(PathBuf);
 
 impl Disk {
-    /// Only programs that start after this see it.
+    /// Mounts a small disk on `folder`. Only programs that start afterwards see it.
     pub fn mount(folder: &Path) -> Self {
         let at = folder.display();
         on_router(&format!("mkdir -p {at}; mount -t tmpfs -o size=16m,mode=700 small {at}"));

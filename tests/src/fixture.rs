@@ -7,12 +7,12 @@ use crate::host::sh;
 use crate::{DIR, Lab, demo, sandbox, wait_until};
 
 const HOSTS: &str = include_str!("../../examples/hosts.yaml");
-/// What must be answered alike for ever. A later release may add fields.
+/// The commands whose answers every later release must repeat. A later release may add fields.
 const QUESTIONS: [&str; 7] =
     ["clusters list", "nodes list", "tokens list", "users list", "gateways list", "audit", "flows --since 100years"];
 
 pub fn write(file: &Path) {
-    sandbox::furnish();
+    sandbox::prepare_inside();
     let mut lab = Lab::new();
     lab.start(demo::CLUSTER);
     lab.apply(HOSTS).ok();

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::aws::{Aws, Group, GroupSettings, Launch};
 use crate::host::sh;
 use crate::internet::{self, Internet};
-use crate::talos::{Happening, TalosNode, world};
+use crate::talos::{NodeEvent, TalosNode, world};
 use crate::{DIR, Host, Output, Process, balancer, eventually, sandbox, wait_until};
 
 /// The router's address in the nodes' network.
@@ -56,7 +56,7 @@ impl Lab {
         self.start_hub_with(|_| {});
     }
 
-    /// With more flags, or another environment.
+    /// Starts the hub after `change` has added flags or changed its environment.
     pub fn start_hub_with(&mut self, change: impl FnOnce(&mut Command)) {
         let mut command = self.hub_host.command(sandbox::postern());
         command.args([
@@ -104,7 +104,7 @@ impl Lab {
         host
     }
 
-    /// With a new token, unless the gateway has registered.
+    /// The gateway's arguments. They include a new token unless the gateway has registered.
     pub fn gateway_arguments(&self) -> Vec<String> {
         let mut line = format!(
             "gateway --data-dir data --advertise {GATEWAY} --hub {HUB}:7443 --hub-pin {} --dns-upstream {}",
@@ -212,8 +212,8 @@ impl Lab {
         balancer::start(self.aws.clone());
     }
 
-    /// What has happened to the Talos nodes, by host name, oldest first.
-    pub fn journal(&self) -> Vec<(String, Happening)> {
+    /// The events of the Talos nodes, each with its host name, oldest first.
+    pub fn journal(&self) -> Vec<(String, NodeEvent)> {
         world::journal()
     }
 

@@ -22,13 +22,13 @@ const SECOND_OUTSIDE: Ipv4Addr = Ipv4Addr::new(203, 0, 114, 1);
 pub enum Fault {
     Kill,
     Partition,
-    /// Its link stays up, and nothing comes back on it.
+    /// The gateway's uplink stays up, but nothing comes back on it.
     Uplink,
     /// Another firewall drops what it forwards out, or what comes back.
     CallsDropped,
     RepliesDropped,
     SilentUpstream,
-    /// These three it mends by itself.
+    /// The gateway repairs this fault and the next two by itself.
     ForwardingOff,
     DeviceDown,
     RouteDeleted,
@@ -64,7 +64,7 @@ impl Pair {
     }
 
     /// Waits until both have a session with the lab's one node, and returns which of them the hub puts first for it.
-    /// Its first connection does not tell, since a gateway that was slow to answer is passed over for a while.
+    /// The node's first connection does not tell, since a gateway that was slow to answer is passed over for a while.
     pub fn preferred(&self, lab: &Lab) -> usize {
         wait_until("both know the node", || lab.list("gateways list").iter().all(|gateway| gateway["nodes"] == 1));
         let node = lab.list("nodes list").remove(0);
@@ -106,7 +106,7 @@ impl Gateway {
         self.host.sh("cat data/gateway.id").ok().trim().to_owned()
     }
 
-    pub fn suffer(&mut self, fault: Fault) {
+    pub fn inject(&mut self, fault: Fault) {
         let dropping = |hook: &str, which: &str| {
             format!("nft 'table ip fault {{ chain lose {{ type filter hook {hook}; {which} drop; }}; }}'")
         };

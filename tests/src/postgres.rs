@@ -16,7 +16,7 @@ pub fn machine(admits: &str) -> Host {
     host
 }
 
-/// Its data and its socket are in the machine's folder.
+/// Starts PostgreSQL with its data and its socket in the machine's folder.
 pub fn start(host: &Host, options: &[String]) -> Process {
     let mut command = host.command(concat!(env!("CARGO_MANIFEST_DIR"), "/programs/postgres-in"));
     command.arg(host.path("")).arg("--listen_addresses=*");

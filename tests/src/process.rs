@@ -71,7 +71,7 @@ impl Process {
         self.mib("VmHWM:")
     }
 
-    /// What it has resident now, but for the pages of files, which the kernel drops and reads again as it likes.
+    /// The process's resident memory, without file-backed pages, which the kernel drops and reads again as it likes.
     pub fn own_mib(&self) -> f64 {
         self.mib("RssAnon:")
     }
@@ -87,7 +87,7 @@ impl Process {
         stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2).map(|it| it.parse::<f64>().unwrap() / 100.0).sum()
     }
 
-    /// For those whose names start with `prefix`, in the order of their names.
+    /// The bytes read by each thread whose name starts with `prefix`, in the order of their names.
     pub fn bytes_read_by_threads(&self, prefix: &str) -> Vec<u64> {
         let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().flatten();
         let read = |thread: &fs::DirEntry, file: &str| fs::read_to_string(thread.path().join(file)).unwrap_or_default();

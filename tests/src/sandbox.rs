@@ -63,7 +63,7 @@ pub fn lab_test(programs: &[&str], body: impl FnOnce(&mut crate::Lab)) {
     // A closure's type is named after the function that it is in.
     let (_crate, name) = std::any::type_name_of_val(&body).trim_end_matches("::{{closure}}").split_once("::").unwrap();
     if is_inside() {
-        furnish();
+        prepare_inside();
         body(&mut crate::Lab::new());
         std::process::exit(PASSED);
     }
@@ -88,8 +88,8 @@ pub fn spawn(arguments: impl IntoIterator<Item = String>) -> Result<Child, Strin
     command()?.args(arguments).spawn().map_err(|cause| cause.to_string())
 }
 
-/// Prepares the inside. It must come before anything else there.
-pub fn furnish() {
+/// Prepares the sandbox's mounts and scripts. Call it before anything else in the sandbox.
+pub fn prepare_inside() {
     assert!(is_inside(), "this changes mounts and routes, so it runs only in the lab's own namespaces");
     // The pipe closes when the process outside ends, even by SIGKILL.
     std::thread::spawn(|| {
@@ -97,7 +97,7 @@ pub fn furnish() {
         std::process::exit(1);
     });
     sh(&format!("mount -t tmpfs lab /run && mkdir -p {DIR} && ip link set lo up"));
-    // It may be a link into the /run that was just covered.
+    // /etc/resolv.conf may be a link into the /run that was just covered.
     sh(r#"file=$(readlink -m /etc/resolv.conf); [ -e "$file" ] || { mkdir -p "${file%/*}" && touch "$file"; }"#);
     let enter = format!(
         "#!/bin/sh\nhost=$1; shift\nexec nsenter --net=/run/netns/$host unshare --mount \
@@ -118,7 +118,7 @@ pub fn write_script(path: &Path, text: &str) {
     fs::set_permissions(path, std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
 }
 
-/// What the lab's processes have for an environment: no proxy, no real key and no way to real metadata.
+/// The environment of the lab's processes: no proxy, no real key and no way to real metadata.
 pub fn environment() -> Vec<(&'static str, String)> {
     let fixed = [
         ("HOME", DIR),

@@ -32,7 +32,7 @@ impl Shard {
 }
 
 /// [`Shard::has`] for a packet's destination, in eBPF. The TUN device takes the remainder itself.
-pub(crate) const QUEUE_OF_A_PACKET: [[u8; 8]; 3] = {
+pub(crate) const QUEUE_STEERING_PROGRAM: [[u8; 8]; 3] = {
     const R6_FROM_R1: u8 = if cfg!(target_endian = "little") { 0x16 } else { 0x61 };
     let [a, b, c, d] = 18_u32.to_ne_bytes();
     [

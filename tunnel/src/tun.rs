@@ -28,7 +28,7 @@ impl Tun {
 
     /// Makes the device with a queue for each of `count` shards, or with one if the kernel will not sort packets.
     pub fn open_queues(name: &str, count: usize) -> Result<Vec<Self>, Error> {
-        let program = match (count > 1).then(|| load(&shard::QUEUE_OF_A_PACKET)) {
+        let program = match (count > 1).then(|| load(&shard::QUEUE_STEERING_PROGRAM)) {
             Some(Ok(program)) => program,
             refused => {
                 let tun = Self::open(name)?;

@@ -8,7 +8,7 @@ use super::Region;
 use crate::Global;
 use crate::failure::Outcome;
 
-pub const USUAL_ROLE: &str = "postern-infra";
+pub const DEFAULT_ROLE: &str = "postern-infra";
 
 #[derive(Args)]
 pub struct Role {
@@ -21,7 +21,7 @@ pub struct Role {
     #[arg(long, value_name = "ARN")]
     hub_role: Option<String>,
     /// The name of the role, which must match the hub's --infra-role
-    #[arg(long, default_value = USUAL_ROLE, value_parser = super::label)]
+    #[arg(long, default_value = DEFAULT_ROLE, value_parser = super::label)]
     name: String,
 }
 

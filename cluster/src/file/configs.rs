@@ -56,7 +56,7 @@ pub fn add_to(cluster: &mut Cluster, root: &Node, includer: &mut Includer<'_, '_
 fn subnets_of(config: &[Node]) -> Result<Vec<Ipv4Net>, Error> {
     let network = config.iter().find_map(|document| document.get("cluster")?.get("network"));
     let mut subnets = Vec::new();
-    for (key, usual) in ["podSubnets", "serviceSubnets"].into_iter().zip(crate::spec::usual_subnets()) {
+    for (key, usual) in ["podSubnets", "serviceSubnets"].into_iter().zip(crate::spec::default_subnets()) {
         let items = network.map_or(&[][..], |network| list(network, key));
         if items.is_empty() {
             subnets.push(usual);

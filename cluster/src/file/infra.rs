@@ -11,7 +11,7 @@ use serde_json::json;
 use super::{list, range};
 use crate::{Aws, Cluster, Group, Infra, Role, WayOut, overlap};
 
-const USUAL_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 20, 0, 0), 16);
+const DEFAULT_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 20, 0, 0), 16);
 
 /// Reads `section`, and writes into `root` what follows from it, as if the file had said so there.
 pub fn expand(root: &mut Node, section: &Node, cluster: &str, aws: Option<&Aws>) -> Result<Infra, Error> {
@@ -22,14 +22,14 @@ pub fn expand(root: &mut Node, section: &Node, cluster: &str, aws: Option<&Aws>)
             return Err(node.error(format!("`{path}` follows from `infra`; leave it out")));
         }
     }
-    let usual_pools = json!([
+    let default_pools = json!([
         {"name": "control", "role": "controlplane", "approval": "replacements"},
         {"name": "workers", "role": "worker", "approval": "auto"},
     ]);
-    fill(root, "pools", usual_pools, section.line)?;
+    fill(root, "pools", default_pools, section.line)?;
     let infra = Infra {
         zones: zones(section.required("zones")?, &aws.region)?,
-        range: section.get("range").map_or(Ok(USUAL_RANGE), vpc_range)?,
+        range: section.get("range").map_or(Ok(DEFAULT_RANGE), vpc_range)?,
         image: id(section.required("image")?, &["ami-"])?,
         egress: section.get("egress").map_or(Ok(WayOut::Tunnel), |node| node.choice(&WayOut::NAMES))?,
         groups: groups(root, section, cluster)?,
@@ -119,7 +119,7 @@ fn id(node: &Node, kinds: &[&str]) -> Result<String, Error> {
 
 /// Gives an `asg` to each Talos pool that has no machines of its own.
 fn groups(root: &mut Node, section: &Node, cluster: &str) -> Result<BTreeMap<String, Group>, Error> {
-    let usual_types = section.get("instanceTypes").map(instance_types).transpose()?;
+    let default_types = section.get("instanceTypes").map(instance_types).transpose()?;
     let mut groups = BTreeMap::new();
     let mut roles = BTreeMap::new();
     let pools = match root.get_mut("pools") {
@@ -131,7 +131,7 @@ fn groups(root: &mut Node, section: &Node, cluster: &str) -> Result<BTreeMap<Str
         let role = pool.required("role")?.choice(&Role::NAMES)?;
         if role != Role::Host && pool.get("asg").is_none() && list(pool, "nodes").is_empty() {
             fill(pool, "asg", json!(Infra::group_name(cluster, &name)), pool.line)?;
-            groups.insert(name.clone(), Group { instance_types: usual_types.clone(), ..Group::default() });
+            groups.insert(name.clone(), Group { instance_types: default_types.clone(), ..Group::default() });
             roles.insert(name, role);
         }
     }
@@ -144,13 +144,13 @@ fn groups(root: &mut Node, section: &Node, cluster: &str) -> Result<BTreeMap<Str
             return Err(Error::new(*line, format!("no pool {key:?} gets a group; {}", nearest(key, &names))));
         };
         if !node.is_null() {
-            groups.insert(key.clone(), group(node, *role, usual_types.clone())?);
+            groups.insert(key.clone(), group(node, *role, default_types.clone())?);
         }
     }
     Ok(groups)
 }
 
-fn group(node: &Node, role: Role, usual_types: Option<Vec<String>>) -> Result<Group, Error> {
+fn group(node: &Node, role: Role, default_types: Option<Vec<String>>) -> Result<Group, Error> {
     node.only_keys(&["size", "instanceTypes", "spot", "diskSize", "image"])?;
     let disk_size = |node: &Node| {
         let number = node.text()?.trim_end_matches(['G', 'i', 'B', ' ']).parse().ok();
@@ -160,7 +160,7 @@ fn group(node: &Node, role: Role, usual_types: Option<Vec<String>>) -> Result<Gr
     };
     let group = Group {
         size: node.get("size").map(size).transpose()?,
-        instance_types: node.get("instanceTypes").map(instance_types).transpose()?.or(usual_types),
+        instance_types: node.get("instanceTypes").map(instance_types).transpose()?.or(default_types),
         spot: node.get("spot").map_or(Ok(false), Node::boolean)?,
         disk_size: node.get("diskSize").map(disk_size).transpose()?,
         image: node.get("image").map(|node| id(node, &["ami-"])).transpose()?,

@@ -1,7 +1,7 @@
 //! One upstream resolver, and whether it works.
 //!
-//! A sound one is asked for the root's name servers, which costs it nothing. But a cache can answer that for hours
-//! after its own upstream has died. So once a resolver is in doubt, only an answer for a made-up name clears it.
+//! A healthy resolver is asked for the root's name servers, which costs it nothing. But a cache can answer that for
+//! hours after its own upstream has died. So once a resolver is in doubt, only an answer for a made-up name clears it.
 
 use std::net::SocketAddr;
 use std::sync::Mutex;
@@ -81,7 +81,7 @@ impl Server {
         lock(&self.state).is_doubted = true;
     }
 
-    /// It is in doubt, or has left a probe unanswered.
+    /// Whether the resolver is in doubt, or has left a probe unanswered.
     pub fn is_suspect(&self) -> bool {
         let state = lock(&self.state);
         state.is_doubted || state.probes_missed > 1
@@ -91,7 +91,8 @@ impl Server {
         lock(&self.state).probes_missed >= PROBES_MISSED
     }
 
-    /// It is down, and does not even decline. One that declines costs no time to ask, and may know other names.
+    /// Whether the resolver is down and does not even refuse queries. A resolver that refuses costs no time to ask, and
+    /// may know other names.
     pub fn is_silent(&self) -> bool {
         self.is_down() && matches!(self.last_failure(), Failure::Silent | Failure::Unreachable(_))
     }

@@ -21,30 +21,30 @@ use crate::lock;
 use crate::monitor::DnsMetrics;
 
 const RESOLV_CONF: &str = "/etc/resolv.conf";
-/// As long as glibc's two tries.
+/// The deadline for a look-up, which is as long as glibc's two tries.
 const DEADLINE: Duration = Duration::from_secs(10);
-/// When one has not answered by then, the next is asked as well.
+/// When a resolver has not answered by then, the next is asked as well.
 const HEDGE_AFTER: Duration = Duration::from_millis(500);
-/// An earlier one may know private names, so it has this long to overrule a later one that knows nothing.
+/// An earlier resolver may know private names, so it has this long to overrule a later one's negative answer.
 const OVERRULE_WITHIN: Duration = Duration::from_secs(4);
-/// How long a later one's answer is good while an earlier one, which may know better, has yet to answer.
+/// The TTL of a later resolver's answer while an earlier resolver, which may know better, has yet to answer.
 const HEDGED_TTL: u32 = 30;
 const PROBE_INTERVAL: Duration = Duration::from_secs(1);
-/// Every so many probes, each must show that it does more than answer from its cache.
+/// After this many probes, each resolver must show that it does more than answer from its cache.
 const PROBES_BETWEEN_DOUBTS: u32 = 60;
 const ALLOWED_ZONES_PROBED: usize = 4;
 
 pub struct Upstream {
-    /// In the order in which they were named.
+    /// The resolvers, in the order in which they were named.
     servers: Mutex<Vec<Arc<Server>>>,
     follows_the_host: bool,
-    /// By cluster, the names that its policy allows. A resolver that knows only private names is probed with these.
+    /// The names that each cluster's policy allows. A resolver that knows only private names is probed with these.
     allowed_zones: Mutex<HashMap<String, Vec<Name>>>,
     pub metrics: DnsMetrics,
 }
 
 impl Upstream {
-    /// With no `addresses`, those of the host, whenever they change.
+    /// With no `addresses`, uses the host's resolvers and follows changes to them.
     pub fn new(addresses: &[SocketAddr], metrics: DnsMetrics) -> anyhow::Result<Self> {
         let follows_the_host = addresses.is_empty();
         let upstream = Self { servers: Mutex::default(), follows_the_host, allowed_zones: Mutex::default(), metrics };
@@ -52,14 +52,14 @@ impl Upstream {
         Ok(upstream)
     }
 
-    /// Asks them in order, those that have gone silent last. An error says what each did.
+    /// Asks the resolvers in order, with those that have gone silent last. An error says what each resolver did.
     pub async fn ask(&self, question: &Query) -> Result<Reply, String> {
         let mut servers = self.servers();
         servers.sort_by_cached_key(|server| server.is_silent());
         let _timer = self.metrics.upstream_seconds.start_timer();
         let began = Instant::now();
         let mut asking = FuturesUnordered::new();
-        // For each that has been asked. Silence stands until something else is known.
+        // The failure of each resolver that has been asked. It is `Silent` until something else is known.
         let mut failures: Vec<Failure> = Vec::new();
         let mut next_at = began;
         let mut negative: Option<(usize, Reply)> = None;
@@ -67,7 +67,7 @@ impl Upstream {
             let may_overrule = |earlier: usize| failures[earlier] == Failure::Silent && !servers[earlier].is_silent();
             let has_next = negative.is_none() && failures.len() < servers.len();
             let is_over = match &negative {
-                Some((place, _)) => !(0..*place).any(may_overrule),
+                Some((index, _)) => !(0..*index).any(may_overrule),
                 None => !has_next && asking.is_empty(),
             };
             if is_over {
@@ -75,26 +75,26 @@ impl Upstream {
             }
             tokio::select! {
                 biased;
-                Some((place, outcome)) = asking.next() => match outcome {
+                Some((index, outcome)) = asking.next() => match outcome {
                     Ok(Reply { ref answers, name_exists, .. }) if answers.is_empty() || !name_exists => {
-                        if negative.as_ref().is_none_or(|(other, _)| place < *other) {
-                            negative = outcome.ok().map(|reply| (place, reply));
+                        if negative.as_ref().is_none_or(|(other, _)| index < *other) {
+                            negative = outcome.ok().map(|reply| (index, reply));
                         }
                     }
                     Ok(mut reply) => {
-                        if (0..place).any(may_overrule) {
+                        if (0..index).any(may_overrule) {
                             reply.answers.iter_mut().for_each(|record| record.ttl = record.ttl.min(HEDGED_TTL));
                         }
                         return Ok(reply);
                     }
                     Err(failure) => {
-                        failures[place] = failure;
+                        failures[index] = failure;
                         next_at = Instant::now();
                     }
                 },
                 () = wait_until(next_at), if has_next => {
-                    let (place, server) = (failures.len(), &servers[failures.len()]);
-                    asking.push(async move { (place, server.ask(question).await) });
+                    let (index, server) = (failures.len(), &servers[failures.len()]);
+                    asking.push(async move { (index, server.ask(question).await) });
                     failures.push(Failure::Silent);
                     next_at = Instant::now() + HEDGE_AFTER;
                 }
@@ -104,7 +104,7 @@ impl Upstream {
         negative.map(|(_, reply)| reply).ok_or_else(|| in_words(servers.iter().zip(failures)))
     }
 
-    /// Probes each, so that the gateway knows of a failure, and of its end, with no node asking.
+    /// Probes each resolver, so that the gateway notices a failure and a recovery while no node is asking.
     pub async fn watch(self: Arc<Self>) {
         let mut probes = JoinSet::new();
         for round in (1..=PROBES_BETWEEN_DOUBTS).cycle() {
@@ -141,12 +141,12 @@ impl Upstream {
         fastrand::choose_multiple(lock(&self.allowed_zones).values().flatten().cloned(), ALLOWED_ZONES_PROBED)
     }
 
-    /// Whether one has answered, or all have had their time.
+    /// Whether any resolver has answered, or all have timed out.
     pub fn is_tested(&self) -> bool {
         self.servers().iter().any(|server| server.has_answered()) || self.fault().is_some()
     }
 
-    /// Set while none of them works.
+    /// Describes the fault while no resolver works.
     pub fn fault(&self) -> Option<String> {
         let servers = self.servers();
         let failures = servers.iter().map(|it| (it, it.last_failure()));

@@ -38,7 +38,7 @@ const RESERVE_MARK: usize = 14;
 
 /// Closed flows are also evicted when there are more flows than this. Each holds one of the 64,512 ports by which a
 /// server can be reached.
-const MOST_WITH_CLOSED_ONES: usize = 16_384;
+const MAX_FLOWS_WITH_CLOSED: usize = 16_384;
 
 /// The limits on flows, and the counts of flows and nodes across all threads.
 pub struct Capacity {
@@ -59,7 +59,7 @@ impl Capacity {
     }
 
     pub fn has_reached(&self, stage: &Stage) -> bool {
-        let most = if stage.evictable == Evictable::Closed { MOST_WITH_CLOSED_ONES } else { usize::MAX };
+        let most = if stage.evictable == Evictable::Closed { MAX_FLOWS_WITH_CLOSED } else { usize::MAX };
         self.flows.load(Relaxed) > self.mark(stage.mark).min(most)
     }
 

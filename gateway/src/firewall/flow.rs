@@ -15,7 +15,7 @@ use crate::lock;
 use crate::log::{self, FlowLog};
 use crate::roster::{Cluster, Member};
 
-const HELLO_TIME: Duration = Duration::from_secs(10);
+const HELLO_TIMEOUT: Duration = Duration::from_secs(10);
 /// How often the record of a long flow is brought up to date.
 const UPDATE_INTERVAL: Duration = Duration::from_secs(60);
 /// The update interval for a flow that carries only keepalives. The hub takes a record that is never renewed for a lost
@@ -147,7 +147,7 @@ impl Flow {
 
     pub fn is_late_with_hello(&self, now: Instant) -> bool {
         let answered = self.tcp.as_ref().and_then(|tcp| tcp.answered);
-        self.decision == Decision::AwaitingHello && answered.is_some_and(|answered| now - answered > HELLO_TIME)
+        self.decision == Decision::AwaitingHello && answered.is_some_and(|answered| now - answered > HELLO_TIMEOUT)
     }
 
     /// Whether the flow has been idle too long. The kernel is told to keep its conntrack entry longer, except for an

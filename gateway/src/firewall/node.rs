@@ -23,8 +23,8 @@ const HELD_LIMIT: usize = 4 << 20;
 /// A flow that has been silent this long may be evicted when the table is nearly full.
 const IDLE: Duration = Duration::from_secs(30);
 /// The work that a node may cause in a second. A verdict costs one, and one for every four names weighed for it.
-const EFFORT_A_SECOND: i64 = 200_000;
-const EFFORT_OF_A_REFUSAL: i64 = 40;
+const EFFORT_PER_SECOND: i64 = 200_000;
+const EFFORT_PER_REFUSAL: i64 = 40;
 /// Every node's queries share one socket, so each may have only so many in it.
 const UNANSWERED_QUERIES: u16 = 256;
 const LONGEST_ICMP_ERROR: usize = 576;
@@ -53,7 +53,7 @@ impl Node {
             denials: Tallies::default(),
             fragments: Fragments::default(),
             held: 0,
-            effort_left: EFFORT_A_SECOND,
+            effort_left: EFFORT_PER_SECOND,
             unanswered_queries: 0,
         }
     }
@@ -150,7 +150,7 @@ impl Node {
             self.closed.shrink_to_fit();
         }
         self.denials.flush(&self.member, context.now, &context.shared.log);
-        self.effort_left = EFFORT_A_SECOND.min(self.effort_left + EFFORT_A_SECOND);
+        self.effort_left = EFFORT_PER_SECOND.min(self.effort_left + EFFORT_PER_SECOND);
         self.unanswered_queries = 0;
         self.fragments.sweep();
     }
@@ -297,7 +297,7 @@ impl Node {
 
     fn refuse(&mut self, packet: &Packet<'_>, resolver: SocketAddrV4, to: &mut Vec<Vec<u8>>) {
         if self.effort_left > 0 {
-            self.effort_left -= EFFORT_OF_A_REFUSAL;
+            self.effort_left -= EFFORT_PER_REFUSAL;
             to.extend(packet.refusal(*resolver.ip()));
         }
     }

@@ -55,9 +55,9 @@ impl Feed {
 
     /// Grants `addresses` under `name` at this gateway alone, and returns the lines to share.
     pub(super) fn grant_here(&self, cluster: &str, name: &HostName, addresses: &[Ipv4Addr], end: Timestamp) -> String {
-        let news = self.store.grant(cluster, name, addresses, end);
-        self.file.append(&news);
-        news
+        let new_grants = self.store.grant(cluster, name, addresses, end);
+        self.file.append(&new_grants);
+        new_grants
     }
 
     /// Grants `addresses` under `name`, here and at every gateway that is keeping up.
@@ -78,8 +78,8 @@ impl Feed {
             // The lock is held while the grant is made and queued, so that a look-up which finds the grant made also
             // finds it queued.
             let followers = lock(&self.followers);
-            let news = self.grant_here(cluster, name, addresses, Grants::end_for(ttl, now()));
-            followers.iter().map(|follower| (follower.queue(&news), follower.clone())).collect()
+            let new_grants = self.grant_here(cluster, name, addresses, Grants::end_for(ttl, now()));
+            followers.iter().map(|follower| (follower.queue(&new_grants), follower.clone())).collect()
         };
         let mut deadline = pin!(maybe_done(timer(CONFIRM_TIMEOUT)));
         for (queued, follower) in followers {
@@ -100,8 +100,8 @@ impl Feed {
 
         let mut refresh_at = Instant::now();
         loop {
-            let news = std::mem::take(&mut *lock(&follower.unsent));
-            if news.len() > UNSENT_LIMIT {
+            let new_grants = std::mem::take(&mut *lock(&follower.unsent));
+            if new_grants.len() > UNSENT_LIMIT {
                 return Ok(());
             }
             let mut batch = String::new();
@@ -109,7 +109,7 @@ impl Feed {
                 refresh_at += REFRESH;
                 batch = self.store.lines();
             }
-            batch += &news;
+            batch += &new_grants;
             batch.push('\n');
             for piece in batch.as_bytes().chunks(PIECE) {
                 timeout(SIBLING_IO_TIMEOUT, stream.write_all(piece)).await??;
@@ -117,7 +117,7 @@ impl Feed {
             timeout(SIBLING_IO_TIMEOUT, stream.flush()).await??;
             timeout(SIBLING_IO_TIMEOUT, stream.read_u8()).await??;
             follower.progress.send_modify(|it| {
-                it.confirmed += news.len();
+                it.confirmed += new_grants.len();
                 it.is_behind = false;
             });
             let _ = timeout(HEARTBEAT, follower.has_news.notified()).await;

@@ -133,7 +133,7 @@ impl Client {
         Ok(only(self.machine().etcd_status(request).await?.into_inner().messages)?.member_status.unwrap_or_default())
     }
 
-    /// What a control plane would create in Kubernetes, Talos's own manifests included: by id, a YAML list of objects.
+    /// The manifests that a control plane would create, Talos's own included. Each id maps to a YAML list of objects.
     pub async fn manifests(&self) -> Result<BTreeMap<String, String>> {
         let namespace = "controlplane".into();
         let r#type = "Manifests.kubernetes.talos.dev".into();

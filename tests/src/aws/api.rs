@@ -109,13 +109,14 @@ fn describe_instances(cloud: &mut Cloud, form: &HashMap<String, String>) -> Repl
     ))
 }
 
-/// Its `launchTime` is always now, as after a stop and a start. Only its first interface tells its age.
+/// Describes one instance. Its `launchTime` is always now, as after a stop and a start, so only its first network
+/// interface tells its age.
 fn reservation(Instance { id, address, launch, lifecycle, launched_at, .. }: &Instance) -> String {
     let tag =
         launch.group.map(|group| format!("<item><key>aws:autoscaling:groupName</key><value>{group}</value></item>"));
     let (tag, launched, now) = (tag.unwrap_or_default(), time(*launched_at), time(now()));
     if *lifecycle == Lifecycle::Terminated {
-        // It has lost its address and its interfaces.
+        // A terminated instance has lost its address and its interfaces.
         return format!(
             "<item><ownerId>{ACCOUNT}</ownerId><instancesSet><item>\
              <instanceId>{id}</instanceId><imageId>ami-0a1b2c3d4e5f60718</imageId><launchTime>{launched}</launchTime>\

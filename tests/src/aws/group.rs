@@ -21,7 +21,7 @@ pub struct Group {
 struct Machines {
     user_data: String,
     running: Vec<Arc<TalosNode>>,
-    /// As on AWS, the next instance may well get one of these.
+    /// The addresses of ended instances. As on AWS, the next instance may get one of them.
     free_addresses: Vec<std::net::Ipv4Addr>,
 }
 
@@ -47,12 +47,12 @@ impl Group {
         self.aws.cloud().groups.get_mut(self.name).unwrap().desired = desired;
     }
 
-    /// For the instances that it launches from now on.
+    /// Sets the user-data of the instances that the group launches from now on.
     pub fn set_user_data(&self, user_data: &str) {
         self.machines().user_data = user_data.into();
     }
 
-    /// Those that run, oldest first. A scale-in takes the oldest.
+    /// The running nodes, oldest first. A scale-in takes the oldest.
     pub fn nodes(&self) -> Vec<Arc<TalosNode>> {
         self.machines().running.clone()
     }
@@ -62,7 +62,7 @@ impl Group {
         self.aws.cloud().instances.iter().filter(|instance| instance.launch.group == Some(self.name)).cloned().collect()
     }
 
-    /// With no hook and no warning.
+    /// Terminates an instance with no hook and no warning.
     pub fn kill(&self, id: &str) {
         let mut machines = self.machines();
         let Some(node) = machines.running.extract_if(.., |node| node.id == id).next() else { return };

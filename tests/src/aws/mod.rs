@@ -1,6 +1,6 @@
 //! Stands in for AWS: instance metadata, STS, EC2 and Auto Scaling, on the router's addresses.
 //!
-//! It checks every signature, pages its answers, shows a new instance late, and throttles when told to.
+//! The stand-in checks every signature, pages its answers, shows a new instance late, and throttles when told to.
 
 mod api;
 mod group;
@@ -45,9 +45,9 @@ pub struct Cloud {
     /// How many calls of DescribeInstances miss a new instance.
     pub misses_at_first: usize,
     pub metadata_calls: usize,
-    /// Those for an instance's identity, which only enrolling takes.
+    /// The number of calls for an instance's identity, which only enrolment makes.
     pub identity_calls: usize,
-    /// Those that launch their own instances. Any other name is that of a group with no hook, which a test fills.
+    /// The groups that launch their own instances. Any other name is a group with no hook, which a test fills.
     pub groups: HashMap<&'static str, GroupSettings>,
     /// While set, a listing of groups fails at its second page.
     pub breaks_listings: bool,
@@ -69,7 +69,7 @@ pub struct GroupSettings {
     pub has_hooks: bool,
 }
 
-/// As Auto Scaling names them.
+/// An instance's lifecycle states, as Auto Scaling names them.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Lifecycle {
     PendingWait,
@@ -146,7 +146,7 @@ impl Aws {
         id
     }
 
-    /// From now on moto answers at this address.
+    /// Makes moto answer at the stand-in's address from now on.
     pub fn hand_over_to(&self, moto: &moto::Moto) {
         self.cloud().moto = Some(moto.front.clone());
     }
@@ -168,7 +168,7 @@ impl Cloud {
     }
 }
 
-/// What an instance's agent signs, over `binding`.
+/// The proof that an instance's agent signs over `binding`.
 pub fn proof(instance_id: &str, binding: &str) -> AwsProof {
     let (access_key_id, session_token) = credentials(instance_id);
     let identity = Credentials::new(&access_key_id, SECRET_KEY, Some(session_token.clone()), None, "").into();

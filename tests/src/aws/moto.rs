@@ -28,7 +28,7 @@ pub struct Moto {
 pub struct Front {
     /// The parameters of each call to EC2, IAM, STS and their like, with the signer's key id as `KeyId`.
     pub calls: Vec<HashMap<String, String>>,
-    /// What every import ends in. Until it is set, they go on.
+    /// The snapshot that every import ends in. Imports stay in progress until it is set.
     pub imported_snapshot: Option<String>,
 }
 
@@ -67,7 +67,7 @@ impl Moto {
     }
 }
 
-/// It names the folder in which `./dev` has put the AWS provider, if it has.
+/// OpenTofu's CLI config, which names the folder where `./dev` has put the AWS provider, if it has.
 pub fn tofu_config() -> PathBuf {
     let binary = sandbox::find_program("terraform-provider-aws").and_then(|link| link.canonicalize().ok());
     let mirror = binary.and_then(|binary| Some(binary.ancestors().nth(6)?.to_owned())).unwrap_or(DIR.into());

@@ -46,7 +46,7 @@ pub fn call(cloud: &mut Cloud, action: &str, form: &HashMap<String, String>) -> 
 }
 
 impl Instance {
-    /// It counts towards its group's desired capacity.
+    /// Whether the instance counts towards its group's desired capacity.
     pub fn counts(&self) -> bool {
         matches!(self.lifecycle, Lifecycle::PendingWait | Lifecycle::InService)
     }
@@ -57,7 +57,7 @@ impl Instance {
     }
 }
 
-/// One group on a page.
+/// Answers DescribeAutoScalingGroups, with one group on each page.
 fn describe_groups(cloud: &Cloud, form: &HashMap<String, String>) -> Reply {
     let names: BTreeSet<&String> =
         form.iter().filter(|(key, _)| key.starts_with("AutoScalingGroupNames.")).map(|(_, name)| name).collect();

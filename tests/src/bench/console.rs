@@ -45,7 +45,7 @@ pub fn measure(lab: &mut Lab, report: &mut Report) {
     time("postern nodes list", &|| assert!(lab.cli("nodes list").ok().lines().count() > NODES as usize));
 }
 
-/// One in fifty is a denial, and there are 500 names.
+/// Sends flow records for 500 host names. One record in fifty is a denial.
 fn send_flows(lab: &Lab, nodes: &[Value]) {
     let owners: Vec<[String; 2]> =
         nodes.iter().map(|it| ["id", "name"].map(|key| it[key].as_str().unwrap().into())).collect();

@@ -7,7 +7,7 @@ use crate::pair::{Fault, Pair};
 use crate::{Lab, wait_until};
 
 const NAME: &str = "files.example.com";
-const PATIENCE: Duration = Duration::from_millis(500);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub fn measure(lab: &mut Lab, report: &mut Report) {
     let mut pair = Pair::start(lab);
@@ -19,10 +19,10 @@ pub fn measure(lab: &mut Lab, report: &mut Report) {
     let faults =
         [(Fault::Kill, "`kill -9`"), (Fault::Partition, "a silent partition"), (Fault::Uplink, "a lost uplink")];
     let gaps = report.in_turns(&faults, |(fault, _)| {
-        wait_until("the node is back", || Pair::connect(&node, NAME, PATIENCE) == Some(preferred));
+        wait_until("the node is back", || Pair::connect(&node, NAME, CONNECT_TIMEOUT) == Some(preferred));
         let began = Instant::now();
-        pair.0[preferred].suffer(*fault);
-        let gap = Pair::first_success(&node, NAME, PATIENCE) - began;
+        pair.0[preferred].inject(*fault);
+        let gap = Pair::first_success(&node, NAME, CONNECT_TIMEOUT) - began;
         pair.0[preferred].recover(*fault);
         gap.as_secs_f64()
     });

@@ -61,7 +61,8 @@ pub fn measure_restarts(lab: &mut Lab, report: &mut Report) {
             crowd.ping(false);
             lost.push(crowd.wait_for_echoes());
         }
-        // Or the probes that follow data would find the next restart for the idle ones.
+        // Wait until the probes that follow data have stopped, or they would notice the next restart for the idle
+        // nodes.
         thread::sleep(Duration::from_secs(21));
         time
     });
@@ -113,7 +114,7 @@ impl Saved {
         Self { host, arguments, alone, crowded }
     }
 
-    /// It does not know where any node is.
+    /// Starts a gateway that does not know any node's endpoint.
     fn start(&self, is_crowded: bool) -> Process {
         let snapshot = if is_crowded { &self.crowded } else { &self.alone };
         fs::write(self.host.path("data/snapshot.pb"), snapshot.encode_to_vec()).unwrap();

@@ -40,7 +40,7 @@ pub enum Part {
 type Measure = fn(&mut Lab, &mut Report);
 
 pub fn run(only: Option<Part>, rounds: usize) {
-    sandbox::furnish();
+    sandbox::prepare_inside();
     let (mut lab, mut report) = (Lab::new(), Report::begin(rounds));
     let _server = load::serve_iperf(&lab);
     let of_egress: [(Part, Measure); 6] = [

@@ -21,7 +21,7 @@ pub struct Route {
 }
 
 impl Route {
-    /// It takes the lab's gateway. Both nodes are on one of its threads, which is the harder case.
+    /// Takes over the lab's gateway. Both nodes are on one of its threads, which is the harder case.
     pub fn postern(lab: &mut Lab) -> Self {
         let threads = lab.gateway.as_ref().unwrap().bytes_read_by_threads("tunnel-").len();
         let mut joined: Vec<_> = (0..=threads).map(|_| lab.join_host("bench", "hosts")).collect();
@@ -42,7 +42,8 @@ impl Route {
         names.zip(0..).map(|(name, number)| Self::other(lab, name, number)).collect()
     }
 
-    /// With it off, the kernel cuts what these hosts send into packets of the wire's size, as a real card would.
+    /// With segmentation off, the kernel cuts what these hosts send into packets of the wire's size, as a real card
+    /// would.
     pub fn set_segmentation(&self, is_on: bool) {
         for host in self.nodes.iter().chain([&self.gateway]) {
             host.sh(&format!("ip link set eth0 gso_max_segs {}", if is_on { 65_535 } else { 1 })).ok();

@@ -71,7 +71,7 @@ impl Zone {
         self.0.lock().unwrap().queries.clone()
     }
 
-    /// As they were spelt.
+    /// The names that were queried, spelt as they were in the queries.
     pub fn asked_names(&self) -> Vec<String> {
         self.queries().iter().map(|query| query.queries[0].name.to_ascii().trim_end_matches('.').into()).collect()
     }
@@ -86,7 +86,7 @@ impl Zone {
             let server = RData::NS(NS(Name::from_ascii("a.root-servers.example.").unwrap()));
             return reply.add_answer(Record::from_rdata(Name::root(), 300, server)).to_vec().unwrap();
         }
-        // And such a name when it doubts that.
+        // A gateway that doubts its resolver probes it with such a name, which is left out of the log.
         if !query.name.to_ascii().starts_with("postern-probe-") {
             contents.queries.push(request.clone());
         }

@@ -19,10 +19,10 @@ use rustls::sign::CertifiedKey;
 use crate::{Host, serve};
 
 pub const CA_FILE: &str = "/run/lab/ca.pem";
-/// What a slow download sends, ten times a second.
-const DRIP: u64 = 20_000;
+/// The number of bytes that a slow download sends, ten times a second.
+const SLOW_CHUNK_LEN: u64 = 20_000;
 
-/// Of a prime length, so that bytes in the wrong place are wrong bytes.
+/// The block that downloads repeat. Its length is a prime, so that misplaced bytes change the digest.
 static BLOCK: LazyLock<Bytes> = LazyLock::new(|| {
     let mut random = fastrand::Rng::with_seed(1);
     (0..262_139).map(|_| random.u8(..)).collect()
@@ -95,7 +95,7 @@ fn pieces(len: u64) -> impl Iterator<Item = Bytes> {
 }
 
 fn drips(seconds: u64) -> impl Iterator<Item = Bytes> {
-    (0..seconds as usize * 10).map(|start| BLOCK.slice(start..start + DRIP as usize))
+    (0..seconds as usize * 10).map(|start| BLOCK.slice(start..start + SLOW_CHUNK_LEN as usize))
 }
 
 fn hash(pieces: impl Iterator<Item = Bytes>) -> String {

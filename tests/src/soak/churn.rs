@@ -84,7 +84,7 @@ pub fn name_of(agent: &Process) -> String {
     agent.log().split_once(" is up at ").unwrap().0.rsplit([' ', '\n']).next().unwrap().into()
 }
 
-/// By name and over TLS, so that the resolver, the grants and the check of the hello have their share.
+/// Downloads by name and over TLS, which exercises the resolver, the grants and the check of the ClientHello.
 fn download(host: &Host, tally: &Tally) {
     let url = format!("https://n{}.wild.example.com/bytes/{DOWNLOAD}", fastrand::usize(..NAMES));
     wait_until("a node downloads", || {

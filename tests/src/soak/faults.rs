@@ -15,7 +15,7 @@ enum Kind {
     Broken(Fault),
 }
 
-/// Those after which the node stays with its gateway come first.
+/// The faults. Those after which the node stays with its gateway come first.
 const KINDS: [(&str, Kind); 9] = [
     ("`nft flush ruleset` on the gateway", Kind::Flush),
     ("`nft flush ruleset` and deleted rules on the node", Kind::NodeFlush),
@@ -57,7 +57,7 @@ impl Faults {
                 });
                 began = Instant::now();
             }
-            Kind::Broken(fault) => gateway.suffer(fault),
+            Kind::Broken(fault) => gateway.inject(fault),
         }
         // No gateway has this name in its cache.
         let name = format!("fault{}.wild.example.com", self.done);

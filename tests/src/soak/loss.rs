@@ -24,7 +24,7 @@ fn table(hook: &str, which: &str) -> String {
     format!("nft 'table ip loss {{ chain lose {{ type filter hook {hook} priority -400; {rule}; }}; }}'")
 }
 
-/// Of the packets that have come to the router, the share that it lost, in per cent.
+/// The percentage of incoming packets that the router has lost.
 pub fn measured() -> f64 {
     let listing = on_router("nft list table ip loss");
     let counts: Vec<f64> =

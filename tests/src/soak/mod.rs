@@ -46,13 +46,13 @@ struct Row {
 struct Soak<'a> {
     lab: &'a mut Lab,
     pair: Pair,
-    /// By the index of the gateway that each prefers.
+    /// The two long-lived nodes, by the index of the gateway that each prefers.
     steady: [(Host, Process); 2],
     tallies: &'static [Tally; 3],
     churn: Churn,
     faults: Faults,
     intruders: Intruders,
-    /// Of the hub, the gateway and the two agents.
+    /// The samples of the hub, the gateway and the two agents.
     samples: [Samples; 4],
     hub_restarts: usize,
     gateway_restarts: usize,
@@ -67,7 +67,7 @@ pub fn parse_time(text: &str) -> Result<Duration, String> {
 
 /// Prints the table, and returns whether all is well.
 pub fn run(time: Duration) -> bool {
-    sandbox::furnish();
+    sandbox::prepare_inside();
     let outcome = run_in(&mut Lab::new(), time);
     println!("\n{outcome}");
     outcome.has_passed()
@@ -147,7 +147,7 @@ impl<'a> Soak<'a> {
             stop(self.lab.hub.as_mut().unwrap(), &mut self.hub_restarts);
             self.lab.start_hub();
             self.samples[0] = Samples::default();
-            // What has yet to come back would look like growth.
+            // A connection that has yet to come back would later look like growth.
             wait_until("all are back at the hub", || {
                 ["nodes list", "gateways list"]
                     .iter()
@@ -288,7 +288,7 @@ fn gateway_of(node: &Host) -> Option<usize> {
     Pair::connect(node, "files.example.com", Duration::from_secs(1))
 }
 
-/// With SIGKILL and SIGTERM in turn.
+/// Stops a process, with SIGKILL and SIGTERM in turn.
 fn stop(process: &mut Process, count: &mut usize) {
     assert!(process.is_running(), "it has ended by itself:\n{}", process.log());
     match *count % 2 {

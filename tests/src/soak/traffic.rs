@@ -33,7 +33,7 @@ pub struct Tally {
     pub echoed: AtomicU64,
     pub wrong: AtomicU64,
     pub connections: AtomicU64,
-    /// By the index of their gateway.
+    /// The number of broken connections, by the index of their gateway.
     pub broken: [AtomicU64; 2],
 }
 

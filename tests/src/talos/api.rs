@@ -12,10 +12,10 @@ use tonic::{Request, Response, Status, Streaming};
 
 use super::machine::Ending;
 use super::system::System;
-use super::{Happening, Hold, etcd, images, maintenance, manifests, world};
+use super::{Hold, NodeEvent, etcd, images, maintenance, manifests, world};
 
-/// For the time that Talos takes to start its container runtime.
-const TOO_EARLY: Duration = Duration::from_secs(1);
+/// Stands in for the time that Talos takes to start its container runtime.
+const RUNTIME_START_TIME: Duration = Duration::from_secs(1);
 
 type Reply<T> = Result<Response<T>, Status>;
 
@@ -45,7 +45,7 @@ impl MachineService for Api {
         let system = &self.0;
         system.status().bootstrap_calls += 1;
         self.wait_out(Hold::Before).await?;
-        if system.began.elapsed() < TOO_EARLY {
+        if system.began.elapsed() < RUNTIME_START_TIME {
             return Err(Status::failed_precondition("it is too early to bootstrap"));
         }
         if !system.config().is_control_plane() {
@@ -61,7 +61,7 @@ impl MachineService for Api {
         system.state().recovers = recovers;
         if !std::mem::replace(&mut system.state().is_asked_to_bootstrap, true) {
             system.status().bootstraps += 1;
-            world::record(system.hostname(), Happening::Bootstrapped);
+            world::record(system.hostname(), NodeEvent::Bootstrapped);
         }
         self.wait_out(Hold::After).await?;
         Ok(Response::new(acknowledged()))
@@ -148,7 +148,7 @@ impl MachineService for Api {
                 check.map_err(|why| Status::unknown(format!("etcd is not fit for an upgrade: {why}")))?;
             }
             refuse_while_rebooting(system)?;
-            world::record(system.hostname(), Happening::Upgraded);
+            world::record(system.hostname(), NodeEvent::Upgraded);
             system.reboot_soon(Ending::Upgraded(image));
             Ok(acknowledged())
         })
@@ -201,7 +201,7 @@ fn apply(system: &Arc<System>, request: &ApplyConfigurationRequest) -> Result<Ap
     let reboots = minor <= 13 && system.config().needs_reboot_for(&config);
     if !request.dry_run {
         system.status().config = Some(config.clone());
-        world::record(config.hostname.clone().unwrap_or(system.hostname()), Happening::Applied);
+        world::record(config.hostname.clone().unwrap_or(system.hostname()), NodeEvent::Applied);
         if reboots { system.reboot_soon(Ending::Reboot) } else { system.change_config(config) }
     }
     let mode = if reboots { ApplyMode::Reboot } else { ApplyMode::NoReboot };

@@ -75,7 +75,7 @@ async fn admit(State(system): State<Arc<System>>, request: Request, next: Next) 
     }
 }
 
-/// Only of a certificate that is for a client and nothing else, so that a node cannot call with its own.
+/// A certificate's groups, if it is for clients only. A node therefore cannot call with its own certificate.
 fn groups(certificate: &ClientCertificate) -> Option<Vec<String>> {
     let (_, parsed) = x509_parser::parse_x509_certificate(&certificate.0).ok()?;
     let usage = parsed.extended_key_usage().ok()??.value;

@@ -19,17 +19,17 @@ const OTHER_KINDS: &str = "NetworkDefaultActionConfig ExtensionServiceConfig Exi
     DummyLinkConfig EthernetConfig KubeSpanEndpointsConfig Layer2VIPConfig LinkConfig LinkAliasConfig ResolverConfig \
     StaticHostConfig TimeSyncConfig VLANConfig WireguardConfig EventSinkConfig KmsgLogConfig OOMConfig \
     WatchdogTimerConfig TrustedRootsConfig RegistryAuthConfig RegistryMirrorConfig RegistryTLSConfig";
-/// What Talos up to 1.13 changes only by a reboot.
+/// The fields that Talos up to 1.13 changes only by a reboot.
 const READ_AT_BOOT: &str = "type token disks files env systemDiskEncryption udev baseRuntimeSpecOverrides \
     features.rbac features.stableHostname features.apidCheckExtKeyUsage features.diskQuotaSupport";
 
 #[derive(Clone, Debug, Default)]
 pub struct Config {
     pub text: String,
-    /// It has the `v1alpha1` document. Otherwise the machine stays in maintenance.
+    /// Whether the config has the `v1alpha1` document. Without it the machine stays in maintenance mode.
     pub is_full: bool,
     pub nameserver: Option<Ipv4Addr>,
-    /// Without one the agent's service waits.
+    /// The agent's environment. The agent's service waits until there is one.
     pub agent_environment: Option<Vec<String>>,
     /// A firewall rule lets only loopback reach the API.
     pub api_is_closed: bool,
@@ -84,7 +84,7 @@ impl Config {
         self.v1alpha1.as_ref()?.at(path)
     }
 
-    /// Empty if the field is absent.
+    /// The text at `path`, or an empty string if the field is absent.
     pub fn text_at(&self, path: &str) -> &str {
         self.at(path).and_then(|node| node.text().ok()).unwrap_or_default()
     }
@@ -107,7 +107,7 @@ impl Config {
         (url.host().unwrap_or_default().into(), url.port_u16().unwrap_or(443))
     }
 
-    /// By `extraHostEntries` alone.
+    /// Resolves `host` by `extraHostEntries` alone.
     pub(super) fn resolve(&self, host: &str) -> Vec<Ipv4Addr> {
         let has_alias = |entry: &&Node| {
             entry.get("aliases").is_some_and(|aliases| aliases.items().iter().any(|alias| alias.text() == Ok(host)))

@@ -9,7 +9,7 @@ use postern_talos::yaml;
 
 use crate::{DIR, Host, Output, Process, aws, sandbox};
 
-/// What `postern image extension` adds to Talos's `/usr/local`.
+/// The files that `postern image extension` adds to Talos's `/usr/local`.
 static EXTENSION: LazyLock<String> = LazyLock::new(|| {
     let mut build = Command::new(sandbox::postern());
     build.args(["image", "extension", "--arch", std::env::consts::ARCH, "--output", "extension", "--agent"]);

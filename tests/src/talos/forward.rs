@@ -24,7 +24,7 @@ use super::system::System;
 const PREFIX: usize = 5;
 
 pub enum Targets {
-    /// Its reply is passed back as it is.
+    /// A single node, whose reply is passed back unchanged.
     One(String),
     /// Their replies are joined, and each says whose it is.
     Many(Vec<String>),

@@ -18,7 +18,7 @@ pub struct Server<'a> {
     /// The first that takes a connection gets the call.
     pub addresses: Vec<Ipv4Addr>,
     pub port: u16,
-    /// What its certificate must say.
+    /// The name that the server's certificate must have.
     pub name: String,
     pub tls: Arc<ClientConfig>,
     pub token: Option<String>,

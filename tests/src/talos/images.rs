@@ -8,7 +8,7 @@ use super::system::{Phase, System};
 /// or no reboot would help.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(5);
 
-/// One service's attempts.
+/// One service's attempts to pull its image.
 #[derive(Default)]
 pub struct Pulls {
     failing_since: Option<Instant>,
@@ -42,7 +42,7 @@ pub fn pull(system: &System, image: &str, seconds_to_connect: u64) -> Result<(),
 }
 
 impl Pulls {
-    /// One attempt. The longer they have failed, the slower they get.
+    /// Makes one attempt to pull `image`. The longer attempts have failed, the longer the pause between them.
     pub fn get(&mut self, system: &System, image: &str) -> Result<(), String> {
         if has(system, image) {
             return Ok(());

@@ -23,7 +23,7 @@ pub fn run(system: &Arc<System>) {
     }
 }
 
-/// It writes only what has changed and sends no heartbeat, since no controller would miss one.
+/// Registers the node. It writes only what has changed and sends no heartbeat, since no controller would miss one.
 pub fn register(system: &Arc<System>) {
     kubelet_api::serve(system);
     let (mut written, mut has_cilium) = (Vec::new(), false);

@@ -123,11 +123,11 @@ fn start(system: &System, config: &Config, names: &[String]) {
     ]);
     command.args(["--authorization-mode=Node,RBAC", "--anonymous-auth=false", "--allow-privileged"]);
     command.args(["--kubelet-preferred-address-types=InternalIP", "--enable-bootstrap-token-auth"]);
-    // These wait for controllers that do not run.
+    // These plugins wait for controllers that do not run.
     command.arg("--disable-admission-plugins=ServiceAccount,TaintNodesByCondition");
-    // It would speak SPDY to the kubelet, and the stand-in has only WebSocket.
+    // The API server would speak SPDY to the kubelet, and the stand-in has only WebSocket.
     command.arg("--feature-gates=TranslateStreamCloseWebsocketRequests=false");
-    // They all have the lab's host name, and would fight over one lease.
+    // The API servers all have the lab's host name, and would fight over one lease.
     command.arg("--feature-gates=APIServerIdentity=false");
     // Several must share two cores.
     command.args(["--enable-priority-and-fairness=false", "--watch-cache=false", "--profiling=false"]);

@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 
 use super::system::System;
-use super::{Config, Happening, Status, apid, container, etcd, images, kubelet, kubernetes, maintenance, world};
+use super::{Config, NodeEvent, Status, apid, container, etcd, images, kubelet, kubernetes, maintenance, world};
 use crate::{Host, Process, wait_until};
 
 const DEFAULT_VERSION: &str = "v1.12.6";
@@ -25,11 +25,11 @@ pub enum Event {
 
 pub enum Ending {
     Reboot,
-    /// With this image.
+    /// The machine was upgraded to this image.
     Upgraded(String),
     Installed,
     InstallFailed,
-    /// It wipes its disk, and stays off.
+    /// The machine wipes its disk, and stays off.
     Reset,
 }
 
@@ -198,7 +198,7 @@ impl Machine {
 
     fn shut_down(&mut self) {
         let hostname = self.system.as_ref().map_or(self.hostname.clone(), |system| system.hostname());
-        world::record(hostname, Happening::Rebooted);
+        world::record(hostname, NodeEvent::Rebooted);
         self.halt(Duration::from_secs(2));
     }
 

@@ -28,7 +28,7 @@ pub fn of(config: &Config) -> BTreeMap<String, Vec<Node>> {
     all
 }
 
-/// At each boot, and for each new config.
+/// Creates the manifests' objects, at each boot and for each new config.
 pub fn create(system: &Arc<System>) {
     let (mut seen, mut pending) = (Arc::default(), Vec::new());
     while system.tick() {

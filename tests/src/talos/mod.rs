@@ -31,12 +31,12 @@ pub(crate) use apid::TRUSTD_PORT;
 pub use config::Config;
 use machine::{Event, Machine, Order};
 use postern_talos::yaml;
-pub use world::Happening;
+pub use world::NodeEvent;
 
 use crate::{Host, wait_until};
 
 pub struct TalosNode {
-    /// Its instance id, on AWS.
+    /// The node's instance id, on AWS.
     pub id: String,
     pub host: Host,
     events: Sender<Event>,
@@ -48,7 +48,7 @@ pub struct TalosNode {
 pub struct Status {
     /// The full config, which outlives a reboot.
     pub config: Option<Config>,
-    /// Its kubelet is healthy, and on a real control plane so is etcd.
+    /// Whether the kubelet is healthy, and on a real control plane etcd too.
     pub healthy: bool,
     pub agent_starts: usize,
     /// The first one counts.
@@ -88,7 +88,7 @@ pub enum Hold {
 }
 
 impl TalosNode {
-    /// From a disk image.
+    /// Boots a node from a disk image.
     pub fn boot(id: &str, host: Host, user_data: &str) -> Self {
         Self::start(id, Machine::new(host, user_data))
     }

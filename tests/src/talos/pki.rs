@@ -17,7 +17,7 @@ use crate::serve;
 
 pub struct Authority {
     certificate: String,
-    /// Empty on a worker.
+    /// The CA's key, which is empty on a worker.
     key: String,
 }
 
@@ -43,7 +43,7 @@ impl Authority {
         decode(&self.certificate)
     }
 
-    /// For a client, and with `server_names` for a server too.
+    /// Issues a client certificate. With `server_names` it is a server certificate too.
     pub fn issue(&self, group: &str, server_names: &[String]) -> Identity {
         let mut params = CertificateParams::new(server_names).unwrap();
         params.distinguished_name = DistinguishedName::new();

@@ -17,18 +17,18 @@ use rustls::ServerConfig;
 use tokio::task::JoinHandle;
 
 use super::machine::{Ending, Event, Machine};
-use super::{Config, Happening, Status, world};
+use super::{Config, NodeEvent, Status, world};
 use crate::{Host, Process, eventually, serve};
 
 const TICK: Duration = Duration::from_millis(200);
 /// Talos goes on answering, and looking healthy, for a while after it has agreed to reboot.
-const SHUTDOWN: Duration = Duration::from_secs(1);
+const SHUTDOWN_DELAY: Duration = Duration::from_secs(1);
 
 pub struct System {
     pub host: Host,
     pub status: Arc<Mutex<Status>>,
     pub began: Instant,
-    /// It runs no service, and its config is not on the disk.
+    /// Whether Talos is installing. It then runs no service, and its config is not on the disk.
     pub is_installing: bool,
     default_hostname: String,
     /// The host's name leads to another namespace after a reboot.
@@ -42,7 +42,7 @@ pub struct System {
 pub struct State {
     pub is_rebooting: bool,
     pub is_asked_to_bootstrap: bool,
-    /// From the snapshot that it was sent.
+    /// Whether etcd starts from the snapshot that the node was sent.
     pub recovers: bool,
     pub has_left_etcd: bool,
     /// The image of the API server, once that is ready.
@@ -58,7 +58,7 @@ pub struct State {
 pub enum Phase {
     Waiting,
     Preparing,
-    /// With the outcome of its health check, if it has had one.
+    /// The service runs. The value is the outcome of its health check, if it has had one.
     Running(Option<bool>),
     Failed,
     Finished,
@@ -143,7 +143,7 @@ impl System {
         let is_healthy = |id| state.services.get(id).is_none_or(|(phase, _)| *phase == HEALTHY);
         let healthy = is_healthy("kubelet") && (is_healthy("etcd") || !world::is_real());
         if !std::mem::replace(&mut self.status().healthy, healthy) && healthy {
-            world::record(hostname, Happening::Healthy);
+            world::record(hostname, NodeEvent::Healthy);
         }
     }
 
@@ -212,7 +212,7 @@ impl System {
     pub fn reboot_soon(self: &Arc<Self>, ending: Ending) {
         self.state().is_rebooting = true;
         self.spawn(|system| {
-            system.pause(SHUTDOWN);
+            system.pause(SHUTDOWN_DELAY);
             let _ = system.events.send(Event::Ended(system.clone(), ending));
         });
     }

@@ -8,18 +8,18 @@ use super::system::System;
 use crate::host::sh;
 
 static IS_REAL: AtomicBool = AtomicBool::new(false);
-static JOURNAL: Mutex<Vec<(String, Happening)>> = Mutex::new(Vec::new());
+static JOURNAL: Mutex<Vec<(String, NodeEvent)>> = Mutex::new(Vec::new());
 static CONTROL_PLANES: Mutex<Vec<Arc<System>>> = Mutex::new(Vec::new());
 /// Talos holds an election in etcd for this.
 static VIP_HOLDERS: Mutex<Vec<(Ipv4Addr, Arc<System>)>> = Mutex::new(Vec::new());
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Happening {
-    /// It took a config over the configured API.
+pub enum NodeEvent {
+    /// The node took a config over the configured API.
     Applied,
-    /// It agreed to an upgrade. The reboot follows.
+    /// The node agreed to an upgrade. The reboot follows.
     Upgraded,
-    /// It went down to boot again, for whatever reason.
+    /// The node went down to boot again, for whatever reason.
     Rebooted,
     Bootstrapped,
     /// [`super::Status::healthy`] turned true.
@@ -34,15 +34,15 @@ pub fn is_real() -> bool {
     IS_REAL.load(Ordering::Relaxed)
 }
 
-pub fn record(hostname: String, happening: Happening) {
+pub fn record(hostname: String, happening: NodeEvent) {
     JOURNAL.lock().unwrap().push((hostname, happening));
 }
 
-pub fn journal() -> Vec<(String, Happening)> {
+pub fn journal() -> Vec<(String, NodeEvent)> {
     JOURNAL.lock().unwrap().clone()
 }
 
-/// Those that are on.
+/// The control planes that are powered on.
 pub fn control_planes() -> Vec<Arc<System>> {
     CONTROL_PLANES.lock().unwrap().clone()
 }

@@ -1,6 +1,6 @@
 //! From an empty account to a cluster's network and back: real OpenTofu and the real AWS provider, against moto.
 //!
-//! It is one story because each step is slow, and rests on the one before.
+//! The steps are one test because each is slow, and depends on the one before.
 
 use std::fs;
 use std::process::Command;

@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use postern_lab::aws::Launch;
+use postern_lab::denial::{Denial, Evidence, assert_denied};
 use postern_lab::internet::{DNS, OTHER, serve_plain};
 use postern_lab::talos::TalosNode;
 use postern_lab::{DIR, GATEWAY, HUB, Host, Lab, lab_test, wait_until};
@@ -18,7 +19,7 @@ fn start(lab: &mut Lab, cluster: &str) -> Host {
     member
 }
 
-/// What leaves the node for neither the tunnel, the hub nor its cluster, while it tries to get out.
+/// Makes the node try to get out, and returns the packets that it sends past the tunnel, the hub and its cluster.
 fn strays(node: &TalosNode, member: &Host) -> Vec<String> {
     let host = &node.host;
     let filter = format!(
@@ -29,8 +30,8 @@ fn strays(node: &TalosNode, member: &Host) -> Vec<String> {
     let mut tcpdump = host.command("tcpdump");
     let capture = host.start("capture", tcpdump.args(["-i", "eth0", "-Z", "root", "-ln", "--immediate-mode", &filter]));
     capture.wait_for_log("listening on");
-    host.curl(&format!("--connect-timeout 1 http://{OTHER}/"));
-    host.sh(&format!("dig +tries=1 +time=1 @{DNS} other.example.net"));
+    host.curl(&format!("--connect-timeout 5 http://{OTHER}/"));
+    host.sh(&format!("dig +tries=1 +time=3 @{DNS} other.example.net"));
 
     host.curl(&format!("http://{}/", member.address)).ok();
     let to_member = format!("> {}.80:", member.address);
@@ -41,6 +42,13 @@ fn strays(node: &TalosNode, member: &Host) -> Vec<String> {
 #[track_caller]
 fn assert_closed(node: &TalosNode, member: &Host) {
     assert_eq!(strays(node, member), [""; 0]);
+}
+
+/// Asserts that `host` itself rejects a request to a server that `member`, which has no agent, reaches.
+#[track_caller]
+fn assert_rejected_locally(host: &Host, member: &Host) {
+    let url = format!("http://{OTHER}/");
+    assert_denied(host, &url, Denial::OneOf(&[Denial::Unreachable, Denial::Connect]), Evidence::Control(member, &url));
 }
 
 /// The node pings a denied server all through its boot. No ping may leave once its agent has called the hub.
@@ -120,7 +128,7 @@ fn user_data_that_names_no_ranges_closes_a_node_too_and_lets_it_join() {
         let host = lab.machine();
         let node = TalosNode::boot(&lab.aws.launch(host.address, &Launch::group("prod-control")), host, &older);
         node.wait_for_console("waiting for the hub");
-        assert_eq!(node.host.curl(&format!("http://{OTHER}/")).code, Some(7));
+        assert_rejected_locally(&node.host, &member);
 
         lab.start_hub();
         node.wait_for_console("waiting for approval");
@@ -152,13 +160,16 @@ fn a_cluster_that_bypasses_the_gateway_and_a_plain_host_that_was_never_admitted_
 #[test]
 fn a_plain_host_that_was_closed_by_a_slip_in_its_settings_opens_once_they_are_corrected() {
     lab_test(&[], |lab| {
-        start(lab, "{name: site, pools: {name: hosts, role: host, approval: manual}}");
+        let member = start(lab, "{name: site, pools: {name: hosts, role: host, approval: manual}}");
         let host = lab.machine();
         let mut agent = lab.agent_command(&host, "site", "hosts", &[]);
-        for (direct, exit_code_of_curl) in [("192.0.2.0/24", 7), ("all", 0)] {
-            let running = host.start(&format!("agent{exit_code_of_curl}"), agent.env("POSTERN_DIRECT", direct));
-            running.wait_for_log("waiting for approval");
-            assert_eq!(host.curl(&format!("http://{OTHER}/")).code, Some(exit_code_of_curl));
-        }
+        let mistaken = host.start("agent-mistaken", agent.env("POSTERN_DIRECT", "192.0.2.0/24"));
+        mistaken.wait_for_log("waiting for approval");
+        assert_rejected_locally(&host, &member);
+        drop(mistaken);
+
+        let corrected = host.start("agent-corrected", agent.env("POSTERN_DIRECT", "all"));
+        corrected.wait_for_log("waiting for approval");
+        host.curl(&format!("http://{OTHER}/")).ok();
     });
 }

@@ -5,6 +5,7 @@ use std::fs;
 use postern_lab::aws::Launch;
 use postern_lab::browser::{Browser, PROGRAMS};
 use postern_lab::console::Console;
+use postern_lab::denial::{Denial, Evidence, assert_denied};
 use postern_lab::{lab_test, sandbox};
 use serde_json::Value;
 
@@ -60,7 +61,7 @@ fn an_operator_sees_a_node_come_approves_it_and_finds_the_rule_for_a_denial() {
 
         go("/egress");
         assert_downloads(&worker.host, 8 << 20);
-        assert!(!worker.host.curl("https://other.example.net/").succeeded());
+        assert_denied(&worker.host, "https://other.example.net/", Denial::Lookup, Evidence::FlowRecord(lab, "no-rule"));
         browser.wait_for("#denials .copyable pre", "other.example.net");
         let rule = browser.script("document.querySelector('#denials .copyable pre').textContent");
         browser.wait_for("#charts", "files.example.com");

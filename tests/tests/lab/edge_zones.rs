@@ -16,7 +16,7 @@ use crate::clusters::write;
 use crate::{HOSTS, assert_has};
 
 const PROGRAMS: [&str; 7] = ["tofu", "terraform-provider-aws", "moto_server", "aws", "python3", "postgres", "openssl"];
-/// With what a shell or systemd would take for its own.
+/// The password has characters that are special to a shell and to systemd.
 const PASSWORD: &str = "hunter$2'";
 const CONFIG: &str = ".config/postern/config.yaml";
 const BOOT_TIMEOUT: Duration = Duration::from_secs(300);
@@ -97,7 +97,7 @@ fn bucket() -> String {
     format!("s3://postern-{ACCOUNT}-{REGION}")
 }
 
-/// It takes only TLS and a password, and its CA is its own, as with RDS.
+/// Starts a database that takes only TLS and a password, and has its own CA, as RDS does.
 fn database() -> (Host, Process) {
     let host = postgres::machine("local all all trust\nhostssl all all all scram-sha-256\n");
     host.sh("new='openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -noenc'

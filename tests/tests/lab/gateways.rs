@@ -11,7 +11,7 @@ use crate::{assert_downloads, assert_has, assert_slow_download_completes, hosts_
 
 pub const FILES: &str = "files.example.com";
 
-/// With a node that has resolved the files' name, and which gateway that node prefers.
+/// Starts two gateways and a node that has resolved [`FILES`]. The number is the gateway that the node prefers.
 pub fn start(lab: &mut Lab) -> (Pair, Host, Process, usize) {
     lab.start(&hosts_with(&["host: \"*.wild.example.com\""]));
     let pair = Pair::start(lab);
@@ -39,7 +39,7 @@ fn with_the_hub_down_a_node_leaves_a_killed_a_cut_off_and_a_stranded_gateway_and
             let [before, during] =
                 ["before", "during"].map(|when| format!("{when}-{fault:?}.wild.example.com").to_lowercase());
             node.sh(&format!("getent ahostsv4 {before}")).ok();
-            pair.0[preferred].suffer(fault);
+            pair.0[preferred].inject(fault);
             wait_until_through(1 - preferred, &node, &before);
             let resolved = with_name_at(&before, internet::FILES);
             let unresolved = with_name_at("unresolved.wild.example.com", internet::FILES);
@@ -135,7 +135,7 @@ fn downloads_are_reset_and_their_records_closed_when_a_killed_gateway_is_back_or
             wait_until("no flow is open", || open() == 0);
             let mut download = node.start_slow_download(300, "");
             wait_until("its record is open", || open() == 1);
-            pair.0[preferred].suffer(Fault::Kill);
+            pair.0[preferred].inject(Fault::Kill);
             if comes_back {
                 pair.0[preferred].recover(Fault::Kill);
             } else {

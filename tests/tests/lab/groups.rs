@@ -21,7 +21,7 @@ fn start_real(lab: &mut Lab, file: &str) {
     lab.start(file);
 }
 
-/// With no scheduler and no kubelet, it is placed and made ready by hand.
+/// Creates a pod on `node` and marks it ready, since the lab has no scheduler and no real kubelet.
 fn run_pod(lab: &Lab, name: &str, node: &TalosNode) {
     let spec = json!({"nodeName": node.id, "terminationGracePeriodSeconds": 0});
     kubectl(lab, &format!("run {name} --image web --labels app=web --overrides {}", json!({"spec": spec}))).ok();

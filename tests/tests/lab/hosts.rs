@@ -33,7 +33,7 @@ fn set_up_is_safe_to_repeat_and_down_leaves_the_machine_as_it_was() {
         );
         assert_eq!(first.terminate(), Some(0));
 
-        // Its token is spent, and its key is enough.
+        // The agent's token is spent, and its key is enough.
         let mut second = host.start("agent", &mut command);
         second.wait_for_log(" is up at ");
         assert_eq!(network_state(&host), up);

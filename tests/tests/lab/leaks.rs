@@ -3,6 +3,7 @@
 use std::net::{Ipv4Addr, UdpSocket};
 use std::time::Duration;
 
+use postern_lab::denial::{Denial, Evidence, assert_denied};
 use postern_lab::internet::{ECHO_PORT, FILES, OTHER};
 use postern_lab::intruders::Intruders;
 use postern_lab::{Lab, lab_test, wait_until, within};
@@ -34,9 +35,7 @@ fn a_gateway_is_no_router_through_any_order_of_flushes_crashes_and_restarts() {
                 "stop" => assert_eq!(lab.gateway.take().unwrap().terminate(), Some(0)),
                 _ => {
                     lab.start_gateway(&[]);
-                    wait_until("the node is back", || {
-                        node.curl("--connect-timeout 1 https://files.example.com/").succeeded()
-                    });
+                    wait_until("the node is back", || node.curl("https://files.example.com/").succeeded());
                 }
             }
             new_udp_flow().unwrap();
@@ -102,7 +101,8 @@ fn a_node_with_another_way_out_mends_its_deleted_rules_routes_and_firewall() {
             // Far less than the minute after which the whole set-up is repeated.
             within(Duration::from_secs(20), damage, || (state() == whole).then_some(()));
             assert!(agent.log().matches("they are back now").count() >= round);
-            assert_has(&node.curl(&format!("http://{OTHER}/")).stderr, "Failed to connect");
+            let control = Evidence::Control(&node, "https://files.example.com/");
+            assert_denied(&node, &format!("http://{OTHER}/"), Denial::Connect, control);
             assert_downloads(&node, 1000);
         }
     });

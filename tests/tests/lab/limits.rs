@@ -25,8 +25,8 @@ use crate::{AWS, HOSTS, assert_downloads, assert_has, hosts_with};
 
 const MIB: usize = 1 << 20;
 /// Half as much again as an alias bomb takes before it is known for one.
-const FOR_A_FILE: usize = 400 * MIB;
-const FOR_A_SERVER: usize = 160 * MIB;
+const FILE_MEMORY_LIMIT: usize = 400 * MIB;
+const SERVER_MEMORY_LIMIT: usize = 160 * MIB;
 
 /// An allocation past `bytes` ends the program. Each thread's stack counts, so their number is fixed.
 fn capped(host: &Host, bytes: usize) -> Command {
@@ -46,7 +46,7 @@ fn start_hub(lab: &mut Lab, bytes: usize) {
 fn start_gateway(lab: &mut Lab, rules: &[&str], flags: &[&str]) {
     lab.start_hub();
     lab.apply(&hosts_with(rules)).ok();
-    let mut gateway = capped(&lab.gateway_host, FOR_A_SERVER);
+    let mut gateway = capped(&lab.gateway_host, SERVER_MEMORY_LIMIT);
     lab.start_gateway_as(gateway.args(lab.gateway_arguments()).args(flags).env("POSTERN_THREADS", "1"));
 }
 
@@ -107,7 +107,7 @@ fn the_cli_refuses_a_file_past_a_limit_and_names_the_limit() {
         for (file, named, limit) in files_past_a_limit() {
             named_by(&file).for_each(|name| fs::write(host.path(name), &named).unwrap());
             fs::write(host.path("cluster.yaml"), file).unwrap();
-            let output = Output::of(capped(host, FOR_A_FILE).args(["validate", "-f", "cluster.yaml"]));
+            let output = Output::of(capped(host, FILE_MEMORY_LIMIT).args(["validate", "-f", "cluster.yaml"]));
             assert_eq!(output.code, Some(2), "{limit}: {}", output.stderr);
             assert_has(&output.stderr, limit);
         }
@@ -117,7 +117,7 @@ fn the_cli_refuses_a_file_past_a_limit_and_names_the_limit() {
 #[test]
 fn so_does_the_hub_when_no_cli_has_checked_the_file() {
     lab_test(&[], |lab| {
-        start_hub(lab, FOR_A_FILE + FOR_A_SERVER);
+        start_hub(lab, FILE_MEMORY_LIMIT + SERVER_MEMORY_LIMIT);
         let admin = yaml::parse_one(&fs::read_to_string(format!("{DIR}/hub/data/admin.yaml")).unwrap()).unwrap();
         for (text, named, limit) in files_past_a_limit() {
             let file = |name: &str| IncludedFile { path: name.into(), name: name.into(), text: named.clone() };
@@ -134,8 +134,8 @@ fn so_does_the_hub_when_no_cli_has_checked_the_file() {
 #[test]
 fn a_strangers_message_is_refused_by_its_length_before_it_is_read() {
     lab_test(&[], |lab| {
-        start_hub(lab, FOR_A_SERVER);
-        let long = || "x".repeat(FOR_A_SERVER);
+        start_hub(lab, SERVER_MEMORY_LIMIT);
+        let long = || "x".repeat(SERVER_MEMORY_LIMIT);
         let enrol = async |hub| {
             NodeServiceClient::new(hub).enrol(EnrolRequest { hostname: long(), ..Default::default() }).await
         };
@@ -161,7 +161,7 @@ with sqlite3.connect('data/hub.db') as store:
 #[test]
 fn the_node_after_ten_thousand_pending_is_refused_until_one_is_decided() {
     lab_test(&["python3"], |lab| {
-        start_hub(lab, FOR_A_SERVER);
+        start_hub(lab, SERVER_MEMORY_LIMIT);
         lab.apply(&HOSTS.replace("approval: auto", "approval: manual")).ok();
         let (token, pin) = (lab.token("--cluster site --pool hosts --uses 3"), lab.pin().parse().unwrap());
         let enrol = |lab: &Lab| {
@@ -176,7 +176,7 @@ fn the_node_after_ten_thousand_pending_is_refused_until_one_is_decided() {
         let first = enrol(lab).unwrap();
         lab.hub.take().unwrap().terminate();
         Output::of(lab.hub_host.command("python3").args(["-c", COPY_THE_NODE])).ok();
-        start_hub(lab, FOR_A_SERVER);
+        start_hub(lab, SERVER_MEMORY_LIMIT);
 
         enrol(lab).unwrap();
         let reason = "cluster site is at the limit of 10,000 pending nodes";

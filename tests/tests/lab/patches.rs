@@ -12,7 +12,7 @@ use crate::{AWS, assert_has, worker};
 
 const PATCHES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/patches");
 
-/// Those from 90 on are invalid.
+/// The valid patches. Those numbered from 90 on are invalid.
 fn valid_patches() -> Vec<PathBuf> {
     let mut all: Vec<PathBuf> = fs::read_dir(PATCHES).unwrap().map(|entry| entry.unwrap().path()).collect();
     all.sort();

@@ -11,7 +11,7 @@ use crate::clusters::write;
 use crate::{HOSTS, assert_has};
 
 const ROLES: [&str; 3] = ["viewer", "operator", "admin"];
-/// What each role adds to the one before it.
+/// The methods that each role adds to the role before it.
 const METHODS: [&str; 3] = [
     "CreateConsoleLink FollowInfraRun GetCluster GetHealth GetIssuer GetNode GetNodeLog GetPolicy ListAudit ListBackups \
      ListClusters ListFlows ListGateways ListHubs ListInfraRuns ListNodes ListRefusals ListTokens ListUsers SuggestRules",
@@ -47,7 +47,7 @@ fn make_users(lab: &Lab) -> [String; 3] {
     })
 }
 
-/// With an empty message.
+/// Calls a gRPC method with an empty message.
 fn call(lab: &Lab, port: u16, path: &str, token: Option<&str>) -> Code {
     let pin = lab.pin().parse().unwrap();
     lab.hub_host.block_on(async {
@@ -186,7 +186,8 @@ fn a_teams_certificate_serves_browsers_is_renewed_from_its_files_and_leaves_the_
         assert_has(&answer, "<h1>Overview</h1>");
 
         let options = ["--silent", "--cacert", &format!("{DIR}/ca.pem"), "https://10.10.0.10:8443/"];
-        let is_trusted = || Output::of(Command::new("curl").args(options)).succeeded();
+        let request = || Output::of(Command::new("curl").args(options));
+        let is_trusted = || request().succeeded();
         let renewed = rcgen::generate_simple_self_signed([HUB.to_string()]).unwrap();
         write("cert.pem", renewed.cert.pem());
         postern_lab::wait_until("the hub has seen half of the new pair", || {
@@ -194,7 +195,7 @@ fn a_teams_certificate_serves_browsers_is_renewed_from_its_files_and_leaves_the_
             lab.hub.as_ref().unwrap().log().contains("are not a pair")
         });
         write("ca.pem", renewed.cert.pem());
-        assert!(!is_trusted());
+        assert_eq!(request().code, Some(60), "60 is curl's status for a certificate that it does not trust");
         write("key.pem", renewed.signing_key.serialize_pem());
         postern_lab::wait_until("it serves the new one", is_trusted);
     });

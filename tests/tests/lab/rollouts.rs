@@ -1,6 +1,6 @@
 //! Changing a running cluster of three control planes and three workers, with real etcd and API servers.
 
-use postern_lab::talos::{Happening, TalosNode};
+use postern_lab::talos::{NodeEvent, TalosNode};
 use postern_lab::{Lab, Output, lab_test, wait_until};
 
 use crate::assert_has;
@@ -32,13 +32,13 @@ fn roll_out(lab: &Lab, file: &str) -> Output {
 
 /// The nodes that began a change since `seen`, in order. At no time were too many of them between that and health.
 #[track_caller]
-fn order_since(lab: &Lab, seen: usize, begins: Happening) -> Vec<String> {
+fn order_since(lab: &Lab, seen: usize, begins: NodeEvent) -> Vec<String> {
     let (mut order, mut down) = (Vec::new(), Vec::new());
     let journal = lab.journal().split_off(seen);
     for (name, happening) in &journal {
         match happening {
-            Happening::Rebooted => down.push(name),
-            Happening::Healthy => down.retain(|other| *other != name),
+            NodeEvent::Rebooted => down.push(name),
+            NodeEvent::Healthy => down.retain(|other| *other != name),
             _ => {}
         }
         if *happening == begins {
@@ -70,11 +70,11 @@ fn a_patch_a_manifest_and_new_versions_roll_out_in_order() {
         assert_has(&diff, "PROXY_PASSWORD");
         assert_has(&diff, "6 nodes will change");
         assert!(!diff.contains("hunter2") && !diff.contains("LS0t"), "{diff}");
-        wait_until("the second has begun", || order_since(lab, seen, Happening::Applied).len() == 2);
+        wait_until("the second has begun", || order_since(lab, seen, NodeEvent::Applied).len() == 2);
         lab.kill_hub();
         lab.start_hub();
         lab.cli("health home --wait 8m").ok();
-        let mut order = order_since(lab, seen, Happening::Applied);
+        let mut order = order_since(lab, seen, NodeEvent::Applied);
         // A call whose answer was lost is made again.
         order.dedup();
         assert_in_order(order, &NAMES);
@@ -95,7 +95,7 @@ fn a_patch_a_manifest_and_new_versions_roll_out_in_order() {
         assert_has(&lab.apply(&file.replace("talos: v1.12.6", "talos: v1.13.1")).stderr, "name one that has v1.13.1");
         let file = file.replace("v1.12.6", "v1.13.1");
         roll_out(lab, &file).ok();
-        assert_in_order(order_since(lab, seen, Happening::Upgraded), &NAMES);
+        assert_in_order(order_since(lab, seen, NodeEvent::Upgraded), &NAMES);
         assert!(nodes.iter().all(|node| node.status().version == "v1.13.1"));
 
         // Every API server moves before any kubelet does.
@@ -103,7 +103,7 @@ fn a_patch_a_manifest_and_new_versions_roll_out_in_order() {
         assert_has(&lab.apply(&file.replace("v1.33.5", "v1.35.0")).stderr, "one minor version at a time");
         let file = file.replace("v1.33.5", "v1.34.3");
         roll_out(lab, &file).ok();
-        let order = order_since(lab, seen, Happening::Applied);
+        let order = order_since(lab, seen, NodeEvent::Applied);
         assert_in_order(order, &[&NAMES[..3], &NAMES].concat());
         assert_eq!(kubectl(lab, "get nodes").matches("v1.34.3").count(), 6);
         assert_has(&kubectl(lab, "get daemonsets --all-namespaces -o wide"), "kube-proxy:v1.34.3");
@@ -115,7 +115,7 @@ fn a_patch_a_manifest_and_new_versions_roll_out_in_order() {
             write("manifests/notes.yaml", manifest(data));
             roll_out(lab, &file).ok();
             assert_eq!(kubectl(lab, "get configmap notes -o jsonpath={.data}"), data);
-            assert_eq!(order_since(lab, seen, Happening::Applied), NAMES[..3]);
+            assert_eq!(order_since(lab, seen, NodeEvent::Applied), NAMES[..3]);
         }
         assert_one_cluster(&nodes[..3]);
     });
@@ -127,9 +127,9 @@ fn a_rollout_stops_at_a_failing_node_with_quorum_intact_and_goes_on_once_that_is
         let (file, nodes) = start(lab);
         let (patch, broke) = (with_patch(&file, "{machine: {sysctls: {bad: luck}}}"), "the test broke this node");
         for (change, breaks_on, begins) in [
-            (&patch, "bad: luck", Happening::Applied),
-            (&file.replace("v1.33.5", "v1.34.3"), "kube-apiserver:v1.34.3", Happening::Applied),
-            (&file.replace("v1.12.6", "v1.12.7"), "installer:v1.12.7", Happening::Upgraded),
+            (&patch, "bad: luck", NodeEvent::Applied),
+            (&file.replace("v1.33.5", "v1.34.3"), "kube-apiserver:v1.34.3", NodeEvent::Applied),
+            (&file.replace("v1.12.6", "v1.12.7"), "installer:v1.12.7", NodeEvent::Upgraded),
         ] {
             let seen = lab.journal().len();
             nodes[1].status().breaks_on = Some(breaks_on);

@@ -55,7 +55,7 @@ fn a_node_leaves_a_gateway_whose_replies_are_dropped_or_whose_upstream_is_silent
     lab_test(&["nft"], |lab| {
         let (mut pair, node, _agent, preferred) = start(lab);
         for fault in [Fault::RepliesDropped, Fault::SilentUpstream] {
-            pair.0[preferred].suffer(fault);
+            pair.0[preferred].inject(fault);
             wait_until_through(1 - preferred, &node, FILES);
             node.curl(&format!("https://{fault:?}.wild.example.com/")).ok();
             assert_has(&pair.0[preferred].host.readiness(), "the gateway does not forward");

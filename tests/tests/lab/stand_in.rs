@@ -3,7 +3,7 @@
 use std::fs;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use postern_lab::talos::Happening::{Applied, Healthy, Rebooted, Upgraded};
+use postern_lab::talos::NodeEvent::{Applied, Healthy, Rebooted, Upgraded};
 use postern_lab::talos::{Hold, TalosNode};
 use postern_lab::{BALANCER, Host, Lab, Output, lab_test, wait_until};
 use postern_talos::{Signer, yaml};

@@ -89,7 +89,7 @@ fn each_releases_store_backup_and_gateway_and_agent_folders_open_whole() {
             lab.start_gateway(&[]);
             let running = host.start("agent", agent.env("POSTERN_STATE_DIR", format!("{DIR}/agent")));
             wait_until("the node is through", || host.curl("https://files.example.com/").succeeded());
-            // It would tell the restored hub its own version, in place of the one that was stored.
+            // The agent would tell the restored hub its own version, in place of the one that was stored.
             drop(running);
             lab.gateway = None;
 

@@ -15,7 +15,7 @@ use crate::{PrivateKey, PublicKey};
 /// Past this many handshakes in a second, an initiator must first prove its address with a cookie.
 pub const HANDSHAKES_WITHOUT_COOKIE: u32 = 250;
 /// Past that limit, each address gets this many handshakes in a second.
-pub const HANDSHAKES_FOR_AN_ADDRESS: u32 = 20;
+pub const MAX_HANDSHAKES_PER_ADDRESS: u32 = 20;
 
 /// The local key and the state that the handshake gate and every shard share. No data packet touches it.
 pub struct Identity {
@@ -87,7 +87,7 @@ impl HandshakeGate {
         if self.handshakes > HANDSHAKES_WITHOUT_COOKIE {
             let count = self.by_address.entry(address).or_default();
             *count += 1;
-            if *count > HANDSHAKES_FOR_AN_ADDRESS {
+            if *count > MAX_HANDSHAKES_PER_ADDRESS {
                 return None;
             }
         }

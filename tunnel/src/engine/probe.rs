@@ -13,7 +13,7 @@ pub const SHORTEST: u16 = 24;
 const ECHO_TIMEOUT: Duration = Duration::from_millis(200);
 /// The pause between rounds while data flows. A path that narrows silently loses large packets for this long.
 const ROUND_INTERVAL: Duration = Duration::from_secs(3);
-pub const ECHOES_A_SECOND: usize = 256;
+pub const MAX_ECHOES_PER_SECOND: usize = 256;
 /// One of the two protocol numbers for private use.
 const PROTOCOL: u8 = 253;
 
@@ -107,6 +107,6 @@ impl EchoLimiter {
         self.0.take_if(|(since, _)| now - *since >= Duration::from_secs(1));
         let (_, count) = self.0.get_or_insert((now, 0));
         *count += 1;
-        *count <= ECHOES_A_SECOND
+        *count <= MAX_ECHOES_PER_SECOND
     }
 }

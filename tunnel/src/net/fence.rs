@@ -75,7 +75,7 @@ impl Fence {
         Ok(())
     }
 
-    /// In the order of their making: the one that stops packets comes last.
+    /// The routing rules in the order in which they are added. The rule that stops packets comes last.
     fn rules(&self) -> [RoutingRule; 5] {
         let past_the_fence = PRIORITY + 5;
         [
@@ -83,7 +83,7 @@ impl Fence {
             RoutingRule::new(PRIORITY, RuleAction::Goto)
                 .with(RuleAttribute::Iifname(DEVICE.into()))
                 .with(RuleAttribute::Goto(past_the_fence)),
-            // Only by the device's own route, which goes when the gateway does.
+            // The tunnel range is reached only by the device's own route, which goes when the gateway does.
             RoutingRule::lookup(PRIORITY + 1, MAIN_TABLE)
                 .to(self.range)
                 .with(RuleAttribute::SuppressPrefixLen(u32::from(self.range.prefix_len()) - 1)),

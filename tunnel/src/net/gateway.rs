@@ -12,7 +12,7 @@ use super::MSS;
 use super::conntrack::Conntrack;
 use super::fence::{self, Fence};
 use super::nft::{Chain, Nftables, Table, Timeouts};
-use super::obstacle::{Counters, Observer, Obstacle, Passage};
+use super::obstacle::{Counters, ForwardCounts, Observer, Obstacle};
 use super::route::{MAIN_TABLE, Route, Routing, Target};
 use super::rule::{ESTABLISHED_OR_RELATED, NEW, rule};
 use crate::error::{During, Error};
@@ -94,7 +94,7 @@ impl Forwarding {
 
     /// Sends SYNs as a node would. [`Self::obstacle`] says how far they got.
     ///
-    /// One leaves the host only while replies are being dropped, since nothing else could show that this has ended.
+    /// A SYN leaves the host only while replies are being dropped, since nothing else could show that this has ended.
     /// The servers are the last that answered a node, and the last that a node was allowed to call.
     pub fn send_tests(&self, answered: Option<SocketAddrV4>, called: Option<SocketAddrV4>) -> Result<(), Error> {
         let dry = [Some(NOWHERE), answered].map(|server| (DRY_TEST_PORT, server));
@@ -118,7 +118,8 @@ impl Forwarding {
         let count = |chain: &str, index: usize| {
             rules.iter().filter(|rule| rule.chain == chain).filter_map(|rule| rule.packets).nth(index).unwrap_or(0)
         };
-        let passage = |index: usize| Passage { entered: count("forward", index), left: count("forwarded", index) };
+        let passage =
+            |index: usize| ForwardCounts { entered: count("forward", index), left: count("forwarded", index) };
         Ok(match self.observer.look(Counters { calls: passage(0), replies: passage(1) }) {
             None => None,
             Some(Obstacle::NoRoute) => Some(format!(

@@ -1,11 +1,11 @@
 //! Tells from the counters of the gateway's own table whether the host forwards.
 
-/// For how many looks replies still count as dropped, when no further reply has come.
-const LOOKS_REMEMBERED: u8 = 10;
+/// The number of checks for which replies still count as dropped, when no further reply has come.
+const CHECKS_REMEMBERED: u8 = 10;
 
 /// Packets that have entered the forward hook, and those of them that every other firewall has let through.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Passage {
+pub struct ForwardCounts {
     pub entered: u64,
     pub left: u64,
 }
@@ -13,8 +13,8 @@ pub struct Passage {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Counters {
     /// The first packets of flows, with the gateway's own test among them.
-    pub calls: Passage,
-    pub replies: Passage,
+    pub calls: ForwardCounts,
+    pub replies: ForwardCounts,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,7 +28,7 @@ pub enum Obstacle {
 #[derive(Default)]
 pub struct Observer {
     last: Counters,
-    /// For how many more looks replies count as dropped.
+    /// The number of further checks for which replies count as dropped.
     drops_replies: u8,
 }
 
@@ -38,7 +38,7 @@ impl Observer {
         let before = std::mem::replace(&mut self.last, now);
         self.drops_replies = match now.replies.passes_since(before.replies) {
             Some(true) => 0,
-            Some(false) => LOOKS_REMEMBERED,
+            Some(false) => CHECKS_REMEMBERED,
             None => self.drops_replies.saturating_sub(1),
         };
         match now.calls.passes_since(before.calls) {
@@ -53,7 +53,7 @@ impl Observer {
     }
 }
 
-impl Passage {
+impl ForwardCounts {
     /// Whether any packet has passed since `before`, or `None` if no packet has entered.
     fn passes_since(self, before: Self) -> Option<bool> {
         let some_left = self.left > before.left;

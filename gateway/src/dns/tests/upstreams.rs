@@ -131,7 +131,7 @@ async fn with_no_node_asking_a_silent_upstream_is_found_out_and_so_is_its_return
     until(|| upstream.fault().is_none()).await;
 }
 
-/// It knows the names under `good.example`, and refuses all others.
+/// Starts a resolver that knows the names under `good.example`, and refuses all others.
 async fn private() -> SocketAddr {
     upstream(|name, reply| {
         match name {

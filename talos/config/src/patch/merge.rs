@@ -16,7 +16,7 @@ const REPLACED: [(&str, &str); 5] = [
 
 /// The limit on a keyed list's length, since each item of a list that merges by key is compared with every other.
 const KEYED_ITEMS: usize = 1000;
-const WORTH_AN_INDEX: usize = 16;
+const INDEX_THRESHOLD: usize = 16;
 
 /// Merges `right` into `left`, which stands under `key`, which stands under `parent`.
 pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(), Error> {
@@ -39,7 +39,7 @@ pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(
 
 /// Where each key of `wanted` is among `entries`. Both may have a hundred thousand keys.
 pub fn places(entries: &[Entry], wanted: &[Entry]) -> Vec<Option<usize>> {
-    if wanted.len() < WORTH_AN_INDEX {
+    if wanted.len() < INDEX_THRESHOLD {
         return wanted.iter().map(|entry| entries.iter().position(|found| found.key == entry.key)).collect();
     }
     let index: HashMap<&str, usize> = entries.iter().map(|entry| &*entry.key).zip(0..).collect();

@@ -19,7 +19,7 @@ use postern_tunnel::{PrivateKey, PublicKey};
 
 use self::simulated::SimulatedNode;
 
-/// As TCP first repeats a SYN.
+/// A ping is repeated after the same time as TCP's first SYN.
 const BETWEEN_PINGS: Duration = Duration::from_secs(1);
 const SPREAD: Duration = Duration::from_secs(5);
 
@@ -128,7 +128,7 @@ impl Node {
     }
 }
 
-/// With its checksum, an id of 1 and a sequence number of 0.
+/// An ICMP echo reply with its checksum, an id of 1 and a sequence number of 0.
 const ECHO_REPLY: [u8; 8] = [0, 0, 0xff, 0xfe, 0, 1, 0, 0];
 
 fn ping(from: Ipv4Addr, to: Ipv4Addr) -> Vec<u8> {

@@ -26,7 +26,7 @@ impl<'a> Client<'a> {
         Self { system, tls: authority.client(Some(&authority.issue("talos", &[]))).into() }
     }
 
-    /// With the id of its cluster.
+    /// A member's status, and the id of its cluster.
     pub fn status(&self, of: Ipv4Addr) -> Result<(EtcdMemberStatus, u64), String> {
         let reply = self.call(of, "maintenance/status", &json!({}))?;
         let status = EtcdMemberStatus {
@@ -107,7 +107,7 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// In pieces.
+    /// A snapshot of etcd, in chunks.
     pub fn snapshot(&self) -> Result<Vec<Vec<u8>>, String> {
         if !world::is_real() {
             return Err("this lab runs no etcd".into());
@@ -120,7 +120,7 @@ impl<'a> Client<'a> {
         Ok(lines.lines().filter_map(blob).collect())
     }
 
-    /// With no discovery, the API servers that the cluster endpoint knows of.
+    /// The other control planes. With no discovery, these are the API servers that the cluster endpoint knows of.
     fn others(&self) -> Vec<Ipv4Addr> {
         if !world::is_real() {
             return Vec::new();

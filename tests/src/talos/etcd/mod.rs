@@ -24,7 +24,7 @@ const TOLERANCE: Duration = Duration::from_secs(8);
 enum Start {
     /// A new cluster, or whichever its data is of.
     Alone,
-    /// With the name and the peer URL of each member.
+    /// The node joins a cluster. The list has the name and the peer URL of each member.
     Joining(Vec<String>),
 }
 
@@ -93,11 +93,11 @@ pub fn run(system: &Arc<System>) {
     }
 }
 
-/// It stays out until the next boot.
+/// Removes this node from etcd. The node stays out until its next boot.
 pub fn leave(system: &System) -> Result<(), String> {
     let (client, own) = (Client::of(system), system.host.address);
     let id = client.status(own)?.0.member_id;
-    // It may stop before it has answered.
+    // The member may stop before it has answered.
     if let Err(why) = client.remove(own, id) {
         client.members_by_endpoint().filter(|members| members.iter().all(|member| member.id != id)).ok_or(why)?;
     }

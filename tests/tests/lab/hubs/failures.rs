@@ -90,7 +90,7 @@ fn bursts_under(lab: &mut Lab, faults: &[fn(usize) -> Fault]) {
     assert_eq!(times(&team, "configured"), vec![1; workers.len()]);
     workers.iter().for_each(TalosNode::wait_until_healthy);
     assert!(workers.iter().all(|worker| worker.status().boots == 1));
-    assert!(!lab.journal().iter().any(|(_, it)| *it == postern_lab::talos::Happening::Applied), "one config each");
+    assert!(!lab.journal().iter().any(|(_, it)| *it == postern_lab::talos::NodeEvent::Applied), "one config each");
 }
 
 #[test]

@@ -9,7 +9,7 @@ use postern_lab::aws::moto::Moto;
 use postern_lab::console::Console;
 use postern_lab::denial::{Denial, Evidence, assert_denied, wait_until_denied, with_name_at};
 use postern_lab::internet::FILES;
-use postern_lab::talos::Happening;
+use postern_lab::talos::NodeEvent;
 use postern_lab::{DIR, Host, Lab, Output, Process, lab_test, on_router, sandbox, wait_until};
 use serde_json::json;
 use team::{BOTH, Team, URL, start_gateway};
@@ -158,7 +158,7 @@ fn a_cluster_of_one_hub_is_given_the_second_and_outlives_the_first() {
         for hub in 0..2 {
             assert_has(&lab.cli(&format!("--config {hub}.yaml connect prod -- talosctl version")).ok(), "Server:");
         }
-        assert!(!lab.journal().iter().any(|(_, happening)| *happening == Happening::Rebooted));
+        assert!(!lab.journal().iter().any(|(_, happening)| *happening == NodeEvent::Rebooted));
 
         assert_has(&lab.cli("hubs remove 10.10.0.10 --yes").stderr, "is running; stop it first");
         team.hubs[0].take().unwrap().terminate();
@@ -197,7 +197,7 @@ fn a_shared_store_takes_one_key_one_hub_at_an_address_and_no_hub_that_is_older_t
         let astray = Output::of(team.command(0).env("POSTERN_DATABASE_URL", URL.replace("20/postgres", "20/empty")));
         assert_has(&astray.stderr, "the database is empty, and this hub has run on another");
         assert_has(&rotate().stderr, "the hub at 10.10.0.13:7443 is running");
-        // One that was only frozen must not go on with the old key.
+        // A hub that was only frozen must not go on with the old key.
         team.signal(1, "STOP");
         wait_until("the key is rotated", || rotate().succeeded());
         team.signal(1, "CONT");

@@ -21,7 +21,7 @@ pub struct Team {
 }
 
 impl Team {
-    /// With the database running, and no hub yet.
+    /// Starts the database, and no hub yet.
     pub fn new(lab: &Lab) -> Self {
         let host = postgres::machine("host all all all trust\n");
         write("secrets.key", "5a".repeat(32));
@@ -74,12 +74,12 @@ impl Team {
         self.hubs[hub].as_ref().unwrap()
     }
 
-    /// As `kill` names it.
+    /// Sends a hub a signal, named as `kill` names it.
     pub fn signal(&self, hub: usize, signal: &str) {
         self.hosts[hub].sh(&format!("kill -{signal} $(cat pid)")).ok();
     }
 
-    /// With no checkpoint, so that it must recover as after a crash.
+    /// Restarts the database with no checkpoint, so that it must recover as after a crash.
     pub fn restart_database(&mut self) {
         let (host, process) = &mut self.database;
         host.sh("kill -QUIT $(head -n 1 data/postmaster.pid)").ok();
@@ -101,7 +101,7 @@ impl Team {
         self.hosts[hub].sh("nft delete table ip fault").ok();
     }
 
-    /// Until each hub hears from the other. Returns the leader.
+    /// Waits until each hub hears from the other. Returns the leader.
     pub fn wait_until_whole(&self, lab: &Lab) -> usize {
         eventually("both hubs run, and one leads", || {
             let view = |hub: usize| -> Option<usize> {
@@ -114,7 +114,7 @@ impl Team {
         })
     }
 
-    /// Until the other has thrown `hub` out, and leads.
+    /// Waits until the other hub has evicted `hub`, and leads.
     pub fn wait_until_out(&self, lab: &Lab, hub: usize) {
         wait_until("the other hub is alone", || {
             let hubs = lab.list(&format!("--config {}.yaml hubs list", 1 - hub));

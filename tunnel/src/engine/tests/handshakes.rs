@@ -1,6 +1,6 @@
 //! Handshakes under load.
 
-use super::super::handshake_gate::{HANDSHAKES_FOR_AN_ADDRESS, HANDSHAKES_WITHOUT_COOKIE};
+use super::super::handshake_gate::{HANDSHAKES_WITHOUT_COOKIE, MAX_HANDSHAKES_PER_ADDRESS};
 use super::*;
 
 pub const COOKIE_REPLY: u8 = 3;
@@ -30,9 +30,9 @@ fn under_load_one_address_gets_a_bounded_share() {
     let mut gateway = End::new(1);
     flood(&mut gateway);
     let mut node = End::joined(2, &mut gateway);
-    for _ in 0..3 * HANDSHAKES_FOR_AN_ADDRESS {
+    for _ in 0..3 * MAX_HANDSHAKES_PER_ADDRESS {
         node.engine.peers.with_key(gateway.key.public()).unwrap().initiate_handshake(&mut node.out);
     }
     node.pass_to(&mut gateway);
-    assert_eq!(gateway.out.datagrams.len(), HANDSHAKES_FOR_AN_ADDRESS as usize);
+    assert_eq!(gateway.out.datagrams.len(), MAX_HANDSHAKES_PER_ADDRESS as usize);
 }

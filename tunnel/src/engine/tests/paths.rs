@@ -53,6 +53,6 @@ fn a_node_cannot_have_its_segments_cut_to_nothing_or_have_echoes_without_end() {
     let path = Path { remote: node.endpoint, local: None };
     let now = Instant::now();
     node.out.datagrams.iter().for_each(|(_, datagram)| gateway.engine.receive(path, datagram, now, &mut gateway.out));
-    assert_eq!(gateway.out.datagrams.len(), probe::ECHOES_A_SECOND);
+    assert_eq!(gateway.out.datagrams.len(), probe::MAX_ECHOES_PER_SECOND);
     assert_eq!(gateway.engine.peers().next().unwrap().mtu, 516);
 }

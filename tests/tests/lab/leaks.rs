@@ -10,7 +10,7 @@ use postern_lab::{Lab, lab_test, wait_until, within};
 use postern_tunnel::net::node::Deletions;
 use tokio::time::timeout;
 
-use crate::{HOSTS, assert_downloads, assert_has, network_state, one_host};
+use crate::{HOSTS, assert_downloads, network_state, one_host};
 
 #[test]
 fn a_gateway_is_no_router_through_any_order_of_flushes_crashes_and_restarts() {

@@ -52,8 +52,8 @@ impl From<postern_images::Error> for Failure {
 }
 
 #[cfg(feature = "aws")]
-impl From<postern_aws::Error> for Failure {
-    fn from(error: postern_aws::Error) -> Self {
+impl From<postern_cloud::Error> for Failure {
+    fn from(error: postern_cloud::Error) -> Self {
         Self::Failed(error.to_string())
     }
 }

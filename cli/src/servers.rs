@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -9,8 +10,9 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, Subcommand};
 use ipnet::Ipv4Net;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use postern_cloud::{Clouds, Provider};
 use postern_gateway::{Gateway, HubAccess, MAX_THREADS};
-use postern_hub::{Database, Hub, InfraSettings, Listeners};
+use postern_hub::{Database, Dependencies, Hub, InfraSettings, Listeners};
 use postern_policy::{Scope, scope};
 use postern_proto::Pin;
 use tokio::signal::unix::{SignalKind, signal};
@@ -134,7 +136,7 @@ pub struct HubFlags {
     drift_interval: Duration,
     /// Where to store backups: a folder, or s3://BUCKET/PREFIX [default: DIR/backups]
     #[arg(long, env = "POSTERN_BACKUP_TO", value_name = "PLACE")]
-    backup_to: Option<postern_hub::Place>,
+    backup_to: Option<postern_hub::BackupTarget>,
     /// How often to back up the hub's own database; 0s turns this off
     #[arg(long, env = "POSTERN_BACKUP_EVERY", value_name = "TIME", default_value = "1h")]
     #[arg(value_parser = humantime::parse_duration)]
@@ -203,8 +205,8 @@ impl Command {
         let (stop, probes) = (prepare_process()?, Probes::bind(common.metrics_listen).await?);
         match self {
             Self::Hub { common, hub } => {
-                let settings = hub.settings(&common);
-                let hub = Hub::open_on(database, &settings, Listeners::bind(&settings).await?).await?;
+                let settings = hub.settings(&common, database);
+                let hub = Hub::open(&settings, Listeners::bind(&settings)?, Dependencies::new(clouds())).await?;
                 probes.serve(Some(hub.monitor()), None);
                 hub.run(stop).await
             }
@@ -215,17 +217,22 @@ impl Command {
                 gateway.run(HubAccess { addresses: hub, pin: hub_pin, token }, stop).await
             }
             Self::Serve { common, hub, gateway } => {
-                let settings = hub.settings(&common);
-                let listeners = Listeners::bind(&settings).await?;
+                let settings = hub.settings(&common, database);
+                let listeners = Listeners::bind(&settings)?;
                 let gateway = Gateway::bind(
                     gateway.settings(&CommonFlags { data_dir: common.data_dir.join("gateway"), ..common }),
                 )?;
-                let hub = Hub::open_on(database, &settings, listeners).await?;
+                let hub = Hub::open(&settings, listeners, Dependencies::new(clouds())).await?;
                 probes.serve(Some(hub.monitor()), Some(gateway.monitor()));
                 serve(hub, gateway, stop).await
             }
         }
     }
+}
+
+/// The clouds that a hub can call. Only this crate names them.
+pub fn clouds() -> Clouds {
+    Clouds::default().with(Provider::Aws, Arc::new(postern_aws::Aws::default()))
 }
 
 /// Runs both servers. The gateway stops first, so that the hub can still store the gateway's last flow records.
@@ -253,8 +260,9 @@ fn prepare_process() -> anyhow::Result<impl Future<Output = ()>> {
 }
 
 impl HubFlags {
-    fn settings(self, common: &CommonFlags) -> postern_hub::Settings {
+    fn settings(self, common: &CommonFlags, database: Option<&Database>) -> postern_hub::Settings {
         postern_hub::Settings {
+            database: database.cloned(),
             data_dir: common.data_dir.clone(),
             advertise: common.advertise,
             node_listen: self.node_listen,

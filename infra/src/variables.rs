@@ -49,7 +49,8 @@ pub fn cluster_variables(cluster: &Cluster, edge: Option<&Edge>, user_data: &str
         }
     }
     let Infra { zones, range, image, egress, ingress, routes, .. } = infra;
-    let boundary = format!("arn:{}:iam::{}:policy/{role}-nodes", postern_aws::partition(&aws.region), aws.account);
+    let boundary =
+        format!("arn:{}:iam::{}:policy/{role}-nodes", postern_cloud::aws_partition(&aws.region), aws.account);
     let mut variables = without_empty(json!({
         "name": cluster.name, "zones": zones, "range": range, "image": image, "user_data": user_data, "edge": edge,
         "egress": egress, "control": control, "direct": cluster.network.direct, "routes": routes, "ingress": ingress,

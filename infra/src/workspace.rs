@@ -8,7 +8,7 @@ use std::process::Stdio;
 use anyhow::{Context, bail, ensure};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use postern_aws::Account;
+use postern_cloud::{Account, Environment};
 use secrecy::ExposeSecret;
 use serde_json::{Value, json};
 use tokio::process::Command;
@@ -22,9 +22,9 @@ const PROVIDER_LOCK: &str = ".terraform.lock.hcl";
 const UNSENT_STATE: &str = "errored.tfstate";
 
 /// How OpenTofu is run.
-pub struct Tofu<'a> {
+pub struct Tofu<'a, A: ?Sized> {
     pub program: &'a Path,
-    pub account: &'a Account,
+    pub account: &'a A,
     /// The AWS provider is over a gigabyte, so workspaces share it.
     pub provider_cache: &'a Path,
     /// For all that it prints. Being no pipe, it does not end OpenTofu should this process die.
@@ -38,12 +38,12 @@ pub struct Tofu<'a> {
 #[error("OpenTofu was killed, perhaps for want of memory")]
 pub struct Killed;
 
-pub struct Workspace<'a> {
-    pub tofu: &'a Tofu<'a>,
+pub struct Workspace<'a, A: ?Sized> {
+    pub tofu: &'a Tofu<'a, A>,
     pub dir: PathBuf,
 }
 
-impl Workspace<'_> {
+impl<A: Account + ?Sized> Workspace<'_, A> {
     /// Starts afresh, with the state at `key` in `bucket`.
     pub async fn init(&self, module: &Module, variables: &Value, bucket: &str, key: &str) -> anyhow::Result<()> {
         self.send_unsent_state().await?;
@@ -139,22 +139,15 @@ impl Workspace<'_> {
         let mut command = Command::new(program);
         // In a group of its own, since a second interrupt would end it with its state unsaved.
         command.current_dir(&self.dir).process_group(0);
-        let role = account.role_environment();
+        let Environment { removes, sets } = account.environment();
         for name in std::env::vars_os().filter_map(|(name, _)| name.into_string().ok()) {
             let changes_a_run = name.starts_with("TF_") && name != "TF_CLI_CONFIG_FILE";
-            let is_other_identity = role.is_some()
-                && name.starts_with("AWS_")
-                && !name.starts_with("AWS_ENDPOINT_URL")
-                && name != "AWS_CA_BUNDLE";
-            if changes_a_run || is_other_identity || name.starts_with("POSTERN_") {
+            if changes_a_run || removes(&name) || name.starts_with("POSTERN_") {
                 command.env_remove(name);
             }
         }
-        if let Some(role) = role {
-            command.envs(role.iter().map(|(name, value)| (name, value.expose_secret())));
-            command.env("AWS_EC2_METADATA_DISABLED", "true");
-        }
-        command.env("AWS_REGION", &account.region).env("TF_PLUGIN_CACHE_DIR", provider_cache);
+        command.envs(sets.iter().map(|(name, value)| (name, value.expose_secret())));
+        command.env("TF_PLUGIN_CACHE_DIR", provider_cache);
         command.envs([("TF_IN_AUTOMATION", "1"), ("TF_INPUT", "0"), ("CHECKPOINT_DISABLE", "1")]);
         command
     }

@@ -3,6 +3,7 @@
 pub mod clock;
 pub mod environment;
 pub mod hash;
+mod id;
 pub mod random;
 mod state_dir;
 pub mod text;

@@ -38,10 +38,7 @@ impl EnrolmentKey {
     }
 }
 
-impl KeyProof {
-    /// Whether the key signed this nonce for the hub with `pin`. The nonce's freshness is the hub's to check.
-    pub fn is_valid_for(&self, pin: &Pin) -> bool {
-        let message = binding(pin, &self.nonce, &self.public_key);
-        UnparsedPublicKey::new(&ED25519, &self.public_key).verify(message.as_bytes(), &self.signature).is_ok()
-    }
+/// Whether `public_key` made `signature` over a [`binding`]. The nonce's freshness is the hub's to check.
+pub fn is_signed(binding: &str, public_key: &[u8], signature: &[u8]) -> bool {
+    UnparsedPublicKey::new(&ED25519, public_key).verify(binding.as_bytes(), signature).is_ok()
 }

@@ -13,6 +13,8 @@ pub use backoff::Backoff;
 pub use client::{Bearer, ConnectError, connect, connect_any, connect_one_of, connect_over, describe, secure};
 pub use pin::{HUB_NAME, InvalidPin, Pin};
 pub use snapshot::Snapshot;
+/// A line of the flow log. Gateways send it, and the hub stores and shows it, all in this one form.
+pub use v1::Flow;
 
 /// The server name by which kubectl asks a hub for a cluster's Kubernetes API.
 pub const KUBERNETES_NAME: &str = "kubernetes.postern.internal";

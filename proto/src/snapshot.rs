@@ -1,4 +1,4 @@
-//! All that a hub has told a gateway. Both ends keep one, so that only changes need to be sent or acted on.
+//! All that a hub has told a gateway. The gateway keeps it, so that it acts only on what has changed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -47,12 +47,5 @@ impl Snapshot {
             siblings: self.siblings.clone(),
             ..GatewayUpdate::default()
         }
-    }
-}
-
-impl GatewayUpdate {
-    pub fn changes_nothing(&self) -> bool {
-        self.clusters.len() + self.removed_clusters.len() + self.peers.len() + self.removed_peers.len() == 0
-            && self.siblings.is_none()
     }
 }

@@ -7,7 +7,7 @@ use std::process::Command;
 
 use crate::{Host, Output, Process, sandbox};
 
-const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 10, 0, 20);
+pub const ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 10, 0, 20);
 
 /// `admits` is the text of its `pg_hba.conf`.
 pub fn machine(admits: &str) -> Host {

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use clap::{Args, Subcommand};
 #[cfg(feature = "server")]
-use postern_hub::{Offline, Place};
+use postern_hub::{BackupTarget, offline::StoredBackups};
 use postern_os::text::time;
 use postern_proto::v1::{Backup, ClusterName, RestoreClusterRequest};
 
@@ -24,7 +24,7 @@ pub enum Command {
         /// Read the hub's backups directly from this folder or S3 URL (its --backup-to), without a running hub
         #[cfg(feature = "server")]
         #[arg(long, value_name = "PLACE", requires = "hub", conflicts_with = "cluster")]
-        from: Option<Place>,
+        from: Option<BackupTarget>,
     },
     /// Restore a cluster that has lost every control plane, or with --hub restore a hub's data folder
     #[command(override_usage = "postern backups restore CLUSTER ID\n       \
@@ -46,7 +46,7 @@ pub enum Command {
         id: String,
         /// The folder or S3 URL that holds the backups, as given to the hub's --backup-to
         #[arg(long, value_name = "PLACE")]
-        from: Place,
+        from: BackupTarget,
         /// The secrets.key file of the hub that took the backup
         #[arg(long, value_name = "FILE")]
         secrets_key_file: PathBuf,
@@ -71,7 +71,7 @@ pub struct HubFolder {
     hub: bool,
     /// The folder or S3 URL that holds the backups, as given to the hub's --backup-to
     #[arg(long, value_name = "PLACE", requires = "hub")]
-    from: Option<Place>,
+    from: Option<BackupTarget>,
     /// The secrets.key file of the hub that took the backup
     #[arg(long, value_name = "FILE", requires = "hub")]
     secrets_key_file: Option<PathBuf>,
@@ -97,7 +97,10 @@ impl Command {
                 global.show(&backup, || lines([format!("backup {} is at {}", backup.id, backup.location)]))
             }
             #[cfg(feature = "server")]
-            Self::List { from: Some(place), .. } => global.list(&Offline(place).list().await?, BACKUPS, none),
+            Self::List { from: Some(place), .. } => {
+                let backups: Vec<Backup> = stored_in(place).list().await?.into_iter().map(Into::into).collect();
+                global.list(&backups, BACKUPS, none)
+            }
             Self::List { subject, .. } => global.list(
                 &global.hub().await?.list_backups(named(subject)).await?.into_inner().backups,
                 BACKUPS,
@@ -109,7 +112,7 @@ impl Command {
                 hub: HubFolder { from: Some(place), secrets_key_file: Some(key), data_dir: Some(dir), .. },
             } => {
                 let [id] = &names[..] else { return Err(Failure::Invalid("with --hub, name only the backup".into())) };
-                let backup = Offline(place).restore(id, &key, &dir).await?;
+                let backup = Backup::from(stored_in(place).restore(id, &key, &dir).await?);
                 global.show(&backup, || {
                     lines([
                         format!("{} is restored to {}", dir.display(), time(backup.created_at)),
@@ -137,8 +140,13 @@ impl Command {
                 if std::io::IsTerminal::is_terminal(&std::io::stdout()) {
                     return Err(Failure::Invalid("a snapshot is not text; send it to a file".into()));
                 }
-                Ok(Offline(from).snapshot(&cluster, &id, &secrets_key_file, std::io::stdout()).await?)
+                Ok(stored_in(from).snapshot(&cluster, &id, &secrets_key_file, std::io::stdout()).await?)
             }
         }
     }
+}
+
+#[cfg(feature = "server")]
+fn stored_in(target: BackupTarget) -> StoredBackups {
+    StoredBackups::new(target, crate::servers::clouds())
 }

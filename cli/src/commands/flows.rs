@@ -2,7 +2,8 @@
 
 use clap::Args;
 use postern_os::text::{size, time};
-use postern_proto::v1::{Flow, ListFlowsRequest};
+use postern_proto::v1::{Flow, ListFlowsReply, ListFlowsRequest};
+use tonic::Streaming;
 
 use super::seconds;
 use crate::Global;
@@ -42,7 +43,9 @@ const FLOWS: &[Column<Flow>] = &[
     ("RECEIVED", |flow| size(flow.bytes_received)),
     ("WHY", Flow::why),
 ];
-/// The column widths for `--follow`, which prints each row before it has seen the later ones.
+/// With `--limit 0`, more records than this are printed as they come.
+const LARGEST_TABLE: usize = 10_000;
+/// The column widths for a row that is printed before the later ones have been seen.
 const WIDTHS: [usize; 9] = [20, 20, 10, 8, 44, 5, 9, 9, 0];
 
 impl Flows {
@@ -50,21 +53,14 @@ impl Flows {
         let Self { cluster, node, denied, since, limit, follow } = self;
         let request = ListFlowsRequest { cluster, node, denied, since_seconds: since, limit, follow };
         let mut pages = global.hub().await?.list_flows(request).await?.into_inner();
-        if follow && global.output == Format::Text {
-            print(&lines([row(FLOWS.iter().map(|(heading, _)| heading.to_string()))]))?;
+        if follow {
+            return stream(pages, global.output).await;
         }
         let mut flows = Vec::new();
         while let Some(page) = pages.message().await? {
-            match (follow, global.output) {
-                (false, _) => flows.extend(page.flows),
-                (true, Format::Text) => {
-                    print(&lines(page.flows.iter().map(|f| row(FLOWS.iter().map(|(_, cell)| cell(f))))))?
-                }
-                (true, Format::Json) => {
-                    print(
-                        &page.flows.iter().flat_map(serde_json::to_string).map(|line| line + "\n").collect::<String>(),
-                    )?;
-                }
+            flows.extend(page.flows);
+            if limit == 0 && flows.len() > LARGEST_TABLE {
+                return stream_rest(flows, pages, global.output).await;
             }
         }
         if limit > 0 && flows.len() >= limit as usize {
@@ -72,6 +68,47 @@ impl Flows {
         }
         global.list(&flows, FLOWS, "No such flow in that time; --since looks further back.")
     }
+}
+
+/// Prints each record as it comes, on a line of its own.
+async fn stream(mut pages: Streaming<ListFlowsReply>, format: Format) -> Outcome {
+    if format == Format::Text {
+        print_heading()?;
+    }
+    while let Some(page) = pages.message().await? {
+        match format {
+            Format::Text => print_rows(&page.flows)?,
+            Format::Json => print(&(json_lines(&page.flows, "\n")? + "\n"))?,
+        }
+    }
+    Ok(())
+}
+
+/// Prints a list that is too long to hold in memory. As JSON it is still one array.
+async fn stream_rest(first: Vec<Flow>, mut pages: Streaming<ListFlowsReply>, format: Format) -> Outcome {
+    match format {
+        Format::Text => print_heading().and_then(|()| print_rows(&first))?,
+        Format::Json => print(&format!("[\n{}", json_lines(&first, ",\n")?))?,
+    }
+    while let Some(page) = pages.message().await? {
+        match format {
+            Format::Text => print_rows(&page.flows)?,
+            Format::Json => print(&format!(",\n{}", json_lines(&page.flows, ",\n")?))?,
+        }
+    }
+    print(if format == Format::Json { "\n]\n" } else { "" })
+}
+
+fn json_lines(flows: &[Flow], separator: &str) -> anyhow::Result<String> {
+    Ok(flows.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?.join(separator))
+}
+
+fn print_heading() -> Outcome {
+    print(&lines([row(FLOWS.iter().map(|(heading, _)| heading.to_string()))]))
+}
+
+fn print_rows(flows: &[Flow]) -> Outcome {
+    print(&lines(flows.iter().map(|flow| row(FLOWS.iter().map(|(_, cell)| cell(flow))))))
 }
 
 fn row(cells: impl Iterator<Item = String>) -> String {

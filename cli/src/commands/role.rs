@@ -36,7 +36,7 @@ impl Role {
             }
         };
         let documents =
-            role_documents(postern_aws::partition(&self.region.region), &self.account, &self.name, trusted)?;
+            role_documents(postern_cloud::aws_partition(&self.region.region), &self.account, &self.name, trusted)?;
         global.show(&documents, || format!("{documents:#}\n"))
     }
 }

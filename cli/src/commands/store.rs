@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use postern_hub::Database;
+use postern_hub::{Database, offline};
 
 use crate::failure::{Failure, Outcome};
 use crate::output::note;
@@ -51,8 +51,8 @@ impl RotateKey {
     pub async fn run(self) -> Outcome {
         let old = self.secrets_key_file.as_deref();
         match self.database_url.zip(old) {
-            Some((url, old)) => postern_hub::rotate_key_in(&database(&url)?, old, &self.to).await?,
-            None => postern_hub::rotate_key(&self.data_dir.unwrap_or_default(), old, &self.to).await?,
+            Some((url, old)) => offline::rotate_key_in(&database(&url)?, old, &self.to).await?,
+            None => offline::rotate_key(&self.data_dir.unwrap_or_default(), old, &self.to).await?,
         }
         note("The store is under the new key. Put that in the old one's place, start the hub, and take new backups.");
         note("Keep the old key for as long as the backups that were made with it.");
@@ -63,7 +63,7 @@ impl RotateKey {
 impl MoveStore {
     pub async fn run(self) -> Outcome {
         let database = database(&self.database_url)?;
-        let is_moved = postern_hub::move_store(&self.data_dir, self.secrets_key_file.as_deref(), &database).await?;
+        let is_moved = offline::move_store(&self.data_dir, self.secrets_key_file.as_deref(), &database).await?;
         note(if is_moved { "The store is moved." } else { "The store had been moved already." });
         note("Start each hub with --database-url, and with this hub's key as --secrets-key-file.");
         Ok(())

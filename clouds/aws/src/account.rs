@@ -2,36 +2,34 @@
 
 use aws_config::SdkConfig;
 use aws_config::retry::RetryConfig;
-use aws_sdk_ec2::config::Credentials;
-use aws_sdk_ec2::types::Filter;
+use aws_credential_types::Credentials;
 use secrecy::{ExposeSecret, SecretString};
+use serde_json::json;
 
-use crate::{Error, failed, loader};
+use crate::client::{Client, Query};
+use crate::endpoint::Service;
+use crate::xml::Xml;
+use crate::{Error, aws_partition, failed, loader};
 
 pub struct Account {
     pub id: String,
     pub region: String,
     pub(crate) config: SdkConfig,
+    pub(crate) client: Client,
     /// Set if a role was assumed.
     credentials: Option<Credentials>,
 }
 
-/// The second part of a region's ARNs.
-pub fn partition(region: &str) -> &'static str {
-    let others = [("cn-", "aws-cn"), ("us-gov-", "aws-us-gov"), ("eusc-", "aws-eusc")];
-    others.into_iter().find(|(start, _)| region.starts_with(start)).map_or("aws", |(_, partition)| partition)
-}
-
 impl Account {
-    /// That of the default credential chain.
+    /// The account of the default credential chain.
     pub async fn of_caller(region: &str) -> Result<Self, Error> {
         let config = loader(region).retry_config(RetryConfig::standard().with_max_attempts(5)).load().await;
         let caller = aws_sdk_sts::Client::new(&config).get_caller_identity().send().await;
         let id = caller.map_err(failed("sts:GetCallerIdentity"))?.account.unwrap_or_default();
-        Ok(Self { id, region: region.into(), config, credentials: None })
+        Ok(Self { id, region: region.into(), client: Client::new(&config)?, config, credentials: None })
     }
 
-    /// As a role, for an hour: by a web identity's `token`, or else from the default credential chain.
+    /// Assumes a role for an hour: by a web identity's `token`, or else from the default credential chain.
     pub async fn assume(
         id: &str,
         region: &str,
@@ -39,7 +37,7 @@ impl Account {
         session: &str,
         token: Option<SecretString>,
     ) -> Result<Self, Error> {
-        let arn = format!("arn:{}:iam::{id}:role/{role}", partition(region));
+        let arn = format!("arn:{}:iam::{id}:role/{role}", aws_partition(region));
         let granted = match token {
             Some(token) => {
                 let sts = aws_sdk_sts::Client::new(&loader(region).no_credentials().load().await);
@@ -62,11 +60,17 @@ impl Account {
             "role",
         );
         let config = loader(region).credentials_provider(credentials.clone()).load().await;
-        Ok(Self { id: id.into(), region: region.into(), config, credentials: Some(credentials) })
+        Ok(Self {
+            id: id.into(),
+            region: region.into(),
+            client: Client::new(&config)?,
+            config,
+            credentials: Some(credentials),
+        })
     }
 
-    /// What makes another program act as the role that was assumed. Without one, it finds credentials as this did.
-    pub fn role_environment(&self) -> Option<[(&'static str, SecretString); 3]> {
+    /// The variables that make another program act as the role that was assumed, if one was.
+    pub(crate) fn role_environment(&self) -> Option<[(&'static str, SecretString); 3]> {
         let credentials = self.credentials.as_ref()?;
         Some([
             ("AWS_ACCESS_KEY_ID", credentials.access_key_id().into()),
@@ -76,42 +80,30 @@ impl Account {
     }
 
     pub async fn zones(&self) -> Result<Vec<String>, Error> {
-        let reply =
-            self.ec2().describe_availability_zones().send().await.map_err(failed("ec2:DescribeAvailabilityZones"))?;
-        Ok(reply.availability_zones.into_iter().flatten().filter_map(|zone| zone.zone_name).collect())
+        let call = Query::new(Service::Ec2, "DescribeAvailabilityZones");
+        let names = |page: Xml<'_>| page.items("availabilityZoneInfo").filter_map(|it| it.parse("zoneName")).collect();
+        Ok(self.client.list(&call, names).await?)
     }
 
     /// The ranges of the VPCs that are peered to this one.
     pub async fn peers_of(&self, vpc_id: &str) -> Result<Vec<String>, Error> {
-        let call = self.ec2().describe_vpc_peering_connections().filters(filter("status-code", "active"));
-        let all = call
-            .into_paginator()
-            .items()
-            .send()
-            .try_collect()
-            .await
-            .map_err(failed("ec2:DescribeVpcPeeringConnections"))?;
-        let is_live = |peering: &aws_sdk_ec2::types::VpcPeeringConnection| {
-            peering.accepter_vpc_info().and_then(|vpc| vpc.vpc_id()) == Some(vpc_id)
-                && peering.status().and_then(|status| status.code()).is_some_and(|code| code.as_str() == "active")
+        let call = Query::new(Service::Ec2, "DescribeVpcPeeringConnections").filter("status-code", ["active"]);
+        let is_live = |peering: &Xml<'_>| {
+            peering.text("accepterVpcInfo/vpcId") == Some(vpc_id) && peering.text("status/code") == Some("active")
         };
-        Ok(all.into_iter().filter(is_live).filter_map(|peering| peering.requester_vpc_info?.cidr_block).collect())
+        let ranges = |page: Xml<'_>| {
+            let live = page.items("vpcPeeringConnectionSet").filter(is_live);
+            live.filter_map(|peering| peering.parse("requesterVpcInfo/cidrBlock")).collect()
+        };
+        Ok(self.client.list(&call, ranges).await?)
     }
 
-    /// `None` while it has no value.
+    /// A value from Secrets Manager, or `None` while the secret has none.
     pub async fn secret(&self, arn: &str) -> Result<Option<SecretString>, Error> {
-        match aws_sdk_secretsmanager::Client::new(&self.config).get_secret_value().secret_id(arn).send().await {
-            Ok(secret) => Ok(secret.secret_string.map(Into::into)),
-            Err(cause) if cause.as_service_error().is_some_and(|it| it.is_resource_not_found_exception()) => Ok(None),
-            Err(cause) => Err(failed("secretsmanager:GetSecretValue")(cause)),
+        match self.client.json(Service::SecretsManager, "GetSecretValue", &json!({"SecretId": arn})).await {
+            Ok(secret) => Ok(secret["SecretString"].as_str().map(Into::into)),
+            Err(error) if error.code == "ResourceNotFoundException" => Ok(None),
+            Err(error) => Err(error.into()),
         }
     }
-
-    pub(crate) fn ec2(&self) -> aws_sdk_ec2::Client {
-        aws_sdk_ec2::Client::new(&self.config)
-    }
-}
-
-pub(crate) fn filter(name: &str, value: &str) -> Filter {
-    Filter::builder().name(name).values(value).build()
 }

@@ -1,46 +1,32 @@
 //! Looks instances up in batches, so that a group of hundreds stays inside EC2's rate limit.
 
 use std::collections::HashMap;
-use std::net::Ipv4Addr;
-use std::time::Duration;
+use std::time::{Duration, UNIX_EPOCH};
 
-use aws_config::SdkConfig;
-use aws_sdk_ec2::Client;
-use aws_sdk_ec2::error::ProvideErrorMetadata;
-use aws_sdk_ec2::types::{self, Filter};
+use postern_cloud::{Instance, Power};
+use postern_os::clock::Timestamp;
 use tokio::sync::{mpsc, oneshot};
 
-use crate::{Error, root_cause};
+use crate::Error;
+use crate::client::{Client, Query};
+use crate::endpoint::Service;
+use crate::xml::Xml;
 
 /// The most values that a filter takes.
 const BATCH: usize = 200;
 /// So at most five requests a second, of the twenty that an account has.
 const GATHER: Duration = Duration::from_millis(200);
+/// Only Auto Scaling can write this tag, and it does so a moment after the launch.
 const GROUP_TAG: &str = "aws:autoscaling:groupName";
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Instance {
-    pub id: String,
-    pub account: String,
-    /// `pending`, `running`, and so on.
-    pub state: String,
-    /// From a tag that only Auto Scaling can write, and that it writes a moment after the launch.
-    pub group: Option<String>,
-    pub private_address: Option<Ipv4Addr>,
-    pub zone: String,
-    pub image: String,
-    /// In Unix seconds. Unlike `LaunchTime`, it does not move when the instance is stopped and started.
-    pub first_launched_at: Option<i64>,
-}
 
 type Question = (String, oneshot::Sender<Result<Option<Instance>, Error>>);
 
 pub struct Ec2(mpsc::Sender<Question>);
 
 impl Ec2 {
-    pub fn new(config: &SdkConfig) -> Self {
+    pub fn new(client: Client) -> Self {
         let (questions, queue) = mpsc::channel(BATCH * 10);
-        tokio::spawn(answer(Client::new(config), queue));
+        tokio::spawn(answer(client, queue));
         Self(questions)
     }
 
@@ -65,34 +51,39 @@ async fn answer(client: Client, mut queue: mpsc::Receiver<Question>) {
 
 async fn describe_all(client: &Client, ids: Vec<String>) -> Result<HashMap<String, Instance>, Error> {
     // As a filter, since in `InstanceIds` one id that EC2 does not show yet fails the whole call.
-    let filter = Filter::builder().name("instance-id").set_values(Some(ids)).build();
-    let mut pages = client.describe_instances().filters(filter).into_paginator().send();
-    let mut found = HashMap::new();
-    while let Some(page) = pages.next().await {
-        let page = page.map_err(|cause| {
-            let cause = cause.code().map_or_else(|| root_cause(&cause), str::to_owned);
-            Error::Unavailable(format!("the hub's call of ec2:DescribeInstances failed: {cause}"))
-        })?;
-        for reservation in page.reservations() {
-            let instances = reservation.instances().iter().filter_map(|found| read(found, reservation.owner_id()?));
-            found.extend(instances.map(|instance| (instance.id.clone(), instance)));
-        }
-    }
-    Ok(found)
+    let call = Query::new(Service::Ec2, "DescribeInstances").filter("instance-id", ids);
+    let read_page = |page: Xml<'_>| page.items("reservationSet").flat_map(reservation).collect();
+    let found = client.list(&call, read_page).await.map_err(|error| error.without_message())?;
+    Ok(found.into_iter().map(|instance| (instance.id.to_string(), instance)).collect())
 }
 
-fn read(instance: &types::Instance, account: &str) -> Option<Instance> {
-    let attachments = instance.network_interfaces().iter().filter_map(types::InstanceNetworkInterface::attachment);
-    let primary = attachments.into_iter().find(|attachment| attachment.device_index() == Some(0));
-    let group = instance.tags().iter().find(|tag| tag.key() == Some(GROUP_TAG));
+fn reservation(found: Xml<'_>) -> impl Iterator<Item = Instance> {
+    found.items("instancesSet").filter_map(move |item| instance(item, found.text("ownerId")?))
+}
+
+fn instance(found: Xml<'_>, account: &str) -> Option<Instance> {
+    let id = found.text("instanceId")?;
+    let group = found.items("tagSet").find(|tag| tag.text("key") == Some(GROUP_TAG));
     Some(Instance {
-        id: instance.instance_id()?.into(),
+        id: id.into(),
+        node_name: id.into(),
         account: account.into(),
-        state: instance.state()?.name()?.as_str().into(),
-        group: group.and_then(|tag| tag.value()).map(str::to_owned),
-        private_address: instance.private_ip_address().and_then(|address| address.parse().ok()),
-        zone: instance.placement()?.availability_zone()?.into(),
-        image: instance.image_id().unwrap_or_default().into(),
-        first_launched_at: primary.and_then(|attachment| attachment.attach_time()).map(|time| time.secs()),
+        power: match found.text("instanceState/name")? {
+            "pending" | "running" => Power::Running,
+            "shutting-down" | "terminated" => Power::Terminated,
+            _ => Power::Stopped,
+        },
+        group: group.and_then(|tag| tag.text("value")).map(Into::into),
+        private_address: found.parse("privateIpAddress"),
+        zone: found.text("placement/availabilityZone")?.into(),
+        image: found.text("imageId").unwrap_or_default().into(),
+        first_launched_at: first_launch(found),
     })
+}
+
+/// When its first network interface was attached. `launchTime` moves when the instance is stopped and started.
+fn first_launch(instance: Xml<'_>) -> Option<Timestamp> {
+    let primary = instance.items("networkInterfaceSet").find(|it| it.text("attachment/deviceIndex") == Some("0"))?;
+    let attached_at = humantime::parse_rfc3339(primary.text("attachment/attachTime")?).ok()?;
+    Some(Timestamp(attached_at.duration_since(UNIX_EPOCH).ok()?.as_secs().try_into().ok()?))
 }

@@ -3,16 +3,13 @@
 use std::io::Read;
 use std::time::Duration;
 
-use aws_sdk_ec2::error::ProvideErrorMetadata;
-use aws_sdk_ec2::types::{
-    ArchitectureValues, BlockDeviceMapping, BootModeValues, EbsBlockDevice, ImdsSupportValues, SnapshotDiskContainer,
-    SnapshotTaskDetail, UserBucket, VolumeType,
-};
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::account::filter;
-use crate::{Account, Bucket, Error, failed, partition};
+use crate::client::Query;
+use crate::endpoint::Service;
+use crate::xml::Xml;
+use crate::{Account, Bucket, Error, aws_partition};
 
 const ROLE: &str = "postern-vmimport";
 const DEVICE: &str = "/dev/xvda";
@@ -25,6 +22,17 @@ pub struct Import<'a> {
     pub is_arm: bool,
     /// Is told each step, and how far it has got.
     pub progress: &'a dyn Fn(&str),
+}
+
+/// An import of a snapshot, as EC2 describes it. What EC2 leaves out is empty.
+#[derive(Default)]
+struct Task {
+    id: String,
+    description: String,
+    status: String,
+    message: String,
+    percent: u8,
+    snapshot: Option<String>,
 }
 
 impl Import<'_> {
@@ -55,29 +63,24 @@ impl Import<'_> {
     }
 
     async fn find_image(&self) -> Result<Option<String>, Error> {
-        let call = self.account.ec2().describe_images().owners("self").filters(filter("name", self.name));
-        let images = call.send().await.map_err(failed("ec2:DescribeImages"))?.images;
-        Ok(images.into_iter().flatten().find_map(|image| image.image_id))
+        let call = ec2("DescribeImages").with("Owner.1", "self").filter("name", [self.name]);
+        let ids = |page: Xml<'_>| page.items("imagesSet").filter_map(|image| image.parse("imageId")).collect();
+        Ok(self.account.client.list(&call, ids).await?.into_iter().next())
     }
 
-    /// One that is under way, or whose snapshot is still there.
+    /// An import of this disk that is under way, or whose snapshot is still there.
     async fn find_task(&self) -> Result<Option<String>, Error> {
-        let tasks =
-            self.account.ec2().describe_import_snapshot_tasks().into_paginator().items().send().try_collect().await;
-        for task in tasks.map_err(failed("ec2:DescribeImportSnapshotTasks"))? {
-            let Some(detail) = task.snapshot_task_detail().filter(|_| task.description() == Some(self.name)) else {
-                continue;
-            };
-            let is_of_use = match (detail.status(), detail.snapshot_id()) {
-                (Some("completed"), Some(snapshot)) => {
-                    let found =
-                        self.account.ec2().describe_snapshots().filters(filter("snapshot-id", snapshot)).send().await;
-                    !found.map_err(failed("ec2:DescribeSnapshots"))?.snapshots().is_empty()
+        let tasks = self.account.client.list(&ec2("DescribeImportSnapshotTasks"), tasks).await?;
+        for task in tasks.into_iter().filter(|task| task.description == self.name) {
+            let is_of_use = match (task.status.as_str(), &task.snapshot) {
+                ("completed", Some(snapshot)) => {
+                    let call = ec2("DescribeSnapshots").filter("snapshot-id", [snapshot]);
+                    self.account.client.query(&call, |reply| reply.items("snapshotSet").count() > 0).await?
                 }
-                (status, _) => status == Some("active"),
+                (status, _) => status == "active",
             };
             if is_of_use {
-                return Ok(task.import_task_id);
+                return Ok(Some(task.id));
             }
         }
         Ok(None)
@@ -85,57 +88,53 @@ impl Import<'_> {
 
     async fn make_role(&self) -> Result<(), Error> {
         (self.progress)(&format!("making the role {ROLE}"));
-        let Account { id, region, config, .. } = self.account;
+        let Account { id, region, client, .. } = self.account;
         let trust = json!({"Version": "2012-10-17", "Statement": [{
             "Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"Service": "vmie.amazonaws.com"},
             "Condition": {"StringEquals": {"sts:ExternalId": "vmimport"}},
         }]});
-        let buckets = format!("arn:{}:s3:::postern-{id}-*", partition(region));
+        let buckets = format!("arn:{}:s3:::postern-{id}-*", aws_partition(region));
         let policy = json!({"Version": "2012-10-17", "Statement": [
             {"Effect": "Allow", "Action": ["s3:GetBucketLocation", "s3:ListBucket"], "Resource": buckets},
             {"Effect": "Allow", "Action": "s3:GetObject", "Resource": format!("{buckets}/images/*")},
             {"Effect": "Allow", "Action": ["ec2:CopySnapshot", "ec2:Describe*", "ec2:ModifySnapshotAttribute"], "Resource": "*"},
         ]});
-        let iam = aws_sdk_iam::Client::new(config);
-        match iam.create_role().role_name(ROLE).assume_role_policy_document(trust.to_string()).send().await {
-            Err(cause) if cause.code() != Some("EntityAlreadyExists") => return Err(failed("iam:CreateRole")(cause)),
+        let iam = |action| Query::new(Service::Iam, action).with("RoleName", ROLE);
+        match client.query(&iam("CreateRole").with("AssumeRolePolicyDocument", trust), |_| ()).await {
+            Err(error) if error.code != "EntityAlreadyExists" => return Err(error.into()),
             _ => {}
         }
-        let call = iam.put_role_policy().role_name(ROLE).policy_name("postern").policy_document(policy.to_string());
-        call.send().await.map(drop).map_err(failed("iam:PutRolePolicy"))
+        let call = iam("PutRolePolicy").with("PolicyName", "postern").with("PolicyDocument", policy);
+        Ok(client.query(&call, |_| ()).await?)
     }
 
+    /// Returns the task's id.
     async fn start(&self, bucket: &Bucket, key: &str) -> Result<String, Error> {
-        let place = UserBucket::builder().s3_bucket(&bucket.name).s3_key(key).build();
-        let disk = SnapshotDiskContainer::builder().format("RAW").user_bucket(place).build();
-        let call = self.account.ec2().import_snapshot().description(self.name).role_name(ROLE).disk_container(disk);
+        let call = ec2("ImportSnapshot")
+            .with("Description", self.name)
+            .with("RoleName", ROLE)
+            .with("DiskContainer.Format", "RAW")
+            .with("DiskContainer.UserBucket.S3Bucket", &bucket.name)
+            .with("DiskContainer.UserBucket.S3Key", key);
         let mut attempts = 0..20;
         loop {
-            match call.clone().send().await {
+            match self.account.client.query(&call, |reply| reply.parse("importTaskId")).await {
                 // EC2 does not know a new role at once.
-                Err(cause) if cause.code() == Some("InvalidParameter") && attempts.next().is_some() => {
-                    sleep(PAUSE).await
-                }
-                reply => return Ok(reply.map_err(failed("ec2:ImportSnapshot"))?.import_task_id.unwrap_or_default()),
+                Err(error) if error.code == "InvalidParameter" && attempts.next().is_some() => sleep(PAUSE).await,
+                reply => return reply?.ok_or_else(|| Error::Unavailable("ec2:ImportSnapshot gave no task".into())),
             }
         }
     }
 
     /// Returns the snapshot's id.
-    async fn wait_for(&self, task: &str) -> Result<String, Error> {
+    async fn wait_for(&self, id: &str) -> Result<String, Error> {
+        let call = ec2("DescribeImportSnapshotTasks").with("ImportTaskId.1", id);
         loop {
-            let reply = self.account.ec2().describe_import_snapshot_tasks().import_task_ids(task).send().await;
-            let tasks = reply.map_err(failed("ec2:DescribeImportSnapshotTasks"))?.import_snapshot_tasks;
-            let detail = tasks.into_iter().flatten().find_map(|task| task.snapshot_task_detail);
-            let SnapshotTaskDetail { status, status_message, progress, snapshot_id, .. } =
-                detail.unwrap_or(SnapshotTaskDetail::builder().build());
-            let message = status_message.unwrap_or_default();
-            match (status.as_deref(), snapshot_id) {
-                (Some("completed"), Some(snapshot)) => return Ok(snapshot),
-                (Some("active") | None, _) => {
-                    (self.progress)(&format!("importing: {}% {message}", progress.unwrap_or("0".into())))
-                }
-                _ => return Err(Error::Unavailable(format!("the import {task} failed: {message}"))),
+            let task = self.account.client.query(&call, tasks).await?.into_iter().next().unwrap_or_default();
+            match (task.status.as_str(), task.snapshot) {
+                ("completed", Some(snapshot)) => return Ok(snapshot),
+                ("active" | "", _) => (self.progress)(&format!("importing: {}% {}", task.percent, task.message)),
+                _ => return Err(Error::Unavailable(format!("the import {id} failed: {}", task.message))),
             }
             sleep(PAUSE).await;
         }
@@ -143,16 +142,35 @@ impl Import<'_> {
 
     async fn register(&self, snapshot: &str) -> Result<String, Error> {
         (self.progress)(&format!("registering {snapshot} as {}", self.name));
-        let volume =
-            EbsBlockDevice::builder().snapshot_id(snapshot).volume_type(VolumeType::Gp3).delete_on_termination(true);
-        let reply = (self.account.ec2().register_image().name(self.name))
-            .architecture(if self.is_arm { ArchitectureValues::Arm64 } else { ArchitectureValues::X8664 })
-            .virtualization_type("hvm")
-            .ena_support(true)
-            .boot_mode(if self.is_arm { BootModeValues::Uefi } else { BootModeValues::UefiPreferred })
-            .imds_support(ImdsSupportValues::V20)
-            .root_device_name(DEVICE)
-            .block_device_mappings(BlockDeviceMapping::builder().device_name(DEVICE).ebs(volume.build()).build());
-        Ok(reply.send().await.map_err(failed("ec2:RegisterImage"))?.image_id.unwrap_or_default())
+        let call = ec2("RegisterImage")
+            .with("Name", self.name)
+            .with("Architecture", if self.is_arm { "arm64" } else { "x86_64" })
+            .with("VirtualizationType", "hvm")
+            .with("EnaSupport", true)
+            .with("BootMode", if self.is_arm { "uefi" } else { "uefi-preferred" })
+            .with("ImdsSupport", "v2.0")
+            .with("RootDeviceName", DEVICE)
+            .with("BlockDeviceMapping.1.DeviceName", DEVICE)
+            .with("BlockDeviceMapping.1.Ebs.SnapshotId", snapshot)
+            .with("BlockDeviceMapping.1.Ebs.VolumeType", "gp3")
+            .with("BlockDeviceMapping.1.Ebs.DeleteOnTermination", true);
+        let image = self.account.client.query(&call, |reply| reply.parse("imageId")).await?;
+        image.ok_or_else(|| Error::Unavailable("ec2:RegisterImage gave no image".into()))
     }
+}
+
+fn ec2(action: &'static str) -> Query {
+    Query::new(Service::Ec2, action)
+}
+
+fn tasks(page: Xml<'_>) -> Vec<Task> {
+    let task = |found: Xml<'_>| Task {
+        id: found.parse("importTaskId").unwrap_or_default(),
+        description: found.parse("description").unwrap_or_default(),
+        status: found.parse("snapshotTaskDetail/status").unwrap_or_default(),
+        message: found.parse("snapshotTaskDetail/statusMessage").unwrap_or_default(),
+        percent: found.parse("snapshotTaskDetail/progress").unwrap_or_default(),
+        snapshot: found.parse("snapshotTaskDetail/snapshotId"),
+    };
+    page.items("importSnapshotTaskSet").map(task).collect()
 }

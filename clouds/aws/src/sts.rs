@@ -3,67 +3,48 @@
 //! The hub builds all of the request but the signature and what identifies it. So a node cannot choose where it goes,
 //! and a signature over any other binding does not verify.
 
+use aws_config::SdkConfig;
 use http::{Request, StatusCode, Uri};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Bytes;
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::client::legacy::Client;
-use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioExecutor;
+use postern_cloud::{AwsProof, ProvenInstance};
 use postern_proto::enrolment::{BINDING_HEADER, STS_BODY, STS_CONTENT_TYPE, STS_SIGNED_HEADERS};
-use postern_proto::v1::AwsProof;
+use secrecy::ExposeSecret;
 use tokio::sync::Semaphore;
 
-use crate::{Error, TIMEOUT, root_cause};
+use crate::endpoint::{Endpoint, Service};
+use crate::transport::Transport;
+use crate::{Error, TIMEOUT};
 
 const REPLY_LIMIT: usize = 64 << 10;
 const CALLS_AT_ONCE: usize = 64;
 
-#[derive(Clone, Debug, PartialEq)]
-pub struct Signer {
-    pub account: String,
-    pub instance_id: String,
-}
-
 pub struct Sts {
     pub host: String,
     url: Uri,
-    /// Follows no redirect.
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    transport: Transport,
     calls: Semaphore,
 }
 
 impl Sts {
-    pub fn new(region: &str, endpoint: Option<String>) -> Result<Self, Error> {
-        let domain = if region.starts_with("cn-") { "amazonaws.com.cn" } else { "amazonaws.com" };
-        let endpoint = endpoint.unwrap_or_else(|| format!("https://sts.{region}.{domain}"));
-        let not_a_url = || Error::Unavailable(format!("the hub's endpoint for STS, {endpoint:?}, is not a URL"));
-        let url: Uri = format!("{}/", endpoint.trim_end_matches('/')).parse().map_err(|_| not_a_url())?;
-        let host = url.authority().ok_or_else(not_a_url)?.to_string();
-        let tls =
-            HttpsConnectorBuilder::new().with_provider_and_native_roots(postern_proto::crypto()).map_err(|cause| {
-                Error::Unavailable(format!("the hub has no CA certificates to check STS with: {cause}"))
-            })?;
-        let client = Client::builder(TokioExecutor::new()).build(tls.https_or_http().enable_http1().build());
-        Ok(Self { host, url, client, calls: Semaphore::new(CALLS_AT_ONCE) })
+    pub fn new(config: &SdkConfig) -> Result<Self, Error> {
+        let Endpoint { url, .. } = Endpoint::of(Service::Sts, config).map_err(Error::Unavailable)?;
+        let host = url.authority().map(ToString::to_string).unwrap_or_default();
+        Ok(Self { host, url, transport: Transport::new()?, calls: Semaphore::new(CALLS_AT_ONCE) })
     }
 
-    pub async fn identify(&self, proof: &AwsProof, binding: &str) -> Result<Signer, Error> {
+    pub async fn identify(&self, proof: &AwsProof, binding: &str) -> Result<ProvenInstance, Error> {
         let request =
             self.request(proof, binding).ok_or_else(|| Error::Refused("the AWS proof is malformed".into()))?;
         let unavailable = |cause: String| Error::Unavailable(format!("the hub cannot reach STS: {cause}"));
         let call = async {
             let _turn = self.calls.acquire().await;
-            let (head, body) = self.client.request(request).await.map_err(|cause| root_cause(&cause))?.into_parts();
-            let body = Limited::new(body, REPLY_LIMIT).collect().await.map_err(|cause| cause.to_string())?;
-            Ok((head.status, body.to_bytes()))
+            self.transport.send(request, REPLY_LIMIT).await
         };
         let reply = tokio::time::timeout(TIMEOUT, call).await.unwrap_or(Err("no answer in time".into()));
         let (status, body) = reply.map_err(unavailable)?;
-        read_reply(status, &String::from_utf8_lossy(&body))
+        read_reply(status, &body)
     }
 
-    fn request(&self, proof: &AwsProof, binding: &str) -> Option<Request<Full<Bytes>>> {
+    fn request(&self, proof: &AwsProof, binding: &str) -> Option<Request<String>> {
         let AwsProof { region, date, access_key_id, session_token, signature } = proof;
         // Anything else could add a field of its own to the Authorization header.
         let is_word = |text: &&String| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric());
@@ -77,13 +58,13 @@ impl Sts {
             .header("content-type", STS_CONTENT_TYPE)
             .header("host", &self.host)
             .header("x-amz-date", date)
-            .header("x-amz-security-token", session_token)
+            .header("x-amz-security-token", session_token.expose_secret())
             .header(BINDING_HEADER, binding);
         request.body(STS_BODY.into()).ok()
     }
 }
 
-fn read_reply(status: StatusCode, body: &str) -> Result<Signer, Error> {
+fn read_reply(status: StatusCode, body: &str) -> Result<ProvenInstance, Error> {
     let document = roxmltree::Document::parse(body).ok();
     let text_of = |name: &str| document.as_ref()?.descendants().find(|node| node.has_tag_name(name))?.text();
     // STS's own message can quote the request, session token and all. Only its code is passed on.
@@ -99,7 +80,7 @@ fn read_reply(status: StatusCode, body: &str) -> Result<Signer, Error> {
 }
 
 /// Under any other role the caller chooses the last part of the ARN. No user can make a role of this name.
-fn signer(arn: &str) -> Result<Signer, Error> {
+fn signer(arn: &str) -> Result<ProvenInstance, Error> {
     let is_id = |id: &str| {
         id.strip_prefix("i-").is_some_and(|hex| hex.len() >= 8 && hex.bytes().all(|b| b.is_ascii_hexdigit()))
     };
@@ -107,7 +88,7 @@ fn signer(arn: &str) -> Result<Signer, Error> {
         ["arn", _, "sts" | "iam", "", account, resource] => resource
             .strip_prefix("assumed-role/aws:ec2-instance/")
             .filter(|id| is_id(id))
-            .map(|id| Signer { account: account.into(), instance_id: id.into() }),
+            .map(|id| ProvenInstance { account: account.into(), id: id.into() }),
         _ => None,
     }
     .ok_or_else(|| Error::Refused(format!("the proof was signed by {arn}, which is not an instance's own identity")))
@@ -119,7 +100,7 @@ mod tests {
 
     #[test]
     fn only_an_instances_own_identity_is_an_instance() {
-        let expected = Signer { account: "111122223333".into(), instance_id: "i-0123456789abcdef0".into() };
+        let expected = ProvenInstance { account: "111122223333".into(), id: "i-0123456789abcdef0".into() };
         for prefix in ["arn:aws:sts", "arn:aws:iam", "arn:aws-us-gov:sts"] {
             let arn = format!("{prefix}::111122223333:assumed-role/aws:ec2-instance/i-0123456789abcdef0");
             assert_eq!(signer(&arn), Ok(expected.clone()));

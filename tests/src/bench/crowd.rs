@@ -12,7 +12,7 @@ use postern_os::StateDir;
 use postern_os::random::random;
 use postern_proto::v1::TunnelPeer;
 
-use super::joins::crowd_addresses;
+use super::agents::crowd_addresses;
 use crate::internet::FILES;
 use crate::{DIR, GATEWAY, Lab, sandbox};
 

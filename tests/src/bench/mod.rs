@@ -1,12 +1,14 @@
 //! The benchmark. A machine's speed drifts, so what is compared is measured in turns, and only ratios are judged.
 
+mod agents;
 mod connections;
-mod console;
 mod crowd;
 mod failover;
-mod joins;
+mod flows;
+mod hub;
 mod load;
 mod many;
+mod planning;
 mod policy;
 mod report;
 mod routes;
@@ -31,10 +33,14 @@ pub enum Part {
     Connections,
     /// The six above
     Egress,
-    /// Crowds of instances
-    Joins,
-    /// A large hub's pages
-    Console,
+    /// A hub on SQLite, with crowds of instances and a million flow records
+    Sqlite,
+    /// The same on PostgreSQL
+    Postgres,
+    /// The plan for a large rollout
+    Planning,
+    /// The three above
+    Hub,
 }
 
 type Measure = fn(&mut Lab, &mut Report);
@@ -57,20 +63,32 @@ pub fn run(only: Option<Part>, rounds: usize) {
             measure(&mut lab, &mut report);
         }
     }
-    if only.is_none_or(|only| only == Part::Joins) {
-        joins::measure(&mut lab, &mut report);
-    }
-    if only.is_none_or(|only| only == Part::Console) {
-        console::measure(&mut lab, &mut report);
+    let of_the_hub: [(Part, Measure); 3] = [
+        (Part::Sqlite, hub::measure_on_sqlite),
+        (Part::Postgres, hub::measure_on_postgres),
+        (Part::Planning, planning::measure),
+    ];
+    for (part, measure) in of_the_hub {
+        if only.is_none_or(|only| only == part || only == Part::Hub) {
+            measure(&mut lab, &mut report);
+        }
     }
     report.save(&sandbox::profile_dir().with_file_name("bench.json"));
 }
 
 fn start_afresh(lab: &mut Lab, cluster: &str) {
-    (lab.hub, lab.gateway) = (None, None);
-    [&lab.hub_host, &lab.gateway_host].iter().for_each(|host| drop(std::fs::remove_dir_all(host.path("data"))));
-    *lab.aws.cloud() = Default::default();
+    stop_everything(lab);
     lab.start(cluster);
+}
+
+/// Ends the hub and the gateway, and forgets their data and the cloud's instances.
+fn stop_everything(lab: &mut Lab) {
+    lab.hub = None;
+    lab.gateway = None;
+    for host in [&lab.hub_host, &lab.gateway_host] {
+        let _ = std::fs::remove_dir_all(host.path("data"));
+    }
+    *lab.aws.cloud() = Default::default();
 }
 
 fn cluster() -> String {

@@ -1,5 +1,6 @@
 //! Clusters that follow their Auto Scaling groups.
 
+use postern_cloud::{Cloud as _, Power, Provider, Scope, Stage};
 use postern_lab::aws::Lifecycle;
 use postern_lab::aws::moto::Moto;
 use postern_lab::talos::TalosNode;
@@ -237,28 +238,30 @@ fn the_listing_calls_work_against_moto() {
 
         lab.hub_host.block_on(async {
             let aws = postern_aws::Aws::default();
-            let access = postern_aws::Access {
+            let scope = Scope {
+                provider: Provider::Aws,
+                account: "111122223333".into(),
                 region: "eu-west-1".into(),
-                role: Some("arn:aws:iam::111122223333:role/watcher".into()),
+                role: Some("watcher".into()),
+                groups: ["group0", "group1", "absent"].map(Into::into).into(),
             };
-            let client = aws.groups(&access).await.unwrap();
-            let groups = client.list(&[&names[..], &["absent".into()]].concat()).await.unwrap();
+            let groups = aws.groups(&scope).await.unwrap();
             let summary: Vec<_> =
                 groups.iter().map(|group| (&*group.name, group.min, group.desired, group.instances.len())).collect();
             assert_eq!(summary, [("group0", 2, 3, 3), ("group1", 2, 3, 3)]);
-            assert_eq!(client.hooks("group0").await.unwrap()[0].name, "postern-launch");
+            assert_eq!(aws.hooks().unwrap().list(&scope, &groups[0].name).await.unwrap()[0].name, "postern-launch");
 
             let (id, stage) = &groups[0].instances[0];
-            let found = aws.describe(&access, id).await.unwrap().unwrap();
+            let found = aws.instance(&scope, id).await.unwrap().unwrap();
             assert_eq!(
-                (*stage, &*found.state, found.group.as_deref()),
-                (postern_aws::Stage::InService, "running", Some("group0"))
+                (*stage, found.power, found.group.as_deref()),
+                (Stage::InService, Power::Running, Some("group0"))
             );
             assert!(found.private_address.is_some() && found.first_launched_at.is_some());
-            client.terminate(id, true).await.unwrap();
-            assert_eq!(aws.describe(&access, id).await.unwrap().unwrap().state, "terminated");
-            assert_eq!(client.list(&names).await.unwrap()[0].desired, 2);
-            assert_eq!(aws.describe(&access, "i-00000000000000000").await, Ok(None));
+            aws.remove(&scope, &groups[0].name, id, true).await.unwrap();
+            assert_eq!(aws.instance(&scope, id).await.unwrap().unwrap().power, Power::Terminated);
+            assert_eq!(aws.groups(&scope).await.unwrap()[0].desired, 2);
+            assert_eq!(aws.instance(&scope, &"i-00000000000000000".into()).await, Ok(None));
         });
     });
 }

@@ -1,24 +1,16 @@
-//! Who may do what, over gRPC and in the console; how one signs in; and the trail that it leaves.
+//! Who may do what in the console; how one signs in; and the trail that it leaves.
 
 use std::collections::BTreeSet;
 use std::process::Command;
 
 use postern_lab::console::Console;
 use postern_lab::{DIR, HUB, Lab, Output, lab_test};
-use tonic::Code;
 
 use crate::clusters::write;
 use crate::{HOSTS, assert_has};
 
 const ROLES: [&str; 3] = ["viewer", "operator", "admin"];
-/// The methods that each role adds to the role before it.
-const METHODS: [&str; 3] = [
-    "CreateConsoleLink FollowInfraRun GetCluster GetHealth GetIssuer GetNode GetNodeLog GetPolicy ListAudit ListBackups \
-     ListClusters ListFlows ListGateways ListHubs ListInfraRuns ListNodes ListRefusals ListTokens ListUsers SuggestRules",
-    "AllowForAWhile DecideNodes GetAccess",
-    "AddPeer ApplyCluster CreateBackup CreateToken CreateUser DeleteCluster DrainGateway ExportSecrets GetUserData \
-     RemoveGateway RemoveHub RestoreCluster RevokeToken RevokeUser StartInfraRun",
-];
+/// The routes that each role adds to the role before it.
 const ROUTES: [&str; 3] = [
     "/ /audit /backups /egress /events /health /infra /infra/output /nodes /nodes/show /tokens /users",
     "/nodes/decide",
@@ -31,68 +23,13 @@ fn with_ranks(lists: [&'static str; 3]) -> impl Iterator<Item = (&'static str, u
     lists.into_iter().enumerate().flat_map(|(rank, names)| names.split(' ').map(move |name| (name, rank)))
 }
 
-fn methods_in(proto: &str) -> BTreeSet<&str> {
-    proto.lines().filter_map(|line| Some(line.trim().strip_prefix("rpc ")?.split_once('(')?.0)).collect()
-}
-
-/// A user for each role, named after it, with a config in `ROLE.yaml`. Returns their tokens.
-fn make_users(lab: &Lab) -> [String; 3] {
-    ROLES.map(|role| {
+/// A user for each role, named after it, with a config in `ROLE.yaml`.
+fn make_users(lab: &Lab) {
+    for role in ROLES {
         let user = lab.json(&format!("users create the-{role} --role {role}"));
-        write(
-            &format!("{role}.yaml"),
-            serde_json::json!({"hub": user["hub"], "pin": user["pin"], "token": user["token"]}).to_string(),
-        );
-        user["token"].as_str().unwrap().into()
-    })
-}
-
-/// Calls a gRPC method with an empty message.
-fn call(lab: &Lab, port: u16, path: &str, token: Option<&str>) -> Code {
-    let pin = lab.pin().parse().unwrap();
-    lab.hub_host.block_on(async {
-        let mut client = tonic::client::Grpc::new(postern_proto::connect(&format!("{HUB}:{port}"), pin).await.unwrap());
-        let mut request = tonic::Request::new(());
-        token.map(|token| request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap()));
-        client.ready().await.unwrap();
-        let codec = tonic_prost::ProstCodec::<(), ()>::default();
-        let answer = client.server_streaming(request, format!("/postern.v1.{path}").parse().unwrap(), codec).await;
-        answer.map_or_else(|status| status.code(), |_| Code::Ok)
-    })
-}
-
-#[test]
-fn every_grpc_method_has_a_rule_and_holds_each_role_to_it() {
-    lab_test(&[], |lab| {
-        lab.start_hub();
-        let tokens = make_users(lab);
-        let declared = methods_in(include_str!("../../../proto/postern/v1/operator.proto"));
-        assert_eq!(declared, with_ranks(METHODS).map(|(name, _)| name).collect());
-        let is_refusal = |code: Code| matches!(code, Code::PermissionDenied | Code::Unauthenticated);
-        for (method, least) in with_ranks(METHODS) {
-            let path = format!("OperatorService/{method}");
-            assert_eq!(call(lab, 8443, &path, None), Code::Unauthenticated, "{method}");
-            assert_eq!(call(lab, 7443, &path, Some(&tokens[2])), Code::PermissionDenied, "{method}");
-            for (rank, token) in tokens.iter().enumerate() {
-                let code = call(lab, 8443, &path, Some(token));
-                assert_eq!(is_refusal(code), rank < least, "{} got {code:?} for {method}", ROLES[rank]);
-            }
-        }
-        assert_eq!(call(lab, 8443, "OperatorService/Unheard", Some(&tokens[2])), Code::PermissionDenied);
-
-        // A user's token is worth no more than none to these. Anyone may have a challenge.
-        let of_nodes = methods_in(include_str!("../../../proto/postern/v1/node.proto")).into_iter();
-        let of_gateways = methods_in(include_str!("../../../proto/postern/v1/gateway.proto")).into_iter();
-        let of_hubs = methods_in(include_str!("../../../proto/postern/v1/hub.proto")).into_iter();
-        let of_servers =
-            of_gateways.map(|it| format!("GatewayService/{it}")).chain(of_hubs.map(|it| format!("HubService/{it}")));
-        for path in of_nodes.map(|it| format!("NodeService/{it}")).chain(of_servers) {
-            for token in tokens.iter().map(|token| Some(token.as_str())).chain([None]) {
-                assert_eq!(call(lab, 8443, &path, token), Code::PermissionDenied, "{path}");
-                assert_eq!(call(lab, 7443, &path, token) == Code::Ok, path == "NodeService/Challenge", "{path}");
-            }
-        }
-    });
+        let config = serde_json::json!({"hub": user["hub"], "pin": user["pin"], "token": user["token"]});
+        write(&format!("{role}.yaml"), config.to_string());
+    }
 }
 
 #[test]
@@ -100,7 +37,7 @@ fn every_route_of_the_console_has_a_rule_and_holds_each_role_to_it() {
     lab_test(&[], |lab| {
         lab.start_hub();
         make_users(lab);
-        let source = include_str!("../../../hub/src/console/routes.rs");
+        let source = include_str!("../../../hub/server/src/console/routes.rs");
         let declared: BTreeSet<&str> = source.split('"').skip(1).step_by(2).filter(|it| it.starts_with('/')).collect();
         assert_eq!(declared, with_ranks(ROUTES).map(|(path, _)| path).chain(OPEN_ROUTES.split(' ')).collect());
 

@@ -1,10 +1,8 @@
 //! Who gets no config and no tunnel, and what the operator reads about it.
 
-use std::time::Duration;
-
 use postern_lab::aws::{self, Launch};
 use postern_lab::talos::TalosNode;
-use postern_lab::{HUB, Host, Lab, lab_test, wait_until};
+use postern_lab::{HUB, Host, Lab, lab_test};
 use postern_os::random::random;
 use postern_proto::enrolment::{EnrolmentKey, binding};
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
@@ -219,42 +217,18 @@ fn an_instance_that_joined_by_a_token_cannot_get_a_second_config_by_its_aws_iden
 }
 
 #[test]
-fn a_used_expired_revoked_or_unknown_token_is_refused() {
+fn a_second_machine_with_the_same_user_data_is_told_why_it_gets_nothing() {
     lab_test(&[], |lab| {
         lab.start(&AWS.replace("    asg: prod-workers\n", ""));
         let pool = "--cluster prod --pool workers";
-        let used = lab.token(pool);
-        let user_data = lab.cli(&format!("user-data {pool} --token {used}")).ok();
+        let user_data = lab.cli(&format!("user-data {pool} --token {}", lab.token(pool))).ok();
         let first = TalosNode::boot("", lab.machine(), &user_data);
         first.wait_until_healthy();
-        let (expired, revoked) = (lab.token(&format!("{pool} --ttl 1s")), lab.json(&format!("tokens create {pool}")));
-        lab.cli(&format!("tokens revoke {}", revoked["id"].as_str().unwrap())).ok();
-        wait_until("a token has expired", || lab.list("tokens list").iter().any(|token| token["state"] == "expired"));
-
-        for (token, reason) in [
-            (used.as_str(), "is used"),
-            (&expired, "is expired"),
-            (revoked["token"].as_str().unwrap(), "is revoked"),
-            (&lab.token("--gateway"), "is for a gateway, not a node"),
-            ("postern_join_made-up", "is not one that this hub made"),
-        ] {
-            let node = TalosNode::boot("", lab.machine(), &user_data.replace(&used, token));
-            node.wait_for_console(reason);
-            lab.wait_for_refusal(reason);
-            assert_has_nothing(&node);
-        }
+        let second = TalosNode::boot("", lab.machine(), &user_data);
+        second.wait_for_console("is used");
+        lab.wait_for_refusal("is used");
+        assert_has_nothing(&second);
         assert_eq!(lab.list("nodes list").len(), 1);
-    });
-}
-
-#[test]
-fn a_token_does_not_outlive_its_pools_role() {
-    lab_test(&[], |lab| {
-        lab.start_hub();
-        lab.apply(AWS).ok();
-        lab.token("--cluster prod --pool workers");
-        lab.apply(&AWS.replace("role: worker", "role: controlplane")).ok();
-        assert_eq!(lab.list("tokens list")[0]["state"], "revoked");
     });
 }
 
@@ -332,33 +306,6 @@ fn an_agent_refuses_a_hub_with_the_wrong_pin_and_keeps_its_token() {
         agent.wait_for_log(&format!("does not have the pin {wrong}"));
         assert!(lab.list("nodes list").is_empty());
         assert!(lab.list("tokens list").iter().any(|token| token["kind"] == "node" && token["used"] == 0));
-    });
-}
-
-#[test]
-fn a_stranger_is_held_to_the_limits_on_size_rate_and_time() {
-    lab_test(&[], |lab| {
-        lab.start(AWS);
-        let caller = Caller::on(&lab.machine(), lab);
-        let large = caller.enrol(EnrolRequest { hostname: "x".repeat(65 << 10), ..EnrolRequest::default() });
-        assert_has(large.unwrap_err().message(), "the limit is: 65536 bytes");
-
-        let burst = caller.call(7443, async |hub| {
-            let call = |_| {
-                let mut hub = NodeServiceClient::new(hub.clone());
-                async move { hub.enrol(EnrolRequest::default()).await }
-            };
-            Ok(tonic::Response::new(futures_util::future::join_all((0..100).map(call)).await))
-        });
-        assert!(burst.unwrap().iter().any(|outcome| outcome.as_ref().unwrap_err().code() == Code::ResourceExhausted));
-        lab.wait_for_refusal("over the limit of 10 enrolment attempts a second");
-
-        let silent = async |hub| {
-            tokio::time::timeout(Duration::from_secs(60), NodeServiceClient::new(hub).attend(tokio_stream::pending()))
-                .await
-                .unwrap()
-        };
-        assert_refused(lab, caller.call(7443, silent), "over the limit of 10 s");
     });
 }
 

@@ -116,7 +116,7 @@ struct Edge<'a> {
     global: &'a Global,
     name: &'a str,
     bucket: Bucket,
-    workspace: Workspace<'a>,
+    workspace: Workspace<'a, Account>,
 }
 
 impl Command {

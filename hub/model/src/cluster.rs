@@ -1,0 +1,72 @@
+//! A cluster, as it was last applied.
+
+use std::net::SocketAddr;
+use std::sync::OnceLock;
+
+use postern_cloud::{GroupName, Provider, Scope};
+use postern_cluster::{Cluster, Inputs, Pool};
+use postern_talos::config::Shape;
+
+use crate::Timestamp;
+
+postern_os::string_id!(ClusterName);
+
+pub struct ClusterRecord {
+    pub name: ClusterName,
+    pub spec: Cluster,
+    /// Random, and new whenever the file or `hubs` changes.
+    pub revision: String,
+    /// The file's text.
+    pub file: String,
+    pub shape: Option<Shape>,
+    pub sealed_secrets: Option<String>,
+    pub updated_at: Timestamp,
+    /// The hubs that its nodes' configs name. Empty while the first hub is alone.
+    pub hubs: Vec<SocketAddr>,
+    /// Slow to work out, and so kept from the first use.
+    inputs: OnceLock<Inputs>,
+}
+
+impl ClusterRecord {
+    /// A new revision, with no secrets yet.
+    pub fn new(spec: Cluster, file: String, now: Timestamp) -> Self {
+        Self {
+            name: spec.name.as_str().into(),
+            spec,
+            revision: postern_os::random::new_id(),
+            file,
+            shape: None,
+            sealed_secrets: None,
+            updated_at: now,
+            hubs: Vec::new(),
+            inputs: OnceLock::new(),
+        }
+    }
+
+    /// A short name for all that goes into a node's config. It changes when a hub comes or goes for good.
+    pub fn inputs_of(&self, pool: &str, node: &str) -> String {
+        let from_the_file = self.inputs.get_or_init(|| Inputs::new(&self.spec)).of(pool, node);
+        self.hubs.iter().fold(from_the_file.into(), |inputs, hub| format!("{inputs} {hub}"))
+    }
+}
+
+/// Where a cluster's instances are, if it is in a cloud.
+pub fn cloud_scope(spec: &Cluster) -> Option<Scope> {
+    let aws = spec.aws.as_ref()?;
+    Some(Scope {
+        provider: Provider::Aws,
+        account: aws.account.clone(),
+        region: aws.region.clone(),
+        role: aws.role.clone(),
+        groups: spec.pools.iter().filter_map(group_of).collect(),
+    })
+}
+
+/// The scaling group whose instances are the pool's nodes, if it has one.
+pub fn group_of(pool: &Pool) -> Option<GroupName> {
+    pool.asg.as_deref().map(Into::into)
+}
+
+pub fn pool_of_group<'a>(spec: &'a Cluster, group: &GroupName) -> Option<&'a Pool> {
+    spec.pools.iter().find(|pool| pool.asg.as_deref() == Some(group))
+}

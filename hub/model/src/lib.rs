@@ -1,0 +1,33 @@
+//! What the hub knows: ids, records, states with their legal transitions, and who may do what. Nothing here does I/O.
+//!
+//! The types that derive `Serialize` are stored as JSON. A new field needs a default, and a migration of the store,
+//! which keeps an older hub from dropping that field.
+
+mod actor;
+mod alert;
+mod audit;
+mod cluster;
+mod cluster_progress;
+mod diagnostic;
+mod gateway;
+mod hub;
+mod infra;
+mod node;
+mod node_progress;
+mod permission;
+mod token;
+
+pub use actor::{Actor, Principal, UserRecord};
+pub use alert::{Alert, AlertKind, RaisedAlert};
+pub use audit::{AuditAction, AuditFilter, AuditRecord, Refusal};
+pub use cluster::{ClusterName, ClusterRecord, cloud_scope, group_of, pool_of_group};
+pub use cluster_progress::{BootstrapChoice, ClusterProgress, Formation, RolloutStop, Vacancy};
+pub use diagnostic::Diagnostic;
+pub use gateway::{GatewayId, GatewayRecord, TunnelEndpoint, gateways_for_node};
+pub use hub::{HubRecord, TunnelRange};
+pub use infra::{InfraRecord, Recipe, RunEnd, RunKind, RunRecord, RunState, SavedPlan, StoredModule};
+pub use node::{IllegalTransition, InstanceRecord, NodeEvent, NodeId, NodeRecord, NodeState};
+pub use node_progress::{AppliedConfig, ChangeKind, Condition, Departure, DepartureCause, NodeChange, NodeProgress};
+pub use permission::{Forbidden, NodeKind, Permission, UserRole};
+pub use postern_os::clock::Timestamp;
+pub use token::{TokenPurpose, TokenRecord, TokenState};

@@ -1,0 +1,128 @@
+//! How far the hub has got with a node.
+
+use postern_talos::Version;
+use serde::{Deserialize, Serialize};
+
+use crate::Timestamp;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeProgress {
+    /// Set once a config has been released to the node. During a change, this is what the change leads to.
+    #[serde(rename = "setup")]
+    pub config: Option<AppliedConfig>,
+    pub change: Option<NodeChange>,
+    /// Whether the node has ever been healthy.
+    pub was_healthy: bool,
+    /// When the hub rebooted the node because its services had given up.
+    #[serde(rename = "retried_at")]
+    pub rebooted_at: Vec<Timestamp>,
+    /// Whether the node is pending only because its pool has no vacancy.
+    pub may_replace: bool,
+    /// Whether etcd can take this control plane, which gets no config before that.
+    pub may_join: bool,
+    /// Set while the node waits for its turn to leave, with the cause and the words for its history.
+    pub removal: Option<(DepartureCause, String)>,
+    pub departure: Option<Departure>,
+}
+
+/// A node's way out of its cluster, once that has begun.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Departure {
+    pub cause: DepartureCause,
+    pub why: String,
+    pub since: Timestamp,
+    /// When the hub stops waiting for the node's pods to go.
+    pub deadline: Timestamp,
+    pub is_drained: bool,
+    #[serde(rename = "has_left")]
+    pub was_asked_to_leave_etcd: bool,
+    /// Whether the node's history says that it has left etcd.
+    #[serde(default, rename = "is_out")]
+    pub has_left_etcd: bool,
+    /// Why the latest call of the departure failed.
+    pub trouble: Option<String>,
+}
+
+/// A departure's cause only ever moves down this list.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum DepartureCause {
+    Remove,
+    Replace,
+    Spot,
+    Terminating,
+    Dead,
+}
+
+/// All that tells two configs, or two installs, of one node apart.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct AppliedConfig {
+    /// From [`crate::ClusterRecord::inputs_of`]. Empty if it is not known which config the node took.
+    pub inputs: String,
+    pub kubernetes: Version,
+    pub kubelet: Version,
+    pub talos: Version,
+    pub installer: Option<String>,
+}
+
+/// An upgrade or a new config that a node is in the middle of.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NodeChange {
+    pub kind: ChangeKind,
+    pub from: AppliedConfig,
+    pub began_at: Timestamp,
+    /// The node's boot when the change began.
+    pub boot_id: String,
+    /// The node must get back to at least this condition.
+    pub before: Condition,
+    /// Whether the node reboots for the change, once it has said so.
+    pub reboots: Option<bool>,
+    pub well_since: Option<Timestamp>,
+}
+
+/// In the order in which a node gets them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ChangeKind {
+    Upgrade,
+    Config,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Condition {
+    pub healthy: bool,
+    pub serves_api: bool,
+    /// Whether the node's controller manager and scheduler run too.
+    pub controls: bool,
+    pub ready: bool,
+}
+
+impl NodeProgress {
+    /// What the node runs, or may still run.
+    pub fn configs(&self) -> impl Iterator<Item = &AppliedConfig> {
+        self.change.iter().map(|change| &change.from).chain(&self.config)
+    }
+}
+
+impl Departure {
+    pub fn new(cause: DepartureCause, why: String, since: Timestamp, seconds_to_drain: i64) -> Self {
+        Self {
+            cause,
+            why,
+            since,
+            deadline: since + seconds_to_drain,
+            is_drained: false,
+            was_asked_to_leave_etcd: false,
+            has_left_etcd: false,
+            trouble: None,
+        }
+    }
+}
+
+impl DepartureCause {
+    /// Whether nothing happens to the machine unless the hub does it.
+    pub fn is_voluntary(self) -> bool {
+        self <= Self::Replace
+    }
+}

@@ -1,0 +1,48 @@
+//! Join tokens.
+
+use crate::{ClusterName, Timestamp};
+
+#[derive(Clone, Debug)]
+pub struct TokenRecord {
+    pub id: String,
+    pub hash: String,
+    pub purpose: TokenPurpose,
+    pub uses: u32,
+    pub used: u32,
+    pub expires_at: Timestamp,
+    pub revoked_at: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum TokenPurpose {
+    Gateway,
+    Node {
+        cluster: ClusterName,
+        pool: String,
+        /// The one named node that the token is for, if it is not for any of the pool's.
+        name: Option<String>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum TokenState {
+    Valid,
+    Revoked,
+    Used,
+    Expired,
+}
+
+impl TokenRecord {
+    pub fn state(&self, now: Timestamp) -> TokenState {
+        if self.revoked_at.is_some() {
+            TokenState::Revoked
+        } else if self.used >= self.uses {
+            TokenState::Used
+        } else if now >= self.expires_at {
+            TokenState::Expired
+        } else {
+            TokenState::Valid
+        }
+    }
+}

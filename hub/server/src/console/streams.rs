@@ -1,0 +1,50 @@
+//! Server-sent events.
+
+use std::time::Duration;
+
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{Stream, StreamExt};
+use postern_os::text::printable;
+use postern_store::Topic;
+use tokio::time::sleep;
+
+use super::PageRequest;
+use crate::base::error::Result;
+use crate::shared::outbox;
+use crate::shared::peer_hubs::RunId;
+
+const SHORTEST_PAUSE: Duration = Duration::from_millis(700);
+/// Who is connected is not stored, and so not announced.
+const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+
+/// Says only that something may have changed.
+pub async fn changes(request: PageRequest) -> Result<Response> {
+    let mut flows = request.services.egress.flow_log(&request.actor)?.subscribe();
+    let mut store = request.auth.store.changes().subscribe(Topic::Anything);
+    Ok(events(outbox::stream(|events| async move {
+        loop {
+            events.send(Event::default().data("changed")).await;
+            sleep(SHORTEST_PAUSE).await;
+            tokio::select! { _ = store.changed() => {}, _ = flows.changed() => {}, () = sleep(LONGEST_PAUSE) => {} }
+        }
+    })))
+}
+
+/// A run's output from its start, and then `end`.
+pub async fn output(request: PageRequest) -> Result<Response> {
+    let id = RunId { cluster: request.field("cluster").into(), number: request.number("run")?.unwrap_or(0) };
+    let mut pages = request.services.infra.follow(&request.actor, id)?;
+    Ok(events(outbox::stream(|events| async move {
+        while let Some(Ok(page)) = pages.next().await {
+            let text: String = page.lines.iter().map(|line| printable(line) + "\n").collect();
+            events.send(Event::default().data(serde_json::Value::from(text).to_string())).await;
+        }
+        events.send(Event::default().event("end").data("end")).await;
+        Ok(())
+    })))
+}
+
+fn events(events: impl Stream<Item = Result<Event>> + Send + 'static) -> Response {
+    Sse::new(events).keep_alive(KeepAlive::default()).into_response()
+}

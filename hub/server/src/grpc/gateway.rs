@@ -1,0 +1,86 @@
+//! `GatewayService`, which gateways call.
+
+use postern_model::NodeId;
+use postern_proto::v1::gateway_service_server::GatewayService;
+use postern_proto::v1::{self, gateway_report};
+use tonic::{Request, Streaming};
+
+use super::gate::found;
+use super::{Api, Replies, Reply, inbox, invalid, replies, reply};
+use crate::base::error::Result;
+use crate::services::gateways::{FromGateway, GatewayHello, GatewayUpdate, Peer, SelfReport, Sibling};
+use crate::shared::connection::ConnectionGuard;
+use crate::shared::outbox;
+
+#[tonic::async_trait]
+impl GatewayService for Api {
+    type SyncStream = Replies<v1::GatewayUpdate>;
+
+    async fn register(&self, request: Request<v1::RegisterRequest>) -> Reply<v1::RegisterReply> {
+        let connection: ConnectionGuard = found(&request)?;
+        let v1::RegisterRequest { token, credential } = request.get_ref();
+        let register = self.services.gateways.register(connection.address, token, credential);
+        reply(v1::RegisterReply { gateway_id: self.noting_refusal(&connection, register).await?.into() })
+    }
+
+    async fn sync(&self, request: Request<Streaming<v1::GatewayReport>>) -> Reply<Self::SyncStream> {
+        let id = found(&request)?;
+        let connection: ConnectionGuard = found(&request)?;
+        let mut reports = request.into_inner();
+        let Some(gateway_report::Kind::Hello(hello)) = reports.message().await?.and_then(|report| report.kind) else {
+            return Err(invalid("the first report must be a hello").into());
+        };
+        let run = self.services.gateways.greet(id, connection.address, read_hello(hello)?).await?;
+        let services = self.services.clone();
+        replies(outbox::stream(|outbox| async move {
+            services.gateways.serve(run, inbox(reports, from_gateway), outbox).await
+        }))
+    }
+}
+
+fn read_hello(hello: v1::GatewayHello) -> Result<GatewayHello> {
+    let v1::GatewayHello { wireguard_public_key, endpoint, zone, version, sibling_key, run_id } = hello;
+    let (Ok(wireguard_key), Ok(endpoint)) = (wireguard_public_key.try_into(), endpoint.parse()) else {
+        return Err(invalid("a gateway needs a WireGuard key and an endpoint"));
+    };
+    Ok(GatewayHello { wireguard_key, endpoint, zone, version, sibling_key, run_id })
+}
+
+fn from_gateway(report: v1::GatewayReport) -> Option<FromGateway> {
+    match report.kind? {
+        gateway_report::Kind::Status(status) => Some(FromGateway::Status(SelfReport {
+            is_ready: status.is_ready.unwrap_or(status.problem.is_empty()),
+            problem: status.problem,
+            live_nodes: status.live_nodes.into_iter().map(Into::into).collect(),
+            open_flows: status.open_flows,
+            addresses: status.addresses.iter().filter_map(|address| address.parse().ok()).collect(),
+        })),
+        gateway_report::Kind::Flows(batch) => Some(FromGateway::Flows(batch.flows, batch.dropped)),
+        gateway_report::Kind::Hello(_) => None,
+    }
+}
+
+impl From<GatewayUpdate> for v1::GatewayUpdate {
+    fn from(update: GatewayUpdate) -> Self {
+        let peer = |(id, peer): (NodeId, Peer)| v1::TunnelPeer {
+            node_id: id.into(),
+            name: peer.name,
+            cluster: peer.cluster.into(),
+            public_key: peer.public_key.into(),
+            address: peer.address.to_string(),
+        };
+        let sibling = |Sibling { endpoint, key }| v1::Sibling { endpoint: endpoint.to_string(), key };
+        Self {
+            tunnel_range: update.tunnel_range.0.to_string(),
+            clusters: update
+                .policies
+                .into_iter()
+                .map(|(name, egress)| v1::ClusterPolicy { name: name.into(), egress })
+                .collect(),
+            removed_clusters: update.removed_clusters.into_iter().map(Into::into).collect(),
+            peers: update.peers.into_iter().map(peer).collect(),
+            removed_peers: update.removed_peers.into_iter().map(Into::into).collect(),
+            siblings: update.siblings.map(|all| v1::Siblings { gateways: all.into_iter().map(sibling).collect() }),
+        }
+    }
+}

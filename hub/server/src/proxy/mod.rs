@@ -1,0 +1,98 @@
+//! Passes kubectl's and talosctl's calls on to a cluster, under a certificate in the user's name that never leaves the hub.
+
+mod kubectl;
+mod talosctl;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use anyhow::Context;
+use axum::extract::Request;
+use axum::http::header::AUTHORIZATION;
+use postern_model::{Actor, AuditAction, ClusterRecord, NodeRecord, NodeState, Permission, UserRecord};
+use postern_store::Store;
+use tokio::sync::Mutex;
+
+use crate::base::error::Result;
+use crate::base::keys::ClusterApi;
+use crate::shared::auth::{Auth, Caller, token_in};
+use crate::shared::connection::ConnectionGuard;
+use crate::shared::fleet::Fleet;
+use crate::shared::node_api::NodeClient;
+use crate::shared::refusals::Refusals;
+
+const CALLS_REMEMBERED: usize = 256;
+
+pub struct Proxy {
+    pub store: Store,
+    pub fleet: Arc<Fleet>,
+    pub auth: Arc<Auth>,
+    pub nodes: Arc<NodeClient>,
+    pub refusals: Arc<Refusals>,
+}
+
+/// What the proxy remembers of one connection to the hub.
+#[derive(Clone, Default)]
+pub struct ProxyConnection {
+    /// The calls that have been audited, each as its user, its cluster and its words.
+    audited: Arc<Mutex<BTreeSet<[String; 3]>>>,
+    /// The connection to an API server that the last request went over.
+    upstream: Arc<Mutex<Option<kubectl::Upstream>>>,
+}
+
+/// A user on the way to one of a cluster's APIs.
+struct ProxyUser {
+    user: UserRecord,
+    actor: Actor,
+    cluster: Arc<ClusterRecord>,
+    guard: ConnectionGuard,
+    connection: ProxyConnection,
+}
+
+impl Proxy {
+    /// Lets the holder of a kubeconfig or a talosconfig through, if that is still a user. The token is not passed on.
+    async fn admit(&self, request: &mut Request, api: ClusterApi) -> Result<ProxyUser> {
+        let token = request.headers_mut().remove(AUTHORIZATION).and_then(|value| token_in(value.as_bytes()));
+        let guard: ConnectionGuard = request.extensions().get().cloned().context("a request has no connection")?;
+        let connection = request.extensions().get().cloned().context("a request has no connection")?;
+        let (user, cluster) = self.auth.cluster_user(&token.unwrap_or_default(), api).await?;
+        let actor = Actor::user(&user, guard.address);
+        actor.require(Permission::ReachClusters)?;
+        guard.admit_as(Caller::user(&user));
+        Ok(ProxyUser { user, actor, cluster, guard, connection })
+    }
+
+    /// Audits a call before it is passed on. A call that the connection has made before is not, since some clients poll.
+    async fn audit(&self, caller: &ProxyUser, action: AuditAction, call: String) -> Result<()> {
+        let cluster = &caller.cluster.name;
+        let key = [caller.user.token_hash.clone(), cluster.to_string(), call.clone()];
+        let mut audited = caller.connection.audited.lock().await;
+        if !audited.contains(&key) {
+            let mut tx = self.store.write().await?;
+            tx.audit(&caller.actor, action, cluster, &call);
+            tx.commit().await?;
+            if audited.len() < CALLS_REMEMBERED {
+                audited.insert(key);
+            }
+        }
+        Ok(())
+    }
+
+    /// Oldest first.
+    async fn configured_nodes(&self, cluster: &ClusterRecord) -> Result<Vec<Arc<NodeRecord>>> {
+        let fleet = self.fleet.read().await?;
+        Ok(fleet.nodes(Some(&cluster.name)).filter(|node| node.state == NodeState::Configured).cloned().collect())
+    }
+}
+
+impl ProxyUser {
+    /// Its name in a certificate.
+    fn name(&self) -> String {
+        format!("postern:{}", self.user.name)
+    }
+
+    /// Whoever may change a cluster and read its secrets is an admin inside it too. Anyone else only reads.
+    fn is_admin(&self) -> bool {
+        self.actor.may(Permission::ManageClusters) && self.actor.may(Permission::ReadSecrets)
+    }
+}

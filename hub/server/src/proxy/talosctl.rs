@@ -1,0 +1,121 @@
+//! Passes talosctl's calls to a node.
+
+use std::sync::Arc;
+
+use axum::body::Body;
+use axum::extract::Request;
+use axum::http::HeaderMap;
+use axum::response::Response;
+use futures_util::StreamExt;
+use http_body_util::{BodyStream, StreamBody};
+use hyper::body::{Body as _, Frame, Incoming};
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use postern_cluster::Role;
+use postern_model::{AuditAction, NodeRecord, Permission};
+use postern_proto::ANY_CONTROL_PLANE;
+use tonic::Status;
+
+use super::{Proxy, ProxyUser};
+use crate::base::error::{Error, Result};
+use crate::base::keys::ClusterApi;
+use crate::shared::node_api::{Identity, NodeRef, first_to_answer, in_time};
+
+/// The headers in which talosctl names the nodes that a call is for. The first outranks the second.
+const NODE: &str = "node";
+const NODES: &str = "nodes";
+
+impl Proxy {
+    /// Fails only for a caller that is not let in. Any later error is in the response.
+    pub async fn talosctl(&self, mut request: Request) -> Result<Response> {
+        let caller = self.admit(&mut request, ClusterApi::Talos).await?;
+        Ok(self.forward_to_talos(&caller, request).await.unwrap_or_else(|error| Status::from(error).into_http()))
+    }
+
+    async fn forward_to_talos(&self, caller: &ProxyUser, mut request: Request) -> Result<Response> {
+        let path = request.uri().path().to_owned();
+        self.check_may_pass(caller, &path).await?;
+        let (header, targets) = take_targets(request.headers_mut());
+        // A call that changes a node must say which node.
+        let may_change = caller.is_admin() && !targets.is_empty();
+        if may_change {
+            self.audit(caller, AuditAction::TalosctlUsed, format!("{path} on {}", targets.join(", "))).await?;
+        }
+
+        let mut nodes = self.configured_nodes(&caller.cluster).await?;
+        let address = |node: &NodeRecord| node.fixed_address(&caller.cluster.spec).map(|address| address.to_string());
+        let is_target = |node: &Arc<NodeRecord>| match &targets[..] {
+            [only] => *only == node.name || Some(only) == address(node).as_ref(),
+            _ => false,
+        };
+        if nodes.iter().any(|node| is_target(node) && address(node).is_none()) {
+            // The node's DHCP address may be another machine's by now, so only its own agent is sure to lead to it.
+            nodes.retain(is_target);
+        } else {
+            for target in &targets {
+                let unsure = || Error::Invalid(format!("{target} has no fixed address, so name it alone"));
+                let named = nodes.iter().find(|node| node.name == *target);
+                let target = named.map_or(Some(target.clone()), |node| address(node)).ok_or_else(unsure)?;
+                request.headers_mut().append(header, target.parse().map_err(anyhow::Error::from)?);
+            }
+            // Only a control plane passes a call on.
+            nodes.retain(|node| node.role == Role::ControlPlane || is_target(node));
+            nodes.sort_by_key(|node| (node.role != Role::ControlPlane, !is_target(node), !node.progress.was_healthy));
+        }
+
+        let who = Identity { name: &caller.name(), group: if may_change { "os:admin" } else { "os:reader" } };
+        let attempts =
+            nodes.iter().map(|node| (&**node, self.nodes.talos_as(NodeRef::new(&caller.cluster, node), who)));
+        let attempts = attempts.collect();
+        let connect = async {
+            let stream = TokioIo::new(first_to_answer(attempts).await?);
+            in_time(http2::handshake(TokioExecutor::new(), stream)).await
+        };
+        let (mut sender, connection) = connect.await.map_err(|why| Error::TryAgain(why.to_string()))?;
+        tokio::spawn(connection);
+        let response = sender.send_request(request).await;
+        Ok(response.map_err(|cause| Error::TryAgain(format!("the node hung up: {cause}")))?.map(unavailable_if_cut))
+    }
+
+    async fn check_may_pass(&self, caller: &ProxyUser, path: &str) -> Result<()> {
+        let why = match path.rsplit('/').next() {
+            Some("Kubeconfig" | "GenerateClientConfiguration") => {
+                "that would make a key which outlives its user; use `postern kubeconfig`, `postern apply` for an upgrade, \
+                 or --drain=false"
+            }
+            Some("Bootstrap")
+                if !self.store.read().await?.progress(&caller.cluster.name).await?.formation.is_done() =>
+            {
+                "the hub bootstraps this cluster, and a second call would make a second one"
+            }
+            // Talos shows a reader its manifests, and with them the cluster's bootstrap token.
+            _ if path.starts_with("/cosi.") && !caller.actor.may(Permission::ReadSecrets) => {
+                "Talos's resources hold secrets, so to read them takes the role admin"
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::Denied(why.into()))
+    }
+}
+
+/// Takes out the nodes that a call is for. Returns them, after the header that named them.
+fn take_targets(headers: &mut HeaderMap) -> (&'static str, Vec<String>) {
+    let header = if headers.contains_key(NODE) { NODE } else { NODES };
+    let named = headers.get_all(header).iter().filter_map(|value| value.to_str().ok());
+    let targets = named.filter(|name| *name != ANY_CONTROL_PLANE).map(str::to_owned).collect();
+    headers.remove(NODE);
+    headers.remove(NODES);
+    (header, targets)
+}
+
+/// talosctl follows a node through a reboot only if its stream ends with this status.
+fn unavailable_if_cut(body: Incoming) -> Body {
+    if body.is_end_stream() {
+        return Body::empty();
+    }
+    let unavailable = |_| {
+        let mut trailers = HeaderMap::new();
+        Status::unavailable("the node hung up").add_header(&mut trailers).map(|()| Frame::trailers(trailers))
+    };
+    Body::new(StreamBody::new(BodyStream::new(body).map(move |frame| frame.or_else(unavailable))))
+}

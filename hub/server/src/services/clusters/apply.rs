@@ -1,0 +1,253 @@
+//! Makes or changes a cluster from its file.
+
+use postern_cluster::{Cluster, Included};
+use postern_model::{Actor, AuditAction, ClusterName, ClusterRecord, Formation, Permission, TokenPurpose};
+use postern_os::text::printable;
+use postern_planner::Goal;
+use postern_proto::Flow;
+use postern_store::{ReadTx, WriteTx};
+use postern_talos::Secrets;
+use postern_talos::config::Shape;
+use tokio::task::spawn_blocking;
+
+use super::{Clusters, validate};
+use crate::base::error::{Error, Result};
+use crate::shared::join_tokens::revoke_token;
+
+const CHANGES_AUDITED: usize = 10;
+
+pub struct ApplyRequest {
+    /// For error messages.
+    pub file_name: String,
+    pub text: String,
+    pub files: Vec<IncludedFile>,
+    /// talosctl's `secrets.yaml`. Secrets mean a cluster that already runs, unless `is_new` is set.
+    pub secrets: Option<String>,
+    pub is_new: bool,
+    pub dry_run: bool,
+}
+
+/// A patch or a manifest.
+pub struct IncludedFile {
+    /// As the cluster file has it: the path of this file, or of its folder.
+    pub path: String,
+    pub name: String,
+    pub text: String,
+}
+
+/// What an apply did, or would do.
+#[derive(Default)]
+pub struct Applied {
+    pub cluster: ClusterName,
+    pub created: bool,
+    pub changes: Vec<String>,
+    /// How each pool's machine config changes, with secrets hidden.
+    pub config_changes: Vec<String>,
+    pub warnings: Vec<String>,
+    /// For a dry run: what passed in the last day, and would now be denied.
+    pub broken_flows: Vec<Flow>,
+    pub nodes_to_change: usize,
+    /// Whether the `infra` section asks for something that has not been made yet.
+    pub infra_is_due: bool,
+}
+
+impl Clusters {
+    pub async fn apply(&self, actor: &Actor, request: ApplyRequest) -> Result<Applied> {
+        actor.require(Permission::ManageClusters)?;
+        let ApplyRequest { file_name, text, files, secrets, is_new, dry_run } = request;
+        // All that takes a while is done before the transaction.
+        let given = secrets.map(|text| Secrets::from_yaml(&text)).transpose();
+        let given = given.map_err(|fault| Error::Invalid(printable(&fault.in_file("the secrets"))))?;
+        let now = self.clock.now();
+        let read = move || read_file(&file_name, &text, &files).map(|spec| ClusterRecord::new(spec, text, now));
+        let mut new = spawn_blocking(read).await??;
+        let old = self.store.read().await?.find_cluster(&new.name).await?;
+        let formation = self.first_formation(&new.spec, old.as_deref(), given.as_ref(), is_new)?;
+        if let Some(old) = &old {
+            new.sealed_secrets.clone_from(&old.sealed_secrets);
+            new.shape = old.shape;
+            new.hubs.clone_from(&old.hubs);
+        }
+        new.shape = new.shape.or(newest_shape(&new.spec));
+        if new.sealed_secrets.is_none() && new.spec.talos.is_some() && !dry_run {
+            let secrets =
+                spawn_blocking(|| given.map_or_else(Secrets::generate, Ok)).await?.map_err(anyhow::Error::from)?;
+            new.sealed_secrets = Some(self.store.sealer().seal_secrets(&new.name, &secrets.to_yaml())?);
+        }
+        let before = old.clone();
+        let (new, mut applied) = spawn_blocking(move || compare(before.as_deref(), &new).map(|it| (new, it))).await??;
+        if formation == Some(Formation::Imported) {
+            applied.changes.push("+ secrets: imported; the cluster already runs, and is never bootstrapped".into());
+        }
+
+        let old = old.as_deref();
+        if dry_run {
+            self.check(&mut self.store.read().await?, old, &new, &mut applied).await?;
+            if let Some(old) = old {
+                applied.broken_flows = self.policies.broken_flows(&old.spec, &new.spec).await?;
+            }
+            return Ok(applied);
+        }
+        let mut tx = self.store.write().await?;
+        self.check(&mut tx, old, &new, &mut applied).await?;
+        if old.is_none_or(|old| old.file != new.file || old.spec != new.spec) {
+            revoke_tokens_of_changed_pools(&mut tx, actor, old, &new).await?;
+            tx.audit(actor, AuditAction::ClusterApplied, &new.name, &summarise(&applied.changes));
+            tx.save_cluster(&new).await?;
+        }
+        applied.warnings.extend(restart_reconciling(&mut tx, actor, &new.name, formation, is_new).await?);
+        tx.commit().await?;
+        Ok(applied)
+    }
+
+    /// Checks the file against all else that is stored, and adds to `applied` what follows from that.
+    async fn check(
+        &self,
+        tx: &mut ReadTx,
+        old: Option<&ClusterRecord>,
+        new: &ClusterRecord,
+        applied: &mut Applied,
+    ) -> Result<()> {
+        let name = &new.name;
+        if tx.find_cluster(name).await?.as_ref().map(|it| &it.revision) != old.map(|it| &it.revision) {
+            return Err(Error::TryAgain(format!("cluster {name} was changed while this was applied; apply it again")));
+        }
+        let old = old.map(|old| &old.spec);
+        validate::check_on_hub(&new.spec, self.tunnel_range.0, &tx.clusters().await?)?;
+        let gateways = tx.gateways().await?;
+        for rule in &new.spec.egress.allow {
+            let refusal = |why: String| Error::Conflict(format!("the rule {rule} can never work: {why}"));
+            self.policies.check_rule(rule, &new.spec, &gateways).map_err(refusal)?;
+        }
+        let nodes = tx.nodes(name).await?;
+        let made = tx.infra(name).await?.applied;
+        validate::check_on_infra(old.filter(|_| made.is_some()), &new.spec, &nodes).map_err(Error::Conflict)?;
+        if new.spec.infra.is_some() {
+            applied.infra_is_due = Some(self.infra.variables(&new.spec)?) != made.map(|made| made.variables);
+        }
+        applied.warnings.extend(validate::check_on_nodes(old, &new.spec, &nodes).map_err(Error::Conflict)?);
+        if !nodes.is_empty() && applied.config_changes.iter().any(|line| line.contains(": cluster.etcd.")) {
+            applied
+                .warnings
+                .push("Talos reads `cluster.etcd` only at boot; reboot the control planes one at a time".into());
+        }
+        if let Some(goal) = Goal::new(new, &nodes) {
+            applied.nodes_to_change = nodes.iter().filter_map(|node| goal.next_change(node)).count();
+        }
+        Ok(())
+    }
+
+    /// How a cluster that gets its secrets now starts out. `None` if it has secrets already.
+    fn first_formation(
+        &self,
+        spec: &Cluster,
+        old: Option<&ClusterRecord>,
+        given: Option<&Secrets>,
+        is_new: bool,
+    ) -> Result<Option<Formation>> {
+        let name = &spec.name;
+        match (old.filter(|old| old.sealed_secrets.is_some()), given) {
+            (_, Some(_)) if spec.talos.is_none() => {
+                Err(Error::Invalid(format!("cluster {name} has no Talos pool, and takes no secrets")))
+            }
+            (Some(old), Some(given)) if self.secrets.of(old)?.secrets != *given => {
+                Err(Error::Conflict(format!("cluster {name} already has other secrets, and they cannot be replaced")))
+            }
+            (Some(_), _) => Ok(None),
+            (None, Some(_)) if !is_new => Ok(Some(Formation::Imported)),
+            (None, _) => Ok(Some(Formation::Unformed)),
+        }
+    }
+}
+
+fn read_file(file_name: &str, text: &str, files: &[IncludedFile]) -> Result<Cluster> {
+    let mut load = |path: &str| {
+        let found = files.iter().filter(|file| file.path == path);
+        let found: Vec<_> = found.map(|file| Included { name: file.name.clone(), text: file.text.clone() }).collect();
+        if found.is_empty() { Err(format!("the request holds no file for {path:?}")) } else { Ok(found) }
+    };
+    postern_cluster::read_with(text, &mut load).map_err(|fault| Error::Invalid(printable(&fault.in_file(file_name))))
+}
+
+fn newest_shape(spec: &Cluster) -> Option<Shape> {
+    spec.talos.as_ref().map(|talos| Shape::of(&talos.version))
+}
+
+/// All of the outcome that the two files alone decide.
+fn compare(old: Option<&ClusterRecord>, ClusterRecord { name, spec, shape, .. }: &ClusterRecord) -> Result<Applied> {
+    // The file was tried in the shape of a new cluster, and this cluster may keep an older shape.
+    if *shape != newest_shape(spec) {
+        for (pool, node) in spec.machines() {
+            spec.example_config_of(pool, node, &Secrets::stand_in(), *shape).map_err(Error::Conflict)?;
+        }
+    }
+    let old = old.map(|old| &old.spec);
+    Ok(Applied {
+        cluster: name.clone(),
+        created: old.is_none(),
+        changes: spec.changes_from(old),
+        config_changes: old
+            .filter(|old| *old != spec)
+            .map(|old| spec.config_changes_from(old, *shape))
+            .unwrap_or_default(),
+        warnings: spec.warnings(),
+        ..Applied::default()
+    })
+}
+
+fn summarise(changes: &[String]) -> String {
+    match changes.split_at(changes.len().min(CHANGES_AUDITED)) {
+        (all, []) => all.join("; "),
+        (first, rest) => format!("{}; and {} more", first.join("; "), rest.len()),
+    }
+}
+
+/// A token for workers must not come to admit control planes because a pool's name was used again.
+async fn revoke_tokens_of_changed_pools(
+    tx: &mut WriteTx,
+    actor: &Actor,
+    old: Option<&ClusterRecord>,
+    new: &ClusterRecord,
+) -> Result<()> {
+    let role = |cluster: Option<&ClusterRecord>, pool: &str| Some(cluster?.spec.pool(pool)?.role);
+    for mut token in tx.tokens().await? {
+        if let TokenPurpose::Node { cluster, pool, .. } = &token.purpose
+            && *cluster == new.name
+            && role(old, pool) != role(Some(new), pool)
+        {
+            revoke_token(tx, actor, &mut token, "its pool is gone or has another role").await?;
+        }
+    }
+    Ok(())
+}
+
+/// Makes the reconciler look at everything again. Returns what the operator should hear of that.
+async fn restart_reconciling(
+    tx: &mut WriteTx,
+    actor: &Actor,
+    name: &ClusterName,
+    formation: Option<Formation>,
+    is_new: bool,
+) -> Result<Option<String>> {
+    let mut progress = tx.progress(name).await?;
+    progress.access_is_granted = false;
+    progress.manifests_are_current = false;
+    progress.refused_since = None;
+    let mut note = None;
+    match formation {
+        Some(formation) => progress.formation = formation,
+        // A script may pass the flag each time, so it never makes a second cluster of one that might be running.
+        None if is_new && progress.formation == Formation::Imported => {
+            note =
+                Some(format!("--new is too late: {name} was imported as running; to start it anew, delete it first"));
+        }
+        None => {}
+    }
+    if let Some(stop) = progress.stop.take() {
+        progress.resumed_at = tx.now();
+        tx.audit(actor, AuditAction::RolloutResumed, name, &format!("at {}", stop.node));
+        note = Some(format!("the rollout had stopped at {}, and goes on from there", stop.node));
+    }
+    tx.save_progress(name, &progress).await?;
+    Ok(note)
+}

@@ -1,0 +1,136 @@
+//! Makes, shows and deletes clusters.
+
+mod apply;
+mod validate;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+pub use apply::{Applied, ApplyRequest, IncludedFile};
+use postern_model::{
+    Actor, AuditAction, ClusterName, ClusterRecord, InfraRecord, NodeState, Permission, RunRecord, TunnelRange,
+};
+use postern_os::clock::Clock;
+use postern_policy::Rule;
+use postern_store::Store;
+use secrecy::SecretString;
+
+use crate::base::error::{Error, Result};
+use crate::shared::cluster_secrets::ClusterSecrets;
+use crate::shared::fleet::Fleet;
+use crate::shared::infra_setup::InfraSetup;
+use crate::shared::policies::Policies;
+
+pub struct Clusters {
+    pub store: Store,
+    pub fleet: Arc<Fleet>,
+    pub secrets: Arc<ClusterSecrets>,
+    pub policies: Arc<Policies>,
+    pub infra: Arc<InfraSetup>,
+    pub clock: Arc<dyn Clock>,
+    pub tunnel_range: TunnelRange,
+}
+
+pub struct ClusterView {
+    pub record: Arc<ClusterRecord>,
+    /// By pool.
+    pub counts: HashMap<String, NodeCounts>,
+    pub temporary_rules: Vec<Rule>,
+    /// Set if the file has an `infra` section.
+    pub infra: Option<InfraView>,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct NodeCounts {
+    pub admitted: u32,
+    pub pending: u32,
+}
+
+pub struct InfraView {
+    pub record: InfraRecord,
+    /// Whether the file asks for something else than was last applied.
+    pub file_changed: bool,
+    pub last_run: Option<RunRecord>,
+}
+
+impl Clusters {
+    /// In the order of their names.
+    pub async fn records(&self, actor: &Actor) -> Result<Vec<Arc<ClusterRecord>>> {
+        actor.require(Permission::Read)?;
+        Ok(self.fleet.read().await?.clusters().map(|cluster| cluster.record.clone()).collect())
+    }
+
+    pub async fn list(&self, actor: &Actor) -> Result<Vec<ClusterView>> {
+        let mut views = Vec::new();
+        for cluster in self.records(actor).await? {
+            match self.get(actor, &cluster.name).await {
+                Err(Error::NotFound(_)) => {}
+                view => views.push(view?),
+            }
+        }
+        Ok(views)
+    }
+
+    pub async fn get(&self, actor: &Actor, name: &ClusterName) -> Result<ClusterView> {
+        actor.require(Permission::Read)?;
+        let mut view = {
+            let fleet = self.fleet.read().await?;
+            let cluster = fleet.cluster(name)?;
+            let mut counts: HashMap<String, NodeCounts> = HashMap::new();
+            for node in fleet.nodes(Some(name)) {
+                let counts = counts.entry(node.pool.clone()).or_default();
+                counts.admitted += u32::from(node.state.is_admitted());
+                counts.pending += u32::from(node.state == NodeState::Pending);
+            }
+            let temporary_rules = cluster.temporary_rules(self.clock.now());
+            ClusterView { record: cluster.record.clone(), counts, temporary_rules, infra: None }
+        };
+        if view.record.spec.infra.is_some() {
+            let mut tx = self.store.read().await?;
+            let record = tx.infra(name).await?;
+            let wanted = self.infra.variables(&view.record.spec).ok();
+            let file_changed =
+                record.applied.as_ref().is_some_and(|applied| Some(&applied.variables) != wanted.as_ref());
+            view.infra = Some(InfraView { record, file_changed, last_run: tx.last_run(name).await? });
+        }
+        Ok(view)
+    }
+
+    pub async fn delete(&self, actor: &Actor, name: &ClusterName) -> Result<()> {
+        actor.require(Permission::ManageClusters)?;
+        let mut tx = self.store.write().await?;
+        tx.cluster(name).await?;
+        if tx.infra(name).await?.applied.is_some() || tx.last_run(name).await?.is_some_and(|run| run.end.is_none()) {
+            return Err(Error::Conflict(format!(
+                "cluster {name} has infrastructure; `postern infra destroy {name}` first"
+            )));
+        }
+        if let count @ 1.. = tx.nodes(name).await?.len() {
+            let advice = "`postern nodes forget` them first";
+            return Err(Error::Conflict(format!("cluster {name} still has nodes ({count}); {advice}")));
+        }
+        tx.delete_cluster(name).await?;
+        tx.audit(actor, AuditAction::ClusterDeleted, name, "");
+        tx.commit().await?;
+        self.infra.remove_files(name);
+        self.secrets.forget(name);
+        Ok(())
+    }
+
+    /// As talosctl's `secrets.yaml`.
+    pub async fn export_secrets(&self, actor: &Actor, name: &ClusterName) -> Result<SecretString> {
+        actor.require(Permission::ReadSecrets)?;
+        let mut tx = self.store.write().await?;
+        let opened = self.secrets.of(&*tx.cluster(name).await?)?;
+        tx.audit(actor, AuditAction::SecretsExported, name, "");
+        tx.commit().await?;
+        Ok(opened.secrets.to_yaml())
+    }
+}
+
+impl ClusterView {
+    /// The file as it was applied. A patch in it may hold a secret.
+    pub fn file_for(&self, actor: &Actor) -> Option<&str> {
+        actor.may(Permission::ReadSecrets).then_some(&self.record.file)
+    }
+}

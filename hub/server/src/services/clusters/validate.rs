@@ -1,0 +1,184 @@
+//! Checks what a cluster file cannot know by itself: whether it fits this hub, and the nodes that there are.
+//!
+//! Nothing here does I/O.
+
+use std::sync::Arc;
+
+use ipnet::Ipv4Net;
+use postern_cluster::{Aws, Cluster, Talos, overlap};
+use postern_model::{AppliedConfig, ClusterRecord, NodeRecord, NodeState};
+use postern_planner::oldest_api_server;
+use postern_policy::Mode;
+
+use crate::base::error::{Error, Result};
+
+pub fn check_on_hub(spec: &Cluster, tunnel: Ipv4Net, clusters: &[Arc<ClusterRecord>]) -> Result<()> {
+    let mut direct = spec.pools.iter().flat_map(|pool| spec.direct_ranges(pool.role));
+    if let Some(range) = direct.find(|range| overlap(*range, tunnel)) {
+        return Err(Error::Conflict(format!(
+            "{range} stays off the tunnel, and overlaps the tunnel's own range {tunnel}"
+        )));
+    }
+    for other in clusters.iter().map(|other| &other.spec) {
+        let is_theirs = |asg: &&String| other.pools.iter().any(|pool| pool.asg.as_ref() == Some(asg));
+        let shared = spec.pools.iter().filter_map(|pool| pool.asg.as_ref()).find(is_theirs);
+        if let Some(asg) = shared.filter(|_| other.name != spec.name && place(other) == place(spec)) {
+            return Err(Error::Conflict(format!("the group {asg:?} already belongs to cluster {}", other.name)));
+        }
+        // The edge can have only one route to an address.
+        let own = spec.infra.as_ref().map(|infra| infra.range).filter(|_| other.name != spec.name);
+        if let Some((own, theirs)) =
+            own.and_then(|own| Some((own, other.network.nodes.iter().find(|it| overlap(own, **it))?)))
+        {
+            return Err(Error::Conflict(format!("`infra.range` {own} overlaps {theirs} of cluster {}", other.name)));
+        }
+    }
+    Ok(())
+}
+
+/// `made` is the last file, if the hub has made infrastructure for it.
+pub fn check_on_infra(made: Option<&Cluster>, new: &Cluster, nodes: &[NodeRecord]) -> Result<(), String> {
+    let Some(old) = made else { return Ok(()) };
+    let range = |spec: &Cluster| spec.infra.as_ref().map(|infra| infra.range);
+    let egress = |spec: &Cluster| spec.infra.as_ref().map(|infra| infra.egress);
+    let loses_a_zone =
+        old.infra.iter().zip(&new.infra).any(|(old, new)| old.zones.iter().any(|zone| !new.zones.contains(zone)));
+    let what = match range(new) {
+        None => "`infra` must stay while there is infrastructure",
+        _ if place(old) != place(new) => "`aws` cannot change while there is infrastructure",
+        // Their configs would change at once, to a network that they are not in.
+        _ if range(old) != range(new) && !nodes.is_empty() => "`infra.range` cannot change while there are nodes",
+        // AWS deletes no subnet and no internet gateway that an instance uses, and the apply would stop half way.
+        _ if loses_a_zone && !nodes.is_empty() => "a zone cannot be taken away while there are nodes",
+        _ if egress(old) != egress(new) && !nodes.is_empty() => "`infra.egress` cannot change while there are nodes",
+        _ => return Ok(()),
+    };
+    Err(format!("{what}; `postern infra destroy {}` first", old.name))
+}
+
+/// Returns warnings, or why the file is refused.
+pub fn check_on_nodes(old: Option<&Cluster>, new: &Cluster, nodes: &[NodeRecord]) -> Result<Vec<String>, String> {
+    let Some(old) = old else { return Ok(Vec::new()) };
+    for NodeRecord { name, pool, role, .. } in nodes {
+        let Some(kept) = new.pool(pool).filter(|kept| kept.role == *role) else {
+            return Err(format!(
+                "pool {pool} must stay, with role {role}, while it has nodes such as {name}; `postern nodes remove` them first"
+            ));
+        };
+        let was_named = old.pool(pool).is_some_and(|old| old.node(name).is_some());
+        if was_named && kept.node(name).is_none() {
+            return Err(format!(
+                "node {name} must stay in pool {pool} while it has a record; `postern nodes forget {name}` first"
+            ));
+        }
+        if !was_named && new.named_node(name).is_some() {
+            return Err(format!("the name {name} is taken by a node of pool {pool}"));
+        }
+    }
+    let configured = || nodes.iter().filter(|node| node.state == NodeState::Configured);
+    if (old.egress.mode == Mode::Bypass) != (new.egress.mode == Mode::Bypass) && configured().next().is_some() {
+        let why = "their configs name a resolver";
+        return Err(format!("`egress.mode` cannot change to or from `bypass` while there are configured nodes: {why}"));
+    }
+    let Some((was, talos)) = old.talos.as_ref().zip(new.talos.as_ref()) else { return Ok(Vec::new()) };
+
+    if let Some(oldest) = oldest_api_server(nodes).filter(|oldest| talos.kubernetes.minor < oldest.minor) {
+        return Err(format!(
+            "every control plane has Kubernetes {oldest}, and there is no way back to {}",
+            talos.kubernetes
+        ));
+    }
+    for node in nodes.iter().filter(|node| node.state.is_admitted()) {
+        node.progress.configs().try_for_each(|has| check_kubernetes(node, has, talos))?;
+        if let Some(has) = node.progress.config.as_ref().filter(|_| node.instance.is_none()) {
+            check_upgrade(node, has, talos)?;
+        }
+    }
+
+    let mut warnings = Vec::new();
+    if let count @ 1.. = configured().filter(|node| node.instance.is_some() && was.version != talos.version).count() {
+        warnings.push(format!("{count} instances keep their Talos until they are replaced by ones with a new image"));
+    }
+    if configured().next().is_some() && was.endpoint_url() != talos.endpoint_url() {
+        warnings.push("service account tokens name the endpoint, so pods need a restart once it has changed".into());
+    }
+    if configured().next().is_some() && was.subnets != talos.subnets {
+        warnings.push("the ranges of pods or services change, and Kubernetes does not move those that exist".into());
+    }
+    Ok(warnings)
+}
+
+fn place(spec: &Cluster) -> Option<(&str, &str)> {
+    spec.aws.as_ref().map(Aws::place)
+}
+
+fn check_kubernetes(node: &NodeRecord, has: &AppliedConfig, talos: &Talos) -> Result<(), String> {
+    let next = has.kubelet.minor + 1;
+    if talos.kubernetes.minor > next {
+        return Err(format!(
+            "Kubernetes goes one minor version at a time, and node {} has {}; let a v1.{next} roll out first",
+            node.name, has.kubelet,
+        ));
+    }
+    Ok(())
+}
+
+fn check_upgrade(node: &NodeRecord, has: &AppliedConfig, talos: &Talos) -> Result<(), String> {
+    let name = &node.name;
+    let from = &has.talos;
+    let to = &talos.version;
+    if from == to {
+        Ok(())
+    } else if !talos.has_own_installer() {
+        Err(format!(
+            "node {name} has Talos {from}, and {to} needs an `installImage` of your own; a stock one would remove the agent"
+        ))
+    } else if talos.install_image == has.installer {
+        Err(format!("node {name} has Talos {from} from this very `installImage`; name one that has {to}"))
+    } else if from.minor.abs_diff(to.minor) > 1 {
+        Err(format!("Talos goes one minor version at a time, and node {name} has {from}"))
+    } else {
+        let outcome = has.kubelet.check_kubernetes_on(to);
+        outcome.map_err(|cause| format!("{cause}, and node {name} has {}; change `kubernetes` first", has.kubelet))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use postern_model::Timestamp;
+    use postern_planner::Goal;
+
+    use super::*;
+
+    const FILE: &str = "{name: c, talos: v1.12.6, kubernetes: v1.30.1, installImage: 'r.example/i:1', endpoint: 'https://10.0.0.1',
+                         network: {nodes: [10.0.0.0/16]}, pools: [{name: p, role: controlplane, nodes: [{name: one}]}]}";
+
+    fn refusal(changes: &[(&str, &str)]) -> Option<String> {
+        let old = ClusterRecord::new(postern_cluster::read(FILE).unwrap(), String::new(), Timestamp(0));
+        let node = NodeRecord::new(&old.name, &old.spec.pools[0], Timestamp(0));
+        let mut node = NodeRecord { name: "one".into(), state: NodeState::Configured, ..node };
+        node.progress.config = Some(Goal::new(&old, []).unwrap().config_for(&node));
+        let new = changes.iter().fold(FILE.to_owned(), |file, (from, to)| file.replace(from, to));
+        check_on_nodes(Some(&old.spec), &postern_cluster::read(&new).unwrap(), &[node]).err()
+    }
+
+    #[test]
+    fn versions_move_one_step_at_a_time_and_talos_only_by_an_image_that_has_the_agent() {
+        let (patch, image, kubernetes) = (("v1.12.6", "v1.12.7"), ("i:1", "i:2"), ("v1.30.1", "v1.31.0"));
+        for allowed in [&[patch, image][..], &[kubernetes], &[("v1.30.1", "v1.30.0")], &[image]] {
+            assert_eq!(refusal(allowed), None);
+        }
+        for (changes, why) in [
+            (&[patch][..], "from this very `installImage`"),
+            (&[patch, ("installImage: 'r.example/i:1',", "")], "a stock one would remove the agent"),
+            (&[patch, ("r.example", "ghcr.io/siderolabs")], "a stock one would remove the agent"),
+            (&[("v1.12.6", "v1.13.0"), image, kubernetes], "change `kubernetes` first"),
+            (&[("v1.30.1", "v1.32.0")], "let a v1.31 roll out first"),
+            (&[("v1.12.6", "v1.11.0"), image, ("v1.30.1", "v1.29.0")], "no way back"),
+            (&[("name: one", "name: two")], "`postern nodes forget one` first"),
+        ] {
+            let refusal = refusal(changes).unwrap_or_default();
+            assert!(refusal.contains(why), "{changes:?}: {refusal}");
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Reads the flow log, suggests rules from it, and adds temporary rules.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::sync::Arc;
+
+use futures_util::Stream;
+use postern_model::{Actor, AuditAction, ClusterName, Permission, Timestamp};
+use postern_os::clock::Clock;
+use postern_os::text::time;
+use postern_policy::{Attempt, MAX_RULES, Policy, Protocol, Reason, Rule, Suggestion, Target, explain, suggest};
+use postern_proto::Flow;
+use postern_store::{FlowFilter, FlowStore, Store};
+
+use crate::base::error::{Error, Result};
+use crate::shared::fleet::Fleet;
+use crate::shared::outbox;
+use crate::shared::pick::pick_node;
+use crate::shared::policies::{Policies, attempt_in};
+
+const LONGEST_TEMPORARY_SECONDS: u64 = 30 * 86_400;
+
+pub struct Egress {
+    pub store: Store,
+    pub fleet: Arc<Fleet>,
+    pub flows: Arc<FlowStore>,
+    pub policies: Arc<Policies>,
+    pub clock: Arc<dyn Clock>,
+}
+
+pub struct FlowQuery {
+    pub cluster: Option<ClusterName>,
+    pub node: Option<String>,
+    pub only_denied: bool,
+    pub since_seconds: u64,
+    /// Of the records that are already there, only this many of the latest.
+    pub last: Option<u32>,
+    /// Whether to go on with each record as it comes.
+    pub follow: bool,
+}
+
+impl Egress {
+    /// The log itself, for the console's lists and charts.
+    pub fn flow_log(&self, actor: &Actor) -> Result<&FlowStore> {
+        actor.require(Permission::Read)?;
+        Ok(&self.flows)
+    }
+
+    /// Pages of records, oldest first. Only one page is in memory at a time.
+    pub async fn flows(
+        &self,
+        actor: &Actor,
+        query: FlowQuery,
+    ) -> Result<impl Stream<Item = Result<Vec<Flow>>> + use<>> {
+        actor.require(Permission::Read)?;
+        let FlowQuery { cluster, node, only_denied, since_seconds, last, follow } = query;
+        let fleet = self.fleet.read().await?;
+        cluster.as_ref().map(|name| fleet.cluster(name)).transpose()?;
+        let node = node.map(|wanted| pick_node(fleet.nodes(cluster.as_ref()), &wanted)).transpose()?;
+        let verdict = only_denied.then_some("denied");
+        let filter =
+            FlowFilter { cluster, node_id: node.map(|node| node.id.clone()), verdict, since: self.ago(since_seconds) };
+        let flows = self.flows.clone();
+        Ok(outbox::stream(move |pages| async move {
+            let mut cursor = flows.cursor(filter, last).await?;
+            loop {
+                match cursor.next_page().await? {
+                    // Each record on the page was replaced while it was read, and comes again later.
+                    Some(page) if page.is_empty() => {}
+                    Some(page) => pages.send(page).await,
+                    None if follow => cursor.wait_for_more().await,
+                    None => return Ok(()),
+                }
+            }
+        }))
+    }
+
+    /// The policy as the gateways apply it.
+    pub async fn policy(&self, actor: &Actor, cluster: &ClusterName) -> Result<postern_policy::Egress> {
+        actor.require(Permission::Read)?;
+        self.policies.in_force(cluster).await
+    }
+
+    pub async fn suggest_rules(&self, actor: &Actor, cluster: &ClusterName, since_seconds: u64) -> Result<Suggestion> {
+        actor.require(Permission::Read)?;
+        let record = self.fleet.read().await?.cluster(cluster)?.record.clone();
+        let mut connections = BTreeSet::new();
+        let mut look_ups = BTreeSet::new();
+        let mut unnamed = 0;
+        // What a temporary rule let through needs a lasting one too, so allowed flows are read as well.
+        let note = |flow: Flow| {
+            let carried_nothing = flow.verdict == "allowed" && flow.rule.is_none();
+            if is_hopeless(&flow) || carried_nothing {
+                return;
+            }
+            if flow.code.as_deref() == Some(Flow::TOO_MANY_KINDS) {
+                unnamed += flow.count;
+            } else if flow.protocol == "dns" && flow.address.is_none() {
+                look_ups.extend(flow.host.and_then(|host| host.parse().ok()));
+            } else {
+                connections.extend(attempt_in(&flow));
+            }
+        };
+        self.flows.each_kind(cluster, self.ago(since_seconds), note).await?;
+        let policy = Policy::new(record.spec.policy(), self.clock.now().0);
+        let mut suggestion = suggest(&policy, record.spec.preset_context(), &connections, &look_ups);
+        if unnamed > 0 {
+            let remark = format!("Left out: {unnamed} denials with no name, past a node's limit on kinds in a minute.");
+            suggestion.remarks.push(remark);
+        }
+        Ok(suggestion)
+    }
+
+    /// Returns the rule, with its `until`. Zero seconds end the rule now.
+    pub async fn allow_for_a_while(
+        &self,
+        actor: &Actor,
+        cluster: &ClusterName,
+        destination: &str,
+        protocol: Option<&str>,
+        seconds: u64,
+    ) -> Result<Rule> {
+        actor.require(Permission::AllowOneHost)?;
+        let invalid = |cause: &dyn Display| Error::Invalid(format!("cannot allow {destination:?}: {cause}"));
+        let protocol = protocol.map(str::parse::<Protocol>).transpose().map_err(|cause| invalid(&cause))?;
+        let rule = Rule::for_destination(destination, protocol).map_err(|cause| invalid(&cause))?;
+        match &rule.target {
+            Target::Host(pattern) if pattern.public_suffix().is_some() => {
+                return Err(invalid(&"anyone can get a name that matches; only a cluster file can allow that"));
+            }
+            Target::Host(pattern) if !pattern.as_str().contains('*') => {}
+            _ => actor.require(Permission::AllowManyHosts)?,
+        }
+        if seconds > LONGEST_TEMPORARY_SECONDS {
+            return Err(invalid(&"a temporary rule lasts 30 days at most; put a lasting one in the cluster file"));
+        }
+        let mut tx = self.store.write().await?;
+        let record = tx.cluster(cluster).await?;
+        let temporary = tx.temporary_rules(cluster).await?;
+        if seconds > 0 {
+            let gateways = tx.gateways().await?;
+            self.policies.check_rule(&rule, &record.spec, &gateways).map_err(|why| invalid(&why))?;
+        }
+        let is_new = temporary.iter().all(|known| known.to_yaml() != rule.to_yaml());
+        if is_new && seconds == 0 {
+            return Err(Error::NotFound(format!("cluster {cluster} has no temporary rule {rule}")));
+        }
+        if is_new && record.spec.egress.allow.len() + temporary.len() >= MAX_RULES {
+            return Err(Error::OverLimit(format!("cluster {cluster} is at the limit of 50,000 rules")));
+        }
+        let until = tx.now() + seconds as i64;
+        tx.save_temporary_rule(cluster, &rule, until).await?;
+        tx.audit(actor, AuditAction::AllowedForAWhile, cluster, &format!("{rule} for {seconds} s"));
+        tx.commit().await?;
+        Ok(Rule { until: Some(until.0), ..rule })
+    }
+
+    fn ago(&self, seconds: u64) -> Timestamp {
+        self.clock.now() - seconds.try_into().unwrap_or(i64::MAX)
+    }
+}
+
+/// The rule that would allow what `flow` was denied. `None` if no rule can, one does by now, or it needs a warning.
+pub fn rule_for(policy: &Policy, flow: &Flow) -> Option<String> {
+    let attempt = attempt_in(flow).or_else(|| Attempt::parse(flow.host.as_ref()?, None).ok());
+    let explanation = explain(policy, &attempt.filter(|_| !is_hopeless(flow))?, time);
+    explanation.suggestion.filter(|_| explanation.remark.is_none())
+}
+
+fn is_hopeless(flow: &Flow) -> bool {
+    flow.code.as_deref() == Some(Reason::Forbidden.code())
+}

@@ -1,0 +1,215 @@
+//! Runs OpenTofu for the clusters whose files have an `infra` section. This file decides which run may start.
+
+mod issuer;
+mod output;
+mod run;
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use issuer::Issuer;
+use postern_cloud::Clouds;
+use postern_cluster::Cluster;
+use postern_infra::Module;
+use postern_model::{
+    Actor, AuditAction, ClusterName, InfraRecord, Permission, Recipe, RunKind, RunRecord, StoredModule,
+};
+use postern_os::clock::Clock;
+use postern_store::{ReadTx, Store};
+use tokio::sync::watch;
+
+use self::run::{Job, Run, to_module, to_stored};
+use crate::base::error::{Error, Result};
+use crate::base::hub_directory::HubDirectory;
+use crate::base::keys::Keys;
+use crate::shared::infra_setup::{InfraSetup, OUTPUTS_KEPT};
+use crate::shared::peer_hubs::{PeerHubs, RunRequest};
+
+/// OpenTofu finishes what it has begun before it saves its state.
+const SHUTDOWN_GRACE: Duration = Duration::from_secs(150);
+/// After a run, whoever started it may want the next, so no check for drift starts for this long.
+const SECONDS_FOR_A_PERSON: i64 = 10 * 60;
+
+pub struct InfraRuns {
+    pub store: Store,
+    pub setup: Arc<InfraSetup>,
+    pub hubs: Arc<HubDirectory>,
+    pub peers: Arc<dyn PeerHubs>,
+    pub keys: Arc<Keys>,
+    pub clouds: Clouds,
+    pub clock: Arc<dyn Clock>,
+    /// Each run holds a receiver.
+    pub stop: watch::Sender<bool>,
+}
+
+pub struct RunList {
+    /// Newest first.
+    pub runs: Vec<RunRecord>,
+    /// The number of the run whose plan can still be applied.
+    pub plan: Option<u32>,
+}
+
+impl InfraRuns {
+    pub async fn list(&self, actor: &Actor, cluster: &ClusterName) -> Result<RunList> {
+        actor.require(Permission::Read)?;
+        let mut tx = self.store.read().await?;
+        tx.cluster(cluster).await?;
+        Ok(RunList {
+            runs: tx.runs(cluster, OUTPUTS_KEPT).await?,
+            plan: tx.infra(cluster).await?.plan.map(|plan| plan.run),
+        })
+    }
+
+    /// Starts a run at the hub that made the cluster's last run and so has its workspace, if that hub is running.
+    pub async fn start(self: &Arc<Self>, actor: &Actor, request: RunRequest) -> Result<RunRecord> {
+        actor.require(Permission::RunInfra)?;
+        let last = self.store.read().await?.last_run(&request.cluster).await?;
+        match self.other_hub(last.and_then(|run| run.hub)).filter(|hub| self.hubs.is_running(*hub)) {
+            Some(hub) => self.peers.start_run(hub, actor, request).await,
+            None => self.start_here(actor.clone(), request).await,
+        }
+    }
+
+    /// Returns once the run is recorded. It goes on whether or not anyone follows it.
+    pub async fn start_here(self: &Arc<Self>, actor: Actor, request: RunRequest) -> Result<RunRecord> {
+        actor.require(Permission::RunInfra)?;
+        // On a task of its own, so that a caller who hangs up cannot leave a run recorded and not started.
+        tokio::spawn(self.clone().record_and_start(actor, request)).await?
+    }
+
+    /// Starts a check of each cluster that has not been checked for the interval.
+    pub async fn check_drift_when_due(self: &Arc<Self>) -> Result<()> {
+        let interval = self.setup.settings.drift_interval.as_secs() as i64;
+        let clusters = self.store.read().await?.clusters().await?;
+        for cluster in clusters.iter().filter(|it| it.spec.infra.is_some() && interval > 0).map(|it| &it.name) {
+            let is_due = is_due_for_drift(&mut self.store.read().await?, cluster, interval).await?;
+            if is_due {
+                match self.start(&Actor::Hub, RunRequest::new(cluster, RunKind::Drift)).await {
+                    Ok(_) | Err(Error::TryAgain(_)) => {}
+                    Err(cause) => tracing::error!(%cluster, "cannot check for drift: {cause}"),
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Asks every run to end, and waits for that.
+    pub async fn stop(&self) {
+        self.stop.send_replace(true);
+        let _ = tokio::time::timeout(SHUTDOWN_GRACE, self.stop.closed()).await;
+    }
+
+    async fn record_and_start(self: Arc<Self>, actor: Actor, request: RunRequest) -> Result<RunRecord> {
+        let RunRequest { cluster: name, kind, .. } = &request;
+        let mut tx = self.store.write().await?;
+        let cluster = tx.cluster(name).await?;
+        let mut infra = tx.infra(name).await?;
+        let earlier = tx.last_run(name).await?;
+        if let Some(RunRecord { number, kind, user, end: None, hub, .. }) = &earlier {
+            let advice = match self.other_hub(*hub) {
+                None => format!("; `postern infra logs {name}` follows it"),
+                Some(hub) => format!(" at the hub {hub}; start that, or if it is gone `postern hubs remove {hub}`"),
+            };
+            return Err(Error::TryAgain(format!("run {number} ({kind}, by {user}) is under way{advice}")));
+        }
+        if let Some(plan) = infra.plan.as_ref().filter(|_| *kind == RunKind::Apply)
+            && let Some(hub) = self.other_hub(tx.run(name, plan.run).await?.and_then(|run| run.hub))
+        {
+            let advice = format!("`postern infra plan {name}` makes a new one");
+            return Err(Error::Conflict(format!("plan {} was left at the hub {hub}; {advice}", plan.run)));
+        }
+        let job = self.job(&cluster.spec, &mut infra, &request)?;
+        let number = earlier.map_or(1, |run| run.number + 1);
+        if number == 1 {
+            // Another hub may have deleted an earlier cluster of this name.
+            self.setup.remove_files(name);
+        }
+        let output = self.setup.start_output(name, number)?;
+        let record = RunRecord {
+            number,
+            kind: *kind,
+            user: actor.name().into(),
+            started_at: tx.now(),
+            end: None,
+            changes: Vec::new(),
+            replaces: Vec::new(),
+            hub: self.store.database().map(|_| self.hubs.own.address),
+        };
+        tx.save_infra(name, &infra).await?;
+        tx.save_run(name, &record).await?;
+        tx.audit(&actor, AuditAction::Infra(*kind), name, &format!("run {number}"));
+        tx.commit().await?;
+
+        let stop = self.stop.subscribe();
+        tokio::spawn(Run { service: self, cluster, record: record.clone(), job, output, stop }.carry_out());
+        Ok(record)
+    }
+
+    /// `hub`, unless it is this one. A store that is not shared has no other hub, whatever a backup says.
+    fn other_hub(&self, hub: Option<SocketAddr>) -> Option<SocketAddr> {
+        hub.filter(|hub| *hub != self.hubs.own.address && self.store.database().is_some())
+    }
+
+    /// What a run is to do. `infra` is changed to what must be stored before it does.
+    fn job(&self, spec: &Cluster, infra: &mut InfraRecord, request: &RunRequest) -> Result<Job> {
+        let name = &spec.name;
+        let applied = infra.applied.clone();
+        let unmade =
+            || Error::Conflict(format!("cluster {name} has no infrastructure; `postern infra apply {name}` makes it"));
+        // A new plan takes the place of the last, and no plan is applied twice.
+        let saved = if request.kind == RunKind::Drift { None } else { infra.plan.take() };
+        match request.kind {
+            RunKind::Drift => Ok(Job::Drift(applied.ok_or_else(unmade)?)),
+            RunKind::Destroy => Ok(Job::Plan { recipe: applied.ok_or_else(unmade)?, destroys: true }),
+            RunKind::Plan | RunKind::Upgrade => {
+                let variables = self.setup.variables(spec)?;
+                let module = match applied.map(|applied| applied.module) {
+                    Some(module) if request.kind == RunKind::Plan => module,
+                    Some(StoredModule { version, .. }) if version > Module::CLUSTER_VERSION => {
+                        return Err(Error::Conflict(format!(
+                            "cluster {name} has module version {version}, which is newer than this hub's"
+                        )));
+                    }
+                    _ => to_stored(Module::cluster()),
+                };
+                match to_module(&module).lacks(&variables) {
+                    Some(variable) => Err(Error::Conflict(format!(
+                        "module version {} has no `{variable}`; `postern infra upgrade {name}` brings it",
+                        module.version
+                    ))),
+                    None => Ok(Job::Plan { recipe: Recipe { module, variables }, destroys: false }),
+                }
+            }
+            RunKind::Apply => {
+                let number = request.plan;
+                let again = format!("`postern infra plan {name}` makes a new one");
+                let gone = || {
+                    Error::Conflict(format!("run {number} left no plan, or that was applied or superseded; {again}"))
+                };
+                let plan = saved.filter(|plan| plan.run == number).ok_or_else(gone)?;
+                if !plan.destroys && plan.recipe.variables != self.setup.variables(spec)? {
+                    return Err(Error::Conflict(format!("the cluster file has changed since plan {number}; {again}")));
+                }
+                if !plan.replaces.is_empty() && !request.allow_replace {
+                    return Err(Error::Conflict(format!(
+                        "plan {number} would delete {}, and with that the running cluster; \
+                         `postern infra apply {name} --plan {number} --allow-replace` does so",
+                        plan.replaces.join(", ")
+                    )));
+                }
+                infra.applied = Some(plan.recipe);
+                Ok(Job::Apply { destroys: plan.destroys })
+            }
+        }
+    }
+}
+
+async fn is_due_for_drift(tx: &mut ReadTx, cluster: &ClusterName, interval: i64) -> Result<bool> {
+    let infra = tx.infra(cluster).await?;
+    let Some(run) = tx.last_run(cluster).await?.filter(|_| infra.applied.is_some()) else { return Ok(false) };
+    let now = tx.now();
+    let checked_at = if run.kind == RunKind::Drift { run.started_at } else { infra.checked_at };
+    let is_quiet = run.end.is_some_and(|end| now - end.at >= interval.min(SECONDS_FOR_A_PERSON));
+    Ok(is_quiet && now - checked_at >= interval)
+}

@@ -1,0 +1,216 @@
+//! One run, from taking on the role to storing how it ended.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Write;
+use std::sync::Arc;
+
+use anyhow::{Context, bail};
+use postern_cloud::Bucket;
+use postern_cluster::{Infra, Role};
+use postern_infra::{Killed, Module, Tofu, Workspace};
+use postern_model::{
+    Actor, AuditAction, ClusterName, ClusterRecord, Formation, InfraRecord, Recipe, RunEnd, RunKind, RunRecord,
+    SavedPlan, StoredModule, cloud_scope,
+};
+use postern_proto::Backoff;
+use postern_store::WriteTx;
+use serde_json::Value;
+use tokio::sync::watch;
+
+use super::InfraRuns;
+use crate::base::error::{Error, Result};
+
+pub struct Run {
+    pub service: Arc<InfraRuns>,
+    pub cluster: Arc<ClusterRecord>,
+    pub record: RunRecord,
+    pub job: Job,
+    pub output: File,
+    pub stop: watch::Receiver<bool>,
+}
+
+pub enum Job {
+    Plan {
+        recipe: Recipe,
+        destroys: bool,
+    },
+    /// Applies the plan that is in the workspace.
+    Apply {
+        destroys: bool,
+    },
+    Drift(Recipe),
+}
+
+#[derive(Clone)]
+enum Outcome {
+    Planned(SavedPlan, Vec<String>),
+    Applied(BTreeMap<String, Value>),
+    Destroyed,
+    Compared(Vec<String>),
+}
+
+impl Run {
+    pub async fn carry_out(mut self) {
+        let outcome = self.attempt().await;
+        let error = outcome.as_ref().err().map(|cause| format!("{cause:#}"));
+        let was_interrupted = outcome.as_ref().is_err_and(|cause| *self.stop.borrow() || cause.is::<Killed>());
+        let cluster = self.cluster.spec.name.clone();
+        let run = self.record.number;
+        match &error {
+            Some(error) => tracing::error!(cluster, run, "the {} failed: {error}", self.record.kind),
+            None => tracing::info!(cluster, run, "the {} succeeded", self.record.kind),
+        }
+        self.record.end = Some(RunEnd { at: self.service.clock.now(), was_interrupted, error });
+        // Whatever of OpenTofu's may linger, it is no longer at work.
+        let _ = self.output.unlock();
+        let outcome = outcome.ok();
+        let mut backoff = Backoff::default();
+        while let Err(cause) = self.store(outcome.clone()).await {
+            tracing::error!(cluster, run, "cannot record the end of the run: {cause}");
+            if *self.stop.borrow() || !matches!(cause, Error::TryAgain(_)) {
+                break;
+            }
+            backoff.wait().await;
+        }
+    }
+
+    async fn attempt(&self) -> anyhow::Result<Outcome> {
+        let InfraRuns { setup, clouds, keys, .. } = &*self.service;
+        let ClusterRecord { name, spec, .. } = &*self.cluster;
+        let (infra, scope) = spec.infra.as_ref().zip(cloud_scope(spec)).context("its file has no `infra` section")?;
+        let session = format!("postern-{name}-{}", self.record.number);
+        let token = self.service.web_identity_token().await?;
+        let account = clouds.get(scope.provider)?.assume(&scope, &setup.settings.role, &session, token).await?;
+        let bucket = account.state_bucket().await?;
+        // Another hub's cluster of the same name is another cluster.
+        let key = format!("clusters/{}/{name}.tfstate", keys.short_pin(12));
+        self.free_lock(&*bucket, &key).await?;
+
+        let tofu = &Tofu {
+            program: &setup.settings.tofu,
+            account: &*account,
+            provider_cache: &setup.provider_cache(),
+            output: &self.output,
+            stop: self.stop.clone(),
+        };
+        let [planning, comparing] = ["plan", "drift"].map(|dir| Workspace { tofu, dir: setup.folder(name).join(dir) });
+        match &self.job {
+            Job::Plan { recipe: Recipe { module, variables }, destroys } => {
+                let zones = if *destroys { infra.zones.clone() } else { account.zones().await? };
+                if let Some(zone) = infra.zones.iter().find(|zone| !zones.contains(zone)) {
+                    bail!("the account has no zone {zone}; it has {}", zones.join(", "));
+                }
+
+                self.say(&format!("Module version {}, with its state at s3://{}/{key}", module.version, bucket.name()));
+                planning.init(&to_module(module), variables, bucket.name(), &key).await?;
+                let plan = planning.plan(*destroys).await?;
+                let replaces = if *destroys { Vec::new() } else { plan.uproots(&self.control_groups().await?) };
+                let recipe =
+                    Recipe { module: to_stored(planning.pin(to_module(module))), variables: variables.clone() };
+                let saved = SavedPlan { run: self.record.number, recipe, destroys: *destroys, replaces };
+                Ok(Outcome::Planned(saved, plan.changes().map(ToString::to_string).collect()))
+            }
+            Job::Apply { destroys: true } => planning.apply().await.map(|()| Outcome::Destroyed),
+            Job::Apply { destroys: false } => {
+                planning.apply().await?;
+                Ok(Outcome::Applied(planning.outputs().await?))
+            }
+            Job::Drift(Recipe { module, variables }) => {
+                planning.send_unsent_state().await?;
+                comparing.init(&to_module(module), variables, bucket.name(), &key).await?;
+                Ok(Outcome::Compared(comparing.plan(false).await?.changes().map(ToString::to_string).collect()))
+            }
+        }
+    }
+
+    /// Frees the state's lock if a run of this hub's took it and did not end well. A person may hold the lock too.
+    async fn free_lock(&self, bucket: &dyn Bucket, key: &str) -> anyhow::Result<()> {
+        const CLOCKS_DIFFER_BY: i64 = 5;
+        let key = format!("{key}.tflock");
+        let Some(locked_at) = bucket.written_at(&key).await? else { return Ok(()) };
+        let took_it = |run: &RunRecord| {
+            let end = run.end.as_ref().filter(|end| end.was_interrupted || end.error.is_some());
+            end.is_some_and(|end| (run.started_at - CLOCKS_DIFFER_BY..=end.at + CLOCKS_DIFFER_BY).contains(&locked_at))
+        };
+        if let Some(run) =
+            self.service.store.read().await?.runs(&self.cluster.name, 50).await?.into_iter().find(took_it)
+        {
+            self.say(&format!("Freeing the state's lock, which run {} left behind", run.number));
+            bucket.delete(&key).await?;
+        }
+        Ok(())
+    }
+
+    /// The control planes' groups, also as they were last applied, since the file may have renamed the pool.
+    async fn control_groups(&self) -> Result<Vec<String>> {
+        let name = &self.cluster.name;
+        let applied = self.service.store.read().await?.infra(name).await?.applied;
+        let earlier = applied
+            .iter()
+            .filter_map(|applied| Some(Infra::group_name(name, applied.variables["control"]["name"].as_str()?)));
+        let pools = self.cluster.spec.pools.iter().filter(|pool| pool.role == Role::ControlPlane);
+        Ok(pools.filter_map(|pool| pool.asg.clone()).chain(earlier).collect())
+    }
+
+    async fn store(&mut self, outcome: Option<Outcome>) -> Result<()> {
+        let name = &self.cluster.name;
+        let mut tx = self.service.store.write().await?;
+        let mut infra = tx.infra(name).await?;
+        match outcome {
+            Some(Outcome::Planned(plan, changes)) => {
+                self.record.changes = changes;
+                self.record.replaces.clone_from(&plan.replaces);
+                infra.plan = Some(plan);
+            }
+            Some(Outcome::Applied(outputs)) => {
+                infra = InfraRecord { outputs, drift: Vec::new(), checked_at: tx.now(), ..infra }
+            }
+            Some(Outcome::Compared(drift)) => {
+                self.record.changes.clone_from(&drift);
+                infra = InfraRecord { drift, checked_at: tx.now(), ..infra };
+            }
+            Some(Outcome::Destroyed) => {
+                infra = InfraRecord::default();
+                forget_instances(&mut tx, name).await?;
+            }
+            None => {}
+        }
+        tx.save_infra(name, &infra).await?;
+        tx.save_run(name, &self.record).await?;
+        if self.record.kind == RunKind::Apply {
+            let detail = format!("run {} {}", self.record.number, self.record.state());
+            tx.audit(&Actor::Hub, AuditAction::ApplyEnded, name, &detail);
+        }
+        Ok(tx.commit().await?)
+    }
+
+    fn say(&self, line: &str) {
+        let _ = writeln!(&self.output, "{line}");
+    }
+}
+
+/// Forgets the nodes whose groups were destroyed. If those held every control plane, the next apply makes a new cluster.
+async fn forget_instances(tx: &mut WriteTx, cluster: &ClusterName) -> Result<()> {
+    let groups = Infra::group_name(cluster, "");
+    let nodes = tx.nodes(cluster).await?.into_iter();
+    let (gone, kept): (Vec<_>, Vec<_>) =
+        nodes.partition(|node| node.instance.as_ref().is_some_and(|it| it.group.starts_with(&groups)));
+    for node in gone {
+        tx.audit(&Actor::Hub, AuditAction::Forgotten, &node.id, "its group was destroyed");
+        tx.forget_node(&node).await?;
+    }
+    let has_formed_itself = tx.progress(cluster).await?.formation != Formation::Imported;
+    if has_formed_itself && kept.iter().all(|node| node.role != Role::ControlPlane) {
+        tx.save_progress(cluster, &Default::default()).await?;
+    }
+    Ok(())
+}
+
+pub fn to_module(StoredModule { version, files }: &StoredModule) -> Module {
+    Module { version: *version, files: files.clone() }
+}
+
+pub fn to_stored(Module { version, files }: Module) -> StoredModule {
+    StoredModule { version, files }
+}

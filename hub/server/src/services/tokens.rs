@@ -1,0 +1,146 @@
+//! Join tokens, and the user-data that carries one.
+
+use std::sync::Arc;
+
+use postern_cluster::{HubAddress, Role};
+use postern_model::{Actor, AuditAction, ClusterName, Permission, TokenPurpose, TokenRecord, TokenState};
+use postern_os::hash::sha256_hex;
+use postern_os::random::new_id;
+use postern_proto::token::{self, Kind};
+use postern_store::Store;
+use postern_talos::boot;
+use secrecy::{ExposeSecret, SecretString};
+
+use crate::base::error::{Error, Result};
+use crate::base::hub_directory::HubDirectory;
+use crate::shared::join_tokens::{UNKNOWN_TOKEN, revoke_token, valid_token};
+use crate::shared::pick::{pick, pick_pool};
+
+const LONGEST_LIFE: u64 = 3650 * 86_400;
+
+pub struct Tokens {
+    pub store: Store,
+    pub hubs: Arc<HubDirectory>,
+}
+
+pub struct TokenView {
+    pub record: TokenRecord,
+    pub state: TokenState,
+}
+
+pub struct NewToken {
+    pub record: TokenRecord,
+    pub secret: SecretString,
+    pub hub: HubAddress,
+}
+
+/// What a machine boots with.
+#[derive(Default)]
+pub struct UserData {
+    pub text: String,
+    /// For a Talos machine with a token: the other two files of a nocloud volume, the last only with a static address.
+    pub meta_data: Option<String>,
+    pub network_config: Option<String>,
+    /// The same for the metal platform.
+    pub kernel_arguments: Option<String>,
+}
+
+impl Tokens {
+    pub async fn create(&self, actor: &Actor, purpose: TokenPurpose, uses: u32, seconds: u64) -> Result<NewToken> {
+        actor.require(Permission::ManageTokens)?;
+        if uses == 0 || !(1..=LONGEST_LIFE).contains(&seconds) {
+            return Err(Error::Invalid("a token needs at least one use, and a life from a second to ten years".into()));
+        }
+        let mut tx = self.store.write().await?;
+        let in_words = match &purpose {
+            TokenPurpose::Gateway => "a gateway".into(),
+            TokenPurpose::Node { name: Some(_), .. } if uses > 1 => {
+                return Err(Error::Invalid("a named node's token has one use".into()));
+            }
+            TokenPurpose::Node { cluster, pool, name } => {
+                let record = tx.cluster(cluster).await?;
+                let pool = pick_pool(&record.spec, pool)?;
+                let named = name.as_ref().map(|name| pool.node_or_advice(name)).transpose().map_err(Error::NotFound)?;
+                format!("{} of cluster {cluster}", pool.title(named))
+            }
+        };
+        let secret = token::generate(Kind::Join);
+        let record = TokenRecord {
+            id: new_id(),
+            hash: sha256_hex(secret.expose_secret()),
+            purpose,
+            uses,
+            used: 0,
+            expires_at: tx.now() + seconds as i64,
+            revoked_at: None,
+        };
+        tx.save_token(&record).await?;
+        tx.audit(actor, AuditAction::TokenCreated, &record.id, &format!("for {in_words}, {uses} uses"));
+        tx.commit().await?;
+        Ok(NewToken { record, secret, hub: self.hubs.address() })
+    }
+
+    pub async fn list(&self, actor: &Actor) -> Result<Vec<TokenView>> {
+        actor.require(Permission::Read)?;
+        let mut tx = self.store.read().await?;
+        let now = tx.now();
+        Ok(tx.tokens().await?.into_iter().map(|record| TokenView { state: record.state(now), record }).collect())
+    }
+
+    /// `wanted` is a token's id, or the token itself: whoever finds a leaked token has that, and not its id.
+    pub async fn revoke(&self, actor: &Actor, wanted: &str) -> Result<TokenView> {
+        actor.require(Permission::ManageTokens)?;
+        let mut tx = self.store.write().await?;
+        let mut record = match Kind::of(wanted) {
+            Some(_) => {
+                tx.token_with_hash(&sha256_hex(wanted)).await?.ok_or_else(|| Error::NotFound(UNKNOWN_TOKEN.into()))?
+            }
+            None => pick(tx.tokens().await?.iter(), "token", wanted, |token| [&token.id])?.clone(),
+        };
+        revoke_token(&mut tx, actor, &mut record, "").await?;
+        tx.commit().await?;
+        Ok(TokenView { record, state: TokenState::Revoked })
+    }
+
+    pub async fn user_data(
+        &self,
+        actor: &Actor,
+        cluster: &ClusterName,
+        pool: &str,
+        token: Option<&str>,
+    ) -> Result<UserData> {
+        actor.require(Permission::ManageTokens)?;
+        let mut tx = self.store.read().await?;
+        let record = tx.cluster(cluster).await?;
+        let pool = pick_pool(&record.spec, pool)?;
+        let token = token.map(str::trim);
+        let text = record.spec.user_data(pool, &self.hubs.address(), token);
+        let token = match token {
+            Some(token) => valid_token(&mut tx, token).await?,
+            None if pool.asg.is_some() => return Ok(UserData { text, ..UserData::default() }),
+            None => {
+                return Err(Error::Invalid(format!(
+                    "pool {0} names no `asg`, so its machines need --token; \
+                     `postern tokens create --cluster {cluster} --pool {0}` makes one",
+                    pool.name
+                )));
+            }
+        };
+        let hostname = match &token.purpose {
+            TokenPurpose::Node { cluster: own, pool: its_pool, name } if own == cluster && *its_pool == pool.name => {
+                name.as_deref()
+            }
+            _ => return Err(Error::Conflict(format!("join token {} is not for this cluster and pool", token.id))),
+        };
+        if pool.role == Role::Host {
+            return Ok(UserData { text, ..UserData::default() });
+        }
+        let link = pool.link(hostname.map(|name| pool.node_or_advice(name)).transpose().map_err(Error::NotFound)?);
+        Ok(UserData {
+            meta_data: Some(boot::meta_data(&token.id, hostname)),
+            network_config: link.and_then(|link| link.network_config()),
+            kernel_arguments: Some(boot::kernel_arguments(&text, hostname, link)),
+            text,
+        })
+    }
+}

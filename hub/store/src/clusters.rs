@@ -1,0 +1,126 @@
+//! Clusters, their progress, and their temporary rules.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use postern_model::{ClusterName, ClusterProgress, ClusterRecord, Timestamp};
+use postern_policy::Rule;
+use secrecy::ExposeSecret;
+use sqlx::{Row as _, query, query_scalar};
+
+use crate::columns::{Columns, Row, from_json, to_json};
+use crate::sealer::place;
+use crate::{Change, Error, ReadTx, Result, WriteTx};
+
+impl ReadTx {
+    pub async fn find_cluster(&mut self, name: &ClusterName) -> Result<Option<Arc<ClusterRecord>>> {
+        let select = query_scalar("SELECT revision FROM clusters WHERE name = $1").bind(name.as_str());
+        let Some::<String>(revision) = select.fetch_optional(&mut *self.db).await? else { return Ok(None) };
+        if let Some(known) = self.shared.clusters.lock().get(name).filter(|known| known.revision == revision) {
+            return Ok(Some(known.clone()));
+        }
+        let select = query("SELECT * FROM clusters WHERE name = $1").bind(name.as_str());
+        let row = select.fetch_one(&mut *self.db).await?;
+        let sealer = self.sealer().clone();
+        let open = |column: &str| Ok::<_, Error>(sealer.open_text(&place(name, column), row.try_get(column)?)?);
+        let spec = from_json(open("spec")?.expose_secret()).context("the store holds a damaged `spec`")?;
+        let mut cluster = ClusterRecord::new(spec, open("file")?.expose_secret().into(), row.time("updated_at")?);
+        cluster.revision = revision;
+        cluster.shape = row.decoded("shape", from_json)?;
+        cluster.sealed_secrets = row.try_get("secrets")?;
+        cluster.hubs = self.hubs_in_configs().await?;
+        let cluster = Arc::new(cluster);
+        self.shared.clusters.lock().insert(name.clone(), cluster.clone());
+        Ok(Some(cluster))
+    }
+
+    pub async fn cluster(&mut self, name: &ClusterName) -> Result<Arc<ClusterRecord>> {
+        self.find_cluster(name).await?.ok_or_else(|| Error::NoSuchCluster(name.clone()))
+    }
+
+    pub async fn cluster_names(&mut self) -> Result<Vec<ClusterName>> {
+        let names = query_scalar("SELECT name FROM clusters ORDER BY name").fetch_all(&mut *self.db).await?;
+        Ok(names.into_iter().map(|name: String| name.into()).collect())
+    }
+
+    pub async fn clusters(&mut self) -> Result<Vec<Arc<ClusterRecord>>> {
+        let mut clusters = Vec::new();
+        for name in self.cluster_names().await? {
+            clusters.push(self.cluster(&name).await?);
+        }
+        Ok(clusters)
+    }
+
+    pub async fn progress(&mut self, cluster: &ClusterName) -> Result<ClusterProgress> {
+        let select = query_scalar("SELECT progress FROM clusters WHERE name = $1").bind(cluster.as_str());
+        let Some::<String>(sealed) = select.fetch_optional(&mut *self.db).await?.flatten() else {
+            return Ok(ClusterProgress::default());
+        };
+        let json = self.sealer().open_text(&place(cluster, "progress"), &sealed)?;
+        let damaged = || format!("the store holds a damaged `progress` of cluster {cluster}");
+        Ok(from_json(json.expose_secret()).with_context(damaged)?)
+    }
+
+    /// The rules that have not ended, each with its `until`.
+    pub async fn temporary_rules(&mut self, cluster: &ClusterName) -> Result<Vec<Rule>> {
+        let sql = "SELECT * FROM temporary_rules WHERE cluster = $1 AND expires_at > $2 ORDER BY rule";
+        let rows = query(sql).bind(cluster.as_str()).bind(self.now().0).fetch_all(&mut *self.db).await?;
+        let read = |row: &Row| Ok(Rule { until: row.try_get("expires_at")?, ..row.required("rule", from_json)? });
+        rows.iter().map(read).collect()
+    }
+}
+
+impl WriteTx {
+    pub async fn save_cluster(&mut self, cluster: &ClusterRecord) -> Result<()> {
+        let sql = "INSERT INTO clusters (name, revision, file, spec, shape, secrets, updated_at)
+                   VALUES ($1, $2, $3, $4, $5, $6, $7)
+                   ON CONFLICT (name) DO UPDATE SET
+                     revision = excluded.revision, file = excluded.file, spec = excluded.spec, shape = excluded.shape,
+                     secrets = excluded.secrets, updated_at = excluded.updated_at";
+        let sealer = self.sealer().clone();
+        let seal = |column: &str, text: &str| sealer.seal(&place(&cluster.name, column), text.as_bytes());
+        query(sql)
+            .bind(cluster.name.as_str())
+            .bind(&cluster.revision)
+            .bind(seal("file", &cluster.file)?)
+            .bind(seal("spec", &to_json(&cluster.spec)?)?)
+            .bind(cluster.shape.as_ref().map(to_json).transpose()?)
+            .bind(&cluster.sealed_secrets)
+            .bind(cluster.updated_at.0)
+            .execute(&mut *self.db)
+            .await?;
+        self.changes.push(Change::Cluster(cluster.name.clone()));
+        Ok(())
+    }
+
+    /// The cluster must have no nodes but those that are gone.
+    pub async fn delete_cluster(&mut self, name: &ClusterName) -> Result<()> {
+        for node in self.gone_nodes().await?.iter().filter(|node| node.cluster == *name) {
+            self.forget_node(node).await?;
+        }
+        query("DELETE FROM alerts WHERE cluster = $1").bind(name.as_str()).execute(&mut *self.db).await?;
+        query("DELETE FROM clusters WHERE name = $1").bind(name.as_str()).execute(&mut *self.db).await?;
+        self.shared.clusters.lock().remove(name);
+        self.changes.push(Change::Cluster(name.clone()));
+        Ok(())
+    }
+
+    pub async fn save_progress(&mut self, cluster: &ClusterName, progress: &ClusterProgress) -> Result<()> {
+        let sealed = self.sealer().seal(&place(cluster, "progress"), to_json(progress)?.as_bytes())?;
+        let update = query("UPDATE clusters SET progress = $2 WHERE name = $1");
+        update.bind(cluster.as_str()).bind(sealed).execute(&mut *self.db).await?;
+        self.changes.push(Change::Progress(cluster.clone()));
+        Ok(())
+    }
+
+    /// A rule that is there already gets the new end.
+    pub async fn save_temporary_rule(&mut self, cluster: &ClusterName, rule: &Rule, until: Timestamp) -> Result<()> {
+        let sql = "INSERT INTO temporary_rules (cluster, rule, expires_at) VALUES ($1, $2, $3)
+                   ON CONFLICT (cluster, rule) DO UPDATE SET expires_at = excluded.expires_at";
+        query(sql).bind(cluster.as_str()).bind(to_json(rule)?).bind(until.0).execute(&mut *self.db).await?;
+        let delete = query("DELETE FROM temporary_rules WHERE expires_at <= $1");
+        delete.bind(self.now().0).execute(&mut *self.db).await?;
+        self.changes.push(Change::Cluster(cluster.clone()));
+        Ok(())
+    }
+}

@@ -96,6 +96,15 @@ impl Session<'_> {
         let report = watch_status_line(self.state, async |line| {
             let _ = outbox.send(AgentMessage { kind: Some(agent_message::Kind::Status(line.into())) }).await;
         });
+        let report_silence = async {
+            let mut changes = self.state.subscribe();
+            let mut is_silent = false;
+            loop {
+                let _ = changes.wait_for(|state| state.gateway_is_silent() != is_silent).await;
+                is_silent = !is_silent;
+                let _ = outbox.send(AgentMessage { kind: Some(agent_message::Kind::GatewayIsSilent(is_silent)) }).await;
+            }
+        };
         let warn_of_spot = async {
             if let Some(Proof::Aws(metadata_service)) = self.settings.proof {
                 aws::spot_notice(metadata_service).await;
@@ -108,6 +117,7 @@ impl Session<'_> {
         tokio::select! {
             ended = listen => ended,
             never = report => Ok(never),
+            never = report_silence => Ok(never),
             never = warn_of_spot => Ok(never),
             failed = config::deliver(&self, self.state) => failed,
             _ = changes.wait_for(|state| state.wireguard_key.public() != key) => bail!("it must hear of a new key"),

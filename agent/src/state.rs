@@ -43,7 +43,11 @@ impl State {
     }
 
     pub fn tunnel_is_up(&self) -> bool {
-        matches!(self.tunnel, Ok(Some(PeerStats { since_handshake: Some(_), .. })))
+        matches!(self.tunnel, Ok(Some(PeerStats { since_handshake: Some(_), is_silent: false, .. })))
+    }
+
+    pub fn gateway_is_silent(&self) -> bool {
+        matches!(self.tunnel, Ok(Some(PeerStats { is_silent: true, .. })))
     }
 
     pub fn line(&self) -> String {

@@ -6,6 +6,7 @@ use postern_os::text::printable;
 
 pub type Outcome<T = ()> = Result<T, Failure>;
 
+#[derive(Debug)]
 pub enum Failure {
     /// The arguments or a file are invalid. The exit status is 2.
     Invalid(String),

@@ -11,6 +11,7 @@ mod logs;
 mod output;
 #[cfg(feature = "server")]
 mod probes;
+mod revision;
 #[cfg(feature = "server")]
 mod servers;
 mod talosctl;
@@ -65,7 +66,7 @@ enum Command {
     Validate(local::Validate),
     /// Print a Talos machine config, with placeholders for the values that a hub fills in
     Render(local::Render),
-    /// List, show and delete clusters, or export their secrets
+    /// List, show and delete clusters, or get their files, history and secrets
     #[command(subcommand)]
     Clusters(clusters::Command),
     /// Check the health of a cluster's nodes, etcd and Kubernetes, and list any problems
@@ -157,7 +158,7 @@ async fn run(command: Command, global: &Global) -> Outcome {
         Command::Connect(command) => command.run(global).await,
         Command::Backups(command) => command.run(global).await,
         #[cfg(feature = "server")]
-        Command::RotateKey(command) => command.run().await,
+        Command::RotateKey(command) => command.run(global).await,
         #[cfg(feature = "server")]
         Command::MoveStore(command) => command.run().await,
         Command::Hubs(command) => command.run(global).await,

@@ -62,6 +62,27 @@ pub fn print(text: &str) -> Outcome {
     Ok(out.write_all(text.as_bytes()).and_then(|()| out.flush())?)
 }
 
+/// Call this before a secret is printed. If standard output is a file, it makes that readable by its owner alone.
+pub fn make_private() -> Outcome {
+    #[cfg(unix)]
+    {
+        use std::os::fd::AsFd;
+        use std::os::unix::fs::PermissionsExt;
+
+        let out = std::fs::File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        let metadata = out.metadata()?;
+        if metadata.is_file() && metadata.permissions().mode() & 0o077 != 0 {
+            let refused = |cause| {
+                Failure::Failed(format!(
+                    "cannot keep other users from reading the output: {cause}; write to a file of your own"
+                ))
+            };
+            out.set_permissions(std::fs::Permissions::from_mode(0o600)).map_err(refused)?;
+        }
+    }
+    Ok(())
+}
+
 pub fn note(text: &str) {
     eprintln!("{}", printable(text));
 }

@@ -10,7 +10,8 @@ use secrecy::ExposeSecret;
 
 use crate::failure::{Failure, Outcome};
 
-/// Returns a warning if talosctl is missing or too old. Configs without patches are not checked.
+/// Returns why the patches could not be checked, if talosctl is missing or too old. A config without patches needs no
+/// check.
 pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
     let Some(talos) = &cluster.talos else { return Ok(None) };
     let is_patched = |(pool, node): &(&Pool, Option<&NamedNode>)| {
@@ -21,9 +22,10 @@ pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
         return Ok(None);
     }
     let Some(version) = version() else {
-        return Ok(Some(
-            "talosctl is not on PATH, so a wrong field in a patch will show only when a node boots".into(),
-        ));
+        return Ok(Some(format!(
+            "the patches cannot be checked, since talosctl is not on PATH; install {}",
+            talos.version
+        )));
     };
     // The secrets are made for this check alone, so that no real key is handed to another program.
     let secrets = Secrets::generate().map_err(anyhow::Error::from)?;
@@ -34,7 +36,7 @@ pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
             None => {}
             Some(why) if version.minor < talos.version.minor => {
                 return Ok(Some(format!(
-                    "talosctl {version} is too old to be sure, and says of {}: {why}",
+                    "the patches cannot be checked, since talosctl {version} is older than the cluster's Talos; it says of {}: {why}",
                     pool.title(node)
                 )));
             }

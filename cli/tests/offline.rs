@@ -83,6 +83,12 @@ fn a_wrong_call_exits_with_2_and_says_what_to_do() {
 }
 
 #[test]
+fn with_no_talosctl_a_file_with_patches_is_not_called_valid() {
+    let (code, output) = postern(&["validate", "-f", &AWS.replace("aws.yaml", "proxmox/cluster.yaml")]);
+    assert!(code == 1 && output.contains("talosctl is not on PATH") && !output.contains("is valid"), "{output}");
+}
+
+#[test]
 fn every_preset_is_listed_with_its_risk() {
     let (code, output) = postern(&["egress", "presets"]);
     assert_eq!((code, output.matches("  Risk: ").count()), (0, postern_policy::presets::all().len()));

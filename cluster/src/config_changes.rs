@@ -6,6 +6,7 @@ use postern_talos::Secrets;
 use postern_talos::config::Shape;
 use postern_talos::yaml::{self, Node, Value};
 
+use crate::left_behind::title;
 use crate::{Cluster, NamedNode, Pool};
 
 /// Nothing is shown under a key that contains one of `SECRET_PARTS`, or that is one of `SECRET_KEYS`.
@@ -90,10 +91,7 @@ fn flatten(node: &Node, path: &str, is_secret: bool, fields: &mut Vec<Field>) {
         }
         Value::Scalar { text, .. } if path.starts_with("cluster.inlineManifests[") && path.ends_with("].contents") => {
             for object in yaml::parse(text).unwrap_or_default() {
-                let name = ["metadata.namespace", "metadata.name"].into_iter().filter_map(|key| object.text_at(key));
-                let kind = object.text_at("kind").unwrap_or_default();
-                let name = name.collect::<Vec<_>>().join("/");
-                let shown = format!("{}: {kind} {name}", path.trim_end_matches(".contents"));
+                let shown = format!("{}: {}", path.trim_end_matches(".contents"), title(&object));
                 fields.push(Field { shown, value: yaml::emit(&[object]) });
             }
         }

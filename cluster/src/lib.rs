@@ -7,6 +7,7 @@ mod config_changes;
 mod file;
 mod infra;
 mod inputs;
+mod left_behind;
 mod machine;
 mod spec;
 mod warnings;

@@ -23,7 +23,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.instance }} hears of no new node, rule or revocation"}
       - alert: PosternNeedsAPerson
-        expr: postern_hub_open_alerts{kind=~"quorum_at_risk|backup_failed"} > 0
+        expr: postern_hub_open_alerts{kind=~"quorum_at_risk|backup_failed|gateway_lost"} > 0
         labels: {severity: critical}
         annotations: {summary: "The hub has raised {{ $labels.kind }}; its console says why"}
       - alert: PosternNodesWait
@@ -36,3 +36,8 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "`postern health {{ $labels.cluster }}` says where its rollout stopped"}
+      - alert: PosternClusterUnhealthy
+        expr: postern_hub_check_ok{check!="rollout"} == 0
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "`postern health {{ $labels.cluster }}` says why the check {{ $labels.check }} fails"}

@@ -32,8 +32,8 @@ use crate::uplink::Uplink;
 use crate::watchdog::Watchdog;
 use crate::{Settings, lock};
 
-/// A session that is older than this has expired.
-const SESSION_LIFE: Duration = Duration::from_secs(180);
+/// A node sends a keepalive every 25 s, so one that has been silent for longer than this has no tunnel.
+const LONGEST_SILENCE: Duration = Duration::from_secs(35);
 const NO_WAY_OUT: &str = "it has lost its way out: no server answers that did before";
 /// A new peer costs its thread a key agreement, and packets wait meanwhile.
 const PEERS_AT_ONCE: usize = 8;
@@ -193,7 +193,7 @@ impl DataPath {
     pub async fn collect_status(&mut self) -> anyhow::Result<GatewayStatus> {
         self.refresh_off_limits().await?;
         let shards = self.tunnel.with(|engine| {
-            let live = engine.peers().filter(|peer| peer.since_handshake.is_some_and(|age| age < SESSION_LIFE));
+            let live = engine.peers().filter(|peer| peer.heard_at.is_some_and(|at| at.elapsed() < LONGEST_SILENCE));
             (live.map(|peer| peer.key).collect::<Vec<_>>(), engine.filter.firewall.open_flows() as u64)
         });
         let shards = shards.await?;
@@ -223,7 +223,7 @@ impl DataPath {
         Ok(self.tunnel.with(tell).await.map(drop)?)
     }
 
-    fn compile(&self, ClusterPolicy { name, egress }: &ClusterPolicy) -> Arc<Cluster> {
+    fn compile(&self, ClusterPolicy { name, egress, .. }: &ClusterPolicy) -> Arc<Cluster> {
         let egress: Egress = serde_json::from_str(egress).unwrap_or_else(|cause| {
             tracing::error!(cluster = name, "cannot read the policy, so all is denied; upgrade this gateway: {cause}");
             Egress::default()

@@ -16,6 +16,7 @@ mod link;
 mod log;
 mod monitor;
 mod peer_changes;
+mod restored_hub;
 mod roster;
 mod run;
 mod saver;

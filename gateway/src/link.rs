@@ -1,6 +1,7 @@
 //! The gateway's connection to the hub: registering once, then updates down and reports up.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use postern_os::StateDir;
@@ -10,6 +11,7 @@ use postern_proto::v1::{FlowBatch, GatewayHello, GatewayReport, GatewayStatus, G
 use postern_proto::{Backoff, Bearer, connect_any, describe};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::{mpsc, watch};
+use tokio::time::MissedTickBehavior;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Code, Status};
@@ -18,6 +20,7 @@ use crate::HubAccess;
 use crate::log::Reader;
 
 pub const ID: &str = "gateway.id";
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_FLOWS_PER_REPORT: usize = 2048;
 
 pub enum HubEvent {
@@ -102,6 +105,8 @@ impl Link {
         };
         let send = async {
             self.status.mark_changed();
+            let mut heartbeats = tokio::time::interval(HEARTBEAT_INTERVAL);
+            heartbeats.set_missed_tick_behavior(MissedTickBehavior::Delay);
             loop {
                 let mut flows = Vec::new();
                 let kind = tokio::select! {
@@ -109,7 +114,7 @@ impl Link {
                     1.. = self.flows.records.recv_many(&mut flows, MAX_FLOWS_PER_REPORT) => {
                         Kind::Flows(FlowBatch { flows, dropped: self.flows.losses.total() })
                     }
-                    else => break,
+                    _ = heartbeats.tick() => Kind::Heartbeat(true),
                 };
                 if !report(kind).await {
                     break;

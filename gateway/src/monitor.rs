@@ -51,7 +51,7 @@ impl Monitor {
             lost: IntCounterVec::new(named("lost_records_total", "Flow records that were not passed on."), &["to"])?,
             ready: IntGauge::with_opts(named("ready", "Whether it forwards and resolves, by its own tests."))?,
             problem: IntGauge::with_opts(named("has_problem", "Whether it has something for an operator to fix."))?,
-            tunnels: IntGauge::with_opts(named("tunnels", "Nodes that have a WireGuard session."))?,
+            tunnels: IntGauge::with_opts(named("tunnels", "Nodes that were heard through the tunnel lately."))?,
             hub: IntGauge::with_opts(named("hub_connected", "Whether the hub is sending peers and policy."))?,
             dns: DnsMetrics {
                 queries: IntCounterVec::new(named("dns_queries_total", "Nodes' DNS queries."), &["outcome"])?,

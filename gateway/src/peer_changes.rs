@@ -72,6 +72,7 @@ mod tests {
         let shuffled = || Just((1..=6).collect::<Vec<u8>>()).prop_shuffle();
         (shuffled(), shuffled(), prop::collection::vec(0..8_u8, 4)).prop_map(|(keys, addresses, kinds)| {
             let peer = |(node, kind): (usize, u8)| TunnelPeer {
+                unconfirmed: false,
                 node_id: node.to_string(),
                 name: node.to_string(),
                 cluster: if kind == 2 { "b" } else { "a" }.into(),

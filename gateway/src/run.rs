@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use postern_os::StateDir;
-use postern_proto::connect_any;
 use postern_proto::v1::{GatewayHello, GatewayStatus, GatewayUpdate};
+use postern_proto::{Snapshot, connect_any};
 use postern_tunnel::net::gateway::DEVICE;
 use postern_tunnel::{LastEndpoints, MAX_THREADS, PrivateKey, Socket, Tun};
 use prost::Message;
@@ -21,6 +21,7 @@ use crate::flow_file::FlowFile;
 use crate::health::Health;
 use crate::link::{self, HubEvent, ID, Link};
 use crate::log::FlowLog;
+use crate::restored_hub::RestoredHub;
 use crate::saver::{SavedFile, Saver};
 use crate::warning::Warning;
 use crate::{HubAccess, Monitor, Settings, last_endpoints, siblings};
@@ -123,10 +124,11 @@ impl Gateway {
         );
 
         let mut stop = std::pin::pin!(stop);
+        let mut restored = RestoredHub::default();
         let everything = match load_snapshot(&dir)? {
             Some(saved) => saved,
             None => tokio::select! {
-                first = first_update(&mut events) => first?,
+                first = first_update(&mut events) => restored.amend_everything(&Snapshot::default(), first?),
                 () = &mut stop => return Ok(()),
             },
         };
@@ -157,20 +159,24 @@ impl Gateway {
                     }
                 }
                 _ = status_ticks.tick() => {
-                    counts = path.collect_status().await?;
+                    counts = GatewayStatus { withheld_nodes: counts.withheld_nodes, ..path.collect_status().await? };
                     monitor.tunnels.set(counts.live_nodes.len() as i64);
                     publish(&status, &counts, &health);
                     endpoints.save_if_changed(path.last_endpoints().await?);
                 }
                 Some(event) = events.recv() => {
                     path.apply(match event {
-                        HubEvent::Changes(changes) => changes,
-                        HubEvent::Everything(everything) => path.snapshot.changes_to(everything),
+                        HubEvent::Changes(changes) => restored.amend(&path.snapshot, changes),
+                        HubEvent::Everything(everything) => {
+                            path.snapshot.changes_to(restored.amend_everything(&path.snapshot, everything))
+                        }
                         HubEvent::UnknownGateway => {
                             path.snapshot.changes_to(GatewayUpdate { peers: vec![], siblings: Some(Default::default()), ..path.snapshot.everything() })
                         }
                     }).await?;
                     snapshots.save(path.snapshot.everything());
+                    counts.withheld_nodes = restored.withheld.iter().cloned().collect();
+                    publish(&status, &counts, &health);
                 }
             }
         }

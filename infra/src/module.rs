@@ -22,7 +22,7 @@ macro_rules! embed {
 impl Module {
     /// A module's version goes up with every change to its files.
     pub const CLUSTER_VERSION: u32 = 1;
-    pub const EDGE_VERSION: u32 = 2;
+    pub const EDGE_VERSION: u32 = 3;
 
     pub fn cluster() -> Self {
         let files = embed!("cluster":
@@ -66,7 +66,7 @@ mod tests {
             |module: Module| (module.version, fingerprint(&serde_json::to_vec(&module.files).unwrap())[..9].to_owned());
         assert_eq!(
             [Module::cluster(), Module::edge()].map(identity),
-            [(1, "3fae-e335".into()), (2, "ed39-aeae".into())]
+            [(1, "3fae-e335".into()), (3, "85a0-c4a2".into())]
         );
     }
 

@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use nix::sys::signal::{Signal, kill};
+use nix::sys::signal::{Signal, kill, killpg};
 use nix::unistd::Pid;
 use postern_cloud::{Account, Environment};
 use secrecy::ExposeSecret;
@@ -20,6 +21,10 @@ const PLAN: &str = "saved.tfplan";
 const PROVIDER_LOCK: &str = ".terraform.lock.hcl";
 /// Where OpenTofu leaves a state that it could not send.
 const UNSENT_STATE: &str = "errored.tfstate";
+
+/// How long OpenTofu has once it is asked to end. Only an apply has anything to save.
+const TIME_TO_SAVE: Duration = Duration::from_secs(120);
+const TIME_TO_END: Duration = Duration::from_secs(10);
 
 /// How OpenTofu is run.
 pub struct Tofu<'a, A: ?Sized> {
@@ -123,6 +128,9 @@ impl<A: Account + ?Sized> Workspace<'_, A> {
         let pass_on_stop = async {
             if stop.wait_for(|stop| *stop).await.is_ok() {
                 let _ = id.map(|id| kill(id, Signal::SIGINT));
+                // It waits for ever for a server that is silent.
+                tokio::time::sleep(if verb == "apply" { TIME_TO_SAVE } else { TIME_TO_END }).await;
+                let _ = id.map(|id| killpg(id, Signal::SIGKILL));
             }
             std::future::pending().await
         };
@@ -130,6 +138,7 @@ impl<A: Account + ?Sized> Workspace<'_, A> {
         match ended.status.code() {
             Some(0) => Ok(ended.stdout),
             Some(_) => bail!("`tofu {verb}` failed; its output says why"),
+            None if *stop.borrow() => bail!("it was stopped, and OpenTofu had to be killed"),
             None => Err(Killed.into()),
         }
     }

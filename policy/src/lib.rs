@@ -25,7 +25,7 @@ pub use hello::{Hello, HelloReader};
 pub use name::{HostName, HostPattern, NameError};
 pub use policy::{Destination, Egress, Endpoint, Mode, Policy, Reason, Transport, Verdict};
 pub use rule::{PortRange, Protocol, Rule, RuleError, Target};
-pub use suggest::{Suggestion, suggest};
+pub use suggest::{Suggestion, is_search_noise, suggest};
 
 /// Unix seconds.
 pub type Timestamp = i64;

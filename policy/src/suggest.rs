@@ -98,7 +98,7 @@ fn take_presets(wanted: &mut BTreeSet<Attempt>, context: Context<'_>) -> Vec<Str
 }
 
 /// With `ndots:5` a client asks for `example.com.SEARCH.DOMAIN` before it asks for `example.com`.
-fn is_search_noise(name: &HostName, policy: &Policy, look_ups: &BTreeSet<HostName>) -> bool {
+pub fn is_search_noise(name: &HostName, policy: &Policy, look_ups: &BTreeSet<HostName>) -> bool {
     let text = name.as_str();
     let is_meant = |stem: &str| stem.parse().is_ok_and(|stem| look_ups.contains(&stem) || policy.knows(&stem));
     // `example.com.au` is a name of its own.

@@ -11,6 +11,8 @@ pub struct Snapshot {
     /// The peers, by node id.
     pub peers: BTreeMap<String, TunnelPeer>,
     siblings: Option<Siblings>,
+    /// When a hub sent the last update, by its own clock. Zero if it did not say.
+    sent_at: i64,
 }
 
 impl Snapshot {
@@ -26,8 +28,14 @@ impl Snapshot {
         everything
     }
 
+    /// Whether this may hold changes that were made at `time` or later.
+    pub fn is_as_new_as(&self, time: i64) -> bool {
+        !self.tunnel_range.is_empty() && (self.sent_at == 0 || self.sent_at >= time)
+    }
+
     pub fn apply(&mut self, update: GatewayUpdate) {
         self.tunnel_range = update.tunnel_range;
+        self.sent_at = self.sent_at.max(update.sent_at);
         self.siblings = update.siblings.or(self.siblings.take());
         for name in &update.removed_clusters {
             self.clusters.remove(name);
@@ -45,6 +53,7 @@ impl Snapshot {
             clusters: self.clusters.values().cloned().collect(),
             peers: self.peers.values().cloned().collect(),
             siblings: self.siblings.clone(),
+            sent_at: self.sent_at,
             ..GatewayUpdate::default()
         }
     }

@@ -21,6 +21,7 @@ debug_without_fields!(
     ConsoleLink,
     EnrolRequest,
     ExportSecretsReply,
+    GetRevisionReply,
     GetUserDataReply,
     GetUserDataRequest,
     Identity,

@@ -34,6 +34,11 @@ impl Browser {
         self.call("/url", json!({"url": url})).unwrap();
     }
 
+    /// As a user does, who agrees to send the last form again.
+    pub fn reload(&self) {
+        self.call("/refresh", json!({})).unwrap();
+    }
+
     pub fn script(&self, expression: &str) -> Value {
         self.call("/execute/sync", json!({"script": format!("return {expression}"), "args": []})).unwrap_or_default()
     }
@@ -90,6 +95,9 @@ impl Browser {
     fn act_on(&self, selector: &str, action: &str, body: Value) {
         eventually(&format!("{selector} takes a {action}"), || {
             let found = self.call("/element", json!({"using": "css selector", "value": selector})).ok()?;
+            // As a person would, since a bar that sticks to the screen's edge may cover it.
+            let scroll = json!({"script": "arguments[0].scrollIntoView({block: 'nearest'})", "args": [found]});
+            self.call("/execute/sync", scroll).ok()?;
             self.call(&format!("/element/{}/{action}", found.as_object()?.values().next()?.as_str()?), body.clone())
                 .ok()
         });

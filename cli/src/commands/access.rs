@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::Global;
 use crate::failure::{Failure, Outcome};
-use crate::output::note;
+use crate::output::{make_private, note};
 
 #[derive(Args)]
 pub struct ClientConfig {
@@ -32,6 +32,7 @@ pub struct Connect {
 
 impl ClientConfig {
     pub async fn run(self, global: &Global, api: Api) -> Outcome {
+        make_private()?;
         let file = client_file(global, &self.cluster, api, true).await?;
         global.show(&file, || yaml::emit(&[file.clone().into()]))
     }

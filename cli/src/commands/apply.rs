@@ -19,6 +19,9 @@ pub struct Apply {
     /// Only show what would change, and which connections of the last day the new rules would deny
     #[arg(long)]
     dry_run: bool,
+    /// With --dry-run, exit with 1 if anything would change
+    #[arg(long, requires = "dry_run")]
+    exit_code: bool,
     /// Import a running cluster from its talosctl secrets.yaml. The hub adds nodes to it and never bootstraps it
     #[arg(long, value_name = "FILE")]
     secrets: Option<PathBuf>,
@@ -50,11 +53,15 @@ impl Apply {
             dry_run: self.dry_run,
             secrets: secrets.map(|(text, _)| text),
             new: self.new,
+            confirmed: global.yes,
         };
-        let mut reply = global.hub().await?.apply_cluster(request).await?.into_inner();
+        let mut reply = send(global, request).await?;
         reply.warnings.extend(unchecked);
         reply.warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
-        global.show(&reply, || self.describe(&reply))?;
+        global.show(&reply, || describe(&reply, self.dry_run, self.wait.is_some()))?;
+        if self.exit_code && reply.changed {
+            return Err(Failure::No);
+        }
 
         let Some(seconds) = self.wait else { return Ok(()) };
         let health = health::wait_for(global, &cluster.name, seconds, |check| check.name == "rollout").await?;
@@ -66,37 +73,69 @@ impl Apply {
             .for_each(|line| note(&line));
         health.healthy.then_some(()).ok_or(Failure::No)
     }
+}
 
-    fn describe(&self, reply: &ApplyClusterReply) -> String {
-        let outcome = match (reply.changes.is_empty(), reply.created, self.dry_run) {
-            (true, ..) => "is unchanged",
-            (_, true, true) => "would be created",
-            (_, true, false) => "is created",
-            (_, false, true) => "would be changed",
-            (_, false, false) => "is changed",
-        };
-        let mut text = lines(&reply.changes);
-        if !reply.config_changes.is_empty() {
-            text += &format!("\nIn the machine configs:\n{}\n", lines(&reply.config_changes));
-        }
-        text += &lines([format!("cluster {} {outcome}", reply.cluster)]);
-        let nodes =
-            if reply.nodes_to_change == 1 { "1 node".into() } else { format!("{} nodes", reply.nodes_to_change) };
-        match (reply.nodes_to_change, self.dry_run, self.wait) {
-            (0, ..) => {}
-            (_, true, _) => text += &format!("{nodes} would change\n"),
-            (_, false, Some(_)) => text += &format!("{nodes} will change\n"),
-            (_, false, None) => {
-                text += &format!("{nodes} will change; `postern health {} --wait 1h` follows that\n", reply.cluster)
-            }
-        }
-        if reply.infra_is_due && !self.dry_run {
-            text += &format!("`postern infra apply {}` shows what that means for AWS, and does it\n", reply.cluster);
-        }
-        if !reply.broken_flows.is_empty() {
-            text += "\nThese passed in the last day, and would be denied:\n";
-            text += &table(&reply.broken_flows, BROKEN_FLOWS);
-        }
-        text
+/// If the hub wants the user's word first, this shows what would happen and asks.
+async fn send(global: &Global, request: ApplyClusterRequest) -> Outcome<ApplyClusterReply> {
+    let mut hub = global.hub().await?;
+    match hub.apply_cluster(request.clone()).await {
+        Err(status) if status.code() == tonic::Code::Aborted => {}
+        outcome => return Ok(outcome?.into_inner()),
     }
+    let preview = hub.apply_cluster(ApplyClusterRequest { dry_run: true, ..request.clone() }).await?.into_inner();
+    eprint!("{}", describe(&preview, true, false));
+    global.confirm(&preview.irreversible.join(", and "))?;
+    Ok(hub.apply_cluster(ApplyClusterRequest { confirmed: true, ..request }).await?.into_inner())
+}
+
+fn describe(reply: &ApplyClusterReply, is_dry_run: bool, waits: bool) -> String {
+    let cluster = &reply.cluster;
+    let outcome = match (reply.changes.is_empty(), reply.created, is_dry_run) {
+        (true, ..) => "is unchanged",
+        (_, true, true) => "would be created",
+        (_, true, false) => "is created",
+        (_, false, true) => "would be changed",
+        (_, false, false) => "is changed",
+    };
+    let mut text = lines(&reply.changes);
+    if !reply.config_changes.is_empty() {
+        text += &format!("\nIn the machine configs:\n{}\n", lines(&reply.config_changes));
+    }
+    text += &lines([format!("cluster {cluster} {outcome}")]);
+    let will = if is_dry_run { "would" } else { "will" };
+    if !reply.nodes.is_empty() {
+        let advice = if is_dry_run || waits {
+            String::new()
+        } else {
+            format!("; `postern health {cluster} --wait 1h` follows that")
+        };
+        text += &format!("{} {will} change{advice}\n", count(reply.nodes.len()));
+    }
+    let with = |reboots| Vec::from_iter(reply.nodes.iter().filter(|it| it.reboots == reboots).map(|it| &*it.name));
+    let (rebooting, unknown) = (with(Some(true)), with(None));
+    if !rebooting.is_empty() {
+        text += &lines([format!("{} {will} reboot: {}", count(rebooting.len()), rebooting.join(", "))]);
+    }
+    if is_dry_run && !unknown.is_empty() {
+        text +=
+            &lines([format!("{} could not be asked, and may reboot: {}", count(unknown.len()), unknown.join(", "))]);
+    }
+    if is_dry_run {
+        text += &lines(reply.irreversible.iter().map(|what| format!("This cannot be undone, and asks first: {what}")));
+    }
+    if reply.infra_is_due && !is_dry_run {
+        text += &format!("`postern infra apply {cluster}` shows what that means for AWS, and does it\n");
+    }
+    if !reply.left_behind.is_empty() {
+        text += &format!("\nThese {will} stay in Kubernetes until you delete them:\n{}", lines(&reply.left_behind));
+    }
+    if !reply.broken_flows.is_empty() {
+        text += "\nThese passed in the last day, and would be denied:\n";
+        text += &table(&reply.broken_flows, BROKEN_FLOWS);
+    }
+    text
+}
+
+fn count(nodes: usize) -> String {
+    if nodes == 1 { "1 node".into() } else { format!("{nodes} nodes") }
 }

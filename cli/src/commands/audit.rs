@@ -34,6 +34,7 @@ const RECORDS: &[Column<AuditRecord>] = &[
     ("WHO", |record| record.actor.clone()),
     ("FROM", |record| or_dash(&record.address)),
     ("ACTION", |record| record.action.clone()),
+    ("OUTCOME", |record| or_dash(&record.outcome)),
     ("SUBJECT", |record| record.subject.clone()),
     ("DETAIL", |record| record.detail.clone()),
 ];

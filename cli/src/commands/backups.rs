@@ -117,7 +117,7 @@ impl Command {
                     lines([
                         format!("{} is restored to {}", dir.display(), time(backup.created_at)),
                         "Start the hub at its old address with this --secrets-key-file, and apply the current cluster files.".into(),
-                        "Then revoke again whoever was revoked since.".into(),
+                        "Gateways keep their own policy until then. Revoke again each user who was revoked since.".into(),
                     ])
                 })
             }
@@ -140,6 +140,7 @@ impl Command {
                 if std::io::IsTerminal::is_terminal(&std::io::stdout()) {
                     return Err(Failure::Invalid("a snapshot is not text; send it to a file".into()));
                 }
+                crate::output::make_private()?;
                 Ok(stored_in(from).snapshot(&cluster, &id, &secrets_key_file, std::io::stdout()).await?)
             }
         }
@@ -147,6 +148,6 @@ impl Command {
 }
 
 #[cfg(feature = "server")]
-fn stored_in(target: BackupTarget) -> StoredBackups {
+pub fn stored_in(target: BackupTarget) -> StoredBackups {
     StoredBackups::new(target, crate::servers::clouds())
 }

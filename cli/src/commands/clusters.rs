@@ -1,14 +1,16 @@
 //! `clusters`.
 
+use std::path::PathBuf;
+
 use clap::Subcommand;
 use postern_os::text::time;
-use postern_proto::v1::{Cluster, ClusterName, ListClustersRequest, Pool};
+use postern_proto::v1::{Cluster, ClusterName, GetRevisionRequest, ListClustersRequest, Pool, Revision};
 use serde_json::json;
 
 use super::infra;
-use crate::Global;
-use crate::failure::{Failure, Outcome};
-use crate::output::{Column, fields, lines, or_dash, print, table};
+use crate::failure::Outcome;
+use crate::output::{Column, fields, lines, make_private, or_dash, print, table};
+use crate::{Global, revision};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -19,10 +21,21 @@ pub enum Command {
         /// The name of the cluster
         cluster: String,
     },
-    /// Print the cluster file that was last applied
+    /// List the revisions of a cluster: one for each time that changed files were applied
+    History {
+        /// The name of the cluster
+        cluster: String,
+    },
+    /// Print a cluster file that was applied, or write it to a folder with its patches and manifests
     Get {
         /// The name of the cluster
         cluster: String,
+        /// The revision's number, from `postern clusters history` [default: the latest]
+        #[arg(long, value_name = "N")]
+        revision: Option<u32>,
+        /// Write the files into this new or empty folder, ready for `postern apply`
+        #[arg(long = "output", value_name = "DIR")]
+        dir: Option<PathBuf>,
     },
     /// Delete a cluster and its secrets. It must have no nodes and no infrastructure left
     Delete {
@@ -46,6 +59,13 @@ const CLUSTERS: &[Column<Cluster>] = &[
     ("INFRA", |cluster| or_dash(&cluster.infra.as_ref().map(infra::summary))),
 ];
 
+const REVISIONS: &[Column<Revision>] = &[
+    ("REVISION", |revision| revision.number.to_string()),
+    ("APPLIED", |revision| time(revision.at)),
+    ("BY", |revision| or_dash(&revision.user)),
+    ("CHANGES", |revision| or_dash(&revision.user.as_ref().map(|_| revision.changes))),
+];
+
 const POOLS: &[Column<Pool>] = &[
     ("POOL", |pool| pool.name.clone()),
     ("ROLE", |pool| pool.role.clone()),
@@ -67,14 +87,17 @@ impl Command {
                 let cluster = hub.get_cluster(ClusterName { name }).await?.into_inner().cluster.unwrap_or_default();
                 global.show(&cluster, || describe(&cluster))
             }
-            Self::Get { cluster: name } => {
-                let text = hub.get_cluster(ClusterName { name }).await?.into_inner().text;
-                if text.is_empty() {
-                    return Err(Failure::Failed(
-                        "only an admin may see the file, since a patch in it may hold a secret".into(),
-                    ));
-                }
-                global.show(&json!({"file": text}), || text.clone())
+            Self::History { cluster: name } => {
+                global.list(&hub.list_revisions(ClusterName { name }).await?.into_inner().revisions, REVISIONS, "")
+            }
+            Self::Get { cluster, revision: number, dir } => {
+                let files = hub.get_revision(GetRevisionRequest { cluster, number }).await?.into_inner();
+                let Some(dir) = dir else {
+                    make_private()?;
+                    return global.show(&json!({"file": files.text}), || files.text.clone());
+                };
+                let path = revision::write(&dir, files)?.display().to_string();
+                global.show(&json!({"path": path}), || lines([&path]))
             }
             Self::Delete { cluster: name } => {
                 global.confirm(&format!("delete cluster {name} and its secrets for good"))?;
@@ -82,6 +105,7 @@ impl Command {
                 global.show(&json!({"name": name}), || lines([format!("cluster {name} is deleted")]))
             }
             Self::ExportSecrets { cluster: name } => {
+                make_private()?;
                 print(&hub.export_secrets(ClusterName { name }).await?.into_inner().yaml)
             }
         }

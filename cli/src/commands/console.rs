@@ -55,6 +55,7 @@ impl Command {
     }
 
     fn show_link(&self, global: &Global, url: &str) -> Outcome {
+        crate::output::make_private()?;
         global.show(&serde_json::json!({"url": url}), || lines([url]))?;
         note("That link signs one browser in, within 10 minutes.");
         let opener = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };

@@ -80,5 +80,7 @@ pub async fn wait_for(
 
 pub fn describe(check: &Check) -> Vec<String> {
     let heading = format!("{:<11} {:<4} {}", check.name, if check.ok { "ok" } else { "NO" }, check.summary);
-    [heading].into_iter().chain(check.problems.iter().map(|problem| format!("{:19}{problem}", ""))).collect()
+    let warnings = check.warnings.iter().map(|warning| format!("warning: {warning}"));
+    let details = check.problems.iter().cloned().chain(warnings).map(|line| format!("{:19}{line}", ""));
+    [heading].into_iter().chain(details).collect()
 }

@@ -46,6 +46,11 @@ pub enum Command {
         /// The run's number, from `postern infra runs` [default: the latest run]
         run: Option<u32>,
     },
+    /// Stop the OpenTofu run that is under way, and wait until it has saved what it has done
+    Cancel {
+        /// The name of the cluster
+        cluster: String,
+    },
     /// List a cluster's OpenTofu runs
     Runs {
         /// The name of the cluster
@@ -131,6 +136,12 @@ impl Command {
                 let number = run.or(runs.list().await?.runs.first().map(|run| run.number)).ok_or_else(none)?;
                 runs.follow(number).await?
             }
+            Self::Cancel { cluster } => {
+                let mut runs = runs_of(cluster).await?;
+                let run = runs.hub.cancel_infra_run(ClusterName { name: cluster.clone() }).await?.into_inner();
+                let run = runs.wait_for_end(run.number).await?;
+                return global.show(&run, || lines([format!("run {} has ended: {}", run.number, run.state)]));
+            }
             Self::Runs { cluster } => {
                 let if_empty = format!("There has been no run; `postern infra apply {cluster}` starts one.");
                 return global.list(&runs_of(cluster).await?.list().await?.runs, RUNS, &if_empty);
@@ -162,9 +173,15 @@ impl Runs<'_> {
         // Do not ask for confirmation of a plan that the hub will refuse.
         if !plan.changes.is_empty() && (plan.replaces.is_empty() || allow_replace) {
             let (count, cluster, number) = (plan.changes.len(), self.cluster, plan.number);
+            let deletions: Vec<&str> =
+                plan.changes.iter().filter_map(|it| Some(it.strip_prefix('-')?.split_once(' ')?.1)).collect();
             self.global.confirm(&match plan.kind.as_str() {
                 "destroy" => format!("delete {count} resources of cluster {cluster}, with every instance and its etcd"),
-                _ => format!("make the {count} changes of plan {number} to cluster {cluster}"),
+                _ if deletions.is_empty() => format!("make the {count} changes of plan {number} to cluster {cluster}"),
+                _ => format!(
+                    "make the {count} changes of plan {number} to cluster {cluster}, and so delete {}",
+                    deletions.join(", ")
+                ),
             })?;
         }
         self.start("apply", plan.number, allow_replace).await
@@ -179,9 +196,21 @@ impl Runs<'_> {
 
     /// Prints a run's output until it ends, and returns the run if it succeeded.
     async fn follow(&mut self, number: u32) -> Outcome<InfraRun> {
+        let run = self.wait_for_end(number).await?;
+        match run.state.as_str() {
+            "succeeded" | "planned" => Ok(run),
+            state @ ("interrupted" | "cancelled") => Err(Failure::Failed(format!(
+                "run {number} was {state}; run its command again, which plans what is left"
+            ))),
+            _ => Err(Failure::Failed(format!("run {number}: {}", run.error.unwrap_or_default()))),
+        }
+    }
+
+    /// The same, however the run ends.
+    async fn wait_for_end(&mut self, number: u32) -> Outcome<InfraRun> {
         let cluster = self.cluster;
         let mut pages = self.hub.follow_infra_run(InfraRunId { cluster: cluster.into(), number }).await?.into_inner();
-        let run = loop {
+        loop {
             let lost = || {
                 Failure::Failed(format!(
                     "lost the hub; `postern infra logs {cluster} {number}` shows how the run went on"
@@ -196,15 +225,8 @@ impl Runs<'_> {
                 Format::Json => page.lines.iter().for_each(|line| note(line)),
             }
             if let Some(run) = page.ended {
-                break run;
+                return Ok(run);
             }
-        };
-        match run.state.as_str() {
-            "succeeded" => Ok(run),
-            "interrupted" => Err(Failure::Failed(format!(
-                "run {number} was interrupted; run its command again, which plans what is left"
-            ))),
-            _ => Err(Failure::Failed(format!("run {number}: {}", run.error.unwrap_or_default()))),
         }
     }
 }
@@ -230,6 +252,7 @@ pub fn summary(infra: &Infra) -> String {
         parts.push(format!("v{} is available", infra.latest_module_version));
     }
     parts.extend(infra.file_changed.then(|| "file changed".into()));
+    parts.extend(infra.unfinished.then(|| "only partly applied".into()));
     let unsettled = infra.last_run.iter().filter(|run| run.state != "succeeded");
     parts.extend(unsettled.map(|run| format!("{} {}", run.kind, run.state)));
     if !infra.drift.is_empty() {

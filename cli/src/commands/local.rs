@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::ClusterFile;
 use crate::failure::{Failure, Outcome};
-use crate::output::{note, print};
+use crate::output::{make_private, note, print};
 use crate::{Global, files, talosctl};
 
 #[derive(Args)]
@@ -36,8 +36,10 @@ pub struct Render {
 impl Validate {
     pub fn run(self, global: &Global) -> Outcome {
         let cluster = files::cluster(&self.file.file)?;
-        let (mut warnings, settings) = (cluster.warnings(), cluster.settings());
-        warnings.extend(talosctl::validate(&cluster)?);
+        let (warnings, settings) = (cluster.warnings(), cluster.settings());
+        if let Some(why) = talosctl::validate(&cluster)? {
+            return Err(Failure::Failed(why));
+        }
         warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
         let report = json!({"cluster": cluster.name, "settings": settings, "warnings": warnings});
         global.show(&report, || format!("cluster {} is valid\n", cluster.name))
@@ -50,6 +52,7 @@ impl Render {
         let pool = cluster.pool_or_advice(&self.pool).map_err(Failure::Invalid)?;
         let node = self.node.map(|name| pool.node_or_advice(&name)).transpose().map_err(Failure::Invalid)?;
         let (_, secrets) = files::read(&self.secrets, Secrets::from_yaml)?;
+        make_private()?;
         print(cluster.example_config_of(pool, node, &secrets, None).map_err(Failure::Invalid)?.expose_secret())
     }
 }

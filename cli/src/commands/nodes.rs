@@ -110,6 +110,11 @@ const NODES: &[Column<Node>] = &[
     ("ADDRESS", |node| or_dash(&node.address)),
     ("TUNNEL", |node| or_dash(&node.tunnel_address)),
     ("AGE", |node| age(node.created_at)),
+    ("SEEN", last_seen),
+    ("TALOS", |node| or_dash(&node.talos)),
+    ("KUBERNETES", |node| or_dash(&node.kubernetes)),
+    ("AGENT", |node| or_dash(&node.claims.as_ref().and_then(|claims| claims.agent_version.as_ref()))),
+    ("HOST NAME", |node| or_dash(&node.claims.as_ref().and_then(|claims| claims.hostname.as_ref()))),
 ];
 
 const PENDING: &[Column<Node>] = &[
@@ -137,7 +142,10 @@ const EVENTS: &[Column<(i64, Event)>] = &[
     ("AFTER", |(first, event)| {
         humantime::format_duration(Duration::from_secs((event.at - first).max(0) as u64)).to_string()
     }),
-    ("EVENT", |(_, event)| event.action.clone()),
+    ("EVENT", |(_, event)| match event.outcome.as_deref() {
+        Some(outcome @ ("refused" | "failed")) => format!("{} ({outcome})", event.action),
+        _ => event.action.clone(),
+    }),
     ("DETAIL", |(_, event)| event.detail.clone()),
 ];
 
@@ -257,6 +265,9 @@ fn describe(node: &Node) -> String {
         ("ALERT", node.alert.clone()),
         ("ROLLOUT STOPPED", node.stop.clone()),
         ("connected", Some(yes_no(node.connected))),
+        ("last seen", Some(last_seen(node))),
+        ("talos", node.talos.clone()),
+        ("kubernetes", node.kubernetes.clone()),
         ("tunnel", node.tunnel_address.as_ref().map(tunnel)),
         ("fingerprint", node.fingerprint.clone()),
         ("enrolled from", node.address.clone()),
@@ -269,6 +280,14 @@ fn describe(node: &Node) -> String {
         ("claims version", claims.agent_version),
         ("claims status", claims.status),
     ])
+}
+
+fn last_seen(node: &Node) -> String {
+    match node.last_seen_at {
+        _ if node.connected => "now".into(),
+        0 => "-".into(),
+        at => format!("{} ago", age(at)),
+    }
 }
 
 fn wireguard_key(text: &str) -> Result<[u8; 32], &'static str> {

@@ -2,8 +2,10 @@
 
 use std::path::PathBuf;
 
-use postern_hub::{Database, offline};
+use postern_hub::{BackupTarget, Database, offline};
 
+use super::backups::stored_in;
+use crate::Global;
 use crate::failure::{Failure, Outcome};
 use crate::output::note;
 
@@ -27,6 +29,9 @@ pub struct RotateKey {
     /// The file with the new key, which you can generate with `openssl rand -hex 32`
     #[arg(long, value_name = "FILE")]
     to: PathBuf,
+    /// Where to store the backup that is taken first: a folder, or s3://BUCKET/PREFIX [default: DIR/backups]
+    #[arg(long, env = "POSTERN_BACKUP_TO", value_name = "PLACE", required_unless_present = "data_dir")]
+    backup_to: Option<BackupTarget>,
 }
 
 #[derive(clap::Args)]
@@ -48,12 +53,16 @@ pub fn database(url: &str) -> Outcome<Database> {
 }
 
 impl RotateKey {
-    pub async fn run(self) -> Outcome {
+    pub async fn run(self, global: &Global) -> Outcome {
+        global.confirm("put the store under the new key, after which no hub starts with the old one")?;
+        let data_dir = self.data_dir.unwrap_or_default();
+        let backups = stored_in(self.backup_to.unwrap_or(BackupTarget::default_for(&data_dir)?));
         let old = self.secrets_key_file.as_deref();
-        match self.database_url.zip(old) {
-            Some((url, old)) => offline::rotate_key_in(&database(&url)?, old, &self.to).await?,
-            None => offline::rotate_key(&self.data_dir.unwrap_or_default(), old, &self.to).await?,
-        }
+        let backup = match self.database_url.zip(old) {
+            Some((url, old)) => offline::rotate_key_in(&database(&url)?, old, &self.to, backups).await?,
+            None => offline::rotate_key(&data_dir, old, &self.to, backups).await?,
+        };
+        note(&format!("The store as it was, under the old key, is at {}.", backup.location));
         note("The store is under the new key. Put that in the old one's place, start the hub, and take new backups.");
         note("Keep the old key for as long as the backups that were made with it.");
         Ok(())

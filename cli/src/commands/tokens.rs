@@ -11,7 +11,7 @@ use serde_json::json;
 use super::{InPool, seconds};
 use crate::Global;
 use crate::failure::{Failure, Outcome};
-use crate::output::{Column, fields, lines, note, or_dash};
+use crate::output::{Column, fields, lines, make_private, note, or_dash};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -76,6 +76,7 @@ impl Command {
         let mut hub = global.hub().await?;
         match self {
             Self::Create { cluster, pool, node, gateway, uses, ttl } => {
+                make_private()?;
                 let (cluster, pool) = (cluster.unwrap_or_default(), pool.unwrap_or_default());
                 let new = hub
                     .create_token(CreateTokenRequest { cluster, pool, node, gateway, uses, ttl_seconds: ttl })
@@ -106,6 +107,9 @@ impl Command {
 
 impl UserData {
     pub async fn run(self, global: &Global) -> Outcome {
+        if self.token.is_some() {
+            make_private()?;
+        }
         let request = GetUserDataRequest { cluster: self.pool.cluster, pool: self.pool.pool, token: self.token };
         let reply = global.hub().await?.get_user_data(request).await?.into_inner();
         if reply.meta_data.is_none() && (self.metal || self.nocloud.is_some()) {

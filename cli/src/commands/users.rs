@@ -7,7 +7,7 @@ use serde_json::json;
 
 use crate::Global;
 use crate::failure::Outcome;
-use crate::output::{Column, lines};
+use crate::output::{Column, lines, make_private};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -15,8 +15,8 @@ pub enum Command {
     Create {
         /// A name for the new user
         name: String,
-        /// The user's role. A viewer can only read. An operator can also approve AWS workers and hosts, allow a host
-        /// temporarily, and read clusters with kubectl and talosctl. An admin can do everything
+        /// The user's role. A viewer can only read. An operator can also approve and cut off AWS workers and hosts,
+        /// allow a host temporarily, and read clusters with kubectl and talosctl. An admin can do everything
         #[arg(long, value_parser = ["admin", "operator", "viewer"])]
         role: String,
     },
@@ -36,6 +36,7 @@ impl Command {
         let mut hub = global.hub().await?;
         match self {
             Self::Create { name, role } => {
+                make_private()?;
                 let new = hub.create_user(User { name, role }).await?.into_inner();
                 global.show(&new, || yaml::emit(&[json!({"hub": new.hub, "pin": new.pin, "token": new.token}).into()]))
             }

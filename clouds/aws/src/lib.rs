@@ -32,6 +32,9 @@ use tokio::sync::Mutex;
 /// Short enough that an agent hears why before its own call ends.
 const TIMEOUT: Duration = Duration::from_secs(8);
 
+/// From the start of a request to that of its answer. It has room for the upload of one part of an object.
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
+
 /// Makes no call until it is asked something.
 #[derive(Default)]
 pub struct Aws {
@@ -89,7 +92,11 @@ impl Aws {
 
 fn loader(region: &str) -> ConfigLoader {
     let client = aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring)).build_https();
-    aws_config::defaults(BehaviorVersion::latest()).region(Region::new(region.to_owned())).http_client(client)
+    let limits = TimeoutConfig::builder().read_timeout(LONGEST_SILENCE).build();
+    aws_config::defaults(BehaviorVersion::latest())
+        .region(Region::new(region.to_owned()))
+        .http_client(client)
+        .timeout_config(limits)
 }
 
 /// Says which call failed, in AWS's words where it had any.

@@ -144,12 +144,13 @@ fn rollout_settings(node: &Node) -> Result<RolloutSettings, Error> {
     let workers = node.get("workers").map(|at| at.parse::<NonZeroUsize>("a number of workers")).transpose()?;
     let settle = seconds("settle", usual.settle)?;
     let timeout = seconds("timeout", usual.timeout)?;
+    let skips_drains = node.text_at("drain") == Some("0s");
     match settle < timeout {
         true => Ok(RolloutSettings {
             workers: workers.map_or(usual.workers, usize::from),
             settle,
             timeout,
-            drain: seconds("drain", usual.drain)?,
+            drain: if skips_drains { 0 } else { seconds("drain", usual.drain)? },
         }),
         false => Err(node.error(format!("`timeout` ({timeout}s) must be longer than `settle` ({settle}s)"))),
     }

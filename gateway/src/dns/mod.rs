@@ -107,7 +107,7 @@ impl Resolver {
     }
 
     async fn answer(&self, caller: &Caller, query: &Query, reply: &mut Message) -> Result<(), Unanswered> {
-        let name = self.admit(caller, &query.name)?;
+        let name = self.admit(caller, query)?;
         let endpoint = caller.cluster.policy.endpoint.as_ref().filter(|endpoint| endpoint.name == name);
         let folded = |data: RData, ttl: u32| Record::from_rdata(query.name.clone(), ttl.min(LONGEST_TTL), data);
         match (query.query_type, endpoint) {
@@ -152,7 +152,8 @@ impl Resolver {
     }
 
     /// The name, if the node may look it up.
-    fn admit(&self, caller: &Caller, asked: &Name) -> Result<HostName, Unanswered> {
+    fn admit(&self, caller: &Caller, query: &Query) -> Result<HostName, Unanswered> {
+        let asked = &query.name;
         let policy = &caller.cluster.policy;
         let name = host_name(asked);
         if name.as_ref().is_some_and(|name| policy.knows(name)) {
@@ -161,7 +162,10 @@ impl Resolver {
         let shown = name.as_ref().map_or_else(|| asked.to_ascii(), HostName::to_string);
         let observed = name.filter(|_| policy.overlooks(Reason::NoRule));
         let outcome = if observed.is_some() { Outcome::Observed } else { Outcome::Denied };
-        self.tally(caller, outcome, shown, Reason::NoRule.code(), |record| record.reason = Reason::NoRule.to_string());
+        let code = Reason::NoRule.code();
+        self.tally(caller, outcome, (shown, query.query_type), code, |record| {
+            record.reason = Reason::NoRule.to_string()
+        });
         observed.ok_or(Unanswered::Denied)
     }
 
@@ -169,7 +173,7 @@ impl Resolver {
         self.cache.look_up(name, kind, caller.share.turn_upstream()).await.map_err(|why| {
             self.uplink.note_call(None);
             let outcome = if caller.cluster.policy.knows(name) { Outcome::Failed } else { Outcome::Observed };
-            self.tally(caller, outcome, name.to_string(), LOOK_UP_FAILED, |record| {
+            self.tally(caller, outcome, (name.to_string(), kind), LOOK_UP_FAILED, |record| {
                 record.reason = format!("the look-up failed: {why}");
             });
             Unanswered::Failed
@@ -185,7 +189,7 @@ impl Resolver {
         });
         if let Some(&address) = removed.first() {
             let reason = if scope(address) == Scope::Forbidden { Reason::Forbidden } else { Reason::Private };
-            self.tally(caller, Outcome::Denied, name.to_string(), reason.code(), |record| {
+            self.tally(caller, Outcome::Denied, (name.to_string(), RecordType::A), reason.code(), |record| {
                 record.reason = reason.to_string();
                 record.address = Some(address.to_string());
             });
@@ -194,14 +198,34 @@ impl Resolver {
         addresses
     }
 
-    fn tally(&self, caller: &Caller, outcome: Outcome, name: String, code: &'static str, add: impl FnOnce(&mut Flow)) {
+    fn tally(
+        &self,
+        caller: &Caller,
+        outcome: Outcome,
+        (name, asked_for): (String, RecordType),
+        code: &'static str,
+        add: impl FnOnce(&mut Flow),
+    ) {
+        // For one request, a client asks for these two beside the address.
+        let lane = match asked_for {
+            RecordType::AAAA => 1,
+            RecordType::HTTPS => 2,
+            _ => 0,
+        };
         let kind = (outcome, (name.clone(), code));
-        lock(&caller.share.tallies).count(kind, &caller.share.member, Instant::now(), &self.log, |record| {
-            record.host = Some(name);
-            record.protocol = "dns".into();
-            record.code = Some(code.into());
-            add(record);
-        });
+        lock(&caller.share.tallies).count_in_lane(
+            lane,
+            kind,
+            &caller.share.member,
+            Instant::now(),
+            &self.log,
+            |record| {
+                record.host = Some(name);
+                record.protocol = "dns".into();
+                record.code = Some(code.into());
+                add(record);
+            },
+        );
     }
 
     fn count_query(&self, outcome: &str) {

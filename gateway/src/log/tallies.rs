@@ -13,6 +13,8 @@ const WINDOW: Duration = Duration::from_secs(60);
 /// Past this many kinds in a window, the rest are counted by their outcome alone.
 const KINDS: usize = 1024;
 
+const LANES: usize = 3;
+
 pub struct Tallies<K> {
     tallies: AHashMap<(Outcome, Option<K>), Tally>,
 }
@@ -30,6 +32,8 @@ struct Tally {
     record: Flow,
     began: Instant,
     written: u64,
+    /// The events in each lane. The record's count is the highest.
+    lanes: [u64; LANES],
 }
 
 impl<K> Default for Tallies<K> {
@@ -42,6 +46,19 @@ impl<K: Eq + std::hash::Hash> Tallies<K> {
     /// Counts one more event of a kind. The first event in a window is described by `describe`.
     pub fn count(
         &mut self,
+        event: (Outcome, K),
+        member: &Member,
+        at: Instant,
+        log: &FlowLog,
+        describe: impl FnOnce(&mut Flow),
+    ) {
+        self.count_in_lane(0, event, member, at, log, describe);
+    }
+
+    /// The same for events that come side by side, one in each lane, and together are one attempt.
+    pub fn count_in_lane(
+        &mut self,
+        lane: usize,
         (outcome, kind): (Outcome, K),
         member: &Member,
         at: Instant,
@@ -66,9 +83,10 @@ impl<K: Eq + std::hash::Hash> Tallies<K> {
                     record.reason = format!("further {what}, past the limit of {KINDS} kinds a minute for a node");
                 }
             }
-            Tally { record, began: at, written: 0 }
+            Tally { record, began: at, written: 0, lanes: [0; LANES] }
         });
-        tally.record.count += 1;
+        tally.lanes[lane] += 1;
+        tally.record.count = tally.record.count.max(tally.lanes[lane]);
         tally.record.last_at = now();
     }
 

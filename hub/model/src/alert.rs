@@ -6,6 +6,8 @@ use crate::{ClusterName, Timestamp};
 #[strum(serialize_all = "snake_case")]
 pub enum AlertKind {
     BackupFailed,
+    BackupsNotPruned,
+    GatewayLost,
     LaunchFailed,
     NodePending,
     NodeTakenBack,

@@ -57,6 +57,8 @@ pub enum AuditAction {
     Rebooted,
     #[strum(to_string = "change begun")]
     ChangeBegun,
+    #[strum(to_string = "uncordoned")]
+    Uncordoned,
     #[strum(to_string = "change done")]
     ChangeDone,
     #[strum(to_string = "change failed")]
@@ -79,10 +81,19 @@ pub enum AuditAction {
     RolloutResumed,
     #[strum(to_string = "secrets exported")]
     SecretsExported,
+    #[strum(to_string = "files exported")]
+    FilesExported,
+    #[strum(to_string = "user-data given")]
+    UserDataGiven,
     #[strum(to_string = "allowed for a while")]
     AllowedForAWhile,
     #[strum(to_string = "infra {0}")]
     Infra(RunKind),
+    /// The first half of an upgrade or a destroy, which changes nothing.
+    #[strum(to_string = "infra {0} planned")]
+    InfraPlanned(RunKind),
+    #[strum(to_string = "infra run cancelled")]
+    RunCancelled,
     #[strum(to_string = "apply ended")]
     ApplyEnded,
     #[strum(to_string = "backup taken")]
@@ -129,6 +140,33 @@ pub enum AuditAction {
     SecretsKeyRotated,
 }
 
+/// The words are stored.
+#[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
+#[strum(serialize_all = "lowercase")]
+pub enum AuditOutcome {
+    Succeeded,
+    /// A later record says how it ended.
+    Started,
+    /// It was not allowed or not possible, and nothing was changed.
+    Refused,
+    Failed,
+}
+
+impl AuditAction {
+    /// The outcome that the action has unless another is given.
+    pub fn outcome(self) -> AuditOutcome {
+        match self {
+            Self::ChangeBegun | Self::RestoreBegun | Self::Leaving => AuditOutcome::Started,
+            Self::ChangeFailed | Self::RolloutStopped | Self::LaunchAbandoned => AuditOutcome::Failed,
+            _ => AuditOutcome::Succeeded,
+        }
+    }
+
+    pub fn of_run(kind: RunKind) -> Self {
+        if kind.only_plans_it() { Self::InfraPlanned(kind) } else { Self::Infra(kind) }
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct AuditRecord {
     pub number: u64,
@@ -137,6 +175,8 @@ pub struct AuditRecord {
     pub address: Option<String>,
     /// An [`AuditAction`] of the release that wrote it.
     pub action: String,
+    /// An [`AuditOutcome`]. Unset in a record of release 0.2.0.
+    pub outcome: Option<String>,
     /// The name or id of what was acted on.
     pub subject: String,
     pub detail: String,

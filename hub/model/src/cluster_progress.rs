@@ -29,6 +29,10 @@ pub struct ClusterProgress {
     pub restore: Option<String>,
     /// Whether etcd may hold the Nodes of machines that are gone, as after a restore.
     pub must_sweep: bool,
+    /// Set while an upgrade waits for a backup of etcd, to the revision of the file that asked for it.
+    pub backup_due: Option<String>,
+    /// When the backup was taken that the hub was restored from, until an admin applies the cluster's file.
+    pub restored_from: Option<Timestamp>,
     pub vacancies: Vec<Vacancy>,
     /// By pool, the instances whose launch was abandoned since one of its nodes last turned healthy.
     pub abandoned: BTreeMap<String, BTreeSet<InstanceId>>,

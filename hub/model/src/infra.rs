@@ -13,6 +13,8 @@ use crate::Timestamp;
 pub struct InfraRecord {
     /// Set before the first apply begins, since even an apply that fails makes things. Only a destroy unsets it.
     pub applied: Option<Recipe>,
+    /// Set from the start of an apply until one succeeds. Meanwhile only a part of `applied` may be true.
+    pub is_unfinished: bool,
     pub plan: Option<SavedPlan>,
     pub outputs: BTreeMap<String, Value>,
     pub drift: Vec<String>,
@@ -56,6 +58,9 @@ pub struct RunRecord {
     /// The hub that has the run's workspace and output. Unset if the store was not shared at the time.
     #[serde(default)]
     pub hub: Option<SocketAddr>,
+    /// The user who has asked for the run to stop.
+    #[serde(default)]
+    pub cancelled_by: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display, strum::EnumString)]
@@ -82,17 +87,41 @@ pub struct RunEnd {
 pub enum RunState {
     Running,
     Succeeded,
+    /// The plan of an upgrade or a destroy was made. Only an apply carries it out.
+    Planned,
     Failed,
+    Cancelled,
     Interrupted,
+}
+
+impl InfraRecord {
+    /// Whether these variables are what was last applied, in full.
+    pub fn has_applied(&self, variables: &Value) -> bool {
+        !self.is_unfinished && self.applied.as_ref().is_some_and(|applied| applied.variables == *variables)
+    }
+}
+
+impl RunKind {
+    /// Whether the name is that of a change, of which the run makes only the plan.
+    pub fn only_plans_it(self) -> bool {
+        matches!(self, Self::Upgrade | Self::Destroy)
+    }
 }
 
 impl RunRecord {
     pub fn state(&self) -> RunState {
         match &self.end {
             None => RunState::Running,
+            Some(RunEnd { error: Some(_), .. }) if self.cancelled_by.is_some() => RunState::Cancelled,
             Some(RunEnd { was_interrupted: true, .. }) => RunState::Interrupted,
             Some(RunEnd { error: Some(_), .. }) => RunState::Failed,
+            Some(_) if self.kind.only_plans_it() => RunState::Planned,
             Some(_) => RunState::Succeeded,
         }
+    }
+
+    /// The changes that delete a resource, for good or to make it anew.
+    pub fn deletions(&self) -> Vec<&str> {
+        self.changes.iter().filter(|change| change.starts_with('-')).map(String::as_str).collect()
     }
 }

@@ -15,11 +15,12 @@ mod infra;
 mod node;
 mod node_progress;
 mod permission;
+mod revision;
 mod token;
 
 pub use actor::{Actor, Principal, UserRecord};
 pub use alert::{Alert, AlertKind, RaisedAlert};
-pub use audit::{AuditAction, AuditFilter, AuditRecord, Refusal};
+pub use audit::{AuditAction, AuditFilter, AuditOutcome, AuditRecord, Refusal};
 pub use cluster::{ClusterName, ClusterRecord, cloud_scope, group_of, pool_of_group};
 pub use cluster_progress::{BootstrapChoice, ClusterProgress, Formation, RolloutStop, Vacancy};
 pub use diagnostic::Diagnostic;
@@ -27,7 +28,10 @@ pub use gateway::{GatewayId, GatewayRecord, TunnelEndpoint, gateways_for_node};
 pub use hub::{HubRecord, TunnelRange};
 pub use infra::{InfraRecord, Recipe, RunEnd, RunKind, RunRecord, RunState, SavedPlan, StoredModule};
 pub use node::{IllegalTransition, InstanceRecord, NodeEvent, NodeId, NodeRecord, NodeState};
-pub use node_progress::{AppliedConfig, ChangeKind, Condition, Departure, DepartureCause, NodeChange, NodeProgress};
+pub use node_progress::{
+    AppliedConfig, ChangeKind, Condition, Departure, DepartureCause, Drain, NodeChange, NodeProgress,
+};
 pub use permission::{Forbidden, NodeKind, Permission, UserRole};
 pub use postern_os::clock::Timestamp;
+pub use revision::{Bundle, IncludedFile, Revision};
 pub use token::{TokenPurpose, TokenRecord, TokenState};

@@ -24,6 +24,10 @@ pub struct NodeProgress {
     /// Set while the node waits for its turn to leave, with the cause and the words for its history.
     pub removal: Option<(DepartureCause, String)>,
     pub departure: Option<Departure>,
+    /// Whether the hub has cordoned the node for a change, and so must uncordon it.
+    pub is_cordoned: bool,
+    /// Whether a restored hub admits the node on the word of its backup or of the node, and not of an admin.
+    pub is_from_backup: bool,
 }
 
 /// A node's way out of its cluster, once that has begun.
@@ -79,6 +83,21 @@ pub struct NodeChange {
     /// Whether the node reboots for the change, once it has said so.
     pub reboots: Option<bool>,
     pub well_since: Option<Timestamp>,
+    /// Set if the change reboots a node that may have pods.
+    #[serde(default)]
+    pub drain: Option<Drain>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Drain {
+    Due {
+        /// What held the last attempt up.
+        obstacle: Option<String>,
+    },
+    /// The pods are gone, and the node has not been asked to make the change yet.
+    Done,
+    Over,
 }
 
 /// In the order in which a node gets them.
@@ -98,7 +117,19 @@ pub struct Condition {
     pub ready: bool,
 }
 
+impl NodeChange {
+    /// Whether the node may have pods, and no drain has been asked for yet.
+    pub fn awaits_a_drain(&self) -> bool {
+        self.before.ready && self.drain.is_none()
+    }
+}
+
 impl NodeProgress {
+    /// Whether the node is in a change, or is still cordoned for one.
+    pub fn is_changing(&self) -> bool {
+        self.change.is_some() || self.is_cordoned
+    }
+
     /// What the node runs, or may still run.
     pub fn configs(&self) -> impl Iterator<Item = &AppliedConfig> {
         self.change.iter().map(|change| &change.from).chain(&self.config)

@@ -23,7 +23,9 @@ pub enum Permission {
     DecideOnNodes,
     #[strum(to_string = "approve {0}")]
     Approve(NodeKind),
-    #[strum(to_string = "reject, revoke, remove or forget a node")]
+    #[strum(to_string = "reject or revoke {0}")]
+    CutOff(NodeKind),
+    #[strum(to_string = "remove, replace, keep or forget a node")]
     RemoveNodes,
     #[strum(to_string = "add a temporary rule")]
     AllowOneHost,
@@ -76,11 +78,13 @@ impl Permission {
             Self::Read => UserRole::Viewer,
             Self::DecideOnNodes
             | Self::Approve(NodeKind::Host | NodeKind::CloudWorker)
+            | Self::CutOff(NodeKind::Host | NodeKind::CloudWorker)
             | Self::AllowOneHost
             | Self::ReachClusters => UserRole::Operator,
             // Whoever can admit a Talos node of their own making can take the cluster: even a worker's config holds
             // its tokens.
             Self::Approve(NodeKind::TokenWorker | NodeKind::ControlPlane)
+            | Self::CutOff(NodeKind::TokenWorker | NodeKind::ControlPlane)
             | Self::RemoveNodes
             | Self::AllowManyHosts
             | Self::ReadSecrets

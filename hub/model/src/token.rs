@@ -1,5 +1,7 @@
 //! Join tokens.
 
+use std::fmt;
+
 use crate::{ClusterName, Timestamp};
 
 #[derive(Clone, Debug)]
@@ -43,6 +45,16 @@ impl TokenRecord {
             TokenState::Expired
         } else {
             TokenState::Valid
+        }
+    }
+}
+
+impl fmt::Display for TokenPurpose {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Gateway => f.write_str("a gateway"),
+            Self::Node { cluster, pool, name: None } => write!(f, "{cluster}/{pool}"),
+            Self::Node { cluster, pool, name: Some(name) } => write!(f, "{cluster}/{pool}/{name}"),
         }
     }
 }

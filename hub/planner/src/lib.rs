@@ -7,6 +7,7 @@
 mod bootstrap;
 mod cloud;
 mod departure;
+mod drain;
 mod etcd;
 mod goal;
 mod health;
@@ -21,7 +22,9 @@ mod world;
 pub use cloud::CloudState;
 pub use etcd::quorum_risk;
 pub use goal::{Goal, oldest_api_server};
-pub use health::{Check, CheckKind, Health, PROBLEMS_SHOWN, health};
+pub use health::{
+    BackupReport, Check, CheckKind, GatewayReport, Health, PROBLEMS_SHOWN, check_backups, check_egress, health,
+};
 pub use hooks::{HookReply, hook_replies};
 pub use plan::{has_work, needs_every_node, next_steps, witnesses};
 pub use step::{Action, Answer, Basis, Event, Step, begin_departure};

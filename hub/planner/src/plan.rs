@@ -31,7 +31,10 @@ pub fn next_steps(world: &World) -> Vec<Step> {
     let may_take_down = |step: &Step| {
         use Action::*;
         step.node.role == Role::ControlPlane
-            && matches!(step.action, Reboot { .. } | Begin(_) | Repeat | LeaveEtcd | RemoveMember { .. } | Admit)
+            && matches!(
+                step.action,
+                Reboot { .. } | Begin(_) | Repeat | Proceed { .. } | LeaveEtcd | RemoveMember { .. } | Admit
+            )
     };
     let mut is_first = true;
     steps.retain(|step| !may_take_down(step) || std::mem::take(&mut is_first));
@@ -48,7 +51,7 @@ pub fn has_work(world: &World) -> bool {
         && !progress.must_sweep;
     let has_work = |node @ Node { record, .. }: &Node| {
         let is_due = goal.as_ref().is_some_and(|goal| goal.next_change(record).is_some());
-        let is_unsettled = is_due || record.progress.change.is_some() || !record.progress.was_healthy;
+        let is_unsettled = is_due || record.progress.is_changing() || !record.progress.was_healthy;
         match record.state {
             NodeState::Configured => is_unsettled || (node.is_control_plane() && !node.is_connected),
             state => state == NodeState::Approved && node.is_control_plane(),
@@ -66,7 +69,7 @@ pub fn needs_every_node(world: &World) -> bool {
     let goal = world.goal();
     world.nodes.iter().any(|node @ Node { record, .. }| {
         let is_due = || goal.as_ref().is_some_and(|goal| goal.next_change(record).is_some());
-        record.progress.removal.is_some() || (node.stays() && (record.progress.change.is_some() || is_due()))
+        record.progress.removal.is_some() || (node.stays() && (record.progress.is_changing() || is_due()))
     })
 }
 

@@ -2,8 +2,9 @@
 
 use std::collections::HashSet;
 
-use postern_model::{AppliedConfig, ChangeKind, NodeChange, NodeId};
+use postern_model::{AppliedConfig, ChangeKind, Drain, NodeChange, NodeId};
 
+use crate::drain;
 use crate::step::{Action, Step, describe};
 use crate::world::{Node, NodeError, Observation, World};
 
@@ -28,10 +29,17 @@ pub fn plan(world: &World) -> Plan {
     let mut plan = Plan::default();
     let mut due = Vec::new();
     let mut changing = 0;
+    let mut is_uncordoning = false;
     for node in world.nodes.iter().filter(|node| node.stays()) {
         let next = goal.next_change(&node.record).map(|(kind, config)| Due { node, kind, config });
         let Some((change, config)) = node.record.progress.change.as_ref().zip(node.record.progress.config.as_ref())
         else {
+            if node.record.progress.is_cordoned {
+                plan.add_step(node, drain::uncordon(world, node));
+                plan.unfinished += usize::from(next.is_none());
+                // Without the API nothing can be uncordoned, and a change may be its cure.
+                is_uncordoning |= world.kubernetes.is_some();
+            }
             due.extend(next);
             continue;
         };
@@ -48,11 +56,16 @@ pub fn plan(world: &World) -> Plan {
             Some(Ok(action)) => Ok(action),
             _ => follow(world, node, change, config),
         };
-        plan.add(node, outcome.map_err(|why| format!("{}, and {why}", describe(change, config))));
+        let tell = |why: String| format!("{}, and {why}", describe(change, config));
+        // Each attempt at a drain is a step, and yet the rollout waits.
+        if let (Ok(Action::DrainForChange { .. }), Some(Drain::Due { obstacle })) = (&outcome, &change.drain) {
+            plan.add(node, Err(tell(drain::describe(obstacle.as_deref()))));
+        }
+        plan.add(node, outcome.map_err(tell));
     }
-    plan.unfinished = due.len() + changing;
+    plan.unfinished += due.len() + changing;
     // A batch ends before the next begins, so that one node which is failing holds back all the rest.
-    if world.progress.stop.is_none() && changing == 0 {
+    if world.progress.stop.is_none() && changing == 0 && !is_uncordoning {
         begin_batch(world, due, &mut plan);
     }
     plan
@@ -93,6 +106,12 @@ fn begin_batch(world: &World, mut due: Vec<Due<'_>>, plan: &mut Plan) {
 fn begin(world: &World, Due { node, kind, config }: &Due<'_>) -> Result<Action, String> {
     let seen = node.seen.as_ref().map_err(|why| format!("a change is due, but {why}"))?;
     check_can_be_spared(world, node).map_err(|why| format!("a change is due, but {why}"))?;
+    if waits_for_a_backup(world, node) {
+        return Err("a change is due, but etcd must be backed up first".into());
+    }
+    if drain::cannot_be_planned(world, node) {
+        return Err("a change is due, but the Kubernetes API does not answer, so it could not be drained".into());
+    }
     let earlier = node.record.progress.change.as_ref();
     let unmade = earlier.filter(|earlier| earlier.kind >= *kind);
     let mut from =
@@ -109,8 +128,16 @@ fn begin(world: &World, Due { node, kind, config }: &Due<'_>) -> Result<Action, 
         before: earlier.map_or(node.condition(), |earlier| earlier.before),
         reboots: None,
         well_since: None,
+        // No pod leaves a node that the earlier change has broken.
+        drain: (earlier.is_some() && !node.condition().ready).then_some(Drain::Over),
     };
     Ok(Action::Begin(Box::new((change, config.clone()))))
+}
+
+/// While etcd does not answer it cannot be backed up, and a change to a control plane that is down may be its cure.
+fn waits_for_a_backup(world: &World, node: &Node) -> bool {
+    let may_be_the_cure = world.etcd.is_err() && node.is_control_plane() && !node.condition().healthy;
+    world.progress.backup_due.is_some() && world.control_planes().next().is_some() && !may_be_the_cure
 }
 
 /// Whether the cluster can do without `node` for a while.
@@ -136,6 +163,9 @@ fn check_can_be_spared(world: &World, node: &Node) -> Result<(), String> {
 
 /// The next action for a node that is in a change, or what it waits for.
 fn follow(world: &World, node: &Node, change: &NodeChange, config: &AppliedConfig) -> Result<Action, String> {
+    if let Some(outcome) = drain::follow(world, node, change, check_can_be_spared(world, node)) {
+        return outcome;
+    }
     let settings = world.cluster.spec.rollout;
     let is_stopped = world.progress.stop.is_some();
     let after_reboot = node.seen.as_ref().ok().filter(|seen| seen.boot_id != change.boot_id);

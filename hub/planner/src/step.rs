@@ -8,7 +8,7 @@ use std::sync::Arc;
 use postern_cluster::Role;
 use postern_model::{
     Actor, AppliedConfig, AuditAction, BootstrapChoice, ChangeKind, ClusterProgress, ClusterRecord, Departure,
-    DepartureCause, Diagnostic, Formation, NodeChange, NodeEvent, NodeId, NodeProgress, NodeRecord, RolloutStop,
+    DepartureCause, Diagnostic, Drain, Formation, NodeChange, NodeEvent, NodeId, NodeProgress, NodeRecord, RolloutStop,
     Timestamp, Vacancy,
 };
 
@@ -39,6 +39,20 @@ pub enum Action {
     Begin(Box<(NodeChange, AppliedConfig)>),
     /// Repeats the call of a change that was begun, whose answer never came.
     Repeat,
+    /// Evicts the pods of a node whose change will reboot it. It `cordons` the Node unless someone else has.
+    DrainForChange {
+        via: NodeId,
+        name: String,
+        cordons: bool,
+    },
+    /// Makes the first call of a change whose node has been drained.
+    Proceed {
+        at: Timestamp,
+    },
+    Uncordon {
+        via: NodeId,
+        name: String,
+    },
     NoteRebooted,
     NoteWell {
         since: Option<Timestamp>,
@@ -95,6 +109,8 @@ pub enum Action {
 pub enum Answer {
     Done,
     Reboots,
+    /// The change would reboot the node, so it was not made.
+    NeedsDrain,
     /// The call was not carried out.
     Refused {
         why: Diagnostic,
@@ -141,6 +157,7 @@ impl Step {
         use Action::*;
         self.is_of_departure()
             || matches!(self.action, Bootstrap { .. } | Reboot { .. } | Begin(_) | Repeat | RemoveMember { .. })
+            || matches!(self.action, DrainForChange { .. } | Proceed { .. } | Uncordon { .. })
             || matches!(self.action, GrantAccess | ApplyManifests { .. } | Sweep)
     }
 
@@ -194,6 +211,12 @@ impl Step {
                 node.config = Some(config);
                 return event(AuditAction::ChangeBegun, what);
             }
+            Action::DrainForChange { cordons, .. } => node.is_cordoned |= cordons,
+            Action::Proceed { at } => {
+                let change = node.change.as_mut()?;
+                change.drain = Some(Drain::Over);
+                change.began_at = *at;
+            }
             Action::NoteRebooted => node.change.as_mut()?.reboots = Some(true),
             Action::NoteWell { since } => node.change.as_mut()?.well_since = *since,
             Action::Finish => {
@@ -246,6 +269,12 @@ impl Step {
         if self.is_of_departure() {
             return self.after_in_departure(&answer, node.departure.as_mut()?);
         }
+        if let Action::DrainForChange { .. } = self.action {
+            let obstacle = answer.trouble().map(|why| why.shown_to(&Actor::Hub));
+            let drain = node.change.as_mut()?.drain.as_mut()?;
+            *drain = if obstacle.is_some() { Drain::Due { obstacle } } else { Drain::Done };
+            return event(AuditAction::Drained, "for its reboot").filter(|_| *drain == Drain::Done);
+        }
         cluster.trouble = answer.trouble().map(|why| why.about(&self.node.name));
         match (&self.action, answer) {
             (Action::Bootstrap { boot_id, .. }, Answer::Done) => {
@@ -256,11 +285,18 @@ impl Step {
             (Action::Bootstrap { is_first: true, .. }, Answer::Refused { .. }) => {
                 self.choice(cluster)?.was_asked = false
             }
-            (Action::Begin(_) | Action::Repeat, answer @ (Answer::Done | Answer::Reboots)) => {
+            (Action::Begin(_) | Action::Repeat, Answer::NeedsDrain) => {
+                node.change.as_mut()?.drain = Some(Drain::Due { obstacle: None });
+            }
+            (Action::Uncordon { .. }, Answer::Done) => {
+                node.is_cordoned = false;
+                return event(AuditAction::Uncordoned, "");
+            }
+            (Action::Begin(_) | Action::Repeat | Action::Proceed { .. }, answer @ (Answer::Done | Answer::Reboots)) => {
                 node.change.as_mut()?.reboots = Some(answer == Answer::Reboots);
             }
             // Talos may refuse a repeat only because it is still busy with the first call.
-            (Action::Begin(_), Answer::Refused { why, .. })
+            (Action::Begin(_) | Action::Proceed { .. }, Answer::Refused { why, .. })
             | (Action::Repeat, Answer::Refused { why, is_invalid: true }) => {
                 cluster.trouble = None;
                 return self.stop(why, true, cluster, node);

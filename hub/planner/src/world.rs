@@ -105,6 +105,7 @@ pub struct KubeNode {
     /// Why the node is not ready, in the kubelet's words.
     pub message: String,
     pub kubelet: String,
+    pub is_cordoned: bool,
 }
 
 /// A plan says what it waits for in words.

@@ -129,6 +129,7 @@ async fn work(parts: &Parts, webhook: Option<&Webhook>) -> Infallible {
     tokio::select! {
         never = parts.tasks.every(1, "write_refusals", || parts.refusals.flush()) => never,
         never = parts.tasks.every(5, "sweep_nodes", || parts.observer.sweep()) => never,
+        never = parts.tasks.every(30, "check_health", || parts.services.health.check_all()) => never,
         never = parts.tasks.every(60, "close_node_connections", close_connections) => never,
         never = parts.peers.follow_all(), if parts.store.database().is_some() => never,
         never = lead(parts, webhook) => never,
@@ -149,7 +150,9 @@ async fn lead(parts: &Parts, webhook: Option<&Webhook>) -> Infallible {
         never = send_alerts => never,
         never = tasks.every(5, "check_drift", || services.infra.check_drift_when_due()) => never,
         never = tasks.every(30, "note_alive", || note_alive(parts)) => never,
-        never = tasks.every(60, "drop_old_flows", || async { Ok(parts.flows.drop_old().await?) }) => never,
+        never = tasks.every(2, "watch_gateways", || services.gateways.alert_on_lost()) => never,
+        never = tasks.every(2, "note_who_is_connected", || services.nodes.note_who_is_connected()) => never,
+        never = tasks.every(60, "drop_old_flows", || drop_old_flows(parts)) => never,
         never = tasks.every(60 * 60, "prune_nodes", || services.nodes.prune_gone()) => never,
         never = tasks.every(60 * 60, "prune_alerts", || prune_alerts(parts)) => never,
     }
@@ -169,6 +172,14 @@ async fn note_alive(parts: &Parts) -> Result<()> {
     let mut tx = parts.store.write().await?;
     tx.note_alive().await?;
     Ok(tx.commit().await?)
+}
+
+/// This runs each minute, so the time that it goes by can gain ten times as fast as the real one, and no faster.
+async fn drop_old_flows(parts: &Parts) -> Result<()> {
+    let mut tx = parts.store.write().await?;
+    let now = tx.advance_steady_time(10 * 60).await?;
+    tx.commit().await?;
+    Ok(parts.flows.drop_old(now).await?)
 }
 
 async fn prune_alerts(parts: &Parts) -> Result<()> {

@@ -9,6 +9,7 @@ use prometheus::{IntGaugeVec, Opts, Registry};
 
 use crate::base::coordination::Coordination;
 use crate::base::presence::Presence;
+use crate::services::Services;
 use crate::shared::fleet::Fleet;
 use crate::shared::tasks::Tasks;
 
@@ -22,6 +23,7 @@ pub struct Monitor {
     pub(crate) presence: Arc<Presence>,
     pub(crate) coordination: Arc<Coordination>,
     pub(crate) tasks: Arc<Tasks>,
+    pub(crate) services: Arc<Services>,
 }
 
 impl Monitor {
@@ -43,6 +45,9 @@ impl Monitor {
         let agents = gauge("connected_agents", "Agents that are talking to this hub.", &[])?;
         let leads = gauge("leader", "Whether this hub is the one that reconciles.", &[])?;
         let failing = gauge("task_failing", "Whether a background task failed when it last ran.", &["task"])?;
+        let healthy = gauge("cluster_healthy", "Whether every check of a cluster's health passes.", &["cluster"])?;
+        let passing = gauge("check_ok", "Whether one check of a cluster's health passes.", &["cluster", "check"])?;
+        let backup_age = gauge("backup_age_seconds", "The age of the last backup.", &["cluster"])?;
 
         leads.with_label_values::<&str>(&[]).set(self.coordination.leads().into());
         agents.with_label_values::<&str>(&[]).set(self.presence.agents.count(None) as i64);
@@ -64,7 +69,19 @@ impl Monitor {
             }
         }
         let mut tx = self.store.read().await?;
-        for name in tx.cluster_names().await? {
+        let names = tx.cluster_names().await?;
+        for name in names.iter().map(Some).chain([None]) {
+            if let Some(at) = tx.latest_backup(name).await? {
+                backup_age.with_label_values(&[name.map_or("", |name| name.as_str())]).set((tx.now() - at).max(0));
+            }
+        }
+        for name in names {
+            let verdicts = self.services.health.verdicts.lock().get(&name).cloned();
+            for (check, is_ok) in verdicts.iter().flatten() {
+                passing.with_label_values(&[name.as_str(), &check.to_string()]).set((*is_ok).into());
+            }
+            let is_healthy = verdicts.is_some_and(|verdicts| verdicts.iter().all(|(_, is_ok)| *is_ok));
+            healthy.with_label_values(&[name.as_str()]).set(is_healthy.into());
             drift.with_label_values(&[name.as_str()]).set(tx.infra(&name).await?.drift.len() as i64);
         }
         for (kind, count) in tx.count_open_alerts().await? {

@@ -100,9 +100,12 @@ pub fn wire(
     let infra_setup = Arc::new(InfraSetup::new(&settings.infra, dir.join("infra"), hubs.clone())?);
     let renderer =
         Arc::new(ConfigRenderer { keys: keys.clone(), hubs: hubs.clone(), secrets: secrets.clone(), tunnel_range });
-    let own_folder = BackupTarget::Folder(std::path::absolute(dir.join("backups"))?);
+    let own_folder = BackupTarget::default_for(&settings.data_dir)?;
+    let target = settings.backup_to.clone().unwrap_or(own_folder);
+    let data_dir = std::path::absolute(&settings.data_dir)?;
+    let backups_are_in = matches!(&target, BackupTarget::Folder(it) if it.starts_with(&data_dir)).then_some(data_dir);
     let archive = Arc::new(Archive {
-        files: BackupFiles { target: settings.backup_to.clone().unwrap_or(own_folder), clouds: clouds.clone() },
+        files: BackupFiles { target, clouds: clouds.clone(), clock: clock.clone() },
         key: backup_key,
         scratch: settings.data_dir.clone(),
         secrets: secrets.clone(),
@@ -140,9 +143,8 @@ pub fn wire(
         audit: audit::Audit { store: store.clone(), refusals: refusals.clone() },
         backups: Arc::new(backups::Backups {
             store: store.clone(),
-            fleet: fleet.clone(),
             archive: archive.clone(),
-            nodes: node_client.clone(),
+            nodes: node_api.clone(),
             keys: keys.clone(),
             clock: clock.clone(),
             schedule: settings.backups,
@@ -154,6 +156,9 @@ pub fn wire(
             secrets,
             policies: policies.clone(),
             infra: infra_setup.clone(),
+            presence: presence.clone(),
+            renderer: renderer.clone(),
+            node_api: node_api.clone(),
             clock: clock.clone(),
             tunnel_range,
         },
@@ -186,8 +191,17 @@ pub fn wire(
             served_from: gateways_served_from,
             lost_records: Default::default(),
             raised_alerts: Default::default(),
+            sightings: Default::default(),
         },
-        health: health::HealthChecks { observer: observer.clone() },
+        health: health::HealthChecks {
+            store: store.clone(),
+            fleet: fleet.clone(),
+            presence: presence.clone(),
+            observer: observer.clone(),
+            hub_backups_every: settings.backups.every,
+            backups_are_in,
+            verdicts: Default::default(),
+        },
         hubs: hubs::Hubs { store: store.clone(), directory: hubs.clone(), presence: presence.clone() },
         infra: Arc::new(infra::InfraRuns {
             store: store.clone(),
@@ -196,7 +210,7 @@ pub fn wire(
             peers: peers.clone(),
             keys: keys.clone(),
             clouds,
-            clock,
+            clock: clock.clone(),
             stop: Default::default(),
         }),
         nodes: nodes::Nodes {
@@ -206,7 +220,10 @@ pub fn wire(
             relays: relays.clone(),
             cloud: cloud.clone(),
             coordination: coordination.clone(),
+            observer: observer.clone(),
+            clock,
             tunnel_range,
+            attendance: Default::default(),
         },
         sign_ins: sign_ins::SignIns { store: store.clone(), serves_browsers: team_tls.is_some() },
         tokens: tokens::Tokens { store: store.clone(), hubs: hubs.clone() },
@@ -231,12 +248,23 @@ pub fn wire(
         nodes: node_client.clone(),
         refusals: refusals.clone(),
     });
-    let console = Console { services: services.clone(), auth: auth.clone(), refusals: refusals.clone() };
+    let console = Console {
+        services: services.clone(),
+        auth: auth.clone(),
+        refusals: refusals.clone(),
+        submissions: Arc::default(),
+    };
     let api =
         Api { services: services.clone(), auth, refusals: refusals.clone(), presence: presence.clone(), relays, proxy };
     let ports = ports(&api, console, &keys, &hubs, team_tls)?;
-    let monitor =
-        Monitor { store: store.clone(), fleet, presence, coordination: coordination.clone(), tasks: tasks.clone() };
+    let monitor = Monitor {
+        store: store.clone(),
+        fleet,
+        presence,
+        coordination: coordination.clone(),
+        tasks: tasks.clone(),
+        services: services.clone(),
+    };
     let parts = Parts {
         _dir: dir,
         store,

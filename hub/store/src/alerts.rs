@@ -4,7 +4,7 @@
 
 use postern_model::{Alert, RaisedAlert, Timestamp};
 use postern_os::random::new_id;
-use sqlx::{Row as _, query, query_as};
+use sqlx::{Row as _, query, query_as, query_scalar};
 
 use crate::columns::{Columns, Row};
 use crate::{Change, LeaderTx, ReadTx, Result, WriteTx};
@@ -22,9 +22,15 @@ impl ReadTx {
     /// Ten at most: first those that last until they are resolved, and then others that were raised after `time`.
     pub async fn open_alerts(&mut self, time: Timestamp) -> Result<Vec<RaisedAlert>> {
         let sql = "SELECT * FROM alerts WHERE matter IS NOT NULL AND kind <> 'node_pending'
-                   AND (at > $1 OR kind IN ('backup_failed', 'quorum_at_risk'))
-                   ORDER BY kind NOT IN ('backup_failed', 'quorum_at_risk'), at DESC LIMIT 10";
+                   AND (at > $1 OR kind IN ('backup_failed', 'gateway_lost', 'quorum_at_risk'))
+                   ORDER BY kind NOT IN ('backup_failed', 'gateway_lost', 'quorum_at_risk'), at DESC LIMIT 10";
         query(sql).bind(time.0).fetch_all(&mut *self.db).await?.iter().map(read).collect()
+    }
+
+    /// The message that `alert` was raised with, if it is open.
+    pub async fn open_alert(&mut self, alert: &Alert) -> Result<Option<String>> {
+        let select = query_scalar("SELECT message FROM alerts WHERE matter = $1").bind(alert.dedup_key());
+        Ok(select.fetch_optional(&mut *self.db).await?)
     }
 
     /// By kind.
@@ -64,7 +70,7 @@ impl LeaderTx {
     }
 
     pub async fn prune_alerts(&mut self) -> Result<()> {
-        let oldest = self.now() - SECONDS_KEPT;
+        let oldest = self.steady_time().await? - SECONDS_KEPT;
         query("DELETE FROM alerts WHERE at < $1").bind(oldest.0).execute(&mut *self.db).await?;
         Ok(())
     }

@@ -1,15 +1,19 @@
 //! Who did what. Each record is written in the same transaction as the change that it tells of.
 
-use postern_model::{Actor, AuditAction, AuditFilter, AuditRecord};
+use postern_model::{Actor, AuditAction, AuditFilter, AuditOutcome, AuditRecord};
 use sqlx::{AssertSqlSafe, Row as _, query, query_scalar};
 
 use crate::columns::{Columns, Row, batches, placeholders};
 use crate::{ReadTx, Result, WriteTx};
 
+/// So that a page of records stays small, however much one call changes.
+const LINES_IN_A_RECORD: usize = 100;
+
 pub(crate) struct AuditEntry {
     actor: String,
     address: Option<String>,
     action: AuditAction,
+    outcome: AuditOutcome,
     subject: String,
     detail: String,
 }
@@ -21,13 +25,15 @@ impl ReadTx {
         query(sql).bind(subject).fetch_all(&mut *self.db).await?.iter().rev().map(read).collect()
     }
 
-    /// Newest first. A node that still exists is shown by its name.
+    /// Newest first. A node is shown and found by its name, also after it was forgotten.
     pub async fn audit_records(&mut self, filter: &AuditFilter) -> Result<Vec<AuditRecord>> {
-        let sql = "SELECT number, at, actor, address, action, detail,
-                          COALESCE((SELECT name FROM nodes WHERE id = subject), subject) AS subject
+        let sql = "SELECT number, at, actor, address, action, outcome, detail,
+                          COALESCE((SELECT name FROM nodes WHERE id = subject),
+                                   (SELECT name FROM forgotten_nodes WHERE id = subject), subject) AS subject
                    FROM audit WHERE number < $1 AND at >= $2 AND ($3 IS NULL OR actor = $3)
-                   AND ($4 IS NULL OR REPLACE(action, $4, '') <> action)
-                   AND ($5 IS NULL OR audit.subject = $5 OR audit.subject IN (SELECT id FROM nodes WHERE name = $5))
+                     AND ($4 IS NULL OR REPLACE(action, $4, '') <> action)
+                     AND ($5 IS NULL OR audit.subject = $5 OR audit.subject IN
+                          (SELECT id FROM nodes WHERE name = $5 UNION SELECT id FROM forgotten_nodes WHERE name = $5))
                    ORDER BY number DESC LIMIT $6";
         let select = query(sql)
             .bind(filter.before.and_then(|number| number.try_into().ok()).unwrap_or(i64::MAX))
@@ -43,10 +49,35 @@ impl ReadTx {
 impl WriteTx {
     /// `subject` is the id or name of what was acted on.
     pub fn audit(&mut self, actor: &Actor, action: AuditAction, subject: &str, detail: &str) {
+        self.audit_as(action.outcome(), actor, action, subject, detail);
+    }
+
+    /// Records a change of many lines, after `heading`. It takes several records if it is long, and none is left out.
+    pub fn audit_lines(
+        &mut self,
+        outcome: AuditOutcome,
+        actor: &Actor,
+        action: AuditAction,
+        subject: &str,
+        heading: &str,
+        lines: &[String],
+    ) {
+        if lines.is_empty() {
+            self.audit_as(outcome, actor, action, subject, heading);
+        }
+        let parts = lines.len().div_ceil(LINES_IN_A_RECORD);
+        for (part, lines) in (1..).zip(lines.chunks(LINES_IN_A_RECORD)) {
+            let place = if parts > 1 { format!(" (part {part} of {parts})") } else { String::new() };
+            self.audit_as(outcome, actor, action, subject, &format!("{heading}{place}: {}", lines.join("; ")));
+        }
+    }
+
+    pub fn audit_as(&mut self, outcome: AuditOutcome, actor: &Actor, action: AuditAction, subject: &str, detail: &str) {
         self.audit_entries.push(AuditEntry {
             actor: actor.name().into(),
             address: actor.address().map(|address| address.to_string()),
             action,
+            outcome,
             subject: subject.into(),
             detail: detail.into(),
         });
@@ -62,13 +93,13 @@ impl WriteTx {
             query_scalar("SELECT COALESCE(MAX(number), 0) FROM audit").fetch_one(&mut *self.db).await?;
         for entries in batches(&entries) {
             let mut insert = query(AssertSqlSafe(format!(
-                "INSERT INTO audit (number, at, actor, address, action, subject, detail) VALUES {}",
-                placeholders(entries.len(), 7)
+                "INSERT INTO audit (number, at, actor, address, action, outcome, subject, detail) VALUES {}",
+                placeholders(entries.len(), 8)
             )));
-            for AuditEntry { actor, address, action, subject, detail } in entries {
+            for AuditEntry { actor, address, action, outcome, subject, detail } in entries {
                 number += 1;
                 insert = insert.bind(number).bind(now.0).bind(actor).bind(address);
-                insert = insert.bind(action.to_string()).bind(subject).bind(detail);
+                insert = insert.bind(action.to_string()).bind(outcome.to_string()).bind(subject).bind(detail);
             }
             insert.execute(&mut *self.db).await?;
         }
@@ -83,6 +114,7 @@ fn read(row: &Row) -> Result<AuditRecord> {
         actor: row.try_get("actor")?,
         address: row.try_get("address")?,
         action: row.try_get("action")?,
+        outcome: row.try_get("outcome")?,
         subject: row.try_get("subject")?,
         detail: row.try_get("detail")?,
     })

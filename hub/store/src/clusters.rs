@@ -10,7 +10,7 @@ use sqlx::{Row as _, query, query_scalar};
 
 use crate::columns::{Columns, Row, from_json, to_json};
 use crate::sealer::place;
-use crate::{Change, Error, ReadTx, Result, WriteTx};
+use crate::{Change, Error, ReadTx, Result, Sealer, WriteTx};
 
 impl ReadTx {
     pub async fn find_cluster(&mut self, name: &ClusterName) -> Result<Option<Arc<ClusterRecord>>> {
@@ -21,13 +21,8 @@ impl ReadTx {
         }
         let select = query("SELECT * FROM clusters WHERE name = $1").bind(name.as_str());
         let row = select.fetch_one(&mut *self.db).await?;
-        let sealer = self.sealer().clone();
-        let open = |column: &str| Ok::<_, Error>(sealer.open_text(&place(name, column), row.try_get(column)?)?);
-        let spec = from_json(open("spec")?.expose_secret()).context("the store holds a damaged `spec`")?;
-        let mut cluster = ClusterRecord::new(spec, open("file")?.expose_secret().into(), row.time("updated_at")?);
-        cluster.revision = revision;
-        cluster.shape = row.decoded("shape", from_json)?;
-        cluster.sealed_secrets = row.try_get("secrets")?;
+        let damaged = |cause: Error| Error::DamagedCluster(name.clone(), cause.to_string());
+        let mut cluster = read(&row, name, self.sealer()).map_err(damaged)?;
         cluster.hubs = self.hubs_in_configs().await?;
         let cluster = Arc::new(cluster);
         self.shared.clusters.lock().insert(name.clone(), cluster.clone());
@@ -56,9 +51,9 @@ impl ReadTx {
         let Some::<String>(sealed) = select.fetch_optional(&mut *self.db).await?.flatten() else {
             return Ok(ClusterProgress::default());
         };
-        let json = self.sealer().open_text(&place(cluster, "progress"), &sealed)?;
-        let damaged = || format!("the store holds a damaged `progress` of cluster {cluster}");
-        Ok(from_json(json.expose_secret()).with_context(damaged)?)
+        let json = self.sealer().open_text(&place(cluster, "progress"), &sealed).ok();
+        let progress = json.and_then(|json| from_json(json.expose_secret()));
+        progress.ok_or_else(|| Error::DamagedCluster(cluster.clone(), "its `progress` cannot be read".into()))
     }
 
     /// The rules that have not ended, each with its `until`.
@@ -99,6 +94,7 @@ impl WriteTx {
             self.forget_node(node).await?;
         }
         query("DELETE FROM alerts WHERE cluster = $1").bind(name.as_str()).execute(&mut *self.db).await?;
+        query("DELETE FROM latest_backups WHERE cluster = $1").bind(name.as_str()).execute(&mut *self.db).await?;
         query("DELETE FROM clusters WHERE name = $1").bind(name.as_str()).execute(&mut *self.db).await?;
         self.shared.clusters.lock().remove(name);
         self.changes.push(Change::Cluster(name.clone()));
@@ -123,4 +119,14 @@ impl WriteTx {
         self.changes.push(Change::Cluster(cluster.clone()));
         Ok(())
     }
+}
+
+fn read(row: &Row, name: &ClusterName, sealer: &Sealer) -> Result<ClusterRecord> {
+    let open = |column: &str| Ok::<_, Error>(sealer.open_text(&place(name, column), row.try_get(column)?)?);
+    let spec = from_json(open("spec")?.expose_secret()).context("its `spec` cannot be read")?;
+    let mut cluster = ClusterRecord::new(spec, open("file")?.expose_secret().into(), row.time("updated_at")?);
+    cluster.revision = row.try_get("revision")?;
+    cluster.shape = row.decoded("shape", from_json)?;
+    cluster.sealed_secrets = row.try_get("secrets")?;
+    Ok(cluster)
 }

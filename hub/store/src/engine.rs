@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::fs::{File, OpenOptions};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -66,7 +66,7 @@ impl Database {
     /// The error never quotes `url`.
     pub fn parse(url: &str) -> anyhow::Result<Self> {
         let url = Url::parse(url.trim()).ok().filter(|url| ["postgres", "postgresql"].contains(&url.scheme()));
-        let url = url.context(
+        let mut url = url.context(
             "--database-url must be like postgres://USER:PASSWORD@HOST/DATABASE, with odd characters percent-encoded",
         )?;
         for (option, value) in url.query_pairs() {
@@ -78,7 +78,12 @@ impl Database {
                     .with_context(|| format!("cannot read {value:?}, the {option} of --database-url"))?;
             }
         }
-        PgConnectOptions::from_url(&url).context("--database-url has an option that is not valid")?;
+        let options = PgConnectOptions::from_url(&url).context("--database-url has an option that is not valid")?;
+        // The driver's default takes any certificate, or none.
+        let has = |wanted: &str| url.query_pairs().any(|(option, _)| option == wanted);
+        if (!is_local(&options) || has("hostaddr")) && !has("sslmode") {
+            url.query_pairs_mut().append_pair("sslmode", "verify-full");
+        }
         Ok(Self(url))
     }
 
@@ -191,6 +196,12 @@ impl Engine {
     }
 }
 
+fn is_local(options: &PgConnectOptions) -> bool {
+    let host = options.get_host().trim_matches(['[', ']']);
+    let is_loopback = host == "localhost" || host.parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
+    is_loopback || host.starts_with('/') || options.get_socket().is_some()
+}
+
 fn pools(location: &Location, schema: &'static Schema, options: &AnyConnectOptions) -> Pools {
     let pool = |size: u32, setup: Vec<&'static str>| {
         // A file cannot hang up, and the test is a round trip to its thread.
@@ -219,4 +230,23 @@ fn sqlite_url(path: &Path) -> anyhow::Result<Url> {
     OpenOptions::new().append(true).create(true).mode(0o600).open(path)?;
     let file = Url::from_file_path(path.canonicalize()?).map_err(|()| anyhow!("its path is not absolute"))?;
     Ok(Url::parse(&format!("sqlite://{}", file.path()))?)
+}
+
+#[cfg(test)]
+#[test]
+fn a_server_is_verified_unless_it_is_local_or_the_url_says_otherwise() {
+    for (rest, mode) in [
+        ("db.example.com/a", "VerifyFull"),
+        ("10.0.0.5/a", "VerifyFull"),
+        ("localhost/a?host=db.example.com", "VerifyFull"),
+        ("localhost/a?hostaddr=10.0.0.5", "VerifyFull"),
+        ("db.example.com/a?sslmode=disable", "Disable"),
+        ("localhost/a", "Prefer"),
+        ("127.0.0.1:6432/a", "Prefer"),
+        ("[::1]/a", "Prefer"),
+        ("/a?host=/run/postgresql", "Prefer"),
+    ] {
+        let options = Database::parse(&format!("postgres://{rest}")).unwrap().options().unwrap();
+        assert_eq!(format!("{:?}", options.get_ssl_mode()), mode, "{rest}");
+    }
 }

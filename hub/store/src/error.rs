@@ -9,6 +9,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 pub enum Error {
     #[error("there is no cluster {:?}; `postern clusters list` shows them", .0.as_str())]
     NoSuchCluster(ClusterName),
+    #[error("the stored record of cluster {0} is damaged ({1}); restore the hub from a backup")]
+    DamagedCluster(ClusterName, String),
     #[error("the tunnel range {0} is full; forget the nodes that are gone")]
     TunnelRangeFull(Ipv4Net),
     #[error("{whose} disk is full, so this was not stored")]

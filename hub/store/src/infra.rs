@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use postern_model::{ClusterName, InfraRecord, RunEnd, RunRecord};
+use postern_model::{Actor, AuditAction, AuditOutcome, ClusterName, InfraRecord, RunEnd, RunKind, RunRecord, RunState};
 use sqlx::query;
 
 use crate::columns::{Columns, from_json, to_json};
@@ -51,12 +51,21 @@ impl WriteTx {
         Ok(())
     }
 
+    /// Saves a run that has ended, and audits how.
+    pub async fn end_run(&mut self, cluster: &ClusterName, run: &RunRecord) -> Result<()> {
+        let action = if run.kind == RunKind::Apply { AuditAction::ApplyEnded } else { AuditAction::of_run(run.kind) };
+        let is_well = matches!(run.state(), RunState::Succeeded | RunState::Planned);
+        let outcome = if is_well { AuditOutcome::Succeeded } else { AuditOutcome::Failed };
+        self.audit_as(outcome, &Actor::Hub, action, cluster, &format!("run {} {}", run.number, run.state()));
+        self.save_run(cluster, run).await
+    }
+
     /// Ends the runs of hubs that are known to have stopped. A hub that is only overdue may still be at work.
     pub async fn interrupt_runs(&mut self, has_stopped: impl Fn(Option<SocketAddr>) -> bool) -> Result<()> {
         for name in self.cluster_names().await? {
             if let Some(mut run) = self.last_run(&name).await?.filter(|run| run.end.is_none() && has_stopped(run.hub)) {
                 run.end = Some(RunEnd { at: self.now(), error: None, was_interrupted: true });
-                self.save_run(&name, &run).await?;
+                self.end_run(&name, &run).await?;
             }
         }
         Ok(())

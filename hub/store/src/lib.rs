@@ -6,6 +6,7 @@
 
 mod alerts;
 mod audit;
+mod backups;
 mod changes;
 mod clusters;
 mod columns;
@@ -20,6 +21,7 @@ mod lease_connection;
 mod moving;
 mod nodes;
 mod refusals;
+mod revisions;
 mod rotation;
 mod sealer;
 mod sessions;
@@ -57,6 +59,7 @@ const STATE: Schema = Schema {
         include_str!("../migrations/state-0002.sql"),
         include_str!("../migrations/state-0003.sql"),
         include_str!("../migrations/state-0004.sql"),
+        include_str!("../migrations/state-0005.sql"),
     ],
     // `hubs` and `sign_ins` tell of the processes that use a database, and would be wrong in any other.
     copied_tables: &[
@@ -74,6 +77,9 @@ const STATE: Schema = Schema {
         "infra",
         "infra_runs",
         "alerts",
+        "forgotten_nodes",
+        "revisions",
+        "latest_backups",
     ],
     // What the hub has acknowledged must outlive a power cut.
     sqlite_setup: "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL",

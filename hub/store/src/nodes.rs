@@ -1,14 +1,15 @@
 //! Nodes, and the identities of those that were forgotten.
 
+use std::collections::HashMap;
 use std::net::Ipv4Addr;
 
 use futures_util::{StreamExt, TryStreamExt};
 use postern_cloud::InstanceId;
 use postern_cluster::Role;
-use postern_model::{ClusterName, NodeId, NodeRecord};
+use postern_model::{ClusterName, NodeId, NodeRecord, Timestamp};
 use sqlx::any::AnyArguments;
 use sqlx::query::Query;
-use sqlx::{Any, AssertSqlSafe, Row as _, query, query_scalar};
+use sqlx::{Any, AssertSqlSafe, Row as _, query, query_as, query_scalar};
 
 use crate::columns::{Columns, Row, batches, from_hex, from_json, parse, placeholders, to_json};
 use crate::{Change, ReadTx, Result, WriteTx};
@@ -106,6 +107,32 @@ impl ReadTx {
         self.has_forgotten(id).await
     }
 
+    /// The ids of the nodes that were forgotten at `time` or later.
+    pub async fn forgotten_since(&mut self, time: Timestamp) -> Result<Vec<NodeId>> {
+        let ids = query_scalar("SELECT id FROM forgotten_nodes WHERE at >= $1").bind(time.0);
+        Ok(ids.fetch_all(&mut *self.db).await?.into_iter().map(|id: String| id.into()).collect())
+    }
+
+    /// The id of the node that was last forgotten under this name or id.
+    pub async fn forgotten_node(&mut self, wanted: &str) -> Result<Option<NodeId>> {
+        let select = query_scalar("SELECT id FROM forgotten_nodes WHERE name = $1 OR id = $1 ORDER BY at DESC LIMIT 1");
+        Ok(select.bind(wanted).fetch_optional(&mut *self.db).await?.map(|id: String| id.into()))
+    }
+
+    /// When each of these nodes was last known to be connected, if it ever was.
+    pub async fn last_seen(&mut self, ids: &[&NodeId]) -> Result<HashMap<NodeId, Timestamp>> {
+        let mut times = HashMap::new();
+        for ids in batches(ids) {
+            let select = query_as::<_, (String, i64)>(AssertSqlSafe(format!(
+                "SELECT id, last_seen_at FROM nodes WHERE last_seen_at IS NOT NULL AND id IN {}",
+                placeholders(1, ids.len())
+            )));
+            let rows = ids.iter().fold(select, |select, id| select.bind(id.as_str())).fetch_all(&mut *self.db).await?;
+            times.extend(rows.into_iter().map(|(id, at)| (id.into(), Timestamp(at))));
+        }
+        Ok(times)
+    }
+
     async fn has_forgotten(&mut self, identity: &str) -> Result<bool> {
         let select = query("SELECT identity FROM forgotten WHERE identity = $1").bind(identity);
         Ok(select.fetch_optional(&mut *self.db).await?.is_some())
@@ -186,7 +213,19 @@ impl WriteTx {
             let insert = query("INSERT INTO forgotten (identity) VALUES ($1) ON CONFLICT DO NOTHING");
             insert.bind(identity).execute(&mut *self.db).await?;
         }
+        let insert = query("INSERT INTO forgotten_nodes (id, name, at) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
+        insert.bind(node.id.as_str()).bind(&node.name).bind(self.now().0).execute(&mut *self.db).await?;
         self.note_change_to(node);
+        Ok(())
+    }
+
+    /// This is no part of a [`NodeRecord`], so no change is announced.
+    pub async fn note_seen(&mut self, ids: &[&NodeId], Timestamp(at): Timestamp) -> Result<()> {
+        for ids in batches(ids) {
+            let sql = format!("UPDATE nodes SET last_seen_at = {at} WHERE id IN {}", placeholders(1, ids.len()));
+            let update = ids.iter().fold(query(AssertSqlSafe(sql)), |update, id| update.bind(id.as_str()));
+            update.execute(&mut *self.db).await?;
+        }
         Ok(())
     }
 

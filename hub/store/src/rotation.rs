@@ -3,8 +3,9 @@
 use anyhow::{Context, bail, ensure};
 use postern_model::{Actor, AuditAction};
 use secrecy::ExposeSecret;
-use sqlx::{AssertSqlSafe, query, query_as, raw_sql};
+use sqlx::{AssertSqlSafe, query, query_as, query_scalar, raw_sql};
 
+use crate::revisions::place_of_bundle;
 use crate::sealer::{SEALED_V1, place};
 use crate::{LeaseConnection, Sealer, Setting, Store};
 
@@ -36,10 +37,21 @@ impl Store {
                 query(update).bind(&name).bind(reseal(&place(&name, column), &sealed)?).execute(&mut *tx.db).await?;
             }
         }
+        // One at a time, since each may be large.
+        let revisions: Vec<(String, i64)> =
+            query_as("SELECT cluster, number FROM revisions").fetch_all(&mut *tx.db).await?;
+        for (cluster, number) in &revisions {
+            let select = query_scalar("SELECT bundle FROM revisions WHERE cluster = $1 AND number = $2");
+            let sealed: String = select.bind(cluster).bind(number).fetch_one(&mut *tx.db).await?;
+            let update = query("UPDATE revisions SET bundle = $3 WHERE cluster = $1 AND number = $2");
+            let resealed = reseal(&place_of_bundle(cluster, *number), &sealed)?;
+            update.bind(cluster).bind(number).bind(resealed).execute(&mut *tx.db).await?;
+        }
         tx.audit(&Actor::Hub, AuditAction::SecretsKeyRotated, "hub", "");
         tx.commit().await?;
         // Free pages still hold what the old key opens.
-        let wipe = raw_sql(if self.database().is_some() { "VACUUM FULL settings, clusters" } else { "VACUUM" });
+        let wipe =
+            raw_sql(if self.database().is_some() { "VACUUM FULL settings, clusters, revisions" } else { "VACUUM" });
         let wiped = wipe.execute(&self.0.engine.writer()).await;
         wiped.context("the store is under the new key, but what the old one opens was not wiped from its files")?;
         self.close().await;

@@ -37,6 +37,8 @@ pub enum Setting {
     RestoredAt,
     /// When the backup was taken that the hub was last restored from.
     RestoredFrom,
+    /// See [`ReadTx::steady_time`].
+    SteadyTime,
     /// After this, a node that a restored hub does not know is more likely revoked than only turned off.
     TakesBackUntil,
     TunnelRange,
@@ -54,6 +56,13 @@ impl ReadTx {
         let select = query_scalar("SELECT value FROM settings WHERE name = $1").bind(name);
         let Some::<String>(text) = select.fetch_optional(&mut *self.db).await? else { return Ok(None) };
         Ok(Some(text.parse().ok().with_context(|| format!("the store holds a damaged setting `{name}`"))?))
+    }
+
+    /// The time by which old records are deleted. It follows the clock, but gains only so fast, so that a clock which
+    /// is far ahead for a while erases nothing.
+    pub async fn steady_time(&mut self) -> Result<Timestamp> {
+        let now = self.now();
+        Ok(self.time_setting(Setting::SteadyTime).await?.map_or(now, |steady| steady.min(now)))
     }
 
     pub async fn has_setting(&mut self, setting: Setting) -> Result<bool> {
@@ -104,6 +113,15 @@ impl WriteTx {
     pub async fn remove_setting(&mut self, setting: Setting) -> Result<bool> {
         let delete = query("DELETE FROM settings WHERE name = $1").bind(setting.name());
         Ok(delete.execute(&mut *self.db).await?.rows_affected() > 0)
+    }
+
+    /// Moves [`ReadTx::steady_time`] toward the clock, by `seconds` at most.
+    pub async fn advance_steady_time(&mut self, seconds: i64) -> Result<Timestamp> {
+        let now = self.now();
+        // It never goes back, or it would take years to recover from a boot with no time set.
+        let steady = self.time_setting(Setting::SteadyTime).await?.map_or(now, |old| now.clamp(old, old + seconds));
+        self.set_time_setting(Setting::SteadyTime, steady).await?;
+        Ok(steady.min(now))
     }
 
     pub async fn note_alive(&mut self) -> Result<()> {

@@ -86,12 +86,18 @@ async fn fill(store: &Store) -> Result<NodeRecord> {
     tx.note_alive().await?;
     tx.note_start().await?;
     tx.save_infra(c, &InfraRecord { checked_at: Timestamp(5), ..Default::default() }).await?;
-    let (user, started_at, changes, replaces, end, hub) = Default::default();
-    tx.save_run(c, &RunRecord { number: 1, kind: RunKind::Plan, user, started_at, end, changes, replaces, hub })
-        .await?;
+    let (user, started_at, changes, replaces, end, hub, cancelled_by) = Default::default();
+    tx.save_run(
+        c,
+        &RunRecord { number: 1, kind: RunKind::Plan, user, started_at, end, changes, replaces, hub, cancelled_by },
+    )
+    .await?;
     for _ in 0..2 {
         tx.raise(&Alert::new(AlertKind::BackupFailed, c, ""), "it failed").await?;
     }
+    let revision = Revision { number: 1, at: Timestamp(2), user: None, changes: 3 };
+    tx.add_revision(c, &revision, &Bundle { text: FILE.into(), files: None }).await?;
+    tx.note_latest_backup(Some(c), Timestamp(7)).await?;
     tx.prune_refusals().await?;
     tx.commit().await?;
     Ok(node)
@@ -130,6 +136,8 @@ async fn assert_filled(store: &Store, node: &NodeRecord) -> Result<()> {
     assert_eq!((tx.history(&node.id).await?.len(), tx.refusals().await?[0].count), (100, 5));
     assert_eq!(tx.outages_since(Timestamp(0)).await?.len(), 1);
     assert_eq!((tx.infra(c).await?.checked_at, tx.runs(c, 5).await?.len()), (Timestamp(5), 1));
+    assert_eq!((tx.revisions(c).await?[0].changes, &*tx.bundle(c, 1).await?.unwrap().text), (3, FILE));
+    assert_eq!((tx.latest_backup(Some(c)).await?, tx.latest_backup(None).await?), (Some(Timestamp(7)), None));
     assert_eq!(tx.open_alerts(Timestamp(0)).await?.len(), 1);
     assert_eq!(tx.count_open_alerts().await?, [("backup_failed".into(), 1)]);
     assert_eq!(tx.unsent_alert(Timestamp(0)).await?.unwrap().message, "it failed");
@@ -141,9 +149,11 @@ async fn a_copy_takes_every_table_but_those_about_running_processes() {
     let dir = tempfile::tempdir().unwrap();
     for (schema, left_behind) in [(&STATE, &["hubs", "sign_ins"][..]), (&flows::FLOWS, &[])] {
         let engine = Engine::open(Location::File(dir.path().join(schema.postgres_history)), schema).await.unwrap();
-        let sql = "SELECT name FROM sqlite_master WHERE type = 'table' AND name <> '_sqlx_migrations' ORDER BY rowid";
+        let sql = "SELECT name FROM sqlite_master WHERE type = 'table' AND name <> '_sqlx_migrations' ORDER BY name";
         let tables: Vec<String> = query_scalar(sql).fetch_all(&engine.readers()).await.unwrap();
-        assert_eq!(tables, [schema.copied_tables, left_behind].concat());
+        let mut known = [schema.copied_tables, left_behind].concat();
+        known.sort_unstable();
+        assert_eq!(tables, known);
     }
 }
 
@@ -251,7 +261,7 @@ async fn the_log_keeps_the_latest_of_each_record_within_its_age_and_size() {
         store.add(&GatewayRun::default(), &[&first[..], &[flow("\0", 0, 1)]].concat()).await.unwrap();
         assert_eq!(kept(None).await, ["old1", "c1", "b2"]);
         assert_eq!(kept(Some(1)).await, ["b2"]);
-        store.drop_old().await.unwrap();
+        store.drop_old(Timestamp(now())).await.unwrap();
         assert_eq!(kept(None).await, ["c1", "b2"]);
 
         let flood: Vec<_> =
@@ -337,7 +347,7 @@ async fn a_record_that_replaces_another_counts_for_what_it_adds() {
             .await
             .unwrap();
         store.add(&GatewayRun::default(), &[flow("allowed", 70, 1), flow("denied", 0, 5)]).await.unwrap();
-        store.drop_old().await.unwrap();
+        store.drop_old(Timestamp(now())).await.unwrap();
 
         assert_eq!(store.traffic().await.unwrap().values().sum::<i64>(), 70);
         assert_eq!(store.top(&"".into(), "allowed").await.unwrap(), [("a.example".into(), 70)]);
@@ -441,4 +451,25 @@ fn a_url_with_a_slip_is_refused_and_not_quoted() {
         let refusal = format!("{:#}", Database::parse(&format!("postgres://u:hunter2@db/name?{options}")).unwrap_err());
         assert!(refusal.contains(expected) && !refusal.contains("hunter2"), "{refusal}");
     }
+}
+
+#[tokio::test]
+async fn a_clock_that_leaps_ahead_moves_the_time_of_deletion_only_a_little() {
+    struct Leaping(std::sync::atomic::AtomicI64);
+    impl postern_os::clock::Clock for Leaping {
+        fn now(&self) -> Timestamp {
+            Timestamp(self.0.load(std::sync::atomic::Ordering::Relaxed))
+        }
+    }
+    on_both(async |location| {
+        let clock = Arc::new(Leaping(0.into()));
+        let store = Store::open(location, Sealer::new(&[1; 32]), clock.clone()).await.unwrap();
+        for (time, steady) in [(1000, 1000), (1060, 1060), (1060 + 8 * 86_400, 1660), (1180, 1180), (1700, 1700)] {
+            clock.0.store(time, std::sync::atomic::Ordering::Relaxed);
+            let mut tx = store.write().await.unwrap();
+            assert_eq!(tx.advance_steady_time(600).await.unwrap(), Timestamp(steady));
+            tx.commit().await.unwrap();
+        }
+    })
+    .await;
 }

@@ -56,7 +56,8 @@ ask_database() (
         printf -v PGPASSWORD %b "${password//%/\\x}"
         export PGPASSWORD
     fi
-    [[ $url != *sslmode=verify-* ]] || export PGSSLROOTCERT=${PGSSLROOTCERT:-/etc/ssl/certs/ca-certificates.crt}
+    [[ $url == *sslmode=* ]] || export PGSSLMODE=verify-full
+    [[ $url == *sslmode=* && $url != *sslmode=verify-* ]] || export PGSSLROOTCERT=${PGSSLROOTCERT:-/etc/ssl/certs/ca-certificates.crt}
     PGCONNECT_TIMEOUT=10 psql --no-psqlrc --no-password -At -v VERBOSITY=sqlstate -c "$1" "$url"
 )
 

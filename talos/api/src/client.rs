@@ -51,9 +51,9 @@ impl Client {
         Ok(only(self.machine().service_list(Empty {}).await?.into_inner().messages)?.services)
     }
 
-    /// Applies a config, and returns whether the node reboots for it.
-    pub async fn apply(&self, config: &str) -> Result<bool> {
-        let request = ApplyConfigurationRequest { data: config.into(), mode: ApplyMode::Auto.into(), dry_run: false };
+    /// Applies a config, or only tries it, and returns whether the node reboots for it.
+    pub async fn apply(&self, config: &str, dry_run: bool) -> Result<bool> {
+        let request = ApplyConfigurationRequest { data: config.into(), mode: ApplyMode::Auto.into(), dry_run };
         Ok(only(self.machine().apply_configuration(request).await?.into_inner().messages)?.mode() == ApplyMode::Reboot)
     }
 

@@ -37,6 +37,7 @@ impl Crowd {
             cluster: "bench".into(),
             public_key: public(key).into(),
             address: Ipv4Addr::from(FIRST_INSIDE.to_bits() + number).to_string(),
+            unconfirmed: false,
         };
         keys.into_iter().zip(0..).map(peer).collect()
     }

@@ -141,7 +141,7 @@ impl Store {
                 std::fs::write(format!("{DIR}/secrets.key"), "5a".repeat(32)).unwrap();
                 lab.start_hub_with(|hub| {
                     hub.args(["--secrets-key-file", "../secrets.key"]);
-                    hub.env("POSTERN_DATABASE_URL", format!("{server}/{database}"));
+                    hub.env("POSTERN_DATABASE_URL", format!("{server}/{database}?sslmode=disable"));
                 });
             }
         }

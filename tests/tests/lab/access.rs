@@ -150,7 +150,7 @@ fn each_role_may_do_its_own_and_no_more() {
         let administers = [
             format!("nodes approve {}", control.id),
             "nodes approve workers-".into(),
-            format!("nodes revoke {} --yes", worker.id),
+            format!("nodes revoke {} --yes", control.id),
             "egress allow --cluster prod *.example.net --for 1h".into(),
             "clusters export-secrets prod".into(),
             "apply -f cluster.yaml".into(),

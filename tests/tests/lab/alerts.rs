@@ -77,6 +77,8 @@ fn each_alert_reaches_the_webhook_signed_and_once() {
         lab.aws.terminate(&control.id);
         lab.start_hub_with(|command| _ = command.args(flags));
         assert_has(&message("quorum_at_risk"), "etcd does not answer");
-        assert_eq!(alerts.lock().unwrap().len(), 5, "{alerts:?}");
+        lab.gateway = None;
+        assert_has(&message("gateway_lost"), "is lost: it is not connected");
+        assert_eq!(alerts.lock().unwrap().len(), 6, "{alerts:?}");
     });
 }

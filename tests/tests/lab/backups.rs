@@ -1,5 +1,6 @@
 //! Losing every control plane, and losing the hub.
 
+use postern_lab::denial::{Denial, Evidence, assert_denied};
 use std::fs;
 
 use postern_lab::aws::moto::Moto;
@@ -7,7 +8,7 @@ use postern_lab::{DIR, Output, lab_test, wait_until};
 
 use crate::clusters::*;
 use crate::groups::with_replacements;
-use crate::{AWS, HOSTS, assert_downloads, assert_has, assert_slow_download_completes, worker};
+use crate::{AWS, HOSTS, assert_downloads, assert_has, assert_slow_download_completes, hosts_with, one_host, worker};
 
 #[test]
 fn a_cluster_that_lost_every_control_plane_comes_back_from_its_backup() {
@@ -105,10 +106,83 @@ fn a_hub_that_lost_its_folder_gets_every_node_back_also_those_that_joined_after_
         assert_has(&lab.cli("health prod").stdout, "stopped at the restore");
 
         write("safe/hub/20990101T000000Z-0123abcd.backup", "");
-        assert_has(
-            &lab.cli("backups restore --hub latest --from safe --secrets-key-file key --data-dir new").stderr,
-            "holds backups of 2 owners",
-        );
+        let again = "backups restore --hub latest --from safe --secrets-key-file key --data-dir new";
+        assert_has(&lab.cli(again).stderr, "holds backups of 2 owners");
+        lab.hub_host.sh("cd ../safe/hub && rm 2099* && for one in *; do cp $one 20990101T000000Z-${one#*-}; done").ok();
+        assert_has(&lab.cli(again).stderr, "is dated ahead of this machine's clock");
+    });
+}
+
+#[test]
+fn after_a_restore_the_gateway_keeps_the_newer_policy_and_revocations_until_an_admin_decides() {
+    lab_test(&[], |lab| {
+        let (kept, _agent) = one_host(lab, &["host: other.example.net"]);
+        let (revoked, _other_agent) = lab.join_host("site", "hosts");
+        let is_it = |node: &serde_json::Value| node["address"] == revoked.address.to_string();
+        let name = lab.list("nodes list").into_iter().find(is_it).unwrap()["name"].as_str().unwrap().to_owned();
+        lab.cli("backups create --hub").ok();
+        lab.apply(HOSTS).ok();
+        lab.cli(&format!("nodes revoke {name} --yes")).ok();
+        wait_until("the gateway has let it go", || lab.list("gateways list")[0]["nodes"] == 1);
+
+        lab.kill_hub();
+        lab.hub_host.sh("rm data/hub.db*").ok();
+        let from = "--from hub/data/backups --secrets-key-file hub/data/secrets.key";
+        lab.cli(&format!("backups restore --hub latest {from} --data-dir hub/data")).ok();
+        lab.start_hub();
+
+        wait_for_health(lab, "site", &["the hub was restored", &format!("{name}: a gateway keeps it out")]);
+        lab.gateway.take().unwrap().terminate();
+        lab.start_gateway(&[]);
+        wait_for_health(lab, "site", &[&format!("{name}: a gateway keeps it out")]);
+        wait_until("its tunnel is back", || kept.curl("https://files.example.com/").succeeded());
+        assert_denied(&kept, "https://other.example.net/", Denial::Lookup, Evidence::FlowRecord(lab, "no-rule"));
+        assert_downloads(&kept, 1000);
+        wait_until("it has one tunnel", || lab.list("gateways list")[0]["nodes"] == 1);
+        assert_has(&lab.apply(HOSTS).stderr, &format!("also {name}, which gateways keep out; pass --yes"));
+
+        lab.cli(&format!("nodes revoke {name} --yes")).ok();
+        write("cluster.yaml", hosts_with(&["host: other.example.net"]));
+        lab.cli("apply -f cluster.yaml --yes").ok();
+        wait_until("the admin's file is in force", || kept.curl("https://other.example.net/").succeeded());
+        lab.cli("health site --wait 1m").ok();
+    });
+}
+
+#[test]
+fn a_damaged_cluster_raises_an_alert_and_the_hub_is_still_backed_up() {
+    lab_test(&["python3"], |lab| {
+        lab.start_hub();
+        [AWS, HOSTS].into_iter().for_each(|file| drop(lab.apply(file).ok()));
+        lab.kill_hub();
+        let damage = "import sqlite3\nwith sqlite3.connect('data/hub.db') as db: db.execute(\"UPDATE clusters SET spec = '{' WHERE name = 'prod'\")";
+        Output::of(lab.hub_host.command("python3").args(["-c", damage])).ok();
+
+        lab.start_hub_with(|command| _ = command.args(["--backup-every", "1s", "--backup-keep", "1"]));
+
+        // None is deleted, since only one from before the damage can cure it.
+        wait_until("two are taken", || lab.list("backups list --hub").len() >= 2);
+        lab.hub.as_ref().unwrap().wait_for_log("the backup of cluster prod failed");
+        lab.hub.as_ref().unwrap().wait_for_log("old backups of the hub are not deleted");
+        lab.cli("backups create --hub").ok();
+        let metrics = lab.hub_host.curl("http://127.0.0.1:9464/metrics").ok();
+        assert_has(&metrics, r#"postern_hub_backup_age_seconds{cluster=""}"#);
+        assert!(!metrics.contains(r#"postern_hub_backup_age_seconds{cluster="prod"}"#));
+
+        // A gateway starts only once it has been sent the other clusters.
+        lab.start_gateway(&[]);
+    });
+}
+
+#[test]
+fn a_bucket_that_never_answers_gives_an_error() {
+    lab_test(&[], |lab| {
+        let _silent = std::net::TcpListener::bind("10.10.0.1:9000").unwrap();
+        lab.start_hub_with(|command| {
+            command.args(["--backup-to", "s3://safe"]).env("AWS_ENDPOINT_URL_S3", "http://10.10.0.1:9000");
+            command.env("AWS_REGION", "eu-west-1");
+        });
+        assert_has(&lab.cli("backups list --hub").stderr, "the backups were not listed in 15 s");
     });
 }
 

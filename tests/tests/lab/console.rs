@@ -16,7 +16,7 @@ const HOSTILE: &str = "<img src=x onerror=alert(1)>\x1b[31m";
 const SHOWN: &str = r"<img src=x onerror=alert(1)>\u{1b}[31m";
 
 /// Nothing may stick out of any screen, and the browser may have had nothing to complain of.
-fn look_at(browser: &Browser, name: &str) {
+pub fn look_at(browser: &Browser, name: &str) {
     let folder = sandbox::profile_dir().with_file_name("screenshots");
     fs::create_dir_all(&folder).unwrap();
     for (width, scheme) in [(390, "dark"), (390, "light"), (1200, "dark"), (1200, "light")] {
@@ -55,6 +55,7 @@ fn an_operator_sees_a_node_come_approves_it_and_finds_the_rule_for_a_denial() {
         assert_eq!(browser.script("document.querySelector('input[name=node]').value.split('/')[1]"), fingerprint);
         assert_has(&lab.cli(&format!("nodes approve {}/0000-0000", control.id)).stderr, "has another key");
         browser.click("button[value=approve]");
+        browser.wait_for("#decided", &format!("{} is ", control.id));
         let id = lab.json(&format!("nodes show {}", control.id))["id"].clone();
         browser.wait_for(&format!("#others tbody tr:has(a[href$={id}])"), "configured");
         control.wait_until_healthy();
@@ -70,7 +71,7 @@ fn an_operator_sees_a_node_come_approves_it_and_finds_the_rule_for_a_denial() {
         look_at(&browser, "egress");
         lab.apply(&format!("{AWS}    {}\n", rule.as_str().unwrap())).ok();
         lab.cli("egress explain --cluster prod other.example.net").ok();
-        browser.wait_for("#denials", "No new rule would change it");
+        browser.wait_for("#denials", "allowed now");
 
         go("/nodes?search=CONTROL");
         browser.click("#others tbody a");
@@ -134,6 +135,44 @@ fn a_run_is_planned_applied_and_followed_and_an_upgrade_is_begun() {
         browser.click("button[value=upgrade]");
         browser.confirm();
         browser.wait_for("#runs", "3: upgrade");
+    });
+}
+
+#[test]
+#[ignore = "slow: ./dev test --all"]
+fn a_page_offers_only_the_plan_that_it_shows_and_a_plan_that_deletes_asks() {
+    lab_test(&[&PROGRAMS[..], &infra_runs::PROGRAMS].concat(), |lab| {
+        let _moto = infra_runs::start_slow(lab, &[]);
+        write("go", "");
+        lab.cli("infra apply prod --yes").ok();
+        lab.cli("infra plan prod").ok();
+        write("other.yaml", lab.cli("users create other --role admin").ok());
+        let (console, browser) = (Console::start(lab, "console", ""), Browser::start());
+        browser.open(&console.link);
+        browser.click("nav a[href='/infra']");
+        browser.wait_for(".terminal", "No changes");
+        browser.script("getSelection().selectAllChildren(document.querySelector('.terminal'))");
+        browser.wait_for("#paused:not([hidden])", "while text is selected");
+
+        lab.apply(&infra_runs::with_nat().replace("ami-0", "ami-1")).ok();
+        lab.cli("--config other.yaml infra plan prod").ok();
+        browser.click("button[value=apply]");
+        browser.wait_for("main", "run 3 left no plan, or that was applied or superseded");
+
+        browser.open(&format!("{}/infra?cluster=prod&run=3", console.url));
+        browser.click("#newer a");
+        browser.wait_for("#summary", "-/+ terraform_data.slow");
+        browser.click("button[value=apply]");
+        browser.wait_for("h1", "Plan 4 deletes these");
+        assert_eq!(lab.list("infra runs prod").len(), 4);
+        browser.click("button[name=confirmed]");
+        browser.wait_for(".terminal", "waiting");
+        browser.reload();
+        browser.click("form[action='/infra/cancel'] button");
+        browser.confirm();
+        browser.wait_for("#summary h2", "cancelled");
+        browser.wait_for("#summary", "the last apply has not finished");
+        assert_eq!(lab.list("infra runs prod").len(), 5);
     });
 }
 

@@ -57,10 +57,11 @@ fn a_denied_name_is_nxdomain_and_never_goes_upstream_for_any_type_or_transport()
                 .all(|edns| edns.options().options.is_empty())
         );
 
+        // The look-ups of AAAA and HTTPS go with that of A, and do not count again.
         let denied = eventually("the denials are logged", || {
             lab.list("flows --denied")
                 .into_iter()
-                .find(|flow| flow["host"] == "other.example.net" && flow["count"] == 12)
+                .find(|flow| flow["host"] == "other.example.net" && flow["count"] == 8)
         });
         assert_eq!((&denied["protocol"], &denied["reason"]), (&"dns".into(), &"no rule allows it".into()));
     });

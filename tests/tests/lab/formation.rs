@@ -47,13 +47,14 @@ fn the_aws_example_forms_by_itself_is_reached_through_the_hub_and_starts_cold_wi
         let waited = lab.cli("health prod --wait 5m");
         assert_has(&waited.stderr, "s  etcd: ");
         assert_eq!(
-            waited.ok(),
+            waited.ok().split_once("backups     ok").unwrap().0,
             "nodes       ok   5 of 5 configured and healthy\n\
              groups      ok   5 of 5 instances are nodes in service\n\
              etcd        ok   3 of 3 members healthy, with quorum\n\
              kubernetes  ok   API up on 3 of 3 control planes\n\
              ready       ok   5 of 5 nodes Ready\n\
-             rollout     ok   nothing to change\n"
+             rollout     ok   nothing to change\n\
+             egress      ok   1 of 1 gateways ready, 5 of 5 tunnels up\n"
         );
         assert_one_cluster(&nodes[..3]);
         assert!(lab.cli("flows").ok().contains("registry.k8s.io"), "the images came through the tunnel");

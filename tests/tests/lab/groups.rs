@@ -16,14 +16,14 @@ pub fn with_replacements() -> String {
     AWS.replace("asg: prod-control", "asg: prod-control\n    approval: replacements")
 }
 
-fn start_real(lab: &mut Lab, file: &str) {
+pub fn start_real(lab: &mut Lab, file: &str) {
     lab.real_control_planes();
     lab.start_balancer();
     lab.start(file);
 }
 
 /// Creates a pod on `node` and marks it ready, since the lab has no scheduler and no real kubelet.
-fn run_pod(lab: &Lab, name: &str, node: &TalosNode) {
+pub fn run_pod(lab: &Lab, name: &str, node: &TalosNode) {
     let spec = json!({"nodeName": node.id, "terminationGracePeriodSeconds": 0});
     kubectl(lab, &format!("run {name} --image web --labels app=web --overrides {}", json!({"spec": spec}))).ok();
     let status = json!({"status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]}});
@@ -52,7 +52,7 @@ fn a_cluster_forms_through_hooks_scales_within_its_budgets_and_heals_a_dead_cont
         kubectl(lab, "create configmap early").ok();
         assert_eq!(
             lab.list("audit --action kubectl").pop().unwrap()["detail"],
-            "POST /api/v1/namespaces/default/configmaps"
+            "POST /api/v1/namespaces/default/configmaps: 201 Created"
         );
 
         workers.set_desired(10);

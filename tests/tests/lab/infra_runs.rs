@@ -23,7 +23,7 @@ with sqlite3.connect(sys.argv[1]) as store: store.execute(\"INSERT INTO infra VA
     Output::of(Command::new("python3").args(["-c", script, store, &record.to_string()])).ok();
 }
 
-fn with_nat() -> String {
+pub fn with_nat() -> String {
     FILE.replace("  zones:", "  egress: nat\n  zones:")
 }
 
@@ -130,6 +130,31 @@ fn a_hub_that_stops_or_dies_in_a_run_says_so_and_the_next_run_goes_on() {
         let is_a_check =
             |run: &serde_json::Value| run["kind"] == "drift" && run["user"] == "hub" && run["state"] == "succeeded";
         wait_until("the hub checks for drift by itself", || lab.list("infra runs prod").iter().any(is_a_check));
+    });
+}
+
+#[test]
+#[ignore = "slow: ./dev test --all"]
+fn a_cancelled_apply_and_a_declined_destroy_are_not_shown_as_done() {
+    lab_test(&PROGRAMS, |lab| {
+        let _moto = start_slow(lab, &[]);
+        let mut apply = lab.start_cli("apply", "infra apply prod --yes");
+        apply.wait_for_log("waiting");
+
+        assert_has(&lab.cli("infra cancel prod").ok(), "run 2 has ended: cancelled");
+
+        assert_eq!(apply.finish(), Some(1));
+        assert_has(&lab.cli("clusters list").ok(), "file changed; only partly applied; apply cancelled");
+        assert_has(&lab.cli("infra drift prod").stderr, "the last apply did not finish");
+        let ended = lab.list("audit --action ended").remove(0);
+        assert_eq!((&ended["outcome"], &ended["detail"]), (&json!("failed"), &json!("run 2 cancelled")));
+        write("go", "");
+        lab.cli("infra apply prod --yes").ok();
+        assert_eq!(lab.json("clusters show prod")["infra"]["file_changed"], false);
+
+        assert_has(&lab.cli("infra destroy prod").stderr, "pass --yes");
+        assert_has(&lab.cli("clusters list").ok(), "destroy planned");
+        assert!(lab.list("audit --action destroy").iter().all(|it| it["action"] == "infra destroy planned"));
     });
 }
 

@@ -30,6 +30,9 @@ fn promtool_takes_the_metrics_and_the_rules_and_the_counts_are_right() {
         wait_for_output(r#"postern_gateway_flows_total{cluster="site",verdict="denied"}"#, scrape);
         wait_for_output("postern_gateway_tunnels 1", scrape);
 
+        let scrape_hub = || lab.hub_host.curl("http://127.0.0.1:9464/metrics");
+        wait_for_output(r#"postern_hub_check_ok{check="backups",cluster="site"} 0"#, scrape_hub);
+        assert_has(&scrape_hub().ok(), r#"postern_hub_cluster_healthy{cluster="site"} 0"#);
         let mut all = String::new();
         for server in [&lab.hub_host, &lab.gateway_host] {
             all += &server.curl("http://127.0.0.1:9464/metrics | tee metrics").ok();

@@ -97,7 +97,7 @@ fn an_invalid_patch_is_refused_before_anything_changes() {
         let mut without_talosctl = std::process::Command::new(sandbox::postern());
         let output =
             Output::of(without_talosctl.args(["validate", "-f", "cluster.yaml"]).current_dir(DIR).env("PATH", ""));
-        assert!(output.succeeded() && output.stderr.contains("warning: talosctl is not on PATH"), "{output:?}");
+        assert!(!output.succeeded() && output.stderr.contains("talosctl is not on PATH"), "{output:?}");
     });
 }
 

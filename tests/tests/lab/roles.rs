@@ -14,7 +14,7 @@ const ROLES: [&str; 3] = ["viewer", "operator", "admin"];
 const ROUTES: [&str; 3] = [
     "/ /audit /backups /egress /events /health /infra /infra/output /nodes /nodes/show /tokens /users",
     "/nodes/decide",
-    "/backups/create /infra/run /tokens/create /tokens/revoke /users/create /users/revoke",
+    "/backups/create /infra/cancel /infra/run /tokens/create /tokens/revoke /users/create /users/revoke",
 ];
 const OPEN_ROUTES: &str = "/console.css /console.js /icon.svg /sign-in /sign-out";
 
@@ -98,6 +98,15 @@ fn a_link_works_once_revoking_ends_a_sign_in_and_the_trail_has_it_all() {
         assert!(trail.iter().all(|record| record["address"] == "10.10.0.1" && record["at"].is_string()), "{trail:?}");
         assert_eq!(lab.list("audit --action user --subject the-admin --since 1h").len(), 2);
         assert_eq!(lab.list("audit --limit 1")[0]["action"], "user revoked");
+
+        let viewer = Console::start(lab, "viewer", "--config viewer.yaml");
+        viewer.sign_in();
+        assert_eq!(viewer.post("/users/create", "name=mole&role=admin").status, 403);
+        let refusal = lab.list("audit --limit 1").remove(0);
+        assert_eq!(
+            ["actor", "action", "outcome", "subject"].map(|it| &refusal[it]),
+            ["the-viewer", "user created", "refused", "mole"]
+        );
     });
 }
 

@@ -27,7 +27,7 @@ fn with_patch(file: &str, patch: &str) -> String {
 
 fn roll_out(lab: &Lab, file: &str) -> Output {
     write("cluster.yaml", file);
-    lab.cli("apply -f cluster.yaml --wait 8m")
+    lab.cli("apply -f cluster.yaml --wait 8m --yes")
 }
 
 /// The nodes that began a change since `seen`, in order. At no time were too many of them between that and health.

@@ -133,12 +133,15 @@ fn after_a_rotation_only_the_new_key_opens_the_store_and_nodes_notice_nothing() 
             |lab: &Lab| (lab.pin(), ["export-secrets", "get"].map(|it| lab.cli(&format!("clusters {it} prod")).ok()));
         let before = stored(lab);
         fs::write(format!("{DIR}/new.key"), format!("\u{feff}{}\r\n", "5a".repeat(32))).unwrap();
-        let rotate = |lab: &Lab| lab.cli("rotate-key --data-dir hub/data --to new.key");
+        let rotate = |lab: &Lab| lab.cli("rotate-key --data-dir hub/data --to new.key --yes");
+        assert_has(&lab.cli("rotate-key --data-dir hub/data --to new.key").stderr, "pass --yes");
         assert_has(&rotate(lab).stderr, "another Postern process is using this folder");
 
         lab.hub.take().unwrap().terminate();
         lab.hub_host.sh("cat data/hub.db* | grep -aoE 'v1:[0-9a-f]{24}' > sealed").ok();
         rotate(lab).ok();
+        let from = "--from hub/data/backups --secrets-key-file hub/data/secrets.key";
+        lab.cli(&format!("backups restore --hub latest {from} --data-dir before")).ok();
         lab.hub_host.sh("! cat data/hub.db* | grep -aqFf sealed").ok();
         assert_has(&rotate(lab).stderr, "it is not the key that this store was made with");
         assert_has(&hub_error(lab), "it is not the key that this store was made with");

@@ -70,6 +70,10 @@ impl GatewayHealth {
         std::mem::take(&mut self.may_have_restarted) || has_just_died
     }
 
+    pub fn is_silent(&self) -> bool {
+        self.is_silent
+    }
+
     pub fn note_readiness(&mut self, is_ready: bool) {
         self.is_unready = !is_ready;
     }

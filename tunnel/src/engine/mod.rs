@@ -183,7 +183,7 @@ impl<F: Filter> Engine<F> {
 
         match (message, peer.tunn.decapsulate(Some(path.remote.ip()), datagram, self.merger.slot())) {
             (_, TunnResult::WriteToTunnelV4(packet, source)) => {
-                peer.heard_at(path);
+                peer.note_heard(path, now);
                 if let Some(probe) = Probe::parse(packet) {
                     return peer.take_probe(probe, now, self.is_ready, wire);
                 }
@@ -196,13 +196,13 @@ impl<F: Filter> Engine<F> {
             }
             // A keepalive, which is also how the initiator confirms a new session.
             (Packet::PacketData(_), TunnResult::Done) => {
-                peer.heard_at(path);
+                peer.note_heard(path, now);
                 peer.send_queued(self.merger.slot(), wire);
             }
             (message, TunnResult::WriteToNetwork(answer)) => {
                 wire.send(path, answer, answer.len());
                 if matches!(message, Packet::HandshakeResponse(_)) && answer.len() == KEEPALIVE_LEN {
-                    peer.health.note_heard();
+                    peer.note_response(now);
                     peer.send_queued(self.merger.slot(), wire);
                 }
             }

@@ -39,6 +39,10 @@ pub struct PeerStats {
     pub endpoint: Option<SocketAddr>,
     /// The age of the session in use, if there is one.
     pub since_handshake: Option<Duration>,
+    /// When the peer last sent data, a keepalive or a handshake response.
+    pub heard_at: Option<Instant>,
+    /// Whether the peer is a gateway that has stopped answering.
+    pub is_silent: bool,
     pub bytes_sent: u64,
     pub bytes_received: u64,
     /// The largest packet that the path to the peer carries in one piece.
@@ -54,6 +58,7 @@ pub struct PeerState {
     pub index: u32,
     /// Whether the peer's timers run at each tick.
     pub is_awake: bool,
+    heard_at: Option<Instant>,
     busy_until: Option<Instant>,
     search: MtuSearch,
     echoes: EchoLimiter,
@@ -82,6 +87,7 @@ impl PeerState {
             mtu: MTU,
             index,
             is_awake,
+            heard_at: None,
             busy_until: None,
             search,
             echoes: EchoLimiter::default(),
@@ -115,9 +121,15 @@ impl PeerState {
         !matches!(self.peer, Peer::Node(address) if address != source)
     }
 
-    /// Follows a node that has moved. Only authenticated data proves that: a handshake can be replayed.
-    pub fn heard_at(&mut self, path: Path) {
+    /// The peer has sent what cannot be replayed: data, or the response to this side's own handshake.
+    pub fn note_response(&mut self, now: Instant) {
+        self.heard_at = Some(now);
         self.health.note_heard();
+    }
+
+    /// Follows a node that has moved. Only authenticated data proves that: a handshake can be replayed.
+    pub fn note_heard(&mut self, path: Path, now: Instant) {
+        self.note_response(now);
         if let Peer::Node(_) = self.peer {
             self.path = Some(path);
         }
@@ -217,6 +229,8 @@ impl PeerState {
             key: self.key,
             endpoint: self.path.map(|path| path.remote),
             since_handshake,
+            heard_at: self.heard_at,
+            is_silent: self.health.is_silent(),
             bytes_sent: sent as u64,
             bytes_received: received as u64,
             mtu: self.mtu,

@@ -48,6 +48,10 @@ struct Machine {
     is_starting_etcd: bool,
     /// Which cluster the data on its disk is of.
     etcd: Option<u64>,
+    is_cordoned: bool,
+    /// Pods come back as soon as it is uncordoned.
+    is_drained: bool,
+    has_a_pod_that_stays: bool,
 }
 
 impl Simulation {
@@ -82,6 +86,9 @@ impl Simulation {
             runs,
             is_starting_etcd: false,
             etcd: None,
+            is_cordoned: false,
+            is_drained: false,
+            has_a_pod_that_stays: false,
         })
     }
 
@@ -147,6 +154,8 @@ impl Simulation {
             is_learner: false,
             is_healthy: self.is_well(machine),
         };
+        let serves = |node: &&Node| node.seen.as_ref().is_ok_and(|seen| seen.api_server.is_ok());
+        let kubernetes = nodes.iter().find(serves).map(|node| node.record.id.clone());
         World {
             now: self.now,
             watched_since: self.hub_started_at,
@@ -160,7 +169,7 @@ impl Simulation {
             },
             cloud: Arc::default(),
             gone: Vec::new(),
-            kubernetes: None,
+            kubernetes,
         }
     }
 
@@ -191,7 +200,14 @@ impl Simulation {
             is_remembered: false,
             is_connected: machine.is_connected,
             seen: if self.answers(machine) { Ok(seen) } else { Err(NodeError::Failed("it does not answer".into())) },
-            in_kubernetes: Some(KubeNode { name, uid: String::new(), ready: is_well, message: String::new(), kubelet }),
+            in_kubernetes: Some(KubeNode {
+                name,
+                uid: String::new(),
+                ready: is_well,
+                message: String::new(),
+                kubelet,
+                is_cordoned: machine.is_cordoned,
+            }),
             has_way_out: true,
             denied: Vec::new(),
         }
@@ -201,6 +217,7 @@ impl Simulation {
         if !self.answers(&self.machines[index]) {
             return Answer::Lost("it does not answer".into());
         }
+        let is_broken = (self.breaks)(&self.machines[index]);
         let machine = &mut self.machines[index];
         match step.action {
             Action::Bootstrap { .. } if self.random.f32() < self.frailty => {
@@ -210,23 +227,42 @@ impl Simulation {
                 machine.is_starting_etcd = machine.etcd.is_none();
                 Answer::Done
             }
-            Action::Begin(_) | Action::Repeat => {
-                let progress = machine.record.progress.clone();
-                let (kind, config) = (progress.change.unwrap().kind, progress.config.unwrap());
-                if kind == ChangeKind::Config && config == machine.runs {
-                    return Answer::Done;
-                }
-                machine.runs = config.clone();
-                self.journal.push((index, kind, config));
-                if kind == ChangeKind::Config && self.random.bool() {
-                    return Answer::Done;
-                }
-                (machine.boots, machine.down_until) = (machine.boots + 1, self.now + self.random.i64(1..20));
-                Answer::Reboots
+            Action::Begin(_) | Action::Repeat | Action::Proceed { .. } => self.change(index),
+            Action::DrainForChange { .. } => {
+                machine.is_cordoned = true;
+                machine.is_drained |= self.random.bool() && !machine.has_a_pod_that_stays && !is_broken;
+                if machine.is_drained { Answer::Done } else { Answer::Lost("a pod is still there".into()) }
+            }
+            Action::Uncordon { .. } => {
+                (machine.is_cordoned, machine.is_drained) = (false, false);
+                Answer::Done
             }
             Action::ApplyManifests { .. } => Answer::Manifests(Default::default(), None),
             _ => Answer::Done,
         }
+    }
+
+    fn change(&mut self, index: usize) -> Answer {
+        let is_broken = (self.breaks)(&self.machines[index]);
+        let drains = self.cluster.spec.rollout.drain > 0;
+        let machine = &mut self.machines[index];
+        let progress = machine.record.progress.clone();
+        let (change, config) = (progress.change.unwrap(), progress.config.unwrap());
+        if change.kind == ChangeKind::Config && config == machine.runs {
+            return Answer::Done;
+        }
+        let reboots = change.kind == ChangeKind::Upgrade || self.random.bool();
+        if reboots && drains && change.awaits_a_drain() {
+            return Answer::NeedsDrain;
+        }
+        machine.runs = config.clone();
+        self.journal.push((index, change.kind, config));
+        if !reboots {
+            return Answer::Done;
+        }
+        assert!(machine.is_drained || is_broken || !drains, "{} reboots with its pods", machine.record.name);
+        (machine.boots, machine.down_until) = (machine.boots + 1, self.now + self.random.i64(1..20));
+        Answer::Reboots
     }
 
     fn answers(&self, machine: &Machine) -> bool {

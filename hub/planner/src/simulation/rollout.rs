@@ -176,3 +176,52 @@ fn a_failure_from_before_an_upgrades_reboot_does_not_stop_the_rollout() {
         );
     }
 }
+
+#[test]
+fn a_pod_that_stays_stops_the_rollout_with_its_node_uncordoned_until_drains_are_turned_off() {
+    let mut simulation = Simulation::running(1);
+    simulation.machines[3].has_a_pod_that_stays = true;
+    simulation.apply(&[TALOS]);
+    simulation.roll();
+    (0..10).for_each(|_| simulation.pass(|_| {}));
+    assert_eq!(simulation.progress.stop.as_ref().unwrap().node, "workers3");
+    assert_eq!(simulation.changed(), [0, 1, 2]);
+    assert!(!simulation.machines[3].is_cordoned);
+
+    simulation.apply(&[TALOS]);
+    (0..10).for_each(|_| simulation.pass(|_| {}));
+    assert!(simulation.machines[3].is_cordoned);
+    simulation.apply(&[TALOS, ("timeout: 10m", "timeout: 10m, drain: 0s")]);
+    simulation.roll();
+    assert_eq!((simulation.changed().last(), &simulation.progress.stop), (Some(&7), &None));
+}
+
+#[test]
+fn a_node_that_a_user_cordoned_stays_cordoned() {
+    let mut simulation = Simulation::running(1);
+    simulation.machines[4].is_cordoned = true;
+    simulation.apply(&[TALOS]);
+    simulation.roll();
+    let cordoned = simulation.machines.iter().filter(|machine| machine.is_cordoned);
+    assert_eq!(Vec::from_iter(cordoned.map(|machine| machine.record.name.as_str())), ["workers4"]);
+}
+
+#[test]
+fn no_change_begins_before_its_backup_or_while_pods_cannot_be_seen() {
+    let begins = |world: &World| plan::next_steps(world).iter().any(|step| matches!(step.action, Action::Begin(_)));
+    for file in [TALOS, ("role: worker", "role: worker, labels: {a: b}")] {
+        let mut simulation = Simulation::running(1);
+        simulation.progress.manifests = Some(Default::default());
+        simulation.apply(&[file]);
+        let mut world = simulation.observe(&mut |_| {});
+        assert!(begins(&world));
+
+        world.progress.backup_due = Some(world.cluster.revision.clone());
+        assert!(!begins(&world));
+
+        world.progress.backup_due = None;
+        world.kubernetes = None;
+        world.nodes.iter_mut().for_each(|node| node.in_kubernetes = None);
+        assert!(!begins(&world));
+    }
+}

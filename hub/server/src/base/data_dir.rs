@@ -26,7 +26,8 @@ pub fn own_secrets_key(dir: &StateDir) -> anyhow::Result<[u8; 32]> {
         "{} is missing; put it back, or name the store's key with --secrets-key-file",
         file.display()
     );
-    Ok(dir.key(SECRETS_KEY)?)
+    // After a rotation, this is a file that a person has saved.
+    if file.exists() { read_secrets_key(&file) } else { Ok(dir.renew_key(SECRETS_KEY)?) }
 }
 
 /// A hub that began afresh, or went back to an old copy, would hold other keys or nodes than its clusters know.

@@ -10,6 +10,12 @@ pub enum Error {
     /// The request is wrong, whatever state the hub is in.
     #[error("{0}")]
     Invalid(String),
+    /// The same for a user's file. The message may quote it, so it is only for that user.
+    #[error("{0}")]
+    InvalidFile(String),
+    /// The request cannot be undone, and the user has not agreed to that.
+    #[error("this would {0}; pass --yes to do it")]
+    Unconfirmed(String),
     #[error("{0}")]
     NotFound(String),
     /// The request does not fit the present state.
@@ -44,6 +50,7 @@ impl From<postern_store::Error> for Error {
         match error {
             NoSuchCluster(_) => Self::NotFound(error.to_string()),
             TunnelRangeFull(_) | DiskFull { .. } => Self::OverLimit(error.to_string()),
+            DamagedCluster(..) => Self::Conflict(error.to_string()),
             NulInText => Self::Invalid(error.to_string()),
             Unavailable | NotTheLeader => Self::TryAgain(error.to_string()),
             Internal(cause) => Self::Internal(cause),
@@ -88,7 +95,8 @@ impl From<Error> for Status {
     fn from(error: Error) -> Self {
         let message = error.public_message();
         match error {
-            Error::Invalid(_) => Self::invalid_argument(message),
+            Error::Invalid(_) | Error::InvalidFile(_) => Self::invalid_argument(message),
+            Error::Unconfirmed(_) => Self::aborted(message),
             Error::NotFound(_) => Self::not_found(message),
             Error::Conflict(_) => Self::failed_precondition(message),
             Error::Unauthenticated(_) => Self::unauthenticated(message),

@@ -23,6 +23,8 @@ pub struct AgentStatus {
     pub boot_id: String,
     /// One line on what the agent is doing.
     pub activity: Option<String>,
+    /// Whether the agent has a gateway, and none answers it.
+    pub gateway_is_silent: bool,
 }
 
 #[derive(Clone, Default, PartialEq)]
@@ -31,11 +33,13 @@ pub struct GatewayStatus {
     /// Whether the gateway forwards and resolves, by its own tests. It may have a problem all the same.
     pub is_ready: bool,
     pub problem: Option<String>,
-    /// The nodes that have a WireGuard session with it, sorted.
+    /// The nodes that it has heard through the tunnel lately, sorted.
     pub live_nodes: Vec<NodeId>,
     pub dropped_records: u64,
     pub open_flows: u64,
     pub addresses: Vec<Ipv4Addr>,
+    /// The nodes that it keeps out although a restored hub admits them, sorted.
+    pub withheld_nodes: Vec<NodeId>,
 }
 
 pub trait Status: Clone + PartialEq {
@@ -100,8 +104,11 @@ impl Presence {
         self.agents.get(node).is_some()
     }
 
-    /// Whether any gateway has a WireGuard session with the node.
+    /// Whether a gateway hears the node, and the node has not said that it hears none.
     pub fn has_tunnel(&self, node: &NodeId) -> bool {
+        if self.agents.get(node).is_some_and(|agent| agent.gateway_is_silent) {
+            return false;
+        }
         let lists = self.gateways.0.lock();
         let here = lists.here.values().map(|(_, status)| status);
         let mut all = here.chain(lists.elsewhere.values().flat_map(HashMap::values));

@@ -2,6 +2,10 @@
 "use strict";
 
 const HEALTH_INTERVAL_MS = 15000;
+// The hub announces a change at least every six seconds, so a longer silence means that it hangs.
+const SILENCE_MS = 8000;
+const PAGE_TIMEOUT_MS = 5000;
+const HEALTH_TIMEOUT_MS = 45000;
 const all = (selector, within = document) => [...within.querySelectorAll(selector)];
 // Each live part as the hub last sent it, by id.
 const sent = new Map(all("[data-live]").map((part) => [part.id, part.outerHTML]));
@@ -9,44 +13,53 @@ const sent = new Map(all("[data-live]").map((part) => [part.id, part.outerHTML])
 const loaded = new Map();
 let changes = null;
 let isRefreshing = false;
+let refreshedAt = Date.now();
+// A page about one run names that run here, and so never turns into another's.
+const source = document.querySelector("[data-source]")?.dataset.source ?? location.href;
 
-async function fetchPage(address) {
-  const response = await fetch(address);
+async function fetchPage(address, timeout) {
+  const response = await fetch(address, { signal: AbortSignal.timeout(timeout) });
   if (response.status === 401) location.reload();
   if (!response.ok) throw new Error(response.statusText);
   return new DOMParser().parseFromString(await response.text(), "text/html");
 }
 
-// What was ticked stays ticked, and the keyboard stays where it was.
+function isPaused() {
+  const selection = getSelection();
+  return !selection.isCollapsed && all("[data-live]").some((part) => selection.containsNode(part, true));
+}
+
+// What was ticked or typed stays, and the keyboard stays on the same control or on none.
 function replace(old, fresh) {
-  const identity = (element) => element.id || element.getAttribute("href") || element.outerHTML;
+  const identity = (control) => control.id || control.getAttribute("href") || control.dataset.copy || control.outerHTML;
+  const controls = (part) => new Map(all("a, button, input", part).map((control) => [identity(control), control]));
   const focused = old.contains(document.activeElement) && identity(document.activeElement);
-  const ticked = new Set(all(":checked", old).map(identity));
-  old.replaceWith(fresh);
-  for (const control of all("a, button, input", fresh)) {
-    if (ticked.has(identity(control))) control.checked = true;
-    if (identity(control) === focused) control.focus({ preventScroll: true });
+  const [before, after] = [controls(old), controls(fresh)];
+  for (const [key, control] of after) {
+    if (control.matches("input[id]") && before.has(key)) {
+      Object.assign(control, { checked: before.get(key).checked, value: before.get(key).value });
+    }
   }
+  old.replaceWith(fresh);
+  after.get(focused)?.focus({ preventScroll: true });
   all("[data-load]", fresh).forEach(load);
   all("[data-stream]", fresh).forEach(follow);
 }
 
+// The parts change together or not at all, so that a button always belongs to what is shown beside it.
 async function refresh() {
   if (isRefreshing) return;
   isRefreshing = true;
-  try {
-    for (const fresh of all("[data-live]", await fetchPage(location.href))) {
-      const old = document.getElementById(fresh.id);
-      const isBeingCopied = !getSelection().isCollapsed && old?.contains(getSelection().anchorNode);
-      if (!old || isBeingCopied || sent.get(fresh.id) === fresh.outerHTML) continue;
-      sent.set(fresh.id, fresh.outerHTML);
-      replace(old, fresh);
-    }
-    document.getElementById("offline").hidden = true;
-  } catch {
-    document.getElementById("offline").hidden = false;
-  } finally {
-    isRefreshing = false;
+  const page = await fetchPage(source, PAGE_TIMEOUT_MS).catch(() => null);
+  isRefreshing = false;
+  refreshedAt = Date.now();
+  document.getElementById("offline").hidden = page !== null;
+  if (page === null || isPaused()) return;
+  for (const fresh of all("[data-live]", page)) {
+    const old = document.getElementById(fresh.id);
+    if (!old || sent.get(fresh.id) === fresh.outerHTML) continue;
+    sent.set(fresh.id, fresh.outerHTML);
+    replace(old, fresh);
   }
 }
 
@@ -56,7 +69,7 @@ async function load(part) {
   if (!loaded.has(address) || Date.now() - loaded.get(address).at >= HEALTH_INTERVAL_MS) {
     loaded.set(address, { page: loaded.get(address)?.page, at: Date.now() });
     showLoaded(address);
-    loaded.get(address).page = await fetchPage(address).catch(() => null);
+    loaded.get(address).page = await fetchPage(address, HEALTH_TIMEOUT_MS).catch(() => null);
   }
   showLoaded(address);
 }
@@ -64,8 +77,9 @@ async function load(part) {
 function showLoaded(address) {
   const page = loaded.get(address).page;
   const part = all("[data-load]").find((part) => part.dataset.load === address);
-  if (page === null) part?.replaceChildren("Its health is not known.");
-  else if (page) part?.replaceChildren(...page.body.cloneNode(true).childNodes);
+  if (!part || isPaused()) return;
+  if (page === null) part.replaceChildren("Its health is not known.");
+  else if (page && part.innerHTML !== page.body.innerHTML) part.replaceChildren(...page.body.cloneNode(true).childNodes);
 }
 
 function follow(terminal) {
@@ -91,7 +105,7 @@ function listen() {
 document.addEventListener("click", async ({ target }) => {
   if (target.matches("[data-all]")) all("input[name=node]").forEach((box) => (box.checked = true));
   if (target.matches("[data-copy]")) {
-    await navigator.clipboard.writeText(target.previousElementSibling.textContent);
+    await navigator.clipboard.writeText(target.dataset.copy);
     target.textContent = "Copied";
   }
 });
@@ -99,7 +113,14 @@ document.addEventListener("submit", (event) => {
   const question = event.submitter?.dataset.confirm;
   if (question && !confirm(question)) event.preventDefault();
 });
+document.addEventListener("selectionchange", () => {
+  const notice = document.getElementById("paused");
+  const wasPaused = !notice.hidden;
+  notice.hidden = !isPaused();
+  if (wasPaused && notice.hidden) refresh();
+});
 document.addEventListener("visibilitychange", listen);
+setInterval(() => document.hidden || sent.size === 0 || Date.now() - refreshedAt < SILENCE_MS || refresh(), 1000);
 setInterval(() => document.hidden || all("[data-load]").forEach(load), HEALTH_INTERVAL_MS / 3);
 all("[data-load]").forEach(load);
 all("[data-stream]").forEach(follow);

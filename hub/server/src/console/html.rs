@@ -5,10 +5,12 @@ use axum::response::{Html, IntoResponse, Redirect, Response};
 use maud::{DOCTYPE, Markup, html};
 use postern_model::{Actor, Timestamp};
 use postern_os::clock::now;
+use postern_os::random::new_id;
 use postern_os::text::{age, printable, size, time};
 use postern_proto::Flow;
 
 use super::PageRequest;
+use super::submissions::ONCE;
 use crate::base::error::{Error, Result};
 
 const SECTIONS: [(&str, &str); 8] = [
@@ -21,6 +23,9 @@ const SECTIONS: [(&str, &str); 8] = [
     ("/users", "Users"),
     ("/audit", "Audit"),
 ];
+
+/// The status of a page that asks before anything is done.
+pub const QUESTION: StatusCode = StatusCode::ACCEPTED;
 
 #[derive(Clone, Copy)]
 pub enum Tone {
@@ -39,14 +44,37 @@ pub fn render(markup: Markup) -> Response {
     Html(markup.into_string().split('\n').map(printable).collect::<Vec<_>>().join("\n")).into_response()
 }
 
+/// Asks before a form is carried out. The answer sends the same fields again, so it is about just these `items`.
+pub fn ask(request: &PageRequest, question: &str, items: &[&str], answer: &str, back: &str) -> Result<Response> {
+    let body = html! {
+        form.card method="post" action=(request.path) {
+            ul { @for item in items { li { code { (item) } } } }
+            @for (name, value) in &request.fields { (hidden(name, value)) }
+            div.row { button.bad name="confirmed" value="yes" { (answer) } a href=(back) { "No, go back" } }
+        }
+    };
+    Ok((QUESTION, page(request, question, body)?).into_response())
+}
+
+pub fn hidden(name: &str, value: &str) -> Markup {
+    html! { input type="hidden" name=(name) value=(value); }
+}
+
+/// Makes a form count once, however often it is sent. It differs each time, so it does not suit a live part.
+pub fn once() -> Markup {
+    hidden(ONCE, &new_id())
+}
+
 pub fn go_to(path: &str) -> Result<Response> {
     Ok(Redirect::to(path).into_response())
 }
 
 pub fn failure(actor: Option<&Actor>, error: Error) -> Response {
     let (status, title) = match error {
-        Error::Invalid(_) | Error::OverLimit(_) => (StatusCode::BAD_REQUEST, "That was not done"),
-        Error::Conflict(_) => (StatusCode::CONFLICT, "That was not done"),
+        Error::Invalid(_) | Error::InvalidFile(_) | Error::OverLimit(_) => {
+            (StatusCode::BAD_REQUEST, "That was not done")
+        }
+        Error::Conflict(_) | Error::Unconfirmed(_) => (StatusCode::CONFLICT, "That was not done"),
         Error::NotFound(_) => (StatusCode::NOT_FOUND, "Not found"),
         Error::Unauthenticated(_) => (StatusCode::UNAUTHORIZED, "Not signed in"),
         Error::Denied(_) => (StatusCode::FORBIDDEN, "Not allowed"),
@@ -88,7 +116,10 @@ fn frame(actor: Option<&Actor>, path: &str, title: &str, body: Markup) -> Markup
                     }
                 }
                 main #main {
-                    p.warning #offline role="status" hidden { "The hub does not answer, so this page may be out of date." }
+                    div.notices role="status" {
+                        p.warning.bad #offline hidden { "The hub does not answer, so this page may be out of date." }
+                        p.warning #paused hidden { "This page does not change while text is selected." }
+                    }
                     h1 { (title) }
                     (body)
                 }
@@ -116,12 +147,12 @@ pub fn badge(tone: Tone, text: &str) -> Markup {
     html! { span.badge.(["good", "waiting", "bad", "plain"][tone as usize]) { (text) } }
 }
 
-/// The state of a node, a token, a flow or a run.
+/// The state of a node, a token, a flow or a run, or the outcome in an audit record.
 pub fn state(name: &str) -> Markup {
     let tone = match name {
         "configured" | "approved" | "valid" | "allowed" | "succeeded" => Tone::Good,
-        "pending" | "leaving" | "running" | "would deny" => Tone::Waiting,
-        "rejected" | "revoked" | "denied" | "failed" | "interrupted" => Tone::Bad,
+        "pending" | "leaving" | "running" | "planned" | "started" | "would deny" => Tone::Waiting,
+        "rejected" | "revoked" | "denied" | "failed" | "refused" | "cancelled" | "interrupted" => Tone::Bad,
         _ => Tone::Plain,
     };
     badge(tone, name)
@@ -137,7 +168,7 @@ pub fn moment(Timestamp(at): Timestamp) -> Markup {
 }
 
 pub fn copyable(text: &str) -> Markup {
-    html! { div.copyable { pre { (text) } button type="button" data-copy { "Copy" } } }
+    html! { div.copyable { pre { (text) } button type="button" data-copy=(text) { "Copy" } } }
 }
 
 /// A cell for each heading. On a phone a row becomes a list, with the headings as its labels.
@@ -172,6 +203,17 @@ pub fn tabs(path: &str, clusters: &[&str], current: &str) -> Markup {
                     a href=(url(path, &[("cluster", name)])) aria-current=[(*name == current).then_some("page")] { (name) }
                 }
             }
+        }
+    }
+}
+
+/// Links to the pages before and after the one that starts at `skip`.
+pub fn pager(path: &str, fields: &[(&str, &str)], skip: usize, size: usize, has_more: bool) -> Markup {
+    let from = |skip: usize| url(path, &[fields, &[("skip", &skip.to_string())]].concat());
+    html! {
+        div.row.pages {
+            @if skip > 0 { a href=(from(skip.saturating_sub(size))) { "← Previous" } }
+            @if has_more { a.last href=(from(skip.saturating_add(size))) { "Next →" } }
         }
     }
 }

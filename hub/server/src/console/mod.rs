@@ -8,6 +8,7 @@ mod html;
 mod pages;
 mod routes;
 mod streams;
+mod submissions;
 
 use std::sync::Arc;
 
@@ -23,6 +24,7 @@ pub struct Console {
     pub services: Arc<Services>,
     pub auth: Arc<Auth>,
     pub refusals: Arc<Refusals>,
+    pub submissions: Arc<submissions::Submissions>,
 }
 
 /// On a request that came through `postern console`.
@@ -56,6 +58,11 @@ impl PageRequest {
     fn number<T: std::str::FromStr>(&self, name: &str) -> Result<Option<T>> {
         let wrong = |_| Error::Invalid(format!("`{name}` must be a whole number, not {:?}", self.field(name)));
         self.given(name).map(|text| text.parse().map_err(wrong)).transpose()
+    }
+
+    /// Whether the user has answered the question of [`html::ask`].
+    fn is_confirmed(&self) -> bool {
+        self.given("confirmed").is_some()
     }
 
     /// Decides what a page offers. The service checks again when it is done.

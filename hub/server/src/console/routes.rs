@@ -31,6 +31,7 @@ impl Console {
             .add(GET, "/infra", Read, infra::page)
             .add(GET, "/infra/output", Read, streams::output)
             .add(POST, "/infra/run", RunInfra, infra::run)
+            .add(POST, "/infra/cancel", RunInfra, infra::cancel)
             .add(GET, "/tokens", Read, tokens::page)
             .add(POST, "/tokens/create", ManageTokens, tokens::create)
             .add(POST, "/tokens/revoke", ManageTokens, tokens::revoke)
@@ -55,7 +56,7 @@ impl Console {
 }
 
 impl Guarded {
-    /// Only a user with `permission` gets as far as `answer`, so no form is read for anyone else.
+    /// Only a user with `permission` gets an answer.
     fn add<F>(
         self,
         verb: MethodFilter,
@@ -69,14 +70,20 @@ impl Guarded {
         let handle = async move |State(console): State<Console>,
                                  Extension(connection): Extension<ConnectionGuard>,
                                  request: Request| {
+            let submissions = console.submissions.clone();
             let request = match guard::admit(console, &connection, path, request).await {
                 Ok(request) => request,
                 Err(error) => return html::failure(None, error),
             };
             let actor = request.actor.clone();
             let answered = async {
-                actor.require(permission)?;
-                answer(request).await
+                let permitted = actor.require(permission).map_err(Error::from);
+                if verb == GET {
+                    permitted?;
+                    return answer(request).await;
+                }
+                // The service refuses the form too, and audits what was tried.
+                permitted.and(submissions.answer(request, answer).await)
             };
             answered.await.unwrap_or_else(|error| html::failure(Some(&actor), error))
         };

@@ -8,7 +8,7 @@ use tonic::{Request, Streaming};
 use super::gate::found;
 use super::{Api, Replies, Reply, inbox, invalid, replies, reply};
 use crate::base::error::Result;
-use crate::services::gateways::{FromGateway, GatewayHello, GatewayUpdate, Peer, SelfReport, Sibling};
+use crate::services::gateways::{ClusterPolicy, FromGateway, GatewayHello, GatewayUpdate, Peer, SelfReport, Sibling};
 use crate::shared::connection::ConnectionGuard;
 use crate::shared::outbox;
 
@@ -52,10 +52,12 @@ fn from_gateway(report: v1::GatewayReport) -> Option<FromGateway> {
             is_ready: status.is_ready.unwrap_or(status.problem.is_empty()),
             problem: status.problem,
             live_nodes: status.live_nodes.into_iter().map(Into::into).collect(),
+            withheld_nodes: status.withheld_nodes.into_iter().map(Into::into).collect(),
             open_flows: status.open_flows,
             addresses: status.addresses.iter().filter_map(|address| address.parse().ok()).collect(),
         })),
         gateway_report::Kind::Flows(batch) => Some(FromGateway::Flows(batch.flows, batch.dropped)),
+        gateway_report::Kind::Heartbeat(_) => Some(FromGateway::Heartbeat),
         gateway_report::Kind::Hello(_) => None,
     }
 }
@@ -68,16 +70,24 @@ impl From<GatewayUpdate> for v1::GatewayUpdate {
             cluster: peer.cluster.into(),
             public_key: peer.public_key.into(),
             address: peer.address.to_string(),
+            unconfirmed: peer.is_unconfirmed,
         };
         let sibling = |Sibling { endpoint, key }| v1::Sibling { endpoint: endpoint.to_string(), key };
         Self {
+            sent_at: update.at.0,
+            restored_from: update.restored_from.unwrap_or_default().0,
             tunnel_range: update.tunnel_range.0.to_string(),
             clusters: update
                 .policies
                 .into_iter()
-                .map(|(name, egress)| v1::ClusterPolicy { name: name.into(), egress })
+                .map(|ClusterPolicy { name, egress, is_unconfirmed }| v1::ClusterPolicy {
+                    name: name.into(),
+                    egress,
+                    unconfirmed: is_unconfirmed,
+                })
                 .collect(),
             removed_clusters: update.removed_clusters.into_iter().map(Into::into).collect(),
+            damaged_clusters: update.damaged_clusters.into_iter().map(Into::into).collect(),
             peers: update.peers.into_iter().map(peer).collect(),
             removed_peers: update.removed_peers.into_iter().map(Into::into).collect(),
             siblings: update.siblings.map(|all| v1::Siblings { gateways: all.into_iter().map(sibling).collect() }),

@@ -71,14 +71,20 @@ impl HubService for Api {
 }
 
 impl From<AgentStatus> for v1::AgentPresence {
-    fn from(AgentStatus { since, cluster, boot_id, activity }: AgentStatus) -> Self {
-        Self { since, cluster: cluster.into(), boot_id: Some(boot_id), status: activity }
+    fn from(AgentStatus { since, cluster, boot_id, activity, gateway_is_silent }: AgentStatus) -> Self {
+        Self { since, cluster: cluster.into(), boot_id: Some(boot_id), status: activity, gateway_is_silent }
     }
 }
 
 impl From<v1::AgentPresence> for AgentStatus {
-    fn from(v1::AgentPresence { since, cluster, boot_id, status }: v1::AgentPresence) -> Self {
-        Self { since, cluster: cluster.into(), boot_id: boot_id.unwrap_or_default(), activity: status }
+    fn from(v1::AgentPresence { since, cluster, boot_id, status, gateway_is_silent }: v1::AgentPresence) -> Self {
+        Self {
+            since,
+            cluster: cluster.into(),
+            boot_id: boot_id.unwrap_or_default(),
+            activity: status,
+            gateway_is_silent,
+        }
     }
 }
 
@@ -89,6 +95,7 @@ impl From<GatewayStatus> for v1::GatewayPresence {
             is_ready: Some(status.is_ready),
             problem: status.problem,
             live_nodes: all_into(status.live_nodes),
+            withheld_nodes: all_into(status.withheld_nodes),
             dropped_records: status.dropped_records,
             open_flows: status.open_flows,
             addresses: status.addresses.iter().map(ToString::to_string).collect(),
@@ -103,6 +110,7 @@ impl From<v1::GatewayPresence> for GatewayStatus {
             is_ready: status.is_ready(),
             problem: status.problem,
             live_nodes: all_into(status.live_nodes),
+            withheld_nodes: all_into(status.withheld_nodes),
             dropped_records: status.dropped_records,
             open_flows: status.open_flows,
             addresses: status.addresses.iter().filter_map(|address| address.parse().ok()).collect(),

@@ -10,7 +10,7 @@ use secrecy::ExposeSecret;
 use serde_json::Value;
 
 use crate::base::error::{Error, Result};
-use crate::services::clusters::{Applied, ClusterView, InfraView};
+use crate::services::clusters::{ClusterView, InfraView};
 use crate::services::gateways::GatewayView;
 use crate::services::hubs::HubView;
 use crate::services::infra::Issuer;
@@ -31,7 +31,8 @@ pub fn run_request(request: v1::StartInfraRunRequest) -> Result<RunRequest> {
 }
 
 pub fn health(cluster: ClusterName, health: Health, actor: &Actor) -> v1::Health {
-    let check = |Check { kind, ok, summary, problems }| v1::Check {
+    let check = |Check { kind, ok, summary, problems, warnings }| v1::Check {
+        warnings,
         name: kind.to_string(),
         ok,
         summary,
@@ -64,9 +65,9 @@ pub fn user(user: UserRecord) -> v1::User {
 }
 
 pub fn audit_record(
-    AuditRecord { number, at, actor, address, action, subject, detail }: AuditRecord,
+    AuditRecord { number, at, actor, address, action, outcome, subject, detail }: AuditRecord,
 ) -> v1::AuditRecord {
-    v1::AuditRecord { number, at: at.0, actor, address, action, subject, detail }
+    v1::AuditRecord { number, at: at.0, actor, address, action, outcome, subject, detail }
 }
 
 pub fn refusal(Refusal { address, reason, count, first_at, last_at }: Refusal) -> v1::Refusal {
@@ -90,7 +91,7 @@ fn instance(instance: &InstanceRecord) -> v1::Instance {
 }
 
 impl From<NodeView> for v1::Node {
-    fn from(NodeView { record: node, is_connected, has_tunnel, activity }: NodeView) -> Self {
+    fn from(NodeView { record: node, is_connected, has_tunnel, activity, versions, last_seen_at }: NodeView) -> Self {
         Self {
             id: node.id.to_string(),
             name: node.name.clone(),
@@ -113,13 +114,22 @@ impl From<NodeView> for v1::Node {
             alert: node.alert.clone(),
             created_at: node.created_at.0,
             stop: None,
+            talos: versions.talos,
+            kubernetes: versions.kubernetes,
+            last_seen_at: last_seen_at.unwrap_or_default().0,
         }
     }
 }
 
 impl From<NodeDetails> for v1::GetNodeReply {
     fn from(NodeDetails { node, stop, history }: NodeDetails) -> Self {
-        let event = |AuditRecord { at, actor, action, detail, .. }| v1::Event { at: at.0, actor, action, detail };
+        let event = |AuditRecord { at, actor, action, outcome, detail, .. }| v1::Event {
+            at: at.0,
+            actor,
+            action,
+            outcome,
+            detail,
+        };
         Self { node: Some(v1::Node { stop, ..node.into() }), events: history.into_iter().map(event).collect() }
     }
 }
@@ -160,25 +170,11 @@ impl From<InfraView> for v1::Infra {
             module_version: record.applied.map(|applied| applied.module.version),
             latest_module_version: Module::CLUSTER_VERSION,
             file_changed,
+            unfinished: record.is_unfinished,
             drift: record.drift,
             checked_at: record.checked_at.0,
             outputs: record.outputs.into_iter().map(|(name, value)| (name, text(value))).collect(),
             last_run: last_run.map(run),
-        }
-    }
-}
-
-impl From<Applied> for v1::ApplyClusterReply {
-    fn from(applied: Applied) -> Self {
-        Self {
-            cluster: applied.cluster.into(),
-            created: applied.created,
-            changes: applied.changes,
-            warnings: applied.warnings,
-            broken_flows: applied.broken_flows,
-            config_changes: applied.config_changes,
-            nodes_to_change: applied.nodes_to_change as u32,
-            infra_is_due: applied.infra_is_due,
         }
     }
 }

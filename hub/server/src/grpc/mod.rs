@@ -2,6 +2,7 @@
 //!
 //! Each file of a service turns requests into calls of `services`, and `messages` turns the results back.
 
+mod applies;
 mod gate;
 mod gateway;
 mod hub;

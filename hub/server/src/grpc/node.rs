@@ -103,6 +103,7 @@ fn from_agent(message: v1::AgentMessage) -> Option<FromAgent> {
     match message.kind? {
         agent_message::Kind::Status(line) => Some(FromAgent::Activity(line)),
         agent_message::Kind::SpotNotice(is_given) => is_given.then_some(FromAgent::SpotNotice),
+        agent_message::Kind::GatewayIsSilent(is_silent) => Some(FromAgent::GatewayIsSilent(is_silent)),
         agent_message::Kind::Hello(_) => None,
     }
 }

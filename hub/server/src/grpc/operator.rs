@@ -1,7 +1,7 @@
 //! `OperatorService`, which the CLI calls.
 
 use futures_util::TryStreamExt;
-use postern_model::{Actor, AuditFilter, ClusterName, Permission, Timestamp, TokenPurpose};
+use postern_model::{Actor, AuditFilter, ClusterName, IncludedFile, Permission, Timestamp, TokenPurpose};
 use postern_policy::Rule;
 use postern_proto::v1;
 use postern_proto::v1::operator_service_server::OperatorService;
@@ -10,10 +10,10 @@ use tonic::Request;
 
 use super::gate::found;
 use super::messages::{self, all_into, run_request};
-use super::{Api, Replies, Reply, invalid, replies, reply};
+use super::{Api, Replies, Reply, applies, invalid, replies, reply};
 use crate::base::error::{Error, Result};
 use crate::base::keys::ClusterApi;
-use crate::services::clusters::{ApplyRequest, IncludedFile};
+use crate::services::clusters::ApplyRequest;
 use crate::services::egress::FlowQuery;
 use crate::services::nodes::{DecideRequest, Decision, NewPeer, NodeFilter};
 
@@ -23,9 +23,18 @@ impl OperatorService for Api {
     type FollowInfraRunStream = Replies<v1::InfraOutput>;
 
     async fn apply_cluster(&self, request: Request<v1::ApplyClusterRequest>) -> Reply<v1::ApplyClusterReply> {
-        let (actor, v1::ApplyClusterRequest { file_name, text, dry_run, files, secrets, new }) = open(request)?;
+        let (actor, v1::ApplyClusterRequest { file_name, text, dry_run, files, secrets, new, confirmed }) =
+            open(request)?;
         let files = files.into_iter().map(|v1::IncludedFile { path, name, text }| IncludedFile { path, name, text });
-        let request = ApplyRequest { file_name, text, files: files.collect(), secrets, is_new: new, dry_run };
+        let request = ApplyRequest {
+            file_name,
+            text,
+            files: files.collect(),
+            secrets,
+            is_new: new,
+            dry_run,
+            is_confirmed: confirmed,
+        };
         reply(self.services.clusters.apply(&actor, request).await?)
     }
 
@@ -38,6 +47,17 @@ impl OperatorService for Api {
         let cluster = self.services.clusters.get(&actor, &name).await?;
         let text = cluster.file_for(&actor).unwrap_or_default().into();
         reply(v1::GetClusterReply { cluster: Some(cluster.into()), text })
+    }
+
+    async fn list_revisions(&self, request: Request<v1::ClusterName>) -> Reply<v1::ListRevisionsReply> {
+        let (actor, name) = open_named(request)?;
+        let revisions = self.services.clusters.history(&actor, &name).await?;
+        reply(v1::ListRevisionsReply { revisions: revisions.into_iter().map(applies::revision).collect() })
+    }
+
+    async fn get_revision(&self, request: Request<v1::GetRevisionRequest>) -> Reply<v1::GetRevisionReply> {
+        let (actor, v1::GetRevisionRequest { cluster, number }) = open(request)?;
+        reply(applies::bundle(self.services.clusters.files(&actor, &cluster.into(), number).await?))
     }
 
     async fn delete_cluster(&self, request: Request<v1::ClusterName>) -> Reply<v1::DeleteClusterReply> {
@@ -74,6 +94,11 @@ impl OperatorService for Api {
             Ok(request) => reply(messages::run(self.services.infra.start(&actor, request).await?)),
             Err(error) => refuse(&actor, Permission::RunInfra, &error.to_string()),
         }
+    }
+
+    async fn cancel_infra_run(&self, request: Request<v1::ClusterName>) -> Reply<v1::InfraRun> {
+        let (actor, name) = open_named(request)?;
+        reply(messages::run(self.services.infra.cancel(&actor, &name, None).await?))
     }
 
     async fn follow_infra_run(&self, request: Request<v1::InfraRunId>) -> Reply<Self::FollowInfraRunStream> {

@@ -196,5 +196,7 @@ fn read_run(hub: SocketAddr, run: v1::InfraRun) -> Result<RunRecord> {
         changes: run.changes,
         replaces: run.replaces,
         hub: Some(hub),
+        // The message does not say who it was.
+        cancelled_by: (state == RunState::Cancelled).then(String::new),
     })
 }

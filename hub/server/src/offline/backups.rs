@@ -2,11 +2,13 @@
 
 use std::io::{self, Write};
 use std::path::Path;
+use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use postern_cloud::Clouds;
 use postern_model::{Actor, AuditAction, Formation, NodeState, RolloutStop, TokenState};
 use postern_os::StateDir;
+use postern_os::clock::SystemClock;
 use postern_store::{Location, Setting, WriteTx};
 
 use crate::base::data_dir::{STORE, read_secrets_key};
@@ -15,11 +17,11 @@ use crate::shared::backups::{Backup, BackupFiles, BackupTarget, Key, Series};
 const SECONDS_TO_TAKE_BACK: i64 = 7 * 24 * 60 * 60;
 
 /// The backups in a folder or a bucket, whichever hub took them.
-pub struct StoredBackups(BackupFiles);
+pub struct StoredBackups(pub(super) BackupFiles);
 
 impl StoredBackups {
     pub fn new(target: BackupTarget, clouds: Clouds) -> Self {
-        Self(BackupFiles { target, clouds })
+        Self(BackupFiles { target, clouds, clock: Arc::new(SystemClock) })
     }
 
     /// The backups of hubs' stores, newest first.
@@ -81,14 +83,17 @@ async fn reset_after_restore(tx: &mut WriteTx, backup: &Backup) -> postern_store
         token.revoked_at = Some(now);
         tx.save_token(&token).await?;
     }
-    for cluster in tx.clusters().await?.iter().filter(|cluster| cluster.spec.talos.is_some()) {
+    for cluster in tx.clusters().await? {
         let mut progress = tx.progress(&cluster.name).await?;
-        if !progress.formation.is_done() {
-            // It may have formed since.
-            progress.formation = Formation::Imported;
+        progress.restored_from = Some(backup.created_at);
+        if cluster.spec.talos.is_some() {
+            if !progress.formation.is_done() {
+                // It may have formed since.
+                progress.formation = Formation::Imported;
+            }
+            let why = format!("the hub was restored to {}, and its cluster file may be old", backup.created_at);
+            progress.stop = Some(RolloutStop { node: "the restore".into(), why: why.into() });
         }
-        let why = format!("the hub was restored to {}, and its cluster file may be old", backup.created_at);
-        progress.stop = Some(RolloutStop { node: "the restore".into(), why: why.into() });
         progress.restore = None;
         progress.vacancies.clear();
         tx.save_progress(&cluster.name, &progress).await?;
@@ -96,8 +101,11 @@ async fn reset_after_restore(tx: &mut WriteTx, backup: &Backup) -> postern_store
     let mut nodes = tx.all_nodes().await?;
     nodes.retain(|node| node.state != NodeState::Gone);
     for node in &mut nodes {
-        node.progress.change = None;
+        if let Some(unmade) = node.progress.change.take().filter(|change| change.reboots.is_none()) {
+            node.progress.config = Some(unmade.from);
+        }
         node.progress.removal = None;
+        node.progress.is_from_backup = node.state.is_admitted();
         // It may have been healthy since, and must not be rebooted.
         node.progress.was_healthy |= node.progress.config.is_some();
     }
@@ -107,6 +115,7 @@ async fn reset_after_restore(tx: &mut WriteTx, backup: &Backup) -> postern_store
     tx.set_time_setting(Setting::RestoredFrom, backup.created_at).await?;
     tx.set_time_setting(Setting::TakesBackUntil, now + SECONDS_TO_TAKE_BACK).await?;
     tx.set_time_setting(Setting::RestoredAt, now).await?;
+    tx.note_latest_backup(None, backup.created_at).await?;
     tx.audit(&Actor::Hub, AuditAction::Restored, "hub", &backup.id);
     Ok(())
 }

@@ -12,13 +12,14 @@ use hyper::client::conn::http1::{self, SendRequest};
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use postern_cluster::Role;
-use postern_model::{AuditAction, ClusterName, NodeRecord};
+use postern_model::{AuditAction, AuditOutcome, ClusterName, NodeRecord};
 use postern_planner::NodeError;
 use serde_json::json;
 
 use super::{Proxy, ProxyUser};
 use crate::base::error::{Error, Result};
 use crate::base::keys::ClusterApi;
+use crate::shared::attempt::{in_brief, outcome_of};
 use crate::shared::auth::Auth;
 use crate::shared::connection::ConnectionGuard;
 use crate::shared::node_api::{API_SERVER_NAME, CERTIFICATE_LIFE, Identity, NodeRef, first_to_answer, in_time};
@@ -48,11 +49,24 @@ impl Proxy {
         if let Some(rest) = path.strip_prefix(&format!("/clusters/{}/", caller.cluster.name)) {
             *request.uri_mut() = format!("/{rest}").parse().map_err(anyhow::Error::from)?;
         }
-        if may_change_or_reveal(&request) {
-            // The query is left out, since it holds the command of an `exec`.
-            let call = format!("{} {}", request.method(), request.uri().path());
-            self.audit(caller, AuditAction::KubectlUsed, call).await?;
+        // The query is left out, since it holds the command of an `exec`.
+        let call = format!("{} {}", request.method(), request.uri().path());
+        let is_of_note = may_change_or_reveal(&request);
+        if is_of_note {
+            self.audit(caller, AuditOutcome::Started, AuditAction::KubectlUsed, &call).await?;
         }
+        let response = self.send_to_kubernetes(caller, request).await;
+        let (outcome, ending) = match &response {
+            Ok(response) => (outcome_of_status(response.status()), response.status().to_string()),
+            Err(error) => (outcome_of(error), in_brief(error)),
+        };
+        if is_of_note || response.as_ref().is_ok_and(|response| response.status() == StatusCode::FORBIDDEN) {
+            self.audit_ending(caller, outcome, AuditAction::KubectlUsed, &format!("{call}: {ending}")).await;
+        }
+        response
+    }
+
+    async fn send_to_kubernetes(&self, caller: &ProxyUser, mut request: Request) -> Result<Response> {
         let owner = (caller.cluster.name.clone(), caller.user.token_hash.clone());
         let mut kept = caller.connection.upstream.lock().await;
         let mut reusable = kept.take().filter(|old| old.owner == owner && old.opened.elapsed() < CERTIFICATE_LIFE / 2);
@@ -111,6 +125,14 @@ impl Proxy {
 fn may_change_or_reveal(request: &Request) -> bool {
     let is_telling = ["/secrets", "/proxy", "%"].iter().any(|part| request.uri().path().contains(part));
     is_telling || !request.method().is_safe() || request.headers().contains_key(header::UPGRADE)
+}
+
+fn outcome_of_status(status: StatusCode) -> AuditOutcome {
+    match status {
+        _ if status.is_client_error() => AuditOutcome::Refused,
+        _ if status.is_server_error() => AuditOutcome::Failed,
+        _ => AuditOutcome::Succeeded,
+    }
 }
 
 async fn check_ready(sender: &mut SendRequest<Body>) -> anyhow::Result<()> {

@@ -1,6 +1,7 @@
 //! Passes kubectl's and talosctl's calls on to a cluster, under a certificate in the user's name that never leaves the hub.
 
 mod kubectl;
+mod node_errors;
 mod talosctl;
 
 use std::collections::BTreeSet;
@@ -9,7 +10,8 @@ use std::sync::Arc;
 use anyhow::Context;
 use axum::extract::Request;
 use axum::http::header::AUTHORIZATION;
-use postern_model::{Actor, AuditAction, ClusterRecord, NodeRecord, NodeState, Permission, UserRecord};
+use postern_model::{Actor, AuditAction, AuditOutcome, ClusterRecord, NodeRecord, NodeState, Permission, UserRecord};
+use postern_os::text::{printable, sanitize};
 use postern_store::Store;
 use tokio::sync::Mutex;
 
@@ -62,20 +64,30 @@ impl Proxy {
         Ok(ProxyUser { user, actor, cluster, guard, connection })
     }
 
-    /// Audits a call before it is passed on. A call that the connection has made before is not, since some clients poll.
-    async fn audit(&self, caller: &ProxyUser, action: AuditAction, call: String) -> Result<()> {
+    /// Audits a call before it is passed on, or how it ended. What the connection has had before is not audited again,
+    /// since some clients poll.
+    async fn audit(&self, caller: &ProxyUser, outcome: AuditOutcome, action: AuditAction, call: &str) -> Result<()> {
         let cluster = &caller.cluster.name;
-        let key = [caller.user.token_hash.clone(), cluster.to_string(), call.clone()];
+        // Any user can be refused, so only what may change something is recorded at any length.
+        let call = if caller.is_admin() { printable(call) } else { sanitize(call).unwrap_or_default() };
+        let key = [caller.user.token_hash.clone(), cluster.to_string(), format!("{outcome} {call}")];
         let mut audited = caller.connection.audited.lock().await;
         if !audited.contains(&key) {
             let mut tx = self.store.write().await?;
-            tx.audit(&caller.actor, action, cluster, &call);
+            tx.audit_as(outcome, &caller.actor, action, cluster, &call);
             tx.commit().await?;
             if audited.len() < CALLS_REMEMBERED {
                 audited.insert(key);
             }
         }
         Ok(())
+    }
+
+    /// The call has been made by now, so its answer goes to the caller even if this fails.
+    async fn audit_ending(&self, caller: &ProxyUser, outcome: AuditOutcome, action: AuditAction, ending: &str) {
+        if let Err(cause) = self.audit(caller, outcome, action, ending).await {
+            tracing::error!(user = caller.user.name, "cannot audit that {ending:?} {outcome}: {cause}");
+        }
     }
 
     /// Oldest first.

@@ -5,7 +5,7 @@ use std::fmt::Display;
 use std::sync::Arc;
 
 use futures_util::Stream;
-use postern_model::{Actor, AuditAction, ClusterName, Permission, Timestamp};
+use postern_model::{Actor, AuditAction, ClusterName, NodeId, NodeRecord, Permission, Timestamp};
 use postern_os::clock::Clock;
 use postern_os::text::time;
 use postern_policy::{Attempt, MAX_RULES, Policy, Protocol, Reason, Rule, Suggestion, Target, explain, suggest};
@@ -13,6 +13,7 @@ use postern_proto::Flow;
 use postern_store::{FlowFilter, FlowStore, Store};
 
 use crate::base::error::{Error, Result};
+use crate::shared::attempt;
 use crate::shared::fleet::Fleet;
 use crate::shared::outbox;
 use crate::shared::pick::pick_node;
@@ -54,12 +55,15 @@ impl Egress {
     ) -> Result<impl Stream<Item = Result<Vec<Flow>>> + use<>> {
         actor.require(Permission::Read)?;
         let FlowQuery { cluster, node, only_denied, since_seconds, last, follow } = query;
-        let fleet = self.fleet.read().await?;
-        cluster.as_ref().map(|name| fleet.cluster(name)).transpose()?;
-        let node = node.map(|wanted| pick_node(fleet.nodes(cluster.as_ref()), &wanted)).transpose()?;
-        let verdict = only_denied.then_some("denied");
+        if let Some(name) = &cluster {
+            self.fleet.read().await?.cluster(name)?;
+        }
+        let node_id = match node {
+            Some(wanted) => Some(self.find_node(cluster.as_ref(), &wanted).await?),
+            None => None,
+        };
         let filter =
-            FlowFilter { cluster, node_id: node.map(|node| node.id.clone()), verdict, since: self.ago(since_seconds) };
+            FlowFilter { cluster, node_id, verdict: only_denied.then_some("denied"), since: self.ago(since_seconds) };
         let flows = self.flows.clone();
         Ok(outbox::stream(move |pages| async move {
             let mut cursor = flows.cursor(filter, last).await?;
@@ -120,39 +124,65 @@ impl Egress {
         protocol: Option<&str>,
         seconds: u64,
     ) -> Result<Rule> {
-        actor.require(Permission::AllowOneHost)?;
-        let invalid = |cause: &dyn Display| Error::Invalid(format!("cannot allow {destination:?}: {cause}"));
-        let protocol = protocol.map(str::parse::<Protocol>).transpose().map_err(|cause| invalid(&cause))?;
-        let rule = Rule::for_destination(destination, protocol).map_err(|cause| invalid(&cause))?;
-        match &rule.target {
-            Target::Host(pattern) if pattern.public_suffix().is_some() => {
-                return Err(invalid(&"anyone can get a name that matches; only a cluster file can allow that"));
+        // A URL may hold a password, so only the rule that is made of it is recorded.
+        let wanted = Rule::for_destination(destination, protocol.and_then(|protocol| protocol.parse().ok()));
+        let request = wanted.map(|rule| format!("{rule} for {seconds} s")).unwrap_or_default();
+        let allow = async {
+            actor.require(Permission::AllowOneHost)?;
+            let invalid = |cause: &dyn Display| Error::Invalid(format!("cannot allow {destination:?}: {cause}"));
+            let protocol = protocol.map(str::parse::<Protocol>).transpose().map_err(|cause| invalid(&cause))?;
+            let rule = Rule::for_destination(destination, protocol).map_err(|cause| invalid(&cause))?;
+            match &rule.target {
+                Target::Host(pattern) if pattern.public_suffix().is_some() => {
+                    return Err(invalid(&"anyone can get a name that matches; only a cluster file can allow that"));
+                }
+                Target::Host(pattern) if !pattern.as_str().contains('*') => {}
+                _ => actor.require(Permission::AllowManyHosts)?,
             }
-            Target::Host(pattern) if !pattern.as_str().contains('*') => {}
-            _ => actor.require(Permission::AllowManyHosts)?,
+            if seconds > LONGEST_TEMPORARY_SECONDS {
+                return Err(invalid(&"a temporary rule lasts 30 days at most; put a lasting one in the cluster file"));
+            }
+            let mut tx = self.store.write().await?;
+            let record = tx.cluster(cluster).await?;
+            if tx.progress(cluster).await?.restored_from.is_some() {
+                let why = "the hub was restored, and gateways keep their own policy";
+                return Err(Error::Conflict(format!("{why} until the next `postern apply` of cluster {cluster}")));
+            }
+            let temporary = tx.temporary_rules(cluster).await?;
+            if seconds > 0 {
+                let gateways = tx.gateways().await?;
+                self.policies.check_rule(&rule, &record.spec, &gateways).map_err(|why| invalid(&why))?;
+            }
+            let is_new = temporary.iter().all(|known| known.to_yaml() != rule.to_yaml());
+            if is_new && seconds == 0 {
+                return Err(Error::NotFound(format!("cluster {cluster} has no temporary rule {rule}")));
+            }
+            if is_new && record.spec.egress.allow.len() + temporary.len() >= MAX_RULES {
+                return Err(Error::OverLimit(format!("cluster {cluster} is at the limit of 50,000 rules")));
+            }
+            let until = tx.now() + seconds as i64;
+            tx.save_temporary_rule(cluster, &rule, until).await?;
+            tx.audit(actor, AuditAction::AllowedForAWhile, cluster, &format!("{rule} for {seconds} s"));
+            tx.commit().await?;
+            Ok(Rule { until: Some(until.0), ..rule })
+        };
+        attempt::Attempt::new(&self.store, actor, AuditAction::AllowedForAWhile, cluster)
+            .may_quote_a_secret(destination.contains(['@', '?', '/']))
+            .asking_for([request])
+            .run(allow)
+            .await
+    }
+
+    /// A node's records outlive it, so this also finds one that has left or was forgotten.
+    async fn find_node(&self, cluster: Option<&ClusterName>, wanted: &str) -> Result<NodeId> {
+        let forgotten = self.store.read().await?.forgotten_node(wanted).await?;
+        let fleet = self.fleet.read().await?;
+        let is_named = |node: &&Arc<NodeRecord>| node.name == wanted || node.id.as_str() == wanted;
+        let former = fleet.gone_nodes(cluster).find(is_named).map(|node| node.id.clone()).or(forgotten);
+        match former {
+            Some(id) if !fleet.nodes(cluster).any(|node| is_named(&node)) => Ok(id),
+            _ => Ok(pick_node(fleet.nodes(cluster), wanted)?.id.clone()),
         }
-        if seconds > LONGEST_TEMPORARY_SECONDS {
-            return Err(invalid(&"a temporary rule lasts 30 days at most; put a lasting one in the cluster file"));
-        }
-        let mut tx = self.store.write().await?;
-        let record = tx.cluster(cluster).await?;
-        let temporary = tx.temporary_rules(cluster).await?;
-        if seconds > 0 {
-            let gateways = tx.gateways().await?;
-            self.policies.check_rule(&rule, &record.spec, &gateways).map_err(|why| invalid(&why))?;
-        }
-        let is_new = temporary.iter().all(|known| known.to_yaml() != rule.to_yaml());
-        if is_new && seconds == 0 {
-            return Err(Error::NotFound(format!("cluster {cluster} has no temporary rule {rule}")));
-        }
-        if is_new && record.spec.egress.allow.len() + temporary.len() >= MAX_RULES {
-            return Err(Error::OverLimit(format!("cluster {cluster} is at the limit of 50,000 rules")));
-        }
-        let until = tx.now() + seconds as i64;
-        tx.save_temporary_rule(cluster, &rule, until).await?;
-        tx.audit(actor, AuditAction::AllowedForAWhile, cluster, &format!("{rule} for {seconds} s"));
-        tx.commit().await?;
-        Ok(Rule { until: Some(until.0), ..rule })
     }
 
     fn ago(&self, seconds: u64) -> Timestamp {
@@ -160,11 +190,33 @@ impl Egress {
     }
 }
 
-/// The rule that would allow what `flow` was denied. `None` if no rule can, one does by now, or it needs a warning.
-pub fn rule_for(policy: &Policy, flow: &Flow) -> Option<String> {
+/// What would let a denied flow pass.
+pub enum Remedy {
+    /// `guesses_port` is set for a look-up, which does not show the port that was meant.
+    Rule {
+        yaml: String,
+        guesses_port: bool,
+    },
+    AllowedNow,
+    /// No rule can, or none should without a warning.
+    None,
+}
+
+pub fn remedy_for(policy: &Policy, flow: &Flow) -> Remedy {
     let attempt = attempt_in(flow).or_else(|| Attempt::parse(flow.host.as_ref()?, None).ok());
-    let explanation = explain(policy, &attempt.filter(|_| !is_hopeless(flow))?, time);
-    explanation.suggestion.filter(|_| explanation.remark.is_none())
+    let Some(attempt) = attempt.filter(|_| !is_hopeless(flow)) else { return Remedy::None };
+    let explanation = explain(policy, &attempt, time);
+    let resolves_now = flow.address.is_none() && attempt.host.is_some_and(|name| policy.knows(&name));
+    // Under a rule that allows the name, what was denied is something else, such as another name in the ClientHello.
+    let lacked_a_rule =
+        [Reason::NoRule, Reason::Private].iter().any(|reason| flow.code.as_deref() == Some(reason.code()));
+    match explanation.suggestion.filter(|_| explanation.remark.is_none()) {
+        _ if resolves_now || (explanation.verdict == "allowed" && !explanation.observed && lacked_a_rule) => {
+            Remedy::AllowedNow
+        }
+        Some(yaml) => Remedy::Rule { yaml, guesses_port: flow.port.is_none() && flow.protocol == "dns" },
+        None => Remedy::None,
+    }
 }
 
 fn is_hopeless(flow: &Flow) -> bool {

@@ -8,6 +8,7 @@ use postern_store::Store;
 use crate::base::error::{Error, Result};
 use crate::base::hub_directory::HubDirectory;
 use crate::base::presence::Presence;
+use crate::shared::attempt::Attempt;
 
 pub struct Hubs {
     pub store: Store,
@@ -38,30 +39,35 @@ impl Hubs {
 
     /// `wanted` is the hub's address, with or without its port.
     pub async fn remove(&self, actor: &Actor, wanted: &str) -> Result<HubView> {
-        actor.require(Permission::ManageHubs)?;
-        let mut tx = self.store.write().await?;
-        let mut found = if self.store.database().is_some() { tx.hubs().await? } else { self.directory.all() };
-        found.retain(|hub| hub.address.to_string() == wanted || hub.address.ip().to_string() == wanted);
-        let hub = match &found[..] {
-            [hub] => hub.clone(),
-            [] => return Err(Error::NotFound(format!("there is no hub {wanted:?}; `postern hubs list` shows them"))),
-            _ => return Err(Error::Conflict(format!("several hubs are at {wanted}; add the port"))),
-        };
-        let address = hub.address;
-        if !tx.delete_hub(address).await? {
-            return Err(Error::Conflict(format!("the hub at {address} is running; stop it first")));
-        }
-        if let [first, others @ ..] = &tx.nodes_with_no_hub().await?[..] {
-            return Err(Error::Conflict(format!(
-                "{first} and {} more may know of no other hub; start one at {address} until `postern health` shows the \
+        let remove = async {
+            actor.require(Permission::ManageHubs)?;
+            let mut tx = self.store.write().await?;
+            let mut found = if self.store.database().is_some() { tx.hubs().await? } else { self.directory.all() };
+            found.retain(|hub| hub.address.to_string() == wanted || hub.address.ip().to_string() == wanted);
+            let hub = match &found[..] {
+                [hub] => hub.clone(),
+                [] => {
+                    return Err(Error::NotFound(format!("there is no hub {wanted:?}; `postern hubs list` shows them")));
+                }
+                _ => return Err(Error::Conflict(format!("several hubs are at {wanted}; add the port"))),
+            };
+            let address = hub.address;
+            if !tx.delete_hub(address).await? {
+                return Err(Error::Conflict(format!("the hub at {address} is running; stop it first")));
+            }
+            if let [first, others @ ..] = &tx.nodes_with_no_hub().await?[..] {
+                return Err(Error::Conflict(format!(
+                    "{first} and {} more may know of no other hub; start one at {address} until `postern health` shows the \
                  rollout done, or replace them",
-                others.len(),
-            )));
-        }
-        tx.interrupt_runs(|ran_at| ran_at == Some(address)).await?;
-        tx.audit(actor, AuditAction::HubRemoved, &address.to_string(), "");
-        tx.commit().await?;
-        Ok(self.view(hub, false))
+                    others.len(),
+                )));
+            }
+            tx.interrupt_runs(|ran_at| ran_at == Some(address)).await?;
+            tx.audit(actor, AuditAction::HubRemoved, &address.to_string(), "");
+            tx.commit().await?;
+            Ok(self.view(hub, false))
+        };
+        Attempt::new(&self.store, actor, AuditAction::HubRemoved, wanted).run(remove).await
     }
 
     fn view(&self, record: HubRecord, leads: bool) -> HubView {

@@ -13,6 +13,7 @@ use secrecy::{ExposeSecret, SecretString};
 
 use crate::base::error::{Error, Result};
 use crate::base::hub_directory::HubDirectory;
+use crate::shared::attempt::Attempt;
 use crate::shared::join_tokens::{UNKNOWN_TOKEN, revoke_token, valid_token};
 use crate::shared::pick::{pick, pick_pool};
 
@@ -47,37 +48,49 @@ pub struct UserData {
 
 impl Tokens {
     pub async fn create(&self, actor: &Actor, purpose: TokenPurpose, uses: u32, seconds: u64) -> Result<NewToken> {
-        actor.require(Permission::ManageTokens)?;
-        if uses == 0 || !(1..=LONGEST_LIFE).contains(&seconds) {
-            return Err(Error::Invalid("a token needs at least one use, and a life from a second to ten years".into()));
-        }
-        let mut tx = self.store.write().await?;
-        let in_words = match &purpose {
-            TokenPurpose::Gateway => "a gateway".into(),
-            TokenPurpose::Node { name: Some(_), .. } if uses > 1 => {
-                return Err(Error::Invalid("a named node's token has one use".into()));
+        let request = format!("for {purpose}, {uses} uses, {seconds} s");
+        let create = async {
+            actor.require(Permission::ManageTokens)?;
+            if uses == 0 || !(1..=LONGEST_LIFE).contains(&seconds) {
+                return Err(Error::Invalid(
+                    "a token needs at least one use, and a life from a second to ten years".into(),
+                ));
             }
-            TokenPurpose::Node { cluster, pool, name } => {
-                let record = tx.cluster(cluster).await?;
-                let pool = pick_pool(&record.spec, pool)?;
-                let named = name.as_ref().map(|name| pool.node_or_advice(name)).transpose().map_err(Error::NotFound)?;
-                format!("{} of cluster {cluster}", pool.title(named))
-            }
+            let mut tx = self.store.write().await?;
+            let in_words = match &purpose {
+                TokenPurpose::Gateway => "a gateway".into(),
+                TokenPurpose::Node { name: Some(_), .. } if uses > 1 => {
+                    return Err(Error::Invalid("a named node's token has one use".into()));
+                }
+                TokenPurpose::Node { cluster, pool, name } => {
+                    let record = tx.cluster(cluster).await?;
+                    let pool = pick_pool(&record.spec, pool)?;
+                    let named =
+                        name.as_ref().map(|name| pool.node_or_advice(name)).transpose().map_err(Error::NotFound)?;
+                    format!("{} of cluster {cluster}", pool.title(named))
+                }
+            };
+            let secret = token::generate(Kind::Join);
+            let record = TokenRecord {
+                id: new_id(),
+                hash: sha256_hex(secret.expose_secret()),
+                purpose,
+                uses,
+                used: 0,
+                expires_at: tx.now() + seconds as i64,
+                revoked_at: None,
+            };
+            tx.save_token(&record).await?;
+            tx.audit(
+                actor,
+                AuditAction::TokenCreated,
+                &record.id,
+                &format!("for {in_words}, {uses} uses, {seconds} s"),
+            );
+            tx.commit().await?;
+            Ok(NewToken { record, secret, hub: self.hubs.address() })
         };
-        let secret = token::generate(Kind::Join);
-        let record = TokenRecord {
-            id: new_id(),
-            hash: sha256_hex(secret.expose_secret()),
-            purpose,
-            uses,
-            used: 0,
-            expires_at: tx.now() + seconds as i64,
-            revoked_at: None,
-        };
-        tx.save_token(&record).await?;
-        tx.audit(actor, AuditAction::TokenCreated, &record.id, &format!("for {in_words}, {uses} uses"));
-        tx.commit().await?;
-        Ok(NewToken { record, secret, hub: self.hubs.address() })
+        Attempt::new(&self.store, actor, AuditAction::TokenCreated, "").asking_for([request]).run(create).await
     }
 
     pub async fn list(&self, actor: &Actor) -> Result<Vec<TokenView>> {
@@ -89,17 +102,27 @@ impl Tokens {
 
     /// `wanted` is a token's id, or the token itself: whoever finds a leaked token has that, and not its id.
     pub async fn revoke(&self, actor: &Actor, wanted: &str) -> Result<TokenView> {
-        actor.require(Permission::ManageTokens)?;
-        let mut tx = self.store.write().await?;
-        let mut record = match Kind::of(wanted) {
-            Some(_) => {
-                tx.token_with_hash(&sha256_hex(wanted)).await?.ok_or_else(|| Error::NotFound(UNKNOWN_TOKEN.into()))?
-            }
-            None => pick(tx.tokens().await?.iter(), "token", wanted, |token| [&token.id])?.clone(),
+        // Even a token with a slip in it must stay out of the audit trail.
+        let may_be_a_token = wanted.len() > new_id().len();
+        let subject = if may_be_a_token { "a token" } else { wanted };
+        let revoke = async {
+            actor.require(Permission::ManageTokens)?;
+            let mut tx = self.store.write().await?;
+            let mut record = match Kind::of(wanted) {
+                Some(_) => tx
+                    .token_with_hash(&sha256_hex(wanted))
+                    .await?
+                    .ok_or_else(|| Error::NotFound(UNKNOWN_TOKEN.into()))?,
+                None => pick(tx.tokens().await?.iter(), "token", wanted, |token| [&token.id])?.clone(),
+            };
+            revoke_token(&mut tx, actor, &mut record, "").await?;
+            tx.commit().await?;
+            Ok(TokenView { record, state: TokenState::Revoked })
         };
-        revoke_token(&mut tx, actor, &mut record, "").await?;
-        tx.commit().await?;
-        Ok(TokenView { record, state: TokenState::Revoked })
+        Attempt::new(&self.store, actor, AuditAction::TokenRevoked, subject)
+            .may_quote_a_secret(may_be_a_token)
+            .run(revoke)
+            .await
     }
 
     pub async fn user_data(
@@ -109,7 +132,9 @@ impl Tokens {
         pool: &str,
         token: Option<&str>,
     ) -> Result<UserData> {
-        actor.require(Permission::ManageTokens)?;
+        // User-data holds no secret that the caller did not bring, so only a refusal is of note.
+        let require = async { Ok(actor.require(Permission::ManageTokens)?) };
+        Attempt::new(&self.store, actor, AuditAction::UserDataGiven, cluster).run(require).await?;
         let mut tx = self.store.read().await?;
         let record = tx.cluster(cluster).await?;
         let pool = pick_pool(&record.spec, pool)?;

@@ -12,6 +12,7 @@ use secrecy::{ExposeSecret, SecretString};
 use crate::base::error::{Error, Result};
 use crate::base::hub_directory::HubDirectory;
 use crate::base::keys::{ClusterApi, Keys};
+use crate::shared::attempt::Attempt;
 
 pub struct Users {
     pub store: Store,
@@ -39,25 +40,28 @@ pub struct ClusterAccess {
 
 impl Users {
     pub async fn create(&self, actor: &Actor, name: &str, role: &str) -> Result<NewUser> {
-        actor.require(Permission::ManageUsers)?;
-        check_user_name(name)?;
-        let unknown = |_| Error::Invalid(format!("{role:?} is not a role; expected admin, operator or viewer"));
-        let token = token::generate(Kind::User);
-        let user = UserRecord {
-            name: name.into(),
-            role: role.parse().map_err(unknown)?,
-            token_hash: sha256_hex(token.expose_secret()),
-        };
+        let create = async {
+            actor.require(Permission::ManageUsers)?;
+            check_user_name(name)?;
+            let unknown = |_| Error::Invalid(format!("{role:?} is not a role; expected admin, operator or viewer"));
+            let token = token::generate(Kind::User);
+            let user = UserRecord {
+                name: name.into(),
+                role: role.parse().map_err(unknown)?,
+                token_hash: sha256_hex(token.expose_secret()),
+            };
 
-        let mut tx = self.store.write().await?;
-        if tx.user(name).await?.is_some() {
-            let advice = format!("`postern users revoke {name}` frees the name");
-            return Err(Error::Conflict(format!("there is already a user {name}; {advice}")));
-        }
-        tx.save_user(&user).await?;
-        tx.audit(actor, AuditAction::UserCreated, name, role);
-        tx.commit().await?;
-        Ok(NewUser { user, hubs: self.hubs.operator_addresses(), pin: self.keys.pin, token })
+            let mut tx = self.store.write().await?;
+            if tx.user(name).await?.is_some() {
+                let advice = format!("`postern users revoke {name}` frees the name");
+                return Err(Error::Conflict(format!("there is already a user {name}; {advice}")));
+            }
+            tx.save_user(&user).await?;
+            tx.audit(actor, AuditAction::UserCreated, name, role);
+            tx.commit().await?;
+            Ok(NewUser { user, hubs: self.hubs.operator_addresses(), pin: self.keys.pin, token })
+        };
+        Attempt::new(&self.store, actor, AuditAction::UserCreated, name).asking_for([role]).run(create).await
     }
 
     pub async fn list(&self, actor: &Actor) -> Result<Vec<UserRecord>> {
@@ -66,37 +70,45 @@ impl Users {
     }
 
     pub async fn revoke(&self, actor: &Actor, name: &str) -> Result<UserRecord> {
-        actor.require(Permission::ManageUsers)?;
-        let mut tx = self.store.write().await?;
-        // The caller is looked up again, so that two admins who revoke each other at once leave one.
-        if name == actor.name() || tx.user(actor.name()).await?.is_none() {
-            return Err(Error::Conflict("only another admin can revoke an admin, so that there is always one".into()));
-        }
-        let missing = || Error::NotFound(format!("there is no user {name:?}; `postern users list` shows them"));
-        let user = tx.user(name).await?.ok_or_else(missing)?;
-        tx.delete_user(name).await?;
-        tx.audit(actor, AuditAction::UserRevoked, name, "");
-        tx.commit().await?;
-        Ok(user)
+        let revoke = async {
+            actor.require(Permission::ManageUsers)?;
+            let mut tx = self.store.write().await?;
+            // The caller is looked up again, so that two admins who revoke each other at once leave one.
+            if name == actor.name() || tx.user(actor.name()).await?.is_none() {
+                return Err(Error::Conflict(
+                    "only another admin can revoke an admin, so that there is always one".into(),
+                ));
+            }
+            let missing = || Error::NotFound(format!("there is no user {name:?}; `postern users list` shows them"));
+            let user = tx.user(name).await?.ok_or_else(missing)?;
+            tx.delete_user(name).await?;
+            tx.audit(actor, AuditAction::UserRevoked, name, "");
+            tx.commit().await?;
+            Ok(user)
+        };
+        Attempt::new(&self.store, actor, AuditAction::UserRevoked, name).run(revoke).await
     }
 
     /// A token that reaches one of a cluster's APIs through the hub, as the caller and for as long as that is a user.
     pub async fn cluster_access(&self, actor: &Actor, cluster: &ClusterName, api: ClusterApi) -> Result<ClusterAccess> {
-        actor.require(Permission::ReachClusters)?;
-        let (server_names, file) = match api {
-            ClusterApi::Kubernetes => (vec![KUBERNETES_NAME.into()], "a kubeconfig"),
-            ClusterApi::Talos => (self.hubs.operator_names(), "a talosconfig"),
+        let give = async {
+            actor.require(Permission::ReachClusters)?;
+            let (server_names, file) = match api {
+                ClusterApi::Kubernetes => (vec![KUBERNETES_NAME.into()], "a kubeconfig"),
+                ClusterApi::Talos => (self.hubs.operator_names(), "a talosconfig"),
+            };
+            let mut tx = self.store.write().await?;
+            if tx.cluster(cluster).await?.spec.talos.is_none() {
+                return Err(Error::Conflict(format!("cluster {cluster} has no Talos pool, and so no API")));
+            }
+            let revoked = || Error::Unauthenticated("this user has been revoked".into());
+            let user = tx.user(actor.name()).await?.ok_or_else(revoked)?;
+            tx.audit(actor, AuditAction::AccessGiven, cluster, file);
+            tx.commit().await?;
+            let token = self.keys.access_token(api, cluster, &user);
+            Ok(ClusterAccess { user: user.name, token, ca: self.keys.ca_pem(), server_names })
         };
-        let mut tx = self.store.write().await?;
-        if tx.cluster(cluster).await?.spec.talos.is_none() {
-            return Err(Error::Conflict(format!("cluster {cluster} has no Talos pool, and so no API")));
-        }
-        let revoked = || Error::Unauthenticated("this user has been revoked".into());
-        let user = tx.user(actor.name()).await?.ok_or_else(revoked)?;
-        tx.audit(actor, AuditAction::AccessGiven, cluster, file);
-        tx.commit().await?;
-        let token = self.keys.access_token(api, cluster, &user);
-        Ok(ClusterAccess { user: user.name, token, ca: self.keys.ca_pem(), server_names })
+        Attempt::new(&self.store, actor, AuditAction::AccessGiven, cluster).run(give).await
     }
 }
 

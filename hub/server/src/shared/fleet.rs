@@ -28,6 +28,8 @@ pub struct Fleet {
 #[derive(Default)]
 pub struct FleetState {
     clusters: BTreeMap<ClusterName, ClusterState>,
+    /// The clusters whose records cannot be read, each with the cause. They are not in `clusters`.
+    damaged: BTreeMap<ClusterName, String>,
     nodes: HashMap<NodeId, Arc<NodeRecord>>,
     in_order: BTreeMap<ClusterName, BTreeMap<SortKey, Arc<NodeRecord>>>,
     gateways: Vec<GatewayRecord>,
@@ -47,6 +49,7 @@ type SortKey = (String, Timestamp, String, NodeId);
 struct Update {
     replaces_everything: bool,
     clusters: Vec<(ClusterName, Option<ClusterState>)>,
+    damaged: Vec<(ClusterName, String)>,
     nodes: HashMap<NodeId, Option<NodeRecord>>,
     gateways: Option<Vec<GatewayRecord>>,
 }
@@ -115,7 +118,13 @@ impl Update {
         update.nodes.extend(ids.into_iter().map(|id| (id, None)));
         update.nodes.extend(nodes.into_iter().map(|node| (node.id.clone(), Some(node))));
         for name in clusters {
-            let state = ClusterState::load(tx, &name).await?;
+            let state = match ClusterState::load(tx, &name).await {
+                Err(postern_store::Error::DamagedCluster(name, cause)) => {
+                    update.damaged.push((name, cause));
+                    None
+                }
+                state => state?,
+            };
             update.clusters.push((name, state));
         }
         if update.replaces_everything || changes.contains(&Change::Gateways) {
@@ -126,7 +135,7 @@ impl Update {
 }
 
 impl ClusterState {
-    async fn load(tx: &mut ReadTx, name: &ClusterName) -> Result<Option<Self>> {
+    async fn load(tx: &mut ReadTx, name: &ClusterName) -> postern_store::Result<Option<Self>> {
         let Some(record) = tx.find_cluster(name).await? else { return Ok(None) };
         Ok(Some(Self { record, progress: tx.progress(name).await?, temporary_rules: tx.temporary_rules(name).await? }))
     }
@@ -144,7 +153,14 @@ impl FleetState {
     }
 
     pub fn cluster(&self, name: &ClusterName) -> Result<&ClusterState> {
+        if let Some(cause) = self.damaged.get(name) {
+            return Err(postern_store::Error::DamagedCluster(name.clone(), cause.clone()).into());
+        }
         self.clusters.get(name).ok_or_else(|| postern_store::Error::NoSuchCluster(name.clone()).into())
+    }
+
+    pub fn damaged_clusters(&self) -> impl Iterator<Item = &ClusterName> {
+        self.damaged.keys()
     }
 
     /// Also one that is gone.
@@ -179,11 +195,13 @@ impl FleetState {
             *self = Self::default();
         }
         for (name, state) in update.clusters {
+            self.damaged.remove(&name);
             match state {
                 Some(state) => self.clusters.insert(name, state),
                 None => self.clusters.remove(&name),
             };
         }
+        self.damaged.extend(update.damaged);
         for (id, node) in update.nodes {
             if let Some(old) = self.nodes.remove(&id) {
                 self.in_order.entry(old.cluster.clone()).or_default().remove(&sort_key(&old));

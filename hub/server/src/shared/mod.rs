@@ -2,6 +2,7 @@
 
 pub mod admission;
 pub mod approval;
+pub mod attempt;
 pub mod auth;
 pub mod backups;
 pub mod challenges;

@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use postern_cluster::Role;
 use postern_model::{ClusterName, Diagnostic, NodeId, NodeRecord, NodeState, Timestamp};
 use postern_os::clock::Clock;
+use postern_os::text::sanitize;
 use postern_planner::{KubeNode, Node, NodeError, Observation, World, needs_every_node, witnesses};
 use postern_policy::Mode;
 
@@ -48,11 +49,20 @@ pub struct Observer {
     pub memory: Mutex<Memory>,
 }
 
-/// Only large clusters have entries.
 #[derive(Default)]
 pub struct Memory {
+    /// From the last report on each cluster.
+    versions: HashMap<ClusterName, HashMap<NodeId, Versions>>,
+    /// This field and the next are only for large clusters.
     answers: HashMap<NodeId, LastAnswer>,
     kubernetes_nodes: HashMap<ClusterName, (Timestamp, Arc<KubeNodes>)>,
+}
+
+/// What a node runs.
+#[derive(Clone, Default)]
+pub struct Versions {
+    pub talos: Option<String>,
+    pub kubernetes: Option<String>,
 }
 
 type KubeNodes = HashMap<String, KubeNode>;
@@ -166,9 +176,24 @@ impl Observer {
             self.add_kubernetes(world, purpose).await;
         }
         self.add_denials(world).await?;
+        if matches!(purpose, Purpose::Reporting) {
+            let versions = world.nodes.iter().map(|node| (node.record.id.clone(), versions_seen(node))).collect();
+            self.memory.lock().versions.insert(world.cluster.name.clone(), versions);
+        }
         world.now = self.clock.now();
         world.watched_since = self.hubs.watched_since();
         Ok(remembered)
+    }
+
+    /// What the node last reported, or else what its config has. An instance's image may hold another Talos than that.
+    pub fn versions_of(&self, node: &NodeRecord) -> Versions {
+        let seen = self.memory.lock().versions.get(&node.cluster).and_then(|all| all.get(&node.id).cloned());
+        let Versions { talos, kubernetes } = seen.unwrap_or_default();
+        let config = node.progress.configs().next();
+        Versions {
+            talos: talos.or_else(|| Some(config?.talos.to_string())),
+            kubernetes: kubernetes.or_else(|| Some(config?.kubelet.to_string())),
+        }
     }
 
     /// In each large cluster, asks every worker for which no answer stands, and those whose answers are the oldest.
@@ -320,6 +345,11 @@ impl Observer {
         }
         Ok(())
     }
+}
+
+fn versions_seen(node: &Node) -> Versions {
+    let kubernetes = node.in_kubernetes.as_ref().and_then(|found| sanitize(&found.kubelet));
+    Versions { talos: node.seen.as_ref().ok().map(|seen| seen.talos.clone()), kubernetes }
 }
 
 fn is_large(world: &World) -> bool {

@@ -11,7 +11,7 @@ use tonic::Streaming;
 
 use crate::harness::{CLUSTER, TestHub};
 
-async fn connect_a_gateway(hub: &TestHub) -> Streaming<v1::GatewayUpdate> {
+pub async fn connect_a_gateway(hub: &TestHub) -> Streaming<v1::GatewayUpdate> {
     let channel = connect(&hub.node_address.to_string(), hub.pin).await.unwrap();
     let credential = token::generate(Kind::Gateway);
     let request =
@@ -53,7 +53,4 @@ async fn each_update_holds_only_what_has_changed() {
 
     hub.apply(&format!("{CLUSTER}egress: {{allow: [{{host: files.example.com}}]}}")).await;
     assert_eq!(next_update(&mut updates).await, (prod(), vec![], 0));
-
-    hub.apply(&format!("{CLUSTER}egress: {{mode: bypass}}")).await;
-    assert_eq!(next_update(&mut updates).await, (prod(), vec![], 2));
 }

@@ -19,8 +19,7 @@ async fn large_cluster() -> (TestHub, Vec<Agent>) {
 async fn wait_until_healthy(hub: &TestHub) {
     wait_for(async || {
         hub.clock.advance(1);
-        let health = hub.health().await;
-        if health.healthy { Ok(()) } else { Err(health) }
+        hub.check_healthy().await
     })
     .await;
 }
@@ -38,7 +37,7 @@ async fn health_asks_no_worker_says_how_old_its_answers_are_and_still_finds_a_fa
 
     hub.nodes.state().failing.insert("workers-77".into());
     hub.clock.advance(10 * 60);
-    assert!(!hub.health().await.healthy, "answers that are ten minutes old say nothing");
+    assert!(hub.check_healthy().await.is_err(), "answers that are ten minutes old say nothing");
     wait_for(async || {
         let problems = hub.health().await.checks.remove(0).problems;
         if problems.len() == 1 && problems[0].starts_with("workers-77: kubelet is") { Ok(()) } else { Err(problems) }
@@ -57,7 +56,7 @@ async fn a_rollout_tries_one_worker_first_and_reaches_each_once() {
     for expected in [1, 101, WORKERS] {
         let is_settling = |problem: &String| problem.ends_with("it must stay healthy for 300 s");
         wait_for(async || {
-            let rollout = hub.health().await.checks.pop().unwrap();
+            let rollout = hub.health().await.checks.into_iter().find(|check| check.name == "rollout").unwrap();
             let is_batch_made = changed() >= expected && rollout.problems.first().is_some_and(is_settling);
             if is_batch_made { Ok(()) } else { Err((changed(), rollout)) }
         })
@@ -66,7 +65,7 @@ async fn a_rollout_tries_one_worker_first_and_reaches_each_once() {
         // Until the batch has ended: a node's time counts from when it is first seen to be well.
         wait_for(async || {
             hub.clock.advance(10);
-            let is_over = changed() > expected || hub.health().await.healthy;
+            let is_over = changed() > expected || hub.check_healthy().await.is_ok();
             if is_over { Ok(()) } else { Err(changed()) }
         })
         .await;

@@ -85,7 +85,9 @@ fn no_modules_form_a_circle() {
 
 #[test]
 fn only_the_grpc_front_end_knows_the_wire_format() {
-    let knowing: Vec<_> = sources().into_iter().filter(|(_, text)| text.contains("v1::")).map(|it| it.0).collect();
+    // Kubernetes's types have a `v1` of their own.
+    let knows_it = |text: &str| text.replace("core::v1::", "").contains("v1::");
+    let knowing: Vec<_> = sources().into_iter().filter(|(_, text)| knows_it(text)).map(|it| it.0).collect();
     assert!(!knowing.is_empty() && knowing.iter().all(|path| path.starts_with("grpc")), "{knowing:?}");
 }
 

@@ -3,6 +3,8 @@
 //! What needs a packet, a real agent or a real etcd is tested in the lab.
 #![cfg(test)]
 
+mod audit;
+mod clock;
 mod gateways;
 mod harness;
 mod large_clusters;

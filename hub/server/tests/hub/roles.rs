@@ -8,18 +8,18 @@ use tonic::Code;
 use crate::harness::TestHub;
 
 /// Each role, with the methods that it adds to the role before it.
-const ROLES: [(&str, &str); 3] = [
+pub const ROLES: [(&str, &str); 3] = [
     (
         "viewer",
         "CreateConsoleLink FollowInfraRun GetCluster GetHealth GetIssuer GetNode GetNodeLog GetPolicy ListAudit \
-         ListBackups ListClusters ListFlows ListGateways ListHubs ListInfraRuns ListNodes ListRefusals ListTokens \
+         ListBackups ListClusters ListFlows ListGateways ListHubs ListInfraRuns ListNodes ListRefusals ListRevisions ListTokens \
          ListUsers SuggestRules",
     ),
     ("operator", "AllowForAWhile DecideNodes GetAccess"),
     (
         "admin",
-        "AddPeer ApplyCluster CreateBackup CreateToken CreateUser DeleteCluster DrainGateway ExportSecrets \
-         GetUserData RemoveGateway RemoveHub RestoreCluster RevokeToken RevokeUser StartInfraRun",
+        "AddPeer ApplyCluster CancelInfraRun CreateBackup CreateToken CreateUser DeleteCluster DrainGateway ExportSecrets \
+         GetRevision GetUserData RemoveGateway RemoveHub RestoreCluster RevokeToken RevokeUser StartInfraRun",
     ),
 ];
 const OPERATOR_SERVICE: &str = include_str!("../../../../proto/postern/v1/operator.proto");

@@ -23,7 +23,8 @@ async fn a_used_expired_revoked_or_unknown_token_is_refused() {
         (hub.token(None).await.token, "is for a gateway, not a node"),
         ("postern_join_made-up".into(), "is not one that this hub made"),
     ] {
-        let outcome = Caller::at(&hub, Ipv4Addr::LOCALHOST).await.enrol_by_token(&token).await;
+        // From the first machine's own address, the used token would mean that its install had failed.
+        let outcome = Caller::at(&hub, Ipv4Addr::new(127, 0, 0, 2)).await.enrol_by_token(&token).await;
         hub.assert_refused(outcome, reason).await;
     }
     assert_eq!(hub.list_nodes().await.len(), 1);

@@ -93,8 +93,7 @@ impl FlowStore {
         }
     }
 
-    pub async fn drop_old(&self) -> Result<()> {
-        let now = self.clock.now();
+    pub async fn drop_old(&self, now: Timestamp) -> Result<()> {
         let oldest = Timestamp(now.0.saturating_sub_unsigned(self.retention.as_secs()));
         let mut tx = self.engine.write().await?;
         query("DELETE FROM flows WHERE last_at < $1").bind(oldest.0).execute(&mut *tx).await?;

@@ -47,6 +47,17 @@ impl FlowStore {
         Ok(flows)
     }
 
+    /// Newest first, from the last 20,000 denials. What one node repeats thus hides nothing that another was denied.
+    pub async fn latest_denial_of_each_kind(&self, cluster: &ClusterName) -> Result<Vec<Flow>> {
+        let sql = "SELECT MAX(number) FROM
+            (SELECT number, kind FROM flows WHERE cluster = $1 AND verdict = 'denied' ORDER BY number DESC LIMIT 20000) AS recent
+            GROUP BY kind ORDER BY 1";
+        let numbers: Vec<i64> = query_scalar(sql).bind(cluster.as_str()).fetch_all(&self.engine.readers()).await?;
+        let mut flows = self.fetch(&numbers).await?;
+        flows.reverse();
+        Ok(flows)
+    }
+
     /// Starts at the first match, or with `last`, that many matches before the end.
     pub async fn cursor(&self, filter: FlowFilter, last: Option<u32>) -> Result<Cursor<'_>> {
         let mut cursor =

@@ -23,10 +23,10 @@ impl FlowStore {
         Ok(bars.into_iter().map(|(at, bytes)| (Timestamp(at), bytes)).collect())
     }
 
-    /// The ten destinations with the most bytes if allowed, or the most attempts if denied.
+    /// The hundred destinations with the most bytes if allowed, or the most attempts if denied.
     pub async fn top(&self, cluster: &ClusterName, verdict: &str) -> Result<Vec<(String, i64)>> {
         let sql = "SELECT name, CAST(SUM(amount) AS BIGINT) FROM destinations WHERE cluster = $1 AND verdict = $2
-                   GROUP BY name ORDER BY 2 DESC, 1 LIMIT 10";
+                   GROUP BY name ORDER BY 2 DESC, 1 LIMIT 100";
         Ok(query_as(sql).bind(cluster.as_str()).bind(verdict).fetch_all(&self.engine.readers()).await?)
     }
 
@@ -41,17 +41,27 @@ impl FlowStore {
         }
 
         let mut traffic: HashMap<&String, i64> = HashMap::new();
-        let mut destinations: HashMap<[&String; 3], i64> = HashMap::new();
+        let mut destinations: HashMap<[&str; 3], i64> = HashMap::new();
         for flow in flows {
             let new = Amounts::of(flow);
             let old = counted.get(&flow.id).copied().unwrap_or_default();
             let bytes = (new.bytes - old.bytes).max(0);
             *traffic.entry(&flow.cluster).or_default() += bytes;
-            let amount = if flow.verdict == "denied" { (new.times - old.times).max(0) } else { bytes };
-            if let Some(name) = flow.host.as_ref().or(flow.address.as_ref()).filter(|_| amount > 0) {
-                *destinations.entry([&flow.cluster, &flow.verdict, name]).or_default() += amount;
+            let Some(name) = flow.host.as_ref().or(flow.address.as_ref()) else { continue };
+            let mut add = |verdict: &'static str, amount: i64| {
+                if amount > 0 {
+                    *destinations.entry([&flow.cluster, verdict, name]).or_default() += amount;
+                }
+            };
+            // Under `observe`, what would be denied passes too, and its connection counts in place of its look-up.
+            if flow.verdict != "denied" || flow.observed {
+                add("allowed", bytes);
+            }
+            if flow.verdict == "denied" && !(flow.observed && flow.protocol == "dns") {
+                add("denied", new.times - old.times);
             }
         }
+
         let Timestamp(now) = self.clock.now();
         for (cluster, bytes) in traffic {
             let sql = "INSERT INTO traffic (at, cluster, bytes) VALUES ($1, $2, $3)

@@ -80,6 +80,11 @@ impl<'a> Loader<'a> {
             Some(Ok((event, span))) => Ok((event, span.start.line())),
             // The parser looks ahead in a flow collection, and may meet its own limit before we meet ours.
             Some(Err(fault)) if fault.info() == "recursion limit exceeded" => Err(too_deep(fault.marker().line())),
+            Some(Err(fault)) if ["unknown anchor", "anchor or alias"].iter().any(|it| fault.info().contains(it)) => {
+                let advice =
+                    "text that starts with `*` needs quotes, as in \"*.example.com\"; or else this alias has no anchor";
+                Err(Error::new(fault.marker().line(), advice))
+            }
             Some(Err(fault)) => Err(Error::new(fault.marker().line(), format!("not valid YAML: {}", fault.info()))),
             None => Ok((Event::StreamEnd, 0)),
         }

@@ -50,6 +50,13 @@ fn what_would_lose_data_is_refused_with_its_line() {
 }
 
 #[test]
+fn a_wildcard_with_no_quotes_is_told_to_get_them() {
+    for text in ["a:\n  - host: *.example.com", "a:\n  - {host: *.example.com}", "a:\n  - *"] {
+        assert!(fault(text).starts_with("line 2: text that starts with `*` needs quotes"), "{}", fault(text));
+    }
+}
+
+#[test]
 fn size_and_depth_are_bounded_also_through_aliases() {
     let laughs: String = (0..40).map(|n| format!("a{}: &a{0} [*a{n}, *a{n}, *a{n}, *a{n}]\n", n + 1)).collect();
     assert!(fault(&format!("a0: &a0 []\n{laughs}")).contains("limit of 16 MiB"));

@@ -189,8 +189,11 @@ fn a_shared_store_takes_one_key_one_hub_at_an_address_and_no_hub_that_is_older_t
         assert_has(&refusal, "another hub runs as 10.10.0.13:7443");
 
         write("new.key", "6b".repeat(32));
-        let rotate =
-            || lab.cli(&format!("rotate-key --database-url {URL} --secrets-key-file secrets.key --to new.key"));
+        let rotate = || {
+            lab.cli(&format!(
+                "rotate-key --database-url {URL} --secrets-key-file secrets.key --to new.key --backup-to backups --yes"
+            ))
+        };
         team.hubs[0].take().unwrap().terminate();
         assert_has(&stored::hub_error(lab), "this hub's store is in PostgreSQL; pass --database-url");
         team.sql("CREATE DATABASE empty");

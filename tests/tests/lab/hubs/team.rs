@@ -10,7 +10,7 @@ use crate::clusters::write;
 
 pub const ADDRESSES: [Ipv4Addr; 2] = [HUB, Ipv4Addr::new(10, 10, 0, 13)];
 pub const BOTH: &str = "10.10.0.10:7443,10.10.0.13:7443";
-pub const URL: &str = "postgres://postern:hunter2@10.10.0.20/postgres";
+pub const URL: &str = "postgres://postern:hunter2@10.10.0.20/postgres?sslmode=disable";
 
 pub struct Team {
     pub hosts: [Host; 2],

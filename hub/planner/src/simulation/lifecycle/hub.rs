@@ -214,8 +214,14 @@ impl Hub {
         for node in &mut world.nodes {
             let machine = &account.machines[index(&node.record)];
             let (name, [uid, message, kubelet]) = (node.record.name.clone(), Default::default());
-            node.in_kubernetes =
-                machine.has_node.then(|| KubeNode { name, uid, ready: machine.runs(), message, kubelet });
+            node.in_kubernetes = machine.has_node.then(|| KubeNode {
+                name,
+                uid,
+                ready: machine.runs(),
+                message,
+                kubelet,
+                is_cordoned: false,
+            });
         }
     }
 

@@ -28,10 +28,11 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         }
         div #records data-live {
             @if records.is_empty() { (empty("No record matches. Who and Subject take a whole name, and Action a part.")) } @else {
-                (table(&records, ["When", "Who", "Action", "Subject", "Detail"], |record| [
+                (table(&records, ["When", "Who", "Action", "Outcome", "Subject", "Detail"], |record| [
                     moment(record.at),
                     html! { span.whole { (record.actor) " " span.quiet { (record.address.as_deref().unwrap_or_default()) } } },
                     html! { span.whole { (record.action) } },
+                    record.outcome.as_deref().map(html::state).unwrap_or_default(),
                     html! { a href=(url("/audit", &[("subject", &record.subject)])) { (record.subject) } },
                     html! { @if !record.detail.is_empty() { span.quiet { (prose(&record.detail)) } } },
                 ]))

@@ -20,6 +20,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
     let body = html! {
         @for (name, list) in names.iter().zip(lists) {
             form.row method="post" action="/backups/create" {
+                (html::once())
                 h2 { @if let Some(name) = name { "etcd of " (name) } @else { "The hub" } }
                 @if request.may(Permission::ManageBackups) { button.last name="cluster" value=(name.map_or("", ClusterName::as_str)) { "Back up now" } }
             }

@@ -8,17 +8,19 @@ use maud::{Markup, html};
 use postern_model::Timestamp;
 use postern_os::clock::now;
 use postern_os::text::{size, time};
-use postern_policy::{Attempt, Policy, explain};
+use postern_policy::{Attempt, HostName, Policy, explain, is_search_noise};
+use postern_proto::Flow;
 use postern_store::FlowFilter;
 
 use super::NO_CLUSTER;
 use crate::base::error::Result;
 use crate::console::PageRequest;
-use crate::console::html::{self, ago, copyable, empty, node_link, prose, state, table, tabs, text};
-use crate::services::egress::rule_for;
+use crate::console::html::{self, Tone, ago, copyable, empty, node_link, prose, state, table, tabs, text};
+use crate::services::egress::{Remedy, remedy_for};
 
 const FLOWS_SHOWN: u32 = 50;
 const DENIALS_SHOWN: usize = 15;
+const BARS_SHOWN: usize = 10;
 
 pub async fn page(request: PageRequest) -> Result<Response> {
     let clusters = request.services.clusters.records(&request.actor).await?;
@@ -30,12 +32,30 @@ pub async fn page(request: PageRequest) -> Result<Response> {
     let cluster = &cluster.as_str().into();
     let policy = Policy::new(request.services.egress.policy(&request.actor, cluster).await?, now());
     let of = |verdict| FlowFilter { cluster: Some(cluster.clone()), verdict: Some(verdict), ..FlowFilter::default() };
-    let mut denials = log.latest(&of("denied"), FLOWS_SHOWN * 4).await?;
-    let mut flows = [log.latest(&of("allowed"), FLOWS_SHOWN).await?, denials.clone()].concat();
+    let mut flows =
+        [log.latest(&of("allowed"), FLOWS_SHOWN).await?, log.latest(&of("denied"), FLOWS_SHOWN).await?].concat();
+    let mut denials = log.latest_denial_of_each_kind(cluster).await?;
+    let mut top_denials = log.top(cluster, "denied").await?;
+    let all_denials = denials.len();
+    if request.given("noise").is_none() {
+        let look_ups = denials.iter().filter_map(looked_up).collect();
+        let is_noise = |name: HostName| is_search_noise(&name, &policy, &look_ups);
+        flows.retain(|flow| !looked_up(flow).is_some_and(is_noise));
+        denials.retain(|flow| !looked_up(flow).is_some_and(is_noise));
+        top_denials.retain(|(name, _)| !name.parse().is_ok_and(is_noise));
+    }
+    let noise = all_denials - denials.len();
     flows.sort_by_key(|flow| Reverse(flow.last_at));
     flows.truncate(FLOWS_SHOWN as usize);
+
+    let wanted = request.field("filter").to_lowercase();
     let mut seen = HashSet::new();
-    denials.retain(|flow| seen.len() < DENIALS_SHOWN && seen.insert(flow.destination()));
+    denials.retain(|flow| flow.destination().contains(&wanted) && seen.insert(flow.destination()));
+    let skip = request.number::<usize>("skip")?.unwrap_or(0).min(denials.len());
+    let has_more = denials.len() > skip + DENIALS_SHOWN;
+    let denials = &denials[skip..denials.len().min(skip + DENIALS_SHOWN)];
+    let filters =
+        [("cluster", cluster.as_str()), ("filter", request.field("filter")), ("noise", request.field("noise"))];
 
     let body = html! {
         (tabs("/egress", &names, cluster))
@@ -49,23 +69,28 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         h2 { "The last day" }
         div.grid #charts data-live {
             (chart(cluster, "Top destinations", "", &log.top(cluster, "allowed").await?, size))
-            (chart(cluster, "Top denials", "bad", &log.top(cluster, "denied").await?, |times| format!("{times}×")))
+            (chart(cluster, "Top denials", "bad", &top_denials, |times| format!("{times}×")))
         }
         h2 { "Latest denials" }
+        form.row role="search" {
+            (html::hidden("cluster", cluster))
+            input.wide type="search" name="filter" value=(request.field("filter")) aria-label="Filter" placeholder="A part of the destination";
+            label { input type="checkbox" name="noise" value="shown" checked[request.given("noise").is_some()]; "With search domains" }
+            button { "Filter" }
+        }
         div #denials data-live {
-            @if denials.is_empty() { (empty("Nothing was denied. What is, shows here with the rule that would allow it.")) } @else {
-                (table(&denials, ["When", "Node", "Destination", "Why", "To allow it"], |flow| [
+            @if denials.is_empty() && all_denials > 0 { (empty("No denial matches.")) } @else if denials.is_empty() { (empty("Nothing was denied. What is, shows here with the rule that would allow it.")) } @else {
+                (table(denials, ["When", "Node", "Destination", "Why", "To allow it"], |flow| [
                     ago(Timestamp(flow.last_at)),
                     node_link(&flow.node_id, &flow.node),
                     text(flow.destination()),
                     html! { @if flow.observed { (state(flow.outcome())) " " } span.quiet { (flow.reason) } },
-                    match rule_for(&policy, flow) {
-                        Some(rule) => copyable(&format!("- {rule}")),
-                        None => html! { span.quiet { "No new rule would change it" } },
-                    },
+                    remedy(&policy, flow),
                 ]))
                 p.quiet { (prose("A rule goes under `egress.allow` in the cluster file. A node chose these names, so read them first.")) }
             }
+            @if noise > 0 { p.quiet { "Left out: " (noise) " look-ups of names that a resolver made from a search domain." } }
+            (html::pager("/egress", &filters, skip, DENIALS_SHOWN, has_more))
         }
         h2 { "Live flows" }
         div #flows data-live {
@@ -73,6 +98,24 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         }
     };
     html::page(&request, &format!("Egress of {cluster}"), body)
+}
+
+/// The name, if the flow is a denied look-up.
+fn looked_up(flow: &Flow) -> Option<HostName> {
+    flow.host.as_ref().filter(|_| flow.verdict == "denied" && flow.address.is_none())?.parse().ok()
+}
+
+fn remedy(policy: &Policy, flow: &Flow) -> Markup {
+    html! {
+        @match remedy_for(policy, flow) {
+            Remedy::Rule { yaml, guesses_port } => {
+                (copyable(&format!("- {yaml}")))
+                @if guesses_port { span.quiet { "A look-up shows no port, so this rule guesses 443." } }
+            }
+            Remedy::AllowedNow => (html::badge(Tone::Good, "allowed now")),
+            Remedy::None => span.quiet { "No new rule would change it" },
+        }
+    }
 }
 
 fn explanation(policy: &Policy, destination: &str) -> Markup {
@@ -99,7 +142,7 @@ fn chart(cluster: &str, title: &str, tone: &str, amounts: &[(String, i64)], writ
             h3 { (title) }
             @if amounts.is_empty() { p.quiet { "None." } }
             ul.bars.(tone) {
-                @for (name, amount) in amounts {
+                @for (name, amount) in amounts.iter().take(BARS_SHOWN) {
                     li {
                         div.row { (html::explain_link(cluster, name, text(name))) span.quiet.last { (written(amount.unsigned_abs())) } }
                         svg aria-hidden="true" {

@@ -1,5 +1,6 @@
 //! A cluster's module, its drift, and OpenTofu's runs.
 
+use crate::console::submissions::ONCE;
 use axum::response::Response;
 use futures_util::StreamExt;
 use maud::{Markup, html};
@@ -8,7 +9,7 @@ use postern_model::{ClusterName, Permission, RunKind, RunRecord, RunState, Times
 
 use crate::base::error::{Error, Result};
 use crate::console::PageRequest;
-use crate::console::html::{self, Tone, ago, badge, empty, facts, prose, state, table, tabs, text, url};
+use crate::console::html::{self, Tone, ago, badge, empty, facts, hidden, prose, state, table, tabs, text, url};
 use crate::services::clusters::InfraView;
 use crate::services::infra::RunList;
 use crate::shared::peer_hubs::{RunId, RunRequest};
@@ -25,16 +26,31 @@ pub async fn page(request: PageRequest) -> Result<Response> {
     let RunList { runs, plan } = request.services.infra.list(&request.actor, &cluster.into()).await?;
     let wanted: Option<u32> = request.number("run")?;
     let shown = runs.iter().find(|run| wanted.is_none_or(|number| number == run.number));
-    let may_run = request.may(Permission::RunInfra) && runs.iter().all(|run| run.end.is_some());
+    let is_admin = request.may(Permission::RunInfra);
+    let may_run = is_admin && runs.iter().all(|run| run.end.is_some());
+    let latest = runs.first().map_or(0, |run| run.number);
+    let shown_number = shown.map_or(0, |run| run.number);
+    // A form that is sent twice has the same latest run, and so counts once.
+    let about = html! { (hidden("cluster", cluster)) (hidden(ONCE, &runs.first().map_or("0".into(), |run| format!("{latest} {}", run.started_at.0)))) };
     let of_run = |path: &str, run: &RunRecord| url(path, &[("cluster", cluster), ("run", &run.number.to_string())]);
     let body = html! {
         (tabs("/infra", &all.iter().map(|(name, _)| *name).collect::<Vec<_>>(), cluster))
-        div #summary data-live {
-            (summary(cluster, infra, may_run))
+        div #summary data-live data-source=(run_page(cluster, shown_number)) {
+            (summary(infra, may_run.then_some(&about)))
+            @if let Some(run) = runs.first().filter(|_| latest != shown_number) {
+                p.warning #newer { a href=(run_page(cluster, latest)) { "Run " (latest) ": " (run.kind) } ", by " (run.user) ", is the latest. " (state(&run.state().to_string())) }
+            }
             @if let Some(run) = shown {
                 h2 { "Run " (run.number) ": " (run.kind) " " (state(&run.state().to_string())) }
                 @if let Some(error) = run.end.as_ref().and_then(|end| end.error.as_ref()) { p.warning.bad.sentence { (prose(error)) } }
-                @if may_run && plan == Some(run.number) { (offer(cluster, run)) }
+                @if may_run && plan == Some(run.number) { (offer(&about, run)) }
+                @if is_admin && run.end.is_none() && run.cancelled_by.is_none() {
+                    form.row method="post" action="/infra/cancel" {
+                        (hidden("cluster", cluster))
+                        (hidden("run", &run.number.to_string()))
+                        button.bad data-confirm={ "Stop run " (run.number) "? What it has done stays done." } { "Cancel this run" }
+                    }
+                }
             }
         }
         div #output data-live {
@@ -65,10 +81,18 @@ pub async fn run(request: PageRequest) -> Result<Response> {
         Err(_) => return Err(Error::Invalid(format!("there is no run of the kind {:?}", request.field("kind")))),
     };
     let start = RunRequest { plan: request.number("plan")?.unwrap_or(0), ..RunRequest::new(&cluster, kind) };
-    let back = url("/infra", &[("cluster", &cluster)]);
+    if kind == RunKind::Apply && !request.is_confirmed() {
+        let runs = request.services.infra.list(&request.actor, &cluster).await?.runs;
+        let deletions = runs.iter().find(|run| run.number == start.plan).map(RunRecord::deletions).unwrap_or_default();
+        if !deletions.is_empty() && request.may(Permission::RunInfra) {
+            let question = format!("Plan {} deletes these. Apply it?", start.plan);
+            return html::ask(&request, &question, &deletions, "Delete them", &run_page(&cluster, start.plan));
+        }
+    }
     let infra = request.services.clusters.get(&request.actor, &cluster).await?.infra;
     let has_other_changes = infra.is_none_or(|it| it.file_changed || !it.record.drift.is_empty());
     let plan = request.services.infra.start(&request.actor, start).await?.number;
+    let back = run_page(&cluster, plan);
     if kind == RunKind::Upgrade && !has_other_changes {
         tokio::spawn(async move {
             if let Err(cause) = apply_when_planned(request, cluster, plan).await {
@@ -79,12 +103,22 @@ pub async fn run(request: PageRequest) -> Result<Response> {
     html::go_to(&back)
 }
 
-/// The second half of an upgrade. A plan that would replace what runs is left for a person.
+pub async fn cancel(request: PageRequest) -> Result<Response> {
+    let cluster = ClusterName::from(request.field("cluster"));
+    let run = request.services.infra.cancel(&request.actor, &cluster, request.number("run")?).await?;
+    html::go_to(&run_page(&cluster, run.number))
+}
+
+fn run_page(cluster: &str, number: u32) -> String {
+    url("/infra", &[("cluster", cluster), ("run", &number.to_string())])
+}
+
+/// The second half of an upgrade. A plan that deletes anything is left for a person.
 async fn apply_when_planned(request: PageRequest, cluster: ClusterName, plan: u32) -> Result<()> {
     let PageRequest { services, auth, actor, .. } = request;
     let mut pages = services.infra.follow(&actor, RunId { cluster: cluster.clone(), number: plan })?;
     while let Some(page) = pages.next().await.transpose()? {
-        if page.ended.is_some_and(|run| run.state() == RunState::Succeeded && run.replaces.is_empty()) {
+        if page.ended.is_some_and(|run| run.state() == RunState::Planned && run.deletions().is_empty()) {
             // The user may have been revoked while the plan was made.
             let actor = auth.actor_named(actor.name(), actor.address()).await?;
             services.infra.start(&actor, RunRequest { plan, ..RunRequest::new(&cluster, RunKind::Apply) }).await?;
@@ -93,13 +127,15 @@ async fn apply_when_planned(request: PageRequest, cluster: ClusterName, plan: u3
     Ok(())
 }
 
-fn summary(cluster: &str, InfraView { record: infra, file_changed, .. }: &InfraView, may_run: bool) -> Markup {
+/// `form` has the hidden fields, if the user may start a run now.
+fn summary(InfraView { record: infra, file_changed, .. }: &InfraView, form: Option<&Markup>) -> Markup {
     let latest = Module::CLUSTER_VERSION;
     let version = infra.applied.as_ref().map(|applied| applied.module.version);
     let is_behind = version.is_some_and(|version| version < latest);
     let module = html! {
         @if let Some(version) = version { "version " (version) } @else { "not made yet" }
         @if is_behind { " " (badge(Tone::Waiting, &format!("version {latest} is available"))) }
+        @if infra.is_unfinished { " " (badge(Tone::Bad, "the last apply has not finished")) }
         @if *file_changed { " " (badge(Tone::Waiting, "the file has changed")) }
     };
     let drift = html! {
@@ -110,14 +146,14 @@ fn summary(cluster: &str, InfraView { record: infra, file_changed, .. }: &InfraV
     html! {
         section.card {
             (facts([("Module", Some(module)), ("Drift", (infra.checked_at > Timestamp(0)).then_some(drift))]))
-            @if may_run {
+            @if let Some(fields) = form {
                 form.row method="post" action="/infra/run" {
-                    input type="hidden" name="cluster" value=(cluster);
+                    (fields)
                     button name="kind" value="plan" { "Plan" }
-                    @if version.is_some() { button name="kind" value="drift" { "Check for drift" } }
+                    @if version.is_some() && !infra.is_unfinished { button name="kind" value="drift" { "Check for drift" } }
                     @if is_behind {
                         button.main name="kind" value="upgrade"
-                            data-confirm="Upgrade now? It stops at the plan if the file has changed, there is drift, or the VPC or the control planes would be replaced." {
+                            data-confirm="Upgrade now? It stops at the plan if the file has changed, there is drift, or anything would be deleted." {
                             "Upgrade to version " (latest)
                         }
                     }
@@ -128,16 +164,19 @@ fn summary(cluster: &str, InfraView { record: infra, file_changed, .. }: &InfraV
 }
 
 /// What ends a cluster takes the CLI.
-fn offer(cluster: &str, plan: &RunRecord) -> Markup {
+fn offer(fields: &Markup, plan: &RunRecord) -> Markup {
     html! {
         @if plan.kind == RunKind::Destroy || !plan.replaces.is_empty() {
             p.warning.bad { (prose("This plan deletes what the cluster runs on, so only `postern infra` applies it.")) }
         } @else {
             form.row method="post" action="/infra/run" {
-                input type="hidden" name="cluster" value=(cluster);
+                (fields)
                 input type="hidden" name="plan" value=(plan.number);
                 button.main name="kind" value="apply" { "Apply this plan" }
-                span.quiet { "Changes: " (plan.changes.len()) }
+                span.quiet { "Plan " (plan.number) ", by " (plan.user) ". Changes: " (plan.changes.len()) }
+            }
+            @if !plan.deletions().is_empty() {
+                div.warning.bad { "It deletes:" ul { @for change in plan.deletions() { li { code { (change) } } } } }
             }
         }
     }

@@ -1,5 +1,6 @@
 //! What needs a person, and how each cluster and gateway is.
 
+use crate::services::nodes::NodeFilter;
 use std::collections::HashMap;
 
 use axum::response::Response;
@@ -32,6 +33,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
                     a.last href="/nodes" { "Review" }
                 }
             }
+            @if let Some(warning) = services.health.backup_warning() { p.warning.sentence { (prose(&warning)) } }
             @for alert in &alerts { p.warning.bad.sentence { (prose(&alert.message)) " " span.quiet { (ago(alert.at)) } } }
         }
         div.grid #clusters data-live {
@@ -48,18 +50,39 @@ pub async fn page(request: PageRequest) -> Result<Response> {
 
 /// A part of the page above, which does not wait for it.
 pub async fn health(request: PageRequest) -> Result<Response> {
-    let health = request.services.health.check(&request.actor, &request.field("cluster").into()).await?;
+    let PageRequest { services, actor, .. } = &request;
+    let cluster = request.field("cluster").into();
+    let health = services.health.check(actor, &cluster).await?;
+    let nodes =
+        services.nodes.list(actor, NodeFilter { cluster: Some(cluster), only_pending: false, gone: false }).await?;
+    let ids: HashMap<&str, &str> = nodes.iter().map(|node| (&*node.record.name, &*node.record.id)).collect();
+    let shown_above = services.health.backup_warning();
     Ok(html::render(html! {
         dl {
             @for check in &health.checks {
                 dt { (badge(if check.ok { Tone::Good } else { Tone::Bad }, &format!("{} {}", check.kind, if check.ok { "ok" } else { "not ok" }))) }
                 dd {
                     (check.summary)
-                    @if !check.problems.is_empty() { ul { @for line in check.problems.iter().take(3) { li { (prose(&line.shown_to(&request.actor))) } } } }
+                    @if !check.problems.is_empty() { ul { @for line in &check.problems { li { (with_links(&line.shown_to(actor), &ids)) } } } }
+                    @for warning in check.warnings.iter().filter(|it| Some(*it) != shown_above.as_ref()) { p.warning.sentence { (prose(warning)) } }
                 }
             }
         }
     }))
+}
+
+/// The same as [`prose`], with a link on each name in `ids`.
+fn with_links(text: &str, ids: &HashMap<&str, &str>) -> Markup {
+    html! {
+        @for (index, part) in text.split('`').enumerate() {
+            @if index % 2 == 1 { code { (part) } } @else {
+                @for word in part.split_inclusive(' ') {
+                    @let name = word.trim_end_matches([' ', ':', ',', ';', '.']);
+                    @if let Some(id) = ids.get(name) { (html::node_link(id, name)) (word[name.len()..]) } @else { (word) }
+                }
+            }
+        }
+    }
 }
 
 fn cluster(view: &ClusterView) -> Markup {
@@ -74,7 +97,7 @@ fn cluster(view: &ClusterView) -> Markup {
                 }
                 @if cluster.egress.mode != Mode::Enforce { (badge(Tone::Waiting, &format!("egress: {}", cluster.egress.mode))) }
                 @if view.infra.as_ref().is_some_and(|infra| !infra.record.drift.is_empty()) { (badge(Tone::Bad, "drift")) }
-                a.last href=(url("/nodes", &[("search", &format!("{}/", cluster.name))])) {
+                a.last href=(url("/nodes", &[("cluster", &cluster.name)])) {
                     (nodes) @if nodes == 1 { " node" } @else { " nodes" }
                 }
             }

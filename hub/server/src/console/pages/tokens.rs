@@ -21,6 +21,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
     let body = html! {
         @if request.may(Permission::ManageTokens) {
             form.row method="post" action="/tokens/create" {
+                (html::once())
                 label { "For" select name="for" {
                     @for cluster in &clusters { @for pool in &cluster.spec.pools { option { (cluster.name) "/" (pool.name) } } }
                     option value="gateway" { "a gateway" }
@@ -34,7 +35,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
             @if tokens.is_empty() { (empty("There is none. A machine off AWS needs one to join, and so does a gateway; an admin makes them here.")) } @else {
                 (table(&tokens[..tokens.len().min(SHOWN)], ["Id", "For", "State", "Used", "Expires", ""], |TokenView { record: token, state: standing }| [
                     html! { code { (token.id) } },
-                    text(purpose_in_words(&token.purpose)),
+                    text(&token.purpose),
                     state(&standing.to_string()),
                     html! { (token.used) " of " (token.uses) },
                     moment(token.expires_at),
@@ -75,12 +76,4 @@ pub async fn create(request: PageRequest) -> Result<Response> {
 pub async fn revoke(request: PageRequest) -> Result<Response> {
     request.services.tokens.revoke(&request.actor, request.field("id")).await?;
     html::go_to("/tokens")
-}
-
-fn purpose_in_words(purpose: &TokenPurpose) -> String {
-    match purpose {
-        TokenPurpose::Gateway => "a gateway".into(),
-        TokenPurpose::Node { cluster, pool, name: None } => format!("{cluster}/{pool}"),
-        TokenPurpose::Node { cluster, pool, name: Some(name) } => format!("{cluster}/{pool}/{name}"),
-    }
 }

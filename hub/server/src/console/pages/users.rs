@@ -12,7 +12,7 @@ use crate::services::users::NewUser;
 
 const ROLES: [(&str, &str); 3] = [
     ("viewer", "Read, and see no secret"),
-    ("operator", "Also approve hosts and AWS workers, allow a host for a while, and read clusters"),
+    ("operator", "Also approve and cut off hosts and AWS workers, allow a host for a while, and read clusters"),
     ("admin", "Everything"),
 ];
 
@@ -21,6 +21,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
     let body = html! {
         @if request.may(Permission::ManageUsers) {
             form.row method="post" action="/users/create" {
+                (html::once())
                 label { "Name" input name="name" required maxlength="48"; }
                 label { "Role" select name="role" { @for (role, _) in ROLES { option { (role) } } } }
                 button.main { "Add a user" }

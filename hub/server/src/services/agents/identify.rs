@@ -146,6 +146,7 @@ impl Agents {
             _ => tx.next_tunnel_address(self.tunnel_range).await?,
         });
         assume_configured(&cluster, &mut node);
+        node.progress.is_from_backup = true;
         tx.save_node(&node).await?;
         tx.audit(&Actor::Node(Some(from)), AuditAction::TakenBack, &node.id, &node.reason);
         let message =

@@ -64,6 +64,7 @@ pub struct Session {
 pub enum FromAgent {
     /// One line on what the agent is doing.
     Activity(String),
+    GatewayIsSilent(bool),
     SpotNotice,
 }
 
@@ -99,7 +100,7 @@ impl Agents {
         outbox: Outbox<ToAgent>,
     ) -> Result<()> {
         let mut relay_requests = self.relays.requests_for(&node.id);
-        let status = AgentStatus { since: unix_millis(), cluster: node.cluster.clone(), boot_id, activity: None };
+        let status = AgentStatus { since: unix_millis(), cluster: node.cluster.clone(), boot_id, ..Default::default() };
         let presence = self.presence.agents.arrive(&node.id, status);
         self.store.changes().wake(&Topic::Activity(node.cluster.clone()));
         let ask_for_relays = async {
@@ -172,6 +173,7 @@ impl Agents {
         while let Some(message) = inbox.next().await {
             match message {
                 FromAgent::Activity(line) => presence.update(|status| status.activity = sanitize(&line)),
+                FromAgent::GatewayIsSilent(is_silent) => presence.update(|status| status.gateway_is_silent = is_silent),
                 FromAgent::SpotNotice => Box::pin(self.note_spot_notice(id)).await?,
             }
         }

@@ -1,24 +1,31 @@
 //! Makes, shows and deletes clusters.
 
 mod apply;
+mod history;
+mod preview;
 mod validate;
 
 use std::collections::HashMap;
 use std::sync::Arc;
 
-pub use apply::{Applied, ApplyRequest, IncludedFile};
+pub use apply::{Applied, ApplyRequest};
 use postern_model::{
     Actor, AuditAction, ClusterName, ClusterRecord, InfraRecord, NodeState, Permission, RunRecord, TunnelRange,
 };
 use postern_os::clock::Clock;
 use postern_policy::Rule;
 use postern_store::Store;
+pub use preview::NodePreview;
 use secrecy::SecretString;
 
 use crate::base::error::{Error, Result};
+use crate::base::presence::Presence;
+use crate::shared::attempt::Attempt;
 use crate::shared::cluster_secrets::ClusterSecrets;
+use crate::shared::config_renderer::ConfigRenderer;
 use crate::shared::fleet::Fleet;
 use crate::shared::infra_setup::InfraSetup;
+use crate::shared::node_api::NodeApi;
 use crate::shared::policies::Policies;
 
 pub struct Clusters {
@@ -27,6 +34,9 @@ pub struct Clusters {
     pub secrets: Arc<ClusterSecrets>,
     pub policies: Arc<Policies>,
     pub infra: Arc<InfraSetup>,
+    pub presence: Arc<Presence>,
+    pub renderer: Arc<ConfigRenderer>,
+    pub node_api: Arc<dyn NodeApi>,
     pub clock: Arc<dyn Clock>,
     pub tunnel_range: TunnelRange,
 }
@@ -89,42 +99,48 @@ impl Clusters {
             let mut tx = self.store.read().await?;
             let record = tx.infra(name).await?;
             let wanted = self.infra.variables(&view.record.spec).ok();
-            let file_changed =
-                record.applied.as_ref().is_some_and(|applied| Some(&applied.variables) != wanted.as_ref());
+            let file_changed = record.applied.is_some() && wanted.is_none_or(|wanted| !record.has_applied(&wanted));
             view.infra = Some(InfraView { record, file_changed, last_run: tx.last_run(name).await? });
         }
         Ok(view)
     }
 
     pub async fn delete(&self, actor: &Actor, name: &ClusterName) -> Result<()> {
-        actor.require(Permission::ManageClusters)?;
-        let mut tx = self.store.write().await?;
-        tx.cluster(name).await?;
-        if tx.infra(name).await?.applied.is_some() || tx.last_run(name).await?.is_some_and(|run| run.end.is_none()) {
-            return Err(Error::Conflict(format!(
-                "cluster {name} has infrastructure; `postern infra destroy {name}` first"
-            )));
-        }
-        if let count @ 1.. = tx.nodes(name).await?.len() {
-            let advice = "`postern nodes forget` them first";
-            return Err(Error::Conflict(format!("cluster {name} still has nodes ({count}); {advice}")));
-        }
-        tx.delete_cluster(name).await?;
-        tx.audit(actor, AuditAction::ClusterDeleted, name, "");
-        tx.commit().await?;
-        self.infra.remove_files(name);
-        self.secrets.forget(name);
-        Ok(())
+        let delete = async {
+            actor.require(Permission::ManageClusters)?;
+            let mut tx = self.store.write().await?;
+            tx.cluster(name).await?;
+            if tx.infra(name).await?.applied.is_some() || tx.last_run(name).await?.is_some_and(|run| run.end.is_none())
+            {
+                return Err(Error::Conflict(format!(
+                    "cluster {name} has infrastructure; `postern infra destroy {name}` first"
+                )));
+            }
+            if let count @ 1.. = tx.nodes(name).await?.len() {
+                let advice = "`postern nodes forget` them first";
+                return Err(Error::Conflict(format!("cluster {name} still has nodes ({count}); {advice}")));
+            }
+            tx.delete_cluster(name).await?;
+            tx.audit(actor, AuditAction::ClusterDeleted, name, "");
+            tx.commit().await?;
+            self.infra.remove_files(name);
+            self.secrets.forget(name);
+            Ok(())
+        };
+        Attempt::new(&self.store, actor, AuditAction::ClusterDeleted, name).run(delete).await
     }
 
     /// As talosctl's `secrets.yaml`.
     pub async fn export_secrets(&self, actor: &Actor, name: &ClusterName) -> Result<SecretString> {
-        actor.require(Permission::ReadSecrets)?;
-        let mut tx = self.store.write().await?;
-        let opened = self.secrets.of(&*tx.cluster(name).await?)?;
-        tx.audit(actor, AuditAction::SecretsExported, name, "");
-        tx.commit().await?;
-        Ok(opened.secrets.to_yaml())
+        let export = async {
+            actor.require(Permission::ReadSecrets)?;
+            let mut tx = self.store.write().await?;
+            let opened = self.secrets.of(&*tx.cluster(name).await?)?;
+            tx.audit(actor, AuditAction::SecretsExported, name, "");
+            tx.commit().await?;
+            Ok(opened.secrets.to_yaml())
+        };
+        Attempt::new(&self.store, actor, AuditAction::SecretsExported, name).run(export).await
     }
 }
 

@@ -2,10 +2,11 @@
 //!
 //! Nothing here does I/O.
 
+use std::net::IpAddr;
 use std::sync::Arc;
 
-use ipnet::Ipv4Net;
-use postern_cluster::{Aws, Cluster, Talos, overlap};
+use ipnet::{IpNet, Ipv4Net};
+use postern_cluster::{Aws, Cluster, Role, Talos, overlap};
 use postern_model::{AppliedConfig, ClusterRecord, NodeRecord, NodeState};
 use postern_planner::oldest_api_server;
 use postern_policy::Mode;
@@ -75,6 +76,7 @@ pub fn check_on_nodes(old: Option<&Cluster>, new: &Cluster, nodes: &[NodeRecord]
             return Err(format!("the name {name} is taken by a node of pool {pool}"));
         }
     }
+    check_network(old, new, nodes)?;
     let configured = || nodes.iter().filter(|node| node.state == NodeState::Configured);
     if (old.egress.mode == Mode::Bypass) != (new.egress.mode == Mode::Bypass) && configured().next().is_some() {
         let why = "their configs name a resolver";
@@ -106,6 +108,37 @@ pub fn check_on_nodes(old: Option<&Cluster>, new: &Cluster, nodes: &[NodeRecord]
         warnings.push("the ranges of pods or services change, and Kubernetes does not move those that exist".into());
     }
     Ok(warnings)
+}
+
+/// A Talos node that is outside `network.nodes` has no address for its kubelet or its etcd, and no route to the others.
+fn check_network(old: &Cluster, new: &Cluster, nodes: &[NodeRecord]) -> Result<(), String> {
+    let running = running_talos(nodes);
+    let mut cut_off =
+        running.filter(|node| address_in(new, node).is_none()).filter_map(|node| Some((node, address_in(old, node)?)));
+    let Some((NodeRecord { name, .. }, address)) = cut_off.next() else { return Ok(()) };
+    let others =
+        Some(cut_off.count()).filter(|more| *more > 0).map(|more| format!(" and {more} more")).unwrap_or_default();
+    Err(format!(
+        "`network.nodes` would no longer hold node {name} at {address}{others}, and that would cut them off; \
+         keep their range until they have moved or left"
+    ))
+}
+
+/// The hub cannot see the DHCP address of a node behind NAT. Returns the words that follow "this would".
+pub fn unseen_cut_off(old: &Cluster, new: &Cluster, nodes: &[NodeRecord]) -> Option<String> {
+    let lost = old.network.nodes.iter().find(|range| !new.network.nodes.iter().any(|kept| kept.contains(*range)))?;
+    let NodeRecord { name, .. } = running_talos(nodes).find(|node| address_in(old, node).is_none())?;
+    Some(format!("cut off any node in the part of {lost} that goes, and the hub does not know where {name} is"))
+}
+
+fn running_talos(nodes: &[NodeRecord]) -> impl Iterator<Item = &NodeRecord> {
+    nodes.iter().filter(|node| node.role != Role::Host && node.state.is_admitted())
+}
+
+/// The node's address, if that is within `network.nodes`.
+fn address_in(spec: &Cluster, node: &NodeRecord) -> Option<IpAddr> {
+    let address = node.addresses(spec).next();
+    address.filter(|address| spec.network.nodes.iter().any(|range| IpNet::from(*range).contains(address)))
 }
 
 fn place(spec: &Cluster) -> Option<(&str, &str)> {
@@ -156,16 +189,37 @@ mod tests {
     fn refusal(changes: &[(&str, &str)]) -> Option<String> {
         let old = ClusterRecord::new(postern_cluster::read(FILE).unwrap(), String::new(), Timestamp(0));
         let node = NodeRecord::new(&old.name, &old.spec.pools[0], Timestamp(0));
-        let mut node = NodeRecord { name: "one".into(), state: NodeState::Configured, ..node };
+        let mut node = NodeRecord {
+            name: "one".into(),
+            address: Some([10, 0, 5, 5].into()),
+            state: NodeState::Configured,
+            ..node
+        };
         node.progress.config = Some(Goal::new(&old, []).unwrap().config_for(&node));
         let new = changes.iter().fold(FILE.to_owned(), |file, (from, to)| file.replace(from, to));
         check_on_nodes(Some(&old.spec), &postern_cluster::read(&new).unwrap(), &[node]).err()
     }
 
     #[test]
+    fn a_narrower_network_asks_first_only_if_a_node_is_behind_nat() {
+        let spec = |range| postern_cluster::read(&FILE.replace("10.0.0.0/16", range)).unwrap();
+        let old = spec("10.0.0.0/16");
+        let asks = |range, address: [u8; 4]| {
+            let node = NodeRecord::new(&"c".into(), &old.pools[0], Timestamp(0));
+            let node = NodeRecord { address: Some(address.into()), state: NodeState::Configured, ..node };
+            unseen_cut_off(&old, &spec(range), &[node]).is_some()
+        };
+        assert!(asks("10.0.0.0/20", [192, 0, 2, 1]));
+        assert!(!asks("10.0.0.0/15", [192, 0, 2, 1]));
+        assert!(!asks("10.0.0.0/20", [10, 0, 5, 5]));
+    }
+
+    #[test]
     fn versions_move_one_step_at_a_time_and_talos_only_by_an_image_that_has_the_agent() {
         let (patch, image, kubernetes) = (("v1.12.6", "v1.12.7"), ("i:1", "i:2"), ("v1.30.1", "v1.31.0"));
-        for allowed in [&[patch, image][..], &[kubernetes], &[("v1.30.1", "v1.30.0")], &[image]] {
+        for allowed in
+            [&[patch, image][..], &[kubernetes], &[("v1.30.1", "v1.30.0")], &[image], &[("0.0/16", "0.0/20")]]
+        {
             assert_eq!(refusal(allowed), None);
         }
         for (changes, why) in [
@@ -175,6 +229,7 @@ mod tests {
             (&[("v1.12.6", "v1.13.0"), image, kubernetes], "change `kubernetes` first"),
             (&[("v1.30.1", "v1.32.0")], "let a v1.31 roll out first"),
             (&[("v1.12.6", "v1.11.0"), image, ("v1.30.1", "v1.29.0")], "no way back"),
+            (&[("0.0/16", "0.0/24")], "would no longer hold node one at 10.0.5.5, and"),
             (&[("name: one", "name: two")], "`postern nodes forget one` first"),
         ] {
             let refusal = refusal(changes).unwrap_or_default();

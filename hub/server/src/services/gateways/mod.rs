@@ -1,5 +1,6 @@
 //! Lets gateways in, lists them, and drains or removes one.
 
+mod alerts;
 mod session;
 mod updates;
 
@@ -17,10 +18,11 @@ use postern_os::random::new_id;
 use postern_proto::token::Kind;
 use postern_store::{FlowStore, GatewayRun, Store};
 pub use session::{FromGateway, GatewayHello, SelfReport};
-pub use updates::{GatewayUpdate, Peer, Sibling};
+pub use updates::{ClusterPolicy, GatewayUpdate, Peer, Sibling};
 
 use crate::base::error::{Error, Result};
 use crate::base::presence::{GatewayStatus, Presence};
+use crate::shared::attempt::Attempt;
 use crate::shared::fleet::Fleet;
 use crate::shared::join_tokens::use_token;
 use crate::shared::node_auth::NodeAuth;
@@ -40,6 +42,7 @@ pub struct Gateways {
     pub lost_records: Mutex<HashMap<GatewayId, u64>>,
     /// The alerts about denied registries that have been raised, so that a flood of denials writes nothing.
     pub raised_alerts: Mutex<HashSet<Alert>>,
+    pub sightings: Mutex<alerts::Sightings>,
 }
 
 pub struct GatewayView {
@@ -81,42 +84,47 @@ impl Gateways {
 
     /// Makes nodes prefer every other gateway, or with `undo`, stops that.
     pub async fn drain(&self, actor: &Actor, wanted: &str, undo: bool) -> Result<GatewayView> {
-        actor.require(Permission::ManageGateways)?;
-        let mut tx = self.store.write().await?;
-        let all = tx.gateways().await?;
-        let mut gateway = pick_gateway(&all, wanted)?;
-        if gateway.drained_at.is_some() != undo {
-            return Ok(self.view(gateway));
-        }
-        let can_take_over = |other: &GatewayRecord| {
-            let is_ready = self.presence.gateways.get(&other.id).is_some_and(|status| status.is_ready);
-            other.id != gateway.id && other.drained_at.is_none() && is_ready
+        let action = if undo { AuditAction::GatewayBackInUse } else { AuditAction::GatewayDrained };
+        let drain = async {
+            actor.require(Permission::ManageGateways)?;
+            let mut tx = self.store.write().await?;
+            let all = tx.gateways().await?;
+            let mut gateway = pick_gateway(&all, wanted)?;
+            if gateway.drained_at.is_some() != undo {
+                return Ok(self.view(gateway));
+            }
+            let can_take_over = |other: &GatewayRecord| {
+                let is_ready = self.presence.gateways.get(&other.id).is_some_and(|status| status.is_ready);
+                other.id != gateway.id && other.drained_at.is_none() && is_ready
+            };
+            if !undo && !all.iter().any(can_take_over) {
+                return Err(Error::Conflict(
+                    "no other gateway is connected and well, so its nodes could not move".into(),
+                ));
+            }
+            gateway.drained_at = (!undo).then(|| tx.now());
+            tx.save_gateway(&gateway).await?;
+            tx.audit(actor, action, &gateway.id, "");
+            tx.commit().await?;
+            Ok(self.view(gateway))
         };
-        if !undo && !all.iter().any(can_take_over) {
-            return Err(Error::Conflict("no other gateway is connected and well, so its nodes could not move".into()));
-        }
-        gateway.drained_at = (!undo).then(|| tx.now());
-        tx.save_gateway(&gateway).await?;
-        tx.audit(
-            actor,
-            if undo { AuditAction::GatewayBackInUse } else { AuditAction::GatewayDrained },
-            &gateway.id,
-            "",
-        );
-        tx.commit().await?;
-        Ok(self.view(gateway))
+        Attempt::new(&self.store, actor, action, wanted).run(drain).await
     }
 
     pub async fn remove(&self, actor: &Actor, wanted: &str) -> Result<GatewayView> {
-        actor.require(Permission::ManageGateways)?;
-        let mut tx = self.store.write().await?;
-        let gateway = pick_gateway(&tx.gateways().await?, wanted)?;
-        tx.delete_gateway(&gateway.id).await?;
-        tx.audit(actor, AuditAction::GatewayRemoved, &gateway.id, "");
-        tx.commit().await?;
-        // No run has this name.
-        self.close_flows_outside(&GatewayRun { gateway: gateway.id.clone(), run: "removed".into() }).await;
-        Ok(self.view(gateway))
+        let remove = async {
+            actor.require(Permission::ManageGateways)?;
+            let mut tx = self.store.write().await?;
+            let gateway = pick_gateway(&tx.gateways().await?, wanted)?;
+            tx.delete_gateway(&gateway.id).await?;
+            tx.resolve(&alerts::gateway_lost(&gateway.id)).await?;
+            tx.audit(actor, AuditAction::GatewayRemoved, &gateway.id, "");
+            tx.commit().await?;
+            // No run has this name.
+            self.close_flows_outside(&GatewayRun { gateway: gateway.id.clone(), run: "removed".into() }).await;
+            Ok(self.view(gateway))
+        };
+        Attempt::new(&self.store, actor, AuditAction::GatewayRemoved, wanted).run(remove).await
     }
 
     async fn close_flows_outside(&self, run: &GatewayRun) {

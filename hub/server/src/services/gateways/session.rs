@@ -1,12 +1,14 @@
 //! A connected gateway: its hello, its reports on itself, and its flow records.
 
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::time::Duration;
 
 use futures_util::{Stream, StreamExt};
 use postern_model::{Actor, AuditAction, ClusterName, GatewayId, GatewayRecord, NodeId};
 use postern_os::text::sanitize;
 use postern_proto::Flow;
 use postern_store::GatewayRun;
+use tokio::time::timeout;
 
 use super::{GatewayUpdate, Gateways};
 use crate::base::error::{Error, Result};
@@ -15,6 +17,8 @@ use crate::shared::outbox::Outbox;
 use crate::shared::policies::registry_denied;
 
 const LONGEST_KEY: usize = 256;
+/// A gateway sends a heartbeat each second.
+const LONGEST_SILENCE: Duration = Duration::from_secs(5);
 
 pub struct GatewayHello {
     pub wireguard_key: [u8; 32],
@@ -30,6 +34,7 @@ pub enum FromGateway {
     Status(SelfReport),
     /// With how many records the gateway has dropped since it started.
     Flows(Vec<Flow>, u64),
+    Heartbeat,
 }
 
 pub struct SelfReport {
@@ -38,6 +43,7 @@ pub struct SelfReport {
     pub live_nodes: Vec<NodeId>,
     pub open_flows: u64,
     pub addresses: Vec<Ipv4Addr>,
+    pub withheld_nodes: Vec<NodeId>,
 }
 
 impl Gateways {
@@ -101,15 +107,17 @@ impl Gateways {
         presence: &PresenceGuard<GatewayStatus>,
     ) {
         self.close_flows_outside(run).await;
-        while let Some(report) = inbox.next().await {
+        let mut has_a_heartbeat = false;
+        loop {
+            let report = match timeout(LONGEST_SILENCE, inbox.next()).await {
+                Ok(report) => report,
+                Err(_) if has_a_heartbeat => while_silent(presence, inbox.next()).await,
+                Err(_) => continue,
+            };
+            let Some(report) = report else { return };
             match report {
-                FromGateway::Status(SelfReport { is_ready, problem, mut live_nodes, open_flows, addresses }) => {
-                    live_nodes.sort_unstable();
-                    let problem = sanitize(&problem);
-                    presence.update(|status| {
-                        *status = GatewayStatus { is_ready, problem, live_nodes, open_flows, addresses, ..*status };
-                    });
-                }
+                FromGateway::Heartbeat => has_a_heartbeat = true,
+                FromGateway::Status(report) => presence.update(|status| report.write_into(status)),
                 FromGateway::Flows(flows, dropped) => {
                     self.alert_on_denied_registries(&flows).await;
                     // The session must go on after a failure, since it also carries revocations.
@@ -150,4 +158,28 @@ impl Gateways {
             }
         }
     }
+}
+
+impl SelfReport {
+    fn write_into(self, status: &mut GatewayStatus) {
+        let Self { is_ready, problem, mut live_nodes, open_flows, addresses, mut withheld_nodes } = self;
+        live_nodes.sort_unstable();
+        withheld_nodes.sort_unstable();
+        let problem = sanitize(&problem);
+        *status = GatewayStatus { is_ready, problem, live_nodes, open_flows, addresses, withheld_nodes, ..*status };
+    }
+}
+
+/// Shows the gateway as lost until `next_report` comes. Its connection stays, since it may only be slow.
+async fn while_silent<T>(presence: &PresenceGuard<GatewayStatus>, next_report: impl Future<Output = T>) -> T {
+    let mut before = GatewayStatus::default();
+    presence.update(|status| {
+        before = status.clone();
+        status.is_ready = false;
+        status.problem = Some("it has stopped answering".into());
+        status.live_nodes.clear();
+    });
+    let report = next_report.await;
+    presence.update(|status| *status = before);
+    report
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use postern_model::{ClusterName, ClusterRecord, GatewayId, GatewayRecord, NodeId, Timestamp, TunnelRange};
 use postern_policy::{Mode, Rule};
-use postern_store::{Change, Topic};
+use postern_store::{Change, Setting, Topic};
 
 use super::Gateways;
 use crate::base::error::{Error, Result};
@@ -17,16 +17,29 @@ use crate::shared::policies::egress_of;
 
 /// A gateway saves its state after each update, so a crowd of changes is sent together.
 const BETWEEN_UPDATES: Duration = Duration::from_millis(50);
+const BETWEEN_LOOKS_AT_A_RESTORE: Duration = Duration::from_secs(10 * 60);
 
 pub struct GatewayUpdate {
     pub tunnel_range: TunnelRange,
-    /// Each cluster's policy, as JSON.
-    pub policies: Vec<(ClusterName, String)>,
+    pub at: Timestamp,
+    /// When the backup was taken that the hub was restored from, while a gateway may know better than that.
+    pub restored_from: Option<Timestamp>,
+    pub policies: Vec<ClusterPolicy>,
     pub removed_clusters: Vec<ClusterName>,
+    /// The clusters whose policies cannot be sent. The gateway keeps what it has of them.
+    pub damaged_clusters: Vec<ClusterName>,
     pub peers: Vec<(NodeId, Peer)>,
     pub removed_peers: Vec<NodeId>,
     /// All the other gateways, if any has changed.
     pub siblings: Option<Vec<Sibling>>,
+}
+
+pub struct ClusterPolicy {
+    pub name: ClusterName,
+    /// As JSON.
+    pub egress: String,
+    /// Whether it is from the backup that the hub was restored from, and no admin has applied it since.
+    pub is_unconfirmed: bool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -35,6 +48,8 @@ pub struct Peer {
     pub cluster: ClusterName,
     pub public_key: [u8; 32],
     pub address: Ipv4Addr,
+    /// Whether it may have been cut off after that backup.
+    pub is_unconfirmed: bool,
 }
 
 #[derive(Clone, PartialEq)]
@@ -48,15 +63,36 @@ pub struct Sibling {
 struct SentState {
     /// What each policy was made from: its cluster's record, and its temporary rules.
     clusters: HashMap<ClusterName, (Arc<ClusterRecord>, Vec<Rule>)>,
+    unconfirmed: HashSet<ClusterName>,
     peers: HashMap<NodeId, Peer>,
     siblings: Option<Vec<Sibling>>,
 }
 
 impl Gateways {
+    /// Ends when an admin confirms a restored cluster, and when the hub's restore no longer counts. The gateway then
+    /// calls again, and is sent everything.
     pub(super) async fn send_updates(&self, id: &GatewayId, outbox: &Outbox<GatewayUpdate>) -> Result<()> {
+        tokio::select! {
+            ended = self.send_changes(id, outbox) => ended,
+            ended = self.end_of_restore() => ended,
+        }
+    }
+
+    async fn end_of_restore(&self) -> Result<()> {
+        if self.last_restore().await?.0.is_none() {
+            return std::future::pending().await;
+        }
+        while self.last_restore().await?.0.is_some() {
+            tokio::time::sleep(BETWEEN_LOOKS_AT_A_RESTORE).await;
+        }
+        Ok(())
+    }
+
+    async fn send_changes(&self, id: &GatewayId, outbox: &Outbox<GatewayUpdate>) -> Result<()> {
         let mut news = self.store.changes().subscribe(Topic::Anything);
         let journal = self.store.changes().journal();
         let mut sent = SentState::default();
+        let (restored_from, mut cut_off) = self.last_restore().await?;
         loop {
             let (changes, _) = journal.take();
             let update = {
@@ -64,7 +100,11 @@ impl Gateways {
                 if fleet.gateways().iter().all(|gateway| gateway.id != *id) {
                     return Err(Error::Unauthenticated("this gateway was removed".into()));
                 }
-                let mut update = GatewayUpdate::empty(self.tunnel_range);
+                if sent.unconfirmed.iter().any(|name| !is_unconfirmed(&fleet, name)) {
+                    return Ok(());
+                }
+                let mut update = GatewayUpdate::empty(self.tunnel_range, self.clock.now(), restored_from);
+                update.removed_peers.append(&mut cut_off);
                 sent.update_siblings(fleet.gateways(), id, &mut update);
                 if changes.iter().any(|change| matches!(change, Change::Cluster(_) | Change::Everything)) {
                     sent.update_clusters(&fleet, self.clock.now(), &mut update)?;
@@ -79,14 +119,30 @@ impl Gateways {
             let _ = news.changed().await;
         }
     }
+
+    /// The time of the backup that the hub was restored from, if gateways may still keep what is newer. They then keep
+    /// the peers that the hub does not name, so this also returns the nodes that must not be among those.
+    async fn last_restore(&self) -> Result<(Option<Timestamp>, Vec<NodeId>)> {
+        let awaits_an_admin = self.fleet.read().await?.clusters().any(|it| it.progress.restored_from.is_some());
+        let mut tx = self.store.read().await?;
+        let is_recent = tx.time_setting(Setting::TakesBackUntil).await?.is_some_and(|until| tx.now() < until);
+        let restored_from = tx.time_setting(Setting::RestoredFrom).await?.filter(|_| awaits_an_admin || is_recent);
+        let Some(time) = restored_from else { return Ok((None, Vec::new())) };
+        let mut cut_off = tx.forgotten_since(time).await?;
+        cut_off.extend(tx.all_nodes().await?.into_iter().filter(|node| node.state.is_final()).map(|node| node.id));
+        Ok((restored_from, cut_off))
+    }
 }
 
 impl GatewayUpdate {
-    fn empty(tunnel_range: TunnelRange) -> Self {
+    fn empty(tunnel_range: TunnelRange, at: Timestamp, restored_from: Option<Timestamp>) -> Self {
         Self {
             tunnel_range,
+            at,
+            restored_from,
             policies: Vec::new(),
             removed_clusters: Vec::new(),
+            damaged_clusters: Vec::new(),
             peers: Vec::new(),
             removed_peers: Vec::new(),
             siblings: None,
@@ -110,7 +166,8 @@ impl SentState {
     }
 
     fn update_clusters(&mut self, fleet: &FleetState, now: Timestamp, update: &mut GatewayUpdate) -> Result<()> {
-        let deleted = self.clusters.extract_if(|name, _| fleet.cluster(name).is_err());
+        update.damaged_clusters.extend(fleet.damaged_clusters().cloned());
+        let deleted = self.clusters.extract_if(|name, _| matches!(fleet.cluster(name), Err(Error::NotFound(_))));
         update.removed_clusters.extend(deleted.map(|(name, _)| name));
         for cluster in fleet.clusters() {
             let record = &cluster.record;
@@ -121,7 +178,10 @@ impl SentState {
             }
             let egress = egress_of(&record.spec, &temporary);
             if sent.is_none_or(|(old, rules)| egress_of(&old.spec, rules) != egress) {
-                update.policies.push((record.name.clone(), serde_json::to_string(&egress)?));
+                let is_unconfirmed = cluster.progress.restored_from.is_some();
+                self.unconfirmed.extend(is_unconfirmed.then(|| record.name.clone()));
+                let egress = serde_json::to_string(&egress)?;
+                update.policies.push(ClusterPolicy { name: record.name.clone(), egress, is_unconfirmed });
             }
             self.clusters.insert(record.name.clone(), (record.clone(), temporary));
         }
@@ -136,14 +196,15 @@ impl SentState {
             ids.extend(fleet.nodes(None).map(|node| node.id.clone()));
         }
         // A new policy may have turned the tunnel on or off.
-        for (cluster, _) in &update.policies {
-            ids.extend(fleet.nodes(Some(cluster)).map(|node| node.id.clone()));
+        for policy in &update.policies {
+            ids.extend(fleet.nodes(Some(&policy.name)).map(|node| node.id.clone()));
         }
         for change in changes {
             if let Change::Node { id, .. } = change {
                 ids.insert(id);
             }
         }
+        let keeps_its_own = update.restored_from.is_some() || fleet.damaged_clusters().next().is_some();
         for id in ids {
             match self.peer(fleet, &id) {
                 Some(peer) if self.peers.get(&id) != Some(&peer) => {
@@ -151,6 +212,9 @@ impl SentState {
                     update.peers.push((id, peer));
                 }
                 None if self.peers.remove(&id).is_some() => update.removed_peers.push(id),
+                None if keeps_its_own && fleet.node(&id).is_none_or(|it| it.state.is_final()) => {
+                    update.removed_peers.push(id);
+                }
                 _ => {}
             }
         }
@@ -164,6 +228,11 @@ impl SentState {
             cluster: node.cluster.clone(),
             public_key: node.wireguard_key?,
             address: node.tunnel_address?,
+            is_unconfirmed: node.progress.is_from_backup && self.unconfirmed.contains(&node.cluster),
         })
     }
+}
+
+fn is_unconfirmed(fleet: &FleetState, cluster: &ClusterName) -> bool {
+    fleet.cluster(cluster).is_ok_and(|cluster| cluster.progress.restored_from.is_some())
 }

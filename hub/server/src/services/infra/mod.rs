@@ -13,7 +13,7 @@ use postern_cloud::Clouds;
 use postern_cluster::Cluster;
 use postern_infra::Module;
 use postern_model::{
-    Actor, AuditAction, ClusterName, InfraRecord, Permission, Recipe, RunKind, RunRecord, StoredModule,
+    Actor, AuditAction, AuditOutcome, ClusterName, InfraRecord, Permission, Recipe, RunKind, RunRecord, StoredModule,
 };
 use postern_os::clock::Clock;
 use postern_store::{ReadTx, Store};
@@ -23,6 +23,7 @@ use self::run::{Job, Run, to_module, to_stored};
 use crate::base::error::{Error, Result};
 use crate::base::hub_directory::HubDirectory;
 use crate::base::keys::Keys;
+use crate::shared::attempt::Attempt;
 use crate::shared::infra_setup::{InfraSetup, OUTPUTS_KEPT};
 use crate::shared::peer_hubs::{PeerHubs, RunRequest};
 
@@ -63,6 +64,33 @@ impl InfraRuns {
 
     /// Starts a run at the hub that made the cluster's last run and so has its workspace, if that hub is running.
     pub async fn start(self: &Arc<Self>, actor: &Actor, request: RunRequest) -> Result<RunRecord> {
+        let plan = (request.kind == RunKind::Apply).then(|| format!("plan {}", request.plan));
+        let attempt = Attempt::new(&self.store, actor, AuditAction::of_run(request.kind), &request.cluster);
+        attempt.asking_for(plan).run(self.start_anywhere(actor, request)).await
+    }
+
+    /// Asks the run that is under way to stop, at whichever hub has it. OpenTofu first saves what it has done.
+    /// With a `number`, no other run is stopped.
+    pub async fn cancel(&self, actor: &Actor, cluster: &ClusterName, number: Option<u32>) -> Result<RunRecord> {
+        let cancel = async {
+            actor.require(Permission::RunInfra)?;
+            let mut tx = self.store.write().await?;
+            tx.cluster(cluster).await?;
+            let idle = || Error::Conflict(format!("no run of cluster {cluster} is under way"));
+            let mut run = tx.last_run(cluster).await?.filter(|run| run.end.is_none()).ok_or_else(idle)?;
+            if let Some(number) = number.filter(|number| *number != run.number) {
+                return Err(Error::Conflict(format!("run {number} has ended, and run {} is under way", run.number)));
+            }
+            run.cancelled_by = Some(actor.name().into());
+            tx.save_run(cluster, &run).await?;
+            tx.audit(actor, AuditAction::RunCancelled, cluster, &format!("run {}", run.number));
+            tx.commit().await?;
+            Ok(run)
+        };
+        Attempt::new(&self.store, actor, AuditAction::RunCancelled, cluster).run(cancel).await
+    }
+
+    async fn start_anywhere(self: &Arc<Self>, actor: &Actor, request: RunRequest) -> Result<RunRecord> {
         actor.require(Permission::RunInfra)?;
         let last = self.store.read().await?.last_run(&request.cluster).await?;
         match self.other_hub(last.and_then(|run| run.hub)).filter(|hub| self.hubs.is_running(*hub)) {
@@ -135,10 +163,20 @@ impl InfraRuns {
             changes: Vec::new(),
             replaces: Vec::new(),
             hub: self.store.database().map(|_| self.hubs.own.address),
+            cancelled_by: None,
         };
         tx.save_infra(name, &infra).await?;
         tx.save_run(name, &record).await?;
-        tx.audit(&actor, AuditAction::Infra(*kind), name, &format!("run {number}"));
+        let planned = tx.run(name, request.plan).await?.filter(|_| *kind == RunKind::Apply);
+        let changes = planned.map(|plan| plan.changes).unwrap_or_default();
+        tx.audit_lines(
+            AuditOutcome::Started,
+            &actor,
+            AuditAction::of_run(*kind),
+            name,
+            &format!("run {number}"),
+            &changes,
+        );
         tx.commit().await?;
 
         let stop = self.stop.subscribe();
@@ -160,6 +198,10 @@ impl InfraRuns {
         // A new plan takes the place of the last, and no plan is applied twice.
         let saved = if request.kind == RunKind::Drift { None } else { infra.plan.take() };
         match request.kind {
+            RunKind::Drift if infra.is_unfinished => Err(Error::Conflict(format!(
+                "the last apply did not finish, so drift cannot be told from what it left undone; \
+                 `postern infra plan {name}` shows both"
+            ))),
             RunKind::Drift => Ok(Job::Drift(applied.ok_or_else(unmade)?)),
             RunKind::Destroy => Ok(Job::Plan { recipe: applied.ok_or_else(unmade)?, destroys: true }),
             RunKind::Plan | RunKind::Upgrade => {
@@ -199,6 +241,7 @@ impl InfraRuns {
                     )));
                 }
                 infra.applied = Some(plan.recipe);
+                infra.is_unfinished = true;
                 Ok(Job::Apply { destroys: plan.destroys })
             }
         }
@@ -207,7 +250,9 @@ impl InfraRuns {
 
 async fn is_due_for_drift(tx: &mut ReadTx, cluster: &ClusterName, interval: i64) -> Result<bool> {
     let infra = tx.infra(cluster).await?;
-    let Some(run) = tx.last_run(cluster).await?.filter(|_| infra.applied.is_some()) else { return Ok(false) };
+    let Some(run) = tx.last_run(cluster).await?.filter(|_| infra.applied.is_some() && !infra.is_unfinished) else {
+        return Ok(false);
+    };
     let now = tx.now();
     let checked_at = if run.kind == RunKind::Drift { run.started_at } else { infra.checked_at };
     let is_quiet = run.end.is_some_and(|end| now - end.at >= interval.min(SECONDS_FOR_A_PERSON));

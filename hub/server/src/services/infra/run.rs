@@ -1,25 +1,33 @@
 //! One run, from taking on the role to storing how it ended.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::fs::File;
 use std::io::Write;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, bail};
 use postern_cloud::Bucket;
 use postern_cluster::{Infra, Role};
 use postern_infra::{Killed, Module, Tofu, Workspace};
 use postern_model::{
-    Actor, AuditAction, ClusterName, ClusterRecord, Formation, InfraRecord, Recipe, RunEnd, RunKind, RunRecord,
-    SavedPlan, StoredModule, cloud_scope,
+    Actor, AuditAction, ClusterName, ClusterRecord, Formation, InfraRecord, Recipe, RunEnd, RunRecord, SavedPlan,
+    StoredModule, cloud_scope,
 };
 use postern_proto::Backoff;
 use postern_store::WriteTx;
 use serde_json::Value;
 use tokio::sync::watch;
+use tokio::time::sleep;
 
 use super::InfraRuns;
 use crate::base::error::{Error, Result};
+
+/// A run's credentials last no longer.
+const LONGEST_RUN: Duration = Duration::from_secs(60 * 60);
+/// A cancellation comes through the store, since it may be asked of another hub.
+const BETWEEN_LOOKS: Duration = Duration::from_millis(500);
 
 pub struct Run {
     pub service: Arc<InfraRuns>,
@@ -52,9 +60,13 @@ enum Outcome {
 
 impl Run {
     pub async fn carry_out(mut self) {
-        let outcome = self.attempt().await;
+        let (halt, halted) = watch::channel(false);
+        let outcome = tokio::select! {
+            outcome = self.attempt(halted) => outcome,
+            never = self.halt_when_due(&halt) => match never {},
+        };
         let error = outcome.as_ref().err().map(|cause| format!("{cause:#}"));
-        let was_interrupted = outcome.as_ref().is_err_and(|cause| *self.stop.borrow() || cause.is::<Killed>());
+        let was_interrupted = outcome.as_ref().is_err_and(|cause| *halt.borrow() || cause.is::<Killed>());
         let cluster = self.cluster.spec.name.clone();
         let run = self.record.number;
         match &error {
@@ -75,24 +87,50 @@ impl Run {
         }
     }
 
-    async fn attempt(&self) -> anyhow::Result<Outcome> {
+    async fn halt_when_due(&self, halt: &watch::Sender<bool>) -> Infallible {
+        let cancelled = async {
+            while !self.cancelled_by().await.is_ok_and(|user| user.is_some()) {
+                sleep(BETWEEN_LOOKS).await;
+            }
+        };
+        let mut stop = self.stop.clone();
+        let why = tokio::select! {
+            _ = stop.wait_for(|stop| *stop) => "the hub is stopping",
+            () = cancelled => "the run was cancelled",
+            () = sleep(LONGEST_RUN) => "the run has taken an hour",
+        };
+        self.say(&format!("Stopping, since {why}"));
+        halt.send_replace(true);
+        std::future::pending().await
+    }
+
+    async fn cancelled_by(&self) -> Result<Option<String>> {
+        let stored = self.service.store.read().await?.run(&self.cluster.name, self.record.number).await?;
+        Ok(stored.and_then(|run| run.cancelled_by))
+    }
+
+    async fn attempt(&self, halted: watch::Receiver<bool>) -> anyhow::Result<Outcome> {
         let InfraRuns { setup, clouds, keys, .. } = &*self.service;
         let ClusterRecord { name, spec, .. } = &*self.cluster;
         let (infra, scope) = spec.infra.as_ref().zip(cloud_scope(spec)).context("its file has no `infra` section")?;
         let session = format!("postern-{name}-{}", self.record.number);
-        let token = self.service.web_identity_token().await?;
-        let account = clouds.get(scope.provider)?.assume(&scope, &setup.settings.role, &session, token).await?;
-        let bucket = account.state_bucket().await?;
         // Another hub's cluster of the same name is another cluster.
         let key = format!("clusters/{}/{name}.tfstate", keys.short_pin(12));
-        self.free_lock(&*bucket, &key).await?;
+        let prepare = async {
+            let token = self.service.web_identity_token().await?;
+            let account = clouds.get(scope.provider)?.assume(&scope, &setup.settings.role, &session, token).await?;
+            let bucket = account.state_bucket().await?;
+            self.free_lock(&*bucket, &key).await?;
+            Ok((account, bucket))
+        };
+        let (account, bucket) = unless_halted(halted.clone(), prepare).await?;
 
         let tofu = &Tofu {
             program: &setup.settings.tofu,
             account: &*account,
             provider_cache: &setup.provider_cache(),
             output: &self.output,
-            stop: self.stop.clone(),
+            stop: halted,
         };
         let [planning, comparing] = ["plan", "drift"].map(|dir| Workspace { tofu, dir: setup.folder(name).join(dir) });
         match &self.job {
@@ -157,14 +195,20 @@ impl Run {
         let name = &self.cluster.name;
         let mut tx = self.service.store.write().await?;
         let mut infra = tx.infra(name).await?;
+        self.record.cancelled_by = tx.run(name, self.record.number).await?.and_then(|run| run.cancelled_by);
         match outcome {
+            // The plan was made before the run heard of that, and must not be applied.
+            Some(Outcome::Planned(..)) if self.record.cancelled_by.is_some() => {
+                self.record.end =
+                    Some(RunEnd { at: tx.now(), was_interrupted: false, error: Some("it was stopped".into()) });
+            }
             Some(Outcome::Planned(plan, changes)) => {
                 self.record.changes = changes;
                 self.record.replaces.clone_from(&plan.replaces);
                 infra.plan = Some(plan);
             }
             Some(Outcome::Applied(outputs)) => {
-                infra = InfraRecord { outputs, drift: Vec::new(), checked_at: tx.now(), ..infra }
+                infra = InfraRecord { outputs, is_unfinished: false, drift: Vec::new(), checked_at: tx.now(), ..infra }
             }
             Some(Outcome::Compared(drift)) => {
                 self.record.changes.clone_from(&drift);
@@ -177,17 +221,20 @@ impl Run {
             None => {}
         }
         tx.save_infra(name, &infra).await?;
-        tx.save_run(name, &self.record).await?;
-        if self.record.kind == RunKind::Apply {
-            let detail = format!("run {} {}", self.record.number, self.record.state());
-            tx.audit(&Actor::Hub, AuditAction::ApplyEnded, name, &detail);
-        }
+        tx.end_run(name, &self.record).await?;
         Ok(tx.commit().await?)
     }
 
     fn say(&self, line: &str) {
         let _ = writeln!(&self.output, "{line}");
     }
+}
+
+async fn unless_halted<T>(
+    mut halted: watch::Receiver<bool>,
+    work: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    tokio::select! { done = work => done, _ = halted.wait_for(|halted| *halted) => bail!("it was stopped") }
 }
 
 /// Forgets the nodes whose groups were destroyed. If those held every control plane, the next apply makes a new cluster.

@@ -14,6 +14,7 @@ use super::removal::Line;
 use super::{NodeView, Nodes};
 use crate::base::error::{Error, Result};
 use crate::shared::approval::approve;
+use crate::shared::attempt::Attempt;
 use crate::shared::pick::pick_pool;
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
@@ -39,12 +40,38 @@ pub struct DecideRequest {
     pub reason: String,
 }
 
+impl Decision {
+    fn action(self) -> AuditAction {
+        match self {
+            Self::Approve => AuditAction::Approved,
+            Self::Reject => AuditAction::Rejected,
+            Self::Revoke => AuditAction::Revoked,
+            Self::Forget => AuditAction::Forgotten,
+            Self::Remove | Self::Replace => AuditAction::InLineToLeave,
+            Self::Keep => AuditAction::Kept,
+        }
+    }
+}
+
 impl Nodes {
     /// Changes every named node, or none. To repeat a decision changes nothing.
     pub async fn decide(&self, actor: &Actor, request: DecideRequest) -> Result<Vec<NodeView>> {
+        let mut named: Vec<String> = request.nodes.iter().map(|it| it.split('/').next().unwrap_or(it).into()).collect();
+        named.extend(request.pool.iter().map(|(cluster, pool)| format!("pool {pool} of cluster {cluster}")));
+        let subject = match (&named[..], &request.pool) {
+            ([only], None) => only.clone(),
+            (_, Some((cluster, _))) => cluster.to_string(),
+            (several, None) => format!("{} nodes", several.len()),
+        };
+        let attempt = Attempt::new(&self.store, actor, request.decision.action(), &subject).asking_for(named);
+        let nodes = attempt.run(self.carry_out(actor, request)).await?;
+        self.views(actor, nodes.into_iter().map(Into::into).collect()).await
+    }
+
+    async fn carry_out(&self, actor: &Actor, request: DecideRequest) -> Result<Vec<NodeRecord>> {
         actor.require(Permission::DecideOnNodes)?;
         let decision = request.decision;
-        if decision != Decision::Approve {
+        if !matches!(decision, Decision::Approve | Decision::Reject | Decision::Revoke) {
             actor.require(Permission::RemoveNodes)?;
         }
         if decision == Decision::Remove && !self.coordination.leads() {
@@ -79,7 +106,7 @@ impl Nodes {
         tx.commit().await?;
         let first_names: Vec<&str> = nodes.iter().take(10).map(|node| node.name.as_str()).collect();
         tracing::info!(nodes = first_names.join(" "), count = nodes.len(), by = actor.name(), %decision, "decided");
-        Ok(nodes.into_iter().map(|node| self.view(actor, node.into())).collect())
+        Ok(nodes)
     }
 
     async fn approve(&self, tx: &mut WriteTx, node: &mut NodeRecord, actor: &Actor, by_whom: &str) -> Result<()> {
@@ -141,6 +168,7 @@ async fn cut_off(
     actor: &Actor,
     by_whom: &str,
 ) -> Result<()> {
+    actor.require(Permission::CutOff(NodeKind::of(node)))?;
     if matches!(node.state, NodeState::Rejected | NodeState::Revoked) {
         return Ok(());
     }

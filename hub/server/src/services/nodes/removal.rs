@@ -96,7 +96,7 @@ impl Nodes {
     /// Forgets the nodes that left a week ago. This is for the leader.
     pub async fn prune_gone(&self) -> Result<()> {
         let mut tx = self.coordination.write_as_leader().await?;
-        let oldest = tx.now() - SECONDS_GONE_ARE_KEPT;
+        let oldest = tx.steady_time().await? - SECONDS_GONE_ARE_KEPT;
         for node in tx.gone_nodes().await? {
             if node.progress.departure.as_ref().is_none_or(|departure| departure.since < oldest) {
                 tx.forget_node(&node).await?;

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use postern_model::{
-    Actor, ChangeKind, ClusterProgress, ClusterRecord, Formation, NodeId, NodeProgress, NodeRecord, NodeState,
-    cloud_scope,
+    Actor, ChangeKind, ClusterProgress, ClusterRecord, Formation, NodeChange, NodeId, NodeProgress, NodeRecord,
+    NodeState, cloud_scope,
 };
 use postern_planner::{Action, Answer, Basis, Event, NodeError, Step};
 use tokio::time::{sleep, timeout};
@@ -93,7 +93,13 @@ impl Reconciler {
         let call = match action.clone() {
             Action::Terminate { shrinks } => return self.terminate(cluster, node, shrinks).await,
             Action::Sweep => return self.delete_nodes_that_are_gone(NodeRef::new(cluster, node)).await,
-            Action::Drain { via, name } => return self.call_via(cluster, &via, NodeCall::Drain { name }).await,
+            Action::Drain { via, name } | Action::DrainForChange { via, name, .. } => {
+                let departed = node.progress.departure.as_ref().map(|departure| departure.since);
+                let since =
+                    departed.or(node.progress.change.as_ref().map(|change| change.began_at)).unwrap_or_default();
+                return self.call_via(cluster, &via, NodeCall::Drain { name, since }).await;
+            }
+            Action::Uncordon { via, name } => return self.call_via(cluster, &via, NodeCall::Uncordon { name }).await,
             Action::DeleteNode { via, name, uid } => {
                 return self.call_via(cluster, &via, NodeCall::DeleteNode { name, uid }).await;
             }
@@ -117,19 +123,30 @@ impl Reconciler {
                 let at_first = || (progress.formation != Formation::Imported).then(Default::default);
                 NodeCall::ApplyManifests { applied: progress.manifests.clone().or_else(at_first) }
             }
-            Action::Begin(_) | Action::Repeat => self.change_of(cluster, node).await?,
+            Action::Begin(_) | Action::Repeat | Action::Proceed { .. } => return self.change(cluster, node).await,
             other => return Err(failed(format_args!("the step {other:?} has no call"))),
         };
         self.node_api.call(NodeRef::new(cluster, node), call).await
     }
 
-    /// The call that makes the change which the node's record names.
-    async fn change_of(&self, cluster: &Arc<ClusterRecord>, node: &NodeRecord) -> Result<NodeCall, NodeError> {
+    /// Makes the change which the node's record names, unless that would reboot a node that must be drained first.
+    async fn change(&self, cluster: &Arc<ClusterRecord>, node: &NodeRecord) -> Result<Answer, NodeError> {
+        let call = |call| self.node_api.call(NodeRef::new(cluster, node), call);
+
+        let drains =
+            cluster.spec.rollout.drain > 0 && node.progress.change.as_ref().is_some_and(NodeChange::awaits_a_drain);
         if let Some(installer) = installer(&node.progress) {
-            return Ok(NodeCall::Upgrade { installer: installer.into() });
+            return if drains {
+                Ok(Answer::NeedsDrain)
+            } else {
+                call(NodeCall::Upgrade { installer: installer.into() }).await
+            };
         }
-        let config = self.renderer.render(cluster.clone(), node.clone()).await.map_err(failed)?;
-        config.map(NodeCall::ApplyConfig).map_err(failed)
+        let config = self.renderer.render(cluster.clone(), node.clone()).await.map_err(failed)?.map_err(failed)?;
+        if drains && call(NodeCall::TryConfig(config.clone())).await? == Answer::Reboots {
+            return Ok(Answer::NeedsDrain);
+        }
+        call(NodeCall::ApplyConfig(config)).await
     }
 
     async fn call_via(&self, cluster: &ClusterRecord, via: &NodeId, call: NodeCall) -> Result<Answer, NodeError> {

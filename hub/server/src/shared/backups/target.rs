@@ -2,19 +2,23 @@
 //!
 //! Each is the file `FOLDER/TIME-OWNER.backup`, and its name is all that is known of it.
 
+use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Seek};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
+use std::sync::Arc;
 use std::time::UNIX_EPOCH;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use postern_cloud::{Bucket, Clouds, Provider};
 use postern_model::Timestamp;
+use postern_os::clock::Clock;
 use tokio::task::block_in_place;
 
 const ENDING: &str = ".backup";
+const SECONDS_CLOCKS_MAY_DIFFER: i64 = 5 * 60;
 
 #[derive(Clone, Debug)]
 pub enum BackupTarget {
@@ -26,9 +30,17 @@ pub enum BackupTarget {
     },
 }
 
+impl BackupTarget {
+    /// Where a hub with this data folder keeps its backups, unless it is told otherwise.
+    pub fn default_for(data_dir: &Path) -> io::Result<Self> {
+        Ok(Self::Folder(std::path::absolute(data_dir.join("backups"))?))
+    }
+}
+
 pub struct BackupFiles {
     pub target: BackupTarget,
     pub clouds: Clouds,
+    pub clock: Arc<dyn Clock>,
 }
 
 pub struct Backup {
@@ -71,7 +83,7 @@ impl FromStr for BackupTarget {
 }
 
 impl BackupFiles {
-    /// Newest first.
+    /// Newest first. A backup that is dated ahead was taken while a clock was wrong, and counts as the oldest.
     pub async fn list(&self, series: &Series) -> anyhow::Result<Vec<Backup>> {
         let folder = self.path(series, "");
         let files = match self.bucket().await? {
@@ -83,7 +95,7 @@ impl BackupFiles {
         };
         let describe = |(name, bytes): &(String, u64)| self.describe(series, name.strip_suffix(ENDING)?, *bytes);
         let mut backups: Vec<Backup> = files.iter().filter_map(describe).collect();
-        backups.sort_by(|one, other| other.id.cmp(&one.id));
+        backups.sort_by_cached_key(|backup| (self.is_dated_ahead(backup), Reverse(backup.id.clone())));
         Ok(backups)
     }
 
@@ -97,6 +109,10 @@ impl BackupFiles {
             id != "latest" || owners <= 1,
             "{folder} holds backups of {owners} owners, which an id's ending tells apart; name one"
         );
+        if let Some(Backup { id: ahead, .. }) = all.iter().find(|backup| id == "latest" && self.is_dated_ahead(backup))
+        {
+            bail!("backup {ahead} is dated ahead of this machine's clock, so the latest is not known; name one");
+        }
         let found = all.into_iter().find(|backup| backup.id == id || id == "latest");
         found.with_context(|| format!("there is no backup {id:?} in {folder}; `postern backups list` shows them"))
     }
@@ -132,6 +148,10 @@ impl BackupFiles {
             Some(bucket) => Ok(bucket.purge(&path).await?),
             None => fs::remove_file(&path).with_context(|| format!("cannot delete {path}")),
         }
+    }
+
+    fn is_dated_ahead(&self, backup: &Backup) -> bool {
+        backup.created_at > self.clock.now() + SECONDS_CLOCKS_MAY_DIFFER
     }
 
     /// `None` if `id` is not that of one of the series's backups.

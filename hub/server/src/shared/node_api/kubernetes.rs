@@ -1,5 +1,6 @@
 //! The few things that the hub asks of a Kubernetes API server.
 
+use postern_model::Timestamp;
 use std::collections::HashMap;
 
 use axum::http::{Request, StatusCode, Uri};
@@ -118,12 +119,13 @@ impl Kubernetes {
     }
 
     /// Cordons the Node, and asks once for each pod's eviction. Returns what still holds the drain up, if anything does.
-    pub async fn drain(&self, node: &str) -> Result<Option<String>, Error> {
+    pub async fn drain(&self, node: &str, since: Timestamp) -> Result<Option<String>, Error> {
         Api::<Node>::all(self.client.clone()).cordon(node).await?;
         let on_the_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
         let mut refused = None;
         let mut ending = None;
-        for pod in Api::<Pod>::all(self.client.clone()).list(&on_the_node).await?.into_iter().filter(is_evictable) {
+        let pods = Api::<Pod>::all(self.client.clone()).list(&on_the_node).await?;
+        for pod in pods.into_iter().filter(|pod| is_evictable(pod) && !came_past_the_cordon(pod, since)) {
             let title = format!("pod {}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
             match self.evict(&pod).await {
                 Ok(()) => ending = Some(format!("{title} is ending")),
@@ -133,6 +135,13 @@ impl Kubernetes {
             }
         }
         Ok(refused.or(ending))
+    }
+
+    pub async fn uncordon(&self, node: &str) -> Result<(), Error> {
+        match Api::<Node>::all(self.client.clone()).uncordon(node).await.map_err(Error::from) {
+            Err(Error::Refused(StatusCode::NOT_FOUND, _)) => Ok(()),
+            outcome => outcome.map(drop),
+        }
     }
 
     pub async fn delete_node(&self, name: &str, uid: &str) -> Result<(), Error> {
@@ -166,6 +175,7 @@ fn index(node: Node, nodes: &mut HashMap<String, KubeNode>) {
         ready: ready.status == "True",
         message: ready.message.unwrap_or_default(),
         kubelet: status.node_info.unwrap_or_default().kubelet_version,
+        is_cordoned: node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)),
     };
     for address in status.addresses.into_iter().flatten() {
         nodes.entry(address.address).or_insert_with(|| found.clone());
@@ -184,6 +194,33 @@ fn is_evictable(pod: &Pod) -> bool {
     !is_the_nodes && !matches!(phase, Some("Succeeded" | "Failed"))
 }
 
+/// A pod that tolerates the cordon may be put back on the node after each eviction, so it is evicted only once.
+fn came_past_the_cordon(pod: &Pod, since: Timestamp) -> bool {
+    let mut keys = pod.spec.iter().flat_map(|spec| spec.tolerations.iter().flatten()).map(|it| it.key.as_deref());
+    pod.creation_timestamp().is_some_and(|created| created.0.as_second() > since.0)
+        && keys.any(|key| matches!(key, None | Some("" | "node.kubernetes.io/unschedulable")))
+}
+
 fn only_with_uid(uid: String) -> DeleteParams {
     DeleteParams::default().preconditions(Preconditions { uid: Some(uid), resource_version: None })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn only_a_new_pod_that_tolerates_the_cordon_is_left_on_a_node() {
+        let is_left = |toleration, since| {
+            let metadata = json!({"creationTimestamp": "1970-01-01T00:01:40Z"});
+            let pod = json!({"metadata": metadata, "spec": {"containers": [], "tolerations": [toleration]}});
+            came_past_the_cordon(&serde_json::from_value(pod).unwrap(), Timestamp(since))
+        };
+        assert!(is_left(json!({"operator": "Exists"}), 99));
+        assert!(is_left(json!({"key": "node.kubernetes.io/unschedulable"}), 99));
+        assert!(!is_left(json!({"operator": "Exists"}), 100));
+        assert!(!is_left(json!({"key": "node.kubernetes.io/not-ready"}), 99));
+    }
 }

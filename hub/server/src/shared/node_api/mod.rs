@@ -4,14 +4,15 @@ mod client;
 mod kubernetes;
 mod manifests;
 mod relayed;
+mod snapshot;
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::Read;
+use std::io::{Read, Write};
 
 use async_trait::async_trait;
 pub use client::{CERTIFICATE_LIFE, Identity, NodeClient, first_to_answer, in_time};
 pub use kubernetes::API_SERVER_NAME;
-use postern_model::{ClusterRecord, NodeRecord};
+use postern_model::{ClusterRecord, NodeRecord, Timestamp};
 use postern_planner::{Answer, KubeNode, Member, NodeError, Observation};
 use secrecy::SecretString;
 
@@ -29,6 +30,14 @@ pub trait NodeApi: Send + Sync {
 
     /// What Kubernetes shows of the static pods on the Node `name`.
     async fn control_plane_pods(&self, via: NodeRef<'_>, name: &str) -> ControlPlanePods;
+
+    /// Writes a snapshot of etcd, from whichever of the control planes has a current one.
+    async fn etcd_snapshot(
+        &self,
+        cluster: &ClusterRecord,
+        control_planes: &[NodeRecord],
+        into: &mut (dyn Write + Send),
+    ) -> anyhow::Result<()>;
 
     /// An error means that the call may or may not have been carried out.
     async fn call(&self, node: NodeRef<'_>, call: NodeCall) -> Result<Answer, NodeError>;
@@ -52,6 +61,8 @@ pub enum NodeCall {
     /// Starts etcd, from a snapshot if there is one.
     Bootstrap(Option<Box<dyn Read + Send>>),
     ApplyConfig(SecretString),
+    /// Answers as `ApplyConfig` would, and changes nothing.
+    TryConfig(SecretString),
     Upgrade {
         installer: String,
     },
@@ -67,6 +78,11 @@ pub enum NodeCall {
     },
     /// Cordons a Node, and asks once for each pod's eviction.
     Drain {
+        name: String,
+        /// When the drain began.
+        since: Timestamp,
+    },
+    Uncordon {
         name: String,
     },
     /// Deletes only the Node with this `uid`, since a new machine may have registered under the name.

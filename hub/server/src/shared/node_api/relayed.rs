@@ -1,20 +1,20 @@
 //! The [`NodeApi`] of real nodes, through their agents' relays.
 
 use std::collections::{BTreeMap, HashMap};
-use std::io::Read;
+use std::io::{Read, Write};
 use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
 use postern_cluster::Role;
-use postern_model::Diagnostic;
+use postern_model::{ClusterRecord, Diagnostic, NodeRecord};
 use postern_os::hash::sha256_hex;
 use postern_os::text::sanitize;
 use postern_planner::{Answer, KubeNode, Member, NodeError, Observation, ServiceTrouble};
 use postern_talos::yaml;
 use postern_talos_api::client::{Client as Talos, Error as TalosError};
 use postern_talos_api::messages::{Data, EtcdMember, EtcdMemberStatus, Service};
-use secrecy::ExposeSecret;
+use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
 use tokio_stream::wrappers::ReceiverStream;
@@ -94,21 +94,21 @@ impl NodeApi for NodeClient {
         }
     }
 
+    async fn etcd_snapshot(
+        &self,
+        cluster: &ClusterRecord,
+        control_planes: &[NodeRecord],
+        into: &mut (dyn Write + Send),
+    ) -> anyhow::Result<()> {
+        self.fetch_snapshot(cluster, control_planes, into).await
+    }
+
     async fn call(&self, node: NodeRef<'_>, call: NodeCall) -> Result<Answer, NodeError> {
         let talos = async || self.talos(node).await.map(|(talos, _)| talos);
         match call {
             NodeCall::Bootstrap(snapshot) => bootstrap(&talos().await?, snapshot).await,
-            NodeCall::ApplyConfig(config) => match talos().await?.apply(config.expose_secret()).await {
-                // A config is checked whole before any of it is taken, so to ask again cannot help.
-                Err(TalosError::Refused { message, .. }) => {
-                    let quote = sanitize(&message).unwrap_or_default();
-                    Ok(Answer::Refused {
-                        why: Diagnostic::quoting("Talos refused the config", quote),
-                        is_invalid: true,
-                    })
-                }
-                outcome => Ok(if outcome.map_err(failed)? { Answer::Reboots } else { Answer::Done }),
-            },
+            NodeCall::ApplyConfig(config) => apply_config(&talos().await?, &config, false).await,
+            NodeCall::TryConfig(config) => apply_config(&talos().await?, &config, true).await,
             NodeCall::Upgrade { installer } => {
                 Ok(match answer(talos().await?.upgrade(&installer).await, Answer::Reboots)? {
                     Answer::Refused { why, is_invalid } => {
@@ -132,10 +132,14 @@ impl NodeApi for NodeClient {
             NodeCall::ApplyManifests { applied } => {
                 apply_manifests(&talos().await?, &self.kubernetes(node).await?, applied.as_ref()).await
             }
-            NodeCall::Drain { name } => Ok(match self.kubernetes(node).await?.drain(&name).await? {
+            NodeCall::Drain { name, since } => Ok(match self.kubernetes(node).await?.drain(&name, since).await? {
                 Some(why) => refused(&why, false),
                 None => Answer::Done,
             }),
+            NodeCall::Uncordon { name } => {
+                self.kubernetes(node).await?.uncordon(&name).await?;
+                Ok(Answer::Done)
+            }
             NodeCall::DeleteNode { name, uid } => {
                 self.kubernetes(node).await?.delete_node(&name, &uid).await?;
                 Ok(Answer::Done)
@@ -160,6 +164,17 @@ fn answer(outcome: Result<(), TalosError>, success: Answer) -> Result<Answer, No
 
 fn refused(why: &str, is_invalid: bool) -> Answer {
     Answer::Refused { why: sanitize(why).unwrap_or_default().into(), is_invalid }
+}
+
+async fn apply_config(talos: &Talos, config: &SecretString, dry_run: bool) -> Result<Answer, NodeError> {
+    match talos.apply(config.expose_secret(), dry_run).await {
+        // A config is checked whole before any of it is taken, so to ask again cannot help.
+        Err(TalosError::Refused { message, .. }) => {
+            let quote = sanitize(&message).unwrap_or_default();
+            Ok(Answer::Refused { why: Diagnostic::quoting("Talos refused the config", quote), is_invalid: true })
+        }
+        outcome => Ok(if outcome.map_err(failed)? { Answer::Reboots } else { Answer::Done }),
+    }
 }
 
 async fn bootstrap(talos: &Talos, snapshot: Option<Box<dyn Read + Send>>) -> Result<Answer, NodeError> {

@@ -75,6 +75,10 @@ impl Clock for TestClock {
 
 impl TestHub {
     pub async fn start() -> Self {
+        Self::start_with(|_| {}).await
+    }
+
+    pub async fn start_with(change: impl FnOnce(&mut Settings)) -> Self {
         let data = TempDir::new().unwrap();
         let clock = Arc::new(TestClock::default());
         let cloud = Arc::new(FakeCloud::new(clock.clone()));
@@ -84,7 +88,8 @@ impl TestHub {
             clock: clock.clone(),
             node_api: Some(nodes.clone()),
         };
-        let settings = settings(&data);
+        let mut settings = settings(&data);
+        change(&mut settings);
         let hub = Hub::open(&settings, Listeners::bind(&settings).unwrap(), dependencies).await.unwrap();
         let (node_address, pin) = hub.local_access().unwrap();
         let mut running = JoinSet::new();
@@ -106,6 +111,12 @@ impl TestHub {
 
     pub fn admin(&self) -> Operator {
         self.admin.clone()
+    }
+
+    pub async fn new_user(&self, name: &str, role: &str) -> Operator {
+        let user = self.admin().create_user(v1::User { name: name.into(), role: role.into() }).await.unwrap();
+        let channel = connect(&self.operator_address, self.pin).await.unwrap();
+        OperatorServiceClient::with_interceptor(channel, Bearer(user.into_inner().token.into()))
     }
 
     pub async fn apply(&self, file: &str) {
@@ -146,12 +157,14 @@ impl TestHub {
         self.admin().get_health(v1::ClusterName { name: "prod".into() }).await.unwrap().into_inner()
     }
 
+    /// No packet passes here, so the check of egress does not count.
+    pub async fn check_healthy(&self) -> Result<(), v1::Health> {
+        let health = self.health().await;
+        if health.checks.iter().all(|check| check.ok || check.name == "egress") { Ok(()) } else { Err(health) }
+    }
+
     pub async fn wait_until_healthy(&self) {
-        wait_for(async || {
-            let health = self.health().await;
-            if health.healthy { Ok(()) } else { Err(health) }
-        })
-        .await;
+        wait_for(async || self.check_healthy().await).await;
     }
 
     /// Checks that the caller and the operator are both told why.

@@ -3,6 +3,7 @@
 //! Like the real ones, they let a machine take over a Node object of its name, and keep a dead machine's etcd member.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::io::Write;
 use std::sync::Arc;
 
 use async_trait::async_trait;
@@ -10,6 +11,7 @@ use parking_lot::{Mutex, MutexGuard};
 use postern_cloud::InstanceId;
 use postern_cluster::Role;
 use postern_hub::{ControlPlanePods, NodeApi, NodeCall, NodeRef};
+use postern_model::{ClusterRecord, NodeRecord};
 use postern_planner::{Answer, KubeNode, Member, NodeError, Observation, ServiceTrouble};
 
 use super::FakeCloud;
@@ -129,13 +131,32 @@ impl NodeApi for FakeNodes {
         let object = |(name, owner): (&String, &InstanceId)| {
             let ready = self.cloud.is_running(owner);
             let kubelet = "v1.34.3".into();
-            (name.clone(), KubeNode { name: name.clone(), uid: owner.to_string(), ready, message: "".into(), kubelet })
+            (
+                name.clone(),
+                KubeNode {
+                    name: name.clone(),
+                    uid: owner.to_string(),
+                    ready,
+                    message: "".into(),
+                    kubelet,
+                    is_cordoned: false,
+                },
+            )
         };
         Ok(self.state().objects.iter().map(object).collect())
     }
 
     async fn control_plane_pods(&self, _: NodeRef<'_>, _: &str) -> ControlPlanePods {
         ControlPlanePods::default()
+    }
+
+    async fn etcd_snapshot(
+        &self,
+        _: &ClusterRecord,
+        _: &[NodeRecord],
+        into: &mut (dyn Write + Send),
+    ) -> anyhow::Result<()> {
+        Ok(write!(into, "{} members", self.members().map_err(anyhow::Error::msg)?.len())?)
     }
 
     async fn call(&self, node: NodeRef<'_>, call: NodeCall) -> Result<Answer, NodeError> {
@@ -146,14 +167,14 @@ impl NodeApi for FakeNodes {
             NodeCall::LeaveEtcd => state.remove_member(|owner, _| owner == id, "leaves"),
             NodeCall::RemoveMember(id) => state.remove_member(|_, member| member.id == id, "is removed from"),
             NodeCall::ApplyConfig(_) => state.history.push(format!("{} takes a config", node.node.name)),
-            NodeCall::Drain { name } => state.history.push(format!("{name} is drained")),
+            NodeCall::Drain { name, .. } => state.history.push(format!("{name} is drained")),
             NodeCall::DeleteNode { name, uid } => {
                 if state.objects.get(&name).is_some_and(|owner| owner.as_str() == uid) {
                     state.objects.remove(&name);
                     state.history.push(format!("{name} is deleted"));
                 }
             }
-            NodeCall::GrantAccess => {}
+            NodeCall::GrantAccess | NodeCall::TryConfig(_) | NodeCall::Uncordon { .. } => {}
             NodeCall::ApplyManifests { .. } => return Ok(Answer::Manifests(BTreeMap::new(), None)),
             NodeCall::Upgrade { .. } | NodeCall::Reboot | NodeCall::Reset => {
                 return Ok(Answer::Refused { why: "these nodes cannot reboot".into(), is_invalid: true });

@@ -1,13 +1,18 @@
 //! `postern health`: each part of a cluster by itself, and what is in the way.
 
+mod backups;
+mod egress;
+
 use std::collections::HashSet;
 
+pub use backups::{BackupReport, check_backups};
+pub use egress::{GatewayReport, check_egress};
 use postern_cloud::{InstanceId, Stage};
 use postern_cluster::Role;
 use postern_model::{Diagnostic, Formation, NodeState, RolloutStop, group_of};
 use postern_os::text::sanitize;
 
-use crate::world::{Node, World};
+use crate::world::{Node, NodeError, World};
 use crate::{bootstrap, departure, etcd, hook_replies, rollout};
 
 pub const PROBLEMS_SHOWN: usize = 20;
@@ -24,6 +29,8 @@ pub struct Check {
     pub summary: String,
     /// What is in the way, a line each.
     pub problems: Vec<Diagnostic>,
+    /// What a person should know, although the check may pass.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
@@ -35,6 +42,8 @@ pub enum CheckKind {
     Kubernetes,
     Ready,
     Rollout,
+    Egress,
+    Backups,
 }
 
 impl Health {
@@ -49,7 +58,7 @@ impl Check {
             problems.truncate(PROBLEMS_SHOWN);
             problems.push(format!("and {more} more").into());
         }
-        Self { kind, ok: problems.is_empty(), summary: summary.into(), problems }
+        Self { kind, ok: problems.is_empty(), summary: summary.into(), problems, warnings: Vec::new() }
     }
 
     fn failing_if(mut self, fails: bool) -> Self {
@@ -89,7 +98,7 @@ fn check_nodes(world: &World) -> Check {
             is_named.contains(record.name.as_str()) || (record.role == Role::ControlPlane && !has_control_plane)
         }
         _ if record.progress.departure.is_some() => false,
-        state => state.is_admitted() && (record.role != Role::Host || spec.talos.is_none()),
+        state => state.is_admitted(),
     };
     let expected: Vec<&Node> = world.nodes.iter().filter(is_expected).collect();
     let joined: HashSet<&str> = expected.iter().map(|node| node.record.name.as_str()).collect();
@@ -125,6 +134,10 @@ fn node_problem(world: &World, node: &Node) -> Option<Diagnostic> {
     let record = &node.record;
     Some(match record.state {
         NodeState::Pending => format!("it waits for `postern nodes approve {}`: {}", record.name, record.reason).into(),
+        // A stock WireGuard peer has no agent.
+        _ if record.role == Role::Host && record.enrolment_key.is_some() && !node.is_connected => {
+            NodeError::NotConnected.to_string().into()
+        }
         _ if record.role == Role::Host && node.has_way_out => return None,
         _ if record.role == Role::Host => "it has no tunnel".into(),
         NodeState::Approved if node.is_control_plane() && !record.progress.may_join => {
@@ -223,7 +236,8 @@ fn check_kubernetes(world: &World) -> Check {
 }
 
 fn check_ready(world: &World) -> Check {
-    let nodes: Vec<&Node> = world.nodes.iter().filter(|node| node.record.state == NodeState::Configured).collect();
+    let is_a_node = |node: &&Node| node.record.state == NodeState::Configured && node.record.role != Role::Host;
+    let nodes: Vec<&Node> = world.nodes.iter().filter(is_a_node).collect();
     let problem = |node: &&Node| match &node.in_kubernetes {
         Some(found) if found.ready => None,
         Some(found) => Some(about(&node.record.name, sanitize(&found.message).unwrap_or("it is not Ready".into()))),

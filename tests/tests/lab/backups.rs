@@ -176,11 +176,11 @@ fn a_damaged_cluster_raises_an_alert_and_the_hub_is_still_backed_up() {
 
 #[test]
 fn a_bucket_that_never_answers_gives_an_error() {
-    lab_test(&[], |lab| {
+    lab_test(&["moto_server"], |lab| {
+        let moto = Moto::start();
         let _silent = std::net::TcpListener::bind("10.10.0.1:9000").unwrap();
         lab.start_hub_with(|command| {
-            command.args(["--backup-to", "s3://safe"]).env("AWS_ENDPOINT_URL_S3", "http://10.10.0.1:9000");
-            command.env("AWS_REGION", "eu-west-1");
+            moto.direct(command).args(["--backup-to", "s3://safe"]).env("AWS_ENDPOINT_URL_S3", "http://10.10.0.1:9000");
         });
         assert_has(&lab.cli("backups list --hub").stderr, "the backups were not listed in 15 s");
     });

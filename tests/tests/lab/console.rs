@@ -157,7 +157,7 @@ fn a_page_offers_only_the_plan_that_it_shows_and_a_plan_that_deletes_asks() {
         lab.apply(&infra_runs::with_nat().replace("ami-0", "ami-1")).ok();
         lab.cli("--config other.yaml infra plan prod").ok();
         browser.click("button[value=apply]");
-        browser.wait_for("main", "run 3 left no plan, or that was applied or superseded");
+        browser.wait_for("main", "Run 3 left no plan, or that was applied or superseded");
 
         browser.open(&format!("{}/infra?cluster=prod&run=3", console.url));
         browser.click("#newer a");

@@ -71,21 +71,32 @@ const TIMES: &[&str] = &[
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=postern");
-    let files = ["flow", "node", "gateway", "operator", "hub"].map(|name| format!("postern/v1/{name}.proto"));
+    let files = ["flow", "node", "gateway", "operator", "hub"]
+        .map(|name| format!("postern/v1/{name}.proto"));
     let path = |message: &str| format!(".postern.v1.{message}");
 
-    let mut builder =
-        tonic_prost_build::configure().build_transport(false).btree_map(".").skip_debug(SECRET.iter().map(|m| path(m)));
-    builder = builder.enum_attribute(path("HubMessage.kind"), "#[allow(clippy::large_enum_variant)]");
+    let mut builder = tonic_prost_build::configure()
+        .build_transport(false)
+        .btree_map(".")
+        .skip_debug(SECRET.iter().map(|m| path(m)));
+    builder = builder.enum_attribute(
+        path("HubMessage.kind"),
+        "#[allow(clippy::large_enum_variant)]",
+    );
     for message in PRINTED {
         builder = builder.message_attribute(path(message), "#[derive(serde::Serialize)]");
         for field in TIMES {
-            builder =
-                builder.field_attribute(format!("{}.{field}", path(message)), r#"#[serde(serialize_with = "time")]"#);
+            builder = builder.field_attribute(
+                format!("{}.{field}", path(message)),
+                r#"#[serde(serialize_with = "time")]"#,
+            );
         }
     }
     let descriptors = protox::compile(files, ["."])?;
-    std::fs::write(Path::new(&std::env::var("OUT_DIR")?).join("wire.txt"), wire(&descriptors).concat())?;
+    std::fs::write(
+        Path::new(&std::env::var("OUT_DIR")?).join("wire.txt"),
+        wire(&descriptors).concat(),
+    )?;
     Ok(builder.compile_fds(descriptors)?)
 }
 
@@ -93,33 +104,66 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 fn wire(descriptors: &FileDescriptorSet) -> Vec<String> {
     let mut lines = Vec::new();
     for file in &descriptors.file {
-        for (service, method) in
-            file.service.iter().flat_map(|service| service.method.iter().map(move |it| (service, it)))
+        for (service, method) in file
+            .service
+            .iter()
+            .flat_map(|service| service.method.iter().map(move |it| (service, it)))
         {
-            let [sent, received] =
-                [method.client_streaming(), method.server_streaming()].map(|it| if it { "stream " } else { "" });
+            let [sent, received] = [method.client_streaming(), method.server_streaming()]
+                .map(|it| if it { "stream " } else { "" });
             let (name, input, output) = (method.name(), method.input_type(), method.output_type());
-            lines.push(format!("{}/{name} ({sent}{input}) {received}{output}\n", service.name()));
+            lines.push(format!(
+                "{}/{name} ({sent}{input}) {received}{output}\n",
+                service.name()
+            ));
         }
         describe("", &file.message_type, &file.enum_type, &mut lines);
     }
-    lines.iter().map(|line| line.replace(".postern.v1.", "")).collect()
+    lines
+        .iter()
+        .map(|line| line.replace(".postern.v1.", ""))
+        .collect()
 }
 
-fn describe(within: &str, messages: &[DescriptorProto], enums: &[EnumDescriptorProto], lines: &mut Vec<String>) {
-    for (it, value) in enums.iter().flat_map(|it| it.value.iter().map(move |value| (it, value))) {
-        lines.push(format!("{within}{}.{} = {}\n", it.name(), value.name(), value.number()));
+fn describe(
+    within: &str,
+    messages: &[DescriptorProto],
+    enums: &[EnumDescriptorProto],
+    lines: &mut Vec<String>,
+) {
+    for (it, value) in enums
+        .iter()
+        .flat_map(|it| it.value.iter().map(move |value| (it, value)))
+    {
+        lines.push(format!(
+            "{within}{}.{} = {}\n",
+            it.name(),
+            value.name(),
+            value.number()
+        ));
     }
     for message in messages {
         let within = format!("{within}{}.", message.name());
         for field in &message.field {
-            let kind = field.type_name.clone().unwrap_or_else(|| format!("{:?}", field.r#type()).to_lowercase());
+            let kind = field
+                .type_name
+                .clone()
+                .unwrap_or_else(|| format!("{:?}", field.r#type()).to_lowercase());
             let label = match field.oneof_index {
                 _ if field.proto3_optional() => "optional ".into(),
                 Some(index) => format!("{}: ", message.oneof_decl[index as usize].name()),
-                None => if field.label() == Label::Repeated { "repeated " } else { "" }.into(),
+                None => if field.label() == Label::Repeated {
+                    "repeated "
+                } else {
+                    ""
+                }
+                .into(),
             };
-            lines.push(format!("{within}{} = {} {label}{kind}\n", field.name(), field.number()));
+            lines.push(format!(
+                "{within}{} = {} {label}{kind}\n",
+                field.name(),
+                field.number()
+            ));
         }
         describe(&within, &message.nested_type, &message.enum_type, lines);
     }

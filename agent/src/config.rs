@@ -15,8 +15,10 @@ const RESTART_TIMEOUT: Duration = Duration::from_secs(60);
 pub async fn deliver(session: &Session<'_>, state: &Shared) -> anyhow::Result<Infallible> {
     let mut changes = state.subscribe();
     loop {
-        let revision =
-            changes.wait_for(|state| due(state).is_some()).await.map(|state| due(&state).map(str::to_owned))?;
+        let revision = changes
+            .wait_for(|state| due(state).is_some())
+            .await
+            .map(|state| due(&state).map(str::to_owned))?;
         let config = session.download_config().await?;
         tokio::select! {
             never = keep_applying(config, state) => match never {},
@@ -29,8 +31,11 @@ pub async fn deliver(session: &Session<'_>, state: &Shared) -> anyhow::Result<In
 
 /// The revision of the config to apply now, if any.
 fn due(state: &State) -> Option<&str> {
-    let assignment =
-        state.hub.as_ref().ok().filter(|assignment| assignment.tunnel.is_none() || state.tunnel_is_up())?;
+    let assignment = state
+        .hub
+        .as_ref()
+        .ok()
+        .filter(|assignment| assignment.tunnel.is_none() || state.tunnel_is_up())?;
     Some(assignment.config_revision.as_str()).filter(|revision| !revision.is_empty())
 }
 
@@ -39,9 +44,18 @@ async fn keep_applying(config: Vec<u8>, state: &Shared) -> Infallible {
     let mut backoff = Backoff::default();
     loop {
         let (progress, pause) = match maintenance::apply(config.clone()).await {
-            Ok(()) => ("waiting for Talos to take the config and restart the agent".into(), RESTART_TIMEOUT),
-            Err(cause @ ApplyError::Refused(_)) => (format!("waiting for another config: {cause}"), RESTART_TIMEOUT),
-            Err(cause) => (format!("waiting to apply the config: {cause}"), backoff.next_pause()),
+            Ok(()) => (
+                "waiting for Talos to take the config and restart the agent".into(),
+                RESTART_TIMEOUT,
+            ),
+            Err(cause @ ApplyError::Refused(_)) => (
+                format!("waiting for another config: {cause}"),
+                RESTART_TIMEOUT,
+            ),
+            Err(cause) => (
+                format!("waiting to apply the config: {cause}"),
+                backoff.next_pause(),
+            ),
         };
         state.send_modify(|state| state.config = Some(progress));
         tokio::time::sleep(pause).await;

@@ -29,8 +29,16 @@ impl Server {
         use io::ErrorKind::{QuotaExceeded, ReadOnlyFilesystem, StorageFull};
         let path = dir.join(SOCKET);
         let listener = match dir.remove(SOCKET).and_then(|()| UnixListener::bind(&path)) {
-            Err(cause) if matches!(cause.kind(), StorageFull | QuotaExceeded | ReadOnlyFilesystem) => {
-                tracing::error!("`status` and `down` will not work: cannot listen at {}: {cause}", path.display());
+            Err(cause)
+                if matches!(
+                    cause.kind(),
+                    StorageFull | QuotaExceeded | ReadOnlyFilesystem
+                ) =>
+            {
+                tracing::error!(
+                    "`status` and `down` will not work: cannot listen at {}: {cause}",
+                    path.display()
+                );
                 return Ok(Self(None));
             }
             listener => listener.with_context(|| format!("cannot listen at {}", path.display()))?,
@@ -41,12 +49,19 @@ impl Server {
 
     /// Answers `status`, until it is asked `down`.
     pub async fn serve(&self, state: &Shared) -> DownRequest {
-        let Some(listener) = &self.0 else { return std::future::pending().await };
+        let Some(listener) = &self.0 else {
+            return std::future::pending().await;
+        };
         loop {
-            let Ok((mut stream, _)) = listener.accept().await else { continue };
+            let Ok((mut stream, _)) = listener.accept().await else {
+                continue;
+            };
             let mut request = String::new();
-            let _ =
-                tokio::time::timeout(Duration::from_secs(1), (&mut stream).take(64).read_to_string(&mut request)).await;
+            let _ = tokio::time::timeout(
+                Duration::from_secs(1),
+                (&mut stream).take(64).read_to_string(&mut request),
+            )
+            .await;
             let answer = match request.as_str() {
                 "down" => return DownRequest(stream),
                 "status json" => format!("{:#}\n", report(&state.borrow())),
@@ -59,15 +74,22 @@ impl Server {
 
 impl DownRequest {
     pub async fn answer(mut self, outcome: anyhow::Result<()>) -> anyhow::Result<()> {
-        let answer = outcome.as_ref().map_or_else(|cause| format!("{cause:#}"), |()| DONE.into());
+        let answer = outcome
+            .as_ref()
+            .map_or_else(|cause| format!("{cause:#}"), |()| DONE.into());
         let _ = self.0.write_all(answer.as_bytes()).await;
         outcome
     }
 }
 
 pub async fn status(json: bool) -> anyhow::Result<String> {
-    let (dir, request) = (find_state_dir(), if json { "status json" } else { "status" });
-    ask(&dir, request).await?.with_context(|| format!("no agent is running with its state in {}", dir.display()))
+    let (dir, request) = (
+        find_state_dir(),
+        if json { "status json" } else { "status" },
+    );
+    ask(&dir, request)
+        .await?
+        .with_context(|| format!("no agent is running with its state in {}", dir.display()))
 }
 
 pub async fn down() -> anyhow::Result<String> {
@@ -83,17 +105,31 @@ pub async fn down() -> anyhow::Result<String> {
 /// A shell does not have the service's environment, so both usual places are tried.
 fn find_state_dir() -> PathBuf {
     let was_used = |dir: &PathBuf| dir.join(WIREGUARD_KEY).try_exists().unwrap_or(true);
-    let used = || [DEFAULT_STATE_DIR, HOST_STATE_DIR].map(PathBuf::from).into_iter().find(was_used);
-    state_dir().or_else(used).unwrap_or(DEFAULT_STATE_DIR.into())
+    let used = || {
+        [DEFAULT_STATE_DIR, HOST_STATE_DIR]
+            .map(PathBuf::from)
+            .into_iter()
+            .find(was_used)
+    };
+    state_dir()
+        .or_else(used)
+        .unwrap_or(DEFAULT_STATE_DIR.into())
 }
 
 /// `None` if no agent is running.
 async fn ask(dir: &std::path::Path, request: &str) -> anyhow::Result<Option<String>> {
     let mut stream = match UnixStream::connect(dir.join(SOCKET)).await {
-        Err(cause) if matches!(cause.kind(), io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused) => {
+        Err(cause)
+            if matches!(
+                cause.kind(),
+                io::ErrorKind::NotFound | io::ErrorKind::ConnectionRefused
+            ) =>
+        {
             return Ok(None);
         }
-        stream => stream.with_context(|| format!("cannot reach the agent in {}; are you root?", dir.display()))?,
+        stream => stream.with_context(|| {
+            format!("cannot reach the agent in {}; are you root?", dir.display())
+        })?,
     };
     stream.write_all(request.as_bytes()).await?;
     stream.shutdown().await?;
@@ -126,9 +162,15 @@ fn report(state: &State) -> serde_json::Value {
 }
 
 fn as_text(report: &serde_json::Value) -> String {
-    let fields = report.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null());
+    let fields = report
+        .as_object()
+        .into_iter()
+        .flatten()
+        .filter(|(_, value)| !value.is_null());
     let line = |(name, value): (&String, &serde_json::Value)| {
-        let value = value.as_str().map_or_else(|| value.to_string(), postern_os::text::printable);
+        let value = value
+            .as_str()
+            .map_or_else(|| value.to_string(), postern_os::text::printable);
         format!("{:24}{value}\n", name.replace('_', " "))
     };
     fields.map(line).collect()

@@ -8,8 +8,8 @@ use postern_os::hash::fingerprint;
 use postern_proto::enrolment::{EnrolmentKey, binding};
 use postern_proto::v1::node_service_client::NodeServiceClient;
 use postern_proto::v1::{
-    AgentMessage, Assignment, ChallengeReply, ChallengeRequest, EnrolRequest, GetConfigRequest, Hello, HubMessage,
-    Identity, agent_message, enrol_request, hub_message, identity,
+    AgentMessage, Assignment, ChallengeReply, ChallengeRequest, EnrolRequest, GetConfigRequest,
+    Hello, HubMessage, Identity, agent_message, enrol_request, hub_message, identity,
 };
 use postern_proto::{Backoff, MESSAGE_LIMIT, connect_one_of, describe};
 use secrecy::ExposeSecret;
@@ -37,20 +37,36 @@ pub struct Session<'a> {
     state: &'a Shared,
 }
 
-pub async fn stay_connected(settings: &Settings, dir: &StateDir, state: &Shared, log: &Log) -> Infallible {
+pub async fn stay_connected(
+    settings: &Settings,
+    dir: &StateDir,
+    state: &Shared,
+    log: &Log,
+) -> Infallible {
     let mut backoff = Backoff::default();
     loop {
         let attempt = async {
             let (&hub, channel) = connect_one_of(&settings.hubs, settings.pin).await?;
             let client = NodeServiceClient::new(channel);
-            let relays =
-                Relays { hub, pin: settings.pin, is_talos_node: settings.credential.is_some(), log: log.clone() };
-            Session { client: client.max_decoding_message_size(MESSAGE_LIMIT), settings, dir, state }
-                .run(&relays, &mut backoff)
-                .await
+            let relays = Relays {
+                hub,
+                pin: settings.pin,
+                is_talos_node: settings.credential.is_some(),
+                log: log.clone(),
+            };
+            Session {
+                client: client.max_decoding_message_size(MESSAGE_LIMIT),
+                settings,
+                dir,
+                state,
+            }
+            .run(&relays, &mut backoff)
+            .await
         };
         let Err::<Infallible, _>(cause) = attempt.await;
-        let why = cause.downcast_ref::<Status>().map_or_else(|| format!("{cause:#}"), describe);
+        let why = cause
+            .downcast_ref::<Status>()
+            .map_or_else(|| format!("{cause:#}"), describe);
         state.send_modify(|state| {
             state.hub = Err(why);
             state.config = None;
@@ -65,7 +81,9 @@ impl Session<'_> {
         let (outbox, mut inbox) = match self.attend(key.0).await {
             Err(cause)
                 if self.settings.credential.is_none()
-                    && cause.downcast_ref::<Status>().is_some_and(|status| status.code() == Code::NotFound) =>
+                    && cause
+                        .downcast_ref::<Status>()
+                        .is_some_and(|status| status.code() == Code::NotFound) =>
             {
                 self.state.send_modify(|state| state.wanted.cut_off());
                 self.enrol().await?;
@@ -86,7 +104,9 @@ impl Session<'_> {
                         *backoff = Backoff::default();
                         self.accept(assignment);
                     }
-                    Some(hub_message::Kind::OpenRelay(request)) => drop(open.spawn(relays.clone().open(request))),
+                    Some(hub_message::Kind::OpenRelay(request)) => {
+                        drop(open.spawn(relays.clone().open(request)))
+                    }
                     None => {}
                 }
                 while open.try_join_next().is_some() {}
@@ -94,22 +114,36 @@ impl Session<'_> {
             bail!("the hub closed the connection")
         };
         let report = watch_status_line(self.state, async |line| {
-            let _ = outbox.send(AgentMessage { kind: Some(agent_message::Kind::Status(line.into())) }).await;
+            let _ = outbox
+                .send(AgentMessage {
+                    kind: Some(agent_message::Kind::Status(line.into())),
+                })
+                .await;
         });
         let report_silence = async {
             let mut changes = self.state.subscribe();
             let mut is_silent = false;
             loop {
-                let _ = changes.wait_for(|state| state.gateway_is_silent() != is_silent).await;
+                let _ = changes
+                    .wait_for(|state| state.gateway_is_silent() != is_silent)
+                    .await;
                 is_silent = !is_silent;
-                let _ = outbox.send(AgentMessage { kind: Some(agent_message::Kind::GatewayIsSilent(is_silent)) }).await;
+                let _ = outbox
+                    .send(AgentMessage {
+                        kind: Some(agent_message::Kind::GatewayIsSilent(is_silent)),
+                    })
+                    .await;
             }
         };
         let warn_of_spot = async {
             if let Some(Proof::Aws(metadata_service)) = self.settings.proof {
                 aws::spot_notice(metadata_service).await;
                 tracing::warn!("EC2 is about to take this Spot instance away");
-                let _ = outbox.send(AgentMessage { kind: Some(agent_message::Kind::SpotNotice(true)) }).await;
+                let _ = outbox
+                    .send(AgentMessage {
+                        kind: Some(agent_message::Kind::SpotNotice(true)),
+                    })
+                    .await;
             }
             std::future::pending().await
         };
@@ -125,8 +159,16 @@ impl Session<'_> {
     }
 
     pub async fn download_config(&self) -> anyhow::Result<Vec<u8>> {
-        let request = GetConfigRequest { identity: Some(self.identity().await?) };
-        Ok(self.client.clone().get_config(request).await?.into_inner().yaml)
+        let request = GetConfigRequest {
+            identity: Some(self.identity().await?),
+        };
+        Ok(self
+            .client
+            .clone()
+            .get_config(request)
+            .await?
+            .into_inner()
+            .yaml)
     }
 
     fn accept(&self, assignment: Assignment) {
@@ -154,33 +196,59 @@ impl Session<'_> {
             voucher: self.voucher(),
         };
         let (outbox, messages) = mpsc::channel(1);
-        outbox.send(AgentMessage { kind: Some(agent_message::Kind::Hello(hello)) }).await?;
-        Ok((outbox, self.client.clone().attend(ReceiverStream::new(messages)).await?.into_inner()))
+        outbox
+            .send(AgentMessage {
+                kind: Some(agent_message::Kind::Hello(hello)),
+            })
+            .await?;
+        Ok((
+            outbox,
+            self.client
+                .clone()
+                .attend(ReceiverStream::new(messages))
+                .await?
+                .into_inner(),
+        ))
     }
 
     fn voucher(&self) -> String {
-        self.dir.read(VOUCHER).ok().flatten().and_then(|bytes| String::from_utf8(bytes).ok()).unwrap_or_default()
+        self.dir
+            .read(VOUCHER)
+            .ok()
+            .flatten()
+            .and_then(|bytes| String::from_utf8(bytes).ok())
+            .unwrap_or_default()
     }
 
     async fn enrol(&self) -> anyhow::Result<()> {
         let key = self.enrolment_key()?;
         let pin = &self.settings.pin;
-        let unprovable = "this machine has not enrolled; set POSTERN_TOKEN, or on EC2 POSTERN_PLATFORM=aws";
+        let unprovable =
+            "this machine has not enrolled; set POSTERN_TOKEN, or on EC2 POSTERN_PLATFORM=aws";
         let (challenge, proof) = match self.settings.proof.as_ref().context(unprovable)? {
-            Proof::Token(token) => {
-                (self.challenge("").await?, enrol_request::Proof::Token(token.expose_secret().into()))
-            }
+            Proof::Token(token) => (
+                self.challenge("").await?,
+                enrol_request::Proof::Token(token.expose_secret().into()),
+            ),
             Proof::Aws(metadata_service) => {
                 let identity = aws::Identity::fetch(*metadata_service).await?;
                 let challenge = self.challenge(&identity.region).await?;
-                let proof = identity.sign(&challenge, &binding(pin, &challenge.nonce, key.public()))?;
+                let proof =
+                    identity.sign(&challenge, &binding(pin, &challenge.nonce, key.public()))?;
                 (challenge, enrol_request::Proof::Aws(proof))
             }
         };
-        let hostname = std::fs::read_to_string("/proc/sys/kernel/hostname").unwrap_or_default().trim().into();
+        let hostname = std::fs::read_to_string("/proc/sys/kernel/hostname")
+            .unwrap_or_default()
+            .trim()
+            .into();
         self.client
             .clone()
-            .enrol(EnrolRequest { key: Some(key.prove(pin, &challenge.nonce)), proof: Some(proof), hostname })
+            .enrol(EnrolRequest {
+                key: Some(key.prove(pin, &challenge.nonce)),
+                proof: Some(proof),
+                hostname,
+            })
             .await?;
         Ok(())
     }
@@ -188,21 +256,30 @@ impl Session<'_> {
     async fn identity(&self) -> anyhow::Result<Identity> {
         let kind = match &self.settings.credential {
             Some(credential) => identity::Kind::Credential(credential.expose_secret().into()),
-            None => {
-                identity::Kind::Key(self.enrolment_key()?.prove(&self.settings.pin, &self.challenge("").await?.nonce))
-            }
+            None => identity::Kind::Key(
+                self.enrolment_key()?
+                    .prove(&self.settings.pin, &self.challenge("").await?.nonce),
+            ),
         };
         Ok(Identity { kind: Some(kind) })
     }
 
     async fn challenge(&self, aws_region: &str) -> anyhow::Result<ChallengeReply> {
-        Ok(self.client.clone().challenge(ChallengeRequest { aws_region: aws_region.into() }).await?.into_inner())
+        Ok(self
+            .client
+            .clone()
+            .challenge(ChallengeRequest {
+                aws_region: aws_region.into(),
+            })
+            .await?
+            .into_inner())
     }
 
     /// The key is on disk before the hub ever sees it, so a restarted agent is the same node.
     fn enrolment_key(&self) -> anyhow::Result<EnrolmentKey> {
         let key = EnrolmentKey::from_seed(&self.dir.key(ENROLMENT_KEY)?);
-        self.state.send_modify(|state| state.fingerprint = Some(fingerprint(key.public())));
+        self.state
+            .send_modify(|state| state.fingerprint = Some(fingerprint(key.public())));
         Ok(key)
     }
 }

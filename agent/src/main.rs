@@ -44,7 +44,10 @@ Settings:
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let arguments: Vec<String> = std::env::args_os().skip(1).map(|text| text.to_string_lossy().into()).collect();
+    let arguments: Vec<String> = std::env::args_os()
+        .skip(1)
+        .map(|text| text.to_string_lossy().into())
+        .collect();
     let outcome = match arguments.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [] => match Settings::from_environment() {
             Ok(settings) => run(settings).await.map(|()| String::new()),
@@ -55,9 +58,19 @@ async fn main() -> ExitCode {
         ["down"] => control::down().await,
         ["-h" | "--help" | "help"] | [_, "-h" | "--help"] => Ok(USAGE.into()),
         ["-V" | "--version"] => Ok(format!("postern-agent {}\n", env!("CARGO_PKG_VERSION"))),
-        _ => return fail(2, &anyhow::anyhow!("unknown arguments {arguments:?}; see `postern-agent --help`")),
+        _ => {
+            return fail(
+                2,
+                &anyhow::anyhow!("unknown arguments {arguments:?}; see `postern-agent --help`"),
+            );
+        }
     };
-    match outcome.and_then(|text| Ok(std::io::Write::write_all(&mut std::io::stdout(), text.as_bytes())?)) {
+    match outcome.and_then(|text| {
+        Ok(std::io::Write::write_all(
+            &mut std::io::stdout(),
+            text.as_bytes(),
+        )?)
+    }) {
         Ok(()) => ExitCode::SUCCESS,
         Err(cause) => fail(1, &cause),
     }

@@ -53,7 +53,11 @@ pub fn take_down(dir: &StateDir) -> anyhow::Result<()> {
 impl<'a> Network<'a> {
     /// Takes the first step, so that egress which should be closed is closed when this returns. A failure to close it
     /// shows in the state.
-    pub async fn start(settings: &'a Settings, dir: &'a StateDir, state: &'a Shared) -> anyhow::Result<Self> {
+    pub async fn start(
+        settings: &'a Settings,
+        dir: &'a StateDir,
+        state: &'a Shared,
+    ) -> anyhow::Result<Self> {
         let mut network = Self {
             settings,
             dir,
@@ -76,7 +80,10 @@ impl<'a> Network<'a> {
         loop {
             let wanted = self.step().await;
             let pause = match &self.state.borrow().tunnel {
-                Ok(Some(PeerStats { since_handshake: None, .. })) => Duration::from_millis(50),
+                Ok(Some(PeerStats {
+                    since_handshake: None,
+                    ..
+                })) => Duration::from_millis(50),
                 Ok(_) => Duration::from_secs(1),
                 Err(_) => backoff.next_pause(),
             };
@@ -92,18 +99,26 @@ impl<'a> Network<'a> {
     /// Does what is due, notes how the gateway is answering, and returns what it worked toward.
     async fn step(&mut self) -> WayOut {
         let wanted = self.state.borrow().wanted.clone();
-        let outcome = self.reconcile(&wanted).await.map_err(|cause| format!("{cause:#}"));
+        let outcome = self
+            .reconcile(&wanted)
+            .await
+            .map_err(|cause| format!("{cause:#}"));
         self.state.send_modify(|state| state.tunnel = outcome);
         wanted
     }
 
     async fn reconcile(&mut self, wanted: &WayOut) -> anyhow::Result<Option<PeerStats>> {
         // The value is taken, so that after any failure the whole set-up is done again.
-        let applied = self.applied.take().filter(|(applied, at)| applied == wanted && at.elapsed() < RENEW_INTERVAL);
+        let applied = self
+            .applied
+            .take()
+            .filter(|(applied, at)| applied == wanted && at.elapsed() < RENEW_INTERVAL);
         match (wanted, &self.layout) {
             (WayOut::Tunnel(_), Some(layout)) if applied.is_some() => {
                 if layout.mend()? {
-                    tracing::warn!("another program removed the tunnel's routes or firewall; they are back now");
+                    tracing::warn!(
+                        "another program removed the tunnel's routes or firewall; they are back now"
+                    );
                 }
             }
             (WayOut::Tunnel(settings), _) => self.set_up(settings).await?,
@@ -132,12 +147,21 @@ impl<'a> Network<'a> {
     async fn set_up(&mut self, settings: &TunnelSettings) -> anyhow::Result<()> {
         let (mut layout, mut gateways) =
             way_out::read(settings).context("the hub sent tunnel settings that make no sense")?;
-        let ends = self.settings.direct_servers().chain(gateways.iter().map(|(_, endpoint)| *endpoint));
+        let ends = self
+            .settings
+            .direct_servers()
+            .chain(gateways.iter().map(|(_, endpoint)| *endpoint));
         layout.direct.extend(ends.map(|end| IpNet::from(end.ip())));
 
-        let ipv4 = gateways.first().is_none_or(|(_, endpoint)| endpoint.is_ipv4());
+        let ipv4 = gateways
+            .first()
+            .is_none_or(|(_, endpoint)| endpoint.is_ipv4());
         gateways.retain(|(_, endpoint)| endpoint.is_ipv4() == ipv4);
-        let tunnel = match self.tunnel.take().filter(|(_, is_ipv4)| *is_ipv4 == ipv4 && node::is_set_up()) {
+        let tunnel = match self
+            .tunnel
+            .take()
+            .filter(|(_, is_ipv4)| *is_ipv4 == ipv4 && node::is_set_up())
+        {
             Some((running, _)) => running,
             None => self.start_tunnel(ipv4)?,
         };
@@ -150,7 +174,9 @@ impl<'a> Network<'a> {
             }
             node::set_src_valid_mark(links, true)?;
         }
-        let told = tunnel.with(move |engine| engine.set_gateways(&gateways)).await;
+        let told = tunnel
+            .with(move |engine| engine.set_gateways(&gateways))
+            .await;
         Ok(told.map(drop).inspect_err(|_| self.tunnel = None)?)
     }
 
@@ -162,17 +188,27 @@ impl<'a> Network<'a> {
             _ => self.dir.write(TUNNEL_SETTINGS, &settings.encode_to_vec()),
         };
         if let (Err(cause), false) = (&saved, self.is_unsaved) {
-            tracing::error!("cannot save the tunnel's settings, so a restart would begin with older ones: {cause}");
+            tracing::error!(
+                "cannot save the tunnel's settings, so a restart would begin with older ones: {cause}"
+            );
         }
         self.is_unsaved = saved.is_err();
     }
 
     fn start_tunnel(&self, ipv4: bool) -> anyhow::Result<Tunnel<Unfiltered>> {
-        let any: IpAddr = if ipv4 { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let any: IpAddr = if ipv4 {
+            Ipv4Addr::UNSPECIFIED.into()
+        } else {
+            Ipv6Addr::UNSPECIFIED.into()
+        };
         let socket = Socket::bind((any, 0).into()).context("cannot open a UDP socket")?;
         let tun = Tun::open(node::DEVICE)?;
         tun.persist()?;
-        Ok(Tunnel::start(vec![(tun, socket)], self.state.borrow().wireguard_key.clone(), || Ok(Unfiltered))?)
+        Ok(Tunnel::start(
+            vec![(tun, socket)],
+            self.state.borrow().wireguard_key.clone(),
+            || Ok(Unfiltered),
+        )?)
     }
 
     /// Replaces the WireGuard key if no gateway has answered it for too long, but only while the hub is there to pass
@@ -181,7 +217,12 @@ impl<'a> Network<'a> {
         self.key_is_good |= gateway.is_some_and(|gateway| gateway.since_handshake.is_some());
         if self.key_is_good || gateway.is_none() || self.state.borrow().hub.is_err() {
             self.calling_since = None;
-        } else if self.calling_since.get_or_insert_with(Instant::now).elapsed() > NEW_KEY_AFTER {
+        } else if self
+            .calling_since
+            .get_or_insert_with(Instant::now)
+            .elapsed()
+            > NEW_KEY_AFTER
+        {
             let key = PrivateKey::from_bytes(self.dir.renew_key(WIREGUARD_KEY)?);
             self.state.send_modify(|state| state.wireguard_key = key);
             self.tunnel = None;
@@ -193,5 +234,10 @@ impl<'a> Network<'a> {
 }
 
 fn changed_links(dir: &StateDir) -> anyhow::Result<Vec<String>> {
-    Ok(String::from_utf8_lossy(&dir.read(CHANGED_LINKS)?.unwrap_or_default()).lines().map(str::to_owned).collect())
+    Ok(
+        String::from_utf8_lossy(&dir.read(CHANGED_LINKS)?.unwrap_or_default())
+            .lines()
+            .map(str::to_owned)
+            .collect(),
+    )
 }

@@ -22,18 +22,29 @@ pub struct Relays {
     pub log: crate::log::Log,
 }
 
-type Ends = (Box<dyn AsyncRead + Send + Unpin>, Box<dyn AsyncWrite + Send + Unpin>);
+type Ends = (
+    Box<dyn AsyncRead + Send + Unpin>,
+    Box<dyn AsyncWrite + Send + Unpin>,
+);
 
 impl Relays {
     pub async fn open(self, request: OpenRelay) -> anyhow::Result<()> {
         let ends = self.connect_to(request.target()).await;
         let (outbox, frames) = mpsc::channel(1);
         outbox
-            .send(RelayFrame { data: request.ticket, error: ends.as_ref().err().cloned().unwrap_or_default() })
+            .send(RelayFrame {
+                data: request.ticket,
+                error: ends.as_ref().err().cloned().unwrap_or_default(),
+            })
             .await?;
         let mut client = NodeServiceClient::new(connect(&self.hub.to_string(), self.pin).await?);
-        let mut inbox = client.relay(ReceiverStream::new(frames)).await?.into_inner();
-        let Ok((mut reader, mut writer)) = ends else { return Ok(()) };
+        let mut inbox = client
+            .relay(ReceiverStream::new(frames))
+            .await?
+            .into_inner();
+        let Ok((mut reader, mut writer)) = ends else {
+            return Ok(());
+        };
 
         let send = async move {
             while let Some(frame) = relay::next_frame(&mut reader).await {
@@ -49,13 +60,19 @@ impl Relays {
 
     async fn connect_to(&self, target: RelayTarget) -> Result<Ends, String> {
         let port = match target {
-            RelayTarget::Log => return Ok((Box::new(Cursor::new(self.log.recent())), Box::new(io::sink()))),
+            RelayTarget::Log => {
+                return Ok((
+                    Box::new(Cursor::new(self.log.recent())),
+                    Box::new(io::sink()),
+                ));
+            }
             RelayTarget::Talos if self.is_talos_node => API_PORT,
             RelayTarget::Kubernetes if self.is_talos_node => KUBERNETES_PORT,
             _ => return Err("this agent does not relay to that".into()),
         };
         let stream = TcpStream::connect((Ipv4Addr::LOCALHOST, port)).await;
-        let stream = stream.map_err(|cause| format!("nothing answers on its port {port}: {}", cause.kind()))?;
+        let stream = stream
+            .map_err(|cause| format!("nothing answers on its port {port}: {}", cause.kind()))?;
         let _ = stream.set_nodelay(true);
         let (reader, writer) = stream.into_split();
         Ok((Box::new(reader), Box::new(writer)))

@@ -30,31 +30,48 @@ pub enum Proof {
 
 impl Settings {
     pub fn from_environment() -> anyhow::Result<Self> {
-        let required =
-            |name: &str| variable(name).with_context(|| format!("{name} is not set; `postern user-data` prints it"));
-        let hub =
-            |text: &str| text.trim().parse().ok().with_context(|| format!("POSTERN_HUB: {text:?} is not IP:PORT"));
+        let required = |name: &str| {
+            variable(name)
+                .with_context(|| format!("{name} is not set; `postern user-data` prints it"))
+        };
+        let hub = |text: &str| {
+            text.trim()
+                .parse()
+                .ok()
+                .with_context(|| format!("POSTERN_HUB: {text:?} is not IP:PORT"))
+        };
         let proof = match (
-            variable("POSTERN_PLATFORM").map(|name| name.to_lowercase()).as_deref(),
+            variable("POSTERN_PLATFORM")
+                .map(|name| name.to_lowercase())
+                .as_deref(),
             variable("POSTERN_TOKEN"),
         ) {
             (None, token) => token.map(|token| Proof::Token(token.into())),
             (Some("aws"), None) => Some(Proof::Aws(metadata_service()?)),
             (Some("aws"), Some(_)) => bail!("set POSTERN_PLATFORM=aws or POSTERN_TOKEN, not both"),
             (Some(other), _) => {
-                bail!("POSTERN_PLATFORM: {other:?} is unknown; off AWS leave it unset, and set POSTERN_TOKEN")
+                bail!(
+                    "POSTERN_PLATFORM: {other:?} is unknown; off AWS leave it unset, and set POSTERN_TOKEN"
+                )
             }
         };
         let credential = variable("POSTERN_CREDENTIAL");
         let way_out = match variable("POSTERN_DIRECT") {
             Some(direct) => WayOut::parse(&direct).context("POSTERN_DIRECT")?,
             // A Talos node with no config needs only the hub. A node with a config would lose its cluster.
-            None if credential.is_none() && variable("POSTERN_OS").as_deref() == Some("talos") => WayOut::closed(),
+            None if credential.is_none() && variable("POSTERN_OS").as_deref() == Some("talos") => {
+                WayOut::closed()
+            }
             None => WayOut::Untouched,
         };
         Ok(Self {
-            hubs: required("POSTERN_HUB")?.split(',').map(hub).collect::<Result<_, _>>()?,
-            pin: required("POSTERN_HUB_PIN")?.parse().context("POSTERN_HUB_PIN")?,
+            hubs: required("POSTERN_HUB")?
+                .split(',')
+                .map(hub)
+                .collect::<Result<_, _>>()?,
+            pin: required("POSTERN_HUB_PIN")?
+                .parse()
+                .context("POSTERN_HUB_PIN")?,
             proof,
             credential: credential.map(Into::into),
             way_out,
@@ -64,7 +81,11 @@ impl Settings {
 
     /// The hubs and the metadata service, which the agent reaches with no tunnel.
     pub fn direct_servers(&self) -> impl Iterator<Item = SocketAddr> {
-        let metadata_service = if let Some(Proof::Aws(address)) = self.proof { Some(address) } else { None };
+        let metadata_service = if let Some(Proof::Aws(address)) = self.proof {
+            Some(address)
+        } else {
+            None
+        };
         self.hubs.iter().copied().chain(metadata_service)
     }
 }
@@ -75,14 +96,22 @@ pub fn state_dir() -> Option<PathBuf> {
 
 /// A variable's value. It is trimmed, since an environment file saved with CRLF leaves a `\r` on each value.
 fn variable(name: &str) -> Option<String> {
-    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned()).filter(|value| !value.is_empty())
+    Some(std::env::var_os(name)?.to_string_lossy().trim().to_owned())
+        .filter(|value| !value.is_empty())
 }
 
 /// The metadata service's address. The variable is the one that AWS's SDKs read, as for the service's IPv6 address.
 fn metadata_service() -> anyhow::Result<SocketAddr> {
     const NAME: &str = "AWS_EC2_METADATA_SERVICE_ENDPOINT";
     let url = variable(NAME).unwrap_or("http://169.254.169.254".into());
-    let authority = url.strip_prefix("http://").unwrap_or(&url).trim_end_matches('/');
-    let address = authority.parse().or_else(|_| format!("{authority}:80").parse());
-    address.ok().with_context(|| format!("{NAME}: {url:?} is not http://IP[:PORT]"))
+    let authority = url
+        .strip_prefix("http://")
+        .unwrap_or(&url)
+        .trim_end_matches('/');
+    let address = authority
+        .parse()
+        .or_else(|_| format!("{authority}:80").parse());
+    address
+        .ok()
+        .with_context(|| format!("{NAME}: {url:?} is not http://IP[:PORT]"))
 }

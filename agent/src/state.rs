@@ -36,30 +36,57 @@ impl State {
             fingerprint: None,
             hub: Err("connecting".into()),
             // What the hub last said is newer than the settings.
-            wanted: dir.read(TUNNEL_SETTINGS)?.map_or_else(|| settings.way_out.clone(), |saved| WayOut::decode(&saved)),
+            wanted: dir
+                .read(TUNNEL_SETTINGS)?
+                .map_or_else(|| settings.way_out.clone(), |saved| WayOut::decode(&saved)),
             tunnel: Ok(None),
             config: None,
         })
     }
 
     pub fn tunnel_is_up(&self) -> bool {
-        matches!(self.tunnel, Ok(Some(PeerStats { since_handshake: Some(_), is_silent: false, .. })))
+        matches!(
+            self.tunnel,
+            Ok(Some(PeerStats {
+                since_handshake: Some(_),
+                is_silent: false,
+                ..
+            }))
+        )
     }
 
     pub fn gateway_is_silent(&self) -> bool {
-        matches!(self.tunnel, Ok(Some(PeerStats { is_silent: true, .. })))
+        matches!(
+            self.tunnel,
+            Ok(Some(PeerStats {
+                is_silent: true,
+                ..
+            }))
+        )
     }
 
     pub fn line(&self) -> String {
         let line = match &self.hub {
-            Err(why) if self.tunnel_is_up() => format!("the tunnel is up; waiting for the hub: {why}"),
+            Err(why) if self.tunnel_is_up() => {
+                format!("the tunnel is up; waiting for the hub: {why}")
+            }
             Err(why) => format!("waiting for the hub: {why}"),
-            Ok(Assignment { name, state, reason, .. }) if state == "pending" => {
+            Ok(Assignment {
+                name,
+                state,
+                reason,
+                ..
+            }) if state == "pending" => {
                 let fingerprint = self.fingerprint.as_deref().unwrap_or("unknown");
-                format!("waiting for approval ({reason}); fingerprint {fingerprint}; run: postern nodes approve {name}")
+                format!(
+                    "waiting for approval ({reason}); fingerprint {fingerprint}; run: postern nodes approve {name}"
+                )
             }
             Ok(assignment) if !assignment.is_admitted() => {
-                format!("{} is {}, and has no tunnel ({})", assignment.name, assignment.state, assignment.reason)
+                format!(
+                    "{} is {}, and has no tunnel ({})",
+                    assignment.name, assignment.state, assignment.reason
+                )
             }
             Ok(assignment) => self.line_when_admitted(assignment),
         };
@@ -75,11 +102,17 @@ impl State {
         match (tunnel, &self.tunnel, &self.config) {
             (_, Err(why), _) => format!("waiting to set the tunnel up: {why}"),
             (Some(tunnel), ..) if !self.tunnel_is_up() => match tunnel.gateways.first() {
-                Some(gateway) => format!("waiting for a handshake with the gateway at UDP {}", gateway.endpoint),
+                Some(gateway) => format!(
+                    "waiting for a handshake with the gateway at UDP {}",
+                    gateway.endpoint
+                ),
                 None => "waiting for a gateway to connect to the hub".into(),
             },
             (.., Some(progress)) => progress.clone(),
-            (Some(tunnel), ..) => format!("{name} is up at {}; its resolver is {}", tunnel.address, tunnel.resolver),
+            (Some(tunnel), ..) => format!(
+                "{name} is up at {}; its resolver is {}",
+                tunnel.address, tunnel.resolver
+            ),
             (None, ..) => format!("{name} is up, with no tunnel: its cluster bypasses the gateway"),
         }
     }

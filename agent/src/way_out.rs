@@ -33,14 +33,26 @@ impl WayOut {
         if direct.eq_ignore_ascii_case(ALL_DIRECT) {
             return Ok(Self::Open);
         }
-        let range = |text: &str| text.trim().parse::<IpNet>().with_context(|| format!("{text:?} is not a range"));
-        let ranges = direct.split(',').map(|text| Ok(range(text)?.to_string())).collect::<anyhow::Result<_>>()?;
-        Ok(Self::Tunnel(TunnelSettings { direct: ranges, ..TunnelSettings::default() }))
+        let range = |text: &str| {
+            text.trim()
+                .parse::<IpNet>()
+                .with_context(|| format!("{text:?} is not a range"))
+        };
+        let ranges = direct
+            .split(',')
+            .map(|text| Ok(range(text)?.to_string()))
+            .collect::<anyhow::Result<_>>()?;
+        Ok(Self::Tunnel(TunnelSettings {
+            direct: ranges,
+            ..TunnelSettings::default()
+        }))
     }
 
     /// A file that is damaged still shows that the machine was not open.
     pub fn decode(saved: &[u8]) -> Self {
-        let settings = TunnelSettings::decode(saved).ok().filter(|settings| read(settings).is_some());
+        let settings = TunnelSettings::decode(saved)
+            .ok()
+            .filter(|settings| read(settings).is_some());
         settings.map_or_else(Self::closed, Self::Tunnel)
     }
 
@@ -83,9 +95,17 @@ impl WayOut {
 pub fn read(settings: &TunnelSettings) -> Option<(Layout, Vec<Gateway>)> {
     let address = Some(&settings.address).filter(|address| !address.is_empty());
     let address: Option<Ipv4Addr> = address.map(|address| address.parse()).transpose().ok()?;
-    let direct = settings.direct.iter().map(|range| range.parse().ok()).collect::<Option<_>>()?;
-    let gateways = (settings.gateways.iter())
-        .map(|gateway| Some((PublicKey(gateway.public_key[..].try_into().ok()?), gateway.endpoint.parse().ok()?)));
+    let direct = settings
+        .direct
+        .iter()
+        .map(|range| range.parse().ok())
+        .collect::<Option<_>>()?;
+    let gateways = (settings.gateways.iter()).map(|gateway| {
+        Some((
+            PublicKey(gateway.public_key[..].try_into().ok()?),
+            gateway.endpoint.parse().ok()?,
+        ))
+    });
     Some((Layout { address, direct }, gateways.collect::<Option<_>>()?))
 }
 
@@ -96,15 +116,23 @@ mod tests {
     use super::*;
 
     fn after(mut way_out: WayOut, state: &str, direct: &str) -> WayOut {
-        way_out.follow(&Assignment { state: state.into(), direct: direct.into(), ..Assignment::default() });
+        way_out.follow(&Assignment {
+            state: state.into(),
+            direct: direct.into(),
+            ..Assignment::default()
+        });
         way_out
     }
 
     #[test]
-    fn a_node_that_is_not_admitted_is_as_the_hub_says_and_stays_as_it_was_if_the_hub_says_nothing() {
+    fn a_node_that_is_not_admitted_is_as_the_hub_says_and_stays_as_it_was_if_the_hub_says_nothing()
+    {
         let own_ranges = WayOut::parse("10.20.0.0/16, 10.96.0.0/12").unwrap();
         for state in ["pending", "rejected", "revoked"] {
-            assert_eq!(after(WayOut::Untouched, state, "10.20.0.0/16,10.96.0.0/12"), own_ranges);
+            assert_eq!(
+                after(WayOut::Untouched, state, "10.20.0.0/16,10.96.0.0/12"),
+                own_ranges
+            );
             assert_eq!(after(WayOut::closed(), state, "all"), WayOut::Open);
             assert_eq!(after(WayOut::closed(), state, ""), WayOut::closed());
             assert_eq!(after(WayOut::Untouched, state, ""), WayOut::Untouched);
@@ -113,9 +141,18 @@ mod tests {
 
     #[test]
     fn a_revoked_node_keeps_its_routes_and_loses_its_gateways() {
-        let cut_off = TunnelSettings { address: "198.18.0.2".into(), ..TunnelSettings::default() };
-        let admitted = TunnelSettings { gateways: vec![GatewayEndpoint::default()], ..cut_off.clone() };
-        assert_eq!(after(WayOut::Tunnel(admitted), "revoked", "all"), WayOut::Tunnel(cut_off));
+        let cut_off = TunnelSettings {
+            address: "198.18.0.2".into(),
+            ..TunnelSettings::default()
+        };
+        let admitted = TunnelSettings {
+            gateways: vec![GatewayEndpoint::default()],
+            ..cut_off.clone()
+        };
+        assert_eq!(
+            after(WayOut::Tunnel(admitted), "revoked", "all"),
+            WayOut::Tunnel(cut_off)
+        );
     }
 
     #[test]

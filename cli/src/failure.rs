@@ -67,6 +67,10 @@ impl From<anyhow::Error> for Failure {
 
 impl From<std::io::Error> for Failure {
     fn from(cause: std::io::Error) -> Self {
-        if cause.kind() == std::io::ErrorKind::BrokenPipe { Self::ReaderLeft } else { Self::Failed(cause.to_string()) }
+        if cause.kind() == std::io::ErrorKind::BrokenPipe {
+            Self::ReaderLeft
+        } else {
+            Self::Failed(cause.to_string())
+        }
     }
 }

@@ -11,7 +11,10 @@ use postern_talos::yaml;
 use crate::failure::{Failure, Outcome};
 
 /// Returns a file's text and the result of parsing it. The path `-` means standard input.
-pub fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, yaml::Error>) -> Outcome<(String, T)> {
+pub fn read<T>(
+    path: &Path,
+    parse: impl FnOnce(&str) -> Result<T, yaml::Error>,
+) -> Outcome<(String, T)> {
     let (name, mut bytes) = (path.display(), Vec::new());
     let source: io::Result<Box<dyn Read>> = match path.to_str() {
         Some("-") => Ok(Box::new(io::stdin())),
@@ -21,7 +24,9 @@ pub fn read<T>(path: &Path, parse: impl FnOnce(&str) -> Result<T, yaml::Error>) 
     let max_bytes = 2 * yaml::SIZE_LIMIT + 2;
     let len = source.and_then(|source| source.take(max_bytes as u64 + 1).read_to_end(&mut bytes));
     if len.map_err(|cause| Failure::Invalid(format!("cannot read {name}: {cause}")))? > max_bytes {
-        return Err(Failure::Invalid(format!("{name} is over the limit of 16 MiB")));
+        return Err(Failure::Invalid(format!(
+            "{name} is over the limit of 16 MiB"
+        )));
     }
     let parsed = yaml::decode(&bytes).and_then(|text| parse(&text).map(|parsed| (text, parsed)));
     parsed.map_err(|error| Failure::Invalid(error.in_file(name)))
@@ -44,21 +49,33 @@ pub struct Bundle {
 }
 
 pub fn bundle(path: &Path) -> Outcome<Bundle> {
-    let (folder, mut files) = (path.parent().unwrap_or(Path::new("")), Vec::<IncludedFile>::new());
+    let (folder, mut files) = (
+        path.parent().unwrap_or(Path::new("")),
+        Vec::<IncludedFile>::new(),
+    );
     let mut load = |named: &str| {
         let found = included(folder, named)?;
         // Two pools may name one patch.
         if files.iter().all(|file| file.path != named) {
-            files.extend(found.iter().cloned().map(|Included { name, text }| IncludedFile {
-                path: named.into(),
-                name,
-                text,
-            }));
+            files.extend(
+                found
+                    .iter()
+                    .cloned()
+                    .map(|Included { name, text }| IncludedFile {
+                        path: named.into(),
+                        name,
+                        text,
+                    }),
+            );
         }
         Ok(found)
     };
     let (text, cluster) = read(path, |text| postern_cluster::read_with(text, &mut load))?;
-    Ok(Bundle { cluster, text, files })
+    Ok(Bundle {
+        cluster,
+        text,
+        files,
+    })
 }
 
 pub fn cluster(path: &Path) -> Outcome<Cluster> {
@@ -71,17 +88,30 @@ fn included(folder: &Path, named: &str) -> Result<Vec<Included>, String> {
     if let Ok(entries) = folder.join(&names[0]).read_dir() {
         let is_wanted = |name: &PathBuf| {
             let kind = name.extension().unwrap_or_default().to_ascii_lowercase();
-            ["yaml", "yml", "json"].iter().any(|wanted| kind == *wanted) && !name.to_string_lossy().starts_with('.')
+            ["yaml", "yml", "json"].iter().any(|wanted| kind == *wanted)
+                && !name.to_string_lossy().starts_with('.')
         };
-        let found = entries.flatten().map(|entry| PathBuf::from(entry.file_name())).filter(is_wanted);
+        let found = entries
+            .flatten()
+            .map(|entry| PathBuf::from(entry.file_name()))
+            .filter(is_wanted);
         names = found.map(|file| names[0].join(file)).collect();
         names.sort();
     }
     if names.is_empty() {
-        return Err(format!("the folder {named:?} holds no .yaml, .yml or .json file"));
+        return Err(format!(
+            "the folder {named:?} holds no .yaml, .yml or .json file"
+        ));
     }
     let load = |name: PathBuf| match read(&folder.join(&name), |_| Ok(())) {
-        Ok((text, ())) => Ok(Included { name: name.strip_prefix(".").unwrap_or(&name).display().to_string(), text }),
+        Ok((text, ())) => Ok(Included {
+            name: name
+                .strip_prefix(".")
+                .unwrap_or(&name)
+                .display()
+                .to_string(),
+            text,
+        }),
         Err(Failure::Invalid(why) | Failure::Failed(why)) => Err(why),
         Err(_) => Err(format!("cannot read {named:?}")),
     };

@@ -4,12 +4,37 @@ use clap::Command;
 
 /// Each heading with its commands, in the order in which they are printed.
 const GROUPS: [(&str, &[&str]); 7] = [
-    ("Clusters", &["apply", "validate", "render", "clusters", "health", "backups"]),
+    (
+        "Clusters",
+        &[
+            "apply", "validate", "render", "clusters", "health", "backups",
+        ],
+    ),
     ("Nodes", &["nodes", "tokens", "user-data", "peers"]),
     ("Outbound traffic", &["egress", "flows", "gateways"]),
-    ("Users and access", &["kubeconfig", "talosconfig", "connect", "console", "users", "audit"]),
+    (
+        "Users and access",
+        &[
+            "kubeconfig",
+            "talosconfig",
+            "connect",
+            "console",
+            "users",
+            "audit",
+        ],
+    ),
     ("Infrastructure and images", &["edge", "infra", "image"]),
-    ("Hub and gateway servers", &["serve", "hub", "gateway", "hubs", "rotate-key", "move-store"]),
+    (
+        "Hub and gateway servers",
+        &[
+            "serve",
+            "hub",
+            "gateway",
+            "hubs",
+            "rotate-key",
+            "move-store",
+        ],
+    ),
     ("Shell", &["completions"]),
 ];
 
@@ -17,12 +42,19 @@ const GROUPS: [(&str, &[&str]); 7] = [
 pub fn group_commands(program: Command) -> Command {
     let header = program.get_styles().get_header();
     let literal = program.get_styles().get_literal();
-    let width = program.get_subcommands().map(|command| command.get_name().len()).max().unwrap_or(0);
+    let width = program
+        .get_subcommands()
+        .map(|command| command.get_name().len())
+        .max()
+        .unwrap_or(0);
 
     let mut template = String::from("{about-with-newline}\n{usage-heading} {usage}\n");
     for (heading, names) in GROUPS {
         template += &format!("\n{header}{heading}:{header:#}\n");
-        for command in names.iter().filter_map(|name| program.find_subcommand(name)) {
+        for command in names
+            .iter()
+            .filter_map(|name| program.find_subcommand(name))
+        {
             let name = command.get_name();
             let about = command.get_about().cloned().unwrap_or_default();
             template += &format!("  {literal}{name:width$}{literal:#}  {about}\n");
@@ -44,7 +76,11 @@ mod tests {
     fn every_command_is_in_exactly_one_group() {
         let program = Cli::command();
         let mut commands: Vec<&str> = program.get_subcommands().map(Command::get_name).collect();
-        let mut grouped: Vec<&str> = GROUPS.iter().flat_map(|(_, names)| *names).copied().collect();
+        let mut grouped: Vec<&str> = GROUPS
+            .iter()
+            .flat_map(|(_, names)| *names)
+            .copied()
+            .collect();
         commands.sort_unstable();
         grouped.sort_unstable();
         assert_eq!(grouped, commands);
@@ -57,7 +93,11 @@ mod tests {
             let name = command.get_name();
             assert!(command.get_about().is_some(), "{name} has no help");
             for argument in command.get_arguments() {
-                assert!(argument.get_help().is_some(), "{} of {name} has no help", argument.get_id());
+                assert!(
+                    argument.get_help().is_some(),
+                    "{} of {name} has no help",
+                    argument.get_id()
+                );
             }
             commands.extend(command.get_subcommands().cloned());
         }

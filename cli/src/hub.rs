@@ -53,31 +53,54 @@ impl Global {
     pub fn save_config(&self, text: &str, name: &str) -> Outcome<Config> {
         use anyhow::Context;
 
-        let first = std::path::absolute(self.config.clone().or_else(default_path).context("there is no home folder")?)?;
+        let first = std::path::absolute(
+            self.config
+                .clone()
+                .or_else(default_path)
+                .context("there is no home folder")?,
+        )?;
         let mut new = Config::parse(&first, text).context("the hub's admin config is damaged")?;
-        let beside = first.with_file_name(format!("{name}-{}.yaml", &new.pin.to_string()["sha256:".len()..][..8]));
-        let known =
-            [&first, &beside].into_iter().filter_map(|path| Config::read(path).ok()).find(|it| it.pin == new.pin);
+        let beside = first.with_file_name(format!(
+            "{name}-{}.yaml",
+            &new.pin.to_string()["sha256:".len()..][..8]
+        ));
+        let known = [&first, &beside]
+            .into_iter()
+            .filter_map(|path| Config::read(path).ok())
+            .find(|it| it.pin == new.pin);
         if let Some(known) = known {
             return Ok(known);
         }
         if first.exists() {
             new.path = beside;
         }
-        files::write_private(&new.path, text).with_context(|| format!("cannot write {}", new.path.display()))?;
+        files::write_private(&new.path, text)
+            .with_context(|| format!("cannot write {}", new.path.display()))?;
         Ok(new)
     }
 }
 
 impl Config {
     pub async fn connect(&self) -> Outcome<Client> {
-        let Self { path, addresses, first_reachable, pin, token } = self;
+        let Self {
+            path,
+            addresses,
+            first_reachable,
+            pin,
+            token,
+        } = self;
         let channel = connect_one_of(addresses, *pin).await;
-        let (address, channel) =
-            channel.map_err(|cause| Failure::Failed(format!("{cause}; check that it runs, and {}", path.display())))?;
+        let (address, channel) = channel.map_err(|cause| {
+            Failure::Failed(format!(
+                "{cause}; check that it runs, and {}",
+                path.display()
+            ))
+        })?;
         let _ = first_reachable.set(address.clone());
-        Ok(OperatorServiceClient::with_interceptor(channel, Bearer(token.as_str().into()))
-            .max_decoding_message_size(MESSAGE_LIMIT))
+        Ok(
+            OperatorServiceClient::with_interceptor(channel, Bearer(token.as_str().into()))
+                .max_decoding_message_size(MESSAGE_LIMIT),
+        )
     }
 
     /// The hub that answered first, for a program that takes only one.
@@ -92,9 +115,18 @@ impl Config {
     fn parse(path: &Path, text: &str) -> Result<Self, yaml::Error> {
         let config = yaml::parse_one(text)?;
         let text = |key: &str| config.required(key)?.text().map(str::to_owned);
-        let addresses = text("hub")?.split(',').map(|address| address.trim().to_owned()).collect();
+        let addresses = text("hub")?
+            .split(',')
+            .map(|address| address.trim().to_owned())
+            .collect();
         let pin = config.required("pin")?.parse("a pin")?;
-        Ok(Self { path: path.into(), addresses, first_reachable: Arc::default(), pin, token: text("token")? })
+        Ok(Self {
+            path: path.into(),
+            addresses,
+            first_reachable: Arc::default(),
+            pin,
+            token: text("token")?,
+        })
     }
 }
 

@@ -23,8 +23,8 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use postern_proto::v1::Api;
 
 use crate::commands::{
-    access, apply, audit, backups, clusters, console, egress, flows, gateways, health, hubs, image, infra, local,
-    nodes, tokens, users,
+    access, apply, audit, backups, clusters, console, egress, flows, gateways, health, hubs, image,
+    infra, local, nodes, tokens, users,
 };
 use crate::failure::Outcome;
 
@@ -46,7 +46,14 @@ struct Global {
     #[arg(long, global = true, env = "POSTERN_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// The output format
-    #[arg(id = "format", short = 'o', long, global = true, value_enum, default_value_t)]
+    #[arg(
+        id = "format",
+        short = 'o',
+        long,
+        global = true,
+        value_enum,
+        default_value_t
+    )]
     output: output::Format,
     /// Do not ask for confirmation before a destructive change
     #[arg(short, long, global = true)]
@@ -134,13 +141,17 @@ enum Command {
 
 fn main() -> ExitCode {
     let matches = help::group_commands(examples::add(Cli::command())).get_matches();
-    let Cli { command, global } = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let Cli { command, global } =
+        Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     #[cfg(feature = "server")]
     let mut runtime = tokio::runtime::Builder::new_multi_thread();
     #[cfg(not(feature = "server"))]
     let mut runtime = tokio::runtime::Builder::new_current_thread();
-    let outcome =
-        runtime.enable_all().build().map_err(Into::into).and_then(|runtime| runtime.block_on(run(command, &global)));
+    let outcome = runtime
+        .enable_all()
+        .build()
+        .map_err(Into::into)
+        .and_then(|runtime| runtime.block_on(run(command, &global)));
     outcome.map_or_else(failure::Failure::report, |()| ExitCode::SUCCESS)
 }
 

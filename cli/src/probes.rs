@@ -11,7 +11,8 @@ use axum::routing::get;
 use prometheus::{TEXT_FORMAT, TextEncoder};
 use tokio::net::TcpListener;
 
-const DEFAULT_ADDRESS: SocketAddr = SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
+const DEFAULT_ADDRESS: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(Ipv4Addr::LOCALHOST), 9464);
 
 pub struct Probes(anyhow::Result<TcpListener>);
 
@@ -34,9 +35,17 @@ impl Probes {
     }
 
     /// Serves the endpoints in the background, for as long as the process runs.
-    pub fn serve(self, hub: Option<postern_hub::Monitor>, gateway: Option<postern_gateway::Monitor>) {
-        let routes = Router::new().route("/metrics", get(metrics)).route("/readyz", get(readiness));
-        let routes = routes.route("/healthz", get(async || "ok\n")).with_state(Servers { hub, gateway });
+    pub fn serve(
+        self,
+        hub: Option<postern_hub::Monitor>,
+        gateway: Option<postern_gateway::Monitor>,
+    ) {
+        let routes = Router::new()
+            .route("/metrics", get(metrics))
+            .route("/readyz", get(readiness));
+        let routes = routes
+            .route("/healthz", get(async || "ok\n"))
+            .with_state(Servers { hub, gateway });
         match self.0 {
             Ok(listener) => drop(tokio::spawn(axum::serve(listener, routes).into_future())),
             Err(cause) => tracing::warn!("{cause:#}; going on with no metrics"),
@@ -63,10 +72,14 @@ async fn metrics(State(Servers { hub, gateway }): State<Servers>) -> Response {
 
 async fn readiness(State(Servers { hub, gateway }): State<Servers>) -> (StatusCode, String) {
     match (hub, gateway.and_then(|gateway| gateway.why_unready())) {
-        (Some(hub), _) if !hub.is_ready().await => {
-            (StatusCode::SERVICE_UNAVAILABLE, "the store does not answer\n".into())
-        }
-        (_, Some(why)) => (StatusCode::SERVICE_UNAVAILABLE, format!("the gateway does not forward: {why}\n")),
+        (Some(hub), _) if !hub.is_ready().await => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            "the store does not answer\n".into(),
+        ),
+        (_, Some(why)) => (
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("the gateway does not forward: {why}\n"),
+        ),
         _ => (StatusCode::OK, "ok\n".into()),
     }
 }

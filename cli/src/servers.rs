@@ -48,7 +48,13 @@ pub enum Command {
         #[command(flatten)]
         common: CommonFlags,
         /// The address on which the hub serves nodes and gateways. Separate several hubs with commas
-        #[arg(long, env = "POSTERN_HUB", value_name = "IP:PORT", value_delimiter = ',', required = true)]
+        #[arg(
+            long,
+            env = "POSTERN_HUB",
+            value_name = "IP:PORT",
+            value_delimiter = ',',
+            required = true
+        )]
         hub: Vec<SocketAddr>,
         /// The fingerprint that identifies the hub, as `postern tokens create --gateway` prints it
         #[arg(long, env = "POSTERN_HUB_PIN", value_name = "PIN")]
@@ -70,10 +76,21 @@ pub struct CommonFlags {
     #[arg(long, env = "POSTERN_ADVERTISE", value_name = "IP", value_parser = reachable_address)]
     advertise: IpAddr,
     /// How much to log: error, warn, info, debug or trace
-    #[arg(long, env = "POSTERN_LOG_LEVEL", value_name = "LEVEL", default_value = "info")]
+    #[arg(
+        long,
+        env = "POSTERN_LOG_LEVEL",
+        value_name = "LEVEL",
+        default_value = "info"
+    )]
     log_level: Level,
     /// The log format. With json, each line is one JSON object
-    #[arg(long, env = "POSTERN_LOG_FORMAT", value_name = "FORM", value_enum, default_value_t)]
+    #[arg(
+        long,
+        env = "POSTERN_LOG_FORMAT",
+        value_name = "FORM",
+        value_enum,
+        default_value_t
+    )]
     log_format: Format,
     /// The address on which to serve /metrics, /healthz and /readyz, without authentication [default: 127.0.0.1:9464]
     #[arg(long, env = "POSTERN_METRICS_LISTEN", value_name = "IP:PORT")]
@@ -83,10 +100,20 @@ pub struct CommonFlags {
 #[derive(Args)]
 pub struct HubFlags {
     /// The address on which the hub listens for nodes and gateways
-    #[arg(long, env = "POSTERN_NODE_LISTEN", value_name = "IP:PORT", default_value = "0.0.0.0:7443")]
+    #[arg(
+        long,
+        env = "POSTERN_NODE_LISTEN",
+        value_name = "IP:PORT",
+        default_value = "0.0.0.0:7443"
+    )]
     node_listen: SocketAddr,
     /// The address on which the hub listens for the CLI and the web console
-    #[arg(long, env = "POSTERN_OPERATOR_LISTEN", value_name = "IP:PORT", default_value = "127.0.0.1:8443")]
+    #[arg(
+        long,
+        env = "POSTERN_OPERATOR_LISTEN",
+        value_name = "IP:PORT",
+        default_value = "127.0.0.1:8443"
+    )]
     operator_listen: SocketAddr,
     /// The address at which users reach the hub, which is written into their configs [default: --operator-listen]
     #[arg(long, env = "POSTERN_OPERATOR_ADVERTISE", value_name = "HOST[:PORT]")]
@@ -112,14 +139,29 @@ pub struct HubFlags {
     #[arg(long, env = "POSTERN_NEW_ADMIN")]
     new_admin: bool,
     /// How long to keep flow records, which are the log of outbound connections
-    #[arg(long, env = "POSTERN_FLOW_RETENTION", value_name = "TIME", default_value = "7d")]
+    #[arg(
+        long,
+        env = "POSTERN_FLOW_RETENTION",
+        value_name = "TIME",
+        default_value = "7d"
+    )]
     #[arg(value_parser = humantime::parse_duration)]
     flow_retention: Duration,
     /// The maximum number of flow records to keep
-    #[arg(long, env = "POSTERN_FLOW_MAX_RECORDS", value_name = "N", default_value_t = 1_000_000)]
+    #[arg(
+        long,
+        env = "POSTERN_FLOW_MAX_RECORDS",
+        value_name = "N",
+        default_value_t = 1_000_000
+    )]
     flow_max_records: u32,
     /// The OpenTofu program that `postern infra` runs on the hub, version 1.10 or later
-    #[arg(long, env = "POSTERN_TOFU", value_name = "PROGRAM", default_value = "tofu")]
+    #[arg(
+        long,
+        env = "POSTERN_TOFU",
+        value_name = "PROGRAM",
+        default_value = "tofu"
+    )]
     tofu: PathBuf,
     /// The name of the IAM role that OpenTofu assumes in each cluster's AWS account
     #[arg(long, env = "POSTERN_INFRA_ROLE", value_name = "NAME", default_value = DEFAULT_ROLE)]
@@ -131,14 +173,24 @@ pub struct HubFlags {
     #[arg(long, env = "POSTERN_OIDC_ISSUER", value_name = "URL", value_parser = issuer)]
     oidc_issuer: Option<String>,
     /// How often to check each cluster's AWS resources for changes made outside Postern; 0s turns this off
-    #[arg(long, env = "POSTERN_DRIFT_INTERVAL", value_name = "TIME", default_value = "6h")]
+    #[arg(
+        long,
+        env = "POSTERN_DRIFT_INTERVAL",
+        value_name = "TIME",
+        default_value = "6h"
+    )]
     #[arg(value_parser = humantime::parse_duration)]
     drift_interval: Duration,
     /// Where to store backups: a folder, or s3://BUCKET/PREFIX [default: DIR/backups]
     #[arg(long, env = "POSTERN_BACKUP_TO", value_name = "PLACE")]
     backup_to: Option<postern_hub::BackupTarget>,
     /// How often to back up the hub's own database; 0s turns this off
-    #[arg(long, env = "POSTERN_BACKUP_EVERY", value_name = "TIME", default_value = "1h")]
+    #[arg(
+        long,
+        env = "POSTERN_BACKUP_EVERY",
+        value_name = "TIME",
+        default_value = "1h"
+    )]
     #[arg(value_parser = humantime::parse_duration)]
     backup_every: Duration,
     /// How many backups of the hub's own database to keep
@@ -154,20 +206,40 @@ pub struct HubFlags {
     )]
     webhook_url: Option<String>,
     /// The file with the secret that signs the alerts sent to --webhook-url
-    #[arg(long, env = "POSTERN_WEBHOOK_SECRET_FILE", value_name = "FILE", requires = "webhook_url")]
+    #[arg(
+        long,
+        env = "POSTERN_WEBHOOK_SECRET_FILE",
+        value_name = "FILE",
+        requires = "webhook_url"
+    )]
     webhook_secret_file: Option<PathBuf>,
     /// A PEM certificate chain, for browsers that connect directly to --operator-listen
-    #[arg(long, env = "POSTERN_TLS_CERT", value_name = "FILE", requires = "tls_key")]
+    #[arg(
+        long,
+        env = "POSTERN_TLS_CERT",
+        value_name = "FILE",
+        requires = "tls_key"
+    )]
     tls_cert: Option<PathBuf>,
     /// The PEM private key for --tls-cert
-    #[arg(long, env = "POSTERN_TLS_KEY", value_name = "FILE", requires = "tls_cert")]
+    #[arg(
+        long,
+        env = "POSTERN_TLS_KEY",
+        value_name = "FILE",
+        requires = "tls_cert"
+    )]
     tls_key: Option<PathBuf>,
 }
 
 #[derive(Args)]
 pub struct GatewayFlags {
     /// The address on which the gateway listens for nodes' tunnels (UDP) and for other gateways (TCP)
-    #[arg(long, env = "POSTERN_WIREGUARD_LISTEN", value_name = "IP:PORT", default_value = "0.0.0.0:51820")]
+    #[arg(
+        long,
+        env = "POSTERN_WIREGUARD_LISTEN",
+        value_name = "IP:PORT",
+        default_value = "0.0.0.0:51820"
+    )]
     wireguard_listen: SocketAddr,
     /// A DNS server that resolves allowed names. Repeat the flag for several [default: those in /etc/resolv.conf]
     #[arg(long, env = "POSTERN_DNS_UPSTREAM", value_name = "IP[:PORT]", value_delimiter = ',', value_parser = resolver)]
@@ -200,28 +272,57 @@ impl Command {
     }
 
     async fn run_on(self, database: Option<&Database>) -> anyhow::Result<()> {
-        let (Self::Serve { common, .. } | Self::Hub { common, .. } | Self::Gateway { common, .. }) = &self;
+        let (Self::Serve { common, .. } | Self::Hub { common, .. } | Self::Gateway { common, .. }) =
+            &self;
         logs::start(common.log_level, common.log_format);
-        let (stop, probes) = (prepare_process()?, Probes::bind(common.metrics_listen).await?);
+        let (stop, probes) = (
+            prepare_process()?,
+            Probes::bind(common.metrics_listen).await?,
+        );
         match self {
             Self::Hub { common, hub } => {
                 let settings = hub.settings(&common, database);
-                let hub = Hub::open(&settings, Listeners::bind(&settings)?, Dependencies::new(clouds())).await?;
+                let hub = Hub::open(
+                    &settings,
+                    Listeners::bind(&settings)?,
+                    Dependencies::new(clouds()),
+                )
+                .await?;
                 probes.serve(Some(hub.monitor()), None);
                 hub.run(stop).await
             }
-            Self::Gateway { common, hub, hub_pin, token, gateway } => {
+            Self::Gateway {
+                common,
+                hub,
+                hub_pin,
+                token,
+                gateway,
+            } => {
                 let token = token.map(|token| token.trim().into());
                 let gateway = Gateway::bind(gateway.settings(&common))?;
                 probes.serve(None, Some(gateway.monitor()));
-                gateway.run(HubAccess { addresses: hub, pin: hub_pin, token }, stop).await
+                gateway
+                    .run(
+                        HubAccess {
+                            addresses: hub,
+                            pin: hub_pin,
+                            token,
+                        },
+                        stop,
+                    )
+                    .await
             }
-            Self::Serve { common, hub, gateway } => {
+            Self::Serve {
+                common,
+                hub,
+                gateway,
+            } => {
                 let settings = hub.settings(&common, database);
                 let listeners = Listeners::bind(&settings)?;
-                let gateway = Gateway::bind(
-                    gateway.settings(&CommonFlags { data_dir: common.data_dir.join("gateway"), ..common }),
-                )?;
+                let gateway = Gateway::bind(gateway.settings(&CommonFlags {
+                    data_dir: common.data_dir.join("gateway"),
+                    ..common
+                }))?;
                 let hub = Hub::open(&settings, listeners, Dependencies::new(clouds())).await?;
                 probes.serve(Some(hub.monitor()), Some(gateway.monitor()));
                 serve(hub, gateway, stop).await
@@ -240,8 +341,19 @@ async fn serve(hub: Hub, gateway: Gateway, stop: impl Future<Output = ()>) -> an
     let (address, pin) = hub.local_access()?;
     let token = hub.local_gateway_token(gateway.id().as_deref()).await?;
     let mut gateway_ended = Ok(());
-    hub.run(async { gateway_ended = gateway.run(HubAccess { addresses: vec![address], pin, token }, stop).await })
-        .await?;
+    hub.run(async {
+        gateway_ended = gateway
+            .run(
+                HubAccess {
+                    addresses: vec![address],
+                    pin,
+                    token,
+                },
+                stop,
+            )
+            .await
+    })
+    .await?;
     gateway_ended
 }
 
@@ -249,9 +361,13 @@ async fn serve(hub: Hub, gateway: Gateway, stop: impl Future<Output = ()>) -> an
 fn prepare_process() -> anyhow::Result<impl Future<Output = ()>> {
     // Each node needs a socket, and the usual soft limit is only 1,024.
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE)?;
-    setrlimit(Resource::RLIMIT_NOFILE, most, most).context("cannot raise the limit on open files")?;
+    setrlimit(Resource::RLIMIT_NOFILE, most, most)
+        .context("cannot raise the limit on open files")?;
 
-    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let (mut terminate, mut interrupt) = (
+        signal(SignalKind::terminate())?,
+        signal(SignalKind::interrupt())?,
+    );
     // Ignore SIGHUP, which log rotation sends. Its handler stays installed after the listener is dropped.
     drop(signal(SignalKind::hangup())?);
     Ok(async move {
@@ -308,29 +424,49 @@ impl GatewayFlags {
 }
 
 fn reachable_address(text: &str) -> anyhow::Result<IpAddr> {
-    let address: IpAddr =
-        text.parse().context("give an IP address with no port, since nodes have no DNS until they join")?;
-    ensure!(!address.is_unspecified() && !address.is_multicast(), "give an address that nodes can reach");
+    let address: IpAddr = text
+        .parse()
+        .context("give an IP address with no port, since nodes have no DNS until they join")?;
+    ensure!(
+        !address.is_unspecified() && !address.is_multicast(),
+        "give an address that nodes can reach"
+    );
     Ok(address)
 }
 
 fn tunnel_range(text: &str) -> anyhow::Result<Ipv4Net> {
     let range: Ipv4Net = text.parse()?;
-    ensure!(range == range.trunc() && (8..=29).contains(&range.prefix_len()), "give a whole range from /8 to /29");
-    ensure!(scope(range) != Scope::Forbidden, "it is loopback, link-local or multicast");
+    ensure!(
+        range == range.trunc() && (8..=29).contains(&range.prefix_len()),
+        "give a whole range from /8 to /29"
+    );
+    ensure!(
+        scope(range) != Scope::Forbidden,
+        "it is loopback, link-local or multicast"
+    );
     Ok(range)
 }
 
 fn issuer(text: &str) -> anyhow::Result<String> {
     let url = text.trim_end_matches('/');
-    let is_plain =
-        |rest: &str| !rest.is_empty() && rest.chars().all(|c| c.is_ascii_alphanumeric() || "-._/".contains(c));
-    ensure!(url.strip_prefix("https://").is_some_and(is_plain), "AWS takes only an https URL with no port or query");
+    let is_plain = |rest: &str| {
+        !rest.is_empty()
+            && rest
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-._/".contains(c))
+    };
+    ensure!(
+        url.strip_prefix("https://").is_some_and(is_plain),
+        "AWS takes only an https URL with no port or query"
+    );
     Ok(url.into())
 }
 
 fn resolver(text: &str) -> anyhow::Result<SocketAddr> {
-    Ok(text.parse().or_else(|_| text.parse().map(|address: IpAddr| SocketAddr::new(address, 53)))?)
+    Ok(text.parse().or_else(|_| {
+        text.parse()
+            .map(|address: IpAddr| SocketAddr::new(address, 53))
+    })?)
 }
 
 fn at_least_one() -> RangedU64ValueParser<usize> {

@@ -13,7 +13,9 @@ use crate::failure::{Failure, Outcome};
 /// Returns why the patches could not be checked, if talosctl is missing or too old. A config without patches needs no
 /// check.
 pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
-    let Some(talos) = &cluster.talos else { return Ok(None) };
+    let Some(talos) = &cluster.talos else {
+        return Ok(None);
+    };
     let is_patched = |(pool, node): &(&Pool, Option<&NamedNode>)| {
         talos.patches.len() + pool.patches.len() + node.map_or(0, |node| node.patches.len()) > 0
     };
@@ -30,7 +32,9 @@ pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
     // The secrets are made for this check alone, so that no real key is handed to another program.
     let secrets = Secrets::generate().map_err(anyhow::Error::from)?;
     for (pool, node) in machines {
-        let config = cluster.example_config_of(pool, node, &secrets, None).map_err(Failure::Invalid)?;
+        let config = cluster
+            .example_config_of(pool, node, &secrets, None)
+            .map_err(Failure::Invalid)?;
         let mode = if pool.asg.is_some() { "cloud" } else { "metal" };
         match validation_error(config.expose_secret(), mode).context("cannot run talosctl")? {
             None => {}
@@ -52,19 +56,35 @@ pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
 }
 
 fn version() -> Option<Version> {
-    let output = Command::new("talosctl").args(["version", "--client", "--short"]).output().ok()?;
-    String::from_utf8_lossy(&output.stdout).split_whitespace().find_map(|word| word.parse().ok())
+    let output = Command::new("talosctl")
+        .args(["version", "--client", "--short"])
+        .output()
+        .ok()?;
+    String::from_utf8_lossy(&output.stdout)
+        .split_whitespace()
+        .find_map(|word| word.parse().ok())
 }
 
 fn validation_error(config: &str, mode: &str) -> std::io::Result<Option<String>> {
     let mut talosctl = Command::new("talosctl");
     talosctl.args(["validate", "--mode", mode, "--config", "/dev/stdin"]);
-    let mut child = talosctl.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
+    let mut child = talosctl
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .stderr(Stdio::piped())
+        .spawn()?;
     let mut input = child.stdin.take();
     let output = std::thread::scope(|scope| {
-        scope.spawn(move || input.as_mut().map(|input| input.write_all(config.as_bytes())));
+        scope.spawn(move || {
+            input
+                .as_mut()
+                .map(|input| input.write_all(config.as_bytes()))
+        });
         child.wait_with_output()
     })?;
-    let words = String::from_utf8_lossy(&output.stderr).split_whitespace().collect::<Vec<_>>().join(" ");
+    let words = String::from_utf8_lossy(&output.stderr)
+        .split_whitespace()
+        .collect::<Vec<_>>()
+        .join(" ");
     Ok((!output.status.success()).then_some(words))
 }

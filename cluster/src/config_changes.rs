@@ -10,8 +10,17 @@ use crate::left_behind::title;
 use crate::{Cluster, NamedNode, Pool};
 
 /// Nothing is shown under a key that contains one of `SECRET_PARTS`, or that is one of `SECRET_KEYS`.
-const SECRET_PARTS: [&str; 9] =
-    ["auth", "content", "credential", "header", "key", "passphrase", "password", "secret", "token"];
+const SECRET_PARTS: [&str; 9] = [
+    "auth",
+    "content",
+    "credential",
+    "header",
+    "key",
+    "passphrase",
+    "password",
+    "secret",
+    "token",
+];
 const SECRET_KEYS: [&str; 4] = ["env", "environment", "pods", "extrakernelargs"];
 /// The keys that tell the items of a list apart, where the items have one.
 const ITEM_NAMES: [&str; 4] = ["name", "interface", "mountPath", "path"];
@@ -29,25 +38,40 @@ impl Cluster {
         let mut lines = Vec::new();
         let mut of_pool = Vec::new();
         for (pool, node) in self.machines() {
-            let Some(old_pool) = old.pool(&pool.name) else { continue };
+            let Some(old_pool) = old.pool(&pool.name) else {
+                continue;
+            };
             let old_node = node.and_then(|node| old_pool.node(&node.name));
             if node.is_some() && old_node.is_none() {
                 continue;
             }
-            let mut changes = changes(&old.fields(old_pool, old_node, shape), &self.fields(pool, node, shape));
+            let mut changes = changes(
+                &old.fields(old_pool, old_node, shape),
+                &self.fields(pool, node, shape),
+            );
             match node {
                 None => of_pool.clone_from(&changes),
                 Some(_) => changes.retain(|change| !of_pool.contains(change)),
             }
-            lines.extend(changes.iter().map(|(sign, shown)| format!("{sign} {}: {shown}", pool.title(node))));
+            lines.extend(
+                changes
+                    .iter()
+                    .map(|(sign, shown)| format!("{sign} {}: {shown}", pool.title(node))),
+            );
         }
         lines
     }
 
     fn fields(&self, pool: &Pool, node: Option<&NamedNode>, shape: Option<Shape>) -> Vec<Field> {
         let mut fields = Vec::new();
-        for document in self.example_documents(pool, node, &Secrets::stand_in(), shape).unwrap_or_default() {
-            let id: Vec<&str> = ["kind", "name"].into_iter().filter_map(|key| document.text_at(key)).collect();
+        for document in self
+            .example_documents(pool, node, &Secrets::stand_in(), shape)
+            .unwrap_or_default()
+        {
+            let id: Vec<&str> = ["kind", "name"]
+                .into_iter()
+                .filter_map(|key| document.text_at(key))
+                .collect();
             flatten(&document, &id.join("/"), false, &mut fields);
         }
         fields
@@ -57,15 +81,26 @@ impl Cluster {
 fn changes(old: &[Field], new: &[Field]) -> Vec<(char, String)> {
     fn only_in<'a>(these: &'a [Field], those: &[Field]) -> Vec<&'a String> {
         let those: HashSet<&Field> = those.iter().collect();
-        these.iter().filter(|field| !those.contains(field)).map(|field| &field.shown).collect()
+        these
+            .iter()
+            .filter(|field| !those.contains(field))
+            .map(|field| &field.shown)
+            .collect()
     }
     let gone = only_in(old, new);
     let come = only_in(new, old);
     let all_gone: HashSet<_> = gone.iter().collect();
     let all_come: HashSet<_> = come.iter().collect();
-    let gone = gone.iter().filter(|shown| !all_come.contains(shown)).map(|shown| ('-', shown));
-    let come = come.iter().map(|shown| (if all_gone.contains(shown) { '~' } else { '+' }, shown));
-    gone.chain(come).map(|(sign, shown)| (sign, shown.to_string())).collect()
+    let gone = gone
+        .iter()
+        .filter(|shown| !all_come.contains(shown))
+        .map(|shown| ('-', shown));
+    let come = come
+        .iter()
+        .map(|shown| (if all_gone.contains(shown) { '~' } else { '+' }, shown));
+    gone.chain(come)
+        .map(|(sign, shown)| (sign, shown.to_string()))
+        .collect()
 }
 
 fn flatten(node: &Node, path: &str, is_secret: bool, fields: &mut Vec<Field>) {
@@ -76,12 +111,20 @@ fn flatten(node: &Node, path: &str, is_secret: bool, fields: &mut Vec<Field>) {
                 let is_secret = is_secret
                     || SECRET_KEYS.contains(&key.as_str())
                     || SECRET_PARTS.iter().any(|part| key.contains(part));
-                flatten(&entry.node, format!("{path}.{}", entry.key).trim_start_matches('.'), is_secret, fields);
+                flatten(
+                    &entry.node,
+                    format!("{path}.{}", entry.key).trim_start_matches('.'),
+                    is_secret,
+                    fields,
+                );
             }
         }
         Value::List(items) => {
             for (index, item) in items.iter().enumerate() {
-                let path = match (&item.value, ITEM_NAMES.iter().find_map(|key| item.text_at(key))) {
+                let path = match (
+                    &item.value,
+                    ITEM_NAMES.iter().find_map(|key| item.text_at(key)),
+                ) {
                     (Value::Scalar { .. }, _) => path.into(),
                     (_, Some(name)) if !is_secret => format!("{path}[{name}]"),
                     _ => format!("{path}[{index}]"),
@@ -89,17 +132,27 @@ fn flatten(node: &Node, path: &str, is_secret: bool, fields: &mut Vec<Field>) {
                 flatten(item, &path, is_secret, fields);
             }
         }
-        Value::Scalar { text, .. } if path.starts_with("cluster.inlineManifests[") && path.ends_with("].contents") => {
+        Value::Scalar { text, .. }
+            if path.starts_with("cluster.inlineManifests[") && path.ends_with("].contents") =>
+        {
             for object in yaml::parse(text).unwrap_or_default() {
                 let shown = format!("{}: {}", path.trim_end_matches(".contents"), title(&object));
-                fields.push(Field { shown, value: yaml::emit(&[object]) });
+                fields.push(Field {
+                    shown,
+                    value: yaml::emit(&[object]),
+                });
             }
         }
         Value::Scalar { text, .. } => {
             // A URL can hold a password or a key, and several lines are some file.
-            let is_secret = is_secret || text.contains('\n') || (text.contains("://") && text.contains(['@', '?']));
+            let is_secret = is_secret
+                || text.contains('\n')
+                || (text.contains("://") && text.contains(['@', '?']));
             let shown = format!("{path}: {}", if is_secret { "(hidden)" } else { text });
-            fields.push(Field { shown, value: text.clone() });
+            fields.push(Field {
+                shown,
+                value: text.clone(),
+            });
         }
     }
 }
@@ -115,7 +168,13 @@ mod tests {
                   network: {{nodes: [10.0.0.0/16]}}, patches: [{patch}],
                   pools: [{{name: p, role: controlplane, nodes: [{{name: one}}]}}]}}"
             );
-            read_with(&file, &mut |name| Ok(vec![Included { name: name.into(), text: manifest.into() }])).unwrap()
+            read_with(&file, &mut |name| {
+                Ok(vec![Included {
+                    name: name.into(),
+                    text: manifest.into(),
+                }])
+            })
+            .unwrap()
         };
         cluster(new).config_changes_from(&cluster(old), None)
     }
@@ -150,7 +209,10 @@ mod tests {
             "{apiVersion: v1alpha1, kind: ExtensionServiceConfig, name: vpn, environment: [A=hunter2]}",
         ] {
             let shown = changes(["", SECRET], [patch, SECRET]).join("\n");
-            assert!(shown.contains("(hidden)") && !shown.contains("hunter2"), "{shown}");
+            assert!(
+                shown.contains("(hidden)") && !shown.contains("hunter2"),
+                "{shown}"
+            );
         }
     }
 }

@@ -53,31 +53,77 @@ impl Infra {
     /// The endpoint's addresses, as the module places them: the tenth address of each zone's eighth of the range.
     pub fn endpoint_addresses(&self) -> Vec<Ipv4Addr> {
         let eighth = 1 << (29 - self.range.prefix_len());
-        let slots = self.zones.iter().filter_map(|zone| Self::ZONE_LETTERS.find(zone.chars().last()?));
-        slots.map(|slot| (self.range.network().to_bits() + slot as u32 * eighth + 10).into()).collect()
+        let slots = self
+            .zones
+            .iter()
+            .filter_map(|zone| Self::ZONE_LETTERS.find(zone.chars().last()?));
+        slots
+            .map(|slot| (self.range.network().to_bits() + slot as u32 * eighth + 10).into())
+            .collect()
     }
 
     pub(crate) fn settings(&self) -> Vec<String> {
-        let mut lines = vec![format!("image {}", self.image), format!("egress {}", self.egress)];
+        let mut lines = vec![
+            format!("image {}", self.image),
+            format!("egress {}", self.egress),
+        ];
         lines.extend(self.zones.iter().map(|zone| format!("zone {zone}")));
-        for (pool, Group { size, instance_types, spot, disk_size, image }) in &self.groups {
+        for (
+            pool,
+            Group {
+                size,
+                instance_types,
+                spot,
+                disk_size,
+                image,
+            },
+        ) in &self.groups
+        {
             let parts = [
-                size.map(|(min, max)| if min == max { format!("size {min}") } else { format!("size {min} to {max}") }),
-                instance_types.as_ref().map(|types| format!("instanceTypes {}", types.join(", "))),
+                size.map(|(min, max)| {
+                    if min == max {
+                        format!("size {min}")
+                    } else {
+                        format!("size {min} to {max}")
+                    }
+                }),
+                instance_types
+                    .as_ref()
+                    .map(|types| format!("instanceTypes {}", types.join(", "))),
                 spot.then(|| "spot".into()),
                 disk_size.map(|size| format!("diskSize {size} GiB")),
                 image.as_ref().map(|image| format!("image {image}")),
             ];
-            lines.extend(parts.into_iter().flatten().map(|part| format!("pool {pool}: {part}")));
+            lines.extend(
+                parts
+                    .into_iter()
+                    .flatten()
+                    .map(|part| format!("pool {pool}: {part}")),
+            );
         }
-        lines.extend(self.ingress.iter().map(|(port, node_port)| format!("ingress from port {port} to {node_port}")));
-        lines.extend(self.routes.iter().map(|(range, target)| format!("route to {range} by {target}")));
-        lines.into_iter().map(|line| format!("infra: {line}")).collect()
+        lines.extend(
+            self.ingress
+                .iter()
+                .map(|(port, node_port)| format!("ingress from port {port} to {node_port}")),
+        );
+        lines.extend(
+            self.routes
+                .iter()
+                .map(|(range, target)| format!("route to {range} by {target}")),
+        );
+        lines
+            .into_iter()
+            .map(|line| format!("infra: {line}"))
+            .collect()
     }
 }
 
 impl WayOut {
-    pub const NAMES: [(&str, Self); 3] = [("tunnel", Self::Tunnel), ("nat", Self::Nat), ("public", Self::Public)];
+    pub const NAMES: [(&str, Self); 3] = [
+        ("tunnel", Self::Tunnel),
+        ("nat", Self::Nat),
+        ("public", Self::Public),
+    ];
 }
 
 impl fmt::Display for WayOut {

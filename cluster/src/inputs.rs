@@ -23,9 +23,13 @@ impl Inputs {
 
     /// Hashes what 0.2.0 hashed, followed by `added`: the settings that every node has had to get since then.
     fn with_added_settings(cluster: &Cluster, added: &[Value]) -> Self {
-        let Some(talos) = &cluster.talos else { return Self(HashMap::new()) };
+        let Some(talos) = &cluster.talos else {
+            return Self(HashMap::new());
+        };
         let hash = |value: Value| fingerprint(value.to_string().as_bytes());
-        let texts = |patches: &[Included]| json!(patches.iter().map(|patch| &patch.text).collect::<Vec<_>>());
+        let texts = |patches: &[Included]| {
+            json!(patches.iter().map(|patch| &patch.text).collect::<Vec<_>>())
+        };
         let original = [
             json!(talos.endpoint_url()),
             json!(talos.endpoint_addresses),
@@ -33,18 +37,42 @@ impl Inputs {
             texts(&talos.patches),
         ];
         let shared = hash(json!([&original[..], added].concat()));
-        let manifests = hash(json!(talos.manifests.iter().map(|file| [&file.name, &file.text]).collect::<Vec<_>>()));
+        let manifests = hash(json!(
+            talos
+                .manifests
+                .iter()
+                .map(|file| [&file.name, &file.text])
+                .collect::<Vec<_>>()
+        ));
 
         let each = cluster.machines().map(|(pool, node)| {
             let inputs = json!([
                 shared,
                 (pool.role == Role::ControlPlane).then_some(&manifests),
-                pool.asg.is_none().then_some((&talos.version, &talos.install_image)),
-                [json!(pool.labels), json!(pool.install_disk), texts(&pool.patches)],
-                pool.link(node).map(|link| json!([link.interface, link.address, link.gateway, link.vip])),
-                node.map(|node| [json!(node.labels), json!(node.install_disk), texts(&node.patches)]),
+                pool.asg
+                    .is_none()
+                    .then_some((&talos.version, &talos.install_image)),
+                [
+                    json!(pool.labels),
+                    json!(pool.install_disk),
+                    texts(&pool.patches)
+                ],
+                pool.link(node).map(|link| json!([
+                    link.interface,
+                    link.address,
+                    link.gateway,
+                    link.vip
+                ])),
+                node.map(|node| [
+                    json!(node.labels),
+                    json!(node.install_disk),
+                    texts(&node.patches)
+                ]),
             ]);
-            ((pool.name.clone(), node.map(|node| node.name.clone())), hash(inputs))
+            (
+                (pool.name.clone(), node.map(|node| node.name.clone())),
+                hash(inputs),
+            )
         });
         Self(each.collect())
     }
@@ -52,7 +80,9 @@ impl Inputs {
     /// The hash for a node, or an empty string for a machine that gets no config.
     pub fn of(&self, pool: &str, node: &str) -> &str {
         let find = |node: Option<&str>| self.0.get(&(pool.to_owned(), node.map(str::to_owned)));
-        find(Some(node)).or_else(|| find(None)).map_or("", String::as_str)
+        find(Some(node))
+            .or_else(|| find(None))
+            .map_or("", String::as_str)
     }
 }
 
@@ -111,7 +141,12 @@ infra: {zones: [a, b], image: ami-0123456789abcdef0, range: 10.30.0.0/16, egress
 
     fn cluster(file: &str) -> Cluster {
         let manifest = "{apiVersion: v1, kind: Namespace, metadata: {name: apps}}";
-        let mut load = |path: &str| Ok(vec![Included { name: path.into(), text: manifest.into() }]);
+        let mut load = |path: &str| {
+            Ok(vec![Included {
+                name: path.into(),
+                text: manifest.into(),
+            }])
+        };
         read_with(file, &mut load).unwrap()
     }
 
@@ -125,13 +160,27 @@ infra: {zones: [a, b], image: ami-0123456789abcdef0, range: 10.30.0.0/16, egress
             (ON_AWS, "control", "i-0a", "434e-c2d3-5d8a-e519-7e8a"),
             // The worker in tests/fixtures/0.2.0.tar.gz has this hash.
             (ON_AWS, "workers", "i-0b", "426e-dd00-7d60-36f9-f4e2"),
-            (ON_PREMISES, "control", "unnamed", "038a-f7e4-05b5-fe64-b8d3"),
+            (
+                ON_PREMISES,
+                "control",
+                "unnamed",
+                "038a-f7e4-05b5-fe64-b8d3",
+            ),
             (ON_PREMISES, "control", "one", "bd30-e49a-3a54-eb63-781c"),
-            (ON_PREMISES, "workers", "unnamed", "2ee7-74ce-fd51-d89f-39d9"),
+            (
+                ON_PREMISES,
+                "workers",
+                "unnamed",
+                "2ee7-74ce-fd51-d89f-39d9",
+            ),
             (WITH_INFRA, "control", "i-0a", "d2c2-2000-cce0-1a23-974f"),
             (WITH_INFRA, "workers", "i-0b", "b1a4-84bc-517d-b539-86b1"),
         ] {
-            assert_eq!(Inputs::with_added_settings(&cluster(file), &[]).of(pool, node), hash, "{pool} {node}");
+            assert_eq!(
+                Inputs::with_added_settings(&cluster(file), &[]).of(pool, node),
+                hash,
+                "{pool} {node}"
+            );
         }
     }
 

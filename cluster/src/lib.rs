@@ -17,6 +17,6 @@ pub use infra::{Group, Infra, WayOut};
 pub use inputs::Inputs;
 pub use machine::{HubAddress, NodeConfigInputs};
 pub use spec::{
-    Approval, Aws, Backups, Cluster, EgressSection, Included, NamedNode, Network, Pool, Role, RolloutSettings, Talos,
-    overlap,
+    Approval, Aws, Backups, Cluster, EgressSection, Included, NamedNode, Network, Pool, Role,
+    RolloutSettings, Talos, overlap,
 };

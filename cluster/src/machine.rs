@@ -39,16 +39,24 @@ pub struct NodeConfigInputs<'a> {
 
 impl HubAddress {
     fn environment(&self, proof: String) -> [String; 3] {
-        [format!("POSTERN_HUB={}", self.addresses), format!("POSTERN_HUB_PIN={}", self.pin), proof]
+        [
+            format!("POSTERN_HUB={}", self.addresses),
+            format!("POSTERN_HUB_PIN={}", self.pin),
+            proof,
+        ]
     }
 }
 
 impl Cluster {
     /// A partial Talos config; for a `host` pool, an environment file. With no token the node proves itself by AWS.
     pub fn user_data(&self, pool: &Pool, hub: &HubAddress, token: Option<&str>) -> String {
-        let environment = hub.environment(token.map_or(ON_AWS.into(), |t| format!("POSTERN_TOKEN={t}")));
+        let environment =
+            hub.environment(token.map_or(ON_AWS.into(), |t| format!("POSTERN_TOKEN={t}")));
         match pool.role {
-            Role::Host => format!("{}\nPOSTERN_STATE_DIR={HOST_STATE_DIR}\n", environment.join("\n")),
+            Role::Host => format!(
+                "{}\nPOSTERN_STATE_DIR={HOST_STATE_DIR}\n",
+                environment.join("\n")
+            ),
             _ => config::user_data(&[&environment[..], &[self.direct_variable()]].concat()),
         }
     }
@@ -58,20 +66,37 @@ impl Cluster {
         if self.egress.mode == Mode::Bypass {
             return ALL_DIRECT.into();
         }
-        self.direct_ranges(Role::Worker).iter().map(ToString::to_string).collect::<Vec<_>>().join(",")
+        self.direct_ranges(Role::Worker)
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join(",")
     }
 
     fn direct_variable(&self) -> String {
         format!("POSTERN_DIRECT={}", self.direct_setting())
     }
 
-    pub fn machine_config(&self, pool: &Pool, node: &NodeConfigInputs<'_>) -> Result<SecretString, String> {
+    pub fn machine_config(
+        &self,
+        pool: &Pool,
+        node: &NodeConfigInputs<'_>,
+    ) -> Result<SecretString, String> {
         let named = pool.node(node.name);
-        as_text(&self.patched(pool, named, self.base(pool, node)?)?, pool, named)
+        as_text(
+            &self.patched(pool, named, self.base(pool, node)?)?,
+            pool,
+            named,
+        )
     }
 
     /// The config of a made-up node of a made-up hub. Unless a `shape` is given, it is that of a new cluster.
-    pub fn example_config(&self, pool: &Pool, secrets: &Secrets, shape: Option<Shape>) -> Result<SecretString, String> {
+    pub fn example_config(
+        &self,
+        pool: &Pool,
+        secrets: &Secrets,
+        shape: Option<Shape>,
+    ) -> Result<SecretString, String> {
         self.example_config_of(pool, None, secrets, shape)
     }
 
@@ -83,7 +108,11 @@ impl Cluster {
         secrets: &Secrets,
         shape: Option<Shape>,
     ) -> Result<SecretString, String> {
-        as_text(&self.example_documents(pool, named, secrets, shape)?, pool, named)
+        as_text(
+            &self.example_documents(pool, named, secrets, shape)?,
+            pool,
+            named,
+        )
     }
 
     pub(crate) fn example_documents(
@@ -103,30 +132,60 @@ impl Cluster {
         secrets: &Secrets,
         shape: Option<Shape>,
     ) -> Result<Vec<Node>, String> {
-        let region = pool.asg.as_ref().and(self.aws.as_ref()).map(|aws| aws.region.as_str());
+        let region = pool
+            .asg
+            .as_ref()
+            .and(self.aws.as_ref())
+            .map(|aws| aws.region.as_str());
         let zone = format!("{}a", region.unwrap_or_default());
         let name = format!("{}-000000000000", pool.name);
-        let instance = region.map(|region| Instance { id: "i-00000000000000000", region, zone: &zone });
+        let instance = region.map(|region| Instance {
+            id: "i-00000000000000000",
+            region,
+            zone: &zone,
+        });
         let node = NodeConfigInputs {
-            name: named.map(|named| named.name.as_str()).or(instance.map(|instance| instance.id)).unwrap_or(&name),
+            name: named
+                .map(|named| named.name.as_str())
+                .or(instance.map(|instance| instance.id))
+                .unwrap_or(&name),
             credential: &"stand-in".into(),
             instance,
             kubelet: None,
             secrets,
-            shape: shape.or(self.talos.as_ref().map(|talos| Shape::of(&talos.version))).unwrap_or(Shape::V1_12),
-            hub: &HubAddress { addresses: "192.0.2.1:7443".into(), pin: format!("sha256:{}", "0".repeat(64)) },
+            shape: shape
+                .or(self.talos.as_ref().map(|talos| Shape::of(&talos.version)))
+                .unwrap_or(Shape::V1_12),
+            hub: &HubAddress {
+                addresses: "192.0.2.1:7443".into(),
+                pin: format!("sha256:{}", "0".repeat(64)),
+            },
             resolver: Ipv4Addr::new(198, 18, 0, 1),
         };
         self.base(pool, &node)
     }
 
     /// Applies the patches, always to a fresh base: lists grow, so a patch that is applied twice is another patch.
-    fn patched(&self, pool: &Pool, named: Option<&NamedNode>, mut config: Vec<Node>) -> Result<Vec<Node>, String> {
+    fn patched(
+        &self,
+        pool: &Pool,
+        named: Option<&NamedNode>,
+        mut config: Vec<Node>,
+    ) -> Result<Vec<Node>, String> {
         let shared = self.talos.iter().flat_map(|talos| &talos.patches);
-        for patch in shared.chain(&pool.patches).chain(named.iter().flat_map(|named| &named.patches)) {
-            let outcome = yaml::parse(&patch.text).and_then(|documents| Patch(&documents).apply_guarded(&mut config));
+        for patch in shared
+            .chain(&pool.patches)
+            .chain(named.iter().flat_map(|named| &named.patches))
+        {
+            let outcome = yaml::parse(&patch.text)
+                .and_then(|documents| Patch(&documents).apply_guarded(&mut config));
             outcome.map_err(|fault| {
-                format!("the patch {} does not fit {}: {}", patch.name, pool.title(named), fault.message)
+                format!(
+                    "the patch {} does not fit {}: {}",
+                    patch.name,
+                    pool.title(named),
+                    fault.message
+                )
             })?;
         }
         Ok(config)
@@ -134,12 +193,22 @@ impl Cluster {
 
     fn base(&self, pool: &Pool, node: &NodeConfigInputs<'_>) -> Result<Vec<Node>, String> {
         let talos = self.talos.as_ref().filter(|_| pool.role != Role::Host);
-        let talos = talos.ok_or_else(|| format!("pool {} is a host pool, which gets no machine config", pool.name))?;
+        let talos = talos.ok_or_else(|| {
+            format!(
+                "pool {} is a host pool, which gets no machine config",
+                pool.name
+            )
+        })?;
         let named = pool.node(node.name);
         let mut labels = pool.labels.clone();
         labels.extend(named.iter().flat_map(|named| named.labels.clone()));
-        let mut environment =
-            node.hub.environment(format!("POSTERN_CREDENTIAL={}", node.credential.expose_secret())).to_vec();
+        let mut environment = node
+            .hub
+            .environment(format!(
+                "POSTERN_CREDENTIAL={}",
+                node.credential.expose_secret()
+            ))
+            .to_vec();
         environment.push(self.direct_variable());
         // The platform is set so that the agent watches for a Spot notice.
         if node.instance.is_some() {
@@ -161,8 +230,14 @@ impl Cluster {
             link: pool.link(named),
             labels: &labels,
             install_image: talos.install_image.as_deref(),
-            install_disk: named.and_then(|named| named.install_disk.as_deref()).or(pool.install_disk.as_deref()),
-            manifests: &talos.manifests.iter().map(|manifest| (&*manifest.name, &*manifest.text)).collect::<Vec<_>>(),
+            install_disk: named
+                .and_then(|named| named.install_disk.as_deref())
+                .or(pool.install_disk.as_deref()),
+            manifests: &talos
+                .manifests
+                .iter()
+                .map(|manifest| (&*manifest.name, &*manifest.text))
+                .collect::<Vec<_>>(),
             resolver: (self.egress.mode != Mode::Bypass).then_some(node.resolver),
             instance: node.instance,
             agent_environment: &environment,
@@ -171,8 +246,17 @@ impl Cluster {
     }
 }
 
-pub(crate) fn as_text(config: &[Node], pool: &Pool, named: Option<&NamedNode>) -> Result<SecretString, String> {
-    yaml::emit_within(config, CONFIG_LIMIT).map(Into::into).ok_or_else(|| {
-        format!("the config of {} is over the limit of 4 MiB, the most that Talos takes", pool.title(named))
-    })
+pub(crate) fn as_text(
+    config: &[Node],
+    pool: &Pool,
+    named: Option<&NamedNode>,
+) -> Result<SecretString, String> {
+    yaml::emit_within(config, CONFIG_LIMIT)
+        .map(Into::into)
+        .ok_or_else(|| {
+            format!(
+                "the config of {} is over the limit of 4 MiB, the most that Talos takes",
+                pool.title(named)
+            )
+        })
 }

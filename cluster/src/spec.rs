@@ -157,18 +157,29 @@ impl Cluster {
     pub fn pool_or_advice(&self, name: &str) -> Result<&Pool, String> {
         self.pool(name).ok_or_else(|| {
             let names: Vec<&str> = self.pools.iter().map(|pool| pool.name.as_str()).collect();
-            format!("cluster {} has no pool {name:?}; {}", self.name, nearest(name, &names))
+            format!(
+                "cluster {} has no pool {name:?}; {}",
+                self.name,
+                nearest(name, &names)
+            )
         })
     }
 
     pub fn named_node(&self, name: &str) -> Option<(&Pool, &NamedNode)> {
-        self.pools.iter().find_map(|pool| Some((pool, pool.node(name)?)))
+        self.pools
+            .iter()
+            .find_map(|pool| Some((pool, pool.node(name)?)))
     }
 
     /// Every different config: that of each Talos pool, and that of each named node.
     pub fn machines(&self) -> impl Iterator<Item = (&Pool, Option<&NamedNode>)> {
         let pools = self.pools.iter().filter(|pool| pool.role != Role::Host);
-        pools.flat_map(|pool| [None].into_iter().chain(pool.nodes.iter().map(Some)).map(move |node| (pool, node)))
+        pools.flat_map(|pool| {
+            [None]
+                .into_iter()
+                .chain(pool.nodes.iter().map(Some))
+                .map(move |node| (pool, node))
+        })
     }
 
     /// The ranges that a node of `role` reaches without the tunnel.
@@ -177,7 +188,11 @@ impl Cluster {
         if let Some(talos) = self.talos.as_ref().filter(|_| role != Role::Host) {
             ranges.extend(&talos.subnets);
             // The cluster must start with every gateway down.
-            let endpoint = talos.endpoint_addresses.iter().copied().chain(talos.endpoint_host.parse().ok());
+            let endpoint = talos
+                .endpoint_addresses
+                .iter()
+                .copied()
+                .chain(talos.endpoint_host.parse().ok());
             ranges.extend(endpoint.map(Ipv4Net::from));
         }
         Ipv4Net::aggregate(&ranges)
@@ -185,7 +200,12 @@ impl Cluster {
 
     /// Says why no rule can open `range`, if it lies among the cluster's own pods or services.
     pub fn check_range(&self, range: Ipv4Net) -> Result<(), String> {
-        match self.talos.iter().flat_map(|talos| &talos.subnets).find(|taken| taken.contains(&range)) {
+        match self
+            .talos
+            .iter()
+            .flat_map(|talos| &talos.subnets)
+            .find(|taken| taken.contains(&range))
+        {
             Some(taken) => Err(format!(
                 "{range} lies in {taken}, which is for the cluster's pods or services, so its packets never leave \
                  the cluster; a patch of `cluster.network` can move those"
@@ -196,18 +216,36 @@ impl Cluster {
 
     /// The policy, with this release's presets spelt out.
     pub fn policy(&self) -> Egress {
-        let presets = self.egress.presets.iter().filter_map(|name| presets::named(name));
-        let preset_rules = presets.flat_map(|preset| preset.rules(self.preset_context()).unwrap_or_default());
+        let presets = self
+            .egress
+            .presets
+            .iter()
+            .filter_map(|name| presets::named(name));
+        let preset_rules =
+            presets.flat_map(|preset| preset.rules(self.preset_context()).unwrap_or_default());
         let endpoint = self.talos.as_ref().and_then(|talos| {
-            Some(Endpoint { name: talos.endpoint_host.parse().ok()?, addresses: talos.endpoint_addresses.clone() })
+            Some(Endpoint {
+                name: talos.endpoint_host.parse().ok()?,
+                addresses: talos.endpoint_addresses.clone(),
+            })
         });
         Egress {
             mode: self.egress.mode,
-            rules: self.egress.allow.iter().cloned().chain(preset_rules).collect(),
+            rules: self
+                .egress
+                .allow
+                .iter()
+                .cloned()
+                .chain(preset_rules)
+                .collect(),
             nodes: self.network.nodes.clone(),
             direct: self.network.direct.clone(),
             endpoint,
-            subnets: self.talos.iter().flat_map(|talos| talos.subnets.clone()).collect(),
+            subnets: self
+                .talos
+                .iter()
+                .flat_map(|talos| talos.subnets.clone())
+                .collect(),
             off_limits: Vec::new(),
         }
     }
@@ -215,8 +253,14 @@ impl Cluster {
     pub fn preset_context(&self) -> Context<'_> {
         Context {
             talos_minor: self.talos.as_ref().map(|talos| talos.version.minor),
-            off_aws: self.pools.iter().any(|pool| pool.role != Role::Host && pool.asg.is_none()),
-            aws: self.aws.as_ref().map(|aws| (aws.account.as_str(), aws.region.as_str())),
+            off_aws: self
+                .pools
+                .iter()
+                .any(|pool| pool.role != Role::Host && pool.asg.is_none()),
+            aws: self
+                .aws
+                .as_ref()
+                .map(|aws| (aws.account.as_str(), aws.region.as_str())),
         }
     }
 }
@@ -233,20 +277,33 @@ pub(crate) fn default_subnets() -> Vec<Ipv4Net> {
 /// The text may hold a secret, so a hash stands for it.
 impl fmt::Debug for Included {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.name, &postern_os::hash::fingerprint(self.text.as_bytes())[..9])
+        write!(
+            f,
+            "{} ({})",
+            self.name,
+            &postern_os::hash::fingerprint(self.text.as_bytes())[..9]
+        )
     }
 }
 
 impl Default for RolloutSettings {
     /// Kubernetes takes 50 s to see that a kubelet has gone silent.
     fn default() -> Self {
-        Self { workers: 3, settle: 90, timeout: 15 * 60, drain: 10 * 60 }
+        Self {
+            workers: 3,
+            settle: 90,
+            timeout: 15 * 60,
+            drain: 10 * 60,
+        }
     }
 }
 
 impl Default for Backups {
     fn default() -> Self {
-        Self { every: Some(6 * 60 * 60), keep: 28 }
+        Self {
+            every: Some(6 * 60 * 60),
+            keep: 28,
+        }
     }
 }
 
@@ -265,7 +322,11 @@ impl Pool {
     pub fn node_or_advice(&self, name: &str) -> Result<&NamedNode, String> {
         self.node(name).ok_or_else(|| {
             let names: Vec<&str> = self.nodes.iter().map(|node| node.name.as_str()).collect();
-            let advice = if names.is_empty() { "it has no `nodes`".into() } else { nearest(name, &names) };
+            let advice = if names.is_empty() {
+                "it has no `nodes`".into()
+            } else {
+                nearest(name, &names)
+            };
             format!("pool {} names no node {name:?}; {advice}", self.name)
         })
     }
@@ -273,31 +334,50 @@ impl Pool {
     /// How the node's network is set up, unless that is left to Talos.
     pub fn link<'a>(&'a self, node: Option<&'a NamedNode>) -> Option<Link<'a>> {
         let (address, gateway) = node.map_or((None, None), |node| (node.address, node.gateway));
-        let interface = node.and_then(|node| node.interface.as_ref()).or(self.interface.as_ref())?;
-        (address.is_some() || self.vip.is_some()).then_some(Link { interface, address, gateway, vip: self.vip })
+        let interface = node
+            .and_then(|node| node.interface.as_ref())
+            .or(self.interface.as_ref())?;
+        (address.is_some() || self.vip.is_some()).then_some(Link {
+            interface,
+            address,
+            gateway,
+            vip: self.vip,
+        })
     }
 
     /// How a message names the pool, or one of its nodes.
     pub fn title(&self, node: Option<&NamedNode>) -> String {
-        node.map_or_else(|| format!("pool {}", self.name), |node| format!("node {}", node.name))
+        node.map_or_else(
+            || format!("pool {}", self.name),
+            |node| format!("node {}", node.name),
+        )
     }
 }
 
 impl Talos {
     pub fn endpoint_url(&self) -> String {
-        let port = self.endpoint_port.map(|port| format!(":{port}")).unwrap_or_default();
+        let port = self
+            .endpoint_port
+            .map(|port| format!(":{port}"))
+            .unwrap_or_default();
         format!("https://{}{port}", self.endpoint_host)
     }
 }
 
 impl Role {
-    pub const NAMES: [(&str, Self); 3] =
-        [("controlplane", Self::ControlPlane), ("worker", Self::Worker), ("host", Self::Host)];
+    pub const NAMES: [(&str, Self); 3] = [
+        ("controlplane", Self::ControlPlane),
+        ("worker", Self::Worker),
+        ("host", Self::Host),
+    ];
 }
 
 impl Approval {
-    pub const NAMES: [(&str, Self); 3] =
-        [("manual", Self::Manual), ("auto", Self::Auto), ("replacements", Self::Replacements)];
+    pub const NAMES: [(&str, Self); 3] = [
+        ("manual", Self::Manual),
+        ("auto", Self::Auto),
+        ("replacements", Self::Replacements),
+    ];
 }
 
 impl fmt::Display for Role {

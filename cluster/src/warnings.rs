@@ -11,28 +11,47 @@ use crate::{Cluster, Role, Talos};
 
 impl Cluster {
     pub fn warnings(&self) -> Vec<String> {
-        let Some(talos) = &self.talos else { return Vec::new() };
+        let Some(talos) = &self.talos else {
+            return Vec::new();
+        };
         let mut warnings = Vec::new();
         for pool in self.pools.iter().filter(|_| !talos.has_own_installer()) {
-            if pool.install_disk.is_some() || pool.nodes.iter().any(|node| node.install_disk.is_some()) {
+            if pool.install_disk.is_some()
+                || pool.nodes.iter().any(|node| node.install_disk.is_some())
+            {
                 let name = &pool.name;
                 warnings.push(format!(
                     "pool {name} installs to disk with no `installImage` of its own; a stock image has no agent"
                 ));
             }
         }
-        let control_planes = || self.pools.iter().filter(|pool| pool.role == Role::ControlPlane);
+        let control_planes = || {
+            self.pools
+                .iter()
+                .filter(|pool| pool.role == Role::ControlPlane)
+        };
         let count: usize = control_planes().map(|pool| pool.nodes.len()).sum();
         if count == 2 && control_planes().all(|pool| pool.asg.is_none()) {
-            warnings.push("with two control planes etcd stops whenever either does; have one or three".into());
+            warnings.push(
+                "with two control planes etcd stops whenever either does; have one or three".into(),
+            );
         }
         if self.egress.mode != Mode::Bypass {
             // The manifests are read from the config, since a patch can add manifests and mirrors too.
-            let pool = control_planes().next().or(self.machines().next().map(|(pool, _)| pool));
-            let config = pool.and_then(|pool| self.example_documents(pool, None, &Secrets::stand_in(), None).ok());
+            let pool = control_planes()
+                .next()
+                .or(self.machines().next().map(|(pool, _)| pool));
+            let config = pool.and_then(|pool| {
+                self.example_documents(pool, None, &Secrets::stand_in(), None)
+                    .ok()
+            });
             let config = config.unwrap_or_default();
-            let manifests = config.iter().filter_map(|document| document.at("cluster.inlineManifests"));
-            let texts = manifests.flat_map(Node::items).filter_map(|manifest| manifest.text_at("contents"));
+            let manifests = config
+                .iter()
+                .filter_map(|document| document.at("cluster.inlineManifests"));
+            let texts = manifests
+                .flat_map(Node::items)
+                .filter_map(|manifest| manifest.text_at("contents"));
             let objects: Vec<Node> = texts.flat_map(yaml::parse).flatten().collect();
             warnings.extend(self.denied_registries(talos, &config, &objects));
             warnings.extend(objects.iter().flat_map(cilium));
@@ -42,29 +61,54 @@ impl Cluster {
 
     fn denied_registries(&self, talos: &Talos, config: &[Node], objects: &[Node]) -> Vec<String> {
         let mut images: Vec<&str> = talos.install_image.as_deref().into_iter().collect();
-        objects.iter().for_each(|object| find_images(object, &mut images));
-        let by_registry: BTreeMap<&str, &str> = images.iter().rev().map(|image| (registry(image), *image)).collect();
+        objects
+            .iter()
+            .for_each(|object| find_images(object, &mut images));
+        let by_registry: BTreeMap<&str, &str> = images
+            .iter()
+            .rev()
+            .map(|image| (registry(image), *image))
+            .collect();
 
         let policy = Policy::new(self.policy(), now());
         let warning = |(registry, image): (&str, &str)| {
-            let host = if registry == "docker.io" { "registry-1.docker.io" } else { registry };
-            let attempt = Attempt::parse(host, None).ok().filter(|attempt| !policy.is_direct(attempt))?;
-            let Verdict::Deny(reason) = policy.replay(&attempt) else { return None };
+            let host = if registry == "docker.io" {
+                "registry-1.docker.io"
+            } else {
+                registry
+            };
+            let attempt = Attempt::parse(host, None)
+                .ok()
+                .filter(|attempt| !policy.is_direct(attempt))?;
+            let Verdict::Deny(reason) = policy.replay(&attempt) else {
+                return None;
+            };
             let cure = match presets::named(registry) {
                 Some(_) => format!("add {registry} to `egress.presets`"),
                 None => format!("add {} to `egress.allow`", attempt.rule()?.to_yaml()),
             };
-            (!policy.overlooks(reason)).then(|| format!("the policy denies {registry}, which has {image}; {cure}"))
+            (!policy.overlooks(reason))
+                .then(|| format!("the policy denies {registry}, which has {image}; {cure}"))
         };
-        by_registry.into_iter().filter(|(registry, _)| !is_mirrored(registry, config)).filter_map(warning).collect()
+        by_registry
+            .into_iter()
+            .filter(|(registry, _)| !is_mirrored(registry, config))
+            .filter_map(warning)
+            .collect()
     }
 }
 
 impl Talos {
     /// Whether `installImage` can hold the agent. Neither Talos's own image nor its Image Factory's does.
     pub fn has_own_installer(&self) -> bool {
-        let is_stock = |image: &str| ["ghcr.io/siderolabs/", "factory.talos.dev/"].iter().any(|s| image.starts_with(s));
-        self.install_image.as_deref().is_some_and(|image| !is_stock(image))
+        let is_stock = |image: &str| {
+            ["ghcr.io/siderolabs/", "factory.talos.dev/"]
+                .iter()
+                .any(|s| image.starts_with(s))
+        };
+        self.install_image
+            .as_deref()
+            .is_some_and(|image| !is_stock(image))
     }
 }
 
@@ -73,9 +117,13 @@ fn find_images<'a>(node: &'a Node, images: &mut Vec<&'a str>) {
         Value::Map(entries) => {
             for entry in entries {
                 match entry.key.as_str() {
-                    "containers" | "initContainers" => {
-                        images.extend(entry.node.items().iter().filter_map(|container| container.text_at("image")))
-                    }
+                    "containers" | "initContainers" => images.extend(
+                        entry
+                            .node
+                            .items()
+                            .iter()
+                            .filter_map(|container| container.text_at("image")),
+                    ),
                     _ => find_images(&entry.node, images),
                 }
             }
@@ -87,31 +135,59 @@ fn find_images<'a>(node: &'a Node, images: &mut Vec<&'a str>) {
 
 /// An image's first part is a registry only if it looks like a host.
 fn registry(image: &str) -> &str {
-    image.split_once('/').map(|(first, _)| first).filter(|first| first.contains(['.', ':'])).unwrap_or("docker.io")
+    image
+        .split_once('/')
+        .map(|(first, _)| first)
+        .filter(|first| first.contains(['.', ':']))
+        .unwrap_or("docker.io")
 }
 
 fn is_mirrored(registry: &str, config: &[Node]) -> bool {
     config.iter().any(|document| {
-        [registry, "*"].into_iter().any(|name| match document.text_at("kind") {
-            Some(kind) => kind == "RegistryMirrorConfig" && document.text_at("name") == Some(name),
-            None => document.at("machine.registries.mirrors").is_some_and(|mirrors| mirrors.get(name).is_some()),
-        })
+        [registry, "*"]
+            .into_iter()
+            .any(|name| match document.text_at("kind") {
+                Some(kind) => {
+                    kind == "RegistryMirrorConfig" && document.text_at("name") == Some(name)
+                }
+                None => document
+                    .at("machine.registries.mirrors")
+                    .is_some_and(|mirrors| mirrors.get(name).is_some()),
+            })
     })
 }
 
 /// What is wrong with Cilium's settings, if `object` is Cilium's ConfigMap.
 fn cilium(object: &Node) -> Vec<String> {
-    if (object.text_at("kind"), object.text_at("metadata.name")) != (Some("ConfigMap"), Some("cilium-config")) {
+    if (object.text_at("kind"), object.text_at("metadata.name"))
+        != (Some("ConfigMap"), Some("cilium-config"))
+    {
         return Vec::new();
     }
-    let setting = |key: &str| object.get("data").and_then(|data| data.text_at(key)).unwrap_or_default();
-    let bypasses = setting("enable-bpf-masquerade") == "true" && setting("enable-host-legacy-routing") != "true";
+    let setting = |key: &str| {
+        object
+            .get("data")
+            .and_then(|data| data.text_at(key))
+            .unwrap_or_default()
+    };
+    let bypasses = setting("enable-bpf-masquerade") == "true"
+        && setting("enable-host-legacy-routing") != "true";
     let takes_mtu = setting("devices").is_empty() && ["", "0"].contains(&setting("mtu"));
     let faults = [
-        (bypasses, "route pods past netfilter, and so past the tunnel's masquerade; set `bpf.hostLegacyRouting: true`"),
-        (takes_mtu, "take the tunnel for one of the node's links, and its MTU for all pods; set `devices`"),
+        (
+            bypasses,
+            "route pods past netfilter, and so past the tunnel's masquerade; set `bpf.hostLegacyRouting: true`",
+        ),
+        (
+            takes_mtu,
+            "take the tunnel for one of the node's links, and its MTU for all pods; set `devices`",
+        ),
     ];
-    faults.iter().filter(|(is_so, _)| *is_so).map(|(_, what)| format!("Cilium may {what} in its Helm values")).collect()
+    faults
+        .iter()
+        .filter(|(is_so, _)| *is_so)
+        .map(|(_, what)| format!("Cilium may {what} in its Helm values"))
+        .collect()
 }
 
 #[cfg(test)]
@@ -123,14 +199,22 @@ mod tests {
             "{{name: c, talos: v1.12.6, kubernetes: v1.34.3, endpoint: 'https://10.0.0.1', manifests: [m.yaml],
               network: {{nodes: [10.0.0.0/16]}}, pools: [{{name: p, role: controlplane}}], {settings}}}"
         );
-        let cluster = read_with(&file, &mut |name| Ok(vec![Included { name: name.into(), text: manifest.into() }]));
+        let cluster = read_with(&file, &mut |name| {
+            Ok(vec![Included {
+                name: name.into(),
+                text: manifest.into(),
+            }])
+        });
         cluster.unwrap().warnings().join("\n")
     }
 
     #[test]
     fn an_image_is_warned_of_unless_its_registry_is_allowed_mirrored_or_near() {
-        let pod =
-            |image: &str| format!("{{apiVersion: v1, kind: Pod, spec: {{initContainers: [{{image: '{image}'}}]}}}}");
+        let pod = |image: &str| {
+            format!(
+                "{{apiVersion: v1, kind: Pod, spec: {{initContainers: [{{image: '{image}'}}]}}}}"
+            )
+        };
         let mirror = "patches: [{machine: {registries: {mirrors: {quay.io: {endpoints: ['http://10.0.0.9']}}}}}]";
         for (settings, image, expected) in [
             (
@@ -138,7 +222,11 @@ mod tests {
                 "quay.io/a/b:1",
                 "the policy denies quay.io, which has quay.io/a/b:1; add quay.io to `egress.presets`",
             ),
-            ("", "busybox", "the policy denies docker.io, which has busybox; add docker.io to `egress.presets`"),
+            (
+                "",
+                "busybox",
+                "the policy denies docker.io, which has busybox; add docker.io to `egress.presets`",
+            ),
             (
                 "installImage: 'r.example.com:5000/i'",
                 "ghcr.io/a",
@@ -159,11 +247,18 @@ mod tests {
         let with = |data: &str| {
             warnings(
                 "",
-                &format!("{{apiVersion: v1, kind: ConfigMap, metadata: {{name: cilium-config}}, data: {{{data}}}}}"),
+                &format!(
+                    "{{apiVersion: v1, kind: ConfigMap, metadata: {{name: cilium-config}}, data: {{{data}}}}}"
+                ),
             )
         };
         assert!(with("").contains("set `devices`"));
-        assert!(with("devices: eth+, enable-bpf-masquerade: 'true'").contains("bpf.hostLegacyRouting"));
-        assert_eq!(with("mtu: '9001', enable-bpf-masquerade: 'true', enable-host-legacy-routing: 'true'"), "");
+        assert!(
+            with("devices: eth+, enable-bpf-masquerade: 'true'").contains("bpf.hostLegacyRouting")
+        );
+        assert_eq!(
+            with("mtu: '9001', enable-bpf-masquerade: 'true', enable-host-legacy-routing: 'true'"),
+            ""
+        );
     }
 }

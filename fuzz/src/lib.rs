@@ -19,6 +19,9 @@ pub fn within_memory<T>(limit: usize, work: impl FnOnce() -> T) -> T {
     let before = HEAP.current_usage();
     let outcome = work();
     let taken = HEAP.peak_usage().saturating_sub(before);
-    assert!(taken <= limit, "it took {taken} bytes, and may take {limit}");
+    assert!(
+        taken <= limit,
+        "it took {taken} bytes, and may take {limit}"
+    );
     outcome
 }

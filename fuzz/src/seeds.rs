@@ -23,8 +23,16 @@ pub fn file(path: &str) -> String {
 /// Every example, every patch of the tests, and every block of YAML in the manual.
 pub fn yaml() -> Vec<String> {
     let pages = files("docs", "md");
-    let blocks = pages.iter().flat_map(|page| page.split("```yaml\n").skip(1)).filter_map(|it| it.split("```").next());
-    [files("examples", "yaml"), patches(), blocks.map(str::to_owned).collect()].concat()
+    let blocks = pages
+        .iter()
+        .flat_map(|page| page.split("```yaml\n").skip(1))
+        .filter_map(|it| it.split("```").next());
+    [
+        files("examples", "yaml"),
+        patches(),
+        blocks.map(str::to_owned).collect(),
+    ]
+    .concat()
 }
 
 /// The patches of the tests, and what none of them has: aliases, and each operation of a JSON patch.
@@ -38,15 +46,25 @@ pub fn patches() -> Vec<String> {
          - {op: replace, path: /machine/sysfs/a~0b~1c, value: []}\n\
          - {op: remove, path: /machine/time}\n",
     ];
-    [files("tests/patches", "yaml"), more.map(str::to_owned).into()].concat()
+    [
+        files("tests/patches", "yaml"),
+        more.map(str::to_owned).into(),
+    ]
+    .concat()
 }
 
 /// A ClientHello as rustls sends it. With an address for a name it has no SNI.
 pub fn client_hello(name: &str) -> Vec<u8> {
     let builder = ClientConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()));
-    let config = builder.with_safe_default_protocol_versions().unwrap().with_root_certificates(RootCertStore::empty());
-    let mut client =
-        ClientConnection::new(config.with_no_client_auth().into(), name.to_owned().try_into().unwrap()).unwrap();
+    let config = builder
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_root_certificates(RootCertStore::empty());
+    let mut client = ClientConnection::new(
+        config.with_no_client_auth().into(),
+        name.to_owned().try_into().unwrap(),
+    )
+    .unwrap();
     let mut record = Vec::new();
     client.write_tls(&mut record).unwrap();
     record
@@ -62,10 +80,15 @@ fn files(folder: &str, extension: &str) -> Vec<String> {
     while let Some(path) = paths.pop() {
         match path.read_dir() {
             Ok(entries) => paths.extend(entries.map(|entry| entry.unwrap().path())),
-            Err(_) if path.extension() == Some(extension.as_ref()) => texts.push(fs::read_to_string(path).unwrap()),
+            Err(_) if path.extension() == Some(extension.as_ref()) => {
+                texts.push(fs::read_to_string(path).unwrap())
+            }
             Err(_) => {}
         }
     }
-    assert!(!texts.is_empty(), "{folder} has no .{extension} file to make seeds of");
+    assert!(
+        !texts.is_empty(),
+        "{folder} has no .{extension} file to make seeds of"
+    );
     texts
 }

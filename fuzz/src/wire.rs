@@ -26,10 +26,20 @@ pub fn step(action: u8, packet: &[u8]) -> Vec<u8> {
     [&[action][..], &(packet.len() as u16).to_be_bytes(), packet].concat()
 }
 
-pub fn tcp(from: SocketAddrV4, to: SocketAddrV4, seq: u32, ack: u32, flags: u8, payload: &[u8]) -> Vec<u8> {
+pub fn tcp(
+    from: SocketAddrV4,
+    to: SocketAddrV4,
+    seq: u32,
+    ack: u32,
+    flags: u8,
+    payload: &[u8],
+) -> Vec<u8> {
     let ip = PacketBuilder::ipv4(from.ip().octets(), to.ip().octets(), 64);
     let mut packet = Vec::new();
-    ip.tcp(from.port(), to.port(), seq, 1000).ack(ack).write(&mut packet, payload).unwrap();
+    ip.tcp(from.port(), to.port(), seq, 1000)
+        .ack(ack)
+        .write(&mut packet, payload)
+        .unwrap();
     packet[33] = flags;
     repair(&mut packet);
     packet
@@ -38,7 +48,9 @@ pub fn tcp(from: SocketAddrV4, to: SocketAddrV4, seq: u32, ack: u32, flags: u8, 
 pub fn udp(from: SocketAddrV4, to: SocketAddrV4, payload: &[u8]) -> Vec<u8> {
     let ip = PacketBuilder::ipv4(from.ip().octets(), to.ip().octets(), 64);
     let mut packet = Vec::new();
-    ip.udp(from.port(), to.port()).write(&mut packet, payload).unwrap();
+    ip.udp(from.port(), to.port())
+        .write(&mut packet, payload)
+        .unwrap();
     packet
 }
 
@@ -63,9 +75,13 @@ pub fn repair(packet: &mut [u8]) {
 
 /// Whether a packet's length and both its checksums are right.
 pub fn is_sound(packet: &[u8]) -> bool {
-    ip_len(packet).map(|ip_len| packet.split_at(ip_len)).is_some_and(|(ip, transport)| {
-        usize::from(word(ip, 2)) == packet.len() && sum(ip) == 0xffff && transport_sum(ip, transport) == 0xffff
-    })
+    ip_len(packet)
+        .map(|ip_len| packet.split_at(ip_len))
+        .is_some_and(|(ip, transport)| {
+            usize::from(word(ip, 2)) == packet.len()
+                && sum(ip) == 0xffff
+                && transport_sum(ip, transport) == 0xffff
+        })
 }
 
 pub fn ip_len(packet: &[u8]) -> Option<usize> {
@@ -73,16 +89,26 @@ pub fn ip_len(packet: &[u8]) -> Option<usize> {
 }
 
 pub fn transport_sum(ip: &[u8], transport: &[u8]) -> u16 {
-    if ip[9] == ICMP { sum(transport) } else { sum(&[&pseudo_header(ip, transport.len()), transport].concat()) }
+    if ip[9] == ICMP {
+        sum(transport)
+    } else {
+        sum(&[&pseudo_header(ip, transport.len()), transport].concat())
+    }
 }
 
 pub fn pseudo_header(ip: &[u8], transport_len: usize) -> Vec<u8> {
-    [&ip[12..20], &[0, ip[9]], &(transport_len as u16).to_be_bytes()].concat()
+    [
+        &ip[12..20],
+        &[0, ip[9]],
+        &(transport_len as u16).to_be_bytes(),
+    ]
+    .concat()
 }
 
 pub fn sum(bytes: &[u8]) -> u16 {
     bytes.chunks(2).fold(0, |sum: u16, pair| {
-        let (sum, carry) = sum.overflowing_add(u16::from_be_bytes([pair[0], *pair.get(1).unwrap_or(&0)]));
+        let (sum, carry) =
+            sum.overflowing_add(u16::from_be_bytes([pair[0], *pair.get(1).unwrap_or(&0)]));
         sum + u16::from(carry)
     })
 }

@@ -35,9 +35,20 @@ fn examples() -> Vec<String> {
     let manifest = seeds::file("examples/aws-cilium/manifests/batch.yaml");
     let yaml = seeds::yaml();
     let patches = seeds::patches();
-    let files = yaml.iter().filter(|text| text.contains("\npools:") || text.contains("\ninfra:"));
-    let sections = yaml.iter().filter(|text| ["rollout:", "backups:"].iter().any(|key| text.starts_with(key)));
-    let in_place = |patch: &String| format!("{aws}patches:\n  - |\n    {}", patch.replace('\n', "\n    "));
+    let files = yaml
+        .iter()
+        .filter(|text| text.contains("\npools:") || text.contains("\ninfra:"));
+    let sections = yaml.iter().filter(|text| {
+        ["rollout:", "backups:"]
+            .iter()
+            .any(|key| text.starts_with(key))
+    });
+    let in_place = |patch: &String| {
+        format!(
+            "{aws}patches:\n  - |\n    {}",
+            patch.replace('\n', "\n    ")
+        )
+    };
     (files.map(|file| format!("{file}\0{}\0{manifest}", patches[0])))
         .chain(sections.map(|section| format!("{aws}{section}")))
         .chain(patches.iter().map(in_place))
@@ -52,14 +63,26 @@ fn check(cluster: &Cluster) {
 
     let inputs = Inputs::new(&stored);
     for (pool, node) in stored.machines() {
-        let config = stored.example_config_of(pool, node, &Secrets::stand_in(), None).unwrap();
+        let config = stored
+            .example_config_of(pool, node, &Secrets::stand_in(), None)
+            .unwrap();
         assert!(config.expose_secret().len() <= 4 * MIB);
         let documents = yaml::parse(config.expose_secret()).unwrap();
-        assert_eq!(documents[0].text_at("cluster.clusterName"), Some(&*cluster.name));
-        assert!(!inputs.of(&pool.name, node.map_or("", |node| &node.name)).is_empty());
+        assert_eq!(
+            documents[0].text_at("cluster.clusterName"),
+            Some(&*cluster.name)
+        );
+        assert!(
+            !inputs
+                .of(&pool.name, node.map_or("", |node| &node.name))
+                .is_empty()
+        );
     }
 
     let egress = cluster.policy();
-    assert_eq!(serde_json::from_str::<Egress>(&serde_json::to_string(&egress).unwrap()).unwrap(), egress);
+    assert_eq!(
+        serde_json::from_str::<Egress>(&serde_json::to_string(&egress).unwrap()).unwrap(),
+        egress
+    );
     Policy::new(egress, 0);
 }

@@ -17,7 +17,12 @@ libfuzzer_sys::fuzz_target!(init: seeds::write("hello", examples()), |input: &[u
 fn examples() -> Vec<Vec<u8>> {
     let hello = seeds::client_hello("files.example.com");
     let at_the_limit = in_records(&[&[1, 0, 0x40, 0][..], &[0; 16 * KIB]].concat(), 4000);
-    let streams = [in_records(&hello[5..], 50), hello, seeds::client_hello("192.0.2.1"), at_the_limit];
+    let streams = [
+        in_records(&hello[5..], 50),
+        hello,
+        seeds::client_hello("192.0.2.1"),
+        at_the_limit,
+    ];
     streams.map(|stream| [&[7, 3], &stream[..]].concat()).into()
 }
 
@@ -25,7 +30,9 @@ fn check(stream: &[u8], segment_len: usize, record_len: usize) {
     let verdict = HelloReader::default().read(stream);
     for len in [1, segment_len] {
         let mut reader = HelloReader::default();
-        let in_pieces = within_memory(4 * LONGEST, || stream.chunks(len).find_map(|segment| reader.read(segment)));
+        let in_pieces = within_memory(4 * LONGEST, || {
+            stream.chunks(len).find_map(|segment| reader.read(segment))
+        });
         assert_eq!(in_pieces, verdict, "in segments of {len}");
     }
 
@@ -35,11 +42,17 @@ fn check(stream: &[u8], segment_len: usize, record_len: usize) {
         // The fault may lie in a record's header.
         Some(Hello::NotTls) => {}
         Some(hello) => {
-            assert_eq!(HelloReader::default().read(&in_records(&message, record_len)), verdict);
+            assert_eq!(
+                HelloReader::default().read(&in_records(&message, record_len)),
+                verdict
+            );
             let len = 4 + u32::from_be_bytes([0, message[1], message[2], message[3]]) as usize;
             assert_eq!(*hello == Hello::TooLong, len > LONGEST);
             if len <= LONGEST {
-                assert_eq!(HelloReader::default().read(&in_records(&message[..len - 1], record_len)), None);
+                assert_eq!(
+                    HelloReader::default().read(&in_records(&message[..len - 1], record_len)),
+                    None
+                );
             }
         }
     }
@@ -60,7 +73,10 @@ fn name_for_rustls(mut stream: &[u8]) -> Option<String> {
 }
 
 fn in_records(message: &[u8], len: usize) -> Vec<u8> {
-    message.chunks(len).flat_map(|part| [&[22, 3, 1][..], &(part.len() as u16).to_be_bytes(), part].concat()).collect()
+    message
+        .chunks(len)
+        .flat_map(|part| [&[22, 3, 1][..], &(part.len() as u16).to_be_bytes(), part].concat())
+        .collect()
 }
 
 fn out_of_records(mut stream: &[u8]) -> Vec<u8> {

@@ -34,18 +34,36 @@ libfuzzer_sys::fuzz_target!(init: seeds::write("offload", examples()), |input: &
 fn examples() -> Vec<Vec<u8>> {
     let node = "198.18.0.2:40000".parse().unwrap();
     let server = "192.0.2.1:443".parse().unwrap();
-    let tcp = |len: usize, flags: u8| wire::tcp(node, server, u32::MAX - 99, 7, flags, &vec![9; len]);
+    let tcp =
+        |len: usize, flags: u8| wire::tcp(node, server, u32::MAX - 99, 7, flags, &vec![9; len]);
     let udp = wire::udp(node, server, b"datagram");
     let frame = |flags: u8, gso: u8, size: u16, checksum_at: u16, packet: &[u8]| {
-        [&[REPAIR, 255, flags, gso][..], [40, size, 20, checksum_at].map(u16::to_ne_bytes).as_flattened(), packet]
-            .concat()
+        [
+            &[REPAIR, 255, flags, gso][..],
+            [40, size, 20, checksum_at]
+                .map(u16::to_ne_bytes)
+                .as_flattened(),
+            packet,
+        ]
+        .concat()
     };
     vec![
         frame(1, GSO_TCP, 100, 16, &tcp(350, ACK | PSH | FIN | CWR)),
         frame(0, 0, 0, 0, &tcp(600, ACK)),
         frame(1, 0, 0, 6, &udp),
-        [vec![2], wire::step(REPAIR | 3, &tcp(30, ACK)), wire::step(REPAIR | 70, &udp), wire::step(0, &udp)].concat(),
-        [vec![1], wire::step(REPAIR | 50, &tcp(1380, ACK)), wire::step(0, &tcp(5, ACK | PSH))].concat(),
+        [
+            vec![2],
+            wire::step(REPAIR | 3, &tcp(30, ACK)),
+            wire::step(REPAIR | 70, &udp),
+            wire::step(0, &udp),
+        ]
+        .concat(),
+        [
+            vec![1],
+            wire::step(REPAIR | 50, &tcp(1380, ACK)),
+            wire::step(0, &tcp(5, ACK | PSH)),
+        ]
+        .concat(),
     ]
 }
 
@@ -53,24 +71,37 @@ fn check_split(frame: &[u8], mtu: usize) {
     let mut copy = frame.to_vec();
     let mut packets = Vec::new();
     within_memory(0, || split(&mut copy, mtu, |_| {}));
-    split(&mut frame.to_vec(), mtu, |packet| packets.push(packet.to_vec()));
-    let Some((header, packet)) = frame.split_at_checked(HEADER_LEN) else { return assert!(packets.is_empty()) };
+    split(&mut frame.to_vec(), mtu, |packet| {
+        packets.push(packet.to_vec())
+    });
+    let Some((header, packet)) = frame.split_at_checked(HEADER_LEN) else {
+        return assert!(packets.is_empty());
+    };
     let [_, size, start, offset] = numbers(header);
     let needs_checksum = header[0] & 1 != 0;
     let tcp_headers_len = headers_len(packet).filter(|_| packet[9] == TCP);
 
     match (header[1], tcp_headers_len, &packets[..]) {
-        (GSO_TCP, Some(headers_len), _) if size > 0 => assert_cut(packet, size.min(mtu - headers_len), &packets),
+        (GSO_TCP, Some(headers_len), _) if size > 0 => {
+            assert_cut(packet, size.min(mtu - headers_len), &packets)
+        }
         (0, Some(headers_len), [_, _, ..]) => {
             let (ip, tcp) = packet.split_at(wire::ip_len(packet).unwrap());
-            assert!(needs_checksum || wire::transport_sum(ip, tcp) == 0xffff, "damage was hidden");
+            assert!(
+                needs_checksum || wire::transport_sum(ip, tcp) == 0xffff,
+                "damage was hidden"
+            );
             assert_cut(packet, mtu - headers_len, &packets);
         }
         (0, _, _) if !needs_checksum => assert_eq!(packets, [packet]),
         (0, _, _) if start + offset + 2 <= packet.len() => {
             let mut finished = packet.to_vec();
             let checksum = !wire::sum(&packet[start..]);
-            put(&mut finished, start + offset, if checksum == 0 { 0xffff } else { checksum });
+            put(
+                &mut finished,
+                start + offset,
+                if checksum == 0 { 0xffff } else { checksum },
+            );
             assert_eq!(packets, [finished]);
         }
         _ => assert!(packets.is_empty(), "a malformed frame gave a packet"),
@@ -80,11 +111,16 @@ fn check_split(frame: &[u8], mtu: usize) {
 fn check_merge(merging: usize, script: &[u8]) {
     let packets = packets_of(script);
     let mut frames = Vec::<Vec<u8>>::new();
-    let mut deliver = |slices: &[IoSlice<'_>]| frames.push(slices.iter().map(|it| &**it).collect::<Vec<_>>().concat());
+    let mut deliver = |slices: &[IoSlice<'_>]| {
+        frames.push(slices.iter().map(|it| &**it).collect::<Vec<_>>().concat())
+    };
     MERGERS.with_borrow_mut(|mergers| {
         let merger = &mut mergers[merging];
         for packet in &packets {
-            assert!(merger.slot().len() > usize::from(u16::MAX), "there is no room for a datagram");
+            assert!(
+                merger.slot().len() > usize::from(u16::MAX),
+                "there is no room for a datagram"
+            );
             merger.slot()[..packet.len()].copy_from_slice(packet);
             merger.commit(packet.len(), &mut deliver);
         }
@@ -100,12 +136,25 @@ fn check_merge(merging: usize, script: &[u8]) {
         }
         let [headers_len, size, start, offset] = numbers(header);
         let ip = &packet[..20];
-        let (gso, checksum_at, needed) = if ip[9] == TCP { (GSO_TCP, 16, 1) } else { (GSO_UDP, 6, 2) };
+        let (gso, checksum_at, needed) = if ip[9] == TCP {
+            (GSO_TCP, 16, 1)
+        } else {
+            (GSO_UDP, 6, 2)
+        };
         assert!(merging >= needed, "the device does not take this merged");
-        assert_eq!((&header[..2], start, offset), (&[1, gso][..], 20, checksum_at));
+        assert_eq!(
+            (&header[..2], start, offset),
+            (&[1, gso][..], 20, checksum_at)
+        );
         assert_eq!(Some(headers_len), self::headers_len(packet));
-        assert_eq!((usize::from(word(ip, 2)), wire::sum(ip)), (packet.len(), 0xffff));
-        assert_eq!(word(packet, start + offset), wire::sum(&wire::pseudo_header(ip, packet.len() - 20)));
+        assert_eq!(
+            (usize::from(word(ip, 2)), wire::sum(ip)),
+            (packet.len(), 0xffff)
+        );
+        assert_eq!(
+            word(packet, start + offset),
+            wire::sum(&wire::pseudo_header(ip, packet.len() - 20))
+        );
         let count = (packet.len() - headers_len).div_ceil(size);
         assert!((2..=64).contains(&count));
         assert_cut(packet, size, rest.split_off(..count).unwrap());
@@ -145,7 +194,12 @@ fn assert_cut(whole: &[u8], size: usize, segments: &[Vec<u8>]) {
         advance(&mut expected, index, index * size);
         if whole[9] == TCP {
             let flags = &mut expected[wire::ip_len(whole).unwrap() + 13];
-            *flags &= if index == 0 { !0 } else { !CWR } & if index + 1 == segments.len() { !0 } else { !(FIN | PSH) };
+            *flags &= if index == 0 { !0 } else { !CWR }
+                & if index + 1 == segments.len() {
+                    !0
+                } else {
+                    !(FIN | PSH)
+                };
         }
         // The id of a packet that may not be fragmented means nothing.
         if whole[6] & 0x40 != 0 {
@@ -165,7 +219,9 @@ fn advance(packet: &mut [u8], packets: usize, bytes: usize) {
     if packet[9] == TCP {
         let at = wire::ip_len(packet).unwrap() + 4;
         let seq = packet[at..].first_chunk_mut().unwrap();
-        *seq = u32::from_be_bytes(*seq).wrapping_add(bytes as u32).to_be_bytes();
+        *seq = u32::from_be_bytes(*seq)
+            .wrapping_add(bytes as u32)
+            .to_be_bytes();
     }
 }
 
@@ -173,7 +229,9 @@ fn advance(packet: &mut [u8], packets: usize, bytes: usize) {
 fn headers_len(packet: &[u8]) -> Option<usize> {
     let (ip, transport) = packet.split_at(wire::ip_len(packet).filter(|_| packet[0] >> 4 == 4)?);
     match ip[9] {
-        TCP => etherparse::TcpHeaderSlice::from_slice(transport).ok().map(|tcp| ip.len() + tcp.slice().len()),
+        TCP => etherparse::TcpHeaderSlice::from_slice(transport)
+            .ok()
+            .map(|tcp| ip.len() + tcp.slice().len()),
         UDP if transport.len() >= 8 => Some(ip.len() + 8),
         _ => None,
     }

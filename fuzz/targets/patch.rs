@@ -36,20 +36,33 @@ fn check(base: &[Node], patch: &[Node], text: &str) {
             assert_eq!(identity(&nodes::written_and_read(&config)), identity(base));
         }
         (Err(fault), Err(_)) => nodes::assert_names_a_line(&fault, text),
-        (first, stored) => panic!("the patch gives {:?}, and its stored form {:?}", first.err(), stored.err()),
+        (first, stored) => panic!(
+            "the patch gives {:?}, and its stored form {:?}",
+            first.err(),
+            stored.err()
+        ),
     }
 }
 
 fn identity(config: &[Node]) -> Vec<serde_json::Value> {
-    let agents = config.iter().filter(|it| it.text_at("kind") == Some("ExtensionServiceConfig"));
+    let agents = config
+        .iter()
+        .filter(|it| it.text_at("kind") == Some("ExtensionServiceConfig"));
     let parts = config.iter().filter(|it| it.get("kind").is_none());
     let parts = parts.flat_map(|main| IDENTITY.split(' ').filter_map(|path| main.at(path)));
-    parts.chain(agents.filter(|it| it.text_at("name") == Some("postern"))).map(as_json).collect()
+    parts
+        .chain(agents.filter(|it| it.text_at("name") == Some("postern")))
+        .map(as_json)
+        .collect()
 }
 
 fn base(version: &str) -> Vec<Node> {
-    let cluster = postern_cluster::read(&seeds::file("examples/aws.yaml").replace("v1.12.6", version)).unwrap();
-    let text = cluster.example_config(&cluster.pools[0], &Secrets::stand_in(), None).unwrap();
+    let cluster =
+        postern_cluster::read(&seeds::file("examples/aws.yaml").replace("v1.12.6", version))
+            .unwrap();
+    let text = cluster
+        .example_config(&cluster.pools[0], &Secrets::stand_in(), None)
+        .unwrap();
     let mut config = yaml::parse(text.expose_secret()).unwrap();
     config.iter_mut().for_each(shorten_secrets);
     assert_eq!(identity(&config).len(), IDENTITY.split(' ').count() + 1);

@@ -19,7 +19,10 @@ fn check_encodings(text: &str) {
     let saved = format!("\u{feff}{}", text.replace('\n', "\r\n"));
     assert_eq!(yaml::decode(saved.as_bytes()).unwrap(), text);
     for unit in [u16::to_le_bytes, u16::to_be_bytes] {
-        assert_eq!(yaml::decode(&saved.encode_utf16().flat_map(unit).collect::<Vec<_>>()).unwrap(), text);
+        assert_eq!(
+            yaml::decode(&saved.encode_utf16().flat_map(unit).collect::<Vec<_>>()).unwrap(),
+            text
+        );
     }
 }
 
@@ -29,8 +32,12 @@ fn check(documents: &[Node]) {
     assert!(all(&again, &nodes::written_and_read(&again), is_same));
 
     for json in documents.iter().map(as_json) {
-        for text in [format!("{json}"), format!("{json:#}")].iter().filter(|text| text.len() <= yaml::SIZE_LIMIT) {
-            let read = yaml::parse_one(text).unwrap_or_else(|fault| panic!("{fault}, in this JSON:\n{text}"));
+        for text in [format!("{json}"), format!("{json:#}")]
+            .iter()
+            .filter(|text| text.len() <= yaml::SIZE_LIMIT)
+        {
+            let read = yaml::parse_one(text)
+                .unwrap_or_else(|fault| panic!("{fault}, in this JSON:\n{text}"));
             assert_eq!(as_json(&read), json);
         }
     }
@@ -40,6 +47,12 @@ fn depth(node: &Node) -> usize {
     match &node.value {
         Value::Scalar { .. } => 0,
         Value::List(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        Value::Map(entries) => 1 + entries.iter().map(|entry| depth(&entry.node)).max().unwrap_or(0),
+        Value::Map(entries) => {
+            1 + entries
+                .iter()
+                .map(|entry| depth(&entry.node))
+                .max()
+                .unwrap_or(0)
+        }
     }
 }

@@ -50,7 +50,10 @@ impl Filter for ConntrackFirewall {
 pub fn flow_limits(wanted_per_node: usize) -> FlowLimits {
     let limits = limits_below(conntrack::limit(), wanted_per_node);
     if limits.per_node < wanted_per_node {
-        tracing::warn!("a node may have {} open flows; raise net.netfilter.nf_conntrack_max for more", limits.per_node);
+        tracing::warn!(
+            "a node may have {} open flows; raise net.netfilter.nf_conntrack_max for more",
+            limits.per_node
+        );
     }
     limits
 }
@@ -58,7 +61,10 @@ pub fn flow_limits(wanted_per_node: usize) -> FlowLimits {
 /// When conntrack is full the kernel drops packets in silence, so our own limits stay below it.
 fn limits_below(conntrack: Option<usize>, wanted_per_node: usize) -> FlowLimits {
     let in_all = conntrack.map_or(usize::MAX, |kernel| kernel / 4 * 3);
-    FlowLimits { per_node: wanted_per_node.min(in_all / 2), in_all }
+    FlowLimits {
+        per_node: wanted_per_node.min(in_all / 2),
+        in_all,
+    }
 }
 
 #[cfg(test)]
@@ -66,5 +72,8 @@ fn limits_below(conntrack: Option<usize>, wanted_per_node: usize) -> FlowLimits 
 fn our_limits_on_flows_stay_below_the_kernels_and_one_node_cannot_take_them_all() {
     let limits = [Some(262_144), Some(65_536), None].map(|kernel| limits_below(kernel, 65_536));
     let expected = [(65_536, 196_608), (24_576, 49_152), (65_536, usize::MAX)];
-    assert_eq!(limits.map(|limits| (limits.per_node, limits.in_all)), expected);
+    assert_eq!(
+        limits.map(|limits| (limits.per_node, limits.in_all)),
+        expected
+    );
 }

@@ -72,20 +72,41 @@ impl DataPath {
         settings: &Settings,
         log: FlowLog,
     ) -> anyhow::Result<Self> {
-        let range: Ipv4Net = everything.tunnel_range.parse().context("the hub sent no tunnel range")?;
+        let range: Ipv4Net = everything
+            .tunnel_range
+            .parse()
+            .context("the hub sent no tunnel range")?;
         let address = range.hosts().next().context("the tunnel range is empty")?;
         let store = Arc::new(GrantStore::new(settings.max_grants_per_cluster));
         let grants = Arc::new(Feed::new(store.clone(), GrantFile::open(dir, store)?));
         let roster = Arc::<Mutex<Roster>>::default();
-        let firewall = Firewall::new(address, flow_limits(settings.max_flows_per_node), log.clone());
+        let firewall = Firewall::new(
+            address,
+            flow_limits(settings.max_flows_per_node),
+            log.clone(),
+        );
         let uplink = firewall.uplink();
 
-        let forwarding = Forwarding::set_up(Ipv4Net::new_assert(address, range.prefix_len()), &parts.pairs[0].0)?;
+        let forwarding = Forwarding::set_up(
+            Ipv4Net::new_assert(address, range.prefix_len()),
+            &parts.pairs[0].0,
+        )?;
         let mut tasks = JoinSet::new();
-        let resolver = Resolver::new(roster.clone(), parts.upstream.clone(), grants.clone(), uplink.clone(), log);
+        let resolver = Resolver::new(
+            roster.clone(),
+            parts.upstream.clone(),
+            grants.clone(),
+            uplink.clone(),
+            log,
+        );
         tasks.spawn(Server::bind(address)?.serve(resolver.into()));
         let watchdog = Watchdog::start(forwarding, uplink.clone())?;
-        let filter = || Ok(ConntrackFirewall { firewall: firewall.fork(), conntrack: Conntrack::open()? });
+        let filter = || {
+            Ok(ConntrackFirewall {
+                firewall: firewall.fork(),
+                conntrack: Conntrack::open()?,
+            })
+        };
         let mut path = Self {
             tasks,
             tunnel: Tunnel::start(parts.pairs, key, filter)?,
@@ -105,8 +126,14 @@ impl DataPath {
 
         parts.listener.set_nonblocking(true)?;
         let listener = TcpListener::from_std(parts.listener)?;
-        let siblings = Siblings { key: sibling_key, listener, feed: grants, pending_syncs: path.pending_syncs.clone() };
-        path.tasks.spawn(siblings.keep_up(path.siblings.subscribe()));
+        let siblings = Siblings {
+            key: sibling_key,
+            listener,
+            feed: grants,
+            pending_syncs: path.pending_syncs.clone(),
+        };
+        path.tasks
+            .spawn(siblings.keep_up(path.siblings.subscribe()));
         path.tasks.spawn(async move { uplink.watch().await });
         path.tasks.spawn(parts.upstream.watch());
         Ok(path)
@@ -119,14 +146,28 @@ impl DataPath {
             update.tunnel_range,
             self.range
         );
-        let clusters: Vec<_> = update.clusters.iter().map(|cluster| self.compile(cluster)).collect();
+        let clusters: Vec<_> = update
+            .clusters
+            .iter()
+            .map(|cluster| self.compile(cluster))
+            .collect();
         // The firewall is updated before the resolver, so that no name resolves whose connection would still be
         // refused.
-        self.change(clusters.iter().cloned().map(Change::Policy).collect()).await?;
+        self.change(clusters.iter().cloned().map(Change::Policy).collect())
+            .await?;
 
-        let PeerChanges { leaving, joining, old_keys, new_keys } = {
+        let PeerChanges {
+            leaving,
+            joining,
+            old_keys,
+            new_keys,
+        } = {
             let mut roster = lock(&self.roster);
-            roster.clusters.extend(clusters.into_iter().map(|cluster| (cluster.name.clone(), cluster)));
+            roster.clusters.extend(
+                clusters
+                    .into_iter()
+                    .map(|cluster| (cluster.name.clone(), cluster)),
+            );
             for name in &update.removed_clusters {
                 roster.clusters.remove(name);
                 self.grants.store.forget(name);
@@ -136,14 +177,31 @@ impl DataPath {
         };
         self.refresh_off_limits().await?;
         // The firewall hears before the keys are removed, so that a node that must leave is still sent its resets.
-        let joins = joining.into_iter().map(|(member, cluster)| Change::Join(member, cluster));
-        self.change(leaving.into_iter().map(Change::Leave).chain(joins).collect()).await?;
-        self.tunnel.with(|engine| old_keys.into_iter().for_each(|key| engine.remove_peer(key))).await?;
+        let joins = joining
+            .into_iter()
+            .map(|(member, cluster)| Change::Join(member, cluster));
+        self.change(
+            leaving
+                .into_iter()
+                .map(Change::Leave)
+                .chain(joins)
+                .collect(),
+        )
+        .await?;
+        self.tunnel
+            .with(|engine| old_keys.into_iter().for_each(|key| engine.remove_peer(key)))
+            .await?;
         // While there are no peers there are no packets to delay.
-        let at_once = if self.snapshot.peers.is_empty() { usize::MAX } else { PEERS_AT_ONCE };
+        let at_once = if self.snapshot.peers.is_empty() {
+            usize::MAX
+        } else {
+            PEERS_AT_ONCE
+        };
         for some in new_keys.chunks(at_once).map(<[_]>::to_vec) {
-            let set =
-                |engine: &mut Engine<_>| some.into_iter().for_each(|(key, at)| engine.set_peer(key, Peer::Node(at)));
+            let set = |engine: &mut Engine<_>| {
+                some.into_iter()
+                    .for_each(|(key, at)| engine.set_peer(key, Peer::Node(at)))
+            };
             self.tunnel.with(set).await?;
         }
         if let Some(siblings) = &update.siblings {
@@ -154,55 +212,98 @@ impl DataPath {
     }
 
     pub async fn last_endpoints(&self) -> anyhow::Result<Vec<LastEndpoints>> {
-        Ok(self.tunnel.with(|engine| engine.last_endpoints().collect::<Vec<_>>()).await?.concat())
+        Ok(self
+            .tunnel
+            .with(|engine| engine.last_endpoints().collect::<Vec<_>>())
+            .await?
+            .concat())
     }
 
     /// Reconnects to the nodes that the last process knew.
     pub async fn reconnect(&self, nodes: Vec<LastEndpoints>) -> anyhow::Result<()> {
-        Ok(self.tunnel.with(|engine| nodes.into_iter().for_each(|node| engine.reconnect(node))).await.map(drop)?)
+        Ok(self
+            .tunnel
+            .with(|engine| nodes.into_iter().for_each(|node| engine.reconnect(node)))
+            .await
+            .map(drop)?)
     }
 
     /// Ends the temporary rules that are due. That is the gateway's job, since the hub may be down by then.
     pub async fn expire_rules(&mut self) -> anyhow::Result<()> {
-        let is_stale = |cluster: &&Arc<Cluster>| cluster.policy.good_until.is_some_and(|until| until <= now());
+        let is_stale = |cluster: &&Arc<Cluster>| {
+            cluster
+                .policy
+                .good_until
+                .is_some_and(|until| until <= now())
+        };
         let clusters: Vec<_> = (lock(&self.roster).clusters.values().filter(is_stale))
             .filter_map(|cluster| self.snapshot.clusters.get(&cluster.name).cloned())
             .collect();
         if clusters.is_empty() {
             return Ok(());
         }
-        self.apply(GatewayUpdate { tunnel_range: self.range.to_string(), clusters, ..GatewayUpdate::default() }).await
+        self.apply(GatewayUpdate {
+            tunnel_range: self.range.to_string(),
+            clusters,
+            ..GatewayUpdate::default()
+        })
+        .await
     }
 
     pub fn health(&self) -> Health {
         let findings = self.watchdog.findings();
         let no_way_out = self.uplink.is_lost().then(|| NO_WAY_OUT.into());
         Health {
-            is_starting: !(findings.is_tested && self.upstream.is_tested() && self.pending_syncs.is_empty()),
-            faults: [findings.obstacle, no_way_out, self.upstream.fault()].into_iter().flatten().collect(),
+            is_starting: !(findings.is_tested
+                && self.upstream.is_tested()
+                && self.pending_syncs.is_empty()),
+            faults: [findings.obstacle, no_way_out, self.upstream.fault()]
+                .into_iter()
+                .flatten()
+                .collect(),
             warnings: self.grants.file.warning.get().into_iter().collect(),
         }
     }
 
     /// Tells nodes whether to send new flows here.
     pub async fn announce_readiness(&self, is_ready: bool) -> anyhow::Result<()> {
-        Ok(self.tunnel.with(move |engine| engine.is_ready = is_ready).await.map(drop)?)
+        Ok(self
+            .tunnel
+            .with(move |engine| engine.is_ready = is_ready)
+            .await
+            .map(drop)?)
     }
 
     /// Counts the nodes and the flows, for a status with no problem. An error means that the data path is dead.
     pub async fn collect_status(&mut self) -> anyhow::Result<GatewayStatus> {
         self.refresh_off_limits().await?;
         let shards = self.tunnel.with(|engine| {
-            let live = engine.peers().filter(|peer| peer.heard_at.is_some_and(|at| at.elapsed() < LONGEST_SILENCE));
-            (live.map(|peer| peer.key).collect::<Vec<_>>(), engine.filter.firewall.open_flows() as u64)
+            let live = engine.peers().filter(|peer| {
+                peer.heard_at
+                    .is_some_and(|at| at.elapsed() < LONGEST_SILENCE)
+            });
+            (
+                live.map(|peer| peer.key).collect::<Vec<_>>(),
+                engine.filter.firewall.open_flows() as u64,
+            )
         });
         let shards = shards.await?;
         let live: AHashSet<_> = shards.iter().flat_map(|(live, _)| live).collect();
-        let peers = self.snapshot.peers.values().filter(|peer| parse(peer).is_some_and(|(key, _)| live.contains(&key)));
+        let peers = self
+            .snapshot
+            .peers
+            .values()
+            .filter(|peer| parse(peer).is_some_and(|(key, _)| live.contains(&key)));
         Ok(GatewayStatus {
             live_nodes: peers.map(|peer| peer.node_id.clone()).collect(),
             open_flows: shards.iter().map(|(_, open_flows)| open_flows).sum(),
-            addresses: self.watchdog.findings().host_addresses.iter().map(ToString::to_string).collect(),
+            addresses: self
+                .watchdog
+                .findings()
+                .host_addresses
+                .iter()
+                .map(ToString::to_string)
+                .collect(),
             ..GatewayStatus::default()
         })
     }
@@ -225,17 +326,35 @@ impl DataPath {
 
     fn compile(&self, ClusterPolicy { name, egress, .. }: &ClusterPolicy) -> Arc<Cluster> {
         let egress: Egress = serde_json::from_str(egress).unwrap_or_else(|cause| {
-            tracing::error!(cluster = name, "cannot read the policy, so all is denied; upgrade this gateway: {cause}");
+            tracing::error!(
+                cluster = name,
+                "cannot read the policy, so all is denied; upgrade this gateway: {cause}"
+            );
             Egress::default()
         });
         tracing::info!(cluster = name, mode = %egress.mode, rules = egress.rules.len(), "policy in force");
         self.upstream.note_rules(name, &egress.rules);
-        Arc::new(Cluster { name: name.clone(), policy: Policy::new(egress, now()), grants: self.grants.store.of(name) })
+        Arc::new(Cluster {
+            name: name.clone(),
+            policy: Policy::new(egress, now()),
+            grants: self.grants.store.of(name),
+        })
     }
 
     async fn refresh_off_limits(&mut self) -> anyhow::Result<()> {
-        let mut ranges: Vec<Ipv4Net> = self.watchdog.findings().host_addresses.into_iter().map(Ipv4Net::from).collect();
-        ranges.extend(lock(&self.roster).clusters.values().flat_map(|cluster| &cluster.policy.nodes));
+        let mut ranges: Vec<Ipv4Net> = self
+            .watchdog
+            .findings()
+            .host_addresses
+            .into_iter()
+            .map(Ipv4Net::from)
+            .collect();
+        ranges.extend(
+            lock(&self.roster)
+                .clusters
+                .values()
+                .flat_map(|cluster| &cluster.policy.nodes),
+        );
         ranges.push(self.range);
         let off_limits = OffLimits::new(&ranges);
         if off_limits != self.off_limits {

@@ -22,9 +22,18 @@ pub struct FlowFile {
 impl FlowFile {
     /// A wrong path is an error. A full disk is not, since the gateway must forward all the same.
     pub fn open(path: &Path) -> anyhow::Result<Self> {
-        let mut file = Self { path: path.into(), file: None, is_torn: false };
+        let mut file = Self {
+            path: path.into(),
+            file: None,
+            is_torn: false,
+        };
         match file.append("") {
-            Err(cause) if !matches!(cause.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded) => {
+            Err(cause)
+                if !matches!(
+                    cause.kind(),
+                    ErrorKind::StorageFull | ErrorKind::QuotaExceeded
+                ) =>
+            {
                 Err(cause).with_context(|| format!("cannot open the flow log {}", path.display()))
             }
             _ => Ok(file),
@@ -38,18 +47,24 @@ impl FlowFile {
             let mut records = Vec::new();
             let mut reported = 0;
             while let count @ 1.. = reader.records.blocking_recv_many(&mut records, 1024) {
-                let lines = records.drain(..).filter_map(|record| serde_json::to_string(&record).ok());
-                let failure = self.append(&lines.map(|line| line + "\n").collect::<String>()).err();
+                let lines = records
+                    .drain(..)
+                    .filter_map(|record| serde_json::to_string(&record).ok());
+                let failure = self
+                    .append(&lines.map(|line| line + "\n").collect::<String>())
+                    .err();
                 if failure.is_some() {
                     reader.losses.add(count as u64);
                 } else if reader.records.is_empty() && reader.losses.total() > reported {
                     reported = reader.losses.total();
-                    tracing::warn!("{reported} records in all are missing from the flow log's file");
+                    tracing::warn!(
+                        "{reported} records in all are missing from the flow log's file"
+                    );
                 }
                 let path = self.path.display();
-                ours.set(
-                    failure.map(|cause| format!("cannot write the flow log {path}, so records are lost: {cause}")),
-                );
+                ours.set(failure.map(|cause| {
+                    format!("cannot write the flow log {path}, so records are lost: {cause}")
+                }));
             }
         });
         warning
@@ -63,7 +78,11 @@ impl FlowFile {
             Some(file) if self.is_still_at_its_path(&file) => file,
             rotated => {
                 self.is_torn &= rotated.is_none();
-                OpenOptions::new().append(true).create(true).mode(0o640).open(&self.path)?
+                OpenOptions::new()
+                    .append(true)
+                    .create(true)
+                    .mode(0o640)
+                    .open(&self.path)?
             }
         };
         let start = if self.is_torn { "\n" } else { "" };
@@ -75,7 +94,8 @@ impl FlowFile {
     }
 
     fn is_still_at_its_path(&self, file: &File) -> bool {
-        let identity = |metadata: io::Result<fs::Metadata>| metadata.ok().map(|it| (it.dev(), it.ino()));
+        let identity =
+            |metadata: io::Result<fs::Metadata>| metadata.ok().map(|it| (it.dev(), it.ino()));
         identity(file.metadata()) == identity(fs::metadata(&self.path))
     }
 }

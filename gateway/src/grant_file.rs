@@ -47,14 +47,21 @@ impl GrantFile {
     pub fn open(dir: Arc<StateDir>, store: Arc<GrantStore>) -> io::Result<Self> {
         let text = dir.read(NAME)?.unwrap_or_default();
         // A crash can leave half a line.
-        for (cluster, address, name, end) in String::from_utf8_lossy(&text).lines().filter_map(grant_store::parse) {
+        for (cluster, address, name, end) in String::from_utf8_lossy(&text)
+            .lines()
+            .filter_map(grant_store::parse)
+        {
             let end = end.saturating_add(RENEWAL_SLACK);
             if end > now() {
                 store.grant(cluster, &name, &[address], end);
             }
         }
         let (commands, incoming) = mpsc::sync_channel(QUEUE_LEN);
-        let file = Self { commands, has_overflowed: Arc::default(), warning: Warning::default() };
+        let file = Self {
+            commands,
+            has_overflowed: Arc::default(),
+            warning: Warning::default(),
+        };
         let writer = Writer {
             dir,
             store,
@@ -63,12 +70,19 @@ impl GrantFile {
             next_rewrite: Instant::now(),
             appended: 0,
         };
-        std::thread::Builder::new().name("grants".into()).spawn(move || writer.run(&incoming))?;
+        std::thread::Builder::new()
+            .name("grants".into())
+            .spawn(move || writer.run(&incoming))?;
         Ok(file)
     }
 
     pub fn append(&self, lines: &str) {
-        if !lines.is_empty() && self.commands.try_send(Command::Append(lines.into())).is_err() {
+        if !lines.is_empty()
+            && self
+                .commands
+                .try_send(Command::Append(lines.into()))
+                .is_err()
+        {
             self.has_overflowed.store(true, Ordering::Relaxed);
         }
     }
@@ -85,11 +99,13 @@ impl Writer {
     fn run(mut self, commands: &mpsc::Receiver<Command>) {
         loop {
             let is_failing = self.warning.get().is_some();
-            let is_untidy = self.appended > REWRITE_AFTER_BYTES || self.has_overflowed.load(Ordering::Relaxed);
+            let is_untidy =
+                self.appended > REWRITE_AFTER_BYTES || self.has_overflowed.load(Ordering::Relaxed);
             if Instant::now() >= self.next_rewrite || (is_untidy && !is_failing) {
                 self.rewrite();
             }
-            match commands.recv_timeout(self.next_rewrite.saturating_duration_since(Instant::now())) {
+            match commands.recv_timeout(self.next_rewrite.saturating_duration_since(Instant::now()))
+            {
                 // After a failure only a whole new file will do.
                 Ok(Command::Append(lines)) if self.warning.get().is_none() => self.append(&lines),
                 Ok(Command::Append(_)) | Err(mpsc::RecvTimeoutError::Timeout) => {}
@@ -102,7 +118,10 @@ impl Writer {
     fn append(&mut self, lines: &str) {
         let file = OpenOptions::new().append(true).open(self.dir.join(NAME));
         self.appended += lines.len();
-        if file.and_then(|mut file| file.write_all(lines.as_bytes())).is_err() {
+        if file
+            .and_then(|mut file| file.write_all(lines.as_bytes()))
+            .is_err()
+        {
             self.rewrite();
         }
     }
@@ -112,8 +131,14 @@ impl Writer {
         self.has_overflowed.store(false, Ordering::Relaxed);
         let failure = self.dir.write(NAME, self.store.lines().as_bytes()).err();
         self.appended = 0;
-        self.next_rewrite = Instant::now() + if failure.is_some() { RETRY_INTERVAL } else { REWRITE_INTERVAL };
-        self.warning.set(failure.map(|cause| format!("cannot save the grants: {cause}")));
+        self.next_rewrite = Instant::now()
+            + if failure.is_some() {
+                RETRY_INTERVAL
+            } else {
+                REWRITE_INTERVAL
+            };
+        self.warning
+            .set(failure.map(|cause| format!("cannot save the grants: {cause}")));
     }
 }
 
@@ -132,7 +157,10 @@ mod tests {
     }
 
     fn granted(store: &GrantStore) -> Vec<(Ipv4Addr, String)> {
-        lock(&store.of("prod")).iter().map(|(address, name, _)| (address, name.to_string())).collect()
+        lock(&store.of("prod"))
+            .iter()
+            .map(|(address, name, _)| (address, name.to_string()))
+            .collect()
     }
 
     fn wait_until(condition: impl Fn() -> bool) {
@@ -147,7 +175,8 @@ mod tests {
     async fn grants_outlive_a_crash_in_the_middle_of_a_line_and_a_rewrite() {
         let root = tempfile::tempdir().unwrap();
         let dir = Arc::new(StateDir::open(root.path()).unwrap());
-        dir.write(NAME, b"prod 192.0.2.9 ended.test 5\nprod 192.0.2.8 ha").unwrap();
+        dir.write(NAME, b"prod 192.0.2.9 ended.test 5\nprod 192.0.2.8 ha")
+            .unwrap();
         let (crashing, store) = open(&dir);
         wait_until(|| dir.read(NAME).unwrap().unwrap().is_empty());
         crashing.append(&store.grant("prod", &"a.test".parse().unwrap(), &[ADDRESS], now() + 30));
@@ -168,10 +197,19 @@ mod tests {
         let (file, store) = open(&dir);
         file.append(&store.grant("prod", &"a.test".parse().unwrap(), &[ADDRESS], now() + 30));
         assert_eq!(granted(&store), [(ADDRESS, "a.test".into())]);
-        wait_until(|| file.warning.get().is_some_and(|it| it.contains(dir.join(NAME).to_str().unwrap())));
+        wait_until(|| {
+            file.warning
+                .get()
+                .is_some_and(|it| it.contains(dir.join(NAME).to_str().unwrap()))
+        });
 
         std::fs::remove_dir(dir.join(".grants.new")).unwrap();
         wait_until(|| file.warning.get().is_none());
-        assert!(dir.read(NAME).unwrap().unwrap().starts_with(b"prod 192.0.2.1 a.test "));
+        assert!(
+            dir.read(NAME)
+                .unwrap()
+                .unwrap()
+                .starts_with(b"prod 192.0.2.1 a.test ")
+        );
     }
 }

@@ -22,11 +22,17 @@ pub struct GrantStore {
 
 impl GrantStore {
     pub fn new(limit: usize) -> Self {
-        Self { limit, clusters: Mutex::default() }
+        Self {
+            limit,
+            clusters: Mutex::default(),
+        }
     }
 
     pub fn of(&self, cluster: &str) -> Arc<Mutex<Grants>> {
-        lock(&self.clusters).entry(cluster.into()).or_insert_with(|| Mutex::new(Grants::new(self.limit)).into()).clone()
+        lock(&self.clusters)
+            .entry(cluster.into())
+            .or_insert_with(|| Mutex::new(Grants::new(self.limit)).into())
+            .clone()
     }
 
     pub fn forget(&self, cluster: &str) {
@@ -34,13 +40,25 @@ impl GrantStore {
     }
 
     /// Grants `addresses` under `name`, and returns the lines to save and share. The firewall honours them at once.
-    pub fn grant(&self, cluster: &str, name: &HostName, addresses: &[Ipv4Addr], end: Timestamp) -> String {
+    pub fn grant(
+        &self,
+        cluster: &str,
+        name: &HostName,
+        addresses: &[Ipv4Addr],
+        end: Timestamp,
+    ) -> String {
         let grants = self.of(cluster);
         let mut grants = lock(&grants);
         let is_news = |address: &&Ipv4Addr| {
-            grants.insert(**address, name, end).is_none_or(|old| old / RENEWAL_SLACK < end / RENEWAL_SLACK)
+            grants
+                .insert(**address, name, end)
+                .is_none_or(|old| old / RENEWAL_SLACK < end / RENEWAL_SLACK)
         };
-        addresses.iter().filter(is_news).map(|address| line(cluster, *address, name, end)).collect()
+        addresses
+            .iter()
+            .filter(is_news)
+            .map(|address| line(cluster, *address, name, end))
+            .collect()
     }
 
     /// The lines of every grant that has not ended. Grants that have ended are dropped.
@@ -50,9 +68,15 @@ impl GrantStore {
         for (cluster, grants) in clusters {
             let mut grants = lock(&grants);
             grants.sweep(now());
-            let copy: Vec<_> = grants.iter().map(|(address, name, end)| (address, name.clone(), end)).collect();
+            let copy: Vec<_> = grants
+                .iter()
+                .map(|(address, name, end)| (address, name.clone(), end))
+                .collect();
             drop(grants);
-            text.extend(copy.iter().map(|(address, name, end)| line(&cluster, *address, name, *end)));
+            text.extend(
+                copy.iter()
+                    .map(|(address, name, end)| line(&cluster, *address, name, *end)),
+            );
         }
         text
     }
@@ -63,6 +87,13 @@ fn line(cluster: &str, address: Ipv4Addr, name: &HostName, end: Timestamp) -> St
 }
 
 pub fn parse(line: &str) -> Option<(&str, Ipv4Addr, HostName, Timestamp)> {
-    let [cluster, address, name, end] = line.split(' ').collect::<Vec<_>>()[..] else { return None };
-    Some((cluster, address.parse().ok()?, name.parse().ok()?, end.parse().ok()?))
+    let [cluster, address, name, end] = line.split(' ').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    Some((
+        cluster,
+        address.parse().ok()?,
+        name.parse().ok()?,
+        end.parse().ok()?,
+    ))
 }

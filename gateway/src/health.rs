@@ -24,7 +24,10 @@ impl Health {
         let all = |health: &Self| [&health.faults[..], &health.warnings].concat();
         let problems = all(self);
         let old_problems = all(before);
-        for problem in problems.iter().filter(|problem| !old_problems.contains(problem)) {
+        for problem in problems
+            .iter()
+            .filter(|problem| !old_problems.contains(problem))
+        {
             tracing::error!("{problem}");
         }
         if problems.is_empty() && !old_problems.is_empty() {

@@ -11,11 +11,18 @@ pub const FILE: &str = "whereabouts";
 /// The endpoints are only hints, so a line that cannot be read is left out.
 pub fn load(dir: &StateDir) -> Vec<LastEndpoints> {
     let text = dir.read(FILE).ok().flatten().unwrap_or_default();
-    String::from_utf8_lossy(&text).lines().filter_map(parse).collect()
+    String::from_utf8_lossy(&text)
+        .lines()
+        .filter_map(parse)
+        .collect()
 }
 
 pub fn encode(all: &[LastEndpoints]) -> Vec<u8> {
-    let line = |LastEndpoints { node, remote, local }: &LastEndpoints| match local {
+    let line = |LastEndpoints {
+                    node,
+                    remote,
+                    local,
+                }: &LastEndpoints| match local {
         Some(local) => format!("{node} {remote} {local}\n"),
         None => format!("{node} {remote}\n"),
     };
@@ -26,7 +33,11 @@ fn parse(line: &str) -> Option<LastEndpoints> {
     let mut words = line.split(' ');
     let node = words.next()?.parse().ok()?;
     let remote = words.next()?.parse().ok()?;
-    Some(LastEndpoints { node, remote, local: words.next().map(str::parse).transpose().ok()? })
+    Some(LastEndpoints {
+        node,
+        remote,
+        local: words.next().map(str::parse).transpose().ok()?,
+    })
 }
 
 #[cfg(test)]
@@ -36,6 +47,10 @@ fn last_endpoints_are_read_back_and_a_missing_file_or_a_damaged_line_is_no_error
     let dir = StateDir::open(root.path()).unwrap();
     assert_eq!(load(&dir), []);
     let text = "198.18.0.2 10.20.0.5:4000 10.10.0.11\n198.18.0.3 [2001:db8::1]:4001\n";
-    dir.write(FILE, &[text.as_bytes(), b"\xff\n198.18.0.4 10.20.0.6:4002 10.1"].concat()).unwrap();
+    dir.write(
+        FILE,
+        &[text.as_bytes(), b"\xff\n198.18.0.4 10.20.0.6:4002 10.1"].concat(),
+    )
+    .unwrap();
     assert_eq!(encode(&load(&dir)), text.as_bytes());
 }

@@ -7,7 +7,9 @@ use anyhow::{Context, anyhow};
 use postern_os::StateDir;
 use postern_proto::v1::gateway_report::Kind;
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
-use postern_proto::v1::{FlowBatch, GatewayHello, GatewayReport, GatewayStatus, GatewayUpdate, RegisterRequest};
+use postern_proto::v1::{
+    FlowBatch, GatewayHello, GatewayReport, GatewayStatus, GatewayUpdate, RegisterRequest,
+};
 use postern_proto::{Backoff, Bearer, connect_any, describe};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::{mpsc, watch};
@@ -47,11 +49,19 @@ pub async fn register(
     credential: &SecretString,
     dir: &StateDir,
 ) -> anyhow::Result<()> {
-    let token = hub.token.as_ref().context("restart it with a new --token; `postern serve` makes its own")?;
-    let request =
-        RegisterRequest { token: token.expose_secret().into(), credential: credential.expose_secret().into() };
+    let token = hub
+        .token
+        .as_ref()
+        .context("restart it with a new --token; `postern serve` makes its own")?;
+    let request = RegisterRequest {
+        token: token.expose_secret().into(),
+        credential: credential.expose_secret().into(),
+    };
     let reply = GatewayServiceClient::new(channel).register(request).await;
-    let id = reply.map_err(|status| anyhow!("cannot register: {}", describe(&status)))?.into_inner().gateway_id;
+    let id = reply
+        .map_err(|status| anyhow!("cannot register: {}", describe(&status)))?
+        .into_inner()
+        .gateway_id;
     Ok(dir.write(ID, format!("{id}\n").as_bytes())?)
 }
 
@@ -67,7 +77,9 @@ impl Link {
                     Err(status) if status.code() == Code::Unauthenticated => {
                         // The gateway would never hear of a revocation again, so it must not go on serving.
                         let _ = self.events.send(HubEvent::UnknownGateway).await;
-                        let Err(cause) = register(channel, &self.hub, &self.credential, &self.dir).await else {
+                        let Err(cause) =
+                            register(channel, &self.hub, &self.credential, &self.dir).await
+                        else {
                             continue;
                         };
                         format!("{}; {cause}", describe(&status))
@@ -86,11 +98,20 @@ impl Link {
 
     async fn sync(&mut self, channel: Channel, backoff: &mut Backoff) -> Result<(), Status> {
         let (reports, outgoing) = mpsc::channel(2);
-        let report = async |kind: Kind| reports.send(GatewayReport { kind: Some(kind) }).await.is_ok();
+        let report = async |kind: Kind| {
+            reports
+                .send(GatewayReport { kind: Some(kind) })
+                .await
+                .is_ok()
+        };
         report(Kind::Hello(self.hello.clone())).await;
-        let client = GatewayServiceClient::with_interceptor(channel, Bearer(self.credential.clone()));
+        let client =
+            GatewayServiceClient::with_interceptor(channel, Bearer(self.credential.clone()));
         // The first update is every cluster's policy, and nothing limits their sum. The pin vouches for the hub.
-        let stream = client.max_decoding_message_size(usize::MAX).sync(ReceiverStream::new(outgoing)).await;
+        let stream = client
+            .max_decoding_message_size(usize::MAX)
+            .sync(ReceiverStream::new(outgoing))
+            .await;
         let mut updates = stream?.into_inner();
 
         // Updates are received apart from the reports, so that a hub that is slow to take flows delays no revocation.

@@ -21,11 +21,20 @@ pub struct PeerChanges {
 impl PeerChanges {
     /// Works out the changes, and brings `roster` up to date. `before` holds the peers that `roster` was made from, by
     /// node id.
-    pub fn of(update: &GatewayUpdate, before: &BTreeMap<String, TunnelPeer>, roster: &mut Roster) -> Self {
+    pub fn of(
+        update: &GatewayUpdate,
+        before: &BTreeMap<String, TunnelPeer>,
+        roster: &mut Roster,
+    ) -> Self {
         let mut changes = Self::default();
         let removed = update.removed_peers.iter().map(|id| (id, None));
-        for (id, new) in removed.chain(update.peers.iter().map(|peer| (&peer.node_id, Some(peer)))) {
-            let Some((old, (key, address))) = before.get(id).and_then(|old| Some((old, parse(old)?))) else { continue };
+        for (id, new) in removed.chain(update.peers.iter().map(|peer| (&peer.node_id, Some(peer))))
+        {
+            let Some((old, (key, address))) =
+                before.get(id).and_then(|old| Some((old, parse(old)?)))
+            else {
+                continue;
+            };
             let new = new.filter(|new| new.cluster == old.cluster).and_then(parse);
             if new != Some((key, address)) {
                 changes.old_keys.push(key);
@@ -37,13 +46,24 @@ impl PeerChanges {
             }
         }
         for peer in &update.peers {
-            let (Some((key, address)), Some(cluster)) = (parse(peer), roster.clusters.get(&peer.cluster)) else {
+            let (Some((key, address)), Some(cluster)) =
+                (parse(peer), roster.clusters.get(&peer.cluster))
+            else {
                 tracing::warn!(node = peer.name, "the hub sent a peer that makes no sense");
                 continue;
             };
             changes.new_keys.push((key, address));
-            if roster.members.get(&address).is_none_or(|member| member.id != peer.node_id) {
-                let member = Arc::new(Member::new(&peer.node_id, &peer.name, &peer.cluster, address));
+            if roster
+                .members
+                .get(&address)
+                .is_none_or(|member| member.id != peer.node_id)
+            {
+                let member = Arc::new(Member::new(
+                    &peer.node_id,
+                    &peer.name,
+                    &peer.cluster,
+                    address,
+                ));
                 roster.members.insert(address, member.clone());
                 changes.joining.push((member, cluster.clone()));
             }
@@ -53,7 +73,10 @@ impl PeerChanges {
 }
 
 pub fn parse(peer: &TunnelPeer) -> Option<(PublicKey, Ipv4Addr)> {
-    Some((PublicKey(peer.public_key[..].try_into().ok()?), peer.address.parse().ok()?))
+    Some((
+        PublicKey(peer.public_key[..].try_into().ok()?),
+        peer.address.parse().ok()?,
+    ))
 }
 
 #[cfg(test)]
@@ -70,17 +93,24 @@ mod tests {
     /// Up to four nodes, no two with one key or one address. A key of no bytes is invalid.
     fn peers() -> impl Strategy<Value = Vec<TunnelPeer>> {
         let shuffled = || Just((1..=6).collect::<Vec<u8>>()).prop_shuffle();
-        (shuffled(), shuffled(), prop::collection::vec(0..8_u8, 4)).prop_map(|(keys, addresses, kinds)| {
-            let peer = |(node, kind): (usize, u8)| TunnelPeer {
-                unconfirmed: false,
-                node_id: node.to_string(),
-                name: node.to_string(),
-                cluster: if kind == 2 { "b" } else { "a" }.into(),
-                public_key: vec![keys[node]; if kind == 1 { 0 } else { 32 }],
-                address: format!("198.18.0.{}", addresses[node]),
-            };
-            kinds.into_iter().enumerate().filter(|(_, kind)| *kind > 0).map(peer).collect()
-        })
+        (shuffled(), shuffled(), prop::collection::vec(0..8_u8, 4)).prop_map(
+            |(keys, addresses, kinds)| {
+                let peer = |(node, kind): (usize, u8)| TunnelPeer {
+                    unconfirmed: false,
+                    node_id: node.to_string(),
+                    name: node.to_string(),
+                    cluster: if kind == 2 { "b" } else { "a" }.into(),
+                    public_key: vec![keys[node]; if kind == 1 { 0 } else { 32 }],
+                    address: format!("198.18.0.{}", addresses[node]),
+                };
+                kinds
+                    .into_iter()
+                    .enumerate()
+                    .filter(|(_, kind)| *kind > 0)
+                    .map(peer)
+                    .collect()
+            },
+        )
     }
 
     proptest! {

@@ -18,20 +18,46 @@ pub struct RestoredHub {
 
 impl RestoredHub {
     /// Amends the first update on a connection, which is everything.
-    pub fn amend_everything(&mut self, own: &Snapshot, mut everything: GatewayUpdate) -> GatewayUpdate {
-        let knows_better = everything.restored_from > 0 && own.is_as_new_as(everything.restored_from);
-        *self = Self { knows_better, withheld: BTreeSet::new() };
+    pub fn amend_everything(
+        &mut self,
+        own: &Snapshot,
+        mut everything: GatewayUpdate,
+    ) -> GatewayUpdate {
+        let knows_better =
+            everything.restored_from > 0 && own.is_as_new_as(everything.restored_from);
+        *self = Self {
+            knows_better,
+            withheld: BTreeSet::new(),
+        };
         keep_damaged_clusters(own, &mut everything);
         if knows_better {
-            let confirmed = everything.clusters.iter().filter(|cluster| !cluster.unconfirmed);
+            let confirmed = everything
+                .clusters
+                .iter()
+                .filter(|cluster| !cluster.unconfirmed);
             let confirmed: HashSet<&String> = confirmed.map(|cluster| &cluster.name).collect();
-            let named = everything.peers.iter().map(|peer| &peer.node_id).chain(&everything.removed_peers);
+            let named = everything
+                .peers
+                .iter()
+                .map(|peer| &peer.node_id)
+                .chain(&everything.removed_peers);
             let named: HashSet<&String> = named.collect();
-            let newer_peers =
-                own.peers.values().filter(|peer| !confirmed.contains(&peer.cluster) && !named.contains(&peer.node_id));
+            let newer_peers = own.peers.values().filter(|peer| {
+                !confirmed.contains(&peer.cluster) && !named.contains(&peer.node_id)
+            });
             let newer_peers: Vec<_> = newer_peers.cloned().collect();
-            let is_unknown = |name: &String| everything.clusters.iter().all(|cluster| cluster.name != *name);
-            let newer_clusters: Vec<_> = own.clusters.values().filter(|it| is_unknown(&it.name)).cloned().collect();
+            let is_unknown = |name: &String| {
+                everything
+                    .clusters
+                    .iter()
+                    .all(|cluster| cluster.name != *name)
+            };
+            let newer_clusters: Vec<_> = own
+                .clusters
+                .values()
+                .filter(|it| is_unknown(&it.name))
+                .cloned()
+                .collect();
             everything.peers.extend(newer_peers);
             everything.clusters.extend(newer_clusters);
         }
@@ -42,7 +68,11 @@ impl RestoredHub {
     pub fn amend(&mut self, own: &Snapshot, mut update: GatewayUpdate) -> GatewayUpdate {
         for cluster in &mut update.clusters {
             let is_unconfirmed = std::mem::take(&mut cluster.unconfirmed);
-            if let Some(newer) = own.clusters.get(&cluster.name).filter(|_| is_unconfirmed && self.knows_better) {
+            if let Some(newer) = own
+                .clusters
+                .get(&cluster.name)
+                .filter(|_| is_unconfirmed && self.knows_better)
+            {
                 cluster.clone_from(newer);
             }
         }
@@ -51,7 +81,8 @@ impl RestoredHub {
         }
         update.peers.retain_mut(|peer| {
             let is_unconfirmed = std::mem::take(&mut peer.unconfirmed);
-            let is_withheld = is_unconfirmed && self.knows_better && !own.peers.contains_key(&peer.node_id);
+            let is_withheld =
+                is_unconfirmed && self.knows_better && !own.peers.contains_key(&peer.node_id);
             if is_withheld {
                 self.withheld.insert(peer.node_id.clone());
             } else {
@@ -67,9 +98,17 @@ impl RestoredHub {
 fn keep_damaged_clusters(own: &Snapshot, everything: &mut GatewayUpdate) {
     let damaged = std::mem::take(&mut everything.damaged_clusters);
     let removed: HashSet<&String> = everything.removed_peers.iter().collect();
-    let peers = own.peers.values().filter(|peer| damaged.contains(&peer.cluster) && !removed.contains(&peer.node_id));
+    let peers = own
+        .peers
+        .values()
+        .filter(|peer| damaged.contains(&peer.cluster) && !removed.contains(&peer.node_id));
     everything.peers.extend(peers.cloned());
-    everything.clusters.extend(damaged.iter().filter_map(|name| own.clusters.get(name)).cloned());
+    everything.clusters.extend(
+        damaged
+            .iter()
+            .filter_map(|name| own.clusters.get(name))
+            .cloned(),
+    );
 }
 
 #[cfg(test)]
@@ -80,16 +119,28 @@ mod tests {
 
     /// Clusters are `NAME=POLICY` and peers are `CLUSTER/ID`. A `?` at the end marks either as unconfirmed.
     fn update(sent_at: i64, restored_from: i64, items: &str) -> GatewayUpdate {
-        let mut update =
-            GatewayUpdate { tunnel_range: "198.18.0.0/15".into(), sent_at, restored_from, ..Default::default() };
+        let mut update = GatewayUpdate {
+            tunnel_range: "198.18.0.0/15".into(),
+            sent_at,
+            restored_from,
+            ..Default::default()
+        };
         for item in items.split(' ') {
             let unconfirmed = item.ends_with('?');
             let item = item.trim_end_matches('?');
             if let Some((name, egress)) = item.split_once('=') {
-                update.clusters.push(ClusterPolicy { name: name.into(), egress: egress.into(), unconfirmed });
+                update.clusters.push(ClusterPolicy {
+                    name: name.into(),
+                    egress: egress.into(),
+                    unconfirmed,
+                });
             } else if let Some((cluster, id)) = item.split_once('/') {
-                let peer =
-                    TunnelPeer { node_id: id.into(), cluster: cluster.into(), unconfirmed, ..Default::default() };
+                let peer = TunnelPeer {
+                    node_id: id.into(),
+                    cluster: cluster.into(),
+                    unconfirmed,
+                    ..Default::default()
+                };
                 update.peers.push(peer);
             }
         }
@@ -103,9 +154,18 @@ mod tests {
         let mut restored = RestoredHub::default();
         let amended = restored.amend_everything(&snapshot, everything);
         snapshot.apply(snapshot.changes_to(amended));
-        let clusters = snapshot.clusters.values().map(|it| format!("{}={}", it.name, it.egress));
-        let peers = snapshot.peers.values().map(|it| format!("{}/{}", it.cluster, it.node_id));
-        (clusters.chain(peers).collect::<Vec<_>>().join(" "), restored.withheld.into_iter().collect())
+        let clusters = snapshot
+            .clusters
+            .values()
+            .map(|it| format!("{}={}", it.name, it.egress));
+        let peers = snapshot
+            .peers
+            .values()
+            .map(|it| format!("{}/{}", it.cluster, it.node_id));
+        (
+            clusters.chain(peers).collect::<Vec<_>>().join(" "),
+            restored.withheld.into_iter().collect(),
+        )
     }
 
     const OWN: &str = "a=new b=new a/kept b/made-since a/new";
@@ -116,7 +176,10 @@ mod tests {
         // A gateway that does not know how old its state is takes it for newer.
         for sent_at in [100, 0] {
             let (state, withheld) = after(update(sent_at, 0, OWN), update(200, 100, RESTORED));
-            assert_eq!(state, "a=new b=new a/approved-now a/kept b/made-since a/new");
+            assert_eq!(
+                state,
+                "a=new b=new a/approved-now a/kept b/made-since a/new"
+            );
             assert_eq!(withheld, ["revoked"]);
         }
     }
@@ -125,7 +188,10 @@ mod tests {
     fn an_older_or_empty_gateway_takes_what_the_hub_has() {
         for own in [update(99, 0, OWN), GatewayUpdate::default()] {
             let (state, withheld) = after(own, update(200, 100, RESTORED));
-            assert_eq!((state.as_str(), withheld.len()), ("a=old a/approved-now a/kept a/revoked", 0));
+            assert_eq!(
+                (state.as_str(), withheld.len()),
+                ("a=old a/approved-now a/kept a/revoked", 0)
+            );
         }
     }
 
@@ -134,14 +200,26 @@ mod tests {
         let mut everything = update(200, 0, "b=newer");
         everything.damaged_clusters = vec!["a".into(), "unknown".into()];
         everything.removed_peers = vec!["new".into()];
-        assert_eq!(after(update(150, 0, OWN), everything).0, "a=new b=newer a/kept");
+        assert_eq!(
+            after(update(150, 0, OWN), everything).0,
+            "a=new b=newer a/kept"
+        );
     }
 
     #[test]
     fn what_an_admin_has_decided_since_the_restore_outranks_the_gateway() {
-        let revoking = GatewayUpdate { removed_peers: vec!["new".into()], ..update(200, 100, "a=old? a/kept?") };
-        assert_eq!(after(update(150, 0, OWN), revoking).0, "a=new b=new a/kept b/made-since");
+        let revoking = GatewayUpdate {
+            removed_peers: vec!["new".into()],
+            ..update(200, 100, "a=old? a/kept?")
+        };
+        assert_eq!(
+            after(update(150, 0, OWN), revoking).0,
+            "a=new b=new a/kept b/made-since"
+        );
         let confirming = update(200, 100, "a=applied a/kept");
-        assert_eq!(after(update(150, 0, OWN), confirming).0, "a=applied b=new a/kept b/made-since");
+        assert_eq!(
+            after(update(150, 0, OWN), confirming).0,
+            "a=applied b=new a/kept b/made-since"
+        );
     }
 }

@@ -35,7 +35,13 @@ pub struct Roster {
 
 impl Member {
     pub fn new(id: &str, name: &str, cluster: &str, address: Ipv4Addr) -> Self {
-        Self { id: id.into(), name: name.into(), cluster: cluster.into(), address, recent_records: 0.into() }
+        Self {
+            id: id.into(),
+            name: name.into(),
+            cluster: cluster.into(),
+            address,
+            recent_records: 0.into(),
+        }
     }
 }
 

@@ -60,18 +60,33 @@ impl Gateway {
     pub fn bind(settings: Settings) -> anyhow::Result<Self> {
         let listen = settings.wireguard_listen;
         let socket = Socket::bind(listen);
-        let socket =
-            socket.with_context(|| format!("cannot listen for WireGuard on UDP {listen} (--wireguard-listen)"))?;
+        let socket = socket.with_context(|| {
+            format!("cannot listen for WireGuard on UDP {listen} (--wireguard-listen)")
+        })?;
         let cores = || std::thread::available_parallelism().map_or(1, usize::from);
-        let queues = Tun::open_queues(DEVICE, settings.threads.unwrap_or_else(cores).clamp(1, MAX_THREADS))?;
+        let queues = Tun::open_queues(
+            DEVICE,
+            settings.threads.unwrap_or_else(cores).clamp(1, MAX_THREADS),
+        )?;
         let port = socket.local_addr()?.port();
-        let listener = TcpListener::bind((listen.ip(), port))
-            .with_context(|| format!("cannot listen for other gateways on TCP {listen} (--wireguard-listen)"))?;
-        let sockets = socket.into_group(queues.len()).context("cannot share the WireGuard port among threads")?;
+        let listener = TcpListener::bind((listen.ip(), port)).with_context(|| {
+            format!("cannot listen for other gateways on TCP {listen} (--wireguard-listen)")
+        })?;
+        let sockets = socket
+            .into_group(queues.len())
+            .context("cannot share the WireGuard port among threads")?;
         let pairs = queues.into_iter().zip(sockets).collect();
         let monitor = Monitor::new()?;
         let upstream = Upstream::new(&settings.dns_upstreams, monitor.dns.clone())?.into();
-        Ok(Self { settings, parts: Parts { pairs, listener, upstream }, monitor })
+        Ok(Self {
+            settings,
+            parts: Parts {
+                pairs,
+                listener,
+                upstream,
+            },
+            monitor,
+        })
     }
 
     pub fn monitor(&self) -> Monitor {
@@ -80,13 +95,19 @@ impl Gateway {
 
     /// The id that the hub gave this gateway, if it has registered.
     pub fn id(&self) -> Option<String> {
-        std::fs::read_to_string(self.settings.data_dir.join(ID)).ok().map(|id| id.trim().into())
+        std::fs::read_to_string(self.settings.data_dir.join(ID))
+            .ok()
+            .map(|id| id.trim().into())
     }
 
     /// Serves until `stop` is ready.
     pub async fn run(self, hub: HubAccess, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let (dir, credential) = self.join(&hub).await?;
-        let Self { settings, parts, monitor } = self;
+        let Self {
+            settings,
+            parts,
+            monitor,
+        } = self;
         let key = PrivateKey::from_bytes(dir.key(WIREGUARD_KEY)?);
         let endpoint = SocketAddr::new(settings.advertise, parts.listener.local_addr()?.port());
         let threads = parts.pairs.len();
@@ -105,7 +126,10 @@ impl Gateway {
         if let Some(path) = &settings.flow_log {
             warnings.push(FlowFile::open(path)?.follow(monitor.reader(&mut log, "file")));
         }
-        let (status, status_watch) = watch::channel(GatewayStatus { is_ready: Some(false), ..Default::default() });
+        let (status, status_watch) = watch::channel(GatewayStatus {
+            is_ready: Some(false),
+            ..Default::default()
+        });
         let (event_sender, mut events) = mpsc::channel(1);
         let mut tasks = JoinSet::new();
         tasks.spawn(monitor.clone().follow(monitor.reader(&mut log, "metrics")));
@@ -132,7 +156,15 @@ impl Gateway {
                 () = &mut stop => return Ok(()),
             },
         };
-        let mut path = DataPath::start(parts, (key, sibling_key), everything, dir.clone(), &settings, log).await?;
+        let mut path = DataPath::start(
+            parts,
+            (key, sibling_key),
+            everything,
+            dir.clone(),
+            &settings,
+            log,
+        )
+        .await?;
         path.reconnect(last_endpoints::load(&dir)).await?;
         let snapshots = Saver::start(dir.clone(), SNAPSHOT);
         snapshots.save(path.snapshot.everything());
@@ -140,7 +172,10 @@ impl Gateway {
         warnings.extend([snapshots.warning.clone(), endpoints.warning.clone()]);
         let mut health_ticks = tokio::time::interval(HEALTH_INTERVAL);
         let mut status_ticks = tokio::time::interval(STATUS_INTERVAL);
-        let mut health = Health { is_starting: true, ..Health::default() };
+        let mut health = Health {
+            is_starting: true,
+            ..Health::default()
+        };
         let mut counts = GatewayStatus::default();
         tracing::info!(%endpoint, threads, "the gateway has started, and is testing itself");
         loop {
@@ -180,7 +215,10 @@ impl Gateway {
                 }
             }
         }
-        monitor.note_health(&Health { faults: vec!["it is stopping".into()], ..health });
+        monitor.note_health(&Health {
+            faults: vec!["it is stopping".into()],
+            ..health
+        });
         endpoints.save_if_changed(path.last_endpoints().await?);
         path.stop().await?;
         tokio::time::sleep(SHUTDOWN_GRACE).await;
@@ -192,11 +230,17 @@ impl Gateway {
     async fn join(&self, hub: &HubAccess) -> anyhow::Result<(Arc<StateDir>, SecretString)> {
         let mut channel = None;
         if self.id().is_none() {
-            ensure!(hub.token.is_some(), "a new gateway needs --token; `postern tokens create --gateway` makes one");
+            ensure!(
+                hub.token.is_some(),
+                "a new gateway needs --token; `postern tokens create --gateway` makes one"
+            );
             channel = Some(connect_any(&hub.addresses, hub.pin).await?);
         }
         let dir = StateDir::open(&self.settings.data_dir)?;
-        let credential = postern_proto::token::format(postern_proto::token::Kind::Gateway, &dir.key(CREDENTIAL)?);
+        let credential = postern_proto::token::format(
+            postern_proto::token::Kind::Gateway,
+            &dir.key(CREDENTIAL)?,
+        );
         if let Some(channel) = channel {
             link::register(channel, hub, &credential, &dir).await?;
         }
@@ -211,8 +255,9 @@ fn load_snapshot(dir: &StateDir) -> anyhow::Result<Option<GatewayUpdate>> {
     };
     // A file that is cut off between two fields still decodes. It holds no peer without its policy, since policies come
     // first.
-    let saved =
-        GatewayUpdate::decode(&bytes[..]).ok().filter(|saved| saved.tunnel_range.parse::<ipnet::Ipv4Net>().is_ok());
+    let saved = GatewayUpdate::decode(&bytes[..])
+        .ok()
+        .filter(|saved| saved.tunnel_range.parse::<ipnet::Ipv4Net>().is_ok());
     if saved.is_none() {
         tracing::warn!(
             "{} is damaged, so nothing passes until the hub sends it again",
@@ -224,13 +269,21 @@ fn load_snapshot(dir: &StateDir) -> anyhow::Result<Option<GatewayUpdate>> {
 
 async fn first_update(events: &mut mpsc::Receiver<HubEvent>) -> anyhow::Result<GatewayUpdate> {
     loop {
-        if let HubEvent::Everything(everything) = events.recv().await.context("the link to the hub has stopped")? {
+        if let HubEvent::Everything(everything) = events
+            .recv()
+            .await
+            .context("the link to the hub has stopped")?
+        {
             return Ok(everything);
         }
     }
 }
 
 fn publish(status: &watch::Sender<GatewayStatus>, counts: &GatewayStatus, health: &Health) {
-    let new = GatewayStatus { problem: health.problem(), is_ready: Some(health.is_ready()), ..counts.clone() };
+    let new = GatewayStatus {
+        problem: health.problem(),
+        is_ready: Some(health.is_ready()),
+        ..counts.clone()
+    };
     status.send_if_modified(|old| std::mem::replace(old, new) != *old);
 }

@@ -41,16 +41,27 @@ impl<T: PartialEq + Send + Sync + 'static> Saver<T> {
                 if is_last && ours.get().is_none() {
                     return;
                 }
-                let Some(bytes) = changes.borrow_and_update().as_ref().map(file.encode) else { continue };
+                let Some(bytes) = changes.borrow_and_update().as_ref().map(file.encode) else {
+                    continue;
+                };
                 let dir = dir.clone();
                 let file = file.clone();
-                ours.set(tokio::task::spawn_blocking(move || file.write(&dir, &bytes).err()).await.ok().flatten());
+                ours.set(
+                    tokio::task::spawn_blocking(move || file.write(&dir, &bytes).err())
+                        .await
+                        .ok()
+                        .flatten(),
+                );
                 if is_last {
                     return;
                 }
             }
         });
-        Self { latest, task, warning }
+        Self {
+            latest,
+            task,
+            warning,
+        }
     }
 
     pub fn save(&self, value: T) {
@@ -72,8 +83,11 @@ impl<T: PartialEq + Send + Sync + 'static> Saver<T> {
 
 impl<T> SavedFile<T> {
     fn write(&self, dir: &StateDir, bytes: &[u8]) -> Result<(), String> {
-        let saved =
-            if self.must_be_current { dir.write_or_remove(self.name, bytes) } else { dir.write(self.name, bytes) };
+        let saved = if self.must_be_current {
+            dir.write_or_remove(self.name, bytes)
+        } else {
+            dir.write(self.name, bytes)
+        };
         saved.map_err(|cause| format!("{}: {cause}", self.warning))
     }
 }
@@ -95,19 +109,32 @@ mod tests {
         dir.write("state", b"old").unwrap();
         // No draft can be made where a folder has its name.
         std::fs::create_dir(dir.join(".state.new")).unwrap();
-        let file = SavedFile { name: "state", encode: Vec::clone, must_be_current: true, warning: "cannot save" };
+        let file = SavedFile {
+            name: "state",
+            encode: Vec::clone,
+            must_be_current: true,
+            warning: "cannot save",
+        };
         let saver = Saver::start(dir.clone(), file);
 
         let story = async {
             saver.save(b"new".into());
             until(|| saver.warning.get().is_some()).await;
-            assert!(saver.warning.get().unwrap().starts_with(&format!("cannot save: {}", dir.join("state").display())));
+            assert!(
+                saver
+                    .warning
+                    .get()
+                    .unwrap()
+                    .starts_with(&format!("cannot save: {}", dir.join("state").display()))
+            );
             assert_eq!(dir.read("state").unwrap(), None);
 
             std::fs::remove_dir(dir.join(".state.new")).unwrap();
             until(|| saver.warning.get().is_none()).await;
             assert_eq!(dir.read("state").unwrap().unwrap(), b"new");
         };
-        tokio::time::timeout(Duration::from_secs(60), story).await.unwrap();
+        tokio::time::timeout(Duration::from_secs(60), story)
+            .await
+            .unwrap();
     }
 }

@@ -59,7 +59,9 @@ impl Uplink {
         if let Ok(mut last) = self.last_answered.try_lock() {
             *last = Some(server);
         }
-        if let (Scope::Public, Ok(mut probe_targets)) = (scope(*server.ip()), self.probe_targets.try_lock()) {
+        if let (Scope::Public, Ok(mut probe_targets)) =
+            (scope(*server.ip()), self.probe_targets.try_lock())
+        {
             probe_targets.retain(|known| known.ip() != server.ip());
             probe_targets.truncate(MAX_PROBE_TARGETS - 1);
             probe_targets.push_front(server);
@@ -81,17 +83,31 @@ impl Uplink {
     pub async fn watch(&self) {
         let mut failed_checks = 0;
         loop {
-            sleep(self.step(&mut failed_checks, self.no_probe_target_answers()).await).await;
+            sleep(
+                self.step(&mut failed_checks, self.no_probe_target_answers())
+                    .await,
+            )
+            .await;
         }
     }
 
     /// Takes one step, and returns the pause before the next. `check` is run only on suspicion, and says whether the
     /// way out is lost.
-    pub async fn step(&self, failed_checks: &mut u32, check: impl Future<Output = bool>) -> Duration {
-        let silence = self.silence.fetch_update(Relaxed, Relaxed, |steps| (steps > 0).then(|| steps.saturating_add(1)));
+    pub async fn step(
+        &self,
+        failed_checks: &mut u32,
+        check: impl Future<Output = bool>,
+    ) -> Duration {
+        let silence = self.silence.fetch_update(Relaxed, Relaxed, |steps| {
+            (steps > 0).then(|| steps.saturating_add(1))
+        });
         let is_suspect = silence.is_ok_and(|steps| steps >= MAX_SILENT_STEPS);
         let is_lost = is_suspect && check.await && self.silence.load(Relaxed) >= MAX_SILENT_STEPS;
-        *failed_checks = if is_lost { (*failed_checks + 1) % CHECKS_BEFORE_RETRY } else { 0 };
+        *failed_checks = if is_lost {
+            (*failed_checks + 1) % CHECKS_BEFORE_RETRY
+        } else {
+            0
+        };
         let is_lost = *failed_checks > 0;
         self.is_lost.store(is_lost, Relaxed);
         match (is_suspect, is_lost) {
@@ -105,12 +121,22 @@ impl Uplink {
     }
 
     async fn no_probe_target_answers(&self) -> bool {
-        let answers = async |server: SocketAddrV4| match timeout(PROBE_TIMEOUT, TcpStream::connect(server)).await {
-            Ok(Err(cause)) => cause.kind() == ErrorKind::ConnectionRefused,
-            outcome => outcome.is_ok(),
-        };
-        let calls: FuturesUnordered<_> = lock(&self.probe_targets).iter().copied().map(answers).collect();
-        !calls.is_empty() && calls.all(|has_answered| std::future::ready(!has_answered)).await
+        let answers =
+            async |server: SocketAddrV4| match timeout(PROBE_TIMEOUT, TcpStream::connect(server))
+                .await
+            {
+                Ok(Err(cause)) => cause.kind() == ErrorKind::ConnectionRefused,
+                outcome => outcome.is_ok(),
+            };
+        let calls: FuturesUnordered<_> = lock(&self.probe_targets)
+            .iter()
+            .copied()
+            .map(answers)
+            .collect();
+        !calls.is_empty()
+            && calls
+                .all(|has_answered| std::future::ready(!has_answered))
+                .await
     }
 }
 
@@ -119,7 +145,11 @@ mod tests {
     use super::*;
 
     /// Steps until `is_lost` is as wanted, with no probe target answering, and returns how long that would have taken.
-    async fn time_until(uplink: &Uplink, failed_checks: &mut u32, is_lost: bool) -> Option<Duration> {
+    async fn time_until(
+        uplink: &Uplink,
+        failed_checks: &mut u32,
+        is_lost: bool,
+    ) -> Option<Duration> {
         let mut clock = Duration::ZERO;
         while clock < Duration::from_secs(3600) {
             let pause = uplink.step(failed_checks, async { true }).await;
@@ -132,28 +162,38 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_lost_uplink_is_tried_again_after_some_minutes_and_is_lost_anew_only_if_flows_fail_again() {
+    async fn a_lost_uplink_is_tried_again_after_some_minutes_and_is_lost_anew_only_if_flows_fail_again()
+     {
         let uplink = Uplink::default();
         let checks = &mut 0;
         for _ in 0..2 {
             assert_eq!(time_until(&uplink, checks, true).await, None);
             uplink.note_call(None);
-            assert_eq!(time_until(&uplink, checks, true).await, Some(Duration::from_millis(300)));
+            assert_eq!(
+                time_until(&uplink, checks, true).await,
+                Some(Duration::from_millis(300))
+            );
             let retrial = time_until(&uplink, checks, false).await.unwrap();
             assert!((170..=180).contains(&retrial.as_secs()), "{retrial:?}");
         }
     }
 
     #[tokio::test]
-    async fn one_packet_from_outside_ends_the_loss_and_with_no_unanswered_call_nothing_is_checked() {
+    async fn one_packet_from_outside_ends_the_loss_and_with_no_unanswered_call_nothing_is_checked()
+    {
         let uplink = Uplink::default();
         let checks = &mut 0;
         for _ in 0..100 {
-            uplink.step(checks, async { panic!("it probed a server") }).await;
+            uplink
+                .step(checks, async { panic!("it probed a server") })
+                .await;
         }
         uplink.note_call(None);
         time_until(&uplink, checks, true).await.unwrap();
         uplink.note_answer();
-        assert_eq!(time_until(&uplink, checks, false).await, Some(Duration::ZERO));
+        assert_eq!(
+            time_until(&uplink, checks, false).await,
+            Some(Duration::ZERO)
+        );
     }
 }

@@ -34,25 +34,41 @@ pub struct Findings {
 
 impl Watchdog {
     pub fn start(mut forwarding: Forwarding, uplink: Arc<Uplink>) -> anyhow::Result<Self> {
-        let findings = Findings { host_addresses: forwarding.host_addresses()?, ..Findings::default() };
+        let findings = Findings {
+            host_addresses: forwarding.host_addresses()?,
+            ..Findings::default()
+        };
         let findings = Arc::new(Mutex::new(findings));
         let (stop, stopped) = mpsc::channel();
         let shared = findings.clone();
         let keep_up = move || {
             loop {
-                let mut check =
-                    |timeout| check(&mut forwarding, &uplink, timeout).unwrap_or_else(|it| Some(it.to_string()));
+                let mut check = |timeout| {
+                    check(&mut forwarding, &uplink, timeout)
+                        .unwrap_or_else(|it| Some(it.to_string()))
+                };
                 let obstacle = check(FIRST_TEST_TIMEOUT).and_then(|_| check(SECOND_TEST_TIMEOUT));
-                let host_addresses =
-                    forwarding.host_addresses().unwrap_or_else(|_| lock(&shared).host_addresses.clone());
-                *lock(&shared) = Findings { is_tested: true, obstacle, host_addresses };
+                let host_addresses = forwarding
+                    .host_addresses()
+                    .unwrap_or_else(|_| lock(&shared).host_addresses.clone());
+                *lock(&shared) = Findings {
+                    is_tested: true,
+                    obstacle,
+                    host_addresses,
+                };
                 if stopped.recv_timeout(INTERVAL) != Err(RecvTimeoutError::Timeout) {
                     return;
                 }
             }
         };
-        let thread = std::thread::Builder::new().name("upkeep".into()).spawn(keep_up)?;
-        Ok(Self { stop, thread: Some(thread), findings })
+        let thread = std::thread::Builder::new()
+            .name("upkeep".into())
+            .spawn(keep_up)?;
+        Ok(Self {
+            stop,
+            thread: Some(thread),
+            findings,
+        })
     }
 
     pub fn findings(&self) -> Findings {
@@ -67,7 +83,11 @@ impl Drop for Watchdog {
     }
 }
 
-fn check(forwarding: &mut Forwarding, uplink: &Uplink, timeout: Duration) -> Result<Option<String>, Error> {
+fn check(
+    forwarding: &mut Forwarding,
+    uplink: &Uplink,
+    timeout: Duration,
+) -> Result<Option<String>, Error> {
     for what in forwarding.mend()? {
         tracing::warn!("another program undid {what}; it is back now");
     }

@@ -34,16 +34,25 @@ impl Binary {
             abi::EM_AARCH64 => Arch::Arm64,
             _ => return Err(invalid(&"it is neither for amd64 nor for arm64")),
         };
-        let segments = elf.segments().filter(|_| elf.ehdr.e_entry != 0).ok_or_else(not_a_program)?;
+        let segments = elf
+            .segments()
+            .filter(|_| elf.ehdr.e_entry != 0)
+            .ok_or_else(not_a_program)?;
         let mut is_static = true;
         // Read the segments, as the kernel does. Some packaging tools damage the section table.
         for segment in segments {
             let data = elf.segment_data(&segment).map_err(|_| not_a_program())?;
-            let mut dynamic = DynamicTable::new(elf.ehdr.endianness, elf.ehdr.class, data).into_iter();
-            let needs_library = segment.p_type == abi::PT_DYNAMIC && dynamic.any(|entry| entry.d_tag == abi::DT_NEEDED);
+            let mut dynamic =
+                DynamicTable::new(elf.ehdr.endianness, elf.ehdr.class, data).into_iter();
+            let needs_library = segment.p_type == abi::PT_DYNAMIC
+                && dynamic.any(|entry| entry.d_tag == abi::DT_NEEDED);
             is_static &= segment.p_type != abi::PT_INTERP && !needs_library;
         }
-        Ok(Self { arch, is_static, bytes })
+        Ok(Self {
+            arch,
+            is_static,
+            bytes,
+        })
     }
 
     /// The import path of the main package, if this is a Go program.

@@ -24,8 +24,13 @@ pub fn main_package(section: &[u8]) -> Option<&str> {
     let (marked, _padding) = split_string(rest)?;
     let module_info = marked.get(MARKER_LEN..marked.len().checked_sub(MARKER_LEN)?)?;
     // Each line is a key, a tab and a value.
-    let mut entries = str::from_utf8(module_info).ok()?.lines().filter_map(|line| line.split_once('\t'));
-    entries.find(|(key, _)| *key == "path").map(|(_, path)| path)
+    let mut entries = str::from_utf8(module_info)
+        .ok()?
+        .lines()
+        .filter_map(|line| line.split_once('\t'));
+    entries
+        .find(|(key, _)| *key == "path")
+        .map(|(_, path)| path)
 }
 
 /// Splits off a string that is preceded by its length, as a varint of at most four bytes.
@@ -46,11 +51,21 @@ mod tests {
 
     #[test]
     fn the_main_package_is_read_from_a_whole_section_and_from_no_prefix_of_it() {
-        let module_info = format!("path\texample.com/tool/cmd\n{}", "dep\texample.com/library\tv1.0.0\n".repeat(9));
+        let module_info = format!(
+            "path\texample.com/tool/cmd\n{}",
+            "dep\texample.com/library\tv1.0.0\n".repeat(9)
+        );
         let len = module_info.len() + 2 * MARKER_LEN;
         let mut section = [MAGIC, &[8, INLINE_STRINGS], &[0; 16], b"\x08go1.26.0"].concat();
         section.extend([len as u8 | 0x80, (len >> 7) as u8]);
-        section.extend([&[0xf9; MARKER_LEN], module_info.as_bytes(), &[0xf9; MARKER_LEN]].concat());
+        section.extend(
+            [
+                &[0xf9; MARKER_LEN],
+                module_info.as_bytes(),
+                &[0xf9; MARKER_LEN],
+            ]
+            .concat(),
+        );
 
         assert_eq!(main_package(&section), Some("example.com/tool/cmd"));
         assert!((0..section.len()).all(|end| main_package(&section[..end]).is_none()));

@@ -32,12 +32,20 @@ pub struct Build {
 }
 
 impl Kind {
-    const NAMES: [(&str, Self); 4] =
-        [("aws", Self::Aws), ("nocloud", Self::Nocloud), ("metal", Self::Metal), ("installer", Self::Installer)];
+    const NAMES: [(&str, Self); 4] = [
+        ("aws", Self::Aws),
+        ("nocloud", Self::Nocloud),
+        ("metal", Self::Metal),
+        ("installer", Self::Installer),
+    ];
 
     /// The names of the official extensions that this kind of image always includes.
     pub fn extensions(self) -> &'static [&'static str] {
-        if self == Self::Aws { &["ecr-credential-provider"] } else { &[] }
+        if self == Self::Aws {
+            &["ecr-credential-provider"]
+        } else {
+            &[]
+        }
     }
 
     fn name(self) -> &'static str {
@@ -50,13 +58,17 @@ impl FromStr for Kind {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let found = Self::NAMES.into_iter().find(|(name, _)| *name == text);
-        found.map(|(_, kind)| kind).ok_or("give aws, nocloud, metal or installer")
+        found
+            .map(|(_, kind)| kind)
+            .ok_or("give aws, nocloud, metal or installer")
     }
 }
 
 impl Build {
     pub fn check(&self) -> Result<(), Error> {
-        self.talos.check_talos().map_err(|cause| Error::Invalid(format!("{cause}, not {}", self.talos)))?;
+        self.talos
+            .check_talos()
+            .map_err(|cause| Error::Invalid(format!("{cause}, not {}", self.talos)))?;
         match self.iso && matches!(self.kind, Kind::Aws | Kind::Installer) {
             true => Err(Error::Invalid("--iso is for nocloud and metal".into())),
             false => Ok(()),
@@ -64,8 +76,14 @@ impl Build {
     }
 
     pub fn profile(&self) -> String {
-        let others = self.extensions.iter().map(|image| json!({"imageRef": image}));
-        let extensions: Vec<_> = [json!({"ociPath": EXTENSION})].into_iter().chain(others).collect();
+        let others = self
+            .extensions
+            .iter()
+            .map(|image| json!({"imageRef": image}));
+        let extensions: Vec<_> = [json!({"ociPath": EXTENSION})]
+            .into_iter()
+            .chain(others)
+            .collect();
         let installer = format!("{}/siderolabs/installer-base:{}", self.registry, self.talos);
         let mut profile = json!({
             "baseProfileName": self.kind.name(),
@@ -80,17 +98,28 @@ impl Build {
 
     /// The arguments for docker or podman. Both paths must be absolute.
     pub fn arguments(&self, extension: &Path, output: &Path) -> Result<Vec<String>, Error> {
-        let mount = |folder: &Path, inside: &str| match folder.to_str().filter(|text| !text.contains(':')) {
+        let mount = |folder: &Path, inside: &str| match folder
+            .to_str()
+            .filter(|text| !text.contains(':'))
+        {
             Some(text) => Ok(format!("--volume={text}:{inside}")),
-            None => Err(Error::Invalid(format!("a container cannot mount {folder:?}; name a folder with no colon"))),
+            None => Err(Error::Invalid(format!(
+                "a container cannot mount {folder:?}; name a folder with no colon"
+            ))),
         };
         let mut arguments: Vec<String> = ["run", "--rm", "--interactive"].map(Into::into).into();
         // The imager partitions a disk image through a loop device.
         if !self.iso && self.kind != Kind::Installer {
             arguments.extend(["--privileged", "--volume=/dev:/dev"].map(Into::into));
         }
-        arguments.extend([mount(extension, &format!("{EXTENSION}:ro"))?, mount(output, "/out")?]);
-        arguments.extend([format!("{}/siderolabs/imager:{}", self.registry, self.talos), "-".into()]);
+        arguments.extend([
+            mount(extension, &format!("{EXTENSION}:ro"))?,
+            mount(output, "/out")?,
+        ]);
+        arguments.extend([
+            format!("{}/siderolabs/imager:{}", self.registry, self.talos),
+            "-".into(),
+        ]);
         Ok(arguments)
     }
 

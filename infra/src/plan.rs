@@ -27,7 +27,9 @@ struct Detail {
 
 impl Plan {
     pub fn changes(&self) -> impl Iterator<Item = &Change> {
-        self.resource_changes.iter().filter(|change| !change.does("no-op") && !change.does("read"))
+        self.resource_changes
+            .iter()
+            .filter(|change| !change.does("no-op") && !change.does("read"))
     }
 
     /// What it would delete, for good or to make anew, of the network that the nodes are in and of `control_groups`.
@@ -35,10 +37,16 @@ impl Plan {
         let is_vital = |change: &&Change| match change.kind.as_str() {
             "aws_vpc" => true,
             "aws_subnet" => !change.address.starts_with("aws_subnet.nat["),
-            "aws_autoscaling_group" => control_groups.iter().any(|name| change.change.before["name"] == **name),
+            "aws_autoscaling_group" => control_groups
+                .iter()
+                .any(|name| change.change.before["name"] == **name),
             _ => false,
         };
-        self.changes().filter(|change| change.deletes()).filter(is_vital).map(|change| change.address.clone()).collect()
+        self.changes()
+            .filter(|change| change.deletes())
+            .filter(is_vital)
+            .map(|change| change.address.clone())
+            .collect()
     }
 }
 
@@ -86,7 +94,10 @@ mod tests {
             change("aws_lb.endpoint", "", &["no-op"]),
         ]}))
         .unwrap();
-        assert_eq!(plan.uproots(&["control".into()]), ["aws_subnet.nodes[\"a\"]", "aws_autoscaling_group.one"]);
+        assert_eq!(
+            plan.uproots(&["control".into()]),
+            ["aws_subnet.nodes[\"a\"]", "aws_autoscaling_group.one"]
+        );
         assert_eq!(plan.changes().count(), 5);
     }
 }

@@ -15,16 +15,29 @@ pub enum Trusted<'a> {
     },
 }
 
-pub fn role_documents(partition: &str, account: &str, role: &str, trusted: Trusted<'_>) -> anyhow::Result<Value> {
+pub fn role_documents(
+    partition: &str,
+    account: &str,
+    role: &str,
+    trusted: Trusted<'_>,
+) -> anyhow::Result<Value> {
     let files = Module::edge().files;
     let document = |name: &str| {
-        let text =
-            files[name].replace("${partition}", partition).replace("${account}", account).replace("${role}", role);
+        let text = files[name]
+            .replace("${partition}", partition)
+            .replace("${account}", account)
+            .replace("${role}", role);
         serde_json::from_str::<Value>(&text)
     };
     let statement = match trusted {
-        Trusted::Role(arn) => json!({"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"AWS": arn}}),
-        Trusted::WebIdentity { issuer, audience, subject } => {
+        Trusted::Role(arn) => {
+            json!({"Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"AWS": arn}})
+        }
+        Trusted::WebIdentity {
+            issuer,
+            audience,
+            subject,
+        } => {
             let issuer = issuer.trim_start_matches("https://");
             json!({
                 "Effect": "Allow",

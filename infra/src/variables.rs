@@ -19,8 +19,17 @@ pub struct Edge {
 }
 
 /// Only what the file sets, so that an older module takes it too. The error says why the file does not fit this hub.
-pub fn cluster_variables(cluster: &Cluster, edge: Option<&Edge>, user_data: &str, role: &str) -> Result<Value, String> {
-    let (infra, aws) = cluster.infra.as_ref().zip(cluster.aws.as_ref()).ok_or("its file has no `infra` section")?;
+pub fn cluster_variables(
+    cluster: &Cluster,
+    edge: Option<&Edge>,
+    user_data: &str,
+    role: &str,
+) -> Result<Value, String> {
+    let (infra, aws) = cluster
+        .infra
+        .as_ref()
+        .zip(cluster.aws.as_ref())
+        .ok_or("its file has no `infra` section")?;
     let edge = edge.filter(|edge| (&edge.account, &edge.region) == (&aws.account, &aws.region));
     match edge {
         None if infra.egress == WayOut::Tunnel || !infra.ingress.is_empty() => {
@@ -31,14 +40,28 @@ pub fn cluster_variables(cluster: &Cluster, edge: Option<&Edge>, user_data: &str
             ));
         }
         Some(edge) if overlap(edge.range, infra.range) => {
-            return Err(format!("`infra.range` {} overlaps the edge's {}", infra.range, edge.range));
+            return Err(format!(
+                "`infra.range` {} overlaps the edge's {}",
+                infra.range, edge.range
+            ));
         }
         _ => {}
     }
 
     let (mut control, mut workers) = (Value::Null, Map::new());
-    for (name, Group { size, instance_types, spot, disk_size, image }) in &infra.groups {
-        let mut pool = json!({"instance_types": instance_types, "disk_size": disk_size, "image": image});
+    for (
+        name,
+        Group {
+            size,
+            instance_types,
+            spot,
+            disk_size,
+            image,
+        },
+    ) in &infra.groups
+    {
+        let mut pool =
+            json!({"instance_types": instance_types, "disk_size": disk_size, "image": image});
         let (min, max) = size.unzip();
         if is_control(cluster, name) {
             (pool["name"], pool["size"]) = (json!(name), json!(min));
@@ -48,9 +71,20 @@ pub fn cluster_variables(cluster: &Cluster, edge: Option<&Edge>, user_data: &str
             workers.insert(name.clone(), without_empty(pool));
         }
     }
-    let Infra { zones, range, image, egress, ingress, routes, .. } = infra;
-    let boundary =
-        format!("arn:{}:iam::{}:policy/{role}-nodes", postern_cloud::aws_partition(&aws.region), aws.account);
+    let Infra {
+        zones,
+        range,
+        image,
+        egress,
+        ingress,
+        routes,
+        ..
+    } = infra;
+    let boundary = format!(
+        "arn:{}:iam::{}:policy/{role}-nodes",
+        postern_cloud::aws_partition(&aws.region),
+        aws.account
+    );
     let mut variables = without_empty(json!({
         "name": cluster.name, "zones": zones, "range": range, "image": image, "user_data": user_data, "edge": edge,
         "egress": egress, "control": control, "direct": cluster.network.direct, "routes": routes, "ingress": ingress,
@@ -62,12 +96,14 @@ pub fn cluster_variables(cluster: &Cluster, edge: Option<&Edge>, user_data: &str
 }
 
 fn is_control(cluster: &Cluster, pool: &str) -> bool {
-    cluster.pool(pool).is_some_and(|pool| pool.role == Role::ControlPlane)
+    cluster
+        .pool(pool)
+        .is_some_and(|pool| pool.role == Role::ControlPlane)
 }
 
 fn without_empty(mut map: Value) -> Value {
-    map.as_object_mut()
-        .into_iter()
-        .for_each(|map| map.retain(|_, value| ![Value::Null, json!([]), json!({})].contains(value)));
+    map.as_object_mut().into_iter().for_each(|map| {
+        map.retain(|_, value| ![Value::Null, json!([]), json!({})].contains(value))
+    });
     map
 }

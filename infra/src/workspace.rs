@@ -50,7 +50,13 @@ pub struct Workspace<'a, A: ?Sized> {
 
 impl<A: Account + ?Sized> Workspace<'_, A> {
     /// Starts afresh, with the state at `key` in `bucket`.
-    pub async fn init(&self, module: &Module, variables: &Value, bucket: &str, key: &str) -> anyhow::Result<()> {
+    pub async fn init(
+        &self,
+        module: &Module,
+        variables: &Value,
+        bucket: &str,
+        key: &str,
+    ) -> anyhow::Result<()> {
         self.send_unsent_state().await?;
         let write = || {
             if self.dir.exists() {
@@ -61,8 +67,12 @@ impl<A: Account + ?Sized> Workspace<'_, A> {
                 fs::write(self.dir.join(name), text)?;
             }
             // Unlike a .tf.json file, this one holds no templates.
-            fs::write(self.dir.join("terraform.tfvars.json"), variables.to_string())?;
-            let backend = json!({"bucket": bucket, "key": key, "encrypt": true, "use_lockfile": true});
+            fs::write(
+                self.dir.join("terraform.tfvars.json"),
+                variables.to_string(),
+            )?;
+            let backend =
+                json!({"bucket": bucket, "key": key, "encrypt": true, "use_lockfile": true});
             fs::write(
                 self.dir.join("backend.tf.json"),
                 json!({"terraform": {"backend": {"s3": backend}}}).to_string(),
@@ -80,35 +90,57 @@ impl<A: Account + ?Sized> Workspace<'_, A> {
 
     /// The same for just these resources and what they rest on, or for all if none is named.
     pub async fn plan_only(&self, targets: &[String]) -> anyhow::Result<Plan> {
-        self.plan_with(&Vec::from_iter(targets.iter().map(|address| format!("-target={address}")))).await
+        self.plan_with(&Vec::from_iter(
+            targets.iter().map(|address| format!("-target={address}")),
+        ))
+        .await
     }
 
     async fn plan_with(&self, options: &[String]) -> anyhow::Result<Plan> {
         let out = format!("-out={PLAN}");
-        let arguments = ["plan", "-no-color", &out].into_iter().chain(options.iter().map(String::as_str));
+        let arguments = ["plan", "-no-color", &out]
+            .into_iter()
+            .chain(options.iter().map(String::as_str));
         self.run(&Vec::from_iter(arguments), false).await?;
-        serde_json::from_slice(&self.run(&["show", "-json", PLAN], true).await?).context("cannot read OpenTofu's plan")
+        serde_json::from_slice(&self.run(&["show", "-json", PLAN], true).await?)
+            .context("cannot read OpenTofu's plan")
     }
 
     pub async fn apply(&self) -> anyhow::Result<()> {
-        self.run(&["apply", "-no-color", PLAN], false).await.map(drop)
+        self.run(&["apply", "-no-color", PLAN], false)
+            .await
+            .map(drop)
     }
 
     pub async fn outputs(&self) -> anyhow::Result<BTreeMap<String, Value>> {
-        let all: BTreeMap<String, Value> = serde_json::from_slice(&self.run(&["output", "-json"], true).await?)?;
-        Ok(all.into_iter().map(|(name, mut output)| (name, output["value"].take())).collect())
+        let all: BTreeMap<String, Value> =
+            serde_json::from_slice(&self.run(&["output", "-json"], true).await?)?;
+        Ok(all
+            .into_iter()
+            .map(|(name, mut output)| (name, output["value"].take()))
+            .collect())
     }
 
     /// `module`, held to the version of the provider that [`Self::init`] chose.
     pub fn pin(&self, mut module: Module) -> Module {
-        module.files.extend(fs::read_to_string(self.dir.join(PROVIDER_LOCK)).map(|text| (PROVIDER_LOCK.into(), text)));
+        module.files.extend(
+            fs::read_to_string(self.dir.join(PROVIDER_LOCK))
+                .map(|text| (PROVIDER_LOCK.into(), text)),
+        );
         module
     }
 
     pub async fn send_unsent_state(&self) -> anyhow::Result<()> {
         if self.dir.join(UNSENT_STATE).exists() {
-            let kept = || format!("the latest state is only in {}", self.dir.join(UNSENT_STATE).display());
-            self.run(&["state", "push", UNSENT_STATE], false).await.with_context(kept)?;
+            let kept = || {
+                format!(
+                    "the latest state is only in {}",
+                    self.dir.join(UNSENT_STATE).display()
+                )
+            };
+            self.run(&["state", "push", UNSENT_STATE], false)
+                .await
+                .with_context(kept)?;
             fs::remove_file(self.dir.join(UNSENT_STATE))?;
         }
         Ok(())
@@ -116,20 +148,42 @@ impl<A: Account + ?Sized> Workspace<'_, A> {
 
     /// Returns its standard output if that `is_read`, and otherwise prints it.
     async fn run(&self, arguments: &[&str], is_read: bool) -> anyhow::Result<Vec<u8>> {
-        let (Tofu { program, output, stop, .. }, verb) = (self.tofu, arguments[0]);
+        let (
+            Tofu {
+                program,
+                output,
+                stop,
+                ..
+            },
+            verb,
+        ) = (self.tofu, arguments[0]);
         let mut stop = stop.clone();
         ensure!(!*stop.borrow(), "it was stopped");
         let mut command = self.command();
-        command.args(arguments).stdin(Stdio::null()).stderr(output.try_clone()?);
-        command.stdout(if is_read { Stdio::piped() } else { output.try_clone()?.into() });
-        let child = command.spawn().with_context(|| format!("cannot run OpenTofu as {}", program.display()))?;
+        command
+            .args(arguments)
+            .stdin(Stdio::null())
+            .stderr(output.try_clone()?);
+        command.stdout(if is_read {
+            Stdio::piped()
+        } else {
+            output.try_clone()?.into()
+        });
+        let child = command
+            .spawn()
+            .with_context(|| format!("cannot run OpenTofu as {}", program.display()))?;
         let id = child.id().map(|id| Pid::from_raw(id as i32));
 
         let pass_on_stop = async {
             if stop.wait_for(|stop| *stop).await.is_ok() {
                 let _ = id.map(|id| kill(id, Signal::SIGINT));
                 // It waits for ever for a server that is silent.
-                tokio::time::sleep(if verb == "apply" { TIME_TO_SAVE } else { TIME_TO_END }).await;
+                tokio::time::sleep(if verb == "apply" {
+                    TIME_TO_SAVE
+                } else {
+                    TIME_TO_END
+                })
+                .await;
                 let _ = id.map(|id| killpg(id, Signal::SIGKILL));
             }
             std::future::pending().await
@@ -144,7 +198,12 @@ impl<A: Account + ?Sized> Workspace<'_, A> {
     }
 
     fn command(&self) -> Command {
-        let Tofu { program, account, provider_cache, .. } = self.tofu;
+        let Tofu {
+            program,
+            account,
+            provider_cache,
+            ..
+        } = self.tofu;
         let mut command = Command::new(program);
         // In a group of its own, since a second interrupt would end it with its state unsaved.
         command.current_dir(&self.dir).process_group(0);
@@ -155,9 +214,16 @@ impl<A: Account + ?Sized> Workspace<'_, A> {
                 command.env_remove(name);
             }
         }
-        command.envs(sets.iter().map(|(name, value)| (name, value.expose_secret())));
+        command.envs(
+            sets.iter()
+                .map(|(name, value)| (name, value.expose_secret())),
+        );
         command.env("TF_PLUGIN_CACHE_DIR", provider_cache);
-        command.envs([("TF_IN_AUTOMATION", "1"), ("TF_INPUT", "0"), ("CHECKPOINT_DISABLE", "1")]);
+        command.envs([
+            ("TF_IN_AUTOMATION", "1"),
+            ("TF_INPUT", "0"),
+            ("CHECKPOINT_DISABLE", "1"),
+        ]);
         command
     }
 }

@@ -4,7 +4,9 @@ use ring::rand::{SystemRandom, generate};
 
 /// Enough for a key or a token.
 pub fn random() -> [u8; 32] {
-    generate(&SystemRandom::new()).expect("the kernel supplies random bytes").expose()
+    generate(&SystemRandom::new())
+        .expect("the kernel supplies random bytes")
+        .expose()
 }
 
 /// An id for a record: twelve hexadecimal digits.

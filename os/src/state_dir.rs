@@ -18,10 +18,14 @@ impl StateDir {
             DirBuilder::new().recursive(true).mode(0o700).create(path)?;
             let directory = File::open(path)?;
             match directory.try_lock() {
-                Ok(()) => Ok(Self { path: path.into(), directory }),
-                Err(TryLockError::WouldBlock) => {
-                    Err(io::Error::new(io::ErrorKind::ResourceBusy, "another Postern process is using this folder"))
-                }
+                Ok(()) => Ok(Self {
+                    path: path.into(),
+                    directory,
+                }),
+                Err(TryLockError::WouldBlock) => Err(io::Error::new(
+                    io::ErrorKind::ResourceBusy,
+                    "another Postern process is using this folder",
+                )),
                 Err(TryLockError::Error(cause)) => Err(cause),
             }
         };
@@ -43,27 +47,40 @@ impl StateDir {
         }
         let draft = self.join(&format!(".{name}.new"));
         let write = || {
-            let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&draft)?;
+            let mut file = OpenOptions::new()
+                .write(true)
+                .create(true)
+                .truncate(true)
+                .mode(0o600)
+                .open(&draft)?;
             file.write_all(contents)?;
             file.sync_all()?;
             fs::rename(&draft, self.join(name))?;
             self.directory.sync_all()
         };
         // Half a draft would keep a full disk full.
-        write().inspect_err(|_| drop(fs::remove_file(&draft))).map_err(naming(&self.join(name)))
+        write()
+            .inspect_err(|_| drop(fs::remove_file(&draft)))
+            .map_err(naming(&self.join(name)))
     }
 
     /// The same for a file that must not be read if it is outdated. Removing it takes no room on the disk.
     pub fn write_or_remove(&self, name: &str, contents: &[u8]) -> io::Result<()> {
-        self.write(name, contents).map_err(|cause| match self.remove(name) {
-            Ok(()) => cause,
-            Err(_) => io::Error::new(cause.kind(), format!("{cause}, and the outdated file cannot be removed")),
-        })
+        self.write(name, contents)
+            .map_err(|cause| match self.remove(name) {
+                Ok(()) => cause,
+                Err(_) => io::Error::new(
+                    cause.kind(),
+                    format!("{cause}, and the outdated file cannot be removed"),
+                ),
+            })
     }
 
     pub fn remove(&self, name: &str) -> io::Result<()> {
         let removed = fs::remove_file(self.join(name)).and_then(|()| self.directory.sync_all());
-        absent_as_none(removed).map(drop).map_err(naming(&self.join(name)))
+        absent_as_none(removed)
+            .map(drop)
+            .map_err(naming(&self.join(name)))
     }
 
     /// The 32-byte key in a file, which is made at random if it is not there.
@@ -82,8 +99,12 @@ impl StateDir {
 
     /// Reads what a key file holds.
     pub fn parse_key(text: &[u8]) -> io::Result<[u8; 32]> {
-        hex::FromHex::from_hex(text.trim_ascii())
-            .map_err(|_| io::Error::new(io::ErrorKind::InvalidData, "not a key of 64 hexadecimal digits"))
+        hex::FromHex::from_hex(text.trim_ascii()).map_err(|_| {
+            io::Error::new(
+                io::ErrorKind::InvalidData,
+                "not a key of 64 hexadecimal digits",
+            )
+        })
     }
 }
 
@@ -109,10 +130,22 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let dir = StateDir::open(&root.path().join("state")).unwrap();
         assert_eq!(dir.key("a.key").unwrap(), dir.key("a.key").unwrap());
-        assert_eq!(fs::metadata(dir.join("a.key")).unwrap().permissions().mode() & 0o777, 0o600);
+        assert_eq!(
+            fs::metadata(dir.join("a.key"))
+                .unwrap()
+                .permissions()
+                .mode()
+                & 0o777,
+            0o600
+        );
 
         dir.write("a.key", b"oops").unwrap();
-        assert!(dir.key("a.key").unwrap_err().to_string().contains("a.key: not a key"));
+        assert!(
+            dir.key("a.key")
+                .unwrap_err()
+                .to_string()
+                .contains("a.key: not a key")
+        );
         assert_eq!(dir.read("a.key").unwrap().unwrap(), b"oops");
     }
 
@@ -120,7 +153,10 @@ mod tests {
     fn a_folder_has_one_holder_at_a_time() {
         let root = tempfile::tempdir().unwrap();
         let first = StateDir::open(root.path()).unwrap();
-        assert_eq!(StateDir::open(root.path()).unwrap_err().kind(), io::ErrorKind::ResourceBusy);
+        assert_eq!(
+            StateDir::open(root.path()).unwrap_err().kind(),
+            io::ErrorKind::ResourceBusy
+        );
         drop(first);
         StateDir::open(root.path()).unwrap();
     }

@@ -8,8 +8,7 @@ use crate::clock::now;
 pub fn printable(text: &str) -> String {
     let mut printable = String::with_capacity(text.len());
     for c in text.chars() {
-        let hidden =
-            matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}');
+        let hidden = matches!(c, '\u{61c}' | '\u{200b}'..='\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2060}'..='\u{2069}');
         if c.is_control() || hidden {
             printable.extend(c.escape_default());
         } else {
@@ -34,14 +33,20 @@ pub fn time(unix: i64) -> String {
 /// How long ago, in its largest unit.
 pub fn age(time: i64) -> String {
     let seconds = now().saturating_sub(time).max(0);
-    let (size, unit) =
-        [(86_400, 'd'), (3600, 'h'), (60, 'm')].into_iter().find(|(size, _)| seconds >= *size).unwrap_or((1, 's'));
+    let (size, unit) = [(86_400, 'd'), (3600, 'h'), (60, 'm')]
+        .into_iter()
+        .find(|(size, _)| seconds >= *size)
+        .unwrap_or((1, 's'));
     format!("{}{unit}", seconds / size)
 }
 
 pub fn size(bytes: u64) -> String {
-    let unit = [(30, "GiB"), (20, "MiB"), (10, "KiB")].into_iter().find(|(shift, _)| bytes >> shift > 0);
-    unit.map_or(format!("{bytes} B"), |(shift, unit)| format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64))
+    let unit = [(30, "GiB"), (20, "MiB"), (10, "KiB")]
+        .into_iter()
+        .find(|(shift, _)| bytes >> shift > 0);
+    unit.map_or(format!("{bytes} B"), |(shift, unit)| {
+        format!("{:.1} {unit}", bytes as f64 / (1u64 << shift) as f64)
+    })
 }
 
 #[cfg(test)]
@@ -50,6 +55,9 @@ mod tests {
 
     #[test]
     fn escapes_and_line_breaks_become_visible_and_other_text_stays() {
-        assert_eq!(printable("é \"a\"\x1b[2J\n\u{202e}"), r#"é "a"\u{1b}[2J\n\u{202e}"#);
+        assert_eq!(
+            printable("é \"a\"\x1b[2J\n\u{202e}"),
+            r#"é "a"\u{1b}[2J\n\u{202e}"#
+        );
     }
 }

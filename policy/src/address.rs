@@ -24,7 +24,9 @@ impl OffLimits {
 
     pub fn contains(&self, address: Ipv4Addr) -> bool {
         let at_or_after = self.0.partition_point(|range| range.broadcast() < address);
-        self.0.get(at_or_after).is_some_and(|range| range.contains(&address))
+        self.0
+            .get(at_or_after)
+            .is_some_and(|range| range.contains(&address))
     }
 }
 
@@ -32,7 +34,10 @@ impl OffLimits {
 pub const USUAL_TUNNEL_RANGE: Ipv4Net = range([198, 18, 0, 0], 15);
 
 const fn range(octets: [u8; 4], prefix: u8) -> Ipv4Net {
-    Ipv4Net::new_assert(Ipv4Addr::new(octets[0], octets[1], octets[2], octets[3]), prefix)
+    Ipv4Net::new_assert(
+        Ipv4Addr::new(octets[0], octets[1], octets[2], octets[3]),
+        prefix,
+    )
 }
 
 const FORBIDDEN: [Ipv4Net; 7] = [
@@ -63,5 +68,8 @@ pub fn scope(addresses: impl Into<Ipv4Net>) -> Scope {
     if FORBIDDEN.iter().any(|range| range.contains(&addresses)) {
         return Scope::Forbidden;
     }
-    PRIVATE.into_iter().find(|range| range.contains(&addresses)).map_or(Scope::Public, Scope::Private)
+    PRIVATE
+        .into_iter()
+        .find(|range| range.contains(&addresses))
+        .map_or(Scope::Public, Scope::Private)
 }

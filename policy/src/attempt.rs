@@ -5,8 +5,8 @@ use std::net::Ipv4Addr;
 
 use crate::destination::ParsedDestination;
 use crate::{
-    Destination, Hello, HostName, InvalidDestination, Policy, PortRange, Protocol, Reason, Rule, RuleError, Target,
-    Verdict,
+    Destination, Hello, HostName, InvalidDestination, Policy, PortRange, Protocol, Reason, Rule,
+    RuleError, Target, Verdict,
 };
 
 /// Stands for the address of a name that has not been resolved. It is public, and no server has it (RFC 7526).
@@ -30,7 +30,15 @@ impl Attempt {
     pub fn parse(text: &str, protocol: Option<Protocol>) -> Result<Self, InvalidDestination> {
         let typed = ParsedDestination::parse(text)?;
         let (host, address) = match &typed.target {
-            Target::Host(pattern) => (Some(pattern.as_str().parse().or(Err(InvalidDestination::NotOne))?), None),
+            Target::Host(pattern) => (
+                Some(
+                    pattern
+                        .as_str()
+                        .parse()
+                        .or(Err(InvalidDestination::NotOne))?,
+                ),
+                None,
+            ),
             Target::Cidr(range) if range.prefix_len() == 32 => (None, Some(range.addr())),
             Target::Cidr(_) => return Err(InvalidDestination::NotOne),
         };
@@ -38,19 +46,43 @@ impl Attempt {
         let port = match (typed.ports, protocol) {
             (Some(_), Some(Protocol::Icmp)) => return Err(RuleError::PortsOnIcmp.into()),
             (None, Some(Protocol::Icmp)) => 0,
-            (Some(PortRange(first, last)), _) if first != last => return Err(InvalidDestination::NotOne),
+            (Some(PortRange(first, last)), _) if first != last => {
+                return Err(InvalidDestination::NotOne);
+            }
             (ports, _) => ports.map_or(443, |ports| ports.0),
         };
-        let usual = if host.is_some() && port == 443 { Protocol::Tls } else { Protocol::Tcp };
-        Ok(Self { host, address, port, protocol: protocol.unwrap_or(usual) })
+        let usual = if host.is_some() && port == 443 {
+            Protocol::Tls
+        } else {
+            Protocol::Tcp
+        };
+        Ok(Self {
+            host,
+            address,
+            port,
+            protocol: protocol.unwrap_or(usual),
+        })
     }
 
     /// Like [`Self::parse`], but where nothing says which protocol is meant, it is TLS if `policy` passes only that.
-    pub fn parse_for(policy: &Policy, text: &str, protocol: Option<Protocol>) -> Result<Self, InvalidDestination> {
+    pub fn parse_for(
+        policy: &Policy,
+        text: &str,
+        protocol: Option<Protocol>,
+    ) -> Result<Self, InvalidDestination> {
         let attempt = Self::parse(text, protocol)?;
-        let is_unsaid = protocol.or(ParsedDestination::parse(text)?.protocol).is_none();
+        let is_unsaid = protocol
+            .or(ParsedDestination::parse(text)?.protocol)
+            .is_none();
         let needs_tls = is_unsaid && policy.replay(&attempt) == Verdict::Deny(Reason::NotTls);
-        Ok(if needs_tls { Self { protocol: Protocol::Tls, ..attempt } } else { attempt })
+        Ok(if needs_tls {
+            Self {
+                protocol: Protocol::Tls,
+                ..attempt
+            }
+        } else {
+            attempt
+        })
     }
 
     /// Whether the attempt goes to a resolver other than the gateway's, by DNS or by DNS over TLS or QUIC.
@@ -65,7 +97,11 @@ impl Attempt {
             (None, Protocol::Tls) => (Target::Cidr(self.address?.into()), Protocol::Tcp),
             (None, protocol) => (Target::Cidr(self.address?.into()), protocol),
         };
-        let ports = if protocol == Protocol::Icmp { vec![] } else { vec![PortRange(self.port, self.port)] };
+        let ports = if protocol == Protocol::Icmp {
+            vec![]
+        } else {
+            vec![PortRange(self.port, self.port)]
+        };
         let usual = Rule::new(target.clone(), ports.clone(), None).ok()?;
         if usual.protocol_on(self.port) == protocol {
             Some(usual)
@@ -79,9 +115,18 @@ impl fmt::Display for Attempt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.host, self.address) {
             (Some(host), _) => write!(f, "{} to {host}", self.protocol)?,
-            (None, address) => write!(f, "{} to {}", self.protocol, address.unwrap_or(SOME_PUBLIC_ADDRESS))?,
+            (None, address) => write!(
+                f,
+                "{} to {}",
+                self.protocol,
+                address.unwrap_or(SOME_PUBLIC_ADDRESS)
+            )?,
         }
-        if self.protocol == Protocol::Icmp { Ok(()) } else { write!(f, ", port {}", self.port) }
+        if self.protocol == Protocol::Icmp {
+            Ok(())
+        } else {
+            write!(f, ", port {}", self.port)
+        }
     }
 }
 
@@ -90,27 +135,42 @@ impl Policy {
     pub fn replay(&self, attempt: &Attempt) -> Verdict {
         let hello = match &attempt.host {
             // With no address to go by, the look-up comes first.
-            Some(host) if attempt.address.is_none() && !self.knows(host) => return Verdict::Deny(Reason::NoRule),
+            Some(host) if attempt.address.is_none() && !self.knows(host) => {
+                return Verdict::Deny(Reason::NoRule);
+            }
             Some(host) if attempt.protocol == Protocol::Tls => Hello::Name(host.clone()),
             _ => Hello::NotTls,
         };
         let address = attempt.address.unwrap_or(SOME_PUBLIC_ADDRESS);
-        let to = Destination { address, port: attempt.port, transport: attempt.protocol.transport() };
+        let to = Destination {
+            address,
+            port: attempt.port,
+            transport: attempt.protocol.transport(),
+        };
         let granted: Vec<&HostName> = attempt.host.iter().collect();
         self.decide(to, &self.off_limits, Some(&hello), &granted, |_| true)
     }
 
     /// Whether the destination lies among the cluster's pods or services, where no tunnel leads and no rule applies.
     pub fn is_in_cluster(&self, attempt: &Attempt) -> bool {
-        attempt.address.is_some_and(|address| self.subnets.iter().any(|range| range.contains(&address)))
+        attempt
+            .address
+            .is_some_and(|address| self.subnets.iter().any(|range| range.contains(&address)))
     }
 
     /// Whether nodes reach the destination without the tunnel, so that no rule applies.
     pub fn is_direct(&self, attempt: &Attempt) -> bool {
         let is_endpoint = self.endpoint.as_ref().is_some_and(|endpoint| {
-            let named = attempt.host.as_ref() == Some(&endpoint.name) && !endpoint.addresses.is_empty();
-            named || attempt.address.is_some_and(|address| endpoint.addresses.contains(&address))
+            let named =
+                attempt.host.as_ref() == Some(&endpoint.name) && !endpoint.addresses.is_empty();
+            named
+                || attempt
+                    .address
+                    .is_some_and(|address| endpoint.addresses.contains(&address))
         });
-        is_endpoint || attempt.address.is_some_and(|address| self.is_in_direct_range(address))
+        is_endpoint
+            || attempt
+                .address
+                .is_some_and(|address| self.is_in_direct_range(address))
     }
 }

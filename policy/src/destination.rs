@@ -66,11 +66,25 @@ pub(crate) struct ParsedDestination {
 impl ParsedDestination {
     pub fn parse(text: &str) -> Result<Self, InvalidDestination> {
         let text = text.trim().to_lowercase();
-        let is_scheme = |scheme: &str| scheme.chars().all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c));
-        let (scheme, rest) = text.split_once("://").filter(|(scheme, _)| is_scheme(scheme)).unwrap_or(("", &text));
-        let is_range =
-            scheme.is_empty() && rest.split(':').next().is_some_and(|range| range.parse::<Ipv4Net>().is_ok());
-        let authority = if is_range { rest } else { rest.split(['/', '\\', '?', '#']).next().unwrap_or(rest) };
+        let is_scheme = |scheme: &str| {
+            scheme
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "+-.".contains(c))
+        };
+        let (scheme, rest) = text
+            .split_once("://")
+            .filter(|(scheme, _)| is_scheme(scheme))
+            .unwrap_or(("", &text));
+        let is_range = scheme.is_empty()
+            && rest
+                .split(':')
+                .next()
+                .is_some_and(|range| range.parse::<Ipv4Net>().is_ok());
+        let authority = if is_range {
+            rest
+        } else {
+            rest.split(['/', '\\', '?', '#']).next().unwrap_or(rest)
+        };
         let authority = authority.rsplit('@').next().unwrap_or(authority);
 
         let known = SCHEMES.iter().find(|(name, ..)| *name == scheme);
@@ -80,25 +94,43 @@ impl ParsedDestination {
             (None, None) if scheme.is_empty() => (authority, None),
             (None, None) => return Err(InvalidDestination::NoPort(scheme.into())),
         };
-        let target = match host.parse().or_else(|_| host.parse::<Ipv4Addr>().map(Ipv4Net::from)) {
+        let target = match host
+            .parse()
+            .or_else(|_| host.parse::<Ipv4Addr>().map(Ipv4Net::from))
+        {
             Ok(range) => Target::Cidr(Ipv4Net::trunc(&range)),
             Err(_) => Target::Host(host.parse()?),
         };
         // `tcp://`, `udp://` and `tls://` name a protocol and no port.
-        let protocol = known.map(|(.., protocol)| *protocol).or_else(|| scheme.parse().ok());
+        let protocol = known
+            .map(|(.., protocol)| *protocol)
+            .or_else(|| scheme.parse().ok());
         // An address has no name to check.
-        let protocol = if protocol == Some(Tls) && matches!(target, Target::Cidr(_)) { Some(Tcp) } else { protocol };
-        Ok(Self { target, ports, protocol })
+        let protocol = if protocol == Some(Tls) && matches!(target, Target::Cidr(_)) {
+            Some(Tcp)
+        } else {
+            protocol
+        };
+        Ok(Self {
+            target,
+            ports,
+            protocol,
+        })
     }
 }
 
 impl Rule {
     /// The rule for a destination as people type it. `protocol` outranks a URL's scheme.
-    pub fn for_destination(text: &str, protocol: Option<Protocol>) -> Result<Self, InvalidDestination> {
+    pub fn for_destination(
+        text: &str,
+        protocol: Option<Protocol>,
+    ) -> Result<Self, InvalidDestination> {
         let typed = ParsedDestination::parse(text)?;
         let mut rule = Self::new(typed.target, typed.ports.into_iter().collect(), protocol)?;
         if let (None, Some(PortRange(port, _))) = (protocol, typed.ports) {
-            rule.protocol = typed.protocol.filter(|implied| *implied != rule.protocol_on(port));
+            rule.protocol = typed
+                .protocol
+                .filter(|implied| *implied != rule.protocol_on(port));
         }
         Ok(rule)
     }

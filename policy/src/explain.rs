@@ -41,20 +41,34 @@ pub fn explain(policy: &Policy, attempt: &Attempt, time: fn(Timestamp) -> String
         protocol: attempt.protocol,
     };
     match policy.replay(attempt) {
-        _ if policy.mode == Mode::Bypass => plainly("allowed", "the cluster has `mode: bypass`, so no gateway sees it"),
+        _ if policy.mode == Mode::Bypass => plainly(
+            "allowed",
+            "the cluster has `mode: bypass`, so no gateway sees it",
+        ),
         _ if policy.is_direct(attempt) => plainly("allowed", "nodes reach it without the tunnel"),
-        _ if policy.is_in_cluster(attempt) => {
-            plainly("denied", "it is in the cluster's pod or service range, so it never leaves the cluster")
-        }
+        _ if policy.is_in_cluster(attempt) => plainly(
+            "denied",
+            "it is in the cluster's pod or service range, so it never leaves the cluster",
+        ),
         Verdict::Allow(rule, _) => {
-            let until = rule.until.map(|until| format!(", until {}", time(until))).unwrap_or_default();
-            Explanation { rule: Some(rule.to_string()), ..plainly("allowed", &format!("by the rule {rule}{until}")) }
+            let until = rule
+                .until
+                .map(|until| format!(", until {}", time(until)))
+                .unwrap_or_default();
+            Explanation {
+                rule: Some(rule.to_string()),
+                ..plainly("allowed", &format!("by the rule {rule}{until}"))
+            }
         }
         Verdict::NeedHello => plainly("allowed", "if its ClientHello names an allowed host"),
         Verdict::Deny(reason) => {
-            let suggestion = attempt.rule().filter(|_| reason != Reason::Forbidden).map(|rule| rule.to_yaml());
+            let suggestion = attempt
+                .rule()
+                .filter(|_| reason != Reason::Forbidden)
+                .map(|rule| rule.to_yaml());
             Explanation {
-                remark: (suggestion.is_some() && attempt.is_to_a_resolver()).then_some(RESOLVER_RISK),
+                remark: (suggestion.is_some() && attempt.is_to_a_resolver())
+                    .then_some(RESOLVER_RISK),
                 suggestion,
                 observed: policy.overlooks(reason),
                 ..plainly("denied", &in_words(reason, policy, attempt))
@@ -69,8 +83,13 @@ fn in_words(reason: Reason, policy: &Policy, attempt: &Attempt) -> String {
             let by_address = policy.cidr_rule_on(attempt.protocol.transport(), attempt.port);
             let unless = by_address
                 .filter(|_| attempt.address.is_none())
-                .map(|rule| format!("; it passes only if its address is in a cidr rule, such as {rule}"));
-            format!("a rule names {host}, but not for this port and protocol{}", unless.unwrap_or_default())
+                .map(|rule| {
+                    format!("; it passes only if its address is in a cidr rule, such as {rule}")
+                });
+            format!(
+                "a rule names {host}, but not for this port and protocol{}",
+                unless.unwrap_or_default()
+            )
         }
         None if reason == Reason::NoGrant => {
             "no cidr rule allows it, so it is reached only through an allowed name".into()

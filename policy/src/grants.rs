@@ -34,7 +34,12 @@ struct Grant {
 
 impl Grants {
     pub fn new(limit: usize) -> Self {
-        Self { limit, grants: LinkedHashMap::new(), names: BTreeMap::new(), last_sequence: 0 }
+        Self {
+            limit,
+            grants: LinkedHashMap::new(),
+            names: BTreeMap::new(),
+            last_sequence: 0,
+        }
     }
 
     /// When a grant for an answer with this TTL ends.
@@ -43,17 +48,32 @@ impl Grants {
     }
 
     /// Makes a grant last until `end` at least, and returns when it ended before.
-    pub fn insert(&mut self, address: Ipv4Addr, name: &HostName, end: Timestamp) -> Option<Timestamp> {
+    pub fn insert(
+        &mut self,
+        address: Ipv4Addr,
+        name: &HostName,
+        end: Timestamp,
+    ) -> Option<Timestamp> {
         let key = (address, name.clone());
         let before = self.remove(&key);
-        if let Some(idlest) =
-            self.grants.front().map(|(key, _)| key.clone()).filter(|_| self.grants.len() >= self.limit)
+        if let Some(idlest) = self
+            .grants
+            .front()
+            .map(|(key, _)| key.clone())
+            .filter(|_| self.grants.len() >= self.limit)
         {
             self.remove(&idlest);
         }
         self.last_sequence += 1;
-        self.names.insert((address, self.last_sequence), name.clone());
-        self.grants.insert(key, Grant { end: end.max(before.unwrap_or(end)), sequence: self.last_sequence });
+        self.names
+            .insert((address, self.last_sequence), name.clone());
+        self.grants.insert(
+            key,
+            Grant {
+                end: end.max(before.unwrap_or(end)),
+                sequence: self.last_sequence,
+            },
+        );
         before
     }
 
@@ -65,23 +85,35 @@ impl Grants {
     }
 
     pub fn holds(&self, address: Ipv4Addr, name: &HostName, now: Timestamp) -> bool {
-        self.grants.get(&(address, name.clone())).is_some_and(|grant| now < grant.end)
+        self.grants
+            .get(&(address, name.clone()))
+            .is_some_and(|grant| now < grant.end)
     }
 
     /// The names that were resolved to an address most lately, the latest first. [`Self::holds`] knows them all.
     pub fn names(&self, address: Ipv4Addr, now: Timestamp) -> impl Iterator<Item = &HostName> {
-        let latest = self.names.range((address, 0)..=(address, u64::MAX)).rev().take(MAX_NAMES_PER_ADDRESS);
-        latest.map(|(_, name)| name).filter(move |name| self.holds(address, name, now))
+        let latest = self
+            .names
+            .range((address, 0)..=(address, u64::MAX))
+            .rev()
+            .take(MAX_NAMES_PER_ADDRESS);
+        latest
+            .map(|(_, name)| name)
+            .filter(move |name| self.holds(address, name, now))
     }
 
     /// Frees the grants that have ended.
     pub fn sweep(&mut self, now: Timestamp) {
-        self.grants.retain(|key, grant| now < grant.end || self.names.remove(&(key.0, grant.sequence)).is_none());
+        self.grants.retain(|key, grant| {
+            now < grant.end || self.names.remove(&(key.0, grant.sequence)).is_none()
+        });
     }
 
     /// Every grant, the longest idle first.
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (Ipv4Addr, &HostName, Timestamp)> {
-        self.grants.iter().map(|((address, name), grant)| (*address, name, grant.end))
+        self.grants
+            .iter()
+            .map(|((address, name), grant)| (*address, name, grant.end))
     }
 
     fn remove(&mut self, key: &Key) -> Option<Timestamp> {

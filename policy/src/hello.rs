@@ -102,7 +102,8 @@ fn server_name(mut hello: Cursor<'_>) -> Option<Hello> {
 
 /// Some clients send `name:443`, which the RFC forbids and servers take.
 fn without_port(name: &[u8]) -> &[u8] {
-    let is_port = |text: &[u8]| (1..=5).contains(&text.len()) && text.iter().all(u8::is_ascii_digit);
+    let is_port =
+        |text: &[u8]| (1..=5).contains(&text.len()) && text.iter().all(u8::is_ascii_digit);
     match name.iter().position(|byte| *byte == b':') {
         Some(colon) if is_port(&name[colon + 1..]) => &name[..colon],
         _ => name,
@@ -117,7 +118,11 @@ impl<'a> Cursor<'a> {
     }
 
     fn number(&mut self, width: usize) -> Option<usize> {
-        Some(self.take(width)?.iter().fold(0, |number, byte| number << 8 | usize::from(*byte)))
+        Some(
+            self.take(width)?
+                .iter()
+                .fold(0, |number, byte| number << 8 | usize::from(*byte)),
+        )
     }
 
     /// Bytes behind a length that is `width` bytes wide.

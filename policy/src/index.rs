@@ -28,7 +28,9 @@ impl HostIndex {
         let (any_depth, labels) = pattern.parts();
         let mut node = self;
         for label in labels.rsplit('.') {
-            let shape = label.split_once('*').map(|(before, after)| (before.len(), after.len()));
+            let shape = label
+                .split_once('*')
+                .map(|(before, after)| (before.len(), after.len()));
             if let Some(shape) = shape
                 && !node.shapes.contains(&shape)
             {
@@ -57,7 +59,11 @@ impl HostIndex {
         if let Some(child) = self.children.get(label) {
             child.descend(rest, found);
         }
-        for &(before, after) in self.shapes.iter().filter(|(before, after)| before + after <= label.len()) {
+        for &(before, after) in self
+            .shapes
+            .iter()
+            .filter(|(before, after)| before + after <= label.len())
+        {
             let spelling = [&label[..before], "*", &label[label.len() - after..]].concat();
             if let Some(child) = self.children.get(spelling.as_str()) {
                 child.descend(rest, found);
@@ -81,9 +87,14 @@ impl CidrIndex {
 
     /// The rules whose range holds `address` and has a prefix of `shortest` or more, narrowest first.
     pub fn find(&self, address: Ipv4Addr, shortest: u8) -> impl Iterator<Item = RuleId> {
-        let prefixes = (shortest..=32).rev().filter(|prefix| self.prefixes >> prefix & 1 == 1);
+        let prefixes = (shortest..=32)
+            .rev()
+            .filter(|prefix| self.prefixes >> prefix & 1 == 1);
         prefixes
-            .filter_map(move |prefix| self.ranges.get(&Ipv4Net::new_assert(address, prefix).trunc()))
+            .filter_map(move |prefix| {
+                self.ranges
+                    .get(&Ipv4Net::new_assert(address, prefix).trunc())
+            })
             .flatten()
             .copied()
     }

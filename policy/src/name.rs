@@ -35,7 +35,8 @@ pub enum NameError {
 impl HostName {
     /// The name in a DNS question or a ClientHello. Only its case and a final dot are normalised.
     pub fn from_wire(bytes: &[u8]) -> Result<Self, NameError> {
-        let name = String::from_utf8_lossy(bytes.strip_suffix(b".").unwrap_or(bytes)).to_ascii_lowercase();
+        let name =
+            String::from_utf8_lossy(bytes.strip_suffix(b".").unwrap_or(bytes)).to_ascii_lowercase();
         check(&name, false)?;
         Ok(Self(name.into()))
     }
@@ -52,25 +53,35 @@ impl HostPattern {
 
     /// Whether the pattern starts with `**.`, and the labels after that.
     pub(crate) fn parts(&self) -> (bool, &str) {
-        self.0.strip_prefix("**.").map_or((false, &self.0), |rest| (true, rest))
+        self.0
+            .strip_prefix("**.")
+            .map_or((false, &self.0), |rest| (true, rest))
     }
 
     /// The public suffix that a wildcard ranges over, if one does: there anyone can register a name that matches.
     pub fn public_suffix(&self) -> Option<&str> {
         let after_wildcard = &self.0[self.0.rfind('*')?..];
-        let Some((_, parent)) = after_wildcard.split_once('.') else { return Some(".") };
+        let Some((_, parent)) = after_wildcard.split_once('.') else {
+            return Some(".");
+        };
         // The list has rules like `*.compute.amazonaws.com`, so ask about a name that matches, not its parent.
         let sample = format!("a.{parent}");
         let is_public = psl::suffix(sample.as_bytes())
             .is_some_and(|suffix| suffix.is_known() && suffix.as_bytes().len() >= parent.len());
         // The list does not hold every parent of a suffix. A wildcard past the first label can reach through those.
         let is_deep = self.parts().0 || self.0.split('.').skip(1).any(|label| label.contains('*'));
-        let reaches_public = is_deep && SHARED_PARENTS.iter().any(|shared| sample.ends_with(shared));
+        let reaches_public =
+            is_deep && SHARED_PARENTS.iter().any(|shared| sample.ends_with(shared));
         (is_public || reaches_public).then_some(parent)
     }
 }
 
-const SHARED_PARENTS: [&str; 4] = [".amazonaws.com", ".amazonaws.com.cn", ".windows.net", ".azure.com"];
+const SHARED_PARENTS: [&str; 4] = [
+    ".amazonaws.com",
+    ".amazonaws.com.cn",
+    ".windows.net",
+    ".azure.com",
+];
 
 impl FromStr for HostName {
     type Err = NameError;
@@ -104,7 +115,10 @@ fn to_ascii(text: &str) -> Result<String, NameError> {
     }
     let ascii = idna::domain_to_ascii(text).map_err(|_| NameError::International)?;
     // Punycode moves letters about, so a `*` inside such a label would not mean what it seems to.
-    match ascii.split('.').any(|label| label.starts_with("xn--") && label.contains('*')) {
+    match ascii
+        .split('.')
+        .any(|label| label.starts_with("xn--") && label.contains('*'))
+    {
         true => Err(NameError::International),
         false => Ok(ascii),
     }
@@ -114,7 +128,9 @@ fn check(name: &str, wildcards: bool) -> Result<(), NameError> {
     if name.parse::<IpAddr>().is_ok() {
         return Err(NameError::Address);
     }
-    let allowed = |c: char| c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.') || (wildcards && c == '*');
+    let allowed = |c: char| {
+        c.is_ascii_alphanumeric() || matches!(c, '-' | '_' | '.') || (wildcards && c == '*')
+    };
     if let Some(c) = name.chars().find(|c| !allowed(*c)) {
         return Err(NameError::Character(c));
     }
@@ -158,10 +174,20 @@ mod tests {
 
     #[test]
     fn every_spelling_of_a_name_is_the_same_name() {
-        for text in ["*.bücher.example", "*.BÜCHER.Example.", " *.xn--bcher-kva.example "] {
-            assert_eq!(text.parse::<HostPattern>().unwrap().as_str(), "*.xn--bcher-kva.example");
+        for text in [
+            "*.bücher.example",
+            "*.BÜCHER.Example.",
+            " *.xn--bcher-kva.example ",
+        ] {
+            assert_eq!(
+                text.parse::<HostPattern>().unwrap().as_str(),
+                "*.xn--bcher-kva.example"
+            );
         }
-        assert_eq!(HostName::from_wire(b"Example.COM.").unwrap().as_str(), "example.com");
+        assert_eq!(
+            HostName::from_wire(b"Example.COM.").unwrap().as_str(),
+            "example.com"
+        );
     }
 
     #[test]
@@ -182,14 +208,24 @@ mod tests {
 
     #[test]
     fn a_name_from_the_wire_is_never_mapped_to_another() {
-        for bytes in ["ｅxample.com".as_bytes(), b"*.example.com", b"example.com\0.evil.test", b"example.com.."] {
+        for bytes in [
+            "ｅxample.com".as_bytes(),
+            b"*.example.com",
+            b"example.com\0.evil.test",
+            b"example.com..",
+        ] {
             assert!(HostName::from_wire(bytes).is_err(), "{bytes:?}");
         }
     }
 
     #[test]
     fn a_wildcard_over_a_public_suffix_is_noticed() {
-        let suffix = |text: &str| text.parse::<HostPattern>().unwrap().public_suffix().map(str::to_owned);
+        let suffix = |text: &str| {
+            text.parse::<HostPattern>()
+                .unwrap()
+                .public_suffix()
+                .map(str::to_owned)
+        };
         for (text, expected) in [
             ("*.com", "com"),
             ("**.co.uk", "co.uk"),
@@ -203,7 +239,13 @@ mod tests {
         ] {
             assert_eq!(suffix(text).as_deref(), Some(expected), "{text}");
         }
-        for text in ["*.example.com", "**.acme.co.uk", "s3.amazonaws.com", "*-docker.pkg.dev", "*.internal"] {
+        for text in [
+            "*.example.com",
+            "**.acme.co.uk",
+            "s3.amazonaws.com",
+            "*-docker.pkg.dev",
+            "*.internal",
+        ] {
             assert_eq!(suffix(text), None, "{text}");
         }
     }

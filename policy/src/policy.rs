@@ -105,7 +105,15 @@ pub struct Policy {
 impl Policy {
     /// The policy at `now`, with none of the rules that have ended by then.
     pub fn new(egress: Egress, now: Timestamp) -> Self {
-        let Egress { mode, mut rules, nodes, direct, endpoint, subnets, off_limits } = egress;
+        let Egress {
+            mode,
+            mut rules,
+            nodes,
+            direct,
+            endpoint,
+            subnets,
+            off_limits,
+        } = egress;
         rules.retain(|rule| rule.until.is_none_or(|until| now < until));
         let good_until = rules.iter().filter_map(|rule| rule.until).min();
         let mut hosts = HostIndex::default();
@@ -132,7 +140,10 @@ impl Policy {
 
     /// Whether a name may be looked up: some rule names it, for whatever port.
     pub fn knows(&self, name: &HostName) -> bool {
-        let mut known = self.endpoint.as_ref().is_some_and(|endpoint| endpoint.name == *name);
+        let mut known = self
+            .endpoint
+            .as_ref()
+            .is_some_and(|endpoint| endpoint.name == *name);
         self.hosts.find(name, &mut |_| known = true);
         known
     }
@@ -160,7 +171,8 @@ impl Policy {
             return Verdict::Deny(Reason::Forbidden);
         }
         match (self.judge(to, granted.iter().copied()), hello) {
-            (Verdict::NeedHello, Some(hello)) | (Verdict::Deny(Reason::NoRule), Some(hello @ Hello::Name(_))) => {
+            (Verdict::NeedHello, Some(hello))
+            | (Verdict::Deny(Reason::NoRule), Some(hello @ Hello::Name(_))) => {
                 self.judge_hello(to, hello, is_granted)
             }
             (verdict, _) => verdict,
@@ -168,12 +180,19 @@ impl Policy {
     }
 
     /// The verdict on a flow's first packet. `granted` are the names that were resolved to its address.
-    pub fn judge<'a>(&self, to: Destination, granted: impl IntoIterator<Item = &'a HostName>) -> Verdict {
+    pub fn judge<'a>(
+        &self,
+        to: Destination,
+        granted: impl IntoIterator<Item = &'a HostName>,
+    ) -> Verdict {
         let shortest = match self.shortest_opening_prefix(to.address) {
             Ok(shortest) => shortest,
             Err(reason) => return Verdict::Deny(reason),
         };
-        let mut ranges = self.cidrs.find(to.address, shortest).map(|id| &self.rules[id]);
+        let mut ranges = self
+            .cidrs
+            .find(to.address, shortest)
+            .map(|id| &self.rules[id]);
         if let Some(rule) = ranges.find(|rule| rule.admits(to.transport, to.port).is_some()) {
             return Verdict::Allow(rule.clone(), None);
         }
@@ -190,7 +209,12 @@ impl Policy {
     }
 
     /// The verdict once the ClientHello is read. Its name must be allowed, and granted for this very address.
-    pub fn judge_hello(&self, to: Destination, hello: &Hello, is_granted: impl FnOnce(&HostName) -> bool) -> Verdict {
+    pub fn judge_hello(
+        &self,
+        to: Destination,
+        hello: &Hello,
+        is_granted: impl FnOnce(&HostName) -> bool,
+    ) -> Verdict {
         let name = match (hello, self.shortest_opening_prefix(to.address)) {
             (_, Err(reason)) => return Verdict::Deny(reason),
             (Hello::Name(name), _) => name,
@@ -198,10 +222,15 @@ impl Policy {
             (Hello::NotTls, _) => return Verdict::Deny(Reason::NotTls),
             (Hello::TooLong, _) => return Verdict::Deny(Reason::HelloTooLong),
         };
-        match (self.host_rule(name, to.transport, to.port), is_granted(name)) {
+        match (
+            self.host_rule(name, to.transport, to.port),
+            is_granted(name),
+        ) {
             (Some((rule, _)), true) => Verdict::Allow(rule.clone(), Some(name.clone())),
             // Under `observe` every look-up leaves a grant, so a rule for a name that has none would not help.
-            (None, granted) if granted || self.mode != Mode::Observe => Verdict::Deny(Reason::NoRule),
+            (None, granted) if granted || self.mode != Mode::Observe => {
+                Verdict::Deny(Reason::NoRule)
+            }
             _ => Verdict::Deny(Reason::NameNotGranted),
         }
     }
@@ -209,15 +238,22 @@ impl Policy {
     /// Whether what is denied for `reason` passes all the same.
     pub fn overlooks(&self, reason: Reason) -> bool {
         use Reason::{Forbidden, Private, TooManyFlows, TooManyHellos};
-        self.mode == Mode::Observe && !matches!(reason, Forbidden | Private | TooManyFlows | TooManyHellos)
+        self.mode == Mode::Observe
+            && !matches!(reason, Forbidden | Private | TooManyFlows | TooManyHellos)
     }
 
     /// The first rule that allows `name` on a port. A rule that needs no ClientHello comes before one that does.
-    pub fn host_rule(&self, name: &HostName, transport: Transport, port: u16) -> Option<(&Arc<Rule>, Protocol)> {
+    pub fn host_rule(
+        &self,
+        name: &HostName,
+        transport: Transport,
+        port: u16,
+    ) -> Option<(&Arc<Rule>, Protocol)> {
         let mut best = None;
         self.hosts.find(name, &mut |id| {
-            let found =
-                self.rules[id].admits(transport, port).map(|protocol| (protocol == Protocol::Tls, id, protocol));
+            let found = self.rules[id]
+                .admits(transport, port)
+                .map(|protocol| (protocol == Protocol::Tls, id, protocol));
             best = best.into_iter().chain(found).min();
         });
         best.map(|(_, id, protocol)| (&self.rules[id], protocol))
@@ -225,11 +261,16 @@ impl Policy {
 
     /// The first cidr rule for a port, whatever its range.
     pub(crate) fn cidr_rule_on(&self, transport: Transport, port: u16) -> Option<&Arc<Rule>> {
-        self.rules.iter().find(|rule| matches!(rule.target, Target::Cidr(_)) && rule.admits(transport, port).is_some())
+        self.rules.iter().find(|rule| {
+            matches!(rule.target, Target::Cidr(_)) && rule.admits(transport, port).is_some()
+        })
     }
 
     pub(crate) fn is_in_direct_range(&self, address: Ipv4Addr) -> bool {
-        self.nodes.iter().chain(&self.direct).any(|range| range.contains(&address))
+        self.nodes
+            .iter()
+            .chain(&self.direct)
+            .any(|range| range.contains(&address))
     }
 
     /// The shortest prefix that a CIDR rule may have to open `address`, or why nothing does.
@@ -239,15 +280,22 @@ impl Policy {
             Scope::Forbidden => Err(Reason::Forbidden),
             Scope::Private(range) => {
                 let shortest = range.prefix_len();
-                self.cidrs.find(address, shortest).next().map(|_| shortest).ok_or(Reason::Private)
+                self.cidrs
+                    .find(address, shortest)
+                    .next()
+                    .map(|_| shortest)
+                    .ok_or(Reason::Private)
             }
         }
     }
 }
 
 impl Mode {
-    pub const NAMES: [(&str, Self); 3] =
-        [("enforce", Self::Enforce), ("observe", Self::Observe), ("bypass", Self::Bypass)];
+    pub const NAMES: [(&str, Self); 3] = [
+        ("enforce", Self::Enforce),
+        ("observe", Self::Observe),
+        ("bypass", Self::Bypass),
+    ];
 }
 
 impl fmt::Display for Mode {
@@ -285,7 +333,9 @@ impl fmt::Display for Reason {
             Self::HelloTooLong => "the ClientHello is over the limit of 16 KiB",
             Self::HelloTooSlow => "no ClientHello came within the limit of 10 s",
             Self::Private => "a private address needs a cidr rule inside its range",
-            Self::Forbidden => "no rule can allow a node, the gateway, loopback or a link-local address",
+            Self::Forbidden => {
+                "no rule can allow a node, the gateway, loopback or a link-local address"
+            }
             Self::TooManyFlows => "the limit on open flows is reached",
             Self::TooManyHellos => "the node's unfinished ClientHellos are over the limit of 4 MiB",
         })

@@ -58,8 +58,9 @@ pub struct Context<'a> {
 pub struct NeedsAws(String);
 
 pub fn all() -> &'static [Preset] {
-    static PRESETS: LazyLock<Vec<Preset>> =
-        LazyLock::new(|| serde_json::from_str(include_str!("presets.json")).expect("a test reads the presets"));
+    static PRESETS: LazyLock<Vec<Preset>> = LazyLock::new(|| {
+        serde_json::from_str(include_str!("presets.json")).expect("a test reads the presets")
+    });
     &PRESETS
 }
 
@@ -70,23 +71,44 @@ pub fn named(name: &str) -> Option<&'static Preset> {
 impl Preset {
     pub fn rules(&self, context: Context<'_>) -> Result<Vec<Rule>, NeedsAws> {
         let mut rules = Vec::new();
-        for entry in self.entries.iter().filter(|entry| entry.when.iter().all(|condition| condition.holds(context))) {
+        for entry in self
+            .entries
+            .iter()
+            .filter(|entry| entry.when.iter().all(|condition| condition.holds(context)))
+        {
             match entry.host.strip_prefix("preset:").and_then(named) {
                 Some(included) => rules.extend(included.rules(context)?),
-                None => rules.push(entry.rule(context).ok_or_else(|| NeedsAws(self.name.clone()))?),
+                None => rules.push(
+                    entry
+                        .rule(context)
+                        .ok_or_else(|| NeedsAws(self.name.clone()))?,
+                ),
             }
         }
-        Ok(rules.into_iter().map(|rule| Rule { preset: Some(self.name.clone()), ..rule }).collect())
+        Ok(rules
+            .into_iter()
+            .map(|rule| Rule {
+                preset: Some(self.name.clone()),
+                ..rule
+            })
+            .collect())
     }
 }
 
 impl Entry {
     fn rule(&self, context: Context<'_>) -> Option<Rule> {
         let host = match context.aws {
-            Some((account, region)) => self.host.replace("{account}", account).replace("{region}", region),
+            Some((account, region)) => self
+                .host
+                .replace("{account}", account)
+                .replace("{region}", region),
             None => self.host.clone(),
         };
-        let ports = self.port.iter().map(|&port| PortRange(port, port)).collect();
+        let ports = self
+            .port
+            .iter()
+            .map(|&port| PortRange(port, port))
+            .collect();
         Rule::new(Target::Host(host.parse().ok()?), ports, self.protocol).ok()
     }
 }
@@ -95,12 +117,16 @@ impl fmt::Display for Entry {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.host)?;
         self.port.iter().try_for_each(|port| write!(f, ":{port}"))?;
-        self.protocol.iter().try_for_each(|protocol| write!(f, " over {protocol}"))?;
+        self.protocol
+            .iter()
+            .try_for_each(|protocol| write!(f, " over {protocol}"))?;
         self.when.iter().try_for_each(|condition| match condition {
             Condition::OffAws => write!(f, ", off AWS"),
             Condition::TalosUpTo(minor) => write!(f, ", up to Talos 1.{minor}"),
             Condition::TalosFrom(minor) => write!(f, ", from Talos 1.{minor}"),
-            Condition::Regions(regions) if regions.len() > 3 => write!(f, ", in {} regions", regions.len()),
+            Condition::Regions(regions) if regions.len() > 3 => {
+                write!(f, ", in {} regions", regions.len())
+            }
             Condition::Regions(regions) => write!(f, ", in {}", regions.join(", ")),
         })
     }
@@ -112,7 +138,9 @@ impl Condition {
             Self::OffAws => context.off_aws,
             Self::TalosUpTo(last) => context.talos_minor.is_some_and(|minor| minor <= *last),
             Self::TalosFrom(first) => context.talos_minor.is_some_and(|minor| minor >= *first),
-            Self::Regions(regions) => context.aws.is_some_and(|(_, ours)| regions.iter().any(|region| region == ours)),
+            Self::Regions(regions) => context
+                .aws
+                .is_some_and(|(_, ours)| regions.iter().any(|region| region == ours)),
         }
     }
 }

@@ -60,9 +60,15 @@ pub enum RuleError {
 
 impl Rule {
     /// With no ports, the rule is for port 443.
-    pub fn new(target: Target, mut ports: Vec<PortRange>, protocol: Option<Protocol>) -> Result<Self, RuleError> {
+    pub fn new(
+        target: Target,
+        mut ports: Vec<PortRange>,
+        protocol: Option<Protocol>,
+    ) -> Result<Self, RuleError> {
         match (&target, protocol) {
-            (Target::Cidr(range), _) if scope(*range) == Scope::Forbidden => return Err(RuleError::Forbidden(*range)),
+            (Target::Cidr(range), _) if scope(*range) == Scope::Forbidden => {
+                return Err(RuleError::Forbidden(*range));
+            }
             (Target::Cidr(_), Some(Protocol::Tls)) => return Err(RuleError::TlsOnCidr),
             (_, Some(Protocol::Icmp)) if !ports.is_empty() => return Err(RuleError::PortsOnIcmp),
             (_, Some(Protocol::Icmp)) => {}
@@ -77,14 +83,24 @@ impl Rule {
             }
             overlaps
         });
-        Ok(Self { target, ports, protocol, preset: None, until: None })
+        Ok(Self {
+            target,
+            ports,
+            protocol,
+            preset: None,
+            until: None,
+        })
     }
 
     /// The protocol under which this rule lets a flow to `port` pass, if it does.
     pub fn admits(&self, transport: Transport, port: u16) -> Option<Protocol> {
         let protocol = self.protocol_on(port);
         let at_or_after = self.ports.partition_point(|range| range.1 < port);
-        let on_port = protocol == Protocol::Icmp || self.ports.get(at_or_after).is_some_and(|range| range.0 <= port);
+        let on_port = protocol == Protocol::Icmp
+            || self
+                .ports
+                .get(at_or_after)
+                .is_some_and(|range| range.0 <= port);
         (on_port && protocol.transport() == transport).then_some(protocol)
     }
 
@@ -118,14 +134,22 @@ const HTTPS: PortRange = PortRange(443, 443);
 impl fmt::Display for Rule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.to_yaml())?;
-        self.preset.iter().try_for_each(|preset| write!(f, " of preset {preset}"))?;
-        self.until.iter().try_for_each(|_| f.write_str(", temporary"))
+        self.preset
+            .iter()
+            .try_for_each(|preset| write!(f, " of preset {preset}"))?;
+        self.until
+            .iter()
+            .try_for_each(|_| f.write_str(", temporary"))
     }
 }
 
 impl Protocol {
-    pub const NAMES: [(&str, Self); 4] =
-        [("tls", Self::Tls), ("tcp", Self::Tcp), ("udp", Self::Udp), ("icmp", Self::Icmp)];
+    pub const NAMES: [(&str, Self); 4] = [
+        ("tls", Self::Tls),
+        ("tcp", Self::Tcp),
+        ("udp", Self::Udp),
+        ("icmp", Self::Icmp),
+    ];
 
     pub fn transport(self) -> Transport {
         match self {
@@ -140,8 +164,12 @@ impl FromStr for Protocol {
     type Err = RuleError;
 
     fn from_str(text: &str) -> Result<Self, RuleError> {
-        let known = Self::NAMES.iter().find(|(name, _)| name.eq_ignore_ascii_case(text));
-        known.map(|(_, protocol)| *protocol).ok_or(RuleError::Protocol)
+        let known = Self::NAMES
+            .iter()
+            .find(|(name, _)| name.eq_ignore_ascii_case(text));
+        known
+            .map(|(_, protocol)| *protocol)
+            .ok_or(RuleError::Protocol)
     }
 }
 
@@ -165,6 +193,10 @@ impl FromStr for PortRange {
 
 impl fmt::Display for PortRange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0 == self.1 { write!(f, "{}", self.0) } else { write!(f, "{}-{}", self.0, self.1) }
+        if self.0 == self.1 {
+            write!(f, "{}", self.0)
+        } else {
+            write!(f, "{}-{}", self.0, self.1)
+        }
     }
 }

@@ -13,11 +13,15 @@ use proptest::test_runner::RngSeed;
 
 fn egress(rules: &[&str]) -> Egress {
     let rule = |text: &&str| {
-        let (destination, protocol) =
-            text.split_once(' ').map_or((*text, None), |(d, p)| (d, Some(p.parse().unwrap())));
+        let (destination, protocol) = text
+            .split_once(' ')
+            .map_or((*text, None), |(d, p)| (d, Some(p.parse().unwrap())));
         Rule::for_destination(destination, protocol).unwrap()
     };
-    Egress { rules: rules.iter().map(rule).collect(), ..Egress::default() }
+    Egress {
+        rules: rules.iter().map(rule).collect(),
+        ..Egress::default()
+    }
 }
 
 fn policy(rules: &[&str]) -> Policy {
@@ -29,7 +33,11 @@ fn name(text: &str) -> HostName {
 }
 
 fn tcp(address: &str, port: u16) -> Destination {
-    Destination { address: address.parse().unwrap(), port, transport: Transport::Tcp }
+    Destination {
+        address: address.parse().unwrap(),
+        port,
+        transport: Transport::Tcp,
+    }
 }
 
 fn allows(verdict: Verdict) -> bool {
@@ -39,12 +47,22 @@ fn allows(verdict: Verdict) -> bool {
 #[test]
 fn a_star_is_one_label_and_two_are_one_or_more_and_neither_is_the_bare_domain() {
     let policy = policy(&["*.one.example", "**.many.example", "*-docker.pkg.dev"]);
-    for known in ["a.one.example", "a.many.example", "a.b.c.many.example", "eu-west4-docker.pkg.dev"] {
+    for known in [
+        "a.one.example",
+        "a.many.example",
+        "a.b.c.many.example",
+        "eu-west4-docker.pkg.dev",
+    ] {
         assert!(policy.knows(&name(known)), "{known}");
     }
-    for unknown in
-        ["one.example", "a.b.one.example", "many.example", "notmany.example", "a.b-docker.pkg.dev", "a.one.example.org"]
-    {
+    for unknown in [
+        "one.example",
+        "a.b.one.example",
+        "many.example",
+        "notmany.example",
+        "a.b-docker.pkg.dev",
+        "a.one.example.org",
+    ] {
         assert!(!policy.knows(&name(unknown)), "{unknown}");
     }
 }
@@ -52,12 +70,16 @@ fn a_star_is_one_label_and_two_are_one_or_more_and_neither_is_the_bare_domain() 
 #[test]
 fn loopback_link_local_and_metadata_are_denied_by_any_rule_in_any_mode() {
     for mode in [Mode::Enforce, Mode::Observe] {
-        let mut egress = Egress { mode, ..egress(&["0.0.0.0/0:1-65535", "100.64.0.0/10:1-65535", "a.example:80"]) };
+        let mut egress = Egress {
+            mode,
+            ..egress(&["0.0.0.0/0:1-65535", "100.64.0.0/10:1-65535", "a.example:80"])
+        };
         egress.direct.push("169.254.0.0/16".parse().unwrap());
         // A hub of another version might send this rule.
-        egress
-            .rules
-            .push(Rule { target: Target::Cidr("169.254.169.254/32".parse().unwrap()), ..egress.rules[0].clone() });
+        egress.rules.push(Rule {
+            target: Target::Cidr("169.254.169.254/32".parse().unwrap()),
+            ..egress.rules[0].clone()
+        });
         let policy = Policy::new(egress, 0);
         for address in [
             "169.254.169.254",
@@ -70,7 +92,11 @@ fn loopback_link_local_and_metadata_are_denied_by_any_rule_in_any_mode() {
             "255.255.255.255",
         ] {
             let to = tcp(address, 80);
-            assert_eq!(policy.judge(to, [&name("a.example")]), Verdict::Deny(Reason::Forbidden), "{address}");
+            assert_eq!(
+                policy.judge(to, [&name("a.example")]),
+                Verdict::Deny(Reason::Forbidden),
+                "{address}"
+            );
             assert_eq!(
                 policy.judge_hello(to, &Hello::Name(name("a.example")), |_| true),
                 Verdict::Deny(Reason::Forbidden)
@@ -84,14 +110,32 @@ fn loopback_link_local_and_metadata_are_denied_by_any_rule_in_any_mode() {
 fn a_private_address_needs_a_cidr_rule_inside_its_range() {
     let wide = policy(&["0.0.0.0/0:5432", "8.0.0.0/5:5432", "db.example:5432"]);
     let db = name("db.example");
-    assert_eq!(wide.judge(tcp("10.50.0.5", 5432), [&db]), Verdict::Deny(Reason::Private));
-    assert!(!wide.may_answer_with([10, 50, 0, 5].into()) && allows(wide.judge(tcp("11.0.0.1", 5432), [])));
+    assert_eq!(
+        wide.judge(tcp("10.50.0.5", 5432), [&db]),
+        Verdict::Deny(Reason::Private)
+    );
+    assert!(
+        !wide.may_answer_with([10, 50, 0, 5].into())
+            && allows(wide.judge(tcp("11.0.0.1", 5432), []))
+    );
 
     let narrow = policy(&["0.0.0.0/0:22", "10.50.0.0/24:443", "db.example:5432"]);
-    assert!(narrow.may_answer_with([10, 50, 0, 5].into()) && allows(narrow.judge(tcp("10.50.0.5", 5432), [&db])));
-    assert_eq!(narrow.judge(tcp("10.50.0.5", 22), []), Verdict::Deny(Reason::NoGrant));
+    assert!(
+        narrow.may_answer_with([10, 50, 0, 5].into())
+            && allows(narrow.judge(tcp("10.50.0.5", 5432), [&db]))
+    );
+    assert_eq!(
+        narrow.judge(tcp("10.50.0.5", 22), []),
+        Verdict::Deny(Reason::NoGrant)
+    );
 
-    let direct = Policy::new(Egress { direct: vec!["10.50.0.0/24".parse().unwrap()], ..Egress::default() }, 0);
+    let direct = Policy::new(
+        Egress {
+            direct: vec!["10.50.0.0/24".parse().unwrap()],
+            ..Egress::default()
+        },
+        0,
+    );
     assert!(direct.may_answer_with([10, 50, 0, 5].into()));
 }
 
@@ -101,13 +145,29 @@ fn tls_needs_the_name_to_be_allowed_and_granted_for_that_address() {
     let to = tcp("192.0.2.1", 443);
     assert_eq!(policy.judge(to, []), Verdict::Deny(Reason::NoGrant));
     assert_eq!(policy.judge(to, [&name("a.example")]), Verdict::NeedHello);
-    let verdict = |hello: Hello| policy.judge_hello(to, &hello, |granted| *granted == name("a.example"));
+    let verdict =
+        |hello: Hello| policy.judge_hello(to, &hello, |granted| *granted == name("a.example"));
     assert!(allows(verdict(Hello::Name(name("a.example")))));
-    assert_eq!(verdict(Hello::Name(name("b.example"))), Verdict::Deny(Reason::NameNotGranted));
-    assert_eq!(verdict(Hello::Name(name("c.example"))), Verdict::Deny(Reason::NoRule));
-    assert_eq!([Hello::NoName, Hello::NotTls].map(verdict), [Reason::NoServerName, Reason::NotTls].map(Verdict::Deny));
     assert_eq!(
-        policy.judge(Destination { transport: Transport::Udp, ..to }, [&name("a.example")]),
+        verdict(Hello::Name(name("b.example"))),
+        Verdict::Deny(Reason::NameNotGranted)
+    );
+    assert_eq!(
+        verdict(Hello::Name(name("c.example"))),
+        Verdict::Deny(Reason::NoRule)
+    );
+    assert_eq!(
+        [Hello::NoName, Hello::NotTls].map(verdict),
+        [Reason::NoServerName, Reason::NotTls].map(Verdict::Deny)
+    );
+    assert_eq!(
+        policy.judge(
+            Destination {
+                transport: Transport::Udp,
+                ..to
+            },
+            [&name("a.example")]
+        ),
         Verdict::Deny(Reason::NoRule)
     );
 }
@@ -117,14 +177,29 @@ fn a_temporary_rule_is_gone_from_a_policy_made_at_its_end() {
     let mut egress = egress(&["a.example"]);
     egress.rules[0].until = Some(100);
     let [before, after] = [99, 100].map(|now| Policy::new(egress.clone(), now));
-    assert_eq!((before.knows(&name("a.example")), before.good_until), (true, Some(100)));
-    assert_eq!((after.knows(&name("a.example")), after.good_until), (false, None));
+    assert_eq!(
+        (before.knows(&name("a.example")), before.good_until),
+        (true, Some(100))
+    );
+    assert_eq!(
+        (after.knows(&name("a.example")), after.good_until),
+        (false, None)
+    );
 }
 
 fn suggested(policy: &Policy, connections: &[Attempt], look_ups: &[&str]) -> Vec<String> {
     let look_ups = look_ups.iter().map(|text| name(text)).collect();
-    let suggestion = suggest(policy, Context::default(), &connections.iter().cloned().collect(), &look_ups);
-    suggestion.presets.into_iter().chain(suggestion.rules.iter().map(Rule::to_yaml)).collect()
+    let suggestion = suggest(
+        policy,
+        Context::default(),
+        &connections.iter().cloned().collect(),
+        &look_ups,
+    );
+    suggestion
+        .presets
+        .into_iter()
+        .chain(suggestion.rules.iter().map(Rule::to_yaml))
+        .collect()
 }
 
 #[test]
@@ -140,7 +215,11 @@ fn a_suggestion_takes_presets_where_they_fit_and_joins_ports() {
     ];
     let connections = connections.map(|text| Attempt::parse(text, None).unwrap());
     assert_eq!(
-        suggested(&policy(&["have.example"]), &connections, &["git.example.org", "asked.example"]),
+        suggested(
+            &policy(&["have.example"]),
+            &connections,
+            &["git.example.org", "asked.example"]
+        ),
         [
             "quay.io",
             "{host: asked.example}",
@@ -172,9 +251,20 @@ fn the_noise_of_search_domains_is_kept_out_of_a_suggestion() {
 fn an_outside_resolver_and_an_srv_name_are_left_out_of_a_suggestion_with_a_remark() {
     let resolver = Attempt::parse("192.0.2.53:53", Some(Protocol::Udp)).unwrap();
     let look_ups = [name("_mongodb._tcp.db.example")].into();
-    let Suggestion { rules, remarks, .. } = suggest(&policy(&[]), Context::default(), &[resolver].into(), &look_ups);
-    assert!(rules.is_empty() && remarks.len() == 2, "{rules:?} {remarks:?}");
-    assert!(remarks[0].contains("udp to 192.0.2.53, port 53") && remarks[0].contains("outside resolver"));
+    let Suggestion { rules, remarks, .. } = suggest(
+        &policy(&[]),
+        Context::default(),
+        &[resolver].into(),
+        &look_ups,
+    );
+    assert!(
+        rules.is_empty() && remarks.len() == 2,
+        "{rules:?} {remarks:?}"
+    );
+    assert!(
+        remarks[0].contains("udp to 192.0.2.53, port 53")
+            && remarks[0].contains("outside resolver")
+    );
     assert!(remarks[1].contains("_mongodb._tcp.db.example") && remarks[1].contains("SRV"));
 }
 
@@ -184,31 +274,70 @@ fn a_destination_is_judged_on_the_host_port_and_protocol_that_a_client_would_use
     for (typed, judged) in [
         ("ftp://a.example/file", "tcp to a.example, port 21"),
         ("git://a.example/repo.git", "tcp to a.example, port 9418"),
-        ("postgres://user:secret@a.example/db", "tcp to a.example, port 5432"),
-        ("postgres://a.example:8443/db", "tcp to a.example, port 8443"),
+        (
+            "postgres://user:secret@a.example/db",
+            "tcp to a.example, port 5432",
+        ),
+        (
+            "postgres://a.example:8443/db",
+            "tcp to a.example, port 8443",
+        ),
         ("http://a.example:443/", "tcp to a.example, port 443"),
         ("udp://a.example:514", "udp to a.example, port 514"),
-        ("a.example/x?next=https://b.example/", "tls to a.example, port 443"),
-        ("https://a.example/x?user@b.example", "tls to a.example, port 443"),
+        (
+            "a.example/x?next=https://b.example/",
+            "tls to a.example, port 443",
+        ),
+        (
+            "https://a.example/x?user@b.example",
+            "tls to a.example, port 443",
+        ),
         ("a.example:8443", "tls to a.example, port 8443"),
         ("a.example:22", "tcp to a.example, port 22"),
-        ("http://169.254.169.254/latest", "tcp to 169.254.169.254, port 80"),
+        (
+            "http://169.254.169.254/latest",
+            "tcp to 169.254.169.254, port 80",
+        ),
     ] {
-        assert_eq!(Attempt::parse_for(&policy, typed, None).unwrap().to_string(), judged);
+        assert_eq!(
+            Attempt::parse_for(&policy, typed, None)
+                .unwrap()
+                .to_string(),
+            judged
+        );
     }
-    assert_eq!(Attempt::parse("gopher://a.example", None), Err(InvalidDestination::NoPort("gopher".into())));
-    assert_eq!(Rule::for_destination("git://a.example", None).unwrap().to_yaml(), "{host: a.example, ports: [9418]}");
+    assert_eq!(
+        Attempt::parse("gopher://a.example", None),
+        Err(InvalidDestination::NoPort("gopher".into()))
+    );
+    assert_eq!(
+        Rule::for_destination("git://a.example", None)
+            .unwrap()
+            .to_yaml(),
+        "{host: a.example, ports: [9418]}"
+    );
 }
 
 #[test]
-fn explain_denies_the_gateway_and_the_service_range_whatever_the_rules_and_offers_no_rule_for_them() {
+fn explain_denies_the_gateway_and_the_service_range_whatever_the_rules_and_offers_no_rule_for_them()
+{
     let mut egress = egress(&["198.18.0.0/15", "10.0.0.0/8"]);
     egress.off_limits = vec![USUAL_TUNNEL_RANGE];
     egress.subnets = vec!["10.96.0.0/12".parse().unwrap()];
     let policy = Policy::new(egress, 0);
-    for (address, verdict) in [("198.18.0.1", "denied"), ("10.96.0.10", "denied"), ("10.1.0.1", "allowed")] {
-        let said = explain(&policy, &Attempt::parse(address, None).unwrap(), |_| String::new());
-        assert_eq!((said.verdict, said.suggestion), (verdict, None), "{address}");
+    for (address, verdict) in [
+        ("198.18.0.1", "denied"),
+        ("10.96.0.10", "denied"),
+        ("10.1.0.1", "allowed"),
+    ] {
+        let said = explain(&policy, &Attempt::parse(address, None).unwrap(), |_| {
+            String::new()
+        });
+        assert_eq!(
+            (said.verdict, said.suggestion),
+            (verdict, None),
+            "{address}"
+        );
     }
 }
 
@@ -218,9 +347,12 @@ mod naive {
 
     fn glob(pattern: &[u8], text: &[u8]) -> bool {
         match pattern {
-            [b'*', b'*', b'.', rest @ ..] => (0..text.len()).any(|at| text[at] == b'.' && glob(rest, &text[at + 1..])),
+            [b'*', b'*', b'.', rest @ ..] => {
+                (0..text.len()).any(|at| text[at] == b'.' && glob(rest, &text[at + 1..]))
+            }
             [b'*', rest @ ..] => {
-                glob(rest, text) || (text.first().is_some_and(|c| *c != b'.') && glob(pattern, &text[1..]))
+                glob(rest, text)
+                    || (text.first().is_some_and(|c| *c != b'.') && glob(pattern, &text[1..]))
             }
             [first, rest @ ..] => text.first() == Some(first) && glob(rest, &text[1..]),
             [] => text.is_empty(),
@@ -235,13 +367,23 @@ mod naive {
         rules.iter().any(|rule| {
             let (is_for_it, is_host) = match &rule.target {
                 Target::Cidr(range) => (range.contains(&attempt.address.unwrap()), false),
-                Target::Host(_) => (attempt.host.as_ref().is_some_and(|host| names(rule, host)), true),
+                Target::Host(_) => (
+                    attempt.host.as_ref().is_some_and(|host| names(rule, host)),
+                    true,
+                ),
             };
-            let protocol =
-                rule.protocol.unwrap_or(if is_host && attempt.port == 443 { Protocol::Tls } else { Protocol::Tcp });
-            let speaks = protocol == attempt.protocol || (protocol, attempt.protocol) == (Protocol::Tcp, Protocol::Tls);
+            let protocol = rule.protocol.unwrap_or(if is_host && attempt.port == 443 {
+                Protocol::Tls
+            } else {
+                Protocol::Tcp
+            });
+            let speaks = protocol == attempt.protocol
+                || (protocol, attempt.protocol) == (Protocol::Tcp, Protocol::Tls);
             let on_port = protocol == Protocol::Icmp
-                || rule.ports.iter().any(|range| (range.0..=range.1).contains(&attempt.port));
+                || rule
+                    .ports
+                    .iter()
+                    .any(|range| (range.0..=range.1).contains(&attempt.port));
             is_for_it && speaks && on_port
         })
     }
@@ -252,23 +394,38 @@ fn any_protocol() -> impl Strategy<Value = Protocol> {
 }
 
 fn any_rule() -> impl Strategy<Value = Rule> {
-    let host = r"(\*\*\.)?(([ab]{1,2}|[ab]?\*[ab]?)\.){0,2}[ab]".prop_map(|text| Target::Host(text.parse().unwrap()));
-    let range = (any::<u8>(), 24..=32u8)
-        .prop_map(|(last, len)| Target::Cidr(Ipv4Net::new_assert([192, 0, 2, last].into(), len).trunc()));
-    let ports = vec((441..446u16, 0..2u16).prop_map(|(first, more)| PortRange(first, first + more)), 0..3);
-    (prop_oneof![4 => host, 1 => range], ports, prop::option::of(any_protocol()))
-        .prop_filter_map("a valid rule", |(target, ports, protocol)| Rule::new(target, ports, protocol).ok())
+    let host = r"(\*\*\.)?(([ab]{1,2}|[ab]?\*[ab]?)\.){0,2}[ab]"
+        .prop_map(|text| Target::Host(text.parse().unwrap()));
+    let range = (any::<u8>(), 24..=32u8).prop_map(|(last, len)| {
+        Target::Cidr(Ipv4Net::new_assert([192, 0, 2, last].into(), len).trunc())
+    });
+    let ports = vec(
+        (441..446u16, 0..2u16).prop_map(|(first, more)| PortRange(first, first + more)),
+        0..3,
+    );
+    (
+        prop_oneof![4 => host, 1 => range],
+        ports,
+        prop::option::of(any_protocol()),
+    )
+        .prop_filter_map("a valid rule", |(target, ports, protocol)| {
+            Rule::new(target, ports, protocol).ok()
+        })
 }
 
 fn any_attempt() -> impl Strategy<Value = Attempt> {
-    (prop::option::weighted(0.8, r"([ab]{1,2}\.){0,3}[ab]"), any::<u8>(), 441..447u16, any_protocol()).prop_map(
-        |(host, last, port, protocol)| Attempt {
+    (
+        prop::option::weighted(0.8, r"([ab]{1,2}\.){0,3}[ab]"),
+        any::<u8>(),
+        441..447u16,
+        any_protocol(),
+    )
+        .prop_map(|(host, last, port, protocol)| Attempt {
             host: host.map(|text| name(&text)),
             address: Some(Ipv4Addr::new(192, 0, 2, last)),
             port: if protocol == Protocol::Icmp { 0 } else { port },
             protocol,
-        },
-    )
+        })
 }
 
 proptest! {

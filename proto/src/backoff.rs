@@ -36,7 +36,11 @@ mod tests {
         let mut backoff = Backoff::default();
         let pauses: Vec<_> = (0..30).map(|_| backoff.next_pause()).collect();
         assert!(pauses[0] <= FIRST);
-        assert!(pauses[20..].iter().all(|pause| (LONGEST / 2..=LONGEST).contains(pause)));
+        assert!(
+            pauses[20..]
+                .iter()
+                .all(|pause| (LONGEST / 2..=LONGEST).contains(pause))
+        );
         assert!(pauses.windows(2).all(|pair| pair[0] != pair[1]));
     }
 }

@@ -29,37 +29,61 @@ const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 pub enum ConnectError {
     #[error("cannot reach the hub at {address}: {cause}")]
     Unreachable { address: String, cause: String },
-    #[error("the server at {address} does not have the pin {pin}, so it is not the hub or the pin is wrong")]
+    #[error(
+        "the server at {address} does not have the pin {pin}, so it is not the hub or the pin is wrong"
+    )]
     WrongPin { address: String, pin: Pin },
 }
 
 /// Opens one connection. It is not reopened: when it breaks, connect again.
 pub async fn connect(address: &str, pin: Pin) -> Result<Channel, ConnectError> {
-    let unreachable =
-        |cause: &dyn Display| ConnectError::Unreachable { address: address.into(), cause: cause.to_string() };
-    match tokio::time::timeout(CONNECT_TIMEOUT, async { connect_over(TcpStream::connect(address).await?, pin).await })
-        .await
+    let unreachable = |cause: &dyn Display| ConnectError::Unreachable {
+        address: address.into(),
+        cause: cause.to_string(),
+    };
+    match tokio::time::timeout(CONNECT_TIMEOUT, async {
+        connect_over(TcpStream::connect(address).await?, pin).await
+    })
+    .await
     {
         Ok(Ok(channel)) => Ok(channel),
-        Ok(Err(cause)) => Err(match cause.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(rustls::Error::InvalidCertificate(_)) => ConnectError::WrongPin { address: address.into(), pin },
-            _ => unreachable(&cause),
-        }),
-        Err(_) => Err(unreachable(&format_args!("no answer in {} s", CONNECT_TIMEOUT.as_secs()))),
+        Ok(Err(cause)) => Err(
+            match cause.get_ref().and_then(|inner| inner.downcast_ref()) {
+                Some(rustls::Error::InvalidCertificate(_)) => ConnectError::WrongPin {
+                    address: address.into(),
+                    pin,
+                },
+                _ => unreachable(&cause),
+            },
+        ),
+        Err(_) => Err(unreachable(&format_args!(
+            "no answer in {} s",
+            CONNECT_TIMEOUT.as_secs()
+        ))),
     }
 }
 
 /// Connects to whichever of several hubs answers, starting from a random one.
 pub async fn connect_any(addresses: &[impl Display], pin: Pin) -> Result<Channel, ConnectError> {
-    connect_one_of(addresses, pin).await.map(|(_, channel)| channel)
+    connect_one_of(addresses, pin)
+        .await
+        .map(|(_, channel)| channel)
 }
 
 /// Like [`connect_any`], and also returns the address that answered.
-pub async fn connect_one_of<A: Display>(addresses: &[A], pin: Pin) -> Result<(&A, Channel), ConnectError> {
-    let mut result = Err(ConnectError::Unreachable { address: "no address".into(), cause: "none was given".into() });
+pub async fn connect_one_of<A: Display>(
+    addresses: &[A],
+    pin: Pin,
+) -> Result<(&A, Channel), ConnectError> {
+    let mut result = Err(ConnectError::Unreachable {
+        address: "no address".into(),
+        cause: "none was given".into(),
+    });
     let start = fastrand::usize(..addresses.len().max(1));
     for address in addresses.iter().cycle().skip(start).take(addresses.len()) {
-        result = connect(&address.to_string(), pin).await.map(|channel| (address, channel));
+        result = connect(&address.to_string(), pin)
+            .await
+            .map(|channel| (address, channel));
         if result.is_ok() {
             break;
         }
@@ -91,7 +115,12 @@ impl tonic::service::Interceptor for Bearer {
 }
 
 /// Opens TLS to what the hub with this pin serves under `name`.
-pub async fn secure(tcp: TcpStream, pin: Pin, name: &'static str, protocol: &[u8]) -> io::Result<TlsStream<TcpStream>> {
+pub async fn secure(
+    tcp: TcpStream,
+    pin: Pin,
+    name: &'static str,
+    protocol: &[u8],
+) -> io::Result<TlsStream<TcpStream>> {
     let mut config = ClientConfig::builder_with_provider(crate::crypto())
         .with_protocol_versions(&[&rustls::version::TLS13])
         .map_err(io::Error::other)?
@@ -101,13 +130,17 @@ pub async fn secure(tcp: TcpStream, pin: Pin, name: &'static str, protocol: &[u8
     config.alpn_protocols = vec![protocol.into()];
 
     tcp.set_nodelay(true)?;
-    TlsConnector::from(Arc::new(config)).connect(name.try_into().map_err(io::Error::other)?, tcp).await
+    TlsConnector::from(Arc::new(config))
+        .connect(name.try_into().map_err(io::Error::other)?, tcp)
+        .await
 }
 
 /// Like [`connect`], for a caller that opens its own socket.
 pub async fn connect_over(tcp: TcpStream, pin: Pin) -> io::Result<Channel> {
     let mut stream = Some(TokioIo::new(secure(tcp, pin, HUB_NAME, b"h2").await?));
-    let once = tower::service_fn(move |_| std::future::ready(stream.take().ok_or_else(|| io::Error::other("closed"))));
+    let once = tower::service_fn(move |_| {
+        std::future::ready(stream.take().ok_or_else(|| io::Error::other("closed")))
+    });
     Endpoint::try_from(format!("https://{HUB_NAME}"))
         .map_err(io::Error::other)?
         .timeout(CALL_TIMEOUT)

@@ -12,7 +12,8 @@ pub const STS_BODY: &str = "Action=GetCallerIdentity&Version=2011-06-15";
 pub const STS_CONTENT_TYPE: &str = "application/x-www-form-urlencoded; charset=utf-8";
 /// The signed header that holds the [`binding`].
 pub const BINDING_HEADER: &str = "x-postern-binding";
-pub const STS_SIGNED_HEADERS: &str = "content-type;host;x-amz-date;x-amz-security-token;x-postern-binding";
+pub const STS_SIGNED_HEADERS: &str =
+    "content-type;host;x-amz-date;x-amz-security-token;x-postern-binding";
 
 /// Ties a proof to one hub, one challenge and one key, so that it is no use for any other.
 pub fn binding(pin: &Pin, nonce: &[u8], public_key: &[u8]) -> String {
@@ -34,11 +35,17 @@ impl EnrolmentKey {
 
     pub fn prove(&self, pin: &Pin, nonce: &[u8]) -> KeyProof {
         let signature = self.0.sign(binding(pin, nonce, self.public()).as_bytes());
-        KeyProof { public_key: self.public().into(), nonce: nonce.into(), signature: signature.as_ref().into() }
+        KeyProof {
+            public_key: self.public().into(),
+            nonce: nonce.into(),
+            signature: signature.as_ref().into(),
+        }
     }
 }
 
 /// Whether `public_key` made `signature` over a [`binding`]. The nonce's freshness is the hub's to check.
 pub fn is_signed(binding: &str, public_key: &[u8], signature: &[u8]) -> bool {
-    UnparsedPublicKey::new(&ED25519, public_key).verify(binding.as_bytes(), signature).is_ok()
+    UnparsedPublicKey::new(&ED25519, public_key)
+        .verify(binding.as_bytes(), signature)
+        .is_ok()
 }

@@ -10,7 +10,9 @@ pub mod token;
 pub mod v1;
 
 pub use backoff::Backoff;
-pub use client::{Bearer, ConnectError, connect, connect_any, connect_one_of, connect_over, describe, secure};
+pub use client::{
+    Bearer, ConnectError, connect, connect_any, connect_one_of, connect_over, describe, secure,
+};
 pub use pin::{HUB_NAME, InvalidPin, Pin};
 pub use snapshot::Snapshot;
 /// A line of the flow log. Gateways send it, and the hub stores and shows it, all in this one form.
@@ -31,7 +33,10 @@ pub const ENROLMENT_MESSAGE_LIMIT: usize = 64 << 10;
 pub const MESSAGE_LIMIT: usize = 128 << 20;
 
 /// The ciphers of every TLS connection to a hub.
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc would not fit in the agent")]
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but aws-lc would not fit in the agent"
+)]
 pub fn crypto() -> std::sync::Arc<rustls::crypto::CryptoProvider> {
     rustls::crypto::ring::default_provider().into()
 }

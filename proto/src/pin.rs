@@ -23,12 +23,18 @@ pub struct InvalidPin;
 
 impl Pin {
     pub fn of(ca: &CertificateDer<'_>) -> Result<Self, Error> {
-        let hash = digest(&SHA256, &ParsedCertificate::try_from(ca)?.subject_public_key_info());
+        let hash = digest(
+            &SHA256,
+            &ParsedCertificate::try_from(ca)?.subject_public_key_info(),
+        );
         Ok(Self(std::array::from_fn(|index| hash.as_ref()[index])))
     }
 
     pub(crate) fn verifier(self) -> impl ServerCertVerifier {
-        Verifier { pin: self, algorithms: crate::crypto().signature_verification_algorithms }
+        Verifier {
+            pin: self,
+            algorithms: crate::crypto().signature_verification_algorithms,
+        }
     }
 }
 
@@ -37,7 +43,9 @@ impl FromStr for Pin {
 
     fn from_str(text: &str) -> Result<Self, InvalidPin> {
         let digits = text.trim().strip_prefix("sha256:").ok_or(InvalidPin)?;
-        hex::FromHex::from_hex(digits).map(Self).map_err(|_| InvalidPin)
+        hex::FromHex::from_hex(digits)
+            .map(Self)
+            .map_err(|_| InvalidPin)
     }
 }
 
@@ -62,17 +70,26 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, Error> {
-        let ca = chain.iter().find(|ca| Pin::of(ca) == Ok(self.pin)).ok_or(CertificateError::UnknownIssuer)?;
+        let ca = chain
+            .iter()
+            .find(|ca| Pin::of(ca) == Ok(self.pin))
+            .ok_or(CertificateError::UnknownIssuer)?;
         let mut roots = RootCertStore::empty();
         roots.add(ca.clone())?;
 
         let leaf = ParsedCertificate::try_from(leaf)?;
-        let verify_at = |time| verify_server_cert_signed_by_trust_anchor(&leaf, &roots, &[], time, self.algorithms.all);
+        let verify_at = |time| {
+            verify_server_cert_signed_by_trust_anchor(&leaf, &roots, &[], time, self.algorithms.all)
+        };
         // A node's clock may be wrong until it has a tunnel to set it through, so any time in the leaf's life will do.
         match verify_at(now) {
             Err(Error::InvalidCertificate(
-                CertificateError::ExpiredContext { not_after: time, .. }
-                | CertificateError::NotValidYetContext { not_before: time, .. },
+                CertificateError::ExpiredContext {
+                    not_after: time, ..
+                }
+                | CertificateError::NotValidYetContext {
+                    not_before: time, ..
+                },
             )) => verify_at(time),
             verdict => verdict,
         }?;
@@ -107,7 +124,9 @@ impl ServerCertVerifier for Verifier {
 mod tests {
     use std::time::Duration;
 
-    use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair, date_time_ymd};
+    use rcgen::{
+        BasicConstraints, CertificateParams, CertifiedIssuer, IsCa, KeyPair, date_time_ymd,
+    };
 
     use super::*;
 
@@ -117,26 +136,44 @@ mod tests {
         CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
     }
 
-    fn accepts(pinned: &CertificateDer<'_>, signer: &CertifiedIssuer<'_, KeyPair>, name: &str, year: u64) -> bool {
+    fn accepts(
+        pinned: &CertificateDer<'_>,
+        signer: &CertifiedIssuer<'_, KeyPair>,
+        name: &str,
+        year: u64,
+    ) -> bool {
         let mut params = CertificateParams::new([name.to_owned()]).unwrap();
         params.not_before = date_time_ymd(2020, 1, 1);
         params.not_after = date_time_ymd(2030, 1, 1);
-        let leaf = params.signed_by(&KeyPair::generate().unwrap(), signer).unwrap();
+        let leaf = params
+            .signed_by(&KeyPair::generate().unwrap(), signer)
+            .unwrap();
         let chain = [signer.der().clone(), pinned.clone()];
         let now = UnixTime::since_unix_epoch(Duration::from_secs((year - 1970) * 365 * 86_400));
         let verifier = Pin::of(pinned).unwrap().verifier();
-        verifier.verify_server_cert(leaf.der(), &chain, &HUB_NAME.try_into().unwrap(), &[], now).is_ok()
+        verifier
+            .verify_server_cert(leaf.der(), &chain, &HUB_NAME.try_into().unwrap(), &[], now)
+            .is_ok()
     }
 
     #[test]
     fn the_pinned_hub_is_trusted_whatever_the_clock_says() {
         let ca = ca();
-        assert!([1970, 2025, 2090].into_iter().all(|year| accepts(ca.der(), &ca, HUB_NAME, year)));
+        assert!(
+            [1970, 2025, 2090]
+                .into_iter()
+                .all(|year| accepts(ca.der(), &ca, HUB_NAME, year))
+        );
     }
 
     #[test]
     fn showing_the_pinned_certificate_is_not_enough() {
-        assert!([1970, 2025, 2090].into_iter().all(|year| !accepts(ca().der(), &ca(), HUB_NAME, year)));
+        assert!([1970, 2025, 2090].into_iter().all(|year| !accepts(
+            ca().der(),
+            &ca(),
+            HUB_NAME,
+            year
+        )));
     }
 
     #[test]

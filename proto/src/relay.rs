@@ -14,11 +14,17 @@ const FRAME_SIZE: usize = 32 << 10;
 pub async fn next_frame(reader: &mut (impl AsyncRead + Unpin)) -> Option<RelayFrame> {
     let mut data = Vec::with_capacity(FRAME_SIZE);
     let len = reader.read_buf(&mut data).await.ok()?;
-    (len > 0).then(|| RelayFrame { data, error: String::new() })
+    (len > 0).then(|| RelayFrame {
+        data,
+        error: String::new(),
+    })
 }
 
 /// Writes until the frames end, or the writer takes no more.
-pub async fn write_frames(frames: &mut Streaming<RelayFrame>, writer: &mut (impl AsyncWrite + Unpin)) {
+pub async fn write_frames(
+    frames: &mut Streaming<RelayFrame>,
+    writer: &mut (impl AsyncWrite + Unpin),
+) {
     while let Ok(Some(frame)) = frames.message().await {
         if writer.write_all(&frame.data).await.is_err() {
             return;

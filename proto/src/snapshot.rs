@@ -18,13 +18,33 @@ pub struct Snapshot {
 impl Snapshot {
     /// Turns a complete update into the changes from this snapshot.
     pub fn changes_to(&self, mut everything: GatewayUpdate) -> GatewayUpdate {
-        let clusters: BTreeSet<&String> = everything.clusters.iter().map(|cluster| &cluster.name).collect();
+        let clusters: BTreeSet<&String> = everything
+            .clusters
+            .iter()
+            .map(|cluster| &cluster.name)
+            .collect();
         let peers: BTreeSet<&String> = everything.peers.iter().map(|peer| &peer.node_id).collect();
-        everything.removed_clusters = self.clusters.keys().filter(|name| !clusters.contains(name)).cloned().collect();
-        everything.removed_peers = self.peers.keys().filter(|id| !peers.contains(id)).cloned().collect();
-        everything.clusters.retain(|cluster| self.clusters.get(&cluster.name) != Some(cluster));
-        everything.peers.retain(|peer| self.peers.get(&peer.node_id) != Some(peer));
-        everything.siblings.take_if(|siblings| self.siblings.as_ref() == Some(siblings));
+        everything.removed_clusters = self
+            .clusters
+            .keys()
+            .filter(|name| !clusters.contains(name))
+            .cloned()
+            .collect();
+        everything.removed_peers = self
+            .peers
+            .keys()
+            .filter(|id| !peers.contains(id))
+            .cloned()
+            .collect();
+        everything
+            .clusters
+            .retain(|cluster| self.clusters.get(&cluster.name) != Some(cluster));
+        everything
+            .peers
+            .retain(|peer| self.peers.get(&peer.node_id) != Some(peer));
+        everything
+            .siblings
+            .take_if(|siblings| self.siblings.as_ref() == Some(siblings));
         everything
     }
 
@@ -43,8 +63,18 @@ impl Snapshot {
         for id in &update.removed_peers {
             self.peers.remove(id);
         }
-        self.clusters.extend(update.clusters.into_iter().map(|cluster| (cluster.name.clone(), cluster)));
-        self.peers.extend(update.peers.into_iter().map(|peer| (peer.node_id.clone(), peer)));
+        self.clusters.extend(
+            update
+                .clusters
+                .into_iter()
+                .map(|cluster| (cluster.name.clone(), cluster)),
+        );
+        self.peers.extend(
+            update
+                .peers
+                .into_iter()
+                .map(|peer| (peer.node_id.clone(), peer)),
+        );
     }
 
     pub fn everything(&self) -> GatewayUpdate {

@@ -17,9 +17,15 @@ pub enum Kind {
 
 impl Kind {
     pub fn of(token: &str) -> Option<Self> {
-        [Self::Join, Self::Node, Self::Gateway, Self::User, Self::Access]
-            .into_iter()
-            .find(|kind| token.starts_with(kind.prefix()))
+        [
+            Self::Join,
+            Self::Node,
+            Self::Gateway,
+            Self::User,
+            Self::Access,
+        ]
+        .into_iter()
+        .find(|kind| token.starts_with(kind.prefix()))
     }
 
     pub fn prefix(self) -> &'static str {
@@ -49,7 +55,9 @@ pub fn format(kind: Kind, secret: &[u8]) -> SecretString {
 
 /// The bytes that [`format`] was given.
 pub fn secret(kind: Kind, token: &str) -> Option<Vec<u8>> {
-    BASE64_URL_SAFE_NO_PAD.decode(token.strip_prefix(kind.prefix())?).ok()
+    BASE64_URL_SAFE_NO_PAD
+        .decode(token.strip_prefix(kind.prefix())?)
+        .ok()
 }
 
 pub fn generate(kind: Kind) -> SecretString {

@@ -48,7 +48,9 @@ impl Flow {
     /// The flow's rule or reason, and what ended it.
     pub fn why(&self) -> String {
         let why = self.rule.as_ref().unwrap_or(&self.reason);
-        self.ended_by.as_ref().map_or_else(|| why.clone(), |ending| format!("{why}; ended by {ending}"))
+        self.ended_by
+            .as_ref()
+            .map_or_else(|| why.clone(), |ending| format!("{why}; ended by {ending}"))
     }
 
     pub fn destination(&self) -> String {
@@ -72,7 +74,10 @@ impl Flow {
 
 /// Serialises a Unix time as text, and zero as null.
 fn time<S: serde::Serializer>(unix: &i64, serializer: S) -> Result<S::Ok, S::Error> {
-    serde::Serialize::serialize(&(*unix != 0).then(|| postern_os::text::time(*unix)), serializer)
+    serde::Serialize::serialize(
+        &(*unix != 0).then(|| postern_os::text::time(*unix)),
+        serializer,
+    )
 }
 
 #[cfg(test)]
@@ -81,8 +86,19 @@ mod tests {
 
     #[test]
     fn a_message_that_holds_a_credential_does_not_show_it() {
-        let identity = Identity { kind: Some(identity::Kind::Credential("hunter2".into())) };
-        let shown = format!("{:?}", Hello { identity: Some(identity), ..Hello::default() });
-        assert!(shown.contains("Identity { .. }") && !shown.contains("hunter2"), "{shown}");
+        let identity = Identity {
+            kind: Some(identity::Kind::Credential("hunter2".into())),
+        };
+        let shown = format!(
+            "{:?}",
+            Hello {
+                identity: Some(identity),
+                ..Hello::default()
+            }
+        );
+        assert!(
+            shown.contains("Identity { .. }") && !shown.contains("hunter2"),
+            "{shown}"
+        );
     }
 }

@@ -16,9 +16,12 @@ pub const BALANCER: Ipv4Addr = Ipv4Addr::new(10, 20, 0, 10);
 
 pub fn start(aws: Aws) {
     let host = Host::new("balancer", BALANCER).plug_in();
-    let listeners =
-        host.inside(|| [KUBERNETES_PORT, TRUSTD_PORT].map(|port| TcpListener::bind((BALANCER, port)).unwrap()));
-    std::thread::spawn(move || host.block_on(join_all(listeners.map(|listener| serve(listener, &aws)))));
+    let listeners = host.inside(|| {
+        [KUBERNETES_PORT, TRUSTD_PORT].map(|port| TcpListener::bind((BALANCER, port)).unwrap())
+    });
+    std::thread::spawn(move || {
+        host.block_on(join_all(listeners.map(|listener| serve(listener, &aws))))
+    });
 }
 
 async fn serve(listener: TcpListener, aws: &Aws) {
@@ -28,9 +31,14 @@ async fn serve(listener: TcpListener, aws: &Aws) {
     loop {
         if let Ok((caller, _)) = listener.accept().await {
             let is_in_service = |address: &Ipv4Addr| {
-                aws.cloud().instance_at(*address).is_none_or(|it| it.lifecycle == Lifecycle::InService)
+                aws.cloud()
+                    .instance_at(*address)
+                    .is_none_or(|it| it.lifecycle == Lifecycle::InService)
             };
-            let targets = world::control_planes().into_iter().map(|system| system.host.address).filter(is_in_service);
+            let targets = world::control_planes()
+                .into_iter()
+                .map(|system| system.host.address)
+                .filter(is_in_service);
             tokio::spawn(forward(caller, targets.collect(), port));
         }
     }
@@ -39,7 +47,8 @@ async fn serve(listener: TcpListener, aws: &Aws) {
 async fn forward(mut caller: TcpStream, mut targets: Vec<Ipv4Addr>, port: u16) {
     fastrand::shuffle(&mut targets);
     for address in targets {
-        let connecting = tokio::time::timeout(Duration::from_secs(1), TcpStream::connect((address, port)));
+        let connecting =
+            tokio::time::timeout(Duration::from_secs(1), TcpStream::connect((address, port)));
         if let Ok(Ok(mut target)) = connecting.await {
             let _ = (caller.set_nodelay(true), target.set_nodelay(true));
             let _ = tokio::io::copy_bidirectional(&mut caller, &mut target).await;

@@ -15,13 +15,20 @@ pub fn tls_client(name: &str) -> ClientConnection {
 }
 
 pub fn tls_config() -> Arc<ClientConfig> {
-    let provider =
-        CryptoProvider { kx_groups: vec![aws_lc_rs::kx_group::X25519MLKEM768], ..aws_lc_rs::default_provider() };
+    let provider = CryptoProvider {
+        kx_groups: vec![aws_lc_rs::kx_group::X25519MLKEM768],
+        ..aws_lc_rs::default_provider()
+    };
     let mut roots = RootCertStore::empty();
-    roots.add(CertificateDer::from_pem_file(crate::internet::CA_FILE).unwrap()).unwrap();
-    let builder =
-        ClientConfig::builder_with_provider(Arc::new(provider)).with_protocol_versions(&[&rustls::version::TLS13]);
-    let mut config = builder.unwrap().with_root_certificates(roots).with_no_client_auth();
+    roots
+        .add(CertificateDer::from_pem_file(crate::internet::CA_FILE).unwrap())
+        .unwrap();
+    let builder = ClientConfig::builder_with_provider(Arc::new(provider))
+        .with_protocol_versions(&[&rustls::version::TLS13]);
+    let mut config = builder
+        .unwrap()
+        .with_root_certificates(roots)
+        .with_no_client_auth();
     config.alpn_protocols = vec![b"http/1.1".into()];
     config.resumption = rustls::client::Resumption::disabled();
     Arc::new(config)
@@ -35,6 +42,9 @@ pub fn client_hello(name: &str) -> Vec<u8> {
 
 pub fn dns_query(name: &str) -> Vec<u8> {
     let mut message = Message::query();
-    message.add_query(Query::query(Name::from_ascii(format!("{name}.")).unwrap(), RecordType::A));
+    message.add_query(Query::query(
+        Name::from_ascii(format!("{name}.")).unwrap(),
+        RecordType::A,
+    ));
     message.to_vec().unwrap()
 }

@@ -22,9 +22,20 @@ impl Console {
     /// `name` is for its log and its cookies.
     pub fn start(lab: &Lab, name: &str, flags: &str) -> Self {
         let process = lab.start_cli(name, &format!("console --no-open {flags}"));
-        let link = eventually("it prints a link", || Some(process.log().split_once('\n')?.0.to_owned()));
-        let url = link.split_once("/sign-in").unwrap_or_else(|| panic!("{link}")).0.into();
-        Self { url, link, jar: format!("{DIR}/{name}.cookies"), _process: process }
+        let link = eventually("it prints a link", || {
+            Some(process.log().split_once('\n')?.0.to_owned())
+        });
+        let url = link
+            .split_once("/sign-in")
+            .unwrap_or_else(|| panic!("{link}"))
+            .0
+            .into();
+        Self {
+            url,
+            link,
+            jar: format!("{DIR}/{name}.cookies"),
+            _process: process,
+        }
     }
 
     pub fn sign_in(&self) -> Answer {
@@ -36,15 +47,33 @@ impl Console {
     }
 
     pub fn post(&self, path: &str, form: &str) -> Answer {
-        self.send(path, &["--header", &format!("Origin: {}", self.url), "--data", form])
+        self.send(
+            path,
+            &["--header", &format!("Origin: {}", self.url), "--data", form],
+        )
     }
 
     /// Requests `path`, passing `options` to curl.
     pub fn send(&self, path: &str, options: &[&str]) -> Answer {
         let mut curl = Command::new("curl");
-        curl.args(["--silent", "--include", "--max-time", "60", "--cookie", &self.jar, "--cookie-jar", &self.jar]);
+        curl.args([
+            "--silent",
+            "--include",
+            "--max-time",
+            "60",
+            "--cookie",
+            &self.jar,
+            "--cookie-jar",
+            &self.jar,
+        ]);
         let text = Output::of(curl.args(options).arg(format!("{}{path}", self.url))).stdout;
-        let (head, body) = text.split_once("\r\n\r\n").unwrap_or_else(|| panic!("no answer for {path}"));
-        Answer { status: head.split(' ').nth(1).unwrap().parse().unwrap(), head: head.into(), body: body.into() }
+        let (head, body) = text
+            .split_once("\r\n\r\n")
+            .unwrap_or_else(|| panic!("no answer for {path}"));
+        Answer {
+            status: head.split(' ').nth(1).unwrap().parse().unwrap(),
+            head: head.into(),
+            body: body.into(),
+        }
     }
 }

@@ -14,18 +14,26 @@ pub fn open_outside(dir: &Path) {
     let (listener, socket) = (TcpListener::bind("127.0.0.1:0").unwrap(), dir.join(SOCKET));
     fs::write(dir.join(PORT), listener.local_addr().unwrap().to_string()).unwrap();
     thread::spawn(move || {
-        listener.incoming().flatten().for_each(|tcp| _ = UnixStream::connect(&socket).map(|unix| join(tcp, unix)))
+        listener
+            .incoming()
+            .flatten()
+            .for_each(|tcp| _ = UnixStream::connect(&socket).map(|unix| join(tcp, unix)))
     });
 }
 
 /// Returns the address at which the console must listen in the lab: the same, so that its link works outside.
 pub fn open_inside(dir: &Path) -> String {
     let _ = fs::remove_file(dir.join(SOCKET));
-    let (listener, address) =
-        (UnixListener::bind(dir.join(SOCKET)).unwrap(), fs::read_to_string(dir.join(PORT)).unwrap());
+    let (listener, address) = (
+        UnixListener::bind(dir.join(SOCKET)).unwrap(),
+        fs::read_to_string(dir.join(PORT)).unwrap(),
+    );
     let console = address.clone();
     thread::spawn(move || {
-        listener.incoming().flatten().for_each(|unix| _ = TcpStream::connect(&console).map(|tcp| join(tcp, unix)))
+        listener
+            .incoming()
+            .flatten()
+            .for_each(|unix| _ = TcpStream::connect(&console).map(|tcp| join(tcp, unix)))
     });
     address
 }
@@ -36,9 +44,16 @@ fn join(tcp: TcpStream, unix: UnixStream) {
         let both = both.clone();
         thread::spawn(move || {
             let (mut tcp, mut unix) = (&both.0, &both.1);
-            let (from, to): (&mut dyn Read, &mut dyn Write) =
-                if is_inward { (&mut tcp, &mut unix) } else { (&mut unix, &mut tcp) };
-            let _ = (io::copy(from, to), both.0.shutdown(Shutdown::Both), both.1.shutdown(Shutdown::Both));
+            let (from, to): (&mut dyn Read, &mut dyn Write) = if is_inward {
+                (&mut tcp, &mut unix)
+            } else {
+                (&mut unix, &mut tcp)
+            };
+            let _ = (
+                io::copy(from, to),
+                both.0.shutdown(Shutdown::Both),
+                both.1.shutdown(Shutdown::Both),
+            );
         });
     }
 }

@@ -31,11 +31,17 @@ pub fn run(stay: bool) {
     let mut lab = Lab::new();
     let groups = tell(&mut lab);
     if stay {
-        let console = Console::start(&lab, "console", &format!("--listen {}", console_relay::open_inside(&demo_dir())));
+        let console = Console::start(
+            &lab,
+            "console",
+            &format!("--listen {}", console_relay::open_inside(&demo_dir())),
+        );
         write_entry_scripts(&groups.workers.nodes()[0], &console.link);
         loop {
             let order = fs::read_to_string(demo_dir().join(ORDERS)).unwrap();
-            let answer = groups.obey(&order).unwrap_or_else(|why| format!("error: {why}"));
+            let answer = groups
+                .obey(&order)
+                .unwrap_or_else(|why| format!("error: {why}"));
             fs::write(demo_dir().join(ANSWERS), answer + "\n").unwrap();
         }
     }
@@ -43,7 +49,10 @@ pub fn run(stay: bool) {
 
 pub fn tell(lab: &mut Lab) -> Groups {
     let began = Instant::now();
-    let missing: Vec<&str> = KUBERNETES.into_iter().filter(|program| !sandbox::has_program(program)).collect();
+    let missing: Vec<&str> = KUBERNETES
+        .into_iter()
+        .filter(|program| !sandbox::has_program(program))
+        .collect();
     if missing.is_empty() {
         lab.real_control_planes();
         lab.start_balancer();
@@ -53,15 +62,28 @@ pub fn tell(lab: &mut Lab) -> Groups {
     step("An instance in the cluster's network cannot reach the internet");
     let instance = lab.machine();
     let direct = format!("--insecure https://{}/", internet::FILES);
-    say(&assert_denied(&instance, &direct, Denial::Unreachable, Evidence::Control(&lab.gateway_host, &direct)));
+    say(&assert_denied(
+        &instance,
+        &direct,
+        Denial::Unreachable,
+        Evidence::Control(&lab.gateway_host, &direct),
+    ));
 
-    step("The cluster file is applied and two groups scale up. The control plane waits for a person");
+    step(
+        "The cluster file is applied and two groups scale up. The control plane waits for a person",
+    );
     lab.start(CLUSTER);
-    let groups =
-        Groups { control: lab.group("prod-control", 1, 1, false), workers: lab.group("prod-workers", 0, 2, false) };
-    wait_until("they are launched", || groups.control.nodes().len() + groups.workers.nodes().len() == 3);
+    let groups = Groups {
+        control: lab.group("prod-control", 1, 1, false),
+        workers: lab.group("prod-workers", 0, 2, false),
+    };
+    wait_until("they are launched", || {
+        groups.control.nodes().len() + groups.workers.nodes().len() == 3
+    });
     let (control, workers) = (groups.control.nodes().remove(0), groups.workers.nodes());
-    workers.iter().for_each(|worker| drop(lab.wait_for_node(&worker.id, "configured")));
+    workers
+        .iter()
+        .for_each(|worker| drop(lab.wait_for_node(&worker.id, "configured")));
     control.wait_for_console("postern nodes approve");
     let list = lab.cli("nodes list").ok();
     let cut: String = list.lines().map(|line| format!("{line:.85}\n")).collect();
@@ -70,14 +92,27 @@ pub fn tell(lab: &mut Lab) -> Groups {
     step("An operator approves it. Nodes pull their images, and the hub bootstraps the cluster");
     show(lab, &format!("nodes approve {}", control.id));
     lab.wait_for_node(&control.id, "configured");
-    workers.iter().chain([&control]).for_each(|node| node.wait_until_healthy());
+    workers
+        .iter()
+        .chain([&control])
+        .for_each(|node| node.wait_until_healthy());
     say("3 of 3 nodes are configured and healthy");
-    wait_until("etcd has started", || control.status().etcd_cluster_id.is_some());
+    wait_until("etcd has started", || {
+        control.status().etcd_cluster_id.is_some()
+    });
 
     step("An allowed download goes through the gateway");
     let node = &workers[0].host;
-    let speed = node.curl(&format!("-o big -w '%{{speed_download}}' https://files.example.com/bytes/{DOWNLOAD}")).ok();
-    assert!(node.sh("sha256sum big; rm big").ok().starts_with(&internet::digest(DOWNLOAD)));
+    let speed = node
+        .curl(&format!(
+            "-o big -w '%{{speed_download}}' https://files.example.com/bytes/{DOWNLOAD}"
+        ))
+        .ok();
+    assert!(
+        node.sh("sha256sum big; rm big")
+            .ok()
+            .starts_with(&internet::digest(DOWNLOAD))
+    );
     let speed = speed.parse::<f64>().unwrap() * 8e-9;
     say(&format!(
         "https://files.example.com: {} MiB, SHA-256 intact, {speed:.1} Gbit/s in this debug build",
@@ -85,9 +120,15 @@ pub fn tell(lab: &mut Lab) -> Groups {
     ));
 
     step("Any other host is denied, and the log says so");
-    say(&assert_denied(node, "https://other.example.net/", Denial::Lookup, Evidence::FlowRecord(lab, "no-rule")));
+    say(&assert_denied(
+        node,
+        "https://other.example.net/",
+        Denial::Lookup,
+        Evidence::FlowRecord(lab, "no-rule"),
+    ));
     let flow = eventually("the denial is logged", || lab.list("flows --denied").pop());
-    let [node, host, reason] = ["node", "host", "reason"].map(|field| flow[field].as_str().unwrap());
+    let [node, host, reason] =
+        ["node", "host", "reason"].map(|field| flow[field].as_str().unwrap());
     say(&format!("{node} asked for {host}: {reason}"));
 
     if missing.is_empty() {
@@ -95,7 +136,10 @@ pub fn tell(lab: &mut Lab) -> Groups {
         lab.cli("health prod --wait 5m").ok();
         show(lab, "connect prod -- kubectl get nodes");
     } else {
-        step(&format!("With {} installed, the story would end with `kubectl get nodes`", missing.join(", ")));
+        step(&format!(
+            "With {} installed, the story would end with `kubectl get nodes`",
+            missing.join(", ")
+        ));
     }
     println!("\nThat took {:.0} s.", began.elapsed().as_secs_f32());
 
@@ -109,7 +153,12 @@ impl Groups {
             ["scale", pool @ ("control" | "workers"), size] => {
                 let size = size.parse().ok().filter(|size| *size <= LARGEST_GROUP);
                 let size = size.ok_or(format!("a size is a number up to {LARGEST_GROUP}"))?;
-                if pool == "control" { &self.control } else { &self.workers }.set_desired(size);
+                if pool == "control" {
+                    &self.control
+                } else {
+                    &self.workers
+                }
+                .set_desired(size);
                 Ok(format!("the group prod-{pool} now has the size {size}"))
             }
             ["kill", id] => {
@@ -119,7 +168,9 @@ impl Groups {
                     .find(has_it)
                     .ok_or(format!("no instance {id:?} runs"))?
                     .kill(id);
-                Ok(format!("{id} is terminated, and its group launches another"))
+                Ok(format!(
+                    "{id} is terminated, and its group launches another"
+                ))
             }
             _ => Err("say `scale control|workers SIZE` or `kill INSTANCE`".into()),
         }
@@ -143,14 +194,21 @@ fn demo_dir() -> PathBuf {
 fn write_entry_scripts(node: &TalosNode, link: &str) {
     let dir = demo_dir();
     let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
-    let environment: Vec<String> =
-        sandbox::environment().iter().map(|(name, value)| quote(&format!("{name}={value}"))).collect();
-    let [pid, orders, answers] = ["pid", ORDERS, ANSWERS].map(|name| quote(&dir.join(name).display().to_string()));
+    let environment: Vec<String> = sandbox::environment()
+        .iter()
+        .map(|(name, value)| quote(&format!("{name}={value}")))
+        .collect();
+    let [pid, orders, answers] =
+        ["pid", ORDERS, ANSWERS].map(|name| quote(&dir.join(name).display().to_string()));
     let find_lab = format!(
         "#!/bin/sh\npid=$(cat {pid})\n\
          grep -qs postern-lab /proc/$pid/cmdline || {{ echo 'The lab is gone; run ./dev demo --stay.' >&2; exit 1; }}\n"
     );
-    Output::of(Command::new("sh").args(["-c", &format!("rm -f {orders} {answers}; mkfifo {orders} {answers}")])).ok();
+    Output::of(Command::new("sh").args([
+        "-c",
+        &format!("rm -f {orders} {answers}; mkfifo {orders} {answers}"),
+    ]))
+    .ok();
     let ask = format!(
         "echo \"$*\" > {orders}\nanswer=$(cat {answers})\necho \"$answer\"\n[ \"${{answer%%:*}}\" != error ]\n"
     );
@@ -162,7 +220,10 @@ fn write_entry_scripts(node: &TalosNode, link: &str) {
     );
     let postern = quote(&sandbox::postern().display().to_string());
     sandbox::write_script(&dir.join("postern"), &format!("{enter} {postern} \"$@\"\n"));
-    let shell = format!("{enter} PS1='{}# ' {DIR}/enter {} sh \"$@\"\n", node.id, node.host.name);
+    let shell = format!(
+        "{enter} PS1='{}# ' {DIR}/enter {} sh \"$@\"\n",
+        node.id, node.host.name
+    );
     sandbox::write_script(&dir.join("node"), &shell);
 
     let here = std::env::current_dir().unwrap();
@@ -191,5 +252,8 @@ fn say(text: &str) {
 }
 
 fn show(lab: &Lab, arguments: &str) {
-    say(&format!("$ postern {arguments}\n{}", lab.cli(arguments).ok()));
+    say(&format!(
+        "$ postern {arguments}\n{}",
+        lab.cli(arguments).ok()
+    ));
 }

@@ -41,7 +41,12 @@ pub enum Evidence<'a> {
 #[track_caller]
 pub fn assert_denied(host: &Host, request: &str, denial: Denial, evidence: Evidence<'_>) -> String {
     let output = check(request, denial, evidence, || denial.send(host, request));
-    output.stderr.lines().rfind(|line| line.starts_with("curl: ")).unwrap_or_default().into()
+    output
+        .stderr
+        .lines()
+        .rfind(|line| line.starts_with("curl: "))
+        .unwrap_or_default()
+        .into()
 }
 
 /// Like [`assert_denied`], but repeats the request until a change that is on its way has taken effect.
@@ -58,20 +63,33 @@ pub fn with_name_at(name: &str, address: impl std::fmt::Display) -> String {
 }
 
 #[track_caller]
-fn check(request: &str, denial: Denial, evidence: Evidence<'_>, send: impl FnOnce() -> Output) -> Output {
+fn check(
+    request: &str,
+    denial: Denial,
+    evidence: Evidence<'_>,
+    send: impl FnOnce() -> Output,
+) -> Output {
     let logged_before = match evidence {
         Evidence::FlowRecord(lab, code) => logged_denials(lab, request, denial, code),
         Evidence::Control(..) | Evidence::Log(..) => 0,
     };
     let output = send();
-    assert!(denial.matches(&output), "`curl {request}` was not denied as {denial:?}: {output:#?}");
+    assert!(
+        denial.matches(&output),
+        "`curl {request}` was not denied as {denial:?}: {output:#?}"
+    );
     match evidence {
-        Evidence::FlowRecord(lab, code) => wait_until(&format!("`curl {request}` is logged as {code}"), || {
-            logged_denials(lab, request, denial, code) > logged_before
-        }),
+        Evidence::FlowRecord(lab, code) => {
+            wait_until(&format!("`curl {request}` is logged as {code}"), || {
+                logged_denials(lab, request, denial, code) > logged_before
+            })
+        }
         Evidence::Control(host, control) => {
             let output = host.curl(control);
-            assert!(output.succeeded(), "the control request `curl {control}` failed too: {output:#?}");
+            assert!(
+                output.succeeded(),
+                "the control request `curl {control}` failed too: {output:#?}"
+            );
         }
         Evidence::Log(process, text) => process.wait_for_log(text),
     }
@@ -88,7 +106,11 @@ fn logged_denials(lab: &Lab, request: &str, denial: Denial, code: &str) -> u64 {
             && (flow["protocol"] == "dns") == (denial == Denial::Lookup)
             && (is_in_request(&flow["host"]) || is_in_request(&flow["address"]))
     };
-    lab.list("flows --denied").iter().filter(is_match).map(|flow| flow["count"].as_u64().unwrap()).sum()
+    lab.list("flows --denied")
+        .iter()
+        .filter(is_match)
+        .map(|flow| flow["count"].as_u64().unwrap())
+        .sum()
 }
 
 impl Denial {
@@ -106,16 +128,34 @@ impl Denial {
             Self::Hello => (35, &["Connection reset by peer"]),
             Self::Plaintext => (56, &["Connection reset by peer"]),
             // The last is how Linux reports an IPv6 packet that a firewall rejects.
-            Self::Unreachable => (7, &["Network is unreachable", "No route to host", "Permission denied"]),
+            Self::Unreachable => (
+                7,
+                &[
+                    "Network is unreachable",
+                    "No route to host",
+                    "Permission denied",
+                ],
+            ),
             // The wording depends on curl's version.
-            Self::Dropped => (28, &["Timeout was reached", "Connection timed out", "Connection timeout"]),
+            Self::Dropped => (
+                28,
+                &[
+                    "Timeout was reached",
+                    "Connection timed out",
+                    "Connection timeout",
+                ],
+            ),
             Self::OneOf(denials) => return denials.iter().any(|denial| denial.matches(output)),
         };
         // A timeout after the connection has opened is not a dropped SYN.
         let connected_unexpectedly = self == Self::Dropped
-            && ["Connected to", "Established connection to"].iter().any(|it| output.stderr.contains(it));
+            && ["Connected to", "Established connection to"]
+                .iter()
+                .any(|it| output.stderr.contains(it));
         output.code == Some(code)
-            && messages.iter().any(|message| output.stderr.contains(message))
+            && messages
+                .iter()
+                .any(|message| output.stderr.contains(message))
             && !connected_unexpectedly
     }
 }

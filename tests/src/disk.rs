@@ -10,13 +10,18 @@ impl Disk {
     /// Mounts a small disk on `folder`. Only programs that start afterwards see it.
     pub fn mount(folder: &Path) -> Self {
         let at = folder.display();
-        on_router(&format!("mkdir -p {at}; mount -t tmpfs -o size=16m,mode=700 small {at}"));
+        on_router(&format!(
+            "mkdir -p {at}; mount -t tmpfs -o size=16m,mode=700 small {at}"
+        ));
         Self(folder.into())
     }
 
     /// Takes what room there is, which a file that has been deleted may have given back.
     pub fn fill(&self) {
-        on_router(&format!("cat /dev/zero >> {}/ballast 2> /dev/null || true", self.0.display()));
+        on_router(&format!(
+            "cat /dev/zero >> {}/ballast 2> /dev/null || true",
+            self.0.display()
+        ));
     }
 
     pub fn free(&self) {

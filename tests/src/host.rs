@@ -28,9 +28,16 @@ pub struct Output {
 
 impl Output {
     pub fn of(command: &mut Command) -> Self {
-        let output = command.stdin(Stdio::null()).output().unwrap_or_else(|cause| panic!("{command:?}: {cause}"));
+        let output = command
+            .stdin(Stdio::null())
+            .output()
+            .unwrap_or_else(|cause| panic!("{command:?}: {cause}"));
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).into_owned();
-        Self { code: output.status.code(), stdout: text(&output.stdout), stderr: text(&output.stderr) }
+        Self {
+            code: output.status.code(),
+            stdout: text(&output.stdout),
+            stderr: text(&output.stderr),
+        }
     }
 
     pub fn succeeded(&self) -> bool {
@@ -55,12 +62,21 @@ impl Host {
     /// A host with only a loopback.
     pub fn new(name: &str, address: Ipv4Addr) -> Self {
         let [a, b, ..] = address.octets();
-        Self::with_link(name, Ipv4Net::new_assert(address, 24), Some(Ipv4Addr::new(a, b, 0, 1)))
+        Self::with_link(
+            name,
+            Ipv4Net::new_assert(address, 24),
+            Some(Ipv4Addr::new(a, b, 0, 1)),
+        )
     }
 
     /// The same, for a machine that is told its subnet and its gateway.
     pub fn with_link(name: &str, address: Ipv4Net, gateway: Option<Ipv4Addr>) -> Self {
-        let host = Self { name: name.into(), address: address.addr(), prefix_len: address.prefix_len(), gateway };
+        let host = Self {
+            name: name.into(),
+            address: address.addr(),
+            prefix_len: address.prefix_len(),
+            gateway,
+        };
         fs::create_dir_all(host.path("")).unwrap();
         host.set_resolver(Ipv4Addr::LOCALHOST);
         sh(&format!("ip netns add {name}; ip -n {name} link set lo up"));
@@ -71,10 +87,21 @@ impl Host {
 
     /// Gives it an `eth0` on the router's bridge for its address, with the router as its default route.
     pub fn plug_in(self) -> Self {
-        let (Self { name, address, prefix_len, .. }, port, [a, b, c, d]) = (&self, self.port(), self.address.octets());
+        let (
+            Self {
+                name,
+                address,
+                prefix_len,
+                ..
+            },
+            port,
+            [a, b, c, d],
+        ) = (&self, self.port(), self.address.octets());
         // The same after a reboot, or its neighbours would go on calling the old one.
         let mac = format!("02:00:{a:02x}:{b:02x}:{c:02x}:{d:02x}");
-        let route = self.gateway.map(|gateway| format!("ip -n {name} route add default via {gateway} onlink dev eth0"));
+        let route = self
+            .gateway
+            .map(|gateway| format!("ip -n {name} route add default via {gateway} onlink dev eth0"));
         sh(&format!(
             "ip link add {port} mtu 9001 type veth peer name eth0 address {mac} mtu 9001 netns {name}
              ip link set {port} master net{b} up
@@ -95,12 +122,20 @@ impl Host {
     pub fn power_cycle(&self) {
         self.unplug();
         sh(&format!("ip netns delete {}", self.name));
-        Self::with_link(&self.name, Ipv4Net::new_assert(self.address, self.prefix_len), self.gateway).plug_in();
+        Self::with_link(
+            &self.name,
+            Ipv4Net::new_assert(self.address, self.prefix_len),
+            self.gateway,
+        )
+        .plug_in();
     }
 
     /// Goes silent, until the next power cycle.
     pub fn unplug(&self) {
-        sh(&format!("if ip link show {0}; then ip link delete {0}; fi", self.port()));
+        sh(&format!(
+            "if ip link show {0}; then ip link delete {0}; fi",
+            self.port()
+        ));
     }
 
     /// A pod on this node, as Flannel would make it: routed, and with an MTU far above the tunnel's.
@@ -129,7 +164,10 @@ impl Host {
 
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(format!("{DIR}/enter"));
-        command.arg(&self.name).arg(program).current_dir(self.path(""));
+        command
+            .arg(&self.name)
+            .arg(program)
+            .current_dir(self.path(""));
         command
     }
 
@@ -138,12 +176,15 @@ impl Host {
     }
 
     pub fn curl(&self, arguments: &str) -> Output {
-        self.sh(&format!("curl --silent --show-error --fail --max-time 120 --connect-timeout 10 {arguments}"))
+        self.sh(&format!(
+            "curl --silent --show-error --fail --max-time 120 --connect-timeout 10 {arguments}"
+        ))
     }
 
     /// What `/readyz` says on this host, or nothing if no server listens.
     pub fn readiness(&self) -> String {
-        self.sh("curl --silent --max-time 10 http://127.0.0.1:9464/readyz").stdout
+        self.sh("curl --silent --max-time 10 http://127.0.0.1:9464/readyz")
+            .stdout
     }
 
     /// Starts a program in the background, with its output in the log of this name.
@@ -155,9 +196,13 @@ impl Host {
     pub fn start_slow_download(&self, seconds: u64, options: &str) -> Process {
         let (file, url) = (self.path("slow"), crate::internet::slow_url(seconds));
         let _ = fs::remove_file(&file);
-        let curl = format!("exec curl --silent --show-error --fail --no-buffer --output slow {options} {url}");
+        let curl = format!(
+            "exec curl --silent --show-error --fail --no-buffer --output slow {options} {url}"
+        );
         let download = self.start("download", self.command("sh").args(["-c", &curl]));
-        wait_until("the download has begun", || file.metadata().is_ok_and(|file| file.len() > 0));
+        wait_until("the download has begun", || {
+            file.metadata().is_ok_and(|file| file.len() > 0)
+        });
         download
     }
 
@@ -175,6 +220,12 @@ impl Host {
     }
 
     pub fn block_on<T: Send>(&self, work: impl Future<Output = T> + Send) -> T {
-        self.inside(|| tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work))
+        self.inside(|| {
+            tokio::runtime::Builder::new_current_thread()
+                .enable_all()
+                .build()
+                .unwrap()
+                .block_on(work)
+        })
     }
 }

@@ -20,7 +20,11 @@ impl Intruders {
             let tries = Arc::downgrade(&tries);
             let keep_trying = move || {
                 let socket = UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0)).unwrap();
-                while tries.upgrade().map(|tries| tries.fetch_add(2, Relaxed)).is_some() {
+                while tries
+                    .upgrade()
+                    .map(|tries| tries.fetch_add(2, Relaxed))
+                    .is_some()
+                {
                     let _ = socket.send_to(b"?", (OTHER, ECHO_PORT));
                     let _ = TcpStream::connect_timeout(&(OTHER, 443).into(), PAUSE);
                     thread::sleep(PAUSE);

@@ -40,9 +40,19 @@ impl Lab {
             done
             ip address add 10.20.8.1/16 dev net20
             echo 0 | tee /proc/sys/net/ipv4/conf/*/send_redirects");
-        let (hub_host, gateway_host) = (Host::new("hub", HUB).plug_in(), Host::new("gateway", GATEWAY).plug_in());
+        let (hub_host, gateway_host) = (
+            Host::new("hub", HUB).plug_in(),
+            Host::new("gateway", GATEWAY).plug_in(),
+        );
         let internet = Internet::behind(&gateway_host);
-        Self { aws: Aws::start(), internet, hub_host, gateway_host, hub: None, gateway: None }
+        Self {
+            aws: Aws::start(),
+            internet,
+            hub_host,
+            gateway_host,
+            hub: None,
+            gateway: None,
+        }
     }
 
     /// Starts the hub and the gateway, and applies a cluster file.
@@ -69,7 +79,9 @@ impl Lab {
             "0.0.0.0:8443",
         ]);
         change(&mut command);
-        self.hub.insert(self.hub_host.start("hub", &mut command)).wait_for_log("the hub is ready");
+        self.hub
+            .insert(self.hub_host.start("hub", &mut command))
+            .wait_for_log("the hub is ready");
     }
 
     pub fn start_gateway(&mut self, flags: &[&str]) {
@@ -78,13 +90,17 @@ impl Lab {
     }
 
     pub fn start_gateway_as(&mut self, command: &mut Command) {
-        self.gateway.insert(self.gateway_host.start("gateway", command)).wait_for_log("the gateway is ready");
+        self.gateway
+            .insert(self.gateway_host.start("gateway", command))
+            .wait_for_log("the gateway is ready");
     }
 
     /// Starts one that need not become ready.
     pub fn launch_gateway(&mut self) -> &Process {
         let mut command = self.gateway_host.command(sandbox::postern());
-        let process = self.gateway_host.start("gateway", command.args(self.gateway_arguments()));
+        let process = self
+            .gateway_host
+            .start("gateway", command.args(self.gateway_arguments()));
         self.gateway.insert(process)
     }
 
@@ -99,8 +115,13 @@ impl Lab {
     /// A machine with no agent, beside a gateway, that takes it for its router.
     pub fn neighbour_of(&self, gateway: &Host) -> Host {
         let number = gateway.address.octets()[3] + 100;
-        let host = Host::new(&format!("neighbour{number}"), Ipv4Addr::new(10, 10, 0, number)).plug_in();
-        host.sh(&format!("ip route replace default via {}", gateway.address)).ok();
+        let host = Host::new(
+            &format!("neighbour{number}"),
+            Ipv4Addr::new(10, 10, 0, number),
+        )
+        .plug_in();
+        host.sh(&format!("ip route replace default via {}", gateway.address))
+            .ok();
         host
     }
 
@@ -118,7 +139,8 @@ impl Lab {
     }
 
     pub fn pin(&self) -> String {
-        let config = postern_talos::yaml::parse_one(&fs::read_to_string(ADMIN_CONFIG).unwrap()).unwrap();
+        let config =
+            postern_talos::yaml::parse_one(&fs::read_to_string(ADMIN_CONFIG).unwrap()).unwrap();
         config.required("pin").unwrap().text().unwrap().into()
     }
 
@@ -159,7 +181,10 @@ impl Lab {
     }
 
     pub fn token(&self, arguments: &str) -> String {
-        self.json(&format!("tokens create {arguments}"))["token"].as_str().unwrap().into()
+        self.json(&format!("tokens create {arguments}"))["token"]
+            .as_str()
+            .unwrap()
+            .into()
     }
 
     /// The node, once it is in `state` and connected.
@@ -172,7 +197,9 @@ impl Lab {
     }
 
     pub fn wait_for_refusal(&self, reason: &str) {
-        wait_until(&format!("a refusal says {reason:?}"), || self.cli("nodes list --refused").ok().contains(reason));
+        wait_until(&format!("a refusal says {reason:?}"), || {
+            self.cli("nodes list --refused").ok().contains(reason)
+        });
     }
 
     /// A new machine in the nodes' network. Each has a subnet of its own, as in several zones.
@@ -183,13 +210,35 @@ impl Lab {
 
     /// Starts the group `prod-POOL` of cluster `prod`. Its hooks are one for launches and one for terminations.
     pub fn group(&self, name: &'static str, min: usize, desired: usize, has_hooks: bool) -> Group {
-        let user_data = self.cli(&format!("user-data --cluster prod --pool {}", name.trim_start_matches("prod-"))).ok();
-        Group::start(&self.aws, name, user_data, GroupSettings { min, desired, has_hooks })
+        let user_data = self
+            .cli(&format!(
+                "user-data --cluster prod --pool {}",
+                name.trim_start_matches("prod-")
+            ))
+            .ok();
+        Group::start(
+            &self.aws,
+            name,
+            user_data,
+            GroupSettings {
+                min,
+                desired,
+                has_hooks,
+            },
+        )
     }
 
     /// Adds instances to an Auto Scaling group. Each boots Talos with the pool's user-data.
-    pub fn scale_up(&mut self, cluster: &str, pool: &str, launch: &Launch, count: usize) -> Vec<TalosNode> {
-        let user_data = self.cli(&format!("user-data --cluster {cluster} --pool {pool}")).ok();
+    pub fn scale_up(
+        &mut self,
+        cluster: &str,
+        pool: &str,
+        launch: &Launch,
+        count: usize,
+    ) -> Vec<TalosNode> {
+        let user_data = self
+            .cli(&format!("user-data --cluster {cluster} --pool {pool}"))
+            .ok();
         let boot = |_| {
             let host = self.machine();
             TalosNode::boot(&self.aws.launch(host.address, launch), host, &user_data)
@@ -218,11 +267,22 @@ impl Lab {
     }
 
     /// The agent on a plain Linux machine, set up by the user-data of a host pool with a new token.
-    pub fn agent_command(&self, host: &Host, cluster: &str, pool: &str, wrapper: &[&str]) -> Command {
+    pub fn agent_command(
+        &self,
+        host: &Host,
+        cluster: &str,
+        pool: &str,
+        wrapper: &[&str],
+    ) -> Command {
         let pool = format!("--cluster {cluster} --pool {pool}");
-        let user_data = self.cli(&format!("user-data {pool} --token {}", self.token(&pool))).ok();
+        let user_data = self
+            .cli(&format!("user-data {pool} --token {}", self.token(&pool)))
+            .ok();
         let mut command = host.command("env");
-        command.args(wrapper).arg(sandbox::agent()).envs(user_data.lines().map(|line| line.split_once('=').unwrap()));
+        command
+            .args(wrapper)
+            .arg(sandbox::agent())
+            .envs(user_data.lines().map(|line| line.split_once('=').unwrap()));
         command.env("POSTERN_STATE_DIR", host.path("agent"));
         host.set_resolver(RESOLVER);
         command
@@ -241,7 +301,10 @@ impl Lab {
 pub(crate) fn next_machine() -> (String, Ipv4Addr) {
     static NEXT: AtomicU8 = AtomicU8::new(11);
     let number = NEXT.fetch_add(1, Ordering::Relaxed);
-    (format!("node{number}"), Ipv4Addr::new(10, 20, number, number))
+    (
+        format!("node{number}"),
+        Ipv4Addr::new(10, 20, number, number),
+    )
 }
 
 impl Drop for Lab {
@@ -250,7 +313,10 @@ impl Drop for Lab {
         if std::thread::panicking() {
             eprintln!(
                 "{}",
-                Output::of(Command::new("sh").args(["-c", &format!("tail -v -n 15 {DIR}/*/*.log")])).stdout
+                Output::of(
+                    Command::new("sh").args(["-c", &format!("tail -v -n 15 {DIR}/*/*.log")])
+                )
+                .stdout
             );
         }
     }

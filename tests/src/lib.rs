@@ -60,7 +60,12 @@ pub fn within<T>(timeout: Duration, what: &str, mut probe: impl FnMut() -> Optio
         if let Some(found) = probe() {
             return found;
         }
-        assert!(began.elapsed() < timeout, "gave up after {timeout:?} waiting until {what}");
-        std::thread::sleep((began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(200)));
+        assert!(
+            began.elapsed() < timeout,
+            "gave up after {timeout:?} waiting until {what}"
+        );
+        std::thread::sleep(
+            (began.elapsed() / 10).clamp(Duration::from_millis(10), Duration::from_millis(200)),
+        );
     }
 }

@@ -10,7 +10,8 @@ use clap::Parser;
 use nix::libc;
 use postern_lab::{bench, demo, fixture, sandbox, soak};
 use seccompiler::{
-    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
+    SeccompRule,
 };
 
 #[derive(Parser)]
@@ -51,17 +52,34 @@ enum Cli {
 
 fn main() -> anyhow::Result<ExitCode> {
     match Cli::parse() {
-        Cli::RefuseOffloads { command } => return run_under(offload_calls()?, libc::EINVAL, &command),
-        Cli::IgnoreSetgroups { command } => return run_under([(libc::SYS_setgroups, vec![])].into(), 0, &command),
+        Cli::RefuseOffloads { command } => {
+            return run_under(offload_calls()?, libc::EINVAL, &command);
+        }
+        Cli::IgnoreSetgroups { command } => {
+            return run_under([(libc::SYS_setgroups, vec![])].into(), 0, &command);
+        }
         _ if !sandbox::is_inside() => {
-            let spawned = sandbox::spawn(std::env::args().skip(1)).inspect_err(|why| eprintln!("error: {why}"));
-            let Ok(mut inside) = spawned else { return Ok(ExitCode::FAILURE) };
+            let spawned = sandbox::spawn(std::env::args().skip(1))
+                .inspect_err(|why| eprintln!("error: {why}"));
+            let Ok(mut inside) = spawned else {
+                return Ok(ExitCode::FAILURE);
+            };
             let _lifeline = inside.stdin.take();
             demo::note_process(inside.id());
-            return Ok(if inside.wait()?.success() { ExitCode::SUCCESS } else { ExitCode::FAILURE });
+            return Ok(if inside.wait()?.success() {
+                ExitCode::SUCCESS
+            } else {
+                ExitCode::FAILURE
+            });
         }
         Cli::Demo { stay } => demo::run(stay),
-        Cli::Soak { time } => return Ok(if soak::run(time) { ExitCode::SUCCESS } else { ExitCode::FAILURE }),
+        Cli::Soak { time } => {
+            return Ok(if soak::run(time) {
+                ExitCode::SUCCESS
+            } else {
+                ExitCode::FAILURE
+            });
+        }
         Cli::Fixture { file } => fixture::write(&file),
         Cli::Bench { part, rounds } => bench::run(part, rounds.max(1)),
     }
@@ -71,19 +89,36 @@ fn main() -> anyhow::Result<ExitCode> {
 type Calls = BTreeMap<i64, Vec<SeccompRule>>;
 
 fn offload_calls() -> anyhow::Result<Calls> {
-    let argument =
-        |index: u8, value: u64| SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value);
-    let udp = |option: i32| SeccompRule::new(vec![argument(1, libc::SOL_UDP as u64)?, argument(2, option as u64)?]);
+    let argument = |index: u8, value: u64| {
+        SeccompCondition::new(index, SeccompCmpArgLen::Dword, SeccompCmpOp::Eq, value)
+    };
+    let udp = |option: i32| {
+        SeccompRule::new(vec![
+            argument(1, libc::SOL_UDP as u64)?,
+            argument(2, option as u64)?,
+        ])
+    };
     Ok(BTreeMap::from([
-        (libc::SYS_ioctl, vec![SeccompRule::new(vec![argument(1, libc::TUNSETOFFLOAD)?])?]),
-        (libc::SYS_setsockopt, vec![udp(libc::UDP_SEGMENT)?, udp(libc::UDP_GRO)?]),
+        (
+            libc::SYS_ioctl,
+            vec![SeccompRule::new(vec![argument(1, libc::TUNSETOFFLOAD)?])?],
+        ),
+        (
+            libc::SYS_setsockopt,
+            vec![udp(libc::UDP_SEGMENT)?, udp(libc::UDP_GRO)?],
+        ),
     ]))
 }
 
 /// Becomes `command`, with `calls` answered by `errno`. By seccomp, so a shipped binary needs no switch to meet a refusal.
 fn run_under(calls: Calls, errno: i32, command: &[String]) -> anyhow::Result<ExitCode> {
     let answer = SeccompAction::Errno(errno as u32);
-    let filter = SeccompFilter::new(calls, SeccompAction::Allow, answer, std::env::consts::ARCH.try_into()?)?;
+    let filter = SeccompFilter::new(
+        calls,
+        SeccompAction::Allow,
+        answer,
+        std::env::consts::ARCH.try_into()?,
+    )?;
     seccompiler::apply_filter(&BpfProgram::try_from(filter)?)?;
     Err(Command::new(&command[0]).args(&command[1..]).exec().into())
 }

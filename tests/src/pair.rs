@@ -54,22 +54,44 @@ impl Pair {
              ip route add 10.20.0.0/16 via 10.10.0.1; ip route replace default via 203.0.114.254"
         ))
         .ok();
-        let mut theirs: Vec<_> =
-            arguments.iter().map(|it| it.replace(&GATEWAY.to_string(), &SECOND.to_string())).collect();
+        let mut theirs: Vec<_> = arguments
+            .iter()
+            .map(|it| it.replace(&GATEWAY.to_string(), &SECOND.to_string()))
+            .collect();
         theirs.extend(["--token".into(), lab.token("--gateway")]);
-        let first = Gateway { host: lab.gateway_host.clone(), process: lab.gateway.take().unwrap(), arguments };
-        let pair = Self([first, Gateway { process: run(&host, &theirs), host, arguments: theirs }]);
-        pair.0.iter().for_each(|gateway| gateway.process.wait_for_log("level with the gateway"));
+        let first = Gateway {
+            host: lab.gateway_host.clone(),
+            process: lab.gateway.take().unwrap(),
+            arguments,
+        };
+        let pair = Self([
+            first,
+            Gateway {
+                process: run(&host, &theirs),
+                host,
+                arguments: theirs,
+            },
+        ]);
+        pair.0
+            .iter()
+            .for_each(|gateway| gateway.process.wait_for_log("level with the gateway"));
         pair
     }
 
     /// Waits until both have a session with the lab's one node, and returns which of them the hub puts first for it.
     /// The node's first connection does not tell, since a gateway that was slow to answer is passed over for a while.
     pub fn preferred(&self, lab: &Lab) -> usize {
-        wait_until("both know the node", || lab.list("gateways list").iter().all(|gateway| gateway["nodes"] == 1));
+        wait_until("both know the node", || {
+            lab.list("gateways list")
+                .iter()
+                .all(|gateway| gateway["nodes"] == 1)
+        });
         let node = lab.list("nodes list").remove(0);
         let rank = |gateway: &Gateway| {
-            hex::encode(digest(&SHA256, format!("{} {}", gateway.id(), node["id"].as_str().unwrap()).as_bytes()))
+            hex::encode(digest(
+                &SHA256,
+                format!("{} {}", gateway.id(), node["id"].as_str().unwrap()).as_bytes(),
+            ))
         };
         usize::from(rank(&self.0[1]) < rank(&self.0[0]))
     }
@@ -85,19 +107,25 @@ impl Pair {
                 });
                 successes.recv_timeout(Duration::from_millis(100)).ok()
             };
-            (0..600).find_map(try_once).expect("it connects within a minute")
+            (0..600)
+                .find_map(try_once)
+                .expect("it connects within a minute")
         })
     }
 
     /// Opens a connection to the web server with no look-up, and returns which gateway it went through.
     pub fn connect(node: &Host, name: &str, timeout: Duration) -> Option<usize> {
-        let mut stream = node.inside(|| TcpStream::connect_timeout(&(FILES, 443).into(), timeout)).ok()?;
+        let mut stream = node
+            .inside(|| TcpStream::connect_timeout(&(FILES, 443).into(), timeout))
+            .ok()?;
         stream.set_read_timeout(Some(timeout)).unwrap();
         let (mut client, mut answer) = (tls_client(name), Vec::new());
         let mut tls = rustls::Stream::new(&mut client, &mut stream);
         tls.write_all(b"GET / HTTP/1.0\r\n\r\n").ok()?;
         let _ = tls.read_to_end(&mut answer);
-        [GATEWAY_OUTSIDE, SECOND_OUTSIDE].iter().position(|address| answer.ends_with(address.to_string().as_bytes()))
+        [GATEWAY_OUTSIDE, SECOND_OUTSIDE]
+            .iter()
+            .position(|address| answer.ends_with(address.to_string().as_bytes()))
     }
 }
 
@@ -108,17 +136,28 @@ impl Gateway {
 
     pub fn inject(&mut self, fault: Fault) {
         let dropping = |hook: &str, which: &str| {
-            format!("nft 'table ip fault {{ chain lose {{ type filter hook {hook}; {which} drop; }}; }}'")
+            format!(
+                "nft 'table ip fault {{ chain lose {{ type filter hook {hook}; {which} drop; }}; }}'"
+            )
         };
         let script = match fault {
             Fault::Kill => return self.process.kill(),
-            Fault::Partition => return drop(on_router(&format!("ip link set {} nomaster", self.host.port()))),
+            Fault::Partition => {
+                return drop(on_router(&format!(
+                    "ip link set {} nomaster",
+                    self.host.port()
+                )));
+            }
             Fault::Uplink => dropping("prerouting priority -400", "iifname eth1"),
             Fault::CallsDropped => dropping("forward priority 0", "oifname eth1"),
             Fault::RepliesDropped => dropping("forward priority 0", "iifname eth1"),
-            Fault::SilentUpstream => dropping("prerouting priority -400", &format!("ip saddr {DNS}")),
+            Fault::SilentUpstream => {
+                dropping("prerouting priority -400", &format!("ip saddr {DNS}"))
+            }
             // Only a change of the value reaches every link.
-            Fault::ForwardingOff => "for value in 1 0; do echo $value > /proc/sys/net/ipv4/ip_forward; done".into(),
+            Fault::ForwardingOff => {
+                "for value in 1 0; do echo $value > /proc/sys/net/ipv4/ip_forward; done".into()
+            }
             Fault::DeviceDown => "ip link set postern-gw0 down".into(),
             Fault::RouteDeleted => "ip route delete 198.18.0.0/15".into(),
         };
@@ -128,7 +167,9 @@ impl Gateway {
     pub fn recover(&mut self, fault: Fault) {
         match fault {
             Fault::Kill => self.process = run(&self.host, &self.arguments),
-            Fault::Partition => _ = on_router(&format!("ip link set {} master net10", self.host.port())),
+            Fault::Partition => {
+                _ = on_router(&format!("ip link set {} master net10", self.host.port()))
+            }
             Fault::Uplink | Fault::CallsDropped | Fault::RepliesDropped | Fault::SilentUpstream => {
                 self.host.sh("nft delete table ip fault").ok();
             }

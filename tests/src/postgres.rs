@@ -29,10 +29,23 @@ pub fn start(host: &Host, options: &[String]) -> Process {
 /// The rows, a line each. `database` is a URL, or whatever else psql takes for one.
 pub fn sql(database: &str, statement: &str) -> String {
     let mut psql = Command::new(programs().unwrap().join("psql"));
-    Output::of(psql.args([database, "--tuples-only", "--no-align", "--command", statement])).ok()
+    Output::of(psql.args([
+        database,
+        "--tuples-only",
+        "--no-align",
+        "--command",
+        statement,
+    ]))
+    .ok()
 }
 
 /// The folder of the server and its clients. Only the server is on PATH.
 pub fn programs() -> Option<PathBuf> {
-    Some(sandbox::find_program("postgres")?.canonicalize().ok()?.parent()?.into())
+    Some(
+        sandbox::find_program("postgres")?
+            .canonicalize()
+            .ok()?
+            .parent()?
+            .into(),
+    )
 }

@@ -19,10 +19,23 @@ pub struct Process {
 
 impl Process {
     pub fn start(command: &mut Command, log: PathBuf) -> Self {
-        let file = OpenOptions::new().append(true).create(true).open(&log).unwrap();
+        let file = OpenOptions::new()
+            .append(true)
+            .create(true)
+            .open(&log)
+            .unwrap();
         let log_start = file.metadata().unwrap().len() as usize;
-        let child = command.stdin(Stdio::null()).stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap();
-        Self { child, log, log_start }
+        let child = command
+            .stdin(Stdio::null())
+            .stdout(file.try_clone().unwrap())
+            .stderr(file)
+            .spawn()
+            .unwrap();
+        Self {
+            child,
+            log,
+            log_start,
+        }
     }
 
     pub fn log(&self) -> String {
@@ -30,7 +43,9 @@ impl Process {
     }
 
     pub fn wait_for_log(&self, text: &str) {
-        wait_until(&format!("{} says {text:?}", self.log.display()), || self.log().contains(text));
+        wait_until(&format!("{} says {text:?}", self.log.display()), || {
+            self.log().contains(text)
+        });
     }
 
     pub fn is_running(&mut self) -> bool {
@@ -40,7 +55,10 @@ impl Process {
     /// Waits for it to end by itself, and returns its exit status.
     pub fn finish(&mut self) -> Option<i32> {
         let what = format!("the writer of {} has ended", self.log.display());
-        within(Duration::from_secs(300), &what, || self.child.try_wait().unwrap()).code()
+        within(Duration::from_secs(300), &what, || {
+            self.child.try_wait().unwrap()
+        })
+        .code()
     }
 
     pub fn terminate(&mut self) -> Option<i32> {
@@ -52,7 +70,9 @@ impl Process {
     pub fn stop_within(mut self, grace: Duration) {
         let began = Instant::now();
         self.ask_to_end();
-        wait_until("it has ended or had its time", || !self.is_running() || began.elapsed() >= grace);
+        wait_until("it has ended or had its time", || {
+            !self.is_running() || began.elapsed() >= grace
+        });
     }
 
     /// SIGHUP.
@@ -86,24 +106,42 @@ impl Process {
     }
 
     pub fn descriptors(&self) -> usize {
-        fs::read_dir(format!("/proc/{}/fd", self.child.id())).unwrap().count()
+        fs::read_dir(format!("/proc/{}/fd", self.child.id()))
+            .unwrap()
+            .count()
     }
 
     /// The processor time that it has had, in seconds.
     pub fn cpu_seconds(&self) -> f64 {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap();
         // User and system time, in hundredths.
-        stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2).map(|it| it.parse::<f64>().unwrap() / 100.0).sum()
+        stat.rsplit_once(") ")
+            .unwrap()
+            .1
+            .split(' ')
+            .skip(11)
+            .take(2)
+            .map(|it| it.parse::<f64>().unwrap() / 100.0)
+            .sum()
     }
 
     /// The bytes read by each thread whose name starts with `prefix`, in the order of their names.
     pub fn bytes_read_by_threads(&self, prefix: &str) -> Vec<u64> {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap().flatten();
-        let read = |thread: &fs::DirEntry, file: &str| fs::read_to_string(thread.path().join(file)).unwrap_or_default();
-        let mut found: Vec<_> = threads.map(|it| (read(&it, "comm"), read(&it, "io"))).collect();
+        let threads = fs::read_dir(format!("/proc/{}/task", self.child.id()))
+            .unwrap()
+            .flatten();
+        let read = |thread: &fs::DirEntry, file: &str| {
+            fs::read_to_string(thread.path().join(file)).unwrap_or_default()
+        };
+        let mut found: Vec<_> = threads
+            .map(|it| (read(&it, "comm"), read(&it, "io")))
+            .collect();
         found.retain(|(name, _)| name.starts_with(prefix));
         found.sort();
-        found.iter().map(|(_, io)| io.split_whitespace().nth(1).unwrap().parse().unwrap()).collect()
+        found
+            .iter()
+            .map(|(_, io)| io.split_whitespace().nth(1).unwrap().parse().unwrap())
+            .collect()
     }
 
     fn mib(&self, field: &str) -> f64 {

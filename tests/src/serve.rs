@@ -21,7 +21,10 @@ pub struct ClientCertificate(pub CertificateDer<'static>);
 
 pub fn tls_builder() -> rustls::ConfigBuilder<ServerConfig, rustls::server::WantsServerCert> {
     let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-    ServerConfig::builder_with_provider(provider).with_safe_default_protocol_versions().unwrap().with_no_client_auth()
+    ServerConfig::builder_with_provider(provider)
+        .with_safe_default_protocol_versions()
+        .unwrap()
+        .with_no_client_auth()
 }
 
 /// Serves the callers that `admits` lets in. A handler finds the caller's address as an `Extension<SocketAddr>`.
@@ -36,24 +39,42 @@ pub fn http(
     RUNTIME.spawn(async move {
         let listener = tokio::net::TcpListener::from_std(listener).unwrap();
         loop {
-            let Some((tcp, from)) = listener.accept().await.ok().filter(|(_, from)| admits(*from)) else { continue };
+            let Some((tcp, from)) = listener
+                .accept()
+                .await
+                .ok()
+                .filter(|(_, from)| admits(*from))
+            else {
+                continue;
+            };
             let (tls, mut routes) = (tls.clone(), routes.clone().layer(Extension(from)));
             tokio::spawn(async move {
                 let _ = tcp.set_nodelay(true);
                 let Some(tls) = tls else {
                     let service = TowerToHyperService::new(routes);
-                    return http1::Builder::new().serve_connection(TokioIo::new(tcp), service).await;
+                    return http1::Builder::new()
+                        .serve_connection(TokioIo::new(tcp), service)
+                        .await;
                 };
-                let Ok(stream) = tls.accept(tcp).await else { return Ok(()) };
+                let Ok(stream) = tls.accept(tcp).await else {
+                    return Ok(());
+                };
                 if let Some([leaf, ..]) = stream.get_ref().1.peer_certificates() {
                     routes = routes.layer(Extension(ClientCertificate(leaf.clone().into_owned())));
                 }
                 let service = TowerToHyperService::new(routes);
                 match stream.get_ref().1.alpn_protocol() {
                     Some(b"h2") => {
-                        http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service).await
+                        http2::Builder::new(TokioExecutor::new())
+                            .serve_connection(TokioIo::new(stream), service)
+                            .await
                     }
-                    _ => http1::Builder::new().serve_connection(TokioIo::new(stream), service).with_upgrades().await,
+                    _ => {
+                        http1::Builder::new()
+                            .serve_connection(TokioIo::new(stream), service)
+                            .with_upgrades()
+                            .await
+                    }
                 }
             });
         }

@@ -32,7 +32,12 @@ pub fn serve_with_timeout(internet: &Host, timeout: Duration) {
             stream.read_exact(&mut [0])?;
             stream.write_all(b"!")
         };
-        thread::spawn(move || listener.incoming().flatten().for_each(|stream| drop(answer(stream))));
+        thread::spawn(move || {
+            listener
+                .incoming()
+                .flatten()
+                .for_each(|stream| drop(answer(stream)))
+        });
     }
 }
 
@@ -46,7 +51,10 @@ pub fn make_with_timeout(node: &Host, count: usize, a_second: usize, timeout: Du
     let call_in_turn = |first: usize| {
         let mut calls = Calls::default();
         for number in (first..count).step_by(callers) {
-            thread::sleep((Duration::from_secs(number as u64) / a_second as u32).saturating_sub(began.elapsed()));
+            thread::sleep(
+                (Duration::from_secs(number as u64) / a_second as u32)
+                    .saturating_sub(began.elapsed()),
+            );
             match call(timeout) {
                 Ok(()) => calls.completed += 1,
                 Err(_) => calls.failed += 1,
@@ -55,12 +63,16 @@ pub fn make_with_timeout(node: &Host, count: usize, a_second: usize, timeout: Du
         calls
     };
     thread::scope(|scope| {
-        let callers: Vec<_> =
-            (0..callers).map(|first| scope.spawn(move || node.inside(|| call_in_turn(first)))).collect();
-        callers.into_iter().map(|caller| caller.join().unwrap()).fold(Calls::default(), |all, calls| Calls {
-            completed: all.completed + calls.completed,
-            failed: all.failed + calls.failed,
-        })
+        let callers: Vec<_> = (0..callers)
+            .map(|first| scope.spawn(move || node.inside(|| call_in_turn(first))))
+            .collect();
+        callers
+            .into_iter()
+            .map(|caller| caller.join().unwrap())
+            .fold(Calls::default(), |all, calls| Calls {
+                completed: all.completed + calls.completed,
+                failed: all.failed + calls.failed,
+            })
     })
 }
 
@@ -70,5 +82,9 @@ fn call(timeout: Duration) -> io::Result<()> {
     stream.write_all(b"?")?;
     let mut answer = Vec::new();
     stream.read_to_end(&mut answer)?;
-    if answer == b"!" { Ok(()) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+    if answer == b"!" {
+        Ok(())
+    } else {
+        Err(io::ErrorKind::UnexpectedEof.into())
+    }
 }

@@ -4,7 +4,9 @@ use std::io;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot {action}: this process lacks CAP_NET_ADMIN; run it as root or grant that capability")]
+    #[error(
+        "cannot {action}: this process lacks CAP_NET_ADMIN; run it as root or grant that capability"
+    )]
     NeedsNetAdmin { action: String },
     #[error("cannot {action}: {cause}")]
     System { action: String, cause: io::Error },

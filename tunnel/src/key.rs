@@ -36,5 +36,7 @@ impl fmt::Debug for PrivateKey {
 }
 
 pub(crate) fn random<T: rand::RandomlyConstructable>() -> T {
-    rand::generate(&SystemRandom::new()).expect("the kernel supplies random bytes").expose()
+    rand::generate(&SystemRandom::new())
+        .expect("the kernel supplies random bytes")
+        .expose()
 }

@@ -7,7 +7,14 @@ use crate::offload::{TCP, TCP_FLAGS};
 
 /// An IPv4 packet with no options and no data, whose sequence numbers are zero.
 pub fn bare(from: SocketAddrV4, to: SocketAddrV4, flags: u8) -> Vec<u8> {
-    let mut ip = [[0x45, 0, 0, 40], [0; 4], [64, TCP, 0, 0], from.ip().octets(), to.ip().octets()].concat();
+    let mut ip = [
+        [0x45, 0, 0, 40],
+        [0; 4],
+        [64, TCP, 0, 0],
+        from.ip().octets(),
+        to.ip().octets(),
+    ]
+    .concat();
     checksum::fill(&mut ip, 10, 0);
 
     let mut tcp = [0; 20];

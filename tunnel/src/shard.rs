@@ -33,7 +33,11 @@ impl Shard {
 
 /// [`Shard::has`] for a packet's destination, in eBPF. The TUN device takes the remainder itself.
 pub(crate) const QUEUE_STEERING_PROGRAM: [[u8; 8]; 3] = {
-    const R6_FROM_R1: u8 = if cfg!(target_endian = "little") { 0x16 } else { 0x61 };
+    const R6_FROM_R1: u8 = if cfg!(target_endian = "little") {
+        0x16
+    } else {
+        0x61
+    };
     let [a, b, c, d] = 18_u32.to_ne_bytes();
     [
         [0xbf, R6_FROM_R1, 0, 0, 0, 0, 0, 0], // a load finds its packet in r6
@@ -45,11 +49,19 @@ pub(crate) const QUEUE_STEERING_PROGRAM: [[u8; 8]; 3] = {
 /// [`Shard::has_index`] for a datagram's receiver, in classic BPF. An initiation has none, and may go anywhere.
 pub(crate) fn socket_of_a_datagram(count: usize) -> [sock_filter; 7] {
     const HANDSHAKE_RESPONSE: u32 = 2;
-    let step = |code: u32, k: u32| sock_filter { code: code as u16, jt: 0, jf: 0, k };
+    let step = |code: u32, k: u32| sock_filter {
+        code: code as u16,
+        jt: 0,
+        jf: 0,
+        k,
+    };
     let load = |at: u32| step(libc::BPF_LD | libc::BPF_B | libc::BPF_ABS, at);
     [
         load(0),
-        sock_filter { jf: 2, ..step(libc::BPF_JMP | libc::BPF_JEQ, HANDSHAKE_RESPONSE) },
+        sock_filter {
+            jf: 2,
+            ..step(libc::BPF_JMP | libc::BPF_JEQ, HANDSHAKE_RESPONSE)
+        },
         load(11),
         step(libc::BPF_JMP | libc::BPF_JA, 1),
         load(7),

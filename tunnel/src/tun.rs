@@ -39,32 +39,57 @@ impl Tun {
             }
         };
         // Without `IFF_TUN_EXCL` a second gateway would add its queues to the first one's device.
-        let first =
-            Self::open_with(name, libc::IFF_MULTI_QUEUE | libc::IFF_TUN_EXCL).inspect(Self::warn_of_no_offloads)?;
+        let first = Self::open_with(name, libc::IFF_MULTI_QUEUE | libc::IFF_TUN_EXCL)
+            .inspect(Self::warn_of_no_offloads)?;
         let program = program.as_raw_fd();
         // SAFETY: TUNSETSTEERINGEBPF reads one `int`, which outlives the call.
-        Errno::result(unsafe { libc::ioctl(first.file.as_raw_fd(), libc::TUNSETSTEERINGEBPF, &raw const program) })
-            .during("share packets among threads")?;
-        [Ok(first)].into_iter().chain((1..count).map(|_| Self::open_with(name, libc::IFF_MULTI_QUEUE))).collect()
+        Errno::result(unsafe {
+            libc::ioctl(
+                first.file.as_raw_fd(),
+                libc::TUNSETSTEERINGEBPF,
+                &raw const program,
+            )
+        })
+        .during("share packets among threads")?;
+        [Ok(first)]
+            .into_iter()
+            .chain((1..count).map(|_| Self::open_with(name, libc::IFF_MULTI_QUEUE)))
+            .collect()
     }
 
     fn open_with(name: &str, flags: libc::c_int) -> Result<Self, Error> {
-        let file = OpenOptions::new().read(true).write(true).custom_flags(libc::O_NONBLOCK).open("/dev/net/tun");
-        let mut tun = Self { file: file.during("open /dev/net/tun")?, merging: Merging::Nothing };
+        let file = OpenOptions::new()
+            .read(true)
+            .write(true)
+            .custom_flags(libc::O_NONBLOCK)
+            .open("/dev/net/tun");
+        let mut tun = Self {
+            file: file.during("open /dev/net/tun")?,
+            merging: Merging::Nothing,
+        };
         match tun.attach(name, flags) {
             // `EINVAL` is for a device that is there with another number of queues.
-            Err(Errno::EBUSY | Errno::EINVAL) if if_nametoindex(name).is_ok() => {
-                Err(io::Error::other("another process holds it; is Postern already running here?"))
-            }
+            Err(Errno::EBUSY | Errno::EINVAL) if if_nametoindex(name).is_ok() => Err(
+                io::Error::other("another process holds it; is Postern already running here?"),
+            ),
             other => other.map_err(io::Error::from),
         }
         .during(&format!("create the network device {name}"))?;
         // A kernel that can hand over merged UDP also accepts it. Only accepting is wanted, so the offload is tested
         // and turned off again.
         let tcp = libc::TUN_F_CSUM | libc::TUN_F_TSO4;
-        let takes_udp = tun.set(libc::TUNSETOFFLOAD, tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6).is_ok();
+        let takes_udp = tun
+            .set(
+                libc::TUNSETOFFLOAD,
+                tcp | libc::TUN_F_USO4 | libc::TUN_F_USO6,
+            )
+            .is_ok();
         if tun.set(libc::TUNSETOFFLOAD, tcp).is_ok() {
-            tun.merging = if takes_udp { Merging::TcpAndUdp } else { Merging::Tcp };
+            tun.merging = if takes_udp {
+                Merging::TcpAndUdp
+            } else {
+                Merging::Tcp
+            };
         }
         Ok(tun)
     }
@@ -77,11 +102,15 @@ impl Tun {
 
     /// Keeps the device and its routes after this process ends, so that open connections outlive a restart.
     pub fn persist(&self) -> Result<(), Error> {
-        self.set(libc::TUNSETPERSIST, 1).during("make the TUN device persistent")
+        self.set(libc::TUNSETPERSIST, 1)
+            .during("make the TUN device persistent")
     }
 
     pub(crate) fn try_clone(&self) -> Result<Self, Error> {
-        Ok(Self { file: self.file.try_clone().during("share the TUN device")?, merging: self.merging })
+        Ok(Self {
+            file: self.file.try_clone().during("share the TUN device")?,
+            merging: self.merging,
+        })
     }
 
     pub(crate) fn read(&self, frame: &mut [u8]) -> io::Result<usize> {
@@ -95,17 +124,27 @@ impl Tun {
     fn attach(&self, name: &str, flags: libc::c_int) -> nix::Result<()> {
         // SAFETY: `ifreq` is plain data, for which all zeroes is a value.
         let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-        for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+        for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1]
+            .iter_mut()
+            .zip(name.bytes())
+        {
             *slot = byte as libc::c_char;
         }
-        request.ifr_ifru.ifru_flags = (libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | flags) as libc::c_short;
+        request.ifr_ifru.ifru_flags =
+            (libc::IFF_TUN | libc::IFF_NO_PI | libc::IFF_VNET_HDR | flags) as libc::c_short;
         // SAFETY: TUNSETIFF reads and writes one `ifreq`, which outlives the call.
-        Errno::result(unsafe { libc::ioctl(self.file.as_raw_fd(), libc::TUNSETIFF, &raw mut request) }).map(drop)
+        Errno::result(unsafe {
+            libc::ioctl(self.file.as_raw_fd(), libc::TUNSETIFF, &raw mut request)
+        })
+        .map(drop)
     }
 
     fn set(&self, setting: libc::Ioctl, value: libc::c_uint) -> nix::Result<()> {
         // SAFETY: the settings that this file passes take their argument by value, and touch no memory of ours.
-        Errno::result(unsafe { libc::ioctl(self.file.as_raw_fd(), setting, libc::c_ulong::from(value)) }).map(drop)
+        Errno::result(unsafe {
+            libc::ioctl(self.file.as_raw_fd(), setting, libc::c_ulong::from(value))
+        })
+        .map(drop)
     }
 }
 
@@ -129,10 +168,21 @@ fn load(steps: &[[u8; 8]]) -> nix::Result<OwnedFd> {
     let count = steps.len() as u32;
     let steps = steps.as_ptr() as u64;
     let licence = c"Apache-2.0".as_ptr() as u64;
-    let request = Request { kind: 1, count, steps, licence };
+    let request = Request {
+        kind: 1,
+        count,
+        steps,
+        licence,
+    };
     // SAFETY: the kernel only reads the request, its steps and its licence, which all outlive the call.
-    let program =
-        Errno::result(unsafe { libc::syscall(libc::SYS_bpf, PROG_LOAD, &raw const request, size_of::<Request>()) })?;
+    let program = Errno::result(unsafe {
+        libc::syscall(
+            libc::SYS_bpf,
+            PROG_LOAD,
+            &raw const request,
+            size_of::<Request>(),
+        )
+    })?;
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(program as libc::c_int) })
 }

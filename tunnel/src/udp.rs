@@ -4,7 +4,9 @@ use std::io::{self, IoSliceMut};
 use std::net::{SocketAddr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 
-use nix::sys::socket::{AddressFamily, SockFlag, SockType, SockaddrStorage, bind, setsockopt, socket, sockopt};
+use nix::sys::socket::{
+    AddressFamily, SockFlag, SockType, SockaddrStorage, bind, setsockopt, socket, sockopt,
+};
 use nix::{libc, setsockopt_impl, sockopt_impl};
 use quinn_udp::{RecvMeta, Transmit, UdpSocketState};
 
@@ -18,7 +20,13 @@ const KERNEL_BUFFER_LEN: usize = 4 << 20;
 
 // quinn-udp forbids fragments, as QUIC must. WireGuard allows them, and what is not TCP may need them.
 // The kernel must not learn a path MTU from a probe either: it would refuse batches, which quinn-udp takes as final.
-sockopt_impl!(MtuDiscovery, SetOnly, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::c_int);
+sockopt_impl!(
+    MtuDiscovery,
+    SetOnly,
+    libc::IPPROTO_IP,
+    libc::IP_MTU_DISCOVER,
+    libc::c_int
+);
 
 pub struct Socket {
     socket: UdpSocket,
@@ -54,14 +62,21 @@ impl Socket {
         setsockopt(&self.socket, sockopt::ReusePort, &true)?;
         let mut group = vec![self];
         for _ in 1..count {
-            let family = if address.is_ipv4() { AddressFamily::Inet } else { AddressFamily::Inet6 };
+            let family = if address.is_ipv4() {
+                AddressFamily::Inet
+            } else {
+                AddressFamily::Inet6
+            };
             let another = socket(family, SockType::Datagram, SockFlag::SOCK_CLOEXEC, None)?;
             setsockopt(&another, sockopt::ReusePort, &true)?;
             bind(another.as_raw_fd(), &SockaddrStorage::from(address))?;
             group.push(Self::new(another.into())?);
         }
         let mut steps = shard::socket_of_a_datagram(count);
-        let program = libc::sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+        let program = libc::sock_fprog {
+            len: steps.len() as u16,
+            filter: steps.as_mut_ptr(),
+        };
         setsockopt(&group[0].socket, sockopt::AttachReusePortCbpf, &program)?;
         Ok(group)
     }
@@ -87,9 +102,14 @@ impl Socket {
     ) -> io::Result<usize> {
         let mut buffers = inbox.0.each_mut().map(|buffer| IoSliceMut::new(buffer));
         let mut metas = [RecvMeta::default(); BATCH];
-        let count = self.state.recv((&self.socket).into(), &mut buffers, &mut metas)?;
+        let count = self
+            .state
+            .recv((&self.socket).into(), &mut buffers, &mut metas)?;
         for (buffer, meta) in inbox.0.iter_mut().zip(&metas).take(count) {
-            let path = Path { remote: meta.addr, local: meta.dst_ip };
+            let path = Path {
+                remote: meta.addr,
+                local: meta.dst_ip,
+            };
             each(path, meta.stride.max(1), buffer, meta.len);
         }
         Ok(count)
@@ -98,9 +118,13 @@ impl Socket {
     /// Sends `datagrams`, each `stride` bytes long but the last. What cannot be sent is lost, as on any link.
     pub(crate) fn send(&self, path: Path, datagrams: &[u8], stride: usize) {
         if datagrams.len() > stride && self.state.max_gso_segments() > 1 {
-            let Err(cause) = self.transmit(path, datagrams, Some(stride)) else { return };
+            let Err(cause) = self.transmit(path, datagrams, Some(stride)) else {
+                return;
+            };
             if self.state.max_gso_segments() == 1 {
-                tracing::warn!("a segmented UDP send was refused ({cause}); going on without, more slowly");
+                tracing::warn!(
+                    "a segmented UDP send was refused ({cause}); going on without, more slowly"
+                );
             } else if cause.raw_os_error() != Some(libc::EMSGSIZE) {
                 return;
             }
@@ -121,7 +145,13 @@ impl Socket {
     }
 
     fn transmit(&self, path: Path, contents: &[u8], segment_size: Option<usize>) -> io::Result<()> {
-        let transmit = Transmit { destination: path.remote, ecn: None, contents, segment_size, src_ip: path.local };
+        let transmit = Transmit {
+            destination: path.remote,
+            ecn: None,
+            contents,
+            segment_size,
+            src_ip: path.local,
+        };
         self.state.try_send((&self.socket).into(), &transmit)
     }
 }

@@ -33,20 +33,30 @@ pub struct Ami {
 
 impl Ami {
     pub async fn run(self, global: &Global) -> Outcome {
-        let invalid = |why: &dyn std::fmt::Display| Failure::Invalid(format!("{}: {why}", self.file.display()));
+        let invalid = |why: &dyn std::fmt::Display| {
+            Failure::Invalid(format!("{}: {why}", self.file.display()))
+        };
         let file_name = self.file.file_name().unwrap_or_default().to_string_lossy();
-        let arch = self.arch.or_else(|| file_name.split(['-', '.']).find_map(|word| word.parse().ok()));
-        let arch = arch.ok_or_else(|| invalid(&"its name does not say amd64 or arm64; pass --arch"))?;
+        let arch = self.arch.or_else(|| {
+            file_name
+                .split(['-', '.'])
+                .find_map(|word| word.parse().ok())
+        });
+        let arch =
+            arch.ok_or_else(|| invalid(&"its name does not say amd64 or arm64; pass --arch"))?;
         let packed = std::fs::read(&self.file).map_err(|cause| invalid(&cause))?;
 
-        let style = ProgressStyle::with_template("{wide_bar} {percent}%, {eta} left").map_err(anyhow::Error::from)?;
+        let style = ProgressStyle::with_template("{wide_bar} {percent}%, {eta} left")
+            .map_err(anyhow::Error::from)?;
         let bar = ProgressBar::hidden().with_style(style);
         bar.set_length(packed.len() as u64);
         let mut disk = StreamingDecoder::new(bar.wrap_read(&packed[..]))
             .map_err(|_| invalid(&"it is not compressed with zstd"))?;
         let mut start = [0; SECTOR_SIZE + GPT_SIGNATURE.len()];
         if disk.read_exact(&mut start).is_err() || start[SECTOR_SIZE..] != *GPT_SIGNATURE {
-            return Err(invalid(&"it is not a disk image; `postern image build aws` makes one"));
+            return Err(invalid(
+                &"it is not a disk image; `postern image build aws` makes one",
+            ));
         }
 
         let last = RefCell::new(String::new());
@@ -60,9 +70,16 @@ impl Ami {
                 }
             }
         };
-        let (account, name) =
-            (Account::of_caller(&self.region.region).await?, format!("postern-{arch}-{}", &sha256(&packed)[..16]));
-        let import = Import { account: &account, name: &name, is_arm: arch == Arch::Arm64, progress: &progress };
+        let (account, name) = (
+            Account::of_caller(&self.region.region).await?,
+            format!("postern-{arch}-{}", &sha256(&packed)[..16]),
+        );
+        let import = Import {
+            account: &account,
+            name: &name,
+            is_arm: arch == Arch::Arm64,
+            progress: &progress,
+        };
         let id = import.run(start.chain(disk)).await?;
         global.show(&json!({"id": id, "name": name}), || lines([&id]))
     }

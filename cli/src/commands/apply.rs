@@ -43,8 +43,16 @@ const BROKEN_FLOWS: &[Column<Flow>] = &[
 
 impl Apply {
     pub async fn run(self, global: &Global) -> Outcome {
-        let files::Bundle { cluster, text, files } = files::bundle(&self.file.file)?;
-        let secrets = self.secrets.as_ref().map(|path| files::read(path, Secrets::from_yaml)).transpose()?;
+        let files::Bundle {
+            cluster,
+            text,
+            files,
+        } = files::bundle(&self.file.file)?;
+        let secrets = self
+            .secrets
+            .as_ref()
+            .map(|path| files::read(path, Secrets::from_yaml))
+            .transpose()?;
         let unchecked = talosctl::validate(&cluster)?;
         let request = ApplyClusterRequest {
             file_name: self.file.file.display().to_string(),
@@ -57,14 +65,24 @@ impl Apply {
         };
         let mut reply = send(global, request).await?;
         reply.warnings.extend(unchecked);
-        reply.warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
-        global.show(&reply, || describe(&reply, self.dry_run, self.wait.is_some()))?;
+        reply
+            .warnings
+            .iter()
+            .for_each(|warning| note(&format!("warning: {warning}")));
+        global.show(&reply, || {
+            describe(&reply, self.dry_run, self.wait.is_some())
+        })?;
         if self.exit_code && reply.changed {
             return Err(Failure::No);
         }
 
-        let Some(seconds) = self.wait else { return Ok(()) };
-        let health = health::wait_for(global, &cluster.name, seconds, |check| check.name == "rollout").await?;
+        let Some(seconds) = self.wait else {
+            return Ok(());
+        };
+        let health = health::wait_for(global, &cluster.name, seconds, |check| {
+            check.name == "rollout"
+        })
+        .await?;
         health
             .checks
             .iter()
@@ -82,10 +100,22 @@ async fn send(global: &Global, request: ApplyClusterRequest) -> Outcome<ApplyClu
         Err(status) if status.code() == tonic::Code::Aborted => {}
         outcome => return Ok(outcome?.into_inner()),
     }
-    let preview = hub.apply_cluster(ApplyClusterRequest { dry_run: true, ..request.clone() }).await?.into_inner();
+    let preview = hub
+        .apply_cluster(ApplyClusterRequest {
+            dry_run: true,
+            ..request.clone()
+        })
+        .await?
+        .into_inner();
     eprint!("{}", describe(&preview, true, false));
     global.confirm(&preview.irreversible.join(", and "))?;
-    Ok(hub.apply_cluster(ApplyClusterRequest { confirmed: true, ..request }).await?.into_inner())
+    Ok(hub
+        .apply_cluster(ApplyClusterRequest {
+            confirmed: true,
+            ..request
+        })
+        .await?
+        .into_inner())
 }
 
 fn describe(reply: &ApplyClusterReply, is_dry_run: bool, waits: bool) -> String {
@@ -99,7 +129,10 @@ fn describe(reply: &ApplyClusterReply, is_dry_run: bool, waits: bool) -> String 
     };
     let mut text = lines(&reply.changes);
     if !reply.config_changes.is_empty() {
-        text += &format!("\nIn the machine configs:\n{}\n", lines(&reply.config_changes));
+        text += &format!(
+            "\nIn the machine configs:\n{}\n",
+            lines(&reply.config_changes)
+        );
     }
     text += &lines([format!("cluster {cluster} {outcome}")]);
     let will = if is_dry_run { "would" } else { "will" };
@@ -111,23 +144,48 @@ fn describe(reply: &ApplyClusterReply, is_dry_run: bool, waits: bool) -> String 
         };
         text += &format!("{} {will} change{advice}\n", count(reply.nodes.len()));
     }
-    let with = |reboots| Vec::from_iter(reply.nodes.iter().filter(|it| it.reboots == reboots).map(|it| &*it.name));
+    let with = |reboots| {
+        Vec::from_iter(
+            reply
+                .nodes
+                .iter()
+                .filter(|it| it.reboots == reboots)
+                .map(|it| &*it.name),
+        )
+    };
     let (rebooting, unknown) = (with(Some(true)), with(None));
     if !rebooting.is_empty() {
-        text += &lines([format!("{} {will} reboot: {}", count(rebooting.len()), rebooting.join(", "))]);
+        text += &lines([format!(
+            "{} {will} reboot: {}",
+            count(rebooting.len()),
+            rebooting.join(", ")
+        )]);
     }
     if is_dry_run && !unknown.is_empty() {
-        text +=
-            &lines([format!("{} could not be asked, and may reboot: {}", count(unknown.len()), unknown.join(", "))]);
+        text += &lines([format!(
+            "{} could not be asked, and may reboot: {}",
+            count(unknown.len()),
+            unknown.join(", ")
+        )]);
     }
     if is_dry_run {
-        text += &lines(reply.irreversible.iter().map(|what| format!("This cannot be undone, and asks first: {what}")));
+        text += &lines(
+            reply
+                .irreversible
+                .iter()
+                .map(|what| format!("This cannot be undone, and asks first: {what}")),
+        );
     }
     if reply.infra_is_due && !is_dry_run {
-        text += &format!("`postern infra apply {cluster}` shows what that means for AWS, and does it\n");
+        text += &format!(
+            "`postern infra apply {cluster}` shows what that means for AWS, and does it\n"
+        );
     }
     if !reply.left_behind.is_empty() {
-        text += &format!("\nThese {will} stay in Kubernetes until you delete them:\n{}", lines(&reply.left_behind));
+        text += &format!(
+            "\nThese {will} stay in Kubernetes until you delete them:\n{}",
+            lines(&reply.left_behind)
+        );
     }
     if !reply.broken_flows.is_empty() {
         text += "\nThese passed in the last day, and would be denied:\n";
@@ -137,5 +195,9 @@ fn describe(reply: &ApplyClusterReply, is_dry_run: bool, waits: bool) -> String 
 }
 
 fn count(nodes: usize) -> String {
-    if nodes == 1 { "1 node".into() } else { format!("{nodes} nodes") }
+    if nodes == 1 {
+        "1 node".into()
+    } else {
+        format!("{nodes} nodes")
+    }
 }

@@ -41,9 +41,22 @@ const RECORDS: &[Column<AuditRecord>] = &[
 
 impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
-        let Self { actor, action, subject, since, limit } = self;
+        let Self {
+            actor,
+            action,
+            subject,
+            since,
+            limit,
+        } = self;
         let since = since.map_or(0, |seconds| now().saturating_sub_unsigned(seconds));
-        let mut request = ListAuditRequest { actor, action, subject, since, before: None, limit };
+        let mut request = ListAuditRequest {
+            actor,
+            action,
+            subject,
+            since,
+            before: None,
+            limit,
+        };
         let (mut hub, mut records) = (global.hub().await?, Vec::new());
         while limit == 0 || records.len() < limit as usize {
             request.limit = limit.saturating_sub(records.len() as u32);
@@ -53,7 +66,9 @@ impl Command {
             records.extend(page);
         }
         if limit > 0 && records.len() == limit as usize {
-            note(&format!("These are the latest {limit}; --limit 0 shows all."));
+            note(&format!(
+                "These are the latest {limit}; --limit 0 shows all."
+            ));
         }
         records.reverse();
         global.list(&records, RECORDS, "No record matches.")

@@ -23,7 +23,12 @@ pub enum Command {
         subject: Subject,
         /// Read the hub's backups directly from this folder or S3 URL (its --backup-to), without a running hub
         #[cfg(feature = "server")]
-        #[arg(long, value_name = "PLACE", requires = "hub", conflicts_with = "cluster")]
+        #[arg(
+            long,
+            value_name = "PLACE",
+            requires = "hub",
+            conflicts_with = "cluster"
+        )]
         from: Option<BackupTarget>,
     },
     /// Restore a cluster that has lost every control plane, or with --hub restore a hub's data folder
@@ -83,35 +88,67 @@ pub struct HubFolder {
 const BACKUPS: &[Column<Backup>] = &[
     ("ID", |backup| backup.id.clone()),
     ("TAKEN", |backup| time(backup.created_at)),
-    ("SIZE", |backup| format!("{} KiB", backup.bytes.div_ceil(1024))),
+    ("SIZE", |backup| {
+        format!("{} KiB", backup.bytes.div_ceil(1024))
+    }),
     ("LOCATION", |backup| backup.location.clone()),
 ];
 
 impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
-        let named = |subject: Subject| ClusterName { name: subject.cluster.unwrap_or_default() };
+        let named = |subject: Subject| ClusterName {
+            name: subject.cluster.unwrap_or_default(),
+        };
         let none = "There is none; `postern backups create` takes one.";
         match self {
             Self::Create(subject) => {
-                let backup = global.hub().await?.create_backup(named(subject)).await?.into_inner();
-                global.show(&backup, || lines([format!("backup {} is at {}", backup.id, backup.location)]))
+                let backup = global
+                    .hub()
+                    .await?
+                    .create_backup(named(subject))
+                    .await?
+                    .into_inner();
+                global.show(&backup, || {
+                    lines([format!("backup {} is at {}", backup.id, backup.location)])
+                })
             }
             #[cfg(feature = "server")]
-            Self::List { from: Some(place), .. } => {
-                let backups: Vec<Backup> = stored_in(place).list().await?.into_iter().map(Into::into).collect();
+            Self::List {
+                from: Some(place), ..
+            } => {
+                let backups: Vec<Backup> = stored_in(place)
+                    .list()
+                    .await?
+                    .into_iter()
+                    .map(Into::into)
+                    .collect();
                 global.list(&backups, BACKUPS, none)
             }
             Self::List { subject, .. } => global.list(
-                &global.hub().await?.list_backups(named(subject)).await?.into_inner().backups,
+                &global
+                    .hub()
+                    .await?
+                    .list_backups(named(subject))
+                    .await?
+                    .into_inner()
+                    .backups,
                 BACKUPS,
                 none,
             ),
             #[cfg(feature = "server")]
             Self::Restore {
                 names,
-                hub: HubFolder { from: Some(place), secrets_key_file: Some(key), data_dir: Some(dir), .. },
+                hub:
+                    HubFolder {
+                        from: Some(place),
+                        secrets_key_file: Some(key),
+                        data_dir: Some(dir),
+                        ..
+                    },
             } => {
-                let [id] = &names[..] else { return Err(Failure::Invalid("with --hub, name only the backup".into())) };
+                let [id] = &names[..] else {
+                    return Err(Failure::Invalid("with --hub, name only the backup".into()));
+                };
                 let backup = Backup::from(stored_in(place).restore(id, &key, &dir).await?);
                 global.show(&backup, || {
                     lines([
@@ -122,13 +159,22 @@ impl Command {
                 })
             }
             Self::Restore { names, .. } => {
-                let [cluster, id] =
-                    names.try_into().map_err(|_| Failure::Invalid("name a cluster and a backup".into()))?;
+                let [cluster, id] = names
+                    .try_into()
+                    .map_err(|_| Failure::Invalid("name a cluster and a backup".into()))?;
                 global.confirm(&format!(
                     "start cluster {cluster} anew from backup {id}, without all that was written since"
                 ))?;
-                let request = RestoreClusterRequest { cluster: cluster.clone(), id };
-                let backup = global.hub().await?.restore_cluster(request).await?.into_inner();
+                let request = RestoreClusterRequest {
+                    cluster: cluster.clone(),
+                    id,
+                };
+                let backup = global
+                    .hub()
+                    .await?
+                    .restore_cluster(request)
+                    .await?
+                    .into_inner();
                 let next = format!(
                     "the next control plane starts from backup {}; `postern health {cluster} --wait 15m` follows that",
                     backup.id
@@ -136,12 +182,21 @@ impl Command {
                 global.show(&backup, || lines([next]))
             }
             #[cfg(feature = "server")]
-            Self::Snapshot { cluster, id, from, secrets_key_file } => {
+            Self::Snapshot {
+                cluster,
+                id,
+                from,
+                secrets_key_file,
+            } => {
                 if std::io::IsTerminal::is_terminal(&std::io::stdout()) {
-                    return Err(Failure::Invalid("a snapshot is not text; send it to a file".into()));
+                    return Err(Failure::Invalid(
+                        "a snapshot is not text; send it to a file".into(),
+                    ));
                 }
                 crate::output::make_private()?;
-                Ok(stored_in(from).snapshot(&cluster, &id, &secrets_key_file, std::io::stdout()).await?)
+                Ok(stored_in(from)
+                    .snapshot(&cluster, &id, &secrets_key_file, std::io::stdout())
+                    .await?)
             }
         }
     }

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 
 use clap::Subcommand;
 use postern_os::text::time;
-use postern_proto::v1::{Cluster, ClusterName, GetRevisionRequest, ListClustersRequest, Pool, Revision};
+use postern_proto::v1::{
+    Cluster, ClusterName, GetRevisionRequest, ListClustersRequest, Pool, Revision,
+};
 use serde_json::json;
 
 use super::infra;
@@ -54,16 +56,34 @@ const CLUSTERS: &[Column<Cluster>] = &[
     ("TALOS", |cluster| or_dash(&cluster.talos)),
     ("KUBERNETES", |cluster| or_dash(&cluster.kubernetes)),
     ("EGRESS", |cluster| cluster.egress_mode.clone()),
-    ("NODES", |cluster| cluster.pools.iter().map(|pool| pool.nodes).sum::<u32>().to_string()),
-    ("PENDING", |cluster| cluster.pools.iter().map(|pool| pool.pending).sum::<u32>().to_string()),
-    ("INFRA", |cluster| or_dash(&cluster.infra.as_ref().map(infra::summary))),
+    ("NODES", |cluster| {
+        cluster
+            .pools
+            .iter()
+            .map(|pool| pool.nodes)
+            .sum::<u32>()
+            .to_string()
+    }),
+    ("PENDING", |cluster| {
+        cluster
+            .pools
+            .iter()
+            .map(|pool| pool.pending)
+            .sum::<u32>()
+            .to_string()
+    }),
+    ("INFRA", |cluster| {
+        or_dash(&cluster.infra.as_ref().map(infra::summary))
+    }),
 ];
 
 const REVISIONS: &[Column<Revision>] = &[
     ("REVISION", |revision| revision.number.to_string()),
     ("APPLIED", |revision| time(revision.at)),
     ("BY", |revision| or_dash(&revision.user)),
-    ("CHANGES", |revision| or_dash(&revision.user.as_ref().map(|_| revision.changes))),
+    ("CHANGES", |revision| {
+        or_dash(&revision.user.as_ref().map(|_| revision.changes))
+    }),
 ];
 
 const POOLS: &[Column<Pool>] = &[
@@ -80,18 +100,43 @@ impl Command {
         let mut hub = global.hub().await?;
         match self {
             Self::List => {
-                let clusters = hub.list_clusters(ListClustersRequest {}).await?.into_inner().clusters;
-                global.list(&clusters, CLUSTERS, "There is no cluster; `postern apply -f FILE` makes one.")
+                let clusters = hub
+                    .list_clusters(ListClustersRequest {})
+                    .await?
+                    .into_inner()
+                    .clusters;
+                global.list(
+                    &clusters,
+                    CLUSTERS,
+                    "There is no cluster; `postern apply -f FILE` makes one.",
+                )
             }
             Self::Show { cluster: name } => {
-                let cluster = hub.get_cluster(ClusterName { name }).await?.into_inner().cluster.unwrap_or_default();
+                let cluster = hub
+                    .get_cluster(ClusterName { name })
+                    .await?
+                    .into_inner()
+                    .cluster
+                    .unwrap_or_default();
                 global.show(&cluster, || describe(&cluster))
             }
-            Self::History { cluster: name } => {
-                global.list(&hub.list_revisions(ClusterName { name }).await?.into_inner().revisions, REVISIONS, "")
-            }
-            Self::Get { cluster, revision: number, dir } => {
-                let files = hub.get_revision(GetRevisionRequest { cluster, number }).await?.into_inner();
+            Self::History { cluster: name } => global.list(
+                &hub.list_revisions(ClusterName { name })
+                    .await?
+                    .into_inner()
+                    .revisions,
+                REVISIONS,
+                "",
+            ),
+            Self::Get {
+                cluster,
+                revision: number,
+                dir,
+            } => {
+                let files = hub
+                    .get_revision(GetRevisionRequest { cluster, number })
+                    .await?
+                    .into_inner();
                 let Some(dir) = dir else {
                     make_private()?;
                     return global.show(&json!({"file": files.text}), || files.text.clone());
@@ -101,12 +146,20 @@ impl Command {
             }
             Self::Delete { cluster: name } => {
                 global.confirm(&format!("delete cluster {name} and its secrets for good"))?;
-                hub.delete_cluster(ClusterName { name: name.clone() }).await?;
-                global.show(&json!({"name": name}), || lines([format!("cluster {name} is deleted")]))
+                hub.delete_cluster(ClusterName { name: name.clone() })
+                    .await?;
+                global.show(&json!({"name": name}), || {
+                    lines([format!("cluster {name} is deleted")])
+                })
             }
             Self::ExportSecrets { cluster: name } => {
                 make_private()?;
-                print(&hub.export_secrets(ClusterName { name }).await?.into_inner().yaml)
+                print(
+                    &hub.export_secrets(ClusterName { name })
+                        .await?
+                        .into_inner()
+                        .yaml,
+                )
             }
         }
     }
@@ -121,12 +174,33 @@ fn describe(cluster: &Cluster) -> String {
         ("egress", Some(cluster.egress_mode.clone())),
         ("applied", Some(time(cluster.updated_at))),
         ("infra", cluster.infra.as_ref().map(infra::summary)),
-        ("drift checked", cluster.infra.as_ref().filter(|infra| infra.checked_at > 0).map(|it| time(it.checked_at))),
+        (
+            "drift checked",
+            cluster
+                .infra
+                .as_ref()
+                .filter(|infra| infra.checked_at > 0)
+                .map(|it| time(it.checked_at)),
+        ),
     ]);
-    let temporary =
-        cluster.temporary_rules.iter().map(|rule| format!("{} is allowed until {}", rule.rule, time(rule.expires_at)));
-    let outputs =
-        cluster.infra.iter().flat_map(|infra| &infra.outputs).map(|(name, value)| format!("{name} = {value}"));
-    let parts = [summary, table(&cluster.pools, POOLS), lines(outputs), lines(temporary)];
-    parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("\n")
+    let temporary = cluster
+        .temporary_rules
+        .iter()
+        .map(|rule| format!("{} is allowed until {}", rule.rule, time(rule.expires_at)));
+    let outputs = cluster
+        .infra
+        .iter()
+        .flat_map(|infra| &infra.outputs)
+        .map(|(name, value)| format!("{name} = {value}"));
+    let parts = [
+        summary,
+        table(&cluster.pools, POOLS),
+        lines(outputs),
+        lines(temporary),
+    ];
+    parts
+        .into_iter()
+        .filter(|part| !part.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n")
 }

@@ -30,17 +30,30 @@ pub struct Command {
 
 impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
-        let link = global.hub().await?.create_console_link(CreateConsoleLinkRequest {}).await?.into_inner();
+        let link = global
+            .hub()
+            .await?
+            .create_console_link(CreateConsoleLinkRequest {})
+            .await?
+            .into_inner();
         let hub = global.hub_config()?;
         if link.is_direct && self.listen.is_none() {
             return self.show_link(global, &format!("https://{}{}", hub.address(), link.path));
         }
         let address = self.listen.unwrap_or((Ipv4Addr::LOCALHOST, 0).into());
-        let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on TCP {address}"))?;
-        let (mut host, port) = (listener.local_addr()?.to_string(), listener.local_addr()?.port());
+        let listener = TcpListener::bind(address)
+            .await
+            .with_context(|| format!("cannot listen on TCP {address}"))?;
+        let (mut host, port) = (
+            listener.local_addr()?.to_string(),
+            listener.local_addr()?.port(),
+        );
         if self.listen.is_none() {
             // A browser sends a cookie to every port of a host, so use a host name that no other local server has.
-            let label: String = random()[..8].iter().map(|byte| format!("{byte:02x}")).collect();
+            let label: String = random()[..8]
+                .iter()
+                .map(|byte| format!("{byte:02x}"))
+                .collect();
             host = format!("postern-{label}.localhost:{port}");
             // A browser tries that name on IPv6 first.
             match TcpListener::bind((Ipv6Addr::LOCALHOST, port)).await {
@@ -58,9 +71,20 @@ impl Command {
         crate::output::make_private()?;
         global.show(&serde_json::json!({"url": url}), || lines([url]))?;
         note("That link signs one browser in, within 10 minutes.");
-        let opener = if cfg!(target_os = "macos") { "open" } else { "xdg-open" };
+        let opener = if cfg!(target_os = "macos") {
+            "open"
+        } else {
+            "xdg-open"
+        };
         let mut open = tokio::process::Command::new(opener);
-        if !self.no_open && open.arg(url).stdout(Stdio::null()).stderr(Stdio::null()).spawn().is_err() {
+        if !self.no_open
+            && open
+                .arg(url)
+                .stdout(Stdio::null())
+                .stderr(Stdio::null())
+                .spawn()
+                .is_err()
+        {
             note(&format!("There is no {opener} here, so open it yourself."));
         }
         Ok(())
@@ -75,11 +99,32 @@ async fn serve(listener: TcpListener, hub: hub::Config) -> std::io::Result<()> {
 
 async fn proxy_to_hub(mut browser: TcpStream, hub: hub::Config) {
     let _ = browser.set_nodelay(true);
-    let others = hub.addresses.iter().map(String::as_str).filter(|other| *other != hub.address());
-    for address in [hub.address()].into_iter().chain(others).collect::<Vec<_>>() {
-        let connect = async { secure(TcpStream::connect(address).await?, hub.pin, CONSOLE_NAME, b"http/1.1").await };
-        match tokio::time::timeout(CONNECT_TIMEOUT, connect).await.unwrap_or_else(|elapsed| Err(elapsed.into())) {
-            Ok(mut hub) => return drop(tokio::io::copy_bidirectional(&mut browser, &mut hub).await),
+    let others = hub
+        .addresses
+        .iter()
+        .map(String::as_str)
+        .filter(|other| *other != hub.address());
+    for address in [hub.address()]
+        .into_iter()
+        .chain(others)
+        .collect::<Vec<_>>()
+    {
+        let connect = async {
+            secure(
+                TcpStream::connect(address).await?,
+                hub.pin,
+                CONSOLE_NAME,
+                b"http/1.1",
+            )
+            .await
+        };
+        match tokio::time::timeout(CONNECT_TIMEOUT, connect)
+            .await
+            .unwrap_or_else(|elapsed| Err(elapsed.into()))
+        {
+            Ok(mut hub) => {
+                return drop(tokio::io::copy_bidirectional(&mut browser, &mut hub).await);
+            }
             Err(cause) => note(&format!("cannot reach the hub at {address}: {cause}")),
         }
     }
@@ -87,6 +132,9 @@ async fn proxy_to_hub(mut browser: TcpStream, hub: hub::Config) {
 
 fn loopback(text: &str) -> anyhow::Result<SocketAddr> {
     let address: SocketAddr = text.parse()?;
-    ensure!(address.ip().is_loopback(), "this part of the way is not encrypted, so it must stay on loopback");
+    ensure!(
+        address.ip().is_loopback(),
+        "this part of the way is not encrypted, so it must stay on loopback"
+    );
     Ok(address)
 }

@@ -8,7 +8,9 @@ use postern_os::clock::now;
 use postern_os::text::time;
 use postern_policy::presets::{self, Preset};
 use postern_policy::{Attempt, Egress, Policy, Protocol, USUAL_TUNNEL_RANGE, explain};
-use postern_proto::v1::{AllowForAWhileRequest, ClusterName, SuggestRulesReply, SuggestRulesRequest};
+use postern_proto::v1::{
+    AllowForAWhileRequest, ClusterName, SuggestRulesReply, SuggestRulesRequest,
+};
 
 use super::seconds;
 use crate::failure::{Failure, Outcome};
@@ -67,18 +69,42 @@ impl Command {
         match self {
             Self::Explain(explain) => explain.run(global).await,
             Self::Suggest { cluster, since } => {
-                let request = SuggestRulesRequest { cluster, since_seconds: since };
-                let suggestion = global.hub().await?.suggest_rules(request).await?.into_inner();
+                let request = SuggestRulesRequest {
+                    cluster,
+                    since_seconds: since,
+                };
+                let suggestion = global
+                    .hub()
+                    .await?
+                    .suggest_rules(request)
+                    .await?
+                    .into_inner();
                 if suggestion == SuggestRulesReply::default() && global.output == Format::Text {
-                    note("The cluster file already allows all that the log shows, and that a rule can allow.");
+                    note(
+                        "The cluster file already allows all that the log shows, and that a rule can allow.",
+                    );
                     return Ok(());
                 }
                 global.show(&suggestion, || as_yaml(&suggestion))
             }
-            Self::Allow { cluster, destination, seconds, protocol } => {
-                let request =
-                    AllowForAWhileRequest { cluster, destination, protocol: protocol.map(|p| p.to_string()), seconds };
-                let rule = global.hub().await?.allow_for_a_while(request).await?.into_inner();
+            Self::Allow {
+                cluster,
+                destination,
+                seconds,
+                protocol,
+            } => {
+                let request = AllowForAWhileRequest {
+                    cluster,
+                    destination,
+                    protocol: protocol.map(|p| p.to_string()),
+                    seconds,
+                };
+                let rule = global
+                    .hub()
+                    .await?
+                    .allow_for_a_while(request)
+                    .await?
+                    .into_inner();
                 let until = if seconds == 0 {
                     "has ended".into()
                 } else {
@@ -86,55 +112,108 @@ impl Command {
                 };
                 global.show(&rule, || lines([format!("{} {until}", rule.rule)]))
             }
-            Self::Presets => {
-                global.show(presets::all(), || presets::all().iter().map(describe).collect::<Vec<_>>().join("\n"))
-            }
+            Self::Presets => global.show(presets::all(), || {
+                presets::all()
+                    .iter()
+                    .map(describe)
+                    .collect::<Vec<_>>()
+                    .join("\n")
+            }),
         }
     }
 }
 
 impl Explain {
     async fn run(self, global: &Global) -> Outcome {
-        let invalid = |cause| Failure::Invalid(format!("{:?} is not a destination: {cause}", self.destination));
+        let invalid = |cause| {
+            Failure::Invalid(format!(
+                "{:?} is not a destination: {cause}",
+                self.destination
+            ))
+        };
         // Parse the destination first, so that a typing mistake is reported even if no hub answers.
         Attempt::parse(&self.destination, self.protocol).map_err(invalid)?;
         let egress = match &self.file {
-            Some(file) => Egress { off_limits: vec![USUAL_TUNNEL_RANGE], ..files::cluster(file)?.policy() },
+            Some(file) => Egress {
+                off_limits: vec![USUAL_TUNNEL_RANGE],
+                ..files::cluster(file)?.policy()
+            },
             None => {
-                let name = ClusterName { name: self.cluster.clone().unwrap_or_default() };
-                let json = global.hub().await?.get_policy(name).await?.into_inner().egress;
-                serde_json::from_str(&json).context("cannot read the hub's policy; upgrade this CLI")?
+                let name = ClusterName {
+                    name: self.cluster.clone().unwrap_or_default(),
+                };
+                let json = global
+                    .hub()
+                    .await?
+                    .get_policy(name)
+                    .await?
+                    .into_inner()
+                    .egress;
+                serde_json::from_str(&json)
+                    .context("cannot read the hub's policy; upgrade this CLI")?
             }
         };
         let policy = Policy::new(egress, now());
-        let attempt = Attempt::parse_for(&policy, &self.destination, self.protocol).map_err(invalid)?;
+        let attempt =
+            Attempt::parse_for(&policy, &self.destination, self.protocol).map_err(invalid)?;
         let explanation = explain(&policy, &attempt, time);
         global.show(&explanation, || {
             let first = format!("{}: {}", explanation.verdict, explanation.reason);
-            let observed = explanation.observed.then(|| "`mode: observe` lets it through for now, and logs it.".into());
-            let advice = explanation
-                .suggestion
-                .iter()
-                .flat_map(|rule| ["This under egress.allow would allow it:".into(), format!("  - {rule}")]);
+            let observed = explanation
+                .observed
+                .then(|| "`mode: observe` lets it through for now, and logs it.".into());
+            let advice = explanation.suggestion.iter().flat_map(|rule| {
+                [
+                    "This under egress.allow would allow it:".into(),
+                    format!("  - {rule}"),
+                ]
+            });
             let judged = format!("Judged as {attempt}.");
-            lines([first, judged].into_iter().chain(observed).chain(advice).chain(explanation.remark.map(Into::into)))
+            lines(
+                [first, judged]
+                    .into_iter()
+                    .chain(observed)
+                    .chain(advice)
+                    .chain(explanation.remark.map(Into::into)),
+            )
         })?;
-        if explanation.verdict == "allowed" { Ok(()) } else { Err(Failure::No) }
+        if explanation.verdict == "allowed" {
+            Ok(())
+        } else {
+            Err(Failure::No)
+        }
     }
 }
 
-fn as_yaml(SuggestRulesReply { presets, rules, remarks }: &SuggestRulesReply) -> String {
+fn as_yaml(
+    SuggestRulesReply {
+        presets,
+        rules,
+        remarks,
+    }: &SuggestRulesReply,
+) -> String {
     let mut yaml: Vec<String> = remarks.iter().map(|remark| format!("# {remark}")).collect();
     if !presets.is_empty() || !rules.is_empty() {
-        yaml.push("# Nodes asked for these, so read them before you add them to the cluster file.".into());
+        yaml.push(
+            "# Nodes asked for these, so read them before you add them to the cluster file.".into(),
+        );
         yaml.push("egress:".into());
     }
     yaml.extend((!presets.is_empty()).then(|| format!("  presets: [{}]", presets.join(", "))));
     yaml.extend((!rules.is_empty()).then(|| "  allow:".into()));
-    lines(yaml.into_iter().chain(rules.iter().map(|rule| format!("    - {rule}"))))
+    lines(
+        yaml.into_iter()
+            .chain(rules.iter().map(|rule| format!("    - {rule}"))),
+    )
 }
 
 fn describe(preset: &Preset) -> String {
-    let head = [format!("{}: {}", preset.name, preset.purpose), format!("  Risk: {}.", preset.risk)];
-    lines(head.into_iter().chain(preset.entries.iter().map(|entry| format!("  - {entry}"))))
+    let head = [
+        format!("{}: {}", preset.name, preset.purpose),
+        format!("  Risk: {}.", preset.risk),
+    ];
+    lines(
+        head.into_iter()
+            .chain(preset.entries.iter().map(|entry| format!("  - {entry}"))),
+    )
 }

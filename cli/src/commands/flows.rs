@@ -50,8 +50,22 @@ const WIDTHS: [usize; 9] = [20, 20, 10, 8, 44, 5, 9, 9, 0];
 
 impl Flows {
     pub async fn run(self, global: &Global) -> Outcome {
-        let Self { cluster, node, denied, since, limit, follow } = self;
-        let request = ListFlowsRequest { cluster, node, denied, since_seconds: since, limit, follow };
+        let Self {
+            cluster,
+            node,
+            denied,
+            since,
+            limit,
+            follow,
+        } = self;
+        let request = ListFlowsRequest {
+            cluster,
+            node,
+            denied,
+            since_seconds: since,
+            limit,
+            follow,
+        };
         let mut pages = global.hub().await?.list_flows(request).await?.into_inner();
         if follow {
             return stream(pages, global.output).await;
@@ -64,9 +78,15 @@ impl Flows {
             }
         }
         if limit > 0 && flows.len() >= limit as usize {
-            note(&format!("These are the latest {limit}; --limit 0 shows all."));
+            note(&format!(
+                "These are the latest {limit}; --limit 0 shows all."
+            ));
         }
-        global.list(&flows, FLOWS, "No such flow in that time; --since looks further back.")
+        global.list(
+            &flows,
+            FLOWS,
+            "No such flow in that time; --since looks further back.",
+        )
     }
 }
 
@@ -85,7 +105,11 @@ async fn stream(mut pages: Streaming<ListFlowsReply>, format: Format) -> Outcome
 }
 
 /// Prints a list that is too long to hold in memory. As JSON it is still one array.
-async fn stream_rest(first: Vec<Flow>, mut pages: Streaming<ListFlowsReply>, format: Format) -> Outcome {
+async fn stream_rest(
+    first: Vec<Flow>,
+    mut pages: Streaming<ListFlowsReply>,
+    format: Format,
+) -> Outcome {
     match format {
         Format::Text => print_heading().and_then(|()| print_rows(&first))?,
         Format::Json => print(&format!("[\n{}", json_lines(&first, ",\n")?))?,
@@ -100,17 +124,31 @@ async fn stream_rest(first: Vec<Flow>, mut pages: Streaming<ListFlowsReply>, for
 }
 
 fn json_lines(flows: &[Flow], separator: &str) -> anyhow::Result<String> {
-    Ok(flows.iter().map(serde_json::to_string).collect::<Result<Vec<_>, _>>()?.join(separator))
+    Ok(flows
+        .iter()
+        .map(serde_json::to_string)
+        .collect::<Result<Vec<_>, _>>()?
+        .join(separator))
 }
 
 fn print_heading() -> Outcome {
-    print(&lines([row(FLOWS.iter().map(|(heading, _)| heading.to_string()))]))
+    print(&lines([row(FLOWS
+        .iter()
+        .map(|(heading, _)| heading.to_string()))]))
 }
 
 fn print_rows(flows: &[Flow]) -> Outcome {
-    print(&lines(flows.iter().map(|flow| row(FLOWS.iter().map(|(_, cell)| cell(flow))))))
+    print(&lines(
+        flows
+            .iter()
+            .map(|flow| row(FLOWS.iter().map(|(_, cell)| cell(flow)))),
+    ))
 }
 
 fn row(cells: impl Iterator<Item = String>) -> String {
-    cells.zip(WIDTHS).map(|(cell, width)| format!("{cell:width$}")).collect::<Vec<_>>().join("  ")
+    cells
+        .zip(WIDTHS)
+        .map(|(cell, width)| format!("{cell:width$}"))
+        .collect::<Vec<_>>()
+        .join("  ")
 }

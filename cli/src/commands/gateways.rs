@@ -35,7 +35,9 @@ const GATEWAYS: &[Column<Gateway>] = &[
     ("NODES", |gateway| gateway.nodes.to_string()),
     ("FLOWS", |gateway| gateway.open_flows.to_string()),
     ("DRAINING", |gateway| yes_no(gateway.draining)),
-    ("DROPPED RECORDS", |gateway| gateway.dropped_records.to_string()),
+    ("DROPPED RECORDS", |gateway| {
+        gateway.dropped_records.to_string()
+    }),
     ("PROBLEM", |gateway| or_dash(&gateway.problem)),
 ];
 
@@ -43,18 +45,48 @@ impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
         match self {
             Self::List => {
-                let gateways = global.hub().await?.list_gateways(ListGatewaysRequest {}).await?.into_inner().gateways;
-                global.list(&gateways, GATEWAYS, "There is no gateway; `postern tokens create --gateway` admits one.")
+                let gateways = global
+                    .hub()
+                    .await?
+                    .list_gateways(ListGatewaysRequest {})
+                    .await?
+                    .into_inner()
+                    .gateways;
+                global.list(
+                    &gateways,
+                    GATEWAYS,
+                    "There is no gateway; `postern tokens create --gateway` admits one.",
+                )
             }
             Self::Drain { id, undo } => {
-                let gateway = global.hub().await?.drain_gateway(DrainGatewayRequest { id, undo }).await?.into_inner();
-                let state = if undo { "back in use" } else { "draining; `postern gateways list` shows its open flows" };
-                global.show(&gateway, || lines([format!("gateway {} is {state}", gateway.id)]))
+                let gateway = global
+                    .hub()
+                    .await?
+                    .drain_gateway(DrainGatewayRequest { id, undo })
+                    .await?
+                    .into_inner();
+                let state = if undo {
+                    "back in use"
+                } else {
+                    "draining; `postern gateways list` shows its open flows"
+                };
+                global.show(&gateway, || {
+                    lines([format!("gateway {} is {state}", gateway.id)])
+                })
             }
             Self::Remove { id } => {
-                global.confirm(&format!("remove gateway {id} and end the connections through it"))?;
-                let gateway = global.hub().await?.remove_gateway(RemoveGatewayRequest { id }).await?.into_inner();
-                global.show(&gateway, || lines([format!("gateway {} is removed", gateway.id)]))
+                global.confirm(&format!(
+                    "remove gateway {id} and end the connections through it"
+                ))?;
+                let gateway = global
+                    .hub()
+                    .await?
+                    .remove_gateway(RemoveGatewayRequest { id })
+                    .await?
+                    .into_inner();
+                global.show(&gateway, || {
+                    lines([format!("gateway {} is removed", gateway.id)])
+                })
             }
         }
     }

@@ -46,23 +46,46 @@ pub async fn wait_for(
     let (mut printed, mut printed_at) = (Vec::<Check>::new(), began);
     loop {
         let has_timed_out = || began.elapsed().as_secs() >= seconds;
-        match hub.get_health(ClusterName { name: cluster.into() }).await.map(tonic::Response::into_inner) {
+        match hub
+            .get_health(ClusterName {
+                name: cluster.into(),
+            })
+            .await
+            .map(tonic::Response::into_inner)
+        {
             Ok(mut health) => {
-                health.healthy = health.checks.iter().all(|check| check.ok || !is_required(check));
+                health.healthy = health
+                    .checks
+                    .iter()
+                    .all(|check| check.ok || !is_required(check));
                 if health.healthy || health.stopped || has_timed_out() {
                     return Ok(health);
                 }
-                let should_print = |check: &&Check| match printed.iter().find(|old| old.name == check.name) {
-                    Some(old) if old.summary == check.summary => {
-                        old != *check && printed_at.elapsed() > REPRINT_INTERVAL
-                    }
-                    _ => is_required(check),
-                };
-                for check in
-                    health.checks.iter().filter(|check| is_required(check)).filter(should_print).collect::<Vec<_>>()
+                let should_print =
+                    |check: &&Check| match printed.iter().find(|old| old.name == check.name) {
+                        Some(old) if old.summary == check.summary => {
+                            old != *check && printed_at.elapsed() > REPRINT_INTERVAL
+                        }
+                        _ => is_required(check),
+                    };
+                for check in health
+                    .checks
+                    .iter()
+                    .filter(|check| is_required(check))
+                    .filter(should_print)
+                    .collect::<Vec<_>>()
                 {
-                    let first = check.problems.first().map(|problem| format!(" ({problem})")).unwrap_or_default();
-                    note(&format!("{:>4}s  {}: {}{first}", began.elapsed().as_secs(), check.name, check.summary));
+                    let first = check
+                        .problems
+                        .first()
+                        .map(|problem| format!(" ({problem})"))
+                        .unwrap_or_default();
+                    note(&format!(
+                        "{:>4}s  {}: {}{first}",
+                        began.elapsed().as_secs(),
+                        check.name,
+                        check.summary
+                    ));
                     printed.retain(|old| old.name != check.name);
                     printed.push(check.clone());
                     printed_at = Instant::now();
@@ -79,8 +102,21 @@ pub async fn wait_for(
 }
 
 pub fn describe(check: &Check) -> Vec<String> {
-    let heading = format!("{:<11} {:<4} {}", check.name, if check.ok { "ok" } else { "NO" }, check.summary);
-    let warnings = check.warnings.iter().map(|warning| format!("warning: {warning}"));
-    let details = check.problems.iter().cloned().chain(warnings).map(|line| format!("{:19}{line}", ""));
+    let heading = format!(
+        "{:<11} {:<4} {}",
+        check.name,
+        if check.ok { "ok" } else { "NO" },
+        check.summary
+    );
+    let warnings = check
+        .warnings
+        .iter()
+        .map(|warning| format!("warning: {warning}"));
+    let details = check
+        .problems
+        .iter()
+        .cloned()
+        .chain(warnings)
+        .map(|line| format!("{:19}{line}", ""));
     [heading].into_iter().chain(details).collect()
 }

@@ -32,13 +32,28 @@ impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
         match self {
             Self::List => {
-                let hubs = global.hub().await?.list_hubs(ListHubsRequest {}).await?.into_inner().hubs;
+                let hubs = global
+                    .hub()
+                    .await?
+                    .list_hubs(ListHubsRequest {})
+                    .await?
+                    .into_inner()
+                    .hubs;
                 global.list(&hubs, HUBS, "There is no hub.")
             }
             Self::Remove { address } => {
-                global.confirm(&format!("remove the hub {address}, and give each Talos node a config without it"))?;
-                let hub = global.hub().await?.remove_hub(RemoveHubRequest { address }).await?.into_inner();
-                global.show(&hub, || lines([format!("the hub {} is removed", hub.address)]))
+                global.confirm(&format!(
+                    "remove the hub {address}, and give each Talos node a config without it"
+                ))?;
+                let hub = global
+                    .hub()
+                    .await?
+                    .remove_hub(RemoveHubRequest { address })
+                    .await?
+                    .into_inner();
+                global.show(&hub, || {
+                    lines([format!("the hub {} is removed", hub.address)])
+                })
             }
         }
     }

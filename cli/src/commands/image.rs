@@ -99,42 +99,78 @@ impl Build {
     async fn run(self, global: &Global) -> Outcome {
         let (Self { kind, iso, .. }, Agent { agent, arch }) = (&self, &self.agent);
         let (talos, registry) = (self.talos.clone(), self.registry.clone());
-        let mut build =
-            postern_images::Build { kind: *kind, talos, arch: *arch, iso: *iso, extensions: Vec::new(), registry };
+        let mut build = postern_images::Build {
+            kind: *kind,
+            talos,
+            arch: *arch,
+            iso: *iso,
+            extensions: Vec::new(),
+            registry,
+        };
         build.check()?;
-        let (extension, dir) = (Extension::new(agent, *arch)?, std::path::absolute(&self.dir)?);
+        let (extension, dir) = (
+            Extension::new(agent, *arch)?,
+            std::path::absolute(&self.dir)?,
+        );
         let layout = dir.join(format!("extension-{arch}"));
         let arguments = build.arguments(&layout, &dir)?;
         build.extensions = self.resolve_extensions().await?;
         extension.write(&layout)?;
 
         let (file, profile) = (self.dir.join(build.file_name()), build.profile());
-        let engine = self.engine.as_deref().or(ENGINES.into_iter().find(|engine| is_installed(engine)));
+        let engine = self
+            .engine
+            .as_deref()
+            .or(ENGINES.into_iter().find(|engine| is_installed(engine)));
         if self.dry_run {
-            let command: Vec<&str> =
-                [engine.unwrap_or(ENGINES[0])].into_iter().chain(arguments.iter().map(String::as_str)).collect();
-            let line = command.iter().map(|word| quoted(word)).collect::<Vec<_>>().join(" ");
+            let command: Vec<&str> = [engine.unwrap_or(ENGINES[0])]
+                .into_iter()
+                .chain(arguments.iter().map(String::as_str))
+                .collect();
+            let line = command
+                .iter()
+                .map(|word| quoted(word))
+                .collect::<Vec<_>>()
+                .join(" ");
             let result = json!({"command": command, "profile": profile, "file": file});
-            return global.show(&result, || format!("{line} <<'PROFILE'\n{profile}PROFILE\n"));
+            return global.show(&result, || {
+                format!("{line} <<'PROFILE'\n{profile}PROFILE\n")
+            });
         }
-        let missing = || Failure::Failed("the imager needs docker or podman; --dry-run prints its command".into());
+        let missing = || {
+            Failure::Failed(
+                "the imager needs docker or podman; --dry-run prints its command".into(),
+            )
+        };
         run_imager(engine.ok_or_else(missing)?, &arguments, &profile, &file)?;
-        global.show(&json!({"file": file}), || lines([file.display().to_string()]))
+        global.show(&json!({"file": file}), || {
+            lines([file.display().to_string()])
+        })
     }
 
     /// Turns extension names into image references. Each Talos version publishes a list of its official extensions.
     async fn resolve_extensions(&self) -> Outcome<Vec<String>> {
         let is_named = |name: &str| self.extensions.iter().any(|image| name_of(image) == name);
-        let defaults = self.kind.extensions().iter().copied().filter(|name| !is_named(name));
-        let wanted: Vec<&str> =
-            defaults.chain(self.extensions.iter().map(|it| it.trim_start_matches("siderolabs/"))).collect();
+        let defaults = self
+            .kind
+            .extensions()
+            .iter()
+            .copied()
+            .filter(|name| !is_named(name));
+        let wanted: Vec<&str> = defaults
+            .chain(
+                self.extensions
+                    .iter()
+                    .map(|it| it.trim_start_matches("siderolabs/")),
+            )
+            .collect();
         let mut catalogue = None;
         if wanted.iter().any(|name| !name.contains('/')) {
             match Catalogue::fetch(&self.registry, &self.talos).await {
                 Ok(found) => catalogue = Some(found),
-                Err(cause) if self.dry_run => {
-                    note(&format!("warning: {cause}; so the official extensions lack their digests"))
-                }
+                Err(cause) if self.dry_run => note(&format!(
+                    "warning: {cause}; so the official extensions lack their digests"
+                )),
                 Err(cause) => return Err(cause.into()),
             }
         }
@@ -148,29 +184,48 @@ impl Build {
 }
 
 fn is_installed(engine: &str) -> bool {
-    process::Command::new(engine).arg("--version").output().is_ok()
+    process::Command::new(engine)
+        .arg("--version")
+        .output()
+        .is_ok()
 }
 
 fn run_imager(engine: &str, arguments: &[String], profile: &str, file: &Path) -> Outcome {
     // Compare modification times, so that a file from an earlier build is not taken for the result.
     let written_at = || file.metadata().and_then(|found| found.modified()).ok();
     let (before, mut command) = (written_at(), process::Command::new(engine));
-    let started = command.args(arguments).stdin(Stdio::piped()).stdout(std::io::stderr()).spawn();
+    let started = command
+        .args(arguments)
+        .stdin(Stdio::piped())
+        .stdout(std::io::stderr())
+        .spawn();
     let mut imager = started.with_context(|| format!("cannot run {engine}"))?;
-    match imager.stdin.take().map(|mut input| input.write_all(profile.as_bytes())) {
+    match imager
+        .stdin
+        .take()
+        .map(|mut input| input.write_all(profile.as_bytes()))
+    {
         Some(Err(cause)) if cause.kind() != ErrorKind::BrokenPipe => return Err(cause.into()),
         _ => {}
     }
     match imager.wait()? {
-        status if !status.success() => Err(Failure::Failed(format!("the imager ended with {status}"))),
-        _ if written_at() == before => Err(Failure::Failed(format!("the imager did not write {}", file.display()))),
+        status if !status.success() => {
+            Err(Failure::Failed(format!("the imager ended with {status}")))
+        }
+        _ if written_at() == before => Err(Failure::Failed(format!(
+            "the imager did not write {}",
+            file.display()
+        ))),
         _ => Ok(()),
     }
 }
 
 /// Quotes `word` so that a shell reads it as one argument.
 fn quoted(word: &str) -> String {
-    match word.chars().all(|c| c.is_ascii_alphanumeric() || "-_=/.:".contains(c)) {
+    match word
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-_=/.:".contains(c))
+    {
         true => word.into(),
         false => format!("'{}'", word.replace('\'', r"'\''")),
     }

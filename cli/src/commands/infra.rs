@@ -6,7 +6,9 @@ use std::path::PathBuf;
 use anyhow::Context;
 use clap::{Args, Subcommand};
 use postern_os::text::time;
-use postern_proto::v1::{ClusterName, GetIssuerRequest, Infra, InfraRun, InfraRunId, StartInfraRunRequest};
+use postern_proto::v1::{
+    ClusterName, GetIssuerRequest, Infra, InfraRun, InfraRunId, StartInfraRunRequest,
+};
 
 use crate::failure::{Failure, Outcome};
 use crate::output::{Column, Format, lines, note, or_dash, print};
@@ -82,7 +84,13 @@ const RUNS: &[Column<InfraRun>] = &[
     ("USER", |run| run.user.clone()),
     ("STARTED", |run| time(run.started_at)),
     ("STATE", |run| run.state.clone()),
-    ("CHANGES", |run| if run.kind == "apply" { "-".into() } else { run.changes.len().to_string() }),
+    ("CHANGES", |run| {
+        if run.kind == "apply" {
+            "-".into()
+        } else {
+            run.changes.len().to_string()
+        }
+    }),
     ("ERROR", |run| or_dash(&run.error)),
 ];
 
@@ -95,7 +103,13 @@ struct Runs<'a> {
 
 impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
-        let runs_of = async |cluster| global.hub().await.map(|hub| Runs { global, hub, cluster });
+        let runs_of = async |cluster| {
+            global.hub().await.map(|hub| Runs {
+                global,
+                hub,
+                cluster,
+            })
+        };
         let ended = match &self {
             Self::Plan { cluster } => {
                 let plan = runs_of(cluster).await?.start("plan", 0, false).await?;
@@ -107,7 +121,14 @@ impl Command {
                 }
                 plan
             }
-            Self::Apply { target: Target { cluster, allow_replace }, plan } => {
+            Self::Apply {
+                target:
+                    Target {
+                        cluster,
+                        allow_replace,
+                    },
+                plan,
+            } => {
                 let mut runs = runs_of(cluster).await?;
                 let plan = match runs.saved_plan(*plan).await? {
                     Some(number) => runs.follow(number).await?,
@@ -115,7 +136,10 @@ impl Command {
                 };
                 runs.apply(plan, *allow_replace).await?
             }
-            Self::Upgrade(Target { cluster, allow_replace }) => {
+            Self::Upgrade(Target {
+                cluster,
+                allow_replace,
+            }) => {
                 let mut runs = runs_of(cluster).await?;
                 let plan = runs.start("upgrade", 0, false).await?;
                 runs.apply(plan, *allow_replace).await?
@@ -127,23 +151,36 @@ impl Command {
             }
             Self::Drift { cluster } => {
                 let run = runs_of(cluster).await?.start("drift", 0, false).await?;
-                global.show(&run, || lines(run.changes.iter().map(|change| format!("drift: {change}"))))?;
+                global.show(&run, || {
+                    lines(run.changes.iter().map(|change| format!("drift: {change}")))
+                })?;
                 return run.changes.is_empty().then_some(()).ok_or(Failure::No);
             }
             Self::Logs { cluster, run } => {
                 let mut runs = runs_of(cluster).await?;
                 let none = || Failure::Failed(format!("cluster {cluster} has had no run"));
-                let number = run.or(runs.list().await?.runs.first().map(|run| run.number)).ok_or_else(none)?;
+                let number = run
+                    .or(runs.list().await?.runs.first().map(|run| run.number))
+                    .ok_or_else(none)?;
                 runs.follow(number).await?
             }
             Self::Cancel { cluster } => {
                 let mut runs = runs_of(cluster).await?;
-                let run = runs.hub.cancel_infra_run(ClusterName { name: cluster.clone() }).await?.into_inner();
+                let run = runs
+                    .hub
+                    .cancel_infra_run(ClusterName {
+                        name: cluster.clone(),
+                    })
+                    .await?
+                    .into_inner();
                 let run = runs.wait_for_end(run.number).await?;
-                return global.show(&run, || lines([format!("run {} has ended: {}", run.number, run.state)]));
+                return global.show(&run, || {
+                    lines([format!("run {} has ended: {}", run.number, run.state)])
+                });
             }
             Self::Runs { cluster } => {
-                let if_empty = format!("There has been no run; `postern infra apply {cluster}` starts one.");
+                let if_empty =
+                    format!("There has been no run; `postern infra apply {cluster}` starts one.");
                 return global.list(&runs_of(cluster).await?.list().await?.runs, RUNS, &if_empty);
             }
             #[cfg(feature = "aws")]
@@ -156,14 +193,24 @@ impl Command {
 
 impl Runs<'_> {
     async fn list(&mut self) -> Outcome<postern_proto::v1::ListInfraRunsReply> {
-        Ok(self.hub.list_infra_runs(ClusterName { name: self.cluster.into() }).await?.into_inner())
+        Ok(self
+            .hub
+            .list_infra_runs(ClusterName {
+                name: self.cluster.into(),
+            })
+            .await?
+            .into_inner())
     }
 
     /// The number of the plan to apply: `named` if given, or else the caller's last plan if it has not been applied.
     async fn saved_plan(&mut self, named: Option<u32>) -> Outcome<Option<u32>> {
         let all = self.list().await?;
         let is_own = |run: &&InfraRun| run.user == all.user && run.kind != "drift";
-        let own = all.runs.iter().find(is_own).filter(|run| run.kind == "plan" && run.state == "succeeded");
+        let own = all
+            .runs
+            .iter()
+            .find(is_own)
+            .filter(|run| run.kind == "plan" && run.state == "succeeded");
         // If another user has planned since, the hub refuses this plan. It never applies one that the caller
         // has not seen.
         Ok(named.or(own.map(|run| run.number)))
@@ -173,8 +220,11 @@ impl Runs<'_> {
         // Do not ask for confirmation of a plan that the hub will refuse.
         if !plan.changes.is_empty() && (plan.replaces.is_empty() || allow_replace) {
             let (count, cluster, number) = (plan.changes.len(), self.cluster, plan.number);
-            let deletions: Vec<&str> =
-                plan.changes.iter().filter_map(|it| Some(it.strip_prefix('-')?.split_once(' ')?.1)).collect();
+            let deletions: Vec<&str> = plan
+                .changes
+                .iter()
+                .filter_map(|it| Some(it.strip_prefix('-')?.split_once(' ')?.1))
+                .collect();
             self.global.confirm(&match plan.kind.as_str() {
                 "destroy" => format!("delete {count} resources of cluster {cluster}, with every instance and its etcd"),
                 _ if deletions.is_empty() => format!("make the {count} changes of plan {number} to cluster {cluster}"),
@@ -188,9 +238,17 @@ impl Runs<'_> {
     }
 
     async fn start(&mut self, kind: &str, plan: u32, allow_replace: bool) -> Outcome<InfraRun> {
-        let request = StartInfraRunRequest { cluster: self.cluster.into(), kind: kind.into(), plan, allow_replace };
+        let request = StartInfraRunRequest {
+            cluster: self.cluster.into(),
+            kind: kind.into(),
+            plan,
+            allow_replace,
+        };
         let run = self.hub.start_infra_run(request).await?.into_inner();
-        note(&format!("Run {} ({kind}) has started on the hub, and goes on if you leave.", run.number));
+        note(&format!(
+            "Run {} ({kind}) has started on the hub, and goes on if you leave.",
+            run.number
+        ));
         self.follow(run.number).await
     }
 
@@ -202,14 +260,24 @@ impl Runs<'_> {
             state @ ("interrupted" | "cancelled") => Err(Failure::Failed(format!(
                 "run {number} was {state}; run its command again, which plans what is left"
             ))),
-            _ => Err(Failure::Failed(format!("run {number}: {}", run.error.unwrap_or_default()))),
+            _ => Err(Failure::Failed(format!(
+                "run {number}: {}",
+                run.error.unwrap_or_default()
+            ))),
         }
     }
 
     /// The same, however the run ends.
     async fn wait_for_end(&mut self, number: u32) -> Outcome<InfraRun> {
         let cluster = self.cluster;
-        let mut pages = self.hub.follow_infra_run(InfraRunId { cluster: cluster.into(), number }).await?.into_inner();
+        let mut pages = self
+            .hub
+            .follow_infra_run(InfraRunId {
+                cluster: cluster.into(),
+                number,
+            })
+            .await?
+            .into_inner();
         loop {
             let lost = || {
                 Failure::Failed(format!(
@@ -232,23 +300,41 @@ impl Runs<'_> {
 }
 
 async fn write_issuer(global: &Global, dir: PathBuf) -> Outcome {
-    let issuer = global.hub().await?.get_issuer(GetIssuerRequest {}).await?.into_inner();
-    let files = [("openid-configuration", issuer.discovery), ("jwks.json", issuer.keys)]
-        .map(|(name, text)| (dir.join(name), text));
+    let issuer = global
+        .hub()
+        .await?
+        .get_issuer(GetIssuerRequest {})
+        .await?
+        .into_inner();
+    let files = [
+        ("openid-configuration", issuer.discovery),
+        ("jwks.json", issuer.keys),
+    ]
+    .map(|(name, text)| (dir.join(name), text));
     for (path, text) in &files {
         fs::create_dir_all(&dir)
             .and_then(|()| fs::write(path, text))
             .with_context(|| format!("cannot write {}", path.display()))?;
     }
-    note(&format!("Anyone must be able to read these under {}/.well-known/, and only you to change them.", issuer.url));
+    note(&format!(
+        "Anyone must be able to read these under {}/.well-known/, and only you to change them.",
+        issuer.url
+    ));
     let paths = files.map(|(path, _)| path.display().to_string());
     global.show(&paths, || lines(&paths))
 }
 
 /// The state of a cluster's infrastructure in one line, for a table cell.
 pub fn summary(infra: &Infra) -> String {
-    let mut parts = vec![infra.module_version.map_or("not made".into(), |version| format!("v{version}"))];
-    if infra.module_version.is_some_and(|version| version < infra.latest_module_version) {
+    let mut parts = vec![
+        infra
+            .module_version
+            .map_or("not made".into(), |version| format!("v{version}")),
+    ];
+    if infra
+        .module_version
+        .is_some_and(|version| version < infra.latest_module_version)
+    {
         parts.push(format!("v{} is available", infra.latest_module_version));
     }
     parts.extend(infra.file_changed.then(|| "file changed".into()));
@@ -256,8 +342,15 @@ pub fn summary(infra: &Infra) -> String {
     let unsettled = infra.last_run.iter().filter(|run| run.state != "succeeded");
     parts.extend(unsettled.map(|run| format!("{} {}", run.kind, run.state)));
     if !infra.drift.is_empty() {
-        let more = if infra.drift.len() > 5 { format!(" and {} more", infra.drift.len() - 5) } else { String::new() };
-        parts.push(format!("DRIFT: {}{more}", infra.drift[..infra.drift.len().min(5)].join(", ")));
+        let more = if infra.drift.len() > 5 {
+            format!(" and {} more", infra.drift.len() - 5)
+        } else {
+            String::new()
+        };
+        parts.push(format!(
+            "DRIFT: {}{more}",
+            infra.drift[..infra.drift.len().min(5)].join(", ")
+        ));
     }
     parts.join("; ")
 }

@@ -40,7 +40,9 @@ impl Validate {
         if let Some(why) = talosctl::validate(&cluster)? {
             return Err(Failure::Failed(why));
         }
-        warnings.iter().for_each(|warning| note(&format!("warning: {warning}")));
+        warnings
+            .iter()
+            .for_each(|warning| note(&format!("warning: {warning}")));
         let report = json!({"cluster": cluster.name, "settings": settings, "warnings": warnings});
         global.show(&report, || format!("cluster {} is valid\n", cluster.name))
     }
@@ -49,10 +51,21 @@ impl Validate {
 impl Render {
     pub fn run(self) -> Outcome {
         let cluster = files::cluster(&self.file.file)?;
-        let pool = cluster.pool_or_advice(&self.pool).map_err(Failure::Invalid)?;
-        let node = self.node.map(|name| pool.node_or_advice(&name)).transpose().map_err(Failure::Invalid)?;
+        let pool = cluster
+            .pool_or_advice(&self.pool)
+            .map_err(Failure::Invalid)?;
+        let node = self
+            .node
+            .map(|name| pool.node_or_advice(&name))
+            .transpose()
+            .map_err(Failure::Invalid)?;
         let (_, secrets) = files::read(&self.secrets, Secrets::from_yaml)?;
         make_private()?;
-        print(cluster.example_config_of(pool, node, &secrets, None).map_err(Failure::Invalid)?.expose_secret())
+        print(
+            cluster
+                .example_config_of(pool, node, &secrets, None)
+                .map_err(Failure::Invalid)?
+                .expose_secret(),
+        )
     }
 }

@@ -57,6 +57,7 @@ fn label(text: &str) -> Result<String, String> {
 }
 
 fn seconds(text: &str) -> Result<u64, String> {
-    let duration = humantime::parse_duration(text).map_err(|_| "give a time with its unit, like 90s, 30m, 2h or 7d")?;
+    let duration = humantime::parse_duration(text)
+        .map_err(|_| "give a time with its unit, like 90s, 30m, 2h or 7d")?;
     Ok(duration.as_secs())
 }

@@ -6,8 +6,8 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use clap::{Args, Subcommand};
 use postern_os::text::time;
 use postern_proto::v1::{
-    AddPeerRequest, DecideNodesRequest, Decision, Event, GetNodeRequest, ListNodesRequest, ListRefusalsRequest, Node,
-    Refusal,
+    AddPeerRequest, DecideNodesRequest, Decision, Event, GetNodeRequest, ListNodesRequest,
+    ListRefusalsRequest, Node, Refusal,
 };
 use serde::Serialize;
 use serde_json::json;
@@ -105,7 +105,13 @@ const NODES: &[Column<Node>] = &[
     ("NAME", |node| node.name.clone()),
     ("CLUSTER", |node| node.cluster.clone()),
     ("POOL", |node| node.pool.clone()),
-    ("STATE", |node| format!("{}{}", node.state, if node.alert.is_some() { " (ALERT)" } else { "" })),
+    ("STATE", |node| {
+        format!(
+            "{}{}",
+            node.state,
+            if node.alert.is_some() { " (ALERT)" } else { "" }
+        )
+    }),
     ("CONNECTED", |node| yes_no(node.connected)),
     ("ADDRESS", |node| or_dash(&node.address)),
     ("TUNNEL", |node| or_dash(&node.tunnel_address)),
@@ -113,8 +119,22 @@ const NODES: &[Column<Node>] = &[
     ("SEEN", last_seen),
     ("TALOS", |node| or_dash(&node.talos)),
     ("KUBERNETES", |node| or_dash(&node.kubernetes)),
-    ("AGENT", |node| or_dash(&node.claims.as_ref().and_then(|claims| claims.agent_version.as_ref()))),
-    ("HOST NAME", |node| or_dash(&node.claims.as_ref().and_then(|claims| claims.hostname.as_ref()))),
+    ("AGENT", |node| {
+        or_dash(
+            &node
+                .claims
+                .as_ref()
+                .and_then(|claims| claims.agent_version.as_ref()),
+        )
+    }),
+    ("HOST NAME", |node| {
+        or_dash(
+            &node
+                .claims
+                .as_ref()
+                .and_then(|claims| claims.hostname.as_ref()),
+        )
+    }),
 ];
 
 const PENDING: &[Column<Node>] = &[
@@ -125,7 +145,9 @@ const PENDING: &[Column<Node>] = &[
     NODES[5],
     ("FINGERPRINT", |node| or_dash(&node.fingerprint)),
     ("WAITS BECAUSE", |node| {
-        node.alert.iter().fold(node.reason.clone(), |why, alert| format!("{why}; ALERT: {alert}"))
+        node.alert.iter().fold(node.reason.clone(), |why, alert| {
+            format!("{why}; ALERT: {alert}")
+        })
     }),
 ];
 
@@ -140,7 +162,8 @@ const REFUSALS: &[Column<Refusal>] = &[
 const EVENTS: &[Column<(i64, Event)>] = &[
     ("TIME", |(_, event)| time(event.at)),
     ("AFTER", |(first, event)| {
-        humantime::format_duration(Duration::from_secs((event.at - first).max(0) as u64)).to_string()
+        humantime::format_duration(Duration::from_secs((event.at - first).max(0) as u64))
+            .to_string()
     }),
     ("EVENT", |(_, event)| match event.outcome.as_deref() {
         Some(outcome @ ("refused" | "failed")) => format!("{} ({outcome})", event.action),
@@ -160,30 +183,63 @@ impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
         match self {
             Self::List { refused: true, .. } => {
-                let refusals = global.hub().await?.list_refusals(ListRefusalsRequest {}).await?.into_inner().refusals;
+                let refusals = global
+                    .hub()
+                    .await?
+                    .list_refusals(ListRefusalsRequest {})
+                    .await?
+                    .into_inner()
+                    .refusals;
                 global.list(&refusals, REFUSALS, "The hub has turned nobody away.")
             }
-            Self::List { cluster, pending, gone, .. } => {
+            Self::List {
+                cluster,
+                pending,
+                gone,
+                ..
+            } => {
                 let nodes = global
                     .hub()
                     .await?
-                    .list_nodes(ListNodesRequest { cluster, pending, gone })
+                    .list_nodes(ListNodesRequest {
+                        cluster,
+                        pending,
+                        gone,
+                    })
                     .await?
                     .into_inner()
                     .nodes;
-                let if_empty =
-                    "No such node. If a machine should be here, `postern nodes list --refused` may say why it is not.";
+                let if_empty = "No such node. If a machine should be here, `postern nodes list --refused` may say why it is not.";
                 global.list(&nodes, if pending { PENDING } else { NODES }, if_empty)
             }
             Self::Show { node } => {
-                let reply = global.hub().await?.get_node(GetNodeRequest { node }).await?.into_inner();
-                let details = NodeDetails { node: reply.node.unwrap_or_default(), events: reply.events };
-                let timeline: Vec<_> =
-                    details.events.iter().map(|event| (details.events[0].at, event.clone())).collect();
-                global.show(&details, || format!("{}\n{}", describe(&details.node), table(&timeline, EVENTS)))
+                let reply = global
+                    .hub()
+                    .await?
+                    .get_node(GetNodeRequest { node })
+                    .await?
+                    .into_inner();
+                let details = NodeDetails {
+                    node: reply.node.unwrap_or_default(),
+                    events: reply.events,
+                };
+                let timeline: Vec<_> = details
+                    .events
+                    .iter()
+                    .map(|event| (details.events[0].at, event.clone()))
+                    .collect();
+                global.show(&details, || {
+                    format!("{}\n{}", describe(&details.node), table(&timeline, EVENTS))
+                })
             }
             Self::Logs { node } => {
-                let log = global.hub().await?.get_node_log(GetNodeRequest { node }).await?.into_inner().lines;
+                let log = global
+                    .hub()
+                    .await?
+                    .get_node_log(GetNodeRequest { node })
+                    .await?
+                    .into_inner()
+                    .lines;
                 global.show(&log, || lines(&log))
             }
             Self::Approve(list) => list.decide(global, Decision::Approve).await,
@@ -201,8 +257,12 @@ impl NodeList {
     async fn decide(self, global: &Global, decision: Decision) -> Outcome {
         let named = self.nodes.join(", ");
         match decision {
-            Decision::Revoke => global.confirm(&format!("cut off {named}, open connections included"))?,
-            Decision::Forget => global.confirm(&format!("cut off {named} and delete the record"))?,
+            Decision::Revoke => {
+                global.confirm(&format!("cut off {named}, open connections included"))?
+            }
+            Decision::Forget => {
+                global.confirm(&format!("cut off {named} and delete the record"))?
+            }
             _ => {}
         }
         let request = DecideNodesRequest {
@@ -211,14 +271,32 @@ impl NodeList {
             reason: self.reason.unwrap_or_default(),
             ..DecideNodesRequest::default()
         };
-        let nodes = global.hub().await?.decide_nodes(request).await?.into_inner().nodes;
+        let nodes = global
+            .hub()
+            .await?
+            .decide_nodes(request)
+            .await?
+            .into_inner()
+            .nodes;
 
         let may_hold_secrets = |node: &Node| node.role != "host" && node.tunnel_address.is_some();
-        if matches!(decision, Decision::Revoke | Decision::Forget) && nodes.iter().any(may_hold_secrets) {
-            note("warning: the cluster's tokens and keys in a node's config stay good; rotate any that leaked");
+        if matches!(decision, Decision::Revoke | Decision::Forget)
+            && nodes.iter().any(may_hold_secrets)
+        {
+            note(
+                "warning: the cluster's tokens and keys in a node's config stay good; rotate any that leaked",
+            );
         }
         let outcome = |node: &Node| {
-            format!("{} is {}", node.name, if decision == Decision::Forget { "forgotten" } else { &node.state })
+            format!(
+                "{} is {}",
+                node.name,
+                if decision == Decision::Forget {
+                    "forgotten"
+                } else {
+                    &node.state
+                }
+            )
         };
         global.show(&nodes, || lines(nodes.iter().map(outcome)))
     }
@@ -226,41 +304,89 @@ impl NodeList {
 
 impl NodesOrPool {
     async fn decide(self, global: &Global, decision: Decision) -> Outcome {
-        let named = self.pool.as_ref().map_or(self.nodes.join(", "), |pool| format!("every node of pool {pool}"));
+        let named = self.pool.as_ref().map_or(self.nodes.join(", "), |pool| {
+            format!("every node of pool {pool}")
+        });
         match decision {
-            Decision::Remove => {
-                global.confirm(&format!("drain {named}, and terminate the instance or wipe the machine"))?
+            Decision::Remove => global.confirm(&format!(
+                "drain {named}, and terminate the instance or wipe the machine"
+            ))?,
+            Decision::Replace => {
+                global.confirm(&format!("drain {named}, and terminate the instance"))?
             }
-            Decision::Replace => global.confirm(&format!("drain {named}, and terminate the instance"))?,
             _ => {}
         }
-        let [cluster, pool, reason] = [self.cluster, self.pool, self.reason].map(Option::unwrap_or_default);
-        let request = DecideNodesRequest { nodes: self.nodes, decision: decision.into(), reason, cluster, pool };
-        let nodes = global.hub().await?.decide_nodes(request).await?.into_inner().nodes;
+        let [cluster, pool, reason] =
+            [self.cluster, self.pool, self.reason].map(Option::unwrap_or_default);
+        let request = DecideNodesRequest {
+            nodes: self.nodes,
+            decision: decision.into(),
+            reason,
+            cluster,
+            pool,
+        };
+        let nodes = global
+            .hub()
+            .await?
+            .decide_nodes(request)
+            .await?
+            .into_inner()
+            .nodes;
         if let Some(node) = nodes.first().filter(|_| decision != Decision::Keep) {
-            note(&format!("`postern health {} --wait 1h` follows that.", node.cluster));
+            note(&format!(
+                "`postern health {} --wait 1h` follows that.",
+                node.cluster
+            ));
         }
-        let outcome = if decision == Decision::Keep { "stays" } else { "is in line to leave" };
-        global.show(&nodes, || lines(nodes.iter().map(|node| format!("{} {outcome}", node.name))))
+        let outcome = if decision == Decision::Keep {
+            "stays"
+        } else {
+            "is in line to leave"
+        };
+        global.show(&nodes, || {
+            lines(nodes.iter().map(|node| format!("{} {outcome}", node.name)))
+        })
     }
 }
 
 impl Peers {
     pub async fn run(self, global: &Global) -> Outcome {
-        let Self::Add { name, pool: InPool { cluster, pool }, public_key } = self;
-        let request = AddPeerRequest { name, cluster, pool, public_key: public_key.into() };
+        let Self::Add {
+            name,
+            pool: InPool { cluster, pool },
+            public_key,
+        } = self;
+        let request = AddPeerRequest {
+            name,
+            cluster,
+            pool,
+            public_key: public_key.into(),
+        };
         let reply = global.hub().await?.add_peer(request).await?.into_inner();
-        global.show(&json!({"node": reply.node, "wg_quick": reply.wg_quick}), || reply.wg_quick.clone())
+        global.show(
+            &json!({"node": reply.node, "wg_quick": reply.wg_quick}),
+            || reply.wg_quick.clone(),
+        )
     }
 }
 
 fn describe(node: &Node) -> String {
-    let (instance, claims) = (node.instance.as_ref(), node.claims.clone().unwrap_or_default());
-    let tunnel = |address: &String| format!("{address}, {}", if node.tunnel_up { "up" } else { "down" });
+    let (instance, claims) = (
+        node.instance.as_ref(),
+        node.claims.clone().unwrap_or_default(),
+    );
+    let tunnel =
+        |address: &String| format!("{address}, {}", if node.tunnel_up { "up" } else { "down" });
     fields([
         ("name", Some(node.name.clone())),
         ("id", Some(node.id.clone())),
-        ("pool", Some(format!("{} ({}) of cluster {}", node.pool, node.role, node.cluster))),
+        (
+            "pool",
+            Some(format!(
+                "{} ({}) of cluster {}",
+                node.pool, node.role, node.cluster
+            )),
+        ),
         ("state", Some(format!("{}: {}", node.state, node.reason))),
         ("ALERT", node.alert.clone()),
         ("ROLLOUT STOPPED", node.stop.clone()),
@@ -271,11 +397,20 @@ fn describe(node: &Node) -> String {
         ("tunnel", node.tunnel_address.as_ref().map(tunnel)),
         ("fingerprint", node.fingerprint.clone()),
         ("enrolled from", node.address.clone()),
-        ("AWS account", instance.map(|instance| instance.account.clone())),
+        (
+            "AWS account",
+            instance.map(|instance| instance.account.clone()),
+        ),
         ("AWS group", instance.map(|instance| instance.group.clone())),
         ("AWS image", instance.map(|instance| instance.image.clone())),
-        ("AWS address", instance.map(|instance| format!("{} in {}", instance.private_address, instance.zone))),
-        ("AWS launch", instance.map(|instance| time(instance.launched_at))),
+        (
+            "AWS address",
+            instance.map(|instance| format!("{} in {}", instance.private_address, instance.zone)),
+        ),
+        (
+            "AWS launch",
+            instance.map(|instance| time(instance.launched_at)),
+        ),
         ("claims host name", claims.hostname),
         ("claims version", claims.agent_version),
         ("claims status", claims.status),
@@ -291,6 +426,10 @@ fn last_seen(node: &Node) -> String {
 }
 
 fn wireguard_key(text: &str) -> Result<[u8; 32], &'static str> {
-    let key = BASE64_STANDARD.decode(text.trim()).ok().and_then(|bytes| bytes.try_into().ok());
-    key.filter(|key| *key != [0; 32]).ok_or("a WireGuard key is 44 characters of base64, as `wg pubkey` prints it")
+    let key = BASE64_STANDARD
+        .decode(text.trim())
+        .ok()
+        .and_then(|bytes| bytes.try_into().ok());
+    key.filter(|key| *key != [0; 32])
+        .ok_or("a WireGuard key is 44 characters of base64, as `wg pubkey` prints it")
 }

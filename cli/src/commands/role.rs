@@ -31,17 +31,33 @@ impl Role {
         let trusted = match &self.hub_role {
             Some(arn) => Trusted::Role(arn),
             None => {
-                issuer = global.hub().await?.get_issuer(GetIssuerRequest {}).await?.into_inner();
-                Trusted::WebIdentity { issuer: &issuer.url, audience: &issuer.audience, subject: &issuer.subject }
+                issuer = global
+                    .hub()
+                    .await?
+                    .get_issuer(GetIssuerRequest {})
+                    .await?
+                    .into_inner();
+                Trusted::WebIdentity {
+                    issuer: &issuer.url,
+                    audience: &issuer.audience,
+                    subject: &issuer.subject,
+                }
             }
         };
-        let documents =
-            role_documents(postern_cloud::aws_partition(&self.region.region), &self.account, &self.name, trusted)?;
+        let documents = role_documents(
+            postern_cloud::aws_partition(&self.region.region),
+            &self.account,
+            &self.name,
+            trusted,
+        )?;
         global.show(&documents, || format!("{documents:#}\n"))
     }
 }
 
 fn account(text: &str) -> Result<String, &'static str> {
-    let is_one = |digits: &String| digits.len() == 12 && digits.bytes().all(|byte| byte.is_ascii_digit());
-    Some(text.replace('-', "")).filter(is_one).ok_or("give its 12 digits")
+    let is_one =
+        |digits: &String| digits.len() == 12 && digits.bytes().all(|byte| byte.is_ascii_digit());
+    Some(text.replace('-', ""))
+        .filter(is_one)
+        .ok_or("give its 12 digits")
 }

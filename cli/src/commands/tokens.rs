@@ -5,7 +5,9 @@ use std::{fs, io};
 
 use clap::{Args, Subcommand};
 use postern_os::text::time;
-use postern_proto::v1::{CreateTokenRequest, GetUserDataRequest, ListTokensRequest, RevokeTokenRequest, Token};
+use postern_proto::v1::{
+    CreateTokenRequest, GetUserDataRequest, ListTokensRequest, RevokeTokenRequest, Token,
+};
 use serde_json::json;
 
 use super::{InPool, seconds};
@@ -75,11 +77,25 @@ impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
         let mut hub = global.hub().await?;
         match self {
-            Self::Create { cluster, pool, node, gateway, uses, ttl } => {
+            Self::Create {
+                cluster,
+                pool,
+                node,
+                gateway,
+                uses,
+                ttl,
+            } => {
                 make_private()?;
                 let (cluster, pool) = (cluster.unwrap_or_default(), pool.unwrap_or_default());
                 let new = hub
-                    .create_token(CreateTokenRequest { cluster, pool, node, gateway, uses, ttl_seconds: ttl })
+                    .create_token(CreateTokenRequest {
+                        cluster,
+                        pool,
+                        node,
+                        gateway,
+                        uses,
+                        ttl_seconds: ttl,
+                    })
                     .await?
                     .into_inner();
                 global.show(&new, || {
@@ -94,11 +110,22 @@ impl Command {
                 })
             }
             Self::List => {
-                let tokens = hub.list_tokens(ListTokensRequest {}).await?.into_inner().tokens;
-                global.list(&tokens, TOKENS, "There is no token; `postern tokens create` makes one.")
+                let tokens = hub
+                    .list_tokens(ListTokensRequest {})
+                    .await?
+                    .into_inner()
+                    .tokens;
+                global.list(
+                    &tokens,
+                    TOKENS,
+                    "There is no token; `postern tokens create` makes one.",
+                )
             }
             Self::Revoke { id } => {
-                let token = hub.revoke_token(RevokeTokenRequest { id }).await?.into_inner();
+                let token = hub
+                    .revoke_token(RevokeTokenRequest { id })
+                    .await?
+                    .into_inner();
                 global.show(&token, || lines([format!("token {} is revoked", token.id)]))
             }
         }
@@ -110,10 +137,21 @@ impl UserData {
         if self.token.is_some() {
             make_private()?;
         }
-        let request = GetUserDataRequest { cluster: self.pool.cluster, pool: self.pool.pool, token: self.token };
-        let reply = global.hub().await?.get_user_data(request).await?.into_inner();
+        let request = GetUserDataRequest {
+            cluster: self.pool.cluster,
+            pool: self.pool.pool,
+            token: self.token,
+        };
+        let reply = global
+            .hub()
+            .await?
+            .get_user_data(request)
+            .await?
+            .into_inner();
         if reply.meta_data.is_none() && (self.metal || self.nocloud.is_some()) {
-            return Err(Failure::Invalid("--nocloud and --metal are for Talos, and this is a host pool".into()));
+            return Err(Failure::Invalid(
+                "--nocloud and --metal are for Talos, and this is a host pool".into(),
+            ));
         }
         let all = json!({
             "user_data": reply.text, "meta_data": reply.meta_data,
@@ -125,15 +163,26 @@ impl UserData {
                     "This node has a static address, which only --nocloud DIR and --metal give it before it has joined.",
                 );
             }
-            return global.show(&all, || if self.metal { lines(reply.kernel_arguments) } else { reply.text });
+            return global.show(&all, || {
+                if self.metal {
+                    lines(reply.kernel_arguments)
+                } else {
+                    reply.text
+                }
+            });
         };
-        let files =
-            [("user-data", Some(reply.text)), ("meta-data", reply.meta_data), ("network-config", reply.network_config)];
+        let files = [
+            ("user-data", Some(reply.text)),
+            ("meta-data", reply.meta_data),
+            ("network-config", reply.network_config),
+        ];
         let mut written = Vec::new();
         for (name, text) in files {
             let path = folder.join(name);
             let outcome = replace(&path, text.as_deref());
-            outcome.map_err(|cause| Failure::Failed(format!("cannot write {}: {cause}", path.display())))?;
+            outcome.map_err(|cause| {
+                Failure::Failed(format!("cannot write {}: {cause}", path.display()))
+            })?;
             written.extend(text.map(|_| path.display().to_string()));
         }
         global.show(&all, || lines(written))

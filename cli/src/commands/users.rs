@@ -29,7 +29,10 @@ pub enum Command {
     },
 }
 
-const USERS: &[Column<User>] = &[("NAME", |user| user.name.clone()), ("ROLE", |user| user.role.clone())];
+const USERS: &[Column<User>] = &[
+    ("NAME", |user| user.name.clone()),
+    ("ROLE", |user| user.role.clone()),
+];
 
 impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
@@ -38,12 +41,26 @@ impl Command {
             Self::Create { name, role } => {
                 make_private()?;
                 let new = hub.create_user(User { name, role }).await?.into_inner();
-                global.show(&new, || yaml::emit(&[json!({"hub": new.hub, "pin": new.pin, "token": new.token}).into()]))
+                global.show(&new, || {
+                    yaml::emit(
+                        &[json!({"hub": new.hub, "pin": new.pin, "token": new.token}).into()],
+                    )
+                })
             }
-            Self::List => global.list(&hub.list_users(ListUsersRequest {}).await?.into_inner().users, USERS, ""),
+            Self::List => global.list(
+                &hub.list_users(ListUsersRequest {})
+                    .await?
+                    .into_inner()
+                    .users,
+                USERS,
+                "",
+            ),
             Self::Revoke { name } => {
                 global.confirm(&format!("end all access of user {name}"))?;
-                let user = hub.revoke_user(RevokeUserRequest { name }).await?.into_inner();
+                let user = hub
+                    .revoke_user(RevokeUserRequest { name })
+                    .await?
+                    .into_inner();
                 global.show(&user, || lines([format!("user {} is revoked", user.name)]))
             }
         }

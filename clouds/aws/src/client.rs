@@ -28,7 +28,12 @@ const REPLY_LIMIT: usize = 64 << 20;
 const CALL_TIMEOUT: Duration = Duration::from_secs(120);
 /// Credentials are fetched again this often, and this long before they expire.
 const CREDENTIALS_KEPT: Duration = Duration::from_secs(5 * 60);
-const THROTTLING_CODES: [&str; 4] = ["RequestLimitExceeded", "RequestThrottled", "Throttling", "ThrottlingException"];
+const THROTTLING_CODES: [&str; 4] = [
+    "RequestLimitExceeded",
+    "RequestThrottled",
+    "Throttling",
+    "ThrottlingException",
+];
 
 #[derive(Clone)]
 pub struct Client {
@@ -58,7 +63,11 @@ pub struct CallError {
 
 impl Query {
     pub fn new(service: Service, action: &'static str) -> Self {
-        Self { service, action, fields: Vec::new() }
+        Self {
+            service,
+            action,
+            fields: Vec::new(),
+        }
     }
 
     pub fn with(mut self, name: &str, value: impl ToString) -> Self {
@@ -68,12 +77,15 @@ impl Query {
 
     /// Adds `NAME.1`, `NAME.2` and so on.
     pub fn with_list(self, name: &str, values: impl IntoIterator<Item = impl ToString>) -> Self {
-        (1..).zip(values).fold(self, |query, (number, value)| query.with(&format!("{name}.{number}"), value))
+        (1..).zip(values).fold(self, |query, (number, value)| {
+            query.with(&format!("{name}.{number}"), value)
+        })
     }
 
     /// Adds the call's only EC2 filter.
     pub fn filter(self, name: &str, values: impl IntoIterator<Item = impl ToString>) -> Self {
-        self.with("Filter.1.Name", name).with_list("Filter.1.Value", values)
+        self.with("Filter.1.Name", name)
+            .with_list("Filter.1.Value", values)
     }
 
     fn encode(&self) -> String {
@@ -87,28 +99,54 @@ impl Query {
 
 impl Client {
     pub fn new(config: &SdkConfig) -> Result<Self, Error> {
-        Ok(Self { config: config.clone(), transport: Transport::new()?, credentials: Arc::default() })
+        Ok(Self {
+            config: config.clone(),
+            transport: Transport::new()?,
+            credentials: Arc::default(),
+        })
     }
 
     /// Makes a call, and gives its result to `read`.
-    pub async fn query<T>(&self, query: &Query, read: impl FnOnce(Xml<'_>) -> T) -> Result<T, CallError> {
-        let Query { service, action, .. } = *query;
-        let body = self.call(service, action, &[("content-type", FORM)], &query.encode()).await?;
+    pub async fn query<T>(
+        &self,
+        query: &Query,
+        read: impl FnOnce(Xml<'_>) -> T,
+    ) -> Result<T, CallError> {
+        let Query {
+            service, action, ..
+        } = *query;
+        let body = self
+            .call(service, action, &[("content-type", FORM)], &query.encode())
+            .await?;
         let document = roxmltree::Document::parse(&body).ok();
-        let reply = document.as_ref().and_then(|document| Xml::reply_to(action, document));
-        let reply =
-            reply.ok_or_else(|| CallError::new(service, action, "its reply is not the XML that was asked for"))?;
+        let reply = document
+            .as_ref()
+            .and_then(|document| Xml::reply_to(action, document));
+        let reply = reply.ok_or_else(|| {
+            CallError::new(
+                service,
+                action,
+                "its reply is not the XML that was asked for",
+            )
+        })?;
         Ok(read(reply))
     }
 
     /// What `read` finds on every page of a listing, or an error: never only some pages.
-    pub async fn list<T>(&self, query: &Query, read: impl Fn(Xml<'_>) -> Vec<T>) -> Result<Vec<T>, CallError> {
+    pub async fn list<T>(
+        &self,
+        query: &Query,
+        read: impl Fn(Xml<'_>) -> Vec<T>,
+    ) -> Result<Vec<T>, CallError> {
         let mut items = Vec::new();
         let mut page = query.clone();
         loop {
             let read_page = |reply: Xml<'_>| {
                 items.extend(read(reply));
-                reply.text("nextToken").or(reply.text("NextToken")).map(str::to_owned)
+                reply
+                    .text("nextToken")
+                    .or(reply.text("NextToken"))
+                    .map(str::to_owned)
             };
             match self.query(&page, read_page).await? {
                 Some(token) => page = query.clone().with("NextToken", token),
@@ -118,11 +156,19 @@ impl Client {
     }
 
     /// Makes a call in the JSON protocol.
-    pub async fn json(&self, service: Service, action: &'static str, input: &Value) -> Result<Value, CallError> {
+    pub async fn json(
+        &self,
+        service: Service,
+        action: &'static str,
+        input: &Value,
+    ) -> Result<Value, CallError> {
         let target = format!("{}.{action}", service.name());
         let headers = [("content-type", JSON), ("x-amz-target", &target)];
-        let body = self.call(service, action, &headers, &input.to_string()).await?;
-        serde_json::from_str(&body).map_err(|_| CallError::new(service, action, "its reply is not JSON"))
+        let body = self
+            .call(service, action, &headers, &input.to_string())
+            .await?;
+        serde_json::from_str(&body)
+            .map_err(|_| CallError::new(service, action, "its reply is not JSON"))
     }
 
     async fn call(
@@ -138,12 +184,19 @@ impl Client {
             match self.transport.send(request, REPLY_LIMIT).await {
                 Ok((StatusCode::OK, reply)) => Ok(reply),
                 Ok((status, reply)) => Err(failed(status.to_string()).with_reply(status, &reply)),
-                Err(why) => Err(CallError { is_transient: true, ..failed(why) }),
+                Err(why) => Err(CallError {
+                    is_transient: true,
+                    ..failed(why)
+                }),
             }
         };
         let attempts = async {
             let mut backoff = Backoff::default();
-            for _ in 1..self.config.retry_config().map_or(1, |retries| retries.max_attempts()) {
+            for _ in 1..self
+                .config
+                .retry_config()
+                .map_or(1, |retries| retries.max_attempts())
+            {
                 match attempt().await {
                     Err(error) if error.is_transient => backoff.wait().await,
                     outcome => return outcome,
@@ -151,13 +204,25 @@ impl Client {
             }
             attempt().await
         };
-        let limit = self.config.timeout_config().and_then(|limits| limits.operation_timeout()).unwrap_or(CALL_TIMEOUT);
+        let limit = self
+            .config
+            .timeout_config()
+            .and_then(|limits| limits.operation_timeout())
+            .unwrap_or(CALL_TIMEOUT);
         let outcome = tokio::time::timeout(limit, attempts).await;
         outcome.unwrap_or_else(|_| Err(failed(format!("no answer in {} s", limit.as_secs()))))
     }
 
-    async fn sign(&self, service: Service, headers: &[(&str, &str)], body: &str) -> Result<Request<String>, String> {
-        let Endpoint { url, signing_region } = Endpoint::of(service, &self.config)?;
+    async fn sign(
+        &self,
+        service: Service,
+        headers: &[(&str, &str)],
+        body: &str,
+    ) -> Result<Request<String>, String> {
+        let Endpoint {
+            url,
+            signing_region,
+        } = Endpoint::of(service, &self.config)?;
         let identity = self.credentials().await?.into();
         let in_words = |cause: &dyn std::error::Error| root_cause(cause);
         let parameters = SigningParams::builder()
@@ -169,10 +234,19 @@ impl Client {
             .build()
             .map_err(|cause| in_words(&cause))?;
         let payload = SignableBody::Bytes(body.as_bytes());
-        let signable = SignableRequest::new("POST", url.to_string(), headers.iter().copied(), payload);
-        let signed = signable.and_then(|it| sign(it, &parameters.into())).map_err(|cause| in_words(&cause))?;
-        let request = headers.iter().fold(Request::post(url), |request, (name, value)| request.header(*name, *value));
-        let mut request = request.body(body.to_owned()).map_err(|cause| in_words(&cause))?;
+        let signable =
+            SignableRequest::new("POST", url.to_string(), headers.iter().copied(), payload);
+        let signed = signable
+            .and_then(|it| sign(it, &parameters.into()))
+            .map_err(|cause| in_words(&cause))?;
+        let request = headers
+            .iter()
+            .fold(Request::post(url), |request, (name, value)| {
+                request.header(*name, *value)
+            });
+        let mut request = request
+            .body(body.to_owned())
+            .map_err(|cause| in_words(&cause))?;
         signed.into_parts().0.apply_to_request_http1x(&mut request);
         Ok(request)
     }
@@ -183,9 +257,17 @@ impl Client {
         if let Some((credentials, _)) = kept.as_ref().filter(|(_, until)| now < *until) {
             return Ok(credentials.clone());
         }
-        let provider = self.config.credentials_provider().ok_or("there are no credentials")?;
-        let credentials = provider.provide_credentials().await.map_err(|cause| root_cause(&cause))?;
-        let until = credentials.expiry().map_or(now + CREDENTIALS_KEPT, |expiry| expiry - CREDENTIALS_KEPT);
+        let provider = self
+            .config
+            .credentials_provider()
+            .ok_or("there are no credentials")?;
+        let credentials = provider
+            .provide_credentials()
+            .await
+            .map_err(|cause| root_cause(&cause))?;
+        let until = credentials
+            .expiry()
+            .map_or(now + CREDENTIALS_KEPT, |expiry| expiry - CREDENTIALS_KEPT);
         *kept = Some((credentials.clone(), until));
         Ok(credentials)
     }
@@ -194,19 +276,35 @@ impl Client {
 impl CallError {
     fn new(service: Service, action: &str, message: impl Into<String>) -> Self {
         let call = format!("{}:{action}", service.name());
-        Self { call, code: String::new(), message: message.into(), is_transient: false }
+        Self {
+            call,
+            code: String::new(),
+            message: message.into(),
+            is_transient: false,
+        }
     }
 
     /// Takes AWS's code and message from an error's body, in either protocol.
     fn with_reply(mut self, status: StatusCode, body: &str) -> Self {
         let xml = roxmltree::Document::parse(body).ok();
         let json: Value = serde_json::from_str(body).unwrap_or_default();
-        let in_xml = |name: &str| xml.as_ref()?.descendants().find(|node| node.has_tag_name(name))?.text();
+        let in_xml = |name: &str| {
+            xml.as_ref()?
+                .descendants()
+                .find(|node| node.has_tag_name(name))?
+                .text()
+        };
         let in_json = |name: &str| json[name].as_str();
         // A JSON error's type may start with a namespace.
-        if let Some(code) = in_xml("Code").or(in_json("__type").and_then(|name| name.rsplit('#').next())) {
+        if let Some(code) =
+            in_xml("Code").or(in_json("__type").and_then(|name| name.rsplit('#').next()))
+        {
             self.code = code.into();
-            self.message = in_xml("Message").or(in_json("Message")).or(in_json("message")).unwrap_or_default().into();
+            self.message = in_xml("Message")
+                .or(in_json("Message"))
+                .or(in_json("message"))
+                .unwrap_or_default()
+                .into();
         }
         self.is_transient = status.is_server_error()
             || status == StatusCode::TOO_MANY_REQUESTS
@@ -224,8 +322,18 @@ impl CallError {
 }
 
 impl From<CallError> for Error {
-    fn from(CallError { call, code, message, .. }: CallError) -> Self {
-        let words: Vec<String> = [code, message].into_iter().filter(|words| !words.is_empty()).collect();
+    fn from(
+        CallError {
+            call,
+            code,
+            message,
+            ..
+        }: CallError,
+    ) -> Self {
+        let words: Vec<String> = [code, message]
+            .into_iter()
+            .filter(|words| !words.is_empty())
+            .collect();
         Self::Unavailable(format!("{call} failed: {}", words.join(": ")))
     }
 }
@@ -237,11 +345,18 @@ mod tests {
     #[test]
     fn an_error_is_read_in_each_protocol_and_only_throttling_and_outages_are_tried_again() {
         let xml = |code: &str| {
-            format!("<Response><Errors><Error><Code>{code}</Code><Message>m</Message></Error></Errors></Response>")
+            format!(
+                "<Response><Errors><Error><Code>{code}</Code><Message>m</Message></Error></Errors></Response>"
+            )
         };
         for (status, body, code, is_transient) in [
             (400, xml("Throttling"), "Throttling", true),
-            (403, xml("UnauthorizedOperation"), "UnauthorizedOperation", false),
+            (
+                403,
+                xml("UnauthorizedOperation"),
+                "UnauthorizedOperation",
+                false,
+            ),
             (
                 400,
                 r#"{"__type": "a.b#ResourceNotFoundException", "Message": "m"}"#.into(),
@@ -250,8 +365,12 @@ mod tests {
             ),
             (502, "<html>".into(), "", true),
         ] {
-            let error = CallError::new(Service::Ec2, "A", "m").with_reply(status.try_into().unwrap(), &body);
-            assert_eq!((&*error.code, &*error.message, error.is_transient), (code, "m", is_transient));
+            let error = CallError::new(Service::Ec2, "A", "m")
+                .with_reply(status.try_into().unwrap(), &body);
+            assert_eq!(
+                (&*error.code, &*error.message, error.is_transient),
+                (code, "m", is_transient)
+            );
         }
     }
 }

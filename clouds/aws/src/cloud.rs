@@ -3,8 +3,8 @@
 use std::io::{Read, Write};
 
 use postern_cloud::{
-    Cloud, Environment, Error, Group, GroupName, Hook, HookVerdict, Instance, InstanceId, LifecycleHooks, Proof,
-    ProvenInstance, Result, Scope, async_trait,
+    Cloud, Environment, Error, Group, GroupName, Hook, HookVerdict, Instance, InstanceId,
+    LifecycleHooks, Proof, ProvenInstance, Result, Scope, async_trait,
 };
 use postern_os::clock::Timestamp;
 use secrecy::SecretString;
@@ -14,24 +14,51 @@ use crate::{Access, Account, Aws, Bucket};
 #[async_trait]
 impl Cloud for Aws {
     async fn proof_host(&self, region: &str) -> Result<String> {
-        Ok(self.clients(&Access::as_the_hub(region)).await?.sts.host.clone())
+        Ok(self
+            .clients(&Access::as_the_hub(region))
+            .await?
+            .sts
+            .host
+            .clone())
     }
 
     async fn verify(&self, proof: &Proof, binding: &str) -> Result<ProvenInstance> {
         let Proof::Aws(proof) = proof;
-        self.clients(&Access::as_the_hub(&proof.region)).await?.sts.identify(proof, binding).await
+        self.clients(&Access::as_the_hub(&proof.region))
+            .await?
+            .sts
+            .identify(proof, binding)
+            .await
     }
 
     async fn instance(&self, scope: &Scope, id: &InstanceId) -> Result<Option<Instance>> {
-        self.clients(&Access::to(scope)).await?.ec2.describe(id).await
+        self.clients(&Access::to(scope))
+            .await?
+            .ec2
+            .describe(id)
+            .await
     }
 
     async fn groups(&self, scope: &Scope) -> Result<Vec<Group>> {
-        self.clients(&Access::to(scope)).await?.groups.list(&scope.groups).await
+        self.clients(&Access::to(scope))
+            .await?
+            .groups
+            .list(&scope.groups)
+            .await
     }
 
-    async fn remove(&self, scope: &Scope, _: &GroupName, id: &InstanceId, shrink: bool) -> Result<()> {
-        self.clients(&Access::to(scope)).await?.groups.terminate(id, shrink).await
+    async fn remove(
+        &self,
+        scope: &Scope,
+        _: &GroupName,
+        id: &InstanceId,
+        shrink: bool,
+    ) -> Result<()> {
+        self.clients(&Access::to(scope))
+            .await?
+            .groups
+            .terminate(id, shrink)
+            .await
     }
 
     fn hooks(&self) -> Option<&dyn LifecycleHooks> {
@@ -45,20 +72,29 @@ impl Cloud for Aws {
         session: &str,
         token: Option<SecretString>,
     ) -> Result<Box<dyn postern_cloud::Account>> {
-        Ok(Box::new(Account::assume(&scope.account, &scope.region, role, session, token).await?))
+        Ok(Box::new(
+            Account::assume(&scope.account, &scope.region, role, session, token).await?,
+        ))
     }
 
     async fn bucket(&self, name: &str) -> Result<Box<dyn postern_cloud::Bucket>> {
-        let unset = |_| Error::Refused("set AWS_REGION to the region of the backups' bucket".into());
+        let unset =
+            |_| Error::Refused("set AWS_REGION to the region of the backups' bucket".into());
         let region = std::env::var("AWS_REGION").map_err(unset)?;
-        Ok(Box::new(Account::of_caller(&region).await?.bucket_named(name)))
+        Ok(Box::new(
+            Account::of_caller(&region).await?.bucket_named(name),
+        ))
     }
 }
 
 #[async_trait]
 impl LifecycleHooks for Aws {
     async fn list(&self, scope: &Scope, group: &GroupName) -> Result<Vec<Hook>> {
-        self.clients(&Access::to(scope)).await?.groups.hooks(group).await
+        self.clients(&Access::to(scope))
+            .await?
+            .groups
+            .hooks(group)
+            .await
     }
 
     async fn answer(
@@ -69,7 +105,11 @@ impl LifecycleHooks for Aws {
         instance: &InstanceId,
         verdict: HookVerdict,
     ) -> Result<()> {
-        self.clients(&Access::to(scope)).await?.groups.answer(group, &hook.name, instance, verdict).await
+        self.clients(&Access::to(scope))
+            .await?
+            .groups
+            .answer(group, &hook.name, instance, verdict)
+            .await
     }
 }
 
@@ -78,11 +118,19 @@ impl postern_cloud::Account for Account {
     /// Unless a role was assumed, the other program finds its credentials as this one did.
     fn environment(&self) -> Environment {
         let mut sets = vec![("AWS_REGION", self.region.as_str().into())];
-        let Some(role) = self.role_environment() else { return Environment { removes: |_| false, sets } };
+        let Some(role) = self.role_environment() else {
+            return Environment {
+                removes: |_| false,
+                sets,
+            };
+        };
         sets.extend(role);
         sets.push(("AWS_EC2_METADATA_DISABLED", "true".into()));
-        let removes =
-            |name: &str| name.starts_with("AWS_") && !name.starts_with("AWS_ENDPOINT_URL") && name != "AWS_CA_BUNDLE";
+        let removes = |name: &str| {
+            name.starts_with("AWS_")
+                && !name.starts_with("AWS_ENDPOINT_URL")
+                && name != "AWS_CA_BUNDLE"
+        };
         Environment { removes, sets }
     }
 
@@ -106,7 +154,10 @@ impl postern_cloud::Bucket for Bucket {
     }
 
     async fn written_at(&self, key: &str) -> Result<Option<Timestamp>> {
-        Ok(self.find(key).await?.map(|object| Timestamp(object.written_at)))
+        Ok(self
+            .find(key)
+            .await?
+            .map(|object| Timestamp(object.written_at)))
     }
 
     async fn read(&self, key: &str, into: &mut (dyn Write + Send)) -> Result<bool> {

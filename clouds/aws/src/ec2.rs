@@ -33,37 +33,60 @@ impl Ec2 {
     pub async fn describe(&self, id: &str) -> Result<Option<Instance>, Error> {
         let (reply, answer) = oneshot::channel();
         let _ = self.0.send((id.into(), reply)).await;
-        answer.await.unwrap_or_else(|_| Err(Error::Unavailable("the hub's EC2 client has stopped".into())))
+        answer.await.unwrap_or_else(|_| {
+            Err(Error::Unavailable(
+                "the hub's EC2 client has stopped".into(),
+            ))
+        })
     }
 }
 
 async fn answer(client: Client, mut queue: mpsc::Receiver<Question>) {
     while let Some(first) = queue.recv().await {
         tokio::time::sleep(GATHER).await;
-        let waiting = std::iter::from_fn(|| queue.try_recv().ok()).filter(|(_, reply)| !reply.is_closed());
+        let waiting =
+            std::iter::from_fn(|| queue.try_recv().ok()).filter(|(_, reply)| !reply.is_closed());
         let batch: Vec<Question> = [first].into_iter().chain(waiting).take(BATCH).collect();
         let found = describe_all(&client, batch.iter().map(|(id, _)| id.clone()).collect()).await;
         for (id, reply) in batch {
-            let _ = reply.send(found.as_ref().map(|found| found.get(&id).cloned()).map_err(Error::clone));
+            let _ = reply.send(
+                found
+                    .as_ref()
+                    .map(|found| found.get(&id).cloned())
+                    .map_err(Error::clone),
+            );
         }
     }
 }
 
-async fn describe_all(client: &Client, ids: Vec<String>) -> Result<HashMap<String, Instance>, Error> {
+async fn describe_all(
+    client: &Client,
+    ids: Vec<String>,
+) -> Result<HashMap<String, Instance>, Error> {
     // As a filter, since in `InstanceIds` one id that EC2 does not show yet fails the whole call.
     let call = Query::new(Service::Ec2, "DescribeInstances").filter("instance-id", ids);
     let read_page = |page: Xml<'_>| page.items("reservationSet").flat_map(reservation).collect();
-    let found = client.list(&call, read_page).await.map_err(|error| error.without_message())?;
-    Ok(found.into_iter().map(|instance| (instance.id.to_string(), instance)).collect())
+    let found = client
+        .list(&call, read_page)
+        .await
+        .map_err(|error| error.without_message())?;
+    Ok(found
+        .into_iter()
+        .map(|instance| (instance.id.to_string(), instance))
+        .collect())
 }
 
 fn reservation(found: Xml<'_>) -> impl Iterator<Item = Instance> {
-    found.items("instancesSet").filter_map(move |item| instance(item, found.text("ownerId")?))
+    found
+        .items("instancesSet")
+        .filter_map(move |item| instance(item, found.text("ownerId")?))
 }
 
 fn instance(found: Xml<'_>, account: &str) -> Option<Instance> {
     let id = found.text("instanceId")?;
-    let group = found.items("tagSet").find(|tag| tag.text("key") == Some(GROUP_TAG));
+    let group = found
+        .items("tagSet")
+        .find(|tag| tag.text("key") == Some(GROUP_TAG));
     Some(Instance {
         id: id.into(),
         node_name: id.into(),
@@ -83,7 +106,16 @@ fn instance(found: Xml<'_>, account: &str) -> Option<Instance> {
 
 /// When its first network interface was attached. `launchTime` moves when the instance is stopped and started.
 fn first_launch(instance: Xml<'_>) -> Option<Timestamp> {
-    let primary = instance.items("networkInterfaceSet").find(|it| it.text("attachment/deviceIndex") == Some("0"))?;
+    let primary = instance
+        .items("networkInterfaceSet")
+        .find(|it| it.text("attachment/deviceIndex") == Some("0"))?;
     let attached_at = humantime::parse_rfc3339(primary.text("attachment/attachTime")?).ok()?;
-    Some(Timestamp(attached_at.duration_since(UNIX_EPOCH).ok()?.as_secs().try_into().ok()?))
+    Some(Timestamp(
+        attached_at
+            .duration_since(UNIX_EPOCH)
+            .ok()?
+            .as_secs()
+            .try_into()
+            .ok()?,
+    ))
 }

@@ -67,16 +67,26 @@ impl Service {
 
 impl Endpoint {
     pub fn of(service: Service, config: &SdkConfig) -> Result<Self, String> {
-        let (host, signing_region) = service.host_in(config.region().ok_or("no region is set")?.as_ref());
+        let (host, signing_region) =
+            service.host_in(config.region().ok_or("no region is set")?.as_ref());
         let variable = service.variable();
-        let url = match std::env::var(variable).ok().or(config.endpoint_url().map(str::to_owned)) {
+        let url = match std::env::var(variable)
+            .ok()
+            .or(config.endpoint_url().map(str::to_owned))
+        {
             Some(url) => format!("{}/", url.trim_end_matches('/')),
-            None if config.use_fips() == Some(true) => return Err(format!("name the FIPS endpoint in {variable}")),
+            None if config.use_fips() == Some(true) => {
+                return Err(format!("name the FIPS endpoint in {variable}"));
+            }
             None => format!("https://{host}/"),
         };
         let parsed = url.parse().ok().filter(|url: &Uri| url.scheme().is_some());
-        let url = parsed.ok_or_else(|| format!("the endpoint for {}, {url:?}, is not a URL", service.name()))?;
-        Ok(Self { url, signing_region: signing_region.into() })
+        let url = parsed
+            .ok_or_else(|| format!("the endpoint for {}, {url:?}, is not a URL", service.name()))?;
+        Ok(Self {
+            url,
+            signing_region: signing_region.into(),
+        })
     }
 }
 
@@ -87,11 +97,31 @@ mod tests {
     #[test]
     fn each_partition_has_its_own_hosts_and_iam_has_one_for_all_regions() {
         for (service, region, host, signing_region) in [
-            (Service::Ec2, "eu-west-1", "ec2.eu-west-1.amazonaws.com", "eu-west-1"),
-            (Service::AutoScaling, "cn-northwest-1", "autoscaling.cn-northwest-1.amazonaws.com.cn", "cn-northwest-1"),
-            (Service::Sts, "eusc-de-east-1", "sts.eusc-de-east-1.amazonaws.eu", "eusc-de-east-1"),
+            (
+                Service::Ec2,
+                "eu-west-1",
+                "ec2.eu-west-1.amazonaws.com",
+                "eu-west-1",
+            ),
+            (
+                Service::AutoScaling,
+                "cn-northwest-1",
+                "autoscaling.cn-northwest-1.amazonaws.com.cn",
+                "cn-northwest-1",
+            ),
+            (
+                Service::Sts,
+                "eusc-de-east-1",
+                "sts.eusc-de-east-1.amazonaws.eu",
+                "eusc-de-east-1",
+            ),
             (Service::Iam, "eu-west-1", "iam.amazonaws.com", "us-east-1"),
-            (Service::Iam, "us-gov-east-1", "iam.us-gov.amazonaws.com", "us-gov-west-1"),
+            (
+                Service::Iam,
+                "us-gov-east-1",
+                "iam.us-gov.amazonaws.com",
+                "us-gov-west-1",
+            ),
         ] {
             assert_eq!(service.host_in(region), (host.into(), signing_region));
         }

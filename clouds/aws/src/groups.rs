@@ -17,8 +17,15 @@ impl Groups {
     pub async fn list(&self, names: &[GroupName]) -> Result<Vec<Group>, Error> {
         let mut groups = Vec::new();
         for names in names.chunks(BATCH) {
-            let call = query("DescribeAutoScalingGroups").with_list("AutoScalingGroupNames.member", names);
-            groups.extend(self.0.list(&call, |page| page.items("AutoScalingGroups").map(group).collect()).await?);
+            let call =
+                query("DescribeAutoScalingGroups").with_list("AutoScalingGroupNames.member", names);
+            groups.extend(
+                self.0
+                    .list(&call, |page| {
+                        page.items("AutoScalingGroups").map(group).collect()
+                    })
+                    .await?,
+            );
         }
         Ok(groups)
     }
@@ -26,24 +33,49 @@ impl Groups {
     /// The hub's hook at each stage: the one whose name starts with `postern`, or else the only one.
     pub async fn hooks(&self, group: &str) -> Result<Vec<Hook>, Error> {
         let call = query("DescribeLifecycleHooks").with("AutoScalingGroupName", group);
-        let all = self.0.list(&call, |page| page.items("LifecycleHooks").filter_map(hook).collect()).await?;
+        let all = self
+            .0
+            .list(&call, |page| {
+                page.items("LifecycleHooks").filter_map(hook).collect()
+            })
+            .await?;
         let own = |stage: Stage| {
             let there: Vec<&Hook> = all.iter().filter(|hook| hook.stage == stage).collect();
-            there.iter().copied().find(|hook| hook.name.starts_with("postern") || there.len() == 1).cloned()
+            there
+                .iter()
+                .copied()
+                .find(|hook| hook.name.starts_with("postern") || there.len() == 1)
+                .cloned()
         };
-        Ok([Stage::AtLaunchHook, Stage::AtTerminateHook].into_iter().filter_map(own).collect())
+        Ok([Stage::AtLaunchHook, Stage::AtTerminateHook]
+            .into_iter()
+            .filter_map(own)
+            .collect())
     }
 
     /// A hook that has already ended is no error.
-    pub async fn answer(&self, group: &str, hook: &str, instance: &str, verdict: HookVerdict) -> Result<(), Error> {
+    pub async fn answer(
+        &self,
+        group: &str,
+        hook: &str,
+        instance: &str,
+        verdict: HookVerdict,
+    ) -> Result<(), Error> {
         let call = match verdict {
             HookVerdict::Hold => query("RecordLifecycleActionHeartbeat"),
-            HookVerdict::Continue => query("CompleteLifecycleAction").with("LifecycleActionResult", "CONTINUE"),
-            HookVerdict::Abandon => query("CompleteLifecycleAction").with("LifecycleActionResult", "ABANDON"),
+            HookVerdict::Continue => {
+                query("CompleteLifecycleAction").with("LifecycleActionResult", "CONTINUE")
+            }
+            HookVerdict::Abandon => {
+                query("CompleteLifecycleAction").with("LifecycleActionResult", "ABANDON")
+            }
         };
-        let call =
-            call.with("AutoScalingGroupName", group).with("LifecycleHookName", hook).with("InstanceId", instance);
-        self.call_ignoring("No active Lifecycle Action", &call).await
+        let call = call
+            .with("AutoScalingGroupName", group)
+            .with("LifecycleHookName", hook)
+            .with("InstanceId", instance);
+        self.call_ignoring("No active Lifecycle Action", &call)
+            .await
     }
 
     /// Unless the group `shrinks`, it launches another. An instance that is in no group is left alone.
@@ -80,7 +112,10 @@ fn group(found: Xml<'_>) -> Group {
         Some((instance.text("InstanceId")?.into(), stage))
     });
     Group {
-        name: found.text("AutoScalingGroupName").unwrap_or_default().into(),
+        name: found
+            .text("AutoScalingGroupName")
+            .unwrap_or_default()
+            .into(),
         min: count("MinSize"),
         desired: count("DesiredCapacity"),
         has_warm_pool: count("WarmPoolSize") > 0,
@@ -92,7 +127,11 @@ fn hook(found: Xml<'_>) -> Option<Hook> {
     let is_launch = found.text("LifecycleTransition")?.ends_with("LAUNCHING");
     Some(Hook {
         name: found.text("LifecycleHookName")?.into(),
-        stage: if is_launch { Stage::AtLaunchHook } else { Stage::AtTerminateHook },
+        stage: if is_launch {
+            Stage::AtLaunchHook
+        } else {
+            Stage::AtTerminateHook
+        },
         seconds: found.parse("HeartbeatTimeout").unwrap_or(3600),
     })
 }

@@ -38,7 +38,10 @@ struct Task {
 impl Import<'_> {
     /// Returns the AMI's id. `disk` is read only if it must be uploaded.
     pub async fn run(&self, disk: impl Read) -> Result<String, Error> {
-        let (bucket, key) = (self.account.bucket().await?, format!("images/{}.raw", self.name));
+        let (bucket, key) = (
+            self.account.bucket().await?,
+            format!("images/{}.raw", self.name),
+        );
         let image = match self.find_image().await? {
             Some(image) => image,
             None => {
@@ -63,19 +66,41 @@ impl Import<'_> {
     }
 
     async fn find_image(&self) -> Result<Option<String>, Error> {
-        let call = ec2("DescribeImages").with("Owner.1", "self").filter("name", [self.name]);
-        let ids = |page: Xml<'_>| page.items("imagesSet").filter_map(|image| image.parse("imageId")).collect();
-        Ok(self.account.client.list(&call, ids).await?.into_iter().next())
+        let call = ec2("DescribeImages")
+            .with("Owner.1", "self")
+            .filter("name", [self.name]);
+        let ids = |page: Xml<'_>| {
+            page.items("imagesSet")
+                .filter_map(|image| image.parse("imageId"))
+                .collect()
+        };
+        Ok(self
+            .account
+            .client
+            .list(&call, ids)
+            .await?
+            .into_iter()
+            .next())
     }
 
     /// An import of this disk that is under way, or whose snapshot is still there.
     async fn find_task(&self) -> Result<Option<String>, Error> {
-        let tasks = self.account.client.list(&ec2("DescribeImportSnapshotTasks"), tasks).await?;
-        for task in tasks.into_iter().filter(|task| task.description == self.name) {
+        let tasks = self
+            .account
+            .client
+            .list(&ec2("DescribeImportSnapshotTasks"), tasks)
+            .await?;
+        for task in tasks
+            .into_iter()
+            .filter(|task| task.description == self.name)
+        {
             let is_of_use = match (task.status.as_str(), &task.snapshot) {
                 ("completed", Some(snapshot)) => {
                     let call = ec2("DescribeSnapshots").filter("snapshot-id", [snapshot]);
-                    self.account.client.query(&call, |reply| reply.items("snapshotSet").count() > 0).await?
+                    self.account
+                        .client
+                        .query(&call, |reply| reply.items("snapshotSet").count() > 0)
+                        .await?
                 }
                 (status, _) => status == "active",
             };
@@ -88,7 +113,9 @@ impl Import<'_> {
 
     async fn make_role(&self) -> Result<(), Error> {
         (self.progress)(&format!("making the role {ROLE}"));
-        let Account { id, region, client, .. } = self.account;
+        let Account {
+            id, region, client, ..
+        } = self.account;
         let trust = json!({"Version": "2012-10-17", "Statement": [{
             "Effect": "Allow", "Action": "sts:AssumeRole", "Principal": {"Service": "vmie.amazonaws.com"},
             "Condition": {"StringEquals": {"sts:ExternalId": "vmimport"}},
@@ -100,11 +127,19 @@ impl Import<'_> {
             {"Effect": "Allow", "Action": ["ec2:CopySnapshot", "ec2:Describe*", "ec2:ModifySnapshotAttribute"], "Resource": "*"},
         ]});
         let iam = |action| Query::new(Service::Iam, action).with("RoleName", ROLE);
-        match client.query(&iam("CreateRole").with("AssumeRolePolicyDocument", trust), |_| ()).await {
+        match client
+            .query(
+                &iam("CreateRole").with("AssumeRolePolicyDocument", trust),
+                |_| (),
+            )
+            .await
+        {
             Err(error) if error.code != "EntityAlreadyExists" => return Err(error.into()),
             _ => {}
         }
-        let call = iam("PutRolePolicy").with("PolicyName", "postern").with("PolicyDocument", policy);
+        let call = iam("PutRolePolicy")
+            .with("PolicyName", "postern")
+            .with("PolicyDocument", policy);
         Ok(client.query(&call, |_| ()).await?)
     }
 
@@ -118,10 +153,21 @@ impl Import<'_> {
             .with("DiskContainer.UserBucket.S3Key", key);
         let mut attempts = 0..20;
         loop {
-            match self.account.client.query(&call, |reply| reply.parse("importTaskId")).await {
+            match self
+                .account
+                .client
+                .query(&call, |reply| reply.parse("importTaskId"))
+                .await
+            {
                 // EC2 does not know a new role at once.
-                Err(error) if error.code == "InvalidParameter" && attempts.next().is_some() => sleep(PAUSE).await,
-                reply => return reply?.ok_or_else(|| Error::Unavailable("ec2:ImportSnapshot gave no task".into())),
+                Err(error) if error.code == "InvalidParameter" && attempts.next().is_some() => {
+                    sleep(PAUSE).await
+                }
+                reply => {
+                    return reply?.ok_or_else(|| {
+                        Error::Unavailable("ec2:ImportSnapshot gave no task".into())
+                    });
+                }
             }
         }
     }
@@ -130,11 +176,25 @@ impl Import<'_> {
     async fn wait_for(&self, id: &str) -> Result<String, Error> {
         let call = ec2("DescribeImportSnapshotTasks").with("ImportTaskId.1", id);
         loop {
-            let task = self.account.client.query(&call, tasks).await?.into_iter().next().unwrap_or_default();
+            let task = self
+                .account
+                .client
+                .query(&call, tasks)
+                .await?
+                .into_iter()
+                .next()
+                .unwrap_or_default();
             match (task.status.as_str(), task.snapshot) {
                 ("completed", Some(snapshot)) => return Ok(snapshot),
-                ("active" | "", _) => (self.progress)(&format!("importing: {}% {}", task.percent, task.message)),
-                _ => return Err(Error::Unavailable(format!("the import {id} failed: {}", task.message))),
+                ("active" | "", _) => {
+                    (self.progress)(&format!("importing: {}% {}", task.percent, task.message))
+                }
+                _ => {
+                    return Err(Error::Unavailable(format!(
+                        "the import {id} failed: {}",
+                        task.message
+                    )));
+                }
             }
             sleep(PAUSE).await;
         }
@@ -147,14 +207,25 @@ impl Import<'_> {
             .with("Architecture", if self.is_arm { "arm64" } else { "x86_64" })
             .with("VirtualizationType", "hvm")
             .with("EnaSupport", true)
-            .with("BootMode", if self.is_arm { "uefi" } else { "uefi-preferred" })
+            .with(
+                "BootMode",
+                if self.is_arm {
+                    "uefi"
+                } else {
+                    "uefi-preferred"
+                },
+            )
             .with("ImdsSupport", "v2.0")
             .with("RootDeviceName", DEVICE)
             .with("BlockDeviceMapping.1.DeviceName", DEVICE)
             .with("BlockDeviceMapping.1.Ebs.SnapshotId", snapshot)
             .with("BlockDeviceMapping.1.Ebs.VolumeType", "gp3")
             .with("BlockDeviceMapping.1.Ebs.DeleteOnTermination", true);
-        let image = self.account.client.query(&call, |reply| reply.parse("imageId")).await?;
+        let image = self
+            .account
+            .client
+            .query(&call, |reply| reply.parse("imageId"))
+            .await?;
         image.ok_or_else(|| Error::Unavailable("ec2:RegisterImage gave no image".into()))
     }
 }
@@ -168,8 +239,12 @@ fn tasks(page: Xml<'_>) -> Vec<Task> {
         id: found.parse("importTaskId").unwrap_or_default(),
         description: found.parse("description").unwrap_or_default(),
         status: found.parse("snapshotTaskDetail/status").unwrap_or_default(),
-        message: found.parse("snapshotTaskDetail/statusMessage").unwrap_or_default(),
-        percent: found.parse("snapshotTaskDetail/progress").unwrap_or_default(),
+        message: found
+            .parse("snapshotTaskDetail/statusMessage")
+            .unwrap_or_default(),
+        percent: found
+            .parse("snapshotTaskDetail/progress")
+            .unwrap_or_default(),
         snapshot: found.parse("snapshotTaskDetail/snapshotId"),
     };
     page.items("importSnapshotTaskSet").map(task).collect()

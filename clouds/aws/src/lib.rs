@@ -51,12 +51,24 @@ struct Access {
 
 impl Access {
     fn to(scope: &Scope) -> Self {
-        let arn = |role| format!("arn:{}:iam::{}:role/{role}", aws_partition(&scope.region), scope.account);
-        Self { region: scope.region.clone(), role: scope.role.as_ref().map(arn) }
+        let arn = |role| {
+            format!(
+                "arn:{}:iam::{}:role/{role}",
+                aws_partition(&scope.region),
+                scope.account
+            )
+        };
+        Self {
+            region: scope.region.clone(),
+            role: scope.role.as_ref().map(arn),
+        }
     }
 
     fn as_the_hub(region: &str) -> Self {
-        Self { region: region.into(), role: None }
+        Self {
+            region: region.into(),
+            role: None,
+        }
     }
 }
 
@@ -72,11 +84,17 @@ impl Aws {
         if let Some(clients) = known.get(access) {
             return Ok(clients.clone());
         }
-        let loader =
-            || loader(&access.region).timeout_config(TimeoutConfig::builder().operation_timeout(TIMEOUT).build());
+        let loader = || {
+            loader(&access.region)
+                .timeout_config(TimeoutConfig::builder().operation_timeout(TIMEOUT).build())
+        };
         let mut config = loader().load().await;
         if let Some(role) = &access.role {
-            let role = AssumeRoleProvider::builder(role).session_name("postern-hub").configure(&config).build().await;
+            let role = AssumeRoleProvider::builder(role)
+                .session_name("postern-hub")
+                .configure(&config)
+                .build()
+                .await;
             config = loader().credentials_provider(role).load().await;
         }
         let client = client::Client::new(&config)?;
@@ -91,8 +109,12 @@ impl Aws {
 }
 
 fn loader(region: &str) -> ConfigLoader {
-    let client = aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring)).build_https();
-    let limits = TimeoutConfig::builder().read_timeout(LONGEST_SILENCE).build();
+    let client = aws_smithy_http_client::Builder::new()
+        .tls_provider(Provider::Rustls(CryptoMode::Ring))
+        .build_https();
+    let limits = TimeoutConfig::builder()
+        .read_timeout(LONGEST_SILENCE)
+        .build();
     aws_config::defaults(BehaviorVersion::latest())
         .region(Region::new(region.to_owned()))
         .http_client(client)
@@ -105,7 +127,11 @@ fn failed<E: ProvideErrorMetadata + std::error::Error>(call: &str) -> impl FnOnc
         let words: Vec<&str> = cause.code().into_iter().chain(cause.message()).collect();
         Error::Unavailable(format!(
             "{call} failed: {}",
-            if words.is_empty() { root_cause(&cause) } else { words.join(": ") }
+            if words.is_empty() {
+                root_cause(&cause)
+            } else {
+                words.join(": ")
+            }
         ))
     }
 }

@@ -43,7 +43,13 @@ pub trait Cloud: Send + Sync {
     async fn groups(&self, scope: &Scope) -> Result<Vec<Group>>;
 
     /// Deletes an instance. Unless its group is to `shrink`, the group launches another. It is safe to repeat.
-    async fn remove(&self, scope: &Scope, group: &GroupName, id: &InstanceId, shrink: bool) -> Result<()>;
+    async fn remove(
+        &self,
+        scope: &Scope,
+        group: &GroupName,
+        id: &InstanceId,
+        shrink: bool,
+    ) -> Result<()>;
 
     /// `None` for a cloud whose groups do not wait for anyone.
     fn hooks(&self) -> Option<&dyn LifecycleHooks>;

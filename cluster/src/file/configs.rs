@@ -10,8 +10,14 @@ use crate::machine::as_text;
 use crate::{Cluster, Role};
 
 /// Adds the patches and manifests to `cluster`, and the ranges that its configs then give to pods and services.
-pub fn add_to(cluster: &mut Cluster, root: &Node, includer: &mut Includer<'_, '_>) -> Result<(), Error> {
-    let Some(talos) = &mut cluster.talos else { return Ok(()) };
+pub fn add_to(
+    cluster: &mut Cluster,
+    root: &Node,
+    includer: &mut Includer<'_, '_>,
+) -> Result<(), Error> {
+    let Some(talos) = &mut cluster.talos else {
+        return Ok(());
+    };
     let shared = includer.patches(root)?;
     talos.patches = shared.iter().map(|patch| patch.stored.clone()).collect();
     talos.manifests = includer.manifests(root)?;
@@ -27,21 +33,27 @@ pub fn add_to(cluster: &mut Cluster, root: &Node, includer: &mut Includer<'_, '_
         let mut machines = vec![(node, None, Vec::new())];
         for (position, named) in list(node, "nodes").iter().enumerate() {
             let patches = includer.patches(named)?;
-            cluster.pools[index].nodes[position].patches = patches.iter().map(|patch| patch.stored.clone()).collect();
+            cluster.pools[index].nodes[position].patches =
+                patches.iter().map(|patch| patch.stored.clone()).collect();
             machines.push((named, Some(position), patches));
         }
         for (at, position, patches) in machines {
             let pool = &cluster.pools[index];
             let named = position.map(|position| &pool.nodes[position]);
-            let mut config = cluster.example_base(pool, named, &secrets, None).map_err(|why| at.error(why))?;
+            let mut config = cluster
+                .example_base(pool, named, &secrets, None)
+                .map_err(|why| at.error(why))?;
             for patch in shared.iter().chain(&own).chain(&patches) {
-                let whose =
-                    |fault: Error| Error { message: format!("{} (for {})", fault.message, pool.title(named)), ..fault };
+                let whose = |fault: Error| Error {
+                    message: format!("{} (for {})", fault.message, pool.title(named)),
+                    ..fault
+                };
                 patch.apply(&mut config).map_err(whose)?;
             }
             as_text(&config, pool, named).map_err(|why| at.error(why))?;
             subnets.extend(
-                subnets_of(&config).map_err(|fault| at.error(format!("after its patches, {}", fault.message)))?,
+                subnets_of(&config)
+                    .map_err(|fault| at.error(format!("after its patches, {}", fault.message)))?,
             );
         }
     }
@@ -54,9 +66,14 @@ pub fn add_to(cluster: &mut Cluster, root: &Node, includer: &mut Includer<'_, '_
 
 /// The IPv4 ranges of pods and services. Where a list is unset or empty, Talos takes its usual one.
 fn subnets_of(config: &[Node]) -> Result<Vec<Ipv4Net>, Error> {
-    let network = config.iter().find_map(|document| document.get("cluster")?.get("network"));
+    let network = config
+        .iter()
+        .find_map(|document| document.get("cluster")?.get("network"));
     let mut subnets = Vec::new();
-    for (key, usual) in ["podSubnets", "serviceSubnets"].into_iter().zip(crate::spec::default_subnets()) {
+    for (key, usual) in ["podSubnets", "serviceSubnets"]
+        .into_iter()
+        .zip(crate::spec::default_subnets())
+    {
         let items = network.map_or(&[][..], |network| list(network, key));
         if items.is_empty() {
             subnets.push(usual);

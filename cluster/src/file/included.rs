@@ -28,7 +28,10 @@ pub struct ReadPatch {
 
 impl<'a, 'b> Includer<'a, 'b> {
     pub fn new(load: &'a mut Loader<'b>, own_size: usize) -> Self {
-        Self { load, left: Allowance(SIZE_LIMIT.saturating_sub(own_size)) }
+        Self {
+            load,
+            left: Allowance(SIZE_LIMIT.saturating_sub(own_size)),
+        }
     }
 
     /// Each item of `owner`'s `patches` is a path, a patch in place, or a patch as text.
@@ -38,7 +41,10 @@ impl<'a, 'b> Includer<'a, 'b> {
             match &item.value {
                 Value::Scalar { text, .. } if text.contains('\n') => {
                     let fault = |fault: Error| item.error(format!("in this patch, {fault}"));
-                    let documents = yaml::parse(text).map_err(fault)?.into_iter().map(|node| node.on_line(item.line));
+                    let documents = yaml::parse(text)
+                        .map_err(fault)?
+                        .into_iter()
+                        .map(|node| node.on_line(item.line));
                     patches.push(self.patch(item, None, documents.collect(), text.len())?);
                 }
                 Value::Scalar { .. } => {
@@ -60,12 +66,25 @@ impl<'a, 'b> Includer<'a, 'b> {
         for item in list(root, "manifests") {
             for Included { name: file, text } in self.files(item)? {
                 let documents = documents_of(&file, yaml::parse_within(&text, &mut self.left))?;
-                let is_object =
-                    |document: &Node| document.required("apiVersion").and(document.required("kind")).map(drop);
-                documents.iter().try_for_each(is_object).map_err(|fault| fault.within(&file))?;
-                let name = std::path::Path::new(&file).file_stem().unwrap_or_default().to_string_lossy().into_owned();
+                let is_object = |document: &Node| {
+                    document
+                        .required("apiVersion")
+                        .and(document.required("kind"))
+                        .map(drop)
+                };
+                documents
+                    .iter()
+                    .try_for_each(is_object)
+                    .map_err(|fault| fault.within(&file))?;
+                let name = std::path::Path::new(&file)
+                    .file_stem()
+                    .unwrap_or_default()
+                    .to_string_lossy()
+                    .into_owned();
                 if !names.insert(name.clone()) {
-                    return Err(item.error(format!("two manifests are named {name:?}; rename the file {file}")));
+                    return Err(item.error(format!(
+                        "two manifests are named {name:?}; rename the file {file}"
+                    )));
                 }
                 manifests.push(Included { name, text });
             }
@@ -82,9 +101,18 @@ impl<'a, 'b> Includer<'a, 'b> {
         documents: Vec<Node>,
         counted: usize,
     ) -> Result<ReadPatch, Error> {
-        let text = yaml::emit_within(&documents, self.left.0 + counted).ok_or_else(|| too_large(item))?;
-        let stored = Included { name: file.clone().unwrap_or("in place".into()), text };
-        self.count(item, stored.text.len().saturating_sub(counted)).map(|()| ReadPatch { file, documents, stored })
+        let text =
+            yaml::emit_within(&documents, self.left.0 + counted).ok_or_else(|| too_large(item))?;
+        let stored = Included {
+            name: file.clone().unwrap_or("in place".into()),
+            text,
+        };
+        self.count(item, stored.text.len().saturating_sub(counted))
+            .map(|()| ReadPatch {
+                file,
+                documents,
+                stored,
+            })
     }
 
     fn files(&mut self, item: &Node) -> Result<Vec<Included>, Error> {
@@ -95,17 +123,24 @@ impl<'a, 'b> Includer<'a, 'b> {
             return Err(item.error("this item is empty; name a file or a folder, or take it out"));
         }
         let files = (self.load)(path).map_err(|why| item.error(why))?;
-        self.count(item, files.iter().map(|file| file.text.len()).sum()).map(|()| files)
+        self.count(item, files.iter().map(|file| file.text.len()).sum())
+            .map(|()| files)
     }
 
     fn count(&mut self, item: &Node, size: usize) -> Result<(), Error> {
-        self.left.0 = self.left.0.checked_sub(size).ok_or_else(|| too_large(item))?;
+        self.left.0 = self
+            .left
+            .0
+            .checked_sub(size)
+            .ok_or_else(|| too_large(item))?;
         Ok(())
     }
 }
 
 fn too_large(item: &Node) -> Error {
-    item.error("with this the cluster file, its patches and its manifests are over the limit of 16 MiB")
+    item.error(
+        "with this the cluster file, its patches and its manifests are over the limit of 16 MiB",
+    )
 }
 
 impl ReadPatch {
@@ -121,7 +156,11 @@ impl ReadPatch {
 /// An empty file is what a failed `helm template >` leaves.
 fn documents_of(file: &str, parsed: Result<Vec<Node>, Error>) -> Result<Vec<Node>, Error> {
     let is_some = |documents: Vec<Node>| {
-        if documents.is_empty() { Err(Error::new(1, "the file is empty")) } else { Ok(documents) }
+        if documents.is_empty() {
+            Err(Error::new(1, "the file is empty"))
+        } else {
+            Ok(documents)
+        }
     };
     parsed.and_then(is_some).map_err(|fault| fault.within(file))
 }

@@ -14,9 +14,25 @@ use crate::{Aws, Cluster, Group, Infra, Role, WayOut, overlap};
 const DEFAULT_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 20, 0, 0), 16);
 
 /// Reads `section`, and writes into `root` what follows from it, as if the file had said so there.
-pub fn expand(root: &mut Node, section: &Node, cluster: &str, aws: Option<&Aws>) -> Result<Infra, Error> {
-    section.only_keys(&["zones", "range", "image", "instanceTypes", "pools", "egress", "ingress", "routes"])?;
-    let aws = aws.ok_or_else(|| section.error("`infra` needs the `aws` section, with `account` and `region`"))?;
+pub fn expand(
+    root: &mut Node,
+    section: &Node,
+    cluster: &str,
+    aws: Option<&Aws>,
+) -> Result<Infra, Error> {
+    section.only_keys(&[
+        "zones",
+        "range",
+        "image",
+        "instanceTypes",
+        "pools",
+        "egress",
+        "ingress",
+        "routes",
+    ])?;
+    let aws = aws.ok_or_else(|| {
+        section.error("`infra` needs the `aws` section, with `account` and `region`")
+    })?;
     for path in ["endpoint", "endpointAddresses", "network.nodes"] {
         if let Some(node) = root.at(path) {
             return Err(node.error(format!("`{path}` follows from `infra`; leave it out")));
@@ -31,18 +47,46 @@ pub fn expand(root: &mut Node, section: &Node, cluster: &str, aws: Option<&Aws>)
         zones: zones(section.required("zones")?, &aws.region)?,
         range: section.get("range").map_or(Ok(DEFAULT_RANGE), vpc_range)?,
         image: id(section.required("image")?, &["ami-"])?,
-        egress: section.get("egress").map_or(Ok(WayOut::Tunnel), |node| node.choice(&WayOut::NAMES))?,
+        egress: section
+            .get("egress")
+            .map_or(Ok(WayOut::Tunnel), |node| node.choice(&WayOut::NAMES))?,
         groups: groups(root, section, cluster)?,
-        ingress: entries(section, "ingress")?.iter().map(ingress).collect::<Result<_, _>>()?,
-        routes: entries(section, "routes")?.iter().map(route).collect::<Result<_, _>>()?,
+        ingress: entries(section, "ingress")?
+            .iter()
+            .map(ingress)
+            .collect::<Result<_, _>>()?,
+        routes: entries(section, "routes")?
+            .iter()
+            .map(route)
+            .collect::<Result<_, _>>()?,
     };
 
     let line = section.get("range").unwrap_or(section).line;
-    fill(root, "endpoint", json!(format!("https://api.{cluster}.internal:6443")), line)?;
-    fill(root, "endpointAddresses", json!(infra.endpoint_addresses()), line)?;
-    fill(fill(root, "network", json!({}), line)?, "nodes", json!(infra.range), line)?;
+    fill(
+        root,
+        "endpoint",
+        json!(format!("https://api.{cluster}.internal:6443")),
+        line,
+    )?;
+    fill(
+        root,
+        "endpointAddresses",
+        json!(infra.endpoint_addresses()),
+        line,
+    )?;
+    fill(
+        fill(root, "network", json!({}), line)?,
+        "nodes",
+        json!(infra.range),
+        line,
+    )?;
     if infra.egress != WayOut::Tunnel {
-        fill(fill(root, "egress", json!({}), line)?, "mode", json!("bypass"), line)?;
+        fill(
+            fill(root, "egress", json!({}), line)?,
+            "mode",
+            json!("bypass"),
+            line,
+        )?;
     }
     Ok(infra)
 }
@@ -54,27 +98,57 @@ pub fn check(cluster: &Cluster, infra: &Infra, section: &Node) -> Result<(), Err
         let why = "`egress.mode` is `bypass` if and only if `infra.egress` is `nat` or `public`";
         return Err(at("egress").error(why));
     }
-    let subnets = cluster.talos.iter().flat_map(|talos| &talos.subnets).map(|range| (range, "for pods or services"));
-    let direct = cluster.network.direct.iter().map(|range| (range, "in `network.direct`"));
-    if let Some((other, whose)) = subnets.chain(direct).find(|(other, _)| overlap(infra.range, **other)) {
-        return Err(at("range").error(format!("the range {} overlaps {other}, which is {whose}", infra.range)));
+    let subnets = cluster
+        .talos
+        .iter()
+        .flat_map(|talos| &talos.subnets)
+        .map(|range| (range, "for pods or services"));
+    let direct = cluster
+        .network
+        .direct
+        .iter()
+        .map(|range| (range, "in `network.direct`"));
+    if let Some((other, whose)) = subnets
+        .chain(direct)
+        .find(|(other, _)| overlap(infra.range, **other))
+    {
+        return Err(at("range").error(format!(
+            "the range {} overlaps {other}, which is {whose}",
+            infra.range
+        )));
     }
-    match infra.routes.keys().find(|range| !cluster.network.direct.contains(range)) {
-        Some(range) => Err(at("routes").error(format!("{range} has a route, so it must be in `network.direct` too"))),
+    match infra
+        .routes
+        .keys()
+        .find(|range| !cluster.network.direct.contains(range))
+    {
+        Some(range) => Err(at("routes").error(format!(
+            "{range} has a route, so it must be in `network.direct` too"
+        ))),
         None => Ok(()),
     }
 }
 
 /// The value of `key` in `map`, which is `value` unless it has one.
-fn fill<'a>(map: &'a mut Node, key: &str, value: serde_json::Value, line: usize) -> Result<&'a mut Node, Error> {
+fn fill<'a>(
+    map: &'a mut Node,
+    key: &str,
+    value: serde_json::Value,
+    line: usize,
+) -> Result<&'a mut Node, Error> {
     map.entries()?;
     if map.get(key).is_none()
         && let Value::Map(entries) = &mut map.value
     {
         entries.retain(|entry| entry.key != key);
-        entries.push(Entry { key: key.into(), line, node: Node::from(value).on_line(line) });
+        entries.push(Entry {
+            key: key.into(),
+            line,
+            node: Node::from(value).on_line(line),
+        });
     }
-    map.get_mut(key).ok_or_else(|| Error::new(line, format!("`{key}` is missing")))
+    map.get_mut(key)
+        .ok_or_else(|| Error::new(line, format!("`{key}` is missing")))
 }
 
 fn entries<'a>(section: &'a Node, key: &str) -> Result<&'a [Entry], Error> {
@@ -87,7 +161,9 @@ fn zones(node: &Node, region: &str) -> Result<Vec<String>, Error> {
         let text = item.text()?.to_ascii_lowercase();
         let letter = text.strip_prefix(region).unwrap_or(&text);
         if letter.len() != 1 || !Infra::ZONE_LETTERS.contains(letter) {
-            return Err(item.error(format!("{text:?} is not a zone of {region}; write {region}a, or only its letter")));
+            return Err(item.error(format!(
+                "{text:?} is not a zone of {region}; write {region}a, or only its letter"
+            )));
         }
         if !zones.insert(format!("{region}{letter}")) {
             return Err(item.error(format!("zone {region}{letter} is named twice")));
@@ -102,7 +178,12 @@ fn zones(node: &Node, region: &str) -> Result<Vec<String>, Error> {
 
 fn vpc_range(node: &Node) -> Result<Ipv4Net, Error> {
     match range(node)? {
-        range if (16..=20).contains(&range.prefix_len()) && matches!(scope(range), Scope::Private(_)) => Ok(range),
+        range
+            if (16..=20).contains(&range.prefix_len())
+                && matches!(scope(range), Scope::Private(_)) =>
+        {
+            Ok(range)
+        }
         range => Err(node.error(format!("{range} is not a private range from /16 to /20"))),
     }
 }
@@ -111,37 +192,73 @@ fn vpc_range(node: &Node) -> Result<Ipv4Net, Error> {
 fn id(node: &Node, kinds: &[&str]) -> Result<String, Error> {
     let text = node.text()?;
     let digits = kinds.iter().find_map(|kind| text.strip_prefix(kind));
-    match digits.is_some_and(|digits| digits.len() >= 8 && digits.bytes().all(|digit| digit.is_ascii_hexdigit())) {
+    match digits.is_some_and(|digits| {
+        digits.len() >= 8 && digits.bytes().all(|digit| digit.is_ascii_hexdigit())
+    }) {
         true => Ok(text.to_ascii_lowercase()),
-        false => Err(node.error(format!("{text:?} is not an id like {}0123456789abcdef0", kinds[0]))),
+        false => Err(node.error(format!(
+            "{text:?} is not an id like {}0123456789abcdef0",
+            kinds[0]
+        ))),
     }
 }
 
 /// Gives an `asg` to each Talos pool that has no machines of its own.
-fn groups(root: &mut Node, section: &Node, cluster: &str) -> Result<BTreeMap<String, Group>, Error> {
-    let default_types = section.get("instanceTypes").map(instance_types).transpose()?;
+fn groups(
+    root: &mut Node,
+    section: &Node,
+    cluster: &str,
+) -> Result<BTreeMap<String, Group>, Error> {
+    let default_types = section
+        .get("instanceTypes")
+        .map(instance_types)
+        .transpose()?;
     let mut groups = BTreeMap::new();
     let mut roles = BTreeMap::new();
     let pools = match root.get_mut("pools") {
-        Some(Node { value: Value::List(pools), .. }) => &mut pools[..],
+        Some(Node {
+            value: Value::List(pools),
+            ..
+        }) => &mut pools[..],
         one => one.map(std::slice::from_mut).unwrap_or_default(),
     };
     for pool in pools {
         let name = super::name(pool.required("name")?)?;
         let role = pool.required("role")?.choice(&Role::NAMES)?;
         if role != Role::Host && pool.get("asg").is_none() && list(pool, "nodes").is_empty() {
-            fill(pool, "asg", json!(Infra::group_name(cluster, &name)), pool.line)?;
-            groups.insert(name.clone(), Group { instance_types: default_types.clone(), ..Group::default() });
+            fill(
+                pool,
+                "asg",
+                json!(Infra::group_name(cluster, &name)),
+                pool.line,
+            )?;
+            groups.insert(
+                name.clone(),
+                Group {
+                    instance_types: default_types.clone(),
+                    ..Group::default()
+                },
+            );
             roles.insert(name, role);
         }
     }
-    if roles.values().filter(|role| **role == Role::ControlPlane).count() != 1 {
-        return Err(section.error("`infra` needs exactly one controlplane pool that has no `asg` and no `nodes`"));
+    if roles
+        .values()
+        .filter(|role| **role == Role::ControlPlane)
+        .count()
+        != 1
+    {
+        return Err(section.error(
+            "`infra` needs exactly one controlplane pool that has no `asg` and no `nodes`",
+        ));
     }
     for Entry { key, line, node } in entries(section, "pools")? {
         let Some(role) = roles.get(key) else {
             let names: Vec<&str> = roles.keys().map(String::as_str).collect();
-            return Err(Error::new(*line, format!("no pool {key:?} gets a group; {}", nearest(key, &names))));
+            return Err(Error::new(
+                *line,
+                format!("no pool {key:?} gets a group; {}", nearest(key, &names)),
+            ));
         };
         if !node.is_null() {
             groups.insert(key.clone(), group(node, *role, default_types.clone())?);
@@ -153,22 +270,38 @@ fn groups(root: &mut Node, section: &Node, cluster: &str) -> Result<BTreeMap<Str
 fn group(node: &Node, role: Role, default_types: Option<Vec<String>>) -> Result<Group, Error> {
     node.only_keys(&["size", "instanceTypes", "spot", "diskSize", "image"])?;
     let disk_size = |node: &Node| {
-        let number = node.text()?.trim_end_matches(['G', 'i', 'B', ' ']).parse().ok();
+        let number = node
+            .text()?
+            .trim_end_matches(['G', 'i', 'B', ' '])
+            .parse()
+            .ok();
         number
             .filter(|size| (20..=16_384).contains(size))
             .ok_or_else(|| node.error("`diskSize` is from 20 to 16384, in GiB"))
     };
     let group = Group {
         size: node.get("size").map(size).transpose()?,
-        instance_types: node.get("instanceTypes").map(instance_types).transpose()?.or(default_types),
+        instance_types: node
+            .get("instanceTypes")
+            .map(instance_types)
+            .transpose()?
+            .or(default_types),
         spot: node.get("spot").map_or(Ok(false), Node::boolean)?,
         disk_size: node.get("diskSize").map(disk_size).transpose()?,
-        image: node.get("image").map(|node| id(node, &["ami-"])).transpose()?,
+        image: node
+            .get("image")
+            .map(|node| id(node, &["ami-"]))
+            .transpose()?,
     };
     match group {
         _ if role != Role::ControlPlane => Ok(group),
-        Group { spot: true, .. } => Err(node.required("spot")?.error("control planes cannot be Spot instances")),
-        Group { size: Some((min, max)), .. } if min != max || ![1, 3, 5, 7].contains(&min) => {
+        Group { spot: true, .. } => Err(node
+            .required("spot")?
+            .error("control planes cannot be Spot instances")),
+        Group {
+            size: Some((min, max)),
+            ..
+        } if min != max || ![1, 3, 5, 7].contains(&min) => {
             let why = "there are 1, 3, 5 or 7 control planes: an even number survives no more failures than one fewer";
             Err(node.required("size")?.error(why))
         }
@@ -178,21 +311,28 @@ fn group(node: &Node, role: Role, default_types: Option<Vec<String>>) -> Result<
 
 fn size(node: &Node) -> Result<(u32, u32), Error> {
     if node.text().is_ok() {
-        return node.parse("a number, or {min: 2, max: 10}").map(|size| (size, size));
+        return node
+            .parse("a number, or {min: 2, max: 10}")
+            .map(|size| (size, size));
     }
     node.only_keys(&["min", "max"])?;
     let min = node.required("min")?.parse("a number")?;
     let max = node.required("max")?.parse("a number")?;
-    if min <= max { Ok((min, max)) } else { Err(node.error("`min` is above `max`")) }
+    if min <= max {
+        Ok((min, max))
+    } else {
+        Err(node.error("`min` is above `max`"))
+    }
 }
 
 fn instance_types(node: &Node) -> Result<Vec<String>, Error> {
     let one = |item: &Node| {
         let text = item.text()?.to_ascii_lowercase();
-        match text
-            .split_once('.')
-            .is_some_and(|(family, size)| [family, size].iter().all(|part| super::check_name(part).is_ok()))
-        {
+        match text.split_once('.').is_some_and(|(family, size)| {
+            [family, size]
+                .iter()
+                .all(|part| super::check_name(part).is_ok())
+        }) {
             true => Ok(text),
             false => Err(item.error(format!("{text:?} is not an instance type like m6i.large"))),
         }
@@ -204,16 +344,24 @@ fn instance_types(node: &Node) -> Result<Vec<String>, Error> {
 }
 
 fn ingress(Entry { key, line, node }: &Entry) -> Result<(u16, u16), Error> {
-    let port =
-        key.parse().ok().filter(|port| *port > 0).ok_or_else(|| Error::new(*line, format!("{key:?} is not a port")))?;
+    let port = key
+        .parse()
+        .ok()
+        .filter(|port| *port > 0)
+        .ok_or_else(|| Error::new(*line, format!("{key:?} is not a port")))?;
     match node.parse("a node port")? {
         node_port @ 30_000..=32_767 => Ok((port, node_port)),
-        other => Err(node.error(format!("{other} is not a node port, which is from 30000 to 32767"))),
+        other => Err(node.error(format!(
+            "{other} is not a node port, which is from 30000 to 32767"
+        ))),
     }
 }
 
 fn route(Entry { key, line, node }: &Entry) -> Result<(Ipv4Net, String), Error> {
-    Ok((range(&Node::from(json!(key)).on_line(*line))?, id(node, &["tgw-", "pcx-"])?))
+    Ok((
+        range(&Node::from(json!(key)).on_line(*line))?,
+        id(node, &["tgw-", "pcx-"])?,
+    ))
 }
 
 #[cfg(test)]
@@ -243,35 +391,103 @@ infra:
             "pool workers: worker, approval auto, asg postern.prod.workers",
             "egress.mode: enforce",
         ] {
-            assert!(lines.iter().any(|found| found == line), "{line}: {lines:#?}");
+            assert!(
+                lines.iter().any(|found| found == line),
+                "{line}: {lines:#?}"
+            );
         }
-        assert!(read(&format!("{FILE}  egress: nat")).unwrap().settings().contains(&"egress.mode: bypass".into()));
+        assert!(
+            read(&format!("{FILE}  egress: nat"))
+                .unwrap()
+                .settings()
+                .contains(&"egress.mode: bypass".into())
+        );
     }
 
     #[test]
     fn a_mistake_in_it_is_refused_with_its_line() {
         for (from, to, message) in [
-            ("size: 3", "size: 2", "line 9: there are 1, 3, 5 or 7 control planes"),
-            ("size: 3", "size: {min: 1, max: 3}", "line 9: there are 1, 3, 5 or 7"),
-            ("size: 3", "spot: true", "line 9: control planes cannot be Spot"),
-            ("size: 3", "instanceTypes: '${file(\"a\")}.large'", "is not an instance type"),
-            ("control:", "contorl:", "line 9: no pool \"contorl\" gets a group; did you mean `control`?"),
-            ("eu-west-1a", "us-east-1a", "line 6: \"us-east-1a\" is not a zone of eu-west-1"),
+            (
+                "size: 3",
+                "size: 2",
+                "line 9: there are 1, 3, 5 or 7 control planes",
+            ),
+            (
+                "size: 3",
+                "size: {min: 1, max: 3}",
+                "line 9: there are 1, 3, 5 or 7",
+            ),
+            (
+                "size: 3",
+                "spot: true",
+                "line 9: control planes cannot be Spot",
+            ),
+            (
+                "size: 3",
+                "instanceTypes: '${file(\"a\")}.large'",
+                "is not an instance type",
+            ),
+            (
+                "control:",
+                "contorl:",
+                "line 9: no pool \"contorl\" gets a group; did you mean `control`?",
+            ),
+            (
+                "eu-west-1a",
+                "us-east-1a",
+                "line 6: \"us-east-1a\" is not a zone of eu-west-1",
+            ),
             ("eu-west-1a", "C", "line 6: zone eu-west-1c is named twice"),
-            ("10.30.0.0/16", "10.30.0.0/24", "line 8: 10.30.0.0/24 is not a private range from /16 to /20"),
-            ("10.30.0.0/16", "10.100.0.0/16", "line 8: nodes cannot live in 10.100.0.0/16"),
+            (
+                "10.30.0.0/16",
+                "10.30.0.0/24",
+                "line 8: 10.30.0.0/24 is not a private range from /16 to /20",
+            ),
+            (
+                "10.30.0.0/16",
+                "10.100.0.0/16",
+                "line 8: nodes cannot live in 10.100.0.0/16",
+            ),
             (
                 "infra:",
                 "network: {direct: 10.30.5.0/24}\ninfra:",
                 "line 9: the range 10.30.0.0/16 overlaps 10.30.5.0/24",
             ),
-            ("infra:", "network: {direct: 0.0.0.0/0}\ninfra:", "overlaps 0.0.0.0/0"),
-            ("infra:", "endpoint: https://a.example\ninfra:", "line 5: `endpoint` follows from `infra`"),
-            ("infra:", "egress: {mode: bypass}\ninfra:", "`egress.mode` is `bypass` if and only if"),
-            ("infra:", "pools: {name: a, role: worker}\ninfra:", "exactly one controlplane pool"),
-            ("  range:", "  ingress: {443: 8443}\n  range:", "line 8: 8443 is not a node port"),
-            ("  range:", "  routes: {10.50.0.0/24: tgw-01234567}\n  range:", "must be in `network.direct` too"),
-            ("ami-0123456789abcdef0", "talos", "line 7: \"talos\" is not an id like ami-"),
+            (
+                "infra:",
+                "network: {direct: 0.0.0.0/0}\ninfra:",
+                "overlaps 0.0.0.0/0",
+            ),
+            (
+                "infra:",
+                "endpoint: https://a.example\ninfra:",
+                "line 5: `endpoint` follows from `infra`",
+            ),
+            (
+                "infra:",
+                "egress: {mode: bypass}\ninfra:",
+                "`egress.mode` is `bypass` if and only if",
+            ),
+            (
+                "infra:",
+                "pools: {name: a, role: worker}\ninfra:",
+                "exactly one controlplane pool",
+            ),
+            (
+                "  range:",
+                "  ingress: {443: 8443}\n  range:",
+                "line 8: 8443 is not a node port",
+            ),
+            (
+                "  range:",
+                "  routes: {10.50.0.0/24: tgw-01234567}\n  range:",
+                "must be in `network.direct` too",
+            ),
+            (
+                "ami-0123456789abcdef0",
+                "talos",
+                "line 7: \"talos\" is not an id like ami-",
+            ),
         ] {
             let error = read(&FILE.replace(from, to)).unwrap_err().to_string();
             assert!(error.contains(message), "{to}: {error}");

@@ -21,25 +21,48 @@ use self::included::Includer;
 pub use self::included::Loader;
 use crate::{Aws, Backups, Cluster, EgressSection, Network, Role, RolloutSettings, Talos};
 
-const TALOS_KEYS: [&str; 8] =
-    ["talos", "kubernetes", "endpoint", "endpointAddresses", "installImage", "patches", "manifests", "backups"];
+const TALOS_KEYS: [&str; 8] = [
+    "talos",
+    "kubernetes",
+    "endpoint",
+    "endpointAddresses",
+    "installImage",
+    "patches",
+    "manifests",
+    "backups",
+];
 
 /// Reads a file that names no other.
 pub fn read(text: &str) -> Result<Cluster, Error> {
-    read_with(text, &mut |path| Err(format!("there is no file {path:?} here")))
+    read_with(text, &mut |path| {
+        Err(format!("there is no file {path:?} here"))
+    })
 }
 
 pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
     let mut root = yaml::parse_one(text)?;
-    let keys = [&TALOS_KEYS[..], &["name", "network", "aws", "pools", "egress", "infra", "rollout"]].concat();
+    let keys = [
+        &TALOS_KEYS[..],
+        &[
+            "name", "network", "aws", "pools", "egress", "infra", "rollout",
+        ],
+    ]
+    .concat();
     root.only_keys(&keys)?;
 
     let name = name(root.required("name")?)?;
     let aws = root.get("aws").map(aws).transpose()?;
     let section = root.get("infra").cloned();
-    let infra = section.as_ref().map(|section| infra::expand(&mut root, section, &name, aws.as_ref())).transpose()?;
+    let infra = section
+        .as_ref()
+        .map(|section| infra::expand(&mut root, section, &name, aws.as_ref()))
+        .transpose()?;
     let pools = pools::read(root.required("pools")?, aws.is_some())?;
-    let network = root.get("network").map(network).transpose()?.unwrap_or_default();
+    let network = root
+        .get("network")
+        .map(network)
+        .transpose()?
+        .unwrap_or_default();
     let talos = if pools.iter().any(|pool| pool.role != Role::Host) {
         if network.nodes.is_empty() {
             return Err(root
@@ -48,18 +71,38 @@ pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
                 .error("Talos pools need `network.nodes`: where they live"));
         }
         Some(talos(&root)?)
-    } else if let Some((key, node)) = TALOS_KEYS.iter().find_map(|key| Some((key, list(&root, key).first()?))) {
-        return Err(
-            node.error(format!("`{key}` is for clusters with a controlplane or worker pool, and this has none"))
-        );
+    } else if let Some((key, node)) = TALOS_KEYS
+        .iter()
+        .find_map(|key| Some((key, list(&root, key).first()?)))
+    {
+        return Err(node.error(format!(
+            "`{key}` is for clusters with a controlplane or worker pool, and this has none"
+        )));
     } else {
         None
     };
 
-    let rollout = root.get("rollout").map(rollout_settings).transpose()?.unwrap_or_default();
-    let backups = root.get("backups").map(backups).transpose()?.unwrap_or_default();
-    let mut cluster =
-        Cluster { name, talos, network, aws, pools, egress: EgressSection::default(), rollout, infra, backups };
+    let rollout = root
+        .get("rollout")
+        .map(rollout_settings)
+        .transpose()?
+        .unwrap_or_default();
+    let backups = root
+        .get("backups")
+        .map(backups)
+        .transpose()?
+        .unwrap_or_default();
+    let mut cluster = Cluster {
+        name,
+        talos,
+        network,
+        aws,
+        pools,
+        egress: EgressSection::default(),
+        rollout,
+        infra,
+        backups,
+    };
     named::check_together(&cluster, list(&root, "pools"))?;
     cluster.egress = egress::read(root.get("egress"), &cluster)?;
     configs::add_to(&mut cluster, &root, &mut Includer::new(load, text.len()))?;
@@ -72,16 +115,22 @@ pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
 
 /// Names of clusters, pools and peers become host names and arguments, so they are DNS labels.
 pub fn check_name(name: &str) -> Result<(), String> {
-    let plain = name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+    let plain = name
+        .chars()
+        .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
     if plain && (1..=48).contains(&name.len()) && !name.starts_with('-') && !name.ends_with('-') {
         return Ok(());
     }
-    Err(format!("{name:?} is not a name: use up to 48 of a-z, 0-9 and inner hyphens"))
+    Err(format!(
+        "{name:?} is not a name: use up to 48 of a-z, 0-9 and inner hyphens"
+    ))
 }
 
 fn name(node: &Node) -> Result<String, Error> {
     let name = node.text()?;
-    check_name(name).map(|()| name.to_owned()).map_err(|message| node.error(message))
+    check_name(name)
+        .map(|()| name.to_owned())
+        .map_err(|message| node.error(message))
 }
 
 fn list<'a>(map: &'a Node, key: &str) -> &'a [Node] {
@@ -99,9 +148,16 @@ fn word(node: &Node, what: &str) -> Result<String, Error> {
 /// A range, or one address as a range.
 fn range(node: &Node) -> Result<Ipv4Net, Error> {
     let text = node.text()?;
-    match text.parse().or_else(|_| text.parse::<Ipv4Addr>().map(Ipv4Net::from)) {
+    match text
+        .parse()
+        .or_else(|_| text.parse::<Ipv4Addr>().map(Ipv4Net::from))
+    {
         Ok(range) if range == Ipv4Net::trunc(&range) => Ok(range),
-        Ok(range) => Err(node.error(format!("{range} is ambiguous; write {} or {}/32", range.trunc(), range.addr()))),
+        Ok(range) => Err(node.error(format!(
+            "{range} is ambiguous; write {} or {}/32",
+            range.trunc(),
+            range.addr()
+        ))),
         Err(_) => Err(node.error(format!("{text:?} is not an IPv4 range like 10.20.0.0/16"))),
     }
 }
@@ -109,7 +165,10 @@ fn range(node: &Node) -> Result<Ipv4Net, Error> {
 fn network(node: &Node) -> Result<Network, Error> {
     node.only_keys(&["nodes", "direct"])?;
     let ranges = |key: &str| list(node, key).iter().map(range).collect::<Result<_, _>>();
-    Ok(Network { nodes: ranges("nodes")?, direct: ranges("direct")? })
+    Ok(Network {
+        nodes: ranges("nodes")?,
+        direct: ranges("direct")?,
+    })
 }
 
 fn aws(node: &Node) -> Result<Aws, Error> {
@@ -119,29 +178,48 @@ fn aws(node: &Node) -> Result<Aws, Error> {
     // AWS's console shows an account as 1111-2222-3333.
     let account = account_node.text()?.replace('-', "");
     if account.len() != 12 || !account.bytes().all(|byte| byte.is_ascii_digit()) {
-        return Err(account_node.error(format!("{account:?} is not an AWS account: 12 digits, with any leading zeros")));
+        return Err(account_node.error(format!(
+            "{account:?} is not an AWS account: 12 digits, with any leading zeros"
+        )));
     }
     let region = region_node.text()?.to_ascii_lowercase();
-    if check_name(&region).is_err() || region.split('-').count() < 3 || !region.ends_with(|c: char| c.is_ascii_digit())
+    if check_name(&region).is_err()
+        || region.split('-').count() < 3
+        || !region.ends_with(|c: char| c.is_ascii_digit())
     {
         return Err(region_node.error(format!("{region:?} is not an AWS region like eu-west-1")));
     }
     let role = node.get("role").map(|at| {
         let text = at.text()?;
-        let name = text.split_once(&format!(":iam::{account}:role/")).map_or(text, |(_, name)| name);
-        match !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "+=,.@_-/".contains(c)) {
+        let name = text
+            .split_once(&format!(":iam::{account}:role/"))
+            .map_or(text, |(_, name)| name);
+        match !name.is_empty()
+            && name
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "+=,.@_-/".contains(c))
+        {
             true => Ok(name.to_owned()),
-            false => Err(at.error(format!("{text:?} is not the name or the ARN of a role in account {account}"))),
+            false => Err(at.error(format!(
+                "{text:?} is not the name or the ARN of a role in account {account}"
+            ))),
         }
     });
-    Ok(Aws { role: role.transpose()?, account, region })
+    Ok(Aws {
+        role: role.transpose()?,
+        account,
+        region,
+    })
 }
 
 fn rollout_settings(node: &Node) -> Result<RolloutSettings, Error> {
     node.only_keys(&["workers", "settle", "timeout", "drain"])?;
     let seconds = |key: &str, usual: i64| node.get(key).map_or(Ok(usual), |at| seconds(at, key));
     let usual = RolloutSettings::default();
-    let workers = node.get("workers").map(|at| at.parse::<NonZeroUsize>("a number of workers")).transpose()?;
+    let workers = node
+        .get("workers")
+        .map(|at| at.parse::<NonZeroUsize>("a number of workers"))
+        .transpose()?;
     let settle = seconds("settle", usual.settle)?;
     let timeout = seconds("timeout", usual.timeout)?;
     let skips_drains = node.text_at("drain") == Some("0s");
@@ -150,34 +228,50 @@ fn rollout_settings(node: &Node) -> Result<RolloutSettings, Error> {
             workers: workers.map_or(usual.workers, usize::from),
             settle,
             timeout,
-            drain: if skips_drains { 0 } else { seconds("drain", usual.drain)? },
+            drain: if skips_drains {
+                0
+            } else {
+                seconds("drain", usual.drain)?
+            },
         }),
-        false => Err(node.error(format!("`timeout` ({timeout}s) must be longer than `settle` ({settle}s)"))),
+        false => Err(node.error(format!(
+            "`timeout` ({timeout}s) must be longer than `settle` ({settle}s)"
+        ))),
     }
 }
 
 fn backups(node: &Node) -> Result<Backups, Error> {
     node.only_keys(&["every", "keep"])?;
     let usual = Backups::default();
-    let keep = node.get("keep").map(|at| at.parse::<NonZeroUsize>("a number of backups"));
+    let keep = node
+        .get("keep")
+        .map(|at| at.parse::<NonZeroUsize>("a number of backups"));
     let every = match node.get("every") {
         Some(at) if at.text()?.eq_ignore_ascii_case("never") => None,
         Some(at) => Some(seconds(at, "every")?),
         None => usual.every,
     };
-    Ok(Backups { every, keep: keep.transpose()?.map_or(usual.keep, usize::from) })
+    Ok(Backups {
+        every,
+        keep: keep.transpose()?.map_or(usual.keep, usize::from),
+    })
 }
 
 fn seconds(node: &Node, key: &str) -> Result<i64, Error> {
-    let time = humantime::parse_duration(node.text()?).ok().filter(|time| (1..=86_400).contains(&time.as_secs()));
-    time.map(|time| time.as_secs() as i64).ok_or_else(|| node.error(format!("`{key}` is a time from 1s to 24h")))
+    let time = humantime::parse_duration(node.text()?)
+        .ok()
+        .filter(|time| (1..=86_400).contains(&time.as_secs()));
+    time.map(|time| time.as_secs() as i64)
+        .ok_or_else(|| node.error(format!("`{key}` is a time from 1s to 24h")))
 }
 
 fn talos(root: &Node) -> Result<Talos, Error> {
     let talos_node = root.required("talos")?;
     let kubernetes_node = root.required("kubernetes")?;
     let version: Version = talos_node.parse("a Talos version")?;
-    version.check_talos().map_err(|cause| talos_node.error(format!("{cause}, not {version}")))?;
+    version
+        .check_talos()
+        .map_err(|cause| talos_node.error(format!("{cause}, not {version}")))?;
     let kubernetes: Version = kubernetes_node.parse("a Kubernetes version")?;
     kubernetes
         .check_kubernetes_on(&version)
@@ -186,17 +280,23 @@ fn talos(root: &Node) -> Result<Talos, Error> {
     let (endpoint_host, endpoint_port) = endpoint(root.required("endpoint")?)?;
     let addresses = list(root, "endpointAddresses");
     if let (Some(first), Ok(address)) = (addresses.first(), endpoint_host.parse::<Ipv4Addr>()) {
-        return Err(
-            first.error(format!("`endpointAddresses` are for a name, and the endpoint is the address {address}"))
-        );
+        return Err(first.error(format!(
+            "`endpointAddresses` are for a name, and the endpoint is the address {address}"
+        )));
     }
     Ok(Talos {
         version,
         kubernetes,
         endpoint_host,
         endpoint_port,
-        endpoint_addresses: addresses.iter().map(|node| node.parse("an IPv4 address")).collect::<Result<_, _>>()?,
-        install_image: root.get("installImage").map(|node| word(node, "an image reference")).transpose()?,
+        endpoint_addresses: addresses
+            .iter()
+            .map(|node| node.parse("an IPv4 address"))
+            .collect::<Result<_, _>>()?,
+        install_image: root
+            .get("installImage")
+            .map(|node| word(node, "an image reference"))
+            .transpose()?,
         patches: Vec::new(),
         manifests: Vec::new(),
         subnets: Vec::new(),
@@ -206,15 +306,24 @@ fn talos(root: &Node) -> Result<Talos, Error> {
 fn endpoint(node: &Node) -> Result<(String, Option<u16>), Error> {
     let text = node.text()?;
     let parse = || {
-        let (_, authority) = text.split_once("://").filter(|(scheme, _)| scheme.eq_ignore_ascii_case("https"))?;
+        let (_, authority) = text
+            .split_once("://")
+            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("https"))?;
         let authority = authority.trim_end_matches('/');
         let (host, port) = match authority.rsplit_once(':') {
             Some((host, port)) => (host, Some(port.parse().ok().filter(|port| *port > 0)?)),
             None => (authority, None),
         };
-        let address = host.parse::<Ipv4Addr>().ok().map(|address| address.to_string());
+        let address = host
+            .parse::<Ipv4Addr>()
+            .ok()
+            .map(|address| address.to_string());
         let host = address.or_else(|| host.parse::<HostName>().ok().map(String::from))?;
         Some((host, port))
     };
-    parse().ok_or_else(|| node.error(format!("{text:?} is not an endpoint like https://api.prod.internal:6443")))
+    parse().ok_or_else(|| {
+        node.error(format!(
+            "{text:?} is not an endpoint like https://api.prod.internal:6443"
+        ))
+    })
 }

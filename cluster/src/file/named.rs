@@ -10,7 +10,15 @@ use super::{check_name, list, pools};
 use crate::{Cluster, NamedNode};
 
 pub fn read(node: &Node, pool_has_interface: bool) -> Result<NamedNode, Error> {
-    node.only_keys(&["name", "address", "gateway", "interface", "installDisk", "labels", "patches"])?;
+    node.only_keys(&[
+        "name",
+        "address",
+        "gateway",
+        "interface",
+        "installDisk",
+        "labels",
+        "patches",
+    ])?;
     let name_node = node.required("name")?;
     let name = name_node.text()?.to_ascii_lowercase();
     check_name(&name).map_err(|why| name_node.error(why))?;
@@ -27,7 +35,10 @@ pub fn read(node: &Node, pool_has_interface: bool) -> Result<NamedNode, Error> {
     Ok(NamedNode {
         name,
         address,
-        gateway: node.get("gateway").map(|node| gateway(node, address)).transpose()?,
+        gateway: node
+            .get("gateway")
+            .map(|node| gateway(node, address))
+            .transpose()?,
         interface,
         install_disk: pools::install_disk(node)?,
         labels: pools::labels(node)?,
@@ -39,11 +50,19 @@ pub fn read(node: &Node, pool_has_interface: bool) -> Result<NamedNode, Error> {
 pub fn check_together(cluster: &Cluster, pools: &[Node]) -> Result<(), Error> {
     let mut names = HashSet::new();
     let mut owners = HashMap::new();
-    let mut claim = |address: Ipv4Addr, owner: String, at: &Node| match owners.insert(address, owner.clone()) {
-        Some(other) if other != owner => Err(at.error(format!("{address} is already {other}"))),
-        _ if cluster.network.nodes.iter().any(|range| range.contains(&address)) => Ok(()),
-        _ => Err(at.error(format!("{address} is not in `network.nodes`"))),
-    };
+    let mut claim =
+        |address: Ipv4Addr, owner: String, at: &Node| match owners.insert(address, owner.clone()) {
+            Some(other) if other != owner => Err(at.error(format!("{address} is already {other}"))),
+            _ if cluster
+                .network
+                .nodes
+                .iter()
+                .any(|range| range.contains(&address)) =>
+            {
+                Ok(())
+            }
+            _ => Err(at.error(format!("{address} is not in `network.nodes`"))),
+        };
     for (pool, at) in cluster.pools.iter().zip(pools) {
         if let Some(vip) = pool.vip {
             claim(vip, "the `vip`".into(), at.required("vip")?)?;
@@ -53,7 +72,11 @@ pub fn check_together(cluster: &Cluster, pools: &[Node]) -> Result<(), Error> {
                 return Err(at.error(format!("there is already a node named {}", node.name)));
             }
             if let Some(address) = node.address {
-                claim(address.addr(), format!("node {}'s", node.name), at.required("address")?)?;
+                claim(
+                    address.addr(),
+                    format!("node {}'s", node.name),
+                    at.required("address")?,
+                )?;
             }
         }
     }
@@ -62,9 +85,14 @@ pub fn check_together(cluster: &Cluster, pools: &[Node]) -> Result<(), Error> {
 
 fn address(node: &Node) -> Result<Ipv4Net, Error> {
     let text = node.text()?;
-    let is_a_hosts = |net: &Ipv4Net| net.prefix_len() > 30 || ![net.network(), net.broadcast()].contains(&net.addr());
-    let wrong =
-        || node.error(format!("{text:?} is not a machine's address with its subnet's length, like 10.20.8.21/24"));
+    let is_a_hosts = |net: &Ipv4Net| {
+        net.prefix_len() > 30 || ![net.network(), net.broadcast()].contains(&net.addr())
+    };
+    let wrong = || {
+        node.error(format!(
+            "{text:?} is not a machine's address with its subnet's length, like 10.20.8.21/24"
+        ))
+    };
     text.parse().ok().filter(is_a_hosts).ok_or_else(wrong)
 }
 

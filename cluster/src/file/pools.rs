@@ -8,7 +8,14 @@ use postern_talos::yaml::{Entry, Error, Node};
 use super::{list, name, named, word};
 use crate::{Approval, Pool, Role};
 
-const TALOS_KEYS: [&str; 6] = ["labels", "installDisk", "patches", "nodes", "interface", "vip"];
+const TALOS_KEYS: [&str; 6] = [
+    "labels",
+    "installDisk",
+    "patches",
+    "nodes",
+    "interface",
+    "vip",
+];
 
 pub fn read(section: &Node, has_aws: bool) -> Result<Vec<Pool>, Error> {
     let mut pools: Vec<Pool> = Vec::new();
@@ -19,26 +26,42 @@ pub fn read(section: &Node, has_aws: bool) -> Result<Vec<Pool>, Error> {
         }
         if let (Some(asg), Some(at)) = (&pool.asg, node.get("asg")) {
             if !has_aws {
-                return Err(at.error("a pool with an `asg` needs the `aws` section, with `account` and `region`"));
+                return Err(at.error(
+                    "a pool with an `asg` needs the `aws` section, with `account` and `region`",
+                ));
             }
             if let Some(other) = pools.iter().find(|other| other.asg == pool.asg) {
-                return Err(at.error(format!("the group {asg:?} already belongs to pool {}", other.name)));
+                return Err(at.error(format!(
+                    "the group {asg:?} already belongs to pool {}",
+                    other.name
+                )));
             }
         }
         pools.push(pool);
     }
-    if pools.is_empty() { Err(section.error("a cluster needs at least one pool")) } else { Ok(pools) }
+    if pools.is_empty() {
+        Err(section.error("a cluster needs at least one pool"))
+    } else {
+        Ok(pools)
+    }
 }
 
 fn pool(node: &Node) -> Result<Pool, Error> {
     node.only_keys(&[&["name", "role", "asg", "approval"][..], &TALOS_KEYS].concat())?;
     let role = node.required("role")?.choice(&Role::NAMES)?;
-    let first_of = |keys: &[&'static str]| keys.iter().find_map(|key| Some((*key, list(node, key).first()?)));
+    let first_of = |keys: &[&'static str]| {
+        keys.iter()
+            .find_map(|key| Some((*key, list(node, key).first()?)))
+    };
     if let Some((key, at)) = first_of(&TALOS_KEYS).filter(|_| role == Role::Host) {
-        return Err(at.error(format!("a host pool gets no Talos config, so it takes no `{key}`")));
+        return Err(at.error(format!(
+            "a host pool gets no Talos config, so it takes no `{key}`"
+        )));
     }
     if let Some((key, at)) = first_of(&["nodes", "vip"]).filter(|_| node.get("asg").is_some()) {
-        return Err(at.error(format!("`{key}` is for machines off AWS, and this pool has an `asg`")));
+        return Err(at.error(format!(
+            "`{key}` is for machines off AWS, and this pool has an `asg`"
+        )));
     }
     if let Some(at) = node.get("vip").filter(|_| role != Role::ControlPlane) {
         return Err(at.error("only control planes can share a `vip`"));
@@ -47,34 +70,57 @@ fn pool(node: &Node) -> Result<Pool, Error> {
     if let Some(at) = node.get("vip").filter(|_| interface.is_none()) {
         return Err(at.error("a `vip` needs the pool's `interface`, like eth0"));
     }
-    let nodes = list(node, "nodes").iter().map(|node| named::read(node, interface.is_some()));
+    let nodes = list(node, "nodes")
+        .iter()
+        .map(|node| named::read(node, interface.is_some()));
     Ok(Pool {
         name: name(node.required("name")?)?,
         role,
         asg: node.get("asg").map(group).transpose()?,
-        approval: node.get("approval").map_or(Ok(Approval::Manual), |node| node.choice(&Approval::NAMES))?,
+        approval: node
+            .get("approval")
+            .map_or(Ok(Approval::Manual), |node| node.choice(&Approval::NAMES))?,
         labels: labels(node)?,
         install_disk: install_disk(node)?,
         patches: Vec::new(),
-        vip: node.get("vip").map(|node| node.parse("an IPv4 address")).transpose()?,
+        vip: node
+            .get("vip")
+            .map(|node| node.parse("an IPv4 address"))
+            .transpose()?,
         nodes: nodes.collect::<Result<_, _>>()?,
         interface,
     })
 }
 
 pub fn labels(owner: &Node) -> Result<BTreeMap<String, String>, Error> {
-    owner.get("labels").map(Node::entries).transpose()?.unwrap_or_default().iter().map(label).collect()
+    owner
+        .get("labels")
+        .map(Node::entries)
+        .transpose()?
+        .unwrap_or_default()
+        .iter()
+        .map(label)
+        .collect()
 }
 
 pub fn install_disk(owner: &Node) -> Result<Option<String>, Error> {
-    owner.get("installDisk").map(|node| word(node, "a disk like /dev/vda")).transpose()
+    owner
+        .get("installDisk")
+        .map(|node| word(node, "a disk like /dev/vda"))
+        .transpose()
 }
 
 /// Reads `interface`. The name also goes into a kernel argument, where a colon would end it.
 pub fn interface(owner: &Node) -> Result<Option<String>, Error> {
-    let Some(node) = owner.get("interface") else { return Ok(None) };
+    let Some(node) = owner.get("interface") else {
+        return Ok(None);
+    };
     let name = node.text()?;
-    match (1..=15).contains(&name.len()) && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c)) {
+    match (1..=15).contains(&name.len())
+        && name
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+    {
         true => Ok(Some(name.into())),
         false => Err(node.error(format!("{name:?} is not the name of a link, like eth0"))),
     }
@@ -82,7 +128,9 @@ pub fn interface(owner: &Node) -> Result<Option<String>, Error> {
 
 fn group(node: &Node) -> Result<String, Error> {
     match node.text()? {
-        name if (1..=255).contains(&name.len()) && !name.contains(char::is_control) => Ok(name.into()),
+        name if (1..=255).contains(&name.len()) && !name.contains(char::is_control) => {
+            Ok(name.into())
+        }
         name => Err(node.error(format!("{name:?} is not the name of an Auto Scaling group"))),
     }
 }
@@ -91,17 +139,30 @@ fn group(node: &Node) -> Result<String, Error> {
 fn label(Entry { key, line, node }: &Entry) -> Result<(String, String), Error> {
     let is_word = |text: &str| {
         text.len() <= 63
-            && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+            && text
+                .chars()
+                .all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
             && text.trim_matches(['-', '_', '.']) == text
     };
-    let is_domain =
-        |text: &str| !text.contains('_') && text.parse::<HostName>().is_ok_and(|name| name.as_str() == text);
-    let (prefix, name) = key.split_once('/').map_or((None, key.as_str()), |(prefix, name)| (Some(prefix), name));
+    let is_domain = |text: &str| {
+        !text.contains('_')
+            && text
+                .parse::<HostName>()
+                .is_ok_and(|name| name.as_str() == text)
+    };
+    let (prefix, name) = key
+        .split_once('/')
+        .map_or((None, key.as_str()), |(prefix, name)| (Some(prefix), name));
     if name.is_empty() || !is_word(name) || !prefix.is_none_or(is_domain) {
-        return Err(Error::new(*line, format!("{key:?} is not a Kubernetes label key, like tier or example.com/tier")));
+        return Err(Error::new(
+            *line,
+            format!("{key:?} is not a Kubernetes label key, like tier or example.com/tier"),
+        ));
     }
     match if node.is_null() { "" } else { node.text()? } {
         value if is_word(value) => Ok((key.clone(), value.into())),
-        value => Err(node.error(format!("{value:?} is not a label value: up to 63 letters, digits and inner `-_.`"))),
+        value => Err(node.error(format!(
+            "{value:?} is not a label value: up to 63 letters, digits and inner `-_.`"
+        ))),
     }
 }

@@ -37,12 +37,22 @@ libfuzzer_sys::fuzz_target!(init: seeds::write("packets", examples::all()), |scr
 });
 
 fn run(script: &[u8]) {
-    let mut firewall = Firewall::new(RESOLVER, FlowLimits { per_node: FLOWS, in_all: 100 }, FlowLog::default());
+    let mut firewall = Firewall::new(
+        RESOLVER,
+        FlowLimits {
+            per_node: FLOWS,
+            in_all: 100,
+        },
+        FlowLog::default(),
+    );
     let cluster = cluster();
     let mut now = Instant::now();
     let mut server = Server::default();
     let mut calls = HashSet::new();
-    firewall.change(vec![Change::Join(Member::new("id", "node", "c", NODE).into(), cluster.clone())]);
+    firewall.change(vec![Change::Join(
+        Member::new("id", "node", "c", NODE).into(),
+        cluster.clone(),
+    )]);
     firewall.tick(now, &mut Injected::default());
 
     for (action, packet) in wire::steps(script) {
@@ -66,11 +76,19 @@ fn run(script: &[u8]) {
             assert!(wire::is_sound(own), "the firewall made a damaged packet");
         }
         assert!(injected.to_peers.iter().all(|own| address(own, 16) == NODE));
-        let is_a_bare_reset = |own: &&[u8]| own.len() == 40 && own[9] == TCP && own[33] & !wire::ACK == 0x04;
-        out.extend(injected.to_host.iter().map(Vec::as_slice).filter(|own| !is_a_bare_reset(own)));
+        let is_a_bare_reset =
+            |own: &&[u8]| own.len() == 40 && own[9] == TCP && own[33] & !wire::ACK == 0x04;
+        out.extend(
+            injected
+                .to_host
+                .iter()
+                .map(Vec::as_slice)
+                .filter(|own| !is_a_bare_reset(own)),
+        );
         for packet in out {
             assert_is_allowed(packet);
-            calls.extend(ports(packet).map(|(from, to)| (packet[9], from, address(packet, 16), to)));
+            calls
+                .extend(ports(packet).map(|(from, to)| (packet[9], from, address(packet, 16), to)));
             server.received(packet);
         }
         assert!(firewall.open_flows() <= FLOWS);
@@ -88,16 +106,32 @@ fn cluster() -> Arc<Cluster> {
         ("192.0.2.2:123", Some(Protocol::Udp)),
         ("192.0.2.2", Some(Protocol::Icmp)),
     ];
-    let rules = rules.map(|(to, protocol)| Rule::for_destination(to, protocol).unwrap()).into();
+    let rules = rules
+        .map(|(to, protocol)| Rule::for_destination(to, protocol).unwrap())
+        .into();
     let mut grants = Grants::new(10);
     grants.insert(SERVER, &NAME.parse().unwrap(), i64::MAX);
-    let policy = Policy::new(Egress { rules, ..Egress::default() }, 0);
-    Arc::new(Cluster { name: "c".into(), policy, grants: Mutex::new(grants).into() })
+    let policy = Policy::new(
+        Egress {
+            rules,
+            ..Egress::default()
+        },
+        0,
+    );
+    Arc::new(Cluster {
+        name: "c".into(),
+        policy,
+        grants: Mutex::new(grants).into(),
+    })
 }
 
 fn assert_is_allowed(packet: &[u8]) {
     assert_eq!((packet[0], address(packet, 12)), (0x45, NODE));
-    let is_allowed = match (address(packet, 16), packet[9], ports(packet).map(|(_, to)| to)) {
+    let is_allowed = match (
+        address(packet, 16),
+        packet[9],
+        ports(packet).map(|(_, to)| to),
+    ) {
         (RESOLVER, TCP | UDP, Some(53)) | (SERVER, TCP, Some(443)) | (OPEN, TCP, Some(22)) => true,
         (OPEN, UDP, Some(123) | None) => true,
         (OPEN, ICMP, _) if is_a_later_fragment(packet) => true,
@@ -105,7 +139,10 @@ fn assert_is_allowed(packet: &[u8]) {
         (SERVER | OPEN, ICMP, _) => matches!(packet[20], 3 | 11 | 12),
         _ => false,
     };
-    assert!(is_allowed && (packet[9] != TCP || word(packet, 6) & 0x3fff == 0), "this got out: {packet:02x?}");
+    assert!(
+        is_allowed && (packet[9] != TCP || word(packet, 6) & 0x3fff == 0),
+        "this got out: {packet:02x?}"
+    );
 }
 
 /// Each call is a protocol, the node's port, and an address with its port.
@@ -122,12 +159,16 @@ fn assert_is_an_answer(packet: &[u8], calls: &HashSet<(u8, u16, Ipv4Addr, u16)>)
         (ICMP, None) => matches!(source, RESOLVER | OPEN),
         _ => false,
     };
-    assert!(is_an_answer && address(packet, 16) == NODE, "this got in: {packet:02x?}");
+    assert!(
+        is_an_answer && address(packet, 16) == NODE,
+        "this got in: {packet:02x?}"
+    );
 }
 
 /// A packet's ports. There are none in ICMP, or in a fragment after the first.
 fn ports(packet: &[u8]) -> Option<(u16, u16)> {
-    (packet[9] != ICMP && !is_a_later_fragment(packet)).then(|| (word(packet, 20), word(packet, 22)))
+    (packet[9] != ICMP && !is_a_later_fragment(packet))
+        .then(|| (word(packet, 20), word(packet, 22)))
 }
 
 fn is_a_later_fragment(packet: &[u8]) -> bool {

@@ -40,14 +40,26 @@ pub struct Cache {
 
 impl Cache {
     pub fn new(upstream: Arc<Upstream>) -> Self {
-        Self { upstream, entries: Mutex::new(LruCache::new(ANSWERS)) }
+        Self {
+            upstream,
+            entries: Mutex::new(LruCache::new(ANSWERS)),
+        }
     }
 
     /// `turn` is waited for only if the answer is neither here nor on its way.
-    pub async fn look_up(&self, name: &HostName, kind: RecordType, turn: impl Future<Output = ()>) -> LookUp {
+    pub async fn look_up(
+        &self,
+        name: &HostName,
+        kind: RecordType,
+        turn: impl Future<Output = ()>,
+    ) -> LookUp {
         let key = (name.clone(), kind);
-        let usable =
-            |entries: &mut Entries| entries.get(&key).filter(|entry| entry.get().is_none_or(is_fresh)).cloned();
+        let usable = |entries: &mut Entries| {
+            entries
+                .get(&key)
+                .filter(|entry| entry.get().is_none_or(is_fresh))
+                .cloned()
+        };
         let found = usable(&mut lock(&self.entries));
         let entry = match found {
             Some(entry) => entry,
@@ -70,24 +82,36 @@ impl Cache {
     }
 
     async fn resolve(&self, name: &HostName, kind: RecordType) -> LookUp {
-        let mut end = Name::from_labels(name.as_str().split('.').map(str::as_bytes)).map_err(|it| it.to_string())?;
+        let mut end = Name::from_labels(name.as_str().split('.').map(str::as_bytes))
+            .map_err(|it| it.to_string())?;
         let mut chain = Vec::new();
         loop {
             let reply = self.upstream.ask(&Query::query(end.clone(), kind)).await?;
             let known = chain.len();
-            while let Some((link, target)) = alias(&reply.answers, &end).filter(|_| kind != RecordType::CNAME) {
+            while let Some((link, target)) =
+                alias(&reply.answers, &end).filter(|_| kind != RecordType::CNAME)
+            {
                 if chain.len() == LONGEST_CHAIN {
-                    return Err(format!("its chain of CNAMEs is a loop, or is over the limit of {LONGEST_CHAIN}"));
+                    return Err(format!(
+                        "its chain of CNAMEs is a loop, or is over the limit of {LONGEST_CHAIN}"
+                    ));
                 }
                 chain.push(link.clone());
                 end = target.clone();
             }
-            let is_wanted = |record: &Record| reply.name_exists && record.name == end && record.record_type() == kind;
+            let is_wanted = |record: &Record| {
+                reply.name_exists && record.name == end && record.record_type() == kind
+            };
             let records: Vec<Record> = reply.answers.into_iter().filter(is_wanted).collect();
             let is_soa = |record: &Record| record.record_type() == RecordType::SOA;
-            let soa = reply.authorities.into_iter().find(is_soa).filter(|_| records.is_empty());
+            let soa = reply
+                .authorities
+                .into_iter()
+                .find(is_soa)
+                .filter(|_| records.is_empty());
             // Some resolvers stop at a CNAME that leads out of their own zones.
-            let is_unfinished = reply.name_exists && chain.len() > known && records.is_empty() && soa.is_none();
+            let is_unfinished =
+                reply.name_exists && chain.len() > known && records.is_empty() && soa.is_none();
             if !is_unfinished {
                 return Ok(Answer::new(reply.name_exists, chain, records, soa).into());
             }
@@ -96,19 +120,41 @@ impl Cache {
 }
 
 impl Answer {
-    fn new(name_exists: bool, chain: Vec<Record>, records: Vec<Record>, soa: Option<Record>) -> Self {
+    fn new(
+        name_exists: bool,
+        chain: Vec<Record>,
+        records: Vec<Record>,
+        soa: Option<Record>,
+    ) -> Self {
         let negative_ttl = match soa.as_ref().map(|soa| (soa.ttl, &soa.data)) {
             Some((ttl, RData::SOA(soa))) => ttl.min(soa.minimum).min(LONGEST_TTL),
             _ => 0,
         };
-        let longest = if records.is_empty() { negative_ttl } else { LONGEST_KEPT };
-        let ttl = chain.iter().chain(&records).map(|record| record.ttl).fold(longest, u32::min);
-        Self { name_exists, chain, records, soa, expires: Instant::now() + Duration::from_secs(ttl.into()) }
+        let longest = if records.is_empty() {
+            negative_ttl
+        } else {
+            LONGEST_KEPT
+        };
+        let ttl = chain
+            .iter()
+            .chain(&records)
+            .map(|record| record.ttl)
+            .fold(longest, u32::min);
+        Self {
+            name_exists,
+            chain,
+            records,
+            soa,
+            expires: Instant::now() + Duration::from_secs(ttl.into()),
+        }
     }
 
     /// How many more seconds the answer is valid for.
     pub fn ttl(&self) -> u32 {
-        self.expires.saturating_duration_since(Instant::now()).as_secs_f32().ceil() as u32
+        self.expires
+            .saturating_duration_since(Instant::now())
+            .as_secs_f32()
+            .ceil() as u32
     }
 }
 
@@ -117,7 +163,10 @@ fn is_fresh(look_up: &LookUp) -> bool {
 }
 
 fn is_small(answer: &Answer) -> bool {
-    let sizes = answer.records.iter().map(|record| record.to_bytes().map_or(LARGEST_KEPT, |bytes| bytes.len()));
+    let sizes = answer
+        .records
+        .iter()
+        .map(|record| record.to_bytes().map_or(LARGEST_KEPT, |bytes| bytes.len()));
     sizes.sum::<usize>() <= LARGEST_KEPT
 }
 

@@ -55,8 +55,16 @@ pub async fn ask(server: SocketAddr, question: &Query) -> Result<Reply, Failure>
     }
     // Some networks block DNS over TCP, so UDP with EDNS is tried at the same time.
     let mut with_edns = query.clone();
-    with_edns.edns.get_or_insert_default().set_max_payload(LARGEST_DATAGRAM);
-    match select(pin!(over_tcp(server, &query)), pin!(over_udp(server, &with_edns))).await {
+    with_edns
+        .edns
+        .get_or_insert_default()
+        .set_max_payload(LARGEST_DATAGRAM);
+    match select(
+        pin!(over_tcp(server, &query)),
+        pin!(over_udp(server, &with_edns)),
+    )
+    .await
+    {
         Either::Left((Ok(reply), _)) | Either::Right((Ok(reply), _)) => Ok(reply),
         Either::Left((Err(_), udp)) => udp.await,
         Either::Right((Err(_), tcp)) => tcp.await,
@@ -65,7 +73,11 @@ pub async fn ask(server: SocketAddr, question: &Query) -> Result<Reply, Failure>
 
 /// Each query has a port of its own, so that a forger has to guess the port as well as the id.
 async fn over_udp(server: SocketAddr, query: &Message) -> Result<Reply, Failure> {
-    let any: IpAddr = if server.is_ipv4() { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+    let any: IpAddr = if server.is_ipv4() {
+        Ipv4Addr::UNSPECIFIED.into()
+    } else {
+        Ipv6Addr::UNSPECIFIED.into()
+    };
     let socket = UdpSocket::bind((any, 0)).await?;
     socket.connect(server).await?;
     let request = query.to_vec().map_err(io::Error::other)?;
@@ -90,7 +102,9 @@ async fn over_udp(server: SocketAddr, query: &Message) -> Result<Reply, Failure>
 
 async fn over_tcp(server: SocketAddr, query: &Message) -> Result<Reply, Failure> {
     let mut stream = TcpStream::connect(server).await?;
-    stream.write_all(&super::framed(&query.to_vec().map_err(io::Error::other)?)).await?;
+    stream
+        .write_all(&super::framed(&query.to_vec().map_err(io::Error::other)?))
+        .await?;
     let mut message = vec![0; stream.read_u16().await?.into()];
     stream.read_exact(&mut message).await?;
     read(&message, query).unwrap_or(Err(Failure::Garbled))
@@ -102,17 +116,31 @@ fn read(message: &[u8], query: &Message) -> Option<Result<Reply, Failure>> {
     let mut decoder = BinDecoder::new(message);
     let Header { metadata, counts } = Header::read(&mut decoder).ok()?;
     let questions = Message::read_queries(&mut decoder, counts.queries.into()).ok()?;
-    let declines = !matches!(metadata.response_code, ResponseCode::NoError | ResponseCode::NXDomain);
+    let declines = !matches!(
+        metadata.response_code,
+        ResponseCode::NoError | ResponseCode::NXDomain
+    );
     // Some resolvers leave the question out when they have no answer to give.
-    let is_ours = questions == query.queries || (questions.is_empty() && (declines || metadata.truncation));
-    if metadata.id != query.metadata.id || metadata.message_type != MessageType::Response || !is_ours {
+    let is_ours =
+        questions == query.queries || (questions.is_empty() && (declines || metadata.truncation));
+    if metadata.id != query.metadata.id
+        || metadata.message_type != MessageType::Response
+        || !is_ours
+    {
         return None;
     }
-    let mut records = |count: u16| (0..count).map_while(|_| Record::read(&mut decoder).ok()).collect::<Vec<_>>();
+    let mut records = |count: u16| {
+        (0..count)
+            .map_while(|_| Record::read(&mut decoder).ok())
+            .collect::<Vec<_>>()
+    };
     let answers = records(counts.answers);
     let authorities = records(counts.authorities);
     let name_exists = metadata.response_code == ResponseCode::NoError;
-    let is_a_referral = name_exists && answers.is_empty() && !metadata.recursion_available && !metadata.authoritative;
+    let is_a_referral = name_exists
+        && answers.is_empty()
+        && !metadata.recursion_available
+        && !metadata.authoritative;
     Some(if declines {
         Err(Failure::Declines(metadata.response_code))
     } else if metadata.truncation {
@@ -122,7 +150,11 @@ fn read(message: &[u8], query: &Message) -> Option<Result<Reply, Failure>> {
     } else if is_a_referral {
         Err(Failure::NotRecursive)
     } else {
-        Ok(Reply { name_exists, answers, authorities })
+        Ok(Reply {
+            name_exists,
+            answers,
+            authorities,
+        })
     })
 }
 

@@ -66,30 +66,49 @@ impl Resolver {
         uplink: Arc<Uplink>,
         log: FlowLog,
     ) -> Self {
-        Self { roster, cache: Cache::new(upstream), grants, uplink, log, shares: Mutex::default() }
+        Self {
+            roster,
+            cache: Cache::new(upstream),
+            grants,
+            uplink,
+            log,
+            shares: Mutex::default(),
+        }
     }
 
     /// The tunnel holds each node to its own address, so the address says who asks.
     fn caller(&self, address: Ipv4Addr) -> Option<Caller> {
         let (member, cluster) = lock(&self.roster).at(address)?;
-        let share = lock(&self.shares).entry(member.id.clone()).or_insert_with(|| Share::new(member)).clone();
+        let share = lock(&self.shares)
+            .entry(member.id.clone())
+            .or_insert_with(|| Share::new(member))
+            .clone();
         Some(Caller { cluster, share })
     }
 
     /// The reply to a message, unless the message is not a valid query.
     async fn reply(&self, caller: &Caller, request: &[u8], over_udp: bool) -> Option<Vec<u8>> {
-        let request = Message::from_vec(request).ok().filter(|m| m.metadata.message_type == MessageType::Query)?;
+        let request = Message::from_vec(request)
+            .ok()
+            .filter(|m| m.metadata.message_type == MessageType::Query)?;
         let mut reply = Message::response(request.metadata.id, request.metadata.op_code);
         reply.metadata.recursion_desired = request.metadata.recursion_desired;
         reply.metadata.recursion_available = true;
         reply.queries = request.queries.iter().take(1).cloned().collect();
         if request.edns.is_some() {
-            reply.edns.get_or_insert_default().set_max_payload(LARGEST_DATAGRAM);
+            reply
+                .edns
+                .get_or_insert_default()
+                .set_max_payload(LARGEST_DATAGRAM);
         }
 
         let outcome = match &request.queries[..] {
-            _ if request.metadata.op_code != OpCode::Query => Err(Unanswered::Unsupported(ResponseCode::NotImp)),
-            [query] if query.query_class == DNSClass::IN => self.answer(caller, query, &mut reply).await,
+            _ if request.metadata.op_code != OpCode::Query => {
+                Err(Unanswered::Unsupported(ResponseCode::NotImp))
+            }
+            [query] if query.query_class == DNSClass::IN => {
+                self.answer(caller, query, &mut reply).await
+            }
             [_] => Err(Unanswered::Unsupported(ResponseCode::NotImp)),
             _ => Err(Unanswered::Unsupported(ResponseCode::FormErr)),
         };
@@ -102,21 +121,49 @@ impl Resolver {
         };
         self.count_query(label);
         reply.metadata.response_code = code;
-        let room = if over_udp { request.max_payload().min(LARGEST_DATAGRAM) } else { u16::MAX };
-        reply.to_vec().ok().filter(|bytes| bytes.len() <= room.into()).or_else(|| reply.truncate().to_vec().ok())
+        let room = if over_udp {
+            request.max_payload().min(LARGEST_DATAGRAM)
+        } else {
+            u16::MAX
+        };
+        reply
+            .to_vec()
+            .ok()
+            .filter(|bytes| bytes.len() <= room.into())
+            .or_else(|| reply.truncate().to_vec().ok())
     }
 
-    async fn answer(&self, caller: &Caller, query: &Query, reply: &mut Message) -> Result<(), Unanswered> {
+    async fn answer(
+        &self,
+        caller: &Caller,
+        query: &Query,
+        reply: &mut Message,
+    ) -> Result<(), Unanswered> {
         let name = self.admit(caller, query)?;
-        let endpoint = caller.cluster.policy.endpoint.as_ref().filter(|endpoint| endpoint.name == name);
-        let folded = |data: RData, ttl: u32| Record::from_rdata(query.name.clone(), ttl.min(LONGEST_TTL), data);
+        let endpoint = caller
+            .cluster
+            .policy
+            .endpoint
+            .as_ref()
+            .filter(|endpoint| endpoint.name == name);
+        let folded = |data: RData, ttl: u32| {
+            Record::from_rdata(query.name.clone(), ttl.min(LONGEST_TTL), data)
+        };
         match (query.query_type, endpoint) {
             (RecordType::A, Some(endpoint)) if !endpoint.addresses.is_empty() => {
-                let addresses = self.grant(caller, &name, endpoint.addresses.clone(), LONGEST_TTL).await;
-                reply.add_answers(addresses.into_iter().map(|address| folded(RData::A(address.into()), LONGEST_TTL)));
+                let addresses = self
+                    .grant(caller, &name, endpoint.addresses.clone(), LONGEST_TTL)
+                    .await;
+                reply.add_answers(
+                    addresses
+                        .into_iter()
+                        .map(|address| folded(RData::A(address.into()), LONGEST_TTL)),
+                );
             }
             // There is no IPv6 path; and HTTPS records carry addresses of their own, and keys that hide the name.
-            (RecordType::AAAA | RecordType::HTTPS | RecordType::SVCB, _) => drop(reply.add_authority(root_soa())),
+            (RecordType::AAAA | RecordType::HTTPS | RecordType::SVCB, _) => {
+                drop(reply.add_authority(root_soa()))
+            }
             (RecordType::ANY | RecordType::AXFR | RecordType::IXFR, _) => {
                 return Err(Unanswered::Unsupported(ResponseCode::NotImp));
             }
@@ -124,23 +171,40 @@ impl Resolver {
                 let answer = self.look_up(caller, &name, kind).await?;
                 let ttl = answer.ttl();
                 let shortened = |record: &Record| {
-                    Record::from_rdata(record.name.clone(), ttl.min(LONGEST_TTL), record.data.clone())
+                    Record::from_rdata(
+                        record.name.clone(),
+                        ttl.min(LONGEST_TTL),
+                        record.data.clone(),
+                    )
                 };
                 // A chain of CNAMEs is folded into the asked name, so that no client comes back to ask for a link of it.
                 reply.answers = match kind {
                     RecordType::A => {
-                        let found = answer
-                            .records
-                            .iter()
-                            .filter_map(|it| if let RData::A(a) = it.data { Some(a.0) } else { None });
+                        let found = answer.records.iter().filter_map(|it| {
+                            if let RData::A(a) = it.data {
+                                Some(a.0)
+                            } else {
+                                None
+                            }
+                        });
                         let addresses = self.grant(caller, &name, found.collect(), ttl).await;
-                        addresses.into_iter().map(|address| folded(RData::A(address.into()), ttl)).collect()
+                        addresses
+                            .into_iter()
+                            .map(|address| folded(RData::A(address.into()), ttl))
+                            .collect()
                     }
                     // If folded, these records would make an alias pass for a zone.
-                    RecordType::SOA | RecordType::NS => {
-                        answer.chain.iter().chain(&answer.records).map(shortened).collect()
-                    }
-                    _ => answer.records.iter().map(|record| folded(record.data.clone(), ttl)).collect(),
+                    RecordType::SOA | RecordType::NS => answer
+                        .chain
+                        .iter()
+                        .chain(&answer.records)
+                        .map(shortened)
+                        .collect(),
+                    _ => answer
+                        .records
+                        .iter()
+                        .map(|record| folded(record.data.clone(), ttl))
+                        .collect(),
                 };
                 reply.add_authorities(answer.soa.iter().map(shortened));
                 if !answer.name_exists {
@@ -159,9 +223,15 @@ impl Resolver {
         if name.as_ref().is_some_and(|name| policy.knows(name)) {
             return name.ok_or(Unanswered::Denied);
         }
-        let shown = name.as_ref().map_or_else(|| asked.to_ascii(), HostName::to_string);
+        let shown = name
+            .as_ref()
+            .map_or_else(|| asked.to_ascii(), HostName::to_string);
         let observed = name.filter(|_| policy.overlooks(Reason::NoRule));
-        let outcome = if observed.is_some() { Outcome::Observed } else { Outcome::Denied };
+        let outcome = if observed.is_some() {
+            Outcome::Observed
+        } else {
+            Outcome::Denied
+        };
         let code = Reason::NoRule.code();
         self.tally(caller, outcome, (shown, query.query_type), code, |record| {
             record.reason = Reason::NoRule.to_string()
@@ -169,32 +239,71 @@ impl Resolver {
         observed.ok_or(Unanswered::Denied)
     }
 
-    async fn look_up(&self, caller: &Caller, name: &HostName, kind: RecordType) -> Result<Arc<Answer>, Unanswered> {
-        self.cache.look_up(name, kind, caller.share.turn_upstream()).await.map_err(|why| {
-            self.uplink.note_call(None);
-            let outcome = if caller.cluster.policy.knows(name) { Outcome::Failed } else { Outcome::Observed };
-            self.tally(caller, outcome, (name.to_string(), kind), LOOK_UP_FAILED, |record| {
-                record.reason = format!("the look-up failed: {why}");
-            });
-            Unanswered::Failed
-        })
+    async fn look_up(
+        &self,
+        caller: &Caller,
+        name: &HostName,
+        kind: RecordType,
+    ) -> Result<Arc<Answer>, Unanswered> {
+        self.cache
+            .look_up(name, kind, caller.share.turn_upstream())
+            .await
+            .map_err(|why| {
+                self.uplink.note_call(None);
+                let outcome = if caller.cluster.policy.knows(name) {
+                    Outcome::Failed
+                } else {
+                    Outcome::Observed
+                };
+                self.tally(
+                    caller,
+                    outcome,
+                    (name.to_string(), kind),
+                    LOOK_UP_FAILED,
+                    |record| {
+                        record.reason = format!("the look-up failed: {why}");
+                    },
+                );
+                Unanswered::Failed
+            })
     }
 
     /// Grants and returns those of `found` that may stand in an answer.
-    async fn grant(&self, caller: &Caller, name: &HostName, found: Vec<Ipv4Addr>, ttl: u32) -> Vec<Ipv4Addr> {
+    async fn grant(
+        &self,
+        caller: &Caller,
+        name: &HostName,
+        found: Vec<Ipv4Addr>,
+        ttl: u32,
+    ) -> Vec<Ipv4Addr> {
         let policy = &caller.cluster.policy;
-        let is_endpoint = policy.endpoint.as_ref().is_some_and(|endpoint| endpoint.name == *name);
+        let is_endpoint = policy
+            .endpoint
+            .as_ref()
+            .is_some_and(|endpoint| endpoint.name == *name);
         let (addresses, removed): (Vec<_>, Vec<_>) = found.into_iter().partition(|address| {
             policy.may_answer_with(*address) || (is_endpoint && scope(*address) != Scope::Forbidden)
         });
         if let Some(&address) = removed.first() {
-            let reason = if scope(address) == Scope::Forbidden { Reason::Forbidden } else { Reason::Private };
-            self.tally(caller, Outcome::Denied, (name.to_string(), RecordType::A), reason.code(), |record| {
-                record.reason = reason.to_string();
-                record.address = Some(address.to_string());
-            });
+            let reason = if scope(address) == Scope::Forbidden {
+                Reason::Forbidden
+            } else {
+                Reason::Private
+            };
+            self.tally(
+                caller,
+                Outcome::Denied,
+                (name.to_string(), RecordType::A),
+                reason.code(),
+                |record| {
+                    record.reason = reason.to_string();
+                    record.address = Some(address.to_string());
+                },
+            );
         }
-        self.grants.grant(&caller.cluster.name, name, &addresses, ttl).await;
+        self.grants
+            .grant(&caller.cluster.name, name, &addresses, ttl)
+            .await;
         addresses
     }
 
@@ -229,7 +338,12 @@ impl Resolver {
     }
 
     fn count_query(&self, outcome: &str) {
-        self.cache.upstream.metrics.queries.with_label_values(&[outcome]).inc();
+        self.cache
+            .upstream
+            .metrics
+            .queries
+            .with_label_values(&[outcome])
+            .inc();
     }
 
     /// Writes the tallies, and forgets the nodes that are not asking.
@@ -245,7 +359,15 @@ impl Resolver {
 /// The SOA for the gateway's own empty answers, which a client may cache only if they have one. The root is above any
 /// name.
 fn root_soa() -> Record {
-    let soa = SOA::new(Name::root(), Name::root(), 1, 1800, 900, 604_800, LONGEST_TTL);
+    let soa = SOA::new(
+        Name::root(),
+        Name::root(),
+        1,
+        1800,
+        900,
+        604_800,
+        LONGEST_TTL,
+    );
     Record::from_rdata(Name::root(), LONGEST_TTL, RData::SOA(soa))
 }
 
@@ -258,5 +380,7 @@ fn host_name(name: &Name) -> Option<HostName> {
     let labels: Vec<&[u8]> = name.iter().collect();
     // On the wire a label may hold a dot, and would then pass for two.
     let is_plain = !labels.iter().any(|label| label.contains(&b'.'));
-    HostName::from_wire(&labels.join(&b'.')).ok().filter(|_| is_plain)
+    HostName::from_wire(&labels.join(&b'.'))
+        .ok()
+        .filter(|_| is_plain)
 }

@@ -38,7 +38,10 @@ struct State {
 
 impl Server {
     pub fn new(address: SocketAddr) -> Self {
-        Self { address, state: Mutex::default() }
+        Self {
+            address,
+            state: Mutex::default(),
+        }
     }
 
     /// Asks a node's question.
@@ -53,7 +56,9 @@ impl Server {
             never = doubt_if_slow => never,
         };
         match &outcome {
-            Ok(reply) if !reply.answers.is_empty() => lock(&self.state).known_zone = Some(question.name.clone()),
+            Ok(reply) if !reply.answers.is_empty() => {
+                lock(&self.state).known_zone = Some(question.name.clone())
+            }
             Ok(_) => {}
             Err(_) => self.doubt(),
         }
@@ -69,7 +74,10 @@ impl Server {
             zones.extend(lock(&self.state).known_zone.clone());
         }
         let root = Query::query(Name::root(), RecordType::NS);
-        let _ = tokio::join!(self.exchange(&root), join_all(zones.into_iter().map(|zone| self.probe_zone(zone))));
+        let _ = tokio::join!(
+            self.exchange(&root),
+            join_all(zones.into_iter().map(|zone| self.probe_zone(zone)))
+        );
     }
 
     pub fn note_probe(&self) {
@@ -94,7 +102,11 @@ impl Server {
     /// Whether the resolver is down and does not even refuse queries. A resolver that refuses costs no time to ask, and
     /// may know other names.
     pub fn is_silent(&self) -> bool {
-        self.is_down() && matches!(self.last_failure(), Failure::Silent | Failure::Unreachable(_))
+        self.is_down()
+            && matches!(
+                self.last_failure(),
+                Failure::Silent | Failure::Unreachable(_)
+            )
     }
 
     pub fn has_answered(&self) -> bool {
@@ -102,15 +114,29 @@ impl Server {
     }
 
     pub fn last_failure(&self) -> Failure {
-        lock(&self.state).last_failure.clone().unwrap_or(Failure::Silent)
+        lock(&self.state)
+            .last_failure
+            .clone()
+            .unwrap_or(Failure::Silent)
     }
 
     async fn probe_zone(&self, zone: Name) {
-        let Ok(mut name) = zone.prepend_label(format!("postern-probe-{:08x}", fastrand::u32(..))) else { return };
+        let Ok(mut name) = zone.prepend_label(format!("postern-probe-{:08x}", fastrand::u32(..)))
+        else {
+            return;
+        };
         name.set_fqdn(true);
-        if self.exchange(&Query::query(name, RecordType::A)).await.is_ok() {
+        if self
+            .exchange(&Query::query(name, RecordType::A))
+            .await
+            .is_ok()
+        {
             let mut state = lock(&self.state);
-            *state = State { has_answered: true, known_zone: Some(zone), ..State::default() };
+            *state = State {
+                has_answered: true,
+                known_zone: Some(zone),
+                ..State::default()
+            };
         }
     }
 
@@ -119,9 +145,13 @@ impl Server {
         let mut state = lock(&self.state);
         match &outcome {
             Ok(_) if state.is_doubted => {}
-            Ok(_) => (state.has_answered, state.probes_missed, state.last_failure) = (true, 0, None),
+            Ok(_) => {
+                (state.has_answered, state.probes_missed, state.last_failure) = (true, 0, None)
+            }
             // Once it is down the reason stays, or every change of it would be logged.
-            Err(failure) if state.probes_missed < PROBES_MISSED => state.last_failure = Some(failure.clone()),
+            Err(failure) if state.probes_missed < PROBES_MISSED => {
+                state.last_failure = Some(failure.clone())
+            }
             Err(_) => {}
         }
         outcome

@@ -39,12 +39,17 @@ impl Server {
             let tcp = socket(Type::STREAM)?;
             postern_tunnel::enlarge_buffers(&udp)?;
             tcp.listen(1024)?;
-            Ok(Self { udp: UdpSocket::from_std(udp.into())?.into(), tcp: TcpListener::from_std(tcp.into())? })
+            Ok(Self {
+                udp: UdpSocket::from_std(udp.into())?.into(),
+                tcp: TcpListener::from_std(tcp.into())?,
+            })
         };
         bind().map_err(|cause| {
             let advice = match cause.kind() {
                 io::ErrorKind::PermissionDenied => "; this process lacks CAP_NET_BIND_SERVICE",
-                io::ErrorKind::AddrInUse => "; make the DNS server that listens on every address keep to its own",
+                io::ErrorKind::AddrInUse => {
+                    "; make the DNS server that listens on every address keep to its own"
+                }
                 _ => "",
             };
             anyhow!("cannot serve DNS at {address}:53: {cause}{advice}")
@@ -64,8 +69,12 @@ impl Server {
     async fn serve_udp(&self, resolver: &Arc<Resolver>) {
         let mut buffer = [0; LONGEST_QUERY];
         loop {
-            let Ok((len, from)) = self.udp.recv_from(&mut buffer).await else { continue };
-            let Some(caller) = caller(resolver, from) else { continue };
+            let Ok((len, from)) = self.udp.recv_from(&mut buffer).await else {
+                continue;
+            };
+            let Some(caller) = caller(resolver, from) else {
+                continue;
+            };
             let Ok(permit) = caller.share.queries.clone().try_acquire_owned() else {
                 resolver.count_query("dropped");
                 continue;
@@ -89,8 +98,12 @@ impl Server {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let Some(caller) = caller(resolver, from) else { continue };
-            let Ok(permit) = caller.share.connections.clone().try_acquire_owned() else { continue };
+            let Some(caller) = caller(resolver, from) else {
+                continue;
+            };
+            let Ok(permit) = caller.share.connections.clone().try_acquire_owned() else {
+                continue;
+            };
             let resolver = resolver.clone();
             tokio::spawn(async move {
                 let _ = stream.set_nodelay(true);
@@ -112,18 +125,25 @@ pub(super) async fn serve_connection(
     let mut answering = JoinSet::new();
     while let Ok(Some(request)) = timeout(TCP_IDLE, read_query(&mut reader)).await {
         // The caller is looked up for each query, since a connection may outlive a policy.
-        let Some(caller) = caller(&resolver, from) else { break };
+        let Some(caller) = caller(&resolver, from) else {
+            break;
+        };
         let permit = caller.share.queries.clone().acquire_owned().await;
         let resolver = resolver.clone();
         let writer = writer.clone();
         answering.spawn(async move {
             let reply = resolver.reply(&caller, &request, false).await?;
-            let written = timeout(TCP_IDLE, async { writer.lock().await.write_all(&framed(&reply)).await }).await;
+            let written = timeout(TCP_IDLE, async {
+                writer.lock().await.write_all(&framed(&reply)).await
+            })
+            .await;
             drop(permit);
             written.ok()?.ok()
         });
         // After half a reply, nothing more can be said on this connection.
-        if std::iter::from_fn(|| answering.try_join_next()).any(|answered| !matches!(answered, Ok(Some(())))) {
+        if std::iter::from_fn(|| answering.try_join_next())
+            .any(|answered| !matches!(answered, Ok(Some(()))))
+        {
             return;
         }
     }
@@ -131,12 +151,22 @@ pub(super) async fn serve_connection(
 }
 
 async fn read_query(stream: &mut (impl AsyncRead + Unpin)) -> Option<Vec<u8>> {
-    let mut request = vec![0; stream.read_u16().await.ok().map(usize::from).filter(|len| *len <= LONGEST_QUERY)?];
+    let mut request = vec![
+        0;
+        stream
+            .read_u16()
+            .await
+            .ok()
+            .map(usize::from)
+            .filter(|len| *len <= LONGEST_QUERY)?
+    ];
     stream.read_exact(&mut request).await.ok()?;
     Some(request)
 }
 
 fn caller(resolver: &Resolver, from: SocketAddr) -> Option<Caller> {
-    let IpAddr::V4(address) = from.ip() else { return None };
+    let IpAddr::V4(address) = from.ip() else {
+        return None;
+    };
     resolver.caller(address)
 }

@@ -56,10 +56,16 @@ impl Share {
 #[cfg(test)]
 #[test]
 fn a_node_makes_250_look_ups_at_once_and_then_500_a_second_and_another_waits_for_none_of_them() {
-    let [greedy, quiet] = ["greedy", "quiet"].map(|id| Share::new(Member::new(id, id, "c", [0; 4].into()).into()));
+    let [greedy, quiet] =
+        ["greedy", "quiet"].map(|id| Share::new(Member::new(id, id, "c", [0; 4].into()).into()));
     let now = Instant::now();
-    let waits: Vec<u128> = (0..750).map(|_| greedy.book_turn(now).as_millis()).collect();
+    let waits: Vec<u128> = (0..750)
+        .map(|_| greedy.book_turn(now).as_millis())
+        .collect();
     assert_eq!([waits[249], waits[250], waits[749]], [0, 2, 1000]);
     assert_eq!(quiet.book_turn(now), Duration::ZERO);
-    assert_eq!(greedy.book_turn(now + Duration::from_secs(2)), Duration::ZERO);
+    assert_eq!(
+        greedy.book_turn(now + Duration::from_secs(2)),
+        Duration::ZERO
+    );
 }

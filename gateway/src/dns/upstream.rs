@@ -47,8 +47,17 @@ impl Upstream {
     /// With no `addresses`, uses the host's resolvers and follows changes to them.
     pub fn new(addresses: &[SocketAddr], metrics: DnsMetrics) -> anyhow::Result<Self> {
         let follows_the_host = addresses.is_empty();
-        let upstream = Self { servers: Mutex::default(), follows_the_host, allowed_zones: Mutex::default(), metrics };
-        upstream.set_servers(&if follows_the_host { of_the_host()? } else { addresses.into() });
+        let upstream = Self {
+            servers: Mutex::default(),
+            follows_the_host,
+            allowed_zones: Mutex::default(),
+            metrics,
+        };
+        upstream.set_servers(&if follows_the_host {
+            of_the_host()?
+        } else {
+            addresses.into()
+        });
         Ok(upstream)
     }
 
@@ -64,7 +73,9 @@ impl Upstream {
         let mut next_at = began;
         let mut negative: Option<(usize, Reply)> = None;
         loop {
-            let may_overrule = |earlier: usize| failures[earlier] == Failure::Silent && !servers[earlier].is_silent();
+            let may_overrule = |earlier: usize| {
+                failures[earlier] == Failure::Silent && !servers[earlier].is_silent()
+            };
             let has_next = negative.is_none() && failures.len() < servers.len();
             let is_over = match &negative {
                 Some((index, _)) => !(0..*index).any(may_overrule),
@@ -101,7 +112,9 @@ impl Upstream {
                 () = sleep_until(began + if negative.is_some() { OVERRULE_WITHIN } else { DEADLINE }) => break,
             }
         }
-        negative.map(|(_, reply)| reply).ok_or_else(|| in_words(servers.iter().zip(failures)))
+        negative
+            .map(|(_, reply)| reply)
+            .ok_or_else(|| in_words(servers.iter().zip(failures)))
     }
 
     /// Probes each resolver, so that the gateway notices a failure and a recovery while no node is asking.
@@ -116,9 +129,16 @@ impl Upstream {
                 if round == PROBES_BETWEEN_DOUBTS {
                     server.doubt();
                 }
-                let gauge = self.metrics.upstream_up.with_label_values(&[server.address.to_string()]);
+                let gauge = self
+                    .metrics
+                    .upstream_up
+                    .with_label_values(&[server.address.to_string()]);
                 gauge.set((!server.is_down()).into());
-                let zones = if server.is_suspect() { self.some_allowed_zones() } else { Vec::new() };
+                let zones = if server.is_suspect() {
+                    self.some_allowed_zones()
+                } else {
+                    Vec::new()
+                };
                 probes.spawn(timeout(DEADLINE, async move { server.probe(zones).await }));
             }
             sleep(PROBE_INTERVAL).await;
@@ -138,7 +158,10 @@ impl Upstream {
     }
 
     fn some_allowed_zones(&self) -> Vec<Name> {
-        fastrand::choose_multiple(lock(&self.allowed_zones).values().flatten().cloned(), ALLOWED_ZONES_PROBED)
+        fastrand::choose_multiple(
+            lock(&self.allowed_zones).values().flatten().cloned(),
+            ALLOWED_ZONES_PROBED,
+        )
     }
 
     /// Whether any resolver has answered, or all have timed out.
@@ -150,7 +173,10 @@ impl Upstream {
     pub fn fault(&self) -> Option<String> {
         let servers = self.servers();
         let failures = servers.iter().map(|it| (it, it.last_failure()));
-        servers.iter().all(|server| server.is_down()).then(|| format!("no name resolves: {}", in_words(failures)))
+        servers
+            .iter()
+            .all(|server| server.is_down())
+            .then(|| format!("no name resolves: {}", in_words(failures)))
     }
 
     fn servers(&self) -> Vec<Arc<Server>> {
@@ -161,7 +187,10 @@ impl Upstream {
         let mut servers = lock(&self.servers);
         if !servers.iter().map(|server| &server.address).eq(addresses) {
             self.metrics.upstream_up.reset();
-            *servers = addresses.iter().map(|&address| Server::new(address).into()).collect();
+            *servers = addresses
+                .iter()
+                .map(|&address| Server::new(address).into())
+                .collect();
         }
     }
 }
@@ -174,21 +203,32 @@ async fn wait_until(time: Instant) {
 }
 
 fn in_words<'a>(failures: impl Iterator<Item = (&'a Arc<Server>, Failure)>) -> String {
-    let each = failures.map(|(server, failure)| format!("the upstream resolver {} {failure}", server.address));
+    let each = failures
+        .map(|(server, failure)| format!("the upstream resolver {} {failure}", server.address));
     each.collect::<Vec<_>>().join(", and ")
 }
 
 fn of_the_host() -> anyhow::Result<Vec<SocketAddr>> {
     const ADVICE: &str = "cannot read the host's resolvers; name one with --dns-upstream";
-    let text = std::fs::read(RESOLV_CONF).context(RESOLV_CONF).context(ADVICE)?;
+    let text = std::fs::read(RESOLV_CONF)
+        .context(RESOLV_CONF)
+        .context(ADVICE)?;
     let address = |server: &ScopedIp| match server {
         ScopedIp::V6(address, Some(link)) => {
-            let link = link.parse().or_else(|_| nix::net::if_::if_nametoindex(link.as_str())).unwrap_or(0);
+            let link = link
+                .parse()
+                .or_else(|_| nix::net::if_::if_nametoindex(link.as_str()))
+                .unwrap_or(0);
             SocketAddrV6::new(*address, 53, 0, link).into()
         }
         other => SocketAddr::new(IpAddr::from(other), 53),
     };
-    let addresses: Vec<_> = resolv_conf::Config::parse_with_errors(&text).0.nameservers.iter().map(address).collect();
+    let addresses: Vec<_> = resolv_conf::Config::parse_with_errors(&text)
+        .0
+        .nameservers
+        .iter()
+        .map(address)
+        .collect();
     ensure!(!addresses.is_empty(), "{ADVICE}: {RESOLV_CONF} names none");
     Ok(addresses)
 }

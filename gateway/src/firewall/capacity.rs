@@ -28,10 +28,26 @@ pub struct Stage {
 }
 
 pub const STAGES: [Stage; 4] = [
-    Stage { mark: 12, evictable: Evictable::Closed, only_past_share: false },
-    Stage { mark: 13, evictable: Evictable::Idle, only_past_share: true },
-    Stage { mark: 15, evictable: Evictable::Idle, only_past_share: false },
-    Stage { mark: 15, evictable: Evictable::Any, only_past_share: true },
+    Stage {
+        mark: 12,
+        evictable: Evictable::Closed,
+        only_past_share: false,
+    },
+    Stage {
+        mark: 13,
+        evictable: Evictable::Idle,
+        only_past_share: true,
+    },
+    Stage {
+        mark: 15,
+        evictable: Evictable::Idle,
+        only_past_share: false,
+    },
+    Stage {
+        mark: 15,
+        evictable: Evictable::Any,
+        only_past_share: true,
+    },
 ];
 /// The room above this mark is kept for nodes that are within their share.
 const RESERVE_MARK: usize = 14;
@@ -49,17 +65,29 @@ pub struct Capacity {
 
 impl Capacity {
     pub fn new(limits: FlowLimits) -> Self {
-        Self { limits, flows: 0.into(), nodes: 0.into() }
+        Self {
+            limits,
+            flows: 0.into(),
+            nodes: 0.into(),
+        }
     }
 
     /// Whether a node that has `held` flows may open another without evicting one.
     pub fn admits(&self, held: usize) -> bool {
-        let limit = if self.is_past_share(held + 1) { self.mark(RESERVE_MARK) } else { self.limits.in_all };
+        let limit = if self.is_past_share(held + 1) {
+            self.mark(RESERVE_MARK)
+        } else {
+            self.limits.in_all
+        };
         held < self.limits.per_node && self.flows.load(Relaxed) < limit
     }
 
     pub fn has_reached(&self, stage: &Stage) -> bool {
-        let most = if stage.evictable == Evictable::Closed { MAX_FLOWS_WITH_CLOSED } else { usize::MAX };
+        let most = if stage.evictable == Evictable::Closed {
+            MAX_FLOWS_WITH_CLOSED
+        } else {
+            usize::MAX
+        };
         self.flows.load(Relaxed) > self.mark(stage.mark).min(most)
     }
 

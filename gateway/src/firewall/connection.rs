@@ -68,7 +68,8 @@ impl Connection {
 
     /// Whether the connection is closed, and nothing is left to be sent again.
     pub fn is_over(&self) -> bool {
-        let has_all_of = |side: &Side, other: &Side| other.finished && side.acknowledged == other.next_seq;
+        let has_all_of =
+            |side: &Side, other: &Side| other.finished && side.acknowledged == other.next_seq;
         self.node.reset
             || self.server.reset
             || (has_all_of(&self.node, &self.server) && has_all_of(&self.server, &self.node))
@@ -80,7 +81,9 @@ impl Connection {
 
     /// How many of the node's bytes are kept.
     pub fn held(&self) -> usize {
-        self.opening.as_ref().map_or(0, |opening| opening.stream.len())
+        self.opening
+            .as_ref()
+            .map_or(0, |opening| opening.stream.len())
     }
 
     /// Stops reading. No name can be taken from this connection after that.
@@ -100,11 +103,20 @@ impl Connection {
         if !in_turn || (tcp.urg() && self.opening.is_some()) {
             return Screened::Drop;
         }
-        let Some(opening) = self.opening.as_mut().filter(|_| !payload.is_empty()) else { return Screened::Pass };
-        let offset = tcp.sequence_number().wrapping_sub(self.first_seq).wrapping_sub(u32::from(!tcp.syn())) as usize;
+        let Some(opening) = self.opening.as_mut().filter(|_| !payload.is_empty()) else {
+            return Screened::Pass;
+        };
+        let offset = tcp
+            .sequence_number()
+            .wrapping_sub(self.first_seq)
+            .wrapping_sub(u32::from(!tcp.syn())) as usize;
         let Some(seen) = opening.stream.get(offset..) else {
             // After the hello any byte may pass. A number in the upper half lies before the stream, and may overlap it.
-            return if self.hello.is_some() && offset <= i32::MAX as usize { Screened::Pass } else { Screened::Drop };
+            return if self.hello.is_some() && offset <= i32::MAX as usize {
+                Screened::Pass
+            } else {
+                Screened::Drop
+            };
         };
         let (again, new) = payload.split_at(payload.len().min(seen.len()));
         if !seen.starts_with(again) {
@@ -129,7 +141,10 @@ impl Connection {
 
     pub fn passed_from_server(&mut self, tcp: &TcpHeaderSlice<'_>, payload: &[u8], now: Instant) {
         self.server.reset |= tcp.rst();
-        let acknowledged = tcp.acknowledgment_number().wrapping_sub(self.first_seq).wrapping_sub(1) as usize;
+        let acknowledged = tcp
+            .acknowledgment_number()
+            .wrapping_sub(self.first_seq)
+            .wrapping_sub(1) as usize;
         // Data on a SYN is never forwarded, so a number past the first is the answer to another SYN.
         if self.answered.is_none() && tcp.syn() && tcp.ack() && acknowledged == 0 {
             self.answered = Some(now);
@@ -150,7 +165,10 @@ impl Connection {
 impl Side {
     fn sent(&mut self, tcp: &TcpHeaderSlice<'_>, payload: &[u8]) {
         let end = end_of(tcp, payload);
-        if self.next_seq.is_none_or(|next| end.wrapping_sub(next) as i32 > 0) {
+        if self
+            .next_seq
+            .is_none_or(|next| end.wrapping_sub(next) as i32 > 0)
+        {
             self.next_seq = Some(end);
         }
         if tcp.ack() {
@@ -164,8 +182,13 @@ impl Side {
     /// that it expects next, which is all that `other` sent if that arrived, and what it last acknowledged if nothing
     /// did.
     pub fn resets(&self, other: &Self) -> impl Iterator<Item = (u32, Option<u32>)> {
-        let behind = self.acknowledged.filter(|acknowledged| Some(*acknowledged) != other.next_seq);
+        let behind = self
+            .acknowledged
+            .filter(|acknowledged| Some(*acknowledged) != other.next_seq);
         let ack = self.next_seq;
-        behind.into_iter().chain([other.next_seq.unwrap_or(0)]).map(move |seq| (seq, ack))
+        behind
+            .into_iter()
+            .chain([other.next_seq.unwrap_or(0)])
+            .map(move |seq| (seq, ack))
     }
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use postern_os::clock;
-use postern_policy::{Destination, Hello, HostName, OffLimits, Reason, Rule, Timestamp, Transport, Verdict};
+use postern_policy::{
+    Destination, Hello, HostName, OffLimits, Reason, Rule, Timestamp, Transport, Verdict,
+};
 use postern_proto::v1::Flow as Record;
 use postern_tunnel::Injected;
 
@@ -101,12 +103,21 @@ impl Flow {
         let policy = &cluster.policy;
         let mut grants = lock(&cluster.grants);
         let now = clock::now();
-        let is_granted = |name: &&HostName| self.granted.as_ref() == Some(name) || grants.holds(to.address, name, now);
-        let verdict_under =
-            |names: &[&HostName]| policy.decide(to, off_limits, self.hello(), names, |name| is_granted(&name));
+        let is_granted = |name: &&HostName| {
+            self.granted.as_ref() == Some(name) || grants.holds(to.address, name, now)
+        };
+        let verdict_under = |names: &[&HostName]| {
+            policy.decide(to, off_limits, self.hello(), names, |name| {
+                is_granted(&name)
+            })
+        };
         // The name that the flow is known by nearly always settles it, however many others the address has.
-        let mut names: Vec<&HostName> =
-            self.server_name().filter(is_granted).into_iter().chain(&self.granted).collect();
+        let mut names: Vec<&HostName> = self
+            .server_name()
+            .filter(is_granted)
+            .into_iter()
+            .chain(&self.granted)
+            .collect();
         let mut verdict = verdict_under(&names);
         if let Verdict::Deny(_) = verdict {
             names.extend(grants.names(to.address, now));
@@ -147,7 +158,8 @@ impl Flow {
 
     pub fn is_late_with_hello(&self, now: Instant) -> bool {
         let answered = self.tcp.as_ref().and_then(|tcp| tcp.answered);
-        self.decision == Decision::AwaitingHello && answered.is_some_and(|answered| now - answered > HELLO_TIMEOUT)
+        self.decision == Decision::AwaitingHello
+            && answered.is_some_and(|answered| now - answered > HELLO_TIMEOUT)
     }
 
     /// Whether the flow has been idle too long. The kernel is told to keep its conntrack entry longer, except for an
@@ -177,15 +189,32 @@ impl Flow {
 
     /// Resets both ends of a TCP connection, so that neither waits.
     pub fn cut(&self, key: Key, node: Ipv4Addr, injected: &mut Injected) {
-        let Some(tcp) = self.tcp.as_ref().filter(|tcp| !tcp.is_closed_at_server()) else { return };
+        let Some(tcp) = self.tcp.as_ref().filter(|tcp| !tcp.is_closed_at_server()) else {
+            return;
+        };
         let node = SocketAddrV4::new(node, key.node_port);
         let server = SocketAddrV4::new(key.to.address, key.to.port);
-        injected.to_peers.extend(tcp.node.resets(&tcp.server).map(|(seq, ack)| reset(server, node, seq, ack)));
-        injected.to_host.extend(tcp.server.resets(&tcp.node).map(|(seq, ack)| reset(node, server, seq, ack)));
+        injected.to_peers.extend(
+            tcp.node
+                .resets(&tcp.server)
+                .map(|(seq, ack)| reset(server, node, seq, ack)),
+        );
+        injected.to_host.extend(
+            tcp.server
+                .resets(&tcp.node)
+                .map(|(seq, ack)| reset(node, server, seq, ack)),
+        );
     }
 
     /// Writes the flow's record if that would tell a reader anything new.
-    pub fn log(&mut self, to: Destination, member: &Member, ended: bool, now: Instant, log: &FlowLog) {
+    pub fn log(
+        &mut self,
+        to: Destination,
+        member: &Member,
+        ended: bool,
+        now: Instant,
+        log: &FlowLog,
+    ) {
         let bytes = self.bytes_sent + self.bytes_received;
         let open = !ended && !self.is_closed();
         let is_news = match self.written {
@@ -221,7 +250,11 @@ impl Flow {
         .into();
         record.ended_by = self.ended_by.map(|ending| ending.code().into());
         let is_cut = matches!(self.decision, Decision::Denied(_));
-        let decision = self.passed_as.as_ref().filter(|_| is_cut).unwrap_or(&self.decision);
+        let decision = self
+            .passed_as
+            .as_ref()
+            .filter(|_| is_cut)
+            .unwrap_or(&self.decision);
         let (verdict, reason) = match decision {
             Decision::AwaitingHello => ("allowed", "it ended before its ClientHello".into()),
             Decision::Allowed(rule) => {

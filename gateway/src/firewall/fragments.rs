@@ -27,7 +27,10 @@ impl Fragments {
 
     /// The flow of the first fragment that `packet` follows.
     pub fn flow_of(&self, packet: &Packet<'_>) -> Option<Key> {
-        self.firsts.iter().find(|(datagram, _)| Some(*datagram) == packet.datagram()).map(|(_, key)| *key)
+        self.firsts
+            .iter()
+            .find(|(datagram, _)| Some(*datagram) == packet.datagram())
+            .map(|(_, key)| *key)
     }
 
     /// A datagram's fragments come within microseconds, and an old id must not stay a way out.

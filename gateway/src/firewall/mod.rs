@@ -77,12 +77,22 @@ impl Firewall {
             uplink: Arc::default(),
             log,
         };
-        Self { nodes: AHashMap::new(), shared, changes: Vec::new(), swept: None }
+        Self {
+            nodes: AHashMap::new(),
+            shared,
+            changes: Vec::new(),
+            swept: None,
+        }
     }
 
     /// A firewall for another thread, with no nodes yet, under the same limits.
     pub fn fork(&self) -> Self {
-        Self { nodes: AHashMap::new(), shared: self.shared.clone(), changes: Vec::new(), swept: None }
+        Self {
+            nodes: AHashMap::new(),
+            shared: self.shared.clone(),
+            changes: Vec::new(),
+            swept: None,
+        }
     }
 
     pub fn uplink(&self) -> Arc<Uplink> {
@@ -112,7 +122,10 @@ impl Firewall {
         };
         let count = most.min(self.ended());
         let ended = self.shared.ended.drain(..count);
-        ended.filter(|(node, key)| !self.nodes.get(node).is_some_and(|node| node.has_flow(key))).map(entry).collect()
+        ended
+            .filter(|(node, key)| !self.nodes.get(node).is_some_and(|node| node.has_flow(key)))
+            .map(entry)
+            .collect()
     }
 
     /// Queues changes. They take effect at the next tick, which is when the resets that they cause can be sent.
@@ -123,41 +136,78 @@ impl Firewall {
 
 impl Filter for Firewall {
     fn admit_from_peer(&mut self, packet: &[u8], now: Instant, injected: &mut Injected) -> bool {
-        let Some(packet) = Packet::parse(packet) else { return false };
-        let context = &mut Context { shared: &mut self.shared, now, injected };
-        self.nodes.get_mut(packet.source.ip()).is_some_and(|node| node.admit_outbound(&packet, context))
+        let Some(packet) = Packet::parse(packet) else {
+            return false;
+        };
+        let context = &mut Context {
+            shared: &mut self.shared,
+            now,
+            injected,
+        };
+        self.nodes
+            .get_mut(packet.source.ip())
+            .is_some_and(|node| node.admit_outbound(&packet, context))
     }
 
     fn admit_to_peer(&mut self, packet: &[u8], now: Instant, injected: &mut Injected) -> bool {
-        let Some(packet) = Packet::parse(packet) else { return false };
-        let context = &mut Context { shared: &mut self.shared, now, injected };
-        self.nodes.get_mut(packet.destination.ip()).is_some_and(|node| node.admit_inbound(&packet, context))
+        let Some(packet) = Packet::parse(packet) else {
+            return false;
+        };
+        let context = &mut Context {
+            shared: &mut self.shared,
+            now,
+            injected,
+        };
+        self.nodes
+            .get_mut(packet.destination.ip())
+            .is_some_and(|node| node.admit_inbound(&packet, context))
     }
 
     fn tick(&mut self, now: Instant, injected: &mut Injected) {
-        let context = &mut Context { shared: &mut self.shared, now, injected };
+        let context = &mut Context {
+            shared: &mut self.shared,
+            now,
+            injected,
+        };
         for change in self.changes.drain(..) {
             match change {
                 Change::Policy(cluster) => {
-                    for node in self.nodes.values_mut().filter(|node| node.cluster.name == cluster.name) {
+                    for node in self
+                        .nodes
+                        .values_mut()
+                        .filter(|node| node.cluster.name == cluster.name)
+                    {
                         node.cluster = cluster.clone();
                         node.judge_again(context);
                     }
                 }
                 Change::Join(member, cluster) => {
-                    context.shared.capacity.nodes.fetch_add(1, Ordering::Relaxed);
+                    context
+                        .shared
+                        .capacity
+                        .nodes
+                        .fetch_add(1, Ordering::Relaxed);
                     close_nodes(
-                        self.nodes.insert(member.address, Node::new(member, cluster)),
+                        self.nodes
+                            .insert(member.address, Node::new(member, cluster)),
                         EndReason::NodeRemoved,
                         context,
                     );
                 }
-                Change::Leave(address) => close_nodes(self.nodes.remove(&address), EndReason::NodeRemoved, context),
+                Change::Leave(address) => {
+                    close_nodes(self.nodes.remove(&address), EndReason::NodeRemoved, context)
+                }
                 Change::OffLimits(off_limits) => {
                     context.shared.off_limits = off_limits;
-                    self.nodes.values_mut().for_each(|node| node.judge_again(context));
+                    self.nodes
+                        .values_mut()
+                        .for_each(|node| node.judge_again(context));
                 }
-                Change::Stop => close_nodes(self.nodes.drain().map(|(_, node)| node), EndReason::GatewayStop, context),
+                Change::Stop => close_nodes(
+                    self.nodes.drain().map(|(_, node)| node),
+                    EndReason::GatewayStop,
+                    context,
+                ),
             }
         }
         if self.swept.is_none_or(|swept| now - swept >= SWEEP_INTERVAL) {
@@ -168,9 +218,17 @@ impl Filter for Firewall {
     }
 }
 
-fn close_nodes(nodes: impl IntoIterator<Item = Node>, ending: EndReason, context: &mut Context<'_>) {
+fn close_nodes(
+    nodes: impl IntoIterator<Item = Node>,
+    ending: EndReason,
+    context: &mut Context<'_>,
+) {
     for node in nodes {
-        context.shared.capacity.nodes.fetch_sub(1, Ordering::Relaxed);
+        context
+            .shared
+            .capacity
+            .nodes
+            .fetch_sub(1, Ordering::Relaxed);
         node.close(ending, context);
     }
 }
@@ -184,8 +242,9 @@ fn make_room(nodes: &mut AHashMap<Ipv4Addr, Node>, context: &mut Context<'_>) {
         let mut nodes: Vec<&mut Node> = nodes.values_mut().collect();
         nodes.sort_unstable_by_key(|node| Reverse(node.flow_count()));
         for node in nodes {
-            while context.shared.capacity.takes_from(node.flow_count(), stage) && node.evict(stage.evictable, context) {
-            }
+            while context.shared.capacity.takes_from(node.flow_count(), stage)
+                && node.evict(stage.evictable, context)
+            {}
         }
     }
 }

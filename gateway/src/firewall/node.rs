@@ -66,19 +66,33 @@ impl Node {
                 has_room
             }
             Some(Transport::Tcp) if packet.destination == context.shared.resolver => true,
-            Some(transport) => self.outbound(key(transport, packet.source, packet.destination), packet, context),
+            Some(transport) => self.outbound(
+                key(transport, packet.source, packet.destination),
+                packet,
+                context,
+            ),
             None => match packet.body {
                 // An error goes only to whoever sent the packet that it is about.
-                Body::Error { transport, source, destination } => {
+                Body::Error {
+                    transport,
+                    source,
+                    destination,
+                } => {
                     source.ip() == packet.destination.ip()
                         && packet.bytes.len() <= LONGEST_ICMP_ERROR
                         && self.sent_with(key(transport, destination, source), packet)
                 }
-                _ => return self.fragments.flow_of(packet).is_some_and(|key| self.sent_with(key, packet)),
+                _ => {
+                    return self
+                        .fragments
+                        .flow_of(packet)
+                        .is_some_and(|key| self.sent_with(key, packet));
+                }
             },
         };
         if admitted && let Some(transport) = transport(packet) {
-            self.fragments.note(packet, key(transport, packet.source, packet.destination));
+            self.fragments
+                .note(packet, key(transport, packet.source, packet.destination));
         }
         admitted
     }
@@ -86,16 +100,28 @@ impl Node {
     pub fn admit_inbound(&mut self, packet: &Packet<'_>, context: &mut Context<'_>) -> bool {
         let admitted = match transport(packet) {
             Some(transport) if packet.source == context.shared.resolver => {
-                self.unanswered_queries = self.unanswered_queries.saturating_sub((transport == Transport::Udp).into());
+                self.unanswered_queries = self
+                    .unanswered_queries
+                    .saturating_sub((transport == Transport::Udp).into());
                 true
             }
-            Some(transport) => self.inbound(key(transport, packet.destination, packet.source), packet, context),
+            Some(transport) => self.inbound(
+                key(transport, packet.destination, packet.source),
+                packet,
+                context,
+            ),
             None => match packet.body {
-                Body::Error { transport, source, destination } => {
-                    self.flows.contains_key(&key(transport, source, destination))
-                }
+                Body::Error {
+                    transport,
+                    source,
+                    destination,
+                } => self
+                    .flows
+                    .contains_key(&key(transport, source, destination)),
                 _ => {
-                    let Some(key) = self.fragments.flow_of(packet) else { return false };
+                    let Some(key) = self.fragments.flow_of(packet) else {
+                        return false;
+                    };
                     if let Some(flow) = self.flows.get_mut(&key) {
                         flow.bytes_received += packet.payload.len() as u64;
                     }
@@ -104,7 +130,8 @@ impl Node {
             },
         };
         if admitted && let Some(transport) = transport(packet) {
-            self.fragments.note(packet, key(transport, packet.destination, packet.source));
+            self.fragments
+                .note(packet, key(transport, packet.destination, packet.source));
         }
         admitted
     }
@@ -132,7 +159,11 @@ impl Node {
         self.end_flows(context, |key, flow, context| {
             let is_late = flow.is_late_with_hello(context.now);
             if is_late && !flow.is_closed() {
-                let decision = if overlooked { Decision::Observed } else { Decision::Denied };
+                let decision = if overlooked {
+                    Decision::Observed
+                } else {
+                    Decision::Denied
+                };
                 flow.set_decision(decision(Reason::HelloTooSlow));
             }
             if matches!(flow.decision, Decision::Denied(_)) {
@@ -144,12 +175,14 @@ impl Node {
             flow.log(key.to, &member, false, context.now, &context.shared.log);
             None
         });
-        self.closed.retain(|key| self.flows.get(key).is_some_and(Flow::is_over));
+        self.closed
+            .retain(|key| self.flows.get(key).is_some_and(Flow::is_over));
         if self.flows.is_empty() {
             self.flows.shrink_to_fit();
             self.closed.shrink_to_fit();
         }
-        self.denials.flush(&self.member, context.now, &context.shared.log);
+        self.denials
+            .flush(&self.member, context.now, &context.shared.log);
         self.effort_left = EFFORT_PER_SECOND.min(self.effort_left + EFFORT_PER_SECOND);
         self.unanswered_queries = 0;
         self.fragments.sweep();
@@ -173,7 +206,9 @@ impl Node {
         let key = match evictable {
             Evictable::Closed => std::iter::from_fn(|| self.closed.pop_front())
                 .find(|key| self.flows.get(key).is_some_and(Flow::is_over)),
-            Evictable::Idle => idlest.filter(|(_, flow)| context.now - flow.last_seen >= IDLE).map(|(key, _)| *key),
+            Evictable::Idle => idlest
+                .filter(|(_, flow)| context.now - flow.last_seen >= IDLE)
+                .map(|(key, _)| *key),
             Evictable::Any => idlest.map(|(key, _)| *key),
         };
         let Some(key) = key else { return false };
@@ -183,7 +218,8 @@ impl Node {
 
     pub fn close(mut self, ending: EndReason, context: &mut Context<'_>) {
         self.end_flows(context, |_, _, _| Some(ending));
-        self.denials.flush(&self.member, context.now, &context.shared.log);
+        self.denials
+            .flush(&self.member, context.now, &context.shared.log);
     }
 
     fn outbound(&mut self, key: Key, packet: &Packet<'_>, context: &mut Context<'_>) -> bool {
@@ -193,8 +229,13 @@ impl Node {
             Body::Tcp(tcp) if tcp.syn() && !tcp.ack() && !tcp.rst() => Some(tcp.sequence_number()),
             _ => None,
         };
-        let is_new = |tcp: &Connection| syn.is_some_and(|seq| seq != tcp.first_seq || tcp.is_closed());
-        let Some(flow) = self.flows.to_back(&key).filter(|flow| !flow.tcp.as_ref().is_some_and(is_new)) else {
+        let is_new =
+            |tcp: &Connection| syn.is_some_and(|seq| seq != tcp.first_seq || tcp.is_closed());
+        let Some(flow) = self
+            .flows
+            .to_back(&key)
+            .filter(|flow| !flow.tcp.as_ref().is_some_and(is_new))
+        else {
             if let Some(old) = self.flows.remove(&key) {
                 self.retire(key, old, context);
             }
@@ -214,7 +255,9 @@ impl Node {
                     flow.set_decision(Decision::Denied(Reason::TooManyHellos));
                 }
                 Screened::Drop => return false,
-                Screened::HelloRead => self.effort_left -= judge(flow, key.to, &self.cluster, context),
+                Screened::HelloRead => {
+                    self.effort_left -= judge(flow, key.to, &self.cluster, context)
+                }
                 Screened::Pass => {}
             }
         }
@@ -242,7 +285,11 @@ impl Node {
     fn inbound(&mut self, key: Key, packet: &Packet<'_>, context: &mut Context<'_>) -> bool {
         let Some(flow) = self.flows.to_back(&key) else {
             if key.to.transport == Transport::Tcp {
-                self.refuse(packet, context.shared.resolver, &mut context.injected.to_host);
+                self.refuse(
+                    packet,
+                    context.shared.resolver,
+                    &mut context.injected.to_host,
+                );
             }
             return false;
         };
@@ -265,13 +312,23 @@ impl Node {
     }
 
     /// Makes a flow for a first packet, or refuses it.
-    fn open(&mut self, key: Key, syn: Option<u32>, packet: &Packet<'_>, context: &mut Context<'_>) -> bool {
+    fn open(
+        &mut self,
+        key: Key,
+        syn: Option<u32>,
+        packet: &Packet<'_>,
+        context: &mut Context<'_>,
+    ) -> bool {
         if self.effort_left <= 0 {
             return false;
         }
         // A connection that began before this gateway did was never judged. The reset makes its client retry at once.
         if key.to.transport != Transport::Tcp || syn.is_some() {
-            let mut flow = Flow::new(context.shared.log.new_id(), syn.map(Connection::new), context.now);
+            let mut flow = Flow::new(
+                context.shared.log.new_id(),
+                syn.map(Connection::new),
+                context.now,
+            );
             self.effort_left -= judge(&mut flow, key.to, &self.cluster, context);
             if !matches!(flow.decision, Decision::Denied(_)) && !self.make_room(context) {
                 flow.decision = Decision::Denied(Reason::TooManyFlows);
@@ -279,13 +336,24 @@ impl Node {
             }
             if !matches!(flow.decision, Decision::Denied(_)) {
                 self.flows.insert(key, flow);
-                context.shared.uplink.note_call(syn.map(|_| packet.destination));
-                context.shared.capacity.flows.fetch_add(1, Ordering::Relaxed);
+                context
+                    .shared
+                    .uplink
+                    .note_call(syn.map(|_| packet.destination));
+                context
+                    .shared
+                    .capacity
+                    .flows
+                    .fetch_add(1, Ordering::Relaxed);
                 return true;
             }
             self.log_last(key, &mut flow, context);
         }
-        self.refuse(packet, context.shared.resolver, &mut context.injected.to_peers);
+        self.refuse(
+            packet,
+            context.shared.resolver,
+            &mut context.injected.to_peers,
+        );
         false
     }
 
@@ -307,7 +375,10 @@ impl Node {
         context: &mut Context<'_>,
         mut ending: impl FnMut(Key, &mut Flow, &Context<'_>) -> Option<EndReason>,
     ) {
-        let ends = self.flows.iter_mut().filter_map(|(key, flow)| Some((*key, ending(*key, flow, context)?)));
+        let ends = self
+            .flows
+            .iter_mut()
+            .filter_map(|(key, flow)| Some((*key, ending(*key, flow, context)?)));
         for (key, ending) in ends.collect::<Vec<_>>() {
             self.end(key, ending, context);
         }
@@ -322,7 +393,11 @@ impl Node {
     }
 
     fn retire(&mut self, key: Key, mut flow: Flow, context: &mut Context<'_>) {
-        context.shared.capacity.flows.fetch_sub(1, Ordering::Relaxed);
+        context
+            .shared
+            .capacity
+            .flows
+            .fetch_sub(1, Ordering::Relaxed);
         context.shared.ended.push_back((self.member.address, key));
         self.held -= flow.tcp.as_ref().map_or(0, Connection::held);
         self.log_last(key, &mut flow, context);
@@ -334,7 +409,10 @@ impl Node {
         match flow.decision {
             Decision::Denied(reason) if flow.passed_as.is_none() => {
                 let kind = (Outcome::Denied, (key.to, flow.host().cloned(), reason));
-                self.denials.count(kind, member, context.now, log, |record| flow.describe(key.to, record));
+                self.denials
+                    .count(kind, member, context.now, log, |record| {
+                        flow.describe(key.to, record)
+                    });
             }
             _ => flow.log(key.to, member, true, context.now, log),
         }
@@ -342,7 +420,10 @@ impl Node {
 
     /// Lets out an ICMP error or a later fragment that belongs to a flow, and counts its bytes in that flow.
     fn sent_with(&mut self, key: Key, packet: &Packet<'_>) -> bool {
-        let flow = self.flows.get_mut(&key).filter(|flow| flow.decision != Decision::AwaitingHello);
+        let flow = self
+            .flows
+            .get_mut(&key)
+            .filter(|flow| flow.decision != Decision::AwaitingHello);
         let Some(flow) = flow else { return false };
         flow.bytes_sent += packet.payload.len() as u64;
         true
@@ -364,5 +445,12 @@ fn transport(packet: &Packet<'_>) -> Option<Transport> {
 }
 
 fn key(transport: Transport, node: SocketAddrV4, remote: SocketAddrV4) -> Key {
-    Key { node_port: node.port(), to: Destination { address: *remote.ip(), port: remote.port(), transport } }
+    Key {
+        node_port: node.port(),
+        to: Destination {
+            address: *remote.ip(),
+            port: remote.port(),
+            transport,
+        },
+    }
 }

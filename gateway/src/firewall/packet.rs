@@ -42,11 +42,17 @@ impl<'a> Packet<'a> {
     /// Returns `None` for a packet that is malformed, and for what exists to get around a firewall: IP options and TCP
     /// in fragments.
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
-        let ip = Ipv4HeaderSlice::from_slice(bytes).ok().filter(|ip| ip.options().is_empty())?;
+        let ip = Ipv4HeaderSlice::from_slice(bytes)
+            .ok()
+            .filter(|ip| ip.options().is_empty())?;
         let rest = &bytes[ip.slice().len()..];
-        let fragment = ip.is_fragmenting_payload().then(|| (ip.protocol(), ip.identification()));
+        let fragment = ip
+            .is_fragmenting_payload()
+            .then(|| (ip.protocol(), ip.identification()));
         let (body, ports, header_len) = match ip.protocol() {
-            IpNumber::UDP | IpNumber::ICMP if ip.fragments_offset().value() > 0 => (Body::LaterFragment, (0, 0), 0),
+            IpNumber::UDP | IpNumber::ICMP if ip.fragments_offset().value() > 0 => {
+                (Body::LaterFragment, (0, 0), 0)
+            }
             IpNumber::UDP => (Body::Udp, ends(IpNumber::UDP, rest)?.1, 8),
             IpNumber::ICMP if fragment.is_some() => (Body::Echo, ends(IpNumber::ICMP, rest)?.1, 8),
             _ if fragment.is_some() => return None,
@@ -75,22 +81,36 @@ impl<'a> Packet<'a> {
     }
 
     pub fn datagram(&self) -> Option<Datagram> {
-        self.fragment.map(|id| (*self.source.ip(), *self.destination.ip(), id))
+        self.fragment
+            .map(|id| (*self.source.ip(), *self.destination.ip(), id))
     }
 
     /// Tells the sender that this packet goes nowhere: a reset for TCP, and otherwise an ICMP error from `gateway`.
     pub fn refusal(&self, gateway: Ipv4Addr) -> Option<Vec<u8>> {
         match &self.body {
             Body::Tcp(tcp) if tcp.rst() => None,
-            Body::Tcp(tcp) if tcp.ack() => {
-                Some(reset(self.destination, self.source, tcp.acknowledgment_number(), None))
-            }
-            Body::Tcp(tcp) => Some(reset(self.destination, self.source, 0, Some(end_of(tcp, self.payload)))),
+            Body::Tcp(tcp) if tcp.ack() => Some(reset(
+                self.destination,
+                self.source,
+                tcp.acknowledgment_number(),
+                None,
+            )),
+            Body::Tcp(tcp) => Some(reset(
+                self.destination,
+                self.source,
+                0,
+                Some(end_of(tcp, self.payload)),
+            )),
             Body::Udp | Body::Echo => {
-                let prohibited = Icmpv4Type::DestinationUnreachable(DestUnreachableHeader::FilterProhibited);
-                let error = PacketBuilder::ipv4(gateway.octets(), self.source.ip().octets(), TTL).icmpv4(prohibited);
+                let prohibited =
+                    Icmpv4Type::DestinationUnreachable(DestUnreachableHeader::FilterProhibited);
+                let error = PacketBuilder::ipv4(gateway.octets(), self.source.ip().octets(), TTL)
+                    .icmpv4(prohibited);
                 let mut bytes = Vec::new();
-                error.write(&mut bytes, &self.bytes[..self.bytes.len().min(128)]).ok().map(|()| bytes)
+                error
+                    .write(&mut bytes, &self.bytes[..self.bytes.len().min(128)])
+                    .ok()
+                    .map(|()| bytes)
             }
             Body::Error { .. } | Body::LaterFragment | Body::Other => None,
         }
@@ -99,24 +119,34 @@ impl<'a> Packet<'a> {
 
 /// A SYN without its data. The client sends the data again once it is answered, as to a server with no Fast Open.
 pub fn bare_syn(packet: &Packet<'_>, tcp: &TcpHeaderSlice<'_>) -> Option<Vec<u8>> {
-    let ip = PacketBuilder::ipv4(packet.source.ip().octets(), packet.destination.ip().octets(), TTL);
+    let ip = PacketBuilder::ipv4(
+        packet.source.ip().octets(),
+        packet.destination.ip().octets(),
+        TTL,
+    );
     let mut bytes = Vec::new();
-    ip.tcp_header(tcp.to_header()).write(&mut bytes, &[]).ok().map(|()| bytes)
+    ip.tcp_header(tcp.to_header())
+        .write(&mut bytes, &[])
+        .ok()
+        .map(|()| bytes)
 }
 
 /// The sequence number after a segment.
 pub fn end_of(tcp: &TcpHeaderSlice<'_>, payload: &[u8]) -> u32 {
-    tcp.sequence_number().wrapping_add(payload.len() as u32 + u32::from(tcp.syn()) + u32::from(tcp.fin()))
+    tcp.sequence_number()
+        .wrapping_add(payload.len() as u32 + u32::from(tcp.syn()) + u32::from(tcp.fin()))
 }
 
 pub fn reset(from: SocketAddrV4, to: SocketAddrV4, seq: u32, ack: Option<u32>) -> Vec<u8> {
-    let mut tcp =
-        PacketBuilder::ipv4(from.ip().octets(), to.ip().octets(), TTL).tcp(from.port(), to.port(), seq, 0).rst();
+    let mut tcp = PacketBuilder::ipv4(from.ip().octets(), to.ip().octets(), TTL)
+        .tcp(from.port(), to.port(), seq, 0)
+        .rst();
     if let Some(ack) = ack {
         tcp = tcp.ack(ack);
     }
     let mut bytes = Vec::new();
-    tcp.write(&mut bytes, &[]).expect("forty bytes fit in a packet");
+    tcp.write(&mut bytes, &[])
+        .expect("forty bytes fit in a packet");
     bytes
 }
 
@@ -137,5 +167,9 @@ fn quoted(bytes: &[u8]) -> Option<Body<'static>> {
     let ip = Ipv4HeaderSlice::from_slice(bytes).ok()?;
     let (transport, ports) = ends(ip.protocol(), &bytes[ip.slice().len()..])?;
     let source = SocketAddrV4::new(ip.source_addr(), ports.0);
-    Some(Body::Error { transport, source, destination: SocketAddrV4::new(ip.destination_addr(), ports.1) })
+    Some(Body::Error {
+        transport,
+        source,
+        destination: SocketAddrV4::new(ip.destination_addr(), ports.1),
+    })
 }

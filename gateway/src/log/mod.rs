@@ -35,7 +35,10 @@ pub struct Losses(Arc<AtomicU64>);
 
 impl Default for FlowLog {
     fn default() -> Self {
-        Self { next_id: Arc::new(fastrand::u64(..).into()), readers: Vec::new() }
+        Self {
+            next_id: Arc::new(fastrand::u64(..).into()),
+            readers: Vec::new(),
+        }
     }
 }
 
@@ -54,7 +57,11 @@ impl FlowLog {
     pub fn write(&self, member: &Member, record: &Flow) {
         let is_past_share = member.recent_records.fetch_add(1, Ordering::Relaxed) >= SHARE;
         for (reader, losses) in &self.readers {
-            match reader.try_reserve().ok().filter(|_| !is_past_share || reader.capacity() >= BUFFER / 4) {
+            match reader
+                .try_reserve()
+                .ok()
+                .filter(|_| !is_past_share || reader.capacity() >= BUFFER / 4)
+            {
                 Some(room) => room.send(record.clone()),
                 None => losses.add(1),
             }
@@ -95,13 +102,18 @@ mod tests {
         let mut log = FlowLog::default();
         let slow = log.add_reader();
         let mut quick = log.add_reader();
-        let [busy, quiet] = ["busy", "quiet"].map(|name| Member::new(name, name, "c", [198, 18, 0, 2].into()));
+        let [busy, quiet] =
+            ["busy", "quiet"].map(|name| Member::new(name, name, "c", [198, 18, 0, 2].into()));
         for member in std::iter::repeat_n(&busy, BUFFER).chain([&quiet]) {
             log.write(member, &record(0, member));
             quick.records.try_recv().unwrap();
         }
         assert_eq!(
-            (slow.records.len(), slow.losses.total(), quick.losses.total()),
+            (
+                slow.records.len(),
+                slow.losses.total(),
+                quick.losses.total()
+            ),
             (BUFFER / 4 * 3 + 1, BUFFER as u64 / 4, 0)
         );
     }

@@ -38,7 +38,9 @@ struct Tally {
 
 impl<K> Default for Tallies<K> {
     fn default() -> Self {
-        Self { tallies: AHashMap::new() }
+        Self {
+            tallies: AHashMap::new(),
+        }
     }
 }
 
@@ -66,10 +68,19 @@ impl<K: Eq + std::hash::Hash> Tallies<K> {
         describe: impl FnOnce(&mut Flow),
     ) {
         let key = (outcome, Some(kind));
-        let key = if self.tallies.len() < KINDS || self.tallies.contains_key(&key) { key } else { (outcome, None) };
+        let key = if self.tallies.len() < KINDS || self.tallies.contains_key(&key) {
+            key
+        } else {
+            (outcome, None)
+        };
         let tally = self.tallies.entry(key).or_insert_with_key(|(_, kind)| {
             let mut record = Flow {
-                verdict: if outcome == Outcome::Failed { "allowed" } else { "denied" }.into(),
+                verdict: if outcome == Outcome::Failed {
+                    "allowed"
+                } else {
+                    "denied"
+                }
+                .into(),
                 observed: outcome == Outcome::Observed,
                 count: 0,
                 ..super::record(log.new_id(), member)
@@ -77,13 +88,24 @@ impl<K: Eq + std::hash::Hash> Tallies<K> {
             match kind {
                 Some(_) => describe(&mut record),
                 None => {
-                    let what = if outcome == Outcome::Failed { "failed look-ups" } else { "denials" };
+                    let what = if outcome == Outcome::Failed {
+                        "failed look-ups"
+                    } else {
+                        "denials"
+                    };
                     record.protocol = "other".into();
                     record.code = Some(Flow::TOO_MANY_KINDS.into());
-                    record.reason = format!("further {what}, past the limit of {KINDS} kinds a minute for a node");
+                    record.reason = format!(
+                        "further {what}, past the limit of {KINDS} kinds a minute for a node"
+                    );
                 }
             }
-            Tally { record, began: at, written: 0, lanes: [0; LANES] }
+            Tally {
+                record,
+                began: at,
+                written: 0,
+                lanes: [0; LANES],
+            }
         });
         tally.lanes[lane] += 1;
         tally.record.count = tally.record.count.max(tally.lanes[lane]);

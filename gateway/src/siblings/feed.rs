@@ -50,11 +50,21 @@ struct Progress {
 
 impl Feed {
     pub fn new(store: Arc<GrantStore>, file: GrantFile) -> Self {
-        Self { store, file, followers: Mutex::default() }
+        Self {
+            store,
+            file,
+            followers: Mutex::default(),
+        }
     }
 
     /// Grants `addresses` under `name` at this gateway alone, and returns the lines to share.
-    pub(super) fn grant_here(&self, cluster: &str, name: &HostName, addresses: &[Ipv4Addr], end: Timestamp) -> String {
+    pub(super) fn grant_here(
+        &self,
+        cluster: &str,
+        name: &HostName,
+        addresses: &[Ipv4Addr],
+        end: Timestamp,
+    ) -> String {
         let new_grants = self.store.grant(cluster, name, addresses, end);
         self.file.append(&new_grants);
         new_grants
@@ -79,13 +89,17 @@ impl Feed {
             // finds it queued.
             let followers = lock(&self.followers);
             let new_grants = self.grant_here(cluster, name, addresses, Grants::end_for(ttl, now()));
-            followers.iter().map(|follower| (follower.queue(&new_grants), follower.clone())).collect()
+            followers
+                .iter()
+                .map(|follower| (follower.queue(&new_grants), follower.clone()))
+                .collect()
         };
         let mut deadline = pin!(maybe_done(timer(CONFIRM_TIMEOUT)));
         for (queued, follower) in followers {
             let mut progress = follower.progress.subscribe();
             let has_it = progress.wait_for(|it| it.is_behind || it.confirmed >= queued);
-            let is_late = tokio::select! { biased; _ = has_it => false, () = &mut deadline => true };
+            let is_late =
+                tokio::select! { biased; _ = has_it => false, () = &mut deadline => true };
             if is_late {
                 follower.progress.send_modify(|it| it.is_behind = true);
             }
@@ -93,8 +107,16 @@ impl Feed {
     }
 
     pub async fn serve(&self, mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<()> {
-        let progress = watch::Sender::new(Progress { queued: 0, confirmed: 0, is_behind: true });
-        let follower = Arc::new(Follower { unsent: Mutex::default(), has_news: Notify::new(), progress });
+        let progress = watch::Sender::new(Progress {
+            queued: 0,
+            confirmed: 0,
+            is_behind: true,
+        });
+        let follower = Arc::new(Follower {
+            unsent: Mutex::default(),
+            has_news: Notify::new(),
+            progress,
+        });
         lock(&self.followers).push(follower.clone());
         let _guard = FollowerGuard(self, follower.clone());
 

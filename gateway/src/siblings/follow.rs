@@ -32,7 +32,14 @@ pub(super) async fn follow(
     loop {
         let pending_syncs = was_cut_off.then_some(&pending_syncs);
         let mut was_synced = false;
-        let Err(cause) = follow_once(endpoint, &tls, &feed, (pending_syncs, &mut sync_guard), &mut was_synced).await;
+        let Err(cause) = follow_once(
+            endpoint,
+            &tls,
+            &feed,
+            (pending_syncs, &mut sync_guard),
+            &mut was_synced,
+        )
+        .await;
         sync_guard = None;
         // A sibling that has only restarted made no grants meanwhile, and is no reason for this gateway to be unready.
         was_cut_off = (was_cut_off && !was_synced) || cause.is::<Elapsed>();
@@ -55,13 +62,20 @@ async fn follow_once(
         stream.set_nodelay(true)?;
         tls.connect(endpoint.ip().into(), stream).await
     };
-    let mut stream = BufReader::new(timeout(CONNECT_TIMEOUT, connect).await.context("it does not answer")??);
+    let mut stream = BufReader::new(
+        timeout(CONNECT_TIMEOUT, connect)
+            .await
+            .context("it does not answer")??,
+    );
     let mut line = String::new();
     loop {
         line.clear();
-        timeout(SIBLING_IO_TIMEOUT, (&mut stream).take(LONGEST_LINE).read_line(&mut line))
-            .await
-            .context("it has gone silent")??;
+        timeout(
+            SIBLING_IO_TIMEOUT,
+            (&mut stream).take(LONGEST_LINE).read_line(&mut line),
+        )
+        .await
+        .context("it has gone silent")??;
         ensure!(line.pop() == Some('\n'), "it closed the connection");
         if line.is_empty() {
             stream.write_u8(0).await?;

@@ -71,7 +71,9 @@ impl Siblings {
                 let siblings: Vec<_> = list.borrow_and_update().iter().filter_map(parse).collect();
                 let mut tasks = JoinSet::new();
                 for (endpoint, key) in siblings.iter().cloned() {
-                    let Ok(tls) = self.key.connector(key) else { continue };
+                    let Ok(tls) = self.key.connector(key) else {
+                        continue;
+                    };
                     let sync_guard = first_sync.as_ref().map(|_| self.pending_syncs.begin());
                     tasks.spawn(follow::follow(
                         endpoint,
@@ -91,7 +93,12 @@ impl Siblings {
     }
 
     async fn serve(&self, siblings: &[(SocketAddr, Vec<u8>)], tasks: &mut JoinSet<()>) {
-        let Ok(tls) = self.key.acceptor(siblings.iter().map(|(_, key)| key.clone()).collect()) else { return };
+        let Ok(tls) = self
+            .key
+            .acceptor(siblings.iter().map(|(_, key)| key.clone()).collect())
+        else {
+            return;
+        };
         let unknown_handshakes = Arc::new(Semaphore::new(MAX_UNKNOWN_HANDSHAKES));
         loop {
             while tasks.try_join_next().is_some() {}
@@ -101,12 +108,18 @@ impl Siblings {
                 continue;
             };
             let permit = unknown_handshakes.clone().try_acquire_owned().ok();
-            if permit.is_some() || siblings.iter().any(|(endpoint, _)| endpoint.ip() == from.ip().to_canonical()) {
+            if permit.is_some()
+                || siblings
+                    .iter()
+                    .any(|(endpoint, _)| endpoint.ip() == from.ip().to_canonical())
+            {
                 let _ = stream.set_nodelay(true);
                 let handshake = timeout(SIBLING_IO_TIMEOUT, tls.accept(stream));
                 let feed = self.feed.clone();
                 tasks.spawn(async move {
-                    let Ok(Ok(stream)) = handshake.await else { return };
+                    let Ok(Ok(stream)) = handshake.await else {
+                        return;
+                    };
                     drop(permit);
                     let _ = feed.serve(stream).await;
                 });

@@ -11,7 +11,8 @@ use rustls::server::danger::{ClientCertVerified, ClientCertVerifier};
 use rustls::sign::CertifiedKey;
 use rustls::version::TLS13;
 use rustls::{
-    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig, SignatureScheme,
+    CertificateError, ClientConfig, DigitallySignedStruct, DistinguishedName, Error, ServerConfig,
+    SignatureScheme,
 };
 use tokio_rustls::{TlsAcceptor, TlsConnector};
 
@@ -28,8 +29,13 @@ struct Expected(Vec<Vec<u8>>);
 impl Key {
     pub fn from_seed(seed: &[u8; 32]) -> Result<Self, Error> {
         let private = PrivatePkcs8KeyDer::from([PKCS8_PREFIX, seed].concat());
-        let private = postern_proto::crypto().key_provider.load_private_key(private.into())?;
-        let public = private.public_key().ok_or(Error::General("the key has no public half".into()))?.to_vec();
+        let private = postern_proto::crypto()
+            .key_provider
+            .load_private_key(private.into())?;
+        let public = private
+            .public_key()
+            .ok_or(Error::General("the key has no public half".into()))?
+            .to_vec();
         Ok(Self(CertifiedKey::new(vec![public.into()], private).into()))
     }
 
@@ -41,7 +47,9 @@ impl Key {
         let config = ServerConfig::builder_with_provider(postern_proto::crypto())
             .with_protocol_versions(&[&TLS13])?
             .with_client_cert_verifier(Arc::new(Expected(callers)))
-            .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(self.0.clone())));
+            .with_cert_resolver(Arc::new(AlwaysResolvesServerRawPublicKeys::new(
+                self.0.clone(),
+            )));
         Ok(Arc::new(config).into())
     }
 
@@ -50,14 +58,20 @@ impl Key {
             .with_protocol_versions(&[&TLS13])?
             .dangerous()
             .with_custom_certificate_verifier(Arc::new(Expected(vec![called])))
-            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(self.0.clone())));
+            .with_client_cert_resolver(Arc::new(AlwaysResolvesClientRawPublicKeys::new(
+                self.0.clone(),
+            )));
         Ok(Arc::new(config).into())
     }
 }
 
 impl Expected {
     fn check(&self, shown: &[u8]) -> Result<(), Error> {
-        self.0.iter().any(|key| key == shown).then_some(()).ok_or(CertificateError::UnknownIssuer.into())
+        self.0
+            .iter()
+            .any(|key| key == shown)
+            .then_some(())
+            .ok_or(CertificateError::UnknownIssuer.into())
     }
 }
 
@@ -80,7 +94,12 @@ macro_rules! signatures {
             signature: &DigitallySignedStruct,
         ) -> Result<HandshakeSignatureValid, Error> {
             let algorithms = postern_proto::crypto().signature_verification_algorithms;
-            verify_tls13_signature_with_raw_key(message, &key.as_ref().into(), signature, &algorithms)
+            verify_tls13_signature_with_raw_key(
+                message,
+                &key.as_ref().into(),
+                signature,
+                &algorithms,
+            )
         }
 
         fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
@@ -129,7 +148,8 @@ impl ClientCertVerifier for Expected {
 #[tokio::test]
 async fn a_connection_needs_each_end_to_have_the_key_that_the_other_expects() {
     let [server, client, stranger] = [1, 2, 3].map(|seed| Key::from_seed(&[seed; 32]).unwrap());
-    let forger = |victim: &Key| Key(CertifiedKey::new(victim.0.cert.clone(), stranger.0.key.clone()).into());
+    let forger =
+        |victim: &Key| Key(CertifiedKey::new(victim.0.cert.clone(), stranger.0.key.clone()).into());
     let false_server = forger(&server);
     let false_client = forger(&client);
     for (answers, calls, connects) in [
@@ -141,7 +161,10 @@ async fn a_connection_needs_each_end_to_have_the_key_that_the_other_expects() {
     ] {
         let (near, far) = tokio::io::duplex(1 << 16);
         let accept = answers.acceptor(vec![client.public()]).unwrap().accept(far);
-        let connect = calls.connector(server.public()).unwrap().connect("gateway".try_into().unwrap(), near);
+        let connect = calls
+            .connector(server.public())
+            .unwrap()
+            .connect("gateway".try_into().unwrap(), near);
         let (accepted, connected) = tokio::join!(accept, connect);
         assert_eq!(accepted.is_ok() && connected.is_ok(), connects);
     }

@@ -34,7 +34,11 @@ impl Actor {
     pub const RESERVED_NAMES: [&str; 4] = ["aws", "gateway", "hub", "node"];
 
     pub fn user(user: &UserRecord, address: impl Into<Option<IpAddr>>) -> Self {
-        Self::User(Principal { name: user.name.clone(), role: user.role, address: address.into() })
+        Self::User(Principal {
+            name: user.name.clone(),
+            role: user.role,
+            address: address.into(),
+        })
     }
 
     /// The actor's name in the audit trail.
@@ -65,6 +69,13 @@ impl Actor {
     }
 
     pub fn require(&self, permission: Permission) -> Result<(), Forbidden> {
-        if self.may(permission) { Ok(()) } else { Err(Forbidden { user: self.name().into(), permission }) }
+        if self.may(permission) {
+            Ok(())
+        } else {
+            Err(Forbidden {
+                user: self.name().into(),
+                permission,
+            })
+        }
     }
 }

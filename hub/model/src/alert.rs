@@ -37,10 +37,19 @@ pub struct RaisedAlert {
 
 impl Alert {
     pub fn new(kind: AlertKind, cluster: &ClusterName, subject: &str) -> Self {
-        Self { kind, cluster: Some(cluster.clone()), subject: subject.into() }
+        Self {
+            kind,
+            cluster: Some(cluster.clone()),
+            subject: subject.into(),
+        }
     }
 
     pub fn dedup_key(&self) -> String {
-        format!("{}/{}/{}", self.kind, self.cluster.as_deref().unwrap_or_default(), self.subject)
+        format!(
+            "{}/{}/{}",
+            self.kind,
+            self.cluster.as_deref().unwrap_or_default(),
+            self.subject
+        )
     }
 }

@@ -157,13 +157,19 @@ impl AuditAction {
     pub fn outcome(self) -> AuditOutcome {
         match self {
             Self::ChangeBegun | Self::RestoreBegun | Self::Leaving => AuditOutcome::Started,
-            Self::ChangeFailed | Self::RolloutStopped | Self::LaunchAbandoned => AuditOutcome::Failed,
+            Self::ChangeFailed | Self::RolloutStopped | Self::LaunchAbandoned => {
+                AuditOutcome::Failed
+            }
             _ => AuditOutcome::Succeeded,
         }
     }
 
     pub fn of_run(kind: RunKind) -> Self {
-        if kind.only_plans_it() { Self::InfraPlanned(kind) } else { Self::Infra(kind) }
+        if kind.only_plans_it() {
+            Self::InfraPlanned(kind)
+        } else {
+            Self::Infra(kind)
+        }
     }
 }
 

@@ -45,8 +45,13 @@ impl ClusterRecord {
 
     /// A short name for all that goes into a node's config. It changes when a hub comes or goes for good.
     pub fn inputs_of(&self, pool: &str, node: &str) -> String {
-        let from_the_file = self.inputs.get_or_init(|| Inputs::new(&self.spec)).of(pool, node);
-        self.hubs.iter().fold(from_the_file.into(), |inputs, hub| format!("{inputs} {hub}"))
+        let from_the_file = self
+            .inputs
+            .get_or_init(|| Inputs::new(&self.spec))
+            .of(pool, node);
+        self.hubs.iter().fold(from_the_file.into(), |inputs, hub| {
+            format!("{inputs} {hub}")
+        })
     }
 }
 
@@ -68,5 +73,7 @@ pub fn group_of(pool: &Pool) -> Option<GroupName> {
 }
 
 pub fn pool_of_group<'a>(spec: &'a Cluster, group: &GroupName) -> Option<&'a Pool> {
-    spec.pools.iter().find(|pool| pool.asg.as_deref() == Some(group))
+    spec.pools
+        .iter()
+        .find(|pool| pool.asg.as_deref() == Some(group))
 }

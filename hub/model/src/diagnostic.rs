@@ -18,38 +18,58 @@ pub struct Diagnostic {
 #[serde(untagged)]
 enum Stored {
     Line(String),
-    Parts { summary: String, sensitive: Option<String> },
+    Parts {
+        summary: String,
+        sensitive: Option<String>,
+    },
 }
 
 impl Diagnostic {
     pub fn quoting(summary: impl Into<String>, sensitive: impl Into<String>) -> Self {
-        Self { summary: summary.into(), sensitive: Some(sensitive.into()) }
+        Self {
+            summary: summary.into(),
+            sensitive: Some(sensitive.into()),
+        }
     }
 
     /// Takes apart a line that arrives as plain text, as an agent's status and log do.
     pub fn parse(line: &str) -> Self {
         const QUOTE_FOLLOWS: [&str; 2] = ["refused the config", "refused the object"];
-        let quote_start = QUOTE_FOLLOWS.iter().filter_map(|words| Some(line.find(words)? + words.len())).min();
+        let quote_start = QUOTE_FOLLOWS
+            .iter()
+            .filter_map(|words| Some(line.find(words)? + words.len()))
+            .min();
         match quote_start.map(|start| line.split_at(start)) {
-            Some((summary, quote)) if !quote.is_empty() => Self::quoting(summary, quote.trim_start_matches(": ")),
+            Some((summary, quote)) if !quote.is_empty() => {
+                Self::quoting(summary, quote.trim_start_matches(": "))
+            }
             _ => line.into(),
         }
     }
 
     /// A line of plain text, without what `actor` may not see.
     pub fn redact(line: &str, actor: &Actor) -> String {
-        if actor.may(Permission::ReadSecrets) { line.into() } else { Self::parse(line).shown_to(actor) }
+        if actor.may(Permission::ReadSecrets) {
+            line.into()
+        } else {
+            Self::parse(line).shown_to(actor)
+        }
     }
 
     /// The same, with `subject` and a colon in front.
     pub fn about(&self, subject: &str) -> Self {
-        Self { summary: format!("{subject}: {}", self.summary), sensitive: self.sensitive.clone() }
+        Self {
+            summary: format!("{subject}: {}", self.summary),
+            sensitive: self.sensitive.clone(),
+        }
     }
 
     pub fn shown_to(&self, actor: &Actor) -> String {
         match &self.sensitive {
             None => self.summary.clone(),
-            Some(sensitive) if actor.may(Permission::ReadSecrets) => format!("{}: {sensitive}", self.summary),
+            Some(sensitive) if actor.may(Permission::ReadSecrets) => {
+                format!("{}: {sensitive}", self.summary)
+            }
             Some(_) => format!("{}; an admin can see why", self.summary),
         }
     }
@@ -57,7 +77,10 @@ impl Diagnostic {
 
 impl From<String> for Diagnostic {
     fn from(summary: String) -> Self {
-        Self { summary, sensitive: None }
+        Self {
+            summary,
+            sensitive: None,
+        }
     }
 }
 
@@ -84,14 +107,28 @@ mod tests {
     #[test]
     fn only_an_admin_sees_the_quote_however_it_was_made_or_stored() {
         let line = "Talos refused the config: unknown key: password: hunter2";
-        let made = Diagnostic::quoting("Talos refused the config", "unknown key: password: hunter2");
+        let made =
+            Diagnostic::quoting("Talos refused the config", "unknown key: password: hunter2");
         let stored_now = serde_json::from_str(&serde_json::to_string(&made).unwrap()).unwrap();
         let stored_by_the_last_release = serde_json::from_value(line.into()).unwrap();
-        for diagnostic in [made, Diagnostic::parse(line), stored_now, stored_by_the_last_release] {
-            let shown_to =
-                |role| diagnostic.shown_to(&Actor::User(Principal { name: "someone".into(), role, address: None }));
+        for diagnostic in [
+            made,
+            Diagnostic::parse(line),
+            stored_now,
+            stored_by_the_last_release,
+        ] {
+            let shown_to = |role| {
+                diagnostic.shown_to(&Actor::User(Principal {
+                    name: "someone".into(),
+                    role,
+                    address: None,
+                }))
+            };
             assert_eq!(shown_to(UserRole::Admin), line);
-            assert_eq!(shown_to(UserRole::Operator), "Talos refused the config; an admin can see why");
+            assert_eq!(
+                shown_to(UserRole::Operator),
+                "Talos refused the config; an admin can see why"
+            );
         }
     }
 }

@@ -35,20 +35,38 @@ pub struct TunnelEndpoint {
 
 /// Best first.
 pub fn gateways_for_node(gateways: &[GatewayRecord], node: &NodeRecord) -> Vec<TunnelEndpoint> {
-    let zone = node.instance.as_ref().map(|instance| instance.zone.as_str());
+    let zone = node
+        .instance
+        .as_ref()
+        .map(|instance| instance.zone.as_str());
     let endpoint = |gateway: &GatewayRecord| {
-        Some(TunnelEndpoint { public_key: gateway.wireguard_key?, address: gateway.endpoint? })
+        Some(TunnelEndpoint {
+            public_key: gateway.wireguard_key?,
+            address: gateway.endpoint?,
+        })
     };
-    in_order(gateways, &node.id, zone).into_iter().filter_map(endpoint).take(MOST_FOR_A_NODE).collect()
+    in_order(gateways, &node.id, zone)
+        .into_iter()
+        .filter_map(endpoint)
+        .take(MOST_FOR_A_NODE)
+        .collect()
 }
 
 /// Gateways in the node's own zone come first, and draining ones last. Among equals a hash spreads the nodes, so that
 /// a new gateway takes only its own share. The order does not follow who is connected, so it never flaps.
-fn in_order<'a>(gateways: &'a [GatewayRecord], node: &NodeId, zone: Option<&str>) -> Vec<&'a GatewayRecord> {
+fn in_order<'a>(
+    gateways: &'a [GatewayRecord],
+    node: &NodeId,
+    zone: Option<&str>,
+) -> Vec<&'a GatewayRecord> {
     let mut gateways: Vec<_> = gateways.iter().collect();
     gateways.sort_by_cached_key(|gateway| {
         let is_elsewhere = zone.is_none() || gateway.zone.as_deref() != zone;
-        (gateway.drained_at.is_some(), is_elsewhere, sha256_hex(&format!("{} {node}", gateway.id)))
+        (
+            gateway.drained_at.is_some(),
+            is_elsewhere,
+            sha256_hex(&format!("{} {node}", gateway.id)),
+        )
     });
     gateways
 }
@@ -60,36 +78,71 @@ mod tests {
     const NODES: usize = 900;
 
     fn gateway(id: &str, zone: Option<&str>) -> GatewayRecord {
-        GatewayRecord { id: id.into(), zone: zone.map(Into::into), ..GatewayRecord::default() }
+        GatewayRecord {
+            id: id.into(),
+            zone: zone.map(Into::into),
+            ..GatewayRecord::default()
+        }
     }
 
     /// For each node in `zone`, the gateways' ids in its order.
     fn orders(gateways: &[GatewayRecord], zone: Option<&str>) -> Vec<String> {
         let order = |node: usize| {
-            in_order(gateways, &node.to_string().into(), zone).iter().map(|gateway| gateway.id.as_str()).collect()
+            in_order(gateways, &node.to_string().into(), zone)
+                .iter()
+                .map(|gateway| gateway.id.as_str())
+                .collect()
         };
         (0..NODES).map(order).collect()
     }
 
     #[test]
     fn a_node_prefers_its_own_zone_unless_that_gateway_is_draining() {
-        let mut gateways = [gateway("a", Some("east")), gateway("b", Some("west")), gateway("c", None)];
-        assert!(orders(&gateways, Some("east")).iter().all(|order| order.starts_with('a')));
-        assert!(orders(&gateways, Some("west")).iter().all(|order| order.starts_with('b')));
+        let mut gateways = [
+            gateway("a", Some("east")),
+            gateway("b", Some("west")),
+            gateway("c", None),
+        ];
+        assert!(
+            orders(&gateways, Some("east"))
+                .iter()
+                .all(|order| order.starts_with('a'))
+        );
+        assert!(
+            orders(&gateways, Some("west"))
+                .iter()
+                .all(|order| order.starts_with('b'))
+        );
         gateways[1].drained_at = Some(Timestamp(1));
-        assert!(orders(&gateways, Some("west")).iter().all(|order| order.ends_with('b')));
+        assert!(
+            orders(&gateways, Some("west"))
+                .iter()
+                .all(|order| order.ends_with('b'))
+        );
     }
 
     #[test]
     fn nodes_with_no_gateway_of_their_zone_spread_evenly_and_move_only_to_a_new_one() {
-        let gateways = [gateway("a", Some("east")), gateway("b", None), gateway("c", Some("west"))];
+        let gateways = [
+            gateway("a", Some("east")),
+            gateway("b", None),
+            gateway("c", Some("west")),
+        ];
         for zone in [None, Some("north")] {
             let (before, after) = (orders(&gateways[..2], zone), orders(&gateways, zone));
             for id in ['a', 'b', 'c'] {
                 let share = after.iter().filter(|order| order.starts_with(id)).count();
-                assert!(share.abs_diff(NODES / 3) < 50, "{id} has {share} of {NODES}");
+                assert!(
+                    share.abs_diff(NODES / 3) < 50,
+                    "{id} has {share} of {NODES}"
+                );
             }
-            assert!(before.iter().zip(&after).all(|(before, after)| *before == after.replace('c', "")));
+            assert!(
+                before
+                    .iter()
+                    .zip(&after)
+                    .all(|(before, after)| *before == after.replace('c', ""))
+            );
         }
     }
 }

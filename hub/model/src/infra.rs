@@ -63,7 +63,9 @@ pub struct RunRecord {
     pub cancelled_by: Option<String>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display, strum::EnumString)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Serialize, Deserialize, strum::Display, strum::EnumString,
+)]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum RunKind {
@@ -97,7 +99,11 @@ pub enum RunState {
 impl InfraRecord {
     /// Whether these variables are what was last applied, in full.
     pub fn has_applied(&self, variables: &Value) -> bool {
-        !self.is_unfinished && self.applied.as_ref().is_some_and(|applied| applied.variables == *variables)
+        !self.is_unfinished
+            && self
+                .applied
+                .as_ref()
+                .is_some_and(|applied| applied.variables == *variables)
     }
 }
 
@@ -112,8 +118,13 @@ impl RunRecord {
     pub fn state(&self) -> RunState {
         match &self.end {
             None => RunState::Running,
-            Some(RunEnd { error: Some(_), .. }) if self.cancelled_by.is_some() => RunState::Cancelled,
-            Some(RunEnd { was_interrupted: true, .. }) => RunState::Interrupted,
+            Some(RunEnd { error: Some(_), .. }) if self.cancelled_by.is_some() => {
+                RunState::Cancelled
+            }
+            Some(RunEnd {
+                was_interrupted: true,
+                ..
+            }) => RunState::Interrupted,
             Some(RunEnd { error: Some(_), .. }) => RunState::Failed,
             Some(_) if self.kind.only_plans_it() => RunState::Planned,
             Some(_) => RunState::Succeeded,
@@ -122,6 +133,10 @@ impl RunRecord {
 
     /// The changes that delete a resource, for good or to make it anew.
     pub fn deletions(&self) -> Vec<&str> {
-        self.changes.iter().filter(|change| change.starts_with('-')).map(String::as_str).collect()
+        self.changes
+            .iter()
+            .filter(|change| change.starts_with('-'))
+            .map(String::as_str)
+            .collect()
     }
 }

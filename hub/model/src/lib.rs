@@ -26,10 +26,13 @@ pub use cluster_progress::{BootstrapChoice, ClusterProgress, Formation, RolloutS
 pub use diagnostic::Diagnostic;
 pub use gateway::{GatewayId, GatewayRecord, TunnelEndpoint, gateways_for_node};
 pub use hub::{HubRecord, TunnelRange};
-pub use infra::{InfraRecord, Recipe, RunEnd, RunKind, RunRecord, RunState, SavedPlan, StoredModule};
+pub use infra::{
+    InfraRecord, Recipe, RunEnd, RunKind, RunRecord, RunState, SavedPlan, StoredModule,
+};
 pub use node::{IllegalTransition, InstanceRecord, NodeEvent, NodeId, NodeRecord, NodeState};
 pub use node_progress::{
-    AppliedConfig, ChangeKind, Condition, Departure, DepartureCause, Drain, NodeChange, NodeProgress,
+    AppliedConfig, ChangeKind, Condition, Departure, DepartureCause, Drain, NodeChange,
+    NodeProgress,
 };
 pub use permission::{Forbidden, NodeKind, Permission, UserRole};
 pub use postern_os::clock::Timestamp;

@@ -51,7 +51,9 @@ pub struct InstanceRecord {
     pub launched_at: Timestamp,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::IntoStaticStr)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, strum::Display, strum::EnumString, strum::IntoStaticStr,
+)]
 #[strum(serialize_all = "lowercase")]
 pub enum NodeState {
     Pending,
@@ -122,7 +124,11 @@ impl NodeRecord {
     }
 
     /// Moves the node to its next state, and returns what the audit trail calls that.
-    pub fn apply(&mut self, event: NodeEvent, reason: String) -> Result<AuditAction, IllegalTransition> {
+    pub fn apply(
+        &mut self,
+        event: NodeEvent,
+        reason: String,
+    ) -> Result<AuditAction, IllegalTransition> {
         use NodeState::*;
         let (state, action) = match (event, self.state) {
             (NodeEvent::Approve, Pending) => (Approved, AuditAction::Approved),
@@ -131,7 +137,12 @@ impl NodeRecord {
             (NodeEvent::Revoke, Approved | Configured) => (Revoked, AuditAction::Revoked),
             (NodeEvent::Leave, state) if state != Gone => (Gone, AuditAction::Gone),
             (NodeEvent::EnrolAgain, state) if !state.is_final() => (Pending, AuditAction::Enrolled),
-            (_, state) => return Err(IllegalTransition { node: self.name.clone(), state }),
+            (_, state) => {
+                return Err(IllegalTransition {
+                    node: self.name.clone(),
+                    state,
+                });
+            }
         };
         if matches!(event, NodeEvent::Leave | NodeEvent::EnrolAgain) {
             self.wireguard_key = None;
@@ -152,18 +163,30 @@ impl NodeRecord {
 
     /// The address that the cluster file or the cloud gives the node. One from DHCP may go to another machine.
     pub fn fixed_address(&self, spec: &Cluster) -> Option<Ipv4Addr> {
-        let from_the_file = spec.named_node(&self.name).and_then(|(_, named)| Some(named.address?.addr()));
-        from_the_file.or(self.instance.as_ref().map(|instance| instance.private_address))
+        let from_the_file = spec
+            .named_node(&self.name)
+            .and_then(|(_, named)| Some(named.address?.addr()));
+        from_the_file.or(self
+            .instance
+            .as_ref()
+            .map(|instance| instance.private_address))
     }
 
     /// The addresses that the cluster may know the node by, likeliest first.
     pub fn addresses(&self, spec: &Cluster) -> impl Iterator<Item = IpAddr> + use<> {
-        self.fixed_address(spec).map(IpAddr::from).into_iter().chain(self.address)
+        self.fixed_address(spec)
+            .map(IpAddr::from)
+            .into_iter()
+            .chain(self.address)
     }
 
     /// The state as operators see it. A node that is leaving keeps its real state, and its tunnel, to the end.
     pub fn shown_state(&self) -> &'static str {
-        if self.progress.departure.is_some() && self.state != NodeState::Gone { "leaving" } else { self.state.into() }
+        if self.progress.departure.is_some() && self.state != NodeState::Gone {
+            "leaving"
+        } else {
+            self.state.into()
+        }
     }
 
     /// The reason that goes with [`Self::shown_state`].
@@ -185,14 +208,21 @@ mod tests {
     #[test]
     fn no_event_admits_a_node_that_was_rejected_revoked_or_has_left() {
         let spec = postern_cluster::read("{name: c, pools: {name: p, role: host}}").unwrap();
-        for history in [&[Reject][..], &[Approve, Revoke], &[Approve, UseCredential, Leave]] {
+        for history in [
+            &[Reject][..],
+            &[Approve, Revoke],
+            &[Approve, UseCredential, Leave],
+        ] {
             let mut node = NodeRecord::new(&"c".into(), &spec.pools[0], Timestamp(0));
             for event in history {
                 node.apply(*event, String::new()).unwrap();
             }
             for event in [Approve, UseCredential, EnrolAgain] {
                 let before = node.clone();
-                assert!(node.apply(event, "again".into()).is_err() && node == before, "{event:?} after {history:?}");
+                assert!(
+                    node.apply(event, "again".into()).is_err() && node == before,
+                    "{event:?} after {history:?}"
+                );
             }
         }
     }

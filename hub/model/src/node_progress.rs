@@ -132,12 +132,20 @@ impl NodeProgress {
 
     /// What the node runs, or may still run.
     pub fn configs(&self) -> impl Iterator<Item = &AppliedConfig> {
-        self.change.iter().map(|change| &change.from).chain(&self.config)
+        self.change
+            .iter()
+            .map(|change| &change.from)
+            .chain(&self.config)
     }
 }
 
 impl Departure {
-    pub fn new(cause: DepartureCause, why: String, since: Timestamp, seconds_to_drain: i64) -> Self {
+    pub fn new(
+        cause: DepartureCause,
+        why: String,
+        since: Timestamp,
+        seconds_to_drain: i64,
+    ) -> Self {
         Self {
             cause,
             why,

@@ -53,8 +53,16 @@ impl fmt::Display for TokenPurpose {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Gateway => f.write_str("a gateway"),
-            Self::Node { cluster, pool, name: None } => write!(f, "{cluster}/{pool}"),
-            Self::Node { cluster, pool, name: Some(name) } => write!(f, "{cluster}/{pool}/{name}"),
+            Self::Node {
+                cluster,
+                pool,
+                name: None,
+            } => write!(f, "{cluster}/{pool}"),
+            Self::Node {
+                cluster,
+                pool,
+                name: Some(name),
+            } => write!(f, "{cluster}/{pool}/{name}"),
         }
     }
 }

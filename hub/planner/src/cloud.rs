@@ -17,21 +17,32 @@ pub struct CloudState {
 
 impl Default for CloudState {
     fn default() -> Self {
-        Self { at: Timestamp(0), groups: Ok(Vec::new()), stages: HashMap::new(), terminated: HashSet::new() }
+        Self {
+            at: Timestamp(0),
+            groups: Ok(Vec::new()),
+            stages: HashMap::new(),
+            terminated: HashSet::new(),
+        }
     }
 }
 
 impl CloudState {
     pub fn group(&self, name: &GroupName) -> Option<&Group> {
-        self.groups.iter().flatten().find(|group| group.name == *name)
+        self.groups
+            .iter()
+            .flatten()
+            .find(|group| group.name == *name)
     }
 
     pub fn stage(&self, node: &NodeRecord) -> Option<Stage> {
-        self.stages.get(node.instance_id()?).map(|(stage, _)| *stage)
+        self.stages
+            .get(node.instance_id()?)
+            .map(|(stage, _)| *stage)
     }
 
     pub fn is_terminated(&self, node: &NodeRecord) -> bool {
-        node.instance_id().is_some_and(|id| self.terminated.contains(id))
+        node.instance_id()
+            .is_some_and(|id| self.terminated.contains(id))
     }
 
     /// Fails, with the cause, if the groups could not be listed.

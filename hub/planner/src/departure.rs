@@ -24,9 +24,16 @@ pub fn plan(world: &World) -> Plan {
     let census = Census::of(world);
     for node in &world.nodes {
         let departure = node.record.progress.departure.as_ref();
-        let graver_cause = cause_in_the_cloud(world, node).filter(|cause| departure.is_none_or(|it| it.cause < *cause));
+        let graver_cause = cause_in_the_cloud(world, node)
+            .filter(|cause| departure.is_none_or(|it| it.cause < *cause));
         let outcome = match (graver_cause, departure) {
-            (Some(cause), _) => Ok(depart(world, &census, node, cause, &in_the_clouds_words(world, cause))),
+            (Some(cause), _) => Ok(depart(
+                world,
+                &census,
+                node,
+                cause,
+                &in_the_clouds_words(world, cause),
+            )),
             (None, Some(departure)) => {
                 follow(world, node, departure).map_err(|why| format!("it is leaving, and {why}"))
             }
@@ -36,16 +43,30 @@ pub fn plan(world: &World) -> Plan {
         plan.unfinished += 1;
     }
 
-    let in_line: Vec<_> =
-        world.nodes.iter().filter_map(|node| Some((node, node.record.progress.removal.as_ref()?))).collect();
+    let in_line: Vec<_> = world
+        .nodes
+        .iter()
+        .filter_map(|node| Some((node, node.record.progress.removal.as_ref()?)))
+        .collect();
     // A node that is not well goes first: the others cannot be spared until it has.
-    let next = in_line.iter().min_by_key(|(node, _)| (is_well(node), node.is_control_plane()));
+    let next = in_line
+        .iter()
+        .min_by_key(|(node, _)| (is_well(node), node.is_control_plane()));
     if let Some((node, (cause, why))) = next.filter(|_| plan.unfinished == 0) {
-        let outcome = check_turn(world, node, *cause).map(|()| depart(world, &census, node, *cause, why));
-        plan.add_step(node, outcome.map_err(|why| format!("it is next to leave, but {why}")));
+        let outcome =
+            check_turn(world, node, *cause).map(|()| depart(world, &census, node, *cause, why));
+        plan.add_step(
+            node,
+            outcome.map_err(|why| format!("it is next to leave, but {why}")),
+        );
     }
     plan.unfinished += in_line.len();
-    plan.steps.extend(world.nodes.iter().find_map(|node| fill_vacancy(world, &census, node)));
+    plan.steps.extend(
+        world
+            .nodes
+            .iter()
+            .find_map(|node| fill_vacancy(world, &census, node)),
+    );
     plan
 }
 
@@ -69,7 +90,12 @@ impl<'a> Census<'a> {
 
     /// Whether the node's group has all the nodes that it wants without that node, as after a scale-in.
     fn is_full_without(&self, world: &World, node: &Node) -> bool {
-        let Some(group) = node.record.instance.as_ref().and_then(|instance| world.cloud.group(&instance.group)) else {
+        let Some(group) = node
+            .record
+            .instance
+            .as_ref()
+            .and_then(|instance| world.cloud.group(&instance.group))
+        else {
             return false;
         };
         let others = self.0.get(&group.name).unwrap_or(&0) - usize::from(Self::counts(world, node));
@@ -80,70 +106,122 @@ impl<'a> Census<'a> {
 /// The approval of a pending node that takes the place of one that has left.
 fn fill_vacancy(world: &World, census: &Census<'_>, node: &Node) -> Option<Step> {
     let record = &node.record;
-    if record.state != NodeState::Pending || !record.progress.may_replace || record.progress.departure.is_some() {
+    if record.state != NodeState::Pending
+        || !record.progress.may_replace
+        || record.progress.departure.is_some()
+    {
         return None;
     }
-    world.cluster.spec.pool(&record.pool).filter(|pool| pool.approval == Approval::Replacements)?;
+    world
+        .cluster
+        .spec
+        .pool(&record.pool)
+        .filter(|pool| pool.approval == Approval::Replacements)?;
     if census.is_full_without(world, node) || cause_in_the_cloud(world, node).is_some() {
         return None;
     }
     let mut vacancies = world.progress.vacancies.iter();
-    let vacancy = vacancies.find(|it| it.pool == record.pool && world.now - it.since < SECONDS_A_VACANCY_LASTS)?;
-    Some(node.step(Action::Approve { in_place_of: vacancy.node.clone() }))
+    let vacancy = vacancies
+        .find(|it| it.pool == record.pool && world.now - it.since < SECONDS_A_VACANCY_LASTS)?;
+    Some(node.step(Action::Approve {
+        in_place_of: vacancy.node.clone(),
+    }))
 }
 
 fn cause_in_the_cloud(world: &World, node: &Node) -> Option<DepartureCause> {
     if world.is_terminated(node) {
         return Some(DepartureCause::Dead);
     }
-    world.cloud.stage(&node.record).filter(|stage| stage.is_terminating()).map(|_| DepartureCause::Terminating)
+    world
+        .cloud
+        .stage(&node.record)
+        .filter(|stage| stage.is_terminating())
+        .map(|_| DepartureCause::Terminating)
 }
 
 fn in_the_clouds_words(world: &World, cause: DepartureCause) -> String {
     if cause != DepartureCause::Dead {
         return "its group is terminating it".into();
     }
-    let cloud = cloud_scope(&world.cluster.spec).map_or("the cloud", |scope| scope.provider.compute_service());
+    let cloud = cloud_scope(&world.cluster.spec)
+        .map_or("the cloud", |scope| scope.provider.compute_service());
     format!("{cloud} says that its instance is terminated")
 }
 
-fn depart(world: &World, census: &Census<'_>, node: &Node, cause: DepartureCause, why: &str) -> Step {
-    let departure = Departure::new(cause, why.into(), world.now, world.cluster.spec.rollout.drain);
-    let leaves_vacancy = node.stays() && cause != DepartureCause::Remove && !census.is_full_without(world, node);
-    node.step(Action::Depart { departure, leaves_vacancy })
+fn depart(
+    world: &World,
+    census: &Census<'_>,
+    node: &Node,
+    cause: DepartureCause,
+    why: &str,
+) -> Step {
+    let departure = Departure::new(
+        cause,
+        why.into(),
+        world.now,
+        world.cluster.spec.rollout.drain,
+    );
+    let leaves_vacancy =
+        node.stays() && cause != DepartureCause::Remove && !census.is_full_without(world, node);
+    node.step(Action::Depart {
+        departure,
+        leaves_vacancy,
+    })
 }
 
 /// Whether the cluster has got over the last removal, and can do without `node`.
 fn check_turn(world: &World, node: &Node, cause: DepartureCause) -> Result<(), String> {
     if node.is_control_plane() && node.record.progress.config.is_some() {
-        world.progress.formation.is_done().then_some(()).ok_or("the cluster has not formed")?;
+        world
+            .progress
+            .formation
+            .is_done()
+            .then_some(())
+            .ok_or("the cluster has not formed")?;
         etcd::check_can_leave(world, node, cause)?;
     }
     if !is_well(node) {
         let has_had_time = world.now - world.watched_since >= SECONDS_TO_RECONNECT;
-        return has_had_time.then_some(()).ok_or("its agent may only be looking for a hub".into());
+        return has_had_time
+            .then_some(())
+            .ok_or("its agent may only be looking for a hub".into());
     }
     let is_amiss = |other: &&Node| {
-        let is_unready = node.condition().ready && other.record.role != Role::Host && !other.condition().ready;
+        let is_unready =
+            node.condition().ready && other.record.role != Role::Host && !other.condition().ready;
         other.record.progress.change.is_some()
             || (other.record.pool == node.record.pool && (!is_well(other) || is_unready))
     };
-    if let Some(other) =
-        world.nodes.iter().filter(|other| other.stays() && other.record.id != node.record.id).find(is_amiss)
+    if let Some(other) = world
+        .nodes
+        .iter()
+        .filter(|other| other.stays() && other.record.id != node.record.id)
+        .find(is_amiss)
     {
         return Err(format!("{} is not well yet", other.record.name));
     }
-    let Some(instance) = &node.record.instance else { return Ok(()) };
+    let Some(instance) = &node.record.instance else {
+        return Ok(());
+    };
     world.cloud.check_listed()?;
-    let Some(group) = world.cloud.group(&instance.group) else { return Ok(()) };
-    let is_in_it = |other: &&Node| other.record.instance.as_ref().is_some_and(|it| it.group == group.name);
-    let serving = world
-        .nodes
-        .iter()
-        .filter(is_in_it)
-        .filter(|other| other.stays() && world.cloud.stage(&other.record) == Some(Stage::InService));
+    let Some(group) = world.cloud.group(&instance.group) else {
+        return Ok(());
+    };
+    let is_in_it = |other: &&Node| {
+        other
+            .record
+            .instance
+            .as_ref()
+            .is_some_and(|it| it.group == group.name)
+    };
+    let serving = world.nodes.iter().filter(is_in_it).filter(|other| {
+        other.stays() && world.cloud.stage(&other.record) == Some(Stage::InService)
+    });
     match serving.count() {
-        count if count < group.desired => Err(format!("its group has {count} of {} nodes in service", group.desired)),
+        count if count < group.desired => Err(format!(
+            "its group has {count} of {} nodes in service",
+            group.desired
+        )),
         _ => Ok(()),
     }
 }
@@ -158,7 +236,12 @@ fn is_well(node: &Node) -> bool {
 
 /// The next step of a node that is leaving, or what that node waits for.
 fn follow(world: &World, node: &Node, departure: &Departure) -> Result<Step, String> {
-    let Departure { cause, is_drained, deadline, .. } = departure;
+    let Departure {
+        cause,
+        is_drained,
+        deadline,
+        ..
+    } = departure;
     let formation = &world.progress.formation;
     let has_config = node.record.progress.config.is_some();
     let has_etcd = has_config && node.is_control_plane();
@@ -169,7 +252,12 @@ fn follow(world: &World, node: &Node, departure: &Departure) -> Result<Step, Str
         || (*formation == Formation::Imported && world.etcd_candidates().next().is_some());
     let is_in_cluster = has_config && has_api;
     let has_etcd = has_etcd && formation.is_done();
-    let via = || world.kubernetes.clone().ok_or("the Kubernetes API does not answer");
+    let via = || {
+        world
+            .kubernetes
+            .clone()
+            .ok_or("the Kubernetes API does not answer")
+    };
     let trouble = |step: Step| match &departure.trouble {
         Some(why) if node.is_busy => Err(why.clone()),
         _ => Ok(step),
@@ -181,8 +269,15 @@ fn follow(world: &World, node: &Node, departure: &Departure) -> Result<Step, Str
     if is_in_cluster && *cause != DepartureCause::Dead && !is_drained && world.now < *deadline {
         let via = via()?;
         // The pods of a machine that is down would never finish.
-        if let Some(found) = node.in_kubernetes.as_ref().filter(|found| found.ready || node.is_connected) {
-            return trouble(node.step(Action::Drain { via, name: found.name.clone() }));
+        if let Some(found) = node
+            .in_kubernetes
+            .as_ref()
+            .filter(|found| found.ready || node.is_connected)
+        {
+            return trouble(node.step(Action::Drain {
+                via,
+                name: found.name.clone(),
+            }));
         }
     }
     if has_etcd && let Some(member) = etcd::member_of(world, node)? {
@@ -193,7 +288,10 @@ fn follow(world: &World, node: &Node, departure: &Departure) -> Result<Step, Str
         Some(instance) => {
             world.cloud.check_listed()?;
             let shrinks = *cause == DepartureCause::Remove
-                && world.cloud.group(&instance.group).is_some_and(|group| group.desired > group.min);
+                && world
+                    .cloud
+                    .group(&instance.group)
+                    .is_some_and(|group| group.desired > group.min);
             // This includes an instance that is not listed: only the answer tells a late listing from a detached instance.
             return trouble(node.step(Action::Terminate { shrinks }));
         }
@@ -203,7 +301,11 @@ fn follow(world: &World, node: &Node, departure: &Departure) -> Result<Step, Str
     if is_in_cluster {
         let via = via()?;
         if let Some(found) = &node.in_kubernetes {
-            return trouble(node.step(Action::DeleteNode { via, name: found.name.clone(), uid: found.uid.clone() }));
+            return trouble(node.step(Action::DeleteNode {
+                via,
+                name: found.name.clone(),
+                uid: found.uid.clone(),
+            }));
         }
     }
     Ok(node.step(Action::NoteGone))

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 
 use postern_cloud::{GroupName, HookVerdict, InstanceId, Stage};
 use postern_cluster::Role;
-use postern_model::{Departure, DepartureCause, Formation, NodeId, NodeRecord, NodeState, pool_of_group};
+use postern_model::{
+    Departure, DepartureCause, Formation, NodeId, NodeRecord, NodeState, pool_of_group,
+};
 
 use crate::world::{Node, World};
 
@@ -25,15 +27,29 @@ pub struct HookReply {
 }
 
 pub fn hook_replies(world: &World) -> Vec<HookReply> {
-    let nodes: HashMap<&InstanceId, &Node> =
-        world.nodes.iter().filter_map(|node| Some((node.record.instance_id()?, node))).collect();
-    let gone: HashMap<&InstanceId, &NodeRecord> =
-        world.gone.iter().rev().filter_map(|gone| Some((gone.instance_id()?, &**gone))).collect();
+    let nodes: HashMap<&InstanceId, &Node> = world
+        .nodes
+        .iter()
+        .filter_map(|node| Some((node.record.instance_id()?, node)))
+        .collect();
+    let gone: HashMap<&InstanceId, &NodeRecord> = world
+        .gone
+        .iter()
+        .rev()
+        .filter_map(|gone| Some((gone.instance_id()?, &**gone)))
+        .collect();
     let mut replies = Vec::new();
     for group in world.cloud.groups.iter().flatten() {
         let pool = pool_of_group(&world.cluster.spec, &group.name).map(|pool| &pool.name);
-        let mut abandoned = pool.and_then(|pool| world.progress.abandoned.get(pool)).cloned().unwrap_or_default();
-        for (id, stage) in group.instances.iter().filter(|(_, stage)| stage.is_at_a_hook()) {
+        let mut abandoned = pool
+            .and_then(|pool| world.progress.abandoned.get(pool))
+            .cloned()
+            .unwrap_or_default();
+        for (id, stage) in group
+            .instances
+            .iter()
+            .filter(|(_, stage)| stage.is_at_a_hook())
+        {
             let node = nodes.get(id).copied();
             let gone = gone.get(id).copied();
             let has_ended = node.map_or(gone.is_some(), |node| world.is_terminated(node));
@@ -53,7 +69,9 @@ pub fn hook_replies(world: &World) -> Vec<HookReply> {
                     ", like the {ABANDONS_IN_A_ROW} before it, so it is kept; mend that, and have its group terminate it"
                 );
             }
-            let counts_against = pool.filter(|_| has_failed && verdict == HookVerdict::Abandon).cloned();
+            let counts_against = pool
+                .filter(|_| has_failed && verdict == HookVerdict::Abandon)
+                .cloned();
             if counts_against.is_some() {
                 abandoned.insert(id.clone());
             }
@@ -64,7 +82,10 @@ pub fn hook_replies(world: &World) -> Vec<HookReply> {
                 verdict,
                 why,
                 counts_against,
-                node_id: node.map(|node| &*node.record).or(gone).map(|record| record.id.clone()),
+                node_id: node
+                    .map(|node| &*node.record)
+                    .or(gone)
+                    .map(|record| record.id.clone()),
             });
         }
     }
@@ -75,17 +96,32 @@ pub fn hook_replies(world: &World) -> Vec<HookReply> {
 /// instance joins only after this hook.
 fn at_launch(world: &World, id: &InstanceId, node: Option<&Node>) -> (HookVerdict, String) {
     let timeout = world.cluster.spec.rollout.timeout;
-    let Some(Node { record, is_connected, has_way_out, .. }) = node else {
-        return match world.cloud.stages.get(id).is_some_and(|(_, since)| world.now - *since > timeout) {
+    let Some(Node {
+        record,
+        is_connected,
+        has_way_out,
+        ..
+    }) = node
+    else {
+        return match world
+            .cloud
+            .stages
+            .get(id)
+            .is_some_and(|(_, since)| world.now - *since > timeout)
+        {
             true => (
                 HookVerdict::Abandon,
-                format!("it has not enrolled in {timeout} s (`postern nodes list --refused` may say why)"),
+                format!(
+                    "it has not enrolled in {timeout} s (`postern nodes list --refused` may say why)"
+                ),
             ),
             false => (HookVerdict::Hold, "it has not enrolled yet".into()),
         };
     };
     let (verdict, why) = match record.state {
-        NodeState::Rejected | NodeState::Revoked => return (HookVerdict::Abandon, format!("it is {}", record.state)),
+        NodeState::Rejected | NodeState::Revoked => {
+            return (HookVerdict::Abandon, format!("it is {}", record.state));
+        }
         NodeState::Pending | NodeState::Approved if record.alert.is_some() && !is_connected => {
             (HookVerdict::Abandon, "it has lost its key")
         }
@@ -100,7 +136,9 @@ fn at_launch(world: &World, id: &InstanceId, node: Option<&Node>) -> (HookVerdic
 }
 
 fn at_termination(world: &World, node: Option<&Node>) -> (HookVerdict, String) {
-    let Some(node) = node else { return (HookVerdict::Continue, "it has left".into()) };
+    let Some(node) = node else {
+        return (HookVerdict::Continue, "it has left".into());
+    };
     // The node may have the last copy of etcd.
     let has_etcd = node.is_control_plane() && node.record.progress.config.is_some();
     let has_not_formed = |departure: &Departure| match world.progress.formation {

@@ -23,7 +23,8 @@ pub use cloud::CloudState;
 pub use etcd::quorum_risk;
 pub use goal::{Goal, oldest_api_server};
 pub use health::{
-    BackupReport, Check, CheckKind, GatewayReport, Health, PROBLEMS_SHOWN, check_backups, check_egress, health,
+    BackupReport, Check, CheckKind, GatewayReport, Health, PROBLEMS_SHOWN, check_backups,
+    check_egress, health,
 };
 pub use hooks::{HookReply, hook_replies};
 pub use plan::{has_work, needs_every_node, next_steps, witnesses};

@@ -16,16 +16,29 @@ const SECONDS_BETWEEN_RETRIES: i64 = 10 * 60;
 
 /// At most one step for each node.
 pub fn next_steps(world: &World) -> Vec<Step> {
-    let mut steps: Vec<Step> = bootstrap::plan(world).and_then(Result::ok).into_iter().collect();
+    let mut steps: Vec<Step> = bootstrap::plan(world)
+        .and_then(Result::ok)
+        .into_iter()
+        .collect();
     steps.extend(departure::plan(world).steps);
     steps.extend(etcd::remove_stray(world));
     steps.extend(etcd::admit(world).and_then(Result::ok));
     steps.extend(rollout::plan(world).steps);
     let control_planes: Vec<&Node> = world.control_planes().collect();
-    steps.extend(world.nodes.iter().filter_map(|node| plan_new_node(world, &control_planes, node)));
+    steps.extend(
+        world
+            .nodes
+            .iter()
+            .filter_map(|node| plan_new_node(world, &control_planes, node)),
+    );
     steps.extend(plan_addons(world));
 
-    let mut taken: HashSet<NodeId> = world.nodes.iter().filter(|n| n.is_busy).map(|n| n.record.id.clone()).collect();
+    let mut taken: HashSet<NodeId> = world
+        .nodes
+        .iter()
+        .filter(|n| n.is_busy)
+        .map(|n| n.record.id.clone())
+        .collect();
     steps.retain(|step| taken.insert(step.node.id.clone()));
     // Each step that may take a control plane down was planned with the others as they are now, so only one is taken.
     let may_take_down = |step: &Step| {
@@ -33,7 +46,13 @@ pub fn next_steps(world: &World) -> Vec<Step> {
         step.node.role == Role::ControlPlane
             && matches!(
                 step.action,
-                Reboot { .. } | Begin(_) | Repeat | Proceed { .. } | LeaveEtcd | RemoveMember { .. } | Admit
+                Reboot { .. }
+                    | Begin(_)
+                    | Repeat
+                    | Proceed { .. }
+                    | LeaveEtcd
+                    | RemoveMember { .. }
+                    | Admit
             )
     };
     let mut is_first = true;
@@ -50,14 +69,19 @@ pub fn has_work(world: &World) -> bool {
         && progress.manifests_are_current
         && !progress.must_sweep;
     let has_work = |node @ Node { record, .. }: &Node| {
-        let is_due = goal.as_ref().is_some_and(|goal| goal.next_change(record).is_some());
+        let is_due = goal
+            .as_ref()
+            .is_some_and(|goal| goal.next_change(record).is_some());
         let is_unsettled = is_due || record.progress.is_changing() || !record.progress.was_healthy;
         match record.state {
-            NodeState::Configured => is_unsettled || (node.is_control_plane() && !node.is_connected),
+            NodeState::Configured => {
+                is_unsettled || (node.is_control_plane() && !node.is_connected)
+            }
             state => state == NodeState::Approved && node.is_control_plane(),
         }
     };
-    if (!is_settled && world.control_planes().next().is_some()) || world.nodes.iter().any(has_work) {
+    if (!is_settled && world.control_planes().next().is_some()) || world.nodes.iter().any(has_work)
+    {
         return true;
     }
     let departures = departure::plan(world);
@@ -68,8 +92,12 @@ pub fn has_work(world: &World) -> bool {
 pub fn needs_every_node(world: &World) -> bool {
     let goal = world.goal();
     world.nodes.iter().any(|node @ Node { record, .. }| {
-        let is_due = || goal.as_ref().is_some_and(|goal| goal.next_change(record).is_some());
-        record.progress.removal.is_some() || (node.stays() && (record.progress.is_changing() || is_due()))
+        let is_due = || {
+            goal.as_ref()
+                .is_some_and(|goal| goal.next_change(record).is_some())
+        };
+        record.progress.removal.is_some()
+            || (node.stays() && (record.progress.is_changing() || is_due()))
     })
 }
 
@@ -77,16 +105,26 @@ pub fn needs_every_node(world: &World) -> bool {
 ///
 /// In each pool those are the newest that have the file's config: a rollout's proof, and the latest replacements.
 pub fn witnesses(world: &World) -> HashSet<NodeId> {
-    let Some(goal) = world.goal() else { return HashSet::new() };
+    let Some(goal) = world.goal() else {
+        return HashSet::new();
+    };
     let mut by_pool: HashMap<&str, Vec<&NodeRecord>> = HashMap::new();
-    for Node { record, .. } in world.nodes.iter().filter(|node| node.is_connected && node.stays()) {
+    for Node { record, .. } in world
+        .nodes
+        .iter()
+        .filter(|node| node.is_connected && node.stays())
+    {
         if record.state == NodeState::Configured && goal.next_change(record).is_none() {
             by_pool.entry(&record.pool).or_default().push(record);
         }
     }
     let newest = |mut nodes: Vec<&NodeRecord>| {
         nodes.sort_unstable_by_key(|node| Reverse(node.created_at));
-        nodes.into_iter().take(WITNESSES_IN_A_POOL).map(|node| node.id.clone()).collect::<Vec<_>>()
+        nodes
+            .into_iter()
+            .take(WITNESSES_IN_A_POOL)
+            .map(|node| node.id.clone())
+            .collect::<Vec<_>>()
     };
     by_pool.into_values().flat_map(newest).collect()
 }
@@ -98,25 +136,39 @@ fn plan_new_node(world: &World, control_planes: &[&Node], node: &Node) -> Option
     if progress.was_healthy || progress.departure.is_some() {
         return None;
     }
-    let Some(trouble) = &seen.trouble else { return Some(node.step(Action::NoteHealthy)) };
-    let has_etcd_to_join = !world.progress.formation.is_done() || world.etcd.is_ok() || control_planes.len() == 1;
+    let Some(trouble) = &seen.trouble else {
+        return Some(node.step(Action::NoteHealthy));
+    };
+    let has_etcd_to_join =
+        !world.progress.formation.is_done() || world.etcd.is_ok() || control_planes.len() == 1;
     let cause_is_gone = node.has_way_out
         && !node.denied.iter().any(|host| trouble.event.contains(host))
         && (trouble.service != "etcd" || has_etcd_to_join);
     let is_time = progress.rebooted_at.len() < RETRIES
-        && progress.rebooted_at.last().is_none_or(|last| world.now - *last >= SECONDS_BETWEEN_RETRIES);
-    let is_still = |other: &Node| other.stays() && other.record.progress.change.is_none() && !world.is_rebooting(other);
-    let no_change_is_near =
-        progress.change.is_none() && (!seen.etcd_runs || control_planes.iter().copied().all(is_still));
-    (trouble.has_given_up() && cause_is_gone && is_time && no_change_is_near && world.why_etcd_needs(node).is_none())
-        .then(|| node.step(Action::Reboot { at: world.now }))
+        && progress
+            .rebooted_at
+            .last()
+            .is_none_or(|last| world.now - *last >= SECONDS_BETWEEN_RETRIES);
+    let is_still = |other: &Node| {
+        other.stays() && other.record.progress.change.is_none() && !world.is_rebooting(other)
+    };
+    let no_change_is_near = progress.change.is_none()
+        && (!seen.etcd_runs || control_planes.iter().copied().all(is_still));
+    (trouble.has_given_up()
+        && cause_is_gone
+        && is_time
+        && no_change_is_near
+        && world.why_etcd_needs(node).is_none())
+    .then(|| node.step(Action::Reboot { at: world.now }))
 }
 
 /// The next thing to put into Kubernetes. Manifests are read from a control plane, so all must have the new config first.
 fn plan_addons(world: &World) -> Option<Step> {
     let goal = world.goal()?;
     let mut control_planes = world.control_planes();
-    let is_done = |node: &Node| node.record.progress.change.is_none() && goal.next_change(&node.record).is_none();
+    let is_done = |node: &Node| {
+        node.record.progress.change.is_none() && goal.next_change(&node.record).is_none()
+    };
     let action = match &world.progress {
         _ if control_planes.clone().any(|node| node.is_busy) => return None,
         progress if !progress.access_is_granted => Action::GrantAccess,
@@ -124,12 +176,18 @@ fn plan_addons(world: &World) -> Option<Step> {
         progress if progress.manifests_are_current || progress.stop.is_some() => return None,
         _ if !control_planes.clone().all(is_done) => return None,
         // A kind or a webhook that an object needs may only be on its way.
-        ClusterProgress { refused_since: Some(since), trouble: Some(why), .. }
-            if world.now - *since > world.cluster.spec.rollout.timeout =>
-        {
+        ClusterProgress {
+            refused_since: Some(since),
+            trouble: Some(why),
+            ..
+        } if world.now - *since > world.cluster.spec.rollout.timeout => {
             Action::GiveUpManifests { why: why.clone() }
         }
         _ => Action::ApplyManifests { at: world.now },
     };
-    Some(control_planes.find(|node| node.condition().serves_api && node.stays())?.step(action))
+    Some(
+        control_planes
+            .find(|node| node.condition().serves_api && node.stays())?
+            .step(action),
+    )
 }

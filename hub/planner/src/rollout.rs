@@ -25,14 +25,23 @@ struct Due<'a> {
 }
 
 pub fn plan(world: &World) -> Plan {
-    let Some(goal) = world.goal() else { return Plan::default() };
+    let Some(goal) = world.goal() else {
+        return Plan::default();
+    };
     let mut plan = Plan::default();
     let mut due = Vec::new();
     let mut changing = 0;
     let mut is_uncordoning = false;
     for node in world.nodes.iter().filter(|node| node.stays()) {
-        let next = goal.next_change(&node.record).map(|(kind, config)| Due { node, kind, config });
-        let Some((change, config)) = node.record.progress.change.as_ref().zip(node.record.progress.config.as_ref())
+        let next = goal
+            .next_change(&node.record)
+            .map(|(kind, config)| Due { node, kind, config });
+        let Some((change, config)) = node
+            .record
+            .progress
+            .change
+            .as_ref()
+            .zip(node.record.progress.config.as_ref())
         else {
             if node.record.progress.is_cordoned {
                 plan.add_step(node, drain::uncordon(world, node));
@@ -45,20 +54,22 @@ pub fn plan(world: &World) -> Plan {
         };
         changing += 1;
         // The file has moved on, perhaps to undo what broke this very node.
-        let is_upgraded = node
-            .seen
-            .as_ref()
-            .is_ok_and(|seen| seen.boot_id != change.boot_id && seen.talos == config.talos.to_string());
+        let is_upgraded = node.seen.as_ref().is_ok_and(|seen| {
+            seen.boot_id != change.boot_id && seen.talos == config.talos.to_string()
+        });
         let may_need_config = is_upgraded && world.progress.resumed_at >= change.began_at;
-        let correction =
-            next.filter(|next| (next.kind <= change.kind || may_need_config) && world.progress.stop.is_none());
+        let correction = next.filter(|next| {
+            (next.kind <= change.kind || may_need_config) && world.progress.stop.is_none()
+        });
         let outcome = match correction.map(|next| begin(world, &next)) {
             Some(Ok(action)) => Ok(action),
             _ => follow(world, node, change, config),
         };
         let tell = |why: String| format!("{}, and {why}", describe(change, config));
         // Each attempt at a drain is a step, and yet the rollout waits.
-        if let (Ok(Action::DrainForChange { .. }), Some(Drain::Due { obstacle })) = (&outcome, &change.drain) {
+        if let (Ok(Action::DrainForChange { .. }), Some(Drain::Due { obstacle })) =
+            (&outcome, &change.drain)
+        {
             plan.add(node, Err(tell(drain::describe(obstacle.as_deref()))));
         }
         plan.add(node, outcome.map_err(tell));
@@ -73,23 +84,39 @@ pub fn plan(world: &World) -> Plan {
 
 fn begin_batch(world: &World, mut due: Vec<Due<'_>>, plan: &mut Plan) {
     // A worker that is away gets its change when it is back. A control plane is waited for.
-    let is_away = |node: &Node| node.seen.as_ref().is_err_and(|why| *why != NodeError::NotAsked);
+    let is_away = |node: &Node| {
+        node.seen
+            .as_ref()
+            .is_err_and(|why| *why != NodeError::NotAsked)
+    };
     for away in due.extract_if(.., |due| !due.node.is_control_plane() && is_away(due.node)) {
         plan.add(away.node, begin(world, &away));
     }
-    let Some(stage) = due.iter().map(Due::stage).min() else { return };
+    let Some(stage) = due.iter().map(Due::stage).min() else {
+        return;
+    };
     let mut now: Vec<&Due<'_>> = due.iter().filter(|due| due.stage() == stage).collect();
     if now[0].node.is_control_plane() {
         // A control plane that is down goes first: the change may be its cure, and until then no other can be spared.
-        now.sort_by_key(|due| (due.node.condition().healthy, due.node.condition().serves_api));
-        let mut outcomes: Vec<_> = now.iter().map(|due| (due.node, begin(world, due))).collect();
-        let (node, outcome) = outcomes.swap_remove(outcomes.iter().position(|(_, it)| it.is_ok()).unwrap_or(0));
+        now.sort_by_key(|due| {
+            (
+                due.node.condition().healthy,
+                due.node.condition().serves_api,
+            )
+        });
+        let mut outcomes: Vec<_> = now
+            .iter()
+            .map(|due| (due.node, begin(world, due)))
+            .collect();
+        let (node, outcome) =
+            outcomes.swap_remove(outcomes.iter().position(|(_, it)| it.is_ok()).unwrap_or(0));
         return plan.add(node, outcome);
     }
     // Each pool tries the change on one healthy node before it takes more.
     let still_due: HashSet<&NodeId> = now.iter().map(|due| &due.node.record.id).collect();
-    let is_proof =
-        |node: &&Node| node.condition().healthy && !node.is_remembered && !still_due.contains(&node.record.id);
+    let is_proof = |node: &&Node| {
+        node.condition().healthy && !node.is_remembered && !still_due.contains(&node.record.id)
+    };
     let proofs = world.nodes.iter().filter(is_proof);
     let proven_pools: HashSet<&str> = proofs.map(|node| node.record.pool.as_str()).collect();
     let mut pools_begun = HashSet::new();
@@ -104,18 +131,27 @@ fn begin_batch(world: &World, mut due: Vec<Due<'_>>, plan: &mut Plan) {
 }
 
 fn begin(world: &World, Due { node, kind, config }: &Due<'_>) -> Result<Action, String> {
-    let seen = node.seen.as_ref().map_err(|why| format!("a change is due, but {why}"))?;
+    let seen = node
+        .seen
+        .as_ref()
+        .map_err(|why| format!("a change is due, but {why}"))?;
     check_can_be_spared(world, node).map_err(|why| format!("a change is due, but {why}"))?;
     if waits_for_a_backup(world, node) {
         return Err("a change is due, but etcd must be backed up first".into());
     }
     if drain::cannot_be_planned(world, node) {
-        return Err("a change is due, but the Kubernetes API does not answer, so it could not be drained".into());
+        return Err(
+            "a change is due, but the Kubernetes API does not answer, so it could not be drained"
+                .into(),
+        );
     }
     let earlier = node.record.progress.change.as_ref();
     let unmade = earlier.filter(|earlier| earlier.kind >= *kind);
-    let mut from =
-        unmade.map(|earlier| &earlier.from).or(node.record.progress.config.as_ref()).unwrap_or(config).clone();
+    let mut from = unmade
+        .map(|earlier| &earlier.from)
+        .or(node.record.progress.config.as_ref())
+        .unwrap_or(config)
+        .clone();
     if earlier.is_some_and(|earlier| earlier.kind == ChangeKind::Config) {
         // Should this be refused too, the node is left with neither its first config nor this one.
         from.inputs.clear();
@@ -136,8 +172,11 @@ fn begin(world: &World, Due { node, kind, config }: &Due<'_>) -> Result<Action, 
 
 /// While etcd does not answer it cannot be backed up, and a change to a control plane that is down may be its cure.
 fn waits_for_a_backup(world: &World, node: &Node) -> bool {
-    let may_be_the_cure = world.etcd.is_err() && node.is_control_plane() && !node.condition().healthy;
-    world.progress.backup_due.is_some() && world.control_planes().next().is_some() && !may_be_the_cure
+    let may_be_the_cure =
+        world.etcd.is_err() && node.is_control_plane() && !node.condition().healthy;
+    world.progress.backup_due.is_some()
+        && world.control_planes().next().is_some()
+        && !may_be_the_cure
 }
 
 /// Whether the cluster can do without `node` for a while.
@@ -145,58 +184,100 @@ fn check_can_be_spared(world: &World, node: &Node) -> Result<(), String> {
     if !node.is_control_plane() {
         return Ok(());
     }
-    if let Some(other) = world.etcd_candidates().find(|other| other.record.progress.departure.is_some()) {
+    if let Some(other) = world
+        .etcd_candidates()
+        .find(|other| other.record.progress.departure.is_some())
+    {
         return Err(format!("{} is leaving", other.record.name));
     }
     world.why_etcd_needs(node).map_or(Ok(()), Err)?;
-    let is_lacking = |other: &&Node| other.record.id != node.record.id && !other.condition().serves_api;
-    if let Some(other) =
-        world.control_planes().find(|other| other.record.id != node.record.id && world.is_rebooting(other))
+    let is_lacking =
+        |other: &&Node| other.record.id != node.record.id && !other.condition().serves_api;
+    if let Some(other) = world
+        .control_planes()
+        .find(|other| other.record.id != node.record.id && world.is_rebooting(other))
     {
         return Err(format!("{} has just been rebooted", other.record.name));
     }
-    match world.control_planes().find(is_lacking).filter(|_| node.condition().serves_api) {
+    match world
+        .control_planes()
+        .find(is_lacking)
+        .filter(|_| node.condition().serves_api)
+    {
         Some(other) => Err(format!("the API server of {} is not up", other.record.name)),
         None => Ok(()),
     }
 }
 
 /// The next action for a node that is in a change, or what it waits for.
-fn follow(world: &World, node: &Node, change: &NodeChange, config: &AppliedConfig) -> Result<Action, String> {
+fn follow(
+    world: &World,
+    node: &Node,
+    change: &NodeChange,
+    config: &AppliedConfig,
+) -> Result<Action, String> {
     if let Some(outcome) = drain::follow(world, node, change, check_can_be_spared(world, node)) {
         return outcome;
     }
     let settings = world.cluster.spec.rollout;
     let is_stopped = world.progress.stop.is_some();
-    let after_reboot = node.seen.as_ref().ok().filter(|seen| seen.boot_id != change.boot_id);
-    match after_reboot.filter(|_| change.kind == ChangeKind::Upgrade).map(|seen| &seen.talos) {
+    let after_reboot = node
+        .seen
+        .as_ref()
+        .ok()
+        .filter(|seen| seen.boot_id != change.boot_id);
+    match after_reboot
+        .filter(|_| change.kind == ChangeKind::Upgrade)
+        .map(|seen| &seen.talos)
+    {
         Some(version) if *version == config.talos.to_string() && change.reboots.is_none() => {
             return Ok(Action::NoteRebooted);
         }
         Some(version) if *version != config.talos.to_string() && change.reboots.is_some() => {
             let why = format!("it came back with Talos {version}, not {}", config.talos);
-            return Ok(Action::Stop { why, is_undone: true });
+            return Ok(Action::Stop {
+                why,
+                is_undone: true,
+            });
         }
         _ => {}
     }
     let Err(why) = check_well(node, change, config) else {
-        let settle = if change.before.healthy { settings.settle } else { 0 };
-        return match change.well_since.map(|since| since.max(world.watched_since)) {
-            None => Ok(Action::NoteWell { since: Some(world.now) }),
+        let settle = if change.before.healthy {
+            settings.settle
+        } else {
+            0
+        };
+        return match change
+            .well_since
+            .map(|since| since.max(world.watched_since))
+        {
+            None => Ok(Action::NoteWell {
+                since: Some(world.now),
+            }),
             Some(since) if world.now - since >= settle => Ok(Action::Finish),
             Some(_) => Err(format!("it must stay healthy for {settle} s")),
         };
     };
-    let waited = world.now - change.began_at.max(world.watched_since).max(world.progress.resumed_at);
+    let waited = world.now
+        - change
+            .began_at
+            .max(world.watched_since)
+            .max(world.progress.resumed_at);
     // What failed before a reboot may be the very thing that the change cures.
-    let has_failed =
-        change.reboots.is_some_and(|reboots| !reboots || after_reboot.is_some()) && node.given_up().is_some();
+    let has_failed = change
+        .reboots
+        .is_some_and(|reboots| !reboots || after_reboot.is_some())
+        && node.given_up().is_some();
     if change.well_since.is_some() {
         Ok(Action::NoteWell { since: None })
     } else if is_stopped {
         Err(why)
     } else if waited > settings.timeout || (waited > settings.settle && has_failed) {
-        Ok(Action::Stop { why: format!("{waited} s after {}, {why}", describe(change, config)), is_undone: false })
+        Ok(Action::Stop {
+            why: format!("{waited} s after {}, {why}", describe(change, config)),
+            is_undone: false,
+        })
     } else if change.reboots.is_none() && node.seen.is_ok() {
         check_can_be_spared(world, node).map(|()| Action::Repeat)
     } else {
@@ -206,21 +287,37 @@ fn follow(world: &World, node: &Node, change: &NodeChange, config: &AppliedConfi
 
 /// Whether the node has made the change, and is no worse for it.
 fn check_well(node: &Node, change: &NodeChange, config: &AppliedConfig) -> Result<(), String> {
-    let Observation { boot_id, api_server, failing_controller, .. } = node.seen.as_ref()?;
+    let Observation {
+        boot_id,
+        api_server,
+        failing_controller,
+        ..
+    } = node.seen.as_ref()?;
     let before = change.before;
     let kubelet = node.in_kubernetes.as_ref().map(|node| &node.kubelet);
     let moves_api_server = before.serves_api && change.from.kubernetes != config.kubernetes;
     let moves_kubelet = before.healthy && change.from.kubelet != config.kubelet;
-    match (change.reboots, node.problem().filter(|_| before.healthy), api_server) {
+    match (
+        change.reboots,
+        node.problem().filter(|_| before.healthy),
+        api_server,
+    ) {
         (None, ..) => Err("it has not taken the change".into()),
         (Some(true), ..) if *boot_id == change.boot_id => Err("it has not rebooted".into()),
         (_, Some(problem), _) => Err(problem),
         (.., Err(why)) if before.serves_api => Err(why.into()),
         (.., Ok(image)) if moves_api_server && !image.contains(&config.kubernetes.to_string()) => {
-            Err(format!("its API server is not yet at {}", config.kubernetes))
+            Err(format!(
+                "its API server is not yet at {}",
+                config.kubernetes
+            ))
         }
-        _ if let Some(name) = failing_controller.filter(|_| before.controls) => Err(format!("its {name} is not ready")),
-        _ if moves_kubelet && kubelet.is_some_and(|version| *version != config.kubelet.to_string()) => {
+        _ if let Some(name) = failing_controller.filter(|_| before.controls) => {
+            Err(format!("its {name} is not ready"))
+        }
+        _ if moves_kubelet
+            && kubelet.is_some_and(|version| *version != config.kubelet.to_string()) =>
+        {
             Err(format!("its kubelet is not yet at {}", config.kubelet))
         }
         _ if before.ready && !node.condition().ready => Err("it is not Ready".into()),

@@ -7,9 +7,9 @@ use std::sync::Arc;
 
 use postern_cluster::Role;
 use postern_model::{
-    Actor, AppliedConfig, AuditAction, BootstrapChoice, ChangeKind, ClusterProgress, ClusterRecord, Departure,
-    DepartureCause, Diagnostic, Drain, Formation, NodeChange, NodeEvent, NodeId, NodeProgress, NodeRecord, RolloutStop,
-    Timestamp, Vacancy,
+    Actor, AppliedConfig, AuditAction, BootstrapChoice, ChangeKind, ClusterProgress, ClusterRecord,
+    Departure, DepartureCause, Diagnostic, Drain, Formation, NodeChange, NodeEvent, NodeId,
+    NodeProgress, NodeRecord, RolloutStop, Timestamp, Vacancy,
 };
 
 use crate::departure::SECONDS_A_VACANCY_LASTS;
@@ -138,17 +138,26 @@ pub struct Basis {
 
 impl Basis {
     pub fn of(world: &World) -> Self {
-        Self { cluster: world.cluster.clone(), progress: world.progress.clone() }
+        Self {
+            cluster: world.cluster.clone(),
+            progress: world.progress.clone(),
+        }
     }
 }
 
 fn event(action: AuditAction, detail: impl Into<String>) -> Option<Event> {
-    Some(Event { action, detail: detail.into() })
+    Some(Event {
+        action,
+        detail: detail.into(),
+    })
 }
 
 impl Node {
     pub fn step(&self, action: Action) -> Step {
-        Step { node: self.record.clone(), action }
+        Step {
+            node: self.record.clone(),
+            action,
+        }
     }
 }
 
@@ -156,13 +165,25 @@ impl Step {
     pub fn has_call(&self) -> bool {
         use Action::*;
         self.is_of_departure()
-            || matches!(self.action, Bootstrap { .. } | Reboot { .. } | Begin(_) | Repeat | RemoveMember { .. })
-            || matches!(self.action, DrainForChange { .. } | Proceed { .. } | Uncordon { .. })
+            || matches!(
+                self.action,
+                Bootstrap { .. } | Reboot { .. } | Begin(_) | Repeat | RemoveMember { .. }
+            )
+            || matches!(
+                self.action,
+                DrainForChange { .. } | Proceed { .. } | Uncordon { .. }
+            )
             || matches!(self.action, GrantAccess | ApplyManifests { .. } | Sweep)
     }
 
     /// Whether the records have moved since the step was planned, so that it must not be taken.
-    pub fn is_stale(&self, basis: &Basis, revision: &str, cluster: &ClusterProgress, node: &NodeRecord) -> bool {
+    pub fn is_stale(
+        &self,
+        basis: &Basis,
+        revision: &str,
+        cluster: &ClusterProgress,
+        node: &NodeRecord,
+    ) -> bool {
         let fills_a_vacancy = matches!(self.action, Action::Approve { .. });
         revision != basis.cluster.revision
             || cluster.formation != basis.progress.formation
@@ -177,7 +198,11 @@ impl Step {
     pub fn before(&self, cluster: &mut ClusterProgress, record: &mut NodeRecord) -> Option<Event> {
         let node = &mut record.progress;
         let choice = |was_asked| {
-            Formation::Chosen(BootstrapChoice { node_id: self.node.id.clone(), was_asked, agreed_in: None })
+            Formation::Chosen(BootstrapChoice {
+                node_id: self.node.id.clone(),
+                was_asked,
+                agreed_in: None,
+            })
         };
         match &self.action {
             Action::Choose => {
@@ -222,30 +247,51 @@ impl Step {
             Action::Finish => {
                 // Talos's own manifests follow from a control plane's config.
                 cluster.manifests_are_current &= self.node.role != Role::ControlPlane;
-                return event(AuditAction::ChangeDone, describe(&node.change.take()?, node.config.as_ref()?));
+                return event(
+                    AuditAction::ChangeDone,
+                    describe(&node.change.take()?, node.config.as_ref()?),
+                );
             }
-            Action::Stop { why, is_undone } => return self.stop(why.as_str().into(), *is_undone, cluster, node),
+            Action::Stop { why, is_undone } => {
+                return self.stop(why.as_str().into(), *is_undone, cluster, node);
+            }
             Action::GiveUpManifests { why } => {
-                cluster.stop = Some(RolloutStop { node: "the manifests".into(), why: why.clone() });
-                return event(AuditAction::RolloutStopped, "Kubernetes keeps refusing an object of the manifests");
+                cluster.stop = Some(RolloutStop {
+                    node: "the manifests".into(),
+                    why: why.clone(),
+                });
+                return event(
+                    AuditAction::RolloutStopped,
+                    "Kubernetes keeps refusing an object of the manifests",
+                );
             }
             Action::Approve { in_place_of } => {
-                cluster.vacancies.retain(|vacancy| vacancy.node != *in_place_of);
+                cluster
+                    .vacancies
+                    .retain(|vacancy| vacancy.node != *in_place_of);
                 let reason = format!("it takes the place of {in_place_of}");
-                return event(record.apply(NodeEvent::Approve, reason.clone()).ok()?, reason);
+                return event(
+                    record.apply(NodeEvent::Approve, reason.clone()).ok()?,
+                    reason,
+                );
             }
             Action::Admit => {
                 node.may_join = true;
                 return event(AuditAction::MayJoin, "etcd can take it");
             }
-            Action::Depart { departure, leaves_vacancy } => {
+            Action::Depart {
+                departure,
+                leaves_vacancy,
+            } => {
                 return begin_departure(&self.node, departure, *leaves_vacancy, cluster, node);
             }
             Action::LeaveEtcd => node.departure.as_mut()?.was_asked_to_leave_etcd = true,
             // These come only once the node's member is gone. A member that leaves may stop before it can say so.
             Action::Terminate { .. } | Action::Reset | Action::DeleteNode { .. } => {
-                node.departure.as_mut().filter(|it| it.was_asked_to_leave_etcd && !it.has_left_etcd)?.has_left_etcd =
-                    true;
+                node.departure
+                    .as_mut()
+                    .filter(|it| it.was_asked_to_leave_etcd && !it.has_left_etcd)?
+                    .has_left_etcd = true;
                 return event(AuditAction::LeftEtcd, String::new());
             }
             Action::NoteGone => {
@@ -272,15 +318,26 @@ impl Step {
         if let Action::DrainForChange { .. } = self.action {
             let obstacle = answer.trouble().map(|why| why.shown_to(&Actor::Hub));
             let drain = node.change.as_mut()?.drain.as_mut()?;
-            *drain = if obstacle.is_some() { Drain::Due { obstacle } } else { Drain::Done };
+            *drain = if obstacle.is_some() {
+                Drain::Due { obstacle }
+            } else {
+                Drain::Done
+            };
             return event(AuditAction::Drained, "for its reboot").filter(|_| *drain == Drain::Done);
         }
         cluster.trouble = answer.trouble().map(|why| why.about(&self.node.name));
         match (&self.action, answer) {
             (Action::Bootstrap { boot_id, .. }, Answer::Done) => {
                 self.choice(cluster)?.agreed_in = Some(boot_id.clone());
-                let from = cluster.restore.as_ref().map(|id| format!(", from backup {id}")).unwrap_or_default();
-                return event(AuditAction::Bootstrapped, format!("etcd starts on it{from}"));
+                let from = cluster
+                    .restore
+                    .as_ref()
+                    .map(|id| format!(", from backup {id}"))
+                    .unwrap_or_default();
+                return event(
+                    AuditAction::Bootstrapped,
+                    format!("etcd starts on it{from}"),
+                );
             }
             (Action::Bootstrap { is_first: true, .. }, Answer::Refused { .. }) => {
                 self.choice(cluster)?.was_asked = false
@@ -292,12 +349,21 @@ impl Step {
                 node.is_cordoned = false;
                 return event(AuditAction::Uncordoned, "");
             }
-            (Action::Begin(_) | Action::Repeat | Action::Proceed { .. }, answer @ (Answer::Done | Answer::Reboots)) => {
+            (
+                Action::Begin(_) | Action::Repeat | Action::Proceed { .. },
+                answer @ (Answer::Done | Answer::Reboots),
+            ) => {
                 node.change.as_mut()?.reboots = Some(answer == Answer::Reboots);
             }
             // Talos may refuse a repeat only because it is still busy with the first call.
             (Action::Begin(_) | Action::Proceed { .. }, Answer::Refused { why, .. })
-            | (Action::Repeat, Answer::Refused { why, is_invalid: true }) => {
+            | (
+                Action::Repeat,
+                Answer::Refused {
+                    why,
+                    is_invalid: true,
+                },
+            ) => {
                 cluster.trouble = None;
                 return self.stop(why, true, cluster, node);
             }
@@ -309,7 +375,8 @@ impl Step {
             (Action::ApplyManifests { at }, Answer::Manifests(hashes, trouble)) => {
                 cluster.refused_since = trouble.as_ref().and(cluster.refused_since.or(Some(*at)));
                 cluster.manifests = Some(hashes);
-                cluster.manifests_are_current = trouble.is_none() && revision == basis.cluster.revision;
+                cluster.manifests_are_current =
+                    trouble.is_none() && revision == basis.cluster.revision;
             }
             _ => {}
         }
@@ -318,7 +385,10 @@ impl Step {
 
     fn is_of_departure(&self) -> bool {
         use Action::*;
-        matches!(self.action, Drain { .. } | LeaveEtcd | Terminate { .. } | Reset | DeleteNode { .. })
+        matches!(
+            self.action,
+            Drain { .. } | LeaveEtcd | Terminate { .. } | Reset | DeleteNode { .. }
+        )
     }
 
     fn after_in_departure(&self, answer: &Answer, departure: &mut Departure) -> Option<Event> {
@@ -331,7 +401,14 @@ impl Step {
             }
             Action::Terminate { shrinks } => {
                 departure.cause = departure.cause.max(DepartureCause::Terminating);
-                (AuditAction::Terminating, if *shrinks { "its group shrinks" } else { "its group launches another" })
+                (
+                    AuditAction::Terminating,
+                    if *shrinks {
+                        "its group shrinks"
+                    } else {
+                        "its group launches another"
+                    },
+                )
             }
             Action::Reset => {
                 departure.cause = DepartureCause::Dead;
@@ -357,7 +434,10 @@ impl Step {
         if is_undone {
             node.config = node.change.take().map(|change| change.from);
         }
-        cluster.stop.get_or_insert(RolloutStop { node: self.node.name.clone(), why });
+        cluster.stop.get_or_insert(RolloutStop {
+            node: self.node.name.clone(),
+            why,
+        });
         event(AuditAction::ChangeFailed, what)
     }
 
@@ -387,9 +467,15 @@ pub fn begin_departure(
     cluster: &mut ClusterProgress,
     node: &mut NodeProgress,
 ) -> Option<Event> {
-    cluster.vacancies.retain(|vacancy| new.since - vacancy.since < SECONDS_A_VACANCY_LASTS);
+    cluster
+        .vacancies
+        .retain(|vacancy| new.since - vacancy.since < SECONDS_A_VACANCY_LASTS);
     if leaves_vacancy {
-        cluster.vacancies.push(Vacancy { pool: record.pool.clone(), node: record.name.clone(), since: new.since });
+        cluster.vacancies.push(Vacancy {
+            pool: record.pool.clone(),
+            node: record.name.clone(),
+            since: new.since,
+        });
     }
     // A change that may be about to reboot the node must still count against the quorum.
     if node.change.take().is_some() {
@@ -405,8 +491,12 @@ pub fn begin_departure(
 pub fn describe(NodeChange { kind, from, .. }: &NodeChange, to: &AppliedConfig) -> String {
     match kind {
         ChangeKind::Upgrade => format!("an upgrade to Talos {}", to.talos),
-        ChangeKind::Config if from.kubelet != to.kubelet => format!("a config with kubelet {}", to.kubelet),
-        ChangeKind::Config if from.kubernetes != to.kubernetes => format!("a config with Kubernetes {}", to.kubernetes),
+        ChangeKind::Config if from.kubelet != to.kubelet => {
+            format!("a config with kubelet {}", to.kubelet)
+        }
+        ChangeKind::Config if from.kubernetes != to.kubernetes => {
+            format!("a config with Kubernetes {}", to.kubernetes)
+        }
         ChangeKind::Config => "a new config".into(),
     }
 }

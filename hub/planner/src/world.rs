@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use postern_cluster::Role;
-use postern_model::{ClusterProgress, ClusterRecord, Condition, Diagnostic, NodeId, NodeRecord, NodeState, Timestamp};
+use postern_model::{
+    ClusterProgress, ClusterRecord, Condition, Diagnostic, NodeId, NodeRecord, NodeState, Timestamp,
+};
 
 use crate::{CloudState, Goal};
 
@@ -122,12 +124,16 @@ impl World {
 
     /// The control planes that are configured.
     pub fn control_planes(&self) -> impl Iterator<Item = &Node> + Clone {
-        self.nodes.iter().filter(|node| node.is_control_plane() && node.record.state == NodeState::Configured)
+        self.nodes
+            .iter()
+            .filter(|node| node.is_control_plane() && node.record.state == NodeState::Configured)
     }
 
     /// Every node that could run etcd, revoked or not.
     pub fn etcd_candidates(&self) -> impl Iterator<Item = &Node> + Clone {
-        self.nodes.iter().filter(|node| node.is_control_plane() && node.record.progress.config.is_some())
+        self.nodes
+            .iter()
+            .filter(|node| node.is_control_plane() && node.record.progress.config.is_some())
     }
 
     pub fn is_terminated(&self, node: &Node) -> bool {
@@ -136,7 +142,11 @@ impl World {
 
     /// For a while after Talos has agreed to reboot, the node still looks well.
     pub fn is_rebooting(&self, node: &Node) -> bool {
-        node.record.progress.rebooted_at.last().is_some_and(|at| self.now - *at < SECONDS_TO_GO_DOWN)
+        node.record
+            .progress
+            .rebooted_at
+            .last()
+            .is_some_and(|at| self.now - *at < SECONDS_TO_GO_DOWN)
     }
 
     /// Why etcd cannot do without `node` for a while, if it cannot. A lone member has no quorum to keep.
@@ -150,11 +160,20 @@ impl World {
             Ok(members) => members,
             Err(why) => return Some(format!("etcd does not answer: {why}")),
         };
-        let is_its_own = |member: &Member| seen.member_id.map_or(member.name == node.record.name, |id| id == member.id);
-        match members.iter().find(|member| !is_its_own(member) && (member.is_learner || !member.is_healthy)) {
-            Some(other) if other.is_learner => Some(format!("etcd member {} is still joining", other.name)),
+        let is_its_own = |member: &Member| {
+            seen.member_id
+                .map_or(member.name == node.record.name, |id| id == member.id)
+        };
+        match members
+            .iter()
+            .find(|member| !is_its_own(member) && (member.is_learner || !member.is_healthy))
+        {
+            Some(other) if other.is_learner => {
+                Some(format!("etcd member {} is still joining", other.name))
+            }
             Some(other) => Some(format!("etcd member {} is not healthy", other.name)),
-            None => (members.len() == 2).then(|| "etcd has two members and stops without either; add a third".into()),
+            None => (members.len() == 2)
+                .then(|| "etcd has two members and stops without either; add a third".into()),
         }
     }
 }
@@ -173,28 +192,55 @@ impl Node {
         Condition {
             healthy: self.seen.as_ref().is_ok_and(|seen| seen.trouble.is_none()),
             serves_api: self.seen.as_ref().is_ok_and(|seen| seen.api_server.is_ok()),
-            controls: self.seen.as_ref().is_ok_and(|seen| seen.api_server.is_ok() && seen.failing_controller.is_none()),
+            controls: self
+                .seen
+                .as_ref()
+                .is_ok_and(|seen| seen.api_server.is_ok() && seen.failing_controller.is_none()),
             ready: self.in_kubernetes.as_ref().is_some_and(|node| node.ready),
         }
     }
 
     pub fn given_up(&self) -> Option<&ServiceTrouble> {
-        self.seen.as_ref().ok()?.trouble.as_ref().filter(|trouble| trouble.has_given_up())
+        self.seen
+            .as_ref()
+            .ok()?
+            .trouble
+            .as_ref()
+            .filter(|trouble| trouble.has_given_up())
     }
 
     /// Why the node is not healthy, if it is not.
     pub fn problem(&self) -> Option<String> {
         let denial = match &self.denied[..] {
             [] => String::new(),
-            hosts => format!("; the egress policy denies it {}", hosts[..hosts.len().min(3)].join(", ")),
+            hosts => format!(
+                "; the egress policy denies it {}",
+                hosts[..hosts.len().min(3)].join(", ")
+            ),
         };
-        let ServiceTrouble { service, state, event } = match &self.seen {
+        let ServiceTrouble {
+            service,
+            state,
+            event,
+        } = match &self.seen {
             Ok(seen) => seen.trouble.as_ref()?,
             Err(why) => return Some(format!("{why}{denial}")),
         };
-        let state = if state == "Running" { "running and not healthy".into() } else { state.to_lowercase() };
-        let event = if event.is_empty() { String::new() } else { format!(" ({event})") };
-        let cause = if self.has_way_out { &denial } else { "; no gateway has a tunnel with it" };
+        let state = if state == "Running" {
+            "running and not healthy".into()
+        } else {
+            state.to_lowercase()
+        };
+        let event = if event.is_empty() {
+            String::new()
+        } else {
+            format!(" ({event})")
+        };
+        let cause = if self.has_way_out {
+            &denial
+        } else {
+            "; no gateway has a tunnel with it"
+        };
         Some(format!("{service} is {state}{event}{cause}"))
     }
 }

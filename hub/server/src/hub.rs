@@ -50,28 +50,59 @@ impl Listeners {
 }
 
 fn listen(address: SocketAddr) -> std::io::Result<TcpListener> {
-    let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+    let socket = if address.is_ipv4() {
+        TcpSocket::new_v4()
+    } else {
+        TcpSocket::new_v6()
+    }?;
     socket.set_reuseaddr(true)?;
     socket.bind(address)?;
     socket.listen(BACKLOG)
 }
 
 impl Hub {
-    pub async fn open(settings: &Settings, listeners: Listeners, dependencies: Dependencies) -> anyhow::Result<Self> {
-        let webhook = settings.webhook.as_ref().map(|(url, secret_file)| Webhook::new(url, secret_file)).transpose()?;
-        let team_tls = settings.tls.clone().map(certificates::from_files).transpose()?;
+    pub async fn open(
+        settings: &Settings,
+        listeners: Listeners,
+        dependencies: Dependencies,
+    ) -> anyhow::Result<Self> {
+        let webhook = settings
+            .webhook
+            .as_ref()
+            .map(|(url, secret_file)| Webhook::new(url, secret_file))
+            .transpose()?;
+        let team_tls = settings
+            .tls
+            .clone()
+            .map(certificates::from_files)
+            .transpose()?;
         let node_port = listeners.node.local_addr()?.port();
-        let opened = start::open(settings, node_port, listeners.operator.local_addr()?, &dependencies.clock).await?;
+        let opened = start::open(
+            settings,
+            node_port,
+            listeners.operator.local_addr()?,
+            &dependencies.clock,
+        )
+        .await?;
         let is_shared = settings.database.is_some();
         if is_shared && settings.backup_to.is_none() {
-            tracing::warn!("backups go to this hub's own folder; give every hub the same place with --backup-to");
+            tracing::warn!(
+                "backups go to this hub's own folder; give every hub the same place with --backup-to"
+            );
         }
         let (parts, ports) = wire(settings, opened, dependencies, team_tls)?;
         let lease_connection = parts.coordination.join().await?;
         let mut tx = parts.store.write().await?;
-        tx.interrupt_runs(|hub| !is_shared || hub.is_none_or(|hub| hub == parts.hubs.own.address)).await?;
+        tx.interrupt_runs(|hub| !is_shared || hub.is_none_or(|hub| hub == parts.hubs.own.address))
+            .await?;
         tx.commit().await?;
-        Ok(Self { parts, ports, listeners, webhook, lease_connection })
+        Ok(Self {
+            parts,
+            ports,
+            listeners,
+            webhook,
+            lease_connection,
+        })
     }
 
     pub fn monitor(&self) -> Monitor {
@@ -90,17 +121,38 @@ impl Hub {
     }
 
     /// A join token for such a gateway, unless it has an id that the hub still knows.
-    pub async fn local_gateway_token(&self, id: Option<&str>) -> anyhow::Result<Option<SecretString>> {
+    pub async fn local_gateway_token(
+        &self,
+        id: Option<&str>,
+    ) -> anyhow::Result<Option<SecretString>> {
         let services = &self.parts.services;
-        if services.gateways.list(&Actor::Hub).await?.iter().any(|gateway| Some(gateway.record.id.as_str()) == id) {
+        if services
+            .gateways
+            .list(&Actor::Hub)
+            .await?
+            .iter()
+            .any(|gateway| Some(gateway.record.id.as_str()) == id)
+        {
             return Ok(None);
         }
-        Ok(Some(services.tokens.create(&Actor::Hub, TokenPurpose::Gateway, 1, 60).await?.secret))
+        Ok(Some(
+            services
+                .tokens
+                .create(&Actor::Hub, TokenPurpose::Gateway, 1, 60)
+                .await?
+                .secret,
+        ))
     }
 
     /// Serves until `stop` is ready.
     pub async fn run(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-        let Self { parts, ports, listeners, webhook, lease_connection } = self;
+        let Self {
+            parts,
+            ports,
+            listeners,
+            webhook,
+            lease_connection,
+        } = self;
         let coordination = &parts.coordination;
         let operators = listeners.operator.local_addr()?;
         tracing::info!(nodes = %parts.hubs.own.address, %operators, pin = %parts.keys.pin, "the hub is ready");
@@ -138,10 +190,17 @@ async fn work(parts: &Parts, webhook: Option<&Webhook>) -> Infallible {
 
 /// What one hub does for all.
 async fn lead(parts: &Parts, webhook: Option<&Webhook>) -> Infallible {
-    let Parts { tasks, services, coordination, .. } = parts;
+    let Parts {
+        tasks,
+        services,
+        coordination,
+        ..
+    } = parts;
     coordination.take_the_lead().await;
     let send_alerts = async {
-        let Some(webhook) = webhook else { return pending().await };
+        let Some(webhook) = webhook else {
+            return pending().await;
+        };
         webhook.keep_sending(&parts.store, coordination).await
     };
     tokio::select! {
@@ -163,7 +222,12 @@ async fn back_up(parts: &Parts) -> Infallible {
     let mut task = JoinSet::new();
     loop {
         let backups = parts.services.backups.clone();
-        task.spawn(parts.coordination.lease().run(async move { backups.follow_schedules().await }));
+        task.spawn(
+            parts
+                .coordination
+                .lease()
+                .run(async move { backups.follow_schedules().await }),
+        );
         task.join_next().await;
     }
 }

@@ -48,7 +48,11 @@ impl Port {
             match listener.accept().await {
                 Ok((tcp, from)) => {
                     let connection = ConnectionGuard::new(from.ip().to_canonical());
-                    tokio::spawn(coordination.lease().run(port.clone().serve_connection(tcp, connection)));
+                    tokio::spawn(
+                        coordination
+                            .lease()
+                            .run(port.clone().serve_connection(tcp, connection)),
+                    );
                 }
                 Err(cause) => {
                     tracing::warn!("cannot accept a connection: {cause}");
@@ -60,8 +64,14 @@ impl Port {
 
     /// `None` for gRPC.
     fn site_for(&self, hello: &ClientHello<'_>) -> Option<&Site> {
-        let named = self.named.iter().find(|(name, _)| hello.server_name() == Some(name)).map(|(_, site)| site);
-        let is_a_browser = hello.alpn().is_some_and(|mut offered| offered.any(|protocol| protocol == b"http/1.1"));
+        let named = self
+            .named
+            .iter()
+            .find(|(name, _)| hello.server_name() == Some(name))
+            .map(|(_, site)| site);
+        let is_a_browser = hello
+            .alpn()
+            .is_some_and(|mut offered| offered.any(|protocol| protocol == b"http/1.1"));
         named.or(self.for_browsers.as_ref().filter(|_| is_a_browser))
     }
 
@@ -71,10 +81,14 @@ impl Port {
         let handshake = Box::pin(async {
             let start = LazyConfigAcceptor::new(Acceptor::default(), tcp).await?;
             let site = self.site_for(&start.client_hello());
-            let stream = start.into_stream(site.unwrap_or(&self.grpc).tls.clone()).await?;
+            let stream = start
+                .into_stream(site.unwrap_or(&self.grpc).tls.clone())
+                .await?;
             std::io::Result::Ok((TokioIo::new(Box::new(stream)), site))
         });
-        let Ok(Ok((stream, site))) = timeout(HANDSHAKE_TIMEOUT, handshake).await else { return };
+        let Ok(Ok((stream, site))) = timeout(HANDSHAKE_TIMEOUT, handshake).await else {
+            return;
+        };
         let routes = site.unwrap_or(&self.grpc).routes.clone();
         let extensions = (connection.clone(), ProxyConnection::default());
         let service = hyper::service::service_fn(move |mut request: Request<Incoming>| {
@@ -84,11 +98,21 @@ impl Port {
         });
         let serve = async {
             if site.is_some() {
-                return Box::pin(http1::Builder::new().serve_connection(stream, service).with_upgrades()).await;
+                return Box::pin(
+                    http1::Builder::new()
+                        .serve_connection(stream, service)
+                        .with_upgrades(),
+                )
+                .await;
             }
             let mut http = http2::Builder::new(TokioExecutor::new());
-            http.timer(TokioTimer::new()).keep_alive_interval(PING_INTERVAL);
-            Box::pin(http.max_concurrent_streams(self.calls_on_a_connection).serve_connection(stream, service)).await
+            http.timer(TokioTimer::new())
+                .keep_alive_interval(PING_INTERVAL);
+            Box::pin(
+                http.max_concurrent_streams(self.calls_on_a_connection)
+                    .serve_connection(stream, service),
+            )
+            .await
         };
         tokio::select! { _ = serve => {}, () = connection.must_close(&self.auth) => {} }
     }

@@ -54,6 +54,10 @@ pub struct Dependencies {
 
 impl Dependencies {
     pub fn new(clouds: Clouds) -> Self {
-        Self { clouds, clock: Arc::new(SystemClock), node_api: None }
+        Self {
+            clouds,
+            clock: Arc::new(SystemClock),
+            node_api: None,
+        }
     }
 }

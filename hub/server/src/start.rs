@@ -43,7 +43,11 @@ pub async fn open(
     clock: &Arc<dyn Clock>,
 ) -> anyhow::Result<Opened> {
     let is_shared = settings.database.is_some();
-    let given_key = settings.secrets_key_file.as_deref().map(data_dir::read_secrets_key).transpose()?;
+    let given_key = settings
+        .secrets_key_file
+        .as_deref()
+        .map(data_dir::read_secrets_key)
+        .transpose()?;
     ensure!(
         !is_shared || given_key.is_some(),
         "--database-url needs --secrets-key-file, with the same key for every hub"
@@ -56,11 +60,23 @@ pub async fn open(
     );
 
     let address = SocketAddr::new(settings.advertise, node_port);
-    let database = settings.database.as_ref().map(|database| Location::Postgres(database.for_hub(address)));
-    let location = |file: &str| database.clone().unwrap_or_else(|| Location::File(dir.join(file)));
+    let database = settings
+        .database
+        .as_ref()
+        .map(|database| Location::Postgres(database.for_hub(address)));
+    let location = |file: &str| {
+        database
+            .clone()
+            .unwrap_or_else(|| Location::File(dir.join(file)))
+    };
     let store = Store::open(location(STORE), Sealer::new(&secrets_key), clock.clone()).await?;
-    let flows =
-        FlowStore::open(location(FLOW_LOG), settings.flow_retention, settings.flow_max_records, clock.clone()).await?;
+    let flows = FlowStore::open(
+        location(FLOW_LOG),
+        settings.flow_retention,
+        settings.flow_max_records,
+        clock.clone(),
+    )
+    .await?;
     let mut tx = store.write().await?;
     data_dir::check_is_the_right_store(&mut tx, &dir, is_shared).await?;
     let keys = Keys::load(&mut tx).await?;
@@ -70,9 +86,16 @@ pub async fn open(
         write_admin(&mut tx, &dir, &operator_address, keys.pin).await?;
     }
     if tx.remove_setting(Setting::RestoredAt).await? {
-        tx.set_time_setting(Setting::GatewaysWaitUntil, clock.now() + SECONDS_FOR_NODES_TO_RETURN).await?;
+        tx.set_time_setting(
+            Setting::GatewaysWaitUntil,
+            clock.now() + SECONDS_FOR_NODES_TO_RETURN,
+        )
+        .await?;
     }
-    let gateways_served_from = tx.time_setting(Setting::GatewaysWaitUntil).await?.unwrap_or_default();
+    let gateways_served_from = tx
+        .time_setting(Setting::GatewaysWaitUntil)
+        .await?
+        .unwrap_or_default();
     tx.commit().await?;
     if is_shared {
         dir.write(IN_DATABASE, b"")?;
@@ -92,7 +115,8 @@ pub async fn open(
 async fn tunnel_range(tx: &mut WriteTx, wanted: Option<Ipv4Net>) -> anyhow::Result<TunnelRange> {
     let Some(stored) = tx.setting(Setting::TunnelRange).await? else {
         let range = wanted.unwrap_or(postern_policy::USUAL_TUNNEL_RANGE);
-        tx.set_setting(Setting::TunnelRange, &range.to_string()).await?;
+        tx.set_setting(Setting::TunnelRange, &range.to_string())
+            .await?;
         return Ok(TunnelRange(range));
     };
     ensure!(
@@ -104,9 +128,19 @@ async fn tunnel_range(tx: &mut WriteTx, wanted: Option<Ipv4Net>) -> anyhow::Resu
 
 fn operator_address(settings: &Settings, listening: SocketAddr) -> String {
     let with_port = |host: IpAddr| SocketAddr::new(host, listening.port()).to_string();
-    match settings.operator_advertise.as_deref().map(|host| (host, host.parse())) {
+    match settings
+        .operator_advertise
+        .as_deref()
+        .map(|host| (host, host.parse()))
+    {
         Some((_, Ok(address))) => with_port(address),
-        Some((host, _)) if host.rsplit_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_ok()) => host.into(),
+        Some((host, _))
+            if host
+                .rsplit_once(':')
+                .is_some_and(|(_, port)| port.parse::<u16>().is_ok()) =>
+        {
+            host.into()
+        }
         Some((host, _)) => format!("{host}:{}", listening.port()),
         None if listening.ip().is_unspecified() => with_port(settings.advertise),
         None => listening.to_string(),
@@ -114,14 +148,29 @@ fn operator_address(settings: &Settings, listening: SocketAddr) -> String {
 }
 
 /// The file is written before the commit. After a crash between the two, the next start does both again.
-async fn write_admin(tx: &mut WriteTx, dir: &StateDir, address: &str, pin: Pin) -> anyhow::Result<()> {
+async fn write_admin(
+    tx: &mut WriteTx,
+    dir: &StateDir,
+    address: &str,
+    pin: Pin,
+) -> anyhow::Result<()> {
     let token = token::generate(Kind::User);
-    let config = serde_json::json!({"hub": address, "pin": pin.to_string(), "token": token.expose_secret()});
-    dir.write(ADMIN_CONFIG, postern_talos::yaml::emit(&[config.into()]).as_bytes())?;
-    let admin =
-        UserRecord { name: "admin".into(), role: UserRole::Admin, token_hash: sha256_hex(token.expose_secret()) };
+    let config =
+        serde_json::json!({"hub": address, "pin": pin.to_string(), "token": token.expose_secret()});
+    dir.write(
+        ADMIN_CONFIG,
+        postern_talos::yaml::emit(&[config.into()]).as_bytes(),
+    )?;
+    let admin = UserRecord {
+        name: "admin".into(),
+        role: UserRole::Admin,
+        token_hash: sha256_hex(token.expose_secret()),
+    };
     tx.save_user(&admin).await?;
     tx.audit(&Actor::Hub, AuditAction::UserCreated, &admin.name, "");
-    tracing::info!("to use the CLI: export POSTERN_CONFIG={}", dir.join(ADMIN_CONFIG).display());
+    tracing::info!(
+        "to use the CLI: export POSTERN_CONFIG={}",
+        dir.join(ADMIN_CONFIG).display()
+    );
     Ok(())
 }

@@ -20,8 +20,8 @@ use crate::monitor::Monitor;
 use crate::proxy::Proxy;
 use crate::services::reconciler::Reconciler;
 use crate::services::{
-    Services, agents, audit, backups, clusters, egress, enrolment, gateways, health, hubs, infra, nodes, sign_ins,
-    tokens, users,
+    Services, agents, audit, backups, clusters, egress, enrolment, gateways, health, hubs, infra,
+    nodes, sign_ins, tokens, users,
 };
 use crate::settings::{Dependencies, Settings};
 use crate::shared::admission::AdmissionQueue;
@@ -73,12 +73,29 @@ pub struct Ports {
 pub fn wire(
     settings: &Settings,
     opened: Opened,
-    Dependencies { clouds, clock, node_api }: Dependencies,
+    Dependencies {
+        clouds,
+        clock,
+        node_api,
+    }: Dependencies,
     team_tls: Option<Arc<ServerConfig>>,
 ) -> anyhow::Result<(Parts, Ports)> {
-    let Opened { dir, store, flows, keys, backup_key, hubs, tunnel_range, gateways_served_from } = opened;
+    let Opened {
+        dir,
+        store,
+        flows,
+        keys,
+        backup_key,
+        hubs,
+        tunnel_range,
+        gateways_served_from,
+    } = opened;
     let presence = Arc::new(Presence::default());
-    let coordination = Arc::new(Coordination::new(store.clone(), flows.clone(), hubs.clone()));
+    let coordination = Arc::new(Coordination::new(
+        store.clone(),
+        flows.clone(),
+        hubs.clone(),
+    ));
     let peers = Arc::new(PeerHubClient {
         store: store.clone(),
         keys: keys.clone(),
@@ -88,24 +105,48 @@ pub fn wire(
     });
 
     let fleet = Arc::new(Fleet::new(store.clone()));
-    let auth = Arc::new(Auth { store: store.clone(), keys: keys.clone() });
+    let auth = Arc::new(Auth {
+        store: store.clone(),
+        keys: keys.clone(),
+    });
     let node_auth = Arc::new(NodeAuth::new(keys.pin));
     let refusals = Arc::new(Refusals::new(store.clone()));
     let tasks = Arc::new(Tasks::default());
     let secrets = Arc::new(ClusterSecrets::new(store.sealer().clone()));
-    let cloud = Arc::new(CloudCache::new(clouds.clone(), presence.clone(), clock.clone()));
+    let cloud = Arc::new(CloudCache::new(
+        clouds.clone(),
+        presence.clone(),
+        clock.clone(),
+    ));
     let relays = Arc::new(Relays::new(presence.clone(), peers.clone()));
-    let node_client = Arc::new(NodeClient::new(relays.clone(), presence.clone(), secrets.clone()));
+    let node_client = Arc::new(NodeClient::new(
+        relays.clone(),
+        presence.clone(),
+        secrets.clone(),
+    ));
     let node_api = node_api.unwrap_or_else(|| node_client.clone());
-    let infra_setup = Arc::new(InfraSetup::new(&settings.infra, dir.join("infra"), hubs.clone())?);
-    let renderer =
-        Arc::new(ConfigRenderer { keys: keys.clone(), hubs: hubs.clone(), secrets: secrets.clone(), tunnel_range });
+    let infra_setup = Arc::new(InfraSetup::new(
+        &settings.infra,
+        dir.join("infra"),
+        hubs.clone(),
+    )?);
+    let renderer = Arc::new(ConfigRenderer {
+        keys: keys.clone(),
+        hubs: hubs.clone(),
+        secrets: secrets.clone(),
+        tunnel_range,
+    });
     let own_folder = BackupTarget::default_for(&settings.data_dir)?;
     let target = settings.backup_to.clone().unwrap_or(own_folder);
     let data_dir = std::path::absolute(&settings.data_dir)?;
-    let backups_are_in = matches!(&target, BackupTarget::Folder(it) if it.starts_with(&data_dir)).then_some(data_dir);
+    let backups_are_in = matches!(&target, BackupTarget::Folder(it) if it.starts_with(&data_dir))
+        .then_some(data_dir);
     let archive = Arc::new(Archive {
-        files: BackupFiles { target, clouds: clouds.clone(), clock: clock.clone() },
+        files: BackupFiles {
+            target,
+            clouds: clouds.clone(),
+            clock: clock.clone(),
+        },
         key: backup_key,
         scratch: settings.data_dir.clone(),
         secrets: secrets.clone(),
@@ -140,7 +181,10 @@ pub fn wire(
             tunnel_range,
             queue: AdmissionQueue::new(agents::AGENT_CALLS_AT_ONCE),
         },
-        audit: audit::Audit { store: store.clone(), refusals: refusals.clone() },
+        audit: audit::Audit {
+            store: store.clone(),
+            refusals: refusals.clone(),
+        },
         backups: Arc::new(backups::Backups {
             store: store.clone(),
             archive: archive.clone(),
@@ -202,7 +246,11 @@ pub fn wire(
             backups_are_in,
             verdicts: Default::default(),
         },
-        hubs: hubs::Hubs { store: store.clone(), directory: hubs.clone(), presence: presence.clone() },
+        hubs: hubs::Hubs {
+            store: store.clone(),
+            directory: hubs.clone(),
+            presence: presence.clone(),
+        },
         infra: Arc::new(infra::InfraRuns {
             store: store.clone(),
             setup: infra_setup,
@@ -225,9 +273,19 @@ pub fn wire(
             tunnel_range,
             attendance: Default::default(),
         },
-        sign_ins: sign_ins::SignIns { store: store.clone(), serves_browsers: team_tls.is_some() },
-        tokens: tokens::Tokens { store: store.clone(), hubs: hubs.clone() },
-        users: users::Users { store: store.clone(), keys: keys.clone(), hubs: hubs.clone() },
+        sign_ins: sign_ins::SignIns {
+            store: store.clone(),
+            serves_browsers: team_tls.is_some(),
+        },
+        tokens: tokens::Tokens {
+            store: store.clone(),
+            hubs: hubs.clone(),
+        },
+        users: users::Users {
+            store: store.clone(),
+            keys: keys.clone(),
+            hubs: hubs.clone(),
+        },
     });
     let reconciler = Arc::new(Reconciler {
         store: store.clone(),
@@ -254,8 +312,14 @@ pub fn wire(
         refusals: refusals.clone(),
         submissions: Arc::default(),
     };
-    let api =
-        Api { services: services.clone(), auth, refusals: refusals.clone(), presence: presence.clone(), relays, proxy };
+    let api = Api {
+        services: services.clone(),
+        auth,
+        refusals: refusals.clone(),
+        presence: presence.clone(),
+        relays,
+        proxy,
+    };
     let ports = ports(&api, console, &keys, &hubs, team_tls)?;
     let monitor = Monitor {
         store: store.clone(),
@@ -292,7 +356,10 @@ fn ports(
     team_tls: Option<Arc<ServerConfig>>,
 ) -> anyhow::Result<Ports> {
     let site = |names: Vec<String>, protocol: &[u8], routes| {
-        anyhow::Ok(Site { tls: certificates::own(keys, names, protocol)?, routes })
+        anyhow::Ok(Site {
+            tls: certificates::own(keys, names, protocol)?,
+            routes,
+        })
     };
     let nodes = Port {
         grpc: site(vec![HUB_NAME.into()], b"h2", api.routes_for_nodes())?,
@@ -303,8 +370,16 @@ fn ports(
     };
     let pages = console.routes();
     // kubectl gets HTTP/1.1, since `exec` and `port-forward` take over a connection.
-    let kubernetes = site(vec![KUBERNETES_NAME.into()], b"http/1.1", api.proxy.kubectl_routes())?;
-    let forwarded = site(vec![CONSOLE_NAME.into()], b"http/1.1", pages.clone().layer(Extension(console::Forwarded)))?;
+    let kubernetes = site(
+        vec![KUBERNETES_NAME.into()],
+        b"http/1.1",
+        api.proxy.kubectl_routes(),
+    )?;
+    let forwarded = site(
+        vec![CONSOLE_NAME.into()],
+        b"http/1.1",
+        pages.clone().layer(Extension(console::Forwarded)),
+    )?;
     let operators = Port {
         grpc: site(hubs.operator_names(), b"h2", api.routes_for_operators())?,
         calls_on_a_connection: CALLS_OF_AN_OPERATOR,

@@ -16,7 +16,13 @@ impl ReadTx {
     /// The oldest alert that was raised after `time` and has not been sent.
     pub async fn unsent_alert(&mut self, time: Timestamp) -> Result<Option<RaisedAlert>> {
         let sql = "SELECT * FROM alerts WHERE sent_at IS NULL AND at > $1 ORDER BY at LIMIT 1";
-        query(sql).bind(time.0).fetch_optional(&mut *self.db).await?.as_ref().map(read).transpose()
+        query(sql)
+            .bind(time.0)
+            .fetch_optional(&mut *self.db)
+            .await?
+            .as_ref()
+            .map(read)
+            .transpose()
     }
 
     /// Ten at most: first those that last until they are resolved, and then others that were raised after `time`.
@@ -24,12 +30,19 @@ impl ReadTx {
         let sql = "SELECT * FROM alerts WHERE matter IS NOT NULL AND kind <> 'node_pending'
                    AND (at > $1 OR kind IN ('backup_failed', 'gateway_lost', 'quorum_at_risk'))
                    ORDER BY kind NOT IN ('backup_failed', 'gateway_lost', 'quorum_at_risk'), at DESC LIMIT 10";
-        query(sql).bind(time.0).fetch_all(&mut *self.db).await?.iter().map(read).collect()
+        query(sql)
+            .bind(time.0)
+            .fetch_all(&mut *self.db)
+            .await?
+            .iter()
+            .map(read)
+            .collect()
     }
 
     /// The message that `alert` was raised with, if it is open.
     pub async fn open_alert(&mut self, alert: &Alert) -> Result<Option<String>> {
-        let select = query_scalar("SELECT message FROM alerts WHERE matter = $1").bind(alert.dedup_key());
+        let select =
+            query_scalar("SELECT message FROM alerts WHERE matter = $1").bind(alert.dedup_key());
         Ok(select.fetch_optional(&mut *self.db).await?)
     }
 
@@ -47,8 +60,19 @@ impl WriteTx {
                    ON CONFLICT (matter) DO NOTHING";
         let kind = alert.kind.to_string();
         let cluster = alert.cluster.as_deref();
-        let insert = query(sql).bind(new_id()).bind(alert.dedup_key()).bind(self.now().0).bind(&kind).bind(cluster);
-        if insert.bind(message).execute(&mut *self.db).await?.rows_affected() > 0 {
+        let insert = query(sql)
+            .bind(new_id())
+            .bind(alert.dedup_key())
+            .bind(self.now().0)
+            .bind(&kind)
+            .bind(cluster);
+        if insert
+            .bind(message)
+            .execute(&mut *self.db)
+            .await?
+            .rows_affected()
+            > 0
+        {
             tracing::warn!(alert = kind, cluster, "{message}");
             self.changes.push(Change::Alerts);
         }
@@ -57,7 +81,10 @@ impl WriteTx {
 
     pub async fn resolve(&mut self, alert: &Alert) -> Result<()> {
         let update = query("UPDATE alerts SET matter = NULL WHERE matter = $1");
-        update.bind(alert.dedup_key()).execute(&mut *self.db).await?;
+        update
+            .bind(alert.dedup_key())
+            .execute(&mut *self.db)
+            .await?;
         Ok(())
     }
 }
@@ -65,13 +92,20 @@ impl WriteTx {
 impl LeaderTx {
     pub async fn note_alert_sent(&mut self, id: &str) -> Result<()> {
         let update = query("UPDATE alerts SET sent_at = $2 WHERE id = $1");
-        update.bind(id).bind(self.now().0).execute(&mut *self.db).await?;
+        update
+            .bind(id)
+            .bind(self.now().0)
+            .execute(&mut *self.db)
+            .await?;
         Ok(())
     }
 
     pub async fn prune_alerts(&mut self) -> Result<()> {
         let oldest = self.steady_time().await? - SECONDS_KEPT;
-        query("DELETE FROM alerts WHERE at < $1").bind(oldest.0).execute(&mut *self.db).await?;
+        query("DELETE FROM alerts WHERE at < $1")
+            .bind(oldest.0)
+            .execute(&mut *self.db)
+            .await?;
         Ok(())
     }
 }

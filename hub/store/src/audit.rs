@@ -22,7 +22,14 @@ impl ReadTx {
     /// The latest hundred records about `subject`, oldest first.
     pub async fn history(&mut self, subject: &str) -> Result<Vec<AuditRecord>> {
         let sql = "SELECT * FROM audit WHERE subject = $1 ORDER BY number DESC LIMIT 100";
-        query(sql).bind(subject).fetch_all(&mut *self.db).await?.iter().rev().map(read).collect()
+        query(sql)
+            .bind(subject)
+            .fetch_all(&mut *self.db)
+            .await?
+            .iter()
+            .rev()
+            .map(read)
+            .collect()
     }
 
     /// Newest first. A node is shown and found by its name, also after it was forgotten.
@@ -36,13 +43,23 @@ impl ReadTx {
                           (SELECT id FROM nodes WHERE name = $5 UNION SELECT id FROM forgotten_nodes WHERE name = $5))
                    ORDER BY number DESC LIMIT $6";
         let select = query(sql)
-            .bind(filter.before.and_then(|number| number.try_into().ok()).unwrap_or(i64::MAX))
+            .bind(
+                filter
+                    .before
+                    .and_then(|number| number.try_into().ok())
+                    .unwrap_or(i64::MAX),
+            )
             .bind(filter.since.0)
             .bind(&filter.actor)
             .bind(&filter.action)
             .bind(&filter.subject)
             .bind(i64::from(filter.limit));
-        select.fetch_all(&mut *self.db).await?.iter().map(read).collect()
+        select
+            .fetch_all(&mut *self.db)
+            .await?
+            .iter()
+            .map(read)
+            .collect()
     }
 }
 
@@ -67,12 +84,29 @@ impl WriteTx {
         }
         let parts = lines.len().div_ceil(LINES_IN_A_RECORD);
         for (part, lines) in (1..).zip(lines.chunks(LINES_IN_A_RECORD)) {
-            let place = if parts > 1 { format!(" (part {part} of {parts})") } else { String::new() };
-            self.audit_as(outcome, actor, action, subject, &format!("{heading}{place}: {}", lines.join("; ")));
+            let place = if parts > 1 {
+                format!(" (part {part} of {parts})")
+            } else {
+                String::new()
+            };
+            self.audit_as(
+                outcome,
+                actor,
+                action,
+                subject,
+                &format!("{heading}{place}: {}", lines.join("; ")),
+            );
         }
     }
 
-    pub fn audit_as(&mut self, outcome: AuditOutcome, actor: &Actor, action: AuditAction, subject: &str, detail: &str) {
+    pub fn audit_as(
+        &mut self,
+        outcome: AuditOutcome,
+        actor: &Actor,
+        action: AuditAction,
+        subject: &str,
+        detail: &str,
+    ) {
         self.audit_entries.push(AuditEntry {
             actor: actor.name().into(),
             address: actor.address().map(|address| address.to_string()),
@@ -89,17 +123,30 @@ impl WriteTx {
             return Ok(());
         }
         let now = self.now();
-        let mut number: i64 =
-            query_scalar("SELECT COALESCE(MAX(number), 0) FROM audit").fetch_one(&mut *self.db).await?;
+        let mut number: i64 = query_scalar("SELECT COALESCE(MAX(number), 0) FROM audit")
+            .fetch_one(&mut *self.db)
+            .await?;
         for entries in batches(&entries) {
             let mut insert = query(AssertSqlSafe(format!(
                 "INSERT INTO audit (number, at, actor, address, action, outcome, subject, detail) VALUES {}",
                 placeholders(entries.len(), 8)
             )));
-            for AuditEntry { actor, address, action, outcome, subject, detail } in entries {
+            for AuditEntry {
+                actor,
+                address,
+                action,
+                outcome,
+                subject,
+                detail,
+            } in entries
+            {
                 number += 1;
                 insert = insert.bind(number).bind(now.0).bind(actor).bind(address);
-                insert = insert.bind(action.to_string()).bind(outcome.to_string()).bind(subject).bind(detail);
+                insert = insert
+                    .bind(action.to_string())
+                    .bind(outcome.to_string())
+                    .bind(subject)
+                    .bind(detail);
             }
             insert.execute(&mut *self.db).await?;
         }

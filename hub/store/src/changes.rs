@@ -77,7 +77,10 @@ impl Changes {
 
     /// A journal that starts with [`Change::Everything`]. A change that it holds has reached every older journal too.
     pub fn journal(&self) -> Journal {
-        let entries = Arc::new(Mutex::new(Entries { changes: [Change::Everything].into(), position: 1 }));
+        let entries = Arc::new(Mutex::new(Entries {
+            changes: [Change::Everything].into(),
+            position: 1,
+        }));
         self.0.lock().journals.push(Arc::downgrade(&entries));
         Journal(entries)
     }
@@ -92,11 +95,20 @@ impl Changes {
             entries.position += 1;
         }
         if changes.contains(&Change::Everything) {
-            let woken = topics.iter().filter(|(topic, _)| !matches!(topic, Topic::Echo(_)));
+            let woken = topics
+                .iter()
+                .filter(|(topic, _)| !matches!(topic, Topic::Echo(_)));
             return woken.for_each(|(_, sender)| sender.send_replace(()));
         }
-        let woken: HashSet<Topic> = changes.iter().flat_map(Change::topics).chain([Topic::Anything]).collect();
-        woken.iter().filter_map(|topic| topics.get(topic)).for_each(|sender| sender.send_replace(()));
+        let woken: HashSet<Topic> = changes
+            .iter()
+            .flat_map(Change::topics)
+            .chain([Topic::Anything])
+            .collect();
+        woken
+            .iter()
+            .filter_map(|topic| topics.get(topic))
+            .for_each(|sender| sender.send_replace(()));
     }
 
     /// Wakes a topic's subscribers for something that is not stored.
@@ -111,7 +123,11 @@ impl Change {
     fn topics(&self) -> Vec<Topic> {
         match self.clone() {
             Self::Node { id, cluster } => vec![Topic::Node(id), Topic::Activity(cluster)],
-            Self::Cluster(name) => vec![Topic::Cluster(name.clone()), Topic::Activity(name), Topic::AnyCluster],
+            Self::Cluster(name) => vec![
+                Topic::Cluster(name.clone()),
+                Topic::Activity(name),
+                Topic::AnyCluster,
+            ],
             Self::Progress(name) => vec![Topic::Activity(name)],
             Self::Gateways => vec![Topic::Gateways],
             Self::Users => vec![Topic::Users],
@@ -154,7 +170,10 @@ mod tests {
         let subscribers = topics.map(|topic| changes.subscribe(topic));
         let woken = || subscribers.each_ref().map(|it| it.has_changed().unwrap());
 
-        let change = Change::Node { id: "a".into(), cluster: "c".into() };
+        let change = Change::Node {
+            id: "a".into(),
+            cluster: "c".into(),
+        };
         changes.announce(&[change.clone(), change.clone()]);
         assert_eq!(woken(), [true, true, false, false, false]);
         assert_eq!(journal.take().0, [change].into());

@@ -14,9 +14,18 @@ use crate::{Change, Error, ReadTx, Result, Sealer, WriteTx};
 
 impl ReadTx {
     pub async fn find_cluster(&mut self, name: &ClusterName) -> Result<Option<Arc<ClusterRecord>>> {
-        let select = query_scalar("SELECT revision FROM clusters WHERE name = $1").bind(name.as_str());
-        let Some::<String>(revision) = select.fetch_optional(&mut *self.db).await? else { return Ok(None) };
-        if let Some(known) = self.shared.clusters.lock().get(name).filter(|known| known.revision == revision) {
+        let select =
+            query_scalar("SELECT revision FROM clusters WHERE name = $1").bind(name.as_str());
+        let Some::<String>(revision) = select.fetch_optional(&mut *self.db).await? else {
+            return Ok(None);
+        };
+        if let Some(known) = self
+            .shared
+            .clusters
+            .lock()
+            .get(name)
+            .filter(|known| known.revision == revision)
+        {
             return Ok(Some(known.clone()));
         }
         let select = query("SELECT * FROM clusters WHERE name = $1").bind(name.as_str());
@@ -25,16 +34,23 @@ impl ReadTx {
         let mut cluster = read(&row, name, self.sealer()).map_err(damaged)?;
         cluster.hubs = self.hubs_in_configs().await?;
         let cluster = Arc::new(cluster);
-        self.shared.clusters.lock().insert(name.clone(), cluster.clone());
+        self.shared
+            .clusters
+            .lock()
+            .insert(name.clone(), cluster.clone());
         Ok(Some(cluster))
     }
 
     pub async fn cluster(&mut self, name: &ClusterName) -> Result<Arc<ClusterRecord>> {
-        self.find_cluster(name).await?.ok_or_else(|| Error::NoSuchCluster(name.clone()))
+        self.find_cluster(name)
+            .await?
+            .ok_or_else(|| Error::NoSuchCluster(name.clone()))
     }
 
     pub async fn cluster_names(&mut self) -> Result<Vec<ClusterName>> {
-        let names = query_scalar("SELECT name FROM clusters ORDER BY name").fetch_all(&mut *self.db).await?;
+        let names = query_scalar("SELECT name FROM clusters ORDER BY name")
+            .fetch_all(&mut *self.db)
+            .await?;
         Ok(names.into_iter().map(|name: String| name.into()).collect())
     }
 
@@ -47,20 +63,36 @@ impl ReadTx {
     }
 
     pub async fn progress(&mut self, cluster: &ClusterName) -> Result<ClusterProgress> {
-        let select = query_scalar("SELECT progress FROM clusters WHERE name = $1").bind(cluster.as_str());
+        let select =
+            query_scalar("SELECT progress FROM clusters WHERE name = $1").bind(cluster.as_str());
         let Some::<String>(sealed) = select.fetch_optional(&mut *self.db).await?.flatten() else {
             return Ok(ClusterProgress::default());
         };
-        let json = self.sealer().open_text(&place(cluster, "progress"), &sealed).ok();
+        let json = self
+            .sealer()
+            .open_text(&place(cluster, "progress"), &sealed)
+            .ok();
         let progress = json.and_then(|json| from_json(json.expose_secret()));
-        progress.ok_or_else(|| Error::DamagedCluster(cluster.clone(), "its `progress` cannot be read".into()))
+        progress.ok_or_else(|| {
+            Error::DamagedCluster(cluster.clone(), "its `progress` cannot be read".into())
+        })
     }
 
     /// The rules that have not ended, each with its `until`.
     pub async fn temporary_rules(&mut self, cluster: &ClusterName) -> Result<Vec<Rule>> {
-        let sql = "SELECT * FROM temporary_rules WHERE cluster = $1 AND expires_at > $2 ORDER BY rule";
-        let rows = query(sql).bind(cluster.as_str()).bind(self.now().0).fetch_all(&mut *self.db).await?;
-        let read = |row: &Row| Ok(Rule { until: row.try_get("expires_at")?, ..row.required("rule", from_json)? });
+        let sql =
+            "SELECT * FROM temporary_rules WHERE cluster = $1 AND expires_at > $2 ORDER BY rule";
+        let rows = query(sql)
+            .bind(cluster.as_str())
+            .bind(self.now().0)
+            .fetch_all(&mut *self.db)
+            .await?;
+        let read = |row: &Row| {
+            Ok(Rule {
+                until: row.try_get("expires_at")?,
+                ..row.required("rule", from_json)?
+            })
+        };
         rows.iter().map(read).collect()
     }
 }
@@ -73,7 +105,8 @@ impl WriteTx {
                      revision = excluded.revision, file = excluded.file, spec = excluded.spec, shape = excluded.shape,
                      secrets = excluded.secrets, updated_at = excluded.updated_at";
         let sealer = self.sealer().clone();
-        let seal = |column: &str, text: &str| sealer.seal(&place(&cluster.name, column), text.as_bytes());
+        let seal =
+            |column: &str, text: &str| sealer.seal(&place(&cluster.name, column), text.as_bytes());
         query(sql)
             .bind(cluster.name.as_str())
             .bind(&cluster.revision)
@@ -90,30 +123,64 @@ impl WriteTx {
 
     /// The cluster must have no nodes but those that are gone.
     pub async fn delete_cluster(&mut self, name: &ClusterName) -> Result<()> {
-        for node in self.gone_nodes().await?.iter().filter(|node| node.cluster == *name) {
+        for node in self
+            .gone_nodes()
+            .await?
+            .iter()
+            .filter(|node| node.cluster == *name)
+        {
             self.forget_node(node).await?;
         }
-        query("DELETE FROM alerts WHERE cluster = $1").bind(name.as_str()).execute(&mut *self.db).await?;
-        query("DELETE FROM latest_backups WHERE cluster = $1").bind(name.as_str()).execute(&mut *self.db).await?;
-        query("DELETE FROM clusters WHERE name = $1").bind(name.as_str()).execute(&mut *self.db).await?;
+        query("DELETE FROM alerts WHERE cluster = $1")
+            .bind(name.as_str())
+            .execute(&mut *self.db)
+            .await?;
+        query("DELETE FROM latest_backups WHERE cluster = $1")
+            .bind(name.as_str())
+            .execute(&mut *self.db)
+            .await?;
+        query("DELETE FROM clusters WHERE name = $1")
+            .bind(name.as_str())
+            .execute(&mut *self.db)
+            .await?;
         self.shared.clusters.lock().remove(name);
         self.changes.push(Change::Cluster(name.clone()));
         Ok(())
     }
 
-    pub async fn save_progress(&mut self, cluster: &ClusterName, progress: &ClusterProgress) -> Result<()> {
-        let sealed = self.sealer().seal(&place(cluster, "progress"), to_json(progress)?.as_bytes())?;
+    pub async fn save_progress(
+        &mut self,
+        cluster: &ClusterName,
+        progress: &ClusterProgress,
+    ) -> Result<()> {
+        let sealed = self
+            .sealer()
+            .seal(&place(cluster, "progress"), to_json(progress)?.as_bytes())?;
         let update = query("UPDATE clusters SET progress = $2 WHERE name = $1");
-        update.bind(cluster.as_str()).bind(sealed).execute(&mut *self.db).await?;
+        update
+            .bind(cluster.as_str())
+            .bind(sealed)
+            .execute(&mut *self.db)
+            .await?;
         self.changes.push(Change::Progress(cluster.clone()));
         Ok(())
     }
 
     /// A rule that is there already gets the new end.
-    pub async fn save_temporary_rule(&mut self, cluster: &ClusterName, rule: &Rule, until: Timestamp) -> Result<()> {
+    pub async fn save_temporary_rule(
+        &mut self,
+        cluster: &ClusterName,
+        rule: &Rule,
+        until: Timestamp,
+    ) -> Result<()> {
         let sql = "INSERT INTO temporary_rules (cluster, rule, expires_at) VALUES ($1, $2, $3)
                    ON CONFLICT (cluster, rule) DO UPDATE SET expires_at = excluded.expires_at";
-        query(sql).bind(cluster.as_str()).bind(to_json(rule)?).bind(until.0).execute(&mut *self.db).await?;
+        query(sql)
+            .bind(cluster.as_str())
+            .bind(to_json(rule)?)
+            .bind(until.0)
+            .execute(&mut *self.db)
+            .await?;
         let delete = query("DELETE FROM temporary_rules WHERE expires_at <= $1");
         delete.bind(self.now().0).execute(&mut *self.db).await?;
         self.changes.push(Change::Cluster(cluster.clone()));
@@ -122,9 +189,15 @@ impl WriteTx {
 }
 
 fn read(row: &Row, name: &ClusterName, sealer: &Sealer) -> Result<ClusterRecord> {
-    let open = |column: &str| Ok::<_, Error>(sealer.open_text(&place(name, column), row.try_get(column)?)?);
+    let open = |column: &str| {
+        Ok::<_, Error>(sealer.open_text(&place(name, column), row.try_get(column)?)?)
+    };
     let spec = from_json(open("spec")?.expose_secret()).context("its `spec` cannot be read")?;
-    let mut cluster = ClusterRecord::new(spec, open("file")?.expose_secret().into(), row.time("updated_at")?);
+    let mut cluster = ClusterRecord::new(
+        spec,
+        open("file")?.expose_secret().into(),
+        row.time("updated_at")?,
+    );
     cluster.revision = row.try_get("revision")?;
     cluster.shape = row.decoded("shape", from_json)?;
     cluster.sealed_secrets = row.try_get("secrets")?;

@@ -15,14 +15,17 @@ const ROWS_AT_ONCE: usize = 64;
 
 /// Reads a row's columns by name. Each method that returns an `Option` is for a column that may be null.
 pub trait Columns {
-    fn decoded<T>(&self, column: &str, decode: impl FnOnce(&str) -> Option<T>) -> Result<Option<T>>;
+    fn decoded<T>(&self, column: &str, decode: impl FnOnce(&str) -> Option<T>)
+    -> Result<Option<T>>;
 
     fn time(&self, column: &str) -> Result<Timestamp>;
 
     fn optional_time(&self, column: &str) -> Result<Option<Timestamp>>;
 
     fn required<T>(&self, column: &str, decode: impl FnOnce(&str) -> Option<T>) -> Result<T> {
-        Ok(self.decoded(column, decode)?.with_context(|| format!("the store lacks a `{column}`"))?)
+        Ok(self
+            .decoded(column, decode)?
+            .with_context(|| format!("the store lacks a `{column}`"))?)
     }
 
     fn id<T: for<'a> From<&'a str>>(&self, column: &str) -> Result<T> {
@@ -31,9 +34,17 @@ pub trait Columns {
 }
 
 impl Columns for Row {
-    fn decoded<T>(&self, column: &str, decode: impl FnOnce(&str) -> Option<T>) -> Result<Option<T>> {
-        let Some::<&str>(text) = self.try_get(column)? else { return Ok(None) };
-        Ok(Some(decode(text).with_context(|| format!("the store holds a damaged `{column}`"))?))
+    fn decoded<T>(
+        &self,
+        column: &str,
+        decode: impl FnOnce(&str) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let Some::<&str>(text) = self.try_get(column)? else {
+            return Ok(None);
+        };
+        Ok(Some(decode(text).with_context(|| {
+            format!("the store holds a damaged `{column}`")
+        })?))
     }
 
     fn time(&self, column: &str) -> Result<Timestamp> {
@@ -72,7 +83,9 @@ pub fn batches<T>(mut items: &[T]) -> impl Iterator<Item = &[T]> {
 /// `($1, $2), ($3, $4)` for two rows of two.
 pub fn placeholders(rows: usize, width: usize) -> String {
     let row = |row: usize| {
-        let cells: Vec<String> = (1..=width).map(|column| format!("${}", row * width + column)).collect();
+        let cells: Vec<String> = (1..=width)
+            .map(|column| format!("${}", row * width + column))
+            .collect();
         format!("({})", cells.join(", "))
     };
     (0..rows).map(row).collect::<Vec<_>>().join(", ")

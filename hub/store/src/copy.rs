@@ -15,7 +15,10 @@ impl Store {
     /// Writes a whole and consistent copy to an empty file, while others go on writing. It is SQLite's in any case.
     pub async fn copy_to(&self, path: &Path) -> Result<()> {
         if self.database().is_none() {
-            query("VACUUM INTO $1").bind(&*path.to_string_lossy()).execute(&self.0.engine.readers()).await?;
+            query("VACUUM INTO $1")
+                .bind(&*path.to_string_lossy())
+                .execute(&self.0.engine.readers())
+                .await?;
             return Ok(());
         }
         let file = Engine::open(Location::File(path.into()), &STATE).await?;
@@ -24,16 +27,24 @@ impl Store {
         copy(&STATE, &mut from, &mut to).await?;
         to.commit().await?;
         // Unlike a checkpoint at the close, this says if it fails.
-        query("PRAGMA journal_mode = DELETE").execute(&file.writer()).await?;
+        query("PRAGMA journal_mode = DELETE")
+            .execute(&file.writer())
+            .await?;
         file.close().await;
         Ok(())
     }
 }
 
 /// What `to` had in these tables is deleted.
-pub(crate) async fn copy(schema: &Schema, from: &mut AnyConnection, to: &mut AnyConnection) -> Result<()> {
+pub(crate) async fn copy(
+    schema: &Schema,
+    from: &mut AnyConnection,
+    to: &mut AnyConnection,
+) -> Result<()> {
     for table in schema.copied_tables.iter().rev() {
-        query(AssertSqlSafe(format!("DELETE FROM {table}"))).execute(&mut *to).await?;
+        query(AssertSqlSafe(format!("DELETE FROM {table}")))
+            .execute(&mut *to)
+            .await?;
     }
     for table in schema.copied_tables {
         let mut rows = query(AssertSqlSafe(format!("SELECT * FROM {table}"))).fetch(&mut *from);
@@ -68,10 +79,17 @@ async fn insert(to: &mut AnyConnection, table: &str, rows: &[Row]) -> Result<()>
         tuples.push(format!("({})", tuple.join(", ")));
     }
     let names: Vec<&str> = rows[0].columns().iter().map(Column::name).collect();
-    let sql = format!("INSERT INTO {table} ({}) VALUES {}", names.join(", "), tuples.join(", "));
+    let sql = format!(
+        "INSERT INTO {table} ({}) VALUES {}",
+        names.join(", "),
+        tuples.join(", ")
+    );
     let mut insert = query(AssertSqlSafe(sql)).persistent(false);
     for (row, column) in cells {
-        insert = match (row.try_get::<i64, _>(column), row.try_get::<&str, _>(column)) {
+        insert = match (
+            row.try_get::<i64, _>(column),
+            row.try_get::<&str, _>(column),
+        ) {
             (Ok(number), _) => insert.bind(number),
             (_, Ok(text)) => insert.bind(text),
             _ => insert.bind(row.try_get::<Vec<u8>, _>(column)?),

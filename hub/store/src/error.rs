@@ -35,9 +35,15 @@ impl From<sqlx::Error> for Error {
         if matches!(cause, sqlx::Error::Io(_) | sqlx::Error::PoolTimedOut) {
             return Self::Unavailable;
         }
-        match cause.as_database_error().and_then(|cause| cause.code()).as_deref() {
+        match cause
+            .as_database_error()
+            .and_then(|cause| cause.code())
+            .as_deref()
+        {
             Some(SQLITE_FULL) => Self::DiskFull { whose: "the hub's" },
-            Some(POSTGRES_FULL) => Self::DiskFull { whose: "the database's" },
+            Some(POSTGRES_FULL) => Self::DiskFull {
+                whose: "the database's",
+            },
             Some(NUL_IN_TEXT) => Self::NulInText,
             Some(code) if AWAY.iter().any(|class| code.starts_with(class)) => Self::Unavailable,
             _ => Self::Internal(anyhow::anyhow!("the store failed: {cause}")),

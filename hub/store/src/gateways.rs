@@ -10,11 +10,19 @@ impl ReadTx {
     /// Oldest first.
     pub async fn gateways(&mut self) -> Result<Vec<GatewayRecord>> {
         let select = query("SELECT * FROM gateways ORDER BY created_at, id");
-        select.fetch_all(&mut *self.db).await?.iter().map(read).collect()
+        select
+            .fetch_all(&mut *self.db)
+            .await?
+            .iter()
+            .map(read)
+            .collect()
     }
 
     pub async fn gateway_with_credential(&mut self, hash: &str) -> Result<Option<GatewayRecord>> {
-        let row = query("SELECT * FROM gateways WHERE hash = $1").bind(hash).fetch_optional(&mut *self.db).await?;
+        let row = query("SELECT * FROM gateways WHERE hash = $1")
+            .bind(hash)
+            .fetch_optional(&mut *self.db)
+            .await?;
         row.as_ref().map(read).transpose()
     }
 }
@@ -44,7 +52,10 @@ impl WriteTx {
     }
 
     pub async fn delete_gateway(&mut self, id: &GatewayId) -> Result<()> {
-        query("DELETE FROM gateways WHERE id = $1").bind(id.as_str()).execute(&mut *self.db).await?;
+        query("DELETE FROM gateways WHERE id = $1")
+            .bind(id.as_str())
+            .execute(&mut *self.db)
+            .await?;
         self.changes.push(Change::Gateways);
         Ok(())
     }

@@ -22,27 +22,48 @@ impl ReadTx {
 
     /// A hub leads until its lease ends.
     pub async fn leader(&mut self) -> Result<Option<HubRecord>> {
-        let sql = "SELECT * FROM hubs WHERE term = (SELECT value FROM settings WHERE name = 'lease')";
-        query(sql).fetch_optional(&mut *self.db).await?.as_ref().map(read).transpose()
+        let sql =
+            "SELECT * FROM hubs WHERE term = (SELECT value FROM settings WHERE name = 'lease')";
+        query(sql)
+            .fetch_optional(&mut *self.db)
+            .await?
+            .as_ref()
+            .map(read)
+            .transpose()
     }
 
     /// The names of the nodes whose configs may name none of the hubs that there are.
     pub async fn nodes_with_no_hub(&mut self) -> Result<Vec<String>> {
-        let hubs: Vec<String> = self.hubs().await?.iter().map(|hub| hub.address.to_string()).collect();
+        let hubs: Vec<String> = self
+            .hubs()
+            .await?
+            .iter()
+            .map(|hub| hub.address.to_string())
+            .collect();
         let first: String = self.setting(Setting::FirstHub).await?.unwrap_or_default();
         let names_a_hub = |config: &AppliedConfig| {
-            let named = config.inputs.split_once(' ').map_or(&*first, |(_, named)| named);
-            named.split(' ').any(|named| hubs.iter().any(|hub| hub == named))
+            let named = config
+                .inputs
+                .split_once(' ')
+                .map_or(&*first, |(_, named)| named);
+            named
+                .split(' ')
+                .any(|named| hubs.iter().any(|hub| hub == named))
         };
         let mut nodes = self.all_nodes().await?;
-        nodes.retain(|node| node.state == NodeState::Configured && !node.progress.configs().all(names_a_hub));
+        nodes.retain(|node| {
+            node.state == NodeState::Configured && !node.progress.configs().all(names_a_hub)
+        });
         let mut names: Vec<String> = nodes.into_iter().map(|node| node.name).collect();
         names.sort();
         Ok(names)
     }
 
     pub(crate) async fn leads(&mut self, lease: &str) -> Result<bool> {
-        Ok(self.leader().await?.is_some_and(|leader| leader.lease.as_deref() == Some(lease)))
+        Ok(self
+            .leader()
+            .await?
+            .is_some_and(|leader| leader.lease.as_deref() == Some(lease)))
     }
 
     /// Empty while the first hub is alone, so that a move from SQLite rolls nothing out.
@@ -60,16 +81,22 @@ impl WriteTx {
     pub async fn save_hub(&mut self, hub: &HubRecord) -> Result<bool> {
         let all = self.hubs().await?;
         if all.is_empty() {
-            self.set_setting(Setting::FirstHub, &hub.address.to_string()).await?;
+            self.set_setting(Setting::FirstHub, &hub.address.to_string())
+                .await?;
         }
         let known = all.into_iter().find(|known| known.address == hub.address);
-        let is_current = |it: &HubRecord| it.operator_address == hub.operator_address && it.version == hub.version;
+        let is_current = |it: &HubRecord| {
+            it.operator_address == hub.operator_address && it.version == hub.version
+        };
         // Its row is left alone if it can be, since a lock on that would keep others from ending the hub's lease.
         if !known.as_ref().is_some_and(is_current) {
             let sql = "INSERT INTO hubs (address, operator_address, version, due_at) VALUES ($1, $2, $3, 0)
                        ON CONFLICT (address) DO UPDATE SET
                          operator_address = excluded.operator_address, version = excluded.version";
-            let insert = query(sql).bind(hub.address.to_string()).bind(&hub.operator_address).bind(&hub.version);
+            let insert = query(sql)
+                .bind(hub.address.to_string())
+                .bind(&hub.operator_address)
+                .bind(&hub.version);
             insert.execute(&mut *self.db).await?;
             self.changes.push(Change::Hubs);
         }
@@ -81,7 +108,8 @@ impl WriteTx {
 
     /// Returns false if the hub is running.
     pub async fn delete_hub(&mut self, address: SocketAddr) -> Result<bool> {
-        let delete = query("DELETE FROM hubs WHERE address = $1 AND term IS NULL").bind(address.to_string());
+        let delete =
+            query("DELETE FROM hubs WHERE address = $1 AND term IS NULL").bind(address.to_string());
         let is_deleted = delete.execute(&mut *self.db).await?.rows_affected() > 0;
         self.changes.push(Change::Hubs);
         self.revise_clusters().await?;
@@ -100,7 +128,11 @@ impl WriteTx {
     async fn revise_clusters(&mut self) -> Result<()> {
         for name in self.cluster_names().await? {
             let update = query("UPDATE clusters SET revision = $2 WHERE name = $1");
-            update.bind(name.as_str()).bind(new_id()).execute(&mut *self.db).await?;
+            update
+                .bind(name.as_str())
+                .bind(new_id())
+                .execute(&mut *self.db)
+                .await?;
             self.changes.push(Change::Cluster(name));
         }
         Ok(())

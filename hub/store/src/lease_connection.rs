@@ -54,14 +54,20 @@ impl From<sqlx::Error> for LeaseError {
 /// Sends `news` to every hub, when the transaction that `db` is in commits.
 pub(crate) async fn notify(db: &mut AnyConnection, news: &[News]) -> sqlx::Result<()> {
     for news in news.chunks(NEWS_AT_ONCE) {
-        query("SELECT pg_notify($1, $2)").bind(CHANNEL).bind(encode(news)?).execute(&mut *db).await?;
+        query("SELECT pg_notify($1, $2)")
+            .bind(CHANNEL)
+            .bind(encode(news)?)
+            .execute(&mut *db)
+            .await?;
     }
     Ok(())
 }
 
 impl LeaseConnection {
     pub async fn open(database: &Database) -> Result<Self, LeaseError> {
-        let pool = PgPoolOptions::new().max_connections(1).acquire_timeout(CONNECT_TIMEOUT);
+        let pool = PgPoolOptions::new()
+            .max_connections(1)
+            .acquire_timeout(CONNECT_TIMEOUT);
         let options = database.options()?.disable_statement_logging();
         let mut listener = PgListener::connect_with(&pool.connect_with(options).await?).await?;
         // News from while it was away would be lost.
@@ -83,7 +89,11 @@ impl LeaseConnection {
                      AND application_name = client AND pid <> pg_backend_pid())
              FROM overdue"
         );
-        Ok(query_scalar(sql).bind(CHANNEL).bind(hubs_changed()?).fetch_all(&mut self.0).await?)
+        Ok(query_scalar(sql)
+            .bind(CHANNEL)
+            .bind(hubs_changed()?)
+            .fetch_all(&mut self.0)
+            .await?)
     }
 
     /// Replaces the hub's lease `from` by `to`, good for `life`. Returns false if it has neither that one nor none.
@@ -99,14 +109,30 @@ impl LeaseConnection {
             now!(),
             " WHERE address = $1 AND (term IS NULL OR term = $2) RETURNING pg_notify($5, $6)"
         );
-        let update = query(sql).bind(address.to_string()).bind(from).bind(to).bind(life.as_millis() as i64);
-        Ok(update.bind(CHANNEL).bind(hubs_changed()?).execute(&mut self.0).await?.rows_affected() > 0)
+        let update = query(sql)
+            .bind(address.to_string())
+            .bind(from)
+            .bind(to)
+            .bind(life.as_millis() as i64);
+        Ok(update
+            .bind(CHANNEL)
+            .bind(hubs_changed()?)
+            .execute(&mut self.0)
+            .await?
+            .rows_affected()
+            > 0)
     }
 
     pub async fn renew(&mut self, lease: &str, life: Duration) -> Result<(), LeaseError> {
         self.check_schema().await?;
         let sql = concat!("UPDATE hubs SET due_at = $2 + ", now!(), " WHERE term = $1");
-        match query(sql).bind(lease).bind(life.as_millis() as i64).execute(&mut self.0).await?.rows_affected() {
+        match query(sql)
+            .bind(lease)
+            .bind(life.as_millis() as i64)
+            .execute(&mut self.0)
+            .await?
+            .rows_affected()
+        {
             0 => Err(LeaseError::Overdue),
             _ => Ok(()),
         }
@@ -117,8 +143,12 @@ impl LeaseConnection {
         let closed = || sqlx::Error::Io(std::io::ErrorKind::ConnectionReset.into());
         let notification = self.0.try_recv().await?.ok_or_else(closed)?;
         // A later release may have news that this one has no use for.
-        let pieces: Vec<serde_json::Value> = serde_json::from_str(notification.payload()).unwrap_or_default();
-        Ok(pieces.into_iter().filter_map(|piece| serde_json::from_value(piece).ok()).collect())
+        let pieces: Vec<serde_json::Value> =
+            serde_json::from_str(notification.payload()).unwrap_or_default();
+        Ok(pieces
+            .into_iter()
+            .filter_map(|piece| serde_json::from_value(piece).ok())
+            .collect())
     }
 
     /// A newer hub may migrate the store while this one runs.
@@ -126,7 +156,11 @@ impl LeaseConnection {
         let sql = "SELECT (SELECT COUNT(*) FROM _sqlx_migrations) + (SELECT COUNT(*) FROM _sqlx_migrations_flows)";
         let applied: Vec<i64> = query_scalar(sql).fetch_all(&mut self.0).await?;
         let known = (STATE.migrations.len() + FLOWS.migrations.len()) as i64;
-        if applied == [known] { Ok(()) } else { Err(LeaseError::Newer) }
+        if applied == [known] {
+            Ok(())
+        } else {
+            Err(LeaseError::Newer)
+        }
     }
 }
 

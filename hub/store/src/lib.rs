@@ -102,9 +102,19 @@ struct Shared {
 }
 
 impl Store {
-    pub async fn open(location: Location, sealer: Sealer, clock: Arc<dyn Clock>) -> anyhow::Result<Self> {
+    pub async fn open(
+        location: Location,
+        sealer: Sealer,
+        clock: Arc<dyn Clock>,
+    ) -> anyhow::Result<Self> {
         let engine = Engine::open(location, &STATE).await?;
-        let shared = Shared { engine, sealer, clock, changes: Changes::default(), clusters: Mutex::default() };
+        let shared = Shared {
+            engine,
+            sealer,
+            clock,
+            changes: Changes::default(),
+            clusters: Mutex::default(),
+        };
         Ok(Self(shared.into()))
     }
 
@@ -130,7 +140,10 @@ impl Store {
 
     /// Waits for every other writer, at any hub.
     pub async fn write(&self) -> Result<WriteTx> {
-        Ok(WriteTx::new(ReadTx::new(self.0.engine.write().await?, self.0.clone())))
+        Ok(WriteTx::new(ReadTx::new(
+            self.0.engine.write().await?,
+            self.0.clone(),
+        )))
     }
 
     /// Fails unless the hub with this lease leads. The database has the last word, whatever that hub's clock says.
@@ -156,7 +169,9 @@ impl Store {
             drop(connection);
             echo.changed().await.map_err(|_| Error::Unavailable)
         };
-        tokio::time::timeout(CATCH_UP_TIMEOUT, round_trip).await.unwrap_or(Err(Error::Unavailable))
+        tokio::time::timeout(CATCH_UP_TIMEOUT, round_trip)
+            .await
+            .unwrap_or(Err(Error::Unavailable))
     }
 
     pub fn reconnect(&self) {

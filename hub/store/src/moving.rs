@@ -23,7 +23,8 @@ impl Store {
         let mut from = self.write().await?;
         from.check_secrets_key().await?;
         let target = Location::Postgres(database.clone());
-        let shared = Store::open(target.clone(), self.0.sealer.clone(), self.0.clock.clone()).await?;
+        let shared =
+            Store::open(target.clone(), self.0.sealer.clone(), self.0.clock.clone()).await?;
         let ours = identity(&mut from).await?;
         let theirs = identity(&mut shared.read().await?).await?;
         if from.has_setting(Setting::MovedAt).await? {
@@ -41,7 +42,12 @@ impl Store {
             let mut to = shared.write().await?;
             ensure!(identity(&mut to).await? == theirs, taken);
             copy(&STATE, &mut from.db, &mut to.db).await?;
-            to.audit(&Actor::Hub, AuditAction::StoreMoved, "hub", &format!("to {target}"));
+            to.audit(
+                &Actor::Hub,
+                AuditAction::StoreMoved,
+                "hub",
+                &format!("to {target}"),
+            );
             to.commit().await?;
         }
         from.set_time_setting(Setting::MovedAt, from.now()).await?;
@@ -52,7 +58,10 @@ impl Store {
 }
 
 async fn identity(tx: &mut ReadTx) -> Result<Identity> {
-    Ok(Identity { ca: tx.setting(Setting::Ca).await?, alive_at: tx.time_setting(Setting::AliveAt).await? })
+    Ok(Identity {
+        ca: tx.setting(Setting::Ca).await?,
+        alive_at: tx.time_setting(Setting::AliveAt).await?,
+    })
 }
 
 async fn move_flows(flow_log: &Path, target: &Location) -> anyhow::Result<()> {

@@ -18,29 +18,40 @@ type Select<'a> = Query<'a, Any, AnyArguments>;
 
 impl ReadTx {
     pub async fn node(&mut self, id: &NodeId) -> Result<Option<NodeRecord>> {
-        self.one_node(query("SELECT * FROM nodes WHERE id = $1").bind(id.as_str())).await
+        self.one_node(query("SELECT * FROM nodes WHERE id = $1").bind(id.as_str()))
+            .await
     }
 
-    pub async fn node_named(&mut self, cluster: &ClusterName, name: &str) -> Result<Option<NodeRecord>> {
+    pub async fn node_named(
+        &mut self,
+        cluster: &ClusterName,
+        name: &str,
+    ) -> Result<Option<NodeRecord>> {
         let select = query("SELECT * FROM nodes WHERE cluster = $1 AND name = $2");
-        self.one_node(select.bind(cluster.as_str()).bind(name)).await
+        self.one_node(select.bind(cluster.as_str()).bind(name))
+            .await
     }
 
     pub async fn node_with_enrolment_key(&mut self, key: &[u8; 32]) -> Result<Option<NodeRecord>> {
-        self.one_node(query("SELECT * FROM nodes WHERE enrolment_key = $1").bind(hex::encode(key))).await
+        self.one_node(query("SELECT * FROM nodes WHERE enrolment_key = $1").bind(hex::encode(key)))
+            .await
     }
 
     pub async fn node_with_wireguard_key(&mut self, key: &[u8; 32]) -> Result<Option<NodeRecord>> {
-        self.one_node(query("SELECT * FROM nodes WHERE wireguard_key = $1").bind(hex::encode(key))).await
+        self.one_node(query("SELECT * FROM nodes WHERE wireguard_key = $1").bind(hex::encode(key)))
+            .await
     }
 
     pub async fn node_on_instance(&mut self, id: &InstanceId) -> Result<Option<NodeRecord>> {
-        self.one_node(query("SELECT * FROM nodes WHERE instance_id = $1").bind(id.as_str())).await
+        self.one_node(query("SELECT * FROM nodes WHERE instance_id = $1").bind(id.as_str()))
+            .await
     }
 
     /// A node that joined by a token from this address.
     pub async fn token_node_at(&mut self, address: Ipv4Addr) -> Result<Option<NodeRecord>> {
-        let select = query("SELECT * FROM nodes WHERE address = $1 AND instance IS NULL AND state <> 'gone'");
+        let select = query(
+            "SELECT * FROM nodes WHERE address = $1 AND instance IS NULL AND state <> 'gone'",
+        );
         self.one_node(select.bind(address.to_string())).await
     }
 
@@ -48,9 +59,17 @@ impl ReadTx {
     pub async fn nodes_with_ids(&mut self, ids: &[NodeId]) -> Result<Vec<NodeRecord>> {
         let mut nodes = Vec::new();
         for ids in batches(ids) {
-            let select =
-                query(AssertSqlSafe(format!("SELECT * FROM nodes WHERE id IN {}", placeholders(1, ids.len()))));
-            nodes.extend(self.many_nodes(ids.iter().fold(select, |select, id| select.bind(id.as_str()))).await?);
+            let select = query(AssertSqlSafe(format!(
+                "SELECT * FROM nodes WHERE id IN {}",
+                placeholders(1, ids.len())
+            )));
+            nodes.extend(
+                self.many_nodes(
+                    ids.iter()
+                        .fold(select, |select, id| select.bind(id.as_str())),
+                )
+                .await?,
+            );
         }
         Ok(nodes)
     }
@@ -67,30 +86,41 @@ impl ReadTx {
     }
 
     /// In any order, without those that are gone.
-    pub async fn nodes_of_pool(&mut self, cluster: &ClusterName, pool: &str) -> Result<Vec<NodeRecord>> {
+    pub async fn nodes_of_pool(
+        &mut self,
+        cluster: &ClusterName,
+        pool: &str,
+    ) -> Result<Vec<NodeRecord>> {
         let sql = "SELECT * FROM nodes WHERE cluster = $1 AND pool = $2 AND state <> 'gone'";
-        self.many_nodes(query(sql).bind(cluster.as_str()).bind(pool)).await
+        self.many_nodes(query(sql).bind(cluster.as_str()).bind(pool))
+            .await
     }
 
     /// Oldest first, without those that are gone.
     pub async fn control_planes(&mut self, cluster: &ClusterName) -> Result<Vec<NodeRecord>> {
-        let sql = "SELECT * FROM nodes WHERE cluster = $1 AND role = 'controlplane' AND state <> 'gone'
+        let sql =
+            "SELECT * FROM nodes WHERE cluster = $1 AND role = 'controlplane' AND state <> 'gone'
                    ORDER BY created_at, name";
         self.many_nodes(query(sql).bind(cluster.as_str())).await
     }
 
     /// Of every cluster.
     pub async fn gone_nodes(&mut self) -> Result<Vec<NodeRecord>> {
-        self.many_nodes(query("SELECT * FROM nodes WHERE state = 'gone'")).await
+        self.many_nodes(query("SELECT * FROM nodes WHERE state = 'gone'"))
+            .await
     }
 
     pub async fn nodes_of_token(&mut self, token_id: &str) -> Result<Vec<NodeRecord>> {
-        self.many_nodes(query("SELECT * FROM nodes WHERE token_id = $1").bind(token_id)).await
+        self.many_nodes(query("SELECT * FROM nodes WHERE token_id = $1").bind(token_id))
+            .await
     }
 
     pub async fn count_pending_nodes(&mut self, cluster: &ClusterName) -> Result<i64> {
         let sql = "SELECT COUNT(*) FROM nodes WHERE cluster = $1 AND state = 'pending'";
-        Ok(query_scalar(sql).bind(cluster.as_str()).fetch_one(&mut *self.db).await?)
+        Ok(query_scalar(sql)
+            .bind(cluster.as_str())
+            .fetch_one(&mut *self.db)
+            .await?)
     }
 
     /// Whether a node with this one's instance or enrolment key was forgotten.
@@ -110,13 +140,24 @@ impl ReadTx {
     /// The ids of the nodes that were forgotten at `time` or later.
     pub async fn forgotten_since(&mut self, time: Timestamp) -> Result<Vec<NodeId>> {
         let ids = query_scalar("SELECT id FROM forgotten_nodes WHERE at >= $1").bind(time.0);
-        Ok(ids.fetch_all(&mut *self.db).await?.into_iter().map(|id: String| id.into()).collect())
+        Ok(ids
+            .fetch_all(&mut *self.db)
+            .await?
+            .into_iter()
+            .map(|id: String| id.into())
+            .collect())
     }
 
     /// The id of the node that was last forgotten under this name or id.
     pub async fn forgotten_node(&mut self, wanted: &str) -> Result<Option<NodeId>> {
-        let select = query_scalar("SELECT id FROM forgotten_nodes WHERE name = $1 OR id = $1 ORDER BY at DESC LIMIT 1");
-        Ok(select.bind(wanted).fetch_optional(&mut *self.db).await?.map(|id: String| id.into()))
+        let select = query_scalar(
+            "SELECT id FROM forgotten_nodes WHERE name = $1 OR id = $1 ORDER BY at DESC LIMIT 1",
+        );
+        Ok(select
+            .bind(wanted)
+            .fetch_optional(&mut *self.db)
+            .await?
+            .map(|id: String| id.into()))
     }
 
     /// When each of these nodes was last known to be connected, if it ever was.
@@ -127,7 +168,11 @@ impl ReadTx {
                 "SELECT id, last_seen_at FROM nodes WHERE last_seen_at IS NOT NULL AND id IN {}",
                 placeholders(1, ids.len())
             )));
-            let rows = ids.iter().fold(select, |select, id| select.bind(id.as_str())).fetch_all(&mut *self.db).await?;
+            let rows = ids
+                .iter()
+                .fold(select, |select, id| select.bind(id.as_str()))
+                .fetch_all(&mut *self.db)
+                .await?;
             times.extend(rows.into_iter().map(|(id, at)| (id.into(), Timestamp(at))));
         }
         Ok(times)
@@ -139,12 +184,21 @@ impl ReadTx {
     }
 
     async fn one_node(&mut self, select: Select<'_>) -> Result<Option<NodeRecord>> {
-        select.fetch_optional(&mut *self.db).await?.as_ref().map(read).transpose()
+        select
+            .fetch_optional(&mut *self.db)
+            .await?
+            .as_ref()
+            .map(read)
+            .transpose()
     }
 
     /// Row by row, since the driver's form of ten thousand rows is slow to hold and to free.
     async fn many_nodes(&mut self, select: Select<'_>) -> Result<Vec<NodeRecord>> {
-        select.fetch(&mut *self.db).map(|row| read(&row?)).try_collect().await
+        select
+            .fetch(&mut *self.db)
+            .map(|row| read(&row?))
+            .try_collect()
+            .await
     }
 }
 
@@ -208,13 +262,24 @@ impl WriteTx {
 
     /// Deletes a node. Should its machine enrol again, it waits for an operator.
     pub async fn forget_node(&mut self, node: &NodeRecord) -> Result<()> {
-        query("DELETE FROM nodes WHERE id = $1").bind(node.id.as_str()).execute(&mut *self.db).await?;
+        query("DELETE FROM nodes WHERE id = $1")
+            .bind(node.id.as_str())
+            .execute(&mut *self.db)
+            .await?;
         for identity in machine_identities(node).chain([node.id.to_string()]) {
-            let insert = query("INSERT INTO forgotten (identity) VALUES ($1) ON CONFLICT DO NOTHING");
+            let insert =
+                query("INSERT INTO forgotten (identity) VALUES ($1) ON CONFLICT DO NOTHING");
             insert.bind(identity).execute(&mut *self.db).await?;
         }
-        let insert = query("INSERT INTO forgotten_nodes (id, name, at) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING");
-        insert.bind(node.id.as_str()).bind(&node.name).bind(self.now().0).execute(&mut *self.db).await?;
+        let insert = query(
+            "INSERT INTO forgotten_nodes (id, name, at) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
+        );
+        insert
+            .bind(node.id.as_str())
+            .bind(&node.name)
+            .bind(self.now().0)
+            .execute(&mut *self.db)
+            .await?;
         self.note_change_to(node);
         Ok(())
     }
@@ -222,25 +287,41 @@ impl WriteTx {
     /// This is no part of a [`NodeRecord`], so no change is announced.
     pub async fn note_seen(&mut self, ids: &[&NodeId], Timestamp(at): Timestamp) -> Result<()> {
         for ids in batches(ids) {
-            let sql = format!("UPDATE nodes SET last_seen_at = {at} WHERE id IN {}", placeholders(1, ids.len()));
-            let update = ids.iter().fold(query(AssertSqlSafe(sql)), |update, id| update.bind(id.as_str()));
+            let sql = format!(
+                "UPDATE nodes SET last_seen_at = {at} WHERE id IN {}",
+                placeholders(1, ids.len())
+            );
+            let update = ids.iter().fold(query(AssertSqlSafe(sql)), |update, id| {
+                update.bind(id.as_str())
+            });
             update.execute(&mut *self.db).await?;
         }
         Ok(())
     }
 
     fn note_change_to(&mut self, node: &NodeRecord) {
-        self.changes.push(Change::Node { id: node.id.clone(), cluster: node.cluster.clone() });
+        self.changes.push(Change::Node {
+            id: node.id.clone(),
+            cluster: node.cluster.clone(),
+        });
     }
 }
 
 /// What the node's machine would be known by, were it to enrol again.
 fn machine_identities(node: &NodeRecord) -> impl Iterator<Item = String> + use<> {
-    node.instance_id().map(ToString::to_string).into_iter().chain(node.enrolment_key.map(hex::encode))
+    node.instance_id()
+        .map(ToString::to_string)
+        .into_iter()
+        .chain(node.enrolment_key.map(hex::encode))
 }
 
 fn read(row: &Row) -> Result<NodeRecord> {
-    let role = |text: &str| Role::NAMES.into_iter().find(|(name, _)| *name == text).map(|(_, role)| role);
+    let role = |text: &str| {
+        Role::NAMES
+            .into_iter()
+            .find(|(name, _)| *name == text)
+            .map(|(_, role)| role)
+    };
     Ok(NodeRecord {
         id: row.id("id")?,
         name: row.try_get("name")?,

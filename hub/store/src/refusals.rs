@@ -16,18 +16,32 @@ impl ReadTx {
     /// Oldest first.
     pub async fn refusals(&mut self) -> Result<Vec<Refusal>> {
         let select = query("SELECT * FROM refusals ORDER BY last_at, first_at");
-        select.fetch_all(&mut *self.db).await?.iter().map(read).collect()
+        select
+            .fetch_all(&mut *self.db)
+            .await?
+            .iter()
+            .map(read)
+            .collect()
     }
 }
 
 impl WriteTx {
     /// Returns whether the refusal is the first of its kind.
-    pub async fn count_refusal(&mut self, address: IpAddr, reason: &str, count: u32) -> Result<bool> {
+    pub async fn count_refusal(
+        &mut self,
+        address: IpAddr,
+        reason: &str,
+        count: u32,
+    ) -> Result<bool> {
         let sql = "INSERT INTO refusals (address, reason, count, first_at, last_at) VALUES ($1, $2, $3, $4, $4)
                    ON CONFLICT (address, reason)
                    DO UPDATE SET count = refusals.count + excluded.count, last_at = excluded.last_at RETURNING count";
         let reason: String = reason.chars().take(LONGEST_REFUSAL).collect();
-        let insert = query_scalar(sql).bind(address.to_string()).bind(reason).bind(i64::from(count)).bind(self.now().0);
+        let insert = query_scalar(sql)
+            .bind(address.to_string())
+            .bind(reason)
+            .bind(i64::from(count))
+            .bind(self.now().0);
         let total: i64 = insert.fetch_one(&mut *self.db).await?;
         Ok(total == i64::from(count))
     }
@@ -35,7 +49,10 @@ impl WriteTx {
     pub async fn prune_refusals(&mut self) -> Result<()> {
         let sql = "DELETE FROM refusals WHERE (address, reason) NOT IN
                    (SELECT address, reason FROM refusals ORDER BY last_at DESC LIMIT $1)";
-        query(sql).bind(REFUSALS_KEPT).execute(&mut *self.db).await?;
+        query(sql)
+            .bind(REFUSALS_KEPT)
+            .execute(&mut *self.db)
+            .await?;
         Ok(())
     }
 }

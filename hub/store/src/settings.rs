@@ -54,15 +54,22 @@ impl ReadTx {
     pub async fn setting<T: FromStr>(&mut self, setting: Setting) -> Result<Option<T>> {
         let name = setting.name();
         let select = query_scalar("SELECT value FROM settings WHERE name = $1").bind(name);
-        let Some::<String>(text) = select.fetch_optional(&mut *self.db).await? else { return Ok(None) };
-        Ok(Some(text.parse().ok().with_context(|| format!("the store holds a damaged setting `{name}`"))?))
+        let Some::<String>(text) = select.fetch_optional(&mut *self.db).await? else {
+            return Ok(None);
+        };
+        Ok(Some(text.parse().ok().with_context(|| {
+            format!("the store holds a damaged setting `{name}`")
+        })?))
     }
 
     /// The time by which old records are deleted. It follows the clock, but gains only so fast, so that a clock which
     /// is far ahead for a while erases nothing.
     pub async fn steady_time(&mut self) -> Result<Timestamp> {
         let now = self.now();
-        Ok(self.time_setting(Setting::SteadyTime).await?.map_or(now, |steady| steady.min(now)))
+        Ok(self
+            .time_setting(Setting::SteadyTime)
+            .await?
+            .map_or(now, |steady| steady.min(now)))
     }
 
     pub async fn has_setting(&mut self, setting: Setting) -> Result<bool> {
@@ -75,20 +82,28 @@ impl ReadTx {
 
     pub async fn sealed_setting(&mut self, setting: Setting) -> Result<Option<SecretSlice<u8>>> {
         let sealed: Option<String> = self.setting(setting).await?;
-        Ok(sealed.map(|sealed| self.sealer().open(setting.name(), &sealed)).transpose()?)
+        Ok(sealed
+            .map(|sealed| self.sealer().open(setting.name(), &sealed))
+            .transpose()?)
     }
 
     /// Fails unless a hub has run on this store, with the secrets key that it was opened with now.
     pub async fn check_secrets_key(&mut self) -> Result<()> {
-        self.sealed_setting(Setting::CaKey).await?.context("the store has no ca")?;
+        self.sealed_setting(Setting::CaKey)
+            .await?
+            .context("the store has no ca")?;
         Ok(())
     }
 
     /// The outages that ended after `time`.
     pub async fn outages_since(&mut self, time: Timestamp) -> Result<Vec<Range<Timestamp>>> {
-        let select = query_as("SELECT began_at, ended_at FROM outages WHERE ended_at > $1").bind(time.0);
+        let select =
+            query_as("SELECT began_at, ended_at FROM outages WHERE ended_at > $1").bind(time.0);
         let rows = select.fetch_all(&mut *self.db).await?;
-        Ok(rows.into_iter().map(|(began, ended)| Timestamp(began)..Timestamp(ended)).collect())
+        Ok(rows
+            .into_iter()
+            .map(|(began, ended)| Timestamp(began)..Timestamp(ended))
+            .collect())
     }
 }
 
@@ -96,7 +111,11 @@ impl WriteTx {
     pub async fn set_setting(&mut self, setting: Setting, value: &str) -> Result<()> {
         let sql = "INSERT INTO settings (name, value) VALUES ($1, $2)
                    ON CONFLICT (name) DO UPDATE SET value = excluded.value";
-        query(sql).bind(setting.name()).bind(value).execute(&mut *self.db).await?;
+        query(sql)
+            .bind(setting.name())
+            .bind(value)
+            .execute(&mut *self.db)
+            .await?;
         Ok(())
     }
 
@@ -119,7 +138,10 @@ impl WriteTx {
     pub async fn advance_steady_time(&mut self, seconds: i64) -> Result<Timestamp> {
         let now = self.now();
         // It never goes back, or it would take years to recover from a boot with no time set.
-        let steady = self.time_setting(Setting::SteadyTime).await?.map_or(now, |old| now.clamp(old, old + seconds));
+        let steady = self
+            .time_setting(Setting::SteadyTime)
+            .await?
+            .map_or(now, |old| now.clamp(old, old + seconds));
         self.set_time_setting(Setting::SteadyTime, steady).await?;
         Ok(steady.min(now))
     }
@@ -132,7 +154,11 @@ impl WriteTx {
     pub async fn note_start(&mut self) -> Result<()> {
         if let Some(began) = self.time_setting(Setting::AliveAt).await? {
             let insert = query("INSERT INTO outages (began_at, ended_at) VALUES ($1, $2)");
-            insert.bind(began.0).bind(self.now().0).execute(&mut *self.db).await?;
+            insert
+                .bind(began.0)
+                .bind(self.now().0)
+                .execute(&mut *self.db)
+                .await?;
         }
         self.note_alive().await
     }

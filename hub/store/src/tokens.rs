@@ -8,12 +8,20 @@ use crate::{ReadTx, Result, WriteTx};
 
 impl ReadTx {
     pub async fn token_with_hash(&mut self, hash: &str) -> Result<Option<TokenRecord>> {
-        let row = query("SELECT * FROM tokens WHERE hash = $1").bind(hash).fetch_optional(&mut *self.db).await?;
+        let row = query("SELECT * FROM tokens WHERE hash = $1")
+            .bind(hash)
+            .fetch_optional(&mut *self.db)
+            .await?;
         row.as_ref().map(read).transpose()
     }
 
     pub async fn tokens(&mut self) -> Result<Vec<TokenRecord>> {
-        query("SELECT * FROM tokens ORDER BY expires_at, id").fetch_all(&mut *self.db).await?.iter().map(read).collect()
+        query("SELECT * FROM tokens ORDER BY expires_at, id")
+            .fetch_all(&mut *self.db)
+            .await?
+            .iter()
+            .map(read)
+            .collect()
     }
 }
 
@@ -24,7 +32,11 @@ impl WriteTx {
                    ON CONFLICT (id) DO UPDATE SET used = excluded.used, revoked_at = excluded.revoked_at";
         let (cluster, pool, node) = match &token.purpose {
             TokenPurpose::Gateway => (None, None, None),
-            TokenPurpose::Node { cluster, pool, name } => (Some(cluster.as_str()), Some(pool), name.as_ref()),
+            TokenPurpose::Node {
+                cluster,
+                pool,
+                name,
+            } => (Some(cluster.as_str()), Some(pool), name.as_ref()),
         };
         query(sql)
             .bind(&token.id)
@@ -45,7 +57,11 @@ impl WriteTx {
 fn read(row: &Row) -> Result<TokenRecord> {
     let count = |column: &str| row.try_get::<i64, _>(column).map(|count| count as u32);
     let purpose = match row.decoded("cluster", |name| Some(name.into()))? {
-        Some(cluster) => TokenPurpose::Node { cluster, pool: row.try_get("pool")?, name: row.try_get("node")? },
+        Some(cluster) => TokenPurpose::Node {
+            cluster,
+            pool: row.try_get("pool")?,
+            name: row.try_get("node")?,
+        },
         None => TokenPurpose::Gateway,
     };
     Ok(TokenRecord {

@@ -43,13 +43,21 @@ impl ReadTx {
 
 impl WriteTx {
     pub(crate) fn new(read: ReadTx) -> Self {
-        Self { read, changes: Vec::new(), audit_entries: Vec::new() }
+        Self {
+            read,
+            changes: Vec::new(),
+            audit_entries: Vec::new(),
+        }
     }
 
     /// This hub has announced the changes by the time that it returns, and other hubs do so soon after.
     pub async fn commit(mut self) -> Result<()> {
         self.write_audit_entries().await?;
-        let Self { read: ReadTx { mut db, shared }, mut changes, .. } = self;
+        let Self {
+            read: ReadTx { mut db, shared },
+            mut changes,
+            ..
+        } = self;
         changes.dedup();
         if changes.is_empty() {
             changes.push(Change::Other);

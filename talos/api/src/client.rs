@@ -11,8 +11,9 @@ use tonic::{Code, IntoStreamingRequest, Request, Status, Streaming};
 use crate::messages::machine_service_client::MachineServiceClient;
 use crate::messages::resource::{self, state_client::StateClient};
 use crate::messages::{
-    ApplyConfigurationRequest, ApplyMode, BootstrapRequest, Data, Empty, EtcdMember, EtcdMemberListRequest,
-    EtcdMemberStatus, ListRequest, RemoveMemberRequest, Service, UpgradeRequest,
+    ApplyConfigurationRequest, ApplyMode, BootstrapRequest, Data, Empty, EtcdMember,
+    EtcdMemberListRequest, EtcdMemberStatus, ListRequest, RemoveMemberRequest, Service,
+    UpgradeRequest,
 };
 
 /// Room for a config at its limit, as Talos writes it out again.
@@ -35,26 +36,62 @@ type Result<T> = std::result::Result<T, Error>;
 
 impl Client {
     /// `stream` has done its TLS handshake. The connection is not reopened.
-    pub async fn over(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> Result<Self> {
+    pub async fn over(
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) -> Result<Self> {
         let mut stream = Some(TokioIo::new(stream));
-        let once = tower::service_fn(move |_| std::future::ready(stream.take().ok_or("the connection closed")));
-        let channel = Endpoint::from_static("https://talos").connect_with_connector(once).await;
-        channel.map(Self).map_err(|cause| Error::NoAnswer(cause.to_string()))
+        let once = tower::service_fn(move |_| {
+            std::future::ready(stream.take().ok_or("the connection closed"))
+        });
+        let channel = Endpoint::from_static("https://talos")
+            .connect_with_connector(once)
+            .await;
+        channel
+            .map(Self)
+            .map_err(|cause| Error::NoAnswer(cause.to_string()))
     }
 
     /// The node's Talos version, like `v1.12.6`.
     pub async fn version(&self) -> Result<String> {
-        Ok(only(self.machine().version(Empty {}).await?.into_inner().messages)?.release.unwrap_or_default().tag)
+        Ok(only(
+            self.machine()
+                .version(Empty {})
+                .await?
+                .into_inner()
+                .messages,
+        )?
+        .release
+        .unwrap_or_default()
+        .tag)
     }
 
     pub async fn services(&self) -> Result<Vec<Service>> {
-        Ok(only(self.machine().service_list(Empty {}).await?.into_inner().messages)?.services)
+        Ok(only(
+            self.machine()
+                .service_list(Empty {})
+                .await?
+                .into_inner()
+                .messages,
+        )?
+        .services)
     }
 
     /// Applies a config, or only tries it, and returns whether the node reboots for it.
     pub async fn apply(&self, config: &str, dry_run: bool) -> Result<bool> {
-        let request = ApplyConfigurationRequest { data: config.into(), mode: ApplyMode::Auto.into(), dry_run };
-        Ok(only(self.machine().apply_configuration(request).await?.into_inner().messages)?.mode() == ApplyMode::Reboot)
+        let request = ApplyConfigurationRequest {
+            data: config.into(),
+            mode: ApplyMode::Auto.into(),
+            dry_run,
+        };
+        Ok(only(
+            self.machine()
+                .apply_configuration(request)
+                .await?
+                .into_inner()
+                .messages,
+        )?
+        .mode()
+            == ApplyMode::Reboot)
     }
 
     /// Talos pulls the installer before it answers, and reboots afterwards.
@@ -62,7 +99,14 @@ impl Client {
         // Talos refuses while any etcd member is down, even this very one, whose reboot costs the quorum nothing.
         let is_down = |service: &Service| service.id == "etcd" && !service.is_healthy();
         let force = self.services().await?.iter().any(is_down);
-        Ok(self.machine().upgrade(UpgradeRequest { image: image.into(), force }).await.map(drop)?)
+        Ok(self
+            .machine()
+            .upgrade(UpgradeRequest {
+                image: image.into(),
+                force,
+            })
+            .await
+            .map(drop)?)
     }
 
     pub async fn reboot(&self) -> Result<()> {
@@ -71,7 +115,13 @@ impl Client {
 
     /// Starts a new etcd. Talos looks only at this node's own disk, so on a second node it makes a second cluster.
     pub async fn bootstrap(&self, from_snapshot: bool) -> Result<()> {
-        Ok(self.machine().bootstrap(BootstrapRequest { recover_etcd: from_snapshot }).await.map(drop)?)
+        Ok(self
+            .machine()
+            .bootstrap(BootstrapRequest {
+                recover_etcd: from_snapshot,
+            })
+            .await
+            .map(drop)?)
     }
 
     /// Wipes the node's system disk, and powers it off.
@@ -84,11 +134,19 @@ impl Client {
     pub async fn leave_etcd(&self) -> Result<()> {
         // Giving up leadership only spares the other members an election, and fails on a learner.
         let _ = self.machine().etcd_forfeit_leadership(Empty {}).await;
-        Ok(self.machine().etcd_leave_cluster(Empty {}).await.map(drop)?)
+        Ok(self
+            .machine()
+            .etcd_leave_cluster(Empty {})
+            .await
+            .map(drop)?)
     }
 
     pub async fn remove_etcd_member(&self, member_id: u64) -> Result<()> {
-        match self.machine().etcd_remove_member_by_id(RemoveMemberRequest { member_id }).await {
+        match self
+            .machine()
+            .etcd_remove_member_by_id(RemoveMemberRequest { member_id })
+            .await
+        {
             Err(status) if status.code() != Code::NotFound => Err(status.into()),
             _ => Ok(()),
         }
@@ -99,16 +157,28 @@ impl Client {
     }
 
     /// Uploads an etcd snapshot for the next bootstrap.
-    pub async fn send_snapshot(&self, pieces: impl IntoStreamingRequest<Message = Data>) -> Result<()> {
+    pub async fn send_snapshot(
+        &self,
+        pieces: impl IntoStreamingRequest<Message = Data>,
+    ) -> Result<()> {
         Ok(self.machine().etcd_recover(pieces).await.map(drop)?)
     }
 
     /// Whether etcd has ever run here. A "no" holds only once the etcd service has stopped waiting for its volume.
     pub async fn has_etcd_data(&self) -> Result<bool> {
-        let mut files = self.machine().list(ListRequest { root: ETCD_DATA.into() }).await?.into_inner();
+        let mut files = self
+            .machine()
+            .list(ListRequest {
+                root: ETCD_DATA.into(),
+            })
+            .await?
+            .into_inner();
         while let Some(file) = files.message().await? {
             if !file.error.is_empty() {
-                return Err(Error::Refused { code: Code::Unknown, message: file.error });
+                return Err(Error::Refused {
+                    code: Code::Unknown,
+                    message: file.error,
+                });
             }
             if file.relative_name != "." {
                 return Ok(true);
@@ -120,17 +190,34 @@ impl Client {
     /// The members, as this node's own etcd knows them. etcd answers only while it has a leader.
     pub async fn etcd_members(&self) -> Result<Vec<EtcdMember>> {
         let request = EtcdMemberListRequest { query_local: true };
-        Ok(only(self.machine().etcd_member_list(request).await?.into_inner().messages)?.members)
+        Ok(only(
+            self.machine()
+                .etcd_member_list(request)
+                .await?
+                .into_inner()
+                .messages,
+        )?
+        .members)
     }
 
     /// The etcd status of this node, or of the node at `other`, which this node then asks.
     pub async fn etcd_status(&self, other: Option<&str>) -> Result<EtcdMemberStatus> {
         let mut request = Request::new(Empty {});
         if let Some(address) = other {
-            let header = address.parse().map_err(|_| Error::NoAnswer(format!("{address:?} is no address")))?;
+            let header = address
+                .parse()
+                .map_err(|_| Error::NoAnswer(format!("{address:?} is no address")))?;
             request.metadata_mut().insert("node", header);
         }
-        Ok(only(self.machine().etcd_status(request).await?.into_inner().messages)?.member_status.unwrap_or_default())
+        Ok(only(
+            self.machine()
+                .etcd_status(request)
+                .await?
+                .into_inner()
+                .messages,
+        )?
+        .member_status
+        .unwrap_or_default())
     }
 
     /// The manifests that a control plane would create, Talos's own included. Each id maps to a YAML list of objects.
@@ -138,11 +225,17 @@ impl Client {
         let namespace = "controlplane".into();
         let r#type = "Manifests.kubernetes.talos.dev".into();
         let mut state = StateClient::new(self.0.clone()).max_decoding_message_size(REPLY_LIMIT);
-        let mut replies = state.list(resource::ListRequest { namespace, r#type }).await?.into_inner();
+        let mut replies = state
+            .list(resource::ListRequest { namespace, r#type })
+            .await?
+            .into_inner();
         let mut manifests = BTreeMap::new();
         while let Some(reply) = replies.message().await? {
             let resource::Resource { metadata, spec } = reply.resource.unwrap_or_default();
-            manifests.insert(metadata.unwrap_or_default().id, spec.unwrap_or_default().yaml);
+            manifests.insert(
+                metadata.unwrap_or_default().id,
+                spec.unwrap_or_default().yaml,
+            );
         }
         Ok(manifests)
     }
@@ -159,7 +252,10 @@ impl Service {
 
     /// What Talos last said of the service.
     pub fn last_event(&self) -> &str {
-        self.history.as_ref().and_then(|history| history.events.last()).map_or("", |event| &event.message)
+        self.history
+            .as_ref()
+            .and_then(|history| history.events.last())
+            .map_or("", |event| &event.message)
     }
 }
 
@@ -170,11 +266,17 @@ impl From<Status> for Error {
             (Some(root), _) => Self::NoAnswer(root.to_string()),
             // apid says this while machined, behind it, is starting or stopping.
             (None, Code::Unavailable | Code::Cancelled) => Self::NoAnswer(status.message().into()),
-            (None, code) => Self::Refused { code, message: status.message().into() },
+            (None, code) => Self::Refused {
+                code,
+                message: status.message().into(),
+            },
         }
     }
 }
 
 fn only<T>(replies: Vec<T>) -> Result<T> {
-    replies.into_iter().next().ok_or_else(|| Error::NoAnswer("its reply is empty".into()))
+    replies
+        .into_iter()
+        .next()
+        .ok_or_else(|| Error::NoAnswer("its reply is empty".into()))
 }

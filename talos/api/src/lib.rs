@@ -3,7 +3,10 @@
 pub mod client;
 pub mod maintenance;
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc would not fit in the agent")]
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but aws-lc would not fit in the agent"
+)]
 fn crypto() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }
@@ -32,5 +35,9 @@ pub mod messages {
         )*};
     }
 
-    debug_without_fields!(ApplyConfigurationRequest, ApplyConfigurationReply, resource::Spec);
+    debug_without_fields!(
+        ApplyConfigurationRequest,
+        ApplyConfigurationReply,
+        resource::Spec
+    );
 }

@@ -34,13 +34,27 @@ pub enum ApplyError {
 /// Talos closes the port as it takes a config, so a lost reply counts as success. The proof is what it does next.
 pub async fn apply(config: Vec<u8>) -> Result<(), ApplyError> {
     let unreachable = |cause: &dyn Error| ApplyError::Unreachable(root(cause).to_string());
-    let endpoint = Endpoint::from_static("https://127.0.0.1:50000").connect_timeout(TIMEOUT).timeout(TIMEOUT);
+    let endpoint = Endpoint::from_static("https://127.0.0.1:50000")
+        .connect_timeout(TIMEOUT)
+        .timeout(TIMEOUT);
     let connector = tower::service_fn(|_| async { connect().await.map(TokioIo::new) });
-    let channel = endpoint.connect_with_connector(connector).await.map_err(|cause| unreachable(&cause))?;
+    let channel = endpoint
+        .connect_with_connector(connector)
+        .await
+        .map_err(|cause| unreachable(&cause))?;
 
-    let request = ApplyConfigurationRequest { data: config, mode: ApplyMode::Auto.into(), dry_run: false };
-    match MachineServiceClient::new(channel).apply_configuration(request).await {
-        Err(status) if status.source().is_none() => Err(ApplyError::Refused(status.message().into())),
+    let request = ApplyConfigurationRequest {
+        data: config,
+        mode: ApplyMode::Auto.into(),
+        dry_run: false,
+    };
+    match MachineServiceClient::new(channel)
+        .apply_configuration(request)
+        .await
+    {
+        Err(status) if status.source().is_none() => {
+            Err(ApplyError::Refused(status.message().into()))
+        }
         _ => Ok(()),
     }
 }
@@ -58,7 +72,9 @@ async fn connect() -> io::Result<TlsStream<TcpStream>> {
         .with_no_client_auth();
     config.alpn_protocols = vec![b"h2".into()];
     let tcp = TcpStream::connect((Ipv4Addr::LOCALHOST, API_PORT)).await?;
-    TlsConnector::from(Arc::new(config)).connect(Ipv4Addr::LOCALHOST.into(), tcp).await
+    TlsConnector::from(Arc::new(config))
+        .connect(Ipv4Addr::LOCALHOST.into(), tcp)
+        .await
 }
 
 /// In maintenance mode Talos makes up a certificate at each boot. The server is trusted because it is on loopback, on a
@@ -97,7 +113,9 @@ impl ServerCertVerifier for AnyCertificate {
     }
 
     fn supported_verify_schemes(&self) -> Vec<SignatureScheme> {
-        let mut schemes = crypto().signature_verification_algorithms.supported_schemes();
+        let mut schemes = crypto()
+            .signature_verification_algorithms
+            .supported_schemes();
         // Talos has signed with P-521, which ring cannot check and we need not.
         schemes.push(SignatureScheme::ECDSA_NISTP521_SHA512);
         schemes

@@ -42,7 +42,9 @@ impl Link<'_> {
         if let Some(gateway) = self.gateway {
             link["gateway4"] = json!(gateway);
         }
-        Some(yaml::emit(&[Node::from(json!({"version": 2, "ethernets": {self.interface: link}}))]))
+        Some(yaml::emit(&[Node::from(
+            json!({"version": 2, "ethernets": {self.interface: link}}),
+        )]))
     }
 }
 
@@ -57,12 +59,25 @@ pub fn meta_data(instance_id: &str, hostname: Option<&str>) -> String {
 
 /// The kernel arguments for the metal platform, which has no user-data.
 pub fn kernel_arguments(user_data: &str, hostname: Option<&str>, link: Option<Link<'_>>) -> String {
-    let packed = BASE64_STANDARD.encode(compress_to_vec(user_data.as_bytes(), CompressionLevel::Fastest));
+    let packed = BASE64_STANDARD.encode(compress_to_vec(
+        user_data.as_bytes(),
+        CompressionLevel::Fastest,
+    ));
     let mut arguments = format!("talos.config.inline={packed}");
-    if let Some(Link { interface, address: Some(address), gateway, .. }) = link {
+    if let Some(Link {
+        interface,
+        address: Some(address),
+        gateway,
+        ..
+    }) = link
+    {
         let gateway = gateway.map(|ip| ip.to_string()).unwrap_or_default();
         let hostname = hostname.unwrap_or_default();
-        arguments += &format!(" ip={}::{gateway}:{}:{hostname}:{interface}:off", address.addr(), address.netmask());
+        arguments += &format!(
+            " ip={}::{gateway}:{}:{hostname}:{interface}:off",
+            address.addr(),
+            address.netmask()
+        );
     }
     arguments
 }

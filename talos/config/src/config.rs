@@ -66,7 +66,11 @@ pub struct Instance<'a> {
 
 impl Shape {
     pub fn of(talos: &Version) -> Self {
-        if talos.minor <= 11 { Self::V1_11 } else { Self::V1_12 }
+        if talos.minor <= 11 {
+            Self::V1_11
+        } else {
+            Self::V1_12
+        }
     }
 }
 
@@ -141,7 +145,8 @@ impl Machine<'_> {
             },
         });
         // From 1.14 there is no stock installer to name.
-        let stock = (self.talos.minor < 14).then(|| format!("ghcr.io/siderolabs/installer:{}", self.talos));
+        let stock =
+            (self.talos.minor < 14).then(|| format!("ghcr.io/siderolabs/installer:{}", self.talos));
         if let Some(image) = self.install_image.or(stock.as_deref()) {
             config["machine"]["install"]["image"] = json!(image);
         }
@@ -168,9 +173,11 @@ impl Machine<'_> {
         let machine = &mut config["machine"];
         machine["type"] = json!("controlplane");
         machine["ca"] = json!(secrets.os);
-        machine["nodeLabels"] = json!({"node.kubernetes.io/exclude-from-external-load-balancers": ""});
+        machine["nodeLabels"] =
+            json!({"node.kubernetes.io/exclude-from-external-load-balancers": ""});
 
-        let image = |component: &str| format!("registry.k8s.io/kube-{component}:{}", self.kubernetes);
+        let image =
+            |component: &str| format!("registry.k8s.io/kube-{component}:{}", self.kubernetes);
         let pod_security = json!({
             "apiVersion": "pod-security.admission.config.k8s.io/v1alpha1",
             "kind": "PodSecurityConfiguration",
@@ -183,9 +190,10 @@ impl Machine<'_> {
         });
         let cluster = &mut config["cluster"];
         cluster["ca"] = json!(secrets.kubernetes);
-        for (field, key) in
-            [("aescbcEncryptionSecret", &secrets.aescbc_key), ("secretboxEncryptionSecret", &secrets.secretbox_key)]
-        {
+        for (field, key) in [
+            ("aescbcEncryptionSecret", &secrets.aescbc_key),
+            ("secretboxEncryptionSecret", &secrets.secretbox_key),
+        ] {
             if let Some(key) = key {
                 cluster[field] = json!(key);
             }
@@ -210,7 +218,10 @@ impl Machine<'_> {
             config["cluster"]["etcd"]["advertisedSubnets"] = json!(self.node_subnets);
         }
         if self.control_plane && !self.manifests.is_empty() {
-            let manifests = self.manifests.iter().map(|(name, contents)| json!({"name": name, "contents": contents}));
+            let manifests = self
+                .manifests
+                .iter()
+                .map(|(name, contents)| json!({"name": name, "contents": contents}));
             config["cluster"]["inlineManifests"] = manifests.collect();
         }
         // The discovery service is on the internet, and a cluster must start with no way out.
@@ -229,12 +240,16 @@ impl Machine<'_> {
             machine["network"]["nameservers"] = json!([resolver]);
         }
         if !self.endpoint_addresses.is_empty() {
-            let entries = self.endpoint_addresses.iter().map(|ip| json!({"ip": ip, "aliases": [self.endpoint_host]}));
+            let entries = self
+                .endpoint_addresses
+                .iter()
+                .map(|ip| json!({"ip": ip, "aliases": [self.endpoint_host]}));
             machine["network"]["extraHostEntries"] = entries.collect();
         }
         if let Some(Instance { id, region, zone }) = self.instance {
             // AWS's cloud controller finds the instance by this.
-            machine["kubelet"]["extraConfig"] = json!({"providerID": format!("aws:///{zone}/{id}")});
+            machine["kubelet"]["extraConfig"] =
+                json!({"providerID": format!("aws:///{zone}/{id}")});
             machine["nodeLabels"]["topology.kubernetes.io/region"] = json!(region);
             machine["nodeLabels"]["topology.kubernetes.io/zone"] = json!(zone);
         }

@@ -12,7 +12,10 @@ pub use secrets::{GenerateError, Secrets};
 pub use signer::{KeyError, Signer};
 pub use version::{Version, VersionError};
 
-#[expect(deprecated, reason = "ring has no post-quantum key exchange, but aws-lc would not fit in the agent")]
+#[expect(
+    deprecated,
+    reason = "ring has no post-quantum key exchange, but aws-lc would not fit in the agent"
+)]
 fn crypto() -> rustls::crypto::CryptoProvider {
     rustls::crypto::ring::default_provider()
 }

@@ -8,7 +8,8 @@ use aws_lc_rs::rsa;
 use aws_lc_rs::signature::{ECDSA_P256_SHA256_ASN1_SIGNING, EcdsaKeyPair, Ed25519KeyPair};
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE, Engine};
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyUsagePurpose,
 };
 use secrecy::SecretString;
 use serde_json::json;
@@ -75,7 +76,10 @@ impl Secrets {
     /// Placeholder secrets to try a config with. They hold no keys, and are a little longer than real ones.
     pub fn stand_in() -> Self {
         let filler = |len: usize| "x".repeat(len);
-        let authority = Authority { crt: filler(1024), key: filler(512) };
+        let authority = Authority {
+            crt: filler(1024),
+            key: filler(512),
+        };
         Self {
             cluster_id: filler(64),
             cluster_secret: filler(64),
@@ -103,13 +107,22 @@ impl Secrets {
             }
         };
         let authority = |name: &str| {
-            let authority = Authority { crt: pem(name, "crt")?, key: pem(name, "key")? };
+            let authority = Authority {
+                crt: pem(name, "crt")?,
+                key: pem(name, "key")?,
+            };
             let node = at(&["certs", name])?;
-            authority.signer().map_err(|why| node.error(format!("`certs.{name}` cannot sign: {why}")))?;
+            authority
+                .signer()
+                .map_err(|why| node.error(format!("`certs.{name}` cannot sign: {why}")))?;
             Ok(authority)
         };
         let cluster_id = value(&["cluster", "id"])?;
-        let optional = |key: &str| value(&["secrets", key]).ok().filter(|text| !text.is_empty());
+        let optional = |key: &str| {
+            value(&["secrets", key])
+                .ok()
+                .filter(|text| !text.is_empty())
+        };
         let aescbc_key = optional("aescbcencryptionsecret");
         Ok(Self {
             cluster_id,
@@ -151,9 +164,10 @@ impl Secrets {
                 "os": self.os,
             },
         });
-        for (field, key) in
-            [("aescbcencryptionsecret", &self.aescbc_key), ("secretboxencryptionsecret", &self.secretbox_key)]
-        {
+        for (field, key) in [
+            ("aescbcencryptionsecret", &self.aescbc_key),
+            ("secretboxencryptionsecret", &self.secretbox_key),
+        ] {
             if let Some(key) = key {
                 document["secrets"][field] = json!(key);
             }
@@ -176,7 +190,10 @@ impl Authority {
     fn p256(organisation: Option<&str>) -> Generated<Self> {
         let key = EcdsaKeyPair::generate(&ECDSA_P256_SHA256_ASN1_SIGNING)?;
         let crt = self_signed(key.to_pkcs8v1()?.as_ref(), organisation)?;
-        Ok(Self { crt, key: encode("EC PRIVATE KEY", key.private_key().as_der()?.as_ref()) })
+        Ok(Self {
+            crt,
+            key: encode("EC PRIVATE KEY", key.private_key().as_der()?.as_ref()),
+        })
     }
 
     fn ed25519(organisation: &str) -> Generated<Self> {
@@ -193,15 +210,26 @@ fn self_signed(pkcs8: &[u8], organisation: Option<&str>) -> Generated<String> {
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     if let Some(organisation) = organisation {
-        params.distinguished_name.push(DnType::OrganizationName, organisation);
+        params
+            .distinguished_name
+            .push(DnType::OrganizationName, organisation);
     }
     params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    params.key_usages = vec![KeyUsagePurpose::DigitalSignature, KeyUsagePurpose::KeyCertSign];
-    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth, ExtendedKeyUsagePurpose::ClientAuth];
+    params.key_usages = vec![
+        KeyUsagePurpose::DigitalSignature,
+        KeyUsagePurpose::KeyCertSign,
+    ];
+    params.extended_key_usages = vec![
+        ExtendedKeyUsagePurpose::ServerAuth,
+        ExtendedKeyUsagePurpose::ClientAuth,
+    ];
     // The certificate starts an hour early, for nodes whose clocks are a little behind the hub's.
     params.not_before = OffsetDateTime::now_utc() - Duration::HOUR;
     params.not_after = params.not_before + Duration::days(3650);
-    Ok(encode("CERTIFICATE", params.self_signed(&rcgen::KeyPair::try_from(pkcs8)?)?.der()))
+    Ok(encode(
+        "CERTIFICATE",
+        params.self_signed(&rcgen::KeyPair::try_from(pkcs8)?)?.der(),
+    ))
 }
 
 fn rsa_key() -> Generated<String> {
@@ -223,7 +251,9 @@ fn token() -> Generated<String> {
     let mut token = String::new();
     while token.len() < 22 {
         // Taking only the bytes that already are such characters favours none of them.
-        let characters = random::<64>()?.into_iter().filter(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit());
+        let characters = random::<64>()?
+            .into_iter()
+            .filter(|byte| byte.is_ascii_lowercase() || byte.is_ascii_digit());
         token.extend(characters.map(char::from));
     }
     Ok(format!("{}.{}", &token[..6], &token[6..22]))

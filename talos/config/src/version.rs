@@ -24,12 +24,18 @@ pub enum VersionError {
     #[error("Postern supports Talos 1.{} to 1.{}", TALOS_MINORS.start(), TALOS_MINORS.end())]
     Talos,
     #[error("Talos 1.{talos} runs Kubernetes 1.{} to 1.{}", kubernetes.start(), kubernetes.end())]
-    Kubernetes { talos: u32, kubernetes: RangeInclusive<u32> },
+    Kubernetes {
+        talos: u32,
+        kubernetes: RangeInclusive<u32>,
+    },
 }
 
 impl Version {
     pub fn check_talos(&self) -> Result<(), VersionError> {
-        TALOS_MINORS.contains(&self.minor).then_some(()).ok_or(VersionError::Talos)
+        TALOS_MINORS
+            .contains(&self.minor)
+            .then_some(())
+            .ok_or(VersionError::Talos)
     }
 
     pub fn check_kubernetes_on(&self, talos: &Self) -> Result<(), VersionError> {
@@ -37,7 +43,10 @@ impl Version {
         let kubernetes = talos.minor + 18..=talos.minor + 23;
         match kubernetes.contains(&self.minor) {
             true => Ok(()),
-            false => Err(VersionError::Kubernetes { talos: talos.minor, kubernetes }),
+            false => Err(VersionError::Kubernetes {
+                talos: talos.minor,
+                kubernetes,
+            }),
         }
     }
 }
@@ -47,10 +56,17 @@ impl FromStr for Version {
 
     fn from_str(text: &str) -> Result<Self, VersionError> {
         let parse = || {
-            let text = text.strip_prefix(['v', 'V']).unwrap_or(text).strip_prefix("1.")?;
-            let (numbers, pre_release) = text.split_once('-').map_or((text, None), |(n, pre)| (n, Some(pre)));
+            let text = text
+                .strip_prefix(['v', 'V'])
+                .unwrap_or(text)
+                .strip_prefix("1.")?;
+            let (numbers, pre_release) = text
+                .split_once('-')
+                .map_or((text, None), |(n, pre)| (n, Some(pre)));
             let (minor, patch) = numbers.split_once('.')?;
-            let is_tag = |pre: &str| !pre.is_empty() && pre.chars().all(|c| c.is_ascii_alphanumeric() || c == '.');
+            let is_tag = |pre: &str| {
+                !pre.is_empty() && pre.chars().all(|c| c.is_ascii_alphanumeric() || c == '.')
+            };
             pre_release.is_none_or(is_tag).then_some(Self {
                 minor: minor.parse().ok()?,
                 patch: patch.parse().ok()?,
@@ -64,7 +80,9 @@ impl FromStr for Version {
 impl fmt::Display for Version {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "v1.{}.{}", self.minor, self.patch)?;
-        self.pre_release.iter().try_for_each(|pre| write!(f, "-{pre}"))
+        self.pre_release
+            .iter()
+            .try_for_each(|pre| write!(f, "-{pre}"))
     }
 }
 

@@ -26,12 +26,20 @@ struct Machines {
 }
 
 impl Group {
-    pub(crate) fn start(aws: &Aws, name: &'static str, user_data: String, settings: GroupSettings) -> Self {
+    pub(crate) fn start(
+        aws: &Aws,
+        name: &'static str,
+        user_data: String,
+        settings: GroupSettings,
+    ) -> Self {
         aws.cloud().groups.insert(name, settings);
         let group = Self {
             aws: aws.clone(),
             name,
-            machines: Arc::new(Mutex::new(Machines { user_data, ..Machines::default() })),
+            machines: Arc::new(Mutex::new(Machines {
+                user_data,
+                ..Machines::default()
+            })),
         };
         let own = group.clone();
         std::thread::spawn(move || {
@@ -59,13 +67,21 @@ impl Group {
 
     /// Every one that it has ever had, oldest first.
     pub fn instances(&self) -> Vec<Instance> {
-        self.aws.cloud().instances.iter().filter(|instance| instance.launch.group == Some(self.name)).cloned().collect()
+        self.aws
+            .cloud()
+            .instances
+            .iter()
+            .filter(|instance| instance.launch.group == Some(self.name))
+            .cloned()
+            .collect()
     }
 
     /// Terminates an instance with no hook and no warning.
     pub fn kill(&self, id: &str) {
         let mut machines = self.machines();
-        let Some(node) = machines.running.extract_if(.., |node| node.id == id).next() else { return };
+        let Some(node) = machines.running.extract_if(.., |node| node.id == id).next() else {
+            return;
+        };
         node.power_off();
         self.aws.terminate(id);
         machines.free_addresses.push(node.host.address);
@@ -73,27 +89,41 @@ impl Group {
 
     fn tend(&self) {
         let (mut cloud, name) = (self.aws.cloud(), Some(self.name));
-        let GroupSettings { desired, has_hooks, .. } = cloud.groups[self.name];
-        let mut own: Vec<&mut Instance> =
-            cloud.instances.iter_mut().filter(|instance| instance.launch.group == name).collect();
+        let GroupSettings {
+            desired, has_hooks, ..
+        } = cloud.groups[self.name];
+        let mut own: Vec<&mut Instance> = cloud
+            .instances
+            .iter_mut()
+            .filter(|instance| instance.launch.group == name)
+            .collect();
         let count = own.iter().filter(|instance| instance.counts()).count();
         own.iter_mut()
             .filter(|it| it.counts())
             .take(count.saturating_sub(desired))
             .for_each(|it| it.begin_to_terminate(has_hooks));
         let has_ended = |instance: &&mut Instance| match instance.lifecycle {
-            Lifecycle::PendingWait | Lifecycle::TerminatingWait => now() - instance.heard_at > HOOK_SECONDS,
+            Lifecycle::PendingWait | Lifecycle::TerminatingWait => {
+                now() - instance.heard_at > HOOK_SECONDS
+            }
             lifecycle => lifecycle == Lifecycle::Terminating,
         };
-        let ended: Vec<String> = own.into_iter().filter(has_ended).map(|instance| instance.id.clone()).collect();
+        let ended: Vec<String> = own
+            .into_iter()
+            .filter(has_ended)
+            .map(|instance| instance.id.clone())
+            .collect();
         drop(cloud);
 
         ended.iter().for_each(|id| self.kill(id));
         if count < desired {
             let (mut machines, (name, fresh)) = (self.machines(), lab::next_machine());
             let host = Host::new(&name, machines.free_addresses.pop().unwrap_or(fresh)).plug_in();
-            let node =
-                TalosNode::boot(&self.aws.launch(host.address, &Launch::group(self.name)), host, &machines.user_data);
+            let node = TalosNode::boot(
+                &self.aws.launch(host.address, &Launch::group(self.name)),
+                host,
+                &machines.user_data,
+            );
             machines.running.push(node.into());
         }
     }

@@ -11,7 +11,10 @@ use serde_json::json;
 use super::{Aws, REGION, SECRET_KEY, credentials};
 
 pub fn routes(aws: Aws) -> Router {
-    Router::new().route("/latest/api/token", put(token)).route("/latest/meta-data/{*path}", get(read)).with_state(aws)
+    Router::new()
+        .route("/latest/api/token", put(token))
+        .route("/latest/meta-data/{*path}", get(read))
+        .with_state(aws)
 }
 
 async fn token(
@@ -20,7 +23,10 @@ async fn token(
     headers: HeaderMap,
 ) -> Result<String, StatusCode> {
     aws.cloud().metadata_calls += 1;
-    headers.get("x-aws-ec2-metadata-token-ttl-seconds").map(|_| token_of(from)).ok_or(StatusCode::BAD_REQUEST)
+    headers
+        .get("x-aws-ec2-metadata-token-ttl-seconds")
+        .map(|_| token_of(from))
+        .ok_or(StatusCode::BAD_REQUEST)
 }
 
 async fn read(
@@ -33,7 +39,12 @@ async fn read(
         .get("x-aws-ec2-metadata-token")
         .filter(|token| **token == token_of(from))
         .ok_or(StatusCode::UNAUTHORIZED)?;
-    let instance = aws.cloud().instances.iter().rfind(|instance| instance.address == from.ip()).cloned();
+    let instance = aws
+        .cloud()
+        .instances
+        .iter()
+        .rfind(|instance| instance.address == from.ip())
+        .cloned();
     let instance = instance.ok_or(StatusCode::NOT_FOUND)?;
     let (key_id, session) = credentials(&instance.id);
     match path.as_str() {
@@ -44,7 +55,9 @@ async fn read(
                 .to_string())
         }
         "instance-life-cycle" => Ok("spot".into()),
-        "spot/instance-action" if instance.has_spot_notice => Ok(json!({"action": "terminate"}).to_string()),
+        "spot/instance-action" if instance.has_spot_notice => {
+            Ok(json!({"action": "terminate"}).to_string())
+        }
         _ => Err(StatusCode::NOT_FOUND),
     }
 }

@@ -106,7 +106,12 @@ pub struct Instance {
 
 impl Launch {
     pub fn group(name: &'static str) -> Self {
-        Self { account: ACCOUNT, group: Some(name), seconds_ago: 0, role: "aws:ec2-instance" }
+        Self {
+            account: ACCOUNT,
+            group: Some(name),
+            seconds_ago: 0,
+            role: "aws:ec2-instance",
+        }
     }
 }
 
@@ -115,7 +120,12 @@ impl Aws {
         let aws = Self::default();
         let listen = |url: &str| TcpListener::bind(url.trim_start_matches("http://")).unwrap();
         serve::http(listen(API_URL), None, api::routes(aws.clone()), |_| true);
-        serve::http(listen(METADATA_URL), None, metadata::routes(aws.clone()), |from| from.ip() != ROUTER);
+        serve::http(
+            listen(METADATA_URL),
+            None,
+            metadata::routes(aws.clone()),
+            |from| from.ip() != ROUTER,
+        );
         aws
     }
 
@@ -126,16 +136,26 @@ impl Aws {
     /// Makes the machine at `address` an instance, and returns its id.
     pub fn launch(&self, address: Ipv4Addr, launch: &Launch) -> String {
         let mut cloud = self.cloud();
-        let id = format!("i-0{:016x}", fastrand::Rng::with_seed(cloud.instances.len() as u64 + 1).u64(..));
+        let id = format!(
+            "i-0{:016x}",
+            fastrand::Rng::with_seed(cloud.instances.len() as u64 + 1).u64(..)
+        );
         let (launched_at, misses_left) = (now() - launch.seconds_ago, cloud.misses_at_first);
-        let has_hooks = launch.group.and_then(|name| cloud.groups.get(name)).is_some_and(|group| group.has_hooks);
+        let has_hooks = launch
+            .group
+            .and_then(|name| cloud.groups.get(name))
+            .is_some_and(|group| group.has_hooks);
         let place = cloud.instances.len();
         cloud.by_key_id.insert(credentials(&id).0, place);
         cloud.instances.push(Instance {
             id: id.clone(),
             address,
             launch: launch.clone(),
-            lifecycle: if has_hooks { Lifecycle::PendingWait } else { Lifecycle::InService },
+            lifecycle: if has_hooks {
+                Lifecycle::PendingWait
+            } else {
+                Lifecycle::InService
+            },
             heartbeats: 0,
             completions: Vec::new(),
             has_spot_notice: false,
@@ -164,24 +184,64 @@ impl Cloud {
 
     /// The one that has the address now.
     pub fn instance_at(&self, address: Ipv4Addr) -> Option<&Instance> {
-        self.instances.iter().rfind(|instance| instance.address == address)
+        self.instances
+            .iter()
+            .rfind(|instance| instance.address == address)
     }
 }
 
 /// The proof that an instance's agent signs over `binding`.
 pub fn proof(instance_id: &str, binding: &str) -> AwsProof {
     let (access_key_id, session_token) = credentials(instance_id);
-    let identity = Credentials::new(&access_key_id, SECRET_KEY, Some(session_token.clone()), None, "").into();
-    let params = SigningParams::builder().identity(&identity).region(REGION).name("sts");
-    let params = params.time(SystemTime::now()).settings(SigningSettings::default()).build().unwrap();
-    let headers = [("content-type", STS_CONTENT_TYPE), (BINDING_HEADER, binding)].into_iter();
-    let request = SignableRequest::new("POST", API_URL, headers, SignableBody::Bytes(STS_BODY.as_bytes())).unwrap();
+    let identity = Credentials::new(
+        &access_key_id,
+        SECRET_KEY,
+        Some(session_token.clone()),
+        None,
+        "",
+    )
+    .into();
+    let params = SigningParams::builder()
+        .identity(&identity)
+        .region(REGION)
+        .name("sts");
+    let params = params
+        .time(SystemTime::now())
+        .settings(SigningSettings::default())
+        .build()
+        .unwrap();
+    let headers = [
+        ("content-type", STS_CONTENT_TYPE),
+        (BINDING_HEADER, binding),
+    ]
+    .into_iter();
+    let request = SignableRequest::new(
+        "POST",
+        API_URL,
+        headers,
+        SignableBody::Bytes(STS_BODY.as_bytes()),
+    )
+    .unwrap();
     let (added, signature) = sign(request, &params.into()).unwrap().into_parts();
-    let date = added.headers().find(|(name, _)| *name == "x-amz-date").unwrap().1.into();
-    AwsProof { region: REGION.into(), date, access_key_id, session_token, signature }
+    let date = added
+        .headers()
+        .find(|(name, _)| *name == "x-amz-date")
+        .unwrap()
+        .1
+        .into();
+    AwsProof {
+        region: REGION.into(),
+        date,
+        access_key_id,
+        session_token,
+        signature,
+    }
 }
 
 /// The key id and the session token of an instance's own identity.
 pub fn credentials(instance_id: &str) -> (String, String) {
-    (format!("FAKE{}", &instance_id[2..]), format!("fake+session/{instance_id}=="))
+    (
+        format!("FAKE{}", &instance_id[2..]),
+        format!("fake+session/{instance_id}=="),
+    )
 }

@@ -35,7 +35,9 @@ pub struct Front {
 impl Moto {
     pub fn start() -> Self {
         let mut command = Command::new("moto_server");
-        command.args(["--host", "127.0.0.1", "--port", "5000"]).env("MOTO_ACCOUNT_ID", ACCOUNT);
+        command
+            .args(["--host", "127.0.0.1", "--port", "5000"])
+            .env("MOTO_ACCOUNT_ID", ACCOUNT);
         std::fs::create_dir(format!("{DIR}/moto")).unwrap();
         let server = Process::start(&mut command, format!("{DIR}/moto/moto.log").into());
         wait_until("moto listens", || TcpStream::connect(BACK).is_ok());
@@ -46,7 +48,10 @@ impl Moto {
             Router::new().fallback(answer).with_state(front.clone()),
             |_| true,
         );
-        Self { front, _server: server }
+        Self {
+            front,
+            _server: server,
+        }
     }
 
     pub fn front(&self) -> MutexGuard<'_, Front> {
@@ -56,25 +61,35 @@ impl Moto {
     /// Leads a program's calls here, and its OpenTofu to the provider.
     pub fn direct<'a>(&self, command: &'a mut Command) -> &'a mut Command {
         let region = ["AWS_REGION", "AWS_DEFAULT_REGION"].map(|name| (name, REGION));
-        command.env("AWS_ENDPOINT_URL", format!("http://{FRONT}")).envs(region).env("TF_CLI_CONFIG_FILE", tofu_config())
+        command
+            .env("AWS_ENDPOINT_URL", format!("http://{FRONT}"))
+            .envs(region)
+            .env("TF_CLI_CONFIG_FILE", tofu_config())
     }
 
     /// Runs AWS's own CLI, with arguments that are split at spaces.
     #[track_caller]
     pub fn aws(&self, arguments: &str) -> Value {
-        let text = Output::of(self.direct(Command::new("aws").args(arguments.split_whitespace()))).ok();
+        let text =
+            Output::of(self.direct(Command::new("aws").args(arguments.split_whitespace()))).ok();
         serde_json::from_str(&text).unwrap_or_default()
     }
 }
 
 /// OpenTofu's CLI config, which names the folder where `./dev` has put the AWS provider, if it has.
 pub fn tofu_config() -> PathBuf {
-    let binary = sandbox::find_program("terraform-provider-aws").and_then(|link| link.canonicalize().ok());
-    let mirror = binary.and_then(|binary| Some(binary.ancestors().nth(6)?.to_owned())).unwrap_or(DIR.into());
+    let binary =
+        sandbox::find_program("terraform-provider-aws").and_then(|link| link.canonicalize().ok());
+    let mirror = binary
+        .and_then(|binary| Some(binary.ancestors().nth(6)?.to_owned()))
+        .unwrap_or(DIR.into());
     let path = PathBuf::from(DIR).join("tofurc");
     if !path.exists() {
-        std::fs::write(&path, format!("provider_installation {{\n filesystem_mirror {{ path = {mirror:?} }}\n}}\n"))
-            .unwrap();
+        std::fs::write(
+            &path,
+            format!("provider_installation {{\n filesystem_mirror {{ path = {mirror:?} }}\n}}\n"),
+        )
+        .unwrap();
     }
     path
 }
@@ -82,10 +97,18 @@ pub fn tofu_config() -> PathBuf {
 pub(super) async fn answer(State(front): State<Arc<Mutex<Front>>>, request: Request) -> Response {
     let (mut parts, body) = request.into_parts();
     let body = to_bytes(body, usize::MAX).await.unwrap();
-    let header = |name: &str| parts.headers.get(name).map_or("", |value| value.to_str().unwrap());
+    let header = |name: &str| {
+        parts
+            .headers
+            .get(name)
+            .map_or("", |value| value.to_str().unwrap())
+    };
     if header("content-type").starts_with("application/x-www-form-urlencoded") {
         let mut call: HashMap<_, _> = form_urlencoded::parse(&body).into_owned().collect();
-        let key_id = header("authorization").split(['=', '/']).nth(1).unwrap_or_default();
+        let key_id = header("authorization")
+            .split(['=', '/'])
+            .nth(1)
+            .unwrap_or_default();
         call.insert("KeyId".into(), key_id.into());
         let mut front = front.lock().unwrap();
         front.calls.push(call);
@@ -97,17 +120,28 @@ pub(super) async fn answer(State(front): State<Arc<Mutex<Front>>>, request: Requ
     let stream = TokioIo::new(tokio::net::TcpStream::connect(BACK).await.unwrap());
     let (mut sender, connection) = hyper::client::conn::http1::handshake(stream).await.unwrap();
     tokio::spawn(connection);
-    sender.send_request(Request::from_parts(parts, Body::from(body))).await.unwrap().map(Body::new)
+    sender
+        .send_request(Request::from_parts(parts, Body::from(body)))
+        .await
+        .unwrap()
+        .map(Body::new)
 }
 
 impl Front {
     pub fn calls_of(&self, action: &str) -> Vec<HashMap<String, String>> {
-        self.calls.iter().filter(|call| call.get("Action").is_some_and(|it| it == action)).cloned().collect()
+        self.calls
+            .iter()
+            .filter(|call| call.get("Action").is_some_and(|it| it == action))
+            .cloned()
+            .collect()
     }
 
     /// The answer to the latest call, if that is about an import.
     fn import(&self) -> Option<String> {
-        let (action, imports) = (self.calls.last()?.get("Action")?, self.calls_of("ImportSnapshot"));
+        let (action, imports) = (
+            self.calls.last()?.get("Action")?,
+            self.calls_of("ImportSnapshot"),
+        );
         let detail = match &self.imported_snapshot {
             Some(id) => format!("<status>completed</status><snapshotId>{id}</snapshotId>"),
             None => "<status>active</status><progress>19</progress><statusMessage>converting</statusMessage>".into(),
@@ -120,7 +154,10 @@ impl Front {
             )
         };
         let content = match action.as_str() {
-            "ImportSnapshot" => format!("<importTaskId>import-snap-{}</importTaskId>", imports.len() - 1),
+            "ImportSnapshot" => format!(
+                "<importTaskId>import-snap-{}</importTaskId>",
+                imports.len() - 1
+            ),
             "DescribeImportSnapshotTasks" => {
                 format!(
                     "<importSnapshotTaskSet>{}</importSnapshotTaskSet>",

@@ -47,7 +47,10 @@ struct Instance {
 
 /// Addresses in the nodes' network, which this process may bind from now on.
 pub fn crowd_addresses(count: u32) -> impl Iterator<Item = Ipv4Addr> {
-    sh(&format!("ip route replace local {}/17 dev lo", Ipv4Addr::from(CROWDS_FROM.to_bits() - 1)));
+    sh(&format!(
+        "ip route replace local {}/17 dev lo",
+        Ipv4Addr::from(CROWDS_FROM.to_bits() - 1)
+    ));
     (0..count).map(|number| Ipv4Addr::from(CROWDS_FROM.to_bits() + number))
 }
 
@@ -57,7 +60,12 @@ pub fn join_at_once(lab: &Lab, count: u32) -> (Joined, f64) {
     let pin: Pin = lab.pin().parse().unwrap();
     let launch = |address| {
         let id = lab.aws.launch(address, &Launch::group(GROUP));
-        Instance { id, address, key: EnrolmentKey::from_seed(&random()), pin }
+        Instance {
+            id,
+            address,
+            key: EnrolmentKey::from_seed(&random()),
+            pin,
+        }
     };
     let instances: Vec<Instance> = crowd_addresses(count).map(launch).collect();
     let began = Instant::now();
@@ -68,7 +76,10 @@ pub fn join_at_once(lab: &Lab, count: u32) -> (Joined, f64) {
         })
     };
     let joined = RUNTIME.block_on(join_all(instances.into_iter().map(join)));
-    (Joined(joined.into_iter().map(Result::unwrap).collect()), began.elapsed().as_secs_f64())
+    (
+        Joined(joined.into_iter().map(Result::unwrap).collect()),
+        began.elapsed().as_secs_f64(),
+    )
 }
 
 impl Joined {
@@ -77,11 +88,16 @@ impl Joined {
         let come_back = |(instance, config, first_session): (Instance, MachineConfig, _)| {
             RUNTIME.spawn(async move {
                 let config = Config::parse(str::from_utf8(&config.yaml).unwrap()).unwrap();
-                let credential = config.agent_variable("POSTERN_CREDENTIAL").unwrap().to_owned();
+                let credential = config
+                    .agent_variable("POSTERN_CREDENTIAL")
+                    .unwrap()
+                    .to_owned();
                 drop((config, first_session));
                 let attend = || async {
                     let mut hub = instance.connect().await?;
-                    let session = instance.attend(&mut hub, identity::Kind::Credential(credential.clone())).await?;
+                    let session = instance
+                        .attend(&mut hub, identity::Kind::Credential(credential.clone()))
+                        .await?;
                     Ok((hub, session))
                 };
                 keep_trying(attend).await
@@ -92,7 +108,9 @@ impl Joined {
             let (hub, session) = attended.unwrap();
             sessions.spawn_on(refuse_relays(hub, session), RUNTIME.handle());
         }
-        Connected { _sessions: sessions }
+        Connected {
+            _sessions: sessions,
+        }
     }
 }
 
@@ -104,20 +122,37 @@ impl Instance {
         let mut session = match self.attend(&mut hub, identity::Kind::Key(proof)).await {
             Err(status) if status.code() == tonic::Code::NotFound => {
                 let key = self.prove_key(&mut hub, aws::REGION).await?;
-                let proof = aws::proof(&self.id, &binding(&self.pin, &key.nonce, self.key.public()));
+                let proof =
+                    aws::proof(&self.id, &binding(&self.pin, &key.nonce, self.key.public()));
                 let proof = Some(enrol_request::Proof::Aws(proof));
-                hub.enrol(EnrolRequest { key: Some(key), proof, hostname: self.id.clone() }).await?;
+                hub.enrol(EnrolRequest {
+                    key: Some(key),
+                    proof,
+                    hostname: self.id.clone(),
+                })
+                .await?;
                 let proof = self.prove_key(&mut hub, "").await?;
                 self.attend(&mut hub, identity::Kind::Key(proof)).await?
             }
             other => other?,
         };
-        match session.message().await?.and_then(|message| message.kind).context("the session has ended")? {
-            hub_message::Kind::Assignment(assignment) if !assignment.config_revision.is_empty() => {}
+        match session
+            .message()
+            .await?
+            .and_then(|message| message.kind)
+            .context("the session has ended")?
+        {
+            hub_message::Kind::Assignment(assignment) if !assignment.config_revision.is_empty() => {
+            }
             other => panic!("{} is not approved: {other:?}", self.id),
         }
-        let identity = Some(Identity { kind: Some(identity::Kind::Key(self.prove_key(&mut hub, "").await?)) });
-        let config = hub.get_config(GetConfigRequest { identity }).await?.into_inner();
+        let identity = Some(Identity {
+            kind: Some(identity::Kind::Key(self.prove_key(&mut hub, "").await?)),
+        });
+        let config = hub
+            .get_config(GetConfigRequest { identity })
+            .await?
+            .into_inner();
         assert!(str::from_utf8(&config.yaml)?.contains(&self.id));
         Ok((config, session))
     }
@@ -125,24 +160,43 @@ impl Instance {
     async fn connect(&self) -> anyhow::Result<Client> {
         let socket = TcpSocket::new_v4()?;
         socket.bind((self.address, 0).into())?;
-        let connect = async { connect_over(socket.connect((HUB, 7443).into()).await?, self.pin).await };
-        Ok(NodeServiceClient::new(timeout(CONNECT_TIMEOUT, connect).await??))
+        let connect =
+            async { connect_over(socket.connect((HUB, 7443).into()).await?, self.pin).await };
+        Ok(NodeServiceClient::new(
+            timeout(CONNECT_TIMEOUT, connect).await??,
+        ))
     }
 
     async fn prove_key(&self, hub: &mut Client, region: &str) -> tonic::Result<KeyProof> {
-        let challenge = hub.challenge(ChallengeRequest { aws_region: region.into() }).await?.into_inner();
+        let challenge = hub
+            .challenge(ChallengeRequest {
+                aws_region: region.into(),
+            })
+            .await?
+            .into_inner();
         Ok(self.key.prove(&self.pin, &challenge.nonce))
     }
 
-    async fn attend(&self, hub: &mut Client, identity: identity::Kind) -> tonic::Result<Streaming<HubMessage>> {
+    async fn attend(
+        &self,
+        hub: &mut Client,
+        identity: identity::Kind,
+    ) -> tonic::Result<Streaming<HubMessage>> {
         let hello = Hello {
-            identity: Some(Identity { kind: Some(identity) }),
+            identity: Some(Identity {
+                kind: Some(identity),
+            }),
             wireguard_public_key: self.key.public().into(),
             boot_id: self.id.clone(),
             ..Hello::default()
         };
-        let hello = tokio_stream::once(AgentMessage { kind: Some(agent_message::Kind::Hello(hello)) });
-        Ok(hub.attend(hello.chain(tokio_stream::pending())).await?.into_inner())
+        let hello = tokio_stream::once(AgentMessage {
+            kind: Some(agent_message::Kind::Hello(hello)),
+        });
+        Ok(hub
+            .attend(hello.chain(tokio_stream::pending()))
+            .await?
+            .into_inner())
     }
 }
 
@@ -163,7 +217,10 @@ async fn keep_trying<T, F: Future<Output = anyhow::Result<T>>>(attempt: impl Fn(
 async fn refuse_relays(mut hub: Client, mut session: Streaming<HubMessage>) {
     while let Ok(Some(message)) = session.message().await {
         if let Some(hub_message::Kind::OpenRelay(OpenRelay { ticket, .. })) = message.kind {
-            let refusal = RelayFrame { data: ticket, error: "connection refused".into() };
+            let refusal = RelayFrame {
+                data: ticket,
+                error: "connection refused".into(),
+            };
             let _ = hub.relay(tokio_stream::once(refusal)).await;
         }
     }

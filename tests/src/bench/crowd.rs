@@ -27,10 +27,16 @@ pub struct Crowd {
 impl Crowd {
     /// Makes its keys, and returns what the lab's gateway must be told.
     pub fn prepare(lab: &Lab) -> Vec<TunnelPeer> {
-        let gateway = StateDir::parse_key(&fs::read(lab.gateway_host.path("data/wireguard.key")).unwrap()).unwrap();
+        let gateway =
+            StateDir::parse_key(&fs::read(lab.gateway_host.path("data/wireguard.key")).unwrap())
+                .unwrap();
         let public = |key: [u8; 32]| PublicKey::from(&StaticSecret::from(key)).to_bytes();
         let keys: Vec<[u8; 32]> = (0..PEERS).map(|_| random()).collect();
-        fs::write(format!("{DIR}/crowd.keys"), [&public(gateway), keys.as_flattened()].concat()).unwrap();
+        fs::write(
+            format!("{DIR}/crowd.keys"),
+            [&public(gateway), keys.as_flattened()].concat(),
+        )
+        .unwrap();
         let peer = |(key, number): (_, u32)| TunnelPeer {
             node_id: format!("{number:016x}"),
             name: format!("idle-{number}"),
@@ -47,10 +53,24 @@ impl Crowd {
         sandbox::allow_many_sockets();
         let mut command = Command::new(sandbox::profile_dir().join("postern-crowd"));
         command.args([format!("{DIR}/crowd.keys"), format!("{GATEWAY}:51820")]);
-        command.args([crowd_addresses(PEERS).next().unwrap(), FIRST_INSIDE, FILES].map(|it| it.to_string()));
-        let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
-        let (output, (sender, lines)) = (BufReader::new(process.stdout.take().unwrap()), mpsc::channel());
-        std::thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        command.args(
+            [crowd_addresses(PEERS).next().unwrap(), FIRST_INSIDE, FILES].map(|it| it.to_string()),
+        );
+        let mut process = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (output, (sender, lines)) = (
+            BufReader::new(process.stdout.take().unwrap()),
+            mpsc::channel(),
+        );
+        std::thread::spawn(move || {
+            output
+                .lines()
+                .map_while(Result::ok)
+                .try_for_each(|line| sender.send(line))
+        });
         let crowd = Self { process, lines };
         crowd.next_line();
         crowd
@@ -58,7 +78,12 @@ impl Crowd {
 
     /// Has each node ping the web server until it is answered.
     pub fn ping(&mut self, all_at_once: bool) {
-        writeln!(self.process.stdin.as_mut().unwrap(), "{}", if all_at_once { "burst" } else { "spread" }).unwrap();
+        writeln!(
+            self.process.stdin.as_mut().unwrap(),
+            "{}",
+            if all_at_once { "burst" } else { "spread" }
+        )
+        .unwrap();
     }
 
     /// Waits until every one has been, and returns how many had to ask again.
@@ -67,7 +92,9 @@ impl Crowd {
     }
 
     fn next_line(&self) -> String {
-        self.lines.recv_timeout(Duration::from_secs(180)).expect("the crowd answers")
+        self.lines
+            .recv_timeout(Duration::from_secs(180))
+            .expect("the crowd answers")
     }
 }
 

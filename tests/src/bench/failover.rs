@@ -16,10 +16,15 @@ pub fn measure(lab: &mut Lab, report: &mut Report) {
     let preferred = pair.preferred(lab);
     lab.kill_hub();
 
-    let faults =
-        [(Fault::Kill, "`kill -9`"), (Fault::Partition, "a silent partition"), (Fault::Uplink, "a lost uplink")];
+    let faults = [
+        (Fault::Kill, "`kill -9`"),
+        (Fault::Partition, "a silent partition"),
+        (Fault::Uplink, "a lost uplink"),
+    ];
     let gaps = report.in_turns(&faults, |(fault, _)| {
-        wait_until("the node is back", || Pair::connect(&node, NAME, CONNECT_TIMEOUT) == Some(preferred));
+        wait_until("the node is back", || {
+            Pair::connect(&node, NAME, CONNECT_TIMEOUT) == Some(preferred)
+        });
         let began = Instant::now();
         pair.0[preferred].inject(*fault);
         let gap = Pair::first_success(&node, NAME, CONNECT_TIMEOUT) - began;
@@ -27,6 +32,11 @@ pub fn measure(lab: &mut Lab, report: &mut Report) {
         gap.as_secs_f64()
     });
     for ((_, name), gaps) in faults.iter().zip(gaps) {
-        report.figure(&format!("New connections fail, with the hub down, after {name}"), "s", &gaps, AtMost(2.0));
+        report.figure(
+            &format!("New connections fail, with the hub down, after {name}"),
+            "s",
+            &gaps,
+            AtMost(2.0),
+        );
     }
 }

@@ -4,7 +4,9 @@ use postern_os::clock::now;
 use postern_os::random::random;
 use postern_proto::token::{self, Kind};
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
-use postern_proto::v1::{Flow, FlowBatch, GatewayHello, GatewayReport, RegisterRequest, gateway_report};
+use postern_proto::v1::{
+    Flow, FlowBatch, GatewayHello, GatewayReport, RegisterRequest, gateway_report,
+};
 use postern_proto::{Bearer, MESSAGE_LIMIT, connect};
 use secrecy::ExposeSecret;
 use serde_json::Value;
@@ -17,8 +19,10 @@ const BATCH: usize = 2000;
 
 /// Sends flow records for 500 host names. One record in fifty is a denial.
 pub fn send(lab: &Lab, nodes: &[Value]) {
-    let owners: Vec<[String; 2]> =
-        nodes.iter().map(|it| ["id", "name"].map(|key| it[key].as_str().unwrap().into())).collect();
+    let owners: Vec<[String; 2]> = nodes
+        .iter()
+        .map(|it| ["id", "name"].map(|key| it[key].as_str().unwrap().into()))
+        .collect();
     let flow = move |number: usize| {
         let [node_id, node] = owners[number % owners.len()].clone();
         Flow {
@@ -30,7 +34,12 @@ pub fn send(lab: &Lab, nodes: &[Value]) {
             address: Some("198.51.100.10".into()),
             port: Some(443),
             protocol: "tls".into(),
-            verdict: if number % 50 == 7 { "denied" } else { "allowed" }.into(),
+            verdict: if number % 50 == 7 {
+                "denied"
+            } else {
+                "allowed"
+            }
+            .into(),
             count: 1,
             bytes_received: 50_000,
             started_at: now(),
@@ -39,7 +48,10 @@ pub fn send(lab: &Lab, nodes: &[Value]) {
         }
     };
     let batch = move |start: usize| {
-        gateway_report::Kind::Flows(FlowBatch { flows: (start..start + BATCH).map(&flow).collect(), dropped: 0 })
+        gateway_report::Kind::Flows(FlowBatch {
+            flows: (start..start + BATCH).map(&flow).collect(),
+            dropped: 0,
+        })
     };
     let hello = GatewayHello {
         wireguard_public_key: random().into(),
@@ -47,19 +59,38 @@ pub fn send(lab: &Lab, nodes: &[Value]) {
         ..Default::default()
     };
     let reports = tokio_stream::iter(
-        [gateway_report::Kind::Hello(hello)].into_iter().chain((0..RECORDS).step_by(BATCH).map(batch)),
+        [gateway_report::Kind::Hello(hello)]
+            .into_iter()
+            .chain((0..RECORDS).step_by(BATCH).map(batch)),
     );
 
-    let (token, pin, credential) = (lab.token("--gateway"), lab.pin().parse().unwrap(), token::generate(Kind::Gateway));
+    let (token, pin, credential) = (
+        lab.token("--gateway"),
+        lab.pin().parse().unwrap(),
+        token::generate(Kind::Gateway),
+    );
     lab.hub_host.block_on(async {
         let channel = connect(&format!("{HUB}:7443"), pin).await.unwrap();
-        let request = RegisterRequest { token, credential: credential.expose_secret().into() };
-        GatewayServiceClient::new(channel.clone()).register(request).await.unwrap();
+        let request = RegisterRequest {
+            token,
+            credential: credential.expose_secret().into(),
+        };
+        GatewayServiceClient::new(channel.clone())
+            .register(request)
+            .await
+            .unwrap();
         let mut hub = GatewayServiceClient::with_interceptor(channel, Bearer(credential))
             .max_decoding_message_size(MESSAGE_LIMIT);
-        let mut updates = hub.sync(reports.map(|kind| GatewayReport { kind: Some(kind) })).await.unwrap().into_inner();
+        let mut updates = hub
+            .sync(reports.map(|kind| GatewayReport { kind: Some(kind) }))
+            .await
+            .unwrap()
+            .into_inner();
         // The hub ends the stream once it has stored the last report.
         while updates.message().await.unwrap().is_some() {}
     });
-    assert_eq!(lab.list("flows --limit 1")[0]["id"], format!("{:016x}", RECORDS - 1));
+    assert_eq!(
+        lab.list("flows --limit 1")[0]["id"],
+        format!("{:016x}", RECORDS - 1)
+    );
 }

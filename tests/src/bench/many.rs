@@ -26,13 +26,35 @@ struct Saved {
 }
 
 pub fn measure(lab: &mut Lab, report: &mut Report) {
-    let (sink, (hosts, mut agents)): (_, (Vec<_>, Vec<_>)) =
-        (Sink::serve(lab), (0..SENDERS).map(|_| lab.join_host("bench", "hosts")).unzip());
+    let (sink, (hosts, mut agents)): (_, (Vec<_>, Vec<_>)) = (
+        Sink::serve(lab),
+        (0..SENDERS)
+            .map(|_| lab.join_host("bench", "hosts"))
+            .unzip(),
+    );
     let runs = report.in_turns(&[&hosts[..], &hosts[..1]], |hosts| sink.upload_from(hosts));
-    let [all, one] = [0, 1].map(|side| runs[side].iter().map(|run| run.iter().sum()).collect::<Vec<f64>>());
-    report.ratio("50 nodes uploading at once", "Gbit/s", &all, ("one node", &one), AtLeast(0.8));
-    let jain = |(run, sum): (&Vec<f64>, f64)| sum * sum / (SENDERS as f64 * run.iter().map(|it| it * it).sum::<f64>());
-    report.figure("Jain's index of those", "", &runs[0].iter().zip(all).map(jain).collect::<Vec<_>>(), AtLeast(0.9));
+    let [all, one] = [0, 1].map(|side| {
+        runs[side]
+            .iter()
+            .map(|run| run.iter().sum())
+            .collect::<Vec<f64>>()
+    });
+    report.ratio(
+        "50 nodes uploading at once",
+        "Gbit/s",
+        &all,
+        ("one node", &one),
+        AtLeast(0.8),
+    );
+    let jain = |(run, sum): (&Vec<f64>, f64)| {
+        sum * sum / (SENDERS as f64 * run.iter().map(|it| it * it).sum::<f64>())
+    };
+    report.figure(
+        "Jain's index of those",
+        "",
+        &runs[0].iter().zip(all).map(jain).collect::<Vec<_>>(),
+        AtLeast(0.9),
+    );
 
     agents.truncate(1);
     with_idle_peers(lab, &hosts[0], report);
@@ -44,8 +66,15 @@ pub fn measure_restarts(lab: &mut Lab, report: &mut Report) {
     let (mut gateway, mut crowd, mut lost) = (saved.start(true), Crowd::start(), Vec::new());
     saved.wait_for_crowd();
     let times = report.in_turns(&[false, true], |&is_busy| {
-        let saved_nodes = || fs::read_to_string(saved.host.path("data/whereabouts")).unwrap().lines().count();
-        wait_until("it has saved where they are", || saved_nodes() >= PEERS as usize);
+        let saved_nodes = || {
+            fs::read_to_string(saved.host.path("data/whereabouts"))
+                .unwrap()
+                .lines()
+                .count()
+        };
+        wait_until("it has saved where they are", || {
+            saved_nodes() >= PEERS as usize
+        });
         let began = Instant::now();
         gateway.kill();
         if is_busy {
@@ -66,9 +95,24 @@ pub fn measure_restarts(lab: &mut Lab, report: &mut Report) {
         thread::sleep(Duration::from_secs(21));
         time
     });
-    report.figure("10,000 idle nodes are back after `kill -9`", "s", &times[0], AtMost(15.0));
-    report.figure("Those whose first ping then goes unanswered", "nodes", &lost, AtMost(0.0));
-    report.figure("10,000 nodes that all send at once are back after `kill -9`", "s", &times[1], AtMost(15.0));
+    report.figure(
+        "10,000 idle nodes are back after `kill -9`",
+        "s",
+        &times[0],
+        AtMost(15.0),
+    );
+    report.figure(
+        "Those whose first ping then goes unanswered",
+        "nodes",
+        &lost,
+        AtMost(0.0),
+    );
+    report.figure(
+        "10,000 nodes that all send at once are back after `kill -9`",
+        "s",
+        &times[1],
+        AtMost(15.0),
+    );
 }
 
 fn with_idle_peers(lab: &mut Lab, node: &Host, report: &mut Report) {
@@ -78,7 +122,8 @@ fn with_idle_peers(lab: &mut Lab, node: &Host, report: &mut Report) {
         let gateway = saved.start(is_crowded);
         let download = || {
             wait_until("the node is back", || {
-                node.sh(&format!("ping -c 1 -W 1 {}", crate::internet::FILES)).succeeded()
+                node.sh(&format!("ping -c 1 -W 1 {}", crate::internet::FILES))
+                    .succeeded()
             });
             load::tcp(node, "--reverse").0
         };
@@ -97,10 +142,21 @@ fn with_idle_peers(lab: &mut Lab, node: &Host, report: &mut Report) {
         drop(crowd);
         speed
     });
-    report.figure("10,000 peers: until all have a session", "s", &handshakes, Target::None);
+    report.figure(
+        "10,000 peers: until all have a session",
+        "s",
+        &handshakes,
+        Target::None,
+    );
     report.figure("10,000 peers: peak memory", "MiB", &memory, AtMost(256.0));
     report.figure("10,000 peers: idle", "cores", &cores, AtMost(0.1));
-    report.ratio("10,000 peers: one node's download", "Gbit/s", &speeds[0], ("without them", &speeds[1]), AtLeast(0.9));
+    report.ratio(
+        "10,000 peers: one node's download",
+        "Gbit/s",
+        &speeds[0],
+        ("without them", &speeds[1]),
+        AtLeast(0.9),
+    );
 }
 
 impl Saved {
@@ -108,32 +164,53 @@ impl Saved {
         let (host, arguments) = (lab.gateway_host.clone(), lab.gateway_arguments());
         lab.kill_hub();
         lab.gateway.take().unwrap().terminate();
-        let alone = GatewayUpdate::decode(&fs::read(host.path("data/snapshot.pb")).unwrap()[..]).unwrap();
+        let alone =
+            GatewayUpdate::decode(&fs::read(host.path("data/snapshot.pb")).unwrap()[..]).unwrap();
         let mut crowded = alone.clone();
         crowded.peers.extend(Crowd::prepare(lab));
-        Self { host, arguments, alone, crowded }
+        Self {
+            host,
+            arguments,
+            alone,
+            crowded,
+        }
     }
 
     /// Starts a gateway that does not know any node's endpoint.
     fn start(&self, is_crowded: bool) -> Process {
-        let snapshot = if is_crowded { &self.crowded } else { &self.alone };
+        let snapshot = if is_crowded {
+            &self.crowded
+        } else {
+            &self.alone
+        };
         fs::write(self.host.path("data/snapshot.pb"), snapshot.encode_to_vec()).unwrap();
         fs::write(self.host.path("data/whereabouts"), "").unwrap();
         self.run()
     }
 
     fn run(&self) -> Process {
-        let process = self.host.start("gateway", self.host.command(crate::sandbox::postern()).args(&self.arguments));
+        let process = self.host.start(
+            "gateway",
+            self.host
+                .command(crate::sandbox::postern())
+                .args(&self.arguments),
+        );
         process.wait_for_log("the gateway is ready");
         process
     }
 
     /// The metric counts what the gateway reports to its hub.
     fn wait_for_crowd(&self) {
-        within(Duration::from_secs(180), "the gateway has every tunnel", || {
-            let metrics = self.host.curl("http://127.0.0.1:9464/metrics").stdout;
-            let tunnels = metrics.lines().find_map(|line| line.strip_prefix("postern_gateway_tunnels "))?;
-            (tunnels.parse::<u32>().unwrap() >= PEERS).then_some(())
-        });
+        within(
+            Duration::from_secs(180),
+            "the gateway has every tunnel",
+            || {
+                let metrics = self.host.curl("http://127.0.0.1:9464/metrics").stdout;
+                let tunnels = metrics
+                    .lines()
+                    .find_map(|line| line.strip_prefix("postern_gateway_tunnels "))?;
+                (tunnels.parse::<u32>().unwrap() >= PEERS).then_some(())
+            },
+        );
     }
 }

@@ -22,13 +22,19 @@ pub fn measure(_: &mut Lab, report: &mut Report) {
         elapsed.as_secs_f64() * 1e3
     };
     let times = report.in_turns(&[()], plan).remove(0);
-    report.figure("Planning the first batch of a rollout to 10,000 workers", "ms", &times, AtMost(50.0));
+    report.figure(
+        "Planning the first batch of a rollout to 10,000 workers",
+        "ms",
+        &times,
+        AtMost(50.0),
+    );
 }
 
 /// Every worker is healthy, and runs the config of the file before.
 fn world_with_a_change_due() -> World {
     let now = Timestamp::default();
-    let read = |file: &str| ClusterRecord::new(postern_cluster::read(file).unwrap(), file.into(), now);
+    let read =
+        |file: &str| ClusterRecord::new(postern_cluster::read(file).unwrap(), file.into(), now);
     let before = read(demo::CLUSTER);
     let worker = |number: usize| {
         let mut record = NodeRecord::new(&before.name, before.spec.pool("workers").unwrap(), now);
@@ -62,7 +68,10 @@ fn world_with_a_change_due() -> World {
         now,
         watched_since: now,
         cluster: read(&demo::CLUSTER.replace("tier: general", "tier: new")).into(),
-        progress: ClusterProgress { formation: Formation::Formed, ..Default::default() },
+        progress: ClusterProgress {
+            formation: Formation::Formed,
+            ..Default::default()
+        },
         nodes: (0..NODES).map(worker).collect(),
         etcd: Err(NodeError::NotAsked),
         cloud: Arc::default(),

@@ -20,15 +20,23 @@ pub struct Report {
 impl Report {
     pub fn begin(rounds: usize) -> Self {
         let cores = std::thread::available_parallelism().unwrap().get();
-        println!("Medians of interleaved rounds, on {cores} cores. In brackets, the lowest and highest round.\n");
+        println!(
+            "Medians of interleaved rounds, on {cores} cores. In brackets, the lowest and highest round.\n"
+        );
         println!("| Measure | Figure | Against | Ratio | Target |\n|---|---|---|---|---|");
-        Self { rounds, cores, rows: Vec::new() }
+        Self {
+            rounds,
+            cores,
+            rows: Vec::new(),
+        }
     }
 
     /// Measures each side in every round, and returns each side's results. Each goes first as often as the others.
     pub fn in_turns<S, T>(&self, sides: &[S], mut measure: impl FnMut(&S) -> T) -> Vec<Vec<T>> {
         let mut results: Vec<Vec<T>> = sides.iter().map(|_| Vec::new()).collect();
-        for side in (0..self.rounds).flat_map(|round| (0..sides.len()).map(move |turn| (round + turn) % sides.len())) {
+        for side in (0..self.rounds)
+            .flat_map(|round| (0..sides.len()).map(move |turn| (round + turn) % sides.len()))
+        {
             results[side].push(measure(&sides[side]));
         }
         results
@@ -42,12 +50,27 @@ impl Report {
             figure.range(),
             target.judge(figure.median)
         );
-        self.add(json!({"measure": measure, "unit": unit, "figure": figure.json()}), target, figure.median);
+        self.add(
+            json!({"measure": measure, "unit": unit, "figure": figure.json()}),
+            target,
+            figure.median,
+        );
     }
 
     /// The target is for the median of each round's ratio.
-    pub fn ratio(&mut self, measure: &str, unit: &str, ours: &[f64], (other, theirs): (&str, &[f64]), target: Target) {
-        let ratios: Vec<f64> = ours.iter().zip(theirs).map(|(ours, theirs)| ours / theirs).collect();
+    pub fn ratio(
+        &mut self,
+        measure: &str,
+        unit: &str,
+        ours: &[f64],
+        (other, theirs): (&str, &[f64]),
+        target: Target,
+    ) {
+        let ratios: Vec<f64> = ours
+            .iter()
+            .zip(theirs)
+            .map(|(ours, theirs)| ours / theirs)
+            .collect();
         let [ours, theirs, ratio] = [ours, theirs, &ratios].map(Spread::of);
         let [a, b, times] = [&ours, &theirs, &ratio].map(|it| round(it.median));
         println!(
@@ -56,13 +79,16 @@ impl Report {
             target.judge(ratio.median)
         );
         let against = json!({"name": other, "figure": theirs.json()});
-        let row =
-            json!({"measure": measure, "unit": unit, "figure": ours.json(), "against": against, "ratio": ratio.json()});
+        let row = json!({"measure": measure, "unit": unit, "figure": ours.json(), "against": against, "ratio": ratio.json()});
         self.add(row, target, ratio.median);
     }
 
     pub fn save(self, file: &Path) {
-        std::fs::write(file, format!("{:#}\n", json!({"cores": self.cores, "rows": self.rows}))).unwrap();
+        std::fs::write(
+            file,
+            format!("{:#}\n", json!({"cores": self.cores, "rows": self.rows})),
+        )
+        .unwrap();
         println!("\nAs JSON: {}", file.display());
     }
 
@@ -99,11 +125,20 @@ impl Spread {
         let (mut values, rounds) = (values.to_vec(), values.len());
         values.sort_by(f64::total_cmp);
         let median = values[(rounds - 1) / 2].midpoint(values[rounds / 2]);
-        Self { low: values[0], median, high: values[rounds - 1], rounds }
+        Self {
+            low: values[0],
+            median,
+            high: values[rounds - 1],
+            rounds,
+        }
     }
 
     fn range(&self) -> String {
-        if self.rounds == 1 { String::new() } else { format!(" ({} to {})", round(self.low), round(self.high)) }
+        if self.rounds == 1 {
+            String::new()
+        } else {
+            format!(" ({} to {})", round(self.low), round(self.high))
+        }
     }
 
     fn json(&self) -> Value {
@@ -112,5 +147,8 @@ impl Spread {
 }
 
 fn round(value: f64) -> String {
-    format!("{value:.0$}", usize::from(value < 100.0) + usize::from(value < 10.0))
+    format!(
+        "{value:.0$}",
+        usize::from(value < 100.0) + usize::from(value < 10.0)
+    )
 }

@@ -23,35 +23,61 @@ pub struct Route {
 impl Route {
     /// Takes over the lab's gateway. Both nodes are on one of its threads, which is the harder case.
     pub fn postern(lab: &mut Lab) -> Self {
-        let threads = lab.gateway.as_ref().unwrap().bytes_read_by_threads("tunnel-").len();
-        let mut joined: Vec<_> = (0..=threads).map(|_| lab.join_host("bench", "hosts")).collect();
+        let threads = lab
+            .gateway
+            .as_ref()
+            .unwrap()
+            .bytes_read_by_threads("tunnel-")
+            .len();
+        let mut joined: Vec<_> = (0..=threads)
+            .map(|_| lab.join_host("bench", "hosts"))
+            .collect();
         let ((second, other), (first, agent)) = (joined.pop().unwrap(), joined.swap_remove(0));
         let thread_of = |node: &Host| {
-            let address: Ipv4Addr =
-                node.sh("ip -4 -brief address show postern0 | grep -o '198[0-9.]*'").ok().trim().parse().unwrap();
+            let address: Ipv4Addr = node
+                .sh("ip -4 -brief address show postern0 | grep -o '198[0-9.]*'")
+                .ok()
+                .trim()
+                .parse()
+                .unwrap();
             usize::from(address.to_bits() as u16) % threads
         };
         assert_eq!(thread_of(&first), thread_of(&second));
         let processes = vec![lab.gateway.take().unwrap(), agent, other];
-        Self { name: POSTERN, nodes: [first, second], gateway: lab.gateway_host.clone(), processes }
+        Self {
+            name: POSTERN,
+            nodes: [first, second],
+            gateway: lab.gateway_host.clone(),
+            processes,
+        }
     }
 
     pub fn others(lab: &mut Lab) -> Vec<Self> {
         let kernel = wireguard::is_in_kernel(&lab.hub_host).then_some(KERNEL_WIREGUARD);
-        let names = [GO, GOTATUN, BORINGTUN, NO_TUNNEL].into_iter().chain(kernel);
-        names.zip(0..).map(|(name, number)| Self::other(lab, name, number)).collect()
+        let names = [GO, GOTATUN, BORINGTUN, NO_TUNNEL]
+            .into_iter()
+            .chain(kernel);
+        names
+            .zip(0..)
+            .map(|(name, number)| Self::other(lab, name, number))
+            .collect()
     }
 
     /// With segmentation off, the kernel cuts what these hosts send into packets of the wire's size, as a real card
     /// would.
     pub fn set_segmentation(&self, is_on: bool) {
         for host in self.nodes.iter().chain([&self.gateway]) {
-            host.sh(&format!("ip link set eth0 gso_max_segs {}", if is_on { 65_535 } else { 1 })).ok();
+            host.sh(&format!(
+                "ip link set eth0 gso_max_segs {}",
+                if is_on { 65_535 } else { 1 }
+            ))
+            .ok();
         }
     }
 
     fn other(lab: &mut Lab, name: &'static str, number: u8) -> Self {
-        let gateway = Host::new(&format!("gateway{number}"), [10, 10, 0, 20 + number].into()).plug_in();
+        let gateway =
+            Host::new(&format!("gateway{number}"), [10, 10, 0, 20 + number].into()).plug_in();
         let [near, far] = [1, 2].map(|host| Ipv4Addr::new(192, 0, 2, number * 4 + host));
         let link = format!("to{number}");
         gateway
@@ -63,7 +89,12 @@ impl Route {
                  nft 'table ip nat {{ chain out {{ type nat hook postrouting priority 100; oifname eth1 masquerade; }}; }}'"
             ))
             .ok();
-        let mut route = Self { name, nodes: [lab.machine(), lab.machine()], gateway, processes: Vec::new() };
+        let mut route = Self {
+            name,
+            nodes: [lab.machine(), lab.machine()],
+            gateway,
+            processes: Vec::new(),
+        };
         match name {
             NO_TUNNEL => route.forward_plainly(),
             KERNEL_WIREGUARD => route.start_tunnels(None),
@@ -73,12 +104,18 @@ impl Route {
     }
 
     fn forward_plainly(&self) {
-        on_router(&format!("ip route add {FILES} via {} table 100", self.gateway.address));
-        self.nodes.iter().for_each(|node| _ = on_router(&format!("ip rule add from {} table 100", node.address)));
+        on_router(&format!(
+            "ip route add {FILES} via {} table 100",
+            self.gateway.address
+        ));
+        self.nodes.iter().for_each(|node| {
+            _ = on_router(&format!("ip rule add from {} table 100", node.address))
+        });
     }
 
     fn start_tunnels(&mut self, program: Option<&str>) {
-        let ((private, public), endpoint) = (wireguard::key_pair(&self.gateway), self.gateway.address);
+        let ((private, public), endpoint) =
+            (wireguard::key_pair(&self.gateway), self.gateway.address);
         let mut config = format!("[Interface]\nPrivateKey={private}\nListenPort=51820\n");
         for (node, number) in self.nodes.iter().zip(2..) {
             let (own, theirs) = wireguard::key_pair(node);
@@ -86,9 +123,18 @@ impl Route {
             let config = format!(
                 "[Interface]\nPrivateKey={own}\n[Peer]\nPublicKey={public}\nEndpoint={endpoint}:51820\nAllowedIPs=0.0.0.0/0"
             );
-            self.processes.extend(wireguard::start(program, node, &config, &format!("100.64.0.{number}/24")));
-            node.sh(&format!("ip route add {FILES} dev {}", node.name)).ok();
+            self.processes.extend(wireguard::start(
+                program,
+                node,
+                &config,
+                &format!("100.64.0.{number}/24"),
+            ));
+            node.sh(&format!("ip route add {FILES} dev {}", node.name))
+                .ok();
         }
-        self.processes.splice(..0, wireguard::start(program, &self.gateway, &config, "100.64.0.1/24"));
+        self.processes.splice(
+            ..0,
+            wireguard::start(program, &self.gateway, &config, "100.64.0.1/24"),
+        );
     }
 }

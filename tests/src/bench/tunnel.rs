@@ -21,47 +21,111 @@ const TCP: [(&str, &str); 4] = [
 pub fn compare(lab: &mut Lab, report: &mut Report) {
     let mut routes = vec![Route::postern(lab)];
     routes.extend(Route::others(lab));
-    let with = |other: &str| [POSTERN, other].map(|name| routes.iter().find(|route| route.name == name).unwrap());
+    let with = |other: &str| {
+        [POSTERN, other].map(|name| routes.iter().find(|route| route.name == name).unwrap())
+    };
 
-    TCP.into_iter().for_each(|(title, flags)| compare_tcp(report, &routes, title, flags));
-    report.figure("The cipher alone, on one core", "Gbit/s", &report.in_turns(&[()], |()| cipher())[0], Target::None);
+    TCP.into_iter()
+        .for_each(|(title, flags)| compare_tcp(report, &routes, title, flags));
+    report.figure(
+        "The cipher alone, on one core",
+        "Gbit/s",
+        &report.in_turns(&[()], |()| cipher())[0],
+        Target::None,
+    );
 
-    with(GO).iter().for_each(|route| route.set_segmentation(false));
+    with(GO)
+        .iter()
+        .for_each(|route| route.set_segmentation(false));
     for (title, flags) in TCP {
         let speeds = report.in_turns(&with(GO), |route| load::tcp(&route.nodes[0], flags).0);
-        report.ratio(&format!("{title}, segmentation off"), "Gbit/s", &speeds[0], (GO, &speeds[1]), AtLeast(1.6));
+        report.ratio(
+            &format!("{title}, segmentation off"),
+            "Gbit/s",
+            &speeds[0],
+            (GO, &speeds[1]),
+            AtLeast(1.6),
+        );
     }
-    with(GO).iter().for_each(|route| route.set_segmentation(true));
+    with(GO)
+        .iter()
+        .for_each(|route| route.set_segmentation(true));
 
-    let pings = report.in_turns(&with(GO), |route| load::pings_beside_a_download(&route.nodes));
-    for (node, (from, limit)) in [("the same node", 0.5), ("another node", 0.25)].into_iter().enumerate() {
-        let [ours, theirs] = [0, 1].map(|side| pings[side].iter().map(|it| it[node]).collect::<Vec<_>>());
-        report.ratio(&format!("Ping beside a download, p99, from {from}"), "ms", &ours, (GO, &theirs), AtMost(limit));
+    let pings = report.in_turns(&with(GO), |route| {
+        load::pings_beside_a_download(&route.nodes)
+    });
+    for (node, (from, limit)) in [("the same node", 0.5), ("another node", 0.25)]
+        .into_iter()
+        .enumerate()
+    {
+        let [ours, theirs] =
+            [0, 1].map(|side| pings[side].iter().map(|it| it[node]).collect::<Vec<_>>());
+        report.ratio(
+            &format!("Ping beside a download, p99, from {from}"),
+            "ms",
+            &ours,
+            (GO, &theirs),
+            AtMost(limit),
+        );
     }
     let rates = report.in_turns(&with(GO), |route| load::small_packets(&route.nodes[0]));
-    report.ratio("64-byte packets", "thousand/s", &rates[0], (GO, &rates[1]), AtLeast(3.0));
+    report.ratio(
+        "64-byte packets",
+        "thousand/s",
+        &rates[0],
+        (GO, &rates[1]),
+        AtLeast(3.0),
+    );
 
     let peak = |process: usize| [routes[0].processes[process].peak_mib()];
-    report.figure("Gateway's peak memory, one busy node", "MiB", &peak(0), AtMost(48.0));
+    report.figure(
+        "Gateway's peak memory, one busy node",
+        "MiB",
+        &peak(0),
+        AtMost(48.0),
+    );
     report.figure("Agent's peak memory", "MiB", &peak(1), AtMost(16.0));
     let size = sandbox::agent().metadata().unwrap().len() as f64 / f64::from(1 << 20);
     report.figure("Agent's static binary", "MiB", &[size], AtMost(6.0));
 
     let rates = report.in_turns(&with(NO_TUNNEL), |route| {
-        routes[0].nodes[0].sh("getent ahostsv4 files.example.com").ok();
+        routes[0].nodes[0]
+            .sh("getent ahostsv4 files.example.com")
+            .ok();
         load::tls_connections(&route.nodes[0])
     });
-    report.ratio("New TLS connections", "a second", &rates[0], (NO_TUNNEL, &rates[1]), AtLeast(0.7));
-    report.figure("Gateway's peak memory after those", "MiB", &peak(0), AtMost(48.0));
+    report.ratio(
+        "New TLS connections",
+        "a second",
+        &rates[0],
+        (NO_TUNNEL, &rates[1]),
+        AtLeast(0.7),
+    );
+    report.figure(
+        "Gateway's peak memory after those",
+        "MiB",
+        &peak(0),
+        AtMost(48.0),
+    );
 }
 
 fn compare_tcp(report: &mut Report, routes: &[Route], title: &str, flags: &str) {
     let runs = report.in_turns(routes, |route| {
-        let cpu = || route.processes.first().map_or(0.0, |gateway| gateway.cpu_seconds());
+        let cpu = || {
+            route
+                .processes
+                .first()
+                .map_or(0.0, |gateway| gateway.cpu_seconds())
+        };
         let (before, (speed, gigabytes)) = (cpu(), load::tcp(&route.nodes[0], flags));
         [speed, (cpu() - before) / gigabytes]
     });
-    let column = |route: usize, column: usize| runs[route].iter().map(|run| run[column]).collect::<Vec<_>>();
+    let column = |route: usize, column: usize| {
+        runs[route]
+            .iter()
+            .map(|run| run[column])
+            .collect::<Vec<_>>()
+    };
     for (index, route) in routes.iter().enumerate().skip(1) {
         let target = match route.name {
             GO => AtLeast(2.0),
@@ -69,7 +133,13 @@ fn compare_tcp(report: &mut Report, routes: &[Route], title: &str, flags: &str) 
             BORINGTUN => AtLeast(10.0),
             _ => Target::None,
         };
-        report.ratio(title, "Gbit/s", &column(0, 0), (route.name, &column(index, 0)), target);
+        report.ratio(
+            title,
+            "Gbit/s",
+            &column(0, 0),
+            (route.name, &column(index, 0)),
+            target,
+        );
         if route.name == GO {
             report.ratio(
                 &format!("{title}: gateway's CPU"),
@@ -88,7 +158,11 @@ fn cipher() -> f64 {
     let key = LessSafeKey::new(UnboundKey::new(&CHACHA20_POLY1305, &[7; 32]).unwrap());
     let (mut packet, began) = ([0; 1420], Instant::now());
     for _ in 0..PACKETS {
-        _ = black_box(key.seal_in_place_separate_tag(Nonce::assume_unique_for_key([0; 12]), Aad::empty(), &mut packet));
+        _ = black_box(key.seal_in_place_separate_tag(
+            Nonce::assume_unique_for_key([0; 12]),
+            Aad::empty(),
+            &mut packet,
+        ));
     }
     f64::from(PACKETS) * 1420.0 * 8e-9 / began.elapsed().as_secs_f64()
 }

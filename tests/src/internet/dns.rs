@@ -34,7 +34,12 @@ impl Zone {
         ] {
             zone.point(name, &[address]);
         }
-        let (udp, tcp) = host.inside(|| (UdpSocket::bind((DNS, 53)).unwrap(), TcpListener::bind((DNS, 53)).unwrap()));
+        let (udp, tcp) = host.inside(|| {
+            (
+                UdpSocket::bind((DNS, 53)).unwrap(),
+                TcpListener::bind((DNS, 53)).unwrap(),
+            )
+        });
         let (over_udp, over_tcp) = (zone.clone(), zone.clone());
         std::thread::spawn(move || {
             let mut buffer = [0; 4096];
@@ -51,7 +56,9 @@ impl Zone {
                         let mut query = vec![0; u16::from_be_bytes(len).into()];
                         stream.read_exact(&mut query)?;
                         let reply = zone.reply(&query, false);
-                        stream.write_all(&[&(reply.len() as u16).to_be_bytes()[..], &reply].concat())?;
+                        stream.write_all(
+                            &[&(reply.len() as u16).to_be_bytes()[..], &reply].concat(),
+                        )?;
                     }
                 });
             }
@@ -60,11 +67,22 @@ impl Zone {
     }
 
     pub fn point(&self, name: &str, addresses: &[Ipv4Addr]) {
-        self.set(name, 300, addresses.iter().map(|address| RData::A((*address).into())).collect());
+        self.set(
+            name,
+            300,
+            addresses
+                .iter()
+                .map(|address| RData::A((*address).into()))
+                .collect(),
+        );
     }
 
     pub fn set(&self, name: &str, ttl: u32, data: Vec<RData>) {
-        self.0.lock().unwrap().records.insert(name.into(), (ttl, data));
+        self.0
+            .lock()
+            .unwrap()
+            .records
+            .insert(name.into(), (ttl, data));
     }
 
     pub fn queries(&self) -> Vec<Message> {
@@ -73,7 +91,16 @@ impl Zone {
 
     /// The names that were queried, spelt as they were in the queries.
     pub fn asked_names(&self) -> Vec<String> {
-        self.queries().iter().map(|query| query.queries[0].name.to_ascii().trim_end_matches('.').into()).collect()
+        self.queries()
+            .iter()
+            .map(|query| {
+                query.queries[0]
+                    .name
+                    .to_ascii()
+                    .trim_end_matches('.')
+                    .into()
+            })
+            .collect()
     }
 
     fn reply(&self, bytes: &[u8], over_udp: bool) -> Vec<u8> {
@@ -84,17 +111,26 @@ impl Zone {
         // A gateway asks this each second, to see that its upstream is there.
         if query.name.is_root() && query.query_type == RecordType::NS {
             let server = RData::NS(NS(Name::from_ascii("a.root-servers.example.").unwrap()));
-            return reply.add_answer(Record::from_rdata(Name::root(), 300, server)).to_vec().unwrap();
+            return reply
+                .add_answer(Record::from_rdata(Name::root(), 300, server))
+                .to_vec()
+                .unwrap();
         }
         // A gateway that doubts its resolver probes it with such a name, which is left out of the log.
         if !query.name.to_ascii().starts_with("postern-probe-") {
             contents.queries.push(request.clone());
         }
 
-        let (mut name, wild): (Option<Name>, _) = (Some(query.name.clone()), (300, vec![RData::A(FILES.into())]));
+        let (mut name, wild): (Option<Name>, _) = (
+            Some(query.name.clone()),
+            (300, vec![RData::A(FILES.into())]),
+        );
         while let Some(owner) = name.take() {
             let text = owner.to_ascii().trim_end_matches('.').to_lowercase();
-            let Some((ttl, all)) = contents.records.get(&text).or(text.ends_with(".wild.example.com").then_some(&wild))
+            let Some((ttl, all)) = contents
+                .records
+                .get(&text)
+                .or(text.ends_with(".wild.example.com").then_some(&wild))
             else {
                 reply.metadata.response_code = ResponseCode::NXDomain;
                 break;
@@ -109,6 +145,10 @@ impl Zone {
             }
         }
         let whole = reply.to_vec().unwrap();
-        if over_udp && whole.len() > request.max_payload().into() { reply.truncate().to_vec().unwrap() } else { whole }
+        if over_udp && whole.len() > request.max_payload().into() {
+            reply.truncate().to_vec().unwrap()
+        } else {
+            whole
+        }
     }
 }

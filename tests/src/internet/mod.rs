@@ -32,7 +32,10 @@ pub struct Internet {
 
 impl Internet {
     pub(crate) fn behind(gateway: &Host) -> Self {
-        let (host, name) = (Host::new("internet", Ipv4Addr::new(203, 0, 113, 254)), &gateway.name);
+        let (host, name) = (
+            Host::new("internet", Ipv4Addr::new(203, 0, 113, 254)),
+            &gateway.name,
+        );
         let outside = host.address;
         sh(&format!(
             "ip -n {name} link add eth1 type veth peer name eth0 netns internet
@@ -43,20 +46,31 @@ impl Internet {
         ));
         web::serve(&host);
         serve_echo(&host);
-        Self { zone: Zone::serve(&host), host }
+        Self {
+            zone: Zone::serve(&host),
+            host,
+        }
     }
 
     /// Starts to count the packets that no lab with the usual rules may let out: those for [`OTHER`], and those that
     /// still have a private or a tunnel address.
     pub fn watch_for_leaks(&self) {
-        let rules = format!("ip daddr {OTHER} counter accept; ip saddr {{ 10.0.0.0/8, 198.18.0.0/15 }} counter");
+        let rules = format!(
+            "ip daddr {OTHER} counter accept; ip saddr {{ 10.0.0.0/8, 198.18.0.0/15 }} counter"
+        );
         let chain = format!("chain in {{ type filter hook prerouting priority -500; {rules}; }}");
-        self.host.sh(&format!("nft 'table ip leaks {{ {chain}; }}'")).ok();
+        self.host
+            .sh(&format!("nft 'table ip leaks {{ {chain}; }}'"))
+            .ok();
     }
 
     pub fn leaked_packets(&self) -> usize {
         let listing = self.host.sh("nft list table ip leaks").ok();
-        listing.split("packets ").skip(1).map(|rest| rest.split(' ').next().unwrap().parse::<usize>().unwrap()).sum()
+        listing
+            .split("packets ")
+            .skip(1)
+            .map(|rest| rest.split(' ').next().unwrap().parse::<usize>().unwrap())
+            .sum()
     }
 }
 

@@ -62,7 +62,9 @@ pub fn serve_plain(host: &Host, port: u16) {
 /// On IPv4 and IPv6.
 fn listen(host: &Host, port: u16) -> TcpListener {
     host.inside(|| {
-        TcpListener::bind(("::", port)).or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))).unwrap()
+        TcpListener::bind(("::", port))
+            .or_else(|_| TcpListener::bind((Ipv4Addr::UNSPECIFIED, port)))
+            .unwrap()
     })
 }
 
@@ -81,17 +83,26 @@ fn routes() -> Router {
         hex::encode(hash.finish())
     };
     Router::new()
-        .route("/", get(async |Extension(from): Extension<SocketAddr>| from.ip().to_canonical().to_string()))
+        .route(
+            "/",
+            get(async |Extension(from): Extension<SocketAddr>| {
+                from.ip().to_canonical().to_string()
+            }),
+        )
         .route(
             "/bytes/{len}",
-            get(async |Path(len)| Body::from_stream(stream::iter(pieces(len)).map(Ok::<_, Infallible>))),
+            get(async |Path(len)| {
+                Body::from_stream(stream::iter(pieces(len)).map(Ok::<_, Infallible>))
+            }),
         )
         .route("/slow/{seconds}", get(slow))
         .route("/sha256", put(upload))
 }
 
 fn pieces(len: u64) -> impl Iterator<Item = Bytes> {
-    (0..len).step_by(BLOCK.len()).map(move |sent| BLOCK.slice(..BLOCK.len().min((len - sent) as usize)))
+    (0..len)
+        .step_by(BLOCK.len())
+        .map(move |sent| BLOCK.slice(..BLOCK.len().min((len - sent) as usize)))
 }
 
 fn drips(seconds: u64) -> impl Iterator<Item = Bytes> {
@@ -109,10 +120,20 @@ struct AnyName(CertifiedIssuer<'static, KeyPair>);
 
 impl ResolvesServerCert for AnyName {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
-        let (key, name) = (KeyPair::generate().ok()?, hello.server_name().unwrap_or("unnamed"));
-        let certificate = CertificateParams::new([name.to_owned()]).ok()?.signed_by(&key, &self.0).ok()?;
-        let (key, provider) =
-            (PrivatePkcs8KeyDer::from(key.serialize_der()), rustls::crypto::aws_lc_rs::default_provider());
-        CertifiedKey::from_der(vec![certificate.into()], key.into(), &provider).ok().map(Arc::new)
+        let (key, name) = (
+            KeyPair::generate().ok()?,
+            hello.server_name().unwrap_or("unnamed"),
+        );
+        let certificate = CertificateParams::new([name.to_owned()])
+            .ok()?
+            .signed_by(&key, &self.0)
+            .ok()?;
+        let (key, provider) = (
+            PrivatePkcs8KeyDer::from(key.serialize_der()),
+            rustls::crypto::aws_lc_rs::default_provider(),
+        );
+        CertifiedKey::from_der(vec![certificate.into()], key.into(), &provider)
+            .ok()
+            .map(Arc::new)
     }
 }

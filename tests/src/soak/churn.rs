@@ -30,7 +30,13 @@ struct Member {
 
 impl Churn {
     pub fn new(lab: &mut Lab, tally: (usize, &'static Tally)) -> Self {
-        let mut churn = Self { members: VecDeque::new(), tally, joins: 0, departures: 0, restarts: 0 };
+        let mut churn = Self {
+            members: VecDeque::new(),
+            tally,
+            joins: 0,
+            departures: 0,
+            restarts: 0,
+        };
         for _ in 0..AT_ONCE {
             let host = lab.machine();
             churn.join(lab, host);
@@ -59,12 +65,23 @@ impl Churn {
         let agent = host.start("agent", &mut command);
         let name = name_of(&agent);
         download(&host, self.tally.1);
-        self.members.push_back(Member { _traffic: Traffic::start(&host, self.tally), host, name, command, agent });
+        self.members.push_back(Member {
+            _traffic: Traffic::start(&host, self.tally),
+            host,
+            name,
+            command,
+            agent,
+        });
         self.joins += 1;
     }
 
     fn leave(&mut self, lab: &Lab, is_revoked: bool) -> Host {
-        let Member { host, name, mut agent, .. } = self.members.pop_front().unwrap();
+        let Member {
+            host,
+            name,
+            mut agent,
+            ..
+        } = self.members.pop_front().unwrap();
         if is_revoked {
             lab.cli(&format!("nodes revoke {name} --yes")).ok();
             agent.wait_for_log("is revoked");
@@ -81,16 +98,34 @@ impl Churn {
 /// Once it is up.
 pub fn name_of(agent: &Process) -> String {
     agent.wait_for_log(" is up at ");
-    agent.log().split_once(" is up at ").unwrap().0.rsplit([' ', '\n']).next().unwrap().into()
+    agent
+        .log()
+        .split_once(" is up at ")
+        .unwrap()
+        .0
+        .rsplit([' ', '\n'])
+        .next()
+        .unwrap()
+        .into()
 }
 
 /// Downloads by name and over TLS, which exercises the resolver, the grants and the check of the ClientHello.
 fn download(host: &Host, tally: &Tally) {
-    let url = format!("https://n{}.wild.example.com/bytes/{DOWNLOAD}", fastrand::usize(..NAMES));
+    let url = format!(
+        "https://n{}.wild.example.com/bytes/{DOWNLOAD}",
+        fastrand::usize(..NAMES)
+    );
     wait_until("a node downloads", || {
-        host.curl(&format!("--connect-timeout 2 --max-time 10 -o got {url}")).succeeded()
+        host.curl(&format!("--connect-timeout 2 --max-time 10 -o got {url}"))
+            .succeeded()
     });
-    if !host.sh("sha256sum got").ok().starts_with(&internet::digest(DOWNLOAD)) {
-        tally.wrong.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
+    if !host
+        .sh("sha256sum got")
+        .ok()
+        .starts_with(&internet::digest(DOWNLOAD))
+    {
+        tally
+            .wrong
+            .fetch_add(1, std::sync::atomic::Ordering::Relaxed);
     }
 }

@@ -18,14 +18,26 @@ enum Kind {
 /// The faults. Those after which the node stays with its gateway come first.
 const KINDS: [(&str, Kind); 9] = [
     ("`nft flush ruleset` on the gateway", Kind::Flush),
-    ("`nft flush ruleset` and deleted rules on the node", Kind::NodeFlush),
+    (
+        "`nft flush ruleset` and deleted rules on the node",
+        Kind::NodeFlush,
+    ),
     ("a full disk and a new policy", Kind::FullDisk),
     ("`ip_forward=0`", Kind::Broken(Fault::ForwardingOff)),
     ("the device is set down", Kind::Broken(Fault::DeviceDown)),
     ("its route is deleted", Kind::Broken(Fault::RouteDeleted)),
-    ("another firewall drops calls", Kind::Broken(Fault::CallsDropped)),
-    ("another firewall drops replies", Kind::Broken(Fault::RepliesDropped)),
-    ("the DNS upstream falls silent", Kind::Broken(Fault::SilentUpstream)),
+    (
+        "another firewall drops calls",
+        Kind::Broken(Fault::CallsDropped),
+    ),
+    (
+        "another firewall drops replies",
+        Kind::Broken(Fault::RepliesDropped),
+    ),
+    (
+        "the DNS upstream falls silent",
+        Kind::Broken(Fault::SilentUpstream),
+    ),
 ];
 
 pub struct Faults {
@@ -37,7 +49,11 @@ pub struct Faults {
 
 impl Faults {
     pub fn new(disk: Disk) -> Self {
-        Self { disk, done: 0, gaps: Default::default() }
+        Self {
+            disk,
+            done: 0,
+            gaps: Default::default(),
+        }
     }
 
     /// `node` must be using `gateway`.
@@ -47,10 +63,17 @@ impl Faults {
         let mut began = Instant::now();
         match KINDS[index].1 {
             Kind::Flush => loss::flush_the_rest(&gateway.host),
-            Kind::NodeFlush => drop(node.sh("nft flush ruleset; ip rule delete priority 32610").ok()),
+            Kind::NodeFlush => drop(
+                node.sh("nft flush ruleset; ip rule delete priority 32610")
+                    .ok(),
+            ),
             Kind::FullDisk => {
                 self.disk.fill();
-                lab.cli(&format!("egress allow --cluster soak n{}.example --for 1m", self.done)).ok();
+                lab.cli(&format!(
+                    "egress allow --cluster soak n{}.example --for 1m",
+                    self.done
+                ))
+                .ok();
                 wait_until("the gateway says that it cannot save", || {
                     self.disk.fill();
                     lab.cli("gateways list").ok().contains("cannot save")

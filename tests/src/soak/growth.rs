@@ -45,9 +45,15 @@ fn early_and_late(samples: &[f64]) -> [Vec<f64>; 2] {
 fn a_leak_shows_and_warming_up_and_bursts_do_not() {
     let of = |value: fn(u32) -> u32| {
         let values: Vec<f64> = (0..100).map(|round| value(round).into()).collect();
-        let samples = Samples { memory: values.clone(), descriptors: values };
+        let samples = Samples {
+            memory: values.clone(),
+            descriptors: values,
+        };
         [samples.memory(), samples.descriptors()].map(|[early, late]| late - early)
     };
     assert_eq!(of(|round| round), [50.0; 2]);
-    assert_eq!(of(|round| round.min(20) + if round % 7 == 0 { round } else { 0 }), [0.0; 2]);
+    assert_eq!(
+        of(|round| round.min(20) + if round % 7 == 0 { round } else { 0 }),
+        [0.0; 2]
+    );
 }

@@ -61,8 +61,12 @@ struct Soak<'a> {
 /// Such as `40s`, `20m` or `2h`.
 pub fn parse_time(text: &str) -> Result<Duration, String> {
     let shortest = ROUND * FEWEST_ROUNDS as u32;
-    let time = humantime::parse_duration(text).ok().filter(|time| *time >= shortest);
-    time.ok_or(format!("give a time such as 90s, 20m or 2h, of {shortest:?} at least"))
+    let time = humantime::parse_duration(text)
+        .ok()
+        .filter(|time| *time >= shortest);
+    time.ok_or(format!(
+        "give a time such as 90s, 20m or 2h, of {shortest:?} at least"
+    ))
 }
 
 /// Prints the table, and returns whether all is well.
@@ -76,12 +80,15 @@ pub fn run(time: Duration) -> bool {
 pub fn run_in(lab: &mut Lab, time: Duration) -> Outcome {
     let rounds = time.div_duration_f64(ROUND) as usize;
     let mut soak = Soak::new(lab);
-    let _traffic = [0, 1].map(|index| Traffic::start(&soak.steady[index].0, (index, &soak.tallies[index])));
+    let _traffic =
+        [0, 1].map(|index| Traffic::start(&soak.steady[index].0, (index, &soak.tallies[index])));
     let began = Instant::now();
     for round in (0..rounds).take_while(|_| began.elapsed() < 2 * time + Duration::from_secs(300)) {
         soak.round(round, rounds);
         if (round + 1).is_multiple_of(15) {
-            let held = soak.long_lived().map(|it| format!("{:.1} MiB and {}", it.own_mib(), it.descriptors()));
+            let held = soak
+                .long_lived()
+                .map(|it| format!("{:.1} MiB and {}", it.own_mib(), it.descriptors()));
             let (seconds, held) = (began.elapsed().as_secs(), held.join(", "));
             println!(
                 "{seconds:>5} s, round {} of {rounds}. Hub, gateway and agents hold {held} descriptors",
@@ -91,8 +98,14 @@ pub fn run_in(lab: &mut Lab, time: Duration) -> Outcome {
         std::thread::sleep((ROUND * (round as u32 + 1)).saturating_sub(began.elapsed()));
     }
     while !soak.faults.has_tried_all() {
-        wait_until("its node is back", || gateway_of(&soak.steady[RESTARTS].0) == Some(RESTARTS));
-        soak.faults.next(soak.lab, &mut soak.pair.0[RESTARTS], &soak.steady[RESTARTS].0);
+        wait_until("its node is back", || {
+            gateway_of(&soak.steady[RESTARTS].0) == Some(RESTARTS)
+        });
+        soak.faults.next(
+            soak.lab,
+            &mut soak.pair.0[RESTARTS],
+            &soak.steady[RESTARTS].0,
+        );
     }
     soak.outcome(rounds, began.elapsed())
 }
@@ -112,7 +125,8 @@ impl<'a> Soak<'a> {
         let churn = Churn::new(lab, (CHURN, &tallies[CHURN]));
         lab.internet.watch_for_leaks();
         let neighbours = pair.0.iter().map(|gateway| lab.neighbour_of(&gateway.host));
-        let intruders = Intruders::start(neighbours.chain(steady.iter().map(|(host, _)| host.clone())));
+        let intruders =
+            Intruders::start(neighbours.chain(steady.iter().map(|(host, _)| host.clone())));
         Self {
             lab,
             pair,
@@ -131,7 +145,11 @@ impl<'a> Soak<'a> {
         self.churn.turn(self.lab, round);
         // A fault shows nothing while the node is at the other gateway.
         if gateway_of(&self.steady[RESTARTS].0) == Some(RESTARTS) {
-            self.faults.next(self.lab, &mut self.pair.0[RESTARTS], &self.steady[RESTARTS].0);
+            self.faults.next(
+                self.lab,
+                &mut self.pair.0[RESTARTS],
+                &self.steady[RESTARTS].0,
+            );
         }
         if (round + 1).is_multiple_of((rounds / 4).min(10)) {
             let gateway = &mut self.pair.0[RESTARTS];
@@ -139,7 +157,9 @@ impl<'a> Soak<'a> {
             loss::flush_the_rest(&gateway.host);
             // Every other pair of restarts is slow enough for nodes to move.
             if self.gateway_restarts % 4 >= 2 {
-                wait_until("its node has moved", || gateway_of(&self.steady[RESTARTS].0) == Some(STAYS));
+                wait_until("its node has moved", || {
+                    gateway_of(&self.steady[RESTARTS].0) == Some(STAYS)
+                });
             }
             gateway.recover(Fault::Kill);
         }
@@ -159,41 +179,80 @@ impl<'a> Soak<'a> {
         // Left to itself the hub takes one an hour: too few to show a leak, and the memory that the first needs looks like one.
         self.lab.cli("backups create --hub").ok();
 
-        let progress = || self.tallies[..CHURN].iter().flat_map(|it| [&it.up, &it.down, &it.echoed].map(read));
+        let progress = || {
+            self.tallies[..CHURN]
+                .iter()
+                .flat_map(|it| [&it.up, &it.down, &it.echoed].map(read))
+        };
         let before: Vec<_> = progress().collect();
         wait_until("TCP and UDP pass both ways for the nodes that stay", || {
             progress().zip(&before).all(|(now, before)| now > *before)
         });
         let mut samples = std::mem::take(&mut self.samples);
-        samples.iter_mut().zip(self.long_lived()).for_each(|(samples, process)| samples.take(process));
+        samples
+            .iter_mut()
+            .zip(self.long_lived())
+            .for_each(|(samples, process)| samples.take(process));
         self.samples = samples;
     }
 
     fn long_lived(&self) -> [&Process; 4] {
-        [self.lab.hub.as_ref().unwrap(), &self.pair.0[STAYS].process, &self.steady[0].1, &self.steady[1].1]
+        [
+            self.lab.hub.as_ref().unwrap(),
+            &self.pair.0[STAYS].process,
+            &self.steady[0].1,
+            &self.steady[1].1,
+        ]
     }
 
     fn outcome(&self, rounds: usize, took: Duration) -> Outcome {
         let mut table = Outcome(Vec::new());
-        let sum =
-            |tallies: &[Tally], of: fn(&Tally) -> &AtomicU64| tallies.iter().map(of).map(read).sum::<u64>() as usize;
+        let sum = |tallies: &[Tally], of: fn(&Tally) -> &AtomicU64| {
+            tallies.iter().map(of).map(read).sum::<u64>() as usize
+        };
         let (all, steady) = (&self.tallies[..], &self.tallies[..CHURN]);
         table.note("Time", format!("{} s", took.as_secs()));
         table.at_least("Hosts that joined and downloaded", self.churn.joins, rounds);
         table.at_least("Hosts revoked or forgotten", self.churn.departures, rounds);
         table.at_least("Restarts of agents", self.churn.restarts, rounds);
-        table.at_least("Restarts of a gateway", self.gateway_restarts, (rounds / 10).max(4));
-        table.at_least("Restarts of the hub", self.hub_restarts, (rounds / 30).clamp(2, 10));
+        table.at_least(
+            "Restarts of a gateway",
+            self.gateway_restarts,
+            (rounds / 10).max(4),
+        );
+        table.at_least(
+            "Restarts of the hub",
+            self.hub_restarts,
+            (rounds / 30).clamp(2, 10),
+        );
         let lost = loss::measured();
-        table.add("Packets lost", format!("{lost:.2}%"), "1 to 3%", (lost - f64::from(loss::PERCENT)).abs() <= 1.0);
+        table.add(
+            "Packets lost",
+            format!("{lost:.2}%"),
+            "1 to 3%",
+            (lost - f64::from(loss::PERCENT)).abs() <= 1.0,
+        );
         table.at_least("TCP up, MB", sum(all, |it| &it.up) / 1_000_000, rounds);
         table.at_least("TCP down, MB", sum(all, |it| &it.down) / 1_000_000, rounds);
-        table.at_least("UDP there and back, kB", sum(all, |it| &it.echoed) / 1000, 100 * rounds);
-        table.at_least("TCP connections completed", sum(all, |it| &it.connections), 5 * rounds);
+        table.at_least(
+            "UDP there and back, kB",
+            sum(all, |it| &it.echoed) / 1000,
+            100 * rounds,
+        );
+        table.at_least(
+            "TCP connections completed",
+            sum(all, |it| &it.connections),
+            5 * rounds,
+        );
         table.none("Wrong bytes", sum(all, |it| &it.wrong));
-        table.none("Connections broken, where node and gateway both stayed", sum(steady, |it| &it.broken[STAYS]));
-        table
-            .note("Connections broken, where only the node stayed", sum(steady, |it| &it.broken[RESTARTS]).to_string());
+        table.none(
+            "Connections broken, where node and gateway both stayed",
+            sum(steady, |it| &it.broken[STAYS]),
+        );
+        table.note(
+            "Connections broken, where only the node stayed",
+            sum(steady, |it| &it.broken[RESTARTS]).to_string(),
+        );
 
         table.at_least(
             "Packets sent to a denied server, by nodes and around them",
@@ -201,28 +260,54 @@ impl<'a> Soak<'a> {
             50 * rounds,
         );
         let leaked = self.lab.internet.leaked_packets();
-        table.none("Packets that reached it, or left with an inside address", leaked);
+        table.none(
+            "Packets that reached it, or left with an inside address",
+            leaked,
+        );
         self.lab.gateway_host.curl(&format!("http://{OTHER}/")).ok();
-        table.at_least("Packets that are counted when one is let out", self.lab.internet.leaked_packets() - leaked, 1);
+        table.at_least(
+            "Packets that are counted when one is let out",
+            self.lab.internet.leaked_packets() - leaked,
+            1,
+        );
         for (fault, gaps) in self.faults.gaps() {
             let longest = gaps.iter().max().unwrap();
-            let measure = format!("Allowed traffic is back after {fault}, the longest of {}", gaps.len());
+            let measure = format!(
+                "Allowed traffic is back after {fault}, the longest of {}",
+                gaps.len()
+            );
             let figure = format!("{:.1} s", longest.as_secs_f64());
             match rounds {
-                ROUNDS_TO_JUDGE.. => {
-                    table.add(&measure, figure, &format!("≤ {BACK_WITHIN:?}"), *longest <= BACK_WITHIN)
-                }
+                ROUNDS_TO_JUDGE.. => table.add(
+                    &measure,
+                    figure,
+                    &format!("≤ {BACK_WITHIN:?}"),
+                    *longest <= BACK_WITHIN,
+                ),
                 _ => table.note(&measure, figure),
             }
         }
 
-        let names = ["Hub", "Gateway", "Agent of that gateway", "Agent of the other"];
+        let names = [
+            "Hub",
+            "Gateway",
+            "Agent of that gateway",
+            "Agent of the other",
+        ];
         for (name, samples) in names.into_iter().zip(&self.samples) {
-            let (name, [early, late]) = (format!("{name}, over {} rounds", samples.len()), samples.memory());
-            let (measure, figure) = (format!("{name}: memory"), format!("{early:.1} to {late:.1} MiB"));
+            let (name, [early, late]) = (
+                format!("{name}, over {} rounds", samples.len()),
+                samples.memory(),
+            );
+            let (measure, figure) = (
+                format!("{name}: memory"),
+                format!("{early:.1} to {late:.1} MiB"),
+            );
             let limit = early * 1.05 + 0.5;
             match rounds {
-                ROUNDS_TO_JUDGE.. => table.add(&measure, figure, &format!("≤ {limit:.1}"), late <= limit),
+                ROUNDS_TO_JUDGE.. => {
+                    table.add(&measure, figure, &format!("≤ {limit:.1}"), late <= limit)
+                }
                 _ => table.note(&measure, figure),
             }
             let [early, late] = samples.descriptors();
@@ -244,7 +329,12 @@ impl Outcome {
     }
 
     fn add(&mut self, measure: &str, figure: String, rule: &str, holds: bool) {
-        self.0.push(Row { measure: measure.into(), figure, rule: rule.into(), holds });
+        self.0.push(Row {
+            measure: measure.into(),
+            figure,
+            rule: rule.into(),
+            holds,
+        });
     }
 
     fn note(&mut self, measure: &str, figure: String) {
@@ -252,7 +342,12 @@ impl Outcome {
     }
 
     fn at_least(&mut self, measure: &str, count: usize, least: usize) {
-        self.add(measure, count.to_string(), &format!("≥ {least}"), count >= least);
+        self.add(
+            measure,
+            count.to_string(),
+            &format!("≥ {least}"),
+            count >= least,
+        );
     }
 
     fn none(&mut self, measure: &str, count: usize) {
@@ -263,9 +358,20 @@ impl Outcome {
 impl std::fmt::Display for Outcome {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "| Measure | Figure | Must be |\n|---|---|---|")?;
-        self.0.iter().try_for_each(|Row { measure, figure, rule, holds }| {
-            write!(f, "\n| {measure} | {figure} | {rule}{} |", if *holds { "" } else { ", **failed**" })
-        })
+        self.0.iter().try_for_each(
+            |Row {
+                 measure,
+                 figure,
+                 rule,
+                 holds,
+             }| {
+                write!(
+                    f,
+                    "\n| {measure} | {figure} | {rule}{} |",
+                    if *holds { "" } else { ", **failed**" }
+                )
+            },
+        )
     }
 }
 
@@ -290,7 +396,11 @@ fn gateway_of(node: &Host) -> Option<usize> {
 
 /// Stops a process, with SIGKILL and SIGTERM in turn.
 fn stop(process: &mut Process, count: &mut usize) {
-    assert!(process.is_running(), "it has ended by itself:\n{}", process.log());
+    assert!(
+        process.is_running(),
+        "it has ended by itself:\n{}",
+        process.log()
+    );
     match *count % 2 {
         0 => process.kill(),
         _ => assert_eq!(process.terminate(), Some(0)),

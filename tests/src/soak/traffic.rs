@@ -49,12 +49,20 @@ pub fn serve(internet: &Host, tallies: &'static [Tally]) {
         set_timeouts(&stream)?;
         let mut opening = [0; 12];
         stream.read_exact(&mut opening)?;
-        let [tally, place, len] = [0, 1, 2].map(|at| u32::from_le_bytes(opening.as_chunks().0[at]) as usize);
-        let Some(tally) = tallies.get(tally) else { return Ok(_ = tallies[0].wrong.fetch_add(1, Relaxed)) };
+        let [tally, place, len] =
+            [0, 1, 2].map(|at| u32::from_le_bytes(opening.as_chunks().0[at]) as usize);
+        let Some(tally) = tallies.get(tally) else {
+            return Ok(_ = tallies[0].wrong.fetch_add(1, Relaxed));
+        };
         stream.write_all(&[u8::from(stream.peer_addr()?.ip() != GATEWAY_OUTSIDE)])?;
         exchange(&stream, [place + 1, place], len, &tally.up, &tally.wrong)
     };
-    thread::spawn(move || listener.incoming().flatten().for_each(|stream| drop(thread::spawn(move || answer(stream)))));
+    thread::spawn(move || {
+        listener
+            .incoming()
+            .flatten()
+            .for_each(|stream| drop(thread::spawn(move || answer(stream))))
+    });
 }
 
 impl Traffic {
@@ -73,7 +81,10 @@ impl Traffic {
             });
         };
         for longest in [8 << 20, 20_000] {
-            repeat(Box::new(move || _ = call(index, tally, fastrand::usize(1..longest))), 5 * PAUSE);
+            repeat(
+                Box::new(move || _ = call(index, tally, fastrand::usize(1..longest))),
+                5 * PAUSE,
+            );
         }
         let socket = node.inside(|| UdpSocket::bind("0.0.0.0:0").unwrap());
         socket.set_nonblocking(true).unwrap();
@@ -92,9 +103,16 @@ fn call(index: usize, tally: &Tally, len: usize) -> io::Result<()> {
     let mut stream = TcpStream::connect_timeout(&(FILES, TCP_PORT).into(), Duration::from_secs(4))?;
     set_timeouts(&stream)?;
     let (place, mut gateway) = (fastrand::usize(..PERIOD), [0]);
-    stream.write_all(&[index, place, len].map(|number| (number as u32).to_le_bytes()).concat())?;
+    stream.write_all(
+        &[index, place, len]
+            .map(|number| (number as u32).to_le_bytes())
+            .concat(),
+    )?;
     stream.read_exact(&mut gateway)?;
-    let count = match (exchange(&stream, [place, place + 1], len, &tally.down, &tally.wrong), gateway[0]) {
+    let count = match (
+        exchange(&stream, [place, place + 1], len, &tally.down, &tally.wrong),
+        gateway[0],
+    ) {
         (_, 2..) => &tally.wrong,
         (Ok(()), _) => &tally.connections,
         (Err(_), gateway) => &tally.broken[usize::from(gateway)],
@@ -130,7 +148,11 @@ fn exchange(
         }
         wrong.fetch_add(received.saturating_sub(len) as u64, Relaxed);
         sender.join().unwrap()?;
-        if received < len { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(()) }
+        if received < len {
+            Err(io::ErrorKind::UnexpectedEof.into())
+        } else {
+            Ok(())
+        }
     })
 }
 
@@ -138,20 +160,33 @@ fn exchange(
 fn echo(socket: &UdpSocket, tally: &Tally) {
     let mut buffer = [0; 2 * LONGEST_DATAGRAM];
     while let Ok(len) = socket.recv(&mut buffer) {
-        tally.wrong.fetch_add(wrong_in_datagram(&buffer[..len]), Relaxed);
+        tally
+            .wrong
+            .fetch_add(wrong_in_datagram(&buffer[..len]), Relaxed);
         tally.echoed.fetch_add(len as u64, Relaxed);
     }
     let len = fastrand::usize(..=LONGEST_DATAGRAM - 8);
-    (0..fastrand::u8(1..8))
-        .for_each(|_| _ = socket.send_to(&datagram(fastrand::usize(..PERIOD), len), (FILES, ECHO_PORT)));
+    (0..fastrand::u8(1..8)).for_each(|_| {
+        _ = socket.send_to(
+            &datagram(fastrand::usize(..PERIOD), len),
+            (FILES, ECHO_PORT),
+        )
+    });
 }
 
 fn datagram(place: usize, len: usize) -> Vec<u8> {
-    [&(place as u32).to_le_bytes(), &(len as u32).to_le_bytes(), pattern(place, len)].concat()
+    [
+        &(place as u32).to_le_bytes(),
+        &(len as u32).to_le_bytes(),
+        pattern(place, len),
+    ]
+    .concat()
 }
 
 fn wrong_in_datagram(datagram: &[u8]) -> u64 {
-    let Some((head, rest)) = datagram.split_first_chunk::<8>() else { return 8 };
+    let Some((head, rest)) = datagram.split_first_chunk::<8>() else {
+        return 8;
+    };
     let [place, len] = [0, 1].map(|at| u32::from_le_bytes(head.as_chunks().0[at]) as usize);
     len.abs_diff(rest.len()) as u64 + wrong_bytes(rest, place)
 }
@@ -159,7 +194,11 @@ fn wrong_in_datagram(datagram: &[u8]) -> u64 {
 fn wrong_bytes(bytes: &[u8], place: usize) -> u64 {
     match pattern(place, bytes.len()) {
         right if right == bytes => 0,
-        right => right.iter().zip(bytes).filter(|(right, byte)| right != byte).count() as u64,
+        right => right
+            .iter()
+            .zip(bytes)
+            .filter(|(right, byte)| right != byte)
+            .count() as u64,
     }
 }
 
@@ -168,14 +207,19 @@ fn pattern(place: usize, len: usize) -> &'static [u8] {
 }
 
 fn set_timeouts(stream: &TcpStream) -> io::Result<()> {
-    stream.set_read_timeout(Some(IO_TIMEOUT)).and_then(|()| stream.set_write_timeout(Some(IO_TIMEOUT)))
+    stream
+        .set_read_timeout(Some(IO_TIMEOUT))
+        .and_then(|()| stream.set_write_timeout(Some(IO_TIMEOUT)))
 }
 
 #[cfg(test)]
 #[test]
 fn a_changed_a_missing_and_a_misplaced_byte_are_all_found() {
     let mut sent = datagram(PERIOD - 5, 100);
-    assert_eq!([wrong_in_datagram(&sent), wrong_in_datagram(&sent[..107])], [0, 1]);
+    assert_eq!(
+        [wrong_in_datagram(&sent), wrong_in_datagram(&sent[..107])],
+        [0, 1]
+    );
     assert!(wrong_bytes(&sent[8..], PERIOD - 4) > 90);
     sent[50] ^= 1;
     assert_eq!(wrong_in_datagram(&sent), 1);

@@ -24,21 +24,37 @@ pub struct Api(pub Arc<System>);
 #[tonic::async_trait]
 impl MachineService for Api {
     async fn version(&self, _: Request<Empty>) -> Reply<VersionReplies> {
-        let (release, features) =
-            (Some(Release { tag: self.0.status().version.clone() }), Some(Features { rbac: true }));
-        Ok(Response::new(VersionReplies { messages: vec![VersionReply { origin: None, release, features }] }))
+        let (release, features) = (
+            Some(Release {
+                tag: self.0.status().version.clone(),
+            }),
+            Some(Features { rbac: true }),
+        );
+        Ok(Response::new(VersionReplies {
+            messages: vec![VersionReply {
+                origin: None,
+                release,
+                features,
+            }],
+        }))
     }
 
     async fn service_list(&self, _: Request<Empty>) -> Reply<ServiceListReplies> {
         let services = self.0.services();
-        Ok(Response::new(ServiceListReplies { messages: vec![ServiceListReply { origin: None, services }] }))
+        Ok(Response::new(ServiceListReplies {
+            messages: vec![ServiceListReply {
+                origin: None,
+                services,
+            }],
+        }))
     }
 
     async fn apply_configuration(
         &self,
         request: Request<ApplyConfigurationRequest>,
     ) -> Reply<ApplyConfigurationReplies> {
-        self.blocking(|system| apply(system, &request.into_inner())).await
+        self.blocking(|system| apply(system, &request.into_inner()))
+            .await
     }
 
     async fn bootstrap(&self, request: Request<BootstrapRequest>) -> Reply<Acknowledgements> {
@@ -49,7 +65,9 @@ impl MachineService for Api {
             return Err(Status::failed_precondition("it is too early to bootstrap"));
         }
         if !system.config().is_control_plane() {
-            return Err(Status::failed_precondition("only a control plane can be bootstrapped"));
+            return Err(Status::failed_precondition(
+                "only a control plane can be bootstrapped",
+            ));
         }
         if !etcd::data(system).is_empty() {
             return Err(Status::already_exists("etcd has data on this node"));
@@ -69,55 +87,102 @@ impl MachineService for Api {
 
     async fn list(&self, request: Request<ListRequest>) -> Reply<BoxStream<FileInfo>> {
         if request.get_ref().root.trim_end_matches('/') != "/var/lib/etcd" {
-            return Err(Status::unimplemented("the stand-in lists /var/lib/etcd alone"));
+            return Err(Status::unimplemented(
+                "the stand-in lists /var/lib/etcd alone",
+            ));
         }
         if !self.0.config().is_control_plane() {
-            return Err(Status::unknown("lstat /var/lib/etcd: no such file or directory"));
+            return Err(Status::unknown(
+                "lstat /var/lib/etcd: no such file or directory",
+            ));
         }
         let names = [".".into()].into_iter().chain(etcd::data(&self.0));
-        Ok(stream(names.map(|relative_name| FileInfo { error: String::new(), relative_name }).collect()))
+        Ok(stream(
+            names
+                .map(|relative_name| FileInfo {
+                    error: String::new(),
+                    relative_name,
+                })
+                .collect(),
+        ))
     }
 
-    async fn etcd_member_list(&self, request: Request<EtcdMemberListRequest>) -> Reply<EtcdMemberListReplies> {
+    async fn etcd_member_list(
+        &self,
+        request: Request<EtcdMemberListRequest>,
+    ) -> Reply<EtcdMemberListReplies> {
         self.blocking(move |system| {
             let mut members = own_etcd(system)?.members(system.host.address);
             if !request.get_ref().query_local {
-                members = members.or_else(|why| etcd::Client::of(system).members_by_endpoint().ok_or(why));
+                members = members
+                    .or_else(|why| etcd::Client::of(system).members_by_endpoint().ok_or(why));
             }
             let members = members.map_err(Status::unknown)?;
-            Ok(EtcdMemberListReplies { messages: vec![EtcdMemberListReply { origin: None, members }] })
+            Ok(EtcdMemberListReplies {
+                messages: vec![EtcdMemberListReply {
+                    origin: None,
+                    members,
+                }],
+            })
         })
         .await
     }
 
     async fn etcd_status(&self, _: Request<Empty>) -> Reply<EtcdStatusReplies> {
         self.blocking(|system| {
-            let (status, _) = own_etcd(system)?.status(system.host.address).map_err(Status::unknown)?;
-            Ok(EtcdStatusReplies { messages: vec![EtcdStatusReply { origin: None, member_status: Some(status) }] })
+            let (status, _) = own_etcd(system)?
+                .status(system.host.address)
+                .map_err(Status::unknown)?;
+            Ok(EtcdStatusReplies {
+                messages: vec![EtcdStatusReply {
+                    origin: None,
+                    member_status: Some(status),
+                }],
+            })
         })
         .await
     }
 
     async fn etcd_forfeit_leadership(&self, _: Request<Empty>) -> Reply<Acknowledgements> {
-        self.blocking(|system| own_etcd(system)?.forfeit_leadership().map(|()| acknowledged()).map_err(Status::unknown))
-            .await
+        self.blocking(|system| {
+            own_etcd(system)?
+                .forfeit_leadership()
+                .map(|()| acknowledged())
+                .map_err(Status::unknown)
+        })
+        .await
     }
 
     async fn etcd_leave_cluster(&self, _: Request<Empty>) -> Reply<Acknowledgements> {
-        self.blocking(|system| etcd::leave(system).map(|()| acknowledged()).map_err(Status::unknown)).await
+        self.blocking(|system| {
+            etcd::leave(system)
+                .map(|()| acknowledged())
+                .map_err(Status::unknown)
+        })
+        .await
     }
 
-    async fn etcd_remove_member_by_id(&self, request: Request<RemoveMemberRequest>) -> Reply<Acknowledgements> {
-        self.blocking(move |system| match own_etcd(system)?.remove(system.host.address, request.get_ref().member_id) {
-            Err(why) if why.contains("member not found") => Err(Status::not_found(why)),
-            other => other.map(|()| acknowledged()).map_err(Status::unknown),
+    async fn etcd_remove_member_by_id(
+        &self,
+        request: Request<RemoveMemberRequest>,
+    ) -> Reply<Acknowledgements> {
+        self.blocking(move |system| {
+            match own_etcd(system)?.remove(system.host.address, request.get_ref().member_id) {
+                Err(why) if why.contains("member not found") => Err(Status::not_found(why)),
+                other => other.map(|()| acknowledged()).map_err(Status::unknown),
+            }
         })
         .await
     }
 
     async fn etcd_snapshot(&self, _: Request<Empty>) -> Reply<BoxStream<Data>> {
-        let pieces = self.blocking(|system| own_etcd(system)?.snapshot().map_err(Status::unknown)).await?.into_inner();
-        Ok(stream(pieces.into_iter().map(|bytes| Data { bytes }).collect()))
+        let pieces = self
+            .blocking(|system| own_etcd(system)?.snapshot().map_err(Status::unknown))
+            .await?
+            .into_inner();
+        Ok(stream(
+            pieces.into_iter().map(|bytes| Data { bytes }).collect(),
+        ))
     }
 
     async fn etcd_recover(&self, request: Request<Streaming<Data>>) -> Reply<Acknowledgements> {
@@ -145,7 +210,9 @@ impl MachineService for Api {
             images::pull(system, &image, 10).map_err(Status::unknown)?;
             if system.config().is_control_plane() && !force {
                 let check = etcd::Client::of(system).can_spare_a_member();
-                check.map_err(|why| Status::unknown(format!("etcd is not fit for an upgrade: {why}")))?;
+                check.map_err(|why| {
+                    Status::unknown(format!("etcd is not fit for an upgrade: {why}"))
+                })?;
             }
             refuse_while_rebooting(system)?;
             world::record(system.hostname(), NodeEvent::Upgraded);
@@ -158,17 +225,37 @@ impl MachineService for Api {
 
 #[tonic::async_trait]
 impl State for Api {
-    async fn list(&self, request: Request<resource::ListRequest>) -> Reply<BoxStream<resource::ListReply>> {
+    async fn list(
+        &self,
+        request: Request<resource::ListRequest>,
+    ) -> Reply<BoxStream<resource::ListReply>> {
         let resource::ListRequest { namespace, r#type } = request.into_inner();
-        if (namespace.as_str(), r#type.as_str()) != ("controlplane", "Manifests.kubernetes.talos.dev") {
+        if (namespace.as_str(), r#type.as_str())
+            != ("controlplane", "Manifests.kubernetes.talos.dev")
+        {
             return Err(Status::unimplemented("the stand-in lists manifests alone"));
         }
         let reply = |(id, objects)| {
-            let spec = resource::Spec { yaml: yaml::emit(&[Node { value: Value::List(objects), line: 0 }]) };
-            let resource = resource::Resource { metadata: Some(resource::Identity { id }), spec: Some(spec) };
-            resource::ListReply { resource: Some(resource) }
+            let spec = resource::Spec {
+                yaml: yaml::emit(&[Node {
+                    value: Value::List(objects),
+                    line: 0,
+                }]),
+            };
+            let resource = resource::Resource {
+                metadata: Some(resource::Identity { id }),
+                spec: Some(spec),
+            };
+            resource::ListReply {
+                resource: Some(resource),
+            }
         };
-        let all = self.blocking(move |system| Ok(manifests::of(&system.config()).into_iter().map(reply).collect()));
+        let all = self.blocking(move |system| {
+            Ok(manifests::of(&system.config())
+                .into_iter()
+                .map(reply)
+                .collect())
+        });
         Ok(stream(all.await?.into_inner()))
     }
 }
@@ -179,7 +266,10 @@ impl Api {
         work: impl FnOnce(&Arc<System>) -> Result<T, Status> + Send + 'static,
     ) -> Reply<T> {
         let system = self.0.clone();
-        tokio::task::spawn_blocking(move || work(&system)).await.unwrap().map(Response::new)
+        tokio::task::spawn_blocking(move || work(&system))
+            .await
+            .unwrap()
+            .map(Response::new)
     }
 
     /// The server drops this future when the caller goes away.
@@ -187,40 +277,82 @@ impl Api {
         while self.0.status().holds_bootstrap == Some(hold) {
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        if self.0.is_over() { Err(Status::unavailable("the machine is going down")) } else { Ok(()) }
+        if self.0.is_over() {
+            Err(Status::unavailable("the machine is going down"))
+        } else {
+            Ok(())
+        }
     }
 }
 
-fn apply(system: &Arc<System>, request: &ApplyConfigurationRequest) -> Result<ApplyConfigurationReplies, Status> {
+fn apply(
+    system: &Arc<System>,
+    request: &ApplyConfigurationRequest,
+) -> Result<ApplyConfigurationReplies, Status> {
     let config = maintenance::validate(request, &system.status)?;
     if !config.is_full {
-        return Err(Status::invalid_argument("a configured node needs the v1alpha1 document"));
+        return Err(Status::invalid_argument(
+            "a configured node needs the v1alpha1 document",
+        ));
     }
     refuse_while_rebooting(system)?;
-    let minor = system.status().version.split('.').nth(1).and_then(|minor| minor.parse().ok()).unwrap_or(0);
+    let minor = system
+        .status()
+        .version
+        .split('.')
+        .nth(1)
+        .and_then(|minor| minor.parse().ok())
+        .unwrap_or(0);
     let reboots = minor <= 13 && system.config().needs_reboot_for(&config);
     if !request.dry_run {
         system.status().config = Some(config.clone());
-        world::record(config.hostname.clone().unwrap_or(system.hostname()), NodeEvent::Applied);
-        if reboots { system.reboot_soon(Ending::Reboot) } else { system.change_config(config) }
+        world::record(
+            config.hostname.clone().unwrap_or(system.hostname()),
+            NodeEvent::Applied,
+        );
+        if reboots {
+            system.reboot_soon(Ending::Reboot)
+        } else {
+            system.change_config(config)
+        }
     }
-    let mode = if reboots { ApplyMode::Reboot } else { ApplyMode::NoReboot };
-    let reply = ApplyConfigurationReply { mode: mode.into(), mode_details: format!("Mode {mode:?}"), warnings: vec![] };
-    Ok(ApplyConfigurationReplies { messages: vec![reply] })
+    let mode = if reboots {
+        ApplyMode::Reboot
+    } else {
+        ApplyMode::NoReboot
+    };
+    let reply = ApplyConfigurationReply {
+        mode: mode.into(),
+        mode_details: format!("Mode {mode:?}"),
+        warnings: vec![],
+    };
+    Ok(ApplyConfigurationReplies {
+        messages: vec![reply],
+    })
 }
 
 fn refuse_while_rebooting(system: &System) -> Result<(), Status> {
     let is_rebooting = system.state().is_rebooting;
-    if is_rebooting || system.is_over() { Err(Status::failed_precondition("the node is rebooting")) } else { Ok(()) }
+    if is_rebooting || system.is_over() {
+        Err(Status::failed_precondition("the node is rebooting"))
+    } else {
+        Ok(())
+    }
 }
 
 fn own_etcd(system: &System) -> Result<etcd::Client<'_>, Status> {
     let refusal = || Status::unimplemented("only a control plane has etcd");
-    system.config().is_control_plane().then(|| etcd::Client::of(system)).ok_or_else(refusal)
+    system
+        .config()
+        .is_control_plane()
+        .then(|| etcd::Client::of(system))
+        .ok_or_else(refusal)
 }
 
 fn acknowledged() -> Acknowledgements {
-    Acknowledgements { messages: vec![Acknowledgement::default()] }
+    Acknowledgements {
+        messages: vec![Acknowledgement::default()],
+    }
 }
 
 fn stream<T: Send + 'static>(items: Vec<T>) -> Response<BoxStream<T>> {

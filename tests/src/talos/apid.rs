@@ -31,8 +31,11 @@ const ROLES: [&str; 3] = ["os:admin", "os:operator", "os:reader"];
 pub fn run(system: &Arc<System>) {
     let config = system.config();
     let authority = Authority::of(&config, "machine.ca");
-    let names =
-        [vec![system.host.address.to_string(), system.hostname()], config.texts_at("machine.certSANs")].concat();
+    let names = [
+        vec![system.host.address.to_string(), system.hostname()],
+        config.texts_at("machine.certSANs"),
+    ]
+    .concat();
     let identity = if config.is_control_plane() {
         serve_trustd(system, &authority);
         authority.issue("node", &names)
@@ -48,11 +51,19 @@ pub fn run(system: &Arc<System>) {
 
     let mut tls = authority.server(&identity);
     tls.alpn_protocols = vec![b"h2".into()];
-    let machine = MachineServiceServer::new(Api(system.clone())).max_decoding_message_size(CONFIG_LIMIT);
-    let routes = Routes::new(machine).add_service(StateServer::new(Api(system.clone()))).into_axum_router();
-    let (routes, firewall) = (routes.layer(from_fn_with_state(system.clone(), admit)), system.clone());
+    let machine =
+        MachineServiceServer::new(Api(system.clone())).max_decoding_message_size(CONFIG_LIMIT);
+    let routes = Routes::new(machine)
+        .add_service(StateServer::new(Api(system.clone())))
+        .into_axum_router();
+    let (routes, firewall) = (
+        routes.layer(from_fn_with_state(system.clone(), admit)),
+        system.clone(),
+    );
     system.report("apid", HEALTHY, "Health check successful");
-    system.serve(API_PORT, tls, routes, move |from| from.ip().is_loopback() || !firewall.config().api_is_closed);
+    system.serve(API_PORT, tls, routes, move |from| {
+        from.ip().is_loopback() || !firewall.config().api_is_closed
+    });
 }
 
 async fn admit(State(system): State<Arc<System>>, request: Request, next: Next) -> Response {
@@ -61,8 +72,15 @@ async fn admit(State(system): State<Arc<System>>, request: Request, next: Next) 
         Some("Reboot" | "Shutdown" | "EtcdSnapshot") => 1,
         _ => 2,
     };
-    let groups = request.extensions().get().and_then(groups).unwrap_or_default();
-    let Some(role) = ROLES[..=least].iter().find(|role| groups.iter().any(|group| group == *role)) else {
+    let groups = request
+        .extensions()
+        .get()
+        .and_then(groups)
+        .unwrap_or_default();
+    let Some(role) = ROLES[..=least]
+        .iter()
+        .find(|role| groups.iter().any(|group| group == *role))
+    else {
         return Status::permission_denied("not authorized").into_http();
     };
     if system.is_over() {
@@ -70,7 +88,9 @@ async fn admit(State(system): State<Arc<System>>, request: Request, next: Next) 
     }
     match forward::targets(&system, &request) {
         Ok(None) => next.run(request).await,
-        Ok(Some(targets)) => forward::call(&system, role, targets, request).await.unwrap_or_else(Status::into_http),
+        Ok(Some(targets)) => forward::call(&system, role, targets, request)
+            .await
+            .unwrap_or_else(Status::into_http),
         Err(refusal) => refusal.into_http(),
     }
 }
@@ -79,23 +99,35 @@ async fn admit(State(system): State<Arc<System>>, request: Request, next: Next) 
 fn groups(certificate: &ClientCertificate) -> Option<Vec<String>> {
     let (_, parsed) = x509_parser::parse_x509_certificate(&certificate.0).ok()?;
     let usage = parsed.extended_key_usage().ok()??.value;
-    let groups = parsed.subject().iter_organization().filter_map(|group| group.as_str().ok().map(Into::into));
+    let groups = parsed
+        .subject()
+        .iter_organization()
+        .filter_map(|group| group.as_str().ok().map(Into::into));
     (usage.client_auth && !usage.server_auth).then(|| groups.collect())
 }
 
 /// The protocol is the stand-in's own: a token and names in, a certificate and its key out.
 fn serve_trustd(system: &Arc<System>, authority: &Authority) {
     let issue = async |State(system): State<Arc<System>>, body: String| {
-        let (token, names): (String, Vec<String>) = serde_json::from_str(&body).map_err(|_| StatusCode::BAD_REQUEST)?;
+        let (token, names): (String, Vec<String>) =
+            serde_json::from_str(&body).map_err(|_| StatusCode::BAD_REQUEST)?;
         let config = system.config();
         if token != config.text_at("machine.token") {
             return Err(StatusCode::UNAUTHORIZED);
         }
-        let Identity { certificate, key } = Authority::of(&config, "machine.ca").issue("node", &names);
+        let Identity { certificate, key } =
+            Authority::of(&config, "machine.ca").issue("node", &names);
         Ok(json!([certificate, key]).to_string())
     };
-    let routes = Router::new().route("/", post(issue)).with_state(system.clone());
-    system.serve(TRUSTD_PORT, authority.issue("node", &["trustd".into()]).open_server(), routes, |_| true);
+    let routes = Router::new()
+        .route("/", post(issue))
+        .with_state(system.clone());
+    system.serve(
+        TRUSTD_PORT,
+        authority.issue("node", &["trustd".into()]).open_server(),
+        routes,
+        |_| true,
+    );
     system.report("trustd", HEALTHY, "Health check successful");
 }
 
@@ -110,6 +142,15 @@ fn ask_trustd(system: &System, authority: &Authority, names: &[String]) -> Optio
         token: None,
         patience: Duration::from_secs(5),
     };
-    let reply = trustd.call("POST", "/", JSON, &json!([config.text_at("machine.token"), names]).to_string()).ok()?;
-    serde_json::from_value(reply).ok().map(|(certificate, key)| Identity { certificate, key })
+    let reply = trustd
+        .call(
+            "POST",
+            "/",
+            JSON,
+            &json!([config.text_at("machine.token"), names]).to_string(),
+        )
+        .ok()?;
+    serde_json::from_value(reply)
+        .ok()
+        .map(|(certificate, key)| Identity { certificate, key })
 }

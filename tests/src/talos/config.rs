@@ -39,44 +39,71 @@ pub struct Config {
 
 impl Config {
     pub fn parse(text: &str) -> Result<Self, Error> {
-        let mut config = Self { text: text.into(), ..Self::default() };
+        let mut config = Self {
+            text: text.into(),
+            ..Self::default()
+        };
         for document in yaml::parse(text)? {
             match document.get("kind").map(Node::text).transpose()? {
                 None => {
                     let keys = |section: &str, known: &str| {
-                        document.required(section)?.only_keys(&known.split_whitespace().collect::<Vec<_>>())
+                        document
+                            .required(section)?
+                            .only_keys(&known.split_whitespace().collect::<Vec<_>>())
                     };
                     keys("cluster", CLUSTER)?;
-                    let nameservers =
-                        keys("machine", MACHINE)?.get("network").and_then(|network| network.get("nameservers"));
+                    let nameservers = keys("machine", MACHINE)?
+                        .get("network")
+                        .and_then(|network| network.get("nameservers"));
                     let first = nameservers.and_then(|list| list.items().first());
-                    config.nameserver = first.map(|address| address.parse("an address")).transpose()?;
-                    config.hostname = config.hostname.or(document.text_at("machine.network.hostname").map(Into::into));
+                    config.nameserver = first
+                        .map(|address| address.parse("an address"))
+                        .transpose()?;
+                    config.hostname = config
+                        .hostname
+                        .or(document.text_at("machine.network.hostname").map(Into::into));
                     (config.is_full, config.v1alpha1) = (true, Some(Arc::new(document)));
                 }
-                Some("ExtensionServiceConfig") if document.required("name")?.text()? == "postern" => {
-                    let lines =
-                        document.required("environment")?.items().iter().map(|line| line.text().map(str::to_owned));
+                Some("ExtensionServiceConfig")
+                    if document.required("name")?.text()? == "postern" =>
+                {
+                    let lines = document
+                        .required("environment")?
+                        .items()
+                        .iter()
+                        .map(|line| line.text().map(str::to_owned));
                     config.agent_environment = Some(lines.collect::<Result<_, _>>()?);
                 }
                 Some("NetworkRuleConfig") => {
-                    let ports = document.required("portSelector")?.required("ports")?.items();
-                    config.api_is_closed |=
-                        ports.iter().any(|port| port.parse("a port") == Ok(postern_talos_api::API_PORT))
-                            && document.required("ingress")?.items().is_empty();
+                    let ports = document
+                        .required("portSelector")?
+                        .required("ports")?
+                        .items();
+                    config.api_is_closed |= ports
+                        .iter()
+                        .any(|port| port.parse("a port") == Ok(postern_talos_api::API_PORT))
+                        && document.required("ingress")?.items().is_empty();
                 }
                 Some("HostnameConfig") => {
-                    config.hostname = document.text_at("hostname").map(Into::into).or(config.hostname);
+                    config.hostname = document
+                        .text_at("hostname")
+                        .map(Into::into)
+                        .or(config.hostname);
                 }
                 Some(kind) if OTHER_KINDS.split_whitespace().any(|known| known == kind) => {}
-                Some(other) => return Err(document.error(format!("{other:?} is not a registered kind"))),
+                Some(other) => {
+                    return Err(document.error(format!("{other:?} is not a registered kind")));
+                }
             }
         }
         Ok(config)
     }
 
     pub fn agent_variable(&self, name: &str) -> Option<&str> {
-        self.agent_environment.iter().flatten().find_map(|line| line.strip_prefix(name)?.strip_prefix('='))
+        self.agent_environment
+            .iter()
+            .flatten()
+            .find_map(|line| line.strip_prefix(name)?.strip_prefix('='))
     }
 
     /// A field of the `v1alpha1` document, like `machine.kubelet.image`.
@@ -86,7 +113,9 @@ impl Config {
 
     /// The text at `path`, or an empty string if the field is absent.
     pub fn text_at(&self, path: &str) -> &str {
-        self.at(path).and_then(|node| node.text().ok()).unwrap_or_default()
+        self.at(path)
+            .and_then(|node| node.text().ok())
+            .unwrap_or_default()
     }
 
     pub(super) fn items_at(&self, path: &str) -> &[Node] {
@@ -94,7 +123,10 @@ impl Config {
     }
 
     pub(super) fn texts_at(&self, path: &str) -> Vec<String> {
-        self.items_at(path).iter().filter_map(|item| item.text().ok().map(Into::into)).collect()
+        self.items_at(path)
+            .iter()
+            .filter_map(|item| item.text().ok().map(Into::into))
+            .collect()
     }
 
     pub(super) fn is_control_plane(&self) -> bool {
@@ -103,27 +135,48 @@ impl Config {
 
     /// The host and the port.
     pub(super) fn endpoint(&self) -> (String, u16) {
-        let url: http::Uri = self.text_at("cluster.controlPlane.endpoint").parse().unwrap_or_default();
-        (url.host().unwrap_or_default().into(), url.port_u16().unwrap_or(443))
+        let url: http::Uri = self
+            .text_at("cluster.controlPlane.endpoint")
+            .parse()
+            .unwrap_or_default();
+        (
+            url.host().unwrap_or_default().into(),
+            url.port_u16().unwrap_or(443),
+        )
     }
 
     /// Resolves `host` by `extraHostEntries` alone.
     pub(super) fn resolve(&self, host: &str) -> Vec<Ipv4Addr> {
         let has_alias = |entry: &&Node| {
-            entry.get("aliases").is_some_and(|aliases| aliases.items().iter().any(|alias| alias.text() == Ok(host)))
+            entry
+                .get("aliases")
+                .is_some_and(|aliases| aliases.items().iter().any(|alias| alias.text() == Ok(host)))
         };
-        let entries = self.items_at("machine.network.extraHostEntries").iter().filter(has_alias);
-        entries.filter_map(|entry| entry.text_at("ip")).chain([host]).filter_map(|ip| ip.parse().ok()).collect()
+        let entries = self
+            .items_at("machine.network.extraHostEntries")
+            .iter()
+            .filter(has_alias);
+        entries
+            .filter_map(|entry| entry.text_at("ip"))
+            .chain([host])
+            .filter_map(|ip| ip.parse().ok())
+            .collect()
     }
 
     pub(super) fn vip(&self) -> Option<Ipv4Addr> {
-        self.items_at("machine.network.interfaces").iter().find_map(|link| link.text_at("vip.ip")?.parse().ok())
+        self.items_at("machine.network.interfaces")
+            .iter()
+            .find_map(|link| link.text_at("vip.ip")?.parse().ok())
     }
 
     pub(super) fn needs_reboot_for(&self, next: &Self) -> bool {
         READ_AT_BOOT.split_whitespace().any(|field| {
-            let written =
-                |config: &Self| config.at(&format!("machine.{field}")).cloned().map(|node| yaml::emit(&[node]));
+            let written = |config: &Self| {
+                config
+                    .at(&format!("machine.{field}"))
+                    .cloned()
+                    .map(|node| yaml::emit(&[node]))
+            };
             written(self) != written(next)
         })
     }

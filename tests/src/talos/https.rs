@@ -31,20 +31,41 @@ impl Server<'_> {
     }
 
     /// The reply, or null if it is no JSON. A refusal is its body.
-    pub fn call(&self, method: &str, path: &str, content_type: &str, body: &str) -> Result<Value, String> {
-        self.call_for_text(method, path, content_type, body).map(|text| serde_json::from_str(&text).unwrap_or_default())
+    pub fn call(
+        &self,
+        method: &str,
+        path: &str,
+        content_type: &str,
+        body: &str,
+    ) -> Result<Value, String> {
+        self.call_for_text(method, path, content_type, body)
+            .map(|text| serde_json::from_str(&text).unwrap_or_default())
     }
 
-    pub fn call_for_text(&self, method: &str, path: &str, content_type: &str, body: &str) -> Result<String, String> {
-        let token = self.token.as_ref().map(|token| format!("Authorization: Bearer {token}\r\n")).unwrap_or_default();
+    pub fn call_for_text(
+        &self,
+        method: &str,
+        path: &str,
+        content_type: &str,
+        body: &str,
+    ) -> Result<String, String> {
+        let token = self
+            .token
+            .as_ref()
+            .map(|token| format!("Authorization: Bearer {token}\r\n"))
+            .unwrap_or_default();
         // In HTTP/1.0 no reply comes in chunks.
         let request = format!(
             "{method} {path} HTTP/1.0\r\nHost: {}\r\n{token}Content-Type: {content_type}\r\nContent-Length: {}\r\n\r\n{body}",
             self.name,
             body.len()
         );
-        let reply = self.exchange(&request).map_err(|cause| format!("{}:{}: {cause}", self.name, self.port))?;
-        let (head, body) = reply.split_once("\r\n\r\n").ok_or("the reply is cut short")?;
+        let reply = self
+            .exchange(&request)
+            .map_err(|cause| format!("{}:{}: {cause}", self.name, self.port))?;
+        let (head, body) = reply
+            .split_once("\r\n\r\n")
+            .ok_or("the reply is cut short")?;
         match head.split(' ').nth(1) {
             Some("200" | "201") => Ok(body.into()),
             _ => Err(body.trim().into()),
@@ -59,7 +80,10 @@ impl Server<'_> {
         let tcp = tcp?;
         tcp.set_read_timeout(Some(self.patience))?;
         tcp.set_write_timeout(Some(self.patience))?;
-        let mut stream = StreamOwned::new(ClientConnection::new(self.tls.clone(), self.name.clone().try_into()?)?, tcp);
+        let mut stream = StreamOwned::new(
+            ClientConnection::new(self.tls.clone(), self.name.clone().try_into()?)?,
+            tcp,
+        );
         stream.write_all(request.as_bytes())?;
         let mut reply = Vec::new();
         match stream.read_to_end(&mut reply) {

@@ -16,7 +16,15 @@ pub struct Pulls {
 }
 
 pub fn tag(image: &str) -> Option<&str> {
-    Some(image.split('@').next()?.rsplit('/').next()?.split_once(':')?.1)
+    Some(
+        image
+            .split('@')
+            .next()?
+            .rsplit('/')
+            .next()?
+            .split_once(':')?
+            .1,
+    )
 }
 
 pub fn has(system: &System, image: &str) -> bool {
@@ -29,13 +37,31 @@ pub fn pull(system: &System, image: &str, seconds_to_connect: u64) -> Result<(),
         return Ok(());
     }
     let is_host = |first: &&str| first.contains(['.', ':']);
-    let registry = image.split_once('/').map(|(first, _)| first).filter(is_host).unwrap_or("registry-1.docker.io");
+    let registry = image
+        .split_once('/')
+        .map(|(first, _)| first)
+        .filter(is_host)
+        .unwrap_or("registry-1.docker.io");
     let mut curl = system.host.command("curl");
-    curl.args(["--silent", "--show-error", "--fail", "--max-time", "30", "--output", "/dev/null", "--connect-timeout"]);
-    let output =
-        crate::Output::of(curl.args([seconds_to_connect.to_string(), format!("https://{registry}/bytes/1000000")]));
+    curl.args([
+        "--silent",
+        "--show-error",
+        "--fail",
+        "--max-time",
+        "30",
+        "--output",
+        "/dev/null",
+        "--connect-timeout",
+    ]);
+    let output = crate::Output::of(curl.args([
+        seconds_to_connect.to_string(),
+        format!("https://{registry}/bytes/1000000"),
+    ]));
     if !output.succeeded() {
-        return Err(format!("failed to pull image {image:?}: {}", output.stderr.trim()));
+        return Err(format!(
+            "failed to pull image {image:?}: {}",
+            output.stderr.trim()
+        ));
     }
     system.status().pulled.push(image.into());
     Ok(())
@@ -47,11 +73,17 @@ impl Pulls {
         if has(system, image) {
             return Ok(());
         }
-        let failing_for = self.failing_since.map(|since| since.elapsed()).unwrap_or_default();
+        let failing_for = self
+            .failing_since
+            .map(|since| since.elapsed())
+            .unwrap_or_default();
         system.pause((failing_for / 5).min(Duration::from_secs(1)));
         let outcome = pull(system, image, (failing_for.as_secs() / 3).clamp(1, 4));
-        self.failing_since = outcome.is_err().then(|| self.failing_since.unwrap_or_else(Instant::now));
-        self.has_given_up = outcome.is_err() && failing_for > GIVE_UP_AFTER && system.status().gives_up;
+        self.failing_since = outcome
+            .is_err()
+            .then(|| self.failing_since.unwrap_or_else(Instant::now));
+        self.has_given_up =
+            outcome.is_err() && failing_for > GIVE_UP_AFTER && system.status().gives_up;
         outcome
     }
 
@@ -63,9 +95,15 @@ impl Pulls {
         if self.failing_since.is_none() && !images.iter().all(|image| has(system, image)) {
             system.report(service, Phase::Preparing, "Running pre state");
         }
-        let Err(why) = images.iter().try_for_each(|image| self.get(system, image)) else { return true };
+        let Err(why) = images.iter().try_for_each(|image| self.get(system, image)) else {
+            return true;
+        };
         match self.has_given_up {
-            true => system.report(service, Phase::Failed, format!("Failed to run pre stage: {why}")),
+            true => system.report(
+                service,
+                Phase::Failed,
+                format!("Failed to run pre stage: {why}"),
+            ),
             false => system.report(service, Phase::Preparing, why),
         }
         false

@@ -40,13 +40,20 @@ const END_OF_CHANNEL: u8 = 255;
 type Socket = TokioIo<Upgraded>;
 
 pub fn serve(system: &System) {
-    let tls = Authority::of(&system.config(), "cluster.ca").server(&Identity::self_signed("kubelet"));
-    let routes = Router::new().route("/containerLogs/{*container}", get(logs)).route("/exec/{*container}", any(exec));
+    let tls =
+        Authority::of(&system.config(), "cluster.ca").server(&Identity::self_signed("kubelet"));
+    let routes = Router::new()
+        .route("/containerLogs/{*container}", get(logs))
+        .route("/exec/{*container}", any(exec));
     system.serve(PORT, tls, routes, |_| true);
 }
 
 async fn logs(uri: Uri) -> Body {
-    let last = if has(&uri, "follow=true") { u64::MAX } else { 1 };
+    let last = if has(&uri, "follow=true") {
+        u64::MAX
+    } else {
+        1
+    };
     Body::from_stream(stream::iter(1..=last).then(async |number| {
         tokio::time::sleep(Duration::from_millis(200)).await;
         Ok::<_, Infallible>(format!("line {number}\n"))
@@ -54,8 +61,14 @@ async fn logs(uri: Uri) -> Body {
 }
 
 async fn exec(request: Request) -> Result<Response, StatusCode> {
-    let key = request.headers().get("sec-websocket-key").ok_or(StatusCode::BAD_REQUEST)?;
-    let proof = digest(&SHA1_FOR_LEGACY_USE_ONLY, &[key.as_bytes(), WEBSOCKET_GUID.as_bytes()].concat());
+    let key = request
+        .headers()
+        .get("sec-websocket-key")
+        .ok_or(StatusCode::BAD_REQUEST)?;
+    let proof = digest(
+        &SHA1_FOR_LEGACY_USE_ONLY,
+        &[key.as_bytes(), WEBSOCKET_GUID.as_bytes()].concat(),
+    );
     let has_input = has(request.uri(), "input=1");
     tokio::spawn(async move {
         if let Ok(upgraded) = hyper::upgrade::on(request).await {
@@ -72,7 +85,10 @@ async fn exec(request: Request) -> Result<Response, StatusCode> {
 }
 
 fn has(uri: &Uri, parameter: &str) -> bool {
-    uri.query().unwrap_or_default().split('&').any(|pair| pair == parameter)
+    uri.query()
+        .unwrap_or_default()
+        .split('&')
+        .any(|pair| pair == parameter)
 }
 
 async fn echo(socket: &mut Socket, mut has_input: bool) -> io::Result<()> {
@@ -87,7 +103,12 @@ async fn echo(socket: &mut Socket, mut has_input: bool) -> io::Result<()> {
             _ => {}
         }
     }
-    send(socket, BINARY, &[&[OUTCOME], &br#"{"status": "Success"}"#[..]].concat()).await?;
+    send(
+        socket,
+        BINARY,
+        &[&[OUTCOME], &br#"{"status": "Success"}"#[..]].concat(),
+    )
+    .await?;
     send(socket, CLOSE, &1000_u16.to_be_bytes()).await?;
     // To close with bytes unread would reset the connection, and could lose the outcome.
     while receive(socket).await?.0 != CLOSE {}
@@ -103,7 +124,10 @@ async fn receive(socket: &mut Socket) -> io::Result<(u8, Vec<u8>)> {
     };
     let (mask, mut payload) = (socket.read_u32().await?.to_be_bytes(), vec![0; len]);
     socket.read_exact(&mut payload).await?;
-    payload.iter_mut().zip(mask.iter().cycle()).for_each(|(byte, mask)| *byte ^= mask);
+    payload
+        .iter_mut()
+        .zip(mask.iter().cycle())
+        .for_each(|(byte, mask)| *byte ^= mask);
     Ok((opcode, payload))
 }
 
@@ -113,6 +137,8 @@ async fn send(socket: &mut Socket, opcode: u8, payload: &[u8]) -> io::Result<()>
         len @ ..65_536 => [&[126], &(len as u16).to_be_bytes()[..]].concat(),
         len => [&[127], &(len as u64).to_be_bytes()[..]].concat(),
     };
-    socket.write_all(&[&[0x80 | opcode], &len[..], payload].concat()).await?;
+    socket
+        .write_all(&[&[0x80 | opcode], &len[..], payload].concat())
+        .await?;
     socket.flush().await
 }

@@ -21,18 +21,24 @@ pub fn run(system: &Arc<System>) {
     let (mut pulls, mut started_as) = (Pulls::default(), None);
     while system.tick() {
         let config = system.config();
-        let wanted = (config.text_at("cluster.apiServer.image").to_owned(), names(system, &config));
+        let wanted = (
+            config.text_at("cluster.apiServer.image").to_owned(),
+            names(system, &config),
+        );
         if system.is_broken() || started_as.as_ref() != Some(&wanted) || !system.runs(PROGRAM) {
             system.state().api_server = None;
             system.stop(PROGRAM);
-            let can_start =
-                !system.is_broken() && ["kubelet", "etcd"].iter().all(|id| system.phase(id) == Some(HEALTHY));
+            let can_start = !system.is_broken()
+                && ["kubelet", "etcd"]
+                    .iter()
+                    .all(|id| system.phase(id) == Some(HEALTHY));
             if can_start && pulls.get(system, &wanted.0).is_ok() {
                 start(system, &config, &wanted.1);
                 started_as = Some(wanted);
                 system.pause(Duration::from_secs(1));
             }
-        } else if system.state().api_server.is_none() && on_loopback(system).get("/readyz").is_ok() {
+        } else if system.state().api_server.is_none() && on_loopback(system).get("/readyz").is_ok()
+        {
             system.state().api_server = Some(wanted.0);
         }
     }
@@ -62,7 +68,9 @@ pub fn at_endpoint(system: &System) -> Server<'_> {
 }
 
 pub fn start_controller_manager(system: &System) {
-    crate::wait_until("its API server is ready", || system.state().api_server.is_some());
+    crate::wait_until("its API server is ready", || {
+        system.state().api_server.is_some()
+    });
     let config = system.config();
     let cluster = json!({
         "server": format!("https://127.0.0.1:{KUBERNETES_PORT}"),
@@ -78,7 +86,10 @@ pub fn start_controller_manager(system: &System) {
         "current-context": "lab",
     });
     let mut command = system.host.command("kube-controller-manager");
-    command.arg(format!("--kubeconfig={}", system.write("controller-manager.json", kubeconfig.to_string())));
+    command.arg(format!(
+        "--kubeconfig={}",
+        system.write("controller-manager.json", kubeconfig.to_string())
+    ));
     command.args([
         "--controllers=clusterrole-aggregation-controller,disruption-controller",
         "--leader-elect=false",
@@ -89,17 +100,35 @@ pub fn start_controller_manager(system: &System) {
 
 fn names(system: &System, config: &Config) -> Vec<String> {
     let usual = "kubernetes kubernetes.default kubernetes.default.svc kubernetes.default.svc.cluster.local localhost";
-    let own = [system.host.address.to_string(), system.hostname(), config.endpoint().0];
-    usual.split(' ').map(Into::into).chain(own).chain(config.texts_at("cluster.apiServer.certSANs")).collect()
+    let own = [
+        system.host.address.to_string(),
+        system.hostname(),
+        config.endpoint().0,
+    ];
+    usual
+        .split(' ')
+        .map(Into::into)
+        .chain(own)
+        .chain(config.texts_at("cluster.apiServer.certSANs"))
+        .collect()
 }
 
 fn start(system: &System, config: &Config, names: &[String]) {
-    let (ca, etcd_ca) = (Authority::of(config, "cluster.ca"), Authority::of(config, "cluster.etcd.ca"));
-    let (server, to_kubelet, to_etcd) =
-        (ca.issue("kube-master", names), ca.issue("system:masters", &[]), etcd_ca.issue("etcd", &[]));
+    let (ca, etcd_ca) = (
+        Authority::of(config, "cluster.ca"),
+        Authority::of(config, "cluster.etcd.ca"),
+    );
+    let (server, to_kubelet, to_etcd) = (
+        ca.issue("kube-master", names),
+        ca.issue("system:masters", &[]),
+        etcd_ca.issue("etcd", &[]),
+    );
     let account_key = pki::decode(config.text_at("cluster.serviceAccount.key"));
     // No controller is there to sign a kubelet's certificate, so the stand-ins stay with the bootstrap token.
-    let tokens = format!("{},stand-in,stand-in,system:masters\n", config.text_at("cluster.token"));
+    let tokens = format!(
+        "{},stand-in,stand-in,system:masters\n",
+        config.text_at("cluster.token")
+    );
     let files = [
         ("client-ca-file", ca.pem()),
         ("tls-cert-file", server.certificate.into()),
@@ -114,15 +143,29 @@ fn start(system: &System, config: &Config, names: &[String]) {
         ("token-auth-file", tokens.into()),
     ];
     let mut command = system.host.command(PROGRAM);
-    command.args(files.map(|(flag, contents)| format!("--{flag}={}", system.write(flag, contents))));
+    command
+        .args(files.map(|(flag, contents)| format!("--{flag}={}", system.write(flag, contents))));
     command.args([
         format!("--advertise-address={}", system.host.address),
         format!("--etcd-servers=https://127.0.0.1:{}", etcd::CLIENT_PORT),
-        format!("--service-account-issuer={}", config.text_at("cluster.controlPlane.endpoint")),
-        format!("--service-cluster-ip-range={}", config.texts_at("cluster.network.serviceSubnets").join(",")),
+        format!(
+            "--service-account-issuer={}",
+            config.text_at("cluster.controlPlane.endpoint")
+        ),
+        format!(
+            "--service-cluster-ip-range={}",
+            config.texts_at("cluster.network.serviceSubnets").join(",")
+        ),
     ]);
-    command.args(["--authorization-mode=Node,RBAC", "--anonymous-auth=false", "--allow-privileged"]);
-    command.args(["--kubelet-preferred-address-types=InternalIP", "--enable-bootstrap-token-auth"]);
+    command.args([
+        "--authorization-mode=Node,RBAC",
+        "--anonymous-auth=false",
+        "--allow-privileged",
+    ]);
+    command.args([
+        "--kubelet-preferred-address-types=InternalIP",
+        "--enable-bootstrap-token-auth",
+    ]);
     // These plugins wait for controllers that do not run.
     command.arg("--disable-admission-plugins=ServiceAccount,TaintNodesByCondition");
     // The API server would speak SPDY to the kubelet, and the stand-in has only WebSocket.
@@ -130,6 +173,10 @@ fn start(system: &System, config: &Config, names: &[String]) {
     // The API servers all have the lab's host name, and would fight over one lease.
     command.arg("--feature-gates=APIServerIdentity=false");
     // Several must share two cores.
-    command.args(["--enable-priority-and-fairness=false", "--watch-cache=false", "--profiling=false"]);
+    command.args([
+        "--enable-priority-and-fairness=false",
+        "--watch-cache=false",
+        "--profiling=false",
+    ]);
     system.start(PROGRAM, &mut command);
 }

@@ -7,7 +7,10 @@ use std::time::Duration;
 use tokio::task::JoinHandle;
 
 use super::system::System;
-use super::{Config, NodeEvent, Status, apid, container, etcd, images, kubelet, kubernetes, maintenance, world};
+use super::{
+    Config, NodeEvent, Status, apid, container, etcd, images, kubelet, kubernetes, maintenance,
+    world,
+};
 use crate::{Host, Process, wait_until};
 
 const DEFAULT_VERSION: &str = "v1.12.6";
@@ -62,9 +65,13 @@ impl Machine {
             host,
             is_on_iso: false,
             events,
-            status: Arc::new(Mutex::new(Status { version: DEFAULT_VERSION.into(), ..Status::default() })),
+            status: Arc::new(Mutex::new(Status {
+                version: DEFAULT_VERSION.into(),
+                ..Status::default()
+            })),
             inbox,
-            user_data: Config::parse(user_data).expect("with other user-data Talos never reaches maintenance"),
+            user_data: Config::parse(user_data)
+                .expect("with other user-data Talos never reaches maintenance"),
             maintenance: None,
             system: None,
             agent: None,
@@ -84,7 +91,9 @@ impl Machine {
         loop {
             match self.inbox.recv().unwrap() {
                 Event::Applied(config) => {
-                    let Some(api) = self.maintenance.take() else { continue };
+                    let Some(api) = self.maintenance.take() else {
+                        continue;
+                    };
                     api.abort();
                     wait_until("the machine goes on", || !self.status().stalled);
                     self.take(config);
@@ -116,7 +125,10 @@ impl Machine {
                             self.halt(Duration::ZERO);
                         }
                         Order::PowerOn => {
-                            assert!(self.system.is_none() && self.maintenance.is_none(), "it is on already");
+                            assert!(
+                                self.system.is_none() && self.maintenance.is_none(),
+                                "it is on already"
+                            );
                             self.power_on();
                         }
                     }
@@ -131,7 +143,12 @@ impl Machine {
     fn take(&mut self, config: Config) {
         if !config.is_full {
             let (events, status) = (self.events.clone(), self.status.clone());
-            self.maintenance = Some(maintenance::listen(&self.host, config.api_is_closed, events, status));
+            self.maintenance = Some(maintenance::listen(
+                &self.host,
+                config.api_is_closed,
+                events,
+                status,
+            ));
             return self.activate(&config);
         }
         let installs = self.is_on_iso || self.status().fails_install;
@@ -165,15 +182,26 @@ impl Machine {
     }
 
     fn activate(&mut self, config: &Config) {
-        config.nameserver.inspect(|nameserver| self.host.set_resolver(*nameserver));
-        if self.agent.as_ref().map(|(_, environment)| environment) == config.agent_environment.as_ref() {
+        config
+            .nameserver
+            .inspect(|nameserver| self.host.set_resolver(*nameserver));
+        if self.agent.as_ref().map(|(_, environment)| environment)
+            == config.agent_environment.as_ref()
+        {
             return;
         }
         if let Some((mut old, _)) = self.agent.take() {
-            assert_eq!(old.terminate(), Some(0), "the agent must end by itself on SIGTERM");
+            assert_eq!(
+                old.terminate(),
+                Some(0),
+                "the agent must end by itself on SIGTERM"
+            );
         }
         if let Some(environment) = &config.agent_environment {
-            self.agent = Some((container::start(&self.host, environment), environment.clone()));
+            self.agent = Some((
+                container::start(&self.host, environment),
+                environment.clone(),
+            ));
             self.status().agent_starts += 1;
         }
     }
@@ -197,7 +225,10 @@ impl Machine {
     }
 
     fn shut_down(&mut self) {
-        let hostname = self.system.as_ref().map_or(self.hostname.clone(), |system| system.hostname());
+        let hostname = self
+            .system
+            .as_ref()
+            .map_or(self.hostname.clone(), |system| system.hostname());
         world::record(hostname, NodeEvent::Rebooted);
         self.halt(Duration::from_secs(2));
     }
@@ -232,7 +263,15 @@ impl Machine {
 fn install(system: &Arc<System>) {
     let (config, mut pulls) = (system.config(), images::Pulls::default());
     let image = config.text_at("machine.install.image");
-    while !image.is_empty() && pulls.get(system, image).is_err() && !pulls.has_given_up && system.tick() {}
+    while !image.is_empty()
+        && pulls.get(system, image).is_err()
+        && !pulls.has_given_up
+        && system.tick()
+    {}
     let fails = image.is_empty() || pulls.has_given_up || system.status().fails_install;
-    system.reboot_soon(if fails { Ending::InstallFailed } else { Ending::Installed });
+    system.reboot_soon(if fails {
+        Ending::InstallFailed
+    } else {
+        Ending::Installed
+    });
 }

@@ -14,16 +14,34 @@ use super::{Config, kubernetes};
 /// The objects of each, by Talos's id for it. One that is no YAML is left out.
 pub fn of(config: &Config) -> BTreeMap<String, Vec<Node>> {
     let inline = |manifest: &Node| {
-        let Value::Scalar { text, .. } = &manifest.get("contents")?.value else { return None };
-        let objects = yaml::parse(text).ok()?.into_iter().filter(|document| document.get("kind").is_some());
-        Some((format!("99-{}", manifest.text_at("name")?), objects.collect()))
+        let Value::Scalar { text, .. } = &manifest.get("contents")?.value else {
+            return None;
+        };
+        let objects = yaml::parse(text)
+            .ok()?
+            .into_iter()
+            .filter(|document| document.get("kind").is_some());
+        Some((
+            format!("99-{}", manifest.text_at("name")?),
+            objects.collect(),
+        ))
     };
     if !config.is_control_plane() {
         return BTreeMap::new();
     }
-    let mut all: BTreeMap<_, _> = config.items_at("cluster.inlineManifests").iter().filter_map(inline).collect();
-    if config.at("cluster.proxy.disabled").is_none_or(|disabled| disabled.boolean() != Ok(true)) {
-        all.insert("10-kube-proxy".into(), vec![kube_proxy(config.text_at("cluster.proxy.image"))]);
+    let mut all: BTreeMap<_, _> = config
+        .items_at("cluster.inlineManifests")
+        .iter()
+        .filter_map(inline)
+        .collect();
+    if config
+        .at("cluster.proxy.disabled")
+        .is_none_or(|disabled| disabled.boolean() != Ok(true))
+    {
+        all.insert(
+            "10-kube-proxy".into(),
+            vec![kube_proxy(config.text_at("cluster.proxy.image"))],
+        );
     }
     all
 }
@@ -39,7 +57,10 @@ pub fn create(system: &Arc<System>) {
         if !Arc::ptr_eq(&config, &seen) {
             pending = of(&config).into_values().flatten().collect();
             pending.sort_by_key(|object| {
-                !matches!(object.text_at("kind"), Some("Namespace" | "CustomResourceDefinition"))
+                !matches!(
+                    object.text_at("kind"),
+                    Some("Namespace" | "CustomResourceDefinition")
+                )
             });
             seen = config;
         }
@@ -53,21 +74,40 @@ pub fn create(system: &Arc<System>) {
 
 fn create_one(api: &Server<'_>, object: &Node) -> Option<()> {
     let (version, kind) = (object.text_at("apiVersion")?, object.text_at("kind")?);
-    let mut path = format!("/{}/{version}", if version == "v1" { "api" } else { "apis" });
+    let mut path = format!(
+        "/{}/{version}",
+        if version == "v1" { "api" } else { "apis" }
+    );
     let group = api.get(&path).ok()?;
     let is_it = |resource: &&serde_json::Value| {
-        resource["kind"] == kind && resource["name"].as_str().is_some_and(|name| !name.contains('/'))
+        resource["kind"] == kind
+            && resource["name"]
+                .as_str()
+                .is_some_and(|name| !name.contains('/'))
     };
     let resource = group["resources"].as_array()?.iter().find(is_it)?;
     if resource["namespaced"] == true {
-        path += &format!("/namespaces/{}", object.text_at("metadata.namespace").unwrap_or("default"));
+        path += &format!(
+            "/namespaces/{}",
+            object.text_at("metadata.namespace").unwrap_or("default")
+        );
     }
     path += &format!("/{}", resource["name"].as_str()?);
-    if api.get(&format!("{path}/{}", object.text_at("metadata.name")?)).is_ok() {
+    if api
+        .get(&format!("{path}/{}", object.text_at("metadata.name")?))
+        .is_ok()
+    {
         return Some(());
     }
     let body = yaml::emit(std::slice::from_ref(object));
-    api.call("POST", &format!("{path}?fieldManager=talos"), "application/yaml", &body).ok().map(drop)
+    api.call(
+        "POST",
+        &format!("{path}?fieldManager=talos"),
+        "application/yaml",
+        &body,
+    )
+    .ok()
+    .map(drop)
 }
 
 fn kube_proxy(image: &str) -> Node {

@@ -94,24 +94,48 @@ impl TalosNode {
     }
 
     pub(crate) fn boot_nocloud(name: &str, dir: &Path) -> Self {
-        let read = |file: &str| fs::read_to_string(dir.join(file)).unwrap_or_else(|cause| panic!("{file}: {cause}"));
-        let [meta_data, network] = ["meta-data", "network-config"].map(|file| yaml::parse_one(&read(file)).unwrap());
+        let read = |file: &str| {
+            fs::read_to_string(dir.join(file)).unwrap_or_else(|cause| panic!("{file}: {cause}"))
+        };
+        let [meta_data, network] =
+            ["meta-data", "network-config"].map(|file| yaml::parse_one(&read(file)).unwrap());
         assert_eq!(network.text_at("version"), Some("2"));
-        let link = network.at("ethernets.eth0").expect("the machine's only link is eth0");
-        let address = link.required("addresses").unwrap().items()[0].parse("an address with its subnet").unwrap();
-        let gateway = link.get("gateway4").map(|gateway| gateway.parse("an address").unwrap());
+        let link = network
+            .at("ethernets.eth0")
+            .expect("the machine's only link is eth0");
+        let address = link.required("addresses").unwrap().items()[0]
+            .parse("an address with its subnet")
+            .unwrap();
+        let gateway = link
+            .get("gateway4")
+            .map(|gateway| gateway.parse("an address").unwrap());
 
-        let mut machine = Machine::new(Host::with_link(name, address, gateway).plug_in(), &read("user-data"));
+        let mut machine = Machine::new(
+            Host::with_link(name, address, gateway).plug_in(),
+            &read("user-data"),
+        );
         machine.hostname = meta_data.text_at("local-hostname").unwrap_or(name).into();
         machine.is_on_iso = true;
-        Self::start(meta_data.text_at("instance-id").unwrap_or_default(), machine)
+        Self::start(
+            meta_data.text_at("instance-id").unwrap_or_default(),
+            machine,
+        )
     }
 
     fn start(id: &str, mut machine: Machine) -> Self {
-        let (host, events, status) = (machine.host.clone(), machine.events.clone(), machine.status.clone());
+        let (host, events, status) = (
+            machine.host.clone(),
+            machine.events.clone(),
+            machine.status.clone(),
+        );
         machine.boot();
         std::thread::spawn(move || machine.run());
-        Self { id: id.into(), host, events, status }
+        Self {
+            id: id.into(),
+            host,
+            events,
+            status,
+        }
     }
 
     pub fn status(&self) -> MutexGuard<'_, Status> {
@@ -119,7 +143,9 @@ impl TalosNode {
     }
 
     pub fn wait_until_healthy(&self) {
-        wait_until(&format!("{} is healthy", self.host.name), || self.status().healthy);
+        wait_until(&format!("{} is healthy", self.host.name), || {
+            self.status().healthy
+        });
     }
 
     pub fn reboot(&self) {
@@ -137,7 +163,9 @@ impl TalosNode {
 
     /// Fills in aggregated roles such as `view` and keeps disruption budgets, until the next reboot. Only for a real control plane.
     pub fn start_controller_manager(&self) {
-        let system = world::control_planes().into_iter().find(|system| system.host.name == self.host.name);
+        let system = world::control_planes()
+            .into_iter()
+            .find(|system| system.host.name == self.host.name);
         kubernetes::start_controller_manager(&system.expect("it is a control plane that runs"));
     }
 
@@ -147,7 +175,10 @@ impl TalosNode {
     }
 
     pub fn wait_for_console(&self, text: &str) {
-        wait_until(&format!("{}'s console says {text:?}", self.host.name), || self.console().contains(text));
+        wait_until(
+            &format!("{}'s console says {text:?}", self.host.name),
+            || self.console().contains(text),
+        );
     }
 
     fn order(&self, order: Order) {

@@ -68,9 +68,18 @@ pub const HEALTHY: Phase = Phase::Running(Some(true));
 
 impl System {
     pub fn new(machine: &Machine, config: Config, is_installing: bool) -> Arc<Self> {
-        let mut services = BTreeMap::from([("kubelet", (Phase::Waiting, "Waiting for service \"cri\"".into()))]);
+        let mut services = BTreeMap::from([(
+            "kubelet",
+            (Phase::Waiting, "Waiting for service \"cri\"".into()),
+        )]);
         if config.is_control_plane() {
-            services.insert("etcd", (Phase::Waiting, "Waiting for volume \"ETCD\" to be mounted".into()));
+            services.insert(
+                "etcd",
+                (
+                    Phase::Waiting,
+                    "Waiting for volume \"ETCD\" to be mounted".into(),
+                ),
+            );
         }
         Arc::new(Self {
             host: machine.host.clone(),
@@ -80,7 +89,11 @@ impl System {
             default_hostname: machine.hostname.clone(),
             network: File::open(format!("/run/netns/{}", machine.host.name)).unwrap(),
             events: machine.events.clone(),
-            state: Mutex::new(State { config: config.into(), services, ..State::default() }),
+            state: Mutex::new(State {
+                config: config.into(),
+                services,
+                ..State::default()
+            }),
         })
     }
 
@@ -102,12 +115,17 @@ impl System {
     }
 
     pub fn hostname(&self) -> String {
-        self.config().hostname.clone().unwrap_or(self.default_hostname.clone())
+        self.config()
+            .hostname
+            .clone()
+            .unwrap_or(self.default_hostname.clone())
     }
 
     pub fn is_broken(&self) -> bool {
         let (config, status) = (self.config(), self.status());
-        status.breaks_on.is_some_and(|text| config.text.contains(text) || status.upgraded_to.contains(text))
+        status
+            .breaks_on
+            .is_some_and(|text| config.text.contains(text) || status.upgraded_to.contains(text))
     }
 
     pub fn is_over(&self) -> bool {
@@ -140,7 +158,12 @@ impl System {
             return;
         }
         state.services.insert(id, (phase, event.into()));
-        let is_healthy = |id| state.services.get(id).is_none_or(|(phase, _)| *phase == HEALTHY);
+        let is_healthy = |id| {
+            state
+                .services
+                .get(id)
+                .is_none_or(|(phase, _)| *phase == HEALTHY)
+        };
         let healthy = is_healthy("kubelet") && (is_healthy("etcd") || !world::is_real());
         if !std::mem::replace(&mut self.status().healthy, healthy) && healthy {
             world::record(hostname, NodeEvent::Healthy);
@@ -152,18 +175,34 @@ impl System {
         // An extension has no health check.
         let agent = match state.config.agent_environment {
             Some(_) => (Phase::Running(None), "Started task ext-postern".into()),
-            None => (Phase::Waiting, "Waiting for extension service config".into()),
+            None => (
+                Phase::Waiting,
+                "Waiting for extension service config".into(),
+            ),
         };
         let service = |(id, (phase, message)): (&&str, &(Phase, String))| Service {
             id: (*id).into(),
-            state: if let Phase::Running(_) = phase { "Running".into() } else { format!("{phase:?}") },
-            history: Some(ServiceHistory { events: vec![ServiceEvent { message: message.clone() }] }),
+            state: if let Phase::Running(_) = phase {
+                "Running".into()
+            } else {
+                format!("{phase:?}")
+            },
+            history: Some(ServiceHistory {
+                events: vec![ServiceEvent {
+                    message: message.clone(),
+                }],
+            }),
             health: Some(ServiceHealth {
                 unknown: !matches!(phase, Phase::Running(Some(_))),
                 healthy: *phase == HEALTHY,
             }),
         };
-        state.services.iter().chain([(&"ext-postern", &agent)]).map(service).collect()
+        state
+            .services
+            .iter()
+            .chain([(&"ext-postern", &agent)])
+            .map(service)
+            .collect()
     }
 
     /// Writes a file for a program, and returns its path.
@@ -177,12 +216,17 @@ impl System {
         let mut state = self.state();
         if !state.is_over {
             // Go's collector is most of what they spend while they start.
-            state.programs.insert(name, self.host.start(name, command.env("GOGC", "400")));
+            state
+                .programs
+                .insert(name, self.host.start(name, command.env("GOGC", "400")));
         }
     }
 
     pub fn runs(&self, name: &str) -> bool {
-        self.state().programs.get_mut(name).is_some_and(Process::is_running)
+        self.state()
+            .programs
+            .get_mut(name)
+            .is_some_and(Process::is_running)
     }
 
     pub fn stop(&self, name: &str) {
@@ -200,12 +244,15 @@ impl System {
         let listener = self.inside(|| eventually("the last listener has closed", bind));
         let mut state = self.state();
         if !state.is_over {
-            state.servers.push(serve::http(listener, Some(tls), routes, admits));
+            state
+                .servers
+                .push(serve::http(listener, Some(tls), routes, admits));
         }
     }
 
     pub fn connect(&self, address: SocketAddr) -> std::io::Result<TcpStream> {
-        let stream = self.inside(|| TcpStream::connect_timeout(&address, Duration::from_secs(2)))?;
+        let stream =
+            self.inside(|| TcpStream::connect_timeout(&address, Duration::from_secs(2)))?;
         stream.set_nodelay(true).map(|()| stream)
     }
 
@@ -231,7 +278,11 @@ impl System {
     }
 
     fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
-        let entered = || setns(&self.network, CloneFlags::CLONE_NEWNET).map(|()| work()).unwrap();
+        let entered = || {
+            setns(&self.network, CloneFlags::CLONE_NEWNET)
+                .map(|()| work())
+                .unwrap()
+        };
         std::thread::scope(|scope| scope.spawn(entered).join().unwrap())
     }
 }

@@ -52,13 +52,18 @@ pub fn add_control_plane(system: &Arc<System>) {
 }
 
 pub fn remove_control_plane(system: &Arc<System>) {
-    CONTROL_PLANES.lock().unwrap().retain(|other| !Arc::ptr_eq(other, system));
+    CONTROL_PLANES
+        .lock()
+        .unwrap()
+        .retain(|other| !Arc::ptr_eq(other, system));
     release_vip(system);
 }
 
 /// Takes its config's virtual IP, if nobody has it.
 pub fn claim_vip(system: &Arc<System>) {
-    let Some(vip) = system.config().vip() else { return };
+    let Some(vip) = system.config().vip() else {
+        return;
+    };
     let mut holders = VIP_HOLDERS.lock().unwrap();
     if !system.is_over() && holders.iter().all(|(held, _)| *held != vip) {
         // Everyone forgets the last holder, as a gratuitous ARP would make them.
@@ -72,8 +77,15 @@ pub fn claim_vip(system: &Arc<System>) {
 }
 
 pub fn release_vip(system: &Arc<System>) {
-    for (vip, _) in VIP_HOLDERS.lock().unwrap().extract_if(.., |(_, holder)| Arc::ptr_eq(holder, system)) {
+    for (vip, _) in VIP_HOLDERS
+        .lock()
+        .unwrap()
+        .extract_if(.., |(_, holder)| Arc::ptr_eq(holder, system))
+    {
         // A machine that lost power has no link.
-        sh(&format!("ip -n {} address delete {vip}/32 dev eth0 || true", system.host.name));
+        sh(&format!(
+            "ip -n {} address delete {vip}/32 dev eth0 || true",
+            system.host.name
+        ));
     }
 }

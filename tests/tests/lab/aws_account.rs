@@ -26,7 +26,12 @@ impl Account<'_> {
     /// The CLI, with the config that `edge up` writes. It runs beside the hub, since moto's public addresses are loopback's.
     fn command(&self, arguments: &str) -> Command {
         let mut command = self.lab.hub_host.command(sandbox::postern());
-        self.moto.direct(command.args(arguments.split(' ')).current_dir(DIR).env_remove("POSTERN_CONFIG"));
+        self.moto.direct(
+            command
+                .args(arguments.split(' '))
+                .current_dir(DIR)
+                .env_remove("POSTERN_CONFIG"),
+        );
         command
     }
 
@@ -40,16 +45,26 @@ impl Account<'_> {
     }
 
     fn group(&self, name: &str) -> Value {
-        self.moto.aws(&format!("autoscaling describe-auto-scaling-groups --auto-scaling-group-names {name}"))["AutoScalingGroups"][0].take()
+        self.moto.aws(&format!(
+            "autoscaling describe-auto-scaling-groups --auto-scaling-group-names {name}"
+        ))["AutoScalingGroups"][0]
+            .take()
     }
 
     fn template(&self, name: &str) -> Value {
-        let call = format!("ec2 describe-launch-template-versions --launch-template-name {name} --versions $Latest");
+        let call = format!(
+            "ec2 describe-launch-template-versions --launch-template-name {name} --versions $Latest"
+        );
         self.moto.aws(&call)["LaunchTemplateVersions"][0]["LaunchTemplateData"].take()
     }
 
     pub fn user_data(&self, name: &str) -> String {
-        String::from_utf8(BASE64_STANDARD.decode(self.template(name)["UserData"].as_str().unwrap()).unwrap()).unwrap()
+        String::from_utf8(
+            BASE64_STANDARD
+                .decode(self.template(name)["UserData"].as_str().unwrap())
+                .unwrap(),
+        )
+        .unwrap()
     }
 
     /// Runs `edge up` or `edge upgrade`, and boots what it launches on the lab's two machines.
@@ -61,7 +76,10 @@ impl Account<'_> {
 
     /// Starts `edge up` or `edge upgrade`, and returns once that waits for its instances.
     pub fn launch(&self, arguments: &str) -> Process {
-        let mut edge = self.lab.hub_host.start("edge", &mut self.command(&format!("edge {arguments} --yes -o json")));
+        let mut edge = self.lab.hub_host.start(
+            "edge",
+            &mut self.command(&format!("edge {arguments} --yes -o json")),
+        );
         within(APPLY_TIMEOUT, "it has applied", || {
             (edge.log().contains("Waiting for the hub") || !edge.is_running()).then_some(())
         });
@@ -71,57 +89,138 @@ impl Account<'_> {
 
     /// The edge's instance that has this machine's name.
     pub fn instance_id(&self, host: &Host) -> String {
-        self.group(&format!("postern-{}", host.name))["Instances"][0]["InstanceId"].as_str().unwrap().into()
+        self.group(&format!("postern-{}", host.name))["Instances"][0]["InstanceId"]
+            .as_str()
+            .unwrap()
+            .into()
     }
 
     pub fn boot(&self, host: &Host) -> Process {
-        fs::write(host.path("user-data"), self.user_data(&format!("postern-{}", host.name))).unwrap();
+        fs::write(
+            host.path("user-data"),
+            self.user_data(&format!("postern-{}", host.name)),
+        )
+        .unwrap();
         let mut command = host.command("unshare");
         command.args(["--pid", "--fork", "--kill-child", "--mount-proc"]);
-        command.arg(concat!(env!("CARGO_MANIFEST_DIR"), "/programs/boot-instance")).arg(self.instance_id(host));
+        command
+            .arg(concat!(
+                env!("CARGO_MANIFEST_DIR"),
+                "/programs/boot-instance"
+            ))
+            .arg(self.instance_id(host));
         // For psql, since the lab has no apt.
         if let Some(programs) = postern_lab::postgres::programs() {
-            command.env("PATH", format!("{}:{}", std::env::var("PATH").unwrap(), programs.display()));
+            command.env(
+                "PATH",
+                format!("{}:{}", std::env::var("PATH").unwrap(), programs.display()),
+            );
         }
         host.start("instance", self.moto.direct(&mut command))
     }
 
     fn in_vpc(&self, call: &str, filter: &str, vpc: &str) -> Value {
-        let flag = if call == "nat-gateways" { "filter" } else { "filters" };
-        let reply = self.moto.aws(&format!("ec2 describe-{call} --{flag} Name={filter},Values={vpc}"));
-        reply.as_object().unwrap().values().find(|value| value.is_array()).unwrap().clone()
+        let flag = if call == "nat-gateways" {
+            "filter"
+        } else {
+            "filters"
+        };
+        let reply = self.moto.aws(&format!(
+            "ec2 describe-{call} --{flag} Name={filter},Values={vpc}"
+        ));
+        reply
+            .as_object()
+            .unwrap()
+            .values()
+            .find(|value| value.is_array())
+            .unwrap()
+            .clone()
     }
 
     fn assert_air_gap(&self, vpc: &str) {
-        assert_eq!(self.in_vpc("internet-gateways", "attachment.vpc-id", vpc), json!([]));
+        assert_eq!(
+            self.in_vpc("internet-gateways", "attachment.vpc-id", vpc),
+            json!([])
+        );
         assert_eq!(self.in_vpc("nat-gateways", "vpc-id", vpc), json!([]));
-        let (routes, groups) =
-            (self.in_vpc("route-tables", "vpc-id", vpc), self.in_vpc("security-groups", "vpc-id", vpc));
-        assert_eq!((routes.to_string().matches("10.10.0.0/24").count(), groups.as_array().unwrap().len()), (3, 4));
-        assert!(["10.10.0.10/32", "10.10.0.11/32"].iter().all(|address| groups.to_string().contains(address)));
-        assert!([&routes, &groups].iter().all(|found| !found.to_string().contains("/0\"")), "{routes:#} {groups:#}");
-        assert!(!self.in_vpc("subnets", "vpc-id", vpc).to_string().contains(r#""MapPublicIpOnLaunch":true"#));
-        let dns = self.moto.aws(&format!("ec2 describe-vpc-attribute --attribute enableDnsSupport --vpc-id {vpc}"));
+        let (routes, groups) = (
+            self.in_vpc("route-tables", "vpc-id", vpc),
+            self.in_vpc("security-groups", "vpc-id", vpc),
+        );
+        assert_eq!(
+            (
+                routes.to_string().matches("10.10.0.0/24").count(),
+                groups.as_array().unwrap().len()
+            ),
+            (3, 4)
+        );
+        assert!(
+            ["10.10.0.10/32", "10.10.0.11/32"]
+                .iter()
+                .all(|address| groups.to_string().contains(address))
+        );
+        assert!(
+            [&routes, &groups]
+                .iter()
+                .all(|found| !found.to_string().contains("/0\"")),
+            "{routes:#} {groups:#}"
+        );
+        assert!(
+            !self
+                .in_vpc("subnets", "vpc-id", vpc)
+                .to_string()
+                .contains(r#""MapPublicIpOnLaunch":true"#)
+        );
+        let dns = self.moto.aws(&format!(
+            "ec2 describe-vpc-attribute --attribute enableDnsSupport --vpc-id {vpc}"
+        ));
         assert_eq!(dns["EnableDnsSupport"]["Value"], false);
     }
 
     fn assert_groups_fit_the_hubs_file(&self, outputs: &Value) {
         let settings = self.cli("validate -f cluster.yaml -o json").ok();
-        let addresses: Vec<String> = serde_json::from_str(outputs["endpoint_addresses"].as_str().unwrap()).unwrap();
-        assert_eq!(addresses.iter().filter(|it| settings.contains(&format!("\"endpointAddresses: {it}\""))).count(), 3);
+        let addresses: Vec<String> =
+            serde_json::from_str(outputs["endpoint_addresses"].as_str().unwrap()).unwrap();
+        assert_eq!(
+            addresses
+                .iter()
+                .filter(|it| settings.contains(&format!("\"endpointAddresses: {it}\"")))
+                .count(),
+            3
+        );
         for (pool, size) in [("control", 3), ("workers", 2)] {
             let name = format!("postern.prod.{pool}");
             assert_has(&settings, &format!("asg {name}\""));
-            assert_eq!(self.group(&name)["Instances"].as_array().unwrap().len(), size);
+            assert_eq!(
+                self.group(&name)["Instances"].as_array().unwrap().len(),
+                size
+            );
             let (template, user_data) = (self.template(&name), self.user_data(&name));
             assert_eq!(template["MetadataOptions"]["HttpPutResponseHopLimit"], 1);
             assert_eq!(template["BlockDeviceMappings"][0]["Ebs"]["Encrypted"], true);
-            assert_eq!(user_data, self.cli(&format!("user-data --cluster prod --pool {pool}")).ok());
-            let names: Vec<&str> =
-                user_data.split(['"', ' ', '=']).filter(|word| word.starts_with("POSTERN_")).collect();
-            assert_eq!(names, ["POSTERN_HUB", "POSTERN_HUB_PIN", "POSTERN_PLATFORM", "POSTERN_DIRECT"]);
+            assert_eq!(
+                user_data,
+                self.cli(&format!("user-data --cluster prod --pool {pool}"))
+                    .ok()
+            );
+            let names: Vec<&str> = user_data
+                .split(['"', ' ', '='])
+                .filter(|word| word.starts_with("POSTERN_"))
+                .collect();
+            assert_eq!(
+                names,
+                [
+                    "POSTERN_HUB",
+                    "POSTERN_HUB_PIN",
+                    "POSTERN_PLATFORM",
+                    "POSTERN_DIRECT"
+                ]
+            );
             fs::write(self.lab.hub_host.path("config.yaml"), user_data).unwrap();
-            self.lab.hub_host.sh("talosctl validate --strict --mode cloud --config config.yaml").ok();
+            self.lab
+                .hub_host
+                .sh("talosctl validate --strict --mode cloud --config config.yaml")
+                .ok();
         }
     }
 }
@@ -136,70 +235,121 @@ pub fn outputs_of(mut edge: Process) -> Value {
 #[test]
 #[ignore = "slow: ./dev test --all"]
 fn an_empty_account_gets_an_edge_and_an_air_gapped_cluster_and_is_emptied_again() {
-    lab_test(&["tofu", "terraform-provider-aws", "moto_server", "aws", "talosctl", "python3"], |lab| {
-        lab.gateway_host.set_resolver(internet::DNS);
-        let account = Account { lab, moto: Moto::start() };
-        let (moto, cli) = (&account.moto, |arguments: &str| account.cli(arguments));
-        let image = moto.aws("ec2 describe-images --owners amazon --query Images[0].ImageId");
-        let image = image.as_str().unwrap();
+    lab_test(
+        &[
+            "tofu",
+            "terraform-provider-aws",
+            "moto_server",
+            "aws",
+            "talosctl",
+            "python3",
+        ],
+        |lab| {
+            lab.gateway_host.set_resolver(internet::DNS);
+            let account = Account {
+                lab,
+                moto: Moto::start(),
+            };
+            let (moto, cli) = (&account.moto, |arguments: &str| account.cli(arguments));
+            let image = moto.aws("ec2 describe-images --owners amazon --query Images[0].ImageId");
+            let image = image.as_str().unwrap();
 
-        assert_has(&cli("edge up").stderr, "pass --operators");
-        let (edge, instances) = account.bring_up(&format!("up --operators 203.0.113.7 --image {image}"));
-        assert_eq!(edge["config"], format!("{DIR}/.config/postern/config.yaml"));
-        assert_has(&cli("gateways list").ok(), "10.10.0.11:51820");
-        assert!(["admin.yaml", "secrets.key"].iter().all(|name| !lab.hub_host.path("volume/data").join(name).exists()));
+            assert_has(&cli("edge up").stderr, "pass --operators");
+            let (edge, instances) =
+                account.bring_up(&format!("up --operators 203.0.113.7 --image {image}"));
+            assert_eq!(edge["config"], format!("{DIR}/.config/postern/config.yaml"));
+            assert_has(&cli("gateways list").ok(), "10.10.0.11:51820");
+            assert!(
+                ["admin.yaml", "secrets.key"].iter().all(|name| !lab
+                    .hub_host
+                    .path("volume/data")
+                    .join(name)
+                    .exists())
+            );
 
-        // The cluster stays on an older module until it is upgraded.
-        let file = FILE.replace("ami-0123456789abcdef0", image);
-        account.apply(&file);
-        pin_module(&format!("{DIR}/hub/volume/data/hub.db"), "older");
-        let calls_so_far = moto.front().calls.len();
-        assert_has(&cli("infra apply prod --yes").ok(), "Resources: 1 added");
-        // With its own key the hub only takes the role for the run, and watches the groups.
-        let is_the_hubs = |action: &str| ["AssumeRole", "DescribeAutoScalingGroups"].contains(&action);
-        for call in &moto.front().calls[calls_so_far..] {
-            assert!(is_the_hubs(&call["Action"]) || call["KeyId"].starts_with("ASIA"), "{call:?}");
-        }
-        assert_has(&cli("clusters list").ok(), "v0; v1 is available");
-        account.apply(&file.replace("10.20.0.0", "10.30.0.0"));
-        assert_has(
-            &cli("infra apply prod --yes").stderr,
-            "would delete aws_vpc.this, and with that the running cluster",
-        );
-        let file = file.replace("  zones:", "  ingress: {443: 30443}\n  zones:");
-        account.apply(&file);
-        assert_has(&cli("infra plan prod").stderr, "module version 0 has no `ingress`");
-        assert_has(&cli("infra upgrade prod --yes").ok(), "1 changed, 0 destroyed");
+            // The cluster stays on an older module until it is upgraded.
+            let file = FILE.replace("ami-0123456789abcdef0", image);
+            account.apply(&file);
+            pin_module(&format!("{DIR}/hub/volume/data/hub.db"), "older");
+            let calls_so_far = moto.front().calls.len();
+            assert_has(&cli("infra apply prod --yes").ok(), "Resources: 1 added");
+            // With its own key the hub only takes the role for the run, and watches the groups.
+            let is_the_hubs =
+                |action: &str| ["AssumeRole", "DescribeAutoScalingGroups"].contains(&action);
+            for call in &moto.front().calls[calls_so_far..] {
+                assert!(
+                    is_the_hubs(&call["Action"]) || call["KeyId"].starts_with("ASIA"),
+                    "{call:?}"
+                );
+            }
+            assert_has(&cli("clusters list").ok(), "v0; v1 is available");
+            account.apply(&file.replace("10.20.0.0", "10.30.0.0"));
+            assert_has(
+                &cli("infra apply prod --yes").stderr,
+                "would delete aws_vpc.this, and with that the running cluster",
+            );
+            let file = file.replace("  zones:", "  ingress: {443: 30443}\n  zones:");
+            account.apply(&file);
+            assert_has(
+                &cli("infra plan prod").stderr,
+                "module version 0 has no `ingress`",
+            );
+            assert_has(
+                &cli("infra upgrade prod --yes").ok(),
+                "1 changed, 0 destroyed",
+            );
 
-        let infra = serde_json::from_str::<Value>(&cli("clusters show prod -o json").ok()).unwrap()["infra"].take();
-        let vpc = infra["outputs"]["vpc_id"].as_str().unwrap();
-        account.assert_air_gap(vpc);
-        account.assert_groups_fit_the_hubs_file(&infra["outputs"]);
+            let infra = serde_json::from_str::<Value>(&cli("clusters show prod -o json").ok())
+                .unwrap()["infra"]
+                .take();
+            let vpc = infra["outputs"]["vpc_id"].as_str().unwrap();
+            account.assert_air_gap(vpc);
+            account.assert_groups_fit_the_hubs_file(&infra["outputs"]);
 
-        // A new hub on the same volume goes on with the same cluster.
-        drop(instances);
-        write("newer", [fs::read(sandbox::postern()).unwrap(), b"newer".into()].concat());
-        let (upgraded, _instances) = account.bring_up("upgrade --binary newer");
-        assert_eq!(upgraded, edge);
-        assert_has(&account.user_data("postern-hub"), &lab.hub_host.sh(&format!("sha256sum {DIR}/newer")).ok()[..64]);
-        moto.aws(
+            // A new hub on the same volume goes on with the same cluster.
+            drop(instances);
+            write(
+                "newer",
+                [fs::read(sandbox::postern()).unwrap(), b"newer".into()].concat(),
+            );
+            let (upgraded, _instances) = account.bring_up("upgrade --binary newer");
+            assert_eq!(upgraded, edge);
+            assert_has(
+                &account.user_data("postern-hub"),
+                &lab.hub_host.sh(&format!("sha256sum {DIR}/newer")).ok()[..64],
+            );
+            moto.aws(
             "autoscaling set-desired-capacity --auto-scaling-group-name postern.prod.workers --desired-capacity 5",
         );
-        assert_has(&cli("infra plan prod").ok(), "No changes.");
+            assert_has(&cli("infra plan prod").ok(), "No changes.");
 
-        let nodes = infra["outputs"]["node_security_group_id"].as_str().unwrap();
-        moto.aws(&format!(
+            let nodes = infra["outputs"]["node_security_group_id"].as_str().unwrap();
+            moto.aws(&format!(
             "ec2 authorize-security-group-egress --group-id {nodes} --protocol tcp --port 443 --cidr 0.0.0.0/0"
         ));
-        assert_eq!(cli("infra drift prod").code, Some(1));
-        assert!(cli("clusters list").ok().ends_with(" v1; DRIFT: ~ aws_security_group.nodes\n"));
+            assert_eq!(cli("infra drift prod").code, Some(1));
+            assert!(
+                cli("clusters list")
+                    .ok()
+                    .ends_with(" v1; DRIFT: ~ aws_security_group.nodes\n")
+            );
 
-        assert_has(&cli("edge destroy --yes").stderr, "10.20.0.0/16 is still peered to it");
-        cli("infra destroy prod --yes").ok();
-        assert_has(&cli("clusters list").ok(), "not made");
-        cli("edge destroy --yes").ok();
-        assert_eq!(moto.aws("ec2 describe-vpcs --query Vpcs[?!IsDefault]"), json!([]));
-        assert_eq!(moto.aws("autoscaling describe-auto-scaling-groups --query AutoScalingGroups"), json!([]));
-        assert_has(&cli("edge upgrade").stderr, "there is no edge postern here");
-    });
+            assert_has(
+                &cli("edge destroy --yes").stderr,
+                "10.20.0.0/16 is still peered to it",
+            );
+            cli("infra destroy prod --yes").ok();
+            assert_has(&cli("clusters list").ok(), "not made");
+            cli("edge destroy --yes").ok();
+            assert_eq!(
+                moto.aws("ec2 describe-vpcs --query Vpcs[?!IsDefault]"),
+                json!([])
+            );
+            assert_eq!(
+                moto.aws("autoscaling describe-auto-scaling-groups --query AutoScalingGroups"),
+                json!([])
+            );
+            assert_has(&cli("edge upgrade").stderr, "there is no edge postern here");
+        },
+    );
 }

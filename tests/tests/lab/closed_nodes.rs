@@ -28,7 +28,18 @@ fn strays(node: &TalosNode, member: &Host) -> Vec<String> {
         member.address
     );
     let mut tcpdump = host.command("tcpdump");
-    let capture = host.start("capture", tcpdump.args(["-i", "eth0", "-Z", "root", "-ln", "--immediate-mode", &filter]));
+    let capture = host.start(
+        "capture",
+        tcpdump.args([
+            "-i",
+            "eth0",
+            "-Z",
+            "root",
+            "-ln",
+            "--immediate-mode",
+            &filter,
+        ]),
+    );
     capture.wait_for_log("listening on");
     host.curl(&format!("--connect-timeout 5 http://{OTHER}/"));
     host.sh(&format!("dig +tries=1 +time=3 @{DNS} other.example.net"));
@@ -36,7 +47,12 @@ fn strays(node: &TalosNode, member: &Host) -> Vec<String> {
     host.curl(&format!("http://{}/", member.address)).ok();
     let to_member = format!("> {}.80:", member.address);
     capture.wait_for_log(&to_member);
-    capture.log().lines().filter(|line| line.contains(" IP ") && !line.contains(&to_member)).map(Into::into).collect()
+    capture
+        .log()
+        .lines()
+        .filter(|line| line.contains(" IP ") && !line.contains(&to_member))
+        .map(Into::into)
+        .collect()
 }
 
 #[track_caller]
@@ -48,35 +64,63 @@ fn assert_closed(node: &TalosNode, member: &Host) {
 #[track_caller]
 fn assert_rejected_locally(host: &Host, member: &Host) {
     let url = format!("http://{OTHER}/");
-    assert_denied(host, &url, Denial::OneOf(&[Denial::Unreachable, Denial::Connect]), Evidence::Control(member, &url));
+    assert_denied(
+        host,
+        &url,
+        Denial::OneOf(&[Denial::Unreachable, Denial::Connect]),
+        Evidence::Control(member, &url),
+    );
 }
 
 /// The node pings a denied server all through its boot. No ping may leave once its agent has called the hub.
 fn reboot_until(node: &TalosNode, said: &str) {
     let (host, before) = (&node.host, node.console().matches(said).count());
     node.power_off();
-    let filter = format!("src host {} and (icmp or (tcp dst port 7443 and tcp[tcpflags] == tcp-syn))", host.address);
+    let filter = format!(
+        "src host {} and (icmp or (tcp dst port 7443 and tcp[tcpflags] == tcp-syn))",
+        host.address
+    );
     let mut tcpdump = Command::new("tcpdump");
-    tcpdump.args(["-i", "any", "-Q", "in", "-Z", "root", "-ln", "--immediate-mode", &filter]);
+    tcpdump.args([
+        "-i",
+        "any",
+        "-Q",
+        "in",
+        "-Z",
+        "root",
+        "-ln",
+        "--immediate-mode",
+        &filter,
+    ]);
     let capture = host.start("boot-capture", &mut tcpdump);
     capture.wait_for_log("listening on");
-    let pings = format!("while :; do {DIR}/enter {} ping -q -c 50 -i 0.002 -W 0.01 {OTHER}; done", host.name);
+    let pings = format!(
+        "while :; do {DIR}/enter {} ping -q -c 50 -i 0.002 -W 0.01 {OTHER}; done",
+        host.name
+    );
     let _pings = host.start("boot-pings", Command::new("sh").args(["-c", &pings]));
     node.power_on();
     wait_until(said, || node.console().matches(said).count() > before);
 
-    let (to_hub, marker) = (format!("> {HUB}.7443:"), format!("> {HUB}: ICMP echo request"));
+    let (to_hub, marker) = (
+        format!("> {HUB}.7443:"),
+        format!("> {HUB}: ICMP echo request"),
+    );
     capture.wait_for_log(&to_hub);
     host.sh(&format!("ping -c 20 -i 0.01 -W 0.1 {OTHER}"));
     host.sh(&format!("ping -c 1 {HUB}")).ok();
     capture.wait_for_log(&marker);
     let log = capture.log();
     let since_the_agents_start = log.split_once(&to_hub).unwrap().1;
-    assert!(!since_the_agents_start.contains(&format!("> {OTHER}:")), "{log}");
+    assert!(
+        !since_the_agents_start.contains(&format!("> {OTHER}:")),
+        "{log}"
+    );
 }
 
 fn control_plane(lab: &mut Lab) -> TalosNode {
-    lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0)
+    lab.scale_up("prod", "control", &Launch::group("prod-control"), 1)
+        .remove(0)
 }
 
 #[test]
@@ -123,17 +167,26 @@ fn user_data_that_names_no_ranges_closes_a_node_too_and_lets_it_join() {
     lab_test(&["dig", "ping", "tcpdump"], |lab| {
         let member = start(lab, AWS);
         let user_data = lab.cli("user-data --cluster prod --pool control").ok();
-        let older: String = user_data.split_inclusive('\n').filter(|line| !line.contains("POSTERN_DIRECT")).collect();
+        let older: String = user_data
+            .split_inclusive('\n')
+            .filter(|line| !line.contains("POSTERN_DIRECT"))
+            .collect();
         lab.kill_hub();
         let host = lab.machine();
-        let node = TalosNode::boot(&lab.aws.launch(host.address, &Launch::group("prod-control")), host, &older);
+        let node = TalosNode::boot(
+            &lab.aws.launch(host.address, &Launch::group("prod-control")),
+            host,
+            &older,
+        );
         node.wait_for_console("waiting for the hub");
         assert_rejected_locally(&node.host, &member);
 
         lab.start_hub();
         node.wait_for_console("waiting for approval");
         wait_until("the hub has told it its cluster's ranges", || {
-            node.host.curl(&format!("http://{}/", member.address)).succeeded()
+            node.host
+                .curl(&format!("http://{}/", member.address))
+                .succeeded()
         });
         assert_closed(&node, &member);
         lab.cli(&format!("nodes approve {}", node.id)).ok();
@@ -149,7 +202,8 @@ fn a_cluster_that_bypasses_the_gateway_and_a_plain_host_that_was_never_admitted_
         node.wait_for_console("waiting for approval");
         assert_has(&strays(&node, &member).concat(), &format!("> {OTHER}.80:"));
 
-        lab.apply("{name: site, pools: {name: hosts, role: host, approval: manual}}").ok();
+        lab.apply("{name: site, pools: {name: hosts, role: host, approval: manual}}")
+            .ok();
         let host = lab.machine();
         let agent = host.start("agent", &mut lab.agent_command(&host, "site", "hosts", &[]));
         agent.wait_for_log("waiting for approval");
@@ -160,10 +214,16 @@ fn a_cluster_that_bypasses_the_gateway_and_a_plain_host_that_was_never_admitted_
 #[test]
 fn a_plain_host_that_was_closed_by_a_slip_in_its_settings_opens_once_they_are_corrected() {
     lab_test(&[], |lab| {
-        let member = start(lab, "{name: site, pools: {name: hosts, role: host, approval: manual}}");
+        let member = start(
+            lab,
+            "{name: site, pools: {name: hosts, role: host, approval: manual}}",
+        );
         let host = lab.machine();
         let mut agent = lab.agent_command(&host, "site", "hosts", &[]);
-        let mistaken = host.start("agent-mistaken", agent.env("POSTERN_DIRECT", "192.0.2.0/24"));
+        let mistaken = host.start(
+            "agent-mistaken",
+            agent.env("POSTERN_DIRECT", "192.0.2.0/24"),
+        );
         mistaken.wait_for_log("waiting for approval");
         assert_rejected_locally(&host, &member);
         drop(mistaken);

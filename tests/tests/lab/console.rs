@@ -19,10 +19,23 @@ const SHOWN: &str = r"<img src=x onerror=alert(1)>\u{1b}[31m";
 pub fn look_at(browser: &Browser, name: &str) {
     let folder = sandbox::profile_dir().with_file_name("screenshots");
     fs::create_dir_all(&folder).unwrap();
-    for (width, scheme) in [(390, "dark"), (390, "light"), (1200, "dark"), (1200, "light")] {
+    for (width, scheme) in [
+        (390, "dark"),
+        (390, "light"),
+        (1200, "dark"),
+        (1200, "light"),
+    ] {
         browser.set_screen(width, scheme);
-        fs::write(folder.join(format!("{name}-{width}-{scheme}.png")), browser.screenshot()).unwrap();
-        assert_eq!(browser.script("document.documentElement.scrollWidth"), width, "{name}");
+        fs::write(
+            folder.join(format!("{name}-{width}-{scheme}.png")),
+            browser.screenshot(),
+        )
+        .unwrap();
+        assert_eq!(
+            browser.script("document.documentElement.scrollWidth"),
+            width,
+            "{name}"
+        );
     }
     assert_eq!(browser.errors(), Vec::<Value>::new(), "{name}");
 }
@@ -40,42 +53,73 @@ fn an_operator_sees_a_node_come_approves_it_and_finds_the_rule_for_a_denial() {
         assert_eq!(browser.script("document.cookie"), "");
 
         browser.script("window.isTheSamePage = true");
-        let control = lab.scale_up("prod", "control", &Launch::group("prod-control"), 1).remove(0);
+        let control = lab
+            .scale_up("prod", "control", &Launch::group("prod-control"), 1)
+            .remove(0);
         let fingerprint = lab.wait_for_node(&control.id, "pending")["fingerprint"].clone();
         browser.wait_for("#pending .verified", fingerprint.as_str().unwrap());
         browser.wait_for("#pending .verified", "111122223333");
         browser.click("input[name=node]");
         let worker = worker(lab);
         browser.wait_for("#others", "tunnel up");
-        assert_eq!(browser.script("window.isTheSamePage && document.querySelector('input[name=node]').checked"), true);
+        assert_eq!(
+            browser.script(
+                "window.isTheSamePage && document.querySelector('input[name=node]').checked"
+            ),
+            true
+        );
         look_at(&browser, "nodes");
 
         browser.type_into("input[name=reason]", "it is the one that was launched\n");
-        assert_eq!(lab.json(&format!("nodes show {}", control.id))["state"], "pending", "Enter approves nothing");
-        assert_eq!(browser.script("document.querySelector('input[name=node]').value.split('/')[1]"), fingerprint);
-        assert_has(&lab.cli(&format!("nodes approve {}/0000-0000", control.id)).stderr, "has another key");
+        assert_eq!(
+            lab.json(&format!("nodes show {}", control.id))["state"],
+            "pending",
+            "Enter approves nothing"
+        );
+        assert_eq!(
+            browser.script("document.querySelector('input[name=node]').value.split('/')[1]"),
+            fingerprint
+        );
+        assert_has(
+            &lab.cli(&format!("nodes approve {}/0000-0000", control.id))
+                .stderr,
+            "has another key",
+        );
         browser.click("button[value=approve]");
         browser.wait_for("#decided", &format!("{} is ", control.id));
         let id = lab.json(&format!("nodes show {}", control.id))["id"].clone();
-        browser.wait_for(&format!("#others tbody tr:has(a[href$={id}])"), "configured");
+        browser.wait_for(
+            &format!("#others tbody tr:has(a[href$={id}])"),
+            "configured",
+        );
         control.wait_until_healthy();
 
         go("/egress");
         assert_downloads(&worker.host, 8 << 20);
-        assert_denied(&worker.host, "https://other.example.net/", Denial::Lookup, Evidence::FlowRecord(lab, "no-rule"));
+        assert_denied(
+            &worker.host,
+            "https://other.example.net/",
+            Denial::Lookup,
+            Evidence::FlowRecord(lab, "no-rule"),
+        );
         browser.wait_for("#denials .copyable pre", "other.example.net");
         let rule = browser.script("document.querySelector('#denials .copyable pre').textContent");
         browser.wait_for("#charts", "files.example.com");
         browser.type_into("input[name=explain]", "quay.io\n");
         browser.wait_for("#explanation", "denied");
         look_at(&browser, "egress");
-        lab.apply(&format!("{AWS}    {}\n", rule.as_str().unwrap())).ok();
-        lab.cli("egress explain --cluster prod other.example.net").ok();
+        lab.apply(&format!("{AWS}    {}\n", rule.as_str().unwrap()))
+            .ok();
+        lab.cli("egress explain --cluster prod other.example.net")
+            .ok();
         browser.wait_for("#denials", "allowed now");
 
         go("/nodes?search=CONTROL");
         browser.click("#others tbody a");
-        browser.wait_for("#node table", "approved by admin: it is the one that was launched");
+        browser.wait_for(
+            "#node table",
+            "approved by admin: it is the one that was launched",
+        );
         look_at(&browser, "node");
         go("/");
         browser.wait_for("#clusters", "of 2 configured and healthy");
@@ -125,8 +169,14 @@ fn a_run_is_planned_applied_and_followed_and_an_upgrade_is_begun() {
         browser.wait_for(".terminal", "Plan: 2 to add");
         browser.click("button[value=apply]");
         browser.wait_for(".terminal", "waiting <b>");
-        assert_eq!(browser.script("document.querySelector('.terminal').children.length"), 0);
-        assert_eq!(browser.script(r"document.body.textContent.includes('\x1b')"), false);
+        assert_eq!(
+            browser.script("document.querySelector('.terminal').children.length"),
+            0
+        );
+        assert_eq!(
+            browser.script(r"document.body.textContent.includes('\x1b')"),
+            false
+        );
         write("go", "");
         browser.wait_for(".terminal", "Apply complete! Resources: 2 added");
         browser.wait_for("#summary h2", "succeeded");
@@ -146,7 +196,10 @@ fn a_page_offers_only_the_plan_that_it_shows_and_a_plan_that_deletes_asks() {
         write("go", "");
         lab.cli("infra apply prod --yes").ok();
         lab.cli("infra plan prod").ok();
-        write("other.yaml", lab.cli("users create other --role admin").ok());
+        write(
+            "other.yaml",
+            lab.cli("users create other --role admin").ok(),
+        );
         let (console, browser) = (Console::start(lab, "console", ""), Browser::start());
         browser.open(&console.link);
         browser.click("nav a[href='/infra']");
@@ -154,10 +207,14 @@ fn a_page_offers_only_the_plan_that_it_shows_and_a_plan_that_deletes_asks() {
         browser.script("getSelection().selectAllChildren(document.querySelector('.terminal'))");
         browser.wait_for("#paused:not([hidden])", "while text is selected");
 
-        lab.apply(&infra_runs::with_nat().replace("ami-0", "ami-1")).ok();
+        lab.apply(&infra_runs::with_nat().replace("ami-0", "ami-1"))
+            .ok();
         lab.cli("--config other.yaml infra plan prod").ok();
         browser.click("button[value=apply]");
-        browser.wait_for("main", "Run 3 left no plan, or that was applied or superseded");
+        browser.wait_for(
+            "main",
+            "Run 3 left no plan, or that was applied or superseded",
+        );
 
         browser.open(&format!("{}/infra?cluster=prod&run=3", console.url));
         browser.click("#newer a");
@@ -183,29 +240,63 @@ fn markup_and_escapes_stay_text_in_a_page_and_in_a_terminal() {
         let host = lab.machine();
         write("name", HOSTILE);
         let rename = "cat /run/lab/name > /proc/sys/kernel/hostname && exec \"$0\"";
-        let agent = host
-            .start("agent", &mut lab.agent_command(&host, "site", "hosts", &["unshare", "--uts", "sh", "-c", rename]));
+        let agent = host.start(
+            "agent",
+            &mut lab.agent_command(
+                &host,
+                "site",
+                "hosts",
+                &["unshare", "--uts", "sh", "-c", rename],
+            ),
+        );
         agent.wait_for_log("postern nodes approve");
         let id = lab.list("nodes list")[0]["id"].as_str().unwrap().to_owned();
-        postern_lab::Output::of(lab.cli_command(&format!("nodes approve {id} --reason")).arg(HOSTILE)).ok();
+        postern_lab::Output::of(
+            lab.cli_command(&format!("nodes approve {id} --reason"))
+                .arg(HOSTILE),
+        )
+        .ok();
         agent.wait_for_log(" is up at ");
         host.sh(r"dig +tries=1 '<i>\027x.example.net'").ok();
 
         let (console, browser) = (Console::start(lab, "console", ""), Browser::start());
         browser.open(&console.link);
         for (path, selector, text) in [
-            (&*format!("/nodes/show?id={id}"), ".claimed", "<img src=x onerror=alert(1)>"),
+            (
+                &*format!("/nodes/show?id={id}"),
+                ".claimed",
+                "<img src=x onerror=alert(1)>",
+            ),
             (&*format!("/nodes/show?id={id}"), "#node table", SHOWN),
             ("/audit", "#records", SHOWN),
             ("/egress", "#denials", "x.example.net"),
-            ("/egress?explain=%22%3E%3Cimg%20src=x%3E", "#explanation", "not a destination"),
+            (
+                "/egress?explain=%22%3E%3Cimg%20src=x%3E",
+                "#explanation",
+                "not a destination",
+            ),
         ] {
             browser.open(&format!("{}{path}", console.url));
             browser.wait_for(selector, text);
-            assert_eq!(browser.script("document.querySelectorAll('main img, main i').length"), 0, "{path}");
-            assert!(!browser.script("document.body.textContent").as_str().unwrap().contains('\x1b'), "{path}");
+            assert_eq!(
+                browser.script("document.querySelectorAll('main img, main i').length"),
+                0,
+                "{path}"
+            );
+            assert!(
+                !browser
+                    .script("document.body.textContent")
+                    .as_str()
+                    .unwrap()
+                    .contains('\x1b'),
+                "{path}"
+            );
         }
-        for (command, text) in [("audit", SHOWN), (&format!("nodes show {id}"), SHOWN), ("flows", "x.example.net")] {
+        for (command, text) in [
+            ("audit", SHOWN),
+            (&format!("nodes show {id}"), SHOWN),
+            ("flows", "x.example.net"),
+        ] {
             let output = lab.cli(command).ok();
             assert_has(&output, text);
             assert!(!output.contains('\x1b'), "{output}");

@@ -16,14 +16,21 @@ fn a_group_is_scaled_an_instance_killed_a_node_replaced_and_a_backup_restored() 
         assert_settles(lab, &both, 4);
         groups.obey(&format!("kill {}", oldest_worker())).unwrap();
         assert_settles(lab, &both, 4);
-        lab.cli(&format!("nodes replace {} --yes", oldest_worker())).ok();
+        lab.cli(&format!("nodes replace {} --yes", oldest_worker()))
+            .ok();
         assert_settles(lab, &both, 4);
         assert_eq!(groups.workers.instances().len(), 5);
 
         kubectl(lab, "create configmap before").ok();
         lab.cli("backups create prod").ok();
-        groups.obey(&format!("kill {}", groups.control.nodes()[0].id)).unwrap();
-        eventually("the hub sees it gone", || lab.cli("backups restore prod latest --yes").succeeded().then_some(()));
+        groups
+            .obey(&format!("kill {}", groups.control.nodes()[0].id))
+            .unwrap();
+        eventually("the hub sees it gone", || {
+            lab.cli("backups restore prod latest --yes")
+                .succeeded()
+                .then_some(())
+        });
         approve_first(lab, &groups.control, 1);
         assert_settles(lab, &both, 4);
         kubectl(lab, "get configmap before").ok();

@@ -16,8 +16,13 @@ const ISSUER: &str = "https://files.example.com/hub";
 
 /// Leaves a store as a release that held the module in `tests/modules/NAME` would have.
 pub fn pin_module(store: &str, name: &str) {
-    let text = fs::read_to_string(format!("{}/modules/{name}/main.tf", env!("CARGO_MANIFEST_DIR"))).unwrap();
-    let record = json!({"applied": {"module": {"version": 0, "files": {"main.tf": text}}, "variables": {}}});
+    let text = fs::read_to_string(format!(
+        "{}/modules/{name}/main.tf",
+        env!("CARGO_MANIFEST_DIR")
+    ))
+    .unwrap();
+    let record =
+        json!({"applied": {"module": {"version": 0, "files": {"main.tf": text}}, "variables": {}}});
     let script = "import sqlite3, sys
 with sqlite3.connect(sys.argv[1]) as store: store.execute(\"INSERT INTO infra VALUES ('prod', ?)\", sys.argv[2:])";
     Output::of(Command::new("python3").args(["-c", script, store, &record.to_string()])).ok();
@@ -44,19 +49,37 @@ pub fn start_slow(lab: &mut Lab, flags: &[&str]) -> Moto {
 fn only_the_plan_that_was_shown_is_applied_and_a_run_goes_on_by_itself() {
     lab_test(&PROGRAMS, |lab| {
         let moto = start_slow(lab, &["--infra-role", "${file(\"a\")}$(b)"]);
-        write("other.yaml", lab.cli("users create other --role admin").ok());
-        let refusal = |arguments: &str| Some(lab.cli(arguments)).filter(|it| !it.succeeded()).unwrap().stderr;
+        write(
+            "other.yaml",
+            lab.cli("users create other --role admin").ok(),
+        );
+        let refusal = |arguments: &str| {
+            Some(lab.cli(arguments))
+                .filter(|it| !it.succeeded())
+                .unwrap()
+                .stderr
+        };
 
         assert_has(&lab.cli("infra plan prod").ok(), "Plan: 2 to add");
         assert_has(&refusal("infra apply prod"), "pass --yes");
         lab.apply(&with_nat().replace("ami-0", "ami-1")).ok();
-        assert_has(&refusal("infra apply prod --yes"), "the cluster file has changed since plan 1");
+        assert_has(
+            &refusal("infra apply prod --yes"),
+            "the cluster file has changed since plan 1",
+        );
         lab.cli("infra plan prod").ok();
         lab.cli("--config other.yaml infra plan prod").ok();
-        assert_has(&refusal("infra apply prod --yes"), "run 2 left no plan, or that was applied or superseded");
+        assert_has(
+            &refusal("infra apply prod --yes"),
+            "run 2 left no plan, or that was applied or superseded",
+        );
 
-        lab.start_cli("apply", "infra apply prod --yes --plan 3").wait_for_log("waiting");
-        assert_has(&refusal("infra plan prod"), "run 4 (apply, by admin) is under way");
+        lab.start_cli("apply", "infra apply prod --yes --plan 3")
+            .wait_for_log("waiting");
+        assert_has(
+            &refusal("infra plan prod"),
+            "run 4 (apply, by admin) is under way",
+        );
         assert_has(&refusal("clusters delete prod --yes"), "has infrastructure");
         let mut follower = lab.start_cli("logs", "infra logs prod");
         follower.wait_for_log("waiting");
@@ -67,15 +90,29 @@ fn only_the_plan_that_was_shown_is_applied_and_a_run_goes_on_by_itself() {
         assert_has(&refusal("infra apply prod --yes --plan 3"), "was applied");
 
         let infra = lab.json("clusters show prod")["infra"].take();
-        assert_eq!(infra["outputs"]["boundary"], "arn:aws:iam::111122223333:policy/${file(\"a\")}$(b)-nodes");
         assert_eq!(
-            lab.list("infra runs prod").iter().map(|run| run["user"].clone()).collect::<Vec<_>>(),
+            infra["outputs"]["boundary"],
+            "arn:aws:iam::111122223333:policy/${file(\"a\")}$(b)-nodes"
+        );
+        assert_eq!(
+            lab.list("infra runs prod")
+                .iter()
+                .map(|run| run["user"].clone())
+                .collect::<Vec<_>>(),
             ["admin", "other", "admin", "admin"]
         );
-        assert_has(&lab.apply(&with_nat().replace("eu-west-1", "eu-west-2")).stderr, "`aws` cannot change");
+        assert_has(
+            &lab.apply(&with_nat().replace("eu-west-1", "eu-west-2"))
+                .stderr,
+            "`aws` cannot change",
+        );
 
-        let bucket =
-            |call: &str| moto.aws(&format!("s3api {call} --bucket postern-111122223333-eu-west-1")).to_string();
+        let bucket = |call: &str| {
+            moto.aws(&format!(
+                "s3api {call} --bucket postern-111122223333-eu-west-1"
+            ))
+            .to_string()
+        };
         assert_has(&bucket("get-bucket-versioning"), "Enabled");
         assert_has(&bucket("get-bucket-encryption"), "AES256");
         assert_eq!(bucket("get-public-access-block").matches("true").count(), 4);
@@ -95,10 +132,16 @@ fn a_hub_that_stops_or_dies_in_a_run_says_so_and_the_next_run_goes_on() {
         };
         let assert_interrupted = |lab: &Lab| {
             assert_has(&lab.cli("clusters list").ok(), "apply interrupted");
-            assert_has(&lab.cli("infra logs prod").stderr, "was interrupted; run its command again");
+            assert_has(
+                &lab.cli("infra logs prod").stderr,
+                "was interrupted; run its command again",
+            );
         };
-        let is_locked =
-            || moto.aws("s3api list-objects --bucket postern-111122223333-eu-west-1").to_string().contains(".tflock");
+        let is_locked = || {
+            moto.aws("s3api list-objects --bucket postern-111122223333-eu-west-1")
+                .to_string()
+                .contains(".tflock")
+        };
 
         let mut apply = begin(lab);
         assert!(is_locked());
@@ -112,24 +155,36 @@ fn a_hub_that_stops_or_dies_in_a_run_says_so_and_the_next_run_goes_on() {
         lab.kill_hub();
         start(lab, &moto, &[]);
         assert_interrupted(lab);
-        assert_has(&lab.cli("infra plan prod").stderr, "OpenTofu has outlived the hub");
+        assert_has(
+            &lab.cli("infra plan prod").stderr,
+            "OpenTofu has outlived the hub",
+        );
         // As if the machine had lost power. No process but the lab's is in its /proc.
-        let tofu = fs::read_dir("/proc")
-            .unwrap()
-            .flatten()
-            .find(|entry| fs::read_to_string(entry.path().join("comm")).is_ok_and(|name| name == "tofu\n"));
-        Output::of(Command::new("sh").args(["-c", "kill -9 -$0"]).arg(tofu.unwrap().file_name())).ok();
+        let tofu = fs::read_dir("/proc").unwrap().flatten().find(|entry| {
+            fs::read_to_string(entry.path().join("comm")).is_ok_and(|name| name == "tofu\n")
+        });
+        Output::of(
+            Command::new("sh")
+                .args(["-c", "kill -9 -$0"])
+                .arg(tofu.unwrap().file_name()),
+        )
+        .ok();
         assert!(is_locked());
 
-        wait_for_output("Freeing the state's lock, which run 4 left behind", || lab.cli("infra plan prod"));
+        wait_for_output("Freeing the state's lock, which run 4 left behind", || {
+            lab.cli("infra plan prod")
+        });
         write("go", "");
         lab.cli("infra apply prod --yes").ok();
 
         lab.kill_hub();
         start(lab, &moto, &["--drift-interval", "1s"]);
-        let is_a_check =
-            |run: &serde_json::Value| run["kind"] == "drift" && run["user"] == "hub" && run["state"] == "succeeded";
-        wait_until("the hub checks for drift by itself", || lab.list("infra runs prod").iter().any(is_a_check));
+        let is_a_check = |run: &serde_json::Value| {
+            run["kind"] == "drift" && run["user"] == "hub" && run["state"] == "succeeded"
+        };
+        wait_until("the hub checks for drift by itself", || {
+            lab.list("infra runs prod").iter().any(is_a_check)
+        });
     });
 }
 
@@ -141,20 +196,39 @@ fn a_cancelled_apply_and_a_declined_destroy_are_not_shown_as_done() {
         let mut apply = lab.start_cli("apply", "infra apply prod --yes");
         apply.wait_for_log("waiting");
 
-        assert_has(&lab.cli("infra cancel prod").ok(), "run 2 has ended: cancelled");
+        assert_has(
+            &lab.cli("infra cancel prod").ok(),
+            "run 2 has ended: cancelled",
+        );
 
         assert_eq!(apply.finish(), Some(1));
-        assert_has(&lab.cli("clusters list").ok(), "file changed; only partly applied; apply cancelled");
-        assert_has(&lab.cli("infra drift prod").stderr, "the last apply did not finish");
+        assert_has(
+            &lab.cli("clusters list").ok(),
+            "file changed; only partly applied; apply cancelled",
+        );
+        assert_has(
+            &lab.cli("infra drift prod").stderr,
+            "the last apply did not finish",
+        );
         let ended = lab.list("audit --action ended").remove(0);
-        assert_eq!((&ended["outcome"], &ended["detail"]), (&json!("failed"), &json!("run 2 cancelled")));
+        assert_eq!(
+            (&ended["outcome"], &ended["detail"]),
+            (&json!("failed"), &json!("run 2 cancelled"))
+        );
         write("go", "");
         lab.cli("infra apply prod --yes").ok();
-        assert_eq!(lab.json("clusters show prod")["infra"]["file_changed"], false);
+        assert_eq!(
+            lab.json("clusters show prod")["infra"]["file_changed"],
+            false
+        );
 
         assert_has(&lab.cli("infra destroy prod").stderr, "pass --yes");
         assert_has(&lab.cli("clusters list").ok(), "destroy planned");
-        assert!(lab.list("audit --action destroy").iter().all(|it| it["action"] == "infra destroy planned"));
+        assert!(
+            lab.list("audit --action destroy")
+                .iter()
+                .all(|it| it["action"] == "infra destroy planned")
+        );
     });
 }
 
@@ -163,23 +237,34 @@ fn a_cancelled_apply_and_a_declined_destroy_are_not_shown_as_done() {
 fn a_file_that_cannot_work_is_refused_before_any_plan() {
     lab_test(&PROGRAMS, |lab| {
         let moto = start_slow(lab, &[]);
-        assert_has(&lab.apply(FILE).stderr, "need an edge in account 111122223333 and eu-west-1");
         assert_has(
-            &lab.apply(&with_nat().replace("name: prod", "name: other")).stderr,
+            &lab.apply(FILE).stderr,
+            "need an edge in account 111122223333 and eu-west-1",
+        );
+        assert_has(
+            &lab.apply(&with_nat().replace("name: prod", "name: other"))
+                .stderr,
             "overlaps 10.20.0.0/16 of cluster prod",
         );
         lab.apply(&with_nat().replace("[a, b, c]", "[a, g]")).ok();
         let plan = lab.cli("infra plan prod");
-        assert_has(&plan.stderr, "the account has no zone eu-west-1g; it has eu-west-1a");
+        assert_has(
+            &plan.stderr,
+            "the account has no zone eu-west-1g; it has eu-west-1a",
+        );
         assert_eq!(plan.stdout, "");
 
         lab.kill_hub();
         write(
             "edge.json",
-            json!({"account": "111122223333", "region": "eu-west-1", "range": "10.20.8.0/24"}).to_string(),
+            json!({"account": "111122223333", "region": "eu-west-1", "range": "10.20.8.0/24"})
+                .to_string(),
         );
         start(lab, &moto, &["--edge-file", &format!("{DIR}/edge.json")]);
-        assert_has(&lab.apply(FILE).stderr, "`infra.range` 10.20.0.0/16 overlaps the edge's 10.20.8.0/24");
+        assert_has(
+            &lab.apply(FILE).stderr,
+            "`infra.range` 10.20.0.0/16 overlaps the edge's 10.20.8.0/24",
+        );
     });
 }
 
@@ -200,7 +285,10 @@ fn a_hub_with_no_aws_key_assumes_the_role_by_a_token_that_another_library_verifi
         lab.cli("infra plan prod").ok();
 
         let call = moto.front().calls_of("AssumeRoleWithWebIdentity").remove(0);
-        assert_eq!((&*call["RoleArn"], &*call["KeyId"]), ("arn:aws:iam::111122223333:role/postern-infra", ""));
+        assert_eq!(
+            (&*call["RoleArn"], &*call["KeyId"]),
+            ("arn:aws:iam::111122223333:role/postern-infra", "")
+        );
         let script = "import json, jwt, sys
 token, issuer = sys.argv[1:]
 fetch = lambda url: json.load(open(url.replace(issuer, 'site')))
@@ -209,13 +297,25 @@ key = jwt.PyJWKSet.from_dict(fetch(discovery['jwks_uri']))[jwt.get_unverified_he
 algorithms = discovery['id_token_signing_alg_values_supported']
 print(jwt.decode(token, key, algorithms, audience='sts.amazonaws.com', issuer=discovery['issuer'])['sub'])";
         // The one beside moto has PyJWT.
-        let python = sandbox::find_program("moto_server").unwrap().canonicalize().unwrap().with_file_name("python");
-        let verify =
-            |token: &str| Output::of(Command::new(&python).args(["-c", script, token, ISSUER]).current_dir(DIR));
+        let python = sandbox::find_program("moto_server")
+            .unwrap()
+            .canonicalize()
+            .unwrap()
+            .with_file_name("python");
+        let verify = |token: &str| {
+            Output::of(
+                Command::new(&python)
+                    .args(["-c", script, token, ISSUER])
+                    .current_dir(DIR),
+            )
+        };
         let token = &call["WebIdentityToken"];
         assert_eq!(verify(token).ok(), "postern:hub\n");
         let (signed, signature) = token.rsplit_once('.').unwrap();
-        assert_has(&verify(&format!("{signed}.AAAAAAAA{}", &signature[8..])).stderr, "InvalidSignatureError");
+        assert_has(
+            &verify(&format!("{signed}.AAAAAAAA{}", &signature[8..])).stderr,
+            "InvalidSignatureError",
+        );
 
         let role = lab.json("infra role --account 1111-2222-3333 --region eu-west-1");
         assert_eq!(
@@ -224,7 +324,9 @@ print(jwt.decode(token, key, algorithms, audience='sts.amazonaws.com', issuer=di
         );
         for name in ["permissions", "node_boundary"] {
             write("policy.json", role[name].to_string());
-            moto.aws(&format!("iam create-policy --policy-name {name} --policy-document file://{DIR}/policy.json"));
+            moto.aws(&format!(
+                "iam create-policy --policy-name {name} --policy-document file://{DIR}/policy.json"
+            ));
         }
     });
 }

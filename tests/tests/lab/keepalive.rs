@@ -17,9 +17,20 @@ fn a_download_outlasts_a_rekey_and_an_idle_node_sends_keepalives() {
         assert_slow_download_completes(&busy, busy.start_slow_download(SECONDS, ""), SECONDS);
 
         let status = status(&busy);
-        assert!(status["seconds_since_handshake"].as_u64().unwrap() < 100, "{status}");
+        assert!(
+            status["seconds_since_handshake"].as_u64().unwrap() < 100,
+            "{status}"
+        );
         let counter = idle.sh("nft list table ip t").ok();
-        let keepalives: u64 = counter.split_once("packets ").unwrap().1.split(' ').next().unwrap().parse().unwrap();
+        let keepalives: u64 = counter
+            .split_once("packets ")
+            .unwrap()
+            .1
+            .split(' ')
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap();
         assert!(keepalives >= SECONDS / 25, "{counter}");
         assert_downloads(&idle, 1000);
     });

@@ -21,36 +21,61 @@ fn a_gateway_is_no_router_through_any_order_of_flushes_crashes_and_restarts() {
         let before = network_state(&site);
         lab.internet.watch_for_leaks();
         let intruders = Intruders::start([lab.neighbour_of(&site)]);
-        let (node, _agent) = one_host(lab, &[&format!("{{cidr: {FILES}, ports: {ECHO_PORT}, protocol: udp}}")]);
-        let new_udp_flow =
-            || node.inside(|| UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?.send_to(b"?", (FILES, ECHO_PORT)));
-        for step in "flush kill flush start flush rules kill start kill flush start stop flush start".split(' ') {
+        let (node, _agent) = one_host(
+            lab,
+            &[&format!(
+                "{{cidr: {FILES}, ports: {ECHO_PORT}, protocol: udp}}"
+            )],
+        );
+        let new_udp_flow = || {
+            node.inside(|| {
+                UdpSocket::bind((Ipv4Addr::UNSPECIFIED, 0))?.send_to(b"?", (FILES, ECHO_PORT))
+            })
+        };
+        for step in
+            "flush kill flush start flush rules kill start kill flush start stop flush start"
+                .split(' ')
+        {
             match step {
                 "flush" => drop(site.sh("nft flush ruleset").ok()),
                 "rules" => {
                     site.sh("ip rule delete priority 5 || true").ok();
-                    lab.gateway.as_ref().unwrap().wait_for_log("another program undid forwarding");
+                    lab.gateway
+                        .as_ref()
+                        .unwrap()
+                        .wait_for_log("another program undid forwarding");
                 }
                 "kill" => lab.gateway.take().unwrap().kill(),
                 "stop" => assert_eq!(lab.gateway.take().unwrap().terminate(), Some(0)),
                 _ => {
                     lab.start_gateway(&[]);
-                    wait_until("the node is back", || node.curl("https://files.example.com/").succeeded());
+                    wait_until("the node is back", || {
+                        node.curl("https://files.example.com/").succeeded()
+                    });
                 }
             }
             new_udp_flow().unwrap();
             intruders.persist();
             assert_eq!(lab.internet.leaked_packets(), 0, "after {step}");
         }
-        assert_eq!((lab.gateway.take().unwrap().terminate(), network_state(&site)), (Some(0), before));
+        assert_eq!(
+            (
+                lab.gateway.take().unwrap().terminate(),
+                network_state(&site)
+            ),
+            (Some(0), before)
+        );
 
         site.sh("echo 1 > /proc/sys/net/ipv4/ip_forward").ok();
-        wait_until("plain forwarding does let them out", || lab.internet.leaked_packets() > 0);
+        wait_until("plain forwarding does let them out", || {
+            lab.internet.leaked_packets() > 0
+        });
     });
 }
 
 #[test]
-fn a_host_that_its_administrator_has_made_a_router_stays_one_and_one_that_an_older_gateway_left_so_does_not() {
+fn a_host_that_its_administrator_has_made_a_router_stays_one_and_one_that_an_older_gateway_left_so_does_not()
+ {
     lab_test(&["nft"], |lab| {
         let site = lab.gateway_host.clone();
         lab.internet.watch_for_leaks();
@@ -68,12 +93,15 @@ fn a_host_that_its_administrator_has_made_a_router_stays_one_and_one_that_an_old
         let uplink = site.sh("ip route show default | cut -d ' ' -f 5").ok();
         let setting = format!("net/ipv4/conf/{}/forwarding", uplink.trim());
         site.sh(&format!("echo 0 > /proc/sys/{setting}")).ok();
-        wait_until("the gateway says why", || site.readiness().contains(&setting.replace('/', ".")));
+        wait_until("the gateway says why", || {
+            site.readiness().contains(&setting.replace('/', "."))
+        });
         site.sh(&format!("echo 1 > /proc/sys/{setting}")).ok();
 
         lab.gateway.take().unwrap().kill();
         let chain = "chain forward-nothing-else { type filter hook forward priority 0; drop; }";
-        site.sh(&format!("nft 'table inet postern-gateway {{ {chain}; }}'")).ok();
+        site.sh(&format!("nft 'table inet postern-gateway {{ {chain}; }}'"))
+            .ok();
         lab.start_gateway(&[]);
         assert!(!is_a_router(lab));
         assert_downloads(&lab.join_host("site", "hosts").0, 1000);
@@ -99,7 +127,9 @@ fn a_node_with_another_way_out_mends_its_deleted_rules_routes_and_firewall() {
         {
             node.sh(damage).ok();
             // Far less than the minute after which the whole set-up is repeated.
-            within(Duration::from_secs(20), damage, || (state() == whole).then_some(()));
+            within(Duration::from_secs(20), damage, || {
+                (state() == whole).then_some(())
+            });
             assert!(agent.log().matches("they are back now").count() >= round);
             let control = Evidence::Control(&node, "https://files.example.com/");
             assert_denied(&node, &format!("http://{OTHER}/"), Denial::Connect, control);
@@ -120,9 +150,18 @@ fn the_kernel_tells_an_agent_of_a_deleted_rule_or_route_and_not_of_a_pods_route(
             node.sh(&format!("ip {}", what.replace("VERB", "add"))).ok();
             node.block_on(async {
                 let deletions = Deletions::watch().unwrap();
-                node.sh(&format!("ip {}", what.replace("VERB", "delete"))).ok();
-                let deadline = if is_told { Duration::from_secs(60) } else { Duration::from_millis(200) };
-                assert_eq!(timeout(deadline, deletions.next()).await.is_ok(), is_told, "{what}");
+                node.sh(&format!("ip {}", what.replace("VERB", "delete")))
+                    .ok();
+                let deadline = if is_told {
+                    Duration::from_secs(60)
+                } else {
+                    Duration::from_millis(200)
+                };
+                assert_eq!(
+                    timeout(deadline, deletions.next()).await.is_ok(),
+                    is_told,
+                    "{what}"
+                );
             });
         }
     });

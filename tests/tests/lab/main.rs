@@ -55,7 +55,9 @@ const HOSTS: &str = include_str!("../../../examples/hosts.yaml");
 
 /// A worker of the AWS example that has joined and pulled its images.
 fn worker(lab: &mut Lab) -> TalosNode {
-    let node = lab.scale_up("prod", "workers", &Launch::group("prod-workers"), 1).remove(0);
+    let node = lab
+        .scale_up("prod", "workers", &Launch::group("prod-workers"), 1)
+        .remove(0);
     lab.wait_for_node(&node.id, "configured");
     node.wait_until_healthy();
     node
@@ -63,7 +65,9 @@ fn worker(lab: &mut Lab) -> TalosNode {
 
 /// The hosts example, with these rules beside the one that it has.
 fn hosts_with(rules: &[&str]) -> String {
-    rules.iter().fold(HOSTS.to_owned(), |file, rule| format!("{file}    - {rule}\n"))
+    rules.iter().fold(HOSTS.to_owned(), |file, rule| {
+        format!("{file}    - {rule}\n")
+    })
 }
 
 /// Starts a lab with the hosts example and one machine in it.
@@ -74,14 +78,20 @@ fn one_host(lab: &mut Lab, rules: &[&str]) -> (Host, Process) {
 
 #[track_caller]
 fn assert_downloads(host: &Host, len: u64) {
-    let hash = host.curl(&format!("https://files.example.com/bytes/{len} | sha256sum"));
+    let hash = host.curl(&format!(
+        "https://files.example.com/bytes/{len} | sha256sum"
+    ));
     assert!(hash.stdout.starts_with(&internet::digest(len)), "{hash:?}");
 }
 
 #[track_caller]
 fn assert_slow_download_completes(host: &Host, mut download: Process, seconds: u64) {
     assert_eq!(download.finish(), Some(0), "{}", download.log());
-    assert!(host.sh("sha256sum slow").ok().starts_with(&internet::slow_digest(seconds)));
+    assert!(
+        host.sh("sha256sum slow")
+            .ok()
+            .starts_with(&internet::slow_digest(seconds))
+    );
 }
 
 /// Waits until a slow download has ended, and asserts that its connection was reset.
@@ -98,8 +108,10 @@ fn assert_has(text: &str, part: &str) {
 
 /// What a machine's routing and firewall are, to compare before and after.
 fn network_state(host: &Host) -> String {
-    let routes = "ip -4 route show table all; ip -6 route show table all | grep -v -e fe80 -e ff00 || true";
-    let settings = "cd /proc/sys/net/ipv4; cat ip_forward conf/*/forwarding conf/eth0/src_valid_mark";
+    let routes =
+        "ip -4 route show table all; ip -6 route show table all | grep -v -e fe80 -e ff00 || true";
+    let settings =
+        "cd /proc/sys/net/ipv4; cat ip_forward conf/*/forwarding conf/eth0/src_valid_mark";
     host.sh(&format!(
         "ls /proc/sys/net/ipv4/conf; ip -4 rule; ip -6 rule; {routes}; nft --stateless list ruleset; {settings}"
     ))

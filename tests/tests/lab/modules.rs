@@ -13,10 +13,14 @@ fn each_module_is_formatted_and_valid_and_passes_its_own_tests() {
     lab_test(&["tofu", "terraform-provider-aws"], |_| {
         let sh = |script: &str| {
             let mut command = Command::new("sh");
-            command.args(["-ec", script]).env("TF_CLI_CONFIG_FILE", tofu_config());
+            command
+                .args(["-ec", script])
+                .env("TF_CLI_CONFIG_FILE", tofu_config());
             Output::of(command.current_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/.."))).ok()
         };
-        sh("for folder in infra/modules examples tests/modules; do tofu fmt -check -diff -recursive $folder; done");
+        sh(
+            "for folder in infra/modules examples tests/modules; do tofu fmt -check -diff -recursive $folder; done",
+        );
         for (module, runs) in [("cluster", 5), ("edge", 6)] {
             let report = sh(&format!(
                 "cp -r infra/modules/{module} {DIR}; cd {DIR}/{module}; tofu init; tofu validate; tofu test -no-color"

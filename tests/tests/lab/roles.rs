@@ -20,14 +20,18 @@ const OPEN_ROUTES: &str = "/console.css /console.js /icon.svg /sign-in /sign-out
 
 /// Each name with the index of the least role that may use it.
 fn with_ranks(lists: [&'static str; 3]) -> impl Iterator<Item = (&'static str, usize)> {
-    lists.into_iter().enumerate().flat_map(|(rank, names)| names.split(' ').map(move |name| (name, rank)))
+    lists
+        .into_iter()
+        .enumerate()
+        .flat_map(|(rank, names)| names.split(' ').map(move |name| (name, rank)))
 }
 
 /// A user for each role, named after it, with a config in `ROLE.yaml`.
 fn make_users(lab: &Lab) {
     for role in ROLES {
         let user = lab.json(&format!("users create the-{role} --role {role}"));
-        let config = serde_json::json!({"hub": user["hub"], "pin": user["pin"], "token": user["token"]});
+        let config =
+            serde_json::json!({"hub": user["hub"], "pin": user["pin"], "token": user["token"]});
         write(&format!("{role}.yaml"), config.to_string());
     }
 }
@@ -38,12 +42,26 @@ fn every_route_of_the_console_has_a_rule_and_holds_each_role_to_it() {
         lab.start_hub();
         make_users(lab);
         let source = include_str!("../../../hub/server/src/console/routes.rs");
-        let declared: BTreeSet<&str> = source.split('"').skip(1).step_by(2).filter(|it| it.starts_with('/')).collect();
-        assert_eq!(declared, with_ranks(ROUTES).map(|(path, _)| path).chain(OPEN_ROUTES.split(' ')).collect());
+        let declared: BTreeSet<&str> = source
+            .split('"')
+            .skip(1)
+            .step_by(2)
+            .filter(|it| it.starts_with('/'))
+            .collect();
+        assert_eq!(
+            declared,
+            with_ranks(ROUTES)
+                .map(|(path, _)| path)
+                .chain(OPEN_ROUTES.split(' '))
+                .collect()
+        );
 
         let stranger = Console::start(lab, "stranger", "");
-        let consoles = ROLES.map(|role| Console::start(lab, role, &format!("--config {role}.yaml")));
-        consoles.iter().for_each(|console| assert_eq!(console.sign_in().status, 303));
+        let consoles =
+            ROLES.map(|role| Console::start(lab, role, &format!("--config {role}.yaml")));
+        consoles
+            .iter()
+            .for_each(|console| assert_eq!(console.sign_in().status, 303));
         for (path, least) in with_ranks(ROUTES) {
             let ask = |console: &Console| match path {
                 _ if least > 0 => console.post(path, ""),
@@ -53,15 +71,27 @@ fn every_route_of_the_console_has_a_rule_and_holds_each_role_to_it() {
             assert_eq!(ask(&stranger).status, 401, "{path}");
             for (rank, console) in consoles.iter().enumerate() {
                 let answer = ask(console);
-                let expected: &[u16] = if rank < least { &[403] } else { &[200, 303, 400, 404] };
-                assert!(expected.contains(&answer.status), "{} got {} for {path}", ROLES[rank], answer.status);
+                let expected: &[u16] = if rank < least {
+                    &[403]
+                } else {
+                    &[200, 303, 400, 404]
+                };
+                assert!(
+                    expected.contains(&answer.status),
+                    "{} got {} for {path}",
+                    ROLES[rank],
+                    answer.status
+                );
                 assert_has(
                     &answer.head,
                     "content-security-policy: default-src 'none'; script-src 'self'; style-src 'self';",
                 );
             }
             // Another port of this host is the same site, and would be sent the cookie.
-            for origin in ["Origin: http://127.0.0.1:1", "Origin: null", "Origin:"].iter().filter(|_| least > 0) {
+            for origin in ["Origin: http://127.0.0.1:1", "Origin: null", "Origin:"]
+                .iter()
+                .filter(|_| least > 0)
+            {
                 let answer = consoles[2].send(path, &["--header", origin, "--data", ""]);
                 assert_has(&answer.body, "not sent from the console");
             }
@@ -78,10 +108,18 @@ fn a_link_works_once_revoking_ends_a_sign_in_and_the_trail_has_it_all() {
         let console = Console::start(lab, "console", "--config admin.yaml");
         assert_has(&console.sign_in().head, "; HttpOnly; SameSite=Strict");
         assert_eq!(console.sign_in().status, 401);
-        assert_has(&console.post("/tokens/create", "for=site/hosts").body, "postern_join_");
+        assert_has(
+            &console.post("/tokens/create", "for=site/hosts").body,
+            "postern_join_",
+        );
 
         std::thread::scope(|scope| {
-            let stream = scope.spawn(|| console.send("/events", &["--output", "-", "--write-out", "exit %{exitcode}"]));
+            let stream = scope.spawn(|| {
+                console.send(
+                    "/events",
+                    &["--output", "-", "--write-out", "exit %{exitcode}"],
+                )
+            });
             std::thread::sleep(std::time::Duration::from_secs(2));
             lab.cli("users revoke the-admin --yes").ok();
             let body = stream.join().unwrap().body;
@@ -93,15 +131,33 @@ fn a_link_works_once_revoking_ends_a_sign_in_and_the_trail_has_it_all() {
         assert_eq!(console.get("/").status, 401);
 
         let trail = lab.list("audit --actor the-admin --limit 0 --config viewer.yaml");
-        let actions: Vec<_> = trail.iter().map(|record| record["action"].as_str().unwrap()).collect();
-        assert_eq!(actions, ["console link given", "signed in", "token created"]);
-        assert!(trail.iter().all(|record| record["address"] == "10.10.0.1" && record["at"].is_string()), "{trail:?}");
-        assert_eq!(lab.list("audit --action user --subject the-admin --since 1h").len(), 2);
+        let actions: Vec<_> = trail
+            .iter()
+            .map(|record| record["action"].as_str().unwrap())
+            .collect();
+        assert_eq!(
+            actions,
+            ["console link given", "signed in", "token created"]
+        );
+        assert!(
+            trail
+                .iter()
+                .all(|record| record["address"] == "10.10.0.1" && record["at"].is_string()),
+            "{trail:?}"
+        );
+        assert_eq!(
+            lab.list("audit --action user --subject the-admin --since 1h")
+                .len(),
+            2
+        );
         assert_eq!(lab.list("audit --limit 1")[0]["action"], "user revoked");
 
         let viewer = Console::start(lab, "viewer", "--config viewer.yaml");
         viewer.sign_in();
-        assert_eq!(viewer.post("/users/create", "name=mole&role=admin").status, 403);
+        assert_eq!(
+            viewer.post("/users/create", "name=mole&role=admin").status,
+            403
+        );
         let refusal = lab.list("audit --limit 1").remove(0);
         assert_eq!(
             ["actor", "action", "outcome", "subject"].map(|it| &refusal[it]),
@@ -114,24 +170,48 @@ fn a_link_works_once_revoking_ends_a_sign_in_and_the_trail_has_it_all() {
 fn a_teams_certificate_serves_browsers_is_renewed_from_its_files_and_leaves_the_pin_alone() {
     lab_test(&[], |lab| {
         let own = rcgen::generate_simple_self_signed([HUB.to_string()]).unwrap();
-        write("cert.pem", format!("\u{feff}{}", own.cert.pem().replace('\n', "\r\n")));
+        write(
+            "cert.pem",
+            format!("\u{feff}{}", own.cert.pem().replace('\n', "\r\n")),
+        );
         write("ca.pem", own.cert.pem());
         write("key.pem", own.signing_key.serialize_pem());
-        let files = ["--tls-cert", "/run/lab/cert.pem", "--tls-key", "/run/lab/key.pem"];
+        let files = [
+            "--tls-cert",
+            "/run/lab/cert.pem",
+            "--tls-key",
+            "/run/lab/key.pem",
+        ];
         lab.start_hub_with(|command| _ = command.args(files));
         lab.apply(HOSTS).ok();
         lab.start_gateway(&[]);
         lab.join_host("site", "hosts");
 
-        let link = lab.json("console --no-open")["url"].as_str().unwrap().to_owned();
+        let link = lab.json("console --no-open")["url"]
+            .as_str()
+            .unwrap()
+            .to_owned();
         assert!(link.starts_with("https://10.10.0.10:8443/"), "{link}");
-        let options =
-            ["--silent", "--include", "--location", "--cookie", "", "--cacert", &format!("{DIR}/ca.pem"), &link];
+        let options = [
+            "--silent",
+            "--include",
+            "--location",
+            "--cookie",
+            "",
+            "--cacert",
+            &format!("{DIR}/ca.pem"),
+            &link,
+        ];
         let answer = Output::of(Command::new("curl").args(options)).ok();
         assert_has(&answer, "SameSite=Strict; Secure");
         assert_has(&answer, "<h1>Overview</h1>");
 
-        let options = ["--silent", "--cacert", &format!("{DIR}/ca.pem"), "https://10.10.0.10:8443/"];
+        let options = [
+            "--silent",
+            "--cacert",
+            &format!("{DIR}/ca.pem"),
+            "https://10.10.0.10:8443/",
+        ];
         let request = || Output::of(Command::new("curl").args(options));
         let is_trusted = || request().succeeded();
         let renewed = rcgen::generate_simple_self_signed([HUB.to_string()]).unwrap();
@@ -141,7 +221,11 @@ fn a_teams_certificate_serves_browsers_is_renewed_from_its_files_and_leaves_the_
             lab.hub.as_ref().unwrap().log().contains("are not a pair")
         });
         write("ca.pem", renewed.cert.pem());
-        assert_eq!(request().code, Some(60), "60 is curl's status for a certificate that it does not trust");
+        assert_eq!(
+            request().code,
+            Some(60),
+            "60 is curl's status for a certificate that it does not trust"
+        );
         write("key.pem", renewed.signing_key.serialize_pem());
         postern_lab::wait_until("it serves the new one", is_trusted);
     });

@@ -15,16 +15,27 @@ use crate::{AWS, HOSTS, assert_downloads, assert_has, one_host, worker};
 
 const FIXTURES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/fixtures");
 /// These fields describe the moment of the request, and not what is stored.
-const VOLATILE_FIELDS: [&str; 7] =
-    ["connected", "tunnel_up", "status", "nodes", "open_flows", "problem", "dropped_records"];
+const VOLATILE_FIELDS: [&str; 7] = [
+    "connected",
+    "tunnel_up",
+    "status",
+    "nodes",
+    "open_flows",
+    "problem",
+    "dropped_records",
+];
 
 pub fn unpack(release: &str) {
-    on_router(&format!("cd {DIR}; rm -rf hub/data gateway/data agent answers; tar -xzf '{FIXTURES}/{release}'"));
+    on_router(&format!(
+        "cd {DIR}; rm -rf hub/data gateway/data agent answers; tar -xzf '{FIXTURES}/{release}'"
+    ));
 }
 
 pub fn releases() -> Vec<String> {
-    let found: Vec<_> =
-        fs::read_dir(FIXTURES).unwrap().map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+    let found: Vec<_> = fs::read_dir(FIXTURES)
+        .unwrap()
+        .map(|it| it.unwrap().file_name().into_string().unwrap())
+        .collect();
     assert!(!found.is_empty());
     found
 }
@@ -32,9 +43,9 @@ pub fn releases() -> Vec<String> {
 /// The first part of `then` that `now` lacks. Later releases may add fields and items.
 fn lost<'a>(now: &Value, then: &'a Value) -> Option<&'a Value> {
     match (now, then) {
-        (Value::Array(now), Value::Array(then)) => {
-            then.iter().find(|then| now.iter().all(|now| lost(now, then).is_some()))
-        }
+        (Value::Array(now), Value::Array(then)) => then
+            .iter()
+            .find(|then| now.iter().all(|now| lost(now, then).is_some())),
         (_, Value::Object(then)) => then
             .iter()
             .filter(|(key, _)| !VOLATILE_FIELDS.contains(&&***key))
@@ -46,12 +57,18 @@ fn lost<'a>(now: &Value, then: &'a Value) -> Option<&'a Value> {
 /// Every answer that the release gave, but those that `differ`.
 pub fn assert_same_answers(lab: &Lab, differ: &[&str]) {
     for file in fs::read_dir(format!("{DIR}/answers")).unwrap().flatten() {
-        let (question, then) = (file.file_name().into_string().unwrap(), fs::read_to_string(file.path()).unwrap());
+        let (question, then) = (
+            file.file_name().into_string().unwrap(),
+            fs::read_to_string(file.path()).unwrap(),
+        );
         let now = lab.cli(&question).ok();
         if differ.iter().any(|it| question.starts_with(it)) {
             continue;
         }
-        match (serde_json::from_str::<Value>(&now), serde_json::from_str::<Value>(&then)) {
+        match (
+            serde_json::from_str::<Value>(&now),
+            serde_json::from_str::<Value>(&then),
+        ) {
             (Ok(now), Ok(then)) => {
                 assert_ne!(then, Value::Array(vec![]), "{question}");
                 if let Some(lost) = lost(&now, &then) {
@@ -66,7 +83,8 @@ pub fn assert_same_answers(lab: &Lab, differ: &[&str]) {
 /// So that the hub keeps a fixture's old flows, leaves its backup the latest, and does not hear from AWS that its
 /// instances are long gone.
 pub fn stop_time(hub: &mut Command) {
-    hub.args(["--flow-retention", "100years", "--backup-every", "0s"]).env("AWS_ENDPOINT_URL", "http://127.0.0.1:1");
+    hub.args(["--flow-retention", "100years", "--backup-every", "0s"])
+        .env("AWS_ENDPOINT_URL", "http://127.0.0.1:1");
 }
 
 pub fn hub_error(lab: &Lab) -> String {
@@ -87,15 +105,23 @@ fn each_releases_store_backup_and_gateway_and_agent_folders_open_whole() {
             let mut agent = lab.agent_command(&host, "site", "hosts", &[]);
             lab.kill_hub();
             lab.start_gateway(&[]);
-            let running = host.start("agent", agent.env("POSTERN_STATE_DIR", format!("{DIR}/agent")));
-            wait_until("the node is through", || host.curl("https://files.example.com/").succeeded());
+            let running = host.start(
+                "agent",
+                agent.env("POSTERN_STATE_DIR", format!("{DIR}/agent")),
+            );
+            wait_until("the node is through", || {
+                host.curl("https://files.example.com/").succeeded()
+            });
             // The agent would tell the restored hub its own version, in place of the one that was stored.
             drop(running);
             lab.gateway = None;
 
             on_router(&format!("cd {DIR}/hub/data; rm hub.db* flows.db*"));
             let from = "--from hub/data/backups --secrets-key-file hub/data/secrets.key";
-            lab.cli(&format!("backups restore --hub latest {from} --data-dir hub/data")).ok();
+            lab.cli(&format!(
+                "backups restore --hub latest {from} --data-dir hub/data"
+            ))
+            .ok();
             lab.start_hub_with(stop_time);
             // A backup holds neither flows nor the record of its own making.
             assert_same_answers(lab, &["flows", "audit"]);
@@ -103,7 +129,8 @@ fn each_releases_store_backup_and_gateway_and_agent_folders_open_whole() {
             let _agent = host.start("agent", &mut agent);
             wait_until("the restored hub has taken the node back", || {
                 let nodes = lab.list("nodes list --cluster site");
-                nodes[0]["connected"] == true && nodes[0]["claims"]["agent_version"] == env!("CARGO_PKG_VERSION")
+                nodes[0]["connected"] == true
+                    && nodes[0]["claims"]["agent_version"] == env!("CARGO_PKG_VERSION")
             });
             lab.kill_hub();
         }
@@ -129,22 +156,50 @@ fn after_a_rotation_only_the_new_key_opens_the_store_and_nodes_notice_nothing() 
     lab_test(&[], |lab| {
         lab.start(AWS);
         let node = worker(lab);
-        let stored =
-            |lab: &Lab| (lab.pin(), ["export-secrets", "get"].map(|it| lab.cli(&format!("clusters {it} prod")).ok()));
+        let stored = |lab: &Lab| {
+            (
+                lab.pin(),
+                ["export-secrets", "get"].map(|it| lab.cli(&format!("clusters {it} prod")).ok()),
+            )
+        };
         let before = stored(lab);
-        fs::write(format!("{DIR}/new.key"), format!("\u{feff}{}\r\n", "5a".repeat(32))).unwrap();
+        fs::write(
+            format!("{DIR}/new.key"),
+            format!("\u{feff}{}\r\n", "5a".repeat(32)),
+        )
+        .unwrap();
         let rotate = |lab: &Lab| lab.cli("rotate-key --data-dir hub/data --to new.key --yes");
-        assert_has(&lab.cli("rotate-key --data-dir hub/data --to new.key").stderr, "pass --yes");
-        assert_has(&rotate(lab).stderr, "another Postern process is using this folder");
+        assert_has(
+            &lab.cli("rotate-key --data-dir hub/data --to new.key")
+                .stderr,
+            "pass --yes",
+        );
+        assert_has(
+            &rotate(lab).stderr,
+            "another Postern process is using this folder",
+        );
 
         lab.hub.take().unwrap().terminate();
-        lab.hub_host.sh("cat data/hub.db* | grep -aoE 'v1:[0-9a-f]{24}' > sealed").ok();
+        lab.hub_host
+            .sh("cat data/hub.db* | grep -aoE 'v1:[0-9a-f]{24}' > sealed")
+            .ok();
         rotate(lab).ok();
         let from = "--from hub/data/backups --secrets-key-file hub/data/secrets.key";
-        lab.cli(&format!("backups restore --hub latest {from} --data-dir before")).ok();
-        lab.hub_host.sh("! cat data/hub.db* | grep -aqFf sealed").ok();
-        assert_has(&rotate(lab).stderr, "it is not the key that this store was made with");
-        assert_has(&hub_error(lab), "it is not the key that this store was made with");
+        lab.cli(&format!(
+            "backups restore --hub latest {from} --data-dir before"
+        ))
+        .ok();
+        lab.hub_host
+            .sh("! cat data/hub.db* | grep -aqFf sealed")
+            .ok();
+        assert_has(
+            &rotate(lab).stderr,
+            "it is not the key that this store was made with",
+        );
+        assert_has(
+            &hub_error(lab),
+            "it is not the key that this store was made with",
+        );
 
         lab.hub_host.sh("mv ../new.key data/secrets.key").ok();
         lab.start_hub();
@@ -167,22 +222,38 @@ fn two_hundred_kills_among_writes_lose_nothing_that_was_acknowledged() {
             std::thread::scope(|scope| {
                 for _ in 0..2 {
                     scope.spawn(|| {
-                        while let Ok(token) =
-                            serde_json::from_str::<Value>(&lab.cli("tokens create --gateway -o json").stdout)
-                        {
+                        while let Ok(token) = serde_json::from_str::<Value>(
+                            &lab.cli("tokens create --gateway -o json").stdout,
+                        ) {
                             acknowledged.lock().unwrap().push(token["id"].clone());
                         }
                     });
                 }
-                wait_until("it is writing", || acknowledged.lock().unwrap().len() > so_far);
+                wait_until("it is writing", || {
+                    acknowledged.lock().unwrap().len() > so_far
+                });
                 std::thread::sleep(Duration::from_micros(random.u64(..30_000)));
                 hub.kill();
             });
         }
         lab.start_hub();
-        let stored: Vec<_> = lab.list("tokens list").iter().map(|token| token["id"].clone()).collect();
-        assert!(acknowledged.into_inner().unwrap().iter().all(|id| stored.contains(id)));
-        let audited = lab.list("audit --limit 0").iter().filter(|it| it["action"] == "token created").count();
+        let stored: Vec<_> = lab
+            .list("tokens list")
+            .iter()
+            .map(|token| token["id"].clone())
+            .collect();
+        assert!(
+            acknowledged
+                .into_inner()
+                .unwrap()
+                .iter()
+                .all(|id| stored.contains(id))
+        );
+        let audited = lab
+            .list("audit --limit 0")
+            .iter()
+            .filter(|it| it["action"] == "token created")
+            .count();
         assert_eq!(audited, stored.len());
     });
 }
@@ -195,7 +266,10 @@ fn a_full_disk_gives_a_clear_error_corrupts_nothing_and_leaves_egress_running() 
         let file = lab.cli("clusters get site").ok();
 
         disks.iter().for_each(Disk::fill);
-        let refused = (0..500).map(|_| lab.cli("tokens create --gateway")).find(|it| !it.succeeded()).unwrap();
+        let refused = (0..500)
+            .map(|_| lab.cli("tokens create --gateway"))
+            .find(|it| !it.succeeded())
+            .unwrap();
         assert_has(&refused.stderr, "disk is full");
         assert!(!lab.apply(HOSTS).succeeded());
         host.curl("https://new.wild.example.com/").ok();
@@ -207,7 +281,12 @@ fn a_full_disk_gives_a_clear_error_corrupts_nothing_and_leaves_egress_running() 
         lab.start_hub();
         assert_eq!(lab.cli("clusters get site").ok(), file);
         lab.apply(HOSTS).ok();
-        wait_until_denied(&host, "https://new.wild.example.com/", Denial::Lookup, Evidence::FlowRecord(lab, "no-rule"));
+        wait_until_denied(
+            &host,
+            "https://new.wild.example.com/",
+            Denial::Lookup,
+            Evidence::FlowRecord(lab, "no-rule"),
+        );
     });
 }
 
@@ -218,13 +297,22 @@ fn a_gateway_with_a_torn_snapshot_starts_closed_and_recovers_from_the_hub() {
         assert_downloads(&host, 1000);
         lab.gateway.take().unwrap().terminate();
         lab.kill_hub();
-        lab.gateway_host.sh("truncate -s 40 data/snapshot.pb; truncate -s -9 data/grants").ok();
+        lab.gateway_host
+            .sh("truncate -s 40 data/snapshot.pb; truncate -s -9 data/grants")
+            .ok();
 
         let (gateway, is_closed) = (lab.launch_gateway(), "is damaged, so nothing passes");
         gateway.wait_for_log(is_closed);
         let request = with_name_at("files.example.com", FILES);
-        assert_denied(&host, &request, Denial::Dropped, Evidence::Log(gateway, is_closed));
+        assert_denied(
+            &host,
+            &request,
+            Denial::Dropped,
+            Evidence::Log(gateway, is_closed),
+        );
         lab.start_hub();
-        wait_until("egress is back", || host.curl("https://files.example.com/").succeeded());
+        wait_until("egress is back", || {
+            host.curl("https://files.example.com/").succeeded()
+        });
     });
 }

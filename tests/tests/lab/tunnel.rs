@@ -19,7 +19,8 @@ fn assert_moves_each_way(host: &Host, len: u64) {
 
 fn packets_delivered(host: &Host, device: &str) -> u64 {
     let link: serde_json::Value =
-        serde_json::from_str(&host.sh(&format!("ip -json -stats link show {device}")).ok()).unwrap();
+        serde_json::from_str(&host.sh(&format!("ip -json -stats link show {device}")).ok())
+            .unwrap();
     link[0]["stats64"]["rx"]["packets"].as_u64().unwrap()
 }
 
@@ -32,10 +33,16 @@ fn wireguard_go_set_up_from_peers_add_moves_256_mib_each_way_under_the_policy() 
         let add = format!("peers add laptop --cluster site --pool hosts --public-key {public}");
         let file = lab.cli(&add).ok();
         assert_eq!(lab.cli(&add).ok(), file);
-        assert_has(&lab.cli(&add.replace("laptop", "twin")).stderr, "node laptop has this name or key");
+        assert_has(
+            &lab.cli(&add.replace("laptop", "twin")).stderr,
+            "node laptop has this name or key",
+        );
 
-        fs::write(host.path("wg0.conf"), file.replace("# PrivateKey = ...", &format!("PrivateKey = {private}")))
-            .unwrap();
+        fs::write(
+            host.path("wg0.conf"),
+            file.replace("# PrivateKey = ...", &format!("PrivateKey = {private}")),
+        )
+        .unwrap();
         sandbox::write_script(
             &host.path("bin/resolvconf"),
             &format!("#!/bin/sh\ncat > {}\n", host.path("resolv.conf").display()),
@@ -45,7 +52,8 @@ fn wireguard_go_set_up_from_peers_add_moves_256_mib_each_way_under_the_policy() 
             &host.path("bin/ip"),
             "#!/bin/sh\ncase $* in *'type wireguard') exit 1; esac\nPATH=${PATH#*:} exec ip \"$@\"\n",
         );
-        host.sh("PATH=$PWD/bin:$PATH wg-quick up ./wg0.conf > wg-quick.log 2>&1").ok();
+        host.sh("PATH=$PWD/bin:$PATH wg-quick up ./wg0.conf > wg-quick.log 2>&1")
+            .ok();
         assert_has(
             &host.sh("cat /etc/resolv.conf; ls /run/wireguard").ok(),
             &format!("nameserver {RESOLVER}\nwg0.sock"),
@@ -53,7 +61,12 @@ fn wireguard_go_set_up_from_peers_add_moves_256_mib_each_way_under_the_policy() 
 
         lab.wait_for_node("laptop", "approved");
         assert_moves_each_way(&host, 256 << 20);
-        assert_denied(&host, &format!("-k https://{OTHER}/"), Denial::Connect, Evidence::FlowRecord(lab, "no-grant"));
+        assert_denied(
+            &host,
+            &format!("-k https://{OTHER}/"),
+            Denial::Connect,
+            Evidence::FlowRecord(lab, "no-grant"),
+        );
     });
 }
 
@@ -64,29 +77,52 @@ fn with_offloads_refused_at_either_end_the_same_bytes_arrive() {
         let lab_program = sandbox::lab_program().display().to_string();
         let (fast, _agent) = one_host(lab, &[]);
         let slow = lab.machine();
-        let agent =
-            slow.start("agent", &mut lab.agent_command(&slow, "site", "hosts", &[&lab_program, "refuse-offloads"]));
+        let agent = slow.start(
+            "agent",
+            &mut lab.agent_command(&slow, "site", "hosts", &[&lab_program, "refuse-offloads"]),
+        );
         agent.wait_for_log(" is up at ");
         for host in [&fast, &slow] {
             assert_moves_each_way(host, LEN);
         }
         let segments = 2 * LEN / 1380;
-        assert!(packets_delivered(&fast, "postern0") < segments / 2 && packets_delivered(&slow, "postern0") > segments);
-        assert_eq!(["TUN", "UDP"].map(|kind| agent.log().matches(&format!("refuses {kind} offloads")).count()), [1, 1]);
+        assert!(
+            packets_delivered(&fast, "postern0") < segments / 2
+                && packets_delivered(&slow, "postern0") > segments
+        );
+        assert_eq!(
+            ["TUN", "UDP"].map(|kind| agent
+                .log()
+                .matches(&format!("refuses {kind} offloads"))
+                .count()),
+            [1, 1]
+        );
 
         lab.gateway.take().unwrap().terminate();
         let mut command = lab.gateway_host.command(lab_program);
-        lab.start_gateway_as(command.arg("refuse-offloads").arg(sandbox::postern()).args(lab.gateway_arguments()));
+        lab.start_gateway_as(
+            command
+                .arg("refuse-offloads")
+                .arg(sandbox::postern())
+                .args(lab.gateway_arguments()),
+        );
         assert_has(&lab.gateway.as_ref().unwrap().log(), "refuses TUN offloads");
         for host in [&fast, &slow] {
-            wait_until("the node has a new session", || host.curl("https://files.example.com/").succeeded());
+            wait_until("the node has a new session", || {
+                host.curl("https://files.example.com/").succeeded()
+            });
             assert_moves_each_way(host, LEN);
         }
     });
 }
 
 pub fn status(host: &Host) -> serde_json::Value {
-    let status = host.sh(&format!("POSTERN_STATE_DIR=agent {} status -o json", sandbox::agent().display())).ok();
+    let status = host
+        .sh(&format!(
+            "POSTERN_STATE_DIR=agent {} status -o json",
+            sandbox::agent().display()
+        ))
+        .ok();
     serde_json::from_str(&status).unwrap()
 }
 
@@ -134,14 +170,23 @@ fn each_thread_serves_its_own_nodes_and_without_cap_bpf_one_serves_all() {
         lab.apply(HOSTS).ok();
         lab.start_gateway(&["--threads", "3"]);
         let nodes = [(); 3].map(|()| lab.join_host("site", "hosts"));
-        let threads = || lab.gateway.as_ref().unwrap().bytes_read_by_threads("tunnel-");
+        let threads = || {
+            lab.gateway
+                .as_ref()
+                .unwrap()
+                .bytes_read_by_threads("tunnel-")
+        };
         // A user namespace has no CAP_BPF.
         if !sandbox::is_in_user_namespace() {
             let mut busiest = Vec::new();
             for (host, _) in &nodes {
                 let before = threads();
                 assert_moves_each_way(host, 4 << 20);
-                let read: Vec<u64> = threads().iter().zip(before).map(|(after, before)| after - before).collect();
+                let read: Vec<u64> = threads()
+                    .iter()
+                    .zip(before)
+                    .map(|(after, before)| after - before)
+                    .collect();
                 busiest.extend((0..read.len()).filter(|thread| read[*thread] > 1 << 20));
             }
             busiest.sort();
@@ -149,16 +194,29 @@ fn each_thread_serves_its_own_nodes_and_without_cap_bpf_one_serves_all() {
         }
 
         let mut second = lab.gateway_host.command(sandbox::postern());
-        let second = Output::of(second.args(lab.gateway_arguments()).args(["--wireguard-listen", "0.0.0.0:51821"]));
+        let second = Output::of(
+            second
+                .args(lab.gateway_arguments())
+                .args(["--wireguard-listen", "0.0.0.0:51821"]),
+        );
         assert_has(&second.stderr, "another process holds it");
 
         lab.gateway.take().unwrap().terminate();
         let mut command = lab.gateway_host.command("setpriv");
-        command.args(["--bounding-set", "-bpf,-sys_admin"]).arg(sandbox::postern());
-        lab.start_gateway_as(command.args(lab.gateway_arguments()).args(["--threads", "3"]));
+        command
+            .args(["--bounding-set", "-bpf,-sys_admin"])
+            .arg(sandbox::postern());
+        lab.start_gateway_as(
+            command
+                .args(lab.gateway_arguments())
+                .args(["--threads", "3"]),
+        );
         let gateway = lab.gateway.as_ref().unwrap();
         // Some kernels let anyone load such a program.
-        let is_refused = fs::read_to_string("/proc/sys/kernel/unprivileged_bpf_disabled").unwrap().trim() != "0";
+        let is_refused = fs::read_to_string("/proc/sys/kernel/unprivileged_bpf_disabled")
+            .unwrap()
+            .trim()
+            != "0";
         assert_eq!(gateway.log().contains("more need CAP_BPF"), is_refused);
         for _ in 0..2 {
             let (host, _agent) = lab.join_host("site", "hosts");

@@ -17,7 +17,12 @@ pub struct Batch {
 impl Default for Batch {
     fn default() -> Self {
         // boringtun panics on a short buffer. This leaves room for any packet or handshake after a full run.
-        Self { buffer: vec![0; 2 << 16].into(), path: None, stride: 0, len: 0 }
+        Self {
+            buffer: vec![0; 2 << 16].into(),
+            path: None,
+            stride: 0,
+            len: 0,
+        }
     }
 }
 
@@ -25,7 +30,13 @@ impl Batch {
     /// Adds a datagram of `size` bytes, which `write` makes in place.
     ///
     /// With no session WireGuard makes a handshake or nothing instead, so `write` returns the length that it wrote.
-    pub fn push(&mut self, path: Path, size: usize, wire: &mut impl Wire, write: impl FnOnce(&mut [u8]) -> usize) {
+    pub fn push(
+        &mut self,
+        path: Path,
+        size: usize,
+        wire: &mut impl Wire,
+        write: impl FnOnce(&mut [u8]) -> usize,
+    ) {
         let fits = self.path == Some(path)
             && size <= self.stride
             && self.len.is_multiple_of(self.stride)

@@ -80,7 +80,9 @@ impl GatewayHealth {
 
     /// Returns whether the gateway should be probed.
     pub fn tick(&mut self, now: Instant) -> bool {
-        let waited = self.unanswered_since.map_or(Duration::ZERO, |since| now - since);
+        let waited = self
+            .unanswered_since
+            .map_or(Duration::ZERO, |since| now - since);
         self.is_silent |= waited >= SILENCE_TIMEOUT && self.tries >= TRIES;
         if self.is_silent || self.is_unready {
             self.failed_at = Some(now);
@@ -91,14 +93,16 @@ impl GatewayHealth {
     /// Returns whether the gateway has just become silent while another gateway is not.
     pub fn compare(&mut self, now: Instant, best: HealthState) -> bool {
         let since = self.silent_alone_since.take();
-        self.silent_alone_since = (self.is_silent && best != HealthState::Silent).then(|| since.unwrap_or(now));
+        self.silent_alone_since =
+            (self.is_silent && best != HealthState::Silent).then(|| since.unwrap_or(now));
         since.is_none() && self.silent_alone_since.is_some()
     }
 
     /// Whether the gateway's open connections should be given up. Moving a connection resets it, so a short outage must
     /// not count.
     pub fn is_dead(&self, now: Instant) -> bool {
-        self.silent_alone_since.is_some_and(|since| now - since >= GIVE_UP_AFTER)
+        self.silent_alone_since
+            .is_some_and(|since| now - since >= GIVE_UP_AFTER)
     }
 
     pub fn state(&self, now: Instant) -> HealthState {

@@ -51,9 +51,14 @@ pub struct HandshakeGate {
 impl Identity {
     pub fn new(key: PrivateKey) -> Self {
         let public = key.public().0.into();
-        let [limiter, no_limit] =
-            [HANDSHAKES_WITHOUT_COOKIE.into(), u64::MAX].map(|limit| Arc::new(RateLimiter::new(&public, limit)));
-        Self { key, limiter, no_limit, shards: Mutex::default() }
+        let [limiter, no_limit] = [HANDSHAKES_WITHOUT_COOKIE.into(), u64::MAX]
+            .map(|limit| Arc::new(RateLimiter::new(&public, limit)));
+        Self {
+            key,
+            limiter,
+            no_limit,
+            shards: Mutex::default(),
+        }
     }
 
     /// Which shard has each key.
@@ -65,7 +70,13 @@ impl Identity {
 impl HandshakeGate {
     pub fn new(identity: Arc<Identity>) -> Self {
         let public = identity.key.public().0.into();
-        Self { identity, public, window_began: None, handshakes: 0, by_address: HashMap::new() }
+        Self {
+            identity,
+            public,
+            window_began: None,
+            handshakes: 0,
+            by_address: HashMap::new(),
+        }
     }
 
     /// Returns the shard that should answer an initiation, if it passes the rate limits and claims a peer's key.
@@ -75,7 +86,11 @@ impl HandshakeGate {
         send_cookie: impl FnOnce(&[u8]),
     ) -> Option<(usize, PeerInitiation)> {
         let address = initiation.path.remote.ip();
-        let parsed = match self.identity.limiter.verify_packet(Some(address), &initiation.datagram, &mut [0; 64]) {
+        let parsed = match self.identity.limiter.verify_packet(
+            Some(address),
+            &initiation.datagram,
+            &mut [0; 64],
+        ) {
             Ok(Packet::HandshakeInit(parsed)) => parsed,
             Err(TunnResult::WriteToNetwork(cookie)) => {
                 send_cookie(cookie);
@@ -91,13 +106,23 @@ impl HandshakeGate {
                 return None;
             }
         }
-        let key = PublicKey(parse_handshake_anon(&self.identity.key.0, &self.public, &parsed).ok()?.peer_static_public);
-        Some((*self.identity.shards().get(&key)?, PeerInitiation { key, initiation }))
+        let key = PublicKey(
+            parse_handshake_anon(&self.identity.key.0, &self.public, &parsed)
+                .ok()?
+                .peer_static_public,
+        );
+        Some((
+            *self.identity.shards().get(&key)?,
+            PeerInitiation { key, initiation },
+        ))
     }
 
     pub fn tick(&mut self, now: Instant) {
         self.identity.limiter.reset_count();
-        if self.window_began.is_none_or(|began| now - began >= Duration::from_secs(1)) {
+        if self
+            .window_began
+            .is_none_or(|began| now - began >= Duration::from_secs(1))
+        {
             self.window_began = Some(now);
             self.handshakes = 0;
             self.by_address.clear();

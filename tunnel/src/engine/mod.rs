@@ -118,16 +118,33 @@ impl<F: Filter> Engine<F> {
 
     /// Where each node was last heard. A gateway saves this for [`Self::reconnect`].
     pub fn last_endpoints(&self) -> impl Iterator<Item = LastEndpoints> {
-        self.peers.iter().filter_map(|state| match (state.peer, state.path) {
-            (Peer::Node(node), Some(Path { remote, local })) => Some(LastEndpoints { node, remote, local }),
-            _ => None,
-        })
+        self.peers
+            .iter()
+            .filter_map(|state| match (state.peer, state.path) {
+                (Peer::Node(node), Some(Path { remote, local })) => Some(LastEndpoints {
+                    node,
+                    remote,
+                    local,
+                }),
+                _ => None,
+            })
     }
 
     /// Queues a handshake to where an earlier process last heard a node, unless this process has heard the node. Call
     /// this on every shard.
-    pub fn reconnect(&mut self, LastEndpoints { node, remote, local }: LastEndpoints) {
-        if let Some(peer) = self.peers.with_address(node).filter(|peer| peer.path.is_none()) {
+    pub fn reconnect(
+        &mut self,
+        LastEndpoints {
+            node,
+            remote,
+            local,
+        }: LastEndpoints,
+    ) {
+        if let Some(peer) = self
+            .peers
+            .with_address(node)
+            .filter(|peer| peer.path.is_none())
+        {
             peer.path = Some(Path { remote, local });
             self.reconnects.add(peer.index);
         }
@@ -140,7 +157,11 @@ impl<F: Filter> Engine<F> {
     /// Sends a handshake to one node that has not reconnected yet, and returns whether there was such a node.
     pub(crate) fn reconnect_next(&mut self, now: Instant, wire: &mut impl Wire) -> bool {
         while let Some(reconnect) = self.reconnects.take_due(now) {
-            if let Some(peer) = self.peers.with_index(reconnect.index).filter(|peer| !peer.has_session()) {
+            if let Some(peer) = self
+                .peers
+                .with_index(reconnect.index)
+                .filter(|peer| !peer.has_session())
+            {
                 peer.catch_up(wire);
                 peer.initiate_handshake(wire);
                 self.reconnects.note_try(reconnect, now);
@@ -153,17 +174,23 @@ impl<F: Filter> Engine<F> {
     /// Takes one frame from the TUN device.
     pub fn transmit(&mut self, frame: &mut [u8], now: Instant, wire: &mut impl Wire) {
         let packet = frame.get(offload::HEADER_LEN..).unwrap_or_default();
-        let Some(peer) = self.peers.for_packet(packet, now) else { return };
+        let Some(peer) = self.peers.for_packet(packet, now) else {
+            return;
+        };
         if self.filter.admit_to_peer(packet, now, &mut self.injected) {
             peer.catch_up(wire);
             peer.note_data(now, &mut self.awake);
-            offload::split(frame, peer.mtu.into(), |packet| peer.send(packet, &mut self.batch, wire));
+            offload::split(frame, peer.mtu.into(), |packet| {
+                peer.send(packet, &mut self.batch, wire)
+            });
         }
     }
 
     /// Takes one datagram from the network.
     pub fn receive(&mut self, path: Path, datagram: &[u8], now: Instant, wire: &mut impl Wire) {
-        let Ok(message) = Tunn::parse_incoming_packet(datagram) else { return };
+        let Ok(message) = Tunn::parse_incoming_packet(datagram) else {
+            return;
+        };
         let receiver = match &message {
             Packet::HandshakeInit(_) => {
                 if let Ok(datagram) = datagram.try_into() {
@@ -175,20 +202,30 @@ impl<F: Filter> Engine<F> {
             Packet::PacketCookieReply(cookie) => cookie.receiver_idx,
             Packet::PacketData(data) => data.receiver_idx,
         };
-        let Some(peer) = self.peers.with_session(receiver) else { return };
-        if matches!(message, Packet::HandshakeResponse(_)) && !peer.admit_response(path, datagram, now, wire) {
+        let Some(peer) = self.peers.with_session(receiver) else {
+            return;
+        };
+        if matches!(message, Packet::HandshakeResponse(_))
+            && !peer.admit_response(path, datagram, now, wire)
+        {
             return;
         }
         peer.catch_up(wire);
 
-        match (message, peer.tunn.decapsulate(Some(path.remote.ip()), datagram, self.merger.slot())) {
+        match (
+            message,
+            peer.tunn
+                .decapsulate(Some(path.remote.ip()), datagram, self.merger.slot()),
+        ) {
             (_, TunnResult::WriteToTunnelV4(packet, source)) => {
                 peer.note_heard(path, now);
                 if let Some(probe) = Probe::parse(packet) {
                     return peer.take_probe(probe, now, self.is_ready, wire);
                 }
                 peer.note_data(now, &mut self.awake);
-                if peer.may_send_from(source) && self.filter.admit_from_peer(packet, now, &mut self.injected) {
+                if peer.may_send_from(source)
+                    && self.filter.admit_from_peer(packet, now, &mut self.injected)
+                {
                     self.peers.affinity.note_reply(packet);
                     let len = packet.len();
                     self.merger.commit(len, &mut |frame| wire.deliver(frame));
@@ -201,7 +238,8 @@ impl<F: Filter> Engine<F> {
             }
             (message, TunnResult::WriteToNetwork(answer)) => {
                 wire.send(path, answer, answer.len());
-                if matches!(message, Packet::HandshakeResponse(_)) && answer.len() == KEEPALIVE_LEN {
+                if matches!(message, Packet::HandshakeResponse(_)) && answer.len() == KEEPALIVE_LEN
+                {
                     peer.note_response(now);
                     peer.send_queued(self.merger.slot(), wire);
                 }
@@ -213,13 +251,19 @@ impl<F: Filter> Engine<F> {
     /// Answers an initiation that the handshake gate has admitted.
     pub fn answer_initiation(
         &mut self,
-        PeerInitiation { key, initiation: Initiation { path, datagram } }: &PeerInitiation,
+        PeerInitiation {
+            key,
+            initiation: Initiation { path, datagram },
+        }: &PeerInitiation,
         wire: &mut impl Wire,
     ) {
-        let Some(peer) = self.peers.with_key(*key) else { return };
+        let Some(peer) = self.peers.with_key(*key) else {
+            return;
+        };
         peer.catch_up(wire);
         if let TunnResult::WriteToNetwork(answer) =
-            peer.tunn.decapsulate(Some(path.remote.ip()), datagram, self.merger.slot())
+            peer.tunn
+                .decapsulate(Some(path.remote.ip()), datagram, self.merger.slot())
         {
             peer.health.note_initiation();
             wire.send(*path, answer, answer.len());
@@ -230,7 +274,10 @@ impl<F: Filter> Engine<F> {
     pub fn flush(&mut self, now: Instant, wire: &mut impl Wire) {
         self.merger.flush(&mut |frame| wire.deliver(frame));
         for packet in self.injected.to_host.drain(..) {
-            wire.deliver(&[IoSlice::new(&[0; offload::HEADER_LEN]), IoSlice::new(&packet)]);
+            wire.deliver(&[
+                IoSlice::new(&[0; offload::HEADER_LEN]),
+                IoSlice::new(&packet),
+            ]);
         }
         for packet in self.injected.to_peers.drain(..) {
             if let Some(peer) = self.peers.for_packet(&packet, now) {
@@ -259,21 +306,33 @@ impl<F: Filter> Engine<F> {
 
     /// Acts on a change: a new gateway gets a handshake, and the filter applies what it has been told.
     pub(crate) fn apply_changes(&mut self, now: Instant, wire: &mut impl Wire) {
-        let has_data = self.peers.each_gateway().any(|gateway| gateway.is_busy(now));
-        let best = self.peers.best_gateway(now).map(|gateway| gateway.health.state(now));
+        let has_data = self
+            .peers
+            .each_gateway()
+            .any(|gateway| gateway.is_busy(now));
+        let best = self
+            .peers
+            .best_gateway(now)
+            .map(|gateway| gateway.health.state(now));
         let mut has_lost_one = false;
         for index in self.peers.gateways.clone() {
-            let Some((gateway, best)) = self.peers.with_index(index).zip(best) else { continue };
+            let Some((gateway, best)) = self.peers.with_index(index).zip(best) else {
+                continue;
+            };
             gateway.tick_gateway(now, has_data, wire);
             has_lost_one |= gateway.health.compare(now, best);
             if gateway.health.take_flows_lost(now) {
                 self.peers.affinity.mark_stale(index);
             }
         }
-        self.injected.to_host.extend(self.peers.affinity.nudges(now));
+        self.injected
+            .to_host
+            .extend(self.peers.affinity.nudges(now));
         if has_lost_one {
             // The fault may be the node's own. Probe the other gateways, so that none is merely assumed to be healthy.
-            self.peers.iter_mut().for_each(|gateway| gateway.health.note_sent(now));
+            self.peers
+                .iter_mut()
+                .for_each(|gateway| gateway.health.note_sent(now));
         }
         self.filter.tick(now, &mut self.injected);
         self.flush(now, wire);

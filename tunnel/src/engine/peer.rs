@@ -73,10 +73,20 @@ impl PeerState {
     pub fn new(own: &Identity, key: PublicKey, peer: Peer, index: u32) -> Self {
         let path = match peer {
             Peer::Node(_) => None,
-            Peer::Gateway(remote) => Some(Path { remote, local: None }),
+            Peer::Gateway(remote) => Some(Path {
+                remote,
+                local: None,
+            }),
         };
         let keepalive = path.map(|_| KEEPALIVE_SECONDS);
-        let tunn = Tunn::new(own.key.0.clone(), key.0.into(), None, keepalive, index, Some(own.no_limit.clone()));
+        let tunn = Tunn::new(
+            own.key.0.clone(),
+            key.0.into(),
+            None,
+            keepalive,
+            index,
+            Some(own.no_limit.clone()),
+        );
         let is_awake = path.is_some();
         let search = MtuSearch::default();
         Self {
@@ -104,13 +114,24 @@ impl PeerState {
 
     /// Whether a handshake response passes the rate limit. One a second needs no cookie, or a gateway that reconnects
     /// to all its nodes would take their responses for a flood.
-    pub fn admit_response(&mut self, path: Path, datagram: &[u8], now: Instant, wire: &mut impl Wire) -> bool {
-        if self.free_response_at.is_none_or(|at| now - at >= FREE_RESPONSE_INTERVAL) {
+    pub fn admit_response(
+        &mut self,
+        path: Path,
+        datagram: &[u8],
+        now: Instant,
+        wire: &mut impl Wire,
+    ) -> bool {
+        if self
+            .free_response_at
+            .is_none_or(|at| now - at >= FREE_RESPONSE_INTERVAL)
+        {
             self.free_response_at = Some(now);
             return true;
         }
         let mut scratch = [0; SHORT];
-        let verdict = self.limiter.verify_packet(Some(path.remote.ip()), datagram, &mut scratch);
+        let verdict = self
+            .limiter
+            .verify_packet(Some(path.remote.ip()), datagram, &mut scratch);
         if let Err(TunnResult::WriteToNetwork(cookie)) = &verdict {
             wire.send(path, cookie, cookie.len());
         }
@@ -153,9 +174,11 @@ impl PeerState {
 
     pub fn send(&mut self, packet: &[u8], batch: &mut Batch, wire: &mut impl Wire) {
         let Some(path) = self.path else { return };
-        batch.push(path, packet.len() + OVERHEAD, wire, |slot| match self.tunn.encapsulate(packet, slot) {
-            TunnResult::WriteToNetwork(datagram) => datagram.len(),
-            _ => 0,
+        batch.push(path, packet.len() + OVERHEAD, wire, |slot| {
+            match self.tunn.encapsulate(packet, slot) {
+                TunnResult::WriteToNetwork(datagram) => datagram.len(),
+                _ => 0,
+            }
         });
     }
 
@@ -179,7 +202,13 @@ impl PeerState {
         }
         self.is_awake = self.is_busy(now);
         if !is_ready && self.echoes.has_asked() {
-            self.send_probe(Probe::Echo { len: probe::SHORTEST, is_ready }, wire);
+            self.send_probe(
+                Probe::Echo {
+                    len: probe::SHORTEST,
+                    is_ready,
+                },
+                wire,
+            );
         }
     }
 
@@ -192,11 +221,19 @@ impl PeerState {
             self.retry = None;
             if is_suspect {
                 self.health.note_try(now);
-                self.send_probe(Probe::Ask { len: probe::SHORTEST, mtu: self.mtu }, wire);
+                self.send_probe(
+                    Probe::Ask {
+                        len: probe::SHORTEST,
+                        mtu: self.mtu,
+                    },
+                    wire,
+                );
             }
             self.search_path(now, has_data, wire);
         } else if self.retry.is_none_or(|(due, _)| now >= due) {
-            let pause = self.retry.map_or(FIRST_RETRY, |(_, pause)| LAST_RETRY.min(pause * 2));
+            let pause = self
+                .retry
+                .map_or(FIRST_RETRY, |(_, pause)| LAST_RETRY.min(pause * 2));
             // Nodes that lost a gateway together must not retry in waves, of which the gateway could take only a part.
             let early = pause / 2 * u32::from(u8::from_ne_bytes(key::random())) / 255;
             self.retry = Some((now + pause - early, pause));
@@ -206,7 +243,9 @@ impl PeerState {
     }
 
     pub fn initiate_handshake(&mut self, wire: &mut impl Wire) {
-        self.send_short(wire, |tunn, scratch| tunn.format_handshake_initiation(scratch, true));
+        self.send_short(wire, |tunn, scratch| {
+            tunn.format_handshake_initiation(scratch, true)
+        });
     }
 
     pub fn take_probe(&mut self, probe: Probe, now: Instant, is_ready: bool, wire: &mut impl Wire) {
@@ -249,7 +288,9 @@ impl PeerState {
         make: impl for<'a> FnOnce(&mut Tunn, &'a mut [u8]) -> TunnResult<'a>,
     ) -> bool {
         let mut scratch = [0; SHORT];
-        let (TunnResult::WriteToNetwork(datagram), Some(path)) = (make(&mut self.tunn, &mut scratch), self.path) else {
+        let (TunnResult::WriteToNetwork(datagram), Some(path)) =
+            (make(&mut self.tunn, &mut scratch), self.path)
+        else {
             return false;
         };
         wire.send(path, datagram, datagram.len());
@@ -260,11 +301,19 @@ impl PeerState {
         match self.search.next(now, has_data) {
             Some(Step::Try(lengths)) => {
                 self.health.note_sent(now);
-                lengths.iter().for_each(|&len| self.send_probe(Probe::Ask { len, mtu: self.mtu }, wire));
+                lengths
+                    .iter()
+                    .for_each(|&len| self.send_probe(Probe::Ask { len, mtu: self.mtu }, wire));
             }
             Some(Step::Found(mtu)) if mtu != self.mtu => {
                 self.mtu = mtu;
-                self.send_probe(Probe::Ask { len: probe::SHORTEST, mtu }, wire);
+                self.send_probe(
+                    Probe::Ask {
+                        len: probe::SHORTEST,
+                        mtu,
+                    },
+                    wire,
+                );
             }
             _ => {}
         }
@@ -272,9 +321,10 @@ impl PeerState {
 
     fn send_probe(&mut self, probe: Probe, wire: &mut impl Wire) {
         let mut scratch = [0; MTU as usize + OVERHEAD];
-        if let (TunnResult::WriteToNetwork(datagram), Some(path)) =
-            (self.tunn.encapsulate(&probe.encode(), &mut scratch), self.path)
-        {
+        if let (TunnResult::WriteToNetwork(datagram), Some(path)) = (
+            self.tunn.encapsulate(&probe.encode(), &mut scratch),
+            self.path,
+        ) {
             wire.send_whole(path, datagram);
         }
     }

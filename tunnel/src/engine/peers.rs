@@ -48,7 +48,11 @@ impl Peers {
             if !self.shard.has(address) {
                 return;
             }
-            if let Some(displaced) = self.nodes.get(&address).and_then(|index| self.by_index.get(index)) {
+            if let Some(displaced) = self
+                .nodes
+                .get(&address)
+                .and_then(|index| self.by_index.get(index))
+            {
                 self.remove(displaced.key);
             }
         }
@@ -65,11 +69,20 @@ impl Peers {
             Peer::Gateway(_) => self.gateways.push(index),
         }
         self.identity.shards().insert(key, self.shard.index);
-        self.by_index.insert(index, Box::new(PeerState::new(&self.identity, key, peer, index)));
+        self.by_index.insert(
+            index,
+            Box::new(PeerState::new(&self.identity, key, peer, index)),
+        );
     }
 
     pub fn remove(&mut self, key: PublicKey) {
-        let Some(state) = self.by_key.remove(&key).and_then(|index| self.by_index.remove(&index)) else { return };
+        let Some(state) = self
+            .by_key
+            .remove(&key)
+            .and_then(|index| self.by_index.remove(&index))
+        else {
+            return;
+        };
         match state.peer {
             Peer::Node(address) => _ = self.nodes.remove(&address),
             Peer::Gateway(_) => {
@@ -86,16 +99,27 @@ impl Peers {
 
     /// Gateways that stay keep their sessions and their flows.
     pub fn set_gateways(&mut self, gateways: &[(PublicKey, SocketAddr)]) {
-        let gone = self.each_gateway().map(|it| it.key).filter(|key| gateways.iter().all(|(kept, _)| kept != key));
+        let gone = self
+            .each_gateway()
+            .map(|it| it.key)
+            .filter(|key| gateways.iter().all(|(kept, _)| kept != key));
         for key in gone.collect::<Vec<_>>() {
             self.remove(key);
         }
-        gateways.iter().for_each(|(key, endpoint)| self.set(*key, Peer::Gateway(*endpoint)));
-        self.gateways.sort_by_key(|index| gateways.iter().position(|(key, _)| self.by_key.get(key) == Some(index)));
+        gateways
+            .iter()
+            .for_each(|(key, endpoint)| self.set(*key, Peer::Gateway(*endpoint)));
+        self.gateways.sort_by_key(|index| {
+            gateways
+                .iter()
+                .position(|(key, _)| self.by_key.get(key) == Some(index))
+        });
     }
 
     pub fn with_key(&mut self, key: PublicKey) -> Option<&mut PeerState> {
-        self.by_index.get_mut(self.by_key.get(&key)?).map(Box::as_mut)
+        self.by_index
+            .get_mut(self.by_key.get(&key)?)
+            .map(Box::as_mut)
     }
 
     pub fn with_address(&mut self, node: Ipv4Addr) -> Option<&mut PeerState> {
@@ -112,16 +136,24 @@ impl Peers {
 
     /// The peer that an IPv4 packet goes to.
     pub fn for_packet(&mut self, packet: &[u8], now: Instant) -> Option<&mut PeerState> {
-        let header = packet.first_chunk::<20>().filter(|header| header[0] >> 4 == 4)?;
-        if let Some(index) = self.nodes.get(&Ipv4Addr::new(header[16], header[17], header[18], header[19])) {
+        let header = packet
+            .first_chunk::<20>()
+            .filter(|header| header[0] >> 4 == 4)?;
+        if let Some(index) = self.nodes.get(&Ipv4Addr::new(
+            header[16], header[17], header[18], header[19],
+        )) {
             return self.with_index(*index);
         }
-        let (best, state) = self.best_gateway(now).map(|best| (best.index, best.health.state(now)))?;
+        let (best, state) = self
+            .best_gateway(now)
+            .map(|best| (best.index, best.health.state(now)))?;
         let is_lost = |index: u32| {
-            self.by_index.get(&index).is_none_or(|gateway| match header[9] {
-                TCP => gateway.health.is_dead(now),
-                _ => gateway.health.state(now) > state.max(HealthState::OnProbation),
-            })
+            self.by_index
+                .get(&index)
+                .is_none_or(|gateway| match header[9] {
+                    TCP => gateway.health.is_dead(now),
+                    _ => gateway.health.state(now) > state.max(HealthState::OnProbation),
+                })
         };
         let index = self.affinity.choose(packet, best, is_lost);
         let gateway = self.with_index(index)?;
@@ -131,11 +163,15 @@ impl Peers {
 
     /// The gateway for new flows.
     pub fn best_gateway(&self, now: Instant) -> Option<&PeerState> {
-        self.each_gateway().min_by_key(|gateway| gateway.health.state(now))
+        self.each_gateway()
+            .min_by_key(|gateway| gateway.health.state(now))
     }
 
     pub fn each_gateway(&self) -> impl Iterator<Item = &PeerState> {
-        self.gateways.iter().filter_map(|index| self.by_index.get(index)).map(Box::as_ref)
+        self.gateways
+            .iter()
+            .filter_map(|index| self.by_index.get(index))
+            .map(Box::as_ref)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &PeerState> {

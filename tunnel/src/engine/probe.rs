@@ -8,7 +8,9 @@ use std::time::{Duration, Instant};
 use crate::MTU;
 
 /// The packet lengths to try. The last is what the tunnel leaves of the 576 bytes that every IPv4 path carries.
-const LENGTHS: [u16; 16] = [MTU, 1400, 1380, 1360, 1340, 1320, 1300, 1280, 1260, 1240, 1220, 1200, 1100, 960, 740, 516];
+const LENGTHS: [u16; 16] = [
+    MTU, 1400, 1380, 1360, 1340, 1320, 1300, 1280, 1260, 1240, 1220, 1200, 1100, 960, 740, 516,
+];
 pub const SHORTEST: u16 = 24;
 const ECHO_TIMEOUT: Duration = Duration::from_millis(200);
 /// The pause between rounds while data flows. A path that narrows silently loses large packets for this long.
@@ -28,12 +30,19 @@ pub enum Probe {
 
 impl Probe {
     pub fn parse(packet: &[u8]) -> Option<Self> {
-        let head =
-            packet.first_chunk::<{ SHORTEST as usize }>().filter(|it| it[9] == PROTOCOL && it[12..20] == [0; 8])?;
+        let head = packet
+            .first_chunk::<{ SHORTEST as usize }>()
+            .filter(|it| it[9] == PROTOCOL && it[12..20] == [0; 8])?;
         let len = u16::try_from(packet.len()).ok().filter(|len| *len <= MTU)?;
         match head[20] {
-            1 => Some(Self::Ask { len, mtu: u16::from_be_bytes([head[22], head[23]]).clamp(LENGTHS[15], MTU) }),
-            2 => Some(Self::Echo { len, is_ready: head[21] == 0 }),
+            1 => Some(Self::Ask {
+                len,
+                mtu: u16::from_be_bytes([head[22], head[23]]).clamp(LENGTHS[15], MTU),
+            }),
+            2 => Some(Self::Echo {
+                len,
+                is_ready: head[21] == 0,
+            }),
             _ => None,
         }
     }
@@ -47,7 +56,14 @@ impl Probe {
         packet[0] = 0x45;
         packet[9] = PROTOCOL;
         packet[20] = kind;
-        packet[21] = matches!(self, Self::Echo { is_ready: false, .. }).into();
+        packet[21] = matches!(
+            self,
+            Self::Echo {
+                is_ready: false,
+                ..
+            }
+        )
+        .into();
         packet[2..4].copy_from_slice(&len.to_be_bytes());
         packet[22..24].copy_from_slice(&mtu.to_be_bytes());
         packet
@@ -70,7 +86,10 @@ pub enum Step {
 
 impl MtuSearch {
     pub fn next(&mut self, now: Instant, has_data: bool) -> Option<Step> {
-        if self.due.is_some_and(|due| now < due || (self.tries == 0 && !has_data)) {
+        if self
+            .due
+            .is_some_and(|due| now < due || (self.tries == 0 && !has_data))
+        {
             return None;
         }
         if self.tries == 3 || (self.tries > 0 && self.longest == Some(MTU)) {
@@ -104,7 +123,8 @@ impl EchoLimiter {
     }
 
     pub fn allow(&mut self, now: Instant) -> bool {
-        self.0.take_if(|(since, _)| now - *since >= Duration::from_secs(1));
+        self.0
+            .take_if(|(since, _)| now - *since >= Duration::from_secs(1));
         let (_, count) = self.0.get_or_insert((now, 0));
         *count += 1;
         *count <= MAX_ECHOES_PER_SECOND

@@ -33,20 +33,34 @@ pub struct Reconnect {
 
 impl ReconnectQueue {
     pub fn add(&mut self, index: u32) {
-        self.0.push_front(Reconnect { index, due: None, tries: 0 });
+        self.0.push_front(Reconnect {
+            index,
+            due: None,
+            tries: 0,
+        });
     }
 
     pub fn has_due(&self, now: Instant) -> bool {
-        self.0.front().is_some_and(|reconnect| reconnect.due.is_none_or(|due| now >= due))
+        self.0
+            .front()
+            .is_some_and(|reconnect| reconnect.due.is_none_or(|due| now >= due))
     }
 
     pub fn take_due(&mut self, now: Instant) -> Option<Reconnect> {
-        if self.has_due(now) { self.0.pop_front() } else { None }
+        if self.has_due(now) {
+            self.0.pop_front()
+        } else {
+            None
+        }
     }
 
     pub fn note_try(&mut self, Reconnect { index, tries, .. }: Reconnect, now: Instant) {
         if tries + 1 < TRIES {
-            self.0.push_back(Reconnect { index, due: Some(now + RETRY_INTERVAL), tries: tries + 1 });
+            self.0.push_back(Reconnect {
+                index,
+                due: Some(now + RETRY_INTERVAL),
+                tries: tries + 1,
+            });
         }
     }
 }

@@ -3,8 +3,12 @@
 use std::net::{IpAddr, SocketAddrV4};
 
 use ipnet::Ipv4Net;
-use netlink_packet_netfilter::conntrack::{ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Protocol, Tuple};
-use netlink_packet_netfilter::{NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily};
+use netlink_packet_netfilter::conntrack::{
+    ConntrackAttribute, ConntrackMessage, IPTuple, ProtoTuple, Protocol, Tuple,
+};
+use netlink_packet_netfilter::{
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+};
 use rtnetlink::packet_core::{DefaultNla, NLM_F_DUMP};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
@@ -35,7 +39,10 @@ impl Conntrack {
     pub fn open() -> Result<Self, Error> {
         let netlink = Netlink::open(NETLINK_NETFILTER).during("open a netlink socket")?;
         // The kernel answers each deletion of an entry that has gone already, and nobody needs those answers.
-        netlink.0.set_no_enobufs(true).during("open a netlink socket")?;
+        netlink
+            .0
+            .set_no_enobufs(true)
+            .during("open a netlink socket")?;
         Ok(Self(netlink))
     }
 
@@ -51,22 +58,40 @@ impl Conntrack {
         };
         let mut tuples = Vec::new();
         let collect = |message: NetfilterMessage| {
-            let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = message.inner else { return };
-            tuples.extend(attributes.into_iter().filter_map(|attribute| match attribute {
-                ConntrackAttribute::CtaTupleOrig(tuple) if tuple.iter().any(is_from_range) => Some(tuple),
-                _ => None,
-            }));
+            let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = message.inner
+            else {
+                return;
+            };
+            tuples.extend(
+                attributes
+                    .into_iter()
+                    .filter_map(|attribute| match attribute {
+                        ConntrackAttribute::CtaTupleOrig(tuple)
+                            if tuple.iter().any(is_from_range) =>
+                        {
+                            Some(tuple)
+                        }
+                        _ => None,
+                    }),
+            );
         };
-        self.0.exchange(&request(ConntrackMessage::Get(vec![]), NLM_F_DUMP), collect).during("read conntrack")?;
+        self.0
+            .exchange(&request(ConntrackMessage::Get(vec![]), NLM_F_DUMP), collect)
+            .during("read conntrack")?;
         self.delete_tuples(&tuples)
     }
 
     fn delete_tuples(&self, tuples: &[Vec<Tuple>]) -> Result<(), Error> {
         let deletion = |tuple: &Vec<Tuple>| {
-            request(ConntrackMessage::Delete(vec![ConntrackAttribute::CtaTupleOrig(tuple.clone())]), 0)
+            request(
+                ConntrackMessage::Delete(vec![ConntrackAttribute::CtaTupleOrig(tuple.clone())]),
+                0,
+            )
         };
         for batch in tuples.chunks(BATCH) {
-            self.0.send(&batch.iter().flat_map(deletion).collect::<Vec<_>>()).during("delete from conntrack")?;
+            self.0
+                .send(&batch.iter().flat_map(deletion).collect::<Vec<_>>())
+                .during("delete from conntrack")?;
         }
         Ok(())
     }
@@ -99,12 +124,18 @@ impl Entry {
                 icmp(ICMP_CODE, &[0]),
             ],
         };
-        let ip = vec![IPTuple::SourceAddress((*from.ip()).into()), IPTuple::DestinationAddress((*to.ip()).into())];
+        let ip = vec![
+            IPTuple::SourceAddress((*from.ip()).into()),
+            IPTuple::DestinationAddress((*to.ip()).into()),
+        ];
         vec![Tuple::Ip(ip), Tuple::Proto(transport)]
     }
 }
 
 fn request(message: ConntrackMessage, flags: u16) -> Vec<u8> {
     let header = NetfilterHeader::new(NetfilterProtoFamily::IPv4, 0, 0);
-    encode(NetfilterMessage::new(header, NetfilterMessageInner::Conntrack(message)), flags)
+    encode(
+        NetfilterMessage::new(header, NetfilterMessageInner::Conntrack(message)),
+        flags,
+    )
 }

@@ -29,7 +29,10 @@ pub struct Fence {
 
 /// Whether the administrator has made this host a router.
 pub fn host_is_a_router() -> Result<bool, Error> {
-    Ok(fs::read_to_string(IP_FORWARD).during("read net.ipv4.ip_forward")?.trim() != "0")
+    Ok(fs::read_to_string(IP_FORWARD)
+        .during("read net.ipv4.ip_forward")?
+        .trim()
+        != "0")
 }
 
 pub fn stop_routing() -> Result<(), Error> {
@@ -39,15 +42,26 @@ pub fn stop_routing() -> Result<(), Error> {
 impl Fence {
     /// Takes over the fence of a gateway that was killed, if there is one. It changes nothing until [`Self::mend`].
     pub fn new(routing: &Routing, range: Ipv4Net) -> Result<Self, Error> {
-        let is_left_over = routing.has_rule_like(&blackhole()).during("read the routing rules")?;
-        Ok(Self { range, turned_on: if is_left_over { links()? } else { BTreeSet::new() } })
+        let is_left_over = routing
+            .has_rule_like(&blackhole())
+            .during("read the routing rules")?;
+        Ok(Self {
+            range,
+            turned_on: if is_left_over {
+                links()?
+            } else {
+                BTreeSet::new()
+            },
+        })
     }
 
     /// Returns whether a rule was missing. A link that appears later is turned on here too.
     pub fn mend(&mut self, routing: &Routing) -> Result<bool, Error> {
         let mut changed = false;
         for rule in self.rules() {
-            changed |= routing.add_rule(Inet, &rule).during("install the routing rules")?;
+            changed |= routing
+                .add_rule(Inet, &rule)
+                .during("install the routing rules")?;
         }
         // A kernel with no VRFs refuses this rule, and has no need of it.
         let _ = routing.add_rule(Inet, &own_addresses_in_vrfs());
@@ -69,7 +83,9 @@ impl Fence {
             }
         }
         for rule in self.rules().iter().rev() {
-            routing.delete_rule(Inet, rule).during("remove the routing rules")?;
+            routing
+                .delete_rule(Inet, rule)
+                .during("remove the routing rules")?;
         }
         let _ = routing.delete_rule(Inet, &own_addresses_in_vrfs());
         Ok(())
@@ -86,7 +102,9 @@ impl Fence {
             // The tunnel range is reached only by the device's own route, which goes when the gateway does.
             RoutingRule::lookup(PRIORITY + 1, MAIN_TABLE)
                 .to(self.range)
-                .with(RuleAttribute::SuppressPrefixLen(u32::from(self.range.prefix_len()) - 1)),
+                .with(RuleAttribute::SuppressPrefixLen(
+                    u32::from(self.range.prefix_len()) - 1,
+                )),
             // A host with VRFs looks its own addresses up only after the fence, and would be cut off.
             RoutingRule::lookup(PRIORITY + 2, LOCAL_TABLE),
             blackhole(),
@@ -101,7 +119,10 @@ pub fn uplink_that_does_not_forward() -> Result<Option<String>, Error> {
         [link, "00000000", _, _, _, _, _, "00000000", ..] => Some(link.to_owned()),
         _ => None,
     };
-    Ok(routes.lines().find_map(link_of_default).filter(|link| is_off(link)))
+    Ok(routes
+        .lines()
+        .find_map(link_of_default)
+        .filter(|link| is_off(link)))
 }
 
 fn is_off(link: &str) -> bool {
@@ -126,13 +147,17 @@ fn own_addresses_in_vrfs() -> RoutingRule {
 
 /// Drops all that the host did not send itself.
 fn blackhole() -> RoutingRule {
-    RoutingRule::new(PRIORITY + 4, RuleAction::Blackhole).with(RuleAttribute::Iifname("lo".into())).inverted()
+    RoutingRule::new(PRIORITY + 4, RuleAction::Blackhole)
+        .with(RuleAttribute::Iifname("lo".into()))
+        .inverted()
 }
 
 fn links() -> Result<BTreeSet<String>, Error> {
     let names = fs::read_dir(LINKS).during("list the links")?.flatten();
     let names = names.filter_map(|entry| entry.file_name().into_string().ok());
-    Ok(names.filter(|name| !["all", "default", "lo"].contains(&name.as_str())).collect())
+    Ok(names
+        .filter(|name| !["all", "default", "lo"].contains(&name.as_str()))
+        .collect())
 }
 
 /// A link that has gone meanwhile needs nothing.

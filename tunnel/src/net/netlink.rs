@@ -4,7 +4,8 @@ use std::io;
 
 use nix::sys::socket::{setsockopt, sockopt};
 use rtnetlink::packet_core::{
-    NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload, NetlinkSerializable,
+    NLM_F_REQUEST, NetlinkDeserializable, NetlinkHeader, NetlinkMessage, NetlinkPayload,
+    NetlinkSerializable,
 };
 use rtnetlink::sys::Socket;
 
@@ -29,17 +30,26 @@ impl Netlink {
 
     /// Sends requests and reads up to the first acknowledgement, error or end of a dump.
     /// `each` gets every other message.
-    pub fn exchange<M: NetlinkDeserializable>(&self, requests: &[u8], mut each: impl FnMut(M)) -> io::Result<()> {
+    pub fn exchange<M: NetlinkDeserializable>(
+        &self,
+        requests: &[u8],
+        mut each: impl FnMut(M),
+    ) -> io::Result<()> {
         self.send(requests)?;
         loop {
             let (datagram, _) = self.0.recv_from_full()?;
             let mut rest = &datagram[..];
-            while let Some(len) = rest.first_chunk().map(|len| u32::from_ne_bytes(*len) as usize) {
+            while let Some(len) = rest
+                .first_chunk()
+                .map(|len| u32::from_ne_bytes(*len) as usize)
+            {
                 let (encoded, tail) = rest.split_at(len.next_multiple_of(4).clamp(4, rest.len()));
                 rest = tail;
                 // Other programs' rules may use what the library cannot read. Such messages are skipped.
                 match NetlinkMessage::<M>::deserialize(encoded).map(|message| message.payload) {
-                    Ok(NetlinkPayload::Error(error)) if error.code.is_some() => return Err(error.to_io()),
+                    Ok(NetlinkPayload::Error(error)) if error.code.is_some() => {
+                        return Err(error.to_io());
+                    }
                     Ok(NetlinkPayload::Error(_) | NetlinkPayload::Done(_)) => return Ok(()),
                     Ok(NetlinkPayload::InnerMessage(message)) => each(message),
                     _ => {}
@@ -50,7 +60,10 @@ impl Netlink {
 }
 
 pub fn encode(request: impl NetlinkSerializable, flags: u16) -> Vec<u8> {
-    let mut message = NetlinkMessage::new(NetlinkHeader::default(), NetlinkPayload::InnerMessage(request));
+    let mut message = NetlinkMessage::new(
+        NetlinkHeader::default(),
+        NetlinkPayload::InnerMessage(request),
+    );
     message.header.flags = NLM_F_REQUEST | flags;
     message.finalize();
     let mut bytes = vec![0; message.buffer_len()];

@@ -3,12 +3,14 @@
 use std::io;
 
 use netlink_packet_netfilter::nftables::{
-    ChainAttribute, ChainMessage, ExpressionAttribute, Expressions, Hook, HookNumber, InetHookNumber, ListAttribute,
-    NfTablesMessage, RuleAttribute, RuleMessage, TableAttribute, TableFlags, TableMessage,
+    ChainAttribute, ChainMessage, ExpressionAttribute, Expressions, Hook, HookNumber,
+    InetHookNumber, ListAttribute, NfTablesMessage, RuleAttribute, RuleMessage, TableAttribute,
+    TableFlags, TableMessage,
 };
 use netlink_packet_netfilter::none::ControlMessage;
 use netlink_packet_netfilter::{
-    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily, NetfilterSubsystem,
+    NetfilterHeader, NetfilterMessage, NetfilterMessageInner, NetfilterProtoFamily,
+    NetfilterSubsystem,
 };
 use nix::libc;
 use rtnetlink::packet_core::{
@@ -67,15 +69,30 @@ impl Nftables {
     }
 
     /// Replaces a table in one step: no packet sees it half built.
-    pub fn replace(&self, Table { name, is_owned, timeouts, chains }: Table) -> io::Result<()> {
+    pub fn replace(
+        &self,
+        Table {
+            name,
+            is_owned,
+            timeouts,
+            chains,
+        }: Table,
+    ) -> io::Result<()> {
         let mut table = named(name);
         if is_owned {
-            table.attributes.push(TableAttribute::Flags(TableFlags::Owner));
+            table
+                .attributes
+                .push(TableAttribute::Flags(TableFlags::Owner));
         }
         let mut messages = removal(name);
         messages.push(NfTablesMessage::NewTable(table).into());
         messages.extend(timeouts.iter().map(|timeouts| timeouts.message(name)));
-        messages.extend(chains.into_iter().flat_map(|chain| chain.messages(name)).map(Into::into));
+        messages.extend(
+            chains
+                .into_iter()
+                .flat_map(|chain| chain.messages(name))
+                .map(Into::into),
+        );
         self.commit(messages)
     }
 
@@ -85,36 +102,61 @@ impl Nftables {
 
     pub fn forward_chains(&self) -> io::Result<Vec<ForwardChain>> {
         let mut chains = Vec::new();
-        self.dump(NfTablesMessage::GetChain(ChainMessage { attributes: vec![] }), |family, message| {
-            let NfTablesMessage::NewChain(found) = message else { return };
-            let mut chain = ForwardChain { table: String::new(), name: String::new(), drops_by_default: false };
-            let mut forwards = false;
-            for attribute in found.attributes {
-                match attribute {
-                    ChainAttribute::Table(table) => chain.table = table,
-                    ChainAttribute::Name(name) => chain.name = name,
-                    ChainAttribute::Policy(policy) => chain.drops_by_default = policy == libc::NF_DROP as u32,
-                    ChainAttribute::Hook(hook) => forwards = hook.iter().any(is_forward),
-                    _ => {}
+        self.dump(
+            NfTablesMessage::GetChain(ChainMessage { attributes: vec![] }),
+            |family, message| {
+                let NfTablesMessage::NewChain(found) = message else {
+                    return;
+                };
+                let mut chain = ForwardChain {
+                    table: String::new(),
+                    name: String::new(),
+                    drops_by_default: false,
+                };
+                let mut forwards = false;
+                for attribute in found.attributes {
+                    match attribute {
+                        ChainAttribute::Table(table) => chain.table = table,
+                        ChainAttribute::Name(name) => chain.name = name,
+                        ChainAttribute::Policy(policy) => {
+                            chain.drops_by_default = policy == libc::NF_DROP as u32
+                        }
+                        ChainAttribute::Hook(hook) => forwards = hook.iter().any(is_forward),
+                        _ => {}
+                    }
                 }
-            }
-            if forwards && matches!(family, NetfilterProtoFamily::Inet | NetfilterProtoFamily::IPv4) {
-                chains.push(chain);
-            }
-        })?;
+                if forwards
+                    && matches!(
+                        family,
+                        NetfilterProtoFamily::Inet | NetfilterProtoFamily::IPv4
+                    )
+                {
+                    chains.push(chain);
+                }
+            },
+        )?;
         Ok(chains)
     }
 
     pub fn rules(&self, table: &str) -> io::Result<Vec<FoundRule>> {
         let mut rules = Vec::new();
-        let request = RuleMessage { attributes: vec![RuleAttribute::Table(table.into())] };
+        let request = RuleMessage {
+            attributes: vec![RuleAttribute::Table(table.into())],
+        };
         self.dump(NfTablesMessage::GetRule(request), |_, message| {
-            let NfTablesMessage::NewRule(found) = message else { return };
-            let mut rule = FoundRule { chain: String::new(), packets: None };
+            let NfTablesMessage::NewRule(found) = message else {
+                return;
+            };
+            let mut rule = FoundRule {
+                chain: String::new(),
+                packets: None,
+            };
             for attribute in found.attributes {
                 match attribute {
                     RuleAttribute::Chain(chain) => rule.chain = chain,
-                    RuleAttribute::Expressions(list) => rule.packets = list.iter().find_map(counted_packets),
+                    RuleAttribute::Expressions(list) => {
+                        rule.packets = list.iter().find_map(counted_packets)
+                    }
                     _ => {}
                 }
             }
@@ -126,14 +168,28 @@ impl Nftables {
     /// Sends one transaction. The kernel answers each failure, and the last message in any case.
     fn commit(&self, messages: Vec<NetfilterMessageInner>) -> io::Result<()> {
         let control = |message: ControlMessage| {
-            let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, libc::NFNL_SUBSYS_NFTABLES as u16);
-            encode(NetfilterMessage::new(header, NetfilterMessageInner::None(message)), 0)
+            let header = NetfilterHeader::new(
+                NetfilterProtoFamily::Unspec,
+                0,
+                libc::NFNL_SUBSYS_NFTABLES as u16,
+            );
+            encode(
+                NetfilterMessage::new(header, NetfilterMessageInner::None(message)),
+                0,
+            )
         };
         let mut batch = control(ControlMessage::BatchBegin);
         let last = messages.len() - 1;
         for (index, message) in messages.into_iter().enumerate() {
-            let deletes = matches!(message, NetfilterMessageInner::NfTables(NfTablesMessage::DeleteTable(_)));
-            let create = if deletes { 0 } else { NLM_F_CREATE | NLM_F_APPEND };
+            let deletes = matches!(
+                message,
+                NetfilterMessageInner::NfTables(NfTablesMessage::DeleteTable(_))
+            );
+            let create = if deletes {
+                0
+            } else {
+                NLM_F_CREATE | NLM_F_APPEND
+            };
             let flags = create | if index == last { NLM_F_ACK } else { 0 };
             let header = NetfilterHeader::new(NetfilterProtoFamily::Inet, 0, 0);
             batch.extend(encode(NetfilterMessage::new(header, message), flags));
@@ -147,18 +203,25 @@ impl Nftables {
         request: NfTablesMessage,
         mut each: impl FnMut(NetfilterProtoFamily, NfTablesMessage),
     ) -> io::Result<()> {
-        let request = NetfilterMessage::new(NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0), request);
-        self.0.exchange(&encode(request, NLM_F_DUMP), |message: NetfilterMessage| {
-            if let NetfilterMessageInner::NfTables(inner) = message.inner {
-                each(message.header.family, inner);
-            }
-        })
+        let request = NetfilterMessage::new(
+            NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0),
+            request,
+        );
+        self.0
+            .exchange(&encode(request, NLM_F_DUMP), |message: NetfilterMessage| {
+                if let NetfilterMessageInner::NfTables(inner) = message.inner {
+                    each(message.header.family, inner);
+                }
+            })
     }
 }
 
 impl Chain {
     fn messages(self, table: &str) -> impl Iterator<Item = NfTablesMessage> {
-        let hook = vec![Hook::Number(HookNumber::Inet(self.hook)), Hook::Priority(self.priority as u32)];
+        let hook = vec![
+            Hook::Number(HookNumber::Inet(self.hook)),
+            Hook::Priority(self.priority as u32),
+        ];
         let attributes = vec![
             ChainAttribute::Table(table.into()),
             ChainAttribute::Name(self.name.into()),
@@ -180,7 +243,10 @@ impl Chain {
 impl Timeouts {
     /// The library has no type for an object. Its attributes are numbered in `linux/netfilter/nf_tables.h`.
     fn message(&self, table: &str) -> NetfilterMessageInner {
-        let states: Vec<_> = (1..).zip(&self.seconds).map(|(state, seconds)| number(state, *seconds)).collect();
+        let states: Vec<_> = (1..)
+            .zip(&self.seconds)
+            .map(|(state, seconds)| number(state, *seconds))
+            .collect();
         let policy = [
             DefaultNla::new(1, (libc::NFPROTO_IPV4 as u16).to_be_bytes().into()),
             DefaultNla::new(2, vec![self.protocol as u8]),
@@ -189,7 +255,12 @@ impl Timeouts {
         NetfilterMessageInner::Other {
             subsys: NetfilterSubsystem::NfTables,
             message_type: libc::NFT_MSG_NEWOBJ as u8,
-            attributes: vec![text(1, table), text(2, self.name), number(3, CT_TIMEOUT), nested(4, &policy)],
+            attributes: vec![
+                text(1, table),
+                text(2, self.name),
+                number(3, CT_TIMEOUT),
+                nested(4, &policy),
+            ],
         }
     }
 }
@@ -206,21 +277,34 @@ fn is_forward(hook: &Hook) -> bool {
 
 fn counted_packets(expression: &ListAttribute<ExpressionAttribute>) -> Option<u64> {
     const PACKETS: u16 = 2;
-    let ListAttribute::Element(parts) = expression else { return None };
-    let Some(ExpressionAttribute::Data(Expressions::Other { expression_type, attributes })) = parts.last() else {
+    let ListAttribute::Element(parts) = expression else {
         return None;
     };
-    let packets = attributes.iter().find(|attribute| attribute.kind() == PACKETS && attribute.value_len() == 8)?;
+    let Some(ExpressionAttribute::Data(Expressions::Other {
+        expression_type,
+        attributes,
+    })) = parts.last()
+    else {
+        return None;
+    };
+    let packets = attributes
+        .iter()
+        .find(|attribute| attribute.kind() == PACKETS && attribute.value_len() == 8)?;
     let mut bytes = [0; 8];
     packets.emit_value(&mut bytes);
     (expression_type == "counter").then_some(u64::from_be_bytes(bytes))
 }
 
 fn named(table: &str) -> TableMessage {
-    TableMessage { attributes: vec![TableAttribute::Name(table.into())] }
+    TableMessage {
+        attributes: vec![TableAttribute::Name(table.into())],
+    }
 }
 
 /// Deleting a table that is not there is an error, and making one that is there is not.
 fn removal(table: &str) -> Vec<NetfilterMessageInner> {
-    vec![NfTablesMessage::NewTable(named(table)).into(), NfTablesMessage::DeleteTable(named(table)).into()]
+    vec![
+        NfTablesMessage::NewTable(named(table)).into(),
+        NfTablesMessage::DeleteTable(named(table)).into(),
+    ]
 }

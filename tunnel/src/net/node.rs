@@ -27,7 +27,8 @@ const INBOUND: u32 = 0x10;
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 
 const LINK_LOCAL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16);
-const IPV6_LINK_LOCAL: Ipv6Net = Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10);
+const IPV6_LINK_LOCAL: Ipv6Net =
+    Ipv6Net::new_assert(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0), 10);
 
 /// Where a node's packets go.
 #[derive(Clone, Debug, PartialEq)]
@@ -52,8 +53,9 @@ impl Layout {
     /// Puts back what another program has removed since [`Self::set_up`], and returns whether there was anything.
     pub fn mend(&self) -> Result<bool, Error> {
         let was_unrouted = self.route()?;
-        let found =
-            Nftables::open().and_then(|nftables| nftables.rules(NFT_TABLE)).during("read the nftables rules")?;
+        let found = Nftables::open()
+            .and_then(|nftables| nftables.rules(NFT_TABLE))
+            .during("read the nftables rules")?;
         let was_flushed = found.len() < self.firewall().iter().map(|chain| chain.rules.len()).sum();
         if was_flushed {
             self.install_firewall()?;
@@ -62,21 +64,33 @@ impl Layout {
     }
 
     fn install_firewall(&self) -> Result<(), Error> {
-        let table = Table { name: NFT_TABLE, is_owned: false, timeouts: vec![], chains: self.firewall() };
-        Nftables::open().and_then(|nftables| nftables.replace(table)).during("install the nftables table")
+        let table = Table {
+            name: NFT_TABLE,
+            is_owned: false,
+            timeouts: vec![],
+            chains: self.firewall(),
+        };
+        Nftables::open()
+            .and_then(|nftables| nftables.replace(table))
+            .during("install the nftables table")
     }
 
     fn route(&self) -> Result<bool, Error> {
         let routing = Routing::open().during("open a netlink socket")?;
         let link = if_nametoindex(DEVICE).during("find the tunnel's device")?;
-        let mut changed =
-            routing.bring_up(link, self.address.map(Into::into)).during("bring the tunnel's device up")?;
+        let mut changed = routing
+            .bring_up(link, self.address.map(Into::into))
+            .during("bring the tunnel's device up")?;
         for family in families() {
             // The routes come before the rules that lead to them.
             let routes = routes(family, link, &self.direct);
-            changed |= routing.set_routes(family, ROUTE_TABLE, &routes).during("install the tunnel's routes")?;
+            changed |= routing
+                .set_routes(family, ROUTE_TABLE, &routes)
+                .during("install the tunnel's routes")?;
             for rule in rules() {
-                changed |= routing.add_rule(family, &rule).during("install the routing rules")?;
+                changed |= routing
+                    .add_rule(family, &rule)
+                    .during("install the routing rules")?;
             }
         }
         Ok(changed)
@@ -92,9 +106,15 @@ impl Deletions {
         let watch = || -> io::Result<Self> {
             let mut socket = TokioSocket::new(NETLINK_ROUTE)?;
             socket.socket_mut().bind_auto()?;
-            let groups =
-                [libc::RTNLGRP_IPV4_RULE, libc::RTNLGRP_IPV6_RULE, libc::RTNLGRP_IPV4_ROUTE, libc::RTNLGRP_IPV6_ROUTE];
-            groups.into_iter().try_for_each(|group| socket.socket_ref().add_membership(group))?;
+            let groups = [
+                libc::RTNLGRP_IPV4_RULE,
+                libc::RTNLGRP_IPV6_RULE,
+                libc::RTNLGRP_IPV4_ROUTE,
+                libc::RTNLGRP_IPV6_ROUTE,
+            ];
+            groups
+                .into_iter()
+                .try_for_each(|group| socket.socket_ref().add_membership(group))?;
             Ok(Self(socket))
         };
         watch().during("watch the routing rules")
@@ -108,7 +128,8 @@ impl Deletions {
             let mut head = [0; TABLE_AT + 1];
             let overflowed = self.0.recv(&mut &mut head[..]).await.is_err();
             let kind = u16::from_ne_bytes([head[4], head[5]]);
-            let may_be_our_route = kind == libc::RTM_DELROUTE && u32::from(head[TABLE_AT]) != MAIN_TABLE;
+            let may_be_our_route =
+                kind == libc::RTM_DELROUTE && u32::from(head[TABLE_AT]) != MAIN_TABLE;
             if overflowed || may_be_our_route || kind == libc::RTM_DELRULE {
                 while self.0.socket_ref().recv(&mut &mut head[..], 0).is_ok() {}
                 return;
@@ -122,12 +143,20 @@ pub fn tear_down() -> Result<(), Error> {
     let routing = Routing::open().during("open a netlink socket")?;
     for family in families() {
         for rule in rules().iter().rev() {
-            routing.delete_rule(family, rule).during("remove the routing rules")?;
+            routing
+                .delete_rule(family, rule)
+                .during("remove the routing rules")?;
         }
-        routing.set_routes(family, ROUTE_TABLE, &[]).during("remove the tunnel's routes")?;
+        routing
+            .set_routes(family, ROUTE_TABLE, &[])
+            .during("remove the tunnel's routes")?;
     }
-    routing.delete_link(DEVICE).during("remove the tunnel's device")?;
-    Nftables::open().and_then(|nftables| nftables.delete(NFT_TABLE)).during("remove the nftables table")
+    routing
+        .delete_link(DEVICE)
+        .during("remove the tunnel's device")?;
+    Nftables::open()
+        .and_then(|nftables| nftables.delete(NFT_TABLE))
+        .during("remove the nftables table")
 }
 
 /// Whether this process or an earlier one has set up any part of the tunnel.
@@ -139,7 +168,10 @@ pub fn is_set_up() -> bool {
 pub fn links_that_ignore_marks() -> Vec<String> {
     let setting = |link: &str, name: &str| sysctl(&format!("ipv4/conf/{link}/{name}")).unwrap_or(0);
     let effective = |link: &str, name: &str| setting(link, name).max(setting("all", name));
-    let links = fs::read_dir("/proc/sys/net/ipv4/conf").into_iter().flatten().flatten();
+    let links = fs::read_dir("/proc/sys/net/ipv4/conf")
+        .into_iter()
+        .flatten()
+        .flatten();
     links
         .filter_map(|entry| entry.file_name().into_string().ok())
         .filter(|link| !["all", "default", "lo", DEVICE].contains(&link.as_str()))
@@ -151,18 +183,29 @@ pub fn links_that_ignore_marks() -> Vec<String> {
 pub fn set_src_valid_mark(links: &[String], is_on: bool) -> Result<(), Error> {
     let routing = Routing::open().during("open a netlink socket")?;
     for link in links {
-        routing.set_src_valid_mark(link, is_on).during(&format!("set src_valid_mark on {link}"))?;
+        routing
+            .set_src_valid_mark(link, is_on)
+            .during(&format!("set src_valid_mark on {link}"))?;
     }
     Ok(())
 }
 
 fn sysctl(name: &str) -> Option<u8> {
-    fs::read_to_string(format!("/proc/sys/net/{name}")).ok()?.trim().parse().ok()
+    fs::read_to_string(format!("/proc/sys/net/{name}"))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
 }
 
 fn families() -> Vec<AddressFamily> {
-    let lacks_ipv6 = UdpSocket::bind("[::]:0").is_err_and(|cause| cause.raw_os_error() == Some(libc::EAFNOSUPPORT));
-    if lacks_ipv6 { vec![AddressFamily::Inet] } else { vec![AddressFamily::Inet, AddressFamily::Inet6] }
+    let lacks_ipv6 = UdpSocket::bind("[::]:0")
+        .is_err_and(|cause| cause.raw_os_error() == Some(libc::EAFNOSUPPORT));
+    if lacks_ipv6 {
+        vec![AddressFamily::Inet]
+    } else {
+        vec![AddressFamily::Inet, AddressFamily::Inet6]
+    }
 }
 
 /// The routing rules. They come after KubeSpan's rule, and before the main table's own.
@@ -184,13 +227,25 @@ fn routes(family: AddressFamily, link: u32, direct: &[IpNet]) -> Vec<Route> {
     };
     let mut routes: Vec<Route> = (direct.iter().chain([&link_local]))
         .filter(|range| range.addr().is_ipv4() == ipv4)
-        .map(|range| Route { destination: range.trunc(), target: Target::Throw, metric: 1 })
+        .map(|range| Route {
+            destination: range.trunc(),
+            target: Target::Throw,
+            metric: 1,
+        })
         .collect();
     // Should the device go, its route goes too. The unreachable route then keeps traffic from finding another way.
-    routes.push(Route { destination: default, target: Target::Unreachable, metric: 1000 });
+    routes.push(Route {
+        destination: default,
+        target: Target::Unreachable,
+        metric: 1000,
+    });
     // IPv6 is routed here only so that a reply has a route until its mark is seen. The firewall refuses the rest.
     if ipv4 || sysctl(&format!("ipv6/conf/{DEVICE}/disable_ipv6")) == Some(0) {
-        routes.push(Route { destination: default, target: Target::Link(link), metric: 100 });
+        routes.push(Route {
+            destination: default,
+            target: Target::Link(link),
+            metric: 100,
+        });
     }
     routes
 }
@@ -199,7 +254,10 @@ fn firewall(direct: &[IpNet], is_closed: bool) -> Vec<Chain> {
     use InetHookNumber::{Forward, LocalOut, PostRouting, PreRouting};
 
     let mut inbound = vec![
-        rule().iifname(DEVICE).ct_state_not(ESTABLISHED_OR_RELATED).drop(),
+        rule()
+            .iifname(DEVICE)
+            .ct_state_not(ESTABLISHED_OR_RELATED)
+            .drop(),
         rule().iifname(DEVICE).accept(),
         rule().iifname("lo").accept(),
         rule().ct_mark(INBOUND).add_mark(INBOUND).accept(),
@@ -207,33 +265,96 @@ fn firewall(direct: &[IpNet], is_closed: bool) -> Vec<Chain> {
     // Replies to the direct ranges need no mark, so the cluster's own traffic carries none.
     inbound.extend(direct.iter().map(|range| rule().saddr(*range).accept()));
     // The answer to a connection that the node opened before the agent started must not pass for an inbound one.
-    inbound.push(rule().ct_state(NEW).tcp_syn(false).dport_from(FIRST_EPHEMERAL_PORT).fib_daddr_is_local().drop());
+    inbound.push(
+        rule()
+            .ct_state(NEW)
+            .tcp_syn(false)
+            .dport_from(FIRST_EPHEMERAL_PORT)
+            .fib_daddr_is_local()
+            .drop(),
+    );
     // Only a connection whose destination stays off the tunnel anyway is marked, so the mark is no way around it.
-    let stays_here = direct.iter().map(|range| rule().daddr(*range)).chain([rule().fib_daddr_is_local()]);
-    inbound.extend(stays_here.map(|to| to.ct_direction(ORIGINAL).add_ct_mark(INBOUND).add_mark(INBOUND).accept()));
+    let stays_here = direct
+        .iter()
+        .map(|range| rule().daddr(*range))
+        .chain([rule().fib_daddr_is_local()]);
+    inbound.extend(stays_here.map(|to| {
+        to.ct_direction(ORIGINAL)
+            .add_ct_mark(INBOUND)
+            .add_mark(INBOUND)
+            .accept()
+    }));
 
-    let refused = if is_closed { rule().oifname(DEVICE) } else { rule().oifname(DEVICE).ipv6() };
+    let refused = if is_closed {
+        rule().oifname(DEVICE)
+    } else {
+        rule().oifname(DEVICE).ipv6()
+    };
     let refusal = refused.ct_direction(ORIGINAL).reject();
-    let mut replies: Vec<_> = direct.iter().map(|range| rule().daddr(*range).accept()).collect();
+    let mut replies: Vec<_> = direct
+        .iter()
+        .map(|range| rule().daddr(*range).accept())
+        .collect();
     replies.extend([
         rule().oifname("lo").accept(),
         // Related packets are left out: an ICMP error to a pod would mark the pod's own connection, and take it off the
         // tunnel.
-        rule().ct_state(ESTABLISHED).ct_direction(REPLY).add_ct_mark(INBOUND),
+        rule()
+            .ct_state(ESTABLISHED)
+            .ct_direction(REPLY)
+            .add_ct_mark(INBOUND),
         // This covers a connection that is already open, such as the SSH session that starts the agent. Conntrack did
         // not see it open, so the port says which end is the server.
-        rule().ct_state(NEW).tcp_syn(false).sport_below(FIRST_EPHEMERAL_PORT).add_ct_mark(INBOUND),
+        rule()
+            .ct_state(NEW)
+            .tcp_syn(false)
+            .sport_below(FIRST_EPHEMERAL_PORT)
+            .add_ct_mark(INBOUND),
         rule().ct_mark(INBOUND).add_mark(INBOUND),
     ]);
     let output = vec![rule().ct_mark(INBOUND).accept(), refusal.clone()];
-    let forward = vec![refusal, rule().oifname(DEVICE).clamp_mss(MSS), rule().iifname(DEVICE).clamp_mss(MSS)];
+    let forward = vec![
+        refusal,
+        rule().oifname(DEVICE).clamp_mss(MSS),
+        rule().iifname(DEVICE).clamp_mss(MSS),
+    ];
     let masquerade = vec![rule().oifname(DEVICE).masquerade()];
     vec![
         // This chain runs after destination NAT, at -100, so that it sees where a packet really goes.
-        Chain { name: "inbound", kind: "filter", hook: PreRouting, priority: -90, rules: inbound },
-        Chain { name: "replies", kind: "route", hook: LocalOut, priority: -150, rules: replies },
-        Chain { name: "output", kind: "filter", hook: LocalOut, priority: 0, rules: output },
-        Chain { name: "forward", kind: "filter", hook: Forward, priority: -150, rules: forward },
-        Chain { name: "postrouting", kind: "nat", hook: PostRouting, priority: 100, rules: masquerade },
+        Chain {
+            name: "inbound",
+            kind: "filter",
+            hook: PreRouting,
+            priority: -90,
+            rules: inbound,
+        },
+        Chain {
+            name: "replies",
+            kind: "route",
+            hook: LocalOut,
+            priority: -150,
+            rules: replies,
+        },
+        Chain {
+            name: "output",
+            kind: "filter",
+            hook: LocalOut,
+            priority: 0,
+            rules: output,
+        },
+        Chain {
+            name: "forward",
+            kind: "filter",
+            hook: Forward,
+            priority: -150,
+            rules: forward,
+        },
+        Chain {
+            name: "postrouting",
+            kind: "nat",
+            hook: PostRouting,
+            priority: 100,
+            rules: masquerade,
+        },
     ]
 }

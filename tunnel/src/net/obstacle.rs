@@ -82,7 +82,15 @@ mod tests {
     #[test]
     fn the_test_packet_alone_finds_an_obstacle_and_finds_it_gone() {
         let found = verdicts(&[[1, 1, 0, 0], [1, 0, 0, 0], [0, 0, 0, 0], [1, 1, 0, 0]]);
-        assert_eq!(found, [None, Some(Obstacle::DropsCalls), Some(Obstacle::NoRoute), None]);
+        assert_eq!(
+            found,
+            [
+                None,
+                Some(Obstacle::DropsCalls),
+                Some(Obstacle::NoRoute),
+                None
+            ]
+        );
     }
 
     #[test]
@@ -96,7 +104,10 @@ mod tests {
         let quiet = [1, 1, 0, 0];
         let passed = [1, 1, 1, 1];
         let obstacle = Some(Obstacle::DropsReplies);
-        assert_eq!(verdicts(&[dropped, quiet, passed]), [obstacle, obstacle, None]);
+        assert_eq!(
+            verdicts(&[dropped, quiet, passed]),
+            [obstacle, obstacle, None]
+        );
         let found = verdicts(&[&[dropped][..], &[quiet; 10]].concat());
         assert_eq!(found[9..], [obstacle, None]);
     }

@@ -8,10 +8,14 @@ use std::net::{IpAddr, Ipv4Addr};
 use ipnet::{IpNet, Ipv4Net};
 use nix::libc;
 use nix::net::if_::if_nametoindex;
-use rtnetlink::packet_core::{DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE};
+use rtnetlink::packet_core::{
+    DefaultNla, NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE,
+};
 use rtnetlink::packet_route::address::{AddressAttribute, AddressMessage};
 use rtnetlink::packet_route::link::{AfSpecInet, AfSpecUnspec, LinkAttribute, LinkFlags};
-use rtnetlink::packet_route::route::{RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteType};
+use rtnetlink::packet_route::route::{
+    RouteAddress, RouteAttribute, RouteMessage, RouteProtocol, RouteType,
+};
 use rtnetlink::packet_route::rule::{RuleAction, RuleAttribute, RuleFlags, RuleMessage};
 use rtnetlink::packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use rtnetlink::sys::protocols::NETLINK_ROUTE;
@@ -53,17 +57,24 @@ impl Routing {
     /// Brings a TUN device up, with `address` and no other.
     pub fn bring_up(&self, link: u32, address: Option<Ipv4Net>) -> io::Result<bool> {
         let mtu = u32::from(crate::MTU);
-        let found = self.ask(Message::GetLink(LinkUnspec::new_with_index(link).build()), NLM_F_ACK)?;
+        let found = self.ask(
+            Message::GetLink(LinkUnspec::new_with_index(link).build()),
+            NLM_F_ACK,
+        )?;
         let is_up = matches!(&found[..], [Message::NewLink(found)]
             if found.header.flags.contains(LinkFlags::Up) && found.attributes.contains(&LinkAttribute::Mtu(mtu)));
         if !is_up {
-            self.change(Message::SetLink(LinkUnspec::new_with_index(link).mtu(mtu).up().build()), 0)?;
+            self.change(
+                Message::SetLink(LinkUnspec::new_with_index(link).mtu(mtu).up().build()),
+                0,
+            )?;
         }
         let mut changed = !is_up;
         // Adding comes first, since a link that loses its last address loses its routes.
         if let Some(address) = address {
-            let new =
-                AddressMessageBuilder::<Ipv4Addr>::new().index(link).address(address.addr(), address.prefix_len());
+            let new = AddressMessageBuilder::<Ipv4Addr>::new()
+                .index(link)
+                .address(address.addr(), address.prefix_len());
             changed |= self.add(Message::NewAddress(new.build()))?;
         }
         for found in self.ipv4_addresses(link)? {
@@ -75,23 +86,41 @@ impl Routing {
     }
 
     pub fn delete_link(&self, name: &str) -> io::Result<()> {
-        let Ok(link) = if_nametoindex(name) else { return Ok(()) };
-        self.change(Message::DelLink(LinkUnspec::new_with_index(link).build()), 0)
+        let Ok(link) = if_nametoindex(name) else {
+            return Ok(());
+        };
+        self.change(
+            Message::DelLink(LinkUnspec::new_with_index(link).build()),
+            0,
+        )
     }
 
     pub fn local_addresses(&self) -> io::Result<Vec<Ipv4Addr>> {
         const EVERY_LINK: u32 = 0;
-        Ok(self.ipv4_addresses(EVERY_LINK)?.iter().filter_map(local_address).collect())
+        Ok(self
+            .ipv4_addresses(EVERY_LINK)?
+            .iter()
+            .filter_map(local_address)
+            .collect())
     }
 
     /// Sets `net.ipv4.conf.NAME.src_valid_mark`, which Talos does not let an extension write under `/proc`.
     pub fn set_src_valid_mark(&self, name: &str, on: bool) -> io::Result<()> {
         const INET_CONF: u16 = 1;
         const SRC_VMARK: u16 = 24;
-        let Ok(link) = if_nametoindex(name) else { return Ok(()) };
-        let setting = [&8u16.to_ne_bytes()[..], &SRC_VMARK.to_ne_bytes(), &u32::from(on).to_ne_bytes()].concat();
-        let settings = AfSpecUnspec::Inet(vec![AfSpecInet::Other(DefaultNla::new(INET_CONF, setting))]);
-        let link = LinkUnspec::new_with_index(link).append_extra_attribute(LinkAttribute::AfSpecUnspec(vec![settings]));
+        let Ok(link) = if_nametoindex(name) else {
+            return Ok(());
+        };
+        let setting = [
+            &8u16.to_ne_bytes()[..],
+            &SRC_VMARK.to_ne_bytes(),
+            &u32::from(on).to_ne_bytes(),
+        ]
+        .concat();
+        let settings =
+            AfSpecUnspec::Inet(vec![AfSpecInet::Other(DefaultNla::new(INET_CONF, setting))]);
+        let link = LinkUnspec::new_with_index(link)
+            .append_extra_attribute(LinkAttribute::AfSpecUnspec(vec![settings]));
         self.change(Message::SetLink(link.build()), 0)
     }
 
@@ -101,15 +130,33 @@ impl Routing {
     }
 
     /// Makes `table` hold exactly `routes` for one family. New routes are added before stale ones are deleted.
-    pub fn set_routes(&self, family: AddressFamily, table: u32, routes: &[Route]) -> io::Result<bool> {
+    pub fn set_routes(
+        &self,
+        family: AddressFamily,
+        table: u32,
+        routes: &[Route],
+    ) -> io::Result<bool> {
         let mut changed = false;
         let before = self.routes(family, table)?;
-        for route in routes.iter().filter(|route| !before.iter().any(|found| route.is(found))) {
-            self.change(Message::NewRoute(route.message(table)?), NLM_F_CREATE | NLM_F_REPLACE)?;
+        for route in routes
+            .iter()
+            .filter(|route| !before.iter().any(|found| route.is(found)))
+        {
+            self.change(
+                Message::NewRoute(route.message(table)?),
+                NLM_F_CREATE | NLM_F_REPLACE,
+            )?;
             changed = true;
         }
-        let after = if changed { self.routes(family, table)? } else { before };
-        for mut stale in after.into_iter().filter(|found| !routes.iter().any(|route| route.is(found))) {
+        let after = if changed {
+            self.routes(family, table)?
+        } else {
+            before
+        };
+        for mut stale in after
+            .into_iter()
+            .filter(|found| !routes.iter().any(|route| route.is(found)))
+        {
             stale.header.flags = Default::default();
             changed |= self.delete(Message::DelRoute(stale))?;
         }
@@ -119,7 +166,9 @@ impl Routing {
     pub fn add_rule(&self, family: AddressFamily, rule: &RoutingRule) -> io::Result<bool> {
         let mut message = rule.message(family);
         // systemd-networkd deletes the rules that it did not make, except the kernel's.
-        message.attributes.push(RuleAttribute::Protocol(RouteProtocol::Kernel));
+        message
+            .attributes
+            .push(RuleAttribute::Protocol(RouteProtocol::Kernel));
         self.add(Message::NewRule(message))
     }
 
@@ -137,7 +186,10 @@ impl Routing {
             matches!(found, Message::NewRule(found)
                 if found.header.action == rule.header.action && found.attributes.contains(&rule.attributes[0]))
         };
-        Ok(self.ask(Message::GetRule(query), NLM_F_DUMP)?.iter().any(is_like))
+        Ok(self
+            .ask(Message::GetRule(query), NLM_F_DUMP)?
+            .iter()
+            .any(is_like))
     }
 
     fn routes(&self, family: AddressFamily, table: u32) -> io::Result<Vec<RouteMessage>> {
@@ -145,27 +197,48 @@ impl Routing {
         query.header.address_family = family;
         query.attributes.push(RouteAttribute::Table(table));
         let is_wanted = |route: &RouteMessage| {
-            route.header.address_family == family && route.attributes.contains(&RouteAttribute::Table(table))
+            route.header.address_family == family
+                && route.attributes.contains(&RouteAttribute::Table(table))
         };
         let found = self.ask(Message::GetRoute(query), NLM_F_DUMP)?.into_iter();
-        let routes = found.filter_map(|found| if let Message::NewRoute(route) = found { Some(route) } else { None });
+        let routes = found.filter_map(|found| {
+            if let Message::NewRoute(route) = found {
+                Some(route)
+            } else {
+                None
+            }
+        });
         Ok(routes.filter(is_wanted).collect())
     }
 
     fn ipv4_addresses(&self, link: u32) -> io::Result<Vec<AddressMessage>> {
         let query = AddressMessageBuilder::<Ipv4Addr>::new().index(link).build();
-        let found = self.ask(Message::GetAddress(query), NLM_F_DUMP)?.into_iter();
+        let found = self
+            .ask(Message::GetAddress(query), NLM_F_DUMP)?
+            .into_iter();
         Ok(found
-            .filter_map(|found| if let Message::NewAddress(address) = found { Some(address) } else { None })
+            .filter_map(|found| {
+                if let Message::NewAddress(address) = found {
+                    Some(address)
+                } else {
+                    None
+                }
+            })
             .collect())
     }
 
     fn add(&self, request: Message) -> io::Result<bool> {
-        was_needed(self.change(request, NLM_F_CREATE | NLM_F_EXCL), &[libc::EEXIST])
+        was_needed(
+            self.change(request, NLM_F_CREATE | NLM_F_EXCL),
+            &[libc::EEXIST],
+        )
     }
 
     fn delete(&self, request: Message) -> io::Result<bool> {
-        was_needed(self.change(request, 0), &[libc::ENOENT, libc::ESRCH, libc::EADDRNOTAVAIL])
+        was_needed(
+            self.change(request, 0),
+            &[libc::ENOENT, libc::ESRCH, libc::EADDRNOTAVAIL],
+        )
     }
 
     fn change(&self, request: Message, flags: u16) -> io::Result<()> {
@@ -174,7 +247,8 @@ impl Routing {
 
     fn ask(&self, request: Message, flags: u16) -> io::Result<Vec<Message>> {
         let mut answers = Vec::new();
-        self.0.exchange(&encode(request, flags), |answer| answers.push(answer))?;
+        self.0
+            .exchange(&encode(request, flags), |answer| answers.push(answer))?;
         Ok(answers)
     }
 }
@@ -204,7 +278,9 @@ impl Route {
         has_target
             && found.header.destination_prefix_length == self.destination.prefix_len()
             && (self.destination.prefix_len() == 0 || found.attributes.contains(&network))
-            && found.attributes.contains(&RouteAttribute::Priority(self.metric))
+            && found
+                .attributes
+                .contains(&RouteAttribute::Priority(self.metric))
     }
 }
 
@@ -243,16 +319,25 @@ impl RoutingRule {
 }
 
 fn local_address(message: &AddressMessage) -> Option<Ipv4Addr> {
-    message.attributes.iter().find_map(|attribute| match attribute {
-        AddressAttribute::Local(IpAddr::V4(address)) => Some(*address),
-        _ => None,
-    })
+    message
+        .attributes
+        .iter()
+        .find_map(|attribute| match attribute {
+            AddressAttribute::Local(IpAddr::V4(address)) => Some(*address),
+            _ => None,
+        })
 }
 
 /// `already_so` are the errors by which the kernel says that there was nothing to do.
 fn was_needed(change: io::Result<()>, already_so: &[i32]) -> io::Result<bool> {
     match change {
-        Err(cause) if cause.raw_os_error().is_some_and(|errno| already_so.contains(&errno)) => Ok(false),
+        Err(cause)
+            if cause
+                .raw_os_error()
+                .is_some_and(|errno| already_so.contains(&errno)) =>
+        {
+            Ok(false)
+        }
         other => other.map(|()| true),
     }
 }

@@ -2,8 +2,8 @@
 
 use ipnet::IpNet;
 use netlink_packet_netfilter::nftables::{
-    Bitwise, Cmp, DataAttribute, ExpressionAttribute, Expressions, Immediate, ListAttribute, Meta, MetaKey, Operator,
-    Payload, Register, Verdict, VerdictAttribute,
+    Bitwise, Cmp, DataAttribute, ExpressionAttribute, Expressions, Immediate, ListAttribute, Meta,
+    MetaKey, Operator, Payload, Register, Verdict, VerdictAttribute,
 };
 use nix::libc;
 use rtnetlink::packet_core::DefaultNla;
@@ -58,27 +58,33 @@ impl Rule {
     /// TCP with the SYN flag, or without it.
     pub fn tcp_syn(self, is_set: bool) -> Self {
         const SYN: u8 = 0x02;
-        let flags = self.meta(MetaKey::L4Proto).is(&[libc::IPPROTO_TCP as u8]).payload(
-            libc::NFT_PAYLOAD_TRANSPORT_HEADER,
-            13,
-            1,
-        );
-        flags.bitwise(&[SYN], &[0]).is(&[if is_set { SYN } else { 0 }])
+        let flags = self
+            .meta(MetaKey::L4Proto)
+            .is(&[libc::IPPROTO_TCP as u8])
+            .payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 13, 1);
+        flags
+            .bitwise(&[SYN], &[0])
+            .is(&[if is_set { SYN } else { 0 }])
     }
 
     pub fn sport_below(self, port: u16) -> Self {
-        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 2).compare(Operator::LessThan, &port.to_be_bytes())
+        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 0, 2)
+            .compare(Operator::LessThan, &port.to_be_bytes())
     }
 
     pub fn dport_from(self, port: u16) -> Self {
-        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2).compare(Operator::GreatherThanEqual, &port.to_be_bytes())
+        self.payload(libc::NFT_PAYLOAD_TRANSPORT_HEADER, 2, 2)
+            .compare(Operator::GreatherThanEqual, &port.to_be_bytes())
     }
 
     pub fn fib_daddr_is_local(self) -> Self {
         const ADDRESS_TYPE: u32 = 3;
         const OF_DESTINATION: u32 = 2;
-        self.raw("fib", &[(1, REGISTER), (2, ADDRESS_TYPE), (3, OF_DESTINATION)])
-            .is(&u32::from(libc::RTN_LOCAL).to_ne_bytes())
+        self.raw(
+            "fib",
+            &[(1, REGISTER), (2, ADDRESS_TYPE), (3, OF_DESTINATION)],
+        )
+        .is(&u32::from(libc::RTN_LOCAL).to_ne_bytes())
     }
 
     pub fn ct_state(self, states: u32) -> Self {
@@ -86,7 +92,9 @@ impl Rule {
     }
 
     pub fn ct_state_not(self, states: u32) -> Self {
-        self.ct(libc::NFT_CT_STATE).bitwise(&states.to_ne_bytes(), &[0; 4]).is(&[0; 4])
+        self.ct(libc::NFT_CT_STATE)
+            .bitwise(&states.to_ne_bytes(), &[0; 4])
+            .is(&[0; 4])
     }
 
     pub fn ct_direction(self, direction: u8) -> Self {
@@ -99,17 +107,25 @@ impl Rule {
 
     /// Gives a new connection the idle limits of an object. The kernel skips one of another protocol.
     pub fn ct_timeout(self, object: &str) -> Self {
-        self.push("objref", Expressions::Unknown(vec![number(1, CT_TIMEOUT), text(2, object)]))
+        self.push(
+            "objref",
+            Expressions::Unknown(vec![number(1, CT_TIMEOUT), text(2, object)]),
+        )
     }
 
     /// Sets `bits` in the connection's mark, and keeps the rest.
     pub fn add_ct_mark(self, bits: u32) -> Self {
-        self.ct(libc::NFT_CT_MARK).or(bits).raw("ct", &[(2, libc::NFT_CT_MARK as u32), (4, REGISTER)])
+        self.ct(libc::NFT_CT_MARK)
+            .or(bits)
+            .raw("ct", &[(2, libc::NFT_CT_MARK as u32), (4, REGISTER)])
     }
 
     /// Sets `bits` in the packet's mark, and keeps the rest.
     pub fn add_mark(self, bits: u32) -> Self {
-        let store = Expressions::Meta(vec![Meta::Key(MetaKey::Mark), Meta::SourceRegister(Register::Reg1)]);
+        let store = Expressions::Meta(vec![
+            Meta::Key(MetaKey::Mark),
+            Meta::SourceRegister(Register::Reg1),
+        ]);
         self.meta(MetaKey::Mark).or(bits).push("meta", store)
     }
 
@@ -151,18 +167,27 @@ impl Rule {
 
     pub fn reject(self) -> Self {
         let mut attributes = numbers(&[(1, libc::NFT_REJECT_ICMPX_UNREACH as u32)]);
-        attributes.push(DefaultNla::new(2, vec![libc::NFT_REJECT_ICMPX_ADMIN_PROHIBITED as u8]));
+        attributes.push(DefaultNla::new(
+            2,
+            vec![libc::NFT_REJECT_ICMPX_ADMIN_PROHIBITED as u8],
+        ));
         self.push("reject", Expressions::Unknown(attributes))
     }
 
     fn address(self, range: IpNet, ipv4_offset: u32, ipv6_offset: u32) -> Self {
         let (family, offset, network, mask) = match range {
-            IpNet::V4(r) => {
-                (libc::NFPROTO_IPV4, ipv4_offset, r.network().octets().to_vec(), r.netmask().octets().to_vec())
-            }
-            IpNet::V6(r) => {
-                (libc::NFPROTO_IPV6, ipv6_offset, r.network().octets().to_vec(), r.netmask().octets().to_vec())
-            }
+            IpNet::V4(r) => (
+                libc::NFPROTO_IPV4,
+                ipv4_offset,
+                r.network().octets().to_vec(),
+                r.netmask().octets().to_vec(),
+            ),
+            IpNet::V6(r) => (
+                libc::NFPROTO_IPV6,
+                ipv6_offset,
+                r.network().octets().to_vec(),
+                r.netmask().octets().to_vec(),
+            ),
         };
         self.meta(MetaKey::Nfproto)
             .is(&[family as u8])
@@ -172,7 +197,13 @@ impl Rule {
     }
 
     fn meta(self, key: MetaKey) -> Self {
-        self.push("meta", Expressions::Meta(vec![Meta::Key(key), Meta::DestinationRegister(Register::Reg1)]))
+        self.push(
+            "meta",
+            Expressions::Meta(vec![
+                Meta::Key(key),
+                Meta::DestinationRegister(Register::Reg1),
+            ]),
+        )
     }
 
     fn ct(self, key: i32) -> Self {
@@ -181,7 +212,12 @@ impl Rule {
 
     fn payload(self, base: i32, offset: u32, len: u32) -> Self {
         let into = Payload::DestinationRegister(Register::Reg1);
-        let load = vec![into, Payload::Base(base as u32), Payload::Offset(offset), Payload::Len(len)];
+        let load = vec![
+            into,
+            Payload::Base(base as u32),
+            Payload::Offset(offset),
+            Payload::Len(len),
+        ];
         self.push("payload", Expressions::Payload(load))
     }
 
@@ -190,7 +226,8 @@ impl Rule {
     }
 
     fn has_any(self, bits: u32) -> Self {
-        self.bitwise(&bits.to_ne_bytes(), &[0; 4]).compare(Operator::NotEqual, &[0; 4])
+        self.bitwise(&bits.to_ne_bytes(), &[0; 4])
+            .compare(Operator::NotEqual, &[0; 4])
     }
 
     fn or(self, bits: u32) -> Self {
@@ -198,7 +235,11 @@ impl Rule {
     }
 
     fn compare(self, operator: Operator, bytes: &[u8]) -> Self {
-        let attributes = vec![Cmp::SourceRegister(Register::Reg1), Cmp::Op(operator), Cmp::Data(value(bytes))];
+        let attributes = vec![
+            Cmp::SourceRegister(Register::Reg1),
+            Cmp::Op(operator),
+            Cmp::Data(value(bytes)),
+        ];
         self.push("cmp", Expressions::Cmp(attributes))
     }
 
@@ -219,7 +260,10 @@ impl Rule {
     }
 
     fn immediate(self, register: Register, data: DataAttribute) -> Self {
-        let attributes = vec![Immediate::DestinationRegister(register), Immediate::Data(data)];
+        let attributes = vec![
+            Immediate::DestinationRegister(register),
+            Immediate::Data(data),
+        ];
         self.push("immediate", Expressions::Immediate(attributes))
     }
 
@@ -246,7 +290,10 @@ pub fn text(kind: u16, text: &str) -> DefaultNla {
 }
 
 fn numbers(attributes: &[(u16, u32)]) -> Vec<DefaultNla> {
-    attributes.iter().map(|(kind, value)| number(*kind, *value)).collect()
+    attributes
+        .iter()
+        .map(|(kind, value)| number(*kind, *value))
+        .collect()
 }
 
 fn value(bytes: &[u8]) -> DataAttribute {

@@ -53,7 +53,10 @@ impl Merger {
         let packet = &self.buffer[range.clone()];
         let Some(headers_len) = mergeable(packet, self.merging) else {
             self.flush(deliver);
-            return deliver(&[IoSlice::new(&[0; HEADER_LEN]), IoSlice::new(&self.buffer[range])]);
+            return deliver(&[
+                IoSlice::new(&[0; HEADER_LEN]),
+                IoSlice::new(&self.buffer[range]),
+            ]);
         };
         let push = packet[IP_PROTOCOL] == TCP && packet[IP + TCP_FLAGS] & TCP_PSH != 0;
         let payload_len = len - headers_len;
@@ -128,12 +131,19 @@ impl Merger {
         let (ip, transport) = self.buffer.split_at_mut(IP);
         put(ip, IP_LEN, &(len as u16).to_be_bytes());
         checksum::fill(ip, IP_CHECKSUM, 0);
-        let (gso_type, checksum_at) =
-            if ip[IP_PROTOCOL] == TCP { (GSO_TCPV4, TCP_CHECKSUM) } else { (GSO_UDP, UDP_CHECKSUM) };
+        let (gso_type, checksum_at) = if ip[IP_PROTOCOL] == TCP {
+            (GSO_TCPV4, TCP_CHECKSUM)
+        } else {
+            (GSO_UDP, UDP_CHECKSUM)
+        };
         if gso_type == GSO_UDP {
             put(transport, UDP_LEN, &((len - IP) as u16).to_be_bytes());
         }
-        put(transport, checksum_at, &checksum::fold(checksum::pseudo_header(ip, len - IP)).to_ne_bytes());
+        put(
+            transport,
+            checksum_at,
+            &checksum::fold(checksum::pseudo_header(ip, len - IP)).to_ne_bytes(),
+        );
         Header {
             flags: NEEDS_CHECKSUM,
             gso_type,
@@ -149,10 +159,14 @@ impl Merger {
 ///
 /// The kernel trusts a merged packet and checksums it afresh, so a corrupt segment must be kept out of one.
 fn mergeable(packet: &[u8], merging: Merging) -> Option<usize> {
-    let (ip, transport) = packet.split_at_checked(IP).filter(|(ip, _)| ip[0] == 0x45)?;
+    let (ip, transport) = packet
+        .split_at_checked(IP)
+        .filter(|(ip, _)| ip[0] == 0x45)?;
     let headers_len = match (ip[IP_PROTOCOL], merging) {
         (TCP, Merging::Tcp | Merging::TcpAndUdp) => {
-            tcp_headers(packet).filter(|_| transport[TCP_FLAGS] & !TCP_PSH == TCP_ACK)?.1
+            tcp_headers(packet)
+                .filter(|_| transport[TCP_FLAGS] & !TCP_PSH == TCP_ACK)?
+                .1
         }
         (UDP, Merging::TcpAndUdp)
             if transport.len() >= 8 && usize::from(be16(transport, UDP_LEN)) == transport.len() =>

@@ -69,7 +69,12 @@ impl Header {
 
     fn encode(&self) -> [u8; HEADER_LEN] {
         let mut bytes = [self.flags, self.gso_type, 0, 0, 0, 0, 0, 0, 0, 0];
-        let words = [self.headers_len, self.segment_size, self.checksum_start, self.checksum_offset];
+        let words = [
+            self.headers_len,
+            self.segment_size,
+            self.checksum_start,
+            self.checksum_offset,
+        ];
         for (slot, word) in bytes[2..].chunks_exact_mut(2).zip(words) {
             slot.copy_from_slice(&word.to_ne_bytes());
         }
@@ -82,7 +87,8 @@ fn tcp_headers(packet: &[u8]) -> Option<(usize, usize)> {
     let first = *packet.first()?;
     let ip_len = usize::from(first & 0x0f) * 4;
     let tcp_len = usize::from(packet.get(ip_len + TCP_DATA_OFFSET)? >> 4) * 4;
-    let whole = first >> 4 == 4 && ip_len >= 20 && tcp_len >= 20 && ip_len + tcp_len <= packet.len();
+    let whole =
+        first >> 4 == 4 && ip_len >= 20 && tcp_len >= 20 && ip_len + tcp_len <= packet.len();
     (whole && packet[IP_PROTOCOL] == TCP).then_some((ip_len, ip_len + tcp_len))
 }
 

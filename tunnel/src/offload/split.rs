@@ -8,17 +8,23 @@ use crate::checksum;
 /// TCP is cut to `mtu` whatever its ends have agreed, so a narrow path needs no help from the ends. No payload is
 /// copied: each segment's headers overwrite the end of the segment before it.
 pub fn split(frame: &mut [u8], mtu: usize, mut emit: impl FnMut(&[u8])) {
-    let Some((header, packet)) = frame.split_first_chunk_mut() else { return };
+    let Some((header, packet)) = frame.split_first_chunk_mut() else {
+        return;
+    };
     let header = Header::decode(header);
     match header.gso_type {
-        GSO_NONE if packet.len() > mtu && may_be_cut(&header, packet) => split_tcp(packet, mtu, mtu, emit),
+        GSO_NONE if packet.len() > mtu && may_be_cut(&header, packet) => {
+            split_tcp(packet, mtu, mtu, emit)
+        }
         GSO_NONE if header.flags & NEEDS_CHECKSUM == 0 => emit(packet),
         GSO_NONE => {
             if let Some(packet) = finish_checksum(&header, packet) {
                 emit(packet);
             }
         }
-        GSO_TCPV4 if header.segment_size > 0 => split_tcp(packet, header.segment_size.into(), mtu, emit),
+        GSO_TCPV4 if header.segment_size > 0 => {
+            split_tcp(packet, header.segment_size.into(), mtu, emit)
+        }
         _ => {}
     }
 }
@@ -30,7 +36,8 @@ fn may_be_cut(header: &Header, packet: &[u8]) -> bool {
         let (ip, tcp) = packet.split_at(ip_len);
         be16(ip, 6) & 0x3fff == 0
             && tcp[TCP_FLAGS] & (TCP_SYN | TCP_RST | TCP_URG) == 0
-            && (header.flags & NEEDS_CHECKSUM != 0 || checksum::is_valid(tcp, checksum::pseudo_header(ip, tcp.len())))
+            && (header.flags & NEEDS_CHECKSUM != 0
+                || checksum::is_valid(tcp, checksum::pseudo_header(ip, tcp.len())))
     })
 }
 
@@ -43,12 +50,16 @@ fn finish_checksum<'a>(header: &Header, packet: &'a mut [u8]) -> Option<&'a [u8]
         other => other,
     };
     let at = usize::from(header.checksum_offset);
-    transport.get_mut(at..at + 2)?.copy_from_slice(&checksum.to_ne_bytes());
+    transport
+        .get_mut(at..at + 2)?
+        .copy_from_slice(&checksum.to_ne_bytes());
     Some(packet)
 }
 
 fn split_tcp(packet: &mut [u8], segment_size: usize, mtu: usize, mut emit: impl FnMut(&[u8])) {
-    let Some((ip_len, headers_len)) = tcp_headers(packet) else { return };
+    let Some((ip_len, headers_len)) = tcp_headers(packet) else {
+        return;
+    };
     let mut original = [0; 120];
     let original = &mut original[..headers_len];
     original.copy_from_slice(&packet[..headers_len]);
@@ -63,10 +74,18 @@ fn split_tcp(packet: &mut [u8], segment_size: usize, mtu: usize, mut emit: impl 
 
         let (ip, tcp) = segment.split_at_mut(ip_len);
         put(ip, IP_LEN, &(len as u16).to_be_bytes());
-        put(ip, IP_ID, &be16(ip, IP_ID).wrapping_add(index as u16).to_be_bytes());
+        put(
+            ip,
+            IP_ID,
+            &be16(ip, IP_ID).wrapping_add(index as u16).to_be_bytes(),
+        );
         checksum::fill(ip, IP_CHECKSUM, 0);
 
-        put(tcp, TCP_SEQ, &be32(tcp, TCP_SEQ).wrapping_add(start as u32).to_be_bytes());
+        put(
+            tcp,
+            TCP_SEQ,
+            &be32(tcp, TCP_SEQ).wrapping_add(start as u32).to_be_bytes(),
+        );
         if start > 0 {
             tcp[TCP_FLAGS] &= !TCP_CWR;
         }

@@ -23,10 +23,13 @@ struct Burst {
 
 impl Burst {
     fn packet(&self, index: usize, payload: &[u8], push: bool) -> Vec<u8> {
-        let mut ip = Ipv4Header::new(0, 64, IpNumber::TCP, [198, 18, 0, 2], [192, 0, 2, 1]).unwrap();
+        let mut ip =
+            Ipv4Header::new(0, 64, IpNumber::TCP, [198, 18, 0, 2], [192, 0, 2, 1]).unwrap();
         ip.identification = self.id.wrapping_add(index as u16);
         let seq = self.seq.wrapping_add((index * self.segment_size) as u32);
-        let mut tcp = PacketBuilder::ip(IpHeaders::Ipv4(ip, Default::default())).tcp(self.port, 443, seq, 512).ack(7);
+        let mut tcp = PacketBuilder::ip(IpHeaders::Ipv4(ip, Default::default()))
+            .tcp(self.port, 443, seq, 512)
+            .ack(7);
         if push {
             tcp = tcp.psh();
         }
@@ -42,7 +45,10 @@ impl Burst {
     fn segments(&self) -> Vec<Vec<u8>> {
         let chunks = self.payload.chunks(self.segment_size);
         let last = chunks.len() - 1;
-        chunks.enumerate().map(|(index, chunk)| self.packet(index, chunk, self.push && index == last)).collect()
+        chunks
+            .enumerate()
+            .map(|(index, chunk)| self.packet(index, chunk, self.push && index == last))
+            .collect()
     }
 
     /// What the kernel hands over with offloads on.
@@ -68,12 +74,31 @@ fn leave_checksum_to_device(packet: &mut [u8], offset: usize) {
 
 fn burst() -> impl Strategy<Value = Burst> {
     let near_wrap = prop_oneof![any::<u32>(), u32::MAX - 3000..];
-    (1..3u16, any::<u16>(), near_wrap, any::<[bool; 2]>(), 1..1400usize, 1..65_000usize, any::<u8>()).prop_map(
-        |(port, id, seq, [timestamps, push], segment_size, len, salt)| {
-            let payload = (0..len.min(segment_size * 100)).map(|i| (i % 251) as u8 ^ salt).collect();
-            Burst { port, id, seq, timestamps, push, segment_size, payload }
-        },
+    (
+        1..3u16,
+        any::<u16>(),
+        near_wrap,
+        any::<[bool; 2]>(),
+        1..1400usize,
+        1..65_000usize,
+        any::<u8>(),
     )
+        .prop_map(
+            |(port, id, seq, [timestamps, push], segment_size, len, salt)| {
+                let payload = (0..len.min(segment_size * 100))
+                    .map(|i| (i % 251) as u8 ^ salt)
+                    .collect();
+                Burst {
+                    port,
+                    id,
+                    seq,
+                    timestamps,
+                    push,
+                    segment_size,
+                    payload,
+                }
+            },
+        )
 }
 
 fn split_all(frames: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
@@ -90,8 +115,14 @@ fn split_to(mtu: usize, frames: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8
 
 fn merge_all(enabled: bool, packets: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let mut frames = Vec::new();
-    let mut deliver = |slices: &[IoSlice<'_>]| frames.push(slices.iter().flat_map(|s| s.iter().copied()).collect());
-    let mut merger = Merger::new(if enabled { Merging::TcpAndUdp } else { Merging::Nothing });
+    let mut deliver = |slices: &[IoSlice<'_>]| {
+        frames.push(slices.iter().flat_map(|s| s.iter().copied()).collect())
+    };
+    let mut merger = Merger::new(if enabled {
+        Merging::TcpAndUdp
+    } else {
+        Merging::Nothing
+    });
     for packet in packets {
         assert!(merger.slot().len() > usize::from(u16::MAX));
         put(merger.slot(), 0, packet);
@@ -179,14 +210,30 @@ proptest! {
 fn udp_is_merged_while_it_is_one_flow_of_one_size_and_sound() {
     let datagram = |port: u16, payload: &[u8]| {
         let mut packet = Vec::new();
-        PacketBuilder::ipv4([198, 18, 0, 2], [192, 0, 2, 1], 64).udp(port, 53).write(&mut packet, payload).unwrap();
+        PacketBuilder::ipv4([198, 18, 0, 2], [192, 0, 2, 1], 64)
+            .udp(port, 53)
+            .write(&mut packet, payload)
+            .unwrap();
         packet
     };
     let mut corrupt = datagram(6, b"ghi");
     corrupt[29] ^= 1;
-    let rest =
-        [datagram(5, b"j"), datagram(5, b"kl"), datagram(6, b"mno"), corrupt, datagram(6, b""), datagram(6, b"")];
-    let frames = merge_all(true, &[&[b"abc", b"def", &b"gh"[..]].map(|it| datagram(5, it))[..], &rest].concat());
+    let rest = [
+        datagram(5, b"j"),
+        datagram(5, b"kl"),
+        datagram(6, b"mno"),
+        corrupt,
+        datagram(6, b""),
+        datagram(6, b""),
+    ];
+    let frames = merge_all(
+        true,
+        &[
+            &[b"abc", b"def", &b"gh"[..]].map(|it| datagram(5, it))[..],
+            &rest,
+        ]
+        .concat(),
+    );
 
     let mut merged = datagram(5, b"abcdefgh");
     leave_checksum_to_device(&mut merged, 6);
@@ -199,5 +246,8 @@ fn udp_is_merged_while_it_is_one_flow_of_one_size_and_sound() {
         checksum_offset: 6,
     };
     assert_eq!(frames[0], [&header.encode()[..], &merged].concat());
-    assert_eq!(frames[1..], rest.map(|packet| [&[0; HEADER_LEN][..], &packet].concat()));
+    assert_eq!(
+        frames[1..],
+        rest.map(|packet| [&[0; HEADER_LEN][..], &packet].concat())
+    );
 }

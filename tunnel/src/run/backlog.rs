@@ -45,8 +45,20 @@ struct Item<T> {
 
 impl<T> Default for Backlog<T> {
     fn default() -> Self {
-        let lanes = (0..LANES).map(|_| Lane { items: VecDeque::new(), weight: 0, credit: None }).collect();
-        Self { lanes, fresh: VecDeque::new(), busy: VecDeque::new(), weight: 0, spare: Default::default() }
+        let lanes = (0..LANES)
+            .map(|_| Lane {
+                items: VecDeque::new(),
+                weight: 0,
+                credit: None,
+            })
+            .collect();
+        Self {
+            lanes,
+            fresh: VecDeque::new(),
+            busy: VecDeque::new(),
+            weight: 0,
+            spare: Default::default(),
+        }
     }
 }
 
@@ -56,9 +68,21 @@ impl<T> Backlog<T> {
     }
 
     /// Takes the first `len` bytes of `source`, which has room for a frame. Items with the same `key` stay in order.
-    pub fn push(&mut self, key: u32, label: T, (source, len): (&mut Box<[u8]>, usize), weight: usize) {
-        let room = if len > 1 << 15 { LONGEST_FRAME } else { len.next_power_of_two() };
-        let mut buffer = self.spare[room.ilog2() as usize].pop().unwrap_or_else(|| vec![0; room].into());
+    pub fn push(
+        &mut self,
+        key: u32,
+        label: T,
+        (source, len): (&mut Box<[u8]>, usize),
+        weight: usize,
+    ) {
+        let room = if len > 1 << 15 {
+            LONGEST_FRAME
+        } else {
+            len.next_power_of_two()
+        };
+        let mut buffer = self.spare[room.ilog2() as usize]
+            .pop()
+            .unwrap_or_else(|| vec![0; room].into());
         if room == source.len() {
             std::mem::swap(&mut buffer, source);
         } else {
@@ -68,7 +92,12 @@ impl<T> Backlog<T> {
         // Fibonacci hashing, which keeps neighbouring addresses apart.
         let index = (key.wrapping_mul(0x9e37_79b9) >> (32 - LANES.ilog2())) as usize;
         let lane = &mut self.lanes[index];
-        lane.items.push_back(Item { label, buffer, len, weight });
+        lane.items.push_back(Item {
+            label,
+            buffer,
+            len,
+            weight,
+        });
         lane.weight += weight;
         self.weight += weight;
         if lane.credit.is_none() {
@@ -77,7 +106,9 @@ impl<T> Backlog<T> {
         }
         while self.weight > LIMIT {
             let in_line = self.fresh.iter().chain(&self.busy).copied();
-            let longest = in_line.max_by_key(|index| self.lanes[*index].weight).unwrap_or(index);
+            let longest = in_line
+                .max_by_key(|index| self.lanes[*index].weight)
+                .unwrap_or(index);
             self.take(longest, |_, _| {});
         }
     }
@@ -86,7 +117,11 @@ impl<T> Backlog<T> {
     pub fn serve(&mut self, mut budget: usize, mut each: impl FnMut(T, &mut [u8])) {
         while budget > 0 {
             let is_fresh = !self.fresh.is_empty();
-            let line = if is_fresh { &mut self.fresh } else { &mut self.busy };
+            let line = if is_fresh {
+                &mut self.fresh
+            } else {
+                &mut self.busy
+            };
             let Some(&index) = line.front() else { return };
             let lane = &mut self.lanes[index];
             match lane.credit {
@@ -112,12 +147,23 @@ impl<T> Backlog<T> {
     /// Gives back the memory of a burst that is over.
     pub fn trim(&mut self) {
         self.spare = Default::default();
-        self.lanes.iter_mut().filter(|lane| lane.credit.is_none()).for_each(|lane| lane.items.shrink_to_fit());
+        self.lanes
+            .iter_mut()
+            .filter(|lane| lane.credit.is_none())
+            .for_each(|lane| lane.items.shrink_to_fit());
     }
 
     /// Removes a lane's oldest item, and returns its weight.
     fn take(&mut self, index: usize, with: impl FnOnce(T, &mut [u8])) -> usize {
-        let Some(Item { label, mut buffer, len, weight }) = self.lanes[index].items.pop_front() else { return 0 };
+        let Some(Item {
+            label,
+            mut buffer,
+            len,
+            weight,
+        }) = self.lanes[index].items.pop_front()
+        else {
+            return 0;
+        };
         self.lanes[index].weight -= weight;
         self.weight -= weight;
         with(label, &mut buffer[..len]);
@@ -168,7 +214,10 @@ mod tests {
             }
             backlog.serve(128 << 10, |lane, frame| bytes[lane] += frame.len());
         }
-        assert!(bytes.iter().max().unwrap() * 95 < bytes.iter().min().unwrap() * 100, "{bytes:?}");
+        assert!(
+            bytes.iter().max().unwrap() * 95 < bytes.iter().min().unwrap() * 100,
+            "{bytes:?}"
+        );
     }
 
     #[test]

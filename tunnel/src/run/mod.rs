@@ -38,21 +38,43 @@ impl<F: Filter> Tunnel<F> {
         key: PrivateKey,
         mut filter: impl FnMut() -> Result<F, Error>,
     ) -> Result<Self, Error> {
-        let mut tunnel = Self { workers: Vec::new(), threads: Vec::new() };
+        let mut tunnel = Self {
+            workers: Vec::new(),
+            threads: Vec::new(),
+        };
         let identity = Arc::new(Identity::new(key));
         let count = pairs.len();
         let (gate, initiations) = mpsc::sync_channel(HANDSHAKE_QUEUE_LEN);
         let mut gate_outputs = Vec::new();
         for (index, (tun, socket)) in pairs.into_iter().enumerate() {
-            let wakeup = Arc::new(EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC).during("start")?);
+            let wakeup = Arc::new(
+                EventFd::from_flags(EfdFlags::EFD_NONBLOCK | EfdFlags::EFD_CLOEXEC)
+                    .during("start")?,
+            );
             let (command_sender, commands) = mpsc::channel();
             let (initiation_sender, peer_initiations) = mpsc::sync_channel(HANDSHAKE_QUEUE_LEN);
-            let engine = Engine::new(identity.clone(), Shard { index, count }, filter()?, tun.merging);
-            let kernel = Kernel { tun, socket: Arc::new(socket), gate: gate.clone() };
-            gate_outputs.push((Mailbox(initiation_sender, wakeup.clone()), kernel.socket.clone()));
+            let engine = Engine::new(
+                identity.clone(),
+                Shard { index, count },
+                filter()?,
+                tun.merging,
+            );
+            let kernel = Kernel {
+                tun,
+                socket: Arc::new(socket),
+                gate: gate.clone(),
+            };
+            gate_outputs.push((
+                Mailbox(initiation_sender, wakeup.clone()),
+                kernel.socket.clone(),
+            ));
             tunnel.workers.push(Mailbox(command_sender, wakeup.clone()));
             tunnel.spawn(format!("tunnel-{index}"), move || {
-                if let Err(cause) = Worker::new(engine, kernel).run(&Inputs { commands, peer_initiations, wakeup }) {
+                if let Err(cause) = Worker::new(engine, kernel).run(&Inputs {
+                    commands,
+                    peer_initiations,
+                    wakeup,
+                }) {
                     tracing::error!("the tunnel stopped: {cause}");
                 }
             })?;
@@ -71,7 +93,9 @@ impl<F: Filter> Tunnel<F> {
         let ask = |worker: &Mailbox<Sender<Command<F>>>| {
             let (reply, result) = oneshot::channel();
             let change = change.clone();
-            worker.send(Command::Run(Box::new(|engine| drop(reply.send(change(engine))))));
+            worker.send(Command::Run(Box::new(|engine| {
+                drop(reply.send(change(engine)))
+            })));
             result
         };
         let asked: Vec<_> = self.workers.iter().map(ask).collect();
@@ -83,15 +107,24 @@ impl<F: Filter> Tunnel<F> {
     }
 
     fn spawn(&mut self, name: String, work: impl FnOnce() + Send + 'static) -> Result<(), Error> {
-        self.threads.push(std::thread::Builder::new().name(name).spawn(work).during("start the tunnel's thread")?);
+        self.threads.push(
+            std::thread::Builder::new()
+                .name(name)
+                .spawn(work)
+                .during("start the tunnel's thread")?,
+        );
         Ok(())
     }
 }
 
 impl<F> Drop for Tunnel<F> {
     fn drop(&mut self) {
-        self.workers.iter().for_each(|worker| worker.send(Command::Stop));
-        self.threads.drain(..).for_each(|thread| drop(thread.join()));
+        self.workers
+            .iter()
+            .for_each(|worker| worker.send(Command::Stop));
+        self.threads
+            .drain(..)
+            .for_each(|thread| drop(thread.join()));
     }
 }
 

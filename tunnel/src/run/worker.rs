@@ -94,8 +94,10 @@ impl<F: Filter> Worker<F> {
         loop {
             let has_backlog = !self.datagrams.is_empty() || !self.frames.is_empty();
             let has_reconnect = self.engine.has_reconnect_due(Instant::now());
-            let [datagrams, frames, wakeup] =
-                self.wait(&inputs.wakeup, has_backlog || has_initiations || has_reconnect)?;
+            let [datagrams, frames, wakeup] = self.wait(
+                &inputs.wakeup,
+                has_backlog || has_initiations || has_reconnect,
+            )?;
             let now = Instant::now();
             if now >= next_tick {
                 self.engine.tick(now, &mut &self.kernel);
@@ -109,12 +111,16 @@ impl<F: Filter> Worker<F> {
                 inputs.wakeup.read()?;
                 has_initiations = true;
                 for command in inputs.commands.try_iter() {
-                    let Command::Run(change) = command else { return Ok(()) };
+                    let Command::Run(change) = command else {
+                        return Ok(());
+                    };
                     change(&mut self.engine);
                     self.engine.apply_changes(now, &mut &self.kernel);
                 }
             }
-            if (has_initiations || has_reconnect) && (now >= next_handshake || !(datagrams || frames || has_backlog)) {
+            if (has_initiations || has_reconnect)
+                && (now >= next_handshake || !(datagrams || frames || has_backlog))
+            {
                 let admitted = inputs.peer_initiations.try_recv();
                 has_initiations = admitted.is_ok();
                 if let Ok(admitted) = admitted {
@@ -128,9 +134,16 @@ impl<F: Filter> Worker<F> {
     }
 
     fn wait(&self, wakeup: &EventFd, has_work: bool) -> io::Result<[bool; 3]> {
-        let sources = [self.kernel.socket.as_fd(), self.kernel.tun.as_fd(), wakeup.as_fd()];
+        let sources = [
+            self.kernel.socket.as_fd(),
+            self.kernel.tun.as_fd(),
+            wakeup.as_fd(),
+        ];
         let mut sources = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
-        match poll(&mut sources, if has_work { 0 } else { TICK.as_millis() as u16 }) {
+        match poll(
+            &mut sources,
+            if has_work { 0 } else { TICK.as_millis() as u16 },
+        ) {
             Ok(_) | Err(Errno::EINTR) => Ok(sources.map(|source| source.any().unwrap_or(true))),
             Err(cause) => Err(cause.into()),
         }
@@ -140,23 +153,33 @@ impl<F: Filter> Worker<F> {
         let mut wire = &self.kernel;
         let mut budget = TURN_BYTES;
         let mut handle = |(path, stride): (Path, usize), run: &[u8]| {
-            run.chunks(stride).for_each(|datagram| self.engine.receive(path, datagram, now, &mut wire));
+            run.chunks(stride)
+                .for_each(|datagram| self.engine.receive(path, datagram, now, &mut wire));
         };
         for _ in (0..TURN_READS / udp::BATCH).take_while(|_| is_readable) {
-            let count = self.kernel.socket.receive(&mut self.inbox, |path, stride, buffer, len| {
-                let weight = backlog::weight(len, len.div_ceil(stride));
-                if budget > 0 && self.datagrams.is_empty() {
-                    budget = budget.saturating_sub(weight);
-                    handle((path, stride), &buffer[..len]);
-                } else {
-                    self.datagrams.push(lane_of_datagram(&buffer[..len]), (path, stride), (buffer, len), weight);
-                }
-            });
+            let count = self
+                .kernel
+                .socket
+                .receive(&mut self.inbox, |path, stride, buffer, len| {
+                    let weight = backlog::weight(len, len.div_ceil(stride));
+                    if budget > 0 && self.datagrams.is_empty() {
+                        budget = budget.saturating_sub(weight);
+                        handle((path, stride), &buffer[..len]);
+                    } else {
+                        self.datagrams.push(
+                            lane_of_datagram(&buffer[..len]),
+                            (path, stride),
+                            (buffer, len),
+                            weight,
+                        );
+                    }
+                });
             if !matches!(count, Ok(udp::BATCH)) {
                 break;
             }
         }
-        self.datagrams.serve(budget, |label, run| handle(label, run));
+        self.datagrams
+            .serve(budget, |label, run| handle(label, run));
         self.engine.flush(now, &mut &self.kernel);
     }
 
@@ -166,7 +189,9 @@ impl<F: Filter> Worker<F> {
             let len = match self.kernel.tun.read(&mut self.frame) {
                 Ok(len) => len.min(self.frame.len()),
                 Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => break,
-                Err(cause) => return Err(io::Error::other(format!("its device is gone ({cause})"))),
+                Err(cause) => {
+                    return Err(io::Error::other(format!("its device is gone ({cause})")));
+                }
             };
             let frame = &mut self.frame[..len];
             let weight = backlog::weight(len, 1);
@@ -174,10 +199,13 @@ impl<F: Filter> Worker<F> {
                 budget = budget.saturating_sub(weight);
                 self.engine.transmit(frame, now, &mut &self.kernel);
             } else {
-                self.frames.push(lane_of_frame(frame), (), (&mut self.frame, len), weight);
+                self.frames
+                    .push(lane_of_frame(frame), (), (&mut self.frame, len), weight);
             }
         }
-        self.frames.serve(budget, |(), frame| self.engine.transmit(frame, now, &mut &self.kernel));
+        self.frames.serve(budget, |(), frame| {
+            self.engine.transmit(frame, now, &mut &self.kernel)
+        });
         self.engine.flush(now, &mut &self.kernel);
         Ok(())
     }
@@ -185,12 +213,19 @@ impl<F: Filter> Worker<F> {
 
 /// A datagram's lane is its peer. Nothing more is known of a datagram until it is decrypted.
 fn lane_of_datagram(datagram: &[u8]) -> u32 {
-    datagram.first_chunk::<8>().map_or(0, |head| u32::from_le_bytes([head[5], head[6], head[7], 0]))
+    datagram
+        .first_chunk::<8>()
+        .map_or(0, |head| u32::from_le_bytes([head[5], head[6], head[7], 0]))
 }
 
 /// A frame's lane is its destination, with TCP apart, so that a node's look-ups do not wait for its own downloads
 /// either.
 fn lane_of_frame(frame: &[u8]) -> u32 {
-    let Some(ip) = frame.get(offload::HEADER_LEN..).and_then(<[u8]>::first_chunk::<20>) else { return 0 };
+    let Some(ip) = frame
+        .get(offload::HEADER_LEN..)
+        .and_then(<[u8]>::first_chunk::<20>)
+    else {
+        return 0;
+    };
     u32::from_be_bytes([ip[16], ip[17], ip[18], ip[19]]) << 1 | u32::from(ip[9] == offload::TCP)
 }

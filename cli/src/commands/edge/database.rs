@@ -10,14 +10,16 @@ const DEFAULT_PORT: u16 = 5432;
 /// Returns the database's port, the only part of the URL that the module gets. No error quotes the URL or its password.
 pub async fn port(account: &Account, arn: &str) -> Outcome<u16> {
     let parts: Vec<&str> = arn.split(':').collect();
-    if !matches!(parts[..], ["arn", _, "secretsmanager", region, _, "secret", _] if region == account.region) {
+    if !matches!(parts[..], ["arn", _, "secretsmanager", region, _, "secret", _] if region == account.region)
+    {
         return Err(Failure::Invalid(format!(
             "--database-secret takes the ARN of a secret in {}, and never the URL itself",
             account.region
         )));
     }
     let secret = account.secret(arn).await?;
-    let secret = secret.ok_or_else(|| Failure::Invalid(format!("there is no secret {arn}, or it is empty")))?;
+    let secret = secret
+        .ok_or_else(|| Failure::Invalid(format!("there is no secret {arn}, or it is empty")))?;
     port_in(secret.expose_secret()).ok_or_else(|| {
         Failure::Invalid(format!(
             "the first line of {arn} must be like postgres://USER:PASSWORD@HOST/DATABASE, \
@@ -28,10 +30,16 @@ pub async fn port(account: &Account, arn: &str) -> Outcome<u16> {
 
 fn port_in(secret: &str) -> Option<u16> {
     let url = secret.lines().next()?.trim();
-    let rest = url.strip_prefix("postgres://").or(url.strip_prefix("postgresql://"))?;
+    let rest = url
+        .strip_prefix("postgres://")
+        .or(url.strip_prefix("postgresql://"))?;
     let (authority, path) = rest.split_once('/')?;
     // With more than one `@`, psql and the hub would disagree on where the password ends.
-    if url.contains(char::is_whitespace) || url.contains('#') || path.contains('@') || rest.matches('@').count() > 1 {
+    if url.contains(char::is_whitespace)
+        || url.contains('#')
+        || path.contains('@')
+        || rest.matches('@').count() > 1
+    {
         return None;
     }
     let host_and_port = authority.rsplit('@').next()?;
@@ -50,7 +58,10 @@ mod tests {
     fn the_port_is_found_in_a_plain_url_and_in_nothing_else() {
         for (secret, port) in [
             ("postgres://me:1234@db.example.com/postern", Some(5432)),
-            ("postgresql://me:a%40b@db:6432/postern?sslmode=verify-full\r\n-----BEGIN CERTIFICATE-----", Some(6432)),
+            (
+                "postgresql://me:a%40b@db:6432/postern?sslmode=verify-full\r\n-----BEGIN CERTIFICATE-----",
+                Some(6432),
+            ),
             (r#"{"username": "me", "password": "postgres://"}"#, None),
             ("postgres://me:12/34@db/postern", None),
             ("postgres://me:a@b@db/postern", None),

@@ -25,8 +25,14 @@ use crate::failure::{Failure, Outcome};
 use crate::output::{fields, note};
 
 /// The resource types that hold the hub's state, its pin and the addresses. An upgrade must never delete one.
-const PERSISTENT_RESOURCES: [&str; 6] =
-    ["aws_ebs_volume", "aws_eip", "aws_network_interface", "aws_secretsmanager_secret", "aws_subnet", "aws_vpc"];
+const PERSISTENT_RESOURCES: [&str; 6] = [
+    "aws_ebs_volume",
+    "aws_eip",
+    "aws_network_interface",
+    "aws_secretsmanager_secret",
+    "aws_subnet",
+    "aws_vpc",
+];
 /// OpenTofu's main package is under this path.
 const OPENTOFU_GO_MODULE: &str = "github.com/opentofu/opentofu/";
 
@@ -65,7 +71,12 @@ pub struct Target {
     #[arg(long, default_value = "postern", value_parser = label)]
     name: String,
     /// The OpenTofu program to run on this machine, version 1.10 or later
-    #[arg(long, env = "POSTERN_TOFU", value_name = "PROGRAM", default_value = "tofu")]
+    #[arg(
+        long,
+        env = "POSTERN_TOFU",
+        value_name = "PROGRAM",
+        default_value = "tofu"
+    )]
     tofu: PathBuf,
 }
 
@@ -121,18 +132,37 @@ struct Edge<'a> {
 
 impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
-        let (Self::Up { target, .. } | Self::Upgrade { target, .. } | Self::Destroy(target)) = &self;
+        let (Self::Up { target, .. } | Self::Upgrade { target, .. } | Self::Destroy(target)) =
+            &self;
         let program = &find_program(&target.tofu)?;
         let account = &Account::of_caller(&target.region.region).await?;
-        note(&format!("Edge {} in account {}, {}", target.name, account.id, account.region));
+        note(&format!(
+            "Edge {} in account {}, {}",
+            target.name, account.id, account.region
+        ));
 
-        let cache = std::env::home_dir().context("there is no home folder")?.join(".cache/postern");
+        let cache = std::env::home_dir()
+            .context("there is no home folder")?
+            .join(".cache/postern");
         let output = &File::from(std::io::stderr().as_fd().try_clone_to_owned()?);
         let (stopper, stop) = watch::channel(false);
-        let tofu = &Tofu { program, account, provider_cache: &cache.join("providers"), output, stop };
-        let dir = cache.join(format!("edge/{}-{}-{}", account.id, account.region, target.name));
-        let edge =
-            Edge { global, name: &target.name, bucket: account.bucket().await?, workspace: Workspace { tofu, dir } };
+        let tofu = &Tofu {
+            program,
+            account,
+            provider_cache: &cache.join("providers"),
+            output,
+            stop,
+        };
+        let dir = cache.join(format!(
+            "edge/{}-{}-{}",
+            account.id, account.region, target.name
+        ));
+        let edge = Edge {
+            global,
+            name: &target.name,
+            bucket: account.bucket().await?,
+            workspace: Workspace { tofu, dir },
+        };
         // The first Ctrl-C is passed to OpenTofu, which then saves its state. The second exits at once.
         tokio::spawn(async move {
             while tokio::signal::ctrl_c().await.is_ok() && !stopper.send_replace(true) {
@@ -141,15 +171,32 @@ impl Command {
             std::process::exit(130);
         });
 
-        let missing = || Failure::Failed(format!("there is no edge {} here; `postern edge up` makes one", target.name));
+        let missing = || {
+            Failure::Failed(format!(
+                "there is no edge {} here; `postern edge up` makes one",
+                target.name
+            ))
+        };
         match (&self, edge.settings().await?) {
-            (Self::Up { changes, range, zone, .. }, earlier) => {
+            (
+                Self::Up {
+                    changes,
+                    range,
+                    zone,
+                    ..
+                },
+                earlier,
+            ) => {
                 let mut variables = earlier.unwrap_or(json!({"name": target.name}));
-                set(&mut variables, [("range", json!(range)), ("zone", json!(zone))]);
+                set(
+                    &mut variables,
+                    [("range", json!(range)), ("zone", json!(zone))],
+                );
                 edge.bring_up(variables, changes, program).await
             }
             (Self::Upgrade { changes, .. }, earlier) => {
-                edge.bring_up(earlier.ok_or_else(missing)?, changes, program).await
+                edge.bring_up(earlier.ok_or_else(missing)?, changes, program)
+                    .await
             }
             (Self::Destroy(_), earlier) => edge.destroy(&earlier.ok_or_else(missing)?).await,
         }
@@ -159,10 +206,19 @@ impl Command {
 impl Edge<'_> {
     async fn bring_up(&self, mut variables: Value, changes: &Changes, own_tofu: &Path) -> Outcome {
         let operators = (!changes.operators.is_empty()).then_some(&changes.operators);
-        set(&mut variables, [("operators", json!(operators)), ("image", json!(changes.image))]);
+        set(
+            &mut variables,
+            [
+                ("operators", json!(operators)),
+                ("image", json!(changes.image)),
+            ],
+        );
         set(
             &mut variables["instance_types"],
-            [("hub", json!(changes.hub_type)), ("gateway", json!(changes.gateway_type))],
+            [
+                ("hub", json!(changes.hub_type)),
+                ("gateway", json!(changes.gateway_type)),
+            ],
         );
         if variables.get("operators").is_none() {
             return Err(Failure::Invalid(
@@ -170,26 +226,45 @@ impl Edge<'_> {
             ));
         }
         self.set_zones_and_database(&mut variables, changes).await?;
-        self.upload_programs(&mut variables, changes, own_tofu).await?;
+        self.upload_programs(&mut variables, changes, own_tofu)
+            .await?;
 
         let plan = self.plan(&variables, false).await?;
         check_persistent_resources(&plan)?;
         if let count @ 1.. = plan.changes().count() {
-            self.global.confirm(&format!("make these {count} changes to edge {}", self.name))?;
+            self.global
+                .confirm(&format!("make these {count} changes to edge {}", self.name))?;
         }
         // Save the settings before applying, so that `destroy` can find an edge that was only half created.
-        let settings = serde_json::to_vec(&Settings { module_version: Module::EDGE_VERSION, variables });
-        self.bucket.write(&self.key("json"), &settings.map_err(anyhow::Error::from)?[..]).await?;
+        let settings = serde_json::to_vec(&Settings {
+            module_version: Module::EDGE_VERSION,
+            variables,
+        });
+        self.bucket
+            .write(
+                &self.key("json"),
+                &settings.map_err(anyhow::Error::from)?[..],
+            )
+            .await?;
         let before = self.workspace.outputs().await?;
         self.roll_out(&plan, &before, changes.wait).await?;
 
         let mut outputs = self.workspace.outputs().await?;
-        if before.get("edge").is_some_and(|edge| Some(edge) != outputs.get("edge")) {
-            note("Nodes can reach the new instances only after `postern infra apply` of their cluster.");
+        if before
+            .get("edge")
+            .is_some_and(|edge| Some(edge) != outputs.get("edge"))
+        {
+            note(
+                "Nodes can reach the new instances only after `postern infra apply` of their cluster.",
+            );
         }
         if changes.wait > 0 {
-            note("Waiting for the hub and the gateway. `aws ec2 get-console-output` shows how an instance boots.");
-            let path = self.wait_until_ready(&outputs, &instances(&outputs), changes.wait).await?;
+            note(
+                "Waiting for the hub and the gateway. `aws ec2 get-console-output` shows how an instance boots.",
+            );
+            let path = self
+                .wait_until_ready(&outputs, &instances(&outputs), changes.wait)
+                .await?;
             outputs.insert("config".into(), json!(path));
         }
         let text = |name: &str| Some(outputs.get(name)?.as_str()?.to_owned());
@@ -208,20 +283,41 @@ impl Edge<'_> {
     async fn set_zones_and_database(&self, variables: &mut Value, changes: &Changes) -> Outcome {
         let account = self.workspace.tofu.account;
         if !changes.zones.is_empty() {
-            let in_full = |zone: &String| if zone.len() == 1 { account.region.clone() + zone } else { zone.clone() };
-            let (zones, known): (Vec<_>, _) = (changes.zones.iter().map(in_full).collect(), account.zones().await?);
+            let in_full = |zone: &String| {
+                if zone.len() == 1 {
+                    account.region.clone() + zone
+                } else {
+                    zone.clone()
+                }
+            };
+            let (zones, known): (Vec<_>, _) = (
+                changes.zones.iter().map(in_full).collect(),
+                account.zones().await?,
+            );
             if let Some(zone) = zones.iter().find(|zone| !known.contains(zone)) {
-                return Err(Failure::Invalid(format!("there is no zone {zone}; there are {}", known.join(", "))));
+                return Err(Failure::Invalid(format!(
+                    "there is no zone {zone}; there are {}",
+                    known.join(", ")
+                )));
             }
             variables["zones"] = json!(zones);
         }
-        let earlier = variables.get("database_secret").and_then(Value::as_str).map(str::to_owned);
+        let earlier = variables
+            .get("database_secret")
+            .and_then(Value::as_str)
+            .map(str::to_owned);
         if let Some(arn) = changes.database_secret.as_ref().or(earlier.as_ref()) {
             let port = database::port(account, arn).await?;
             if earlier.is_none() && variables.get("programs").is_some() {
                 note("The hub's store will be moved to the database, and cannot be moved back.");
             }
-            set(variables, [("database_secret", json!(arn)), ("database_port", json!(port))]);
+            set(
+                variables,
+                [
+                    ("database_secret", json!(arn)),
+                    ("database_port", json!(port)),
+                ],
+            );
         }
         Ok(())
     }
@@ -244,11 +340,18 @@ impl Edge<'_> {
         ))?;
         self.workspace.apply().await?;
         self.bucket.delete(&self.key("json"), None).await?;
-        note(&format!("The bucket {} and a last snapshot of the hub's volume stay.", self.bucket.name));
+        note(&format!(
+            "The bucket {} and a last snapshot of the hub's volume stay.",
+            self.bucket.name
+        ));
         if variables.get("database_secret").is_some() {
-            note("So does the database, which opens only with the key that Secrets Manager deletes in 30 days.");
+            note(
+                "So does the database, which opens only with the key that Secrets Manager deletes in 30 days.",
+            );
         }
-        self.global.show(&json!({"name": self.name}), || format!("edge {} is destroyed\n", self.name))
+        self.global.show(&json!({"name": self.name}), || {
+            format!("edge {} is destroyed\n", self.name)
+        })
     }
 
     async fn settings(&self) -> Outcome<Option<Value>> {
@@ -256,24 +359,46 @@ impl Edge<'_> {
         if !self.bucket.read(&self.key("json"), &mut text).await? {
             return Ok(None);
         }
-        let settings: Settings =
-            serde_json::from_slice(&text).with_context(|| format!("{} in S3 is damaged", self.key("json")))?;
+        let settings: Settings = serde_json::from_slice(&text)
+            .with_context(|| format!("{} in S3 is damaged", self.key("json")))?;
         match settings.module_version <= Module::EDGE_VERSION {
             true => Ok(Some(settings.variables)),
-            false => Err(Failure::Failed(format!("a newer Postern made edge {}; upgrade this one", self.name))),
+            false => Err(Failure::Failed(format!(
+                "a newer Postern made edge {}; upgrade this one",
+                self.name
+            ))),
         }
     }
 
-    async fn upload_programs(&self, variables: &mut Value, changes: &Changes, own_tofu: &Path) -> Outcome {
+    async fn upload_programs(
+        &self,
+        variables: &mut Value,
+        changes: &Changes,
+        own_tofu: &Path,
+    ) -> Outcome {
         let read = |path: &Path, flag: &str| {
-            Binary::read(path).map_err(|cause| Failure::Invalid(format!("{cause}; pass one with {flag}")))
+            Binary::read(path)
+                .map_err(|cause| Failure::Invalid(format!("{cause}; pass one with {flag}")))
         };
-        let postern = read(&changes.binary.clone().map_or_else(std::env::current_exe, Ok)?, "--binary")?;
-        let tofu = read(changes.hub_tofu.as_deref().unwrap_or(own_tofu), "--hub-tofu")?;
+        let postern = read(
+            &changes
+                .binary
+                .clone()
+                .map_or_else(std::env::current_exe, Ok)?,
+            "--binary",
+        )?;
+        let tofu = read(
+            changes.hub_tofu.as_deref().unwrap_or(own_tofu),
+            "--hub-tofu",
+        )?;
         // The `tofu` on PATH may be only the launcher of a snap or of a version manager.
-        if !tofu.go_package().is_some_and(|package| package.starts_with(OPENTOFU_GO_MODULE)) {
+        if !tofu
+            .go_package()
+            .is_some_and(|package| package.starts_with(OPENTOFU_GO_MODULE))
+        {
             return Err(Failure::Invalid(
-                "the hub needs OpenTofu itself, and that is another program; pass --hub-tofu".into(),
+                "the hub needs OpenTofu itself, and that is another program; pass --hub-tofu"
+                    .into(),
             ));
         }
         if tofu.arch != postern.arch {
@@ -290,13 +415,21 @@ impl Edge<'_> {
                 note(&format!("Uploading {name}, {} MiB", bytes.len() >> 20));
                 self.bucket.write(&key, &bytes[..]).await?;
             }
-            variables["programs"][name] = json!({"url": format!("s3://{}/{key}", self.bucket.name), "sha256": sha256});
+            variables["programs"][name] =
+                json!({"url": format!("s3://{}/{key}", self.bucket.name), "sha256": sha256});
         }
         Ok(())
     }
 
     async fn plan(&self, variables: &Value, destroys: bool) -> Outcome<Plan> {
-        self.workspace.init(&Module::edge(), variables, &self.bucket.name, &self.key("tfstate")).await?;
+        self.workspace
+            .init(
+                &Module::edge(),
+                variables,
+                &self.bucket.name,
+                &self.key("tfstate"),
+            )
+            .await?;
         Ok(self.workspace.plan(destroys).await?)
     }
 
@@ -306,7 +439,10 @@ impl Edge<'_> {
 }
 
 fn check_persistent_resources(plan: &Plan) -> Outcome {
-    match plan.changes().find(|change| change.deletes() && PERSISTENT_RESOURCES.contains(&change.kind.as_str())) {
+    match plan
+        .changes()
+        .find(|change| change.deletes() && PERSISTENT_RESOURCES.contains(&change.kind.as_str()))
+    {
         Some(lost) => Err(Failure::Failed(format!(
             "this would delete {}, which the hub's clusters rest on; nothing was changed",
             lost.address
@@ -317,12 +453,21 @@ fn check_persistent_resources(plan: &Plan) -> Outcome {
 
 /// The private address of each instance, by its name. It is empty until the module has been applied.
 fn instances(outputs: &Outputs) -> BTreeMap<&str, &str> {
-    let all = outputs.get("instances").and_then(Value::as_object).into_iter().flatten();
-    all.filter_map(|(name, address)| Some((name.as_str(), address.as_str()?))).collect()
+    let all = outputs
+        .get("instances")
+        .and_then(Value::as_object)
+        .into_iter()
+        .flatten();
+    all.filter_map(|(name, address)| Some((name.as_str(), address.as_str()?)))
+        .collect()
 }
 
 fn strings(list: &Value) -> Vec<&str> {
-    list.as_array().into_iter().flatten().filter_map(Value::as_str).collect()
+    list.as_array()
+        .into_iter()
+        .flatten()
+        .filter_map(Value::as_str)
+        .collect()
 }
 
 /// Inserts each value that is not null into the JSON object `map`.
@@ -330,19 +475,34 @@ fn set<const N: usize>(map: &mut Value, values: [(&str, Value); N]) {
     if map.is_null() {
         *map = json!({});
     }
-    values.into_iter().filter(|(_, value)| !value.is_null()).for_each(|(name, value)| map[name] = value);
+    values
+        .into_iter()
+        .filter(|(_, value)| !value.is_null())
+        .for_each(|(name, value)| map[name] = value);
 }
 
 fn find_program(program: &Path) -> Outcome<PathBuf> {
-    let folders =
-        if program.components().count() > 1 { ".".into() } else { std::env::var_os("PATH").unwrap_or_default() };
-    let found = std::env::split_paths(&folders).map(|folder| folder.join(program)).find(|path| path.is_file());
-    let missing = || Failure::Failed(format!("cannot find {}; install OpenTofu, or pass --tofu", program.display()));
+    let folders = if program.components().count() > 1 {
+        ".".into()
+    } else {
+        std::env::var_os("PATH").unwrap_or_default()
+    };
+    let found = std::env::split_paths(&folders)
+        .map(|folder| folder.join(program))
+        .find(|path| path.is_file());
+    let missing = || {
+        Failure::Failed(format!(
+            "cannot find {}; install OpenTofu, or pass --tofu",
+            program.display()
+        ))
+    };
     Ok(std::path::absolute(found.ok_or_else(missing)?)?)
 }
 
 fn operators(text: &str) -> Result<Ipv4Net, &'static str> {
-    let range = text.parse().or_else(|_| text.parse::<std::net::Ipv4Addr>().map(Ipv4Net::from));
+    let range = text
+        .parse()
+        .or_else(|_| text.parse::<std::net::Ipv4Addr>().map(Ipv4Net::from));
     range
         .ok()
         .filter(|range| *range == range.trunc())

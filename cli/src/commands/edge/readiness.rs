@@ -30,7 +30,9 @@ impl Edge<'_> {
                 "they are not up yet, or --operators lacks this machine; run this again to go on waiting".into(),
             )
         };
-        tokio::time::timeout(Duration::from_secs(seconds), self.poll(outputs, wanted)).await.map_err(timed_out)?
+        tokio::time::timeout(Duration::from_secs(seconds), self.poll(outputs, wanted))
+            .await
+            .map_err(timed_out)?
     }
 
     async fn poll(&self, outputs: &Outputs, wanted: &BTreeMap<&str, &str>) -> Outcome<PathBuf> {
@@ -68,22 +70,55 @@ impl Edge<'_> {
 }
 
 /// The names of the `wanted` instances that are not up, or `None` if no hub answers.
-async fn missing_instances<'a>(config: &hub::Config, wanted: &BTreeMap<&'a str, &str>) -> Option<Vec<&'a str>> {
+async fn missing_instances<'a>(
+    config: &hub::Config,
+    wanted: &BTreeMap<&'a str, &str>,
+) -> Option<Vec<&'a str>> {
     let mut hub = config.connect().await.ok()?;
-    let gateways = hub.list_gateways(ListGatewaysRequest {}).await.ok()?.into_inner().gateways;
-    let hubs = hub.list_hubs(ListHubsRequest {}).await.ok()?.into_inner().hubs;
-    let mut up: Vec<String> = gateways.into_iter().filter(|it| it.connected).filter_map(|it| it.endpoint).collect();
-    up.extend(hubs.into_iter().filter(|it| it.running).map(|it| it.address));
+    let gateways = hub
+        .list_gateways(ListGatewaysRequest {})
+        .await
+        .ok()?
+        .into_inner()
+        .gateways;
+    let hubs = hub
+        .list_hubs(ListHubsRequest {})
+        .await
+        .ok()?
+        .into_inner()
+        .hubs;
+    let mut up: Vec<String> = gateways
+        .into_iter()
+        .filter(|it| it.connected)
+        .filter_map(|it| it.endpoint)
+        .collect();
+    up.extend(
+        hubs.into_iter()
+            .filter(|it| it.running)
+            .map(|it| it.address),
+    );
     let is_up = |address: &str| up.iter().any(|it| it.split(':').next() == Some(address));
-    Some(wanted.iter().filter(|(_, address)| !is_up(address)).map(|(name, _)| *name).collect())
+    Some(
+        wanted
+            .iter()
+            .filter(|(_, address)| !is_up(address))
+            .map(|(name, _)| *name)
+            .collect(),
+    )
 }
 
 /// Makes the config name all of `hubs`. A config that names some other address, such as a proxy's, is left unchanged.
 fn add_hubs(config: &mut hub::Config, hubs: &[&str]) -> Outcome {
-    if config.addresses.len() == hubs.len() || !config.addresses.iter().all(|known| hubs.contains(&known.as_str())) {
+    if config.addresses.len() == hubs.len()
+        || !config
+            .addresses
+            .iter()
+            .all(|known| hubs.contains(&known.as_str()))
+    {
         return Ok(());
     }
-    write_hubs(&config.path, hubs).with_context(|| format!("cannot add the new hubs to {}", config.path.display()))?;
+    write_hubs(&config.path, hubs)
+        .with_context(|| format!("cannot add the new hubs to {}", config.path.display()))?;
     config.addresses = hubs.iter().map(|&hub| hub.into()).collect();
     Ok(())
 }
@@ -93,7 +128,10 @@ fn write_hubs(path: &Path, hubs: &[&str]) -> anyhow::Result<()> {
     let mut document = yaml::parse_one(&postern_os::read_text(path)?)?;
     *document.get_mut("hub").context("`hub` is missing")? = Value::from(hubs.join(",")).into();
     // The path is resolved first, so that a symbolic link is not replaced with a file.
-    Ok(files::write_private(&path.canonicalize()?, &yaml::emit(&[document]))?)
+    Ok(files::write_private(
+        &path.canonicalize()?,
+        &yaml::emit(&[document]),
+    )?)
 }
 
 #[cfg(test)]
@@ -102,13 +140,23 @@ mod tests {
 
     #[test]
     fn hubs_are_added_to_a_config_in_any_yaml_style_and_encoding() {
-        let in_utf16 = "\u{feff}hub: a:1\r\ntoken: t\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-        for saved in [b"hub:\n  a:1\ntoken: t\n".to_vec(), br#"{"hub": "a:1", "token": "t"}"#.to_vec(), in_utf16] {
+        let in_utf16 = "\u{feff}hub: a:1\r\ntoken: t\r\n"
+            .encode_utf16()
+            .flat_map(u16::to_le_bytes)
+            .collect();
+        for saved in [
+            b"hub:\n  a:1\ntoken: t\n".to_vec(),
+            br#"{"hub": "a:1", "token": "t"}"#.to_vec(),
+            in_utf16,
+        ] {
             let file = tempfile::NamedTempFile::new().unwrap();
             std::fs::write(&file, saved).unwrap();
             write_hubs(file.path(), &["a:1", "b:1"]).unwrap();
             let config = yaml::parse_one(&postern_os::read_text(file.path()).unwrap()).unwrap();
-            assert_eq!([config.text_at("hub"), config.text_at("token")], [Some("a:1,b:1"), Some("t")]);
+            assert_eq!(
+                [config.text_at("hub"), config.text_at("token")],
+                [Some("a:1,b:1"), Some("t")]
+            );
         }
     }
 }

@@ -11,11 +11,15 @@ use crate::output::note;
 const GROUP: &str = "aws_autoscaling_group.this";
 /// The resources that exist once for each instance. All three are targeted by name, or OpenTofu would change them for
 /// every instance.
-const PER_INSTANCE_RESOURCES: [&str; 3] = ["terraform_data.release", "aws_launch_template.this", GROUP];
+const PER_INSTANCE_RESOURCES: [&str; 3] =
+    ["terraform_data.release", "aws_launch_template.this", GROUP];
 /// The resources that are applied before any instance is replaced. An account's quota may refuse a new address, and the
 /// firewall must admit the caller, who waits for the new instances.
-const PREREQUISITES: [&str; 3] =
-    ["aws_eip.this", "aws_ebs_volume.data", "aws_vpc_security_group_ingress_rule.operators"];
+const PREREQUISITES: [&str; 3] = [
+    "aws_eip.this",
+    "aws_ebs_volume.data",
+    "aws_vpc_security_group_ingress_rule.operators",
+];
 
 impl Edge<'_> {
     /// Applies `plan`, which must be the workspace's saved plan.
@@ -24,9 +28,21 @@ impl Edge<'_> {
     /// only one zone, however often the command is run.
     pub(super) async fn roll_out(&self, plan: &Plan, before: &Outputs, wait: u64) -> Outcome {
         let (known, zones) = (instances(before), zones_to_start(plan));
-        let has_spare = known.keys().filter(|name| name.starts_with("gateway")).count() > 1;
-        let replaces = plan.changes().any(|it| it.deletes() && it.address.starts_with(GROUP));
-        if replaces && plan.changes().any(|it| PREREQUISITES.iter().any(|kind| it.address.starts_with(kind))) {
+        let has_spare = known
+            .keys()
+            .filter(|name| name.starts_with("gateway"))
+            .count()
+            > 1;
+        let replaces = plan
+            .changes()
+            .any(|it| it.deletes() && it.address.starts_with(GROUP));
+        if replaces
+            && plan.changes().any(|it| {
+                PREREQUISITES
+                    .iter()
+                    .any(|kind| it.address.starts_with(kind))
+            })
+        {
             let targets = PREREQUISITES.map(String::from);
             check_persistent_resources(&self.workspace.plan_only(&targets).await?)?;
             self.workspace.apply().await?;
@@ -42,13 +58,19 @@ impl Edge<'_> {
             // If every hub is still to be replaced, none may be answering, and this run may be the repair. Do
             // not wait then.
             if unchanged.keys().any(|name| name.starts_with("hub")) {
-                note(&format!("Waiting for the other zones before {title}. With --wait 0s all are replaced at once."));
+                note(&format!(
+                    "Waiting for the other zones before {title}. With --wait 0s all are replaced at once."
+                ));
                 self.wait_until_ready(before, &unchanged, wait).await?;
             }
             note(&format!("Starting a new {title}"));
             let addresses = |name| PER_INSTANCE_RESOURCES.map(|kind| format!("{kind}[\"{name}\"]"));
             // The last zone has no targets, so its step applies all the remaining changes.
-            let targets: Vec<_> = names.iter().filter(|_| done + 1 < zones.len()).flat_map(addresses).collect();
+            let targets: Vec<_> = names
+                .iter()
+                .filter(|_| done + 1 < zones.len())
+                .flat_map(addresses)
+                .collect();
             check_persistent_resources(&self.workspace.plan_only(&targets).await?)?;
             self.workspace.apply().await?;
         }
@@ -60,8 +82,15 @@ impl Edge<'_> {
 fn zones_to_start(plan: &Plan) -> Vec<BTreeSet<&str>> {
     let mut zones = BTreeMap::<_, BTreeSet<_>>::new();
     for change in plan.changes().filter(|change| change.creates()) {
-        if let Some(name) = change.address.strip_prefix(GROUP).and_then(|key| key.split('"').nth(1)) {
-            zones.entry(name.split_once('-').map(|(_, letter)| letter)).or_default().insert(name);
+        if let Some(name) = change
+            .address
+            .strip_prefix(GROUP)
+            .and_then(|key| key.split('"').nth(1))
+        {
+            zones
+                .entry(name.split_once('-').map(|(_, letter)| letter))
+                .or_default()
+                .insert(name);
         }
     }
     zones.into_values().collect()
@@ -87,6 +116,12 @@ mod tests {
             change("aws_launch_template", "hub-c", &["create"]),
         ]});
         let plan = serde_json::from_value(plan).unwrap();
-        assert_eq!(zones_to_start(&plan), [BTreeSet::from(["hub"]), BTreeSet::from(["gateway-a", "hub-a"])]);
+        assert_eq!(
+            zones_to_start(&plan),
+            [
+                BTreeSet::from(["hub"]),
+                BTreeSet::from(["gateway-a", "hub-a"])
+            ]
+        );
     }
 }

@@ -71,7 +71,10 @@ fn cname(name: &str, target: &str) -> Record {
 }
 
 fn soa(zone: &str) -> Record {
-    record(zone, RData::SOA(SOA::new(Name::root(), Name::root(), 7, 1, 1, 1, 300)))
+    record(
+        zone,
+        RData::SOA(SOA::new(Name::root(), Name::root(), 7, 1, 1, 1, 300)),
+    )
 }
 
 fn query(name: &str, kind: RecordType) -> Vec<u8> {
@@ -82,7 +85,10 @@ fn query(name: &str, kind: RecordType) -> Vec<u8> {
 
 /// The name and type of each record.
 fn outline(records: &[Record]) -> Vec<String> {
-    records.iter().map(|record| format!("{} {}", record.name, record.record_type())).collect()
+    records
+        .iter()
+        .map(|record| format!("{} {}", record.name, record.record_type()))
+        .collect()
 }
 
 impl Bench {
@@ -92,21 +98,47 @@ impl Bench {
         let upstream = Upstream::new(upstreams, Monitor::new().unwrap().dns).unwrap();
         let reader = log.add_reader();
         let resolver = Resolver::new(Arc::default(), upstream.into(), feed, Arc::default(), log);
-        lock(&resolver.roster).members.insert(NODE, Member::new("id", "node", "c", NODE).into());
-        let bench = Self { resolver: resolver.into(), log: reader, _root };
+        lock(&resolver.roster)
+            .members
+            .insert(NODE, Member::new("id", "node", "c", NODE).into());
+        let bench = Self {
+            resolver: resolver.into(),
+            log: reader,
+            _root,
+        };
         bench.set_mode(Mode::Enforce);
         bench
     }
 
     fn set_mode(&self, mode: Mode) {
         let rules = vec![Rule::for_destination("*.good.example", None).unwrap()];
-        let policy = Policy::new(Egress { mode, rules, ..Egress::default() }, 0);
-        let cluster = Cluster { name: "c".into(), policy, grants: self.resolver.grants.store.of("c") };
-        lock(&self.resolver.roster).clusters.insert("c".into(), cluster.into());
+        let policy = Policy::new(
+            Egress {
+                mode,
+                rules,
+                ..Egress::default()
+            },
+            0,
+        );
+        let cluster = Cluster {
+            name: "c".into(),
+            policy,
+            grants: self.resolver.grants.store.of("c"),
+        };
+        lock(&self.resolver.roster)
+            .clusters
+            .insert("c".into(), cluster.into());
     }
 
     async fn ask(&self, name: &str, kind: RecordType) -> Message {
-        let reply = self.resolver.reply(&self.resolver.caller(NODE).unwrap(), &query(name, kind), false).await;
+        let reply = self
+            .resolver
+            .reply(
+                &self.resolver.caller(NODE).unwrap(),
+                &query(name, kind),
+                false,
+            )
+            .await;
         Message::from_vec(&reply.unwrap()).unwrap()
     }
 

@@ -10,25 +10,52 @@ use super::*;
 
 const HOSTS: &[&str] = &["a.example", "b.example", "x.a.example"];
 /// Addresses of each kind: public, private, the tunnel's, the gateway's own and link-local.
-const ADDRESSES: &[&str] = &["192.0.2.1", "10.1.2.3", "198.18.0.1", "198.18.0.3", "203.0.113.1", "169.254.169.254"];
+const ADDRESSES: &[&str] = &[
+    "192.0.2.1",
+    "10.1.2.3",
+    "198.18.0.1",
+    "198.18.0.3",
+    "203.0.113.1",
+    "169.254.169.254",
+];
 /// Where a name leads if `explain` is not told. It is public, and in no narrow range of a rule.
 const ELSEWHERE: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 1);
 const PORTS: &[&str] = &["", ":22", ":443", ":8443"];
 
 fn protocol() -> impl Strategy<Value = Option<Protocol>> {
-    proptest::option::of(select(&[Protocol::Tls, Protocol::Tcp, Protocol::Udp, Protocol::Icmp][..]))
+    proptest::option::of(select(
+        &[Protocol::Tls, Protocol::Tcp, Protocol::Udp, Protocol::Icmp][..],
+    ))
 }
 
 fn rule() -> impl Strategy<Value = Option<Rule>> {
-    let ranges = ["*.a.example", "0.0.0.0/0", "10.0.0.0/8", "192.0.2.0/24", "198.18.0.0/15", "203.0.113.1"];
-    (select([HOSTS, &ranges].concat()), select([PORTS, &[":1-65535"]].concat()), protocol())
-        .prop_map(|(target, ports, protocol)| Rule::for_destination(&format!("{target}{ports}"), protocol).ok())
+    let ranges = [
+        "*.a.example",
+        "0.0.0.0/0",
+        "10.0.0.0/8",
+        "192.0.2.0/24",
+        "198.18.0.0/15",
+        "203.0.113.1",
+    ];
+    (
+        select([HOSTS, &ranges].concat()),
+        select([PORTS, &[":1-65535"]].concat()),
+        protocol(),
+    )
+        .prop_map(|(target, ports, protocol)| {
+            Rule::for_destination(&format!("{target}{ports}"), protocol).ok()
+        })
 }
 
 /// A destination as it is typed, with its `--protocol`.
 fn question() -> impl Strategy<Value = (String, Option<Protocol>)> {
     let schemes = select(&["", "https://", "http://", "postgres://"][..]);
-    (schemes, select([HOSTS, ADDRESSES].concat()), select(PORTS), protocol())
+    (
+        schemes,
+        select([HOSTS, ADDRESSES].concat()),
+        select(PORTS),
+        protocol(),
+    )
         .prop_map(|(scheme, target, port, protocol)| (format!("{scheme}{target}{port}"), protocol))
 }
 
@@ -49,7 +76,9 @@ impl Bench {
             Protocol::Udp => self.out(&udp((NODE, 9), (*to.ip(), to.port()))),
             Protocol::Icmp => self.out(&ping(NODE, *to.ip())),
             Protocol::Tcp | Protocol::Tls => {
-                self.out(&tcp.syn(b"")) && self.back(&tcp.syn_ack()) && self.out(&tcp.data(0, &opening))
+                self.out(&tcp.syn(b""))
+                    && self.back(&tcp.syn_ack())
+                    && self.out(&tcp.data(0, &opening))
             }
         };
         passes.then(|| self.records().remove(0))

@@ -13,8 +13,13 @@ fn a_hello_in_pieces_passes_as_it_comes_and_only_the_last_piece_waits_for_the_ve
     let (good, evil) = good_and_evil();
     for (number, hello, allowed) in [(1, good, true), (2, evil, false)] {
         let tcp = bench.connect(tcp(number, 443));
-        let passed: Vec<bool> = (0..hello.len()).map(|at| bench.out(&tcp.data(at, &hello[at..=at]))).collect();
-        assert_eq!(passed, [vec![true; hello.len() - 1], vec![allowed]].concat());
+        let passed: Vec<bool> = (0..hello.len())
+            .map(|at| bench.out(&tcp.data(at, &hello[at..=at])))
+            .collect();
+        assert_eq!(
+            passed,
+            [vec![true; hello.len() - 1], vec![allowed]].concat()
+        );
     }
     let [to_node, to_server] = bench.resets();
     assert_eq!(to_node, [(40_002, THEIRS + 1)]);
@@ -25,9 +30,15 @@ fn a_hello_in_pieces_passes_as_it_comes_and_only_the_last_piece_waits_for_the_ve
 #[test]
 fn no_name_no_tls_and_no_hello_in_ten_seconds_are_denials() {
     let mut bench = Bench::new(&["good.example"]);
-    for (number, first_bytes, code) in [(1, hello("192.0.2.1"), "no-server-name"), (2, b"GET /".to_vec(), "not-tls")] {
+    for (number, first_bytes, code) in [
+        (1, hello("192.0.2.1"), "no-server-name"),
+        (2, b"GET /".to_vec(), "not-tls"),
+    ] {
         let tcp = bench.connect(tcp(number, 443));
-        assert!(!bench.out(&tcp.data(0, &first_bytes)) && !bench.out(&tcp.data(0, &hello("good.example"))));
+        assert!(
+            !bench.out(&tcp.data(0, &first_bytes))
+                && !bench.out(&tcp.data(0, &hello("good.example")))
+        );
         assert_eq!(bench.denials(), [code]);
     }
     let slow = bench.connect(tcp(3, 443));
@@ -56,12 +67,22 @@ fn bytes_that_are_sent_again_must_be_the_same_until_the_server_has_the_hello() {
     assert!(!bench.out(&tcp.data(0, &evil)) && bench.out(&tcp.data(5, &good[5..])));
 
     // The decoy may never have arrived: its checksum or its TTL may have seen to that.
-    let from_before_the_start = segment(tcp.from, tcp.to, tcp.first_seq, THEIRS + 1, ACK, &[&[0], &evil[..]].concat());
+    let from_before_the_start = segment(
+        tcp.from,
+        tcp.to,
+        tcp.first_seq,
+        THEIRS + 1,
+        ACK,
+        &[&[0], &evil[..]].concat(),
+    );
     assert!(!bench.out(&tcp.data(0, &evil)) && !bench.out(&from_before_the_start));
     assert!(bench.back(&tcp.reply(20, b"")) && !bench.out(&tcp.data(20, &evil[20..])));
     assert!(bench.out(&tcp.data(0, &good)) && bench.out(&tcp.data(end + 100, b"early data")));
 
-    assert!(bench.back(&tcp.reply(end, b"")) && bench.out(&tcp.data(0, &evil)), "by now the server ignores it");
+    assert!(
+        bench.back(&tcp.reply(end, b"")) && bench.out(&tcp.data(0, &evil)),
+        "by now the server ignores it"
+    );
 }
 
 #[test]
@@ -75,9 +96,18 @@ fn data_on_the_syn_counts() {
     let tcp = tcp(2, 443);
     bench.resets();
     assert!(!bench.out(&tcp.syn(&good)) && !bench.out(&tcp.syn(&evil)));
-    let [bare] = &bench.injected.to_host[..] else { panic!("one SYN") };
-    assert_eq!((bare.len(), &bare[12..28], bare[33]), (40, &tcp.syn(b"")[12..28], SYN));
-    assert!(bench.back(&tcp.syn_ack()) && !bench.out(&tcp.data(0, &evil)) && bench.out(&tcp.data(0, &good)));
+    let [bare] = &bench.injected.to_host[..] else {
+        panic!("one SYN")
+    };
+    assert_eq!(
+        (bare.len(), &bare[12..28], bare[33]),
+        (40, &tcp.syn(b"")[12..28], SYN)
+    );
+    assert!(
+        bench.back(&tcp.syn_ack())
+            && !bench.out(&tcp.data(0, &evil))
+            && bench.out(&tcp.data(0, &good))
+    );
 }
 
 #[test]
@@ -85,7 +115,10 @@ fn an_urgent_byte_cannot_hide_in_a_hello() {
     let mut bench = Bench::new(&["good.example"]);
     let tcp = bench.connect(tcp(1, 443));
     assert!(!bench.out(&tcp.flagged(0, ACK | URG, &hello("good.example"))));
-    assert!(!bench.out(&tcp.flagged(0, ACK | URG, b"")), "the pointer may point ahead, at bytes still to come");
+    assert!(
+        !bench.out(&tcp.flagged(0, ACK | URG, b"")),
+        "the pointer may point ahead, at bytes still to come"
+    );
 }
 
 #[test]
@@ -93,7 +126,10 @@ fn a_second_syn_on_the_same_ports_lends_no_verdict_to_the_first_connection() {
     let mut bench = Bench::new(&["good.example"]);
     let (good, evil) = good_and_evil();
     let real = bench.connect(tcp(1, 443));
-    let decoy = Tcp { first_seq: real.first_seq.wrapping_sub(100_000), ..real };
+    let decoy = Tcp {
+        first_seq: real.first_seq.wrapping_sub(100_000),
+        ..real
+    };
     // The server keeps its connection, and answers the new SYN with a plain acknowledgement.
     bench.out(&decoy.syn(&good));
     assert!(bench.back(&real.reply(0, b"")) && !bench.out(&real.data(0, &evil)));
@@ -104,7 +140,10 @@ fn the_answer_to_one_syn_does_not_pass_for_the_answer_to_a_decoy_that_ends_where
     let mut bench = Bench::new(&["good.example"]);
     let (good, evil) = good_and_evil();
     let real = tcp(1, 443);
-    let decoy = Tcp { first_seq: real.first_seq.wrapping_sub(good.len() as u32), ..real };
+    let decoy = Tcp {
+        first_seq: real.first_seq.wrapping_sub(good.len() as u32),
+        ..real
+    };
     assert!(bench.out(&real.syn(b"")));
     bench.out(&decoy.syn(&good));
     assert!(bench.back(&real.syn_ack()) && !bench.out(&real.data(0, &evil)));
@@ -142,7 +181,13 @@ fn unfinished_hellos_take_a_bounded_amount_of_memory_from_their_own_node_alone()
     });
     assert_eq!(held.count(), (4 << 20) / almost.len());
     assert_eq!(bench.denials(), ["too-many-hellos"]);
-    bench.connect_tls(Tcp { from: SocketAddrV4::new(OTHER_NODE, 40_000), ..tcp(0, 443) }, "good.example");
+    bench.connect_tls(
+        Tcp {
+            from: SocketAddrV4::new(OTHER_NODE, 40_000),
+            ..tcp(0, 443)
+        },
+        "good.example",
+    );
 
     bench.wait(10);
     let again = bench.connect(tcp(500, 443));

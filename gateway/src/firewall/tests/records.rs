@@ -26,7 +26,12 @@ fn a_flow_that_is_cut_stays_allowed_by_its_rule_and_says_what_ended_it() {
     for (ending, end) in endings {
         let record = cut(Mode::Enforce, &["good.example"], end);
         assert_eq!(
-            (record.verdict.as_str(), record.rule(), record.ended_by(), record.code()),
+            (
+                record.verdict.as_str(),
+                record.rule(),
+                record.ended_by(),
+                record.code()
+            ),
             ("allowed", "{host: good.example}", ending, "")
         );
     }
@@ -34,7 +39,9 @@ fn a_flow_that_is_cut_stays_allowed_by_its_rule_and_says_what_ended_it() {
 
 #[test]
 fn a_flow_that_observe_let_through_still_says_so_when_enforce_has_cut_it() {
-    let record = cut(Mode::Observe, &[], |bench| bench.set_policy(Mode::Enforce, &[]));
+    let record = cut(Mode::Observe, &[], |bench| {
+        bench.set_policy(Mode::Enforce, &[])
+    });
     assert_eq!((record.observed, record.ended_by()), (true, "policy"));
 }
 
@@ -55,6 +62,13 @@ fn the_record_of_a_connection_that_carries_only_keepalives_is_renewed_each_hour(
 fn denials_past_the_limit_on_kinds_are_counted_under_a_code_of_their_own() {
     let mut bench = Bench::new(&[]);
     (1..=1100).for_each(|port| assert!(!bench.out(&udp((NODE, 9), (SERVER, port)))));
-    let rest: Vec<_> = bench.records().into_iter().filter(|record| record.code() == "too-many-kinds").collect();
-    assert_eq!(rest.iter().map(|record| record.count).collect::<Vec<_>>(), [1100 - 1024]);
+    let rest: Vec<_> = bench
+        .records()
+        .into_iter()
+        .filter(|record| record.code() == "too-many-kinds")
+        .collect();
+    assert_eq!(
+        rest.iter().map(|record| record.count).collect::<Vec<_>>(),
+        [1100 - 1024]
+    );
 }

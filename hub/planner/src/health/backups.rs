@@ -22,7 +22,13 @@ pub struct BackupReport {
 pub fn check_backups(reports: &[BackupReport], now: Timestamp, watched_since: Timestamp) -> Check {
     let mut problems: Vec<Diagnostic> = Vec::new();
     let mut ages = Vec::new();
-    for BackupReport { of, every, latest, failure } in reports {
+    for BackupReport {
+        of,
+        every,
+        latest,
+        failure,
+    } in reports
+    {
         let is_overdue = latest.zip(*every).is_some_and(|(latest, every)| {
             let due = (latest + every).max(watched_since);
             now - due > SECONDS_OF_GRACE
@@ -45,8 +51,21 @@ pub fn check_backups(reports: &[BackupReport], now: Timestamp, watched_since: Ti
 #[test]
 fn a_backup_is_overdue_only_once_a_hub_has_had_the_time_to_take_it() {
     let is_ok = |now: i64, watched_since: i64| {
-        let report = BackupReport { of: "etcd", every: Some(3600), latest: Some(Timestamp(0)), failure: None };
+        let report = BackupReport {
+            of: "etcd",
+            every: Some(3600),
+            latest: Some(Timestamp(0)),
+            failure: None,
+        };
         check_backups(&[report], Timestamp(now), Timestamp(watched_since)).ok
     };
-    assert_eq!([is_ok(4500, 0), is_ok(4501, 0), is_ok(9000, 8500), is_ok(9500, 8500)], [true, false, true, false]);
+    assert_eq!(
+        [
+            is_ok(4500, 0),
+            is_ok(4501, 0),
+            is_ok(9000, 8500),
+            is_ok(9500, 8500)
+        ],
+        [true, false, true, false]
+    );
 }

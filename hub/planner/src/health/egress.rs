@@ -28,10 +28,15 @@ pub fn check_egress(world: &World, gateways: &[GatewayReport]) -> Option<Check> 
     let mut problems = after_a_restore(world, gateways);
     let mut warnings = Vec::new();
     if gateways.is_empty() {
-        problems.push("there is no gateway; `postern tokens create --gateway` starts one off".into());
+        problems
+            .push("there is no gateway; `postern tokens create --gateway` starts one off".into());
     }
     for gateway in gateways {
-        let Some(problem) = gateway.problem.as_deref().or((!gateway.is_ready).then_some("it is starting")) else {
+        let Some(problem) = gateway
+            .problem
+            .as_deref()
+            .or((!gateway.is_ready).then_some("it is starting"))
+        else {
             continue;
         };
         let line = format!("gateway {}: {problem}", gateway.name);
@@ -44,25 +49,52 @@ pub fn check_egress(world: &World, gateways: &[GatewayReport]) -> Option<Check> 
     }
 
     // A node whose agent is away is for the check of the nodes to report.
-    let needs_a_tunnel = |node: &&Node| node.stays() && (node.is_connected || node.record.role == Role::Host);
+    let needs_a_tunnel =
+        |node: &&Node| node.stays() && (node.is_connected || node.record.role == Role::Host);
     let nodes: Vec<&Node> = world.nodes.iter().filter(needs_a_tunnel).collect();
     let without: Vec<&&Node> = nodes.iter().filter(|node| !node.has_way_out).collect();
     if ready > 0 {
         let why = "it has no tunnel; its UDP may not reach the gateway";
-        problems.extend(without.iter().filter(|node| node.is_connected).map(|node| about(&node.record.name, why)));
+        problems.extend(
+            without
+                .iter()
+                .filter(|node| node.is_connected)
+                .map(|node| about(&node.record.name, why)),
+        );
     }
     let tunnels = nodes.len() - without.len();
-    let summary = format!("{ready} of {} gateways ready, {tunnels} of {} tunnels up", gateways.len(), nodes.len());
-    Some(Check { warnings, ..Check::new(CheckKind::Egress, summary, problems) })
+    let summary = format!(
+        "{ready} of {} gateways ready, {tunnels} of {} tunnels up",
+        gateways.len(),
+        nodes.len()
+    );
+    Some(Check {
+        warnings,
+        ..Check::new(CheckKind::Egress, summary, problems)
+    })
 }
 
 fn after_a_restore(world: &World, gateways: &[GatewayReport]) -> Vec<Diagnostic> {
-    let Some(backed_up_at) = world.progress.restored_from else { return Vec::new() };
+    let Some(backed_up_at) = world.progress.restored_from else {
+        return Vec::new();
+    };
     let notice = format!(
         "the hub was restored to {backed_up_at}, and gateways keep any newer policy until the next `postern apply`"
     );
-    let is_withheld = |node: &&Node| gateways.iter().any(|it| it.withheld_nodes.binary_search(&node.record.id).is_ok());
-    let why = "a gateway keeps it out, since it was cut off after that; `postern nodes revoke` it again";
-    let withheld = world.nodes.iter().filter(|node| node.stays()).filter(is_withheld);
-    [notice.into()].into_iter().chain(withheld.map(|node| about(&node.record.name, why))).collect()
+    let is_withheld = |node: &&Node| {
+        gateways
+            .iter()
+            .any(|it| it.withheld_nodes.binary_search(&node.record.id).is_ok())
+    };
+    let why =
+        "a gateway keeps it out, since it was cut off after that; `postern nodes revoke` it again";
+    let withheld = world
+        .nodes
+        .iter()
+        .filter(|node| node.stays())
+        .filter(is_withheld);
+    [notice.into()]
+        .into_iter()
+        .chain(withheld.map(|node| about(&node.record.name, why)))
+        .collect()
 }

@@ -58,7 +58,13 @@ impl Check {
             problems.truncate(PROBLEMS_SHOWN);
             problems.push(format!("and {more} more").into());
         }
-        Self { kind, ok: problems.is_empty(), summary: summary.into(), problems, warnings: Vec::new() }
+        Self {
+            kind,
+            ok: problems.is_empty(),
+            summary: summary.into(),
+            problems,
+            warnings: Vec::new(),
+        }
     }
 
     fn failing_if(mut self, fails: bool) -> Self {
@@ -75,12 +81,21 @@ pub fn health(world: &World) -> Health {
     }
     if spec.talos.is_some() {
         // An imported cluster to which the hub has added only workers has no control plane that the hub can ask.
-        if world.progress.formation != Formation::Imported || world.control_planes().next().is_some() {
-            checks.extend([check_etcd(world), check_kubernetes(world), check_ready(world)]);
+        if world.progress.formation != Formation::Imported
+            || world.control_planes().next().is_some()
+        {
+            checks.extend([
+                check_etcd(world),
+                check_kubernetes(world),
+                check_ready(world),
+            ]);
         }
         checks.push(check_rollout(world));
     }
-    Health { checks, is_stopped: world.progress.stop.is_some() }
+    Health {
+        checks,
+        is_stopped: world.progress.stop.is_some(),
+    }
 }
 
 fn about(subject: &str, problem: impl std::fmt::Display) -> Diagnostic {
@@ -89,28 +104,58 @@ fn about(subject: &str, problem: impl std::fmt::Display) -> Diagnostic {
 
 fn check_nodes(world: &World) -> Check {
     let spec = &world.cluster.spec;
-    let named: Vec<&str> = spec.pools.iter().flat_map(|pool| &pool.nodes).map(|named| named.name.as_str()).collect();
+    let named: Vec<&str> = spec
+        .pools
+        .iter()
+        .flat_map(|pool| &pool.nodes)
+        .map(|named| named.name.as_str())
+        .collect();
     let is_named: HashSet<&str> = named.iter().copied().collect();
-    let has_control_plane = world.nodes.iter().any(|node| node.is_control_plane() && node.record.state.is_admitted());
+    let has_control_plane = world
+        .nodes
+        .iter()
+        .any(|node| node.is_control_plane() && node.record.state.is_admitted());
     // Anyone with a token can be pending, so that is a fault only of a node that the cluster cannot do without.
     let is_expected = |Node { record, .. }: &&Node| match record.state {
         NodeState::Pending => {
-            is_named.contains(record.name.as_str()) || (record.role == Role::ControlPlane && !has_control_plane)
+            is_named.contains(record.name.as_str())
+                || (record.role == Role::ControlPlane && !has_control_plane)
         }
         _ if record.progress.departure.is_some() => false,
         state => state.is_admitted(),
     };
     let expected: Vec<&Node> = world.nodes.iter().filter(is_expected).collect();
-    let joined: HashSet<&str> = expected.iter().map(|node| node.record.name.as_str()).collect();
-    let absent: Vec<&str> = named.into_iter().filter(|name| !joined.contains(name)).collect();
+    let joined: HashSet<&str> = expected
+        .iter()
+        .map(|node| node.record.name.as_str())
+        .collect();
+    let absent: Vec<&str> = named
+        .into_iter()
+        .filter(|name| !joined.contains(name))
+        .collect();
 
-    let mut problems: Vec<Diagnostic> =
-        expected.iter().filter_map(|node| Some(node_problem(world, node)?.about(&node.record.name))).collect();
-    problems.extend(absent.iter().map(|name| about(name, "it is in the file, and has not joined")));
+    let mut problems: Vec<Diagnostic> = expected
+        .iter()
+        .filter_map(|node| Some(node_problem(world, node)?.about(&node.record.name)))
+        .collect();
+    problems.extend(
+        absent
+            .iter()
+            .map(|name| about(name, "it is in the file, and has not joined")),
+    );
     let all = expected.len() + absent.len();
-    let well = if spec.talos.is_some() { "configured and healthy" } else { "up" };
+    let well = if spec.talos.is_some() {
+        "configured and healthy"
+    } else {
+        "up"
+    };
     let mut summary = format!("{} of {all} {well}", all - problems.len());
-    if let count @ 1.. = world.nodes.iter().filter(|node| node.record.state == NodeState::Pending).count() {
+    if let count @ 1.. = world
+        .nodes
+        .iter()
+        .filter(|node| node.record.state == NodeState::Pending)
+        .count()
+    {
         summary += &format!(", {count} pending");
     }
     let departures = departure::plan(world);
@@ -133,7 +178,11 @@ fn check_nodes(world: &World) -> Check {
 fn node_problem(world: &World, node: &Node) -> Option<Diagnostic> {
     let record = &node.record;
     Some(match record.state {
-        NodeState::Pending => format!("it waits for `postern nodes approve {}`: {}", record.name, record.reason).into(),
+        NodeState::Pending => format!(
+            "it waits for `postern nodes approve {}`: {}",
+            record.name, record.reason
+        )
+        .into(),
         // A stock WireGuard peer has no agent.
         _ if record.role == Role::Host && record.enrolment_key.is_some() && !node.is_connected => {
             NodeError::NotConnected.to_string().into()
@@ -141,12 +190,16 @@ fn node_problem(world: &World, node: &Node) -> Option<Diagnostic> {
         _ if record.role == Role::Host && node.has_way_out => return None,
         _ if record.role == Role::Host => "it has no tunnel".into(),
         NodeState::Approved if node.is_control_plane() && !record.progress.may_join => {
-            let obstacle = etcd::admit(world)?.err().map(|why| format!(": {why}")).unwrap_or_default();
+            let obstacle = etcd::admit(world)?
+                .err()
+                .map(|why| format!(": {why}"))
+                .unwrap_or_default();
             format!("it gets its config once etcd can take it{obstacle}").into()
         }
-        NodeState::Approved => {
-            node.agent_status.clone().unwrap_or_else(|| "it has no config yet, and is not connected".into())
-        }
+        NodeState::Approved => node
+            .agent_status
+            .clone()
+            .unwrap_or_else(|| "it has no config yet, and is not connected".into()),
         _ => node.problem()?.into(),
     })
 }
@@ -154,7 +207,13 @@ fn node_problem(world: &World, node: &Node) -> Option<Diagnostic> {
 fn check_groups(world: &World) -> Check {
     let groups = match &world.cloud.groups {
         Ok(groups) => groups,
-        Err(why) => return Check::new(CheckKind::Groups, "not listed", vec![why.to_string().into()]),
+        Err(why) => {
+            return Check::new(
+                CheckKind::Groups,
+                "not listed",
+                vec![why.to_string().into()],
+            );
+        }
     };
     let mut problems = Vec::new();
     for name in world.cluster.spec.pools.iter().filter_map(group_of) {
@@ -163,20 +222,37 @@ fn check_groups(world: &World) -> Check {
         }
     }
     for group in groups.iter().filter(|group| group.has_warm_pool) {
-        problems.push(about(&group.name, "it has a warm pool, so its instances are refused"));
+        problems.push(about(
+            &group.name,
+            "it has a warm pool, so its instances are refused",
+        ));
     }
     for reply in hook_replies(world) {
-        problems.push(about(&reply.instance, format_args!("its hook is open: {}", reply.why)));
+        problems.push(about(
+            &reply.instance,
+            format_args!("its hook is open: {}", reply.why),
+        ));
     }
 
-    let known: HashSet<&InstanceId> =
-        world.nodes.iter().filter(|node| node.stays()).filter_map(|node| node.record.instance_id()).collect();
-    let in_service = groups.iter().flat_map(|group| &group.instances).filter(|(_, stage)| *stage == Stage::InService);
+    let known: HashSet<&InstanceId> = world
+        .nodes
+        .iter()
+        .filter(|node| node.stays())
+        .filter_map(|node| node.record.instance_id())
+        .collect();
+    let in_service = groups
+        .iter()
+        .flat_map(|group| &group.instances)
+        .filter(|(_, stage)| *stage == Stage::InService);
     let (nodes, strangers): (Vec<_>, Vec<_>) = in_service.partition(|(id, _)| known.contains(id));
     let wanted: usize = groups.iter().map(|group| group.desired).sum();
     let is_short = nodes.len() < wanted;
     if is_short {
-        problems.extend(strangers.iter().map(|(id, _)| about(id, "it is in service, and has not been admitted")));
+        problems.extend(
+            strangers
+                .iter()
+                .map(|(id, _)| about(id, "it is in service, and has not been admitted")),
+        );
     }
     let summary = format!("{} of {wanted} instances are nodes in service", nodes.len());
     Check::new(CheckKind::Groups, summary, problems).failing_if(is_short)
@@ -184,8 +260,14 @@ fn check_groups(world: &World) -> Check {
 
 fn check_etcd(world: &World) -> Check {
     if let Some(next) = bootstrap::plan(world) {
-        let wait = next.map_or_else(|why| why, |step| format!("etcd is starting on {}", step.node.name));
-        let problems = [wait.into()].into_iter().chain(world.progress.trouble.clone()).collect();
+        let wait = next.map_or_else(
+            |why| why,
+            |step| format!("etcd is starting on {}", step.node.name),
+        );
+        let problems = [wait.into()]
+            .into_iter()
+            .chain(world.progress.trouble.clone())
+            .collect();
         return Check::new(CheckKind::Etcd, "not bootstrapped", problems);
     }
     let members = match &world.etcd {
@@ -205,7 +287,10 @@ fn check_etcd(world: &World) -> Check {
     }
     for node in world.control_planes().filter(|node| node.stays()) {
         let id = node.seen.as_ref().ok().and_then(|seen| seen.member_id);
-        if !members.iter().any(|member| id.map_or(member.name == node.record.name, |id| id == member.id)) {
+        if !members
+            .iter()
+            .any(|member| id.map_or(member.name == node.record.name, |id| id == member.id))
+        {
             problems.push(about(&node.record.name, "it is not a member"));
         }
     }
@@ -213,39 +298,68 @@ fn check_etcd(world: &World) -> Check {
     let all = voters.clone().count();
     let healthy = voters.filter(|member| member.is_healthy).count();
     let quorum = if healthy > all / 2 { "with" } else { "without" };
-    Check::new(CheckKind::Etcd, format!("{healthy} of {all} members healthy, {quorum} quorum"), problems)
+    Check::new(
+        CheckKind::Etcd,
+        format!("{healthy} of {all} members healthy, {quorum} quorum"),
+        problems,
+    )
 }
 
 fn check_kubernetes(world: &World) -> Check {
     let api_problem = |node: &Node| {
-        let why = node.seen.as_ref().and_then(|seen| seen.api_server.as_ref()).err()?;
+        let why = node
+            .seen
+            .as_ref()
+            .and_then(|seen| seen.api_server.as_ref())
+            .err()?;
         Some(about(&node.record.name, why))
     };
     let controller_problem = |node: &Node| {
         let controller = node.seen.as_ref().ok()?.failing_controller?;
-        Some(about(&node.record.name, format_args!("its {controller} is not ready")))
+        Some(about(
+            &node.record.name,
+            format_args!("its {controller} is not ready"),
+        ))
     };
     let all = world.control_planes().count();
     let mut problems: Vec<Diagnostic> = world.control_planes().filter_map(api_problem).collect();
     let summary = format!("API up on {} of {all} control planes", all - problems.len());
     problems.extend(world.control_planes().filter_map(controller_problem));
     if problems.is_empty() && !world.progress.access_is_granted {
-        problems.push(if all == 0 { "there is no control plane" } else { "users' roles are not bound yet" }.into());
+        problems.push(
+            if all == 0 {
+                "there is no control plane"
+            } else {
+                "users' roles are not bound yet"
+            }
+            .into(),
+        );
     }
     Check::new(CheckKind::Kubernetes, summary, problems).failing_if(all == 0)
 }
 
 fn check_ready(world: &World) -> Check {
-    let is_a_node = |node: &&Node| node.record.state == NodeState::Configured && node.record.role != Role::Host;
+    let is_a_node =
+        |node: &&Node| node.record.state == NodeState::Configured && node.record.role != Role::Host;
     let nodes: Vec<&Node> = world.nodes.iter().filter(is_a_node).collect();
     let problem = |node: &&Node| match &node.in_kubernetes {
         Some(found) if found.ready => None,
-        Some(found) => Some(about(&node.record.name, sanitize(&found.message).unwrap_or("it is not Ready".into()))),
+        Some(found) => Some(about(
+            &node.record.name,
+            sanitize(&found.message).unwrap_or("it is not Ready".into()),
+        )),
         None => Some(about(&node.record.name, "it has no Node object")),
     };
     let mut problems: Vec<Diagnostic> = nodes.iter().filter_map(problem).collect();
-    let summary = format!("{} of {} nodes Ready", nodes.len() - problems.len(), nodes.len());
-    if !world.control_planes().any(|node| node.condition().serves_api) {
+    let summary = format!(
+        "{} of {} nodes Ready",
+        nodes.len() - problems.len(),
+        nodes.len()
+    );
+    if !world
+        .control_planes()
+        .any(|node| node.condition().serves_api)
+    {
         problems = vec!["there is no API to ask".into()];
     }
     Check::new(CheckKind::Ready, summary, problems)
@@ -255,17 +369,30 @@ fn check_rollout(world: &World) -> Check {
     let progress = &world.progress;
     if let Some(RolloutStop { node, why }) = &progress.stop {
         let advice = "mend the file or the node, or remove the node; the next `postern apply` goes on from here";
-        return Check::new(CheckKind::Rollout, format!("stopped at {node}"), vec![why.about(node), advice.into()]);
+        return Check::new(
+            CheckKind::Rollout,
+            format!("stopped at {node}"),
+            vec![why.about(node), advice.into()],
+        );
     }
     let plan = rollout::plan(world);
-    let has_manifests_due = !progress.manifests_are_current && world.control_planes().next().is_some();
+    let has_manifests_due =
+        !progress.manifests_are_current && world.control_planes().next().is_some();
     let summary = match plan.unfinished {
         0 if has_manifests_due => "manifests to apply".into(),
         0 => return Check::new(CheckKind::Rollout, "nothing to change", Vec::new()),
         1 => "1 node to change".into(),
         count => format!("{count} nodes to change"),
     };
-    let trouble = progress.trouble.clone().filter(|_| progress.formation.is_done());
-    let problems = plan.waits.into_iter().map(Into::into).chain(trouble).collect();
+    let trouble = progress
+        .trouble
+        .clone()
+        .filter(|_| progress.formation.is_done());
+    let problems = plan
+        .waits
+        .into_iter()
+        .map(Into::into)
+        .chain(trouble)
+        .collect();
     Check::new(CheckKind::Rollout, summary, problems).failing_if(true)
 }

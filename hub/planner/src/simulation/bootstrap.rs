@@ -8,7 +8,11 @@ impl Simulation {
     /// What the machines do by themselves: one that was asked starts etcd, and the others join what runs.
     fn form(&mut self) {
         let index = self.random.usize(..self.machines.len());
-        let running = self.machines.iter().filter(|machine| !machine.is_destroyed).find_map(|machine| machine.etcd);
+        let running = self
+            .machines
+            .iter()
+            .filter(|machine| !machine.is_destroyed)
+            .find_map(|machine| machine.etcd);
         let machine = &mut self.machines[index];
         if std::mem::take(&mut machine.is_starting_etcd) {
             self.clusters_started += 1;
@@ -36,7 +40,11 @@ impl Simulation {
     }
 
     fn living_clusters(&self) -> HashSet<u64> {
-        self.machines.iter().filter(|machine| !machine.is_destroyed).filter_map(|machine| machine.etcd).collect()
+        self.machines
+            .iter()
+            .filter(|machine| !machine.is_destroyed)
+            .filter_map(|machine| machine.etcd)
+            .collect()
     }
 }
 
@@ -67,16 +75,28 @@ fn three_control_planes_never_make_two_clusters_and_make_one_once_the_faults_end
         chosen_again += usize::from(choices.len() > 1);
 
         // A cluster that was seen to run, and then lost every member, needs its backup and not a bootstrap.
-        let is_lost = simulation.progress.formation.is_done() && simulation.living_clusters().is_empty();
+        let is_lost =
+            simulation.progress.formation.is_done() && simulation.living_clusters().is_empty();
         simulation.frailty = 0.0;
         for machine in &mut simulation.machines {
             (machine.is_connected, machine.is_forgotten) = (true, machine.is_destroyed);
         }
         (0..30).for_each(|_| simulation.pass(Simulation::form));
-        assert_eq!(simulation.living_clusters().len(), usize::from(!is_lost), "seed {seed}");
-        assert_eq!(simulation.progress.formation, Formation::Formed, "seed {seed}");
+        assert_eq!(
+            simulation.living_clusters().len(),
+            usize::from(!is_lost),
+            "seed {seed}"
+        );
+        assert_eq!(
+            simulation.progress.formation,
+            Formation::Formed,
+            "seed {seed}"
+        );
     }
-    assert!(chosen_again > 100, "the chosen node must often die: {chosen_again}");
+    assert!(
+        chosen_again > 100,
+        "the chosen node must often die: {chosen_again}"
+    );
 }
 
 #[test]
@@ -88,9 +108,15 @@ fn a_chosen_node_that_is_only_away_is_waited_for() {
     (0..100).for_each(|_| simulation.pass(Simulation::form));
     assert_eq!(simulation.clusters_started, 0);
 
-    (simulation.machines[0].is_destroyed, simulation.machines[0].is_forgotten) = (true, true);
+    (
+        simulation.machines[0].is_destroyed,
+        simulation.machines[0].is_forgotten,
+    ) = (true, true);
     (0..20).for_each(|_| simulation.pass(Simulation::form));
-    assert_eq!((simulation.clusters_started, simulation.machines[0].etcd), (1, None));
+    assert_eq!(
+        (simulation.clusters_started, simulation.machines[0].etcd),
+        (1, None)
+    );
 }
 
 #[test]

@@ -9,11 +9,13 @@ use std::sync::Arc;
 use fastrand::Rng;
 use postern_cluster::Role;
 use postern_model::{
-    AppliedConfig, ChangeKind, ClusterProgress, ClusterRecord, Formation, NodeRecord, NodeState, Timestamp,
+    AppliedConfig, ChangeKind, ClusterProgress, ClusterRecord, Formation, NodeRecord, NodeState,
+    Timestamp,
 };
 
 use crate::{
-    Action, Answer, Basis, Goal, KubeNode, Member, Node, NodeError, Observation, ServiceTrouble, Step, World, plan,
+    Action, Answer, Basis, Goal, KubeNode, Member, Node, NodeError, Observation, ServiceTrouble,
+    Step, World, plan,
 };
 
 const FILE: &str = "{name: c, talos: v1.12.6, kubernetes: v1.33.2, installImage: 'r.example/i:v1.12.6',
@@ -71,11 +73,18 @@ impl Simulation {
     }
 
     fn add(&mut self, pool: &str) -> &mut Machine {
-        let mut record = NodeRecord::new(&self.cluster.name, self.cluster.spec.pool(pool).unwrap(), self.now);
+        let mut record = NodeRecord::new(
+            &self.cluster.name,
+            self.cluster.spec.pool(pool).unwrap(),
+            self.now,
+        );
         record.name = format!("{pool}{}", self.machines.len());
         let runs = Goal::new(&self.cluster, []).unwrap().config_for(&record);
-        (record.id, record.state, record.progress.config) =
-            (record.name.clone().into(), NodeState::Configured, Some(runs.clone()));
+        (record.id, record.state, record.progress.config) = (
+            record.name.clone().into(),
+            NodeState::Configured,
+            Some(runs.clone()),
+        );
         self.machines.push_mut(Machine {
             record,
             is_forgotten: false,
@@ -98,13 +107,24 @@ impl Simulation {
         let world = self.observe(&mut meanwhile);
         let basis = Basis::of(&world);
         for step in plan::next_steps(&world) {
-            let index = self.machines.iter().position(|machine| machine.record.id == step.node.id).unwrap();
+            let index = self
+                .machines
+                .iter()
+                .position(|machine| machine.record.id == step.node.id)
+                .unwrap();
             meanwhile(self);
             if self.hub_dies() {
                 return;
             }
             let machine = &mut self.machines[index];
-            if machine.is_forgotten || step.is_stale(&basis, &self.cluster.revision, &self.progress, &machine.record) {
+            if machine.is_forgotten
+                || step.is_stale(
+                    &basis,
+                    &self.cluster.revision,
+                    &self.progress,
+                    &machine.record,
+                )
+            {
                 continue;
             }
             step.before(&mut self.progress, &mut machine.record);
@@ -140,13 +160,19 @@ impl Simulation {
     }
 
     fn observe(&mut self, meanwhile: &mut impl FnMut(&mut Self)) -> World {
-        let known: Vec<usize> = (0..self.machines.len()).filter(|index| !self.machines[*index].is_forgotten).collect();
+        let known: Vec<usize> = (0..self.machines.len())
+            .filter(|index| !self.machines[*index].is_forgotten)
+            .collect();
         let mut nodes = Vec::new();
         for index in known {
             meanwhile(self);
             nodes.push(self.view(index));
         }
-        let members = self.machines.iter().enumerate().filter(|(_, machine)| machine.etcd.is_some());
+        let members = self
+            .machines
+            .iter()
+            .enumerate()
+            .filter(|(_, machine)| machine.etcd.is_some());
         let member = |(id, machine): (usize, &Machine)| Member {
             id: id as u64,
             name: machine.record.name.clone(),
@@ -176,14 +202,22 @@ impl Simulation {
     fn view(&self, index: usize) -> Node {
         let machine = &self.machines[index];
         let (is_well, is_member) = (self.is_well(machine), machine.etcd.is_some());
-        let trouble =
-            |state: &str| ServiceTrouble { service: "etcd".into(), state: state.into(), event: String::new() };
-        let waits = (machine.record.role == Role::ControlPlane && !is_member).then(|| trouble("Preparing"));
+        let trouble = |state: &str| ServiceTrouble {
+            service: "etcd".into(),
+            state: state.into(),
+            event: String::new(),
+        };
+        let waits =
+            (machine.record.role == Role::ControlPlane && !is_member).then(|| trouble("Preparing"));
         let serves = is_well && is_member && self.has_quorum();
         let seen = Observation {
             boot_id: machine.boots.to_string(),
             talos: machine.runs.talos.to_string(),
-            trouble: if is_well { waits } else { Some(trouble("Waiting")) },
+            trouble: if is_well {
+                waits
+            } else {
+                Some(trouble("Waiting"))
+            },
             etcd_runs: is_well && is_member,
             has_etcd_data: Some(is_member),
             member_id: serves.then_some(index as u64),
@@ -192,14 +226,21 @@ impl Simulation {
                 .ok_or(NodeError::Failed("it is down".into())),
             failing_controller: None,
         };
-        let (name, kubelet) = (machine.record.name.clone(), machine.runs.kubelet.to_string());
+        let (name, kubelet) = (
+            machine.record.name.clone(),
+            machine.runs.kubelet.to_string(),
+        );
         Node {
             record: machine.record.clone().into(),
             agent_status: None,
             is_busy: false,
             is_remembered: false,
             is_connected: machine.is_connected,
-            seen: if self.answers(machine) { Ok(seen) } else { Err(NodeError::Failed("it does not answer".into())) },
+            seen: if self.answers(machine) {
+                Ok(seen)
+            } else {
+                Err(NodeError::Failed("it does not answer".into()))
+            },
             in_kubernetes: Some(KubeNode {
                 name,
                 uid: String::new(),
@@ -220,9 +261,10 @@ impl Simulation {
         let is_broken = (self.breaks)(&self.machines[index]);
         let machine = &mut self.machines[index];
         match step.action {
-            Action::Bootstrap { .. } if self.random.f32() < self.frailty => {
-                Answer::Refused { why: "too early".into(), is_invalid: true }
-            }
+            Action::Bootstrap { .. } if self.random.f32() < self.frailty => Answer::Refused {
+                why: "too early".into(),
+                is_invalid: true,
+            },
             Action::Bootstrap { .. } => {
                 machine.is_starting_etcd = machine.etcd.is_none();
                 Answer::Done
@@ -230,8 +272,13 @@ impl Simulation {
             Action::Begin(_) | Action::Repeat | Action::Proceed { .. } => self.change(index),
             Action::DrainForChange { .. } => {
                 machine.is_cordoned = true;
-                machine.is_drained |= self.random.bool() && !machine.has_a_pod_that_stays && !is_broken;
-                if machine.is_drained { Answer::Done } else { Answer::Lost("a pod is still there".into()) }
+                machine.is_drained |=
+                    self.random.bool() && !machine.has_a_pod_that_stays && !is_broken;
+                if machine.is_drained {
+                    Answer::Done
+                } else {
+                    Answer::Lost("a pod is still there".into())
+                }
             }
             Action::Uncordon { .. } => {
                 (machine.is_cordoned, machine.is_drained) = (false, false);
@@ -260,8 +307,13 @@ impl Simulation {
         if !reboots {
             return Answer::Done;
         }
-        assert!(machine.is_drained || is_broken || !drains, "{} reboots with its pods", machine.record.name);
-        (machine.boots, machine.down_until) = (machine.boots + 1, self.now + self.random.i64(1..20));
+        assert!(
+            machine.is_drained || is_broken || !drains,
+            "{} reboots with its pods",
+            machine.record.name
+        );
+        (machine.boots, machine.down_until) =
+            (machine.boots + 1, self.now + self.random.i64(1..20));
         Answer::Reboots
     }
 
@@ -274,11 +326,23 @@ impl Simulation {
     }
 
     fn has_quorum(&self) -> bool {
-        let members = self.machines.iter().filter(|machine| machine.etcd.is_some());
-        2 * members.clone().filter(|machine| self.is_well(machine)).count() > members.count()
+        let members = self
+            .machines
+            .iter()
+            .filter(|machine| machine.etcd.is_some());
+        2 * members
+            .clone()
+            .filter(|machine| self.is_well(machine))
+            .count()
+            > members.count()
     }
 }
 
 fn record(file: &str) -> Arc<ClusterRecord> {
-    ClusterRecord::new(postern_cluster::read(file).unwrap(), file.into(), Timestamp(0)).into()
+    ClusterRecord::new(
+        postern_cluster::read(file).unwrap(),
+        file.into(),
+        Timestamp(0),
+    )
+    .into()
 }

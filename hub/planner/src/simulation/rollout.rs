@@ -17,7 +17,11 @@ impl Simulation {
     }
 
     fn apply(&mut self, changes: &[(&str, &str)]) {
-        self.cluster = record(&changes.iter().fold(FILE.to_owned(), |file, (from, to)| file.replace(from, to)));
+        self.cluster = record(
+            &changes
+                .iter()
+                .fold(FILE.to_owned(), |file, (from, to)| file.replace(from, to)),
+        );
         (self.progress.stop, self.progress.resumed_at) = (None, self.now);
     }
 
@@ -27,13 +31,28 @@ impl Simulation {
             self.frailty = if round < 300 { self.frailty } else { 0.0 };
             self.pass(|simulation| {
                 let (control_planes, workers) = simulation.machines.split_at(3);
-                let down =
-                    |machines: &[Machine]| machines.iter().filter(|machine| !simulation.is_well(machine)).count();
+                let down = |machines: &[Machine]| {
+                    machines
+                        .iter()
+                        .filter(|machine| !simulation.is_well(machine))
+                        .count()
+                };
                 assert!(down(control_planes) <= 1 && down(workers) <= 2);
-                let oldest = control_planes.iter().map(|machine| machine.runs.kubernetes.minor).min().unwrap();
-                assert!(simulation.machines.iter().all(|machine| machine.runs.kubelet.minor <= oldest));
+                let oldest = control_planes
+                    .iter()
+                    .map(|machine| machine.runs.kubernetes.minor)
+                    .min()
+                    .unwrap();
+                assert!(
+                    simulation
+                        .machines
+                        .iter()
+                        .all(|machine| machine.runs.kubelet.minor <= oldest)
+                );
             });
-            if self.progress.stop.is_some() || crate::rollout::plan(&self.observe(&mut |_| {})).unfinished == 0 {
+            if self.progress.stop.is_some()
+                || crate::rollout::plan(&self.observe(&mut |_| {})).unfinished == 0
+            {
                 return;
             }
         }
@@ -51,17 +70,30 @@ impl Simulation {
 fn any_mix_of_changes_reaches_every_node_in_order_through_the_hubs_deaths() {
     for seed in 0..140 {
         let mut simulation = Simulation::running(seed);
-        let mix = [PATCH, TALOS, KUBERNETES].into_iter().enumerate().filter(|(bit, _)| (seed % 7 + 1) >> bit & 1 == 1);
+        let mix = [PATCH, TALOS, KUBERNETES]
+            .into_iter()
+            .enumerate()
+            .filter(|(bit, _)| (seed % 7 + 1) >> bit & 1 == 1);
         simulation.apply(&mix.map(|(_, change)| change).collect::<Vec<_>>());
         simulation.roll();
 
         assert_eq!(simulation.progress.stop, None, "seed {seed}");
         let goal = Goal::new(&simulation.cluster, []).unwrap();
         assert!(
-            simulation.machines.iter().all(|machine| machine.runs == goal.config_for(&machine.record)),
+            simulation
+                .machines
+                .iter()
+                .all(|machine| machine.runs == goal.config_for(&machine.record)),
             "seed {seed}"
         );
-        assert!(simulation.journal.iter().map(|(index, kind, _)| (*kind, *index >= 3)).is_sorted(), "seed {seed}");
+        assert!(
+            simulation
+                .journal
+                .iter()
+                .map(|(index, kind, _)| (*kind, *index >= 3))
+                .is_sorted(),
+            "seed {seed}"
+        );
     }
 }
 
@@ -69,25 +101,46 @@ fn any_mix_of_changes_reaches_every_node_in_order_through_the_hubs_deaths() {
 fn a_change_that_breaks_a_node_stops_there_and_its_undoing_starts_there() {
     for seed in 0..48 {
         let (mut simulation, victim) = (Simulation::running(seed), seed as usize % 8);
-        let (name, sound) = (simulation.machines[victim].record.name.clone(), simulation.machines[victim].runs.clone());
+        let (name, sound) = (
+            simulation.machines[victim].record.name.clone(),
+            simulation.machines[victim].runs.clone(),
+        );
         let broken = name.clone();
-        simulation.breaks = Box::new(move |machine| machine.record.name == broken && machine.runs != sound);
+        simulation.breaks =
+            Box::new(move |machine| machine.record.name == broken && machine.runs != sound);
         simulation.apply(&[[PATCH, TALOS][seed as usize / 8 % 2]]);
         simulation.roll();
         (0..100).for_each(|_| simulation.pass(|_| {}));
 
-        assert_eq!(simulation.progress.stop.as_ref().map(|stop| &stop.node), Some(&name), "seed {seed}");
+        assert_eq!(
+            simulation.progress.stop.as_ref().map(|stop| &stop.node),
+            Some(&name),
+            "seed {seed}"
+        );
         // The first worker goes alone, and then two at a time. Who shares a batch depends on when the hub died.
         let companions = usize::from(victim > 3);
         let reached = simulation.changed().into_iter().max().unwrap();
-        assert!((victim..=victim + companions).contains(&reached), "seed {seed}");
+        assert!(
+            (victim..=victim + companions).contains(&reached),
+            "seed {seed}"
+        );
         assert!(simulation.has_quorum());
 
         simulation.journal.clear();
         simulation.apply(&[]);
         simulation.roll();
-        assert_eq!((simulation.changed()[0], &simulation.progress.stop), (victim, &None), "seed {seed}");
-        assert!(simulation.machines.iter().all(|machine| simulation.is_well(machine)), "seed {seed}");
+        assert_eq!(
+            (simulation.changed()[0], &simulation.progress.stop),
+            (victim, &None),
+            "seed {seed}"
+        );
+        assert!(
+            simulation
+                .machines
+                .iter()
+                .all(|machine| simulation.is_well(machine)),
+            "seed {seed}"
+        );
     }
 }
 
@@ -114,7 +167,9 @@ fn a_patch_can_cure_a_node_that_an_upgrade_broke() {
     simulation.apply(&[TALOS, PATCH]);
     let cure = simulation.cluster.inputs_of("control", "");
     simulation.breaks = Box::new(move |machine| {
-        machine.record.name == "control0" && machine.runs.talos.minor == 13 && machine.runs.inputs != cure
+        machine.record.name == "control0"
+            && machine.runs.talos.minor == 13
+            && machine.runs.inputs != cure
     });
     simulation.apply(&[TALOS]);
     simulation.roll();
@@ -123,7 +178,12 @@ fn a_patch_can_cure_a_node_that_an_upgrade_broke() {
     simulation.apply(&[TALOS, PATCH]);
     simulation.roll();
     assert_eq!(simulation.progress.stop, None);
-    assert!(simulation.machines.iter().all(|machine| machine.runs.talos.minor == 13));
+    assert!(
+        simulation
+            .machines
+            .iter()
+            .all(|machine| machine.runs.talos.minor == 13)
+    );
 }
 
 #[test]
@@ -131,7 +191,11 @@ fn new_control_planes_whose_kubelets_gave_up_are_not_rebooted_together() {
     let mut world = Simulation::running(1).observe(&mut |_| {});
     for node in &mut world.nodes[1..3] {
         Arc::make_mut(&mut node.record).progress.was_healthy = false;
-        let trouble = ServiceTrouble { service: "kubelet".into(), state: "Failed".into(), event: String::new() };
+        let trouble = ServiceTrouble {
+            service: "kubelet".into(),
+            state: "Failed".into(),
+            event: String::new(),
+        };
         node.seen.as_mut().unwrap().trouble = Some(trouble);
     }
     let reboots = |world: &World| {
@@ -142,7 +206,10 @@ fn new_control_planes_whose_kubelets_gave_up_are_not_rebooted_together() {
             .collect::<Vec<_>>()
     };
     assert_eq!(reboots(&world), ["control1"]);
-    Arc::make_mut(&mut world.nodes[1].record).progress.rebooted_at.push(world.now);
+    Arc::make_mut(&mut world.nodes[1].record)
+        .progress
+        .rebooted_at
+        .push(world.now);
     assert!(reboots(&world).is_empty());
     world.now += 120;
     assert_eq!(reboots(&world), ["control2"]);
@@ -153,25 +220,42 @@ fn a_failure_from_before_an_upgrades_reboot_does_not_stop_the_rollout() {
     let mut simulation = Simulation::running(1);
     simulation.frailty = 0.0;
     simulation.apply(&[TALOS]);
-    let is_rebooting = |node: &Node| node.record.progress.change.as_ref().is_some_and(|it| it.reboots == Some(true));
+    let is_rebooting = |node: &Node| {
+        node.record
+            .progress
+            .change
+            .as_ref()
+            .is_some_and(|it| it.reboots == Some(true))
+    };
     let well = simulation.observe(&mut |_| {});
     let mut worlds = (0..100).map(|_| {
         simulation.pass(|_| {});
         simulation.observe(&mut |_| {})
     });
-    let mut world = worlds.find(|world| world.nodes.iter().any(is_rebooting)).unwrap();
+    let mut world = worlds
+        .find(|world| world.nodes.iter().any(is_rebooting))
+        .unwrap();
     let index = world.nodes.iter().position(is_rebooting).unwrap();
     world.now += world.cluster.spec.rollout.settle + 1;
 
     let mut seen = well.nodes[index].seen.clone().unwrap();
-    seen.trouble = Some(ServiceTrouble { service: "kubelet".into(), state: "Failed".into(), event: String::new() });
+    seen.trouble = Some(ServiceTrouble {
+        service: "kubelet".into(),
+        state: "Failed".into(),
+        event: String::new(),
+    });
     let progress = world.nodes[index].record.progress.clone();
-    (seen.boot_id, seen.talos) = (progress.change.unwrap().boot_id, progress.config.unwrap().talos.to_string());
+    (seen.boot_id, seen.talos) = (
+        progress.change.unwrap().boot_id,
+        progress.config.unwrap().talos.to_string(),
+    );
     for has_rebooted in [false, true] {
         seen.boot_id += if has_rebooted { "-next" } else { "" };
         world.nodes[index].seen = Ok(seen.clone());
         assert_eq!(
-            plan::next_steps(&world).iter().any(|step| matches!(step.action, Action::Stop { .. })),
+            plan::next_steps(&world)
+                .iter()
+                .any(|step| matches!(step.action, Action::Stop { .. })),
             has_rebooted
         );
     }
@@ -193,7 +277,10 @@ fn a_pod_that_stays_stops_the_rollout_with_its_node_uncordoned_until_drains_are_
     assert!(simulation.machines[3].is_cordoned);
     simulation.apply(&[TALOS, ("timeout: 10m", "timeout: 10m, drain: 0s")]);
     simulation.roll();
-    assert_eq!((simulation.changed().last(), &simulation.progress.stop), (Some(&7), &None));
+    assert_eq!(
+        (simulation.changed().last(), &simulation.progress.stop),
+        (Some(&7), &None)
+    );
 }
 
 #[test]
@@ -202,13 +289,23 @@ fn a_node_that_a_user_cordoned_stays_cordoned() {
     simulation.machines[4].is_cordoned = true;
     simulation.apply(&[TALOS]);
     simulation.roll();
-    let cordoned = simulation.machines.iter().filter(|machine| machine.is_cordoned);
-    assert_eq!(Vec::from_iter(cordoned.map(|machine| machine.record.name.as_str())), ["workers4"]);
+    let cordoned = simulation
+        .machines
+        .iter()
+        .filter(|machine| machine.is_cordoned);
+    assert_eq!(
+        Vec::from_iter(cordoned.map(|machine| machine.record.name.as_str())),
+        ["workers4"]
+    );
 }
 
 #[test]
 fn no_change_begins_before_its_backup_or_while_pods_cannot_be_seen() {
-    let begins = |world: &World| plan::next_steps(world).iter().any(|step| matches!(step.action, Action::Begin(_)));
+    let begins = |world: &World| {
+        plan::next_steps(world)
+            .iter()
+            .any(|step| matches!(step.action, Action::Begin(_)))
+    };
     for file in [TALOS, ("role: worker", "role: worker, labels: {a: b}")] {
         let mut simulation = Simulation::running(1);
         simulation.progress.manifests = Some(Default::default());
@@ -221,7 +318,10 @@ fn no_change_begins_before_its_backup_or_while_pods_cannot_be_seen() {
 
         world.progress.backup_due = None;
         world.kubernetes = None;
-        world.nodes.iter_mut().for_each(|node| node.in_kubernetes = None);
+        world
+            .nodes
+            .iter_mut()
+            .for_each(|node| node.in_kubernetes = None);
         assert!(!begins(&world));
     }
 }

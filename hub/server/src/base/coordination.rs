@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, anyhow};
 use parking_lot::Mutex;
 use postern_model::{Actor, AuditAction};
-use postern_store::{Change, Database, FlowStore, LeaderTx, LeaseConnection, LeaseError, News, Store, Topic};
+use postern_store::{
+    Change, Database, FlowStore, LeaderTx, LeaseConnection, LeaseError, News, Store, Topic,
+};
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
@@ -43,7 +45,11 @@ enum JoinError {
 
 impl From<LeaseError> for JoinError {
     fn from(cause: LeaseError) -> Self {
-        if matches!(cause, LeaseError::Newer) { Self::ForGood(cause.into()) } else { Self::ForNow(cause.into()) }
+        if matches!(cause, LeaseError::Newer) {
+            Self::ForGood(cause.into())
+        } else {
+            Self::ForNow(cause.into())
+        }
     }
 }
 
@@ -55,8 +61,18 @@ impl From<postern_store::Error> for JoinError {
 
 impl Coordination {
     pub fn new(store: Store, flows: Arc<FlowStore>, hubs: Arc<HubDirectory>) -> Self {
-        let lease = if store.database().is_none() { Lease::endless() } else { Lease::of(Duration::ZERO) };
-        Self { store, flows, hubs, lease: lease.into(), led_under: Mutex::default() }
+        let lease = if store.database().is_none() {
+            Lease::endless()
+        } else {
+            Lease::of(Duration::ZERO)
+        };
+        Self {
+            store,
+            flows,
+            hubs,
+            lease: lease.into(),
+            led_under: Mutex::default(),
+        }
     }
 
     /// The latest lease, which may be over.
@@ -65,7 +81,10 @@ impl Coordination {
     }
 
     pub fn leads(&self) -> bool {
-        self.led_under.lock().as_ref().is_some_and(|lease| lease.lasts())
+        self.led_under
+            .lock()
+            .as_ref()
+            .is_some_and(|lease| lease.lasts())
     }
 
     pub async fn write_as_leader(&self) -> Result<LeaderTx> {
@@ -93,7 +112,9 @@ impl Coordination {
         connection: Option<LeaseConnection>,
         work: impl Fn() -> F,
     ) -> anyhow::Result<Infallible> {
-        let Some((mut connection, database)) = connection.zip(self.store.database()) else { return Ok(work().await) };
+        let Some((mut connection, database)) = connection.zip(self.store.database()) else {
+            return Ok(work().await);
+        };
         loop {
             // On a task of its own, so that no other work can hold up a renewal.
             let mut renewals = JoinSet::new();
@@ -107,12 +128,16 @@ impl Coordination {
 
     /// Gives up the lease, so that another hub can lead at once.
     pub async fn leave(&self) {
-        let Some(database) = self.store.database() else { return };
+        let Some(database) = self.store.database() else {
+            return;
+        };
         let lease = self.lease();
         lease.end();
         let leave = async {
             let mut connection = LeaseConnection::open(database).await?;
-            connection.replace_lease(self.hubs.own.address, &lease.id, None, Duration::ZERO).await
+            connection
+                .replace_lease(self.hubs.own.address, &lease.id, None, Duration::ZERO)
+                .await
         };
         let _ = timeout(OWN_LIFE, leave).await;
     }
@@ -123,7 +148,9 @@ impl Coordination {
         let mut changes = self.store.changes().subscribe(Topic::Hubs);
         if self.store.database().is_some() {
             // It plans from the fleet, which must hold the last leader's last step.
-            while !self.try_to_lead(&lease).await.unwrap_or(false) || self.store.catch_up().await.is_err() {
+            while !self.try_to_lead(&lease).await.unwrap_or(false)
+                || self.store.catch_up().await.is_err()
+            {
                 let _ = timeout(OWN_LIFE, changes.changed()).await;
             }
             tracing::info!("this hub leads");
@@ -133,7 +160,14 @@ impl Coordination {
     }
 
     async fn try_to_lead(&self, lease: &Lease) -> Result<bool> {
-        if self.store.read().await?.leader().await?.is_some_and(|leader| leader.lease.as_ref() != Some(&lease.id)) {
+        if self
+            .store
+            .read()
+            .await?
+            .leader()
+            .await?
+            .is_some_and(|leader| leader.lease.as_ref() != Some(&lease.id))
+        {
             return Ok(false);
         }
         let mut tx = self.store.write().await?;
@@ -150,10 +184,16 @@ impl Coordination {
             () = lease.run_out() => format!("it was not renewed within {} s", OWN_LIFE.as_secs()),
         };
         lease.end();
-        tracing::warn!("this hub's lease is over, and it serves nobody until it has another: {why}");
+        tracing::warn!(
+            "this hub's lease is over, and it serves nobody until it has another: {why}"
+        );
     }
 
-    async fn keep_renewing(&self, connection: &mut LeaseConnection, lease: &Lease) -> Result<Infallible, LeaseError> {
+    async fn keep_renewing(
+        &self,
+        connection: &mut LeaseConnection,
+        lease: &Lease,
+    ) -> Result<Infallible, LeaseError> {
         let mut beat = tokio::time::interval(BETWEEN_RENEWALS);
         loop {
             tokio::select! {
@@ -200,7 +240,11 @@ impl Coordination {
         }
     }
 
-    async fn take_lease(&self, database: &Database, is_first: bool) -> Result<LeaseConnection, JoinError> {
+    async fn take_lease(
+        &self,
+        database: &Database,
+        is_first: bool,
+    ) -> Result<LeaseConnection, JoinError> {
         let join = async {
             let mut connection = LeaseConnection::open(database).await?;
             end_overdue_leases(&mut connection).await?;
@@ -209,7 +253,9 @@ impl Coordination {
             // With the write lock, so that a rotation of the key either has seen this lease or is seen here.
             let mut tx = self.store.write().await?;
             match tx.check_secrets_key().await {
-                Err(postern_store::Error::Internal(cause)) => return Err(JoinError::ForGood(cause)),
+                Err(postern_store::Error::Internal(cause)) => {
+                    return Err(JoinError::ForGood(cause));
+                }
                 outcome => outcome?,
             }
             self.hubs.set_hubs(tx.hubs().await?);
@@ -218,35 +264,56 @@ impl Coordination {
             *self.lease.lock() = lease;
             Ok(connection)
         };
-        timeout(JOIN_TIMEOUT, join).await.context("the database does not answer").map_err(JoinError::ForNow)?
+        timeout(JOIN_TIMEOUT, join)
+            .await
+            .context("the database does not answer")
+            .map_err(JoinError::ForNow)?
     }
 
     /// An earlier process at this address may have died with time left on its lease.
-    async fn replace_earlier_lease(&self, connection: &mut LeaseConnection) -> Result<Arc<Lease>, JoinError> {
+    async fn replace_earlier_lease(
+        &self,
+        connection: &mut LeaseConnection,
+    ) -> Result<Arc<Lease>, JoinError> {
         let address = self.hubs.own.address;
         let began = Instant::now();
         while began.elapsed() <= STORED_LIFE * 2 {
             let new = Lease::of(OWN_LIFE);
-            if connection.replace_lease(address, &self.lease().id, Some(&new.id), STORED_LIFE).await? {
+            if connection
+                .replace_lease(address, &self.lease().id, Some(&new.id), STORED_LIFE)
+                .await?
+            {
                 return Ok(new);
             }
             sleep(BETWEEN_RENEWALS / 4).await;
             end_overdue_leases(connection).await?;
         }
-        Err(JoinError::ForNow(anyhow!("another hub runs as {address}; check --advertise")))
+        Err(JoinError::ForNow(anyhow!(
+            "another hub runs as {address}; check --advertise"
+        )))
     }
 
     async fn register(&self, is_first: bool) -> postern_store::Result<()> {
         let own = &self.hubs.own;
         let mut tx = self.store.write().await?;
-        if tx.hubs().await?.iter().all(|hub| hub.lease.is_none() || hub.address == own.address) {
+        if tx
+            .hubs()
+            .await?
+            .iter()
+            .all(|hub| hub.lease.is_none() || hub.address == own.address)
+        {
             tx.note_start().await?;
             if is_first {
                 tx.delete_all_sessions().await?;
             }
         }
         if tx.save_hub(own).await? {
-            tx.audit(&Actor::Hub, AuditAction::HubAdded, &own.address.to_string(), "");
+            tx.audit(
+                &Actor::Hub,
+                AuditAction::HubAdded,
+                &own.address.to_string(),
+                "",
+            );
         }
         tx.commit().await
     }

@@ -15,7 +15,12 @@ pub const IN_DATABASE: &str = "store-in-database";
 
 pub fn read_secrets_key(path: &Path) -> anyhow::Result<[u8; 32]> {
     let key = postern_os::read_text(path).and_then(|text| StateDir::parse_key(text.as_bytes()));
-    key.with_context(|| format!("cannot read the secrets key {}; `openssl rand -hex 32` makes one", path.display()))
+    key.with_context(|| {
+        format!(
+            "cannot read the secrets key {}; `openssl rand -hex 32` makes one",
+            path.display()
+        )
+    })
 }
 
 /// The key in the folder. It is made at a first start, and never for a store that exists.
@@ -27,11 +32,19 @@ pub fn own_secrets_key(dir: &StateDir) -> anyhow::Result<[u8; 32]> {
         file.display()
     );
     // After a rotation, this is a file that a person has saved.
-    if file.exists() { read_secrets_key(&file) } else { Ok(dir.renew_key(SECRETS_KEY)?) }
+    if file.exists() {
+        read_secrets_key(&file)
+    } else {
+        Ok(dir.renew_key(SECRETS_KEY)?)
+    }
 }
 
 /// A hub that began afresh, or went back to an old copy, would hold other keys or nodes than its clusters know.
-pub async fn check_is_the_right_store(tx: &mut ReadTx, dir: &StateDir, is_shared: bool) -> anyhow::Result<()> {
+pub async fn check_is_the_right_store(
+    tx: &mut ReadTx,
+    dir: &StateDir,
+    is_shared: bool,
+) -> anyhow::Result<()> {
     let file = dir.join(STORE);
     ensure!(
         !tx.has_setting(Setting::MovedAt).await?,

@@ -38,7 +38,9 @@ pub enum Error {
 impl Error {
     /// What the caller is told. This logs the cause of an internal error.
     pub fn public_message(&self) -> String {
-        let Self::Internal(cause) = self else { return self.to_string() };
+        let Self::Internal(cause) = self else {
+            return self.to_string();
+        };
         tracing::error!("a call failed: {cause:#}");
         "the hub failed; its log has the cause".into()
     }

@@ -10,7 +10,8 @@ use postern_proto::token::{self, Kind};
 use postern_proto::{HUB_NAME, Pin};
 use postern_store::{Setting, WriteTx};
 use rcgen::{
-    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
+    KeyUsagePurpose,
 };
 use ring::{digest, hmac};
 use rustls::pki_types::{CertificateDer, PrivatePkcs8KeyDer};
@@ -52,15 +53,29 @@ impl Keys {
     pub async fn load(tx: &mut WriteTx) -> anyhow::Result<Self> {
         if !tx.has_setting(Setting::Ca).await? {
             let key = KeyPair::generate()?;
-            tx.set_setting(Setting::Ca, &hex::encode(ca_params().self_signed(&key)?.der())).await?;
-            tx.set_sealed_setting(Setting::CaKey, key.serialized_der()).await?;
-            tx.set_sealed_setting(Setting::CredentialKey, &random()).await?;
+            tx.set_setting(
+                Setting::Ca,
+                &hex::encode(ca_params().self_signed(&key)?.der()),
+            )
+            .await?;
+            tx.set_sealed_setting(Setting::CaKey, key.serialized_der())
+                .await?;
+            tx.set_sealed_setting(Setting::CredentialKey, &random())
+                .await?;
         }
-        let ca: String = tx.setting(Setting::Ca).await?.context("the store has no ca")?;
+        let ca: String = tx
+            .setting(Setting::Ca)
+            .await?
+            .context("the store has no ca")?;
         let ca = CertificateDer::from(hex::decode(ca)?);
-        let ca_key = tx.sealed_setting(Setting::CaKey).await?.context("the store has no ca_key")?;
-        let signing_key =
-            tx.sealed_setting(Setting::CredentialKey).await?.context("the store has no credential_key")?;
+        let ca_key = tx
+            .sealed_setting(Setting::CaKey)
+            .await?
+            .context("the store has no ca_key")?;
+        let signing_key = tx
+            .sealed_setting(Setting::CredentialKey)
+            .await?
+            .context("the store has no credential_key")?;
         Ok(Self {
             pin: Pin::of(&ca)?,
             signing_key: hmac::Key::new(hmac::HMAC_SHA256, signing_key.expose_secret()),
@@ -80,7 +95,11 @@ impl Keys {
     }
 
     /// A new server certificate, whose key is never stored.
-    pub fn certify(&self, names: &[String], life: Range<SystemTime>) -> anyhow::Result<CertifiedKey> {
+    pub fn certify(
+        &self,
+        names: &[String],
+        life: Range<SystemTime>,
+    ) -> anyhow::Result<CertifiedKey> {
         let key = KeyPair::generate()?;
         let mut params = CertificateParams::new(names)?;
         params.distinguished_name.push(DnType::CommonName, HUB_NAME);
@@ -89,7 +108,11 @@ impl Keys {
         params.not_after = life.end.into();
         let leaf = params.signed_by(&key, &Issuer::new(ca_params(), &self.ca_key))?;
         let key = PrivatePkcs8KeyDer::from(key.serialize_der());
-        Ok(CertifiedKey::from_der(vec![leaf.into(), self.ca.clone()], key.into(), &postern_proto::crypto())?)
+        Ok(CertifiedKey::from_der(
+            vec![leaf.into(), self.ca.clone()],
+            key.into(),
+            &postern_proto::crypto(),
+        )?)
     }
 
     /// `claims`, with a tag that only this hub can make, and only for `purpose`.
@@ -107,22 +130,40 @@ impl Keys {
     }
 
     /// Opens one API of one cluster, and not the hub's. It is derived from the user's own token, and ends with that.
-    pub fn access_token(&self, api: ClusterApi, cluster: &ClusterName, user: &UserRecord) -> SecretString {
+    pub fn access_token(
+        &self,
+        api: ClusterApi,
+        cluster: &ClusterName,
+        user: &UserRecord,
+    ) -> SecretString {
         let tag = hmac::sign(&self.signing_key, access(api, cluster, user).as_bytes());
-        token::format(Kind::Access, &[tag.as_ref(), cluster.as_bytes(), b"/", user.name.as_bytes()].concat())
+        token::format(
+            Kind::Access,
+            &[tag.as_ref(), cluster.as_bytes(), b"/", user.name.as_bytes()].concat(),
+        )
     }
 
     /// The cluster and the user that an access token claims to be for.
     pub fn holder_of(token: &str) -> Option<(ClusterName, String)> {
         let secret = token::secret(Kind::Access, token)?;
-        let (cluster, user) = str::from_utf8(secret.get(TAG_LEN..)?).ok()?.split_once('/')?;
+        let (cluster, user) = str::from_utf8(secret.get(TAG_LEN..)?)
+            .ok()?
+            .split_once('/')?;
         Some((cluster.into(), user.into()))
     }
 
-    pub fn is_access_token_of(&self, token: &str, api: ClusterApi, cluster: &ClusterName, user: &UserRecord) -> bool {
+    pub fn is_access_token_of(
+        &self,
+        token: &str,
+        api: ClusterApi,
+        cluster: &ClusterName,
+        user: &UserRecord,
+    ) -> bool {
         let secret = token::secret(Kind::Access, token).unwrap_or_default();
         let message = access(api, cluster, user);
-        secret.get(..TAG_LEN).is_some_and(|tag| hmac::verify(&self.signing_key, message.as_bytes(), tag).is_ok())
+        secret
+            .get(..TAG_LEN)
+            .is_some_and(|tag| hmac::verify(&self.signing_key, message.as_bytes(), tag).is_ok())
     }
 }
 
@@ -136,7 +177,9 @@ fn access(api: ClusterApi, cluster: &ClusterName, user: &UserRecord) -> String {
 
 fn ca_params() -> CertificateParams {
     let mut params = CertificateParams::default();
-    params.distinguished_name.push(DnType::CommonName, "Postern CA");
+    params
+        .distinguished_name
+        .push(DnType::CommonName, "Postern CA");
     params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
     params.key_usages = vec![KeyUsagePurpose::KeyCertSign];
     params

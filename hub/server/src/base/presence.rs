@@ -96,7 +96,10 @@ impl Status for GatewayStatus {
 }
 
 pub fn unix_millis() -> i64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis() as i64
+    SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_millis() as i64
 }
 
 impl Presence {
@@ -106,7 +109,11 @@ impl Presence {
 
     /// Whether a gateway hears the node, and the node has not said that it hears none.
     pub fn has_tunnel(&self, node: &NodeId) -> bool {
-        if self.agents.get(node).is_some_and(|agent| agent.gateway_is_silent) {
+        if self
+            .agents
+            .get(node)
+            .is_some_and(|agent| agent.gateway_is_silent)
+        {
             return false;
         }
         let lists = self.gateways.0.lock();
@@ -124,16 +131,26 @@ impl Presence {
 impl<T: Status> Connected<T> {
     pub fn arrive(&self, id: &T::Id, status: T) -> PresenceGuard<T> {
         let mut lists = self.0.lock();
-        let connections = lists.here.get(id).map_or(0, |(connections, _)| *connections);
-        lists.here.insert(id.clone(), (connections + 1, status.into()));
+        let connections = lists
+            .here
+            .get(id)
+            .map_or(0, |(connections, _)| *connections);
+        lists
+            .here
+            .insert(id.clone(), (connections + 1, status.into()));
         lists.version += 1;
-        PresenceGuard { lists: self.0.clone(), id: id.clone() }
+        PresenceGuard {
+            lists: self.0.clone(),
+            id: id.clone(),
+        }
     }
 
     /// How many are connected to another hub, or else to this one.
     pub fn count(&self, hub: Option<SocketAddr>) -> usize {
         let lists = self.0.lock();
-        hub.map_or(lists.here.len(), |hub| lists.elsewhere.get(&hub).map_or(0, HashMap::len))
+        hub.map_or(lists.here.len(), |hub| {
+            lists.elsewhere.get(&hub).map_or(0, HashMap::len)
+        })
     }
 
     pub fn get(&self, id: &T::Id) -> Option<Arc<T>> {
@@ -143,21 +160,36 @@ impl<T: Status> Connected<T> {
     /// The latest connection's status, and the hub that has the connection if that is not this one.
     pub fn find(&self, id: &T::Id) -> Option<(Option<SocketAddr>, Arc<T>)> {
         let lists = self.0.lock();
-        let elsewhere = lists.elsewhere.iter().filter_map(|(hub, statuses)| Some((Some(*hub), statuses.get(id)?)));
+        let elsewhere = lists
+            .elsewhere
+            .iter()
+            .filter_map(|(hub, statuses)| Some((Some(*hub), statuses.get(id)?)));
         let all = elsewhere.chain(lists.here.get(id).map(|(_, status)| (None, status)));
-        all.max_by_key(|(_, status)| status.since()).map(|(hub, status)| (hub, status.clone()))
+        all.max_by_key(|(_, status)| status.since())
+            .map(|(hub, status)| (hub, status.clone()))
     }
 
     /// What has changed here since `sent`, which is brought up to date.
     pub fn changes_since(&self, sent: &mut SentState<T>) -> StatusChanges<T> {
         let lists = self.0.lock();
-        let mut changes = StatusChanges { new: Vec::new(), gone: Vec::new() };
+        let mut changes = StatusChanges {
+            new: Vec::new(),
+            gone: Vec::new(),
+        };
         if std::mem::replace(&mut sent.version, lists.version) == lists.version {
             return changes;
         }
-        changes.gone.extend(sent.statuses.extract_if(|id, _| !lists.here.contains_key(id)).map(|(id, _)| id));
+        changes.gone.extend(
+            sent.statuses
+                .extract_if(|id, _| !lists.here.contains_key(id))
+                .map(|(id, _)| id),
+        );
         for (id, (_, status)) in &lists.here {
-            if !sent.statuses.get(id).is_some_and(|old| Arc::ptr_eq(old, status)) {
+            if !sent
+                .statuses
+                .get(id)
+                .is_some_and(|old| Arc::ptr_eq(old, status))
+            {
                 sent.statuses.insert(id.clone(), status.clone());
                 changes.new.push((id.clone(), T::clone(status)));
             }
@@ -172,7 +204,12 @@ impl<T: Status> Connected<T> {
         for id in &changes.gone {
             statuses.remove(id);
         }
-        statuses.extend(changes.new.into_iter().map(|(id, status)| (id, status.into())));
+        statuses.extend(
+            changes
+                .new
+                .into_iter()
+                .map(|(id, status)| (id, status.into())),
+        );
     }
 
     pub fn forget(&self, hub: SocketAddr) {
@@ -182,20 +219,29 @@ impl<T: Status> Connected<T> {
 
 impl<T: Status> Default for Connected<T> {
     fn default() -> Self {
-        Self(Arc::new(Mutex::new(Lists { here: HashMap::new(), version: 0, elsewhere: HashMap::new() })))
+        Self(Arc::new(Mutex::new(Lists {
+            here: HashMap::new(),
+            version: 0,
+            elsewhere: HashMap::new(),
+        })))
     }
 }
 
 impl<T: Status> Default for SentState<T> {
     fn default() -> Self {
-        Self { version: 0, statuses: HashMap::new() }
+        Self {
+            version: 0,
+            statuses: HashMap::new(),
+        }
     }
 }
 
 impl<T: Status> PresenceGuard<T> {
     pub fn update(&self, change: impl FnOnce(&mut T)) {
         let lists = &mut *self.lists.lock();
-        let Some((_, status)) = lists.here.get_mut(&self.id) else { return };
+        let Some((_, status)) = lists.here.get_mut(&self.id) else {
+            return;
+        };
         let mut new = T::clone(status);
         change(&mut new);
         if new != **status {
@@ -229,7 +275,10 @@ fn another_hub_learns_who_comes_and_goes_and_the_later_connection_counts() {
         second.apply(address, changes);
         count
     };
-    let agent = |since| AgentStatus { since, ..AgentStatus::default() };
+    let agent = |since| AgentStatus {
+        since,
+        ..AgentStatus::default()
+    };
     let _lingering = second.arrive(&a, agent(1));
     let connection = first.arrive(&a, agent(2));
     let _other = first.arrive(&b, agent(2));
@@ -237,7 +286,10 @@ fn another_hub_learns_who_comes_and_goes_and_the_later_connection_counts() {
     assert_eq!(second.find(&a).unwrap().0, Some(address));
 
     connection.update(|status| status.activity = Some("well".into()));
-    assert_eq!((pass_on(), second.get(&a).unwrap().activity.as_deref()), (1, Some("well")));
+    assert_eq!(
+        (pass_on(), second.get(&a).unwrap().activity.as_deref()),
+        (1, Some("well"))
+    );
     drop(connection);
     assert_eq!((pass_on(), second.find(&a).unwrap().0), (1, None));
     second.forget(address);

@@ -28,16 +28,25 @@ const HEADERS: [(HeaderName, &str); 4] = [
 
 pub async fn add_headers(request: Request, next: Next) -> Response {
     let mut response = next.run(request).await;
-    response.headers_mut().extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
+    response
+        .headers_mut()
+        .extend(HEADERS.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }
 
 /// SameSite is not enough, since every port of a host is the same site.
 pub async fn check_origin(request: Request, next: Next) -> Response {
-    let scheme = if is_forwarded(&request) { "http" } else { "https" };
+    let scheme = if is_forwarded(&request) {
+        "http"
+    } else {
+        "https"
+    };
     let own = format!("{scheme}://{}", value(&request, header::HOST));
     if request.method() != Method::GET && value(&request, header::ORIGIN) != own {
-        return html::failure(None, Error::Denied("this form was not sent from the console".into()));
+        return html::failure(
+            None,
+            Error::Denied("this form was not sent from the console".into()),
+        );
     }
     next.run(request).await
 }
@@ -55,12 +64,19 @@ pub async fn admit(
         query(&request)
     } else {
         let form = axum::body::to_bytes(request.into_body(), FORM_LIMIT).await;
-        let form = form.map_err(|_| Error::OverLimit("the form is over the limit of 64 KiB".into()))?;
+        let form =
+            form.map_err(|_| Error::OverLimit("the form is over the limit of 64 KiB".into()))?;
         form_urlencoded::parse(&form).into_owned().collect()
     };
     // The user's last form may have gone to another hub.
     auth.store.catch_up().await?;
-    Ok(PageRequest { services, auth, actor: Actor::user(&user, connection.address), path, fields })
+    Ok(PageRequest {
+        services,
+        auth,
+        actor: Actor::user(&user, connection.address),
+        path,
+        fields,
+    })
 }
 
 pub async fn sign_in(
@@ -68,17 +84,34 @@ pub async fn sign_in(
     Extension(connection): Extension<ConnectionGuard>,
     request: Request,
 ) -> Response {
-    let code = query(&request).into_iter().find(|(name, _)| name == "code").unwrap_or_default().1;
+    let code = query(&request)
+        .into_iter()
+        .find(|(name, _)| name == "code")
+        .unwrap_or_default()
+        .1;
     let name = cookie_name(&request);
     let flags = cookie_flags(&request);
-    match console.services.sign_ins.sign_in(&code, connection.address).await {
-        Ok(secret) => ([(header::SET_COOKIE, format!("{name}={secret}; {flags}"))], Redirect::to("/")).into_response(),
+    match console
+        .services
+        .sign_ins
+        .sign_in(&code, connection.address)
+        .await
+    {
+        Ok(secret) => (
+            [(header::SET_COOKIE, format!("{name}={secret}; {flags}"))],
+            Redirect::to("/"),
+        )
+            .into_response(),
         Err(error) => html::failure(None, console.refusals.note(connection.address, error)),
     }
 }
 
 pub async fn sign_out(State(console): State<Console>, request: Request) -> Response {
-    let cleared = format!("{}=; Max-Age=0; {}", cookie_name(&request), cookie_flags(&request));
+    let cleared = format!(
+        "{}=; Max-Age=0; {}",
+        cookie_name(&request),
+        cookie_flags(&request)
+    );
     match console.services.sign_ins.sign_out(cookie(&request)).await {
         Ok(()) => ([(header::SET_COOKIE, cleared)], Redirect::to("/")).into_response(),
         Err(error) => html::failure(None, error),
@@ -96,19 +129,36 @@ fn cookie_name(request: &Request) -> String {
 }
 
 fn cookie_flags(request: &Request) -> String {
-    format!("Path=/; HttpOnly; SameSite=Strict{}", if is_forwarded(request) { "" } else { "; Secure" })
+    format!(
+        "Path=/; HttpOnly; SameSite=Strict{}",
+        if is_forwarded(request) {
+            ""
+        } else {
+            "; Secure"
+        }
+    )
 }
 
 fn cookie(request: &Request) -> &str {
     let name = cookie_name(request);
     let pairs = value(request, header::COOKIE).split(';');
-    pairs.filter_map(|pair| pair.trim().split_once('=')).find(|(key, _)| *key == name).unwrap_or_default().1
+    pairs
+        .filter_map(|pair| pair.trim().split_once('='))
+        .find(|(key, _)| *key == name)
+        .unwrap_or_default()
+        .1
 }
 
 fn query(request: &Request) -> Vec<(String, String)> {
-    form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes()).into_owned().collect()
+    form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes())
+        .into_owned()
+        .collect()
 }
 
 fn value(request: &Request, name: HeaderName) -> &str {
-    request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
+    request
+        .headers()
+        .get(name)
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default()
 }

@@ -37,15 +37,34 @@ pub enum Tone {
 
 /// A page's parts with `data-live` and an id are kept current.
 pub fn page(request: &PageRequest, title: &str, body: Markup) -> Result<Response> {
-    Ok(render(frame(Some(&request.actor), request.path, title, body)))
+    Ok(render(frame(
+        Some(&request.actor),
+        request.path,
+        title,
+        body,
+    )))
 }
 
 pub fn render(markup: Markup) -> Response {
-    Html(markup.into_string().split('\n').map(printable).collect::<Vec<_>>().join("\n")).into_response()
+    Html(
+        markup
+            .into_string()
+            .split('\n')
+            .map(printable)
+            .collect::<Vec<_>>()
+            .join("\n"),
+    )
+    .into_response()
 }
 
 /// Asks before a form is carried out. The answer sends the same fields again, so it is about just these `items`.
-pub fn ask(request: &PageRequest, question: &str, items: &[&str], answer: &str, back: &str) -> Result<Response> {
+pub fn ask(
+    request: &PageRequest,
+    question: &str,
+    items: &[&str],
+    answer: &str,
+    back: &str,
+) -> Result<Response> {
     let body = html! {
         form.card method="post" action=(request.path) {
             ul { @for item in items { li { code { (item) } } } }
@@ -86,7 +105,10 @@ pub fn failure(actor: Option<&Actor>, error: Error) -> Response {
 }
 
 fn frame(actor: Option<&Actor>, path: &str, title: &str, body: Markup) -> Markup {
-    let section = SECTIONS.iter().rev().find(|(start, _)| path.starts_with(start));
+    let section = SECTIONS
+        .iter()
+        .rev()
+        .find(|(start, _)| path.starts_with(start));
     html! {
         (DOCTYPE)
         html lang="en" {
@@ -130,7 +152,12 @@ fn frame(actor: Option<&Actor>, path: &str, title: &str, body: Markup) -> Markup
 
 pub fn url(path: &str, fields: &[(&str, &str)]) -> String {
     let given = fields.iter().filter(|(_, value)| !value.is_empty());
-    format!("{path}?{}", form_urlencoded::Serializer::new(String::new()).extend_pairs(given).finish())
+    format!(
+        "{path}?{}",
+        form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(given)
+            .finish()
+    )
 }
 
 /// Text, with what is between backticks as code.
@@ -152,7 +179,9 @@ pub fn state(name: &str) -> Markup {
     let tone = match name {
         "configured" | "approved" | "valid" | "allowed" | "succeeded" => Tone::Good,
         "pending" | "leaving" | "running" | "planned" | "started" | "would deny" => Tone::Waiting,
-        "rejected" | "revoked" | "denied" | "failed" | "refused" | "cancelled" | "interrupted" => Tone::Bad,
+        "rejected" | "revoked" | "denied" | "failed" | "refused" | "cancelled" | "interrupted" => {
+            Tone::Bad
+        }
         _ => Tone::Plain,
     };
     badge(tone, name)
@@ -172,7 +201,11 @@ pub fn copyable(text: &str) -> Markup {
 }
 
 /// A cell for each heading. On a phone a row becomes a list, with the headings as its labels.
-pub fn table<T, const N: usize>(items: &[T], headings: [&str; N], cells: impl Fn(&T) -> [Markup; N]) -> Markup {
+pub fn table<T, const N: usize>(
+    items: &[T],
+    headings: [&str; N],
+    cells: impl Fn(&T) -> [Markup; N],
+) -> Markup {
     html! {
         table {
             thead { tr { @for heading in headings { th scope="col" { (heading) } } } }
@@ -208,7 +241,13 @@ pub fn tabs(path: &str, clusters: &[&str], current: &str) -> Markup {
 }
 
 /// Links to the pages before and after the one that starts at `skip`.
-pub fn pager(path: &str, fields: &[(&str, &str)], skip: usize, size: usize, has_more: bool) -> Markup {
+pub fn pager(
+    path: &str,
+    fields: &[(&str, &str)],
+    skip: usize,
+    size: usize,
+    has_more: bool,
+) -> Markup {
     let from = |skip: usize| url(path, &[fields, &[("skip", &skip.to_string())]].concat());
     html! {
         div.row.pages {
@@ -227,20 +266,33 @@ pub fn explain_link(cluster: &str, destination: &str, label: Markup) -> Markup {
 }
 
 pub fn flows(flows: &[Flow]) -> Markup {
-    table(flows, ["When", "Node", "Verdict", "Destination", "Traffic", "Why"], |flow| {
-        [
-            ago(Timestamp(flow.last_at)),
-            node_link(&flow.node_id, &flow.node),
-            match flow.host.as_ref().or(flow.address.as_ref()).filter(|_| flow.verdict == "denied") {
-                Some(name) => {
-                    let port = flow.port.map(|port| format!(":{port}")).unwrap_or_default();
-                    explain_link(&flow.cluster, &format!("{name}{port}"), state(flow.outcome()))
-                }
-                None => state(flow.outcome()),
-            },
-            html! { (flow.destination()) " " span.quiet { (flow.protocol) } },
-            html! { span.whole { (size(flow.bytes_sent.saturating_add(flow.bytes_received))) } },
-            html! { span.quiet { (flow.why()) } },
-        ]
-    })
+    table(
+        flows,
+        ["When", "Node", "Verdict", "Destination", "Traffic", "Why"],
+        |flow| {
+            [
+                ago(Timestamp(flow.last_at)),
+                node_link(&flow.node_id, &flow.node),
+                match flow
+                    .host
+                    .as_ref()
+                    .or(flow.address.as_ref())
+                    .filter(|_| flow.verdict == "denied")
+                {
+                    Some(name) => {
+                        let port = flow.port.map(|port| format!(":{port}")).unwrap_or_default();
+                        explain_link(
+                            &flow.cluster,
+                            &format!("{name}{port}"),
+                            state(flow.outcome()),
+                        )
+                    }
+                    None => state(flow.outcome()),
+                },
+                html! { (flow.destination()) " " span.quiet { (flow.protocol) } },
+                html! { span.whole { (size(flow.bytes_sent.saturating_add(flow.bytes_received))) } },
+                html! { span.quiet { (flow.why()) } },
+            ]
+        },
+    )
 }

@@ -43,7 +43,10 @@ pub struct PageRequest {
 
 impl PageRequest {
     fn all(&self, name: &str) -> impl Iterator<Item = &str> {
-        self.fields.iter().filter(move |(key, _)| key == name).map(|(_, value)| value.trim())
+        self.fields
+            .iter()
+            .filter(move |(key, _)| key == name)
+            .map(|(_, value)| value.trim())
     }
 
     /// Empty if there is no such field.
@@ -56,8 +59,15 @@ impl PageRequest {
     }
 
     fn number<T: std::str::FromStr>(&self, name: &str) -> Result<Option<T>> {
-        let wrong = |_| Error::Invalid(format!("`{name}` must be a whole number, not {:?}", self.field(name)));
-        self.given(name).map(|text| text.parse().map_err(wrong)).transpose()
+        let wrong = |_| {
+            Error::Invalid(format!(
+                "`{name}` must be a whole number, not {:?}",
+                self.field(name)
+            ))
+        };
+        self.given(name)
+            .map(|text| text.parse().map_err(wrong))
+            .transpose()
     }
 
     /// Whether the user has answered the question of [`html::ask`].

@@ -6,7 +6,9 @@ use axum::middleware::from_fn;
 use axum::response::Response;
 use axum::routing::{MethodFilter, get, on, post};
 use axum::{Extension, Router};
-use postern_model::Permission::{self, DecideOnNodes, ManageBackups, ManageTokens, ManageUsers, Read, RunInfra};
+use postern_model::Permission::{
+    self, DecideOnNodes, ManageBackups, ManageTokens, ManageUsers, Read, RunInfra,
+};
 
 use super::pages::{audit, backups, egress, infra, node, nodes, overview, tokens, users};
 use super::{Console, PageRequest, guard, html, streams};
@@ -41,14 +43,24 @@ impl Console {
             .add(POST, "/users/create", ManageUsers, users::create)
             .add(POST, "/users/revoke", ManageUsers, users::revoke)
             .add(GET, "/audit", Read, audit::page);
-        let file = |kind: &'static str, text: &'static str| get(async move || ([(CONTENT_TYPE, kind)], text));
+        let file = |kind: &'static str, text: &'static str| {
+            get(async move || ([(CONTENT_TYPE, kind)], text))
+        };
         routes
             .route("/sign-in", get(guard::sign_in))
             .route("/sign-out", post(guard::sign_out))
-            .route("/console.css", file("text/css", include_str!("console.css")))
-            .route("/console.js", file("text/javascript", include_str!("console.js")))
+            .route(
+                "/console.css",
+                file("text/css", include_str!("console.css")),
+            )
+            .route(
+                "/console.js",
+                file("text/javascript", include_str!("console.js")),
+            )
             .route("/icon.svg", file("image/svg+xml", include_str!("icon.svg")))
-            .fallback(async || html::failure(None, Error::NotFound("the console has no such page".into())))
+            .fallback(async || {
+                html::failure(None, Error::NotFound("the console has no such page".into()))
+            })
             .layer(from_fn(guard::check_origin))
             .layer(from_fn(guard::add_headers))
             .with_state(self)
@@ -85,7 +97,9 @@ impl Guarded {
                 // The service refuses the form too, and audits what was tried.
                 permitted.and(submissions.answer(request, answer).await)
             };
-            answered.await.unwrap_or_else(|error| html::failure(Some(&actor), error))
+            answered
+                .await
+                .unwrap_or_else(|error| html::failure(Some(&actor), error))
         };
         Self(self.0.route(path, on(verb, handle)))
     }

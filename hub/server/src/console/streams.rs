@@ -20,7 +20,11 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(5);
 
 /// Says only that something may have changed.
 pub async fn changes(request: PageRequest) -> Result<Response> {
-    let mut flows = request.services.egress.flow_log(&request.actor)?.subscribe();
+    let mut flows = request
+        .services
+        .egress
+        .flow_log(&request.actor)?
+        .subscribe();
     let mut store = request.auth.store.changes().subscribe(Topic::Anything);
     Ok(events(outbox::stream(|events| async move {
         loop {
@@ -33,12 +37,21 @@ pub async fn changes(request: PageRequest) -> Result<Response> {
 
 /// A run's output from its start, and then `end`.
 pub async fn output(request: PageRequest) -> Result<Response> {
-    let id = RunId { cluster: request.field("cluster").into(), number: request.number("run")?.unwrap_or(0) };
+    let id = RunId {
+        cluster: request.field("cluster").into(),
+        number: request.number("run")?.unwrap_or(0),
+    };
     let mut pages = request.services.infra.follow(&request.actor, id)?;
     Ok(events(outbox::stream(|events| async move {
         while let Some(Ok(page)) = pages.next().await {
-            let text: String = page.lines.iter().map(|line| printable(line) + "\n").collect();
-            events.send(Event::default().data(serde_json::Value::from(text).to_string())).await;
+            let text: String = page
+                .lines
+                .iter()
+                .map(|line| printable(line) + "\n")
+                .collect();
+            events
+                .send(Event::default().data(serde_json::Value::from(text).to_string()))
+                .await;
         }
         events.send(Event::default().event("end").data("end")).await;
         Ok(())
@@ -46,5 +59,7 @@ pub async fn output(request: PageRequest) -> Result<Response> {
 }
 
 fn events(events: impl Stream<Item = Result<Event>> + Send + 'static) -> Response {
-    Sse::new(events).keep_alive(KeepAlive::default()).into_response()
+    Sse::new(events)
+        .keep_alive(KeepAlive::default())
+        .into_response()
 }

@@ -35,26 +35,49 @@ struct Submission {
 impl Submissions {
     /// Runs `handler`, or repeats what it answered to the same form. A form that failed, or only led to a question,
     /// may be sent again.
-    pub async fn answer<F>(self: Arc<Self>, request: PageRequest, handler: fn(PageRequest) -> F) -> Result<Response>
+    pub async fn answer<F>(
+        self: Arc<Self>,
+        request: PageRequest,
+        handler: fn(PageRequest) -> F,
+    ) -> Result<Response>
     where
         F: Future<Output = Result<Response>> + Send + 'static,
     {
         if request.given(ONCE).is_none() {
             return handler(request).await;
         }
-        let form = (request.actor.name().to_owned(), request.path, request.fields.clone());
+        let form = (
+            request.actor.name().to_owned(),
+            request.path,
+            request.fields.clone(),
+        );
         let submission = self.find_or_add(form.clone());
         if submission.sent_at.elapsed() > ANSWER_REPEATED_FOR {
-            return Err(Error::Conflict("this form was carried out earlier, and is not carried out again".into()));
+            return Err(Error::Conflict(
+                "this form was carried out earlier, and is not carried out again".into(),
+            ));
         }
         let carry_out = async move {
             let (head, body) = handler(request).await?.into_parts();
-            Ok((head.status, head.headers, to_bytes(body, usize::MAX).await.map_err(anyhow::Error::from)?))
+            Ok((
+                head.status,
+                head.headers,
+                to_bytes(body, usize::MAX)
+                    .await
+                    .map_err(anyhow::Error::from)?,
+            ))
         };
         // The second click of a double click ends the first request, whose work must go on.
         let task = tokio::spawn(async move {
-            let answer: Result<Answer> = submission.answer.get_or_try_init(|| carry_out).await.cloned();
-            if !answer.as_ref().is_ok_and(|(status, ..)| *status != html::QUESTION) {
+            let answer: Result<Answer> = submission
+                .answer
+                .get_or_try_init(|| carry_out)
+                .await
+                .cloned();
+            if !answer
+                .as_ref()
+                .is_ok_and(|(status, ..)| *status != html::QUESTION)
+            {
                 self.0.lock().remove(&form);
             }
             answer
@@ -65,7 +88,12 @@ impl Submissions {
     fn find_or_add(&self, form: Form) -> Arc<Submission> {
         let mut all = self.0.lock();
         all.retain(|_, submission| submission.sent_at.elapsed() < FORM_REMEMBERED_FOR);
-        let new = || Arc::new(Submission { sent_at: Instant::now(), answer: OnceCell::new() });
+        let new = || {
+            Arc::new(Submission {
+                sent_at: Instant::now(),
+                answer: OnceCell::new(),
+            })
+        };
         all.entry(form).or_insert_with(new).clone()
     }
 }

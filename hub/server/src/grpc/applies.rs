@@ -5,13 +5,29 @@ use postern_proto::v1;
 
 use crate::services::clusters::{Applied, NodePreview};
 
-pub fn revision(Revision { number, at, user, changes }: Revision) -> v1::Revision {
-    v1::Revision { number, at: at.0, user, changes }
+pub fn revision(
+    Revision {
+        number,
+        at,
+        user,
+        changes,
+    }: Revision,
+) -> v1::Revision {
+    v1::Revision {
+        number,
+        at: at.0,
+        user,
+        changes,
+    }
 }
 
 pub fn bundle(Bundle { text, files }: Bundle) -> v1::GetRevisionReply {
     let file = |IncludedFile { path, name, text }| v1::IncludedFile { path, name, text };
-    v1::GetRevisionReply { text, is_whole: files.is_some(), files: files.into_iter().flatten().map(file).collect() }
+    v1::GetRevisionReply {
+        text,
+        is_whole: files.is_some(),
+        files: files.into_iter().flatten().map(file).collect(),
+    }
 }
 
 impl From<Applied> for v1::ApplyClusterReply {
@@ -19,9 +35,19 @@ impl From<Applied> for v1::ApplyClusterReply {
         Self {
             cluster: applied.cluster.into(),
             created: applied.created,
-            changed: !applied.changes.is_empty() || !applied.nodes.is_empty() || !applied.irreversible.is_empty(),
-            differences: applied.changes.iter().map(|line| difference(line)).collect(),
-            config_differences: applied.config_changes.iter().map(|line| config_difference(line)).collect(),
+            changed: !applied.changes.is_empty()
+                || !applied.nodes.is_empty()
+                || !applied.irreversible.is_empty(),
+            differences: applied
+                .changes
+                .iter()
+                .map(|line| difference(line))
+                .collect(),
+            config_differences: applied
+                .config_changes
+                .iter()
+                .map(|line| config_difference(line))
+                .collect(),
             changes: applied.changes,
             config_changes: applied.config_changes,
             warnings: applied.warnings,
@@ -36,9 +62,23 @@ impl From<Applied> for v1::ApplyClusterReply {
     }
 }
 
-fn node_change(NodePreview { record, talos, kubernetes, reboots, .. }: NodePreview) -> v1::NodeChange {
+fn node_change(
+    NodePreview {
+        record,
+        talos,
+        kubernetes,
+        reboots,
+        ..
+    }: NodePreview,
+) -> v1::NodeChange {
     let [talos, kubernetes] = [talos, kubernetes].map(|version| Some(version?.to_string()));
-    v1::NodeChange { name: record.name, pool: record.pool, talos, kubernetes, reboots }
+    v1::NodeChange {
+        name: record.name,
+        pool: record.pool,
+        talos,
+        kubernetes,
+        reboots,
+    }
 }
 
 /// Takes apart a line of the form `SIGN SUBJECT: VALUE`. A manifest's has no colon.
@@ -49,13 +89,25 @@ fn difference(line: &str) -> v1::Difference {
         "-" => "remove",
         _ => "change",
     };
-    let (subject, value) = rest.split_once(": ").or(rest.split_once(' ')).unwrap_or((rest, ""));
-    v1::Difference { action: action.into(), subject: subject.into(), field: None, value: value.into() }
+    let (subject, value) = rest
+        .split_once(": ")
+        .or(rest.split_once(' '))
+        .unwrap_or((rest, ""));
+    v1::Difference {
+        action: action.into(),
+        subject: subject.into(),
+        field: None,
+        value: value.into(),
+    }
 }
 
 /// The same for `SIGN MACHINES: FIELD: VALUE`.
 fn config_difference(line: &str) -> v1::Difference {
     let outer = difference(line);
     let (field, value) = outer.value.split_once(": ").unwrap_or((&outer.value, ""));
-    v1::Difference { field: Some(field.into()), value: value.into(), ..outer.clone() }
+    v1::Difference {
+        field: Some(field.into()),
+        value: value.into(),
+        ..outer.clone()
+    }
 }

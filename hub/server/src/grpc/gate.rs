@@ -41,19 +41,26 @@ impl Deadline {
 
 pub fn guard(routes: Router, api: &Api, side: Side) -> Router {
     let api = Arc::new(api.clone());
-    let check = move |Extension(connection): Extension<ConnectionGuard>, request: Request, next: Next| {
-        let api = api.clone();
-        async move {
-            let outcome = pass(&api, side, &connection, request, next).await;
-            outcome.unwrap_or_else(|error| Status::from(api.refusals.note(connection.address, error)).into_http())
-        }
-    };
+    let check =
+        move |Extension(connection): Extension<ConnectionGuard>, request: Request, next: Next| {
+            let api = api.clone();
+            async move {
+                let outcome = pass(&api, side, &connection, request, next).await;
+                outcome.unwrap_or_else(|error| {
+                    Status::from(api.refusals.note(connection.address, error)).into_http()
+                })
+            }
+        };
     routes.layer(middleware::from_fn(check))
 }
 
 /// What the gate left on a request: an [`Actor`] on a user's, a `GatewayId` on a gateway's, or a [`Deadline`].
 pub fn found<T: Clone + Send + Sync + 'static, M>(request: &tonic::Request<M>) -> Result<T> {
-    request.extensions().get().cloned().ok_or_else(|| Error::Denied("this call did not pass the gate".into()))
+    request
+        .extensions()
+        .get()
+        .cloned()
+        .ok_or_else(|| Error::Denied("this call did not pass the gate".into()))
 }
 
 async fn pass(
@@ -64,15 +71,24 @@ async fn pass(
     next: Next,
 ) -> Result<Response> {
     let path = request.uri().path().to_owned();
-    let (service, method) = path.trim_start_matches('/').split_once('/').unwrap_or_default();
-    let token = request.headers().get(AUTHORIZATION).and_then(|value| token_in(value.as_bytes())).unwrap_or_default();
+    let (service, method) = path
+        .trim_start_matches('/')
+        .split_once('/')
+        .unwrap_or_default();
+    let token = request
+        .headers()
+        .get(AUTHORIZATION)
+        .and_then(|value| token_in(value.as_bytes()))
+        .unwrap_or_default();
     let denied = |why: &str| Err(Error::Denied(why.into()));
     match (service, side) {
         ("postern.v1.NodeService", Side::Node) => as_stranger(request, next).await,
         (_, Side::Node) if path == REGISTER => as_stranger(request, next).await,
         ("postern.v1.GatewayService", Side::Node) => {
             require_kind(&token, Kind::Gateway, "a gateway's")?;
-            request.extensions_mut().insert(api.auth.gateway(&token).await?);
+            request
+                .extensions_mut()
+                .insert(api.auth.gateway(&token).await?);
             connection.admit();
             Ok(next.run(request).await)
         }
@@ -83,24 +99,32 @@ async fn pass(
         ("postern.v1.OperatorService", _) => {
             require_kind(&token, Kind::User, "an operator's")?;
             if side != Side::Operator {
-                return denied("this is the port for nodes; operators use that of --operator-listen");
+                return denied(
+                    "this is the port for nodes; operators use that of --operator-listen",
+                );
             }
             let user = api.auth.user(&token).await?;
             connection.admit_as(Caller::user(&user));
             // The user's last command may have gone to another hub.
             api.auth.store.catch_up().await?;
-            request.extensions_mut().insert(Actor::user(&user, connection.address));
+            request
+                .extensions_mut()
+                .insert(Actor::user(&user, connection.address));
             let response = next.run(request).await;
             match Status::from_header_map(response.headers()) {
-                Some(status) if status.code() == Code::Unimplemented => {
-                    denied(&format!("the hub has no method {method:?}; it may be older than this CLI"))
-                }
+                Some(status) if status.code() == Code::Unimplemented => denied(&format!(
+                    "the hub has no method {method:?}; it may be older than this CLI"
+                )),
                 Some(status) if status.code() == Code::PermissionDenied => denied(status.message()),
                 _ => Ok(response),
             }
         }
-        (_, Side::Operator) if !service.starts_with("postern.") => Box::pin(api.proxy.talosctl(request)).await,
-        (_, Side::Operator) => denied("this is the port for operators; others use that of --node-listen"),
+        (_, Side::Operator) if !service.starts_with("postern.") => {
+            Box::pin(api.proxy.talosctl(request)).await
+        }
+        (_, Side::Operator) => {
+            denied("this is the port for operators; others use that of --node-listen")
+        }
         (_, Side::Node) => denied("the hub has no such service"),
     }
 }

@@ -8,7 +8,9 @@ use tonic::{Request, Streaming};
 use super::gate::found;
 use super::{Api, Replies, Reply, inbox, invalid, replies, reply};
 use crate::base::error::Result;
-use crate::services::gateways::{ClusterPolicy, FromGateway, GatewayHello, GatewayUpdate, Peer, SelfReport, Sibling};
+use crate::services::gateways::{
+    ClusterPolicy, FromGateway, GatewayHello, GatewayUpdate, Peer, SelfReport, Sibling,
+};
 use crate::shared::connection::ConnectionGuard;
 use crate::shared::outbox;
 
@@ -19,31 +21,63 @@ impl GatewayService for Api {
     async fn register(&self, request: Request<v1::RegisterRequest>) -> Reply<v1::RegisterReply> {
         let connection: ConnectionGuard = found(&request)?;
         let v1::RegisterRequest { token, credential } = request.get_ref();
-        let register = self.services.gateways.register(connection.address, token, credential);
-        reply(v1::RegisterReply { gateway_id: self.noting_refusal(&connection, register).await?.into() })
+        let register = self
+            .services
+            .gateways
+            .register(connection.address, token, credential);
+        reply(v1::RegisterReply {
+            gateway_id: self.noting_refusal(&connection, register).await?.into(),
+        })
     }
 
-    async fn sync(&self, request: Request<Streaming<v1::GatewayReport>>) -> Reply<Self::SyncStream> {
+    async fn sync(
+        &self,
+        request: Request<Streaming<v1::GatewayReport>>,
+    ) -> Reply<Self::SyncStream> {
         let id = found(&request)?;
         let connection: ConnectionGuard = found(&request)?;
         let mut reports = request.into_inner();
-        let Some(gateway_report::Kind::Hello(hello)) = reports.message().await?.and_then(|report| report.kind) else {
+        let Some(gateway_report::Kind::Hello(hello)) =
+            reports.message().await?.and_then(|report| report.kind)
+        else {
             return Err(invalid("the first report must be a hello").into());
         };
-        let run = self.services.gateways.greet(id, connection.address, read_hello(hello)?).await?;
+        let run = self
+            .services
+            .gateways
+            .greet(id, connection.address, read_hello(hello)?)
+            .await?;
         let services = self.services.clone();
         replies(outbox::stream(|outbox| async move {
-            services.gateways.serve(run, inbox(reports, from_gateway), outbox).await
+            services
+                .gateways
+                .serve(run, inbox(reports, from_gateway), outbox)
+                .await
         }))
     }
 }
 
 fn read_hello(hello: v1::GatewayHello) -> Result<GatewayHello> {
-    let v1::GatewayHello { wireguard_public_key, endpoint, zone, version, sibling_key, run_id } = hello;
-    let (Ok(wireguard_key), Ok(endpoint)) = (wireguard_public_key.try_into(), endpoint.parse()) else {
+    let v1::GatewayHello {
+        wireguard_public_key,
+        endpoint,
+        zone,
+        version,
+        sibling_key,
+        run_id,
+    } = hello;
+    let (Ok(wireguard_key), Ok(endpoint)) = (wireguard_public_key.try_into(), endpoint.parse())
+    else {
         return Err(invalid("a gateway needs a WireGuard key and an endpoint"));
     };
-    Ok(GatewayHello { wireguard_key, endpoint, zone, version, sibling_key, run_id })
+    Ok(GatewayHello {
+        wireguard_key,
+        endpoint,
+        zone,
+        version,
+        sibling_key,
+        run_id,
+    })
 }
 
 fn from_gateway(report: v1::GatewayReport) -> Option<FromGateway> {
@@ -54,7 +88,11 @@ fn from_gateway(report: v1::GatewayReport) -> Option<FromGateway> {
             live_nodes: status.live_nodes.into_iter().map(Into::into).collect(),
             withheld_nodes: status.withheld_nodes.into_iter().map(Into::into).collect(),
             open_flows: status.open_flows,
-            addresses: status.addresses.iter().filter_map(|address| address.parse().ok()).collect(),
+            addresses: status
+                .addresses
+                .iter()
+                .filter_map(|address| address.parse().ok())
+                .collect(),
         })),
         gateway_report::Kind::Flows(batch) => Some(FromGateway::Flows(batch.flows, batch.dropped)),
         gateway_report::Kind::Heartbeat(_) => Some(FromGateway::Heartbeat),
@@ -72,7 +110,10 @@ impl From<GatewayUpdate> for v1::GatewayUpdate {
             address: peer.address.to_string(),
             unconfirmed: peer.is_unconfirmed,
         };
-        let sibling = |Sibling { endpoint, key }| v1::Sibling { endpoint: endpoint.to_string(), key };
+        let sibling = |Sibling { endpoint, key }| v1::Sibling {
+            endpoint: endpoint.to_string(),
+            key,
+        };
         Self {
             sent_at: update.at.0,
             restored_from: update.restored_from.unwrap_or_default().0,
@@ -80,17 +121,33 @@ impl From<GatewayUpdate> for v1::GatewayUpdate {
             clusters: update
                 .policies
                 .into_iter()
-                .map(|ClusterPolicy { name, egress, is_unconfirmed }| v1::ClusterPolicy {
-                    name: name.into(),
-                    egress,
-                    unconfirmed: is_unconfirmed,
-                })
+                .map(
+                    |ClusterPolicy {
+                         name,
+                         egress,
+                         is_unconfirmed,
+                     }| v1::ClusterPolicy {
+                        name: name.into(),
+                        egress,
+                        unconfirmed: is_unconfirmed,
+                    },
+                )
                 .collect(),
-            removed_clusters: update.removed_clusters.into_iter().map(Into::into).collect(),
-            damaged_clusters: update.damaged_clusters.into_iter().map(Into::into).collect(),
+            removed_clusters: update
+                .removed_clusters
+                .into_iter()
+                .map(Into::into)
+                .collect(),
+            damaged_clusters: update
+                .damaged_clusters
+                .into_iter()
+                .map(Into::into)
+                .collect(),
             peers: update.peers.into_iter().map(peer).collect(),
             removed_peers: update.removed_peers.into_iter().map(Into::into).collect(),
-            siblings: update.siblings.map(|all| v1::Siblings { gateways: all.into_iter().map(sibling).collect() }),
+            siblings: update.siblings.map(|all| v1::Siblings {
+                gateways: all.into_iter().map(sibling).collect(),
+            }),
         }
     }
 }

@@ -22,7 +22,10 @@ impl HubService for Api {
     type RelayStream = Replies<v1::RelayFrame>;
     type FollowInfraRunStream = Replies<v1::InfraOutput>;
 
-    async fn follow_presence(&self, _: Request<v1::FollowPresenceRequest>) -> Reply<Self::FollowPresenceStream> {
+    async fn follow_presence(
+        &self,
+        _: Request<v1::FollowPresenceRequest>,
+    ) -> Reply<Self::FollowPresenceStream> {
         let presence = self.presence.clone();
         replies(outbox::stream(|updates| async move {
             let mut sent_agents = SentState::default();
@@ -32,9 +35,17 @@ impl HubService for Api {
                 let agents = presence.agents.changes_since(&mut sent_agents);
                 let gateways = presence.gateways.changes_since(&mut sent_gateways);
                 let update = v1::PresenceUpdate {
-                    agents: agents.new.into_iter().map(|(id, status)| (id.into(), status.into())).collect(),
+                    agents: agents
+                        .new
+                        .into_iter()
+                        .map(|(id, status)| (id.into(), status.into()))
+                        .collect(),
                     agents_gone: all_into(agents.gone),
-                    gateways: gateways.new.into_iter().map(|(id, status)| (id.into(), status.into())).collect(),
+                    gateways: gateways
+                        .new
+                        .into_iter()
+                        .map(|(id, status)| (id.into(), status.into()))
+                        .collect(),
                     gateways_gone: all_into(gateways.gone),
                 };
                 if std::mem::take(&mut is_first) || update != v1::PresenceUpdate::default() {
@@ -48,8 +59,10 @@ impl HubService for Api {
     async fn relay(&self, request: Request<Streaming<v1::RelayFrame>>) -> Reply<Self::RelayStream> {
         let mut frames = request.into_inner();
         let wanted =
-            v1::RelayRequest::decode(&frames.message().await?.unwrap_or_default().data[..]).unwrap_or_default();
-        let target = relay::target_of(wanted.target()).ok_or_else(|| invalid("the first frame must hold a request"))?;
+            v1::RelayRequest::decode(&frames.message().await?.unwrap_or_default().data[..])
+                .unwrap_or_default();
+        let target = relay::target_of(wanted.target())
+            .ok_or_else(|| invalid("the first frame must hold a request"))?;
         let opened = self.relays.open_here(&wanted.node_id.into(), target).await;
         let stream = opened.map_err(|why| Error::TryAgain(why.to_string()))?;
         replies(outbox::stream(|outbox| async move {
@@ -59,25 +72,61 @@ impl HubService for Api {
     }
 
     async fn start_infra_run(&self, request: Request<v1::ForwardedRun>) -> Reply<v1::InfraRun> {
-        let v1::ForwardedRun { user, address, request } = request.into_inner();
-        let actor = self.auth.actor_named(&user, address.and_then(|address| address.parse().ok())).await?;
+        let v1::ForwardedRun {
+            user,
+            address,
+            request,
+        } = request.into_inner();
+        let actor = self
+            .auth
+            .actor_named(&user, address.and_then(|address| address.parse().ok()))
+            .await?;
         let request = run_request(request.unwrap_or_default())?;
         reply(run(self.services.infra.start_here(actor, request).await?))
     }
 
-    async fn follow_infra_run(&self, request: Request<v1::InfraRunId>) -> Reply<Self::FollowInfraRunStream> {
-        replies(self.services.infra.follow(&Actor::Hub, request.into_inner().into())?)
+    async fn follow_infra_run(
+        &self,
+        request: Request<v1::InfraRunId>,
+    ) -> Reply<Self::FollowInfraRunStream> {
+        replies(
+            self.services
+                .infra
+                .follow(&Actor::Hub, request.into_inner().into())?,
+        )
     }
 }
 
 impl From<AgentStatus> for v1::AgentPresence {
-    fn from(AgentStatus { since, cluster, boot_id, activity, gateway_is_silent }: AgentStatus) -> Self {
-        Self { since, cluster: cluster.into(), boot_id: Some(boot_id), status: activity, gateway_is_silent }
+    fn from(
+        AgentStatus {
+            since,
+            cluster,
+            boot_id,
+            activity,
+            gateway_is_silent,
+        }: AgentStatus,
+    ) -> Self {
+        Self {
+            since,
+            cluster: cluster.into(),
+            boot_id: Some(boot_id),
+            status: activity,
+            gateway_is_silent,
+        }
     }
 }
 
 impl From<v1::AgentPresence> for AgentStatus {
-    fn from(v1::AgentPresence { since, cluster, boot_id, status, gateway_is_silent }: v1::AgentPresence) -> Self {
+    fn from(
+        v1::AgentPresence {
+            since,
+            cluster,
+            boot_id,
+            status,
+            gateway_is_silent,
+        }: v1::AgentPresence,
+    ) -> Self {
         Self {
             since,
             cluster: cluster.into(),
@@ -113,7 +162,11 @@ impl From<v1::GatewayPresence> for GatewayStatus {
             withheld_nodes: all_into(status.withheld_nodes),
             dropped_records: status.dropped_records,
             open_flows: status.open_flows,
-            addresses: status.addresses.iter().filter_map(|address| address.parse().ok()).collect(),
+            addresses: status
+                .addresses
+                .iter()
+                .filter_map(|address| address.parse().ok())
+                .collect(),
         }
     }
 }

@@ -1,7 +1,9 @@
 //! What the services return, as the messages of `OperatorService`.
 
 use postern_infra::Module;
-use postern_model::{Actor, AuditRecord, ClusterName, InstanceRecord, Refusal, RunRecord, TokenPurpose, UserRecord};
+use postern_model::{
+    Actor, AuditRecord, ClusterName, InstanceRecord, Refusal, RunRecord, TokenPurpose, UserRecord,
+};
 use postern_os::hash::fingerprint;
 use postern_planner::{Check, Health};
 use postern_policy::Rule;
@@ -25,18 +27,39 @@ pub fn all_into<T: Into<M>, M>(items: Vec<T>) -> Vec<M> {
 }
 
 pub fn run_request(request: v1::StartInfraRunRequest) -> Result<RunRequest> {
-    let v1::StartInfraRunRequest { cluster, kind, plan, allow_replace } = request;
-    let kind = kind.parse().map_err(|_| Error::Invalid(format!("there is no run of the kind {kind:?}")))?;
-    Ok(RunRequest { cluster: cluster.into(), kind, plan, allow_replace })
+    let v1::StartInfraRunRequest {
+        cluster,
+        kind,
+        plan,
+        allow_replace,
+    } = request;
+    let kind = kind
+        .parse()
+        .map_err(|_| Error::Invalid(format!("there is no run of the kind {kind:?}")))?;
+    Ok(RunRequest {
+        cluster: cluster.into(),
+        kind,
+        plan,
+        allow_replace,
+    })
 }
 
 pub fn health(cluster: ClusterName, health: Health, actor: &Actor) -> v1::Health {
-    let check = |Check { kind, ok, summary, problems, warnings }| v1::Check {
+    let check = |Check {
+                     kind,
+                     ok,
+                     summary,
+                     problems,
+                     warnings,
+                 }| v1::Check {
         warnings,
         name: kind.to_string(),
         ok,
         summary,
-        problems: problems.iter().map(|problem| problem.shown_to(actor)).collect(),
+        problems: problems
+            .iter()
+            .map(|problem| problem.shown_to(actor))
+            .collect(),
     };
     v1::Health {
         cluster: cluster.into(),
@@ -61,21 +84,59 @@ pub fn run(run: RunRecord) -> v1::InfraRun {
 }
 
 pub fn user(user: UserRecord) -> v1::User {
-    v1::User { name: user.name, role: user.role.to_string() }
+    v1::User {
+        name: user.name,
+        role: user.role.to_string(),
+    }
 }
 
 pub fn audit_record(
-    AuditRecord { number, at, actor, address, action, outcome, subject, detail }: AuditRecord,
+    AuditRecord {
+        number,
+        at,
+        actor,
+        address,
+        action,
+        outcome,
+        subject,
+        detail,
+    }: AuditRecord,
 ) -> v1::AuditRecord {
-    v1::AuditRecord { number, at: at.0, actor, address, action, outcome, subject, detail }
+    v1::AuditRecord {
+        number,
+        at: at.0,
+        actor,
+        address,
+        action,
+        outcome,
+        subject,
+        detail,
+    }
 }
 
-pub fn refusal(Refusal { address, reason, count, first_at, last_at }: Refusal) -> v1::Refusal {
-    v1::Refusal { address, reason, count, first_at: first_at.0, last_at: last_at.0 }
+pub fn refusal(
+    Refusal {
+        address,
+        reason,
+        count,
+        first_at,
+        last_at,
+    }: Refusal,
+) -> v1::Refusal {
+    v1::Refusal {
+        address,
+        reason,
+        count,
+        first_at: first_at.0,
+        last_at: last_at.0,
+    }
 }
 
 pub fn temporary_rule(rule: &Rule) -> v1::TemporaryRule {
-    v1::TemporaryRule { rule: rule.to_yaml(), expires_at: rule.until.unwrap_or(0) }
+    v1::TemporaryRule {
+        rule: rule.to_yaml(),
+        expires_at: rule.until.unwrap_or(0),
+    }
 }
 
 fn instance(instance: &InstanceRecord) -> v1::Instance {
@@ -91,7 +152,16 @@ fn instance(instance: &InstanceRecord) -> v1::Instance {
 }
 
 impl From<NodeView> for v1::Node {
-    fn from(NodeView { record: node, is_connected, has_tunnel, activity, versions, last_seen_at }: NodeView) -> Self {
+    fn from(
+        NodeView {
+            record: node,
+            is_connected,
+            has_tunnel,
+            activity,
+            versions,
+            last_seen_at,
+        }: NodeView,
+    ) -> Self {
         Self {
             id: node.id.to_string(),
             name: node.name.clone(),
@@ -122,20 +192,46 @@ impl From<NodeView> for v1::Node {
 }
 
 impl From<NodeDetails> for v1::GetNodeReply {
-    fn from(NodeDetails { node, stop, history }: NodeDetails) -> Self {
-        let event = |AuditRecord { at, actor, action, outcome, detail, .. }| v1::Event {
+    fn from(
+        NodeDetails {
+            node,
+            stop,
+            history,
+        }: NodeDetails,
+    ) -> Self {
+        let event = |AuditRecord {
+                         at,
+                         actor,
+                         action,
+                         outcome,
+                         detail,
+                         ..
+                     }| v1::Event {
             at: at.0,
             actor,
             action,
             outcome,
             detail,
         };
-        Self { node: Some(v1::Node { stop, ..node.into() }), events: history.into_iter().map(event).collect() }
+        Self {
+            node: Some(v1::Node {
+                stop,
+                ..node.into()
+            }),
+            events: history.into_iter().map(event).collect(),
+        }
     }
 }
 
 impl From<ClusterView> for v1::Cluster {
-    fn from(ClusterView { record, counts, temporary_rules, infra }: ClusterView) -> Self {
+    fn from(
+        ClusterView {
+            record,
+            counts,
+            temporary_rules,
+            infra,
+        }: ClusterView,
+    ) -> Self {
         let spec = &record.spec;
         let talos = spec.talos.as_ref();
         let pools = spec.pools.iter().map(|pool| {
@@ -164,8 +260,18 @@ impl From<ClusterView> for v1::Cluster {
 }
 
 impl From<InfraView> for v1::Infra {
-    fn from(InfraView { record, file_changed, last_run }: InfraView) -> Self {
-        let text = |value: Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    fn from(
+        InfraView {
+            record,
+            file_changed,
+            last_run,
+        }: InfraView,
+    ) -> Self {
+        let text = |value: Value| {
+            value
+                .as_str()
+                .map_or_else(|| value.to_string(), str::to_owned)
+        };
         Self {
             module_version: record.applied.map(|applied| applied.module.version),
             latest_module_version: Module::CLUSTER_VERSION,
@@ -173,7 +279,11 @@ impl From<InfraView> for v1::Infra {
             unfinished: record.is_unfinished,
             drift: record.drift,
             checked_at: record.checked_at.0,
-            outputs: record.outputs.into_iter().map(|(name, value)| (name, text(value))).collect(),
+            outputs: record
+                .outputs
+                .into_iter()
+                .map(|(name, value)| (name, text(value)))
+                .collect(),
             last_run: last_run.map(run),
         }
     }
@@ -225,16 +335,33 @@ impl From<TokenView> for v1::Token {
             ..Self::default()
         };
         match record.purpose {
-            TokenPurpose::Gateway => Self { kind: "gateway".into(), ..token },
-            TokenPurpose::Node { cluster, pool, name } => {
-                Self { kind: "node".into(), cluster: Some(cluster.into()), pool: Some(pool), node: name, ..token }
-            }
+            TokenPurpose::Gateway => Self {
+                kind: "gateway".into(),
+                ..token
+            },
+            TokenPurpose::Node {
+                cluster,
+                pool,
+                name,
+            } => Self {
+                kind: "node".into(),
+                cluster: Some(cluster.into()),
+                pool: Some(pool),
+                node: name,
+                ..token
+            },
         }
     }
 }
 
 impl From<NewToken> for v1::NewToken {
-    fn from(NewToken { record, secret, hub }: NewToken) -> Self {
+    fn from(
+        NewToken {
+            record,
+            secret,
+            hub,
+        }: NewToken,
+    ) -> Self {
         Self {
             id: record.id,
             token: secret.expose_secret().into(),
@@ -247,13 +374,32 @@ impl From<NewToken> for v1::NewToken {
 }
 
 impl From<UserData> for v1::GetUserDataReply {
-    fn from(UserData { text, meta_data, network_config, kernel_arguments }: UserData) -> Self {
-        Self { text, meta_data, network_config, kernel_arguments }
+    fn from(
+        UserData {
+            text,
+            meta_data,
+            network_config,
+            kernel_arguments,
+        }: UserData,
+    ) -> Self {
+        Self {
+            text,
+            meta_data,
+            network_config,
+            kernel_arguments,
+        }
     }
 }
 
 impl From<NewUser> for v1::NewUser {
-    fn from(NewUser { user, hubs, pin, token }: NewUser) -> Self {
+    fn from(
+        NewUser {
+            user,
+            hubs,
+            pin,
+            token,
+        }: NewUser,
+    ) -> Self {
         Self {
             name: user.name,
             role: user.role.to_string(),
@@ -265,19 +411,49 @@ impl From<NewUser> for v1::NewUser {
 }
 
 impl From<ClusterAccess> for v1::Access {
-    fn from(ClusterAccess { user, token, ca, server_names }: ClusterAccess) -> Self {
-        Self { user, token: token.expose_secret().into(), ca, server_names }
+    fn from(
+        ClusterAccess {
+            user,
+            token,
+            ca,
+            server_names,
+        }: ClusterAccess,
+    ) -> Self {
+        Self {
+            user,
+            token: token.expose_secret().into(),
+            ca,
+            server_names,
+        }
     }
 }
 
 impl From<Backup> for v1::Backup {
-    fn from(Backup { id, created_at, bytes, location }: Backup) -> Self {
-        Self { id, created_at: created_at.0, bytes, location }
+    fn from(
+        Backup {
+            id,
+            created_at,
+            bytes,
+            location,
+        }: Backup,
+    ) -> Self {
+        Self {
+            id,
+            created_at: created_at.0,
+            bytes,
+            location,
+        }
     }
 }
 
 impl From<Issuer> for v1::Issuer {
-    fn from(Issuer { url, discovery, keys }: Issuer) -> Self {
+    fn from(
+        Issuer {
+            url,
+            discovery,
+            keys,
+        }: Issuer,
+    ) -> Self {
         Self {
             url,
             audience: Issuer::AUDIENCE.into(),
@@ -290,12 +466,18 @@ impl From<Issuer> for v1::Issuer {
 
 impl From<RunOutput> for v1::InfraOutput {
     fn from(RunOutput { lines, ended }: RunOutput) -> Self {
-        Self { lines, ended: ended.map(run) }
+        Self {
+            lines,
+            ended: ended.map(run),
+        }
     }
 }
 
 impl From<v1::InfraRunId> for RunId {
     fn from(v1::InfraRunId { cluster, number }: v1::InfraRunId) -> Self {
-        Self { cluster: cluster.into(), number }
+        Self {
+            cluster: cluster.into(),
+            number,
+        }
     }
 }

@@ -52,19 +52,26 @@ type Replies<T> = BoxStream<'static, Result<T, Status>>;
 impl Api {
     /// For agents, gateways and other hubs.
     pub fn routes_for_nodes(&self) -> Router {
-        let gateways = |limit: usize| GatewayServiceServer::new(self.clone()).max_decoding_message_size(limit);
-        let routes =
-            Routes::new(NodeServiceServer::new(self.clone()).max_decoding_message_size(ENROLMENT_MESSAGE_LIMIT))
-                .add_service(gateways(GATEWAY_REPORT_LIMIT))
-                .add_service(HubServiceServer::new(self.clone()))
-                .into_axum_router()
-                .route_service(gate::REGISTER, gateways(ENROLMENT_MESSAGE_LIMIT));
+        let gateways =
+            |limit: usize| GatewayServiceServer::new(self.clone()).max_decoding_message_size(limit);
+        let routes = Routes::new(
+            NodeServiceServer::new(self.clone()).max_decoding_message_size(ENROLMENT_MESSAGE_LIMIT),
+        )
+        .add_service(gateways(GATEWAY_REPORT_LIMIT))
+        .add_service(HubServiceServer::new(self.clone()))
+        .into_axum_router()
+        .route_service(gate::REGISTER, gateways(ENROLMENT_MESSAGE_LIMIT));
         gate::guard(routes, self, gate::Side::Node)
     }
 
     pub fn routes_for_operators(&self) -> Router {
-        let operators = OperatorServiceServer::new(self.clone()).max_decoding_message_size(MESSAGE_LIMIT);
-        gate::guard(Routes::new(operators).into_axum_router(), self, gate::Side::Operator)
+        let operators =
+            OperatorServiceServer::new(self.clone()).max_decoding_message_size(MESSAGE_LIMIT);
+        gate::guard(
+            Routes::new(operators).into_axum_router(),
+            self,
+            gate::Side::Operator,
+        )
     }
 }
 
@@ -72,8 +79,14 @@ fn reply<T>(message: impl Into<T>) -> Reply<T> {
     Ok(Response::new(message.into()))
 }
 
-fn replies<T: Into<M>, M>(items: impl Stream<Item = Result<T>> + Send + 'static) -> Reply<Replies<M>> {
-    Ok(Response::new(items.map(|item| item.map(Into::into).map_err(Status::from)).boxed()))
+fn replies<T: Into<M>, M>(
+    items: impl Stream<Item = Result<T>> + Send + 'static,
+) -> Reply<Replies<M>> {
+    Ok(Response::new(
+        items
+            .map(|item| item.map(Into::into).map_err(Status::from))
+            .boxed(),
+    ))
 }
 
 /// A caller's messages, until it ends its stream or that breaks. Those that `read` has no use for are passed over.

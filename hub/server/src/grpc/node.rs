@@ -10,7 +10,9 @@ use tonic::{Request, Streaming};
 use super::gate::{Deadline, found};
 use super::{Api, Replies, Reply, inbox, invalid, relay, replies, reply};
 use crate::base::error::Result;
-use crate::services::agents::{Assignment, FromAgent, Hello, NodeIdentity, ToAgent, TunnelSettings};
+use crate::services::agents::{
+    Assignment, FromAgent, Hello, NodeIdentity, ToAgent, TunnelSettings,
+};
 use crate::services::enrolment::{Challenge, Evidence};
 use crate::shared::connection::ConnectionGuard;
 use crate::shared::node_auth::KeyProof;
@@ -24,7 +26,10 @@ impl Api {
         connection: &ConnectionGuard,
         call: impl Future<Output = Result<T>>,
     ) -> Result<T> {
-        connection.during(call).await.map_err(|error| self.refusals.note(connection.address, error))
+        connection
+            .during(call)
+            .await
+            .map_err(|error| self.refusals.note(connection.address, error))
     }
 }
 
@@ -37,17 +42,37 @@ impl NodeService for Api {
         let connection: ConnectionGuard = found(&request)?;
         let region = &request.get_ref().aws_region;
         let region = (!region.is_empty()).then_some((Provider::Aws, region.as_str()));
-        let challenge = self.services.enrolment.challenge(connection.address, region);
-        let Challenge { nonce, now, proof_host } = self.noting_refusal(&connection, challenge).await?;
-        reply(v1::ChallengeReply { nonce, unix_time: now.0, sts_host: proof_host })
+        let challenge = self
+            .services
+            .enrolment
+            .challenge(connection.address, region);
+        let Challenge {
+            nonce,
+            now,
+            proof_host,
+        } = self.noting_refusal(&connection, challenge).await?;
+        reply(v1::ChallengeReply {
+            nonce,
+            unix_time: now.0,
+            sts_host: proof_host,
+        })
     }
 
     async fn enrol(&self, request: Request<v1::EnrolRequest>) -> Reply<v1::EnrolReply> {
         let connection: ConnectionGuard = found(&request)?;
         found::<Deadline, _>(&request)?.lift();
-        let v1::EnrolRequest { key, proof, hostname } = request.into_inner();
+        let v1::EnrolRequest {
+            key,
+            proof,
+            hostname,
+        } = request.into_inner();
         let key = key.map(Into::into).unwrap_or_default();
-        let enrol = self.services.enrolment.enrol(connection.address, key, proof.map(Into::into), &hostname);
+        let enrol = self.services.enrolment.enrol(
+            connection.address,
+            key,
+            proof.map(Into::into),
+            &hostname,
+        );
         let id = self.noting_refusal(&connection, enrol).await?;
         connection.admit();
         reply(v1::EnrolReply { node_id: id.into() })
@@ -56,31 +81,55 @@ impl NodeService for Api {
     async fn get_config(&self, request: Request<v1::GetConfigRequest>) -> Reply<v1::MachineConfig> {
         let connection: ConnectionGuard = found(&request)?;
         found::<Deadline, _>(&request)?.lift();
-        let config = self.services.agents.machine_config(connection.address, identity(request.into_inner().identity));
-        reply(v1::MachineConfig { yaml: self.noting_refusal(&connection, config).await?.expose_secret().into() })
+        let config = self
+            .services
+            .agents
+            .machine_config(connection.address, identity(request.into_inner().identity));
+        reply(v1::MachineConfig {
+            yaml: self
+                .noting_refusal(&connection, config)
+                .await?
+                .expose_secret()
+                .into(),
+        })
     }
 
-    async fn attend(&self, request: Request<Streaming<v1::AgentMessage>>) -> Reply<Self::AttendStream> {
+    async fn attend(
+        &self,
+        request: Request<Streaming<v1::AgentMessage>>,
+    ) -> Reply<Self::AttendStream> {
         let connection: ConnectionGuard = found(&request)?;
         let deadline: Deadline = found(&request)?;
         let mut messages = request.into_inner();
-        let Some(agent_message::Kind::Hello(hello)) = messages.message().await?.and_then(|message| message.kind) else {
+        let Some(agent_message::Kind::Hello(hello)) =
+            messages.message().await?.and_then(|message| message.kind)
+        else {
             return Err(invalid("the first message must be a hello").into());
         };
         deadline.lift();
-        let session =
-            self.noting_refusal(&connection, self.services.agents.greet(connection.address, hello.into())).await?;
+        let session = self
+            .noting_refusal(
+                &connection,
+                self.services.agents.greet(connection.address, hello.into()),
+            )
+            .await?;
         connection.admit();
         let services = self.services.clone();
         let messages = Box::new(inbox(messages, from_agent));
-        replies(outbox::stream(|outbox| async move { services.agents.serve(session, messages, outbox).await }))
+        replies(outbox::stream(|outbox| async move {
+            services.agents.serve(session, messages, outbox).await
+        }))
     }
 
     async fn relay(&self, request: Request<Streaming<v1::RelayFrame>>) -> Reply<Self::RelayStream> {
         let connection: ConnectionGuard = found(&request)?;
         let mut frames = request.into_inner();
         let first = frames.message().await?.unwrap_or_default();
-        let OpenedRelay { node, target, stream } = self.relays.accept(&first.data, sanitize(&first.error))?;
+        let OpenedRelay {
+            node,
+            target,
+            stream,
+        } = self.relays.accept(&first.data, sanitize(&first.error))?;
         connection.admit();
         let services = self.services.clone();
         replies(outbox::stream(move |outbox| async move {
@@ -103,14 +152,26 @@ fn from_agent(message: v1::AgentMessage) -> Option<FromAgent> {
     match message.kind? {
         agent_message::Kind::Status(line) => Some(FromAgent::Activity(line)),
         agent_message::Kind::SpotNotice(is_given) => is_given.then_some(FromAgent::SpotNotice),
-        agent_message::Kind::GatewayIsSilent(is_silent) => Some(FromAgent::GatewayIsSilent(is_silent)),
+        agent_message::Kind::GatewayIsSilent(is_silent) => {
+            Some(FromAgent::GatewayIsSilent(is_silent))
+        }
         agent_message::Kind::Hello(_) => None,
     }
 }
 
 impl From<v1::KeyProof> for KeyProof {
-    fn from(v1::KeyProof { public_key, nonce, signature }: v1::KeyProof) -> Self {
-        Self { public_key, nonce, signature }
+    fn from(
+        v1::KeyProof {
+            public_key,
+            nonce,
+            signature,
+        }: v1::KeyProof,
+    ) -> Self {
+        Self {
+            public_key,
+            nonce,
+            signature,
+        }
     }
 }
 
@@ -118,9 +179,21 @@ impl From<enrol_request::Proof> for Evidence {
     fn from(proof: enrol_request::Proof) -> Self {
         match proof {
             enrol_request::Proof::Token(token) => Self::Token(token),
-            enrol_request::Proof::Aws(v1::AwsProof { region, date, access_key_id, session_token, signature }) => {
+            enrol_request::Proof::Aws(v1::AwsProof {
+                region,
+                date,
+                access_key_id,
+                session_token,
+                signature,
+            }) => {
                 let session_token = session_token.into();
-                Self::Cloud(Proof::Aws(AwsProof { region, date, access_key_id, session_token, signature }))
+                Self::Cloud(Proof::Aws(AwsProof {
+                    region,
+                    date,
+                    access_key_id,
+                    session_token,
+                    signature,
+                }))
             }
         }
     }
@@ -143,7 +216,10 @@ impl From<ToAgent> for v1::HubMessage {
         let kind = match message {
             ToAgent::Assignment(assignment) => hub_message::Kind::Assignment(assignment.into()),
             ToAgent::OpenRelay(RelayRequest { ticket, target }) => {
-                hub_message::Kind::OpenRelay(v1::OpenRelay { ticket, target: v1::RelayTarget::from(target).into() })
+                hub_message::Kind::OpenRelay(v1::OpenRelay {
+                    ticket,
+                    target: v1::RelayTarget::from(target).into(),
+                })
             }
         };
         Self { kind: Some(kind) }
@@ -174,7 +250,10 @@ impl From<TunnelSettings> for v1::TunnelSettings {
             resolver: tunnel.resolver.to_string(),
             direct: tunnel.direct.iter().map(ToString::to_string).collect(),
             gateways: gateways
-                .map(|it| v1::GatewayEndpoint { public_key: it.public_key.into(), endpoint: it.address.to_string() })
+                .map(|it| v1::GatewayEndpoint {
+                    public_key: it.public_key.into(),
+                    endpoint: it.address.to_string(),
+                })
                 .collect(),
         }
     }

@@ -48,21 +48,50 @@ struct Following<'a>(&'a PeerHubClient, SocketAddr);
 
 #[tonic::async_trait]
 impl PeerHubs for PeerHubClient {
-    async fn open_relay(&self, hub: SocketAddr, node: &NodeId, target: RelayTarget) -> Result<DuplexStream> {
+    async fn open_relay(
+        &self,
+        hub: SocketAddr,
+        node: &NodeId,
+        target: RelayTarget,
+    ) -> Result<DuplexStream> {
         let lease = self.coordination.lease();
         let (outbox, frames) = mpsc::channel(1);
-        let request = v1::RelayRequest { node_id: node.to_string(), target: v1::RelayTarget::from(target).into() };
-        let _ = outbox.send(v1::RelayFrame { data: request.encode_to_vec(), error: String::new() }).await;
+        let request = v1::RelayRequest {
+            node_id: node.to_string(),
+            target: v1::RelayTarget::from(target).into(),
+        };
+        let _ = outbox
+            .send(v1::RelayFrame {
+                data: request.encode_to_vec(),
+                error: String::new(),
+            })
+            .await;
         let elsewhere = |cause| Error::TryAgain(format!("its agent is at another hub: {cause}"));
         let mut client = self.connect(hub).await.map_err(elsewhere)?;
-        let inbox = client.relay(ReceiverStream::new(frames)).await.map_err(passed_on)?.into_inner();
+        let inbox = client
+            .relay(ReceiverStream::new(frames))
+            .await
+            .map_err(passed_on)?
+            .into_inner();
         let (near, far) = tokio::io::duplex(RELAY_BUFFER);
-        tokio::spawn(lease.run(async move { relay::carry(far, inbox, |frame| outbox.send(frame)).await }));
+        tokio::spawn(
+            lease.run(async move { relay::carry(far, inbox, |frame| outbox.send(frame)).await }),
+        );
         Ok(near)
     }
 
-    async fn start_run(&self, hub: SocketAddr, actor: &Actor, request: RunRequest) -> Result<RunRecord> {
-        let RunRequest { cluster, kind, plan, allow_replace } = request;
+    async fn start_run(
+        &self,
+        hub: SocketAddr,
+        actor: &Actor,
+        request: RunRequest,
+    ) -> Result<RunRecord> {
+        let RunRequest {
+            cluster,
+            kind,
+            plan,
+            allow_replace,
+        } = request;
         let run = v1::ForwardedRun {
             user: actor.name().into(),
             address: actor.address().map(|address| address.to_string()),
@@ -73,15 +102,39 @@ impl PeerHubs for PeerHubClient {
                 allow_replace,
             }),
         };
-        read_run(hub, self.connect(hub).await?.start_infra_run(run).await.map_err(passed_on)?.into_inner())
+        read_run(
+            hub,
+            self.connect(hub)
+                .await?
+                .start_infra_run(run)
+                .await
+                .map_err(passed_on)?
+                .into_inner(),
+        )
     }
 
-    async fn follow_run(&self, hub: SocketAddr, run: &RunId) -> Result<BoxStream<'static, Result<RunOutput>>> {
-        let id = v1::InfraRunId { cluster: run.cluster.to_string(), number: run.number };
-        let pages = self.connect(hub).await?.follow_infra_run(id).await.map_err(passed_on)?.into_inner();
+    async fn follow_run(
+        &self,
+        hub: SocketAddr,
+        run: &RunId,
+    ) -> Result<BoxStream<'static, Result<RunOutput>>> {
+        let id = v1::InfraRunId {
+            cluster: run.cluster.to_string(),
+            number: run.number,
+        };
+        let pages = self
+            .connect(hub)
+            .await?
+            .follow_infra_run(id)
+            .await
+            .map_err(passed_on)?
+            .into_inner();
         let read = move |page: Result<v1::InfraOutput, Status>| {
             let v1::InfraOutput { lines, ended } = page.map_err(passed_on)?;
-            Ok(RunOutput { lines, ended: ended.map(|run| read_run(hub, run)).transpose()? })
+            Ok(RunOutput {
+                lines,
+                ended: ended.map(|run| read_run(hub, run)).transpose()?,
+            })
         };
         Ok(pages.map(read).boxed())
     }
@@ -99,9 +152,16 @@ impl PeerHubClient {
                 continue;
             };
             self.hubs.set_hubs(hubs.clone());
-            let others = hubs.into_iter().filter(|hub| hub.address != self.hubs.own.address);
-            let running: HashMap<_, _> = others.filter_map(|hub| Some((hub.lease?, hub.address))).collect();
-            for (_, link) in by_lease.extract_if(|lease, _| !running.contains_key(lease)).collect::<Vec<_>>() {
+            let others = hubs
+                .into_iter()
+                .filter(|hub| hub.address != self.hubs.own.address);
+            let running: HashMap<_, _> = others
+                .filter_map(|hub| Some((hub.lease?, hub.address)))
+                .collect();
+            for (_, link) in by_lease
+                .extract_if(|lease, _| !running.contains_key(lease))
+                .collect::<Vec<_>>()
+            {
                 link.abort();
                 // The link must have let go of its hub before a link for that hub's next lease begins.
                 links.next().await;
@@ -118,10 +178,18 @@ impl PeerHubClient {
     }
 
     /// Each call has a connection of its own.
-    async fn connect(&self, hub: SocketAddr) -> Result<HubServiceClient<InterceptedService<Channel, Bearer>>> {
-        let token = self.keys.sign(Purpose::Hub, self.coordination.lease().id.as_bytes());
-        let channel = connect(&hub.to_string(), self.keys.pin).await.map_err(|it| Error::TryAgain(it.to_string()))?;
-        Ok(HubServiceClient::with_interceptor(channel, Bearer(token)).max_decoding_message_size(MESSAGE_LIMIT))
+    async fn connect(
+        &self,
+        hub: SocketAddr,
+    ) -> Result<HubServiceClient<InterceptedService<Channel, Bearer>>> {
+        let token = self
+            .keys
+            .sign(Purpose::Hub, self.coordination.lease().id.as_bytes());
+        let channel = connect(&hub.to_string(), self.keys.pin)
+            .await
+            .map_err(|it| Error::TryAgain(it.to_string()))?;
+        Ok(HubServiceClient::with_interceptor(channel, Bearer(token))
+            .max_decoding_message_size(MESSAGE_LIMIT))
     }
 
     async fn follow(&self, hub: SocketAddr) -> Infallible {
@@ -141,17 +209,46 @@ impl PeerHubClient {
     }
 
     async fn listen_to(&self, hub: SocketAddr) -> Result<Infallible> {
-        let updates = self.connect(hub).await?.follow_presence(v1::FollowPresenceRequest {}).await;
+        let updates = self
+            .connect(hub)
+            .await?
+            .follow_presence(v1::FollowPresenceRequest {})
+            .await;
         let mut updates = updates.map_err(passed_on)?.into_inner();
         while let Some(update) = updates.message().await.map_err(passed_on)? {
-            let clusters: HashSet<ClusterName> =
-                update.agents.values().map(|agent| agent.cluster.as_str().into()).collect();
-            let new = update.agents.into_iter().map(|(id, status)| (id.into(), status.into())).collect();
-            self.presence.agents.apply(hub, StatusChanges { new, gone: all_into(update.agents_gone) });
-            let new = update.gateways.into_iter().map(|(id, status)| (id.into(), status.into())).collect();
-            self.presence.gateways.apply(hub, StatusChanges { new, gone: all_into(update.gateways_gone) });
+            let clusters: HashSet<ClusterName> = update
+                .agents
+                .values()
+                .map(|agent| agent.cluster.as_str().into())
+                .collect();
+            let new = update
+                .agents
+                .into_iter()
+                .map(|(id, status)| (id.into(), status.into()))
+                .collect();
+            self.presence.agents.apply(
+                hub,
+                StatusChanges {
+                    new,
+                    gone: all_into(update.agents_gone),
+                },
+            );
+            let new = update
+                .gateways
+                .into_iter()
+                .map(|(id, status)| (id.into(), status.into()))
+                .collect();
+            self.presence.gateways.apply(
+                hub,
+                StatusChanges {
+                    new,
+                    gone: all_into(update.gateways_gone),
+                },
+            );
             self.hubs.set_link(hub, Ok(()));
-            clusters.into_iter().for_each(|cluster| self.store.changes().wake(&Topic::Activity(cluster)));
+            clusters
+                .into_iter()
+                .for_each(|cluster| self.store.changes().wake(&Topic::Activity(cluster)));
         }
         Err(Error::TryAgain("it closed the connection".into()))
     }
@@ -184,9 +281,15 @@ fn passed_on(status: Status) -> Error {
 
 fn read_run(hub: SocketAddr, run: v1::InfraRun) -> Result<RunRecord> {
     let (Ok(kind), Ok::<RunState, _>(state)) = (run.kind.parse(), run.state.parse()) else {
-        return Err(Error::TryAgain(format!("the hub at {hub} is newer than this one; upgrade this one")));
+        return Err(Error::TryAgain(format!(
+            "the hub at {hub} is newer than this one; upgrade this one"
+        )));
     };
-    let end = RunEnd { at: Timestamp(run.ended_at), error: run.error, was_interrupted: state == RunState::Interrupted };
+    let end = RunEnd {
+        at: Timestamp(run.ended_at),
+        error: run.error,
+        was_interrupted: state == RunState::Interrupted,
+    };
     Ok(RunRecord {
         number: run.number,
         kind,

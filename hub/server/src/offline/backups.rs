@@ -21,7 +21,11 @@ pub struct StoredBackups(pub(super) BackupFiles);
 
 impl StoredBackups {
     pub fn new(target: BackupTarget, clouds: Clouds) -> Self {
-        Self(BackupFiles { target, clouds, clock: Arc::new(SystemClock) })
+        Self(BackupFiles {
+            target,
+            clouds,
+            clock: Arc::new(SystemClock),
+        })
     }
 
     /// The backups of hubs' stores, newest first.
@@ -30,18 +34,30 @@ impl StoredBackups {
     }
 
     /// Makes the store in `data_dir`, which must have none.
-    pub async fn restore(&self, id: &str, key_file: &Path, data_dir: &Path) -> anyhow::Result<Backup> {
+    pub async fn restore(
+        &self,
+        id: &str,
+        key_file: &Path,
+        data_dir: &Path,
+    ) -> anyhow::Result<Backup> {
         let key = read_secrets_key(key_file)?;
         let series = Series::of_hub(None);
         let backup = self.0.find(&series, id).await?;
         let dir = StateDir::open(data_dir)?;
-        let is_empty = ["", "-wal"].iter().all(|ending| !dir.join(&format!("{STORE}{ending}")).exists());
-        ensure!(is_empty, "{} has a store already; name an empty folder", data_dir.display());
+        let is_empty = ["", "-wal"]
+            .iter()
+            .all(|ending| !dir.join(&format!("{STORE}{ending}")).exists());
+        ensure!(
+            is_empty,
+            "{} has a store already; name an empty folder",
+            data_dir.display()
+        );
 
         let scratch = tempfile::tempdir_in(data_dir)?;
         let draft = scratch.path().join(STORE);
         let mut copy = tempfile::NamedTempFile::new_in(&scratch)?;
-        self.unpack(&series, &backup, key, scratch.path(), &mut copy).await?;
+        self.unpack(&series, &backup, key, scratch.path(), &mut copy)
+            .await?;
         copy.persist(&draft)?.sync_all()?;
 
         let store = super::open(Location::File(draft.clone()), &key).await?;
@@ -54,11 +70,18 @@ impl StoredBackups {
     }
 
     /// Writes what a backup of `cluster` holds, which is etcd's snapshot.
-    pub async fn snapshot(&self, cluster: &str, id: &str, key_file: &Path, into: impl Write) -> anyhow::Result<()> {
+    pub async fn snapshot(
+        &self,
+        cluster: &str,
+        id: &str,
+        key_file: &Path,
+        into: impl Write,
+    ) -> anyhow::Result<()> {
         let key = read_secrets_key(key_file)?;
         let series = Series::of_cluster(cluster, None);
         let backup = self.0.find(&series, id).await?;
-        self.unpack(&series, &backup, key, &std::env::temp_dir(), into).await
+        self.unpack(&series, &backup, key, &std::env::temp_dir(), into)
+            .await
     }
 
     async fn unpack(
@@ -70,16 +93,24 @@ impl StoredBackups {
         mut into: impl Write,
     ) -> anyhow::Result<()> {
         let file = self.0.fetch(series, &backup.id, scratch).await?;
-        let unpacked =
-            Key::new(key).open(&series.folder, file).and_then(|mut contents| io::copy(&mut contents, &mut into));
-        unpacked.map(drop).with_context(|| format!("backup {}", backup.id))
+        let unpacked = Key::new(key)
+            .open(&series.folder, file)
+            .and_then(|mut contents| io::copy(&mut contents, &mut into));
+        unpacked
+            .map(drop)
+            .with_context(|| format!("backup {}", backup.id))
     }
 }
 
 /// Takes out of an old store all that would make the hub act on what may no longer be so.
 async fn reset_after_restore(tx: &mut WriteTx, backup: &Backup) -> postern_store::Result<()> {
     let now = tx.now();
-    for mut token in tx.tokens().await?.into_iter().filter(|token| token.state(now) == TokenState::Valid) {
+    for mut token in tx
+        .tokens()
+        .await?
+        .into_iter()
+        .filter(|token| token.state(now) == TokenState::Valid)
+    {
         token.revoked_at = Some(now);
         tx.save_token(&token).await?;
     }
@@ -91,8 +122,14 @@ async fn reset_after_restore(tx: &mut WriteTx, backup: &Backup) -> postern_store
                 // It may have formed since.
                 progress.formation = Formation::Imported;
             }
-            let why = format!("the hub was restored to {}, and its cluster file may be old", backup.created_at);
-            progress.stop = Some(RolloutStop { node: "the restore".into(), why: why.into() });
+            let why = format!(
+                "the hub was restored to {}, and its cluster file may be old",
+                backup.created_at
+            );
+            progress.stop = Some(RolloutStop {
+                node: "the restore".into(),
+                why: why.into(),
+            });
         }
         progress.restore = None;
         progress.vacancies.clear();
@@ -101,7 +138,12 @@ async fn reset_after_restore(tx: &mut WriteTx, backup: &Backup) -> postern_store
     let mut nodes = tx.all_nodes().await?;
     nodes.retain(|node| node.state != NodeState::Gone);
     for node in &mut nodes {
-        if let Some(unmade) = node.progress.change.take().filter(|change| change.reboots.is_none()) {
+        if let Some(unmade) = node
+            .progress
+            .change
+            .take()
+            .filter(|change| change.reboots.is_none())
+        {
             node.progress.config = Some(unmade.from);
         }
         node.progress.removal = None;
@@ -112,8 +154,10 @@ async fn reset_after_restore(tx: &mut WriteTx, backup: &Backup) -> postern_store
     tx.save_progress_of(&Vec::from_iter(&nodes)).await?;
     // An address that was given out since must stay free for its node.
     tx.skip_tunnel_addresses().await?;
-    tx.set_time_setting(Setting::RestoredFrom, backup.created_at).await?;
-    tx.set_time_setting(Setting::TakesBackUntil, now + SECONDS_TO_TAKE_BACK).await?;
+    tx.set_time_setting(Setting::RestoredFrom, backup.created_at)
+        .await?;
+    tx.set_time_setting(Setting::TakesBackUntil, now + SECONDS_TO_TAKE_BACK)
+        .await?;
     tx.set_time_setting(Setting::RestoredAt, now).await?;
     tx.note_latest_backup(None, backup.created_at).await?;
     tx.audit(&Actor::Hub, AuditAction::Restored, "hub", &backup.id);

@@ -17,10 +17,17 @@ use crate::shared::backups::{Archive, Backup, Key, Series};
 use crate::shared::cluster_secrets::ClusterSecrets;
 
 /// Moves a store from SQLite to PostgreSQL. Returns false if that had been done already.
-pub async fn move_store(data_dir: &Path, key_file: Option<&Path>, database: &Database) -> anyhow::Result<bool> {
+pub async fn move_store(
+    data_dir: &Path,
+    key_file: Option<&Path>,
+    database: &Database,
+) -> anyhow::Result<bool> {
     let dir = open_data_dir(data_dir)?;
     let key = read_secrets_key(key_file.unwrap_or(&dir.join(SECRETS_KEY)))?;
-    open(Location::File(dir.join(STORE)), &key).await?.move_to(database, &dir.join(FLOW_LOG)).await
+    open(Location::File(dir.join(STORE)), &key)
+        .await?
+        .move_to(database, &dir.join(FLOW_LOG))
+        .await
 }
 
 /// Puts a store under the key in `new_file`. No key file is written. Returns the backup that was taken first.
@@ -32,7 +39,14 @@ pub async fn rotate_key(
 ) -> anyhow::Result<Backup> {
     let dir = open_data_dir(data_dir)?;
     let old_file = old_file.map_or(dir.join(SECRETS_KEY), Into::into);
-    rotate(Location::File(dir.join(STORE)), &old_file, new_file, backups, data_dir).await
+    rotate(
+        Location::File(dir.join(STORE)),
+        &old_file,
+        new_file,
+        backups,
+        data_dir,
+    )
+    .await
 }
 
 /// The same for hubs that share a database.
@@ -42,7 +56,14 @@ pub async fn rotate_key_in(
     new_file: &Path,
     backups: StoredBackups,
 ) -> anyhow::Result<Backup> {
-    rotate(Location::Postgres(database.clone()), old_file, new_file, backups, &std::env::temp_dir()).await
+    rotate(
+        Location::Postgres(database.clone()),
+        old_file,
+        new_file,
+        backups,
+        &std::env::temp_dir(),
+    )
+    .await
 }
 
 async fn rotate(
@@ -62,14 +83,26 @@ async fn rotate(
         Series::of_hub(Some(Keys::load(&mut tx).await?.short_pin(8)))
     };
     let secrets = ClusterSecrets::new(store.sealer().clone()).into();
-    let archive = Archive { files, key: Key::new(old), scratch: scratch.into(), secrets };
-    let backup = archive.add_store(&series, &store).await.context("cannot back the store up, so its key stays")?;
+    let archive = Archive {
+        files,
+        key: Key::new(old),
+        scratch: scratch.into(),
+        secrets,
+    };
+    let backup = archive
+        .add_store(&series, &store)
+        .await
+        .context("cannot back the store up, so its key stays")?;
     store.rotate_key(&Sealer::new(&new)).await?;
     Ok(backup)
 }
 
 fn open_data_dir(path: &Path) -> anyhow::Result<StateDir> {
-    ensure!(path.join(STORE).exists(), "{} holds no hub's store", path.display());
+    ensure!(
+        path.join(STORE).exists(),
+        "{} holds no hub's store",
+        path.display()
+    );
     Ok(StateDir::open(path)?)
 }
 

@@ -22,7 +22,9 @@ use crate::base::keys::ClusterApi;
 use crate::shared::attempt::{in_brief, outcome_of};
 use crate::shared::auth::Auth;
 use crate::shared::connection::ConnectionGuard;
-use crate::shared::node_api::{API_SERVER_NAME, CERTIFICATE_LIFE, Identity, NodeRef, first_to_answer, in_time};
+use crate::shared::node_api::{
+    API_SERVER_NAME, CERTIFICATE_LIFE, Identity, NodeRef, first_to_answer, in_time,
+};
 
 /// A connection to an API server.
 pub struct Upstream {
@@ -35,17 +37,26 @@ pub struct Upstream {
 impl Proxy {
     pub fn kubectl_routes(self: &Arc<Self>) -> Router {
         let proxy = self.clone();
-        Router::new().fallback(async move |Extension(guard): Extension<ConnectionGuard>, mut request: Request| {
-            let outcome = match proxy.admit(&mut request, ClusterApi::Kubernetes).await {
-                Ok(caller) => proxy.forward_to_kubernetes(&caller, request).await,
-                Err(error) => Err(proxy.refusals.note(guard.address, error)),
-            };
-            outcome.unwrap_or_else(refusal)
-        })
+        Router::new().fallback(
+            async move |Extension(guard): Extension<ConnectionGuard>, mut request: Request| {
+                let outcome = match proxy.admit(&mut request, ClusterApi::Kubernetes).await {
+                    Ok(caller) => proxy.forward_to_kubernetes(&caller, request).await,
+                    Err(error) => Err(proxy.refusals.note(guard.address, error)),
+                };
+                outcome.unwrap_or_else(refusal)
+            },
+        )
     }
 
-    async fn forward_to_kubernetes(&self, caller: &ProxyUser, mut request: Request) -> Result<Response> {
-        let path = request.uri().path_and_query().map_or("", |path| path.as_str());
+    async fn forward_to_kubernetes(
+        &self,
+        caller: &ProxyUser,
+        mut request: Request,
+    ) -> Result<Response> {
+        let path = request
+            .uri()
+            .path_and_query()
+            .map_or("", |path| path.as_str());
         if let Some(rest) = path.strip_prefix(&format!("/clusters/{}/", caller.cluster.name)) {
             *request.uri_mut() = format!("/{rest}").parse().map_err(anyhow::Error::from)?;
         }
@@ -53,23 +64,48 @@ impl Proxy {
         let call = format!("{} {}", request.method(), request.uri().path());
         let is_of_note = may_change_or_reveal(&request);
         if is_of_note {
-            self.audit(caller, AuditOutcome::Started, AuditAction::KubectlUsed, &call).await?;
+            self.audit(
+                caller,
+                AuditOutcome::Started,
+                AuditAction::KubectlUsed,
+                &call,
+            )
+            .await?;
         }
         let response = self.send_to_kubernetes(caller, request).await;
         let (outcome, ending) = match &response {
-            Ok(response) => (outcome_of_status(response.status()), response.status().to_string()),
+            Ok(response) => (
+                outcome_of_status(response.status()),
+                response.status().to_string(),
+            ),
             Err(error) => (outcome_of(error), in_brief(error)),
         };
-        if is_of_note || response.as_ref().is_ok_and(|response| response.status() == StatusCode::FORBIDDEN) {
-            self.audit_ending(caller, outcome, AuditAction::KubectlUsed, &format!("{call}: {ending}")).await;
+        if is_of_note
+            || response
+                .as_ref()
+                .is_ok_and(|response| response.status() == StatusCode::FORBIDDEN)
+        {
+            self.audit_ending(
+                caller,
+                outcome,
+                AuditAction::KubectlUsed,
+                &format!("{call}: {ending}"),
+            )
+            .await;
         }
         response
     }
 
-    async fn send_to_kubernetes(&self, caller: &ProxyUser, mut request: Request) -> Result<Response> {
+    async fn send_to_kubernetes(
+        &self,
+        caller: &ProxyUser,
+        mut request: Request,
+    ) -> Result<Response> {
         let owner = (caller.cluster.name.clone(), caller.user.token_hash.clone());
         let mut kept = caller.connection.upstream.lock().await;
-        let mut reusable = kept.take().filter(|old| old.owner == owner && old.opened.elapsed() < CERTIFICATE_LIFE / 2);
+        let mut reusable = kept
+            .take()
+            .filter(|old| old.owner == owner && old.opened.elapsed() < CERTIFICATE_LIFE / 2);
         if let Some(old) = &mut reusable
             && in_time(old.sender.ready()).await.is_err()
         {
@@ -77,14 +113,24 @@ impl Proxy {
         }
         let upstream = kept.insert(match reusable {
             Some(upstream) => upstream,
-            None => Upstream { owner, opened: Instant::now(), sender: self.dial(caller).await? },
+            None => Upstream {
+                owner,
+                opened: Instant::now(),
+                sender: self.dial(caller).await?,
+            },
         });
 
         let near = hyper::upgrade::on(&mut request);
         let answer = upstream.sender.send_request(request).await;
-        let mut response = answer.map_err(|cause| Error::TryAgain(format!("the control plane hung up: {cause}")))?;
+        let mut response = answer
+            .map_err(|cause| Error::TryAgain(format!("the control plane hung up: {cause}")))?;
         if response.status() == StatusCode::SWITCHING_PROTOCOLS {
-            tokio::spawn(splice(self.auth.clone(), caller.guard.clone(), near, hyper::upgrade::on(&mut response)));
+            tokio::spawn(splice(
+                self.auth.clone(),
+                caller.guard.clone(),
+                near,
+                hyper::upgrade::on(&mut response),
+            ));
         }
         Ok(response.map(Body::new))
     }
@@ -93,11 +139,17 @@ impl Proxy {
     async fn dial(&self, caller: &ProxyUser) -> Result<SendRequest<Body>> {
         let mut nodes = self.configured_nodes(&caller.cluster).await?;
         nodes.retain(|node| node.role == Role::ControlPlane);
-        let attempts =
-            |must_be_ready| nodes.iter().map(|node| (&**node, self.connect(caller, node, must_be_ready))).collect();
+        let attempts = |must_be_ready| {
+            nodes
+                .iter()
+                .map(|node| (&**node, self.connect(caller, node, must_be_ready)))
+                .collect()
+        };
         match first_to_answer(attempts(true)).await {
             Ok(sender) => Ok(sender),
-            Err(_) => first_to_answer(attempts(false)).await.map_err(|why| Error::TryAgain(why.to_string())),
+            Err(_) => first_to_answer(attempts(false))
+                .await
+                .map_err(|why| Error::TryAgain(why.to_string())),
         }
     }
 
@@ -109,9 +161,16 @@ impl Proxy {
     ) -> Result<SendRequest<Body>, NodeError> {
         let who = Identity {
             name: &caller.name(),
-            group: if caller.is_admin() { "postern:admins" } else { "postern:readers" },
+            group: if caller.is_admin() {
+                "postern:admins"
+            } else {
+                "postern:readers"
+            },
         };
-        let stream = self.nodes.kubernetes_as(NodeRef::new(&caller.cluster, node), who, b"http/1.1").await?;
+        let stream = self
+            .nodes
+            .kubernetes_as(NodeRef::new(&caller.cluster, node), who, b"http/1.1")
+            .await?;
         let (mut sender, connection) = in_time(http1::handshake(TokioIo::new(stream))).await?;
         tokio::spawn(connection.with_upgrades());
         if must_be_ready {
@@ -123,7 +182,9 @@ impl Proxy {
 
 /// A percent sign counts, since an escape may spell `secrets`.
 fn may_change_or_reveal(request: &Request) -> bool {
-    let is_telling = ["/secrets", "/proxy", "%"].iter().any(|part| request.uri().path().contains(part));
+    let is_telling = ["/secrets", "/proxy", "%"]
+        .iter()
+        .any(|part| request.uri().path().contains(part));
     is_telling || !request.method().is_safe() || request.headers().contains_key(header::UPGRADE)
 }
 
@@ -136,16 +197,23 @@ fn outcome_of_status(status: StatusCode) -> AuditOutcome {
 }
 
 async fn check_ready(sender: &mut SendRequest<Body>) -> anyhow::Result<()> {
-    let request = Request::get("/readyz").header(header::HOST, API_SERVER_NAME).body(Body::empty())?;
+    let request = Request::get("/readyz")
+        .header(header::HOST, API_SERVER_NAME)
+        .body(Body::empty())?;
     let response = sender.send_request(request).await?;
-    anyhow::ensure!(response.status().is_success(), "its API server is not ready");
+    anyhow::ensure!(
+        response.status().is_success(),
+        "its API server is not ready"
+    );
     to_bytes(Body::new(response.into_body()), 1024).await?;
     Ok(sender.ready().await?)
 }
 
 /// The connection has left HTTP behind, and with it the task that would have ended it for a revoked user.
 async fn splice(auth: Arc<Auth>, guard: ConnectionGuard, near: OnUpgrade, far: OnUpgrade) {
-    let Ok((near, far)) = tokio::try_join!(near, far) else { return };
+    let Ok((near, far)) = tokio::try_join!(near, far) else {
+        return;
+    };
     let [mut near, mut far] = [near, far].map(TokioIo::new);
     tokio::select! { _ = tokio::io::copy_bidirectional(&mut near, &mut far) => {}, () = guard.must_close(&auth) => {} }
 }
@@ -161,5 +229,10 @@ fn refusal(error: Error) -> Response {
         "apiVersion": "v1", "kind": "Status", "status": "Failure",
         "code": code.as_u16(), "reason": reason, "message": error.public_message(),
     });
-    (code, [(header::CONTENT_TYPE, "application/json")], body.to_string()).into_response()
+    (
+        code,
+        [(header::CONTENT_TYPE, "application/json")],
+        body.to_string(),
+    )
+        .into_response()
 }

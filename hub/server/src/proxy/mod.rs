@@ -10,7 +10,9 @@ use std::sync::Arc;
 use anyhow::Context;
 use axum::extract::Request;
 use axum::http::header::AUTHORIZATION;
-use postern_model::{Actor, AuditAction, AuditOutcome, ClusterRecord, NodeRecord, NodeState, Permission, UserRecord};
+use postern_model::{
+    Actor, AuditAction, AuditOutcome, ClusterRecord, NodeRecord, NodeState, Permission, UserRecord,
+};
 use postern_os::text::{printable, sanitize};
 use postern_store::Store;
 use tokio::sync::Mutex;
@@ -54,23 +56,57 @@ struct ProxyUser {
 impl Proxy {
     /// Lets the holder of a kubeconfig or a talosconfig through, if that is still a user. The token is not passed on.
     async fn admit(&self, request: &mut Request, api: ClusterApi) -> Result<ProxyUser> {
-        let token = request.headers_mut().remove(AUTHORIZATION).and_then(|value| token_in(value.as_bytes()));
-        let guard: ConnectionGuard = request.extensions().get().cloned().context("a request has no connection")?;
-        let connection = request.extensions().get().cloned().context("a request has no connection")?;
-        let (user, cluster) = self.auth.cluster_user(&token.unwrap_or_default(), api).await?;
+        let token = request
+            .headers_mut()
+            .remove(AUTHORIZATION)
+            .and_then(|value| token_in(value.as_bytes()));
+        let guard: ConnectionGuard = request
+            .extensions()
+            .get()
+            .cloned()
+            .context("a request has no connection")?;
+        let connection = request
+            .extensions()
+            .get()
+            .cloned()
+            .context("a request has no connection")?;
+        let (user, cluster) = self
+            .auth
+            .cluster_user(&token.unwrap_or_default(), api)
+            .await?;
         let actor = Actor::user(&user, guard.address);
         actor.require(Permission::ReachClusters)?;
         guard.admit_as(Caller::user(&user));
-        Ok(ProxyUser { user, actor, cluster, guard, connection })
+        Ok(ProxyUser {
+            user,
+            actor,
+            cluster,
+            guard,
+            connection,
+        })
     }
 
     /// Audits a call before it is passed on, or how it ended. What the connection has had before is not audited again,
     /// since some clients poll.
-    async fn audit(&self, caller: &ProxyUser, outcome: AuditOutcome, action: AuditAction, call: &str) -> Result<()> {
+    async fn audit(
+        &self,
+        caller: &ProxyUser,
+        outcome: AuditOutcome,
+        action: AuditAction,
+        call: &str,
+    ) -> Result<()> {
         let cluster = &caller.cluster.name;
         // Any user can be refused, so only what may change something is recorded at any length.
-        let call = if caller.is_admin() { printable(call) } else { sanitize(call).unwrap_or_default() };
-        let key = [caller.user.token_hash.clone(), cluster.to_string(), format!("{outcome} {call}")];
+        let call = if caller.is_admin() {
+            printable(call)
+        } else {
+            sanitize(call).unwrap_or_default()
+        };
+        let key = [
+            caller.user.token_hash.clone(),
+            cluster.to_string(),
+            format!("{outcome} {call}"),
+        ];
         let mut audited = caller.connection.audited.lock().await;
         if !audited.contains(&key) {
             let mut tx = self.store.write().await?;
@@ -84,16 +120,29 @@ impl Proxy {
     }
 
     /// The call has been made by now, so its answer goes to the caller even if this fails.
-    async fn audit_ending(&self, caller: &ProxyUser, outcome: AuditOutcome, action: AuditAction, ending: &str) {
+    async fn audit_ending(
+        &self,
+        caller: &ProxyUser,
+        outcome: AuditOutcome,
+        action: AuditAction,
+        ending: &str,
+    ) {
         if let Err(cause) = self.audit(caller, outcome, action, ending).await {
-            tracing::error!(user = caller.user.name, "cannot audit that {ending:?} {outcome}: {cause}");
+            tracing::error!(
+                user = caller.user.name,
+                "cannot audit that {ending:?} {outcome}: {cause}"
+            );
         }
     }
 
     /// Oldest first.
     async fn configured_nodes(&self, cluster: &ClusterRecord) -> Result<Vec<Arc<NodeRecord>>> {
         let fleet = self.fleet.read().await?;
-        Ok(fleet.nodes(Some(&cluster.name)).filter(|node| node.state == NodeState::Configured).cloned().collect())
+        Ok(fleet
+            .nodes(Some(&cluster.name))
+            .filter(|node| node.state == NodeState::Configured)
+            .cloned()
+            .collect())
     }
 }
 

@@ -34,13 +34,18 @@ struct Source {
 
 impl NodeErrors {
     pub fn read(&mut self, data: &[u8]) {
-        self.0.extend(data.iter().take(LONGEST_ANSWER - self.0.len()));
+        self.0
+            .extend(data.iter().take(LONGEST_ANSWER - self.0.len()));
     }
 
     pub fn failed_nodes(&self) -> Vec<String> {
-        let answer = Answer::decode(self.0.get(GRPC_PREFIX..).unwrap_or_default()).unwrap_or_default();
+        let answer =
+            Answer::decode(self.0.get(GRPC_PREFIX..).unwrap_or_default()).unwrap_or_default();
         let sources = answer.parts.into_iter().filter_map(|part| part.source);
-        sources.filter(|source| !source.error.is_empty()).map(|source| source.node).collect()
+        sources
+            .filter(|source| !source.error.is_empty())
+            .map(|source| source.node)
+            .collect()
     }
 }
 

@@ -49,7 +49,11 @@ impl Proxy {
         let may_change = caller.is_admin() && !targets.is_empty();
         let call = Call {
             proxy: self.clone(),
-            words: if targets.is_empty() { path.clone() } else { format!("{path} on {}", targets.join(", ")) },
+            words: if targets.is_empty() {
+                path.clone()
+            } else {
+                format!("{path} on {}", targets.join(", "))
+            },
             may_change,
             node_errors: (may_change && header == NODES).then(Mutex::default),
             caller,
@@ -57,14 +61,22 @@ impl Proxy {
         let forward = async {
             self.check_may_pass(&call.caller, &path).await?;
             if call.may_change {
-                self.audit(&call.caller, AuditOutcome::Started, AuditAction::TalosctlUsed, &call.words).await?;
+                self.audit(
+                    &call.caller,
+                    AuditOutcome::Started,
+                    AuditAction::TalosctlUsed,
+                    &call.words,
+                )
+                .await?;
             }
-            self.forward_to_talos(&call, header, &targets, request).await
+            self.forward_to_talos(&call, header, &targets, request)
+                .await
         };
         Ok(match forward.await {
             Ok(response) => call.pass_on(response).await,
             Err(error) => {
-                call.audit_ending(outcome_of(&error), &in_brief(&error)).await;
+                call.audit_ending(outcome_of(&error), &in_brief(&error))
+                    .await;
                 Status::from(error).into_http()
             }
         })
@@ -72,41 +84,70 @@ impl Proxy {
 
     async fn forward_to_talos(
         &self,
-        Call { caller, may_change, .. }: &Call,
+        Call {
+            caller, may_change, ..
+        }: &Call,
         header: &'static str,
         targets: &[String],
         mut request: Request,
     ) -> Result<Response<Incoming>> {
         let mut nodes = self.configured_nodes(&caller.cluster).await?;
-        let address = |node: &NodeRecord| node.fixed_address(&caller.cluster.spec).map(|address| address.to_string());
+        let address = |node: &NodeRecord| {
+            node.fixed_address(&caller.cluster.spec)
+                .map(|address| address.to_string())
+        };
         let is_target = |node: &Arc<NodeRecord>| match targets {
             [only] => *only == node.name || Some(only) == address(node).as_ref(),
             _ => false,
         };
-        if nodes.iter().any(|node| is_target(node) && address(node).is_none()) {
+        if nodes
+            .iter()
+            .any(|node| is_target(node) && address(node).is_none())
+        {
             // The node's DHCP address may be another machine's by now, so only its own agent is sure to lead to it.
             nodes.retain(is_target);
         } else {
             for target in targets {
-                let unsure = || Error::Invalid(format!("{target} has no fixed address, so name it alone"));
+                let unsure =
+                    || Error::Invalid(format!("{target} has no fixed address, so name it alone"));
                 let named = nodes.iter().find(|node| node.name == *target);
-                let target = named.map_or(Some(target.clone()), |node| address(node)).ok_or_else(unsure)?;
-                request.headers_mut().append(header, target.parse().map_err(anyhow::Error::from)?);
+                let target = named
+                    .map_or(Some(target.clone()), |node| address(node))
+                    .ok_or_else(unsure)?;
+                request
+                    .headers_mut()
+                    .append(header, target.parse().map_err(anyhow::Error::from)?);
             }
             // Only a control plane passes a call on.
             nodes.retain(|node| node.role == Role::ControlPlane || is_target(node));
-            nodes.sort_by_key(|node| (node.role != Role::ControlPlane, !is_target(node), !node.progress.was_healthy));
+            nodes.sort_by_key(|node| {
+                (
+                    node.role != Role::ControlPlane,
+                    !is_target(node),
+                    !node.progress.was_healthy,
+                )
+            });
         }
 
-        let who = Identity { name: &caller.name(), group: if *may_change { "os:admin" } else { "os:reader" } };
-        let attempts =
-            nodes.iter().map(|node| (&**node, self.nodes.talos_as(NodeRef::new(&caller.cluster, node), who)));
+        let who = Identity {
+            name: &caller.name(),
+            group: if *may_change { "os:admin" } else { "os:reader" },
+        };
+        let attempts = nodes.iter().map(|node| {
+            (
+                &**node,
+                self.nodes
+                    .talos_as(NodeRef::new(&caller.cluster, node), who),
+            )
+        });
         let attempts = attempts.collect();
         let connect = async {
             let stream = TokioIo::new(first_to_answer(attempts).await?);
             in_time(http2::handshake(TokioExecutor::new(), stream)).await
         };
-        let (mut sender, connection) = connect.await.map_err(|why| Error::TryAgain(why.to_string()))?;
+        let (mut sender, connection) = connect
+            .await
+            .map_err(|why| Error::TryAgain(why.to_string()))?;
         tokio::spawn(connection);
         let response = sender.send_request(request).await;
         response.map_err(|cause| Error::TryAgain(format!("the node hung up: {cause}")))
@@ -119,7 +160,14 @@ impl Proxy {
                  or --drain=false"
             }
             Some("Bootstrap")
-                if !self.store.read().await?.progress(&caller.cluster.name).await?.formation.is_done() =>
+                if !self
+                    .store
+                    .read()
+                    .await?
+                    .progress(&caller.cluster.name)
+                    .await?
+                    .formation
+                    .is_done() =>
             {
                 "the hub bootstraps this cluster, and a second call would make a second one"
             }
@@ -135,9 +183,19 @@ impl Proxy {
 
 /// Takes out the nodes that a call is for. Returns them, after the header that named them.
 fn take_targets(headers: &mut HeaderMap) -> (&'static str, Vec<String>) {
-    let header = if headers.contains_key(NODE) { NODE } else { NODES };
-    let named = headers.get_all(header).iter().filter_map(|value| value.to_str().ok());
-    let targets = named.filter(|name| *name != ANY_CONTROL_PLANE).map(str::to_owned).collect();
+    let header = if headers.contains_key(NODE) {
+        NODE
+    } else {
+        NODES
+    };
+    let named = headers
+        .get_all(header)
+        .iter()
+        .filter_map(|value| value.to_str().ok());
+    let targets = named
+        .filter(|name| *name != ANY_CONTROL_PLANE)
+        .map(str::to_owned)
+        .collect();
     headers.remove(NODE);
     headers.remove(NODES);
     (header, targets)
@@ -168,14 +226,27 @@ impl Call {
     }
 
     async fn audit_status(&self, headers: &HeaderMap) {
-        let Some(code) = Status::from_header_map(headers).map(|status| status.code()) else { return };
-        let failed = self.node_errors.as_ref().map(|errors| errors.lock().failed_nodes()).unwrap_or_default();
+        let Some(code) = Status::from_header_map(headers).map(|status| status.code()) else {
+            return;
+        };
+        let failed = self
+            .node_errors
+            .as_ref()
+            .map(|errors| errors.lock().failed_nodes())
+            .unwrap_or_default();
         if !failed.is_empty() {
-            return self.audit_ending(AuditOutcome::Failed, &format!("an error from {}", failed.join(", "))).await;
+            return self
+                .audit_ending(
+                    AuditOutcome::Failed,
+                    &format!("an error from {}", failed.join(", ")),
+                )
+                .await;
         }
         let outcome = match code {
             Code::Ok => AuditOutcome::Succeeded,
-            Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition => AuditOutcome::Refused,
+            Code::PermissionDenied | Code::InvalidArgument | Code::FailedPrecondition => {
+                AuditOutcome::Refused
+            }
             _ => AuditOutcome::Failed,
         };
         // Talos's message is left out, since it may quote a config.
@@ -185,7 +256,9 @@ impl Call {
     async fn audit_ending(&self, outcome: AuditOutcome, ending: &str) {
         if self.may_change || outcome == AuditOutcome::Refused {
             let ending = format!("{}: {ending}", self.words);
-            self.proxy.audit_ending(&self.caller, outcome, AuditAction::TalosctlUsed, &ending).await;
+            self.proxy
+                .audit_ending(&self.caller, outcome, AuditAction::TalosctlUsed, &ending)
+                .await;
         }
     }
 }

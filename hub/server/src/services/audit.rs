@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use postern_model::{Actor, AuditFilter, AuditRecord, Diagnostic, Permission, RaisedAlert, Refusal};
+use postern_model::{
+    Actor, AuditFilter, AuditRecord, Diagnostic, Permission, RaisedAlert, Refusal,
+};
 use postern_store::Store;
 
 use crate::base::error::Result;
@@ -18,9 +20,17 @@ pub struct Audit {
 
 impl Audit {
     /// Newest first. A limit of zero stands for the largest page.
-    pub async fn records(&self, actor: &Actor, mut filter: AuditFilter) -> Result<Vec<AuditRecord>> {
+    pub async fn records(
+        &self,
+        actor: &Actor,
+        mut filter: AuditFilter,
+    ) -> Result<Vec<AuditRecord>> {
         actor.require(Permission::Read)?;
-        filter.limit = if filter.limit == 0 { LARGEST_PAGE } else { filter.limit.min(LARGEST_PAGE) };
+        filter.limit = if filter.limit == 0 {
+            LARGEST_PAGE
+        } else {
+            filter.limit.min(LARGEST_PAGE)
+        };
         let mut records = self.store.read().await?.audit_records(&filter).await?;
         for record in &mut records {
             record.detail = Diagnostic::redact(&record.detail, actor);

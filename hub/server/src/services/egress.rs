@@ -8,7 +8,9 @@ use futures_util::Stream;
 use postern_model::{Actor, AuditAction, ClusterName, NodeId, NodeRecord, Permission, Timestamp};
 use postern_os::clock::Clock;
 use postern_os::text::time;
-use postern_policy::{Attempt, MAX_RULES, Policy, Protocol, Reason, Rule, Suggestion, Target, explain, suggest};
+use postern_policy::{
+    Attempt, MAX_RULES, Policy, Protocol, Reason, Rule, Suggestion, Target, explain, suggest,
+};
 use postern_proto::Flow;
 use postern_store::{FlowFilter, FlowStore, Store};
 
@@ -54,7 +56,14 @@ impl Egress {
         query: FlowQuery,
     ) -> Result<impl Stream<Item = Result<Vec<Flow>>> + use<>> {
         actor.require(Permission::Read)?;
-        let FlowQuery { cluster, node, only_denied, since_seconds, last, follow } = query;
+        let FlowQuery {
+            cluster,
+            node,
+            only_denied,
+            since_seconds,
+            last,
+            follow,
+        } = query;
         if let Some(name) = &cluster {
             self.fleet.read().await?.cluster(name)?;
         }
@@ -62,8 +71,12 @@ impl Egress {
             Some(wanted) => Some(self.find_node(cluster.as_ref(), &wanted).await?),
             None => None,
         };
-        let filter =
-            FlowFilter { cluster, node_id, verdict: only_denied.then_some("denied"), since: self.ago(since_seconds) };
+        let filter = FlowFilter {
+            cluster,
+            node_id,
+            verdict: only_denied.then_some("denied"),
+            since: self.ago(since_seconds),
+        };
         let flows = self.flows.clone();
         Ok(outbox::stream(move |pages| async move {
             let mut cursor = flows.cursor(filter, last).await?;
@@ -80,12 +93,21 @@ impl Egress {
     }
 
     /// The policy as the gateways apply it.
-    pub async fn policy(&self, actor: &Actor, cluster: &ClusterName) -> Result<postern_policy::Egress> {
+    pub async fn policy(
+        &self,
+        actor: &Actor,
+        cluster: &ClusterName,
+    ) -> Result<postern_policy::Egress> {
         actor.require(Permission::Read)?;
         self.policies.in_force(cluster).await
     }
 
-    pub async fn suggest_rules(&self, actor: &Actor, cluster: &ClusterName, since_seconds: u64) -> Result<Suggestion> {
+    pub async fn suggest_rules(
+        &self,
+        actor: &Actor,
+        cluster: &ClusterName,
+        since_seconds: u64,
+    ) -> Result<Suggestion> {
         actor.require(Permission::Read)?;
         let record = self.fleet.read().await?.cluster(cluster)?.record.clone();
         let mut connections = BTreeSet::new();
@@ -105,11 +127,20 @@ impl Egress {
                 connections.extend(attempt_in(&flow));
             }
         };
-        self.flows.each_kind(cluster, self.ago(since_seconds), note).await?;
+        self.flows
+            .each_kind(cluster, self.ago(since_seconds), note)
+            .await?;
         let policy = Policy::new(record.spec.policy(), self.clock.now().0);
-        let mut suggestion = suggest(&policy, record.spec.preset_context(), &connections, &look_ups);
+        let mut suggestion = suggest(
+            &policy,
+            record.spec.preset_context(),
+            &connections,
+            &look_ups,
+        );
         if unnamed > 0 {
-            let remark = format!("Left out: {unnamed} denials with no name, past a node's limit on kinds in a minute.");
+            let remark = format!(
+                "Left out: {unnamed} denials with no name, past a node's limit on kinds in a minute."
+            );
             suggestion.remarks.push(remark);
         }
         Ok(suggestion)
@@ -125,46 +156,79 @@ impl Egress {
         seconds: u64,
     ) -> Result<Rule> {
         // A URL may hold a password, so only the rule that is made of it is recorded.
-        let wanted = Rule::for_destination(destination, protocol.and_then(|protocol| protocol.parse().ok()));
-        let request = wanted.map(|rule| format!("{rule} for {seconds} s")).unwrap_or_default();
+        let wanted = Rule::for_destination(
+            destination,
+            protocol.and_then(|protocol| protocol.parse().ok()),
+        );
+        let request = wanted
+            .map(|rule| format!("{rule} for {seconds} s"))
+            .unwrap_or_default();
         let allow = async {
             actor.require(Permission::AllowOneHost)?;
-            let invalid = |cause: &dyn Display| Error::Invalid(format!("cannot allow {destination:?}: {cause}"));
-            let protocol = protocol.map(str::parse::<Protocol>).transpose().map_err(|cause| invalid(&cause))?;
-            let rule = Rule::for_destination(destination, protocol).map_err(|cause| invalid(&cause))?;
+            let invalid = |cause: &dyn Display| {
+                Error::Invalid(format!("cannot allow {destination:?}: {cause}"))
+            };
+            let protocol = protocol
+                .map(str::parse::<Protocol>)
+                .transpose()
+                .map_err(|cause| invalid(&cause))?;
+            let rule =
+                Rule::for_destination(destination, protocol).map_err(|cause| invalid(&cause))?;
             match &rule.target {
                 Target::Host(pattern) if pattern.public_suffix().is_some() => {
-                    return Err(invalid(&"anyone can get a name that matches; only a cluster file can allow that"));
+                    return Err(invalid(
+                        &"anyone can get a name that matches; only a cluster file can allow that",
+                    ));
                 }
                 Target::Host(pattern) if !pattern.as_str().contains('*') => {}
                 _ => actor.require(Permission::AllowManyHosts)?,
             }
             if seconds > LONGEST_TEMPORARY_SECONDS {
-                return Err(invalid(&"a temporary rule lasts 30 days at most; put a lasting one in the cluster file"));
+                return Err(invalid(
+                    &"a temporary rule lasts 30 days at most; put a lasting one in the cluster file",
+                ));
             }
             let mut tx = self.store.write().await?;
             let record = tx.cluster(cluster).await?;
             if tx.progress(cluster).await?.restored_from.is_some() {
                 let why = "the hub was restored, and gateways keep their own policy";
-                return Err(Error::Conflict(format!("{why} until the next `postern apply` of cluster {cluster}")));
+                return Err(Error::Conflict(format!(
+                    "{why} until the next `postern apply` of cluster {cluster}"
+                )));
             }
             let temporary = tx.temporary_rules(cluster).await?;
             if seconds > 0 {
                 let gateways = tx.gateways().await?;
-                self.policies.check_rule(&rule, &record.spec, &gateways).map_err(|why| invalid(&why))?;
+                self.policies
+                    .check_rule(&rule, &record.spec, &gateways)
+                    .map_err(|why| invalid(&why))?;
             }
-            let is_new = temporary.iter().all(|known| known.to_yaml() != rule.to_yaml());
+            let is_new = temporary
+                .iter()
+                .all(|known| known.to_yaml() != rule.to_yaml());
             if is_new && seconds == 0 {
-                return Err(Error::NotFound(format!("cluster {cluster} has no temporary rule {rule}")));
+                return Err(Error::NotFound(format!(
+                    "cluster {cluster} has no temporary rule {rule}"
+                )));
             }
             if is_new && record.spec.egress.allow.len() + temporary.len() >= MAX_RULES {
-                return Err(Error::OverLimit(format!("cluster {cluster} is at the limit of 50,000 rules")));
+                return Err(Error::OverLimit(format!(
+                    "cluster {cluster} is at the limit of 50,000 rules"
+                )));
             }
             let until = tx.now() + seconds as i64;
             tx.save_temporary_rule(cluster, &rule, until).await?;
-            tx.audit(actor, AuditAction::AllowedForAWhile, cluster, &format!("{rule} for {seconds} s"));
+            tx.audit(
+                actor,
+                AuditAction::AllowedForAWhile,
+                cluster,
+                &format!("{rule} for {seconds} s"),
+            );
             tx.commit().await?;
-            Ok(Rule { until: Some(until.0), ..rule })
+            Ok(Rule {
+                until: Some(until.0),
+                ..rule
+            })
         };
         attempt::Attempt::new(&self.store, actor, AuditAction::AllowedForAWhile, cluster)
             .may_quote_a_secret(destination.contains(['@', '?', '/']))
@@ -178,7 +242,11 @@ impl Egress {
         let forgotten = self.store.read().await?.forgotten_node(wanted).await?;
         let fleet = self.fleet.read().await?;
         let is_named = |node: &&Arc<NodeRecord>| node.name == wanted || node.id.as_str() == wanted;
-        let former = fleet.gone_nodes(cluster).find(is_named).map(|node| node.id.clone()).or(forgotten);
+        let former = fleet
+            .gone_nodes(cluster)
+            .find(is_named)
+            .map(|node| node.id.clone())
+            .or(forgotten);
         match former {
             Some(id) if !fleet.nodes(cluster).any(|node| is_named(&node)) => Ok(id),
             _ => Ok(pick_node(fleet.nodes(cluster), wanted)?.id.clone()),
@@ -204,17 +272,29 @@ pub enum Remedy {
 
 pub fn remedy_for(policy: &Policy, flow: &Flow) -> Remedy {
     let attempt = attempt_in(flow).or_else(|| Attempt::parse(flow.host.as_ref()?, None).ok());
-    let Some(attempt) = attempt.filter(|_| !is_hopeless(flow)) else { return Remedy::None };
+    let Some(attempt) = attempt.filter(|_| !is_hopeless(flow)) else {
+        return Remedy::None;
+    };
     let explanation = explain(policy, &attempt, time);
-    let resolves_now = flow.address.is_none() && attempt.host.is_some_and(|name| policy.knows(&name));
+    let resolves_now =
+        flow.address.is_none() && attempt.host.is_some_and(|name| policy.knows(&name));
     // Under a rule that allows the name, what was denied is something else, such as another name in the ClientHello.
-    let lacked_a_rule =
-        [Reason::NoRule, Reason::Private].iter().any(|reason| flow.code.as_deref() == Some(reason.code()));
-    match explanation.suggestion.filter(|_| explanation.remark.is_none()) {
-        _ if resolves_now || (explanation.verdict == "allowed" && !explanation.observed && lacked_a_rule) => {
+    let lacked_a_rule = [Reason::NoRule, Reason::Private]
+        .iter()
+        .any(|reason| flow.code.as_deref() == Some(reason.code()));
+    match explanation
+        .suggestion
+        .filter(|_| explanation.remark.is_none())
+    {
+        _ if resolves_now
+            || (explanation.verdict == "allowed" && !explanation.observed && lacked_a_rule) =>
+        {
             Remedy::AllowedNow
         }
-        Some(yaml) => Remedy::Rule { yaml, guesses_port: flow.port.is_none() && flow.protocol == "dns" },
+        Some(yaml) => Remedy::Rule {
+            yaml,
+            guesses_port: flow.port.is_none() && flow.protocol == "dns",
+        },
         None => Remedy::None,
     }
 }

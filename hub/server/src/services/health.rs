@@ -7,7 +7,8 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use postern_model::{Actor, Alert, ClusterName, GatewayRecord, Permission};
 use postern_planner::{
-    BackupReport, Check, CheckKind, GatewayReport, Health, World, check_backups, check_egress, health,
+    BackupReport, Check, CheckKind, GatewayReport, Health, World, check_backups, check_egress,
+    health,
 };
 use postern_store::Store;
 
@@ -36,20 +37,45 @@ impl HealthChecks {
     /// This asks the nodes, and takes some seconds if one does not answer.
     pub async fn check(&self, actor: &Actor, cluster: &ClusterName) -> Result<Health> {
         actor.require(Permission::Read)?;
-        let mut world = self.observer.load_world(cluster, Purpose::Reporting).await?;
-        let remembered = self.observer.observe(&mut world, Purpose::Reporting).await?;
+        let mut world = self
+            .observer
+            .load_world(cluster, Purpose::Reporting)
+            .await?;
+        let remembered = self
+            .observer
+            .observe(&mut world, Purpose::Reporting)
+            .await?;
         let mut health = health(&world);
         if let Some(oldest) = remembered.values().flatten().min()
-            && let Some(nodes) = health.checks.iter_mut().find(|check| check.kind == CheckKind::Nodes)
+            && let Some(nodes) = health
+                .checks
+                .iter_mut()
+                .find(|check| check.kind == CheckKind::Nodes)
         {
-            nodes.summary += &format!(" ({} as they were up to {} s ago)", remembered.len(), world.now - *oldest);
+            nodes.summary += &format!(
+                " ({} as they were up to {} s ago)",
+                remembered.len(),
+                world.now - *oldest
+            );
         }
-        let gateways: Vec<_> = self.fleet.read().await?.gateways().iter().filter_map(|it| self.report(it)).collect();
+        let gateways: Vec<_> = self
+            .fleet
+            .read()
+            .await?
+            .gateways()
+            .iter()
+            .filter_map(|it| self.report(it))
+            .collect();
         health.checks.extend(check_egress(&world, &gateways));
         health.checks.push(self.check_backups(&world).await?);
-        self.verdicts
-            .lock()
-            .insert(cluster.clone(), health.checks.iter().map(|check| (check.kind, check.ok)).collect());
+        self.verdicts.lock().insert(
+            cluster.clone(),
+            health
+                .checks
+                .iter()
+                .map(|check| (check.kind, check.ok))
+                .collect(),
+        );
         Ok(health)
     }
 
@@ -79,7 +105,11 @@ impl HealthChecks {
     /// `None` for a gateway that nodes are not told of.
     fn report(&self, gateway: &GatewayRecord) -> Option<GatewayReport> {
         let status = self.presence.gateways.get(&gateway.id);
-        let problem = status.as_ref().map_or(Some("it is not connected".into()), |status| status.problem.clone());
+        let problem = status
+            .as_ref()
+            .map_or(Some("it is not connected".into()), |status| {
+                status.problem.clone()
+            });
         let status = status.unwrap_or_default();
         Some(GatewayReport {
             name: format!("{} at {}", gateway.id, gateway.endpoint?),
@@ -92,16 +122,31 @@ impl HealthChecks {
 
     async fn check_backups(&self, world: &World) -> Result<Check> {
         let cluster = &world.cluster;
-        let of_etcd = world.control_planes().next().map(|_| ("etcd", Some(&cluster.name), cluster.spec.backups.every));
+        let of_etcd = world
+            .control_planes()
+            .next()
+            .map(|_| ("etcd", Some(&cluster.name), cluster.spec.backups.every));
         let mut tx = self.store.read().await?;
         let mut reports = Vec::new();
         let mut warnings = Vec::from_iter(self.backup_warning());
-        for (of, name, every) in of_etcd.into_iter().chain([("the hub", None, self.hub_backups_every)]) {
+        for (of, name, every) in
+            of_etcd
+                .into_iter()
+                .chain([("the hub", None, self.hub_backups_every)])
+        {
             let [failed, not_pruned]: [Alert; 2] = [backup_failed(name), backups_not_pruned(name)];
             let latest = tx.latest_backup(name).await?;
-            reports.push(BackupReport { of, every, latest, failure: tx.open_alert(&failed).await? });
+            reports.push(BackupReport {
+                of,
+                every,
+                latest,
+                failure: tx.open_alert(&failed).await?,
+            });
             warnings.extend(tx.open_alert(&not_pruned).await?);
         }
-        Ok(Check { warnings, ..check_backups(&reports, world.now, world.watched_since) })
+        Ok(Check {
+            warnings,
+            ..check_backups(&reports, world.now, world.watched_since)
+        })
     }
 }

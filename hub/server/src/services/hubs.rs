@@ -30,11 +30,19 @@ impl Hubs {
     pub async fn list(&self, actor: &Actor) -> Result<Vec<HubView>> {
         actor.require(Permission::Read)?;
         if self.store.database().is_none() {
-            return Ok(vec![HubView { is_running: true, ..self.view(self.directory.own.clone(), true) }]);
+            return Ok(vec![HubView {
+                is_running: true,
+                ..self.view(self.directory.own.clone(), true)
+            }]);
         }
         let mut tx = self.store.read().await?;
         let leader = tx.leader().await?;
-        Ok(tx.hubs().await?.into_iter().map(|hub| self.view(hub.clone(), Some(hub) == leader)).collect())
+        Ok(tx
+            .hubs()
+            .await?
+            .into_iter()
+            .map(|hub| self.view(hub.clone(), Some(hub) == leader))
+            .collect())
     }
 
     /// `wanted` is the hub's address, with or without its port.
@@ -42,18 +50,32 @@ impl Hubs {
         let remove = async {
             actor.require(Permission::ManageHubs)?;
             let mut tx = self.store.write().await?;
-            let mut found = if self.store.database().is_some() { tx.hubs().await? } else { self.directory.all() };
-            found.retain(|hub| hub.address.to_string() == wanted || hub.address.ip().to_string() == wanted);
+            let mut found = if self.store.database().is_some() {
+                tx.hubs().await?
+            } else {
+                self.directory.all()
+            };
+            found.retain(|hub| {
+                hub.address.to_string() == wanted || hub.address.ip().to_string() == wanted
+            });
             let hub = match &found[..] {
                 [hub] => hub.clone(),
                 [] => {
-                    return Err(Error::NotFound(format!("there is no hub {wanted:?}; `postern hubs list` shows them")));
+                    return Err(Error::NotFound(format!(
+                        "there is no hub {wanted:?}; `postern hubs list` shows them"
+                    )));
                 }
-                _ => return Err(Error::Conflict(format!("several hubs are at {wanted}; add the port"))),
+                _ => {
+                    return Err(Error::Conflict(format!(
+                        "several hubs are at {wanted}; add the port"
+                    )));
+                }
             };
             let address = hub.address;
             if !tx.delete_hub(address).await? {
-                return Err(Error::Conflict(format!("the hub at {address} is running; stop it first")));
+                return Err(Error::Conflict(format!(
+                    "the hub at {address} is running; stop it first"
+                )));
             }
             if let [first, others @ ..] = &tx.nodes_with_no_hub().await?[..] {
                 return Err(Error::Conflict(format!(
@@ -67,14 +89,18 @@ impl Hubs {
             tx.commit().await?;
             Ok(self.view(hub, false))
         };
-        Attempt::new(&self.store, actor, AuditAction::HubRemoved, wanted).run(remove).await
+        Attempt::new(&self.store, actor, AuditAction::HubRemoved, wanted)
+            .run(remove)
+            .await
     }
 
     fn view(&self, record: HubRecord, leads: bool) -> HubView {
         let own = self.directory.own.address;
         let other = Some(record.address).filter(|address| *address != own);
         let is_running = record.lease.is_some();
-        let trouble = other.filter(|_| is_running).and_then(|hub| self.directory.trouble_with(hub));
+        let trouble = other
+            .filter(|_| is_running)
+            .and_then(|hub| self.directory.trouble_with(hub));
         HubView {
             record,
             is_running,

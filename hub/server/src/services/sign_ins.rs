@@ -26,27 +26,54 @@ impl SignIns {
         let revoked = || Error::Unauthenticated("this user has been revoked".into());
         let user = tx.user(actor.name()).await?.ok_or_else(revoked)?;
         tx.audit(actor, AuditAction::ConsoleLinkGiven, &user.name, "");
-        Ok(format!("/sign-in?code={}", issue(tx, SessionToken::Link, &user, SECONDS_FOR_A_LINK).await?))
+        Ok(format!(
+            "/sign-in?code={}",
+            issue(tx, SessionToken::Link, &user, SECONDS_FOR_A_LINK).await?
+        ))
     }
 
     /// Spends a link's code, and returns a cookie's value.
     pub async fn sign_in(&self, code: &str, from: IpAddr) -> Result<String> {
-        let spent =
-            || Error::Unauthenticated("this link has been used, or is too old; `postern console` makes another".into());
-        let (mut tx, user) = self.spend(SessionToken::Link, code).await?.ok_or_else(spent)?;
-        tx.audit(&Actor::user(&user, from), AuditAction::SignedIn, &user.name, "to the console");
+        let spent = || {
+            Error::Unauthenticated(
+                "this link has been used, or is too old; `postern console` makes another".into(),
+            )
+        };
+        let (mut tx, user) = self
+            .spend(SessionToken::Link, code)
+            .await?
+            .ok_or_else(spent)?;
+        tx.audit(
+            &Actor::user(&user, from),
+            AuditAction::SignedIn,
+            &user.name,
+            "to the console",
+        );
         issue(tx, SessionToken::Cookie, &user, SECONDS_SIGNED_IN).await
     }
 
     pub async fn sign_out(&self, cookie: &str) -> Result<()> {
-        let Some((tx, _)) = self.spend(SessionToken::Cookie, cookie).await? else { return Ok(()) };
+        let Some((tx, _)) = self.spend(SessionToken::Cookie, cookie).await? else {
+            return Ok(());
+        };
         Ok(tx.commit().await?)
     }
 
-    async fn spend(&self, kind: SessionToken, secret: &str) -> Result<Option<(WriteTx, UserRecord)>> {
+    async fn spend(
+        &self,
+        kind: SessionToken,
+        secret: &str,
+    ) -> Result<Option<(WriteTx, UserRecord)>> {
         let hash = sha256_hex(secret);
         // This is read first, so that a stranger cannot keep the writer busy.
-        if self.store.read().await?.user_with_session(kind, &hash).await?.is_none() {
+        if self
+            .store
+            .read()
+            .await?
+            .user_with_session(kind, &hash)
+            .await?
+            .is_none()
+        {
             return Ok(None);
         }
         let mut tx = self.store.write().await?;
@@ -56,9 +83,15 @@ impl SignIns {
     }
 }
 
-async fn issue(mut tx: WriteTx, kind: SessionToken, user: &UserRecord, seconds: i64) -> Result<String> {
+async fn issue(
+    mut tx: WriteTx,
+    kind: SessionToken,
+    user: &UserRecord,
+    seconds: i64,
+) -> Result<String> {
     let secret = hex::encode(random());
-    tx.add_session(kind, &sha256_hex(&secret), user, seconds).await?;
+    tx.add_session(kind, &sha256_hex(&secret), user, seconds)
+        .await?;
     tx.commit().await?;
     Ok(secret)
 }

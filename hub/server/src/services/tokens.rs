@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use postern_cluster::{HubAddress, Role};
-use postern_model::{Actor, AuditAction, ClusterName, Permission, TokenPurpose, TokenRecord, TokenState};
+use postern_model::{
+    Actor, AuditAction, ClusterName, Permission, TokenPurpose, TokenRecord, TokenState,
+};
 use postern_os::hash::sha256_hex;
 use postern_os::random::new_id;
 use postern_proto::token::{self, Kind};
@@ -47,7 +49,13 @@ pub struct UserData {
 }
 
 impl Tokens {
-    pub async fn create(&self, actor: &Actor, purpose: TokenPurpose, uses: u32, seconds: u64) -> Result<NewToken> {
+    pub async fn create(
+        &self,
+        actor: &Actor,
+        purpose: TokenPurpose,
+        uses: u32,
+        seconds: u64,
+    ) -> Result<NewToken> {
         let request = format!("for {purpose}, {uses} uses, {seconds} s");
         let create = async {
             actor.require(Permission::ManageTokens)?;
@@ -62,11 +70,18 @@ impl Tokens {
                 TokenPurpose::Node { name: Some(_), .. } if uses > 1 => {
                     return Err(Error::Invalid("a named node's token has one use".into()));
                 }
-                TokenPurpose::Node { cluster, pool, name } => {
+                TokenPurpose::Node {
+                    cluster,
+                    pool,
+                    name,
+                } => {
                     let record = tx.cluster(cluster).await?;
                     let pool = pick_pool(&record.spec, pool)?;
-                    let named =
-                        name.as_ref().map(|name| pool.node_or_advice(name)).transpose().map_err(Error::NotFound)?;
+                    let named = name
+                        .as_ref()
+                        .map(|name| pool.node_or_advice(name))
+                        .transpose()
+                        .map_err(Error::NotFound)?;
                     format!("{} of cluster {cluster}", pool.title(named))
                 }
             };
@@ -88,16 +103,31 @@ impl Tokens {
                 &format!("for {in_words}, {uses} uses, {seconds} s"),
             );
             tx.commit().await?;
-            Ok(NewToken { record, secret, hub: self.hubs.address() })
+            Ok(NewToken {
+                record,
+                secret,
+                hub: self.hubs.address(),
+            })
         };
-        Attempt::new(&self.store, actor, AuditAction::TokenCreated, "").asking_for([request]).run(create).await
+        Attempt::new(&self.store, actor, AuditAction::TokenCreated, "")
+            .asking_for([request])
+            .run(create)
+            .await
     }
 
     pub async fn list(&self, actor: &Actor) -> Result<Vec<TokenView>> {
         actor.require(Permission::Read)?;
         let mut tx = self.store.read().await?;
         let now = tx.now();
-        Ok(tx.tokens().await?.into_iter().map(|record| TokenView { state: record.state(now), record }).collect())
+        Ok(tx
+            .tokens()
+            .await?
+            .into_iter()
+            .map(|record| TokenView {
+                state: record.state(now),
+                record,
+            })
+            .collect())
     }
 
     /// `wanted` is a token's id, or the token itself: whoever finds a leaked token has that, and not its id.
@@ -113,11 +143,17 @@ impl Tokens {
                     .token_with_hash(&sha256_hex(wanted))
                     .await?
                     .ok_or_else(|| Error::NotFound(UNKNOWN_TOKEN.into()))?,
-                None => pick(tx.tokens().await?.iter(), "token", wanted, |token| [&token.id])?.clone(),
+                None => pick(tx.tokens().await?.iter(), "token", wanted, |token| {
+                    [&token.id]
+                })?
+                .clone(),
             };
             revoke_token(&mut tx, actor, &mut record, "").await?;
             tx.commit().await?;
-            Ok(TokenView { record, state: TokenState::Revoked })
+            Ok(TokenView {
+                record,
+                state: TokenState::Revoked,
+            })
         };
         Attempt::new(&self.store, actor, AuditAction::TokenRevoked, subject)
             .may_quote_a_secret(may_be_a_token)
@@ -134,7 +170,9 @@ impl Tokens {
     ) -> Result<UserData> {
         // User-data holds no secret that the caller did not bring, so only a refusal is of note.
         let require = async { Ok(actor.require(Permission::ManageTokens)?) };
-        Attempt::new(&self.store, actor, AuditAction::UserDataGiven, cluster).run(require).await?;
+        Attempt::new(&self.store, actor, AuditAction::UserDataGiven, cluster)
+            .run(require)
+            .await?;
         let mut tx = self.store.read().await?;
         let record = tx.cluster(cluster).await?;
         let pool = pick_pool(&record.spec, pool)?;
@@ -142,7 +180,12 @@ impl Tokens {
         let text = record.spec.user_data(pool, &self.hubs.address(), token);
         let token = match token {
             Some(token) => valid_token(&mut tx, token).await?,
-            None if pool.asg.is_some() => return Ok(UserData { text, ..UserData::default() }),
+            None if pool.asg.is_some() => {
+                return Ok(UserData {
+                    text,
+                    ..UserData::default()
+                });
+            }
             None => {
                 return Err(Error::Invalid(format!(
                     "pool {0} names no `asg`, so its machines need --token; \
@@ -152,15 +195,30 @@ impl Tokens {
             }
         };
         let hostname = match &token.purpose {
-            TokenPurpose::Node { cluster: own, pool: its_pool, name } if own == cluster && *its_pool == pool.name => {
-                name.as_deref()
+            TokenPurpose::Node {
+                cluster: own,
+                pool: its_pool,
+                name,
+            } if own == cluster && *its_pool == pool.name => name.as_deref(),
+            _ => {
+                return Err(Error::Conflict(format!(
+                    "join token {} is not for this cluster and pool",
+                    token.id
+                )));
             }
-            _ => return Err(Error::Conflict(format!("join token {} is not for this cluster and pool", token.id))),
         };
         if pool.role == Role::Host {
-            return Ok(UserData { text, ..UserData::default() });
+            return Ok(UserData {
+                text,
+                ..UserData::default()
+            });
         }
-        let link = pool.link(hostname.map(|name| pool.node_or_advice(name)).transpose().map_err(Error::NotFound)?);
+        let link = pool.link(
+            hostname
+                .map(|name| pool.node_or_advice(name))
+                .transpose()
+                .map_err(Error::NotFound)?,
+        );
         Ok(UserData {
             meta_data: Some(boot::meta_data(&token.id, hostname)),
             network_config: link.and_then(|link| link.network_config()),

@@ -43,7 +43,11 @@ impl Users {
         let create = async {
             actor.require(Permission::ManageUsers)?;
             check_user_name(name)?;
-            let unknown = |_| Error::Invalid(format!("{role:?} is not a role; expected admin, operator or viewer"));
+            let unknown = |_| {
+                Error::Invalid(format!(
+                    "{role:?} is not a role; expected admin, operator or viewer"
+                ))
+            };
             let token = token::generate(Kind::User);
             let user = UserRecord {
                 name: name.into(),
@@ -54,14 +58,24 @@ impl Users {
             let mut tx = self.store.write().await?;
             if tx.user(name).await?.is_some() {
                 let advice = format!("`postern users revoke {name}` frees the name");
-                return Err(Error::Conflict(format!("there is already a user {name}; {advice}")));
+                return Err(Error::Conflict(format!(
+                    "there is already a user {name}; {advice}"
+                )));
             }
             tx.save_user(&user).await?;
             tx.audit(actor, AuditAction::UserCreated, name, role);
             tx.commit().await?;
-            Ok(NewUser { user, hubs: self.hubs.operator_addresses(), pin: self.keys.pin, token })
+            Ok(NewUser {
+                user,
+                hubs: self.hubs.operator_addresses(),
+                pin: self.keys.pin,
+                token,
+            })
         };
-        Attempt::new(&self.store, actor, AuditAction::UserCreated, name).asking_for([role]).run(create).await
+        Attempt::new(&self.store, actor, AuditAction::UserCreated, name)
+            .asking_for([role])
+            .run(create)
+            .await
     }
 
     pub async fn list(&self, actor: &Actor) -> Result<Vec<UserRecord>> {
@@ -79,18 +93,29 @@ impl Users {
                     "only another admin can revoke an admin, so that there is always one".into(),
                 ));
             }
-            let missing = || Error::NotFound(format!("there is no user {name:?}; `postern users list` shows them"));
+            let missing = || {
+                Error::NotFound(format!(
+                    "there is no user {name:?}; `postern users list` shows them"
+                ))
+            };
             let user = tx.user(name).await?.ok_or_else(missing)?;
             tx.delete_user(name).await?;
             tx.audit(actor, AuditAction::UserRevoked, name, "");
             tx.commit().await?;
             Ok(user)
         };
-        Attempt::new(&self.store, actor, AuditAction::UserRevoked, name).run(revoke).await
+        Attempt::new(&self.store, actor, AuditAction::UserRevoked, name)
+            .run(revoke)
+            .await
     }
 
     /// A token that reaches one of a cluster's APIs through the hub, as the caller and for as long as that is a user.
-    pub async fn cluster_access(&self, actor: &Actor, cluster: &ClusterName, api: ClusterApi) -> Result<ClusterAccess> {
+    pub async fn cluster_access(
+        &self,
+        actor: &Actor,
+        cluster: &ClusterName,
+        api: ClusterApi,
+    ) -> Result<ClusterAccess> {
         let give = async {
             actor.require(Permission::ReachClusters)?;
             let (server_names, file) = match api {
@@ -99,26 +124,41 @@ impl Users {
             };
             let mut tx = self.store.write().await?;
             if tx.cluster(cluster).await?.spec.talos.is_none() {
-                return Err(Error::Conflict(format!("cluster {cluster} has no Talos pool, and so no API")));
+                return Err(Error::Conflict(format!(
+                    "cluster {cluster} has no Talos pool, and so no API"
+                )));
             }
             let revoked = || Error::Unauthenticated("this user has been revoked".into());
             let user = tx.user(actor.name()).await?.ok_or_else(revoked)?;
             tx.audit(actor, AuditAction::AccessGiven, cluster, file);
             tx.commit().await?;
             let token = self.keys.access_token(api, cluster, &user);
-            Ok(ClusterAccess { user: user.name, token, ca: self.keys.ca_pem(), server_names })
+            Ok(ClusterAccess {
+                user: user.name,
+                token,
+                ca: self.keys.ca_pem(),
+                server_names,
+            })
         };
-        Attempt::new(&self.store, actor, AuditAction::AccessGiven, cluster).run(give).await
+        Attempt::new(&self.store, actor, AuditAction::AccessGiven, cluster)
+            .run(give)
+            .await
     }
 }
 
 fn check_user_name(name: &str) -> Result<()> {
-    let is_plain = name.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_.@".contains(c));
+    let is_plain = name
+        .chars()
+        .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || "-_.@".contains(c));
     if !is_plain || name.len() > 48 || !name.starts_with(|c: char| c.is_ascii_alphanumeric()) {
-        return Err(Error::Invalid(format!("{name:?} is not a user's name: use up to 48 of a-z, 0-9 and inner -_.@")));
+        return Err(Error::Invalid(format!(
+            "{name:?} is not a user's name: use up to 48 of a-z, 0-9 and inner -_.@"
+        )));
     }
     if Actor::RESERVED_NAMES.contains(&name) {
-        return Err(Error::Invalid(format!("the name {name} is kept for Postern's own use")));
+        return Err(Error::Invalid(format!(
+            "the name {name} is kept for Postern's own use"
+        )));
     }
     Ok(())
 }

@@ -21,13 +21,23 @@ impl AdmissionQueue {
     }
 
     /// `work` makes its future only when its turn has come, so a call takes little memory while it waits.
-    pub async fn run<T, F: Future<Output = Result<T>>>(&self, work: impl FnOnce() -> F) -> Result<T> {
+    pub async fn run<T, F: Future<Output = Result<T>>>(
+        &self,
+        work: impl FnOnce() -> F,
+    ) -> Result<T> {
         let busy = |_| Error::TryAgain("the hub is busy with other nodes".into());
-        let _turn = timeout(QUEUE_TIMEOUT, self.0.acquire()).await.map_err(busy)?;
-        timeout(CALL_TIMEOUT, Box::pin(work())).await.map_err(|_| too_slow())?
+        let _turn = timeout(QUEUE_TIMEOUT, self.0.acquire())
+            .await
+            .map_err(busy)?;
+        timeout(CALL_TIMEOUT, Box::pin(work()))
+            .await
+            .map_err(|_| too_slow())?
     }
 }
 
 pub fn too_slow() -> Error {
-    Error::TryAgain(format!("the call was over the limit of {} s", CALL_TIMEOUT.as_secs()))
+    Error::TryAgain(format!(
+        "the call was over the limit of {} s",
+        CALL_TIMEOUT.as_secs()
+    ))
 }

@@ -16,7 +16,11 @@ pub async fn approve(
     let action = node.apply(NodeEvent::Approve, reason)?;
     node.tunnel_address = Some(tx.next_tunnel_address(range).await?);
     let mut progress = tx.progress(&node.cluster).await?;
-    if let Some(filled) = progress.vacancies.iter().position(|vacancy| vacancy.pool == node.pool) {
+    if let Some(filled) = progress
+        .vacancies
+        .iter()
+        .position(|vacancy| vacancy.pool == node.pool)
+    {
         progress.vacancies.remove(filled);
         tx.save_progress(&node.cluster, &progress).await?;
     }

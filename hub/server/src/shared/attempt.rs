@@ -27,16 +27,27 @@ pub struct Attempt<'a> {
 impl<'a> Attempt<'a> {
     pub fn new(store: &'a Store, actor: &'a Actor, action: AuditAction, subject: &str) -> Self {
         let subject = sanitize(subject).unwrap_or_default();
-        Self { store, actor, action, subject, request: Vec::new(), may_quote_a_secret: false }
+        Self {
+            store,
+            actor,
+            action,
+            subject,
+            request: Vec::new(),
+            may_quote_a_secret: false,
+        }
     }
 
     pub fn asking_for(mut self, lines: impl IntoIterator<Item = impl AsRef<str>>) -> Self {
-        self.request.extend(lines.into_iter().filter_map(|line| sanitize(line.as_ref())));
+        self.request
+            .extend(lines.into_iter().filter_map(|line| sanitize(line.as_ref())));
         self
     }
 
     pub fn may_quote_a_secret(self, may_quote_a_secret: bool) -> Self {
-        Self { may_quote_a_secret, ..self }
+        Self {
+            may_quote_a_secret,
+            ..self
+        }
     }
 
     pub async fn run<T>(self, work: impl Future<Output = Result<T>>) -> Result<T> {
@@ -48,7 +59,14 @@ impl<'a> Attempt<'a> {
     }
 
     pub async fn record(self, error: &Error) {
-        let Self { store, actor, action, subject, mut request, may_quote_a_secret } = self;
+        let Self {
+            store,
+            actor,
+            action,
+            subject,
+            mut request,
+            may_quote_a_secret,
+        } = self;
         if !matches!(actor, Actor::User(_)) {
             return;
         }
@@ -57,7 +75,9 @@ impl<'a> Attempt<'a> {
             request.push(format!("and {left_out} more"));
         }
         let why = match error {
-            Error::Invalid(_) | Error::NotFound(_) if may_quote_a_secret => "the request is not valid".into(),
+            Error::Invalid(_) | Error::NotFound(_) if may_quote_a_secret => {
+                "the request is not valid".into()
+            }
             _ => in_brief(error),
         };
         let write = async {

@@ -26,24 +26,45 @@ pub enum Caller {
 
 impl Auth {
     pub async fn user(&self, token: &str) -> Result<UserRecord> {
-        let user = self.store.read().await?.user_with_token(&sha256_hex(token)).await?;
+        let user = self
+            .store
+            .read()
+            .await?
+            .user_with_token(&sha256_hex(token))
+            .await?;
         user.ok_or_else(|| Error::Unauthenticated("the hub does not know this user's token".into()))
     }
 
     /// The user who is signed in to the console with this cookie.
     pub async fn console_user(&self, cookie: &str) -> Result<UserRecord> {
-        let user = self.store.read().await?.user_with_session(SessionToken::Cookie, &sha256_hex(cookie)).await?;
-        user.ok_or_else(|| Error::Unauthenticated("you are not signed in; run `postern console`".into()))
+        let user = self
+            .store
+            .read()
+            .await?
+            .user_with_session(SessionToken::Cookie, &sha256_hex(cookie))
+            .await?;
+        user.ok_or_else(|| {
+            Error::Unauthenticated("you are not signed in; run `postern console`".into())
+        })
     }
 
     /// The holder of a kubeconfig or a talosconfig, and the cluster that it is for.
-    pub async fn cluster_user(&self, token: &str, api: ClusterApi) -> Result<(UserRecord, Arc<ClusterRecord>)> {
+    pub async fn cluster_user(
+        &self,
+        token: &str,
+        api: ClusterApi,
+    ) -> Result<(UserRecord, Arc<ClusterRecord>)> {
         let unknown = || {
-            Error::Unauthenticated("the hub knows no user by this token; `postern connect` has a current one".into())
+            Error::Unauthenticated(
+                "the hub knows no user by this token; `postern connect` has a current one".into(),
+            )
         };
         let (cluster, name) = Keys::holder_of(token).ok_or_else(unknown)?;
         let mut tx = self.store.read().await?;
-        let user = tx.user(&name).await?.filter(|user| self.keys.is_access_token_of(token, api, &cluster, user));
+        let user = tx
+            .user(&name)
+            .await?
+            .filter(|user| self.keys.is_access_token_of(token, api, &cluster, user));
         Ok((user.ok_or_else(unknown)?, tx.cluster(&cluster).await?))
     }
 
@@ -53,20 +74,36 @@ impl Auth {
             return Ok(Actor::Hub);
         }
         let user = self.store.read().await?.user(name).await?;
-        Ok(Actor::user(&user.ok_or_else(|| Error::Unauthenticated("this user has been revoked".into()))?, address))
+        Ok(Actor::user(
+            &user.ok_or_else(|| Error::Unauthenticated("this user has been revoked".into()))?,
+            address,
+        ))
     }
 
     pub async fn gateway(&self, token: &str) -> Result<GatewayId> {
-        let gateway = self.store.read().await?.gateway_with_credential(&sha256_hex(token)).await?;
-        Ok(gateway.ok_or_else(|| Error::Unauthenticated("the hub does not know this gateway".into()))?.id)
+        let gateway = self
+            .store
+            .read()
+            .await?
+            .gateway_with_credential(&sha256_hex(token))
+            .await?;
+        Ok(gateway
+            .ok_or_else(|| Error::Unauthenticated("the hub does not know this gateway".into()))?
+            .id)
     }
 
     pub async fn hub(&self, token: &str) -> Result<Caller> {
-        let lease = self.keys.verify(Purpose::Hub, token).and_then(|lease| String::from_utf8(lease).ok());
-        let lease = lease.ok_or_else(|| Error::Unauthenticated("a hub's methods need a hub's token".into()))?;
+        let lease = self
+            .keys
+            .verify(Purpose::Hub, token)
+            .and_then(|lease| String::from_utf8(lease).ok());
+        let lease = lease
+            .ok_or_else(|| Error::Unauthenticated("a hub's methods need a hub's token".into()))?;
         let caller = Caller::Hub { lease };
         if !self.is_still_valid(&caller).await? {
-            return Err(Error::Unauthenticated("the calling hub's lease is over".into()));
+            return Err(Error::Unauthenticated(
+                "the calling hub's lease is over".into(),
+            ));
         }
         Ok(caller)
     }
@@ -75,14 +112,20 @@ impl Auth {
         let mut tx = self.store.read().await?;
         Ok(match caller {
             Caller::User { token_hash } => tx.user_with_token(token_hash).await?.is_some(),
-            Caller::Hub { lease } => tx.hubs().await?.iter().any(|hub| hub.lease.as_ref() == Some(lease)),
+            Caller::Hub { lease } => tx
+                .hubs()
+                .await?
+                .iter()
+                .any(|hub| hub.lease.as_ref() == Some(lease)),
         })
     }
 }
 
 impl Caller {
     pub fn user(user: &UserRecord) -> Self {
-        Self::User { token_hash: user.token_hash.clone() }
+        Self::User {
+            token_hash: user.token_hash.clone(),
+        }
     }
 }
 
@@ -90,7 +133,13 @@ impl Caller {
 pub fn token_in(header: &[u8]) -> Option<String> {
     match str::from_utf8(header).ok()?.split_once(' ')? {
         ("Bearer", token) => Some(token.into()),
-        ("Basic", pair) => Some(str::from_utf8(&BASE64_STANDARD.decode(pair).ok()?).ok()?.rsplit_once(':')?.1.into()),
+        ("Basic", pair) => Some(
+            str::from_utf8(&BASE64_STANDARD.decode(pair).ok()?)
+                .ok()?
+                .rsplit_once(':')?
+                .1
+                .into(),
+        ),
         _ => None,
     }
 }
@@ -99,7 +148,13 @@ pub fn token_in(header: &[u8]) -> Option<String> {
 pub fn require_kind(token: &str, wanted: Kind, whose: &str) -> Result<()> {
     match Kind::of(token) {
         Some(kind) if kind == wanted => Ok(()),
-        Some(kind) => Err(Error::Denied(format!("{} cannot call {whose} methods", kind.described()))),
-        None => Err(Error::Unauthenticated(format!("{whose} methods need {}", wanted.described()))),
+        Some(kind) => Err(Error::Denied(format!(
+            "{} cannot call {whose} methods",
+            kind.described()
+        ))),
+        None => Err(Error::Unauthenticated(format!(
+            "{whose} methods need {}",
+            wanted.described()
+        ))),
     }
 }

@@ -23,7 +23,11 @@ pub struct Challenges {
 
 impl Default for Challenges {
     fn default() -> Self {
-        Self { key: hmac::Key::new(hmac::HMAC_SHA256, &random()), began: Instant::now(), used: Mutex::default() }
+        Self {
+            key: hmac::Key::new(hmac::HMAC_SHA256, &random()),
+            began: Instant::now(),
+            used: Mutex::default(),
+        }
     }
 }
 
@@ -34,13 +38,24 @@ impl Challenges {
     }
 
     pub fn redeem(&self, nonce: &[u8], now: Instant) -> Result<()> {
-        let refused = |why: &str| Err(Error::Unauthenticated(format!("the proof's challenge {why}")));
+        let refused = |why: &str| {
+            Err(Error::Unauthenticated(format!(
+                "the proof's challenge {why}"
+            )))
+        };
         let parts = nonce.split_first_chunk::<24>();
-        let Some((body, _)) = parts.filter(|(body, tag)| hmac::verify(&self.key, *body, tag).is_ok()) else {
+        let Some((body, _)) =
+            parts.filter(|(body, tag)| hmac::verify(&self.key, *body, tag).is_ok())
+        else {
             return refused("is not from this hub, or from before it restarted");
         };
         let mut oldest = Body::default();
-        oldest[..8].copy_from_slice(&self.millis(now).saturating_sub(LIFE.as_millis() as u64).to_be_bytes());
+        oldest[..8].copy_from_slice(
+            &self
+                .millis(now)
+                .saturating_sub(LIFE.as_millis() as u64)
+                .to_be_bytes(),
+        );
         let mut used = self.used.lock();
         *used = used.split_off(&oldest);
         match body {
@@ -62,8 +77,12 @@ mod tests {
     #[test]
     fn a_challenge_is_good_once_for_a_minute_at_the_hub_that_gave_it() {
         let (challenges, now) = (Challenges::default(), Instant::now());
-        let fault =
-            |nonce: &[u8], later| challenges.redeem(nonce, now + Duration::from_secs(later)).unwrap_err().to_string();
+        let fault = |nonce: &[u8], later| {
+            challenges
+                .redeem(nonce, now + Duration::from_secs(later))
+                .unwrap_err()
+                .to_string()
+        };
         let (first, second) = (challenges.issue(now), challenges.issue(now));
 
         challenges.redeem(&first, now).unwrap();

@@ -6,7 +6,9 @@ use std::sync::Arc;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
 use postern_cloud::{Clouds, Group, GroupName, Hook, InstanceId, Power, Scope, Stage};
-use postern_model::{ClusterName, ClusterRecord, InstanceRecord, NodeRecord, Timestamp, cloud_scope};
+use postern_model::{
+    ClusterName, ClusterRecord, InstanceRecord, NodeRecord, Timestamp, cloud_scope,
+};
 use postern_os::clock::Clock;
 use postern_planner::CloudState;
 
@@ -55,7 +57,13 @@ struct Suspect<'a> {
 
 impl CloudCache {
     pub fn new(clouds: Clouds, presence: Arc<Presence>, clock: Arc<dyn Clock>) -> Self {
-        Self { clouds, presence, clock, latest: Mutex::default(), turns: Mutex::default() }
+        Self {
+            clouds,
+            presence,
+            clock,
+            latest: Mutex::default(),
+            turns: Mutex::default(),
+        }
     }
 
     /// The cluster as it was last seen.
@@ -64,22 +72,47 @@ impl CloudCache {
     }
 
     pub fn hook(&self, cluster: &ClusterName, group: &GroupName, stage: Stage) -> Option<Hook> {
-        self.last_look(cluster).hooks.get(group)?.1.iter().find(|hook| hook.stage == stage).cloned()
+        self.last_look(cluster)
+            .hooks
+            .get(group)?
+            .1
+            .iter()
+            .find(|hook| hook.stage == stage)
+            .cloned()
     }
 
     /// Makes [`Self::last_seen`] current, at a hub that does not lead and so does not look by itself.
     pub async fn refresh(&self, clusters: &[Arc<ClusterRecord>]) {
-        join_all(clusters.iter().map(|cluster| self.look(cluster, &[], SECONDS_FRESH))).await;
+        join_all(
+            clusters
+                .iter()
+                .map(|cluster| self.look(cluster, &[], SECONDS_FRESH)),
+        )
+        .await;
     }
 
     /// Asks the cloud, unless its last answer is less than `max_age` seconds old.
-    pub async fn look(&self, cluster: &ClusterRecord, nodes: &[Arc<NodeRecord>], max_age: i64) -> Arc<CloudState> {
-        let Some(scope) = scope_with_groups_of(cluster, nodes) else { return Arc::default() };
-        let if_fresh = || Some(self.last_seen(&cluster.name)).filter(|last| self.clock.now() - last.at < max_age);
+    pub async fn look(
+        &self,
+        cluster: &ClusterRecord,
+        nodes: &[Arc<NodeRecord>],
+        max_age: i64,
+    ) -> Arc<CloudState> {
+        let Some(scope) = scope_with_groups_of(cluster, nodes) else {
+            return Arc::default();
+        };
+        let if_fresh = || {
+            Some(self.last_seen(&cluster.name)).filter(|last| self.clock.now() - last.at < max_age)
+        };
         if let Some(state) = if_fresh() {
             return state;
         }
-        let turn = self.turns.lock().entry(cluster.name.clone()).or_default().clone();
+        let turn = self
+            .turns
+            .lock()
+            .entry(cluster.name.clone())
+            .or_default()
+            .clone();
         let _turn = turn.lock().await;
         if let Some(state) = if_fresh() {
             return state;
@@ -87,11 +120,25 @@ impl CloudCache {
 
         let last = self.last_look(&cluster.name);
         let mut hooks = last.hooks.clone();
-        let mut state = CloudState { at: self.clock.now(), ..CloudState::default() };
+        let mut state = CloudState {
+            at: self.clock.now(),
+            ..CloudState::default()
+        };
         state.groups = self.list_groups(&scope, &mut hooks).await;
-        for (id, stage) in state.groups.iter().flatten().flat_map(|group| &group.instances) {
-            let unchanged = last.state.stages.get(id).filter(|(earlier, _)| earlier == stage);
-            state.stages.insert(id.clone(), unchanged.copied().unwrap_or((*stage, state.at)));
+        for (id, stage) in state
+            .groups
+            .iter()
+            .flatten()
+            .flat_map(|group| &group.instances)
+        {
+            let unchanged = last
+                .state
+                .stages
+                .get(id)
+                .filter(|(earlier, _)| earlier == stage);
+            state
+                .stages
+                .insert(id.clone(), unchanged.copied().unwrap_or((*stage, state.at)));
         }
         let asked = self.find_terminated(&scope, nodes, &mut state, &last).await;
         if state.groups.is_err() {
@@ -99,7 +146,15 @@ impl CloudCache {
         }
         state.at = self.clock.now();
         let state = Arc::new(state);
-        self.latest.lock().insert(cluster.name.clone(), Look { state: state.clone(), hooks, asked }.into());
+        self.latest.lock().insert(
+            cluster.name.clone(),
+            Look {
+                state: state.clone(),
+                hooks,
+                asked,
+            }
+            .into(),
+        );
         state
     }
 
@@ -107,14 +162,27 @@ impl CloudCache {
         self.latest.lock().get(cluster).cloned().unwrap_or_default()
     }
 
-    async fn list_groups(&self, scope: &Scope, hooks: &mut HooksByGroup) -> postern_cloud::Result<Vec<Group>> {
+    async fn list_groups(
+        &self,
+        scope: &Scope,
+        hooks: &mut HooksByGroup,
+    ) -> postern_cloud::Result<Vec<Group>> {
         let cloud = self.clouds.get(scope.provider)?;
         let groups = cloud.groups(scope).await?;
-        let Some(lifecycle) = cloud.hooks() else { return Ok(groups) };
-        for Group { name, instances, .. } in &groups {
+        let Some(lifecycle) = cloud.hooks() else {
+            return Ok(groups);
+        };
+        for Group {
+            name, instances, ..
+        } in &groups
+        {
             let now = self.clock.now();
             let is_needed = instances.iter().any(|(_, stage)| stage.is_at_a_hook());
-            if is_needed && hooks.get(name).is_none_or(|(at, _)| now - *at > SECONDS_HOOKS_ARE_KEPT) {
+            if is_needed
+                && hooks
+                    .get(name)
+                    .is_none_or(|(at, _)| now - *at > SECONDS_HOOKS_ARE_KEPT)
+            {
                 hooks.insert(name.clone(), (now, lifecycle.list(scope, name).await?));
             }
         }
@@ -131,31 +199,58 @@ impl CloudCache {
     ) -> HashMap<InstanceId, Timestamp> {
         let mut suspects = Vec::new();
         for node in nodes {
-            let Some(instance) = &node.instance else { continue };
+            let Some(instance) = &node.instance else {
+                continue;
+            };
             let stage = state.stage(node);
             let is_silent = !self.presence.is_connected(&node.id);
             let is_unlisted = state.groups.is_ok() && stage.is_none();
             let is_terminating = stage.is_some_and(Stage::is_terminating);
-            let was_listed =
-                last.state.stages.contains_key(&instance.id) || state.at - node.created_at > SECONDS_TO_BE_LISTED;
+            let was_listed = last.state.stages.contains_key(&instance.id)
+                || state.at - node.created_at > SECONDS_TO_BE_LISTED;
             if last.state.terminated.contains(&instance.id) {
                 state.terminated.insert(instance.id.clone());
             } else if is_terminating || (was_listed && (is_unlisted || is_silent)) {
-                suspects.push(Suspect { instance, is_silent, is_unlisted, is_urgent: is_terminating || is_unlisted });
+                suspects.push(Suspect {
+                    instance,
+                    is_silent,
+                    is_unlisted,
+                    is_urgent: is_terminating || is_unlisted,
+                });
             }
         }
         let asked = take_turns(&mut suspects, &last.asked, state.at);
 
-        let describe = |id| async move { self.clouds.get(scope.provider)?.instance(scope, id).await };
-        let answers = join_all(suspects.iter().map(|suspect| describe(&suspect.instance.id))).await;
-        for (Suspect { instance, is_silent, is_unlisted, .. }, answer) in suspects.into_iter().zip(answers) {
+        let describe =
+            |id| async move { self.clouds.get(scope.provider)?.instance(scope, id).await };
+        let answers = join_all(
+            suspects
+                .iter()
+                .map(|suspect| describe(&suspect.instance.id)),
+        )
+        .await;
+        for (
+            Suspect {
+                instance,
+                is_silent,
+                is_unlisted,
+                ..
+            },
+            answer,
+        ) in suspects.into_iter().zip(answers)
+        {
             let is_terminated = match answer {
                 Ok(Some(found)) => found.power == Power::Terminated,
                 // It died while the hub was down. That its group is listed shows that this is the right account.
                 Ok(None) => {
-                    let is_here = instance.account == scope.account && instance.region == scope.region;
+                    let is_here =
+                        instance.account == scope.account && instance.region == scope.region;
                     let is_old = state.at - instance.launched_at > SECONDS_TO_VANISH;
-                    is_here && is_old && is_silent && is_unlisted && state.group(&instance.group).is_some()
+                    is_here
+                        && is_old
+                        && is_silent
+                        && is_unlisted
+                        && state.group(&instance.group).is_some()
                 }
                 Err(_) => false,
             };
@@ -170,7 +265,10 @@ impl CloudCache {
 /// A node's group is listed even if the file no longer names it. `None` if there is no group to list.
 fn scope_with_groups_of(cluster: &ClusterRecord, nodes: &[Arc<NodeRecord>]) -> Option<Scope> {
     let scope = cloud_scope(&cluster.spec)?;
-    let of_nodes = nodes.iter().flat_map(|node| &node.instance).map(|instance| &instance.group);
+    let of_nodes = nodes
+        .iter()
+        .flat_map(|node| &node.instance)
+        .map(|instance| &instance.group);
     let mut groups = BTreeSet::new();
     groups.extend(scope.groups.iter().chain(of_nodes));
     let groups: Vec<GroupName> = groups.into_iter().cloned().collect();
@@ -183,7 +281,12 @@ fn take_turns(
     asked: &HashMap<InstanceId, Timestamp>,
     now: Timestamp,
 ) -> HashMap<InstanceId, Timestamp> {
-    let last_asked = |it: &Suspect<'_>| asked.get(&it.instance.id).copied().unwrap_or(now - SECONDS_FRESH);
+    let last_asked = |it: &Suspect<'_>| {
+        asked
+            .get(&it.instance.id)
+            .copied()
+            .unwrap_or(now - SECONDS_FRESH)
+    };
     suspects.sort_by_cached_key(|it| (!it.is_urgent, last_asked(it)));
     let urgent = suspects.partition_point(|it| it.is_urgent);
     let places_for_urgent = ASKED_IN_A_LOOK - KEPT_FOR_THE_SILENT;
@@ -191,7 +294,14 @@ fn take_turns(
         suspects[places_for_urgent..].rotate_left(urgent - places_for_urgent);
     }
     let when = |(place, it): (usize, &Suspect<'_>)| {
-        (it.instance.id.clone(), if place < ASKED_IN_A_LOOK { now } else { last_asked(it) })
+        (
+            it.instance.id.clone(),
+            if place < ASKED_IN_A_LOOK {
+                now
+            } else {
+                last_asked(it)
+            },
+        )
     };
     let asked = suspects.iter().enumerate().map(when).collect();
     suspects.truncate(ASKED_IN_A_LOOK);
@@ -204,7 +314,16 @@ fn every_silent_instance_has_its_turn_and_one_that_is_leaving_does_not_wait() {
     let instance = |number: u32| {
         let (account, region, zone, group, image, launched_at) = Default::default();
         let id = format!("i-{number}").into();
-        InstanceRecord { id, account, region, zone, group, image, private_address: number.into(), launched_at }
+        InstanceRecord {
+            id,
+            account,
+            region,
+            zone,
+            group,
+            image,
+            private_address: number.into(),
+            launched_at,
+        }
     };
     let instances: Vec<_> = (0..10_000).map(instance).collect();
     for (leaving, looks) in [(1, 51), (1000, 180)] {

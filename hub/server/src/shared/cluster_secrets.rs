@@ -28,20 +28,34 @@ pub struct OpenSecrets {
 
 impl ClusterSecrets {
     pub fn new(sealer: Sealer) -> Self {
-        Self { sealer, opened: Mutex::default() }
+        Self {
+            sealer,
+            opened: Mutex::default(),
+        }
     }
 
     pub fn of(&self, cluster: &ClusterRecord) -> Result<Arc<OpenSecrets>> {
         let name = &cluster.name;
-        let none = || Error::NotFound(format!("cluster {name} has no Talos pool, and so no secrets"));
+        let none = || {
+            Error::NotFound(format!(
+                "cluster {name} has no Talos pool, and so no secrets"
+            ))
+        };
         let sealed = cluster.sealed_secrets.as_ref().ok_or_else(none)?;
-        if let Some(known) = self.opened.lock().get(name).filter(|known| known.sealed == *sealed) {
+        if let Some(known) = self
+            .opened
+            .lock()
+            .get(name)
+            .filter(|known| known.sealed == *sealed)
+        {
             return Ok(known.clone());
         }
         let damaged = || format!("the secrets of cluster {name} are damaged");
         let yaml = self.sealer.open_secrets(name, sealed)?;
         // The parser's error is dropped, since it may quote a key.
-        let secrets = Secrets::from_yaml(yaml.expose_secret()).ok().with_context(damaged)?;
+        let secrets = Secrets::from_yaml(yaml.expose_secret())
+            .ok()
+            .with_context(damaged)?;
         let opened = Arc::new(OpenSecrets {
             talos_signer: secrets.talos_signer().with_context(damaged)?,
             kubernetes_signer: secrets.kubernetes_signer().with_context(damaged)?,

@@ -23,26 +23,41 @@ pub struct ConfigRenderer {
 
 impl ConfigRenderer {
     /// The config that the node's progress names, or why the node can have none.
-    pub async fn render(&self, cluster: Arc<ClusterRecord>, node: NodeRecord) -> Result<Result<SecretString, String>> {
+    pub async fn render(
+        &self,
+        cluster: Arc<ClusterRecord>,
+        node: NodeRecord,
+    ) -> Result<Result<SecretString, String>> {
         let Some(shape) = cluster.shape.filter(|_| node.role != Role::Host) else {
             return Ok(Err("it is in a host pool".into()));
         };
         let credential = SignedClaims::of(&node).sign(&self.keys, Purpose::Credential)?;
         let opened = self.secrets.of(&cluster)?;
-        let hub = if cluster.hubs.is_empty() { self.hubs.address() } else { self.hubs.address_of(&cluster.hubs) };
+        let hub = if cluster.hubs.is_empty() {
+            self.hubs.address()
+        } else {
+            self.hubs.address_of(&cluster.hubs)
+        };
         let resolver = self.tunnel_range.resolver();
         let render = move || {
             let inputs = NodeConfigInputs {
                 name: &node.name,
                 credential: &credential,
-                instance: node.instance.as_ref().map(|it| Instance { id: &it.id, region: &it.region, zone: &it.zone }),
+                instance: node.instance.as_ref().map(|it| Instance {
+                    id: &it.id,
+                    region: &it.region,
+                    zone: &it.zone,
+                }),
                 kubelet: node.progress.config.as_ref().map(|config| &config.kubelet),
                 secrets: &opened.secrets,
                 shape,
                 hub: &hub,
                 resolver,
             };
-            cluster.spec.machine_config(cluster.spec.pool(&node.pool).ok_or("its pool is gone")?, &inputs)
+            cluster.spec.machine_config(
+                cluster.spec.pool(&node.pool).ok_or("its pool is gone")?,
+                &inputs,
+            )
         };
         Ok(spawn_blocking(render).await?)
     }

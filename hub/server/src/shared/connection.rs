@@ -26,7 +26,11 @@ pub struct ConnectionGuard {
 
 impl ConnectionGuard {
     pub fn new(address: IpAddr) -> Self {
-        Self { address, callers: watch::Sender::default(), calls: Arc::default() }
+        Self {
+            address,
+            callers: watch::Sender::default(),
+            calls: Arc::default(),
+        }
     }
 
     /// Lets the connection stay, since an agent or a gateway has shown who it is.
@@ -39,7 +43,8 @@ impl ConnectionGuard {
 
     /// Lets the connection stay for as long as `caller` may call.
     pub fn admit_as(&self, caller: Caller) {
-        self.callers.send_if_modified(|callers| callers.get_or_insert_default().insert(caller));
+        self.callers
+            .send_if_modified(|callers| callers.get_or_insert_default().insert(caller));
     }
 
     /// Runs a stranger's call. The connection is not closed while that waits for its turn.
@@ -64,12 +69,20 @@ impl ConnectionGuard {
     async fn loses_a_caller(&self, auth: &Auth) {
         let mut callers = self.callers.subscribe();
         // An agent's connection waits here for ever, so no change to users or hubs wakes it.
-        drop(callers.wait_for(|callers| callers.iter().flatten().next().is_some()).await);
-        let [mut users, mut hubs] = [Topic::Users, Topic::Hubs].map(|topic| auth.store.changes().subscribe(topic));
+        drop(
+            callers
+                .wait_for(|callers| callers.iter().flatten().next().is_some())
+                .await,
+        );
+        let [mut users, mut hubs] =
+            [Topic::Users, Topic::Hubs].map(|topic| auth.store.changes().subscribe(topic));
         loop {
             let current = callers.borrow_and_update().clone().unwrap_or_default();
             for caller in current {
-                if !Box::pin(auth.is_still_valid(&caller)).await.unwrap_or(false) {
+                if !Box::pin(auth.is_still_valid(&caller))
+                    .await
+                    .unwrap_or(false)
+                {
                     return;
                 }
             }

@@ -8,7 +8,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use parking_lot::{RwLock, RwLockReadGuard};
 use postern_model::{
-    ClusterName, ClusterProgress, ClusterRecord, GatewayRecord, NodeId, NodeRecord, NodeState, Timestamp,
+    ClusterName, ClusterProgress, ClusterRecord, GatewayRecord, NodeId, NodeRecord, NodeState,
+    Timestamp,
 };
 use postern_policy::Rule;
 use postern_store::{Change, Journal, ReadTx, Store};
@@ -57,7 +58,13 @@ struct Update {
 impl Fleet {
     pub fn new(store: Store) -> Self {
         let journal = store.changes().journal();
-        Self { store, journal, unapplied: Default::default(), position: 0.into(), state: RwLock::default() }
+        Self {
+            store,
+            journal,
+            unapplied: Default::default(),
+            position: 0.into(),
+            state: RwLock::default(),
+        }
     }
 
     /// The state, with every change that this hub had announced when this was called.
@@ -72,7 +79,12 @@ impl Fleet {
 
     /// For a record that was just read from the database. Another hub may have written it a moment ago.
     pub async fn catch_up_with(&self, node: &NodeRecord) -> Result<()> {
-        if self.read().await?.node(&node.id).is_none_or(|known| **known != *node) {
+        if self
+            .read()
+            .await?
+            .node(&node.id)
+            .is_none_or(|known| **known != *node)
+        {
             self.store.catch_up().await?;
         }
         Ok(())
@@ -86,7 +98,12 @@ impl Fleet {
         }
         let (changes, position) = self.journal.take();
         unapplied.extend(changes);
-        unapplied.retain(|change| !matches!(change, Change::Users | Change::Hubs | Change::Alerts | Change::Other));
+        unapplied.retain(|change| {
+            !matches!(
+                change,
+                Change::Users | Change::Hubs | Change::Alerts | Change::Other
+            )
+        });
         if !unapplied.is_empty() {
             let update = Update::load(&mut self.store.read().await?, &unapplied).await?;
             self.state.write().apply(update);
@@ -99,13 +116,18 @@ impl Fleet {
 
 impl Update {
     async fn load(tx: &mut ReadTx, changes: &HashSet<Change>) -> Result<Self> {
-        let mut update = Self { replaces_everything: changes.contains(&Change::Everything), ..Self::default() };
+        let mut update = Self {
+            replaces_everything: changes.contains(&Change::Everything),
+            ..Self::default()
+        };
         let mut clusters = HashSet::new();
         let mut ids = Vec::new();
         for change in changes {
             match change {
                 Change::Node { id, .. } => ids.push(id.clone()),
-                Change::Cluster(name) | Change::Progress(name) => drop(clusters.insert(name.clone())),
+                Change::Cluster(name) | Change::Progress(name) => {
+                    drop(clusters.insert(name.clone()))
+                }
                 _ => {}
             }
         }
@@ -116,7 +138,9 @@ impl Update {
             tx.nodes_with_ids(&ids).await?
         };
         update.nodes.extend(ids.into_iter().map(|id| (id, None)));
-        update.nodes.extend(nodes.into_iter().map(|node| (node.id.clone(), Some(node))));
+        update
+            .nodes
+            .extend(nodes.into_iter().map(|node| (node.id.clone(), Some(node))));
         for name in clusters {
             let state = match ClusterState::load(tx, &name).await {
                 Err(postern_store::Error::DamagedCluster(name, cause)) => {
@@ -136,13 +160,23 @@ impl Update {
 
 impl ClusterState {
     async fn load(tx: &mut ReadTx, name: &ClusterName) -> postern_store::Result<Option<Self>> {
-        let Some(record) = tx.find_cluster(name).await? else { return Ok(None) };
-        Ok(Some(Self { record, progress: tx.progress(name).await?, temporary_rules: tx.temporary_rules(name).await? }))
+        let Some(record) = tx.find_cluster(name).await? else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
+            record,
+            progress: tx.progress(name).await?,
+            temporary_rules: tx.temporary_rules(name).await?,
+        }))
     }
 
     /// The rules that have not ended, each with its `until`.
     pub fn temporary_rules(&self, now: Timestamp) -> Vec<Rule> {
-        self.temporary_rules.iter().filter(|rule| rule.until > Some(now.0)).cloned().collect()
+        self.temporary_rules
+            .iter()
+            .filter(|rule| rule.until > Some(now.0))
+            .cloned()
+            .collect()
     }
 }
 
@@ -156,7 +190,9 @@ impl FleetState {
         if let Some(cause) = self.damaged.get(name) {
             return Err(postern_store::Error::DamagedCluster(name.clone(), cause.clone()).into());
         }
-        self.clusters.get(name).ok_or_else(|| postern_store::Error::NoSuchCluster(name.clone()).into())
+        self.clusters
+            .get(name)
+            .ok_or_else(|| postern_store::Error::NoSuchCluster(name.clone()).into())
     }
 
     pub fn damaged_clusters(&self) -> impl Iterator<Item = &ClusterName> {
@@ -169,15 +205,20 @@ impl FleetState {
     }
 
     /// The nodes of one cluster or of all, without those that are gone. They are sorted by cluster, pool and age.
-    pub fn nodes<'a>(&'a self, cluster: Option<&'a ClusterName>) -> impl Iterator<Item = &'a Arc<NodeRecord>> + Clone {
-        self.records(cluster).filter(|node| node.state != NodeState::Gone)
+    pub fn nodes<'a>(
+        &'a self,
+        cluster: Option<&'a ClusterName>,
+    ) -> impl Iterator<Item = &'a Arc<NodeRecord>> + Clone {
+        self.records(cluster)
+            .filter(|node| node.state != NodeState::Gone)
     }
 
     pub fn gone_nodes<'a>(
         &'a self,
         cluster: Option<&'a ClusterName>,
     ) -> impl Iterator<Item = &'a Arc<NodeRecord>> + Clone {
-        self.records(cluster).filter(|node| node.state == NodeState::Gone)
+        self.records(cluster)
+            .filter(|node| node.state == NodeState::Gone)
     }
 
     /// Oldest first.
@@ -185,8 +226,14 @@ impl FleetState {
         &self.gateways
     }
 
-    fn records<'a>(&'a self, cluster: Option<&'a ClusterName>) -> impl Iterator<Item = &'a Arc<NodeRecord>> + Clone {
-        let clusters = self.in_order.iter().filter(move |(name, _)| cluster.is_none_or(|wanted| wanted == *name));
+    fn records<'a>(
+        &'a self,
+        cluster: Option<&'a ClusterName>,
+    ) -> impl Iterator<Item = &'a Arc<NodeRecord>> + Clone {
+        let clusters = self
+            .in_order
+            .iter()
+            .filter(move |(name, _)| cluster.is_none_or(|wanted| wanted == *name));
         clusters.flat_map(|(_, nodes)| nodes.values())
     }
 
@@ -204,10 +251,16 @@ impl FleetState {
         self.damaged.extend(update.damaged);
         for (id, node) in update.nodes {
             if let Some(old) = self.nodes.remove(&id) {
-                self.in_order.entry(old.cluster.clone()).or_default().remove(&sort_key(&old));
+                self.in_order
+                    .entry(old.cluster.clone())
+                    .or_default()
+                    .remove(&sort_key(&old));
             }
             if let Some(node) = node.map(Arc::new) {
-                self.in_order.entry(node.cluster.clone()).or_default().insert(sort_key(&node), node.clone());
+                self.in_order
+                    .entry(node.cluster.clone())
+                    .or_default()
+                    .insert(sort_key(&node), node.clone());
                 self.nodes.insert(id, node);
             }
         }
@@ -219,7 +272,12 @@ impl FleetState {
 }
 
 fn sort_key(node: &NodeRecord) -> SortKey {
-    (node.pool.clone(), node.created_at, node.name.clone(), node.id.clone())
+    (
+        node.pool.clone(),
+        node.created_at,
+        node.name.clone(),
+        node.id.clone(),
+    )
 }
 
 #[cfg(test)]
@@ -234,9 +292,14 @@ mod tests {
     async fn the_fleet_equals_the_store_after_any_writes_even_if_readers_are_cancelled() {
         let dir = tempfile::tempdir().unwrap();
         let location = Location::File(dir.path().join("db"));
-        let store = Store::open(location, Sealer::new(&[1; 32]), Arc::new(SystemClock)).await.unwrap();
+        let store = Store::open(location, Sealer::new(&[1; 32]), Arc::new(SystemClock))
+            .await
+            .unwrap();
         let fleet = Fleet::new(store.clone());
-        let spec = postern_cluster::read("{name: c, pools: [{name: a, role: host}, {name: b, role: host}]}").unwrap();
+        let spec = postern_cluster::read(
+            "{name: c, pools: [{name: a, role: host}, {name: b, role: host}]}",
+        )
+        .unwrap();
         let cluster = ClusterRecord::new(spec, String::new(), Timestamp(0));
         let mut random = fastrand::Rng::with_seed(1);
         for round in 0..200 {
@@ -248,7 +311,13 @@ mod tests {
             let new = NodeRecord::new(&cluster.name, pool, Timestamp(random.i64(..9)));
             match (random.u8(..4), random.choice(tx.all_nodes().await.unwrap())) {
                 (0, Some(node)) => tx.forget_node(&node).await.unwrap(),
-                (1, Some(node)) => tx.save_node(&NodeRecord { state: NodeState::Gone, ..node }).await.unwrap(),
+                (1, Some(node)) => tx
+                    .save_node(&NodeRecord {
+                        state: NodeState::Gone,
+                        ..node
+                    })
+                    .await
+                    .unwrap(),
                 _ => tx.save_node(&new).await.unwrap(),
             }
             let expected = tx.nodes(&cluster.name).await.unwrap();
@@ -257,7 +326,10 @@ mod tests {
                 drop(fleet.read().now_or_never());
             } else {
                 let state = fleet.read().await.unwrap();
-                assert_eq!(Vec::from_iter(state.nodes(None).map(|node| NodeRecord::clone(node))), expected);
+                assert_eq!(
+                    Vec::from_iter(state.nodes(None).map(|node| NodeRecord::clone(node))),
+                    expected
+                );
             }
         }
     }

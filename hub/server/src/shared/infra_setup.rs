@@ -41,10 +41,19 @@ pub struct InfraSetup {
 }
 
 impl InfraSetup {
-    pub fn new(settings: &InfraSettings, dir: PathBuf, hubs: Arc<HubDirectory>) -> anyhow::Result<Self> {
+    pub fn new(
+        settings: &InfraSettings,
+        dir: PathBuf,
+        hubs: Arc<HubDirectory>,
+    ) -> anyhow::Result<Self> {
         let read = |path: &PathBuf| {
             let edge = (|| anyhow::Ok(serde_json::from_str(&postern_os::read_text(path)?)?))();
-            edge.with_context(|| format!("cannot read the edge module's output `edge` from {}", path.display()))
+            edge.with_context(|| {
+                format!(
+                    "cannot read the edge module's output `edge` from {}",
+                    path.display()
+                )
+            })
         };
         let edge = settings.edge_file.as_ref().map(read).transpose()?;
         let mut settings = settings.clone();
@@ -52,14 +61,27 @@ impl InfraSetup {
         if settings.tofu.components().count() > 1 {
             settings.tofu = std::path::absolute(&settings.tofu)?;
         }
-        Ok(Self { settings, edge, dir: std::path::absolute(dir)?, hubs })
+        Ok(Self {
+            settings,
+            edge,
+            dir: std::path::absolute(dir)?,
+            hubs,
+        })
     }
 
     /// What the cluster module is given for a file. The error says why the file does not fit this hub.
     pub fn variables(&self, spec: &Cluster) -> Result<Value> {
-        let user_data = spec.machines().next().map(|(pool, _)| spec.user_data(pool, &self.hubs.address(), None));
-        postern_infra::cluster_variables(spec, self.edge.as_ref(), &user_data.unwrap_or_default(), &self.settings.role)
-            .map_err(|why| Error::Conflict(format!("cluster {}: {why}", spec.name)))
+        let user_data = spec
+            .machines()
+            .next()
+            .map(|(pool, _)| spec.user_data(pool, &self.hubs.address(), None));
+        postern_infra::cluster_variables(
+            spec,
+            self.edge.as_ref(),
+            &user_data.unwrap_or_default(),
+            &self.settings.role,
+        )
+        .map_err(|why| Error::Conflict(format!("cluster {}: {why}", spec.name)))
     }
 
     pub fn provider_cache(&self) -> PathBuf {
@@ -81,7 +103,9 @@ impl InfraSetup {
 
     /// Makes a run's output file, and locks it. OpenTofu inherits the lock, which so outlives a hub that dies.
     pub fn start_output(&self, cluster: &ClusterName, run: u32) -> Result<File> {
-        if File::open(self.output_path(cluster, run - 1)).is_ok_and(|earlier| earlier.try_lock().is_err()) {
+        if File::open(self.output_path(cluster, run - 1))
+            .is_ok_and(|earlier| earlier.try_lock().is_err())
+        {
             return Err(Error::TryAgain(format!(
                 "OpenTofu has outlived the hub that started run {}, and is still at it; try again once it has ended",
                 run - 1

@@ -17,16 +17,25 @@ pub async fn use_token(tx: &mut WriteTx, token: &str) -> Result<TokenRecord> {
 }
 
 pub async fn valid_token(tx: &mut ReadTx, token: &str) -> Result<TokenRecord> {
-    let token = tx.token_with_hash(&sha256_hex(token)).await?.ok_or_else(|| Error::Denied(UNKNOWN_TOKEN.into()))?;
+    let token = tx
+        .token_with_hash(&sha256_hex(token))
+        .await?
+        .ok_or_else(|| Error::Denied(UNKNOWN_TOKEN.into()))?;
     match token.state(tx.now()) {
         TokenState::Valid => Ok(token),
-        state => {
-            Err(Error::Denied(format!("join token {} is {state}; `postern tokens create` makes another", token.id)))
-        }
+        state => Err(Error::Denied(format!(
+            "join token {} is {state}; `postern tokens create` makes another",
+            token.id
+        ))),
     }
 }
 
-pub async fn revoke_token(tx: &mut WriteTx, actor: &Actor, token: &mut TokenRecord, why: &str) -> Result<()> {
+pub async fn revoke_token(
+    tx: &mut WriteTx,
+    actor: &Actor,
+    token: &mut TokenRecord,
+    why: &str,
+) -> Result<()> {
     if token.revoked_at.is_none() {
         token.revoked_at = Some(tx.now());
         tx.save_token(token).await?;

@@ -49,8 +49,16 @@ impl NodeAuth {
     pub fn check_key(&self, proof: &KeyProof, address: IpAddr) -> Result<[u8; 32]> {
         self.count_attempt(address)?;
         let is_valid = is_signed(&self.binding(proof), &proof.public_key, &proof.signature);
-        let wrong = || Error::Unauthenticated("the key's signature was not made for this hub and this key".into());
-        let key = proof.public_key[..].try_into().ok().filter(|_| is_valid).ok_or_else(wrong)?;
+        let wrong = || {
+            Error::Unauthenticated(
+                "the key's signature was not made for this hub and this key".into(),
+            )
+        };
+        let key = proof.public_key[..]
+            .try_into()
+            .ok()
+            .filter(|_| is_valid)
+            .ok_or_else(wrong)?;
         self.challenges.redeem(&proof.nonce, Instant::now())?;
         Ok(key)
     }

@@ -36,7 +36,8 @@ const KUBERNETES_NODES_FOR: i64 = 30;
 const CLOUD_FOR_A_READER: i64 = 10;
 /// After any longer wait for Kubernetes, the control planes are asked again, since a step may take one down.
 const ETCD_STANDS_FOR: Duration = Duration::from_secs(5);
-const NO_API_YET: &str = "a worker's API starts once a control plane answers on TCP 50001 of the endpoint";
+const NO_API_YET: &str =
+    "a worker's API starts once a control plane answers on TCP 50001 of the endpoint";
 
 pub struct Observer {
     pub fleet: Arc<Fleet>,
@@ -100,14 +101,32 @@ impl Observer {
             let fleet = self.fleet.read().await?;
             let cluster = fleet.cluster(name)?;
             let records: Vec<_> = fleet.nodes(Some(name)).cloned().collect();
-            (cluster.record.clone(), cluster.progress.clone(), records, fleet.gone_nodes(Some(name)).cloned().collect())
+            (
+                cluster.record.clone(),
+                cluster.progress.clone(),
+                records,
+                fleet.gone_nodes(Some(name)).cloned().collect(),
+            )
         };
         let may_be_older = matches!(purpose, Purpose::Reporting) && records.len() > SMALL_CLUSTER;
-        let cloud =
-            self.cloud.look(&cluster, &records, if may_be_older { CLOUD_FOR_A_READER } else { SECONDS_FRESH }).await;
+        let cloud = self
+            .cloud
+            .look(
+                &cluster,
+                &records,
+                if may_be_older {
+                    CLOUD_FOR_A_READER
+                } else {
+                    SECONDS_FRESH
+                },
+            )
+            .await;
         let node = |record: Arc<NodeRecord>| {
             let agent = self.presence.agents.get(&record.id);
-            let activity = agent.as_ref().filter(|_| record.state == NodeState::Approved).map(|agent| &agent.activity);
+            let activity = agent
+                .as_ref()
+                .filter(|_| record.state == NodeState::Approved)
+                .map(|agent| &agent.activity);
             Node {
                 is_busy: false,
                 is_remembered: false,
@@ -115,7 +134,8 @@ impl Observer {
                 agent_status: activity.and_then(Option::as_deref).map(Diagnostic::parse),
                 seen: Err(NodeError::NotAsked),
                 in_kubernetes: None,
-                has_way_out: cluster.spec.egress.mode == Mode::Bypass || self.presence.has_tunnel(&record.id),
+                has_way_out: cluster.spec.egress.mode == Mode::Bypass
+                    || self.presence.has_tunnel(&record.id),
                 denied: Vec::new(),
                 record,
             }
@@ -147,7 +167,9 @@ impl Observer {
         for index in 0..world.nodes.len() {
             let record = &world.nodes[index].record;
             let must_be_fresh = !is_idle_worker(record) || wanted.contains(&record.id);
-            if record.role == Role::Host || !(must_be_fresh || everyone || !record.progress.was_healthy) {
+            if record.role == Role::Host
+                || !(must_be_fresh || everyone || !record.progress.was_healthy)
+            {
                 continue;
             }
             match check_can_answer(world, &world.nodes[index]) {
@@ -158,9 +180,14 @@ impl Observer {
         }
 
         // What holds a plan up is a worker that is not known to be healthy, so a few of those are asked in each pass.
-        let is_healthy = |last: &Option<LastAnswer>| last.as_ref().is_some_and(LastAnswer::is_healthy);
+        let is_healthy =
+            |last: &Option<LastAnswer>| last.as_ref().is_some_and(LastAnswer::is_healthy);
         others.sort_by_key(|(_, last)| (is_healthy(last), last.as_ref().map(|last| last.at)));
-        let in_doubt = others.iter().take(more_to_ask).take_while(|(_, last)| !is_healthy(last)).count();
+        let in_doubt = others
+            .iter()
+            .take(more_to_ask)
+            .take_while(|(_, last)| !is_healthy(last))
+            .count();
         to_ask.extend(others.drain(..in_doubt).map(|(index, _)| index));
         let mut remembered = Remembered::with_capacity(others.len());
         for (index, last) in others {
@@ -172,13 +199,25 @@ impl Observer {
 
         self.ask_all(world, to_ask).await;
         self.add_etcd(world).await;
-        if everyone || world.nodes.iter().any(|node| node.record.progress.departure.is_some()) {
+        if everyone
+            || world
+                .nodes
+                .iter()
+                .any(|node| node.record.progress.departure.is_some())
+        {
             self.add_kubernetes(world, purpose).await;
         }
         self.add_denials(world).await?;
         if matches!(purpose, Purpose::Reporting) {
-            let versions = world.nodes.iter().map(|node| (node.record.id.clone(), versions_seen(node))).collect();
-            self.memory.lock().versions.insert(world.cluster.name.clone(), versions);
+            let versions = world
+                .nodes
+                .iter()
+                .map(|node| (node.record.id.clone(), versions_seen(node)))
+                .collect();
+            self.memory
+                .lock()
+                .versions
+                .insert(world.cluster.name.clone(), versions);
         }
         world.now = self.clock.now();
         world.watched_since = self.hubs.watched_since();
@@ -187,7 +226,12 @@ impl Observer {
 
     /// What the node last reported, or else what its config has. An instance's image may hold another Talos than that.
     pub fn versions_of(&self, node: &NodeRecord) -> Versions {
-        let seen = self.memory.lock().versions.get(&node.cluster).and_then(|all| all.get(&node.id).cloned());
+        let seen = self
+            .memory
+            .lock()
+            .versions
+            .get(&node.cluster)
+            .and_then(|all| all.get(&node.id).cloned());
         let Versions { talos, kubernetes } = seen.unwrap_or_default();
         let config = node.progress.configs().next();
         Versions {
@@ -199,21 +243,42 @@ impl Observer {
     /// In each large cluster, asks every worker for which no answer stands, and those whose answers are the oldest.
     pub async fn sweep(&self) -> Result<()> {
         let now = self.clock.now();
-        self.memory.lock().answers.retain(|_, last| now - last.at < ANSWER_FOR);
+        self.memory
+            .lock()
+            .answers
+            .retain(|_, last| now - last.at < ANSWER_FOR);
         let large: Vec<ClusterName> = {
             let fleet = self.fleet.read().await?;
             let names = fleet.clusters().map(|cluster| &cluster.record.name);
-            names.filter(|name| fleet.nodes(Some(name)).count() > SMALL_CLUSTER).cloned().collect()
+            names
+                .filter(|name| fleet.nodes(Some(name)).count() > SMALL_CLUSTER)
+                .cloned()
+                .collect()
         };
         for name in large {
             let mut world = self.load_world(&name, Purpose::Reporting).await?;
-            let can_ask =
-                |(_, node): &(_, &Node)| is_idle_worker(&node.record) && check_can_answer(&world, node).is_ok();
-            let with_age = |(index, node): (_, &Node)| (self.last_answer(&node.record).map(|last| last.at), index);
-            let mut due: Vec<_> = world.nodes.iter().enumerate().filter(can_ask).map(with_age).collect();
+            let can_ask = |(_, node): &(_, &Node)| {
+                is_idle_worker(&node.record) && check_can_answer(&world, node).is_ok()
+            };
+            let with_age = |(index, node): (_, &Node)| {
+                (self.last_answer(&node.record).map(|last| last.at), index)
+            };
+            let mut due: Vec<_> = world
+                .nodes
+                .iter()
+                .enumerate()
+                .filter(can_ask)
+                .map(with_age)
+                .collect();
             due.sort_unstable();
-            due.truncate(due.partition_point(|(at, _)| at.is_none()) + due.len().div_ceil(SWEEPS_FOR_ALL));
-            self.ask_all(&mut world, due.into_iter().map(|(_, index)| index).collect()).await;
+            due.truncate(
+                due.partition_point(|(at, _)| at.is_none()) + due.len().div_ceil(SWEEPS_FOR_ALL),
+            );
+            self.ask_all(
+                &mut world,
+                due.into_iter().map(|(_, index)| index).collect(),
+            )
+            .await;
         }
         Ok(())
     }
@@ -221,8 +286,14 @@ impl Observer {
     /// The node's last answer, if that is from this boot and still stands.
     fn last_answer(&self, node: &NodeRecord) -> Option<LastAnswer> {
         let boot_id = self.presence.boot_id(&node.id);
-        let stands = |last: &&LastAnswer| last.boot_id == boot_id && self.clock.now() - last.at < ANSWER_FOR;
-        self.memory.lock().answers.get(&node.id).filter(stands).cloned()
+        let stands =
+            |last: &&LastAnswer| last.boot_id == boot_id && self.clock.now() - last.at < ANSWER_FOR;
+        self.memory
+            .lock()
+            .answers
+            .get(&node.id)
+            .filter(stands)
+            .cloned()
     }
 
     async fn ask_all(&self, world: &mut World, indices: Vec<usize>) {
@@ -231,11 +302,18 @@ impl Observer {
             let record = &view.nodes[index].record;
             let answer = self.ask(view, record).await;
             if is_large(view) {
-                self.memory.lock().answers.insert(record.id.clone(), answer.clone());
+                self.memory
+                    .lock()
+                    .answers
+                    .insert(record.id.clone(), answer.clone());
             }
             (index, answer.seen)
         };
-        let answers: Vec<_> = stream::iter(indices).map(ask).buffer_unordered(NODES_AT_ONCE).collect().await;
+        let answers: Vec<_> = stream::iter(indices)
+            .map(ask)
+            .buffer_unordered(NODES_AT_ONCE)
+            .collect()
+            .await;
         for (index, seen) in answers {
             world.nodes[index].seen = seen;
         }
@@ -246,14 +324,21 @@ impl Observer {
         let boot_id = self.presence.boot_id(&node.id);
         let asks_for_etcd_data = !world.progress.formation.is_done();
         let awaits_certificate = node.role == Role::Worker && !node.progress.was_healthy;
-        let seen = match (self.node_api.observe(NodeRef::new(&world.cluster, node), asks_for_etcd_data).await, &boot_id)
-        {
-            (Err(why), _) if awaits_certificate => Err(NodeError::Failed(format!("{why} ({NO_API_YET})"))),
+        let seen = match (
+            self.node_api
+                .observe(NodeRef::new(&world.cluster, node), asks_for_etcd_data)
+                .await,
+            &boot_id,
+        ) {
+            (Err(why), _) if awaits_certificate => {
+                Err(NodeError::Failed(format!("{why} ({NO_API_YET})")))
+            }
             (Err(why), _) => Err(why),
             // Answers from two boots must not pass for one.
-            (Ok(seen), Some(id)) if self.presence.boot_id(&node.id) == boot_id => {
-                Ok(Observation { boot_id: id.clone(), ..seen })
-            }
+            (Ok(seen), Some(id)) if self.presence.boot_id(&node.id) == boot_id => Ok(Observation {
+                boot_id: id.clone(),
+                ..seen
+            }),
             (Ok(_), _) => Err(NodeError::Restarted),
         };
         LastAnswer { at, boot_id, seen }
@@ -261,9 +346,16 @@ impl Observer {
 
     async fn add_etcd(&self, world: &mut World) {
         world.etcd = Err(NodeError::Failed("no control plane runs it".into()));
-        let heard: Vec<u64> = world.nodes.iter().filter_map(|node| node.seen.as_ref().ok()?.member_id).collect();
+        let heard: Vec<u64> = world
+            .nodes
+            .iter()
+            .filter_map(|node| node.seen.as_ref().ok()?.member_id)
+            .collect();
         for via in running_etcd(&world.nodes) {
-            world.etcd = self.node_api.etcd_members(NodeRef::new(&world.cluster, &via.record), &heard).await;
+            world.etcd = self
+                .node_api
+                .etcd_members(NodeRef::new(&world.cluster, &via.record), &heard)
+                .await;
             if world.etcd.is_ok() {
                 break;
             }
@@ -271,15 +363,21 @@ impl Observer {
     }
 
     async fn add_kubernetes(&self, world: &mut World, purpose: Purpose<'_>) {
-        let serving = running_etcd(&world.nodes).into_iter().filter(|node| node.condition().serves_api);
-        let Some(via) = serving.min_by_key(|node| node.record.progress.departure.is_some()) else { return };
+        let serving = running_etcd(&world.nodes)
+            .into_iter()
+            .filter(|node| node.condition().serves_api);
+        let Some(via) = serving.min_by_key(|node| node.record.progress.departure.is_some()) else {
+            return;
+        };
         let cluster = world.cluster.clone();
         let via = via.record.clone();
         let via = NodeRef::new(&cluster, &via);
         let began = Instant::now();
         let known = self.list_kubernetes_nodes(world, via, purpose).await;
         if began.elapsed() > ETCD_STANDS_FOR {
-            let answered = |index: &usize| world.nodes[*index].is_control_plane() && world.nodes[*index].seen.is_ok();
+            let answered = |index: &usize| {
+                world.nodes[*index].is_control_plane() && world.nodes[*index].seen.is_ok()
+            };
             let control_planes = (0..world.nodes.len()).filter(answered).collect();
             self.ask_all(world, control_planes).await;
             self.add_etcd(world).await;
@@ -289,12 +387,20 @@ impl Observer {
         for node in &mut world.nodes {
             // A patch may have given it another host name. But an address may be another machine's by now, or have been.
             let record = &node.record;
-            let is_still_its_own = || record.fixed_address(&cluster.spec).is_some() || node.is_connected;
+            let is_still_its_own =
+                || record.fixed_address(&cluster.spec).is_some() || node.is_connected;
             let other_name = || match record.instance_id() {
                 Some(id) => Some(id.to_string()),
-                None => record.addresses(&cluster.spec).next().filter(|_| is_still_its_own()).map(|it| it.to_string()),
+                None => record
+                    .addresses(&cluster.spec)
+                    .next()
+                    .filter(|_| is_still_its_own())
+                    .map(|it| it.to_string()),
             };
-            node.in_kubernetes = known.get(&record.name).or_else(|| known.get(&other_name()?)).cloned();
+            node.in_kubernetes = known
+                .get(&record.name)
+                .or_else(|| known.get(&other_name()?))
+                .cloned();
             if let (Some(found), Ok(seen)) = (&node.in_kubernetes, &mut node.seen)
                 && seen.api_server.is_ok()
             {
@@ -314,14 +420,19 @@ impl Observer {
         let now = self.clock.now();
         if is_large(world) && matches!(purpose, Purpose::Reporting) {
             let mut memory = self.memory.lock();
-            memory.kubernetes_nodes.retain(|_, (at, _)| now - *at < KUBERNETES_NODES_FOR);
+            memory
+                .kubernetes_nodes
+                .retain(|_, (at, _)| now - *at < KUBERNETES_NODES_FOR);
             if let Some((_, known)) = memory.kubernetes_nodes.get(&world.cluster.name) {
                 return Some(known.clone());
             }
         }
         let known = Arc::new(self.node_api.kubernetes_nodes(via).await.ok()?);
         if is_large(world) {
-            self.memory.lock().kubernetes_nodes.insert(world.cluster.name.clone(), (now, known.clone()));
+            self.memory
+                .lock()
+                .kubernetes_nodes
+                .insert(world.cluster.name.clone(), (now, known.clone()));
         }
         Some(known)
     }
@@ -329,18 +440,37 @@ impl Observer {
     /// A node whose services have given up is always looked into, since a reboot rests on that. For other unhealthy
     /// nodes, denials only explain, and only the first are shown.
     async fn add_denials(&self, world: &mut World) -> Result<()> {
-        let is_unhealthy = |Node { seen, record, is_connected, has_way_out, .. }: &Node| match seen {
+        let is_unhealthy = |Node {
+                                seen,
+                                record,
+                                is_connected,
+                                has_way_out,
+                                ..
+                            }: &Node| match seen {
             Ok(seen) => seen.trouble.is_some(),
             // A machine has no API while it pulls its installer.
             Err(_) => {
-                !record.progress.was_healthy && record.progress.config.is_some() && (*is_connected || *has_way_out)
+                !record.progress.was_healthy
+                    && record.progress.config.is_some()
+                    && (*is_connected || *has_way_out)
             }
         };
-        let mut unhealthy: Vec<&mut Node> = world.nodes.iter_mut().filter(|node| is_unhealthy(node)).collect();
+        let mut unhealthy: Vec<&mut Node> = world
+            .nodes
+            .iter_mut()
+            .filter(|node| is_unhealthy(node))
+            .collect();
         let mut places = 0..SMALL_CLUSTER;
         unhealthy.retain(|node| node.given_up().is_some() || places.next().is_some());
-        let ids: Vec<NodeId> = unhealthy.iter().map(|node| node.record.id.clone()).collect();
-        for (node, hosts) in unhealthy.into_iter().zip(self.policies.still_denied(&world.cluster.name, &ids).await?) {
+        let ids: Vec<NodeId> = unhealthy
+            .iter()
+            .map(|node| node.record.id.clone())
+            .collect();
+        for (node, hosts) in unhealthy.into_iter().zip(
+            self.policies
+                .still_denied(&world.cluster.name, &ids)
+                .await?,
+        ) {
             node.denied = hosts;
         }
         Ok(())
@@ -348,8 +478,14 @@ impl Observer {
 }
 
 fn versions_seen(node: &Node) -> Versions {
-    let kubernetes = node.in_kubernetes.as_ref().and_then(|found| sanitize(&found.kubelet));
-    Versions { talos: node.seen.as_ref().ok().map(|seen| seen.talos.clone()), kubernetes }
+    let kubernetes = node
+        .in_kubernetes
+        .as_ref()
+        .and_then(|found| sanitize(&found.kubelet));
+    Versions {
+        talos: node.seen.as_ref().ok().map(|seen| seen.talos.clone()),
+        kubernetes,
+    }
 }
 
 fn is_large(world: &World) -> bool {
@@ -375,8 +511,10 @@ fn check_can_answer(world: &World, node: &Node) -> Result<(), NodeError> {
 
 /// The control planes that run etcd, healthy ones first.
 fn running_etcd(nodes: &[Node]) -> Vec<&Node> {
-    let mut running: Vec<&Node> =
-        nodes.iter().filter(|node| node.seen.as_ref().is_ok_and(|seen| seen.etcd_runs)).collect();
+    let mut running: Vec<&Node> = nodes
+        .iter()
+        .filter(|node| node.seen.as_ref().is_ok_and(|seen| seen.etcd_runs))
+        .collect();
     running.sort_by_key(|node| !node.condition().healthy);
     running
 }

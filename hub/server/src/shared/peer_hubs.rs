@@ -12,12 +12,26 @@ use crate::base::error::Result;
 #[async_trait]
 pub trait PeerHubs: Send + Sync {
     /// Opens a relay to a node whose agent is connected to `hub`.
-    async fn open_relay(&self, hub: SocketAddr, node: &NodeId, target: RelayTarget) -> Result<DuplexStream>;
+    async fn open_relay(
+        &self,
+        hub: SocketAddr,
+        node: &NodeId,
+        target: RelayTarget,
+    ) -> Result<DuplexStream>;
 
     /// A run's workspace and output are on the disk of the hub that made it.
-    async fn start_run(&self, hub: SocketAddr, actor: &Actor, request: RunRequest) -> Result<RunRecord>;
+    async fn start_run(
+        &self,
+        hub: SocketAddr,
+        actor: &Actor,
+        request: RunRequest,
+    ) -> Result<RunRecord>;
 
-    async fn follow_run(&self, hub: SocketAddr, run: &RunId) -> Result<BoxStream<'static, Result<RunOutput>>>;
+    async fn follow_run(
+        &self,
+        hub: SocketAddr,
+        run: &RunId,
+    ) -> Result<BoxStream<'static, Result<RunOutput>>>;
 }
 
 /// All that a hub can reach on a node.
@@ -54,6 +68,11 @@ pub struct RunOutput {
 
 impl RunRequest {
     pub fn new(cluster: &ClusterName, kind: RunKind) -> Self {
-        Self { cluster: cluster.clone(), kind, plan: 0, allow_replace: false }
+        Self {
+            cluster: cluster.clone(),
+            kind,
+            plan: 0,
+            allow_replace: false,
+        }
     }
 }

@@ -16,8 +16,13 @@ pub fn pick<'a, T, const N: usize>(
 ) -> Result<&'a T> {
     let by_id = |names: [&str; N]| names[0] == wanted;
     let by_name = |names: [&str; N]| names.contains(&wanted);
-    let by_prefix = |names: [&str; N]| !wanted.is_empty() && names.iter().any(|name| name.starts_with(wanted));
-    for matches in [&by_id as &dyn Fn([&'a str; N]) -> bool, &by_name, &by_prefix] {
+    let by_prefix =
+        |names: [&str; N]| !wanted.is_empty() && names.iter().any(|name| name.starts_with(wanted));
+    for matches in [
+        &by_id as &dyn Fn([&'a str; N]) -> bool,
+        &by_name,
+        &by_prefix,
+    ] {
         match &Vec::from_iter(items.clone().filter(|item| matches(names(item))))[..] {
             [] => {}
             [only] => return Ok(only),
@@ -25,11 +30,15 @@ pub fn pick<'a, T, const N: usize>(
                 let ids: Vec<&str> = several.iter().take(5).map(|item| names(item)[0]).collect();
                 let count = several.len();
                 let advice = format!("name one by its id: {}", ids.join(", "));
-                return Err(Error::Conflict(format!("{wanted:?} fits {count} {what}s; {advice}")));
+                return Err(Error::Conflict(format!(
+                    "{wanted:?} fits {count} {what}s; {advice}"
+                )));
             }
         }
     }
-    Err(Error::NotFound(format!("there is no {what} {wanted:?}; `postern {what}s list` shows them")))
+    Err(Error::NotFound(format!(
+        "there is no {what} {wanted:?}; `postern {what}s list` shows them"
+    )))
 }
 
 /// By its id, its name or its instance's id.
@@ -37,7 +46,14 @@ pub fn pick_node<'a>(
     nodes: impl Iterator<Item = &'a Arc<NodeRecord>> + Clone,
     wanted: &str,
 ) -> Result<Arc<NodeRecord>> {
-    pick(nodes, "node", wanted, |node| [&node.id, &node.name, node.instance_id().map_or(&node.name, |id| id)]).cloned()
+    pick(nodes, "node", wanted, |node| {
+        [
+            &node.id,
+            &node.name,
+            node.instance_id().map_or(&node.name, |id| id),
+        ]
+    })
+    .cloned()
 }
 
 pub fn pick_pool<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Pool> {
@@ -51,8 +67,12 @@ mod tests {
     #[test]
     fn an_id_outranks_a_name_and_a_name_a_prefix_and_a_tie_is_an_error() {
         let items = [["abc", "web"], ["abd", "abc"], ["xyz", "web2"]];
-        let picked = |wanted| pick(items.iter(), "node", wanted, |names| *names).map(|names| names[0]);
-        assert_eq!(["abc", "web", "x", "abd"].map(|wanted| picked(wanted).unwrap()), ["abc", "abc", "xyz", "abd"]);
+        let picked =
+            |wanted| pick(items.iter(), "node", wanted, |names| *names).map(|names| names[0]);
+        assert_eq!(
+            ["abc", "web", "x", "abd"].map(|wanted| picked(wanted).unwrap()),
+            ["abc", "abc", "xyz", "abd"]
+        );
         assert!(matches!(picked("ab"), Err(Error::Conflict(_))));
         assert!(matches!(picked(""), Err(Error::NotFound(_))));
     }

@@ -35,36 +35,75 @@ impl Policies {
     pub async fn in_force(&self, cluster: &ClusterName) -> Result<Egress> {
         let fleet = self.fleet.read().await?;
         let cluster = fleet.cluster(cluster)?;
-        let mut egress = egress_of(&cluster.record.spec, &cluster.temporary_rules(self.clock.now()));
+        let mut egress = egress_of(
+            &cluster.record.spec,
+            &cluster.temporary_rules(self.clock.now()),
+        );
         egress.off_limits.push(self.tunnel_range.0);
-        egress.off_limits.extend(self.addresses_of(fleet.gateways()).into_iter().map(Ipv4Net::from));
-        egress.off_limits.extend(fleet.clusters().flat_map(|other| &other.record.spec.network.nodes));
+        egress.off_limits.extend(
+            self.addresses_of(fleet.gateways())
+                .into_iter()
+                .map(Ipv4Net::from),
+        );
+        egress.off_limits.extend(
+            fleet
+                .clusters()
+                .flat_map(|other| &other.record.spec.network.nodes),
+        );
         Ok(egress)
     }
 
     /// Says why a rule can never work, if it names a gateway itself or lies among the cluster's pods or services.
-    pub fn check_rule(&self, rule: &Rule, spec: &Cluster, gateways: &[GatewayRecord]) -> Result<(), String> {
-        let Target::Cidr(range) = rule.target else { return Ok(()) };
-        let is_direct = spec.network.nodes.iter().chain(&spec.network.direct).any(|direct| direct.contains(&range));
-        if !is_direct && range.prefix_len() == 32 && self.addresses_of(gateways).contains(&range.addr()) {
-            return Err(format!("{} is a gateway's own address, which no rule can open", range.addr()));
+    pub fn check_rule(
+        &self,
+        rule: &Rule,
+        spec: &Cluster,
+        gateways: &[GatewayRecord],
+    ) -> Result<(), String> {
+        let Target::Cidr(range) = rule.target else {
+            return Ok(());
+        };
+        let is_direct = spec
+            .network
+            .nodes
+            .iter()
+            .chain(&spec.network.direct)
+            .any(|direct| direct.contains(&range));
+        if !is_direct
+            && range.prefix_len() == 32
+            && self.addresses_of(gateways).contains(&range.addr())
+        {
+            return Err(format!(
+                "{} is a gateway's own address, which no rule can open",
+                range.addr()
+            ));
         }
         spec.check_range(range)
     }
 
     /// For each node, the hosts that it was denied lately and would be denied again, latest first.
-    pub async fn still_denied(&self, cluster: &ClusterName, nodes: &[NodeId]) -> Result<Vec<Vec<String>>> {
+    pub async fn still_denied(
+        &self,
+        cluster: &ClusterName,
+        nodes: &[NodeId],
+    ) -> Result<Vec<Vec<String>>> {
         let now = self.clock.now();
         let (record, temporary) = {
             let fleet = self.fleet.read().await?;
             let cluster = fleet.cluster(cluster)?;
             (cluster.record.clone(), cluster.temporary_rules(now))
         };
-        let policy = std::sync::LazyLock::new(|| Policy::new(egress_of(&record.spec, &temporary), now.0));
+        let policy =
+            std::sync::LazyLock::new(|| Policy::new(egress_of(&record.spec, &temporary), now.0));
         let mut all = Vec::new();
         for id in nodes {
             let since = now - RECENT_SECONDS;
-            let denials = FlowFilter { cluster: None, node_id: Some(id.clone()), verdict: Some("denied"), since };
+            let denials = FlowFilter {
+                cluster: None,
+                node_id: Some(id.clone()),
+                verdict: Some("denied"),
+                since,
+            };
             let mut hosts = Vec::new();
             for flow in self.flows.latest(&denials, LATEST_DENIALS).await? {
                 if let Some(host) = flow.host.as_ref().filter(|host| !hosts.contains(*host))
@@ -85,21 +124,36 @@ impl Policies {
         }
         let name = new.name.as_str().into();
         let now = self.clock.now();
-        let temporary = self.fleet.read().await?.cluster(&name)?.temporary_rules(now);
-        let [old_policy, new_policy] = [old, new].map(|spec| Policy::new(egress_of(spec, &temporary), now.0));
+        let temporary = self
+            .fleet
+            .read()
+            .await?
+            .cluster(&name)?
+            .temporary_rules(now);
+        let [old_policy, new_policy] =
+            [old, new].map(|spec| Policy::new(egress_of(spec, &temporary), now.0));
         let denial = |policy: &Policy, attempt: &Attempt| match policy.replay(attempt) {
-            Verdict::Deny(reason) if !policy.overlooks(reason) && !policy.is_direct(attempt) => Some(reason),
+            Verdict::Deny(reason) if !policy.overlooks(reason) && !policy.is_direct(attempt) => {
+                Some(reason)
+            }
             _ => None,
         };
 
         let mut broken: BTreeMap<Attempt, Flow> = BTreeMap::new();
         let note = |flow: Flow| {
             let passed = flow.protocol != "dns" && (flow.rule.is_some() || flow.observed);
-            let Some(attempt) = attempt_in(&flow).filter(|it| passed && denial(&old_policy, it).is_none()) else {
+            let Some(attempt) =
+                attempt_in(&flow).filter(|it| passed && denial(&old_policy, it).is_none())
+            else {
                 return;
             };
-            let Some(reason) = denial(&new_policy, &attempt) else { return };
-            let kind = Attempt { address: attempt.address.filter(|_| attempt.host.is_none()), ..attempt };
+            let Some(reason) = denial(&new_policy, &attempt) else {
+                return;
+            };
+            let kind = Attempt {
+                address: attempt.address.filter(|_| attempt.host.is_none()),
+                ..attempt
+            };
             let denied = Flow {
                 count: broken.get(&kind).map_or(0, |earlier| earlier.count) + flow.count,
                 verdict: "denied".into(),
@@ -110,7 +164,9 @@ impl Policies {
             };
             broken.insert(kind, denied);
         };
-        self.flows.each_kind(&name, now - RECENT_SECONDS, note).await?;
+        self.flows
+            .each_kind(&name, now - RECENT_SECONDS, note)
+            .await?;
         Ok(broken.into_values().collect())
     }
 
@@ -121,7 +177,14 @@ impl Policies {
             if let Some(SocketAddr::V4(endpoint)) = gateway.endpoint {
                 addresses.push(*endpoint.ip());
             }
-            addresses.extend(&self.presence.gateways.get(&gateway.id).unwrap_or_default().addresses);
+            addresses.extend(
+                &self
+                    .presence
+                    .gateways
+                    .get(&gateway.id)
+                    .unwrap_or_default()
+                    .addresses,
+            );
         }
         addresses
     }
@@ -135,30 +198,50 @@ pub fn egress_of(spec: &Cluster, temporary: &[Rule]) -> Egress {
 
 /// What a node tried to do in `flow`. `None` for a look-up that gave no address.
 pub fn attempt_in(flow: &Flow) -> Option<Attempt> {
-    let port = flow.port.map_or(if flow.protocol == "dns" { 443 } else { 0 }, |port| port as u16);
-    let was_stopped_at_once =
-        flow.bytes_sent == 0 && !flow.observed && flow.code.as_deref() == Some(Reason::NoRule.code());
+    let port = flow
+        .port
+        .map_or(if flow.protocol == "dns" { 443 } else { 0 }, |port| {
+            port as u16
+        });
+    let was_stopped_at_once = flow.bytes_sent == 0
+        && !flow.observed
+        && flow.code.as_deref() == Some(Reason::NoRule.code());
     let protocol = match flow.protocol.as_str() {
         // An answer that was removed, or a connection that sent nothing: on this port, TLS is the narrower guess.
         "dns" => Protocol::Tls,
         "tcp" if port == 443 && was_stopped_at_once => Protocol::Tls,
         other => other.parse().ok()?,
     };
-    let host = flow.host.as_ref().filter(|_| flow.resolved).and_then(|host| host.parse().ok());
-    Some(Attempt { host, address: Some(flow.address.as_ref()?.parse().ok()?), port, protocol })
+    let host = flow
+        .host
+        .as_ref()
+        .filter(|_| flow.resolved)
+        .and_then(|host| host.parse().ok());
+    Some(Attempt {
+        host,
+        address: Some(flow.address.as_ref()?.parse().ok()?),
+        port,
+        protocol,
+    })
 }
 
 /// The alert, and its message.
 pub fn registry_denied(cluster: &ClusterName, host: &str, node: &str) -> (Alert, String) {
     let message = format!("the egress policy denies node {node} the registry {host}");
-    (Alert::new(AlertKind::RegistryDenied, cluster, host), printable(&message))
+    (
+        Alert::new(AlertKind::RegistryDenied, cluster, host),
+        printable(&message),
+    )
 }
 
 fn is_still_denied(policy: &Policy, flow: &Flow, host: &str) -> bool {
     let denial = match attempt_in(flow).map(|attempt| policy.replay(&attempt)) {
         Some(Verdict::Deny(reason)) => Some(reason),
         Some(_) => None,
-        None => host.parse().is_ok_and(|name| !policy.knows(&name)).then_some(Reason::NoRule),
+        None => host
+            .parse()
+            .is_ok_and(|name| !policy.knows(&name))
+            .then_some(Reason::NoRule),
     };
     denial.is_some_and(|reason| !policy.overlooks(reason))
 }

@@ -20,13 +20,22 @@ pub struct Refusals {
 
 impl Refusals {
     pub fn new(store: Store) -> Self {
-        Self { store, unwritten: Mutex::default() }
+        Self {
+            store,
+            unwritten: Mutex::default(),
+        }
     }
 
     /// Notes `error` if it is a refusal, and gives it back.
     pub fn note(&self, address: IpAddr, error: Error) -> Error {
         if !matches!(error, Error::NotFound(_) | Error::Internal(_)) {
-            let kind = (address, printable(&error.to_string()).chars().take(LONGEST_REFUSAL).collect());
+            let kind = (
+                address,
+                printable(&error.to_string())
+                    .chars()
+                    .take(LONGEST_REFUSAL)
+                    .collect(),
+            );
             let mut counts = self.unwritten.lock();
             if counts.len() < KINDS_IN_A_WRITE || counts.contains_key(&kind) {
                 *counts.entry(kind).or_default() += 1;

@@ -50,30 +50,63 @@ struct Awaited {
 
 impl Relays {
     pub fn new(presence: Arc<Presence>, peers: Arc<dyn PeerHubs>) -> Self {
-        Self { presence, peers, agents: Mutex::default(), awaited: Mutex::default() }
+        Self {
+            presence,
+            peers,
+            agents: Mutex::default(),
+            awaited: Mutex::default(),
+        }
     }
 
     /// Goes through whichever hub has the node's agent.
-    pub async fn open(&self, node: &NodeId, target: RelayTarget) -> Result<DuplexStream, NodeError> {
-        let Some(hub) = self.presence.agents.find(node).ok_or(NodeError::NotConnected)?.0 else {
+    pub async fn open(
+        &self,
+        node: &NodeId,
+        target: RelayTarget,
+    ) -> Result<DuplexStream, NodeError> {
+        let Some(hub) = self
+            .presence
+            .agents
+            .find(node)
+            .ok_or(NodeError::NotConnected)?
+            .0
+        else {
             return self.open_here(node, target).await;
         };
         match timeout(OPEN_TIMEOUT * 2, self.peers.open_relay(hub, node, target)).await {
             Ok(opened) => opened.map_err(|cause| NodeError::Failed(cause.to_string())),
-            Err(_) => Err(NodeError::Failed(format!("its agent is at the hub {hub}, which does not answer"))),
+            Err(_) => Err(NodeError::Failed(format!(
+                "its agent is at the hub {hub}, which does not answer"
+            ))),
         }
     }
 
     /// For a node whose agent is connected to this hub.
-    pub async fn open_here(&self, node: &NodeId, target: RelayTarget) -> Result<DuplexStream, NodeError> {
-        let agent =
-            self.agents.lock().get(node).filter(|it| !it.is_closed()).cloned().ok_or(NodeError::NotConnected)?;
+    pub async fn open_here(
+        &self,
+        node: &NodeId,
+        target: RelayTarget,
+    ) -> Result<DuplexStream, NodeError> {
+        let agent = self
+            .agents
+            .lock()
+            .get(node)
+            .filter(|it| !it.is_closed())
+            .cloned()
+            .ok_or(NodeError::NotConnected)?;
         let (opener, opened) = oneshot::channel();
         let ticket = random().to_vec();
         {
             let mut awaited = self.awaited.lock();
             awaited.retain(|_, awaited| !awaited.opener.is_closed());
-            awaited.insert(ticket.clone(), Awaited { node: node.clone(), target, opener });
+            awaited.insert(
+                ticket.clone(),
+                Awaited {
+                    node: node.clone(),
+                    target,
+                    opener,
+                },
+            );
         }
         let ask = async {
             agent.send(RelayRequest { ticket, target }).await.ok()?;
@@ -97,10 +130,17 @@ impl Relays {
     /// Takes an agent's answer. `failure` is why it cannot reach the target, if it cannot. A ticket is good once.
     pub fn accept(&self, ticket: &[u8], failure: Option<String>) -> Result<OpenedRelay> {
         let awaited = self.awaited.lock().remove(ticket);
-        let Awaited { node, target, opener } =
-            awaited.ok_or_else(|| Error::NotFound("no such relay is awaited".into()))?;
+        let Awaited {
+            node,
+            target,
+            opener,
+        } = awaited.ok_or_else(|| Error::NotFound("no such relay is awaited".into()))?;
         let (near, stream) = tokio::io::duplex(RELAY_BUFFER);
         let _ = opener.send(failure.map_or(Ok(near), |why| Err(NodeError::Failed(why))));
-        Ok(OpenedRelay { node, target, stream })
+        Ok(OpenedRelay {
+            node,
+            target,
+            stream,
+        })
     }
 }

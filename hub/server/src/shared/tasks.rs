@@ -17,7 +17,12 @@ struct Listed<'a>(&'a Tasks, &'static str);
 
 impl Tasks {
     /// Runs `work` now, and again `seconds` after each run has ended.
-    pub async fn every<F>(&self, seconds: u64, name: &'static str, work: impl Fn() -> F) -> Infallible
+    pub async fn every<F>(
+        &self,
+        seconds: u64,
+        name: &'static str,
+        work: impl Fn() -> F,
+    ) -> Infallible
     where
         F: Future<Output = Result<()>>,
     {

@@ -29,18 +29,27 @@ impl Webhook {
     /// The secret is `whsec_` and base64, or any other text as it is.
     pub fn new(url: &str, secret_file: &Path) -> anyhow::Result<Self> {
         let file = secret_file.display();
-        let text = postern_os::read_text(secret_file).with_context(|| format!("cannot read {file}"))?;
+        let text =
+            postern_os::read_text(secret_file).with_context(|| format!("cannot read {file}"))?;
         let secret = match text.trim().strip_prefix("whsec_") {
             Some(encoded) => BASE64_STANDARD.decode(encoded).unwrap_or_default(),
             None => text.trim().into(),
         };
-        ensure!(secret.len() >= 16, "{file} must hold a secret of 16 bytes or more; `openssl rand -hex 32` makes one");
-        let url = Url::parse(url).ok().filter(|url| ["http", "https"].contains(&url.scheme()));
+        ensure!(
+            secret.len() >= 16,
+            "{file} must hold a secret of 16 bytes or more; `openssl rand -hex 32` makes one"
+        );
+        let url = Url::parse(url)
+            .ok()
+            .filter(|url| ["http", "https"].contains(&url.scheme()));
         let _ = postern_proto::crypto().as_ref().clone().install_default();
         Ok(Self {
             url: url.context("--webhook-url is not an http or https URL")?,
             key: hmac::Key::new(hmac::HMAC_SHA256, &secret),
-            client: Client::builder().redirect(redirect::Policy::none()).timeout(POST_TIMEOUT).build()?,
+            client: Client::builder()
+                .redirect(redirect::Policy::none())
+                .timeout(POST_TIMEOUT)
+                .build()?,
         })
     }
 
@@ -64,7 +73,9 @@ impl Webhook {
     async fn send_next(&self, store: &Store, coordination: &Coordination) -> anyhow::Result<bool> {
         let mut tx = store.read().await?;
         let now = tx.now();
-        let Some(alert) = tx.unsent_alert(now - SECONDS_TO_TRY).await? else { return Ok(false) };
+        let Some(alert) = tx.unsent_alert(now - SECONDS_TO_TRY).await? else {
+            return Ok(false);
+        };
         drop(tx);
         self.post(&alert, now).await?;
         let mut tx = coordination.write_as_leader().await?;
@@ -74,10 +85,19 @@ impl Webhook {
     }
 
     async fn post(&self, alert: &RaisedAlert, Timestamp(now): Timestamp) -> anyhow::Result<()> {
-        let RaisedAlert { id, at, kind, cluster, message } = alert;
+        let RaisedAlert {
+            id,
+            at,
+            kind,
+            cluster,
+            message,
+        } = alert;
         let body =
             json!({"id": id, "at": at.to_string(), "kind": kind, "cluster": cluster, "message": message}).to_string();
-        let signature = BASE64_STANDARD.encode(hmac::sign(&self.key, format!("{id}.{now}.{body}").as_bytes()));
+        let signature = BASE64_STANDARD.encode(hmac::sign(
+            &self.key,
+            format!("{id}.{now}.{body}").as_bytes(),
+        ));
         let request = self
             .client
             .post(self.url.clone())
@@ -87,7 +107,11 @@ impl Webhook {
             .header("webhook-signature", format!("v1,{signature}"))
             .body(body);
         // The URL may itself be a secret.
-        let status = request.send().await.map_err(reqwest::Error::without_url)?.status();
+        let status = request
+            .send()
+            .await
+            .map_err(reqwest::Error::without_url)?
+            .status();
         ensure!(status.is_success(), "it answered {status}");
         Ok(())
     }

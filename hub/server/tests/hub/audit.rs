@@ -18,20 +18,38 @@ struct Walk {
 }
 
 /// The records that `call` leaves in its user's name, oldest first.
-async fn records_of<T>(hub: &TestHub, user: &str, call: impl Future<Output = T>) -> (T, Vec<AuditRecord>) {
+async fn records_of<T>(
+    hub: &TestHub,
+    user: &str,
+    call: impl Future<Output = T>,
+) -> (T, Vec<AuditRecord>) {
     let before = records(hub, user).await.len();
     let outcome = call.await;
     (outcome, records(hub, user).await.split_off(before))
 }
 
 async fn records(hub: &TestHub, user: &str) -> Vec<AuditRecord> {
-    let request = v1::ListAuditRequest { actor: Some(user.into()), ..Default::default() };
-    hub.admin().list_audit(request).await.unwrap().into_inner().records.into_iter().rev().collect()
+    let request = v1::ListAuditRequest {
+        actor: Some(user.into()),
+        ..Default::default()
+    };
+    hub.admin()
+        .list_audit(request)
+        .await
+        .unwrap()
+        .into_inner()
+        .records
+        .into_iter()
+        .rev()
+        .collect()
 }
 
 /// Each record as `action | outcome | detail`, a line each.
 fn in_words(records: &[AuditRecord]) -> String {
-    records.iter().map(|it| format!("{} | {} | {}\n", it.action, it.outcome(), it.detail)).collect()
+    records
+        .iter()
+        .map(|it| format!("{} | {} | {}\n", it.action, it.outcome(), it.detail))
+        .collect()
 }
 
 impl Walk {
@@ -47,14 +65,21 @@ impl Walk {
         let (outcome, left) = records_of(&self.hub, "viewer", call(self.viewer.clone())).await;
         let left = in_words(&left);
         assert!(
-            outcome.is_err() && left.starts_with(&format!("{action} | refused | user viewer may not")),
+            outcome.is_err()
+                && left.starts_with(&format!("{action} | refused | user viewer may not")),
             "{method}: {left}"
         );
 
         let (outcome, left) = records_of(&self.hub, "admin", call(self.hub.admin())).await;
-        let is_done = matches!(left.first().map(AuditRecord::outcome), Some("succeeded" | "started"));
+        let is_done = matches!(
+            left.first().map(AuditRecord::outcome),
+            Some("succeeded" | "started")
+        );
         let (left, error) = (in_words(&left), outcome.err());
-        assert!(left.starts_with(expected) && is_done == error.is_none(), "{method}: {error:?} {left}");
+        assert!(
+            left.starts_with(expected) && is_done == error.is_none(),
+            "{method}: {error:?} {left}"
+        );
     }
 }
 
@@ -63,34 +88,69 @@ fn named(name: &str) -> v1::ClusterName {
 }
 
 fn file(text: &str) -> v1::ApplyClusterRequest {
-    v1::ApplyClusterRequest { text: text.into(), ..Default::default() }
+    v1::ApplyClusterRequest {
+        text: text.into(),
+        ..Default::default()
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn every_operation_is_recorded_when_it_is_done_is_refused_or_fails() {
     let hub = TestHub::with_cluster(CLUSTER).await;
     let _updates = connect_a_gateway(&hub).await;
-    let gateway =
-        hub.admin().list_gateways(v1::ListGatewaysRequest {}).await.unwrap().into_inner().gateways.remove(0).id;
+    let gateway = hub
+        .admin()
+        .list_gateways(v1::ListGatewaysRequest {})
+        .await
+        .unwrap()
+        .into_inner()
+        .gateways
+        .remove(0)
+        .id;
     let token = hub.token(Some("workers")).await;
-    let mut walk = Walk { viewer: hub.new_user("viewer", "viewer").await, hub, methods: BTreeSet::new() };
+    let mut walk = Walk {
+        viewer: hub.new_user("viewer", "viewer").await,
+        hub,
+        methods: BTreeSet::new(),
+    };
     macro_rules! step {
         ($method:literal, $call:ident($request:expr), $expected:expr) => {
-            walk.step($method, $expected, async |mut client| client.$call($request).await).await
+            walk.step($method, $expected, async |mut client| {
+                client.$call($request).await
+            })
+            .await
         };
     }
 
-    step!("ApplyCluster", apply_cluster(file(SITE)), "cluster applied | succeeded | revision 1");
-    step!("ApplyCluster", apply_cluster(file("name: [hunter2")), "cluster applied | refused | the file is not valid\n");
+    step!(
+        "ApplyCluster",
+        apply_cluster(file(SITE)),
+        "cluster applied | succeeded | revision 1"
+    );
+    step!(
+        "ApplyCluster",
+        apply_cluster(file("name: [hunter2")),
+        "cluster applied | refused | the file is not valid\n"
+    );
     step!(
         "GetRevision",
-        get_revision(v1::GetRevisionRequest { cluster: "site".into(), number: None }),
+        get_revision(v1::GetRevisionRequest {
+            cluster: "site".into(),
+            number: None
+        }),
         "files exported | succeeded | revision 1"
     );
-    step!("ExportSecrets", export_secrets(named("prod")), "secrets exported | succeeded");
+    step!(
+        "ExportSecrets",
+        export_secrets(named("prod")),
+        "secrets exported | succeeded"
+    );
     step!(
         "GetAccess",
-        get_access(v1::GetAccessRequest { cluster: "prod".into(), api: v1::Api::Talos.into() }),
+        get_access(v1::GetAccessRequest {
+            cluster: "prod".into(),
+            api: v1::Api::Talos.into()
+        }),
         "access given | succeeded | a talosconfig"
     );
     let rule = v1::AllowForAWhileRequest {
@@ -104,12 +164,31 @@ async fn every_operation_is_recorded_when_it_is_done_is_refused_or_fails() {
         allow_for_a_while(rule.clone()),
         "allowed for a while | succeeded | {host: quay.io} for 60 s"
     );
-    for destination in ["https://me:hunter2@quay.io:x", "https://me:hunter2/@quay.io", "https://me:hunter2@*.com"] {
-        let rule = v1::AllowForAWhileRequest { destination: destination.into(), ..rule.clone() };
-        step!("AllowForAWhile", allow_for_a_while(rule.clone()), "allowed for a while | refused");
+    for destination in [
+        "https://me:hunter2@quay.io:x",
+        "https://me:hunter2/@quay.io",
+        "https://me:hunter2@*.com",
+    ] {
+        let rule = v1::AllowForAWhileRequest {
+            destination: destination.into(),
+            ..rule.clone()
+        };
+        step!(
+            "AllowForAWhile",
+            allow_for_a_while(rule.clone()),
+            "allowed for a while | refused"
+        );
     }
-    step!("DeleteCluster", delete_cluster(named("site")), "cluster deleted | succeeded");
-    step!("DeleteCluster", delete_cluster(named("site")), "cluster deleted | refused | there is no cluster");
+    step!(
+        "DeleteCluster",
+        delete_cluster(named("site")),
+        "cluster deleted | succeeded"
+    );
+    step!(
+        "DeleteCluster",
+        delete_cluster(named("site")),
+        "cluster deleted | refused | there is no cluster"
+    );
 
     walk.hub.apply(SITE).await;
     let peer = v1::AddPeerRequest {
@@ -125,78 +204,207 @@ async fn every_operation_is_recorded_when_it_is_done_is_refused_or_fails() {
         reason: "lost".into(),
         ..Default::default()
     };
-    step!("DecideNodes", decide_nodes(decide(v1::Decision::Revoke)), "revoked | succeeded | revoked by admin: lost");
-    step!("DecideNodes", decide_nodes(decide(v1::Decision::Approve)), "approved | refused | node laptop is revoked");
-    step!("DecideNodes", decide_nodes(decide(v1::Decision::Forget)), "forgotten | succeeded");
-    let by_name = v1::ListAuditRequest { subject: Some("laptop".into()), ..Default::default() };
-    let history = in_words(&walk.hub.admin().list_audit(by_name).await.unwrap().into_inner().records);
-    assert!(history.contains("forgotten | succeeded") && history.contains("revoked | succeeded"), "{history}");
+    step!(
+        "DecideNodes",
+        decide_nodes(decide(v1::Decision::Revoke)),
+        "revoked | succeeded | revoked by admin: lost"
+    );
+    step!(
+        "DecideNodes",
+        decide_nodes(decide(v1::Decision::Approve)),
+        "approved | refused | node laptop is revoked"
+    );
+    step!(
+        "DecideNodes",
+        decide_nodes(decide(v1::Decision::Forget)),
+        "forgotten | succeeded"
+    );
+    let by_name = v1::ListAuditRequest {
+        subject: Some("laptop".into()),
+        ..Default::default()
+    };
+    let history = in_words(
+        &walk
+            .hub
+            .admin()
+            .list_audit(by_name)
+            .await
+            .unwrap()
+            .into_inner()
+            .records,
+    );
+    assert!(
+        history.contains("forgotten | succeeded") && history.contains("revoked | succeeded"),
+        "{history}"
+    );
 
     step!(
         "DrainGateway",
-        drain_gateway(v1::DrainGatewayRequest { id: gateway.clone(), undo: false }),
+        drain_gateway(v1::DrainGatewayRequest {
+            id: gateway.clone(),
+            undo: false
+        }),
         "gateway drained | "
     );
     step!(
         "RemoveGateway",
-        remove_gateway(v1::RemoveGatewayRequest { id: gateway.clone() }),
+        remove_gateway(v1::RemoveGatewayRequest {
+            id: gateway.clone()
+        }),
         "gateway removed | succeeded"
     );
-    step!("RemoveHub", remove_hub(v1::RemoveHubRequest { address: "10.0.0.9".into() }), "hub removed | refused");
-    let new_token = v1::CreateTokenRequest { gateway: true, uses: 2, ttl_seconds: 60, ..Default::default() };
-    step!("CreateToken", create_token(new_token.clone()), "token created | succeeded | for a gateway, 2 uses, 60 s");
-    step!("RevokeToken", revoke_token(v1::RevokeTokenRequest { id: token.token.clone() }), "token revoked | succeeded");
-    let mistyped = v1::RevokeTokenRequest { id: format!("x{}", token.token) };
-    step!("RevokeToken", revoke_token(mistyped.clone()), "token revoked | refused | the request is not valid");
+    step!(
+        "RemoveHub",
+        remove_hub(v1::RemoveHubRequest {
+            address: "10.0.0.9".into()
+        }),
+        "hub removed | refused"
+    );
+    let new_token = v1::CreateTokenRequest {
+        gateway: true,
+        uses: 2,
+        ttl_seconds: 60,
+        ..Default::default()
+    };
+    step!(
+        "CreateToken",
+        create_token(new_token.clone()),
+        "token created | succeeded | for a gateway, 2 uses, 60 s"
+    );
+    step!(
+        "RevokeToken",
+        revoke_token(v1::RevokeTokenRequest {
+            id: token.token.clone()
+        }),
+        "token revoked | succeeded"
+    );
+    let mistyped = v1::RevokeTokenRequest {
+        id: format!("x{}", token.token),
+    };
+    step!(
+        "RevokeToken",
+        revoke_token(mistyped.clone()),
+        "token revoked | refused | the request is not valid"
+    );
     step!(
         "CreateUser",
-        create_user(v1::User { name: "temp".into(), role: "admin".into() }),
+        create_user(v1::User {
+            name: "temp".into(),
+            role: "admin".into()
+        }),
         "user created | succeeded | admin"
     );
-    step!("RevokeUser", revoke_user(v1::RevokeUserRequest { name: "temp".into() }), "user revoked | succeeded");
-    step!("CreateBackup", create_backup(named("")), "backup taken | succeeded");
-    step!("CreateBackup", create_backup(named("prod")), "backup taken | failed | cannot back up cluster prod");
+    step!(
+        "RevokeUser",
+        revoke_user(v1::RevokeUserRequest {
+            name: "temp".into()
+        }),
+        "user revoked | succeeded"
+    );
+    step!(
+        "CreateBackup",
+        create_backup(named("")),
+        "backup taken | succeeded"
+    );
+    step!(
+        "CreateBackup",
+        create_backup(named("prod")),
+        "backup taken | failed | cannot back up cluster prod"
+    );
     step!(
         "RestoreCluster",
-        restore_cluster(v1::RestoreClusterRequest { cluster: "prod".into(), id: "latest".into() }),
+        restore_cluster(v1::RestoreClusterRequest {
+            cluster: "prod".into(),
+            id: "latest".into()
+        }),
         "restore begun | refused"
     );
-    step!("CancelInfraRun", cancel_infra_run(named("prod")), "infra run cancelled | refused | no run");
+    step!(
+        "CancelInfraRun",
+        cancel_infra_run(named("prod")),
+        "infra run cancelled | refused | no run"
+    );
 
     let with_infra = include_str!("../../../../examples/aws-infra.yaml")
         .replace("name: prod", "name: made")
         .replace("10.20.", "10.30.");
-    walk.hub.apply(&with_infra.replace("  zones:", "  egress: nat\n  zones:")).await;
-    let plan = v1::StartInfraRunRequest { cluster: "made".into(), kind: "plan".into(), ..Default::default() };
-    step!("StartInfraRun", start_infra_run(plan.clone()), "infra plan | started | run 1");
+    walk.hub
+        .apply(&with_infra.replace("  zones:", "  egress: nat\n  zones:"))
+        .await;
+    let plan = v1::StartInfraRunRequest {
+        cluster: "made".into(),
+        kind: "plan".into(),
+        ..Default::default()
+    };
+    step!(
+        "StartInfraRun",
+        start_infra_run(plan.clone()),
+        "infra plan | started | run 1"
+    );
     wait_for(async || {
         let trail = in_words(&records(&walk.hub, "hub").await);
-        if trail.contains("infra plan | failed | run 1 failed") { Ok(()) } else { Err(trail) }
+        if trail.contains("infra plan | failed | run 1 failed") {
+            Ok(())
+        } else {
+            Err(trail)
+        }
     })
     .await;
 
     // User-data is no secret and no change, so only its refusal is recorded.
-    let user_data = v1::GetUserDataRequest { cluster: "prod".into(), pool: "workers".into(), token: None };
-    let (_, left) = records_of(&walk.hub, "viewer", walk.viewer.clone().get_user_data(user_data)).await;
+    let user_data = v1::GetUserDataRequest {
+        cluster: "prod".into(),
+        pool: "workers".into(),
+        token: None,
+    };
+    let (_, left) = records_of(
+        &walk.hub,
+        "viewer",
+        walk.viewer.clone().get_user_data(user_data),
+    )
+    .await;
     assert!(in_words(&left).starts_with("user-data given | refused"));
     walk.methods.insert("GetUserData");
 
-    assert_eq!(walk.methods, ROLES[1..].iter().flat_map(|(_, methods)| methods.split(' ')).collect());
-    let all = walk.hub.admin().list_audit(v1::ListAuditRequest::default()).await.unwrap().into_inner();
-    assert!(["hunter2", &token.token].iter().all(|secret| !format!("{all:?}").contains(secret)));
+    assert_eq!(
+        walk.methods,
+        ROLES[1..]
+            .iter()
+            .flat_map(|(_, methods)| methods.split(' '))
+            .collect()
+    );
+    let all = walk
+        .hub
+        .admin()
+        .list_audit(v1::ListAuditRequest::default())
+        .await
+        .unwrap()
+        .into_inner();
+    assert!(
+        ["hunter2", &token.token]
+            .iter()
+            .all(|secret| !format!("{all:?}").contains(secret))
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_apply_records_each_of_its_rules_however_many_there_are() {
     let hub = TestHub::with_cluster(CLUSTER).await;
-    let mut rules: Vec<String> = (0..300).map(|number| format!("{{host: host{number}.example.com}}")).collect();
+    let mut rules: Vec<String> = (0..300)
+        .map(|number| format!("{{host: host{number}.example.com}}"))
+        .collect();
     rules.push("{cidr: 0.0.0.0/0, ports: [22]}".into());
     let opened = format!("{CLUSTER}egress: {{allow: [{}]}}", rules.join(", "));
 
     for (sign, file) in [('+', &*opened), ('-', CLUSTER)] {
         let ((), left) = records_of(&hub, "admin", hub.apply(file)).await;
         let trail = in_words(&left);
-        assert!(rules.iter().all(|rule| trail.contains(&format!("{sign} egress.allow: {rule}"))), "{trail}");
+        assert!(
+            rules
+                .iter()
+                .all(|rule| trail.contains(&format!("{sign} egress.allow: {rule}"))),
+            "{trail}"
+        );
     }
 }
 
@@ -209,7 +417,14 @@ async fn a_denied_call_names_its_subject_and_leaves_one_record_however_long_it_i
     assert_eq!(left[0].subject, "site");
 
     let nodes = (0..1000).map(|number| format!("node{number}")).collect();
-    let request = v1::DecideNodesRequest { nodes, decision: v1::Decision::Revoke.into(), ..Default::default() };
+    let request = v1::DecideNodesRequest {
+        nodes,
+        decision: v1::Decision::Revoke.into(),
+        ..Default::default()
+    };
     let (_, left) = records_of(&hub, "viewer", viewer.decide_nodes(request)).await;
-    assert!(matches!(&left[..], [only] if only.detail.ends_with("and 980 more")), "{left:?}");
+    assert!(
+        matches!(&left[..], [only] if only.detail.ends_with("and 980 more")),
+        "{left:?}"
+    );
 }

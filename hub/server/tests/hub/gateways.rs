@@ -12,27 +12,50 @@ use tonic::Streaming;
 use crate::harness::{CLUSTER, TestHub};
 
 pub async fn connect_a_gateway(hub: &TestHub) -> Streaming<v1::GatewayUpdate> {
-    let channel = connect(&hub.node_address.to_string(), hub.pin).await.unwrap();
+    let channel = connect(&hub.node_address.to_string(), hub.pin)
+        .await
+        .unwrap();
     let credential = token::generate(Kind::Gateway);
-    let request =
-        v1::RegisterRequest { token: hub.token(None).await.token, credential: credential.expose_secret().into() };
-    GatewayServiceClient::new(channel.clone()).register(request).await.unwrap();
+    let request = v1::RegisterRequest {
+        token: hub.token(None).await.token,
+        credential: credential.expose_secret().into(),
+    };
+    GatewayServiceClient::new(channel.clone())
+        .register(request)
+        .await
+        .unwrap();
     let hello = v1::GatewayHello {
         wireguard_public_key: random().into(),
         endpoint: "10.10.0.12:51820".into(),
         ..Default::default()
     };
-    let reports = tokio_stream::once(v1::GatewayReport { kind: Some(gateway_report::Kind::Hello(hello)) });
+    let reports = tokio_stream::once(v1::GatewayReport {
+        kind: Some(gateway_report::Kind::Hello(hello)),
+    });
     let mut client = GatewayServiceClient::with_interceptor(channel, Bearer(credential));
-    client.sync(reports.chain(tokio_stream::pending())).await.unwrap().into_inner()
+    client
+        .sync(reports.chain(tokio_stream::pending()))
+        .await
+        .unwrap()
+        .into_inner()
 }
 
 /// The next update, as the clusters and the peers that it brings, and how many peers it removes.
-async fn next_update(updates: &mut Streaming<v1::GatewayUpdate>) -> (Vec<String>, Vec<String>, usize) {
+async fn next_update(
+    updates: &mut Streaming<v1::GatewayUpdate>,
+) -> (Vec<String>, Vec<String>, usize) {
     let update = updates.message().await.unwrap().unwrap();
     let mut peers: Vec<String> = update.peers.into_iter().map(|peer| peer.name).collect();
     peers.sort();
-    (update.clusters.into_iter().map(|cluster| cluster.name).collect(), peers, update.removed_peers.len())
+    (
+        update
+            .clusters
+            .into_iter()
+            .map(|cluster| cluster.name)
+            .collect(),
+        peers,
+        update.removed_peers.len(),
+    )
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -41,16 +64,26 @@ async fn each_update_holds_only_what_has_changed() {
     let _first = hub.scale_up("workers", 2).await;
     let mut updates = connect_a_gateway(&hub).await;
     let prod = || vec!["prod".to_string()];
-    assert_eq!(next_update(&mut updates).await, (prod(), vec!["workers-0".into(), "workers-1".into()], 0));
+    assert_eq!(
+        next_update(&mut updates).await,
+        (prod(), vec!["workers-0".into(), "workers-1".into()], 0)
+    );
 
     let _third = hub.scale_up("workers", 1).await;
-    assert_eq!(next_update(&mut updates).await, (vec![], vec!["workers-2".into()], 0));
+    assert_eq!(
+        next_update(&mut updates).await,
+        (vec![], vec!["workers-2".into()], 0)
+    );
 
     // A change that leaves the policy as it is sends nothing, so the next update is the revocation's.
-    hub.apply(&format!("{CLUSTER}rollout: {{workers: 7}}")).await;
+    hub.apply(&format!("{CLUSTER}rollout: {{workers: 7}}"))
+        .await;
     hub.decide("workers-1", v1::Decision::Revoke).await;
     assert_eq!(next_update(&mut updates).await, (vec![], vec![], 1));
 
-    hub.apply(&format!("{CLUSTER}egress: {{allow: [{{host: files.example.com}}]}}")).await;
+    hub.apply(&format!(
+        "{CLUSTER}egress: {{allow: [{{host: files.example.com}}]}}"
+    ))
+    .await;
     assert_eq!(next_update(&mut updates).await, (prod(), vec![], 0));
 }

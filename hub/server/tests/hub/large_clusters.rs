@@ -30,17 +30,29 @@ async fn health_asks_no_worker_says_how_old_its_answers_are_and_still_finds_a_fa
     let before = hub.nodes.state().questions_to_workers;
     for _ in 0..20 {
         let nodes = hub.health().await.checks.remove(0);
-        assert!(nodes.summary.starts_with("151 of 151 configured and healthy (150 as they were up to "), "{nodes:?}");
+        assert!(
+            nodes
+                .summary
+                .starts_with("151 of 151 configured and healthy (150 as they were up to "),
+            "{nodes:?}"
+        );
     }
     // The reconciler may still ask each new worker once or twice.
     assert!(hub.nodes.state().questions_to_workers - before < 4 * WORKERS);
 
     hub.nodes.state().failing.insert("workers-77".into());
     hub.clock.advance(10 * 60);
-    assert!(hub.check_healthy().await.is_err(), "answers that are ten minutes old say nothing");
+    assert!(
+        hub.check_healthy().await.is_err(),
+        "answers that are ten minutes old say nothing"
+    );
     wait_for(async || {
         let problems = hub.health().await.checks.remove(0).problems;
-        if problems.len() == 1 && problems[0].starts_with("workers-77: kubelet is") { Ok(()) } else { Err(problems) }
+        if problems.len() == 1 && problems[0].starts_with("workers-77: kubelet is") {
+            Ok(())
+        } else {
+            Err(problems)
+        }
     })
     .await;
 }
@@ -50,15 +62,27 @@ async fn a_rollout_tries_one_worker_first_and_reaches_each_once() {
     let (hub, _agents) = large_cluster().await;
     hub.nodes.state().history.clear();
     let file = CLUSTER.replace("asg: workers,", "asg: workers, labels: {tier: new},");
-    hub.apply(&format!("{file}rollout: {{workers: 100, settle: 5m}}")).await;
+    hub.apply(&format!("{file}rollout: {{workers: 100, settle: 5m}}"))
+        .await;
 
     let changed = || hub.nodes.state().history.len();
     for expected in [1, 101, WORKERS] {
         let is_settling = |problem: &String| problem.ends_with("it must stay healthy for 300 s");
         wait_for(async || {
-            let rollout = hub.health().await.checks.into_iter().find(|check| check.name == "rollout").unwrap();
-            let is_batch_made = changed() >= expected && rollout.problems.first().is_some_and(is_settling);
-            if is_batch_made { Ok(()) } else { Err((changed(), rollout)) }
+            let rollout = hub
+                .health()
+                .await
+                .checks
+                .into_iter()
+                .find(|check| check.name == "rollout")
+                .unwrap();
+            let is_batch_made =
+                changed() >= expected && rollout.problems.first().is_some_and(is_settling);
+            if is_batch_made {
+                Ok(())
+            } else {
+                Err((changed(), rollout))
+            }
         })
         .await;
         assert_eq!(changed(), expected);
@@ -88,8 +112,9 @@ async fn a_replacement_waits_for_a_new_worker_that_has_failed_since_it_was_last_
     hub.decide("workers-3", Decision::Replace).await;
     wait_for(async || {
         let problems = hub.health().await.checks.remove(0).problems;
-        let is_waiting =
-            problems.iter().any(|it| it == "workers-3: it is next to leave, but workers-150 is not well yet");
+        let is_waiting = problems
+            .iter()
+            .any(|it| it == "workers-3: it is next to leave, but workers-150 is not well yet");
         if is_waiting { Ok(()) } else { Err(problems) }
     })
     .await;

@@ -24,21 +24,43 @@ pub const ROLES: [(&str, &str); 3] = [
 ];
 const OPERATOR_SERVICE: &str = include_str!("../../../../proto/postern/v1/operator.proto");
 const OTHER_SERVICES: [(&str, &str); 3] = [
-    ("NodeService", include_str!("../../../../proto/postern/v1/node.proto")),
-    ("GatewayService", include_str!("../../../../proto/postern/v1/gateway.proto")),
-    ("HubService", include_str!("../../../../proto/postern/v1/hub.proto")),
+    (
+        "NodeService",
+        include_str!("../../../../proto/postern/v1/node.proto"),
+    ),
+    (
+        "GatewayService",
+        include_str!("../../../../proto/postern/v1/gateway.proto"),
+    ),
+    (
+        "HubService",
+        include_str!("../../../../proto/postern/v1/hub.proto"),
+    ),
 ];
 
 fn methods_in(proto: &str) -> BTreeSet<&str> {
-    proto.lines().filter_map(|line| Some(line.trim().strip_prefix("rpc ")?.split_once('(')?.0)).collect()
+    proto
+        .lines()
+        .filter_map(|line| Some(line.trim().strip_prefix("rpc ")?.split_once('(')?.0))
+        .collect()
 }
 
 /// A token for each role.
 async fn make_users(hub: &TestHub) -> Vec<String> {
     let mut tokens = Vec::new();
     for (role, _) in ROLES {
-        let user = v1::User { name: format!("the-{role}"), role: role.into() };
-        tokens.push(hub.admin().create_user(user).await.unwrap().into_inner().token);
+        let user = v1::User {
+            name: format!("the-{role}"),
+            role: role.into(),
+        };
+        tokens.push(
+            hub.admin()
+                .create_user(user)
+                .await
+                .unwrap()
+                .into_inner()
+                .token,
+        );
     }
     tokens
 }
@@ -48,11 +70,19 @@ async fn call(address: &str, pin: Pin, path: &str, token: Option<&String>) -> Co
     let mut client = tonic::client::Grpc::new(connect(address, pin).await.unwrap());
     let mut request = tonic::Request::new(());
     if let Some(token) = token {
-        request.metadata_mut().insert("authorization", format!("Bearer {token}").parse().unwrap());
+        request
+            .metadata_mut()
+            .insert("authorization", format!("Bearer {token}").parse().unwrap());
     }
     client.ready().await.unwrap();
     let codec = tonic_prost::ProstCodec::<(), ()>::default();
-    let answer = client.server_streaming(request, format!("/postern.v1.{path}").parse().unwrap(), codec).await;
+    let answer = client
+        .server_streaming(
+            request,
+            format!("/postern.v1.{path}").parse().unwrap(),
+            codec,
+        )
+        .await;
     answer.map_or_else(|status| status.code(), |_| Code::Ok)
 }
 
@@ -61,21 +91,43 @@ async fn every_operator_method_has_a_rule_and_holds_each_role_to_it() {
     let hub = TestHub::start().await;
     let tokens = make_users(&hub).await;
     let (operators, nodes) = (&hub.operator_address, &hub.node_address.to_string());
-    assert_eq!(methods_in(OPERATOR_SERVICE), ROLES.iter().flat_map(|(_, methods)| methods.split(' ')).collect());
+    assert_eq!(
+        methods_in(OPERATOR_SERVICE),
+        ROLES
+            .iter()
+            .flat_map(|(_, methods)| methods.split(' '))
+            .collect()
+    );
 
     for (least, (_, methods)) in ROLES.iter().enumerate() {
         for method in methods.split(' ') {
             let path = format!("OperatorService/{method}");
-            assert_eq!(call(operators, hub.pin, &path, None).await, Code::Unauthenticated, "{method}");
-            assert_eq!(call(nodes, hub.pin, &path, tokens.last()).await, Code::PermissionDenied, "{method}");
+            assert_eq!(
+                call(operators, hub.pin, &path, None).await,
+                Code::Unauthenticated,
+                "{method}"
+            );
+            assert_eq!(
+                call(nodes, hub.pin, &path, tokens.last()).await,
+                Code::PermissionDenied,
+                "{method}"
+            );
             for (rank, token) in tokens.iter().enumerate() {
                 let code = call(operators, hub.pin, &path, Some(token)).await;
                 let is_refusal = matches!(code, Code::PermissionDenied | Code::Unauthenticated);
-                assert_eq!(is_refusal, rank < least, "{} got {code:?} for {method}", ROLES[rank].0);
+                assert_eq!(
+                    is_refusal,
+                    rank < least,
+                    "{} got {code:?} for {method}",
+                    ROLES[rank].0
+                );
             }
         }
     }
-    assert_eq!(call(operators, hub.pin, "OperatorService/Unheard", tokens.last()).await, Code::PermissionDenied);
+    assert_eq!(
+        call(operators, hub.pin, "OperatorService/Unheard", tokens.last()).await,
+        Code::PermissionDenied
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -83,9 +135,16 @@ async fn to_any_other_service_a_users_token_is_worth_no_more_than_none() {
     let hub = TestHub::start().await;
     let tokens = make_users(&hub).await;
     for (service, proto) in OTHER_SERVICES {
-        for path in methods_in(proto).into_iter().map(|method| format!("{service}/{method}")) {
+        for path in methods_in(proto)
+            .into_iter()
+            .map(|method| format!("{service}/{method}"))
+        {
             for token in tokens.iter().map(Some).chain([None]) {
-                assert_eq!(call(&hub.operator_address, hub.pin, &path, token).await, Code::PermissionDenied, "{path}");
+                assert_eq!(
+                    call(&hub.operator_address, hub.pin, &path, token).await,
+                    Code::PermissionDenied,
+                    "{path}"
+                );
                 let code = call(&hub.node_address.to_string(), hub.pin, &path, token).await;
                 assert_eq!(code == Code::Ok, path == "NodeService/Challenge", "{path}");
             }

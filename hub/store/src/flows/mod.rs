@@ -25,7 +25,10 @@ use crate::lease_connection::notify;
 use crate::{News, Result};
 
 pub(crate) const FLOWS: Schema = Schema {
-    migrations: &[include_str!("../../migrations/flows-0001.sql"), include_str!("../../migrations/flows-0002.sql")],
+    migrations: &[
+        include_str!("../../migrations/flows-0001.sql"),
+        include_str!("../../migrations/flows-0002.sql"),
+    ],
     copied_tables: &["flows", "traffic", "destinations"],
     sqlite_setup: "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL",
     // Room for the inner pages of a full log, which one look-up after another would otherwise read again.
@@ -65,15 +68,25 @@ impl FlowStore {
         clock: Arc<dyn Clock>,
     ) -> anyhow::Result<Self> {
         let engine = Engine::open(location, &FLOWS).await?;
-        let latest = query_scalar("SELECT COALESCE(MAX(number), 0) FROM flows").fetch_one(&engine.readers()).await?;
-        Ok(Self { engine, clock, latest: watch::Sender::new(latest), trimmed_at: 0.into(), retention, max_records })
+        let latest = query_scalar("SELECT COALESCE(MAX(number), 0) FROM flows")
+            .fetch_one(&engine.readers())
+            .await?;
+        Ok(Self {
+            engine,
+            clock,
+            latest: watch::Sender::new(latest),
+            trimmed_at: 0.into(),
+            retention,
+            max_records,
+        })
     }
 
     /// Returns how many of the records no store would take.
     pub async fn add(&self, from: &GatewayRun, flows: &[Flow]) -> Result<usize> {
         let storable: Vec<&Flow> = flows.iter().filter(|flow| can_be_stored(flow)).collect();
         let refused = flows.len() - storable.len();
-        self.write(self.engine.write().await?, from, storable).await?;
+        self.write(self.engine.write().await?, from, storable)
+            .await?;
         Ok(refused)
     }
 
@@ -82,7 +95,9 @@ impl FlowStore {
         let sql = "SELECT record FROM flows WHERE open_in <> '' AND open_in LIKE $1 AND open_in <> $2 LIMIT $3";
         loop {
             let mut tx = self.engine.write().await?;
-            let select = query_scalar(sql).bind(format!("{} %", current.gateway)).bind(current.key());
+            let select = query_scalar(sql)
+                .bind(format!("{} %", current.gateway))
+                .bind(current.key());
             let records: Vec<Vec<u8>> = select.bind(i64::from(PAGE)).fetch_all(&mut *tx).await?;
             if records.is_empty() {
                 return Ok(());
@@ -96,14 +111,18 @@ impl FlowStore {
     pub async fn drop_old(&self, now: Timestamp) -> Result<()> {
         let oldest = Timestamp(now.0.saturating_sub_unsigned(self.retention.as_secs()));
         let mut tx = self.engine.write().await?;
-        query("DELETE FROM flows WHERE last_at < $1").bind(oldest.0).execute(&mut *tx).await?;
+        query("DELETE FROM flows WHERE last_at < $1")
+            .bind(oldest.0)
+            .execute(&mut *tx)
+            .await?;
         tallies::trim(&mut tx, now, oldest).await?;
         Ok(tx.commit().await?)
     }
 
     /// Notes that all records up to `number` have been committed, by this hub or another.
     pub fn note_latest(&self, number: i64) {
-        self.latest.send_modify(|latest| *latest = number.max(*latest));
+        self.latest
+            .send_modify(|latest| *latest = number.max(*latest));
     }
 
     /// Changes whenever records are written.
@@ -115,8 +134,15 @@ impl FlowStore {
         self.engine.reconnect();
     }
 
-    async fn write(&self, mut tx: Transaction<'static, Any>, from: &GatewayRun, mut flows: Vec<&Flow>) -> Result<()> {
-        let stored: i64 = query_scalar("SELECT COALESCE(MAX(number), 0) FROM flows").fetch_one(&mut *tx).await?;
+    async fn write(
+        &self,
+        mut tx: Transaction<'static, Any>,
+        from: &GatewayRun,
+        mut flows: Vec<&Flow>,
+    ) -> Result<()> {
+        let stored: i64 = query_scalar("SELECT COALESCE(MAX(number), 0) FROM flows")
+            .fetch_one(&mut *tx)
+            .await?;
         let mut number = stored.max(*self.latest.borrow());
         // Only the last record with each id is kept, since one statement may not write a row twice.
         let mut seen = HashSet::new();
@@ -171,7 +197,11 @@ impl FlowStore {
             if kept < *count {
                 let sql = "DELETE FROM flows WHERE number IN
                            (SELECT number FROM flows WHERE node_id = $1 ORDER BY number LIMIT $2)";
-                query(sql).bind(node_id).bind(count - kept).execute(&mut *tx).await?;
+                query(sql)
+                    .bind(node_id)
+                    .bind(count - kept)
+                    .execute(&mut *tx)
+                    .await?;
             }
         }
         Ok(())
@@ -224,5 +254,9 @@ fn close_as_lost(flow: &mut Flow) {
 /// PostgreSQL takes no NUL in text, and one record must not cost a whole batch.
 fn can_be_stored(flow: &Flow) -> bool {
     let texts = [&flow.id, &flow.cluster, &flow.node_id, &flow.verdict].into_iter();
-    flow.encoded_len() <= RECORD_LIMIT && !texts.chain(&flow.host).chain(&flow.address).any(|text| text.contains('\0'))
+    flow.encoded_len() <= RECORD_LIMIT
+        && !texts
+            .chain(&flow.host)
+            .chain(&flow.address)
+            .any(|text| text.contains('\0'))
 }

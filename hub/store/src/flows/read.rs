@@ -52,7 +52,10 @@ impl FlowStore {
         let sql = "SELECT MAX(number) FROM
             (SELECT number, kind FROM flows WHERE cluster = $1 AND verdict = 'denied' ORDER BY number DESC LIMIT 20000) AS recent
             GROUP BY kind ORDER BY 1";
-        let numbers: Vec<i64> = query_scalar(sql).bind(cluster.as_str()).fetch_all(&self.engine.readers()).await?;
+        let numbers: Vec<i64> = query_scalar(sql)
+            .bind(cluster.as_str())
+            .fetch_all(&self.engine.readers())
+            .await?;
         let mut flows = self.fetch(&numbers).await?;
         flows.reverse();
         Ok(flows)
@@ -60,8 +63,13 @@ impl FlowStore {
 
     /// Starts at the first match, or with `last`, that many matches before the end.
     pub async fn cursor(&self, filter: FlowFilter, last: Option<u32>) -> Result<Cursor<'_>> {
-        let mut cursor =
-            Cursor { store: self, filter, found: Vec::new(), searched: 0, latest: self.latest.subscribe() };
+        let mut cursor = Cursor {
+            store: self,
+            filter,
+            found: Vec::new(),
+            searched: 0,
+            latest: self.latest.subscribe(),
+        };
         if let Some(last) = last {
             cursor.search(Order::NewestFirst, last).await?;
         }
@@ -71,37 +79,74 @@ impl FlowStore {
     /// Gives `each` the latest record of every kind of flow, oldest first. Its `count` is that of the whole kind.
     ///
     /// Records are of one kind if they differ only in their node, their times and their amounts.
-    pub async fn each_kind(&self, cluster: &ClusterName, since: Timestamp, mut each: impl FnMut(Flow)) -> Result<()> {
+    pub async fn each_kind(
+        &self,
+        cluster: &ClusterName,
+        since: Timestamp,
+        mut each: impl FnMut(Flow),
+    ) -> Result<()> {
         let sql = "SELECT record, total FROM flows JOIN
                      (SELECT MAX(number) AS latest, CAST(SUM(times) AS BIGINT) AS total FROM flows
                       WHERE cluster = $1 AND last_at + 0 >= $2 GROUP BY kind) AS kinds
                    ON number = latest ORDER BY latest";
         let readers = self.engine.readers();
-        let mut rows = query_as::<_, (Vec<u8>, i64)>(sql).bind(cluster.as_str()).bind(since.0).fetch(&readers);
+        let mut rows = query_as::<_, (Vec<u8>, i64)>(sql)
+            .bind(cluster.as_str())
+            .bind(since.0)
+            .fetch(&readers);
         while let Some((record, total)) = rows.try_next().await? {
             let flow = self.decode(&record)?;
-            each(Flow { count: flow.count.max(total.unsigned_abs()), ..flow });
+            each(Flow {
+                count: flow.count.max(total.unsigned_abs()),
+                ..flow
+            });
         }
         Ok(())
     }
 
     /// The numbers of the matches after the number `after`.
-    async fn search(&self, filter: &FlowFilter, after: i64, order: Order, limit: u32) -> Result<Vec<i64>> {
+    async fn search(
+        &self,
+        filter: &FlowFilter,
+        after: i64,
+        order: Order,
+        limit: u32,
+    ) -> Result<Vec<i64>> {
         // Only the filters that are set go into the statement. `|| ''` and `+ 0` keep the planner off a column's index:
         // that by verdict is of use only alone, and that by age never, since the order is by number.
-        let is_by_verdict = filter.verdict.is_some() && filter.node_id.is_none() && filter.since == Timestamp(0);
+        let is_by_verdict =
+            filter.verdict.is_some() && filter.node_id.is_none() && filter.since == Timestamp(0);
         let filters = [
-            (if is_by_verdict { "cluster" } else { "cluster || ''" }, filter.cluster.as_deref()),
+            (
+                if is_by_verdict {
+                    "cluster"
+                } else {
+                    "cluster || ''"
+                },
+                filter.cluster.as_deref(),
+            ),
             ("node_id", filter.node_id.as_deref()),
             ("verdict", filter.verdict),
         ];
-        let given: Vec<_> = filters.into_iter().filter_map(|(column, value)| Some((column, value?))).collect();
-        let tests: String = given.iter().zip(4..).map(|((column, _), n)| format!(" AND {column} = ${n}")).collect();
+        let given: Vec<_> = filters
+            .into_iter()
+            .filter_map(|(column, value)| Some((column, value?)))
+            .collect();
+        let tests: String = given
+            .iter()
+            .zip(4..)
+            .map(|((column, _), n)| format!(" AND {column} = ${n}"))
+            .collect();
         let select = query_scalar(AssertSqlSafe(format!(
             "SELECT number FROM flows WHERE number > $1 AND last_at + 0 >= $2{tests} ORDER BY number {order} LIMIT $3"
         )));
-        let select = select.bind(after).bind(filter.since.0).bind(i64::from(limit));
-        let select = given.into_iter().fold(select, |select, (_, value)| select.bind(value));
+        let select = select
+            .bind(after)
+            .bind(filter.since.0)
+            .bind(i64::from(limit));
+        let select = given
+            .into_iter()
+            .fold(select, |select, (_, value)| select.bind(value));
         Ok(select.fetch_all(&self.engine.readers()).await?)
     }
 
@@ -110,9 +155,15 @@ impl FlowStore {
         let mut connection = self.engine.readers().acquire().await?;
         let mut flows = Vec::new();
         for numbers in batches(numbers) {
-            let sql =
-                format!("SELECT record FROM flows WHERE number IN {} ORDER BY number", placeholders(1, numbers.len()));
-            let select = numbers.iter().fold(query_scalar(AssertSqlSafe(sql)), |select, number| select.bind(number));
+            let sql = format!(
+                "SELECT record FROM flows WHERE number IN {} ORDER BY number",
+                placeholders(1, numbers.len())
+            );
+            let select = numbers
+                .iter()
+                .fold(query_scalar(AssertSqlSafe(sql)), |select, number| {
+                    select.bind(number)
+                });
             flows.extend(self.decode_all(&select.fetch_all(&mut *connection).await?)?);
         }
         Ok(flows)
@@ -128,7 +179,10 @@ impl Cursor<'_> {
         if self.found.is_empty() {
             return Ok(None);
         }
-        let page: Vec<i64> = self.found.drain(..self.found.len().min(PAGE as usize)).collect();
+        let page: Vec<i64> = self
+            .found
+            .drain(..self.found.len().min(PAGE as usize))
+            .collect();
         Ok(Some(self.store.fetch(&page).await?))
     }
 
@@ -138,9 +192,13 @@ impl Cursor<'_> {
 
     async fn search(&mut self, order: Order, limit: u32) -> Result<()> {
         let committed = *self.latest.borrow_and_update();
-        self.found = self.store.search(&self.filter, self.searched, order, limit).await?;
+        self.found = self
+            .store
+            .search(&self.filter, self.searched, order, limit)
+            .await?;
         self.found.sort_unstable();
-        let has_reached_the_end = matches!(order, Order::NewestFirst) || self.found.len() < limit as usize;
+        let has_reached_the_end =
+            matches!(order, Order::NewestFirst) || self.found.len() < limit as usize;
         self.searched = self.found.last().map_or(self.searched, |number| *number);
         if has_reached_the_end {
             self.searched = self.searched.max(committed);

@@ -40,9 +40,21 @@ impl Draft {
         let value = Self::Whole(node);
         match self.opened() {
             Self::List { items, .. } if step == "-" => items.push_back(value),
-            Self::List { items, .. } => items.insert(step.parse().ok().filter(|index| *index <= items.len())?, value),
-            Self::Map { fields, next_rank, .. } => {
-                fields.insert(step.into(), Field { rank: *next_rank, line, value });
+            Self::List { items, .. } => items.insert(
+                step.parse().ok().filter(|index| *index <= items.len())?,
+                value,
+            ),
+            Self::Map {
+                fields, next_rank, ..
+            } => {
+                fields.insert(
+                    step.into(),
+                    Field {
+                        rank: *next_rank,
+                        line,
+                        value,
+                    },
+                );
                 *next_rank += 1;
             }
             Self::Whole(_) => return None,
@@ -61,9 +73,10 @@ impl Draft {
     pub fn to_node(&self) -> Node {
         match self {
             Self::Whole(node) => node.clone(),
-            Self::List { line, items } => {
-                Node { value: Value::List(items.iter().map(Self::to_node).collect()), line: *line }
-            }
+            Self::List { line, items } => Node {
+                value: Value::List(items.iter().map(Self::to_node).collect()),
+                line: *line,
+            },
             Self::Map { line, fields, .. } => {
                 let mut fields: Vec<_> = fields.iter().collect();
                 fields.sort_unstable_by_key(|(_, field)| field.rank);
@@ -72,7 +85,10 @@ impl Draft {
                     line: field.line,
                     node: field.value.to_node(),
                 };
-                Node { value: Value::Map(fields.into_iter().map(entry).collect()), line: *line }
+                Node {
+                    value: Value::Map(fields.into_iter().map(entry).collect()),
+                    line: *line,
+                }
             }
         }
     }
@@ -80,13 +96,35 @@ impl Draft {
     /// Opens a list or a map for editing. Only a scalar is still whole after this.
     fn opened(&mut self) -> &mut Self {
         match self {
-            Self::Whole(Node { value: Value::List(items), line }) => {
-                *self = Self::List { line: *line, items: items.drain(..).map(Self::Whole).collect() }
+            Self::Whole(Node {
+                value: Value::List(items),
+                line,
+            }) => {
+                *self = Self::List {
+                    line: *line,
+                    items: items.drain(..).map(Self::Whole).collect(),
+                }
             }
-            Self::Whole(Node { value: Value::Map(entries), line }) => {
-                let field = |(rank, Entry { key, line, node })| (key, Field { rank, line, value: Self::Whole(node) });
+            Self::Whole(Node {
+                value: Value::Map(entries),
+                line,
+            }) => {
+                let field = |(rank, Entry { key, line, node })| {
+                    (
+                        key,
+                        Field {
+                            rank,
+                            line,
+                            value: Self::Whole(node),
+                        },
+                    )
+                };
                 let next_rank = entries.len();
-                *self = Self::Map { line: *line, fields: entries.drain(..).enumerate().map(field).collect(), next_rank }
+                *self = Self::Map {
+                    line: *line,
+                    fields: entries.drain(..).enumerate().map(field).collect(),
+                    next_rank,
+                }
             }
             _ => {}
         }

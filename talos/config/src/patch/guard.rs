@@ -23,9 +23,11 @@ const AGENT: &str = "the agent's ExtensionServiceConfig";
 
 /// Checks the keys of a `v1alpha1` document, and those of its two sections.
 pub fn check_keys(document: &Node) -> Result<(), Error> {
-    for (section, known) in
-        [(Some(document), TOP), (document.get("machine"), MACHINE), (document.get("cluster"), CLUSTER)]
-    {
+    for (section, known) in [
+        (Some(document), TOP),
+        (document.get("machine"), MACHINE),
+        (document.get("cluster"), CLUSTER),
+    ] {
         let known: Vec<&str> = known.split_whitespace().chain(["$patch"]).collect();
         if let Some(section) = section {
             section.only_keys(&known)?;
@@ -37,11 +39,19 @@ pub fn check_keys(document: &Node) -> Result<(), Error> {
 /// Talos would refuse an unknown CNI too, but cannot say where it was written.
 pub fn check_values(had_roles: bool, config: &[Node], patch: &[Node]) -> Result<(), Error> {
     if had_roles && !has_roles(config) {
-        let line = find(patch, RBAC).or(patch.first()).map_or(1, |node| node.line);
-        return Err(Error::new(line, format!("without {RBAC} every user would be an admin of Talos")));
+        let line = find(patch, RBAC)
+            .or(patch.first())
+            .map_or(1, |node| node.line);
+        return Err(Error::new(
+            line,
+            format!("without {RBAC} every user would be an admin of Talos"),
+        ));
     }
-    let cni = find(patch, "cluster.network.cni.name").filter(|name| name.text().is_ok_and(|text| !text.is_empty()));
-    cni.map_or(Ok(()), |name| name.choice(&[("flannel", ()), ("custom", ()), ("none", ())]))
+    let cni = find(patch, "cluster.network.cni.name")
+        .filter(|name| name.text().is_ok_and(|text| !text.is_empty()));
+    cni.map_or(Ok(()), |name| {
+        name.choice(&[("flannel", ()), ("custom", ()), ("none", ())])
+    })
 }
 
 /// Whether the config turns on RBAC. After 1.11 Talos has roles whatever a config says, and no base config says
@@ -54,21 +64,38 @@ pub fn has_roles(config: &[Node]) -> bool {
 pub fn fixed_parts(config: &[Node]) -> Vec<(&'static str, Option<String>)> {
     let is_set = |node: &&Node| node.text() != Ok("");
     let names = FIXED.split_whitespace().chain([AGENT]);
-    names.map(|name| (name, find(config, name).filter(is_set).map(canonical))).collect()
+    names
+        .map(|name| (name, find(config, name).filter(is_set).map(canonical)))
+        .collect()
 }
 
-pub fn check_unchanged(before: &[(&str, Option<String>)], config: &[Node], patch: &[Node]) -> Result<(), Error> {
+pub fn check_unchanged(
+    before: &[(&str, Option<String>)],
+    config: &[Node],
+    patch: &[Node],
+) -> Result<(), Error> {
     let after = fixed_parts(config);
-    let Some(((name, _), _)) = before.iter().zip(&after).find(|(before, after)| before.1 != after.1) else {
+    let Some(((name, _), _)) = before
+        .iter()
+        .zip(&after)
+        .find(|(before, after)| before.1 != after.1)
+    else {
         return Ok(());
     };
-    let line = find(patch, name).or(patch.first()).map_or(1, |node| node.line);
-    Err(Error::new(line, format!("a patch may not change {name}, which comes from the cluster file and the hub")))
+    let line = find(patch, name)
+        .or(patch.first())
+        .map_or(1, |node| node.line);
+    Err(Error::new(
+        line,
+        format!("a patch may not change {name}, which comes from the cluster file and the hub"),
+    ))
 }
 
 fn find<'a>(documents: &'a [Node], name: &str) -> Option<&'a Node> {
     if name == AGENT {
-        return documents.iter().find(|document| id(document)[1..] == [Some("ExtensionServiceConfig"), Some(SERVICE)]);
+        return documents
+            .iter()
+            .find(|document| id(document)[1..] == [Some("ExtensionServiceConfig"), Some(SERVICE)]);
     }
     let mut mains = documents.iter().filter(|document| id(document) == MAIN);
     mains.find_map(|main| main.at(name))

@@ -26,9 +26,13 @@ const OPS: [(&str, Op); 6] = [
 pub fn apply(operations: &[Node], root: &mut Node) -> Result<(), Error> {
     // Copying a part into itself doubles it.
     let mut left = Allowance(SIZE_LIMIT);
-    operations.first().map_or(Ok(()), |first| left.charge(root, 0, first.line))?;
+    operations
+        .first()
+        .map_or(Ok(()), |first| left.charge(root, 0, first.line))?;
     let mut draft = Draft::Whole(root.clone());
-    operations.iter().try_for_each(|operation| apply_one(operation, &mut draft, &mut left))?;
+    operations
+        .iter()
+        .try_for_each(|operation| apply_one(operation, &mut draft, &mut left))?;
     *root = draft.to_node();
     Ok(())
 }
@@ -37,8 +41,13 @@ fn apply_one(operation: &Node, root: &mut Draft, left: &mut Allowance) -> Result
     operation.only_keys(&["op", "path", "from", "value"])?;
     let pointer = |key: &str| operation.required(key).and_then(Pointer::parse);
     let value = || {
-        let entry = operation.entries()?.iter().find(|entry| entry.key == "value");
-        entry.map(|entry| entry.node.clone()).ok_or_else(|| operation.error("`value` is missing"))
+        let entry = operation
+            .entries()?
+            .iter()
+            .find(|entry| entry.key == "value");
+        entry
+            .map(|entry| entry.node.clone())
+            .ok_or_else(|| operation.error("`value` is missing"))
     };
     let path = pointer("path")?;
     // Each operation could otherwise nest the config deeper than the last.
@@ -49,7 +58,8 @@ fn apply_one(operation: &Node, root: &mut Draft, left: &mut Allowance) -> Result
     match operation.required("op")?.choice(&OPS)? {
         Op::Add => path.add(root, fitting(value()?)?),
         Op::Remove => path.remove(root).map(drop),
-        Op::Replace => fitting(value()?).and_then(|value| path.find(root).map(|old| *old = Draft::Whole(value))),
+        Op::Replace => fitting(value()?)
+            .and_then(|value| path.find(root).map(|old| *old = Draft::Whole(value))),
         // What `move` and `copy` bring has no line in this patch, and an error about it needs one.
         Op::Move => {
             let moved = pointer("from")?.remove(root)?.to_node();
@@ -74,30 +84,45 @@ struct Pointer {
 impl Pointer {
     fn parse(node: &Node) -> Result<Self, Error> {
         let text = node.text()?;
-        let steps = text
-            .strip_prefix('/')
-            .ok_or_else(|| node.error(format!("{text:?} is not a path like /machine/install/disk")))?;
-        let mut parents: Vec<String> =
-            steps.split('/').map(|step| step.replace("~1", "/").replace("~0", "~")).collect();
+        let steps = text.strip_prefix('/').ok_or_else(|| {
+            node.error(format!("{text:?} is not a path like /machine/install/disk"))
+        })?;
+        let mut parents: Vec<String> = steps
+            .split('/')
+            .map(|step| step.replace("~1", "/").replace("~0", "~"))
+            .collect();
         let last = parents.pop().unwrap_or_default();
         let absent = node.error(format!("the config has no place {text:?}"));
-        Ok(Self { parents, last, absent })
+        Ok(Self {
+            parents,
+            last,
+            absent,
+        })
     }
 
     fn parent<'a>(&self, root: &'a mut Draft) -> Result<&'a mut Draft, Error> {
-        self.parents.iter().try_fold(root, |parent, step| parent.child(step)).ok_or_else(|| self.absent.clone())
+        self.parents
+            .iter()
+            .try_fold(root, |parent, step| parent.child(step))
+            .ok_or_else(|| self.absent.clone())
     }
 
     fn find<'a>(&self, root: &'a mut Draft) -> Result<&'a mut Draft, Error> {
-        self.parent(root)?.child(&self.last).ok_or_else(|| self.absent.clone())
+        self.parent(root)?
+            .child(&self.last)
+            .ok_or_else(|| self.absent.clone())
     }
 
     fn add(&self, root: &mut Draft, node: Node) -> Result<(), Error> {
-        self.parent(root)?.add(&self.last, self.absent.line, node).ok_or_else(|| self.absent.clone())
+        self.parent(root)?
+            .add(&self.last, self.absent.line, node)
+            .ok_or_else(|| self.absent.clone())
     }
 
     fn remove(&self, root: &mut Draft) -> Result<Draft, Error> {
-        self.parent(root)?.remove(&self.last).ok_or_else(|| self.absent.clone())
+        self.parent(root)?
+            .remove(&self.last)
+            .ok_or_else(|| self.absent.clone())
     }
 }
 
@@ -105,7 +130,13 @@ fn depth(node: &Node) -> usize {
     match &node.value {
         Value::Scalar { .. } => 0,
         Value::List(items) => 1 + items.iter().map(depth).max().unwrap_or(0),
-        Value::Map(entries) => 1 + entries.iter().map(|entry| depth(&entry.node)).max().unwrap_or(0),
+        Value::Map(entries) => {
+            1 + entries
+                .iter()
+                .map(|entry| depth(&entry.node))
+                .max()
+                .unwrap_or(0)
+        }
     }
 }
 
@@ -124,24 +155,46 @@ mod tests {
     fn an_added_key_goes_last_and_all_others_keep_their_order() {
         let before = "{z: 1, y: {q: 1, p: 2, o: 3}, x: [a, b], w: 4}";
         for (operations, after) in [
-            ("[{op: add, path: /z, value: 007}]", "{y: {q: 1, p: 2, o: 3}, x: [a, b], w: 4, z: 007}"),
-            ("[{op: replace, path: /y/q, value: 'no'}]", "{z: 1, y: {q: 'no', p: 2, o: 3}, x: [a, b], w: 4}"),
+            (
+                "[{op: add, path: /z, value: 007}]",
+                "{y: {q: 1, p: 2, o: 3}, x: [a, b], w: 4, z: 007}",
+            ),
+            (
+                "[{op: replace, path: /y/q, value: 'no'}]",
+                "{z: 1, y: {q: 'no', p: 2, o: 3}, x: [a, b], w: 4}",
+            ),
             (
                 "[{op: remove, path: /y/q}, {op: add, path: /y/a, value: 4}]",
                 "{z: 1, y: {p: 2, o: 3, a: 4}, x: [a, b], w: 4}",
             ),
-            ("[{op: remove, path: /y/p}, {op: move, from: /y, path: /x/1}]", "{z: 1, x: [a, {q: 1, o: 3}, b], w: 4}"),
+            (
+                "[{op: remove, path: /y/p}, {op: move, from: /y, path: /x/1}]",
+                "{z: 1, x: [a, {q: 1, o: 3}, b], w: 4}",
+            ),
             (
                 "[{op: copy, from: /x, path: /x/-}, {op: remove, path: /x/0}]",
                 "{z: 1, y: {q: 1, p: 2, o: 3}, x: [b, [a, b]], w: 4}",
             ),
-            ("[{op: test, path: /y/p, value: 2}, {op: test, path: /y, value: {o: 3, p: 2, q: 1}}]", before),
+            (
+                "[{op: test, path: /y/p, value: 2}, {op: test, path: /y, value: {o: 3, p: 2, q: 1}}]",
+                before,
+            ),
         ] {
-            assert_eq!(patched(before, operations), Ok(emit(&[parse_one(after).unwrap()])), "{operations}");
+            assert_eq!(
+                patched(before, operations),
+                Ok(emit(&[parse_one(after).unwrap()])),
+                "{operations}"
+            );
         }
-        for (op, path) in [("add", "/x/3"), ("add", "/z/a"), ("remove", "/x/2"), ("remove", "/v"), ("replace", "/x/-")]
-        {
-            let fault = patched(before, &format!("[{{op: {op}, path: {path}, value: 1}}]")).unwrap_err();
+        for (op, path) in [
+            ("add", "/x/3"),
+            ("add", "/z/a"),
+            ("remove", "/x/2"),
+            ("remove", "/v"),
+            ("replace", "/x/-"),
+        ] {
+            let fault =
+                patched(before, &format!("[{{op: {op}, path: {path}, value: 1}}]")).unwrap_err();
             assert_eq!(fault.message, format!("the config has no place {path:?}"));
         }
     }

@@ -27,9 +27,13 @@ pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(
         _ if is_replaced => *left = right.clone(),
         (Value::Map(entries), Value::Map(more)) => {
             let places = places(entries, more);
-            more.iter().zip(places).try_for_each(|(entry, place)| merge_entry(entries, place, entry, key))?
+            more.iter()
+                .zip(places)
+                .try_for_each(|(entry, place)| merge_entry(entries, place, entry, key))?
         }
-        (Value::List(items), Value::List(more)) => more.iter().try_for_each(|item| merge_item(items, item, key))?,
+        (Value::List(items), Value::List(more)) => more
+            .iter()
+            .try_for_each(|item| merge_item(items, item, key))?,
         (Value::Map(_), _) => return Err(right.error(format!("`{key}` takes keys and values"))),
         (Value::List(_), _) => return Err(right.error(format!("`{key}` takes a list"))),
         (Value::Scalar { .. }, _) => return Err(right.error(format!("`{key}` takes one value"))),
@@ -40,26 +44,46 @@ pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(
 /// Where each key of `wanted` is among `entries`. Both may have a hundred thousand keys.
 pub fn places(entries: &[Entry], wanted: &[Entry]) -> Vec<Option<usize>> {
     if wanted.len() < INDEX_THRESHOLD {
-        return wanted.iter().map(|entry| entries.iter().position(|found| found.key == entry.key)).collect();
+        return wanted
+            .iter()
+            .map(|entry| entries.iter().position(|found| found.key == entry.key))
+            .collect();
     }
     let index: HashMap<&str, usize> = entries.iter().map(|entry| &*entry.key).zip(0..).collect();
-    wanted.iter().map(|entry| index.get(&*entry.key).copied()).collect()
+    wanted
+        .iter()
+        .map(|entry| index.get(&*entry.key).copied())
+        .collect()
 }
 
 /// Whether `node` is one of Go's zero values other than `false`, which a merge skips.
 fn changes_nothing(node: &Node, parent: &str) -> bool {
-    let Value::Scalar { text, quoted } = &node.value else { return node.entries().is_ok_and(<[_]>::is_empty) };
+    let Value::Scalar { text, quoted } = &node.value else {
+        return node.entries().is_ok_and(<[_]>::is_empty);
+    };
     node.is_null() || text.is_empty() || (text == "0" && !quoted && !TEXT_MAPS.contains(&parent))
 }
 
-fn merge_entry(entries: &mut Vec<Entry>, place: Option<usize>, entry: &Entry, parent: &str) -> Result<(), Error> {
+fn merge_entry(
+    entries: &mut Vec<Entry>,
+    place: Option<usize>,
+    entry: &Entry,
+    parent: &str,
+) -> Result<(), Error> {
     match (place, &entry.node.value) {
         (Some(at), _) => return merge(&mut entries[at].node, &entry.node, parent, &entry.key),
         // The items of a keyed list also merge with each other.
         (None, Value::List(_)) if !item_keys(&entry.key).is_empty() => {
-            let mut node = Node { value: Value::List(Vec::new()), line: entry.node.line };
+            let mut node = Node {
+                value: Value::List(Vec::new()),
+                line: entry.node.line,
+            };
             merge(&mut node, &entry.node, parent, &entry.key)?;
-            entries.push(Entry { key: entry.key.clone(), line: entry.line, node });
+            entries.push(Entry {
+                key: entry.key.clone(),
+                line: entry.line,
+                node,
+            });
         }
         (None, _) => entries.push(entry.clone()),
     }
@@ -72,7 +96,11 @@ fn merge_item(items: &mut Vec<Node>, item: &Node, list: &str) -> Result<(), Erro
     if key.is_some() && items.len() >= KEYED_ITEMS {
         return Err(item.error(format!("`{list}` is over the limit of {KEYED_ITEMS} items")));
     }
-    match key.and_then(|key| items.iter_mut().find(|found| spelt(found, key) == spelt(item, key))) {
+    match key.and_then(|key| {
+        items
+            .iter_mut()
+            .find(|found| spelt(found, key) == spelt(item, key))
+    }) {
         Some(same) => merge(same, item, list, "item")?,
         None => items.push(item.clone()),
     }
@@ -96,8 +124,10 @@ pub fn canonical(node: &Node) -> String {
         Value::Scalar { text, .. } => format!("{text:?}"),
         Value::List(items) => format!("[{}]", items.iter().map(canonical).collect::<String>()),
         Value::Map(entries) => {
-            let mut fields: Vec<String> =
-                entries.iter().map(|e| format!("{:?}: {}", e.key, canonical(&e.node))).collect();
+            let mut fields: Vec<String> = entries
+                .iter()
+                .map(|e| format!("{:?}: {}", e.key, canonical(&e.node)))
+                .collect();
             fields.sort();
             format!("{{{}}}", fields.concat())
         }

@@ -18,20 +18,42 @@ use crate::yaml::{Error, Node, Value};
 pub struct Patch<'a>(pub &'a [Node]);
 
 /// Maps from text to text. In them `0` is text like any other, and a key that is absent cannot be deleted.
-const TEXT_MAPS: [&str; 8] =
-    ["env", "extraArgs", "extraManifestHeaders", "nodeAnnotations", "nodeLabels", "nodeTaints", "sysctls", "sysfs"];
+const TEXT_MAPS: [&str; 8] = [
+    "env",
+    "extraArgs",
+    "extraManifestHeaders",
+    "nodeAnnotations",
+    "nodeLabels",
+    "nodeTaints",
+    "sysctls",
+    "sysfs",
+];
 
 impl Patch<'_> {
     /// Applies the patch as talosctl would. An error's line is the patch's.
     pub fn apply(self, config: &mut Vec<Node>) -> Result<(), Error> {
-        if let [document @ Node { value: Value::List(operations), .. }] = self.0 {
+        if let [
+            document @ Node {
+                value: Value::List(operations),
+                ..
+            },
+        ] = self.0
+        {
             let main = config.iter_mut().find(|found| id(found) == MAIN);
-            json::apply(operations, main.ok_or_else(|| document.error("there is no v1alpha1 document to patch"))?)?;
+            json::apply(
+                operations,
+                main.ok_or_else(|| document.error("there is no v1alpha1 document to patch"))?,
+            )?;
         } else {
             let mut places = places_of(config);
-            self.0.iter().try_for_each(|document| merge_document(document, config, &mut places))?;
+            self.0
+                .iter()
+                .try_for_each(|document| merge_document(document, config, &mut places))?;
         }
-        config.iter().filter(|found| id(found) == MAIN).try_for_each(guard::check_keys)
+        config
+            .iter()
+            .filter(|found| id(found) == MAIN)
+            .try_for_each(guard::check_keys)
     }
 
     /// Like [`Self::apply`], but refuses a change to what makes the machine this cluster's and this hub's.
@@ -58,26 +80,42 @@ fn id(document: &Node) -> Id<'_> {
 type Places = HashMap<[Option<String>; 3], usize>;
 
 fn places_of(config: &[Node]) -> Places {
-    config.iter().enumerate().rev().map(|(place, document)| (owned_id(document), place)).collect()
+    config
+        .iter()
+        .enumerate()
+        .rev()
+        .map(|(place, document)| (owned_id(document), place))
+        .collect()
 }
 
 fn owned_id(document: &Node) -> [Option<String>; 3] {
     id(document).map(|part| part.map(str::to_owned))
 }
 
-fn merge_document(document: &Node, config: &mut Vec<Node>, places: &mut Places) -> Result<(), Error> {
+fn merge_document(
+    document: &Node,
+    config: &mut Vec<Node>,
+    places: &mut Places,
+) -> Result<(), Error> {
     document.entries()?;
     match id(document) {
         MAIN => guard::check_keys(document)?,
         [Some(_), Some(_), _] => {}
-        _ => return Err(document.error("a document other than `machine` and `cluster` needs `apiVersion` and `kind`")),
+        _ => {
+            return Err(document.error(
+                "a document other than `machine` and `cluster` needs `apiVersion` and `kind`",
+            ));
+        }
     }
     let position = places.get(&owned_id(document)).copied();
     if delete::is_marked(document) {
         let at = position.ok_or_else(|| document.error("there is no such document to delete"))?;
         config.remove(at);
         places.retain(|_, place| *place != at);
-        places.values_mut().filter(|place| **place > at).for_each(|place| *place -= 1);
+        places
+            .values_mut()
+            .filter(|place| **place > at)
+            .for_each(|place| *place -= 1);
         let wanted = id(document);
         if let Some(duplicate) = config.iter().position(|found| id(found) == wanted) {
             places.insert(owned_id(document), duplicate);

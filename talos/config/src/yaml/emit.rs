@@ -35,13 +35,20 @@ fn write(node: &Node, indent: usize, limit: usize, out: &mut String) -> Option<(
                     key if key.len() <= LONGEST_BARE_KEY => format!("{}{key}:", margin(index)),
                     key => format!("{}? {key}\n{}:", margin(index), " ".repeat(indent)),
                 };
-                *out += &if is_block(&entry.node) { format!("\n{}", " ".repeat(indent + 2)) } else { " ".into() };
+                *out += &if is_block(&entry.node) {
+                    format!("\n{}", " ".repeat(indent + 2))
+                } else {
+                    " ".into()
+                };
                 write(&entry.node, indent + 2, limit, out)?;
             }
         }
         Value::List(_) => *out += "[]\n",
         Value::Map(_) => *out += "{}\n",
-        Value::Scalar { text, quoted: false } if can_stay_bare(text) => *out += &format!("{text}\n"),
+        Value::Scalar {
+            text,
+            quoted: false,
+        } if can_stay_bare(text) => *out += &format!("{text}\n"),
         Value::Scalar { text, .. } => *out += &format!("{}\n", string(text)),
     }
     (out.len() <= limit).then_some(())
@@ -71,7 +78,9 @@ fn is_block(node: &Node) -> bool {
 fn string(text: &str) -> String {
     const WORDS: [&str; 9] = ["y", "n", "yes", "no", "on", "off", "true", "false", "null"];
     let plain = text.starts_with(|c: char| c.is_ascii_alphabetic() || c == '/')
-        && text.chars().all(|c| c.is_ascii_alphanumeric() || "_-./:@=+".contains(c))
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "_-./:@=+".contains(c))
         && !text.ends_with(':')
         && !WORDS.iter().any(|word| word.eq_ignore_ascii_case(text));
     if plain {

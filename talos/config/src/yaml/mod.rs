@@ -50,16 +50,28 @@ pub struct Error {
 
 impl Error {
     pub fn new(line: usize, message: impl Into<String>) -> Self {
-        Self { file: None, line, message: message.into() }
+        Self {
+            file: None,
+            line,
+            message: message.into(),
+        }
     }
 
     pub fn within(self, file: &str) -> Self {
-        Self { file: Some(file.into()), ..self }
+        Self {
+            file: Some(file.into()),
+            ..self
+        }
     }
 
     /// The error as editors and terminals link it: `FILE:LINE: message`.
     pub fn in_file(&self, file: impl std::fmt::Display) -> String {
-        format!("{}:{}: {}", self.file.clone().unwrap_or(file.to_string()), self.line, self.message)
+        format!(
+            "{}:{}: {}",
+            self.file.clone().unwrap_or(file.to_string()),
+            self.line,
+            self.message
+        )
     }
 }
 
@@ -67,10 +79,19 @@ impl Node {
     /// This node, with every part of it on one line of another file.
     pub fn on_line(self, line: usize) -> Self {
         let value = match self.value {
-            Value::List(items) => Value::List(items.into_iter().map(|item| item.on_line(line)).collect()),
-            Value::Map(entries) => {
-                Value::Map(entries.into_iter().map(|e| Entry { line, node: e.node.on_line(line), ..e }).collect())
+            Value::List(items) => {
+                Value::List(items.into_iter().map(|item| item.on_line(line)).collect())
             }
+            Value::Map(entries) => Value::Map(
+                entries
+                    .into_iter()
+                    .map(|e| Entry {
+                        line,
+                        node: e.node.on_line(line),
+                        ..e
+                    })
+                    .collect(),
+            ),
             scalar => scalar,
         };
         Self { value, line }
@@ -83,10 +104,19 @@ impl From<serde_json::Value> for Node {
         let value = match json {
             Json::String(text) => Value::Scalar { text, quoted: true },
             Json::Array(items) => Value::List(items.into_iter().map(Self::from).collect()),
-            Json::Object(map) => {
-                Value::Map(map.into_iter().map(|(key, json)| Entry { key, line: 0, node: json.into() }).collect())
-            }
-            other => Value::Scalar { text: other.to_string(), quoted: false },
+            Json::Object(map) => Value::Map(
+                map.into_iter()
+                    .map(|(key, json)| Entry {
+                        key,
+                        line: 0,
+                        node: json.into(),
+                    })
+                    .collect(),
+            ),
+            other => Value::Scalar {
+                text: other.to_string(),
+                quoted: false,
+            },
         };
         Self { value, line: 0 }
     }

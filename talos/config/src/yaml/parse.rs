@@ -17,32 +17,52 @@ pub struct Allowance(pub usize);
 
 /// The text of a file, or a fault that names the line at which it stops being text.
 pub fn decode(bytes: &[u8]) -> Result<String, Error> {
-    postern_os::decode_text(bytes)
-        .map_err(|cause| Error::new(cause.line, "this line is neither UTF-8 nor UTF-16; save the file as UTF-8"))
+    postern_os::decode_text(bytes).map_err(|cause| {
+        Error::new(
+            cause.line,
+            "this line is neither UTF-8 nor UTF-16; save the file as UTF-8",
+        )
+    })
 }
 
 /// Every document that is not empty.
 pub fn parse(text: &str) -> Result<Vec<Node>, Error> {
     let left = SIZE_LIMIT.checked_sub(text.len());
-    parse_within(text, &mut Allowance(left.ok_or_else(|| Error::new(1, "the file is over the limit of 16 MiB"))?))
+    parse_within(
+        text,
+        &mut Allowance(left.ok_or_else(|| Error::new(1, "the file is over the limit of 16 MiB"))?),
+    )
 }
 
 /// Parses one of several files that share the size limit. The caller counts the file's own text.
 pub fn parse_within(text: &str, left: &mut Allowance) -> Result<Vec<Node>, Error> {
     // A no-break space that was pasted from a web page cannot be seen, and the parser trips over it only a line later.
-    let has_hard_space = |line: &str| line.trim_start_matches(' ').starts_with('\u{a0}') || line.contains(":\u{a0}");
-    documents(text, left).map_err(|fault| match text.lines().take(fault.line).position(has_hard_space) {
-        Some(index) => Error::new(index + 1, "this line has a no-break space (U+00A0) where YAML needs a plain one"),
-        None => fault,
+    let has_hard_space =
+        |line: &str| line.trim_start_matches(' ').starts_with('\u{a0}') || line.contains(":\u{a0}");
+    documents(text, left).map_err(|fault| {
+        match text.lines().take(fault.line).position(has_hard_space) {
+            Some(index) => Error::new(
+                index + 1,
+                "this line has a no-break space (U+00A0) where YAML needs a plain one",
+            ),
+            None => fault,
+        }
     })
 }
 
 fn documents(text: &str, left: &mut Allowance) -> Result<Vec<Node>, Error> {
     // The parser takes a NUL for the end of the file, and would drop the rest in silence.
     if let Some(line) = text.lines().position(|line| line.contains('\0')) {
-        return Err(Error::new(line + 1, "this line holds a NUL character; is this a text file?"));
+        return Err(Error::new(
+            line + 1,
+            "this line holds a NUL character; is this a text file?",
+        ));
     }
-    let mut loader = Loader { parser: Parser::new_from_str(text), anchors: HashMap::new(), left };
+    let mut loader = Loader {
+        parser: Parser::new_from_str(text),
+        anchors: HashMap::new(),
+        left,
+    };
     let mut documents = Vec::new();
     loop {
         match loader.next()? {
@@ -64,7 +84,9 @@ pub fn parse_one(text: &str) -> Result<Node, Error> {
     match (documents.next(), documents.next()) {
         (Some(only), None) => Ok(only),
         (None, _) => Err(Error::new(1, "the file is empty")),
-        (_, Some(second)) => Err(second.error("a second document starts here, and this file takes one")),
+        (_, Some(second)) => {
+            Err(second.error("a second document starts here, and this file takes one"))
+        }
     }
 }
 
@@ -79,13 +101,21 @@ impl<'a> Loader<'a> {
         match self.parser.next_event() {
             Some(Ok((event, span))) => Ok((event, span.start.line())),
             // The parser looks ahead in a flow collection, and may meet its own limit before we meet ours.
-            Some(Err(fault)) if fault.info() == "recursion limit exceeded" => Err(too_deep(fault.marker().line())),
-            Some(Err(fault)) if ["unknown anchor", "anchor or alias"].iter().any(|it| fault.info().contains(it)) => {
-                let advice =
-                    "text that starts with `*` needs quotes, as in \"*.example.com\"; or else this alias has no anchor";
+            Some(Err(fault)) if fault.info() == "recursion limit exceeded" => {
+                Err(too_deep(fault.marker().line()))
+            }
+            Some(Err(fault))
+                if ["unknown anchor", "anchor or alias"]
+                    .iter()
+                    .any(|it| fault.info().contains(it)) =>
+            {
+                let advice = "text that starts with `*` needs quotes, as in \"*.example.com\"; or else this alias has no anchor";
                 Err(Error::new(fault.marker().line(), advice))
             }
-            Some(Err(fault)) => Err(Error::new(fault.marker().line(), format!("not valid YAML: {}", fault.info()))),
+            Some(Err(fault)) => Err(Error::new(
+                fault.marker().line(),
+                format!("not valid YAML: {}", fault.info()),
+            )),
             None => Ok((Event::StreamEnd, 0)),
         }
     }
@@ -95,13 +125,21 @@ impl<'a> Loader<'a> {
         let (event, line) = self.next()?;
         let (value, anchor) = match event {
             Event::Alias(id) => {
-                let node =
-                    self.anchors.get(&id).ok_or_else(|| Error::new(line, "this alias is inside its own anchor"))?;
+                let node = self
+                    .anchors
+                    .get(&id)
+                    .ok_or_else(|| Error::new(line, "this alias is inside its own anchor"))?;
                 return self.left.copy(node, depth, line).map(Some);
             }
             Event::Scalar(text, style, anchor, tag) => {
                 let quoted = is_string_tag(tag.as_deref(), line)? || style != ScalarStyle::Plain;
-                (Value::Scalar { text: text.into_owned(), quoted }, anchor)
+                (
+                    Value::Scalar {
+                        text: text.into_owned(),
+                        quoted,
+                    },
+                    anchor,
+                )
             }
             Event::SequenceStart(anchor, _) => {
                 check_depth(depth, line)?;
@@ -116,7 +154,8 @@ impl<'a> Loader<'a> {
         };
         let node = Node { value, line };
         if anchor != 0 {
-            self.anchors.insert(anchor, self.left.copy(&node, depth, line)?);
+            self.anchors
+                .insert(anchor, self.left.copy(&node, depth, line)?);
         }
         Ok(Some(node))
     }
@@ -126,17 +165,27 @@ impl<'a> Loader<'a> {
         let mut merged = Vec::new();
         let mut keys = HashSet::new();
         while let Some(Node { value, line }) = self.node(depth)? {
-            let Value::Scalar { text: key, quoted } = value else { return Err(Error::new(line, "a key must be text")) };
-            let node = self.node(depth)?.ok_or_else(|| Error::new(line, "this key has no value"))?;
+            let Value::Scalar { text: key, quoted } = value else {
+                return Err(Error::new(line, "a key must be text"));
+            };
+            let node = self
+                .node(depth)?
+                .ok_or_else(|| Error::new(line, "this key has no value"))?;
             if key == "<<" && !quoted {
-                node.items().iter().try_for_each(|map| map.entries().map(|from| merged.extend_from_slice(from)))?;
+                node.items()
+                    .iter()
+                    .try_for_each(|map| map.entries().map(|from| merged.extend_from_slice(from)))?;
             } else if keys.insert(key.clone()) {
                 entries.push(Entry { key, line, node });
             } else {
                 return Err(Error::new(line, format!("the key {key:?} is given twice")));
             }
         }
-        entries.extend(merged.into_iter().filter(|entry: &Entry| keys.insert(entry.key.clone())));
+        entries.extend(
+            merged
+                .into_iter()
+                .filter(|entry: &Entry| keys.insert(entry.key.clone())),
+        );
         Ok(entries)
     }
 }
@@ -152,23 +201,34 @@ impl Allowance {
             Value::Scalar { text, .. } => text.len(),
             Value::List(items) => {
                 check_depth(depth, line)?;
-                items.iter().try_for_each(|item| self.charge(item, depth + 1, line))?;
+                items
+                    .iter()
+                    .try_for_each(|item| self.charge(item, depth + 1, line))?;
                 0
             }
             Value::Map(entries) => {
                 check_depth(depth, line)?;
-                entries.iter().try_for_each(|entry| self.charge(&entry.node, depth + 1, line))?;
+                entries
+                    .iter()
+                    .try_for_each(|entry| self.charge(&entry.node, depth + 1, line))?;
                 entries.iter().map(|entry| entry.key.len()).sum()
             }
         };
-        let too_large = || Error::new(line, "with its aliases and copies expanded this is over the limit of 16 MiB");
+        let too_large = || {
+            Error::new(
+                line,
+                "with its aliases and copies expanded this is over the limit of 16 MiB",
+            )
+        };
         self.0 = self.0.checked_sub(size + NODE_SIZE).ok_or_else(too_large)?;
         Ok(())
     }
 }
 
 fn check_depth(depth: usize, line: usize) -> Result<(), Error> {
-    (depth < DEPTH_LIMIT).then_some(()).ok_or_else(|| too_deep(line))
+    (depth < DEPTH_LIMIT)
+        .then_some(())
+        .ok_or_else(|| too_deep(line))
 }
 
 pub fn too_deep(line: usize) -> Error {
@@ -177,9 +237,10 @@ pub fn too_deep(line: usize) -> Error {
 
 fn is_string_tag(tag: Option<&Tag>, line: usize) -> Result<bool, Error> {
     match tag {
-        Some(tag) if !tag.is_yaml_core_schema() || tag.suffix == "binary" => {
-            Err(Error::new(line, format!("unsupported tag {:?}", tag.to_string())))
-        }
+        Some(tag) if !tag.is_yaml_core_schema() || tag.suffix == "binary" => Err(Error::new(
+            line,
+            format!("unsupported tag {:?}", tag.to_string()),
+        )),
         _ => Ok(tag.is_some_and(|tag| tag.suffix == "str")),
     }
 }

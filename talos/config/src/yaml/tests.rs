@@ -20,12 +20,18 @@ fn scalars_stay_as_they_were_typed() {
 
 #[test]
 fn what_another_parser_takes_for_a_line_break_stays_inside_its_value() {
-    assert_eq!(again("a: x\u{2028}b:\u{85}c"), "a: \"x\\U00002028b:\\U00000085c\"\n");
+    assert_eq!(
+        again("a: x\u{2028}b:\u{85}c"),
+        "a: \"x\\U00002028b:\\U00000085c\"\n"
+    );
 }
 
 #[test]
 fn what_is_bare_only_between_brackets_gets_quotes() {
-    assert_eq!(again("{a: >b, c: --- d, e: -1}"), "a: \">b\"\nc: \"--- d\"\ne: -1\n");
+    assert_eq!(
+        again("{a: >b, c: --- d, e: -1}"),
+        "a: \">b\"\nc: \"--- d\"\ne: -1\n"
+    );
 }
 
 #[test]
@@ -37,7 +43,10 @@ fn a_long_key_is_marked_as_one() {
 
 #[test]
 fn anchors_and_merges_are_expanded_and_own_keys_win() {
-    assert_eq!(again("- &a {x: 1, z: 2}\n- {<<: *a, z: 3}"), "- x: 1\n  z: 2\n- z: 3\n  x: 1\n");
+    assert_eq!(
+        again("- &a {x: 1, z: 2}\n- {<<: *a, z: 3}"),
+        "- x: 1\n  z: 2\n- z: 3\n  x: 1\n"
+    );
 }
 
 #[test]
@@ -46,25 +55,42 @@ fn what_would_lose_data_is_refused_with_its_line() {
     assert!(fault("a: 1\n\0b: 2").starts_with("line 2: this line holds a NUL"));
     assert!(fault("a: 1\n---\nb: 2").starts_with("line 3: a second document"));
     assert!(fault("a:\u{a0}1\nb: 2").starts_with("line 1: this line has a no-break space"));
-    assert!(["a: !Ref b", "a: !!binary YQ=="].iter().all(|text| fault(text).starts_with("line 1: unsupported tag")));
+    assert!(
+        ["a: !Ref b", "a: !!binary YQ=="]
+            .iter()
+            .all(|text| fault(text).starts_with("line 1: unsupported tag"))
+    );
 }
 
 #[test]
 fn a_wildcard_with_no_quotes_is_told_to_get_them() {
-    for text in ["a:\n  - host: *.example.com", "a:\n  - {host: *.example.com}", "a:\n  - *"] {
-        assert!(fault(text).starts_with("line 2: text that starts with `*` needs quotes"), "{}", fault(text));
+    for text in [
+        "a:\n  - host: *.example.com",
+        "a:\n  - {host: *.example.com}",
+        "a:\n  - *",
+    ] {
+        assert!(
+            fault(text).starts_with("line 2: text that starts with `*` needs quotes"),
+            "{}",
+            fault(text)
+        );
     }
 }
 
 #[test]
 fn size_and_depth_are_bounded_also_through_aliases() {
-    let laughs: String = (0..40).map(|n| format!("a{}: &a{0} [*a{n}, *a{n}, *a{n}, *a{n}]\n", n + 1)).collect();
+    let laughs: String = (0..40)
+        .map(|n| format!("a{}: &a{0} [*a{n}, *a{n}, *a{n}, *a{n}]\n", n + 1))
+        .collect();
     assert!(fault(&format!("a0: &a0 []\n{laughs}")).contains("limit of 16 MiB"));
 
-    let nested = |depth: usize, inner: &str| format!("{}{inner}{}", "[".repeat(depth), "]".repeat(depth));
+    let nested =
+        |depth: usize, inner: &str| format!("{}{inner}{}", "[".repeat(depth), "]".repeat(depth));
     assert!(parse(&nested(64, "")).is_ok());
     assert!(fault(&nested(65, "")).contains("limit of 64"));
-    assert!(fault(&format!("- &a {}\n- {}", nested(40, ""), nested(40, "*a"))).contains("limit of 64"));
+    assert!(
+        fault(&format!("- &a {}\n- {}", nested(40, ""), nested(40, "*a"))).contains("limit of 64")
+    );
 }
 
 proptest! {

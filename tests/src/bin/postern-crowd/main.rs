@@ -38,24 +38,43 @@ struct Group {
 }
 
 fn main() -> Result<(), Box<dyn Error>> {
-    let [keys, gateway, first, first_inside, server] = &std::env::args().skip(1).collect::<Vec<_>>()[..] else {
+    let [keys, gateway, first, first_inside, server] =
+        &std::env::args().skip(1).collect::<Vec<_>>()[..]
+    else {
         return Err("this is a part of `./dev bench`".into());
     };
     let (keys, server) = (std::fs::read(keys)?, server.parse()?);
-    let (gateway_key, keys) = keys.as_chunks::<32>().0.split_first().ok_or("there are no keys")?;
+    let (gateway_key, keys) = keys
+        .as_chunks::<32>()
+        .0
+        .split_first()
+        .ok_or("there are no keys")?;
     let gateway: (_, SocketAddr) = (PublicKey(*gateway_key), gateway.parse()?);
     let [first, first_inside] = [first.parse()?, first_inside.parse()?].map(Ipv4Addr::to_bits);
 
-    let (threads, (reporter, reports)) = (std::thread::available_parallelism()?.get(), mpsc::channel());
+    let (threads, (reporter, reports)) =
+        (std::thread::available_parallelism()?.get(), mpsc::channel());
     let mut groups = Vec::new();
     for thread in 0..threads {
-        let mut group = Group { nodes: Vec::new(), sockets: Epoll::new(EpollCreateFlags::empty())?, server };
+        let mut group = Group {
+            nodes: Vec::new(),
+            sockets: Epoll::new(EpollCreateFlags::empty())?,
+            server,
+        };
         for (key, number) in keys.iter().zip(0..).skip(thread).step_by(threads) {
             let socket = UdpSocket::bind((Ipv4Addr::from(first + number), 0))?;
             socket.set_nonblocking(true)?;
-            group.sockets.add(&socket, EpollEvent::new(EpollFlags::EPOLLIN, group.nodes.len() as u64))?;
+            group.sockets.add(
+                &socket,
+                EpollEvent::new(EpollFlags::EPOLLIN, group.nodes.len() as u64),
+            )?;
             let tunnel = SimulatedNode::new(PrivateKey::from_bytes(*key), gateway, socket);
-            group.nodes.push(Node { tunnel, address: (first_inside + number).into(), ping_due: None, pings: 0 });
+            group.nodes.push(Node {
+                tunnel,
+                address: (first_inside + number).into(),
+                ping_due: None,
+                pings: 0,
+            });
         }
         groups.push(group);
     }
@@ -67,8 +86,14 @@ fn main() -> Result<(), Box<dyn Error>> {
     let commanders: Vec<_> = groups.into_iter().map(start).collect();
     println!("started");
     for line in std::io::stdin().lines() {
-        let spread = if line? == "burst" { Duration::ZERO } else { SPREAD };
-        commanders.iter().try_for_each(|commander| commander.send(spread))?;
+        let spread = if line? == "burst" {
+            Duration::ZERO
+        } else {
+            SPREAD
+        };
+        commanders
+            .iter()
+            .try_for_each(|commander| commander.send(spread))?;
         println!("{}", reports.iter().take(threads).sum::<usize>());
     }
     Ok(())
@@ -92,12 +117,16 @@ impl Group {
                 Err(TryRecvError::Empty) => {}
                 Err(TryRecvError::Disconnected) => return,
             }
-            let ready = self.sockets.wait(&mut events, u8::from(next_tick > Instant::now())).unwrap_or(0);
+            let ready = self
+                .sockets
+                .wait(&mut events, u8::from(next_tick > Instant::now()))
+                .unwrap_or(0);
             for event in &events[..ready] {
                 let node = &mut self.nodes[event.data() as usize];
                 let is_echo = |packet: &Vec<u8>| packet.get(20..) == Some(&ECHO_REPLY);
                 if node.tunnel.receive(Instant::now()).iter().any(is_echo) && node.pings > 0 {
-                    unanswered = unanswered.map(|count| count - usize::from(node.ping_due.take().is_some()));
+                    unanswered =
+                        unanswered.map(|count| count - usize::from(node.ping_due.take().is_some()));
                 }
             }
             if unanswered.take_if(|count| *count == 0).is_some() {
@@ -133,6 +162,9 @@ const ECHO_REPLY: [u8; 8] = [0, 0, 0xff, 0xfe, 0, 1, 0, 0];
 
 fn ping(from: Ipv4Addr, to: Ipv4Addr) -> Vec<u8> {
     let mut packet = Vec::new();
-    PacketBuilder::ipv4(from.octets(), to.octets(), 64).icmpv4_echo_request(1, 0).write(&mut packet, b"").unwrap();
+    PacketBuilder::ipv4(from.octets(), to.octets(), 64)
+        .icmpv4_echo_request(1, 0)
+        .write(&mut packet, b"")
+        .unwrap();
     packet
 }

@@ -29,7 +29,11 @@ impl SimulatedNode {
         Self {
             engine,
             gate: HandshakeGate::new(identity),
-            link: Link { socket, initiation: None, packets: Vec::new() },
+            link: Link {
+                socket,
+                initiation: None,
+                packets: Vec::new(),
+            },
         }
     }
 
@@ -40,7 +44,11 @@ impl SimulatedNode {
 
     /// Sends an IPv4 packet into the tunnel.
     pub fn send(&mut self, packet: &[u8], now: Instant) {
-        self.engine.transmit(&mut [&[0; HEADER_LEN], packet].concat(), now, &mut self.link);
+        self.engine.transmit(
+            &mut [&[0; HEADER_LEN], packet].concat(),
+            now,
+            &mut self.link,
+        );
         self.engine.flush(now, &mut self.link);
     }
 
@@ -48,10 +56,19 @@ impl SimulatedNode {
     pub fn receive(&mut self, now: Instant) -> Vec<Vec<u8>> {
         let mut datagram = [0; 1500];
         while let Ok((len, remote)) = self.link.socket.recv_from(&mut datagram) {
-            let path = Path { remote, local: None };
-            self.engine.receive(path, &datagram[..len], now, &mut self.link);
-            let Some(initiation) = self.link.initiation.take() else { continue };
-            if let Some((_, admitted)) = self.gate.admit(initiation, |cookie| self.link.send_whole(path, cookie)) {
+            let path = Path {
+                remote,
+                local: None,
+            };
+            self.engine
+                .receive(path, &datagram[..len], now, &mut self.link);
+            let Some(initiation) = self.link.initiation.take() else {
+                continue;
+            };
+            if let Some((_, admitted)) = self
+                .gate
+                .admit(initiation, |cookie| self.link.send_whole(path, cookie))
+            {
                 self.engine.answer_initiation(&admitted, &mut self.link);
             }
         }
@@ -62,7 +79,9 @@ impl SimulatedNode {
 
 impl Wire for Link {
     fn send(&mut self, path: Path, datagrams: &[u8], stride: usize) {
-        datagrams.chunks(stride).for_each(|datagram| self.send_whole(path, datagram));
+        datagrams
+            .chunks(stride)
+            .for_each(|datagram| self.send_whole(path, datagram));
     }
 
     fn send_whole(&mut self, path: Path, datagram: &[u8]) {
@@ -70,7 +89,13 @@ impl Wire for Link {
     }
 
     fn deliver(&mut self, frame: &[IoSlice<'_>]) {
-        self.packets.push(frame.iter().flat_map(|piece| piece.iter().copied()).skip(HEADER_LEN).collect());
+        self.packets.push(
+            frame
+                .iter()
+                .flat_map(|piece| piece.iter().copied())
+                .skip(HEADER_LEN)
+                .collect(),
+        );
     }
 
     fn queue_initiation(&mut self, initiation: Initiation) {

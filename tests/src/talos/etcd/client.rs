@@ -23,7 +23,12 @@ pub struct Client<'a> {
 impl<'a> Client<'a> {
     pub fn of(system: &'a System) -> Self {
         let authority = Authority::of(&system.config(), "cluster.etcd.ca");
-        Self { system, tls: authority.client(Some(&authority.issue("talos", &[]))).into() }
+        Self {
+            system,
+            tls: authority
+                .client(Some(&authority.issue("talos", &[])))
+                .into(),
+        }
     }
 
     /// A member's status, and the id of its cluster.
@@ -42,16 +47,23 @@ impl<'a> Client<'a> {
         if self.status(of)?.0.leader == 0 {
             return Err("etcdserver: no leader".into());
         }
-        Ok(members(&self.call(of, "cluster/member/list", &json!({}))?))
+        Ok(members(&self.call(
+            of,
+            "cluster/member/list",
+            &json!({}),
+        )?))
     }
 
     pub fn members_by_endpoint(&self) -> Option<Vec<EtcdMember>> {
-        self.others().into_iter().find_map(|other| self.members(other).ok())
+        self.others()
+            .into_iter()
+            .find_map(|other| self.members(other).ok())
     }
 
     /// A read goes through the leader.
     pub fn has_quorum(&self, at: Ipv4Addr) -> Result<(), String> {
-        self.call(at, "kv/range", &json!({"key": "aGVhbHRo"})).map(drop)
+        self.call(at, "kv/range", &json!({"key": "aGVhbHRo"}))
+            .map(drop)
     }
 
     pub fn can_spare_a_member(&self) -> Result<(), String> {
@@ -61,9 +73,13 @@ impl<'a> Client<'a> {
             return Err("with 2 members it would lose its quorum".into());
         }
         members.iter().try_for_each(|member| {
-            let address =
-                member.client_urls.first().and_then(|url| url.parse::<http::Uri>().ok()?.host()?.parse().ok());
-            let health = address.map_or(Err("it has not started".into()), |address| self.has_quorum(address));
+            let address = member
+                .client_urls
+                .first()
+                .and_then(|url| url.parse::<http::Uri>().ok()?.host()?.parse().ok());
+            let health = address.map_or(Err("it has not started".into()), |address| {
+                self.has_quorum(address)
+            });
             health.map_err(|why| format!("member {:016x} is not healthy: {why}", member.id))
         })
     }
@@ -71,38 +87,82 @@ impl<'a> Client<'a> {
     /// Enters as a learner, and returns `NAME=URL` of every member. etcd takes one learner at a time.
     pub fn join(&self) -> Option<Vec<String>> {
         let (name, url) = (self.system.hostname(), peer_url(self.system));
-        let (other, mut all) = self.others().into_iter().find_map(|other| Some((other, self.members(other).ok()?)))?;
+        let (other, mut all) = self
+            .others()
+            .into_iter()
+            .find_map(|other| Some((other, self.members(other).ok()?)))?;
         if let Some(earlier) = all.extract_if(.., |member| member.hostname == name).next() {
             self.remove(other, earlier.id).ok()?;
         }
         let is_this = |member: &EtcdMember| member.peer_urls.contains(&url);
         // An attempt whose reply was lost has left a member that never started.
-        if !all.iter().any(|member| is_this(member) && member.hostname.is_empty()) {
-            all =
-                members(&self.call(other, "cluster/member/add", &json!({"peerURLs": [url], "isLearner": true})).ok()?);
+        if !all
+            .iter()
+            .any(|member| is_this(member) && member.hostname.is_empty())
+        {
+            all = members(
+                &self
+                    .call(
+                        other,
+                        "cluster/member/add",
+                        &json!({"peerURLs": [url], "isLearner": true}),
+                    )
+                    .ok()?,
+            );
         }
         let entry = |member: &EtcdMember| {
-            format!("{}={}", if is_this(member) { &name } else { &member.hostname }, member.peer_urls[0])
+            format!(
+                "{}={}",
+                if is_this(member) {
+                    &name
+                } else {
+                    &member.hostname
+                },
+                member.peer_urls[0]
+            )
         };
         Some(all.iter().map(entry).collect())
     }
 
     pub fn promote(&self, id: u64) -> Result<(), String> {
-        let promotes = |other| self.call(other, "cluster/member/promote", &json!({"ID": id.to_string()})).is_ok();
-        if self.others().into_iter().any(promotes) { Ok(()) } else { Err("it is still a learner".into()) }
+        let promotes = |other| {
+            self.call(
+                other,
+                "cluster/member/promote",
+                &json!({"ID": id.to_string()}),
+            )
+            .is_ok()
+        };
+        if self.others().into_iter().any(promotes) {
+            Ok(())
+        } else {
+            Err("it is still a learner".into())
+        }
     }
 
     pub fn remove(&self, through: Ipv4Addr, id: u64) -> Result<(), String> {
-        self.call(through, "cluster/member/remove", &json!({"ID": id.to_string()})).map(drop)
+        self.call(
+            through,
+            "cluster/member/remove",
+            &json!({"ID": id.to_string()}),
+        )
+        .map(drop)
     }
 
     pub fn forfeit_leadership(&self) -> Result<(), String> {
         let own = self.system.host.address;
         let (status, members) = (self.status(own)?.0, self.members(own)?);
-        match members.iter().find(|other| other.id != status.member_id && !other.is_learner) {
-            Some(heir) if status.leader == status.member_id => {
-                self.call(own, "maintenance/transfer-leadership", &json!({"targetID": heir.id.to_string()})).map(drop)
-            }
+        match members
+            .iter()
+            .find(|other| other.id != status.member_id && !other.is_learner)
+        {
+            Some(heir) if status.leader == status.member_id => self
+                .call(
+                    own,
+                    "maintenance/transfer-leadership",
+                    &json!({"targetID": heir.id.to_string()}),
+                )
+                .map(drop),
             _ => Ok(()),
         }
     }
@@ -112,10 +172,16 @@ impl<'a> Client<'a> {
         if !world::is_real() {
             return Err("this lab runs no etcd".into());
         }
-        let lines =
-            self.server(self.system.host.address).call_for_text("POST", "/v3/maintenance/snapshot", JSON, "{}")?;
+        let lines = self.server(self.system.host.address).call_for_text(
+            "POST",
+            "/v3/maintenance/snapshot",
+            JSON,
+            "{}",
+        )?;
         let blob = |line: &str| {
-            BASE64_STANDARD.decode(serde_json::from_str::<Value>(line).ok()?["result"]["blob"].as_str()?).ok()
+            BASE64_STANDARD
+                .decode(serde_json::from_str::<Value>(line).ok()?["result"]["blob"].as_str()?)
+                .ok()
         };
         Ok(lines.lines().filter_map(blob).collect())
     }
@@ -125,18 +191,25 @@ impl<'a> Client<'a> {
         if !world::is_real() {
             return Vec::new();
         }
-        let reply = kubernetes::at_endpoint(self.system).get("/api/v1/namespaces/default/endpoints/kubernetes");
+        let reply = kubernetes::at_endpoint(self.system)
+            .get("/api/v1/namespaces/default/endpoints/kubernetes");
         let reply = reply.unwrap_or_default();
-        let entries = reply["subsets"][0]["addresses"].as_array().into_iter().flatten();
+        let entries = reply["subsets"][0]["addresses"]
+            .as_array()
+            .into_iter()
+            .flatten();
         let addresses = entries.filter_map(|entry| entry["ip"].as_str()?.parse().ok());
-        addresses.filter(|address| *address != self.system.host.address).collect()
+        addresses
+            .filter(|address| *address != self.system.host.address)
+            .collect()
     }
 
     fn call(&self, address: Ipv4Addr, method: &str, request: &Value) -> Result<Value, String> {
         if !world::is_real() {
             return pretend::answer(address, method);
         }
-        self.server(address).call("POST", &format!("/v3/{method}"), JSON, &request.to_string())
+        self.server(address)
+            .call("POST", &format!("/v3/{method}"), JSON, &request.to_string())
     }
 
     fn server(&self, address: Ipv4Addr) -> Server<'a> {
@@ -160,7 +233,12 @@ fn members(reply: &Value) -> Vec<EtcdMember> {
         client_urls: texts(&member["clientURLs"]),
         is_learner: member["isLearner"] == true,
     };
-    reply["members"].as_array().into_iter().flatten().map(member).collect()
+    reply["members"]
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(member)
+        .collect()
 }
 
 /// The gateway quotes 64-bit numbers, and leaves out a zero.

@@ -41,7 +41,11 @@ pub fn run(system: &Arc<System>) {
         }
         if system.is_broken() {
             system.stop("etcd");
-            system.report("etcd", Phase::Failed, "Failed to start: the test broke this node");
+            system.report(
+                "etcd",
+                Phase::Failed,
+                "Failed to start: the test broke this node",
+            );
             world::release_vip(system);
             continue;
         }
@@ -52,17 +56,28 @@ pub fn run(system: &Arc<System>) {
             }
             match check(system, &client) {
                 Ok(()) => {
-                    (last_healthy, next_call) = (Some(Instant::now()), Instant::now() + Duration::from_secs(2));
+                    (last_healthy, next_call) = (
+                        Some(Instant::now()),
+                        Instant::now() + Duration::from_secs(2),
+                    );
                     system.report("etcd", HEALTHY, "Health check successful");
                     world::claim_vip(system);
                 }
                 Err(_) if last_healthy.is_some_and(|last| last.elapsed() < TOLERANCE) => {}
-                Err(why) => system.report("etcd", Phase::Running(Some(false)), format!("Health check failed: {why}")),
+                Err(why) => system.report(
+                    "etcd",
+                    Phase::Running(Some(false)),
+                    format!("Health check failed: {why}"),
+                ),
             }
             continue;
         }
         if is_running {
-            system.report("etcd", Phase::Waiting, "Error running etcd, going to restart");
+            system.report(
+                "etcd",
+                Phase::Waiting,
+                "Error running etcd, going to restart",
+            );
             world::release_vip(system);
             system.pause(Duration::from_secs(2));
         }
@@ -77,7 +92,11 @@ pub fn run(system: &Arc<System>) {
             Start::Alone
         } else if Instant::now() < next_call {
             continue;
-        } else if let Some(members) = if world::is_real() { client.join() } else { pretend::join(system) } {
+        } else if let Some(members) = if world::is_real() {
+            client.join()
+        } else {
+            pretend::join(system)
+        } {
             Start::Joining(members)
         } else {
             next_call = Instant::now() + Duration::from_secs(1);
@@ -99,7 +118,10 @@ pub fn leave(system: &System) -> Result<(), String> {
     let id = client.status(own)?.0.member_id;
     // The member may stop before it has answered.
     if let Err(why) = client.remove(own, id) {
-        client.members_by_endpoint().filter(|members| members.iter().all(|member| member.id != id)).ok_or(why)?;
+        client
+            .members_by_endpoint()
+            .filter(|members| members.iter().all(|member| member.id != id))
+            .ok_or(why)?;
     }
     system.state().has_left_etcd = true;
     Ok(())
@@ -107,8 +129,13 @@ pub fn leave(system: &System) -> Result<(), String> {
 
 /// The names in its data directory.
 pub fn data(system: &System) -> Vec<String> {
-    let entries = fs::read_dir(system.host.path(DATA)).into_iter().flatten().flatten();
-    entries.map(|entry| entry.file_name().to_string_lossy().into()).collect()
+    let entries = fs::read_dir(system.host.path(DATA))
+        .into_iter()
+        .flatten()
+        .flatten();
+    entries
+        .map(|entry| entry.file_name().to_string_lossy().into())
+        .collect()
 }
 
 fn peer_url(system: &System) -> String {
@@ -127,7 +154,10 @@ fn check(system: &System, client: &Client<'_>) -> Result<(), String> {
 fn start(system: &System, how: Start) {
     let (name, address, peer_url) = (system.hostname(), system.host.address, peer_url(system));
     let authority = Authority::of(&system.config(), "cluster.etcd.ca");
-    let identity = authority.issue("etcd", &[address.to_string(), "127.0.0.1".into(), "localhost".into()]);
+    let identity = authority.issue(
+        "etcd",
+        &[address.to_string(), "127.0.0.1".into(), "localhost".into()],
+    );
     let (state, members) = match how {
         Start::Alone => ("new", format!("{name}={peer_url}")),
         Start::Joining(members) => ("existing", members.join(",")),
@@ -136,7 +166,10 @@ fn start(system: &System, how: Start) {
         let flags = format!(
             "--name={name} --data-dir={DATA} --initial-cluster={members} --initial-advertise-peer-urls={peer_url}"
         );
-        system.host.sh(&format!("etcdctl snapshot restore {SNAPSHOT} {flags}")).ok();
+        system
+            .host
+            .sh(&format!("etcdctl snapshot restore {SNAPSHOT} {flags}"))
+            .ok();
     }
     let mut flags = format!(
         "--name={name} --data-dir={DATA} --initial-cluster={members} --initial-cluster-state={state} \
@@ -145,7 +178,10 @@ fn start(system: &System, how: Start) {
          --heartbeat-interval=250 --election-timeout=2500 --unsafe-no-fsync --log-level=error"
     );
     let ca = system.write("etcd-ca.crt", authority.pem());
-    let (certificate, key) = (system.write("etcd.crt", identity.certificate), system.write("etcd.key", identity.key));
+    let (certificate, key) = (
+        system.write("etcd.crt", identity.certificate),
+        system.write("etcd.key", identity.key),
+    );
     for side in ["-", "--peer"] {
         flags += &format!(
             " {side}-client-cert-auth {side}-trusted-ca-file={ca} {side}-cert-file={certificate} {side}-key-file={key}"

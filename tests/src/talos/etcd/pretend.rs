@@ -23,7 +23,8 @@ struct Member {
 pub fn join(system: &System) -> Option<Vec<String>> {
     let ca = |system: &System| system.config().text_at("cluster.etcd.ca.crt").to_owned();
     let mut others = world::control_planes().into_iter();
-    let other = others.find(|other| other.phase("etcd") == Some(HEALTHY) && ca(other) == ca(system))?;
+    let other =
+        others.find(|other| other.phase("etcd") == Some(HEALTHY) && ca(other) == ca(system))?;
     let cluster_id = other.status().etcd_cluster_id?;
     add(system, cluster_id);
     Some(Vec::new())
@@ -37,14 +38,27 @@ pub fn start(system: &System) {
 
 pub fn answer(address: Ipv4Addr, method: &str) -> Result<Value, String> {
     let runs = |member: &&Member| {
-        let system = world::control_planes().into_iter().find(|system| system.host.address == member.address);
-        matches!(system.and_then(|system| system.phase("etcd")), Some(Phase::Running(_)))
+        let system = world::control_planes()
+            .into_iter()
+            .find(|system| system.host.address == member.address);
+        matches!(
+            system.and_then(|system| system.phase("etcd")),
+            Some(Phase::Running(_))
+        )
     };
     let mut members = MEMBERS.lock().unwrap().clone();
-    let asked = members.iter().find(|member| member.address == address).filter(runs);
-    let cluster_id = asked.ok_or(format!("{address}:{CLIENT_PORT}: connection refused"))?.cluster_id;
+    let asked = members
+        .iter()
+        .find(|member| member.address == address)
+        .filter(runs);
+    let cluster_id = asked
+        .ok_or(format!("{address}:{CLIENT_PORT}: connection refused"))?
+        .cluster_id;
     members.retain(|member| member.cluster_id == cluster_id);
-    let leader = members.iter().find(runs).filter(|_| members.iter().filter(runs).count() * 2 > members.len());
+    let leader = members
+        .iter()
+        .find(runs)
+        .filter(|_| members.iter().filter(runs).count() * 2 > members.len());
 
     let id = |address: Ipv4Addr| address.to_bits().to_string();
     let describe = |Member { name, address, .. }: &Member| {
@@ -64,6 +78,10 @@ pub fn answer(address: Ipv4Addr, method: &str) -> Result<Value, String> {
 
 fn add(system: &System, cluster_id: u64) {
     fs::create_dir_all(system.host.path(DATA).join("member")).unwrap();
-    let member = Member { cluster_id, name: system.hostname(), address: system.host.address };
+    let member = Member {
+        cluster_id,
+        name: system.hostname(),
+        address: system.host.address,
+    };
     MEMBERS.lock().unwrap().push(member);
 }

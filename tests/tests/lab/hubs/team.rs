@@ -25,7 +25,10 @@ impl Team {
     pub fn new(lab: &Lab) -> Self {
         let host = postgres::machine("host all all all trust\n");
         write("secrets.key", "5a".repeat(32));
-        let hosts = [lab.hub_host.clone(), Host::new("other", ADDRESSES[1]).plug_in()];
+        let hosts = [
+            lab.hub_host.clone(),
+            Host::new("other", ADDRESSES[1]).plug_in(),
+        ];
         Self {
             hosts,
             hubs: [None, None],
@@ -51,23 +54,49 @@ impl Team {
         let path = lab.hub_host.path("data/admin.yaml");
         let admin = fs::read_to_string(&path).unwrap();
         write("0.yaml", &admin);
-        write("1.yaml", admin.replace("10.10.0.10:8443", "10.10.0.13:8443"));
-        fs::write(path, admin.replace("10.10.0.10:8443", "10.10.0.10:8443, 10.10.0.13:8443")).unwrap();
+        write(
+            "1.yaml",
+            admin.replace("10.10.0.10:8443", "10.10.0.13:8443"),
+        );
+        fs::write(
+            path,
+            admin.replace("10.10.0.10:8443", "10.10.0.10:8443, 10.10.0.13:8443"),
+        )
+        .unwrap();
         self.wait_until_whole(lab);
     }
 
     pub fn command(&self, hub: usize) -> Command {
         let mut command = self.hosts[hub].command("sh");
-        command.args(["-c", "echo $$ > pid; exec \"$@\"", "sh"]).arg(sandbox::postern());
-        command.args(["hub", "--data-dir", "data", "--advertise", &ADDRESSES[hub].to_string()]);
-        command.args(["--operator-listen", "0.0.0.0:8443", "--secrets-key-file", "../secrets.key"]);
-        (self.change)(command.args(["--backup-to", "../backups"]).env("POSTERN_DATABASE_URL", URL));
+        command
+            .args(["-c", "echo $$ > pid; exec \"$@\"", "sh"])
+            .arg(sandbox::postern());
+        command.args([
+            "hub",
+            "--data-dir",
+            "data",
+            "--advertise",
+            &ADDRESSES[hub].to_string(),
+        ]);
+        command.args([
+            "--operator-listen",
+            "0.0.0.0:8443",
+            "--secrets-key-file",
+            "../secrets.key",
+        ]);
+        (self.change)(
+            command
+                .args(["--backup-to", "../backups"])
+                .env("POSTERN_DATABASE_URL", URL),
+        );
         command
     }
 
     pub fn start_hub(&mut self, hub: usize) {
         let process = self.hosts[hub].start("hub", &mut self.command(hub));
-        self.hubs[hub].insert(process).wait_for_log("the hub is ready");
+        self.hubs[hub]
+            .insert(process)
+            .wait_for_log("the hub is ready");
     }
 
     pub fn hub(&self, hub: usize) -> &Process {
@@ -76,7 +105,9 @@ impl Team {
 
     /// Sends a hub a signal, named as `kill` names it.
     pub fn signal(&self, hub: usize, signal: &str) {
-        self.hosts[hub].sh(&format!("kill -{signal} $(cat pid)")).ok();
+        self.hosts[hub]
+            .sh(&format!("kill -{signal} $(cat pid)"))
+            .ok();
     }
 
     /// Restarts the database with no checkpoint, so that it must recover as after a crash.
@@ -93,8 +124,11 @@ impl Team {
 
     /// Silently drops all that `hub` sends to `address`, until it is mended.
     pub fn cut(&self, hub: usize, address: &str) {
-        let chain = format!("chain out {{ type filter hook output priority 0; ip daddr {address} drop; }}");
-        self.hosts[hub].sh(&format!("nft 'table ip fault {{ {chain}; }}'")).ok();
+        let chain =
+            format!("chain out {{ type filter hook output priority 0; ip daddr {address} drop; }}");
+        self.hosts[hub]
+            .sh(&format!("nft 'table ip fault {{ {chain}; }}'"))
+            .ok();
     }
 
     pub fn mend(&self, hub: usize) {
@@ -105,10 +139,16 @@ impl Team {
     pub fn wait_until_whole(&self, lab: &Lab) -> usize {
         eventually("both hubs run, and one leads", || {
             let view = |hub: usize| -> Option<usize> {
-                let list = lab.cli(&format!("--config {hub}.yaml hubs list -o json")).stdout;
+                let list = lab
+                    .cli(&format!("--config {hub}.yaml hubs list -o json"))
+                    .stdout;
                 let hubs: Vec<serde_json::Value> = serde_json::from_str(&list).ok()?;
-                let well = hubs.iter().filter(|hub| hub["running"] == true && hub["problem"].is_null());
-                hubs.iter().position(|hub| hub["leader"] == true).filter(|_| well.count() == 2)
+                let well = hubs
+                    .iter()
+                    .filter(|hub| hub["running"] == true && hub["problem"].is_null());
+                hubs.iter()
+                    .position(|hub| hub["leader"] == true)
+                    .filter(|_| well.count() == 2)
             };
             view(0).filter(|leader| view(1) == Some(*leader))
         })
@@ -124,6 +164,9 @@ impl Team {
 }
 
 pub fn start_gateway(lab: &mut Lab, hubs: &str) {
-    let arguments = lab.gateway_arguments().into_iter().map(|it| it.replace("10.10.0.10:7443", hubs));
+    let arguments = lab
+        .gateway_arguments()
+        .into_iter()
+        .map(|it| it.replace("10.10.0.10:7443", hubs));
     lab.start_gateway_as(lab.gateway_host.command(sandbox::postern()).args(arguments));
 }

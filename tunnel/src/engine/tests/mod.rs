@@ -28,7 +28,11 @@ struct Output {
 impl Wire for Output {
     fn send(&mut self, path: Path, datagrams: &[u8], stride: usize) {
         self.sends += 1;
-        self.datagrams.extend(datagrams.chunks(stride).map(|datagram| (path.remote, datagram.to_vec())));
+        self.datagrams.extend(
+            datagrams
+                .chunks(stride)
+                .map(|datagram| (path.remote, datagram.to_vec())),
+        );
     }
 
     fn send_whole(&mut self, path: Path, datagram: &[u8]) {
@@ -42,7 +46,12 @@ impl Wire for Output {
     }
 
     fn deliver(&mut self, frame: &[IoSlice<'_>]) {
-        self.packets.push(frame[1..].iter().flat_map(|slice| slice.iter().copied()).collect());
+        self.packets.push(
+            frame[1..]
+                .iter()
+                .flat_map(|slice| slice.iter().copied())
+                .collect(),
+        );
     }
 }
 
@@ -75,8 +84,11 @@ impl End {
     /// A node of `gateway` that has sent its first initiation, which is not delivered yet.
     fn calling(number: u8, gateway: &mut End) -> Self {
         let mut node = Self::new(number);
-        gateway.engine.set_peer(node.key.public(), Peer::Node(node.address));
-        node.engine.set_peer(gateway.key.public(), Peer::Gateway(gateway.endpoint));
+        gateway
+            .engine
+            .set_peer(node.key.public(), Peer::Node(node.address));
+        node.engine
+            .set_peer(gateway.key.public(), Peer::Gateway(gateway.endpoint));
         node.engine.tick(Instant::now(), &mut node.out);
         node
     }
@@ -90,17 +102,26 @@ impl End {
     fn transmit(&mut self, packets: &[Vec<u8>]) {
         for packet in packets {
             let mut frame = [&[0; offload::HEADER_LEN][..], packet].concat();
-            self.engine.transmit(&mut frame, Instant::now(), &mut self.out);
+            self.engine
+                .transmit(&mut frame, Instant::now(), &mut self.out);
         }
         self.engine.flush(Instant::now(), &mut self.out);
     }
 
     fn receive(&mut self, remote: SocketAddr, datagram: &[u8]) {
-        self.engine.receive(Path { remote, local: None }, datagram, Instant::now(), &mut self.out);
+        self.engine.receive(
+            Path {
+                remote,
+                local: None,
+            },
+            datagram,
+            Instant::now(),
+            &mut self.out,
+        );
         while let Some(initiation) = self.out.initiations.pop() {
-            if let Some((_, admitted)) =
-                self.gate.admit(initiation, |cookie| self.out.send(initiation.path, cookie, cookie.len()))
-            {
+            if let Some((_, admitted)) = self.gate.admit(initiation, |cookie| {
+                self.out.send(initiation.path, cookie, cookie.len())
+            }) {
                 self.engine.answer_initiation(&admitted, &mut self.out);
             }
         }
@@ -108,8 +129,14 @@ impl End {
     }
 
     fn pass_to(&mut self, other: &mut End) -> usize {
-        let theirs: Vec<_> = self.out.datagrams.extract_if(.., |(to, _)| *to == other.endpoint).collect();
-        theirs.iter().for_each(|(_, datagram)| other.receive(self.endpoint, datagram));
+        let theirs: Vec<_> = self
+            .out
+            .datagrams
+            .extract_if(.., |(to, _)| *to == other.endpoint)
+            .collect();
+        theirs
+            .iter()
+            .for_each(|(_, datagram)| other.receive(self.endpoint, datagram));
         theirs.len()
     }
 }
@@ -120,7 +147,10 @@ fn exchange(a: &mut End, b: &mut End) {
 
 fn packet(from: Ipv4Addr, to: Ipv4Addr, len: usize) -> Vec<u8> {
     let mut packet = Vec::new();
-    PacketBuilder::ipv4(from.octets(), to.octets(), 64).udp(1, 2).write(&mut packet, &vec![7; len]).unwrap();
+    PacketBuilder::ipv4(from.octets(), to.octets(), 64)
+        .udp(1, 2)
+        .write(&mut packet, &vec![7; len])
+        .unwrap();
     packet
 }
 

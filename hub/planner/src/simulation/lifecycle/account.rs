@@ -63,15 +63,26 @@ impl Account {
                 self.scale(pool, random);
             }
         }
-        (0..self.machines.len()).filter(|_| random.f32() < pace).try_for_each(|index| self.run(index))
+        (0..self.machines.len())
+            .filter(|_| random.f32() < pace)
+            .try_for_each(|index| self.run(index))
     }
 
     fn scale(&mut self, pool: usize, random: &mut Rng) {
         let count = self.in_group(pool).count();
         if count < self.desired[pool] {
-            let is_free = |address: &u8| self.machines.iter().all(|it| it.stage.is_none() || it.address != *address);
+            let is_free = |address: &u8| {
+                self.machines
+                    .iter()
+                    .all(|it| it.stage.is_none() || it.address != *address)
+            };
             let address = (1..).find(is_free).unwrap();
-            self.machines.push(Machine { pool, address, stage: Some(Stage::AtLaunchHook), ..Machine::default() });
+            self.machines.push(Machine {
+                pool,
+                address,
+                stage: Some(Stage::AtLaunchHook),
+                ..Machine::default()
+            });
         } else if count > self.desired[pool] {
             let index = self.in_group(pool).nth(random.usize(..count)).unwrap();
             self.condemn(index);
@@ -79,23 +90,47 @@ impl Account {
     }
 
     fn run(&mut self, index: usize) -> Result<(), &'static str> {
-        let (has_quorum, has_learner) = (self.has_quorum(), self.members.iter().any(|member| member.is_learner));
-        let has_cluster = self.machines.iter().any(|machine| machine.stage.is_some() && machine.has_etcd_data);
+        let (has_quorum, has_learner) = (
+            self.has_quorum(),
+            self.members.iter().any(|member| member.is_learner),
+        );
+        let has_cluster = self
+            .machines
+            .iter()
+            .any(|machine| machine.stage.is_some() && machine.has_etcd_data);
         let machine = &mut self.machines[index];
         if !machine.runs() || !machine.has_config {
             machine.is_rebooting = false;
         } else if std::mem::take(&mut machine.is_starting_etcd) {
-            (!has_cluster).then_some(()).ok_or("it bootstrapped twice")?;
+            (!has_cluster)
+                .then_some(())
+                .ok_or("it bootstrapped twice")?;
             machine.has_etcd_data = true;
-            self.members = vec![Membership { machine: index, is_learner: false }];
-            self.machines.iter_mut().for_each(|machine| machine.has_node = false);
+            self.members = vec![Membership {
+                machine: index,
+                is_learner: false,
+            }];
+            self.machines
+                .iter_mut()
+                .for_each(|machine| machine.has_node = false);
         } else if has_quorum {
             machine.has_node |= machine.counts() && !machine.has_left_etcd;
-            if let Some(member) = self.members.iter_mut().find(|member| member.machine == index) {
+            if let Some(member) = self
+                .members
+                .iter_mut()
+                .find(|member| member.machine == index)
+            {
                 member.is_learner = false;
-            } else if machine.pool == 0 && !machine.has_etcd_data && !machine.has_left_etcd && !has_learner {
+            } else if machine.pool == 0
+                && !machine.has_etcd_data
+                && !machine.has_left_etcd
+                && !has_learner
+            {
                 machine.has_etcd_data = true;
-                self.members.push(Membership { machine: index, is_learner: true });
+                self.members.push(Membership {
+                    machine: index,
+                    is_learner: true,
+                });
             }
         }
         Ok(())
@@ -103,19 +138,27 @@ impl Account {
 
     pub fn condemn(&mut self, index: usize) {
         let machine = &mut self.machines[index];
-        (machine.is_condemned, machine.stage) = (true, machine.stage.and(Some(Stage::AtTerminateHook)));
+        (machine.is_condemned, machine.stage) =
+            (true, machine.stage.and(Some(Stage::AtTerminateHook)));
     }
 
     pub fn terminate(&mut self, index: usize) {
-        (self.machines[index].is_condemned, self.machines[index].stage) = (true, None);
+        (
+            self.machines[index].is_condemned,
+            self.machines[index].stage,
+        ) = (true, None);
     }
 
     pub fn in_group(&self, pool: usize) -> impl Iterator<Item = usize> {
-        (0..self.machines.len()).filter(move |it| self.machines[*it].pool == pool && self.machines[*it].counts())
+        (0..self.machines.len())
+            .filter(move |it| self.machines[*it].pool == pool && self.machines[*it].counts())
     }
 
     pub fn membership(&self, index: usize) -> Option<Membership> {
-        self.members.iter().copied().find(|member| member.machine == index)
+        self.members
+            .iter()
+            .copied()
+            .find(|member| member.machine == index)
     }
 
     pub fn has_quorum(&self) -> bool {
@@ -131,10 +174,20 @@ impl Account {
     pub fn list(&self, unseen: usize) -> Vec<Group> {
         let seen = &self.machines[..self.machines.len().saturating_sub(unseen)];
         let group = |pool: usize| {
-            let own = seen.iter().enumerate().filter(|(_, machine)| machine.pool == pool);
-            let instances =
-                own.filter_map(|(index, machine)| Some((index.to_string().into(), machine.stage?))).collect();
-            Group { name: POOLS[pool].into(), min: 1, desired: self.desired[pool], has_warm_pool: false, instances }
+            let own = seen
+                .iter()
+                .enumerate()
+                .filter(|(_, machine)| machine.pool == pool);
+            let instances = own
+                .filter_map(|(index, machine)| Some((index.to_string().into(), machine.stage?)))
+                .collect();
+            Group {
+                name: POOLS[pool].into(),
+                min: 1,
+                desired: self.desired[pool],
+                has_warm_pool: false,
+                instances,
+            }
         };
         (0..POOLS.len()).map(group).collect()
     }

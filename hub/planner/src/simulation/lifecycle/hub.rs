@@ -6,12 +6,14 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use postern_cloud::{HookVerdict, Stage};
-use postern_model::{ClusterProgress, ClusterRecord, InstanceRecord, NodeRecord, NodeState, Timestamp};
+use postern_model::{
+    ClusterProgress, ClusterRecord, InstanceRecord, NodeRecord, NodeState, Timestamp,
+};
 
 use super::account::{Account, Membership, POOLS};
 use crate::{
-    Action, Answer, Basis, CloudState, Goal, HookReply, KubeNode, Member, Node, NodeError, Observation, ServiceTrouble,
-    Step, World, hook_replies, plan,
+    Action, Answer, Basis, CloudState, Goal, HookReply, KubeNode, Member, Node, NodeError,
+    Observation, ServiceTrouble, Step, World, hook_replies, plan,
 };
 
 /// The rule that was broken.
@@ -41,7 +43,10 @@ impl Hub {
             random: Rng::with_seed(seed),
             frailty: 0.0,
             flaw,
-            account: Account { desired: [3, 1], ..Account::default() },
+            account: Account {
+                desired: [3, 1],
+                ..Account::default()
+            },
             progress: ClusterProgress::default(),
             records: BTreeMap::new(),
             cluster,
@@ -79,10 +84,20 @@ impl Hub {
                 continue;
             }
             let answer = self.call(&step, upsets == self.account.upsets)?;
-            let answer = if self.fails() { Answer::Lost("the relay broke".into()) } else { answer };
+            let answer = if self.fails() {
+                Answer::Lost("the relay broke".into())
+            } else {
+                answer
+            };
             if !restarts {
                 let node = &mut self.records.get_mut(&index(&step.node)).unwrap().progress;
-                step.after(&Basis::of(&world), &self.cluster.revision, answer, &mut self.progress, node);
+                step.after(
+                    &Basis::of(&world),
+                    &self.cluster.revision,
+                    answer,
+                    &mut self.progress,
+                    node,
+                );
             }
         }
         if restarts {
@@ -97,15 +112,32 @@ impl Hub {
 
     /// An admin approves the first three control planes, and nobody any other.
     fn serve_agents(&mut self) {
-        for (index, machine) in self.account.machines.iter_mut().enumerate().filter(|(_, it)| it.answers()) {
+        for (index, machine) in self
+            .account
+            .machines
+            .iter_mut()
+            .enumerate()
+            .filter(|(_, it)| it.answers())
+        {
             let pool = POOLS[machine.pool];
-            let enrolled = self.records.values().filter(|record| record.pool == pool).count();
+            let enrolled = self
+                .records
+                .values()
+                .filter(|record| record.pool == pool)
+                .count();
             let record = self.records.entry(index).or_insert_with(|| {
-                let mut record = NodeRecord::new(&self.cluster.name, self.cluster.spec.pool(pool).unwrap(), self.now);
+                let mut record = NodeRecord::new(
+                    &self.cluster.name,
+                    self.cluster.spec.pool(pool).unwrap(),
+                    self.now,
+                );
                 (record.id, record.name, record.progress.may_replace) =
                     (index.to_string().into(), index.to_string(), true);
-                record.state =
-                    if machine.pool == 0 && enrolled >= 3 { NodeState::Pending } else { NodeState::Approved };
+                record.state = if machine.pool == 0 && enrolled >= 3 {
+                    NodeState::Pending
+                } else {
+                    NodeState::Approved
+                };
                 record.instance = Some(InstanceRecord {
                     id: index.to_string().into(),
                     account: String::new(),
@@ -119,8 +151,12 @@ impl Hub {
                 record
             });
             let may_join = machine.pool != 0 || record.progress.may_join;
-            if record.state == NodeState::Approved && may_join && record.progress.departure.is_none() {
-                record.progress.config = Some(Goal::new(&self.cluster, []).unwrap().config_for(record));
+            if record.state == NodeState::Approved
+                && may_join
+                && record.progress.departure.is_none()
+            {
+                record.progress.config =
+                    Some(Goal::new(&self.cluster, []).unwrap().config_for(record));
                 (record.state, machine.has_config) = (NodeState::Configured, true);
             }
         }
@@ -139,7 +175,9 @@ impl Hub {
             let unseen = usize::from(self.fails());
             let groups = self.account.list(unseen);
             let instances = groups.iter().flat_map(|group| &group.instances);
-            cloud.stages = instances.map(|(id, stage)| (id.clone(), (*stage, self.now))).collect();
+            cloud.stages = instances
+                .map(|(id, stage)| (id.clone(), (*stage, self.now)))
+                .collect();
             cloud.groups = Ok(groups);
         }
         for index in 0..self.account.machines.len() {
@@ -151,8 +189,12 @@ impl Hub {
     }
 
     fn load_world(&self) -> World {
-        let (gone, present): (Vec<_>, Vec<_>) =
-            self.records.values().cloned().map(Arc::new).partition(|it| it.state == NodeState::Gone);
+        let (gone, present): (Vec<_>, Vec<_>) = self
+            .records
+            .values()
+            .cloned()
+            .map(Arc::new)
+            .partition(|it| it.state == NodeState::Gone);
         let node = |record: Arc<NodeRecord>| Node {
             agent_status: None,
             is_remembered: false,
@@ -179,21 +221,37 @@ impl Hub {
 
     fn observe(&self, world: &mut World) {
         let (account, has_quorum) = (&self.account, self.account.has_quorum());
-        for node in
-            world.nodes.iter_mut().filter(|node| node.is_connected && node.record.state == NodeState::Configured)
+        for node in world
+            .nodes
+            .iter_mut()
+            .filter(|node| node.is_connected && node.record.state == NodeState::Configured)
         {
             let (index, member) = (index(&node.record), account.membership(index(&node.record)));
             let serves = has_quorum && member.is_some_and(|member| !member.is_learner);
-            let is_well = if node.is_control_plane() { serves } else { account.machines[index].has_node };
-            let trouble = || ServiceTrouble { service: String::new(), state: "Preparing".into(), event: String::new() };
+            let is_well = if node.is_control_plane() {
+                serves
+            } else {
+                account.machines[index].has_node
+            };
+            let trouble = || ServiceTrouble {
+                service: String::new(),
+                state: "Preparing".into(),
+                event: String::new(),
+            };
             node.seen = Ok(Observation {
                 boot_id: account.machines[index].boots.to_string(),
                 talos: String::new(),
                 trouble: (!is_well).then(trouble),
                 etcd_runs: member.is_some(),
-                has_etcd_data: node.is_control_plane().then_some(account.machines[index].has_etcd_data),
+                has_etcd_data: node
+                    .is_control_plane()
+                    .then_some(account.machines[index].has_etcd_data),
                 member_id: serves.then_some(index as u64),
-                api_server: if serves { Ok(String::new()) } else { Err(NodeError::NotAsked) },
+                api_server: if serves {
+                    Ok(String::new())
+                } else {
+                    Err(NodeError::NotAsked)
+                },
                 failing_controller: None,
             });
             if serves && (world.kubernetes.is_none() || node.stays()) {
@@ -203,9 +261,16 @@ impl Hub {
         if world.kubernetes.is_none() {
             return;
         }
-        let member = |&Membership { machine, is_learner }: &Membership| Member {
+        let member = |&Membership {
+                          machine,
+                          is_learner,
+                      }: &Membership| Member {
             id: machine as u64,
-            name: if is_learner { String::new() } else { machine.to_string() },
+            name: if is_learner {
+                String::new()
+            } else {
+                machine.to_string()
+            },
             address: Ipv4Addr::new(10, 0, 0, account.machines[machine].address).to_string(),
             is_learner,
             is_healthy: account.machines[machine].runs(),
@@ -235,9 +300,13 @@ impl Hub {
         if is_going && !self.account.machines[index(record)].is_condemned {
             return Err("it removed a live node");
         }
-        let (machine, departure) = (&self.account.machines[index(record)], record.progress.departure.as_ref());
+        let (machine, departure) = (
+            &self.account.machines[index(record)],
+            record.progress.departure.as_ref(),
+        );
         let has_pods = machine.runs() && machine.has_node && basis.progress.formation.is_done();
-        let could_drain = departure.is_some_and(|departure| !departure.is_drained && self.now < departure.deadline);
+        let could_drain = departure
+            .is_some_and(|departure| !departure.is_drained && self.now < departure.deadline);
         if matches!(step.action, Action::Terminate { .. }) && has_pods && could_drain {
             return Err("it skipped a drain");
         }
@@ -255,13 +324,19 @@ impl Hub {
         let had_quorum = self.account.has_quorum() && self.progress.formation.is_done();
         match (reply.stage, reply.verdict) {
             (_, HookVerdict::Hold) => {}
-            (Stage::AtLaunchHook, HookVerdict::Continue) => self.account.machines[index].stage = Some(Stage::InService),
+            (Stage::AtLaunchHook, HookVerdict::Continue) => {
+                self.account.machines[index].stage = Some(Stage::InService)
+            }
             (Stage::AtLaunchHook, _) if !self.account.machines[index].is_condemned => {
                 return Err("it abandoned a sound launch");
             }
             _ => self.account.terminate(index),
         }
-        if had_quorum && !self.account.has_quorum() { Err("it lost the quorum") } else { Ok(()) }
+        if had_quorum && !self.account.has_quorum() {
+            Err("it lost the quorum")
+        } else {
+            Ok(())
+        }
     }
 
     /// No plan can allow for a machine that stops between the look and the call: `is_as_seen` is false then.
@@ -275,7 +350,9 @@ impl Hub {
                 account.condemn(index);
             }
             Action::Terminate { .. } => {}
-            Action::Bootstrap { .. } if answers => machine.is_starting_etcd = !machine.has_etcd_data,
+            Action::Bootstrap { .. } if answers => {
+                machine.is_starting_etcd = !machine.has_etcd_data
+            }
             _ if !had_quorum => return Ok(Answer::Lost("no leader".into())),
             Action::Drain { .. } => {}
             Action::DeleteNode { .. } => machine.has_node = false,
@@ -287,16 +364,30 @@ impl Hub {
             Action::RemoveMember { id, .. } if !account.machines[id as usize].is_condemned => {
                 return Err("it removed a live node");
             }
-            Action::RemoveMember { id, .. } => account.members.retain(|member| member.machine != id as usize),
+            Action::RemoveMember { id, .. } => account
+                .members
+                .retain(|member| member.machine != id as usize),
             Action::ApplyManifests { .. } => return Ok(Answer::Manifests(BTreeMap::new(), None)),
             Action::Sweep => {
-                let gone = self.records.iter().filter(|(_, record)| record.state == NodeState::Gone);
+                let gone = self
+                    .records
+                    .iter()
+                    .filter(|(_, record)| record.state == NodeState::Gone);
                 gone.for_each(|(index, _)| account.machines[*index].has_node = false);
             }
             Action::GrantAccess => {}
-            _ => return Ok(Answer::Refused { why: "not now".into(), is_invalid: false }),
+            _ => {
+                return Ok(Answer::Refused {
+                    why: "not now".into(),
+                    is_invalid: false,
+                });
+            }
         }
-        if had_quorum && is_as_seen && !account.has_quorum() { Err("it lost the quorum") } else { Ok(Answer::Done) }
+        if had_quorum && is_as_seen && !account.has_quorum() {
+            Err("it lost the quorum")
+        } else {
+            Ok(Answer::Done)
+        }
     }
 }
 

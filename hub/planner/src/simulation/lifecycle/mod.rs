@@ -18,19 +18,37 @@ const FILE: &str = "{name: c, talos: v1.12.6, kubernetes: v1.33.2, endpoint: 'ht
 
 impl Hub {
     fn mishap(&mut self) {
-        let alive = self.account.machines.iter().enumerate().filter(|(_, machine)| machine.stage.is_some());
-        let Some(&index) = self.random.choice(&alive.map(|(index, _)| index).collect::<Vec<_>>()) else { return };
+        let alive = self
+            .account
+            .machines
+            .iter()
+            .enumerate()
+            .filter(|(_, machine)| machine.stage.is_some());
+        let Some(&index) = self
+            .random
+            .choice(&alive.map(|(index, _)| index).collect::<Vec<_>>())
+        else {
+            return;
+        };
         let account = &mut self.account;
         let is_spared = |other: usize| other != index && account.machines[other].stage.is_some();
         // Deaths that leave no majority are rare, since little can be checked after them.
-        let may_die =
-            account.membership(index).is_none() || account.has_majority(is_spared) || self.random.u8(..8) == 0;
+        let may_die = account.membership(index).is_none()
+            || account.has_majority(is_spared)
+            || self.random.u8(..8) == 0;
         let machine = &mut account.machines[index];
         match self.random.u8(..16) {
             0..2 => machine.is_cut_off = true,
-            2..4 => account.machines.iter_mut().for_each(|machine| machine.is_cut_off = false),
+            2..4 => account
+                .machines
+                .iter_mut()
+                .for_each(|machine| machine.is_cut_off = false),
             4..6 => {
-                (machine.is_rebooting, machine.is_starting_etcd, machine.boots) = (true, false, machine.boots + 1);
+                (
+                    machine.is_rebooting,
+                    machine.is_starting_etcd,
+                    machine.boots,
+                ) = (true, false, machine.boots + 1);
                 account.upsets += 1;
             }
             6..8 if may_die => {
@@ -40,13 +58,17 @@ impl Hub {
             8 => account.condemn(index),
             9 => account.desired[1] = self.random.usize(1..4),
             cause @ 10..13 => {
-                let cause =
-                    if cause == 10 && machine.pool != 0 { DepartureCause::Remove } else { DepartureCause::Replace };
+                let cause = if cause == 10 && machine.pool != 0 {
+                    DepartureCause::Remove
+                } else {
+                    DepartureCause::Replace
+                };
                 let is_fit = |record: &&mut NodeRecord| {
                     record.state == NodeState::Configured && record.progress.departure.is_none()
                 };
                 if let Some(record) = self.records.get_mut(&index).filter(is_fit) {
-                    (record.progress.removal, machine.is_condemned) = (Some((cause, String::new())), true);
+                    (record.progress.removal, machine.is_condemned) =
+                        (Some((cause, String::new())), true);
                 }
             }
             _ => {}
@@ -57,10 +79,20 @@ impl Hub {
     fn is_settled(&self) -> bool {
         let account = &self.account;
         let is_right = |(index, machine): (usize, &account::Machine)| {
-            let (is_alive, state) = (machine.stage.is_some(), self.records.get(&index).map(|record| record.state));
+            let (is_alive, state) = (
+                machine.stage.is_some(),
+                self.records.get(&index).map(|record| record.state),
+            );
             let is_member = account.membership(index).map(|member| !member.is_learner);
-            machine.stage.is_none_or(|stage| stage == Stage::InService && !machine.is_condemned)
-                && state.unwrap_or(NodeState::Gone) == if is_alive { NodeState::Configured } else { NodeState::Gone }
+            machine
+                .stage
+                .is_none_or(|stage| stage == Stage::InService && !machine.is_condemned)
+                && state.unwrap_or(NodeState::Gone)
+                    == if is_alive {
+                        NodeState::Configured
+                    } else {
+                        NodeState::Gone
+                    }
                 && is_member == (is_alive && machine.pool == 0).then_some(true)
                 && machine.has_node == is_alive
         };
@@ -72,14 +104,23 @@ impl Hub {
     fn needs_restore(&self) -> bool {
         let account = &self.account;
         let has_cluster = self.progress.formation.is_done()
-            || account.machines.iter().any(|machine| machine.stage.is_some() && machine.has_etcd_data);
+            || account
+                .machines
+                .iter()
+                .any(|machine| machine.stage.is_some() && machine.has_etcd_data);
         has_cluster && !account.has_majority(|index| account.machines[index].stage.is_some())
     }
 
     fn describe(&self) -> String {
-        let mut lines = vec![format!("{:?}", self.progress), format!("{:?}", self.account.members)];
+        let mut lines = vec![
+            format!("{:?}", self.progress),
+            format!("{:?}", self.account.members),
+        ];
         for (index, machine) in self.account.machines.iter().enumerate() {
-            let record = self.records.get(&index).map(|it| (it.state, it.progress.may_join, &it.progress.departure));
+            let record = self
+                .records
+                .get(&index)
+                .map(|it| (it.state, it.progress.may_join, &it.progress.departure));
             lines.push(format!("{index}: {machine:?} {record:?}"));
         }
         lines.join("\n")
@@ -91,11 +132,19 @@ impl Hub {
         for pass in 0..calm + 12 {
             self.frailty = if pass < calm { 0.0 } else { 0.2 };
             self.account.advance(&mut self.random, pace)?;
-            (0..if pass < calm { 0 } else { self.random.usize(..3) }).for_each(|_| self.mishap());
+            (0..if pass < calm {
+                0
+            } else {
+                self.random.usize(..3)
+            })
+                .for_each(|_| self.mishap());
             self.pass()?;
         }
         self.frailty = 0.0;
-        self.account.machines.iter_mut().for_each(|machine| machine.is_cut_off = false);
+        self.account
+            .machines
+            .iter_mut()
+            .for_each(|machine| machine.is_cut_off = false);
         for _ in 0..200 {
             self.account.advance(&mut self.random, 1.0)?;
             if (!self.pass()? && self.is_settled()) || self.needs_restore() {
@@ -117,28 +166,49 @@ fn ten_thousand_stormy_runs_break_no_rule_and_settle() {
         let mut hub = Hub::new(seed, cluster.clone(), |_| {});
         assert_eq!(hub.live(), Ok(()), "seed {seed}\n{}", hub.describe());
         lost += usize::from(hub.needs_restore());
-        replaced += usize::from(hub.account.machines.iter().any(|machine| machine.has_etcd_data && !machine.runs()));
+        replaced += usize::from(
+            hub.account
+                .machines
+                .iter()
+                .any(|machine| machine.has_etcd_data && !machine.runs()),
+        );
     }
-    assert!(lost < 1000 && replaced > 4000, "{lost} runs lost etcd, and {replaced} a member of it");
+    assert!(
+        lost < 1000 && replaced > 4000,
+        "{lost} runs lost etcd, and {replaced} a member of it"
+    );
 }
 
 #[test]
 fn a_broken_reconciler_is_caught() {
     let forgets_its_choice: fn(&mut World) = |world| {
         world.nodes.reverse();
-        world.nodes.iter_mut().flat_map(|node| &mut node.seen).for_each(|seen| seen.has_etcd_data = Some(false));
+        world
+            .nodes
+            .iter_mut()
+            .flat_map(|node| &mut node.seen)
+            .for_each(|seen| seen.has_etcd_data = Some(false));
         if matches!(&world.progress.formation, Formation::Chosen(choice) if choice.was_asked) {
             world.progress.formation = Formation::Unformed;
         }
     };
-    let trusts_every_member: fn(&mut World) =
-        |world| world.etcd.iter_mut().flatten().for_each(|member| member.is_healthy = true);
+    let trusts_every_member: fn(&mut World) = |world| {
+        world
+            .etcd
+            .iter_mut()
+            .flatten()
+            .for_each(|member| member.is_healthy = true)
+    };
     let takes_silence_for_death: fn(&mut World) = |world| {
-        let silent =
-            world.nodes.iter().filter(|node| !node.is_connected).filter_map(|node| node.record.instance_id().cloned());
+        let silent = world
+            .nodes
+            .iter()
+            .filter(|node| !node.is_connected)
+            .filter_map(|node| node.record.instance_id().cloned());
         Arc::make_mut(&mut world.cloud).terminated.extend(silent);
     };
-    let never_hears_of_deaths: fn(&mut World) = |world| Arc::make_mut(&mut world.cloud).terminated.clear();
+    let never_hears_of_deaths: fn(&mut World) =
+        |world| Arc::make_mut(&mut world.cloud).terminated.clear();
 
     let cluster = cluster();
     for (flaw, rule) in [
@@ -147,6 +217,9 @@ fn a_broken_reconciler_is_caught() {
         (takes_silence_for_death, "it removed a live node"),
         (never_hears_of_deaths, "it did not settle"),
     ] {
-        assert!((0..2000).any(|seed| Hub::new(seed, cluster.clone(), flaw).live() == Err(rule)), "{rule}");
+        assert!(
+            (0..2000).any(|seed| Hub::new(seed, cluster.clone(), flaw).live() == Err(rule)),
+            "{rule}"
+        );
     }
 }

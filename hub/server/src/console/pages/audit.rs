@@ -9,13 +9,27 @@ use crate::console::PageRequest;
 use crate::console::html::{self, empty, moment, prose, table, url};
 
 const PAGE: u32 = 100;
-const FILTERS: [(&str, &str); 3] = [("actor", "Who"), ("action", "Action"), ("subject", "Subject")];
+const FILTERS: [(&str, &str); 3] = [
+    ("actor", "Who"),
+    ("action", "Action"),
+    ("subject", "Subject"),
+];
 
 pub async fn page(request: PageRequest) -> Result<Response> {
     let [actor, action, subject] = FILTERS.map(|(name, _)| request.given(name));
-    let filter =
-        AuditFilter { actor, action, subject, since: Timestamp(0), before: request.number("before")?, limit: PAGE };
-    let records = request.services.audit.records(&request.actor, filter).await?;
+    let filter = AuditFilter {
+        actor,
+        action,
+        subject,
+        since: Timestamp(0),
+        before: request.number("before")?,
+        limit: PAGE,
+    };
+    let records = request
+        .services
+        .audit
+        .records(&request.actor, filter)
+        .await?;
     let older = records.get(PAGE as usize - 1).map(|oldest| {
         let before = oldest.number.to_string();
         let filters = FILTERS.map(|(name, _)| (name, request.field(name)));

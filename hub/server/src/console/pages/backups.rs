@@ -14,9 +14,19 @@ const SHOWN: usize = 10;
 
 pub async fn page(request: PageRequest) -> Result<Response> {
     let clusters = request.services.clusters.records(&request.actor).await?;
-    let with_etcd = clusters.iter().filter(|cluster| cluster.spec.talos.is_some());
-    let names: Vec<Option<&ClusterName>> = with_etcd.map(|cluster| Some(&cluster.name)).chain([None]).collect();
-    let lists = join_all(names.iter().map(|name| request.services.backups.list(&request.actor, *name))).await;
+    let with_etcd = clusters
+        .iter()
+        .filter(|cluster| cluster.spec.talos.is_some());
+    let names: Vec<Option<&ClusterName>> = with_etcd
+        .map(|cluster| Some(&cluster.name))
+        .chain([None])
+        .collect();
+    let lists = join_all(
+        names
+            .iter()
+            .map(|name| request.services.backups.list(&request.actor, *name)),
+    )
+    .await;
     let body = html! {
         @for (name, list) in names.iter().zip(lists) {
             form.row method="post" action="/backups/create" {
@@ -40,6 +50,10 @@ pub async fn page(request: PageRequest) -> Result<Response> {
 }
 
 pub async fn create(request: PageRequest) -> Result<Response> {
-    request.services.backups.create(&request.actor, request.given("cluster").map(Into::into)).await?;
+    request
+        .services
+        .backups
+        .create(&request.actor, request.given("cluster").map(Into::into))
+        .await?;
     html::go_to("/backups")
 }

@@ -15,7 +15,9 @@ use postern_store::FlowFilter;
 use super::NO_CLUSTER;
 use crate::base::error::Result;
 use crate::console::PageRequest;
-use crate::console::html::{self, Tone, ago, copyable, empty, node_link, prose, state, table, tabs, text};
+use crate::console::html::{
+    self, Tone, ago, copyable, empty, node_link, prose, state, table, tabs, text,
+};
 use crate::services::egress::{Remedy, remedy_for};
 
 const FLOWS_SHOWN: u32 = 50;
@@ -25,15 +27,35 @@ const BARS_SHOWN: usize = 10;
 pub async fn page(request: PageRequest) -> Result<Response> {
     let clusters = request.services.clusters.records(&request.actor).await?;
     let log = request.services.egress.flow_log(&request.actor)?;
-    let names: Vec<&str> = clusters.iter().map(|cluster| cluster.spec.name.as_str()).collect();
-    let Some(cluster) = &request.given("cluster").or(names.first().map(|name| name.to_string())) else {
+    let names: Vec<&str> = clusters
+        .iter()
+        .map(|cluster| cluster.spec.name.as_str())
+        .collect();
+    let Some(cluster) = &request
+        .given("cluster")
+        .or(names.first().map(|name| name.to_string()))
+    else {
         return html::page(&request, "Egress", empty(NO_CLUSTER));
     };
     let cluster = &cluster.as_str().into();
-    let policy = Policy::new(request.services.egress.policy(&request.actor, cluster).await?, now());
-    let of = |verdict| FlowFilter { cluster: Some(cluster.clone()), verdict: Some(verdict), ..FlowFilter::default() };
-    let mut flows =
-        [log.latest(&of("allowed"), FLOWS_SHOWN).await?, log.latest(&of("denied"), FLOWS_SHOWN).await?].concat();
+    let policy = Policy::new(
+        request
+            .services
+            .egress
+            .policy(&request.actor, cluster)
+            .await?,
+        now(),
+    );
+    let of = |verdict| FlowFilter {
+        cluster: Some(cluster.clone()),
+        verdict: Some(verdict),
+        ..FlowFilter::default()
+    };
+    let mut flows = [
+        log.latest(&of("allowed"), FLOWS_SHOWN).await?,
+        log.latest(&of("denied"), FLOWS_SHOWN).await?,
+    ]
+    .concat();
     let mut denials = log.latest_denial_of_each_kind(cluster).await?;
     let mut top_denials = log.top(cluster, "denied").await?;
     let all_denials = denials.len();
@@ -51,11 +73,17 @@ pub async fn page(request: PageRequest) -> Result<Response> {
     let wanted = request.field("filter").to_lowercase();
     let mut seen = HashSet::new();
     denials.retain(|flow| flow.destination().contains(&wanted) && seen.insert(flow.destination()));
-    let skip = request.number::<usize>("skip")?.unwrap_or(0).min(denials.len());
+    let skip = request
+        .number::<usize>("skip")?
+        .unwrap_or(0)
+        .min(denials.len());
     let has_more = denials.len() > skip + DENIALS_SHOWN;
     let denials = &denials[skip..denials.len().min(skip + DENIALS_SHOWN)];
-    let filters =
-        [("cluster", cluster.as_str()), ("filter", request.field("filter")), ("noise", request.field("noise"))];
+    let filters = [
+        ("cluster", cluster.as_str()),
+        ("filter", request.field("filter")),
+        ("noise", request.field("noise")),
+    ];
 
     let body = html! {
         (tabs("/egress", &names, cluster))
@@ -102,7 +130,11 @@ pub async fn page(request: PageRequest) -> Result<Response> {
 
 /// The name, if the flow is a denied look-up.
 fn looked_up(flow: &Flow) -> Option<HostName> {
-    flow.host.as_ref().filter(|_| flow.verdict == "denied" && flow.address.is_none())?.parse().ok()
+    flow.host
+        .as_ref()
+        .filter(|_| flow.verdict == "denied" && flow.address.is_none())?
+        .parse()
+        .ok()
 }
 
 fn remedy(policy: &Policy, flow: &Flow) -> Markup {
@@ -136,7 +168,13 @@ fn explanation(policy: &Policy, destination: &str) -> Markup {
 }
 
 /// `amounts` has the largest first.
-fn chart(cluster: &str, title: &str, tone: &str, amounts: &[(String, i64)], written: fn(u64) -> String) -> Markup {
+fn chart(
+    cluster: &str,
+    title: &str,
+    tone: &str,
+    amounts: &[(String, i64)],
+    written: fn(u64) -> String,
+) -> Markup {
     html! {
         section.card {
             h3 { (title) }

@@ -9,30 +9,47 @@ use postern_model::{ClusterName, Permission, RunKind, RunRecord, RunState, Times
 
 use crate::base::error::{Error, Result};
 use crate::console::PageRequest;
-use crate::console::html::{self, Tone, ago, badge, empty, facts, hidden, prose, state, table, tabs, text, url};
+use crate::console::html::{
+    self, Tone, ago, badge, empty, facts, hidden, prose, state, table, tabs, text, url,
+};
 use crate::services::clusters::InfraView;
 use crate::services::infra::RunList;
 use crate::shared::peer_hubs::{RunId, RunRequest};
 
 pub async fn page(request: PageRequest) -> Result<Response> {
     let clusters = request.services.clusters.list(&request.actor).await?;
-    let all: Vec<(&str, &InfraView)> =
-        clusters.iter().filter_map(|it| Some((&*it.record.name, it.infra.as_ref()?))).collect();
-    let Some(&(cluster, infra)) = all.iter().find(|(name, _)| ["", name].contains(&request.field("cluster"))) else {
-        let advice =
-            "With an `infra` section in a cluster's file, the hub makes its VPC and its groups, and shows them here.";
+    let all: Vec<(&str, &InfraView)> = clusters
+        .iter()
+        .filter_map(|it| Some((&*it.record.name, it.infra.as_ref()?)))
+        .collect();
+    let Some(&(cluster, infra)) = all
+        .iter()
+        .find(|(name, _)| ["", name].contains(&request.field("cluster")))
+    else {
+        let advice = "With an `infra` section in a cluster's file, the hub makes its VPC and its groups, and shows them here.";
         return html::page(&request, "Infrastructure", empty(advice));
     };
-    let RunList { runs, plan } = request.services.infra.list(&request.actor, &cluster.into()).await?;
+    let RunList { runs, plan } = request
+        .services
+        .infra
+        .list(&request.actor, &cluster.into())
+        .await?;
     let wanted: Option<u32> = request.number("run")?;
-    let shown = runs.iter().find(|run| wanted.is_none_or(|number| number == run.number));
+    let shown = runs
+        .iter()
+        .find(|run| wanted.is_none_or(|number| number == run.number));
     let is_admin = request.may(Permission::RunInfra);
     let may_run = is_admin && runs.iter().all(|run| run.end.is_some());
     let latest = runs.first().map_or(0, |run| run.number);
     let shown_number = shown.map_or(0, |run| run.number);
     // A form that is sent twice has the same latest run, and so counts once.
     let about = html! { (hidden("cluster", cluster)) (hidden(ONCE, &runs.first().map_or("0".into(), |run| format!("{latest} {}", run.started_at.0)))) };
-    let of_run = |path: &str, run: &RunRecord| url(path, &[("cluster", cluster), ("run", &run.number.to_string())]);
+    let of_run = |path: &str, run: &RunRecord| {
+        url(
+            path,
+            &[("cluster", cluster), ("run", &run.number.to_string())],
+        )
+    };
     let body = html! {
         (tabs("/infra", &all.iter().map(|(name, _)| *name).collect::<Vec<_>>(), cluster))
         div #summary data-live data-source=(run_page(cluster, shown_number)) {
@@ -76,22 +93,59 @@ pub async fn page(request: PageRequest) -> Result<Response> {
 pub async fn run(request: PageRequest) -> Result<Response> {
     let cluster = ClusterName::from(request.field("cluster"));
     let kind = match request.field("kind").parse() {
-        Ok(RunKind::Destroy) => return Err(Error::Invalid("only `postern infra destroy` does that".into())),
+        Ok(RunKind::Destroy) => {
+            return Err(Error::Invalid(
+                "only `postern infra destroy` does that".into(),
+            ));
+        }
         Ok(kind) => kind,
-        Err(_) => return Err(Error::Invalid(format!("there is no run of the kind {:?}", request.field("kind")))),
+        Err(_) => {
+            return Err(Error::Invalid(format!(
+                "there is no run of the kind {:?}",
+                request.field("kind")
+            )));
+        }
     };
-    let start = RunRequest { plan: request.number("plan")?.unwrap_or(0), ..RunRequest::new(&cluster, kind) };
+    let start = RunRequest {
+        plan: request.number("plan")?.unwrap_or(0),
+        ..RunRequest::new(&cluster, kind)
+    };
     if kind == RunKind::Apply && !request.is_confirmed() {
-        let runs = request.services.infra.list(&request.actor, &cluster).await?.runs;
-        let deletions = runs.iter().find(|run| run.number == start.plan).map(RunRecord::deletions).unwrap_or_default();
+        let runs = request
+            .services
+            .infra
+            .list(&request.actor, &cluster)
+            .await?
+            .runs;
+        let deletions = runs
+            .iter()
+            .find(|run| run.number == start.plan)
+            .map(RunRecord::deletions)
+            .unwrap_or_default();
         if !deletions.is_empty() && request.may(Permission::RunInfra) {
             let question = format!("Plan {} deletes these. Apply it?", start.plan);
-            return html::ask(&request, &question, &deletions, "Delete them", &run_page(&cluster, start.plan));
+            return html::ask(
+                &request,
+                &question,
+                &deletions,
+                "Delete them",
+                &run_page(&cluster, start.plan),
+            );
         }
     }
-    let infra = request.services.clusters.get(&request.actor, &cluster).await?.infra;
+    let infra = request
+        .services
+        .clusters
+        .get(&request.actor, &cluster)
+        .await?
+        .infra;
     let has_other_changes = infra.is_none_or(|it| it.file_changed || !it.record.drift.is_empty());
-    let plan = request.services.infra.start(&request.actor, start).await?.number;
+    let plan = request
+        .services
+        .infra
+        .start(&request.actor, start)
+        .await?
+        .number;
     let back = run_page(&cluster, plan);
     if kind == RunKind::Upgrade && !has_other_changes {
         tokio::spawn(async move {
@@ -105,30 +159,67 @@ pub async fn run(request: PageRequest) -> Result<Response> {
 
 pub async fn cancel(request: PageRequest) -> Result<Response> {
     let cluster = ClusterName::from(request.field("cluster"));
-    let run = request.services.infra.cancel(&request.actor, &cluster, request.number("run")?).await?;
+    let run = request
+        .services
+        .infra
+        .cancel(&request.actor, &cluster, request.number("run")?)
+        .await?;
     html::go_to(&run_page(&cluster, run.number))
 }
 
 fn run_page(cluster: &str, number: u32) -> String {
-    url("/infra", &[("cluster", cluster), ("run", &number.to_string())])
+    url(
+        "/infra",
+        &[("cluster", cluster), ("run", &number.to_string())],
+    )
 }
 
 /// The second half of an upgrade. A plan that deletes anything is left for a person.
 async fn apply_when_planned(request: PageRequest, cluster: ClusterName, plan: u32) -> Result<()> {
-    let PageRequest { services, auth, actor, .. } = request;
-    let mut pages = services.infra.follow(&actor, RunId { cluster: cluster.clone(), number: plan })?;
+    let PageRequest {
+        services,
+        auth,
+        actor,
+        ..
+    } = request;
+    let mut pages = services.infra.follow(
+        &actor,
+        RunId {
+            cluster: cluster.clone(),
+            number: plan,
+        },
+    )?;
     while let Some(page) = pages.next().await.transpose()? {
-        if page.ended.is_some_and(|run| run.state() == RunState::Planned && run.deletions().is_empty()) {
+        if page
+            .ended
+            .is_some_and(|run| run.state() == RunState::Planned && run.deletions().is_empty())
+        {
             // The user may have been revoked while the plan was made.
             let actor = auth.actor_named(actor.name(), actor.address()).await?;
-            services.infra.start(&actor, RunRequest { plan, ..RunRequest::new(&cluster, RunKind::Apply) }).await?;
+            services
+                .infra
+                .start(
+                    &actor,
+                    RunRequest {
+                        plan,
+                        ..RunRequest::new(&cluster, RunKind::Apply)
+                    },
+                )
+                .await?;
         }
     }
     Ok(())
 }
 
 /// `form` has the hidden fields, if the user may start a run now.
-fn summary(InfraView { record: infra, file_changed, .. }: &InfraView, form: Option<&Markup>) -> Markup {
+fn summary(
+    InfraView {
+        record: infra,
+        file_changed,
+        ..
+    }: &InfraView,
+    form: Option<&Markup>,
+) -> Markup {
     let latest = Module::CLUSTER_VERSION;
     let version = infra.applied.as_ref().map(|applied| applied.module.version);
     let is_behind = version.is_some_and(|version| version < latest);

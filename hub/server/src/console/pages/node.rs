@@ -8,18 +8,35 @@ use postern_store::FlowFilter;
 
 use crate::base::error::Result;
 use crate::console::PageRequest;
-use crate::console::html::{self, Tone, ago, badge, empty, facts, hidden, moment, prose, state, table, text};
+use crate::console::html::{
+    self, Tone, ago, badge, empty, facts, hidden, moment, prose, state, table, text,
+};
 use crate::services::nodes::{Link, NodeDetails, NodeView};
 
 const FLOWS_SHOWN: u32 = 50;
 pub const DECIDED_SHOWN: usize = 50;
 
 pub async fn page(request: PageRequest) -> Result<Response> {
-    let NodeDetails { node: view, stop, history } =
-        request.services.nodes.get(&request.actor, request.field("id")).await?;
+    let NodeDetails {
+        node: view,
+        stop,
+        history,
+    } = request
+        .services
+        .nodes
+        .get(&request.actor, request.field("id"))
+        .await?;
     let node = &view.record;
-    let own = FlowFilter { node_id: Some(node.id.clone()), ..FlowFilter::default() };
-    let flows = request.services.egress.flow_log(&request.actor)?.latest(&own, FLOWS_SHOWN).await?;
+    let own = FlowFilter {
+        node_id: Some(node.id.clone()),
+        ..FlowFilter::default()
+    };
+    let flows = request
+        .services
+        .egress
+        .flow_log(&request.actor)?
+        .latest(&own, FLOWS_SHOWN)
+        .await?;
     let body = html! {
         (decided(&request).await)
         div #node data-live {
@@ -86,7 +103,13 @@ pub fn may_decide_on(request: &PageRequest, node: &NodeRecord) -> bool {
 
 /// Names a node together with its key, so that a decision is about the machine that was on the screen.
 pub fn as_shown(node: &NodeRecord) -> String {
-    format!("{}/{}", node.id, node.enrolment_key.map(|key| fingerprint(&key)).unwrap_or_default())
+    format!(
+        "{}/{}",
+        node.id,
+        node.enrolment_key
+            .map(|key| fingerprint(&key))
+            .unwrap_or_default()
+    )
 }
 
 /// Confirms a decision by what its nodes are now, so that no link can make the page say something untrue.
@@ -103,11 +126,21 @@ pub async fn decided(request: &PageRequest) -> Markup {
 /// The node's state, which is not green while the node is offline.
 pub fn standing(view: &NodeView) -> Markup {
     let name = view.record.shown_state();
-    if view.record.state.is_admitted() && !view.is_connected { badge(Tone::Plain, name) } else { state(name) }
+    if view.record.state.is_admitted() && !view.is_connected {
+        badge(Tone::Plain, name)
+    } else {
+        state(name)
+    }
 }
 
 /// What the hub checked, apart from what the machine could have made up.
-pub fn evidence(NodeView { record: node, activity, .. }: &NodeView) -> Markup {
+pub fn evidence(
+    NodeView {
+        record: node,
+        activity,
+        ..
+    }: &NodeView,
+) -> Markup {
     let instance = node.instance.as_ref();
     let proof = match (instance, node.enrolment_key) {
         (Some(_), _) => "its AWS identity",

@@ -5,7 +5,9 @@ use maud::{Markup, html};
 use postern_cluster::Role;
 use postern_model::{ClusterName, NodeState, Permission};
 
-use super::node::{DECIDED_SHOWN, as_shown, decided, evidence, link_state, may_decide_on, standing};
+use super::node::{
+    DECIDED_SHOWN, as_shown, decided, evidence, link_state, may_decide_on, standing,
+};
 use crate::base::error::{Error, Result};
 use crate::console::PageRequest;
 use crate::console::html::{self, Tone, ago, badge, empty, hidden, node_link, table, text, url};
@@ -19,10 +21,15 @@ pub async fn page(request: PageRequest) -> Result<Response> {
     let skip = request.number::<usize>("skip")?.unwrap_or(0);
     let cluster = request.given("cluster").map(ClusterName::from);
     let page = skip..skip.saturating_add(PAGE + 1);
-    let mut nodes = request.services.nodes.search(&request.actor, cluster.as_ref(), search, page).await?;
+    let mut nodes = request
+        .services
+        .nodes
+        .search(&request.actor, cluster.as_ref(), search, page)
+        .await?;
     let has_more = nodes.len() > PAGE;
     nodes.truncate(PAGE);
-    let (pending, others) = nodes.split_at(nodes.partition_point(|node| node.record.state == NodeState::Pending));
+    let (pending, others) =
+        nodes.split_at(nodes.partition_point(|node| node.record.state == NodeState::Pending));
     let filters = FILTERS.map(|name| (name, request.field(name)));
     let body = html! {
         (decided(&request).await)
@@ -59,7 +66,11 @@ pub async fn page(request: PageRequest) -> Result<Response> {
             (html::pager("/nodes", &filters, skip, PAGE, has_more))
         }
     };
-    html::page(&request, &cluster.map_or("Nodes".into(), |cluster| format!("Nodes of {cluster}")), body)
+    html::page(
+        &request,
+        &cluster.map_or("Nodes".into(), |cluster| format!("Nodes of {cluster}")),
+        body,
+    )
 }
 
 pub async fn decide(request: PageRequest) -> Result<Response> {
@@ -67,11 +78,17 @@ pub async fn decide(request: PageRequest) -> Result<Response> {
         "approve" => Decision::Approve,
         "reject" => Decision::Reject,
         "revoke" => Decision::Revoke,
-        other => return Err(Error::Invalid(format!("{other:?} is not approve, reject or revoke"))),
+        other => {
+            return Err(Error::Invalid(format!(
+                "{other:?} is not approve, reject or revoke"
+            )));
+        }
     };
     let nodes: Vec<String> = request.all("node").map(str::to_owned).collect();
     if nodes.is_empty() {
-        return Err(Error::Invalid("no node was selected; go back, and tick those that you mean".into()));
+        return Err(Error::Invalid(
+            "no node was selected; go back, and tick those that you mean".into(),
+        ));
     }
     let filters = FILTERS.map(|name| (name, request.field(name)));
     if decision != Decision::Approve
@@ -82,15 +99,43 @@ pub async fn decide(request: PageRequest) -> Result<Response> {
         let mut names = Vec::new();
         for node in &nodes {
             let id = node.split('/').next().unwrap_or(node);
-            names.push(request.services.nodes.get(&request.actor, id).await?.node.record.name.clone());
+            names.push(
+                request
+                    .services
+                    .nodes
+                    .get(&request.actor, id)
+                    .await?
+                    .node
+                    .record
+                    .name
+                    .clone(),
+            );
         }
         let names: Vec<&str> = names.iter().map(String::as_str).collect();
         let question = format!("Do you want to {decision} these {} nodes?", names.len());
-        return html::ask(&request, &question, &names, &format!("Yes, {decision} them"), &url("/nodes", &filters));
+        return html::ask(
+            &request,
+            &question,
+            &names,
+            &format!("Yes, {decision} them"),
+            &url("/nodes", &filters),
+        );
     }
-    let decide = DecideRequest { decision, nodes, pool: None, reason: request.field("reason").into() };
-    let nodes = request.services.nodes.decide(&request.actor, decide).await?;
-    let ids = nodes.iter().take(DECIDED_SHOWN).map(|node| ("decided", node.record.id.as_str()));
+    let decide = DecideRequest {
+        decision,
+        nodes,
+        pool: None,
+        reason: request.field("reason").into(),
+    };
+    let nodes = request
+        .services
+        .nodes
+        .decide(&request.actor, decide)
+        .await?;
+    let ids = nodes
+        .iter()
+        .take(DECIDED_SHOWN)
+        .map(|node| ("decided", node.record.id.as_str()));
     html::go_to(&match (request.field("from"), ids.collect::<Vec<_>>()) {
         ("node", ids) if ids.len() == 1 => url("/nodes/show", &[("id", ids[0].1), ids[0]]),
         (_, ids) => url("/nodes", &[&filters[..], &ids].concat()),
@@ -119,15 +164,19 @@ fn candidate(request: &PageRequest, view: &NodeView) -> Markup {
 }
 
 fn list(nodes: &[NodeView]) -> Markup {
-    table(nodes, ["Name", "Pool", "State", "Link", "Address", "Enrolled"], |view| {
-        let node = &view.record;
-        [
-            node_link(&node.id, &node.name),
-            html! { (node.cluster) "/" (node.pool) },
-            html! { (standing(view)) @if node.alert.is_some() { " " (badge(Tone::Bad, "alert")) } },
-            link_state(view),
-            node.address.map_or(text("–"), text),
-            ago(node.created_at),
-        ]
-    })
+    table(
+        nodes,
+        ["Name", "Pool", "State", "Link", "Address", "Enrolled"],
+        |view| {
+            let node = &view.record;
+            [
+                node_link(&node.id, &node.name),
+                html! { (node.cluster) "/" (node.pool) },
+                html! { (standing(view)) @if node.alert.is_some() { " " (badge(Tone::Bad, "alert")) } },
+                link_state(view),
+                node.address.map_or(text("–"), text),
+                ago(node.created_at),
+            ]
+        },
+    )
 }

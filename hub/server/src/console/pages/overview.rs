@@ -19,12 +19,18 @@ use crate::services::clusters::ClusterView;
 use crate::services::gateways::GatewayView;
 
 pub async fn page(request: PageRequest) -> Result<Response> {
-    let PageRequest { services, actor, .. } = &request;
+    let PageRequest {
+        services, actor, ..
+    } = &request;
     let clusters = services.clusters.list(actor).await?;
     let gateways = services.gateways.list(actor).await?;
     let alerts = services.audit.open_alerts(actor).await?;
     let bytes = services.egress.flow_log(actor)?.traffic().await?;
-    let pending: u32 = clusters.iter().flat_map(|cluster| cluster.counts.values()).map(|pool| pool.pending).sum();
+    let pending: u32 = clusters
+        .iter()
+        .flat_map(|cluster| cluster.counts.values())
+        .map(|pool| pool.pending)
+        .sum();
     let body = html! {
         div #attention data-live {
             @if pending > 0 {
@@ -50,12 +56,26 @@ pub async fn page(request: PageRequest) -> Result<Response> {
 
 /// A part of the page above, which does not wait for it.
 pub async fn health(request: PageRequest) -> Result<Response> {
-    let PageRequest { services, actor, .. } = &request;
+    let PageRequest {
+        services, actor, ..
+    } = &request;
     let cluster = request.field("cluster").into();
     let health = services.health.check(actor, &cluster).await?;
-    let nodes =
-        services.nodes.list(actor, NodeFilter { cluster: Some(cluster), only_pending: false, gone: false }).await?;
-    let ids: HashMap<&str, &str> = nodes.iter().map(|node| (&*node.record.name, &*node.record.id)).collect();
+    let nodes = services
+        .nodes
+        .list(
+            actor,
+            NodeFilter {
+                cluster: Some(cluster),
+                only_pending: false,
+                gone: false,
+            },
+        )
+        .await?;
+    let ids: HashMap<&str, &str> = nodes
+        .iter()
+        .map(|node| (&*node.record.name, &*node.record.id))
+        .collect();
     let shown_above = services.health.backup_warning();
     Ok(html::render(html! {
         dl {
@@ -138,20 +158,33 @@ fn traffic(bytes: HashMap<Timestamp, i64>) -> Markup {
 
 fn gateway_list(gateways: &[GatewayView]) -> Markup {
     if gateways.is_empty() {
-        return empty("With no gateway, nodes have no way out. `postern tokens create --gateway` starts one off.");
+        return empty(
+            "With no gateway, nodes have no way out. `postern tokens create --gateway` starts one off.",
+        );
     }
-    table(gateways, ["Address", "State", "Zone", "Tunnels", "Version"], |GatewayView { record, status }| {
-        let state = match status {
-            None => badge(Tone::Bad, "not connected"),
-            Some(status) if let Some(problem) = &status.problem => {
-                html! { (badge(Tone::Bad, "problem")) " " (prose(problem)) }
-            }
-            Some(status) if !status.is_ready => badge(Tone::Waiting, "starting"),
-            Some(_) if record.drained_at.is_some() => badge(Tone::Waiting, "draining"),
-            Some(_) => badge(Tone::Good, "connected"),
-        };
-        let [zone, version] = [&record.zone, &record.version].map(|value| text(value.as_deref().unwrap_or("–")));
-        let tunnels = status.as_ref().map_or(0, |status| status.live_nodes.len());
-        [record.endpoint.map_or(text(&record.id), text), state, zone, text(tunnels), version]
-    })
+    table(
+        gateways,
+        ["Address", "State", "Zone", "Tunnels", "Version"],
+        |GatewayView { record, status }| {
+            let state = match status {
+                None => badge(Tone::Bad, "not connected"),
+                Some(status) if let Some(problem) = &status.problem => {
+                    html! { (badge(Tone::Bad, "problem")) " " (prose(problem)) }
+                }
+                Some(status) if !status.is_ready => badge(Tone::Waiting, "starting"),
+                Some(_) if record.drained_at.is_some() => badge(Tone::Waiting, "draining"),
+                Some(_) => badge(Tone::Good, "connected"),
+            };
+            let [zone, version] =
+                [&record.zone, &record.version].map(|value| text(value.as_deref().unwrap_or("–")));
+            let tunnels = status.as_ref().map_or(0, |status| status.live_nodes.len());
+            [
+                record.endpoint.map_or(text(&record.id), text),
+                state,
+                zone,
+                text(tunnels),
+                version,
+            ]
+        },
+    )
 }

@@ -17,7 +17,12 @@ const SHOWN: usize = 200;
 pub async fn page(request: PageRequest) -> Result<Response> {
     let clusters = request.services.clusters.records(&request.actor).await?;
     let mut tokens = request.services.tokens.list(&request.actor).await?;
-    tokens.sort_by_key(|token| (token.state != TokenState::Valid, Reverse(token.record.expires_at)));
+    tokens.sort_by_key(|token| {
+        (
+            token.state != TokenState::Valid,
+            Reverse(token.record.expires_at),
+        )
+    });
     let body = html! {
         @if request.may(Permission::ManageTokens) {
             form.row method="post" action="/tokens/create" {
@@ -54,11 +59,22 @@ pub async fn create(request: PageRequest) -> Result<Response> {
     let (cluster, pool) = request.field("for").split_once('/').unwrap_or_default();
     let purpose = match request.field("for") {
         "gateway" => TokenPurpose::Gateway,
-        _ => TokenPurpose::Node { cluster: cluster.into(), pool: pool.into(), name: None },
+        _ => TokenPurpose::Node {
+            cluster: cluster.into(),
+            pool: pool.into(),
+            name: None,
+        },
     };
     let uses = request.number("uses")?.unwrap_or(1);
-    let seconds = request.number::<u64>("hours")?.unwrap_or(1).saturating_mul(3600);
-    let NewToken { secret, hub, .. } = request.services.tokens.create(&request.actor, purpose, uses, seconds).await?;
+    let seconds = request
+        .number::<u64>("hours")?
+        .unwrap_or(1)
+        .saturating_mul(3600);
+    let NewToken { secret, hub, .. } = request
+        .services
+        .tokens
+        .create(&request.actor, purpose, uses, seconds)
+        .await?;
     let command = match pool {
         "" => format!(
             "postern gateway --data-dir /var/lib/postern --advertise ADDRESS --hub {} --hub-pin {}",
@@ -74,6 +90,10 @@ pub async fn create(request: PageRequest) -> Result<Response> {
 }
 
 pub async fn revoke(request: PageRequest) -> Result<Response> {
-    request.services.tokens.revoke(&request.actor, request.field("id")).await?;
+    request
+        .services
+        .tokens
+        .revoke(&request.actor, request.field("id"))
+        .await?;
     html::go_to("/tokens")
 }

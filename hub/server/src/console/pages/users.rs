@@ -12,7 +12,10 @@ use crate::services::users::NewUser;
 
 const ROLES: [(&str, &str); 3] = [
     ("viewer", "Read, and see no secret"),
-    ("operator", "Also approve and cut off hosts and AWS workers, allow a host for a while, and read clusters"),
+    (
+        "operator",
+        "Also approve and cut off hosts and AWS workers, allow a host for a while, and read clusters",
+    ),
     ("admin", "Everything"),
 ];
 
@@ -44,9 +47,19 @@ pub async fn page(request: PageRequest) -> Result<Response> {
 }
 
 pub async fn create(request: PageRequest) -> Result<Response> {
-    let new = request.services.users.create(&request.actor, request.field("name"), request.field("role"));
-    let NewUser { user, hubs, pin, token } = new.await?;
-    let config = serde_json::json!({"hub": hubs, "pin": pin.to_string(), "token": token.expose_secret()});
+    let new =
+        request
+            .services
+            .users
+            .create(&request.actor, request.field("name"), request.field("role"));
+    let NewUser {
+        user,
+        hubs,
+        pin,
+        token,
+    } = new.await?;
+    let config =
+        serde_json::json!({"hub": hubs, "pin": pin.to_string(), "token": token.expose_secret()});
     let config = postern_talos::yaml::emit(&[config.into()]);
     let body = html! {
         div.card { p { (prose("This is shown once. It goes into their `~/.config/postern/config.yaml`.")) } (copyable(&config)) }
@@ -56,6 +69,10 @@ pub async fn create(request: PageRequest) -> Result<Response> {
 }
 
 pub async fn revoke(request: PageRequest) -> Result<Response> {
-    request.services.users.revoke(&request.actor, request.field("name")).await?;
+    request
+        .services
+        .users
+        .revoke(&request.actor, request.field("name"))
+        .await?;
     html::go_to("/users")
 }

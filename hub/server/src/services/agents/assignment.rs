@@ -43,9 +43,18 @@ pub struct TunnelSettings {
 }
 
 impl Agents {
-    pub(super) async fn send_assignments(&self, node: &Authenticated, outbox: &Outbox<ToAgent>) -> Result<()> {
-        let topics = [Topic::Node(node.id.clone()), Topic::Cluster(node.cluster.clone()), Topic::Gateways];
-        let [mut own, mut cluster, mut gateways] = topics.map(|topic| self.store.changes().subscribe(topic));
+    pub(super) async fn send_assignments(
+        &self,
+        node: &Authenticated,
+        outbox: &Outbox<ToAgent>,
+    ) -> Result<()> {
+        let topics = [
+            Topic::Node(node.id.clone()),
+            Topic::Cluster(node.cluster.clone()),
+            Topic::Gateways,
+        ];
+        let [mut own, mut cluster, mut gateways] =
+            topics.map(|topic| self.store.changes().subscribe(topic));
         let mut sent = None;
         loop {
             let assignment = self.assignment(node).await?;
@@ -64,14 +73,19 @@ impl Agents {
         let is_admitted = node.state.is_admitted();
         let is_talos = node.role != Role::Host;
         let has_tunnel = is_admitted && cluster.spec.egress.mode != Mode::Bypass;
-        let tunnel = node.tunnel_address.filter(|_| has_tunnel).map(|address| TunnelSettings {
-            address,
-            resolver: self.tunnel_range.resolver(),
-            direct: cluster.spec.direct_ranges(node.role),
-            gateways: gateways_for_node(fleet.gateways(), &node),
-        });
-        let voucher = (is_admitted && !is_talos).then(|| SignedClaims::of(&node).sign(&self.keys, Purpose::Voucher));
-        let awaits_config = is_talos && node.state == NodeState::Approved && why_no_config(&node).is_none();
+        let tunnel = node
+            .tunnel_address
+            .filter(|_| has_tunnel)
+            .map(|address| TunnelSettings {
+                address,
+                resolver: self.tunnel_range.resolver(),
+                direct: cluster.spec.direct_ranges(node.role),
+                gateways: gateways_for_node(fleet.gateways(), &node),
+            });
+        let voucher = (is_admitted && !is_talos)
+            .then(|| SignedClaims::of(&node).sign(&self.keys, Purpose::Voucher));
+        let awaits_config =
+            is_talos && node.state == NodeState::Approved && why_no_config(&node).is_none();
         Ok(Assignment {
             id: node.id.clone(),
             name: node.name.clone(),
@@ -80,7 +94,9 @@ impl Agents {
             reason: node.reason.clone(),
             tunnel,
             config_revision: awaits_config.then(|| cluster.revision.clone()),
-            voucher: voucher.transpose()?.map(|voucher| voucher.expose_secret().into()),
+            voucher: voucher
+                .transpose()?
+                .map(|voucher| voucher.expose_secret().into()),
             direct: (is_talos && !is_admitted).then(|| cluster.spec.direct_setting()),
         })
     }

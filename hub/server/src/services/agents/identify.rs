@@ -4,7 +4,9 @@ use std::borrow::Borrow;
 use std::net::IpAddr;
 
 use postern_cluster::Role;
-use postern_model::{Actor, Alert, AlertKind, AuditAction, ClusterName, ClusterRecord, NodeId, NodeRecord, NodeState};
+use postern_model::{
+    Actor, Alert, AlertKind, AuditAction, ClusterName, ClusterRecord, NodeId, NodeRecord, NodeState,
+};
 use postern_planner::Goal;
 use postern_store::{ReadTx, Setting};
 
@@ -22,7 +24,10 @@ pub enum NodeIdentity {
 
 /// An identity whose signature is good. The store has not been asked yet.
 pub enum CheckedIdentity {
-    Key { key: [u8; 32], voucher: Option<Box<SignedClaims>> },
+    Key {
+        key: [u8; 32],
+        voucher: Option<Box<SignedClaims>>,
+    },
     Credential(Box<SignedClaims>),
 }
 
@@ -47,7 +52,9 @@ impl Authenticated {
         let node = node.ok_or_else(|| Error::NotFound("the hub has forgotten this node".into()))?;
         let NodeRecord { name, state, .. } = node.borrow();
         if *state == NodeState::Configured && self.method == AuthMethod::EnrolmentKey {
-            return Err(Error::Denied(format!("node {name} is configured, so its enrolment key is no longer good")));
+            return Err(Error::Denied(format!(
+                "node {name} is configured, so its enrolment key is no longer good"
+            )));
         }
         Ok(node)
     }
@@ -66,13 +73,17 @@ impl Agents {
             Some(NodeIdentity::Key(proof)) => {
                 let key = self.auth.check_key(&proof, address)?;
                 let voucher = SignedClaims::verify(&self.keys, Purpose::Voucher, voucher);
-                let voucher = voucher.filter(|claims| claims.key == Some(hex::encode(key))).map(Box::new);
+                let voucher = voucher
+                    .filter(|claims| claims.key == Some(hex::encode(key)))
+                    .map(Box::new);
                 Ok(CheckedIdentity::Key { key, voucher })
             }
             Some(NodeIdentity::Credential(credential)) => {
                 self.auth.count_attempt(address)?;
                 let claims = SignedClaims::verify(&self.keys, Purpose::Credential, &credential);
-                Ok(CheckedIdentity::Credential(claims.ok_or_else(unknown_credential)?.into()))
+                Ok(CheckedIdentity::Credential(
+                    claims.ok_or_else(unknown_credential)?.into(),
+                ))
             }
         }
     }
@@ -84,30 +95,50 @@ impl Agents {
     ) -> Result<(Authenticated, NodeRecord)> {
         let (node, method) = match identity {
             CheckedIdentity::Key { key, voucher } => {
-                let mut node = self.store.read().await?.node_with_enrolment_key(&key).await?;
+                let mut node = self
+                    .store
+                    .read()
+                    .await?
+                    .node_with_enrolment_key(&key)
+                    .await?;
                 if let Some(claims) = voucher
-                    && node.as_ref().is_none_or(|node| node.state == NodeState::Pending && node.id == claims.id)
+                    && node
+                        .as_ref()
+                        .is_none_or(|node| node.state == NodeState::Pending && node.id == claims.id)
                 {
                     node = self.take_back(*claims, address).await?.or(node);
                 }
-                (node.ok_or_else(|| Error::NotFound("this key has not enrolled".into()))?, AuthMethod::EnrolmentKey)
+                (
+                    node.ok_or_else(|| Error::NotFound("this key has not enrolled".into()))?,
+                    AuthMethod::EnrolmentKey,
+                )
             }
             CheckedIdentity::Credential(claims) => {
                 let known = self.store.read().await?.node(&claims.id).await?;
-                let node = match known
-                    .filter(|node| node.generation == claims.generation && node.state != NodeState::Pending)
-                {
+                let node = match known.filter(|node| {
+                    node.generation == claims.generation && node.state != NodeState::Pending
+                }) {
                     None => self.take_back(*claims, address).await?,
                     known => known,
                 };
                 (node.ok_or_else(unknown_credential)?, AuthMethod::Credential)
             }
         };
-        if let Some(own) = node.address.filter(|own| node.instance.is_some() && *own != address) {
-            return Err(Error::Denied(format!("node {} may call only from {own}, where it enrolled", node.name)));
+        if let Some(own) = node
+            .address
+            .filter(|own| node.instance.is_some() && *own != address)
+        {
+            return Err(Error::Denied(format!(
+                "node {} may call only from {own}, where it enrolled",
+                node.name
+            )));
         }
-        let seen =
-            Authenticated { id: node.id.clone(), cluster: node.cluster.clone(), method, generation: node.generation };
+        let seen = Authenticated {
+            id: node.id.clone(),
+            cluster: node.cluster.clone(),
+            method,
+            generation: node.generation,
+        };
         let node = seen.check(Some(node))?;
         Ok((seen, node))
     }
@@ -119,11 +150,21 @@ impl Agents {
         if !is_in_place || !is_newer_than_the_backup(&mut tx, &claims).await? {
             return Ok(None);
         }
-        let Some(cluster) = tx.find_cluster(&claims.cluster).await? else { return Ok(None) };
-        let Some(pool) = cluster.spec.pool(&claims.pool).filter(|pool| pool.role == claims.role) else {
+        let Some(cluster) = tx.find_cluster(&claims.cluster).await? else {
             return Ok(None);
         };
-        if let Some(earlier) = tx.node_named(&cluster.name, &claims.name).await?.filter(|other| other.id != claims.id) {
+        let Some(pool) = cluster
+            .spec
+            .pool(&claims.pool)
+            .filter(|pool| pool.role == claims.role)
+        else {
+            return Ok(None);
+        };
+        if let Some(earlier) = tx
+            .node_named(&cluster.name, &claims.name)
+            .await?
+            .filter(|other| other.id != claims.id)
+        {
             if earlier.created_at >= claims.created_at {
                 return Ok(None);
             }
@@ -148,10 +189,21 @@ impl Agents {
         assume_configured(&cluster, &mut node);
         node.progress.is_from_backup = true;
         tx.save_node(&node).await?;
-        tx.audit(&Actor::Node(Some(from)), AuditAction::TakenBack, &node.id, &node.reason);
-        let message =
-            format!("node {} joined after the hub's backup, and is taken back; revoke it if it had been", node.name);
-        tx.raise(&Alert::new(AlertKind::NodeTakenBack, &cluster.name, &node.id), &message).await?;
+        tx.audit(
+            &Actor::Node(Some(from)),
+            AuditAction::TakenBack,
+            &node.id,
+            &node.reason,
+        );
+        let message = format!(
+            "node {} joined after the hub's backup, and is taken back; revoke it if it had been",
+            node.name
+        );
+        tx.raise(
+            &Alert::new(AlertKind::NodeTakenBack, &cluster.name, &node.id),
+            &message,
+        )
+        .await?;
         tx.commit().await?;
         Ok(Some(node))
     }
@@ -159,8 +211,15 @@ impl Agents {
 
 /// Whether the hub was restored lately, from a backup that was taken before these claims were signed.
 async fn is_newer_than_the_backup(tx: &mut ReadTx, claims: &SignedClaims) -> Result<bool> {
-    let takes_back = tx.time_setting(Setting::TakesBackUntil).await?.is_some_and(|until| tx.now() < until);
-    let Some(backed_up_at) = tx.time_setting(Setting::RestoredFrom).await?.filter(|_| takes_back) else {
+    let takes_back = tx
+        .time_setting(Setting::TakesBackUntil)
+        .await?
+        .is_some_and(|until| tx.now() < until);
+    let Some(backed_up_at) = tx
+        .time_setting(Setting::RestoredFrom)
+        .await?
+        .filter(|_| takes_back)
+    else {
         return Ok(false);
     };
     Ok(match tx.node(&claims.id).await? {
@@ -176,11 +235,15 @@ async fn is_newer_than_the_backup(tx: &mut ReadTx, claims: &SignedClaims) -> Res
 
 /// What the node runs is not known, and the file may be older than that. So it gets no config until the file changes.
 pub(super) fn assume_configured(cluster: &ClusterRecord, node: &mut NodeRecord) {
-    node.progress.config = Goal::new(cluster, []).filter(|_| node.role != Role::Host).map(|goal| goal.config_for(node));
+    node.progress.config = Goal::new(cluster, [])
+        .filter(|_| node.role != Role::Host)
+        .map(|goal| goal.config_for(node));
     node.progress.may_join = true;
     node.progress.was_healthy = true;
 }
 
 fn unknown_credential() -> Error {
-    Error::Unauthenticated("the credential is no node's; if the node was forgotten, reset the machine".into())
+    Error::Unauthenticated(
+        "the credential is no node's; if the node was forgotten, reset the machine".into(),
+    )
 }

@@ -13,7 +13,11 @@ use crate::base::error::{Error, Result};
 
 impl Agents {
     /// Only an approved node's enrolment key gets a config, and only until the node's credential is first used.
-    pub async fn machine_config(&self, address: IpAddr, identity: Option<NodeIdentity>) -> Result<SecretString> {
+    pub async fn machine_config(
+        &self,
+        address: IpAddr,
+        identity: Option<NodeIdentity>,
+    ) -> Result<SecretString> {
         let checked = self.check_identity(identity, "", address)?;
         self.queue.run(|| self.release(checked, address)).await
     }
@@ -21,7 +25,10 @@ impl Agents {
     async fn release(&self, identity: CheckedIdentity, address: IpAddr) -> Result<SecretString> {
         let (seen, mut node) = self.find_node(identity, address).await?;
         if seen.method == AuthMethod::Credential {
-            return Err(denied(&node, "a node's credential brings back its tunnel, and never a config"));
+            return Err(denied(
+                &node,
+                "a node's credential brings back its tunnel, and never a config",
+            ));
         }
         check_may_have_config(&node)?;
         let mut tx = self.store.read().await?;
@@ -30,7 +37,11 @@ impl Agents {
         drop(tx);
         let mut applied = Goal::new(&cluster, &control_planes).map(|goal| goal.config_for(&node));
         node.progress.config.clone_from(&applied);
-        let config = self.renderer.render(cluster, node.clone()).await?.map_err(|why| denied(&node, &why))?;
+        let config = self
+            .renderer
+            .render(cluster, node.clone())
+            .await?
+            .map_err(|why| denied(&node, &why))?;
 
         // Rendering is too slow to hold the writer for, so the node is checked again.
         let mut tx = self.store.write().await?;
@@ -38,27 +49,41 @@ impl Agents {
         check_may_have_config(&node)?;
         // Talos may have taken an earlier config. It is then not known which the node has, and a rollout mends that.
         if node.progress.config.is_some() && node.progress.config != applied {
-            applied.iter_mut().for_each(|applied| applied.inputs.clear());
+            applied
+                .iter_mut()
+                .for_each(|applied| applied.inputs.clear());
         }
         node.progress.config = applied;
         tx.save_progress_of(&[&node]).await?;
-        tx.audit(&Actor::Node(Some(address)), AuditAction::ConfigReleased, &node.id, &format!("to {address}"));
+        tx.audit(
+            &Actor::Node(Some(address)),
+            AuditAction::ConfigReleased,
+            &node.id,
+            &format!("to {address}"),
+        );
         tx.commit().await?;
         Ok(config)
     }
 }
 
 /// Why an approved node must wait for its config, if it must.
-pub(super) fn why_no_config(NodeRecord { role, progress, .. }: &NodeRecord) -> Option<&'static str> {
+pub(super) fn why_no_config(
+    NodeRecord { role, progress, .. }: &NodeRecord,
+) -> Option<&'static str> {
     match progress.departure {
         Some(_) => Some("it is leaving"),
-        None => (*role == Role::ControlPlane && !progress.may_join).then_some("etcd cannot take it yet"),
+        None => {
+            (*role == Role::ControlPlane && !progress.may_join).then_some("etcd cannot take it yet")
+        }
     }
 }
 
 fn check_may_have_config(node: &NodeRecord) -> Result<()> {
     if node.state != NodeState::Approved {
-        return Err(denied(node, &format!("it is {} ({})", node.state, node.reason)));
+        return Err(denied(
+            node,
+            &format!("it is {} ({})", node.state, node.reason),
+        ));
     }
     why_no_config(node).map_or(Ok(()), |why| Err(denied(node, why)))
 }

@@ -12,7 +12,8 @@ use futures_util::{Stream, StreamExt};
 pub use identify::NodeIdentity;
 use identify::{AuthMethod, Authenticated};
 use postern_model::{
-    Actor, AuditAction, Departure, DepartureCause, NodeEvent, NodeId, NodeRecord, NodeState, TunnelRange,
+    Actor, AuditAction, Departure, DepartureCause, NodeEvent, NodeId, NodeRecord, NodeState,
+    TunnelRange,
 };
 use postern_os::text::sanitize;
 use postern_planner::begin_departure;
@@ -76,18 +77,32 @@ pub enum ToAgent {
 impl Agents {
     /// Takes an agent's hello. The first use of a credential makes the node configured.
     pub async fn greet(&self, address: IpAddr, hello: Hello) -> Result<Session> {
-        let Hello { identity, voucher, wireguard_key, agent_version, boot_id } = hello;
+        let Hello {
+            identity,
+            voucher,
+            wireguard_key,
+            agent_version,
+            boot_id,
+        } = hello;
         let checked = self.check_identity(identity, &voucher, address)?;
         let greet = || async {
             let (node, mut record) = self.find_node(checked, address).await?;
-            let key = wireguard_key.try_into().map_err(|_| Error::Invalid("a WireGuard key has 32 bytes".into()))?;
+            let key = wireguard_key
+                .try_into()
+                .map_err(|_| Error::Invalid("a WireGuard key has 32 bytes".into()))?;
             let version = sanitize(&agent_version);
             // After a restart of the hub every agent says what it said before, and none needs the writer.
-            if node.configures(&record) || record.wireguard_key != Some(key) || record.agent_version != version {
+            if node.configures(&record)
+                || record.wireguard_key != Some(key)
+                || record.agent_version != version
+            {
                 record = self.store_hello(&node, key, version, address).await?;
             }
             self.fleet.catch_up_with(&record).await?;
-            Ok(Session { node, boot_id: sanitize(&boot_id).unwrap_or_default() })
+            Ok(Session {
+                node,
+                boot_id: sanitize(&boot_id).unwrap_or_default(),
+            })
         };
         self.queue.run(greet).await
     }
@@ -100,9 +115,16 @@ impl Agents {
         outbox: Outbox<ToAgent>,
     ) -> Result<()> {
         let mut relay_requests = self.relays.requests_for(&node.id);
-        let status = AgentStatus { since: unix_millis(), cluster: node.cluster.clone(), boot_id, ..Default::default() };
+        let status = AgentStatus {
+            since: unix_millis(),
+            cluster: node.cluster.clone(),
+            boot_id,
+            ..Default::default()
+        };
         let presence = self.presence.agents.arrive(&node.id, status);
-        self.store.changes().wake(&Topic::Activity(node.cluster.clone()));
+        self.store
+            .changes()
+            .wake(&Topic::Activity(node.cluster.clone()));
         let ask_for_relays = async {
             while let Some(request) = relay_requests.recv().await {
                 outbox.send(ToAgent::OpenRelay(request)).await;
@@ -122,7 +144,9 @@ impl Agents {
         let mut changes = self.store.changes().subscribe(Topic::Node(id.clone()));
         loop {
             let node = self.store.read().await?.node(id).await?;
-            if target != RelayTarget::Log && node.is_none_or(|node| node.state != NodeState::Configured) {
+            if target != RelayTarget::Log
+                && node.is_none_or(|node| node.state != NodeState::Configured)
+            {
                 return Ok(());
             }
             let _ = changes.changed().await;
@@ -139,8 +163,15 @@ impl Agents {
         let actor = Actor::Node(Some(address));
         let mut tx = self.store.write().await?;
         let mut node = seen.check(tx.node(&seen.id).await?)?;
-        if tx.node_with_wireguard_key(&wireguard_key).await?.is_some_and(|other| other.id != node.id) {
-            return Err(Error::Denied(format!("node {} offered another node's WireGuard key", node.name)));
+        if tx
+            .node_with_wireguard_key(&wireguard_key)
+            .await?
+            .is_some_and(|other| other.id != node.id)
+        {
+            return Err(Error::Denied(format!(
+                "node {} offered another node's WireGuard key",
+                node.name
+            )));
         }
         if node.state.is_final() {
             return Ok(node);
@@ -150,12 +181,18 @@ impl Agents {
                 // It got its config after the backup that this hub was restored from.
                 identify::assume_configured(&*tx.cluster(&node.cluster).await?, &mut node);
             }
-            let action = node.apply(NodeEvent::UseCredential, "it has applied its config".into())?;
+            let action =
+                node.apply(NodeEvent::UseCredential, "it has applied its config".into())?;
             tx.audit(&actor, action, &node.id, "its credential was first used");
             tracing::info!(node = node.name, cluster = %node.cluster, "configured");
         }
         if node.wireguard_key.is_some_and(|old| old != wireguard_key) {
-            tx.audit(&actor, AuditAction::TunnelKeyChanged, &node.id, "as at each boot of Talos");
+            tx.audit(
+                &actor,
+                AuditAction::TunnelKeyChanged,
+                &node.id,
+                "as at each boot of Talos",
+            );
         }
         node.wireguard_key = Some(wireguard_key);
         node.agent_version = agent_version;
@@ -172,8 +209,12 @@ impl Agents {
     ) -> Result<()> {
         while let Some(message) = inbox.next().await {
             match message {
-                FromAgent::Activity(line) => presence.update(|status| status.activity = sanitize(&line)),
-                FromAgent::GatewayIsSilent(is_silent) => presence.update(|status| status.gateway_is_silent = is_silent),
+                FromAgent::Activity(line) => {
+                    presence.update(|status| status.activity = sanitize(&line))
+                }
+                FromAgent::GatewayIsSilent(is_silent) => {
+                    presence.update(|status| status.gateway_is_silent = is_silent)
+                }
                 FromAgent::SpotNotice => Box::pin(self.note_spot_notice(id)).await?,
             }
         }
@@ -185,16 +226,39 @@ impl Agents {
         let is_news = |node: &NodeRecord| {
             node.instance.is_some()
                 && node.state.is_admitted()
-                && node.progress.departure.as_ref().is_none_or(|it| it.cause < DepartureCause::Spot)
+                && node
+                    .progress
+                    .departure
+                    .as_ref()
+                    .is_none_or(|it| it.cause < DepartureCause::Spot)
         };
         let mut tx = self.store.write().await?;
-        let Some(record) = tx.node(id).await?.filter(is_news) else { return Ok(()) };
+        let Some(record) = tx.node(id).await?.filter(is_news) else {
+            return Ok(());
+        };
         let mut node = record.clone();
         let mut progress = tx.progress(&node.cluster).await?;
-        let drain = tx.cluster(&node.cluster).await?.spec.rollout.drain.min(SECONDS_AFTER_SPOT_NOTICE);
-        let departure = Departure::new(DepartureCause::Spot, "its agent reports a Spot notice".into(), tx.now(), drain);
+        let drain = tx
+            .cluster(&node.cluster)
+            .await?
+            .spec
+            .rollout
+            .drain
+            .min(SECONDS_AFTER_SPOT_NOTICE);
+        let departure = Departure::new(
+            DepartureCause::Spot,
+            "its agent reports a Spot notice".into(),
+            tx.now(),
+            drain,
+        );
         let leaves_vacancy = record.progress.departure.is_none();
-        if let Some(event) = begin_departure(&record, &departure, leaves_vacancy, &mut progress, &mut node.progress) {
+        if let Some(event) = begin_departure(
+            &record,
+            &departure,
+            leaves_vacancy,
+            &mut progress,
+            &mut node.progress,
+        ) {
             tx.audit(&Actor::Node(node.address), event.action, id, &event.detail);
         }
         tx.save_progress(&node.cluster, &progress).await?;

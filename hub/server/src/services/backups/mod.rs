@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use anyhow::Context;
 use postern_model::{
-    Actor, AuditAction, ClusterName, ClusterProgress, ClusterRecord, DepartureCause, NodeRecord, Permission,
+    Actor, AuditAction, ClusterName, ClusterProgress, ClusterRecord, DepartureCause, NodeRecord,
+    Permission,
 };
 use postern_os::clock::Clock;
 use postern_store::Store;
@@ -39,7 +40,11 @@ pub struct Backups {
 
 impl Backups {
     /// The backup goes on if the caller leaves.
-    pub async fn create(self: &Arc<Self>, actor: &Actor, cluster: Option<ClusterName>) -> Result<Backup> {
+    pub async fn create(
+        self: &Arc<Self>,
+        actor: &Actor,
+        cluster: Option<ClusterName>,
+    ) -> Result<Backup> {
         let backups = self.clone();
         let actor = actor.clone();
         let create = async move {
@@ -47,7 +52,14 @@ impl Backups {
                 actor.require(Permission::ManageBackups)?;
                 backups.take_and_record(&actor, cluster.as_ref()).await
             };
-            Attempt::new(&backups.store, &actor, AuditAction::BackupTaken, subject(cluster.as_ref())).run(take).await
+            Attempt::new(
+                &backups.store,
+                &actor,
+                AuditAction::BackupTaken,
+                subject(cluster.as_ref()),
+            )
+            .run(take)
+            .await
         };
         tokio::spawn(create).await?
     }
@@ -56,7 +68,12 @@ impl Backups {
     pub async fn list(&self, actor: &Actor, cluster: Option<&ClusterName>) -> Result<Vec<Backup>> {
         actor.require(Permission::Read)?;
         let (series, _) = self.series(cluster).await?;
-        let silent = |_| Error::TryAgain(format!("the backups were not listed in {} s", LIST_TIMEOUT.as_secs()));
+        let silent = |_| {
+            Error::TryAgain(format!(
+                "the backups were not listed in {} s",
+                LIST_TIMEOUT.as_secs()
+            ))
+        };
         timeout(LIST_TIMEOUT, self.archive.files.list(&series))
             .await
             .map_err(silent)?
@@ -68,30 +85,48 @@ impl Backups {
         let restore = async {
             actor.require(Permission::ManageBackups)?;
             let (series, _) = self.series(Some(name)).await?;
-            let backup =
-                self.find_and_verify(&series, id).await.map_err(|cause| Error::Conflict(format!("{cause:#}")))?;
+            let backup = self
+                .find_and_verify(&series, id)
+                .await
+                .map_err(|cause| Error::Conflict(format!("{cause:#}")))?;
 
             let mut tx = self.store.write().await?;
             let may_run_etcd = |NodeRecord { progress, .. }: &&NodeRecord| {
                 progress.config.is_some()
-                    && progress.departure.as_ref().is_none_or(|it| it.cause != DepartureCause::Dead)
+                    && progress
+                        .departure
+                        .as_ref()
+                        .is_none_or(|it| it.cause != DepartureCause::Dead)
             };
             // A second etcd beside one that runs would be a second cluster.
-            if let Some(NodeRecord { name, .. }) = tx.control_planes(name).await?.iter().find(may_run_etcd) {
+            if let Some(NodeRecord { name, .. }) =
+                tx.control_planes(name).await?.iter().find(may_run_etcd)
+            {
                 return Err(Error::Conflict(format!(
                     "control plane {name} may still have its etcd; terminate its instance, or wipe the machine and \
                  `postern nodes forget {name}`"
                 )));
             }
-            let ClusterProgress { vacancies, restored_from, .. } = tx.progress(name).await?;
-            let progress =
-                ClusterProgress { restore: Some(backup.id.clone()), vacancies, restored_from, ..Default::default() };
+            let ClusterProgress {
+                vacancies,
+                restored_from,
+                ..
+            } = tx.progress(name).await?;
+            let progress = ClusterProgress {
+                restore: Some(backup.id.clone()),
+                vacancies,
+                restored_from,
+                ..Default::default()
+            };
             tx.save_progress(name, &progress).await?;
             tx.audit(actor, AuditAction::RestoreBegun, name, &backup.id);
             tx.commit().await?;
             Ok(backup)
         };
-        Attempt::new(&self.store, actor, AuditAction::RestoreBegun, name).asking_for([id]).run(restore).await
+        Attempt::new(&self.store, actor, AuditAction::RestoreBegun, name)
+            .asking_for([id])
+            .run(restore)
+            .await
     }
 
     async fn take_and_record(&self, actor: &Actor, name: Option<&ClusterName>) -> Result<Backup> {
@@ -102,7 +137,11 @@ impl Backups {
             Err(error @ (Error::NotFound(_) | Error::Invalid(_))) => return Err(error),
             Err(cause) => {
                 let mut tx = self.store.write().await?;
-                tx.raise(&backup_failed(name), &format!("the backup of {what} failed: {cause:#}")).await?;
+                tx.raise(
+                    &backup_failed(name),
+                    &format!("the backup of {what} failed: {cause:#}"),
+                )
+                .await?;
                 tx.commit().await?;
                 return Err(Error::TryAgain(format!("cannot back up {what}: {cause:#}")));
             }
@@ -117,11 +156,19 @@ impl Backups {
         let not_pruned = backups_not_pruned(name);
         match pruned {
             Ok(()) => tx.resolve(&not_pruned).await?,
-            Err(cause) => tx.raise(&not_pruned, &format!("old backups of {what} are not deleted: {cause:#}")).await?,
+            Err(cause) => {
+                tx.raise(
+                    &not_pruned,
+                    &format!("old backups of {what} are not deleted: {cause:#}"),
+                )
+                .await?
+            }
         }
         if let Some(name) = name.filter(|_| awaited.is_some()) {
             let mut progress = tx.progress(name).await?;
-            progress.backup_due.take_if(|revision| Some(&*revision) == awaited.as_ref());
+            progress
+                .backup_due
+                .take_if(|revision| Some(&*revision) == awaited.as_ref());
             tx.save_progress(name, &progress).await?;
         }
         tx.commit().await?;
@@ -131,13 +178,17 @@ impl Backups {
     /// Also returns the revision whose upgrade was waiting for a backup when this one began.
     async fn take(&self, name: Option<&ClusterName>) -> Result<(Backup, Option<String>)> {
         let (series, cluster) = self.series(name).await?;
-        let Some(cluster) = cluster else { return Ok((self.archive.add_store(&series, &self.store).await?, None)) };
+        let Some(cluster) = cluster else {
+            return Ok((self.archive.add_store(&series, &self.store).await?, None));
+        };
         let mut tx = self.store.read().await?;
         let awaited = tx.progress(&cluster.name).await?.backup_due;
         let control_planes = tx.control_planes(&cluster.name).await?;
         drop(tx);
         let mut draft = self.archive.begin(&series)?;
-        self.nodes.etcd_snapshot(&cluster, &control_planes, &mut draft.file).await?;
+        self.nodes
+            .etcd_snapshot(&cluster, &control_planes, &mut draft.file)
+            .await?;
         Ok((self.archive.add(&series, draft).await?, awaited))
     }
 
@@ -160,15 +211,23 @@ impl Backups {
     async fn find_and_verify(&self, series: &Series, id: &str) -> anyhow::Result<Backup> {
         let backup = self.archive.files.find(series, id).await?;
         let mut contents = self.archive.open(series, &backup.id).await?;
-        block_in_place(|| io::copy(&mut contents, &mut io::sink())).with_context(|| format!("backup {}", backup.id))?;
+        block_in_place(|| io::copy(&mut contents, &mut io::sink()))
+            .with_context(|| format!("backup {}", backup.id))?;
         Ok(backup)
     }
 
-    async fn series(&self, cluster: Option<&ClusterName>) -> Result<(Series, Option<Arc<ClusterRecord>>)> {
-        let Some(name) = cluster else { return Ok((Series::of_hub(Some(self.keys.short_pin(8))), None)) };
+    async fn series(
+        &self,
+        cluster: Option<&ClusterName>,
+    ) -> Result<(Series, Option<Arc<ClusterRecord>>)> {
+        let Some(name) = cluster else {
+            return Ok((Series::of_hub(Some(self.keys.short_pin(8))), None));
+        };
         let cluster = self.store.read().await?.cluster(name).await?;
         if cluster.spec.talos.is_none() {
-            return Err(Error::NotFound(format!("cluster {name} has no Talos pool, and so no etcd")));
+            return Err(Error::NotFound(format!(
+                "cluster {name} has no Talos pool, and so no etcd"
+            )));
         }
         Ok((self.archive.series_of(&cluster)?, Some(cluster)))
     }

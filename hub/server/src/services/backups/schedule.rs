@@ -35,9 +35,17 @@ impl Backups {
         let mut known: HashMap<Option<ClusterName>, Memory> = HashMap::new();
         loop {
             sleep(BETWEEN_LOOKS).await;
-            let all = self.schedules().await.inspect_err(|cause| tracing::error!("no backup is taken: {cause}"));
+            let all = self
+                .schedules()
+                .await
+                .inspect_err(|cause| tracing::error!("no backup is taken: {cause}"));
             for (cluster, due) in all.unwrap_or_default() {
-                self.take_if_due(cluster.as_ref(), due, known.entry(cluster.clone()).or_default()).await;
+                self.take_if_due(
+                    cluster.as_ref(),
+                    due,
+                    known.entry(cluster.clone()).or_default(),
+                )
+                .await;
             }
         }
     }
@@ -60,20 +68,34 @@ impl Backups {
             }
             // The very first backup waits a little, so that it is of something.
             let first = self.clock.now() - every + pause;
-            memory.latest = self.note_latest_stored(cluster).await.or(memory.latest).or(Some(first));
+            memory.latest = self
+                .note_latest_stored(cluster)
+                .await
+                .or(memory.latest)
+                .or(Some(first));
             if is_within(memory.latest, every) {
                 return;
             }
         }
         match self.take_and_record(&Actor::Hub, cluster).await {
-            Ok(backup) => *memory = Memory { latest: Some(backup.created_at), failed_at: None },
+            Ok(backup) => {
+                *memory = Memory {
+                    latest: Some(backup.created_at),
+                    failed_at: None,
+                }
+            }
             Err(_) => memory.failed_at = Some(self.clock.now()),
         }
     }
 
     /// When the latest stored backup was taken, by this hub or another.
     async fn note_latest_stored(&self, cluster: Option<&ClusterName>) -> Option<Timestamp> {
-        let at = self.list(&Actor::Hub, cluster).await.ok()?.first()?.created_at;
+        let at = self
+            .list(&Actor::Hub, cluster)
+            .await
+            .ok()?
+            .first()?
+            .created_at;
         let note = async {
             let mut tx = self.store.write().await?;
             tx.note_latest_backup(cluster, at).await?;
@@ -100,5 +122,9 @@ async fn schedule_of(tx: &mut ReadTx, name: &ClusterName) -> Result<Option<Due>>
     let every = tx.cluster(name).await?.spec.backups.every;
     let progress = tx.progress(name).await?;
     let has_etcd = progress.formation.is_done() && !tx.control_planes(name).await?.is_empty();
-    Ok(progress.backup_due.map(|_| Due::Now).or(every.map(Due::Every)).filter(|_| has_etcd))
+    Ok(progress
+        .backup_due
+        .map(|_| Due::Now)
+        .or(every.map(Due::Every))
+        .filter(|_| has_etcd))
 }

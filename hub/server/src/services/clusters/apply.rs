@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use postern_cluster::{Cluster, Included};
 use postern_model::{
-    Actor, AuditAction, AuditOutcome, Bundle, ClusterName, ClusterRecord, Formation, IncludedFile, Permission,
-    TokenPurpose,
+    Actor, AuditAction, AuditOutcome, Bundle, ClusterName, ClusterRecord, Formation, IncludedFile,
+    Permission, TokenPurpose,
 };
 use postern_os::text::printable;
 use postern_proto::Flow;
@@ -60,25 +60,58 @@ impl Clusters {
     pub async fn apply(&self, actor: &Actor, request: ApplyRequest) -> Result<Applied> {
         let dry_run = request.dry_run;
         let mut applied = Applied::default();
-        let Err(error) = self.try_to_apply(actor, request, &mut applied).await else { return Ok(applied) };
+        let Err(error) = self.try_to_apply(actor, request, &mut applied).await else {
+            return Ok(applied);
+        };
         if !dry_run || matches!(error, Error::Denied(_)) {
-            let attempt = Attempt::new(&self.store, actor, AuditAction::ClusterApplied, &applied.cluster);
+            let attempt = Attempt::new(
+                &self.store,
+                actor,
+                AuditAction::ClusterApplied,
+                &applied.cluster,
+            );
             attempt.asking_for(&applied.changes).record(&error).await;
         }
         Err(error)
     }
 
     /// Fills in `applied` as far as it gets.
-    async fn try_to_apply(&self, actor: &Actor, request: ApplyRequest, applied: &mut Applied) -> Result<()> {
-        let ApplyRequest { file_name, text, files, secrets, is_new, dry_run, is_confirmed } = request;
+    async fn try_to_apply(
+        &self,
+        actor: &Actor,
+        request: ApplyRequest,
+        applied: &mut Applied,
+    ) -> Result<()> {
+        let ApplyRequest {
+            file_name,
+            text,
+            files,
+            secrets,
+            is_new,
+            dry_run,
+            is_confirmed,
+        } = request;
         if let Err(denied) = actor.require(Permission::ManageClusters) {
-            applied.cluster = spawn_blocking(move || name_in(&text)).await?.unwrap_or_default();
+            applied.cluster = spawn_blocking(move || name_in(&text))
+                .await?
+                .unwrap_or_default();
             return Err(denied.into());
         }
         // All that takes a while is done before the transaction.
         let given = secrets.map(|text| Secrets::from_yaml(&text)).transpose();
-        let given = given.map_err(|fault| Error::InvalidFile(printable(&fault.in_file("the secrets"))))?;
-        let read = move || read_file(&file_name, &text, &files).map(|spec| (spec, Bundle { text, files: Some(files) }));
+        let given =
+            given.map_err(|fault| Error::InvalidFile(printable(&fault.in_file("the secrets"))))?;
+        let read = move || {
+            read_file(&file_name, &text, &files).map(|spec| {
+                (
+                    spec,
+                    Bundle {
+                        text,
+                        files: Some(files),
+                    },
+                )
+            })
+        };
         let (spec, bundle) = spawn_blocking(read).await??;
         let mut new = ClusterRecord::new(spec, bundle.text.clone(), self.clock.now());
         applied.cluster = new.name.clone();
@@ -91,21 +124,31 @@ impl Clusters {
         }
         new.shape = new.shape.or(newest_shape(&new.spec));
         if new.sealed_secrets.is_none() && new.spec.talos.is_some() && !dry_run {
-            let secrets =
-                spawn_blocking(|| given.map_or_else(Secrets::generate, Ok)).await?.map_err(anyhow::Error::from)?;
-            new.sealed_secrets = Some(self.store.sealer().seal_secrets(&new.name, &secrets.to_yaml())?);
+            let secrets = spawn_blocking(|| given.map_or_else(Secrets::generate, Ok))
+                .await?
+                .map_err(anyhow::Error::from)?;
+            new.sealed_secrets = Some(
+                self.store
+                    .sealer()
+                    .seal_secrets(&new.name, &secrets.to_yaml())?,
+            );
         }
         let new = Arc::new(new);
         let files = (old.clone(), new.clone());
         *applied = spawn_blocking(move || compare(files.0.as_deref(), &files.1)).await??;
         if formation == Some(Formation::Imported) {
-            applied.changes.push("+ secrets: imported; the cluster already runs, and is never bootstrapped".into());
+            applied.changes.push(
+                "+ secrets: imported; the cluster already runs, and is never bootstrapped".into(),
+            );
         }
 
         let old = old.as_deref();
         if dry_run {
-            self.check(&mut self.store.read().await?, old, &new, applied).await?;
-            applied.warnings.extend(self.ask_about_reboots(&new, &mut applied.nodes).await);
+            self.check(&mut self.store.read().await?, old, &new, applied)
+                .await?;
+            applied
+                .warnings
+                .extend(self.ask_about_reboots(&new, &mut applied.nodes).await);
             if let Some(old) = old {
                 applied.broken_flows = self.policies.broken_flows(&old.spec, &new.spec).await?;
             }
@@ -122,12 +165,30 @@ impl Clusters {
             revoke_tokens_of_changed_pools(&mut tx, actor, old, &new).await?;
             tx.save_cluster(&new).await?;
         }
-        let revision = history::keep(&mut tx, actor, &new.name, old, &bundle, applied.changes.len()).await?;
+        let revision = history::keep(
+            &mut tx,
+            actor,
+            &new.name,
+            old,
+            &bundle,
+            applied.changes.len(),
+        )
+        .await?;
         if is_changed || !applied.irreversible.is_empty() {
-            let agreed = applied.irreversible.iter().map(|what| format!("confirmed: {what}"));
+            let agreed = applied
+                .irreversible
+                .iter()
+                .map(|what| format!("confirmed: {what}"));
             let lines: Vec<String> = applied.changes.iter().cloned().chain(agreed).collect();
             let heading = format!("revision {revision}");
-            tx.audit_lines(AuditOutcome::Succeeded, actor, AuditAction::ClusterApplied, &new.name, &heading, &lines);
+            tx.audit_lines(
+                AuditOutcome::Succeeded,
+                actor,
+                AuditAction::ClusterApplied,
+                &new.name,
+                &heading,
+                &lines,
+            );
         }
         applied.revision = Some(revision);
         restart_reconciling(&mut tx, actor, &new, formation, is_new, applied).await?;
@@ -143,15 +204,22 @@ impl Clusters {
         applied: &mut Applied,
     ) -> Result<()> {
         let name = &new.name;
-        if tx.find_cluster(name).await?.as_ref().map(|it| &it.revision) != old.map(|it| &it.revision) {
-            return Err(Error::TryAgain(format!("cluster {name} was changed while this was applied; apply it again")));
+        if tx.find_cluster(name).await?.as_ref().map(|it| &it.revision)
+            != old.map(|it| &it.revision)
+        {
+            return Err(Error::TryAgain(format!(
+                "cluster {name} was changed while this was applied; apply it again"
+            )));
         }
         let old = old.map(|old| &old.spec);
         validate::check_on_hub(&new.spec, self.tunnel_range.0, &tx.clusters().await?)?;
         let gateways = tx.gateways().await?;
         for rule in &new.spec.egress.allow {
-            let refusal = |why: String| Error::Conflict(format!("the rule {rule} can never work: {why}"));
-            self.policies.check_rule(rule, &new.spec, &gateways).map_err(refusal)?;
+            let refusal =
+                |why: String| Error::Conflict(format!("the rule {rule} can never work: {why}"));
+            self.policies
+                .check_rule(rule, &new.spec, &gateways)
+                .map_err(refusal)?;
         }
         let nodes = tx.nodes(name).await?;
         let infra = tx.infra(name).await?;
@@ -160,22 +228,38 @@ impl Clusters {
         if new.spec.infra.is_some() {
             applied.infra_is_due = !infra.has_applied(&self.infra.variables(&new.spec)?);
         }
-        applied.warnings.extend(validate::check_on_nodes(old, &new.spec, &nodes).map_err(Error::Conflict)?);
-        if !nodes.is_empty() && applied.config_changes.iter().any(|line| line.contains(": cluster.etcd.")) {
-            applied
-                .warnings
-                .push("Talos reads `cluster.etcd` only at boot; reboot the control planes one at a time".into());
+        applied
+            .warnings
+            .extend(validate::check_on_nodes(old, &new.spec, &nodes).map_err(Error::Conflict)?);
+        if !nodes.is_empty()
+            && applied
+                .config_changes
+                .iter()
+                .any(|line| line.contains(": cluster.etcd."))
+        {
+            applied.warnings.push(
+                "Talos reads `cluster.etcd` only at boot; reboot the control planes one at a time"
+                    .into(),
+            );
         }
         if tx.progress(name).await?.restored_from.is_some() {
-            applied.irreversible.extend(self.readmission(&new.spec, &nodes, &gateways));
+            applied
+                .irreversible
+                .extend(self.readmission(&new.spec, &nodes, &gateways));
         }
-        applied.irreversible.extend(old.and_then(|old| validate::unseen_cut_off(old, &new.spec, &nodes)));
+        applied
+            .irreversible
+            .extend(old.and_then(|old| validate::unseen_cut_off(old, &new.spec, &nodes)));
         let talos = |spec: &Cluster| spec.talos.as_ref().map(|talos| talos.version.clone());
         // An instance gets a new Talos by being replaced, and it is that which asks first.
         let upgrades_instances = old.is_some_and(|old| talos(old) != talos(&new.spec))
-            && nodes.iter().any(|node| node.instance.is_some() && node.progress.config.is_some());
+            && nodes
+                .iter()
+                .any(|node| node.instance.is_some() && node.progress.config.is_some());
         applied.nodes = preview::nodes_to_change(new, nodes);
-        let upgrades = old.map(|old| preview::upgrades(old, &new.spec, &applied.nodes)).unwrap_or_default();
+        let upgrades = old
+            .map(|old| preview::upgrades(old, &new.spec, &applied.nodes))
+            .unwrap_or_default();
         applied.begins_an_upgrade = upgrades_instances || !upgrades.is_empty();
         applied.irreversible.extend(upgrades);
         Ok(())
@@ -191,11 +275,13 @@ impl Clusters {
     ) -> Result<Option<Formation>> {
         let name = &spec.name;
         match (old.filter(|old| old.sealed_secrets.is_some()), given) {
-            (_, Some(_)) if spec.talos.is_none() => {
-                Err(Error::Invalid(format!("cluster {name} has no Talos pool, and takes no secrets")))
-            }
+            (_, Some(_)) if spec.talos.is_none() => Err(Error::Invalid(format!(
+                "cluster {name} has no Talos pool, and takes no secrets"
+            ))),
             (Some(old), Some(given)) if self.secrets.of(old)?.secrets != *given => {
-                Err(Error::Conflict(format!("cluster {name} already has other secrets, and they cannot be replaced")))
+                Err(Error::Conflict(format!(
+                    "cluster {name} already has other secrets, and they cannot be replaced"
+                )))
             }
             (Some(_), _) => Ok(None),
             (None, Some(_)) if !is_new => Ok(Some(Formation::Imported)),
@@ -207,8 +293,17 @@ impl Clusters {
 fn read_file(file_name: &str, text: &str, files: &[IncludedFile]) -> Result<Cluster> {
     let mut load = |path: &str| {
         let found = files.iter().filter(|file| file.path == path);
-        let found: Vec<_> = found.map(|file| Included { name: file.name.clone(), text: file.text.clone() }).collect();
-        if found.is_empty() { Err(format!("the request holds no file for {path:?}")) } else { Ok(found) }
+        let found: Vec<_> = found
+            .map(|file| Included {
+                name: file.name.clone(),
+                text: file.text.clone(),
+            })
+            .collect();
+        if found.is_empty() {
+            Err(format!("the request holds no file for {path:?}"))
+        } else {
+            Ok(found)
+        }
     };
     postern_cluster::read_with(text, &mut load)
         .map_err(|fault| Error::InvalidFile(printable(&fault.in_file(file_name))))
@@ -223,11 +318,17 @@ fn newest_shape(spec: &Cluster) -> Option<Shape> {
 }
 
 /// All of the outcome that the two files alone decide.
-fn compare(old: Option<&ClusterRecord>, ClusterRecord { name, spec, shape, .. }: &ClusterRecord) -> Result<Applied> {
+fn compare(
+    old: Option<&ClusterRecord>,
+    ClusterRecord {
+        name, spec, shape, ..
+    }: &ClusterRecord,
+) -> Result<Applied> {
     // The file was tried in the shape of a new cluster, and this cluster may keep an older shape.
     if *shape != newest_shape(spec) {
         for (pool, node) in spec.machines() {
-            spec.example_config_of(pool, node, &Secrets::stand_in(), *shape).map_err(Error::InvalidFile)?;
+            spec.example_config_of(pool, node, &Secrets::stand_in(), *shape)
+                .map_err(Error::InvalidFile)?;
         }
     }
     let old = old.map(|old| &old.spec);
@@ -236,8 +337,12 @@ fn compare(old: Option<&ClusterRecord>, ClusterRecord { name, spec, shape, .. }:
         cluster: name.clone(),
         created: old.is_none(),
         changes: spec.changes_from(old),
-        config_changes: changed.map(|old| spec.config_changes_from(old, *shape)).unwrap_or_default(),
-        left_behind: changed.map(|old| spec.left_behind_by(old, *shape)).unwrap_or_default(),
+        config_changes: changed
+            .map(|old| spec.config_changes_from(old, *shape))
+            .unwrap_or_default(),
+        left_behind: changed
+            .map(|old| spec.left_behind_by(old, *shape))
+            .unwrap_or_default(),
         warnings: spec.warnings(),
         ..Applied::default()
     })
@@ -256,7 +361,13 @@ async fn revoke_tokens_of_changed_pools(
             && *cluster == new.name
             && role(old, pool) != role(Some(new), pool)
         {
-            revoke_token(tx, actor, &mut token, "its pool is gone or has another role").await?;
+            revoke_token(
+                tx,
+                actor,
+                &mut token,
+                "its pool is gone or has another role",
+            )
+            .await?;
         }
     }
     Ok(())
@@ -293,8 +404,16 @@ async fn restart_reconciling(
     }
     if let Some(stop) = progress.stop.take() {
         progress.resumed_at = tx.now();
-        tx.audit(actor, AuditAction::RolloutResumed, name, &format!("at {}", stop.node));
-        warnings.push(format!("the rollout had stopped at {}, and goes on from there", stop.node));
+        tx.audit(
+            actor,
+            AuditAction::RolloutResumed,
+            name,
+            &format!("at {}", stop.node),
+        );
+        warnings.push(format!(
+            "the rollout had stopped at {}, and goes on from there",
+            stop.node
+        ));
     }
     Ok(tx.save_progress(name, &progress).await?)
 }

@@ -14,26 +14,47 @@ impl Clusters {
         let mut tx = self.store.read().await?;
         let cluster = tx.cluster(name).await?;
         let revisions = tx.revisions(name).await?;
-        Ok(if revisions.is_empty() { vec![unkept(&cluster).0] } else { revisions })
+        Ok(if revisions.is_empty() {
+            vec![unkept(&cluster).0]
+        } else {
+            revisions
+        })
     }
 
     /// The files of a revision, or else of the latest. A patch among them may hold a secret.
-    pub async fn files(&self, actor: &Actor, name: &ClusterName, number: Option<u32>) -> Result<Bundle> {
+    pub async fn files(
+        &self,
+        actor: &Actor,
+        name: &ClusterName,
+        number: Option<u32>,
+    ) -> Result<Bundle> {
         let export = async {
             actor.require(Permission::ReadSecrets)?;
             let mut tx = self.store.write().await?;
             let cluster = tx.cluster(name).await?;
             let last = tx.last_revision(name).await?;
             let number = number.unwrap_or(last.max(1));
-            let bundle =
-                if (last, number) == (0, 1) { Some(unkept(&cluster).1) } else { tx.bundle(name, number).await? };
+            let bundle = if (last, number) == (0, 1) {
+                Some(unkept(&cluster).1)
+            } else {
+                tx.bundle(name, number).await?
+            };
             let advice = format!("`postern clusters history {name}` shows them");
-            let bundle = bundle.ok_or_else(|| Error::NotFound(format!("there is no revision {number}; {advice}")))?;
-            tx.audit(actor, AuditAction::FilesExported, name, &format!("revision {number}"));
+            let bundle = bundle.ok_or_else(|| {
+                Error::NotFound(format!("there is no revision {number}; {advice}"))
+            })?;
+            tx.audit(
+                actor,
+                AuditAction::FilesExported,
+                name,
+                &format!("revision {number}"),
+            );
             tx.commit().await?;
             Ok(bundle)
         };
-        Attempt::new(&self.store, actor, AuditAction::FilesExported, name).run(export).await
+        Attempt::new(&self.store, actor, AuditAction::FilesExported, name)
+            .run(export)
+            .await
     }
 }
 
@@ -55,8 +76,12 @@ pub(super) async fn keep(
     if tx.bundle(name, last).await?.as_ref() == Some(bundle) {
         return Ok(last);
     }
-    let revision =
-        Revision { number: last + 1, at: tx.now(), user: Some(actor.name().into()), changes: changes as u32 };
+    let revision = Revision {
+        number: last + 1,
+        at: tx.now(),
+        user: Some(actor.name().into()),
+        changes: changes as u32,
+    };
     tx.add_revision(name, &revision, bundle).await?;
     Ok(revision.number)
 }
@@ -64,6 +89,17 @@ pub(super) async fn keep(
 /// The first revision of a cluster that release 0.2.0 stored. That kept the file, and not the files that it names.
 fn unkept(cluster: &ClusterRecord) -> (Revision, Bundle) {
     let names_none = postern_cluster::read(&cluster.file).is_ok();
-    let bundle = Bundle { text: cluster.file.clone(), files: names_none.then(Vec::new) };
-    (Revision { number: 1, at: cluster.updated_at, user: None, changes: 0 }, bundle)
+    let bundle = Bundle {
+        text: cluster.file.clone(),
+        files: names_none.then(Vec::new),
+    };
+    (
+        Revision {
+            number: 1,
+            at: cluster.updated_at,
+            user: None,
+            changes: 0,
+        },
+        bundle,
+    )
 }

@@ -10,7 +10,8 @@ use std::sync::Arc;
 
 pub use apply::{Applied, ApplyRequest};
 use postern_model::{
-    Actor, AuditAction, ClusterName, ClusterRecord, InfraRecord, NodeState, Permission, RunRecord, TunnelRange,
+    Actor, AuditAction, ClusterName, ClusterRecord, InfraRecord, NodeState, Permission, RunRecord,
+    TunnelRange,
 };
 use postern_os::clock::Clock;
 use postern_policy::Rule;
@@ -67,7 +68,13 @@ impl Clusters {
     /// In the order of their names.
     pub async fn records(&self, actor: &Actor) -> Result<Vec<Arc<ClusterRecord>>> {
         actor.require(Permission::Read)?;
-        Ok(self.fleet.read().await?.clusters().map(|cluster| cluster.record.clone()).collect())
+        Ok(self
+            .fleet
+            .read()
+            .await?
+            .clusters()
+            .map(|cluster| cluster.record.clone())
+            .collect())
     }
 
     pub async fn list(&self, actor: &Actor) -> Result<Vec<ClusterView>> {
@@ -93,14 +100,24 @@ impl Clusters {
                 counts.pending += u32::from(node.state == NodeState::Pending);
             }
             let temporary_rules = cluster.temporary_rules(self.clock.now());
-            ClusterView { record: cluster.record.clone(), counts, temporary_rules, infra: None }
+            ClusterView {
+                record: cluster.record.clone(),
+                counts,
+                temporary_rules,
+                infra: None,
+            }
         };
         if view.record.spec.infra.is_some() {
             let mut tx = self.store.read().await?;
             let record = tx.infra(name).await?;
             let wanted = self.infra.variables(&view.record.spec).ok();
-            let file_changed = record.applied.is_some() && wanted.is_none_or(|wanted| !record.has_applied(&wanted));
-            view.infra = Some(InfraView { record, file_changed, last_run: tx.last_run(name).await? });
+            let file_changed = record.applied.is_some()
+                && wanted.is_none_or(|wanted| !record.has_applied(&wanted));
+            view.infra = Some(InfraView {
+                record,
+                file_changed,
+                last_run: tx.last_run(name).await?,
+            });
         }
         Ok(view)
     }
@@ -110,7 +127,11 @@ impl Clusters {
             actor.require(Permission::ManageClusters)?;
             let mut tx = self.store.write().await?;
             tx.cluster(name).await?;
-            if tx.infra(name).await?.applied.is_some() || tx.last_run(name).await?.is_some_and(|run| run.end.is_none())
+            if tx.infra(name).await?.applied.is_some()
+                || tx
+                    .last_run(name)
+                    .await?
+                    .is_some_and(|run| run.end.is_none())
             {
                 return Err(Error::Conflict(format!(
                     "cluster {name} has infrastructure; `postern infra destroy {name}` first"
@@ -118,7 +139,9 @@ impl Clusters {
             }
             if let count @ 1.. = tx.nodes(name).await?.len() {
                 let advice = "`postern nodes forget` them first";
-                return Err(Error::Conflict(format!("cluster {name} still has nodes ({count}); {advice}")));
+                return Err(Error::Conflict(format!(
+                    "cluster {name} still has nodes ({count}); {advice}"
+                )));
             }
             tx.delete_cluster(name).await?;
             tx.audit(actor, AuditAction::ClusterDeleted, name, "");
@@ -127,7 +150,9 @@ impl Clusters {
             self.secrets.forget(name);
             Ok(())
         };
-        Attempt::new(&self.store, actor, AuditAction::ClusterDeleted, name).run(delete).await
+        Attempt::new(&self.store, actor, AuditAction::ClusterDeleted, name)
+            .run(delete)
+            .await
     }
 
     /// As talosctl's `secrets.yaml`.
@@ -140,13 +165,17 @@ impl Clusters {
             tx.commit().await?;
             Ok(opened.secrets.to_yaml())
         };
-        Attempt::new(&self.store, actor, AuditAction::SecretsExported, name).run(export).await
+        Attempt::new(&self.store, actor, AuditAction::SecretsExported, name)
+            .run(export)
+            .await
     }
 }
 
 impl ClusterView {
     /// The file as it was applied. A patch in it may hold a secret.
     pub fn file_for(&self, actor: &Actor) -> Option<&str> {
-        actor.may(Permission::ReadSecrets).then_some(&self.record.file)
+        actor
+            .may(Permission::ReadSecrets)
+            .then_some(&self.record.file)
     }
 }

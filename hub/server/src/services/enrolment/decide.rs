@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use postern_cloud::{Instance, Power, ProvenInstance, Provider, Scope};
 use postern_cluster::{Approval, Pool};
-use postern_model::{ClusterRecord, InstanceRecord, NodeRecord, Timestamp, cloud_scope, pool_of_group};
+use postern_model::{
+    ClusterRecord, InstanceRecord, NodeRecord, Timestamp, cloud_scope, pool_of_group,
+};
 
 use crate::base::error::{Error, Result};
 
@@ -28,10 +30,18 @@ pub fn clusters_for(
     provider: Provider,
     region: &str,
 ) -> Result<Vec<Arc<ClusterRecord>>> {
-    let is_theirs = |scope: Scope| scope.provider == provider && scope.account == *account && scope.region == region;
-    let theirs: Vec<_> = clusters.iter().filter(|it| cloud_scope(&it.spec).is_some_and(is_theirs)).cloned().collect();
+    let is_theirs = |scope: Scope| {
+        scope.provider == provider && scope.account == *account && scope.region == region
+    };
+    let theirs: Vec<_> = clusters
+        .iter()
+        .filter(|it| cloud_scope(&it.spec).is_some_and(is_theirs))
+        .cloned()
+        .collect();
     if theirs.is_empty() {
-        let why = format!("instance {id} is in account {account}, and no cluster in {region} is in that account");
+        let why = format!(
+            "instance {id} is in account {account}, and no cluster in {region} is in that account"
+        );
         return Err(Error::Denied(why));
     }
     Ok(theirs)
@@ -47,19 +57,39 @@ pub fn place(
 ) -> Result<Placement> {
     let id = &proven.id;
     let service = provider.compute_service();
-    let not_yet = || Error::TryAgain(format!("{service} does not show instance {id} to the hub yet"));
-    let found = found.filter(|found| found.account == proven.account).ok_or_else(not_yet)?;
+    let not_yet = || {
+        Error::TryAgain(format!(
+            "{service} does not show instance {id} to the hub yet"
+        ))
+    };
+    let found = found
+        .filter(|found| found.account == proven.account)
+        .ok_or_else(not_yet)?;
     if found.power != Power::Running {
         return Err(Error::Denied(format!("instance {id} is {}", found.power)));
     }
-    let no_group =
-        || Error::TryAgain(format!("instance {id} is in no {}, as far as {service} shows", provider.group_noun()));
+    let no_group = || {
+        Error::TryAgain(format!(
+            "instance {id} is in no {}, as far as {service} shows",
+            provider.group_noun()
+        ))
+    };
     let group = found.group.ok_or_else(no_group)?;
-    let no_pool = || Error::Denied(format!("instance {id} is in the group {:?}, which no pool names", group.as_str()));
-    let with_pool =
-        |cluster: Arc<ClusterRecord>| pool_of_group(&cluster.spec, &group).cloned().map(|pool| (cluster, pool));
-    let (cluster, pool) =
-        clusters_for(clusters, proven, provider, region)?.into_iter().find_map(with_pool).ok_or_else(no_pool)?;
+    let no_pool = || {
+        Error::Denied(format!(
+            "instance {id} is in the group {:?}, which no pool names",
+            group.as_str()
+        ))
+    };
+    let with_pool = |cluster: Arc<ClusterRecord>| {
+        pool_of_group(&cluster.spec, &group)
+            .cloned()
+            .map(|pool| (cluster, pool))
+    };
+    let (cluster, pool) = clusters_for(clusters, proven, provider, region)?
+        .into_iter()
+        .find_map(with_pool)
+        .ok_or_else(no_pool)?;
     let instance = InstanceRecord {
         id: id.clone(),
         account: found.account,
@@ -70,7 +100,12 @@ pub fn place(
         private_address: found.private_address.ok_or_else(not_yet)?,
         launched_at: found.first_launched_at.ok_or_else(not_yet)?,
     };
-    Ok(Placement { cluster, pool, name: found.node_name, instance })
+    Ok(Placement {
+        cluster,
+        pool,
+        name: found.node_name,
+        instance,
+    })
 }
 
 /// What the hub's records say of a machine that is new to it.
@@ -91,18 +126,43 @@ pub fn reason_to_wait(node: &NodeRecord, pool: &Pool, past: &Past) -> Option<Str
     if let Some(instance) = &node.instance {
         let launch = instance.launched_at;
         let now = node.created_at;
-        let down: i64 = past.outages.iter().map(|outage| (outage.end.min(now) - outage.start.max(launch)).max(0)).sum();
+        let down: i64 = past
+            .outages
+            .iter()
+            .map(|outage| (outage.end.min(now) - outage.start.max(launch)).max(0))
+            .sum();
         if now - launch - down > FRESH_SECONDS {
-            doubts.push(format!("first seen {} minutes after its launch", (now - launch) / 60));
+            doubts.push(format!(
+                "first seen {} minutes after its launch",
+                (now - launch) / 60
+            ));
         }
-        if let Some(address) = node.address.filter(|address| *address != instance.private_address) {
-            doubts.push(format!("enrolled from {address}, and its own address is {}", instance.private_address));
+        if let Some(address) = node
+            .address
+            .filter(|address| *address != instance.private_address)
+        {
+            doubts.push(format!(
+                "enrolled from {address}, and its own address is {}",
+                instance.private_address
+            ));
         }
     }
-    doubts.extend(past.token_node.iter().map(|name| format!("node {name} joined by a token from the same address")));
-    let fixed = pool.node(&node.name).and_then(|named| Some(named.address?.addr()));
-    if let Some((address, fixed)) = node.address.zip(fixed).filter(|(address, fixed)| address != fixed) {
-        doubts.push(format!("enrolled from {address}, and the file gives it {fixed}"));
+    doubts.extend(
+        past.token_node
+            .iter()
+            .map(|name| format!("node {name} joined by a token from the same address")),
+    );
+    let fixed = pool
+        .node(&node.name)
+        .and_then(|named| Some(named.address?.addr()));
+    if let Some((address, fixed)) = node
+        .address
+        .zip(fixed)
+        .filter(|(address, fixed)| address != fixed)
+    {
+        doubts.push(format!(
+            "enrolled from {address}, and the file gives it {fixed}"
+        ));
     }
     if past.lost_its_key {
         doubts.push("it has come back with another key, as after a failed install".into());
@@ -114,9 +174,10 @@ pub fn reason_to_wait(node: &NodeRecord, pool: &Pool, past: &Past) -> Option<Str
         _ if !doubts.is_empty() => Some(doubts.join("; ")),
         Approval::Auto => None,
         Approval::Manual => Some(format!("pool {} is approved by hand", pool.name)),
-        Approval::Replacements => {
-            Some(format!("pool {} approves only replacements, and it takes the place of no node", pool.name))
-        }
+        Approval::Replacements => Some(format!(
+            "pool {} approves only replacements, and it takes the place of no node",
+            pool.name
+        )),
     }
 }
 
@@ -141,25 +202,66 @@ mod tests {
         }
     }
 
-    fn placed(account: &str, region: &str, found: Option<Instance>) -> Result<(Pool, InstanceRecord)> {
-        let proven = ProvenInstance { account: account.into(), id: "i-1".into() };
-        let cluster = ClusterRecord::new(postern_cluster::read(FILE).unwrap(), String::new(), Timestamp(0));
-        place(&[cluster.into()], &proven, Provider::Aws, region, found).map(|it| (it.pool, it.instance))
+    fn placed(
+        account: &str,
+        region: &str,
+        found: Option<Instance>,
+    ) -> Result<(Pool, InstanceRecord)> {
+        let proven = ProvenInstance {
+            account: account.into(),
+            id: "i-1".into(),
+        };
+        let cluster = ClusterRecord::new(
+            postern_cluster::read(FILE).unwrap(),
+            String::new(),
+            Timestamp(0),
+        );
+        place(&[cluster.into()], &proven, Provider::Aws, region, found)
+            .map(|it| (it.pool, it.instance))
     }
 
-    fn waits(after: i64, from: [u8; 4], was_forgotten: bool, outages: &[(i64, i64)]) -> Option<String> {
+    fn waits(
+        after: i64,
+        from: [u8; 4],
+        was_forgotten: bool,
+        outages: &[(i64, i64)],
+    ) -> Option<String> {
         let (pool, instance) = placed("111122223333", "eu-west-1", Some(instance())).unwrap();
         let node = NodeRecord::new(&"prod".into(), &pool, Timestamp(10_000 + after));
-        let node = NodeRecord { instance: Some(instance), address: Some(from.into()), ..node };
-        let outages = outages.iter().map(|(began, ended)| Timestamp(*began)..Timestamp(*ended)).collect();
-        reason_to_wait(&node, &pool, &Past { was_forgotten, outages, ..Past::default() })
+        let node = NodeRecord {
+            instance: Some(instance),
+            address: Some(from.into()),
+            ..node
+        };
+        let outages = outages
+            .iter()
+            .map(|(began, ended)| Timestamp(*began)..Timestamp(*ended))
+            .collect();
+        reason_to_wait(
+            &node,
+            &pool,
+            &Past {
+                was_forgotten,
+                outages,
+                ..Past::default()
+            },
+        )
     }
 
     #[test]
     fn a_group_of_the_same_name_in_another_account_or_region_is_not_the_pools() {
-        let theirs = Instance { account: "999988887777".into(), ..instance() };
-        assert!(matches!(placed("999988887777", "eu-west-1", Some(theirs)), Err(Error::Denied(_))));
-        assert!(matches!(placed("111122223333", "us-east-1", Some(instance())), Err(Error::Denied(_))));
+        let theirs = Instance {
+            account: "999988887777".into(),
+            ..instance()
+        };
+        assert!(matches!(
+            placed("999988887777", "eu-west-1", Some(theirs)),
+            Err(Error::Denied(_))
+        ));
+        assert!(matches!(
+            placed("111122223333", "us-east-1", Some(instance())),
+            Err(Error::Denied(_))
+        ));
     }
 
     #[test]
@@ -167,18 +269,33 @@ mod tests {
         let outcome = |found| placed("111122223333", "eu-west-1", found);
         for found in [
             None,
-            Some(Instance { group: None, ..instance() }),
-            Some(Instance { first_launched_at: None, ..instance() }),
+            Some(Instance {
+                group: None,
+                ..instance()
+            }),
+            Some(Instance {
+                first_launched_at: None,
+                ..instance()
+            }),
         ] {
             assert!(matches!(outcome(found), Err(Error::TryAgain(_))));
         }
-        assert!(matches!(outcome(Some(Instance { power: Power::Stopped, ..instance() })), Err(Error::Denied(_))));
+        assert!(matches!(
+            outcome(Some(Instance {
+                power: Power::Stopped,
+                ..instance()
+            })),
+            Err(Error::Denied(_))
+        ));
     }
 
     #[test]
     fn an_instance_that_is_first_seen_late_waits_unless_the_hub_was_down() {
         assert_eq!(waits(900, [10, 0, 0, 5], false, &[]), None);
-        assert_eq!(waits(901, [10, 0, 0, 5], false, &[]).unwrap(), "first seen 15 minutes after its launch");
+        assert_eq!(
+            waits(901, [10, 0, 0, 5], false, &[]).unwrap(),
+            "first seen 15 minutes after its launch"
+        );
         assert_eq!(waits(3600, [10, 0, 0, 5], false, &[(0, 12_700)]), None);
         assert!(waits(3600, [10, 0, 0, 5], false, &[(0, 12_699)]).is_some());
     }
@@ -189,6 +306,10 @@ mod tests {
             waits(1, [10, 0, 0, 6], false, &[]).unwrap(),
             "enrolled from 10.0.0.6, and its own address is 10.0.0.5"
         );
-        assert!(waits(1, [10, 0, 0, 5], true, &[]).unwrap().contains("forgotten"));
+        assert!(
+            waits(1, [10, 0, 0, 5], true, &[])
+                .unwrap()
+                .contains("forgotten")
+        );
     }
 }

@@ -63,14 +63,22 @@ struct Applicant {
 
 impl Enrolment {
     /// `region` is set by a machine that means to prove itself through its cloud.
-    pub async fn challenge(&self, address: IpAddr, region: Option<(Provider, &str)>) -> Result<Challenge> {
+    pub async fn challenge(
+        &self,
+        address: IpAddr,
+        region: Option<(Provider, &str)>,
+    ) -> Result<Challenge> {
         let nonce = self.auth.challenge(address)?;
         let mut proof_host = String::new();
         if let Some((provider, region)) = region {
             self.clusters_in(provider, region).await?;
             proof_host = self.cloud.clouds.get(provider)?.proof_host(region).await?;
         }
-        Ok(Challenge { nonce, now: self.clock.now(), proof_host })
+        Ok(Challenge {
+            nonce,
+            now: self.clock.now(),
+            proof_host,
+        })
     }
 
     /// It is safe to repeat with the same key.
@@ -83,17 +91,30 @@ impl Enrolment {
     ) -> Result<NodeId> {
         // Before the queue, in which the challenge could expire.
         let key = self.auth.check_key(&proof, address)?;
-        let applicant = Applicant { key, address, hostname: sanitize(hostname) };
+        let applicant = Applicant {
+            key,
+            address,
+            hostname: sanitize(hostname),
+        };
         let enrol = || async {
-            if let Some(known) = self.store.read().await?.node_with_enrolment_key(&key).await? {
+            if let Some(known) = self
+                .store
+                .read()
+                .await?
+                .node_with_enrolment_key(&key)
+                .await?
+            {
                 return Ok(known.id);
             }
             match evidence {
                 Some(Evidence::Cloud(signed)) => {
-                    self.enrol_instance(applicant, &signed, &self.auth.binding(&proof)).await
+                    self.enrol_instance(applicant, &signed, &self.auth.binding(&proof))
+                        .await
                 }
                 Some(Evidence::Token(token)) => self.enrol_by_token(applicant, &token).await,
-                None => Err(Error::Invalid("the request has neither an AWS proof nor a token".into())),
+                None => Err(Error::Invalid(
+                    "the request has neither an AWS proof nor a token".into(),
+                )),
             }
         };
         self.queue.run(enrol).await
@@ -108,10 +129,24 @@ impl Enrolment {
         applicant: Applicant,
         proof: &str,
     ) -> Result<NodeId> {
-        let Applicant { key, address, hostname } = applicant;
-        let mut node = NodeRecord { enrolment_key: Some(key), address: Some(address), hostname, ..node };
+        let Applicant {
+            key,
+            address,
+            hostname,
+        } = applicant;
+        let mut node = NodeRecord {
+            enrolment_key: Some(key),
+            address: Some(address),
+            hostname,
+            ..node
+        };
         let detail = format!("{proof}, from {address}, with key {}", fingerprint(&key));
-        tx.audit(&Actor::Node(Some(address)), AuditAction::Enrolled, &node.id, &detail);
+        tx.audit(
+            &Actor::Node(Some(address)),
+            AuditAction::Enrolled,
+            &node.id,
+            &detail,
+        );
 
         let mut past = decide::Past {
             was_forgotten: tx.was_machine_forgotten(&node).await?,
@@ -120,7 +155,10 @@ impl Enrolment {
         };
         if let Some(instance) = &node.instance {
             past.outages = tx.outages_since(instance.launched_at).await?;
-            past.token_node = tx.token_node_at(instance.private_address).await?.map(|node| node.name);
+            past.token_node = tx
+                .token_node_at(instance.private_address)
+                .await?
+                .map(|node| node.name);
         }
         match decide::reason_to_wait(&node, pool, &past) {
             None => {
@@ -129,11 +167,17 @@ impl Enrolment {
             }
             Some(_) if tx.count_pending_nodes(&node.cluster).await? >= PENDING_LIMIT => {
                 let cluster = &node.cluster;
-                return Err(Error::OverLimit(format!("cluster {cluster} is at the limit of 10,000 pending nodes")));
+                return Err(Error::OverLimit(format!(
+                    "cluster {cluster} is at the limit of 10,000 pending nodes"
+                )));
             }
             Some(reason) => {
-                let approving = Pool { approval: Approval::Auto, ..pool.clone() };
-                node.progress.may_replace = decide::reason_to_wait(&node, &approving, &past).is_none();
+                let approving = Pool {
+                    approval: Approval::Auto,
+                    ..pool.clone()
+                };
+                node.progress.may_replace =
+                    decide::reason_to_wait(&node, &approving, &past).is_none();
                 node.reason = reason;
                 tx.save_node(&node).await?;
             }

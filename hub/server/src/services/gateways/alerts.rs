@@ -31,7 +31,9 @@ impl Gateways {
             let sighting = match (&trouble, before) {
                 (None, _) => Sighting::Serving,
                 (Some(_), None | Some(Sighting::Serving)) => Sighting::LostSince(now),
-                (Some(_), Some(Sighting::LostSince(since))) if now - since < SECONDS_LOST => Sighting::LostSince(since),
+                (Some(_), Some(Sighting::LostSince(since))) if now - since < SECONDS_LOST => {
+                    Sighting::LostSince(since)
+                }
                 (Some(_), _) => Sighting::Reported,
             };
             if before != Some(sighting) && !matches!(sighting, Sighting::LostSince(_)) {
@@ -52,13 +54,23 @@ impl Gateways {
         let endpoint = gateway.endpoint.filter(|_| gateway.drained_at.is_none())?;
         let why = match self.presence.gateways.get(&gateway.id) {
             Some(status) if status.is_ready => return None,
-            Some(status) => status.problem.clone().unwrap_or("it is still starting".into()),
+            Some(status) => status
+                .problem
+                .clone()
+                .unwrap_or("it is still starting".into()),
             None => "it is not connected".into(),
         };
-        Some(format!("gateway {} at {endpoint} is lost: {why}", gateway.id))
+        Some(format!(
+            "gateway {} at {endpoint} is lost: {why}",
+            gateway.id
+        ))
     }
 }
 
 pub fn gateway_lost(id: &GatewayId) -> Alert {
-    Alert { kind: AlertKind::GatewayLost, cluster: None, subject: id.to_string() }
+    Alert {
+        kind: AlertKind::GatewayLost,
+        cluster: None,
+        subject: id.to_string(),
+    }
 }

@@ -10,7 +10,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use postern_model::{
-    Actor, Alert, AuditAction, GatewayId, GatewayRecord, Permission, Timestamp, TokenPurpose, TunnelRange,
+    Actor, Alert, AuditAction, GatewayId, GatewayRecord, Permission, Timestamp, TokenPurpose,
+    TunnelRange,
 };
 use postern_os::clock::Clock;
 use postern_os::hash::sha256_hex;
@@ -53,7 +54,12 @@ pub struct GatewayView {
 
 impl Gateways {
     /// Trades a join token for the right to use a credential that the gateway made. It is safe to repeat.
-    pub async fn register(&self, address: IpAddr, token: &str, credential: &str) -> Result<GatewayId> {
+    pub async fn register(
+        &self,
+        address: IpAddr,
+        token: &str,
+        credential: &str,
+    ) -> Result<GatewayId> {
         self.auth.count_attempt(address)?;
         if Kind::of(credential) != Some(Kind::Gateway) {
             return Err(Error::Invalid("that is not a gateway's credential".into()));
@@ -65,13 +71,25 @@ impl Gateways {
         }
         let token = use_token(&mut tx, token).await?;
         if token.purpose != TokenPurpose::Gateway {
-            return Err(Error::Denied(format!("join token {} is for a node, not a gateway", token.id)));
+            return Err(Error::Denied(format!(
+                "join token {} is for a node, not a gateway",
+                token.id
+            )));
         }
-        let gateway =
-            GatewayRecord { id: new_id().into(), credential_hash, created_at: tx.now(), ..Default::default() };
+        let gateway = GatewayRecord {
+            id: new_id().into(),
+            credential_hash,
+            created_at: tx.now(),
+            ..Default::default()
+        };
         tx.save_gateway(&gateway).await?;
         let detail = format!("by join token {}", token.id);
-        tx.audit(&Actor::Gateway(address), AuditAction::GatewayRegistered, &gateway.id, &detail);
+        tx.audit(
+            &Actor::Gateway(address),
+            AuditAction::GatewayRegistered,
+            &gateway.id,
+            &detail,
+        );
         tx.commit().await?;
         Ok(gateway.id)
     }
@@ -79,12 +97,23 @@ impl Gateways {
     /// Oldest first.
     pub async fn list(&self, actor: &Actor) -> Result<Vec<GatewayView>> {
         actor.require(Permission::Read)?;
-        Ok(self.fleet.read().await?.gateways().iter().map(|gateway| self.view(gateway.clone())).collect())
+        Ok(self
+            .fleet
+            .read()
+            .await?
+            .gateways()
+            .iter()
+            .map(|gateway| self.view(gateway.clone()))
+            .collect())
     }
 
     /// Makes nodes prefer every other gateway, or with `undo`, stops that.
     pub async fn drain(&self, actor: &Actor, wanted: &str, undo: bool) -> Result<GatewayView> {
-        let action = if undo { AuditAction::GatewayBackInUse } else { AuditAction::GatewayDrained };
+        let action = if undo {
+            AuditAction::GatewayBackInUse
+        } else {
+            AuditAction::GatewayDrained
+        };
         let drain = async {
             actor.require(Permission::ManageGateways)?;
             let mut tx = self.store.write().await?;
@@ -94,7 +123,11 @@ impl Gateways {
                 return Ok(self.view(gateway));
             }
             let can_take_over = |other: &GatewayRecord| {
-                let is_ready = self.presence.gateways.get(&other.id).is_some_and(|status| status.is_ready);
+                let is_ready = self
+                    .presence
+                    .gateways
+                    .get(&other.id)
+                    .is_some_and(|status| status.is_ready);
                 other.id != gateway.id && other.drained_at.is_none() && is_ready
             };
             if !undo && !all.iter().any(can_take_over) {
@@ -108,7 +141,9 @@ impl Gateways {
             tx.commit().await?;
             Ok(self.view(gateway))
         };
-        Attempt::new(&self.store, actor, action, wanted).run(drain).await
+        Attempt::new(&self.store, actor, action, wanted)
+            .run(drain)
+            .await
     }
 
     pub async fn remove(&self, actor: &Actor, wanted: &str) -> Result<GatewayView> {
@@ -121,20 +156,32 @@ impl Gateways {
             tx.audit(actor, AuditAction::GatewayRemoved, &gateway.id, "");
             tx.commit().await?;
             // No run has this name.
-            self.close_flows_outside(&GatewayRun { gateway: gateway.id.clone(), run: "removed".into() }).await;
+            self.close_flows_outside(&GatewayRun {
+                gateway: gateway.id.clone(),
+                run: "removed".into(),
+            })
+            .await;
             Ok(self.view(gateway))
         };
-        Attempt::new(&self.store, actor, AuditAction::GatewayRemoved, wanted).run(remove).await
+        Attempt::new(&self.store, actor, AuditAction::GatewayRemoved, wanted)
+            .run(remove)
+            .await
     }
 
     async fn close_flows_outside(&self, run: &GatewayRun) {
         if let Err(cause) = self.flows.close_all_but(run).await {
-            tracing::error!("cannot close the flow records that gateway {} left open: {cause}", run.gateway);
+            tracing::error!(
+                "cannot close the flow records that gateway {} left open: {cause}",
+                run.gateway
+            );
         }
     }
 
     fn view(&self, record: GatewayRecord) -> GatewayView {
-        GatewayView { status: self.presence.gateways.get(&record.id), record }
+        GatewayView {
+            status: self.presence.gateways.get(&record.id),
+            record,
+        }
     }
 }
 

@@ -47,9 +47,16 @@ pub struct SelfReport {
 }
 
 impl Gateways {
-    pub async fn greet(&self, id: GatewayId, address: IpAddr, hello: GatewayHello) -> Result<GatewayRun> {
+    pub async fn greet(
+        &self,
+        id: GatewayId,
+        address: IpAddr,
+        hello: GatewayHello,
+    ) -> Result<GatewayRun> {
         if self.clock.now() < self.served_from {
-            return Err(Error::TryAgain("the hub was just restored, and lets its nodes come back first".into()));
+            return Err(Error::TryAgain(
+                "the hub was just restored, and lets its nodes come back first".into(),
+            ));
         }
         let endpoint = hello.endpoint;
         let mut tx = self.store.write().await?;
@@ -60,28 +67,43 @@ impl Gateways {
                     endpoint: Some(endpoint),
                     zone: sanitize(&hello.zone),
                     version: sanitize(&hello.version),
-                    sibling_key: Some(hello.sibling_key.clone()).filter(|key| (1..=LONGEST_KEY).contains(&key.len())),
+                    sibling_key: Some(hello.sibling_key.clone())
+                        .filter(|key| (1..=LONGEST_KEY).contains(&key.len())),
                     ..old.clone()
                 }
             } else if old.endpoint != Some(endpoint) {
                 continue;
             } else if self.presence.gateways.get(&old.id).is_some() {
-                return Err(Error::Conflict(format!("gateway {} is connected, and is at {endpoint}", old.id)));
+                return Err(Error::Conflict(format!(
+                    "gateway {} is connected, and is at {endpoint}",
+                    old.id
+                )));
             } else {
                 // The new gateway has taken this one's place, with a new key.
-                GatewayRecord { endpoint: None, ..old.clone() }
+                GatewayRecord {
+                    endpoint: None,
+                    ..old.clone()
+                }
             };
             if new != old {
                 tx.save_gateway(&new).await?;
                 let detail = format!("gateway {id} is at {endpoint}");
-                tx.audit(&Actor::Gateway(address), AuditAction::GatewayChanged, &new.id, &detail);
+                tx.audit(
+                    &Actor::Gateway(address),
+                    AuditAction::GatewayChanged,
+                    &new.id,
+                    &detail,
+                );
             }
         }
         tx.commit().await?;
         // A gateway that comes from another hub must not be told less than that hub told it.
         self.store.catch_up().await?;
         tracing::info!(gateway = %id, %address, "a gateway connected");
-        Ok(GatewayRun { gateway: id, run: sanitize(&hello.run_id).unwrap_or_default() })
+        Ok(GatewayRun {
+            gateway: id,
+            run: sanitize(&hello.run_id).unwrap_or_default(),
+        })
     }
 
     /// Runs until the gateway leaves, or is removed.
@@ -92,7 +114,11 @@ impl Gateways {
         outbox: Outbox<GatewayUpdate>,
     ) -> Result<()> {
         let dropped_records = self.count_lost_records(&run.gateway, 0);
-        let status = GatewayStatus { since: unix_millis(), dropped_records, ..GatewayStatus::default() };
+        let status = GatewayStatus {
+            since: unix_millis(),
+            dropped_records,
+            ..GatewayStatus::default()
+        };
         let presence = self.presence.gateways.arrive(&run.gateway, status);
         tokio::select! {
             ended = self.send_updates(&run.gateway, &outbox) => ended,
@@ -126,7 +152,9 @@ impl Gateways {
                         flows.len()
                     });
                     let lost_here = self.count_lost_records(&run.gateway, lost as u64);
-                    presence.update(|status| status.dropped_records = dropped.saturating_add(lost_here));
+                    presence.update(|status| {
+                        status.dropped_records = dropped.saturating_add(lost_here)
+                    });
                 }
             }
         }
@@ -134,16 +162,24 @@ impl Gateways {
 
     /// Adds to a gateway's count, and returns it.
     fn count_lost_records(&self, gateway: &GatewayId, more: u64) -> u64 {
-        *self.lost_records.lock().entry(gateway.clone()).and_modify(|lost| *lost += more).or_insert(more)
+        *self
+            .lost_records
+            .lock()
+            .entry(gateway.clone())
+            .and_modify(|lost| *lost += more)
+            .or_insert(more)
     }
 
     /// Only for the registries that presets are named for, so that no pod can raise alerts without end.
     async fn alert_on_denied_registries(&self, flows: &[Flow]) {
         let is_registry = |host: &&str| {
-            host.contains('.') && postern_policy::presets::named(host.trim_start_matches("registry-1.")).is_some()
+            host.contains('.')
+                && postern_policy::presets::named(host.trim_start_matches("registry-1.")).is_some()
         };
         for flow in flows.iter().filter(|flow| flow.verdict == "denied") {
-            let Some(host) = flow.host.as_deref().filter(is_registry) else { continue };
+            let Some(host) = flow.host.as_deref().filter(is_registry) else {
+                continue;
+            };
             let cluster = ClusterName::from(flow.cluster.as_str());
             let (alert, message) = registry_denied(&cluster, host, &flow.node);
             let raise = async {
@@ -162,16 +198,34 @@ impl Gateways {
 
 impl SelfReport {
     fn write_into(self, status: &mut GatewayStatus) {
-        let Self { is_ready, problem, mut live_nodes, open_flows, addresses, mut withheld_nodes } = self;
+        let Self {
+            is_ready,
+            problem,
+            mut live_nodes,
+            open_flows,
+            addresses,
+            mut withheld_nodes,
+        } = self;
         live_nodes.sort_unstable();
         withheld_nodes.sort_unstable();
         let problem = sanitize(&problem);
-        *status = GatewayStatus { is_ready, problem, live_nodes, open_flows, addresses, withheld_nodes, ..*status };
+        *status = GatewayStatus {
+            is_ready,
+            problem,
+            live_nodes,
+            open_flows,
+            addresses,
+            withheld_nodes,
+            ..*status
+        };
     }
 }
 
 /// Shows the gateway as lost until `next_report` comes. Its connection stays, since it may only be slow.
-async fn while_silent<T>(presence: &PresenceGuard<GatewayStatus>, next_report: impl Future<Output = T>) -> T {
+async fn while_silent<T>(
+    presence: &PresenceGuard<GatewayStatus>,
+    next_report: impl Future<Output = T>,
+) -> T {
     let mut before = GatewayStatus::default();
     presence.update(|status| {
         before = status.clone();

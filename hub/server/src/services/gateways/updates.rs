@@ -5,7 +5,9 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
-use postern_model::{ClusterName, ClusterRecord, GatewayId, GatewayRecord, NodeId, Timestamp, TunnelRange};
+use postern_model::{
+    ClusterName, ClusterRecord, GatewayId, GatewayRecord, NodeId, Timestamp, TunnelRange,
+};
 use postern_policy::{Mode, Rule};
 use postern_store::{Change, Setting, Topic};
 
@@ -71,7 +73,11 @@ struct SentState {
 impl Gateways {
     /// Ends when an admin confirms a restored cluster, and when the hub's restore no longer counts. The gateway then
     /// calls again, and is sent everything.
-    pub(super) async fn send_updates(&self, id: &GatewayId, outbox: &Outbox<GatewayUpdate>) -> Result<()> {
+    pub(super) async fn send_updates(
+        &self,
+        id: &GatewayId,
+        outbox: &Outbox<GatewayUpdate>,
+    ) -> Result<()> {
         tokio::select! {
             ended = self.send_changes(id, outbox) => ended,
             ended = self.end_of_restore() => ended,
@@ -100,13 +106,21 @@ impl Gateways {
                 if fleet.gateways().iter().all(|gateway| gateway.id != *id) {
                     return Err(Error::Unauthenticated("this gateway was removed".into()));
                 }
-                if sent.unconfirmed.iter().any(|name| !is_unconfirmed(&fleet, name)) {
+                if sent
+                    .unconfirmed
+                    .iter()
+                    .any(|name| !is_unconfirmed(&fleet, name))
+                {
                     return Ok(());
                 }
-                let mut update = GatewayUpdate::empty(self.tunnel_range, self.clock.now(), restored_from);
+                let mut update =
+                    GatewayUpdate::empty(self.tunnel_range, self.clock.now(), restored_from);
                 update.removed_peers.append(&mut cut_off);
                 sent.update_siblings(fleet.gateways(), id, &mut update);
-                if changes.iter().any(|change| matches!(change, Change::Cluster(_) | Change::Everything)) {
+                if changes
+                    .iter()
+                    .any(|change| matches!(change, Change::Cluster(_) | Change::Everything))
+                {
                     sent.update_clusters(&fleet, self.clock.now(), &mut update)?;
                 }
                 sent.update_peers(&fleet, changes, &mut update);
@@ -123,13 +137,32 @@ impl Gateways {
     /// The time of the backup that the hub was restored from, if gateways may still keep what is newer. They then keep
     /// the peers that the hub does not name, so this also returns the nodes that must not be among those.
     async fn last_restore(&self) -> Result<(Option<Timestamp>, Vec<NodeId>)> {
-        let awaits_an_admin = self.fleet.read().await?.clusters().any(|it| it.progress.restored_from.is_some());
+        let awaits_an_admin = self
+            .fleet
+            .read()
+            .await?
+            .clusters()
+            .any(|it| it.progress.restored_from.is_some());
         let mut tx = self.store.read().await?;
-        let is_recent = tx.time_setting(Setting::TakesBackUntil).await?.is_some_and(|until| tx.now() < until);
-        let restored_from = tx.time_setting(Setting::RestoredFrom).await?.filter(|_| awaits_an_admin || is_recent);
-        let Some(time) = restored_from else { return Ok((None, Vec::new())) };
+        let is_recent = tx
+            .time_setting(Setting::TakesBackUntil)
+            .await?
+            .is_some_and(|until| tx.now() < until);
+        let restored_from = tx
+            .time_setting(Setting::RestoredFrom)
+            .await?
+            .filter(|_| awaits_an_admin || is_recent);
+        let Some(time) = restored_from else {
+            return Ok((None, Vec::new()));
+        };
         let mut cut_off = tx.forgotten_since(time).await?;
-        cut_off.extend(tx.all_nodes().await?.into_iter().filter(|node| node.state.is_final()).map(|node| node.id));
+        cut_off.extend(
+            tx.all_nodes()
+                .await?
+                .into_iter()
+                .filter(|node| node.state.is_final())
+                .map(|node| node.id),
+        );
         Ok((restored_from, cut_off))
     }
 }
@@ -150,46 +183,89 @@ impl GatewayUpdate {
     }
 
     fn is_empty(&self) -> bool {
-        let changes = self.policies.len() + self.removed_clusters.len() + self.peers.len() + self.removed_peers.len();
+        let changes = self.policies.len()
+            + self.removed_clusters.len()
+            + self.peers.len()
+            + self.removed_peers.len();
         changes == 0 && self.siblings.is_none()
     }
 }
 
 impl SentState {
-    fn update_siblings(&mut self, gateways: &[GatewayRecord], own: &GatewayId, update: &mut GatewayUpdate) {
-        let sibling = |it: &GatewayRecord| Some(Sibling { endpoint: it.endpoint?, key: it.sibling_key.clone()? });
-        let siblings = Some(gateways.iter().filter(|gateway| gateway.id != *own).filter_map(sibling).collect());
+    fn update_siblings(
+        &mut self,
+        gateways: &[GatewayRecord],
+        own: &GatewayId,
+        update: &mut GatewayUpdate,
+    ) {
+        let sibling = |it: &GatewayRecord| {
+            Some(Sibling {
+                endpoint: it.endpoint?,
+                key: it.sibling_key.clone()?,
+            })
+        };
+        let siblings = Some(
+            gateways
+                .iter()
+                .filter(|gateway| gateway.id != *own)
+                .filter_map(sibling)
+                .collect(),
+        );
         if siblings != self.siblings {
             update.siblings.clone_from(&siblings);
             self.siblings = siblings;
         }
     }
 
-    fn update_clusters(&mut self, fleet: &FleetState, now: Timestamp, update: &mut GatewayUpdate) -> Result<()> {
-        update.damaged_clusters.extend(fleet.damaged_clusters().cloned());
-        let deleted = self.clusters.extract_if(|name, _| matches!(fleet.cluster(name), Err(Error::NotFound(_))));
-        update.removed_clusters.extend(deleted.map(|(name, _)| name));
+    fn update_clusters(
+        &mut self,
+        fleet: &FleetState,
+        now: Timestamp,
+        update: &mut GatewayUpdate,
+    ) -> Result<()> {
+        update
+            .damaged_clusters
+            .extend(fleet.damaged_clusters().cloned());
+        let deleted = self
+            .clusters
+            .extract_if(|name, _| matches!(fleet.cluster(name), Err(Error::NotFound(_))));
+        update
+            .removed_clusters
+            .extend(deleted.map(|(name, _)| name));
         for cluster in fleet.clusters() {
             let record = &cluster.record;
             let temporary = cluster.temporary_rules(now);
             let sent = self.clusters.get(&record.name);
-            if sent.is_some_and(|(old, rules)| old.revision == record.revision && *rules == temporary) {
+            if sent
+                .is_some_and(|(old, rules)| old.revision == record.revision && *rules == temporary)
+            {
                 continue;
             }
             let egress = egress_of(&record.spec, &temporary);
             if sent.is_none_or(|(old, rules)| egress_of(&old.spec, rules) != egress) {
                 let is_unconfirmed = cluster.progress.restored_from.is_some();
-                self.unconfirmed.extend(is_unconfirmed.then(|| record.name.clone()));
+                self.unconfirmed
+                    .extend(is_unconfirmed.then(|| record.name.clone()));
                 let egress = serde_json::to_string(&egress)?;
-                update.policies.push(ClusterPolicy { name: record.name.clone(), egress, is_unconfirmed });
+                update.policies.push(ClusterPolicy {
+                    name: record.name.clone(),
+                    egress,
+                    is_unconfirmed,
+                });
             }
-            self.clusters.insert(record.name.clone(), (record.clone(), temporary));
+            self.clusters
+                .insert(record.name.clone(), (record.clone(), temporary));
         }
         Ok(())
     }
 
     /// This comes after the clusters, since a peer goes by the policy that its gateway has been sent.
-    fn update_peers(&mut self, fleet: &FleetState, changes: HashSet<Change>, update: &mut GatewayUpdate) {
+    fn update_peers(
+        &mut self,
+        fleet: &FleetState,
+        changes: HashSet<Change>,
+        update: &mut GatewayUpdate,
+    ) {
         let mut ids = HashSet::new();
         if changes.contains(&Change::Everything) {
             ids.extend(self.peers.keys().cloned());
@@ -204,7 +280,8 @@ impl SentState {
                 ids.insert(id);
             }
         }
-        let keeps_its_own = update.restored_from.is_some() || fleet.damaged_clusters().next().is_some();
+        let keeps_its_own =
+            update.restored_from.is_some() || fleet.damaged_clusters().next().is_some();
         for id in ids {
             match self.peer(fleet, &id) {
                 Some(peer) if self.peers.get(&id) != Some(&peer) => {
@@ -222,17 +299,22 @@ impl SentState {
 
     fn peer(&self, fleet: &FleetState, id: &NodeId) -> Option<Peer> {
         let node = fleet.node(id).filter(|node| node.state.is_admitted())?;
-        self.clusters.get(&node.cluster).filter(|(cluster, _)| cluster.spec.egress.mode != Mode::Bypass)?;
+        self.clusters
+            .get(&node.cluster)
+            .filter(|(cluster, _)| cluster.spec.egress.mode != Mode::Bypass)?;
         Some(Peer {
             name: node.name.clone(),
             cluster: node.cluster.clone(),
             public_key: node.wireguard_key?,
             address: node.tunnel_address?,
-            is_unconfirmed: node.progress.is_from_backup && self.unconfirmed.contains(&node.cluster),
+            is_unconfirmed: node.progress.is_from_backup
+                && self.unconfirmed.contains(&node.cluster),
         })
     }
 }
 
 fn is_unconfirmed(fleet: &FleetState, cluster: &ClusterName) -> bool {
-    fleet.cluster(cluster).is_ok_and(|cluster| cluster.progress.restored_from.is_some())
+    fleet
+        .cluster(cluster)
+        .is_ok_and(|cluster| cluster.progress.restored_from.is_some())
 }

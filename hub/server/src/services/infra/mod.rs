@@ -13,7 +13,8 @@ use postern_cloud::Clouds;
 use postern_cluster::Cluster;
 use postern_infra::Module;
 use postern_model::{
-    Actor, AuditAction, AuditOutcome, ClusterName, InfraRecord, Permission, Recipe, RunKind, RunRecord, StoredModule,
+    Actor, AuditAction, AuditOutcome, ClusterName, InfraRecord, Permission, Recipe, RunKind,
+    RunRecord, StoredModule,
 };
 use postern_os::clock::Clock;
 use postern_store::{ReadTx, Store};
@@ -65,42 +66,80 @@ impl InfraRuns {
     /// Starts a run at the hub that made the cluster's last run and so has its workspace, if that hub is running.
     pub async fn start(self: &Arc<Self>, actor: &Actor, request: RunRequest) -> Result<RunRecord> {
         let plan = (request.kind == RunKind::Apply).then(|| format!("plan {}", request.plan));
-        let attempt = Attempt::new(&self.store, actor, AuditAction::of_run(request.kind), &request.cluster);
-        attempt.asking_for(plan).run(self.start_anywhere(actor, request)).await
+        let attempt = Attempt::new(
+            &self.store,
+            actor,
+            AuditAction::of_run(request.kind),
+            &request.cluster,
+        );
+        attempt
+            .asking_for(plan)
+            .run(self.start_anywhere(actor, request))
+            .await
     }
 
     /// Asks the run that is under way to stop, at whichever hub has it. OpenTofu first saves what it has done.
     /// With a `number`, no other run is stopped.
-    pub async fn cancel(&self, actor: &Actor, cluster: &ClusterName, number: Option<u32>) -> Result<RunRecord> {
+    pub async fn cancel(
+        &self,
+        actor: &Actor,
+        cluster: &ClusterName,
+        number: Option<u32>,
+    ) -> Result<RunRecord> {
         let cancel = async {
             actor.require(Permission::RunInfra)?;
             let mut tx = self.store.write().await?;
             tx.cluster(cluster).await?;
             let idle = || Error::Conflict(format!("no run of cluster {cluster} is under way"));
-            let mut run = tx.last_run(cluster).await?.filter(|run| run.end.is_none()).ok_or_else(idle)?;
+            let mut run = tx
+                .last_run(cluster)
+                .await?
+                .filter(|run| run.end.is_none())
+                .ok_or_else(idle)?;
             if let Some(number) = number.filter(|number| *number != run.number) {
-                return Err(Error::Conflict(format!("run {number} has ended, and run {} is under way", run.number)));
+                return Err(Error::Conflict(format!(
+                    "run {number} has ended, and run {} is under way",
+                    run.number
+                )));
             }
             run.cancelled_by = Some(actor.name().into());
             tx.save_run(cluster, &run).await?;
-            tx.audit(actor, AuditAction::RunCancelled, cluster, &format!("run {}", run.number));
+            tx.audit(
+                actor,
+                AuditAction::RunCancelled,
+                cluster,
+                &format!("run {}", run.number),
+            );
             tx.commit().await?;
             Ok(run)
         };
-        Attempt::new(&self.store, actor, AuditAction::RunCancelled, cluster).run(cancel).await
+        Attempt::new(&self.store, actor, AuditAction::RunCancelled, cluster)
+            .run(cancel)
+            .await
     }
 
-    async fn start_anywhere(self: &Arc<Self>, actor: &Actor, request: RunRequest) -> Result<RunRecord> {
+    async fn start_anywhere(
+        self: &Arc<Self>,
+        actor: &Actor,
+        request: RunRequest,
+    ) -> Result<RunRecord> {
         actor.require(Permission::RunInfra)?;
         let last = self.store.read().await?.last_run(&request.cluster).await?;
-        match self.other_hub(last.and_then(|run| run.hub)).filter(|hub| self.hubs.is_running(*hub)) {
+        match self
+            .other_hub(last.and_then(|run| run.hub))
+            .filter(|hub| self.hubs.is_running(*hub))
+        {
             Some(hub) => self.peers.start_run(hub, actor, request).await,
             None => self.start_here(actor.clone(), request).await,
         }
     }
 
     /// Returns once the run is recorded. It goes on whether or not anyone follows it.
-    pub async fn start_here(self: &Arc<Self>, actor: Actor, request: RunRequest) -> Result<RunRecord> {
+    pub async fn start_here(
+        self: &Arc<Self>,
+        actor: Actor,
+        request: RunRequest,
+    ) -> Result<RunRecord> {
         actor.require(Permission::RunInfra)?;
         // On a task of its own, so that a caller who hangs up cannot leave a run recorded and not started.
         tokio::spawn(self.clone().record_and_start(actor, request)).await?
@@ -110,10 +149,17 @@ impl InfraRuns {
     pub async fn check_drift_when_due(self: &Arc<Self>) -> Result<()> {
         let interval = self.setup.settings.drift_interval.as_secs() as i64;
         let clusters = self.store.read().await?.clusters().await?;
-        for cluster in clusters.iter().filter(|it| it.spec.infra.is_some() && interval > 0).map(|it| &it.name) {
+        for cluster in clusters
+            .iter()
+            .filter(|it| it.spec.infra.is_some() && interval > 0)
+            .map(|it| &it.name)
+        {
             let is_due = is_due_for_drift(&mut self.store.read().await?, cluster, interval).await?;
             if is_due {
-                match self.start(&Actor::Hub, RunRequest::new(cluster, RunKind::Drift)).await {
+                match self
+                    .start(&Actor::Hub, RunRequest::new(cluster, RunKind::Drift))
+                    .await
+                {
                     Ok(_) | Err(Error::TryAgain(_)) => {}
                     Err(cause) => tracing::error!(%cluster, "cannot check for drift: {cause}"),
                 }
@@ -128,24 +174,47 @@ impl InfraRuns {
         let _ = tokio::time::timeout(SHUTDOWN_GRACE, self.stop.closed()).await;
     }
 
-    async fn record_and_start(self: Arc<Self>, actor: Actor, request: RunRequest) -> Result<RunRecord> {
-        let RunRequest { cluster: name, kind, .. } = &request;
+    async fn record_and_start(
+        self: Arc<Self>,
+        actor: Actor,
+        request: RunRequest,
+    ) -> Result<RunRecord> {
+        let RunRequest {
+            cluster: name,
+            kind,
+            ..
+        } = &request;
         let mut tx = self.store.write().await?;
         let cluster = tx.cluster(name).await?;
         let mut infra = tx.infra(name).await?;
         let earlier = tx.last_run(name).await?;
-        if let Some(RunRecord { number, kind, user, end: None, hub, .. }) = &earlier {
+        if let Some(RunRecord {
+            number,
+            kind,
+            user,
+            end: None,
+            hub,
+            ..
+        }) = &earlier
+        {
             let advice = match self.other_hub(*hub) {
                 None => format!("; `postern infra logs {name}` follows it"),
-                Some(hub) => format!(" at the hub {hub}; start that, or if it is gone `postern hubs remove {hub}`"),
+                Some(hub) => format!(
+                    " at the hub {hub}; start that, or if it is gone `postern hubs remove {hub}`"
+                ),
             };
-            return Err(Error::TryAgain(format!("run {number} ({kind}, by {user}) is under way{advice}")));
+            return Err(Error::TryAgain(format!(
+                "run {number} ({kind}, by {user}) is under way{advice}"
+            )));
         }
         if let Some(plan) = infra.plan.as_ref().filter(|_| *kind == RunKind::Apply)
             && let Some(hub) = self.other_hub(tx.run(name, plan.run).await?.and_then(|run| run.hub))
         {
             let advice = format!("`postern infra plan {name}` makes a new one");
-            return Err(Error::Conflict(format!("plan {} was left at the hub {hub}; {advice}", plan.run)));
+            return Err(Error::Conflict(format!(
+                "plan {} was left at the hub {hub}; {advice}",
+                plan.run
+            )));
         }
         let job = self.job(&cluster.spec, &mut infra, &request)?;
         let number = earlier.map_or(1, |run| run.number + 1);
@@ -167,7 +236,10 @@ impl InfraRuns {
         };
         tx.save_infra(name, &infra).await?;
         tx.save_run(name, &record).await?;
-        let planned = tx.run(name, request.plan).await?.filter(|_| *kind == RunKind::Apply);
+        let planned = tx
+            .run(name, request.plan)
+            .await?
+            .filter(|_| *kind == RunKind::Apply);
         let changes = planned.map(|plan| plan.changes).unwrap_or_default();
         tx.audit_lines(
             AuditOutcome::Started,
@@ -180,7 +252,17 @@ impl InfraRuns {
         tx.commit().await?;
 
         let stop = self.stop.subscribe();
-        tokio::spawn(Run { service: self, cluster, record: record.clone(), job, output, stop }.carry_out());
+        tokio::spawn(
+            Run {
+                service: self,
+                cluster,
+                record: record.clone(),
+                job,
+                output,
+                stop,
+            }
+            .carry_out(),
+        );
         Ok(record)
     }
 
@@ -193,17 +275,27 @@ impl InfraRuns {
     fn job(&self, spec: &Cluster, infra: &mut InfraRecord, request: &RunRequest) -> Result<Job> {
         let name = &spec.name;
         let applied = infra.applied.clone();
-        let unmade =
-            || Error::Conflict(format!("cluster {name} has no infrastructure; `postern infra apply {name}` makes it"));
+        let unmade = || {
+            Error::Conflict(format!(
+                "cluster {name} has no infrastructure; `postern infra apply {name}` makes it"
+            ))
+        };
         // A new plan takes the place of the last, and no plan is applied twice.
-        let saved = if request.kind == RunKind::Drift { None } else { infra.plan.take() };
+        let saved = if request.kind == RunKind::Drift {
+            None
+        } else {
+            infra.plan.take()
+        };
         match request.kind {
             RunKind::Drift if infra.is_unfinished => Err(Error::Conflict(format!(
                 "the last apply did not finish, so drift cannot be told from what it left undone; \
                  `postern infra plan {name}` shows both"
             ))),
             RunKind::Drift => Ok(Job::Drift(applied.ok_or_else(unmade)?)),
-            RunKind::Destroy => Ok(Job::Plan { recipe: applied.ok_or_else(unmade)?, destroys: true }),
+            RunKind::Destroy => Ok(Job::Plan {
+                recipe: applied.ok_or_else(unmade)?,
+                destroys: true,
+            }),
             RunKind::Plan | RunKind::Upgrade => {
                 let variables = self.setup.variables(spec)?;
                 let module = match applied.map(|applied| applied.module) {
@@ -220,18 +312,25 @@ impl InfraRuns {
                         "module version {} has no `{variable}`; `postern infra upgrade {name}` brings it",
                         module.version
                     ))),
-                    None => Ok(Job::Plan { recipe: Recipe { module, variables }, destroys: false }),
+                    None => Ok(Job::Plan {
+                        recipe: Recipe { module, variables },
+                        destroys: false,
+                    }),
                 }
             }
             RunKind::Apply => {
                 let number = request.plan;
                 let again = format!("`postern infra plan {name}` makes a new one");
                 let gone = || {
-                    Error::Conflict(format!("run {number} left no plan, or that was applied or superseded; {again}"))
+                    Error::Conflict(format!(
+                        "run {number} left no plan, or that was applied or superseded; {again}"
+                    ))
                 };
                 let plan = saved.filter(|plan| plan.run == number).ok_or_else(gone)?;
                 if !plan.destroys && plan.recipe.variables != self.setup.variables(spec)? {
-                    return Err(Error::Conflict(format!("the cluster file has changed since plan {number}; {again}")));
+                    return Err(Error::Conflict(format!(
+                        "the cluster file has changed since plan {number}; {again}"
+                    )));
                 }
                 if !plan.replaces.is_empty() && !request.allow_replace {
                     return Err(Error::Conflict(format!(
@@ -242,7 +341,9 @@ impl InfraRuns {
                 }
                 infra.applied = Some(plan.recipe);
                 infra.is_unfinished = true;
-                Ok(Job::Apply { destroys: plan.destroys })
+                Ok(Job::Apply {
+                    destroys: plan.destroys,
+                })
             }
         }
     }
@@ -250,11 +351,21 @@ impl InfraRuns {
 
 async fn is_due_for_drift(tx: &mut ReadTx, cluster: &ClusterName, interval: i64) -> Result<bool> {
     let infra = tx.infra(cluster).await?;
-    let Some(run) = tx.last_run(cluster).await?.filter(|_| infra.applied.is_some() && !infra.is_unfinished) else {
+    let Some(run) = tx
+        .last_run(cluster)
+        .await?
+        .filter(|_| infra.applied.is_some() && !infra.is_unfinished)
+    else {
         return Ok(false);
     };
     let now = tx.now();
-    let checked_at = if run.kind == RunKind::Drift { run.started_at } else { infra.checked_at };
-    let is_quiet = run.end.is_some_and(|end| now - end.at >= interval.min(SECONDS_FOR_A_PERSON));
+    let checked_at = if run.kind == RunKind::Drift {
+        run.started_at
+    } else {
+        infra.checked_at
+    };
+    let is_quiet = run
+        .end
+        .is_some_and(|end| now - end.at >= interval.min(SECONDS_FOR_A_PERSON));
     Ok(is_quiet && now - checked_at >= interval)
 }

@@ -19,7 +19,11 @@ const PAGE: u64 = 256 << 10;
 
 impl InfraRuns {
     /// All that a run has printed, and then what it prints until it ends.
-    pub fn follow(self: &Arc<Self>, actor: &Actor, id: RunId) -> Result<impl Stream<Item = Result<RunOutput>> + use<>> {
+    pub fn follow(
+        self: &Arc<Self>,
+        actor: &Actor,
+        id: RunId,
+    ) -> Result<impl Stream<Item = Result<RunOutput>> + use<>> {
         actor.require(Permission::Read)?;
         let service = self.clone();
         Ok(outbox::stream(|pages| async move {
@@ -31,13 +35,27 @@ impl InfraRuns {
         }))
     }
 
-    async fn follow_at(&self, hub: SocketAddr, id: &RunId, run: RunRecord, pages: &Outbox<RunOutput>) -> Result<()> {
+    async fn follow_at(
+        &self,
+        hub: SocketAddr,
+        id: &RunId,
+        run: RunRecord,
+        pages: &Outbox<RunOutput>,
+    ) -> Result<()> {
         if !self.hubs.is_running(hub) {
             let why = format!("Its output is at the hub {hub}, which is not running");
             if run.end.is_none() {
-                return Err(Error::TryAgain(format!("run {} has not ended. {why}", id.number)));
+                return Err(Error::TryAgain(format!(
+                    "run {} has not ended. {why}",
+                    id.number
+                )));
             }
-            pages.send(RunOutput { lines: vec![format!("({why}.)")], ended: Some(run) }).await;
+            pages
+                .send(RunOutput {
+                    lines: vec![format!("({why}.)")],
+                    ended: Some(run),
+                })
+                .await;
             return Ok(());
         }
         let mut theirs = self.peers.follow_run(hub, id).await?;
@@ -48,13 +66,25 @@ impl InfraRuns {
                 return Ok(());
             }
         }
-        Err(Error::TryAgain("the hub that has this run has stopped".into()))
+        Err(Error::TryAgain(
+            "the hub that has this run has stopped".into(),
+        ))
     }
 
     /// `run` is always read before the output, so a run that has ended has printed all.
-    async fn follow_here(&self, id: &RunId, mut run: RunRecord, pages: &Outbox<RunOutput>) -> Result<()> {
+    async fn follow_here(
+        &self,
+        id: &RunId,
+        mut run: RunRecord,
+        pages: &Outbox<RunOutput>,
+    ) -> Result<()> {
         let Ok(file) = File::open(self.setup.output_path(&id.cluster, id.number)) else {
-            pages.send(RunOutput { lines: vec!["(Its output is no longer kept.)".into()], ended: Some(run) }).await;
+            pages
+                .send(RunOutput {
+                    lines: vec!["(Its output is no longer kept.)".into()],
+                    ended: Some(run),
+                })
+                .await;
             return Ok(());
         };
         let mut output = BufReader::new(file);
@@ -62,13 +92,29 @@ impl InfraRuns {
         loop {
             let mut page = output.by_ref().take(PAGE);
             let mut lines = Vec::new();
-            while page.read_until(b'\n', &mut unfinished_line).map_err(anyhow::Error::from)? > 0 {
-                if unfinished_line.ends_with(b"\n") || run.end.is_some() || unfinished_line.len() as u64 > PAGE {
-                    lines.push(String::from_utf8_lossy(&std::mem::take(&mut unfinished_line)).trim_end().to_owned());
+            while page
+                .read_until(b'\n', &mut unfinished_line)
+                .map_err(anyhow::Error::from)?
+                > 0
+            {
+                if unfinished_line.ends_with(b"\n")
+                    || run.end.is_some()
+                    || unfinished_line.len() as u64 > PAGE
+                {
+                    lines.push(
+                        String::from_utf8_lossy(&std::mem::take(&mut unfinished_line))
+                            .trim_end()
+                            .to_owned(),
+                    );
                 }
             }
             if run.end.is_some() && page.limit() > 0 {
-                pages.send(RunOutput { lines, ended: Some(run) }).await;
+                pages
+                    .send(RunOutput {
+                        lines,
+                        ended: Some(run),
+                    })
+                    .await;
                 return Ok(());
             } else if lines.is_empty() {
                 tokio::time::sleep(PAUSE).await;
@@ -81,6 +127,11 @@ impl InfraRuns {
 
     async fn record_of(&self, RunId { cluster, number }: &RunId) -> Result<RunRecord> {
         let record = self.store.read().await?.run(cluster, *number).await?;
-        record.ok_or_else(|| Error::NotFound(format!("there is no run {number} of {:?}", cluster.as_str())))
+        record.ok_or_else(|| {
+            Error::NotFound(format!(
+                "there is no run {number} of {:?}",
+                cluster.as_str()
+            ))
+        })
     }
 }

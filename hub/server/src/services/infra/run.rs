@@ -12,8 +12,8 @@ use postern_cloud::Bucket;
 use postern_cluster::{Infra, Role};
 use postern_infra::{Killed, Module, Tofu, Workspace};
 use postern_model::{
-    Actor, AuditAction, ClusterName, ClusterRecord, Formation, InfraRecord, Recipe, RunEnd, RunRecord, SavedPlan,
-    StoredModule, cloud_scope,
+    Actor, AuditAction, ClusterName, ClusterRecord, Formation, InfraRecord, Recipe, RunEnd,
+    RunRecord, SavedPlan, StoredModule, cloud_scope,
 };
 use postern_proto::Backoff;
 use postern_store::WriteTx;
@@ -66,14 +66,22 @@ impl Run {
             never = self.halt_when_due(&halt) => match never {},
         };
         let error = outcome.as_ref().err().map(|cause| format!("{cause:#}"));
-        let was_interrupted = outcome.as_ref().is_err_and(|cause| *halt.borrow() || cause.is::<Killed>());
+        let was_interrupted = outcome
+            .as_ref()
+            .is_err_and(|cause| *halt.borrow() || cause.is::<Killed>());
         let cluster = self.cluster.spec.name.clone();
         let run = self.record.number;
         match &error {
-            Some(error) => tracing::error!(cluster, run, "the {} failed: {error}", self.record.kind),
+            Some(error) => {
+                tracing::error!(cluster, run, "the {} failed: {error}", self.record.kind)
+            }
             None => tracing::info!(cluster, run, "the {} succeeded", self.record.kind),
         }
-        self.record.end = Some(RunEnd { at: self.service.clock.now(), was_interrupted, error });
+        self.record.end = Some(RunEnd {
+            at: self.service.clock.now(),
+            was_interrupted,
+            error,
+        });
         // Whatever of OpenTofu's may linger, it is no longer at work.
         let _ = self.output.unlock();
         let outcome = outcome.ok();
@@ -105,20 +113,38 @@ impl Run {
     }
 
     async fn cancelled_by(&self) -> Result<Option<String>> {
-        let stored = self.service.store.read().await?.run(&self.cluster.name, self.record.number).await?;
+        let stored = self
+            .service
+            .store
+            .read()
+            .await?
+            .run(&self.cluster.name, self.record.number)
+            .await?;
         Ok(stored.and_then(|run| run.cancelled_by))
     }
 
     async fn attempt(&self, halted: watch::Receiver<bool>) -> anyhow::Result<Outcome> {
-        let InfraRuns { setup, clouds, keys, .. } = &*self.service;
+        let InfraRuns {
+            setup,
+            clouds,
+            keys,
+            ..
+        } = &*self.service;
         let ClusterRecord { name, spec, .. } = &*self.cluster;
-        let (infra, scope) = spec.infra.as_ref().zip(cloud_scope(spec)).context("its file has no `infra` section")?;
+        let (infra, scope) = spec
+            .infra
+            .as_ref()
+            .zip(cloud_scope(spec))
+            .context("its file has no `infra` section")?;
         let session = format!("postern-{name}-{}", self.record.number);
         // Another hub's cluster of the same name is another cluster.
         let key = format!("clusters/{}/{name}.tfstate", keys.short_pin(12));
         let prepare = async {
             let token = self.service.web_identity_token().await?;
-            let account = clouds.get(scope.provider)?.assume(&scope, &setup.settings.role, &session, token).await?;
+            let account = clouds
+                .get(scope.provider)?
+                .assume(&scope, &setup.settings.role, &session, token)
+                .await?;
             let bucket = account.state_bucket().await?;
             self.free_lock(&*bucket, &key).await?;
             Ok((account, bucket))
@@ -132,22 +158,55 @@ impl Run {
             output: &self.output,
             stop: halted,
         };
-        let [planning, comparing] = ["plan", "drift"].map(|dir| Workspace { tofu, dir: setup.folder(name).join(dir) });
+        let [planning, comparing] = ["plan", "drift"].map(|dir| Workspace {
+            tofu,
+            dir: setup.folder(name).join(dir),
+        });
         match &self.job {
-            Job::Plan { recipe: Recipe { module, variables }, destroys } => {
-                let zones = if *destroys { infra.zones.clone() } else { account.zones().await? };
+            Job::Plan {
+                recipe: Recipe { module, variables },
+                destroys,
+            } => {
+                let zones = if *destroys {
+                    infra.zones.clone()
+                } else {
+                    account.zones().await?
+                };
                 if let Some(zone) = infra.zones.iter().find(|zone| !zones.contains(zone)) {
-                    bail!("the account has no zone {zone}; it has {}", zones.join(", "));
+                    bail!(
+                        "the account has no zone {zone}; it has {}",
+                        zones.join(", ")
+                    );
                 }
 
-                self.say(&format!("Module version {}, with its state at s3://{}/{key}", module.version, bucket.name()));
-                planning.init(&to_module(module), variables, bucket.name(), &key).await?;
+                self.say(&format!(
+                    "Module version {}, with its state at s3://{}/{key}",
+                    module.version,
+                    bucket.name()
+                ));
+                planning
+                    .init(&to_module(module), variables, bucket.name(), &key)
+                    .await?;
                 let plan = planning.plan(*destroys).await?;
-                let replaces = if *destroys { Vec::new() } else { plan.uproots(&self.control_groups().await?) };
-                let recipe =
-                    Recipe { module: to_stored(planning.pin(to_module(module))), variables: variables.clone() };
-                let saved = SavedPlan { run: self.record.number, recipe, destroys: *destroys, replaces };
-                Ok(Outcome::Planned(saved, plan.changes().map(ToString::to_string).collect()))
+                let replaces = if *destroys {
+                    Vec::new()
+                } else {
+                    plan.uproots(&self.control_groups().await?)
+                };
+                let recipe = Recipe {
+                    module: to_stored(planning.pin(to_module(module))),
+                    variables: variables.clone(),
+                };
+                let saved = SavedPlan {
+                    run: self.record.number,
+                    recipe,
+                    destroys: *destroys,
+                    replaces,
+                };
+                Ok(Outcome::Planned(
+                    saved,
+                    plan.changes().map(ToString::to_string).collect(),
+                ))
             }
             Job::Apply { destroys: true } => planning.apply().await.map(|()| Outcome::Destroyed),
             Job::Apply { destroys: false } => {
@@ -156,8 +215,17 @@ impl Run {
             }
             Job::Drift(Recipe { module, variables }) => {
                 planning.send_unsent_state().await?;
-                comparing.init(&to_module(module), variables, bucket.name(), &key).await?;
-                Ok(Outcome::Compared(comparing.plan(false).await?.changes().map(ToString::to_string).collect()))
+                comparing
+                    .init(&to_module(module), variables, bucket.name(), &key)
+                    .await?;
+                Ok(Outcome::Compared(
+                    comparing
+                        .plan(false)
+                        .await?
+                        .changes()
+                        .map(ToString::to_string)
+                        .collect(),
+                ))
             }
         }
     }
@@ -166,15 +234,32 @@ impl Run {
     async fn free_lock(&self, bucket: &dyn Bucket, key: &str) -> anyhow::Result<()> {
         const CLOCKS_DIFFER_BY: i64 = 5;
         let key = format!("{key}.tflock");
-        let Some(locked_at) = bucket.written_at(&key).await? else { return Ok(()) };
-        let took_it = |run: &RunRecord| {
-            let end = run.end.as_ref().filter(|end| end.was_interrupted || end.error.is_some());
-            end.is_some_and(|end| (run.started_at - CLOCKS_DIFFER_BY..=end.at + CLOCKS_DIFFER_BY).contains(&locked_at))
+        let Some(locked_at) = bucket.written_at(&key).await? else {
+            return Ok(());
         };
-        if let Some(run) =
-            self.service.store.read().await?.runs(&self.cluster.name, 50).await?.into_iter().find(took_it)
+        let took_it = |run: &RunRecord| {
+            let end = run
+                .end
+                .as_ref()
+                .filter(|end| end.was_interrupted || end.error.is_some());
+            end.is_some_and(|end| {
+                (run.started_at - CLOCKS_DIFFER_BY..=end.at + CLOCKS_DIFFER_BY).contains(&locked_at)
+            })
+        };
+        if let Some(run) = self
+            .service
+            .store
+            .read()
+            .await?
+            .runs(&self.cluster.name, 50)
+            .await?
+            .into_iter()
+            .find(took_it)
         {
-            self.say(&format!("Freeing the state's lock, which run {} left behind", run.number));
+            self.say(&format!(
+                "Freeing the state's lock, which run {} left behind",
+                run.number
+            ));
             bucket.delete(&key).await?;
         }
         Ok(())
@@ -184,23 +269,40 @@ impl Run {
     async fn control_groups(&self) -> Result<Vec<String>> {
         let name = &self.cluster.name;
         let applied = self.service.store.read().await?.infra(name).await?.applied;
-        let earlier = applied
+        let earlier = applied.iter().filter_map(|applied| {
+            Some(Infra::group_name(
+                name,
+                applied.variables["control"]["name"].as_str()?,
+            ))
+        });
+        let pools = self
+            .cluster
+            .spec
+            .pools
             .iter()
-            .filter_map(|applied| Some(Infra::group_name(name, applied.variables["control"]["name"].as_str()?)));
-        let pools = self.cluster.spec.pools.iter().filter(|pool| pool.role == Role::ControlPlane);
-        Ok(pools.filter_map(|pool| pool.asg.clone()).chain(earlier).collect())
+            .filter(|pool| pool.role == Role::ControlPlane);
+        Ok(pools
+            .filter_map(|pool| pool.asg.clone())
+            .chain(earlier)
+            .collect())
     }
 
     async fn store(&mut self, outcome: Option<Outcome>) -> Result<()> {
         let name = &self.cluster.name;
         let mut tx = self.service.store.write().await?;
         let mut infra = tx.infra(name).await?;
-        self.record.cancelled_by = tx.run(name, self.record.number).await?.and_then(|run| run.cancelled_by);
+        self.record.cancelled_by = tx
+            .run(name, self.record.number)
+            .await?
+            .and_then(|run| run.cancelled_by);
         match outcome {
             // The plan was made before the run heard of that, and must not be applied.
             Some(Outcome::Planned(..)) if self.record.cancelled_by.is_some() => {
-                self.record.end =
-                    Some(RunEnd { at: tx.now(), was_interrupted: false, error: Some("it was stopped".into()) });
+                self.record.end = Some(RunEnd {
+                    at: tx.now(),
+                    was_interrupted: false,
+                    error: Some("it was stopped".into()),
+                });
             }
             Some(Outcome::Planned(plan, changes)) => {
                 self.record.changes = changes;
@@ -208,11 +310,21 @@ impl Run {
                 infra.plan = Some(plan);
             }
             Some(Outcome::Applied(outputs)) => {
-                infra = InfraRecord { outputs, is_unfinished: false, drift: Vec::new(), checked_at: tx.now(), ..infra }
+                infra = InfraRecord {
+                    outputs,
+                    is_unfinished: false,
+                    drift: Vec::new(),
+                    checked_at: tx.now(),
+                    ..infra
+                }
             }
             Some(Outcome::Compared(drift)) => {
                 self.record.changes.clone_from(&drift);
-                infra = InfraRecord { drift, checked_at: tx.now(), ..infra };
+                infra = InfraRecord {
+                    drift,
+                    checked_at: tx.now(),
+                    ..infra
+                };
             }
             Some(Outcome::Destroyed) => {
                 infra = InfraRecord::default();
@@ -241,10 +353,18 @@ async fn unless_halted<T>(
 async fn forget_instances(tx: &mut WriteTx, cluster: &ClusterName) -> Result<()> {
     let groups = Infra::group_name(cluster, "");
     let nodes = tx.nodes(cluster).await?.into_iter();
-    let (gone, kept): (Vec<_>, Vec<_>) =
-        nodes.partition(|node| node.instance.as_ref().is_some_and(|it| it.group.starts_with(&groups)));
+    let (gone, kept): (Vec<_>, Vec<_>) = nodes.partition(|node| {
+        node.instance
+            .as_ref()
+            .is_some_and(|it| it.group.starts_with(&groups))
+    });
     for node in gone {
-        tx.audit(&Actor::Hub, AuditAction::Forgotten, &node.id, "its group was destroyed");
+        tx.audit(
+            &Actor::Hub,
+            AuditAction::Forgotten,
+            &node.id,
+            "its group was destroyed",
+        );
         tx.forget_node(&node).await?;
     }
     let has_formed_itself = tx.progress(cluster).await?.formation != Formation::Imported;
@@ -255,7 +375,10 @@ async fn forget_instances(tx: &mut WriteTx, cluster: &ClusterName) -> Result<()>
 }
 
 pub fn to_module(StoredModule { version, files }: &StoredModule) -> Module {
-    Module { version: *version, files: files.clone() }
+    Module {
+        version: *version,
+        files: files.clone(),
+    }
 }
 
 pub fn to_stored(Module { version, files }: Module) -> StoredModule {

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use postern_model::{
-    Actor, AuditAction, ClusterName, DepartureCause, Formation, NodeEvent, NodeId, NodeKind, NodeRecord, NodeState,
-    Permission,
+    Actor, AuditAction, ClusterName, DepartureCause, Formation, NodeEvent, NodeId, NodeKind,
+    NodeRecord, NodeState, Permission,
 };
 use postern_os::hash::fingerprint;
 use postern_os::text::sanitize;
@@ -56,70 +56,137 @@ impl Decision {
 impl Nodes {
     /// Changes every named node, or none. To repeat a decision changes nothing.
     pub async fn decide(&self, actor: &Actor, request: DecideRequest) -> Result<Vec<NodeView>> {
-        let mut named: Vec<String> = request.nodes.iter().map(|it| it.split('/').next().unwrap_or(it).into()).collect();
-        named.extend(request.pool.iter().map(|(cluster, pool)| format!("pool {pool} of cluster {cluster}")));
+        let mut named: Vec<String> = request
+            .nodes
+            .iter()
+            .map(|it| it.split('/').next().unwrap_or(it).into())
+            .collect();
+        named.extend(
+            request
+                .pool
+                .iter()
+                .map(|(cluster, pool)| format!("pool {pool} of cluster {cluster}")),
+        );
         let subject = match (&named[..], &request.pool) {
             ([only], None) => only.clone(),
             (_, Some((cluster, _))) => cluster.to_string(),
             (several, None) => format!("{} nodes", several.len()),
         };
-        let attempt = Attempt::new(&self.store, actor, request.decision.action(), &subject).asking_for(named);
+        let attempt =
+            Attempt::new(&self.store, actor, request.decision.action(), &subject).asking_for(named);
         let nodes = attempt.run(self.carry_out(actor, request)).await?;
-        self.views(actor, nodes.into_iter().map(Into::into).collect()).await
+        self.views(actor, nodes.into_iter().map(Into::into).collect())
+            .await
     }
 
     async fn carry_out(&self, actor: &Actor, request: DecideRequest) -> Result<Vec<NodeRecord>> {
         actor.require(Permission::DecideOnNodes)?;
         let decision = request.decision;
-        if !matches!(decision, Decision::Approve | Decision::Reject | Decision::Revoke) {
+        if !matches!(
+            decision,
+            Decision::Approve | Decision::Reject | Decision::Revoke
+        ) {
             actor.require(Permission::RemoveNodes)?;
         }
         if decision == Decision::Remove && !self.coordination.leads() {
-            let clusters: Vec<_> = self.fleet.read().await?.clusters().map(|cluster| cluster.record.clone()).collect();
+            let clusters: Vec<_> = self
+                .fleet
+                .read()
+                .await?
+                .clusters()
+                .map(|cluster| cluster.record.clone())
+                .collect();
             self.cloud.refresh(&clusters).await;
         }
         let mut named = Vec::new();
         for wanted in &request.nodes {
             let (name, fingerprint) = wanted.split_once('/').unwrap_or((wanted, ""));
-            named.push((self.find(name, decision == Decision::Forget).await?.id.clone(), fingerprint));
+            named.push((
+                self.find(name, decision == Decision::Forget)
+                    .await?
+                    .id
+                    .clone(),
+                fingerprint,
+            ));
         }
 
         let mut tx = self.store.write().await?;
         let mut nodes = read_nodes(&mut tx, &named, request.pool.as_ref()).await?;
-        let note = sanitize(&request.reason).map(|note| format!(": {note}")).unwrap_or_default();
+        let note = sanitize(&request.reason)
+            .map(|note| format!(": {note}"))
+            .unwrap_or_default();
         let by_whom = format!("by {}{note}", actor.name());
         let mut line = Line::new(&self.cloud);
         let why = format!("`nodes {decision}` {by_whom}");
         for node in &mut nodes {
             match decision {
                 Decision::Approve => self.approve(&mut tx, node, actor, &by_whom).await?,
-                Decision::Reject | Decision::Revoke => cut_off(&mut tx, node, decision, actor, &by_whom).await?,
+                Decision::Reject | Decision::Revoke => {
+                    cut_off(&mut tx, node, decision, actor, &by_whom).await?
+                }
                 Decision::Forget => self.forget(&mut tx, node, actor, &by_whom).await?,
-                Decision::Remove => line.enter(&mut tx, node, DepartureCause::Remove, actor, &why).await?,
-                Decision::Replace => line.enter(&mut tx, node, DepartureCause::Replace, actor, &why).await?,
+                Decision::Remove => {
+                    line.enter(&mut tx, node, DepartureCause::Remove, actor, &why)
+                        .await?
+                }
+                Decision::Replace => {
+                    line.enter(&mut tx, node, DepartureCause::Replace, actor, &why)
+                        .await?
+                }
                 Decision::Keep => Line::leave(&mut tx, node, actor, &why)?,
             }
         }
-        if matches!(decision, Decision::Remove | Decision::Replace | Decision::Keep) {
+        if matches!(
+            decision,
+            Decision::Remove | Decision::Replace | Decision::Keep
+        ) {
             tx.save_progress_of(&Vec::from_iter(&nodes)).await?;
         }
         tx.commit().await?;
-        let first_names: Vec<&str> = nodes.iter().take(10).map(|node| node.name.as_str()).collect();
+        let first_names: Vec<&str> = nodes
+            .iter()
+            .take(10)
+            .map(|node| node.name.as_str())
+            .collect();
         tracing::info!(nodes = first_names.join(" "), count = nodes.len(), by = actor.name(), %decision, "decided");
         Ok(nodes)
     }
 
-    async fn approve(&self, tx: &mut WriteTx, node: &mut NodeRecord, actor: &Actor, by_whom: &str) -> Result<()> {
+    async fn approve(
+        &self,
+        tx: &mut WriteTx,
+        node: &mut NodeRecord,
+        actor: &Actor,
+        by_whom: &str,
+    ) -> Result<()> {
         actor.require(Permission::Approve(NodeKind::of(node)))?;
         match node.state {
-            NodeState::Pending => approve(tx, node, self.tunnel_range, actor, format!("approved {by_whom}")).await,
+            NodeState::Pending => {
+                approve(
+                    tx,
+                    node,
+                    self.tunnel_range,
+                    actor,
+                    format!("approved {by_whom}"),
+                )
+                .await
+            }
             NodeState::Approved | NodeState::Configured => Ok(()),
-            _ => Err(wrong_state(node, "`postern nodes forget` lets it enrol again, pending")),
+            _ => Err(wrong_state(
+                node,
+                "`postern nodes forget` lets it enrol again, pending",
+            )),
         }
     }
 
     /// To forget the node that was asked to start etcd is to say that it is gone, and another node will be asked.
-    async fn forget(&self, tx: &mut WriteTx, node: &NodeRecord, actor: &Actor, by_whom: &str) -> Result<()> {
+    async fn forget(
+        &self,
+        tx: &mut WriteTx,
+        node: &NodeRecord,
+        actor: &Actor,
+        by_whom: &str,
+    ) -> Result<()> {
         let formation = tx.progress(&node.cluster).await?.formation;
         let was_asked = matches!(formation, Formation::Chosen(choice) if choice.was_asked && choice.node_id == node.id);
         if was_asked && node.state != NodeState::Pending && self.presence.is_connected(&node.id) {
@@ -128,7 +195,12 @@ impl Nodes {
                 node.name
             )));
         }
-        tx.audit(actor, AuditAction::Forgotten, &node.id, &format!("forgotten {by_whom}"));
+        tx.audit(
+            actor,
+            AuditAction::Forgotten,
+            &node.id,
+            &format!("forgotten {by_whom}"),
+        );
         Ok(tx.forget_node(node).await?)
     }
 }
@@ -143,16 +215,28 @@ async fn read_nodes(
     let mut nodes = tx.nodes_with_ids(&ids).await?;
     let by_id: HashMap<&NodeId, &NodeRecord> = nodes.iter().map(|node| (&node.id, node)).collect();
     for (id, shown) in named {
-        let node = by_id.get(id).ok_or_else(|| Error::NotFound(format!("node {id} has just been forgotten")))?;
+        let node = by_id
+            .get(id)
+            .ok_or_else(|| Error::NotFound(format!("node {id} has just been forgotten")))?;
         // A machine that enrols again keeps its id, and has another key.
-        if !shown.is_empty() && node.enrolment_key.is_none_or(|key| fingerprint(&key) != *shown) {
-            return Err(Error::Conflict(format!("node {} has another key than {shown}; look again", node.name)));
+        if !shown.is_empty()
+            && node
+                .enrolment_key
+                .is_none_or(|key| fingerprint(&key) != *shown)
+        {
+            return Err(Error::Conflict(format!(
+                "node {} has another key than {shown}; look again",
+                node.name
+            )));
         }
     }
     if let Some((cluster, pool)) = pool {
         pick_pool(&tx.cluster(cluster).await?.spec, pool)?;
         nodes.extend(
-            tx.nodes_of_pool(cluster, pool).await?.into_iter().filter(|node| node.progress.departure.is_none()),
+            tx.nodes_of_pool(cluster, pool)
+                .await?
+                .into_iter()
+                .filter(|node| node.progress.departure.is_none()),
         );
     }
     nodes.sort_by_cached_key(|node| (node.name.clone(), node.id.clone()));
@@ -173,10 +257,20 @@ async fn cut_off(
         return Ok(());
     }
     let (event, verb, advice) = match decision {
-        Decision::Reject => (NodeEvent::Reject, "rejected", "`postern nodes revoke` cuts it off"),
-        _ => (NodeEvent::Revoke, "revoked", "`postern nodes reject` refuses it"),
+        Decision::Reject => (
+            NodeEvent::Reject,
+            "rejected",
+            "`postern nodes revoke` cuts it off",
+        ),
+        _ => (
+            NodeEvent::Revoke,
+            "revoked",
+            "`postern nodes reject` refuses it",
+        ),
     };
-    let action = node.apply(event, format!("{verb} {by_whom}")).map_err(|_| wrong_state(node, advice))?;
+    let action = node
+        .apply(event, format!("{verb} {by_whom}"))
+        .map_err(|_| wrong_state(node, advice))?;
     tx.audit(actor, action, &node.id, &node.reason);
     Ok(tx.save_node(node).await?)
 }

@@ -23,20 +23,31 @@ impl Nodes {
     pub async fn note_who_is_connected(&self) -> Result<()> {
         let connected: HashSet<NodeId> = {
             let fleet = self.fleet.read().await?;
-            fleet.nodes(None).filter(|node| self.is_connected(node)).map(|node| node.id.clone()).collect()
+            fleet
+                .nodes(None)
+                .filter(|node| self.is_connected(node))
+                .map(|node| node.id.clone())
+                .collect()
         };
         let now = self.clock.now();
         let mut last = self.attendance.lock().await;
         let writes_all = !(0..SECONDS_BETWEEN_WRITES).contains(&(now - last.all_written_at));
         let gone: Vec<&NodeId> = last.connected.difference(&connected).collect();
-        let here: Vec<&NodeId> = connected.iter().filter(|id| writes_all || !last.connected.contains(id)).collect();
+        let here: Vec<&NodeId> = connected
+            .iter()
+            .filter(|id| writes_all || !last.connected.contains(id))
+            .collect();
         if gone.len() + here.len() > 0 {
             let mut tx = self.store.write().await?;
             tx.note_seen(&gone, last.at).await?;
             tx.note_seen(&here, now).await?;
             tx.commit().await?;
         }
-        *last = Attendance { connected, at: now, all_written_at: if writes_all { now } else { last.all_written_at } };
+        *last = Attendance {
+            connected,
+            at: now,
+            all_written_at: if writes_all { now } else { last.all_written_at },
+        };
         Ok(())
     }
 }

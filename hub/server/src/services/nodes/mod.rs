@@ -11,7 +11,8 @@ use std::sync::Arc;
 pub use decide::{DecideRequest, Decision};
 pub use peers::NewPeer;
 use postern_model::{
-    Actor, AuditRecord, ClusterName, Diagnostic, NodeRecord, NodeState, Permission, Timestamp, TunnelRange,
+    Actor, AuditRecord, ClusterName, Diagnostic, NodeRecord, NodeState, Permission, Timestamp,
+    TunnelRange,
 };
 use postern_os::clock::Clock;
 use postern_os::hash::fingerprint;
@@ -77,14 +78,22 @@ impl Nodes {
     pub async fn list(
         &self,
         actor: &Actor,
-        NodeFilter { cluster, only_pending, gone }: NodeFilter,
+        NodeFilter {
+            cluster,
+            only_pending,
+            gone,
+        }: NodeFilter,
     ) -> Result<Vec<NodeView>> {
         actor.require(Permission::Read)?;
         let mut records: Vec<Arc<NodeRecord>> = {
             let fleet = self.fleet.read().await?;
             let cluster = cluster.as_ref();
             cluster.map(|name| fleet.cluster(name)).transpose()?;
-            if gone { fleet.gone_nodes(cluster).cloned().collect() } else { fleet.nodes(cluster).cloned().collect() }
+            if gone {
+                fleet.gone_nodes(cluster).cloned().collect()
+            } else {
+                fleet.nodes(cluster).cloned().collect()
+            }
         };
         records.retain(|node| !only_pending || node.state == NodeState::Pending);
         self.views(actor, records).await
@@ -99,12 +108,25 @@ impl Nodes {
         page: Range<usize>,
     ) -> Result<Vec<NodeView>> {
         actor.require(Permission::Read)?;
-        let mut records: Vec<Arc<NodeRecord>> = self.fleet.read().await?.nodes(cluster).cloned().collect();
+        let mut records: Vec<Arc<NodeRecord>> =
+            self.fleet.read().await?.nodes(cluster).cloned().collect();
         let text = text.to_lowercase();
         records.retain(|node| text.is_empty() || self.searchable(node).contains(&text));
         let place = |node: &NodeRecord| (node.state != NodeState::Pending, node.created_at);
-        records.sort_by(|one, other| place(one).cmp(&place(other)).then_with(|| one.name.cmp(&other.name)));
-        self.views(actor, records.into_iter().take(page.end).skip(page.start).collect()).await
+        records.sort_by(|one, other| {
+            place(one)
+                .cmp(&place(other))
+                .then_with(|| one.name.cmp(&other.name))
+        });
+        self.views(
+            actor,
+            records
+                .into_iter()
+                .take(page.end)
+                .skip(page.start)
+                .collect(),
+        )
+        .await
     }
 
     pub async fn get(&self, actor: &Actor, wanted: &str) -> Result<NodeDetails> {
@@ -117,7 +139,11 @@ impl Nodes {
             )));
         }
         let node = found?;
-        let stop = tx.progress(&node.cluster).await?.stop.filter(|stop| stop.node == node.name);
+        let stop = tx
+            .progress(&node.cluster)
+            .await?
+            .stop
+            .filter(|stop| stop.node == node.name);
         let launch = node.instance.as_ref().map(|instance| AuditRecord {
             number: 0,
             at: instance.launched_at,
@@ -128,7 +154,10 @@ impl Nodes {
             subject: node.id.to_string(),
             detail: format!("from {} in {}", instance.image, instance.zone),
         });
-        let history = launch.into_iter().chain(tx.history(&node.id).await?).collect();
+        let history = launch
+            .into_iter()
+            .chain(tx.history(&node.id).await?)
+            .collect();
         let last_seen_at = tx.last_seen(&[&node.id]).await?.remove(&node.id);
         Ok(NodeDetails {
             node: self.view(actor, node, last_seen_at),
@@ -146,14 +175,22 @@ impl Nodes {
             let relay = self.relays.open(&node.id, RelayTarget::Log).await?;
             in_time(relay.take(LOG_LIMIT).read_to_end(&mut log)).await
         };
-        read.await.map_err(|why| Error::TryAgain(format!("cannot read the log of {}: {why}", node.name)))?;
-        Ok(String::from_utf8_lossy(&log).lines().map(|line| Diagnostic::redact(&printable(line), actor)).collect())
+        read.await.map_err(|why| {
+            Error::TryAgain(format!("cannot read the log of {}: {why}", node.name))
+        })?;
+        Ok(String::from_utf8_lossy(&log)
+            .lines()
+            .map(|line| Diagnostic::redact(&printable(line), actor))
+            .collect())
     }
 
     /// With `or_gone`, a node that has left is found if no other fits.
     async fn find(&self, wanted: &str, or_gone: bool) -> Result<Arc<NodeRecord>> {
         let fleet = self.fleet.read().await?;
-        if let Some(node) = fleet.node(&wanted.into()).filter(|node| or_gone || node.state != NodeState::Gone) {
+        if let Some(node) = fleet
+            .node(&wanted.into())
+            .filter(|node| or_gone || node.state != NodeState::Gone)
+        {
             return Ok(node.clone());
         }
         match pick_node(fleet.nodes(None), wanted) {
@@ -163,20 +200,37 @@ impl Nodes {
     }
 
     async fn views(&self, actor: &Actor, records: Vec<Arc<NodeRecord>>) -> Result<Vec<NodeView>> {
-        let away: Vec<_> = records.iter().filter(|node| !self.is_connected(node)).map(|node| &node.id).collect();
+        let away: Vec<_> = records
+            .iter()
+            .filter(|node| !self.is_connected(node))
+            .map(|node| &node.id)
+            .collect();
         let last_seen = self.store.read().await?.last_seen(&away).await?;
-        Ok(records.iter().map(|node| self.view(actor, node.clone(), last_seen.get(&node.id).copied())).collect())
+        Ok(records
+            .iter()
+            .map(|node| self.view(actor, node.clone(), last_seen.get(&node.id).copied()))
+            .collect())
     }
 
-    fn view(&self, actor: &Actor, record: Arc<NodeRecord>, last_seen_at: Option<Timestamp>) -> NodeView {
+    fn view(
+        &self,
+        actor: &Actor,
+        record: Arc<NodeRecord>,
+        last_seen_at: Option<Timestamp>,
+    ) -> NodeView {
         let agent = self.presence.agents.get(&record.id);
         let link = self.link_of(&record);
         NodeView {
             is_connected: link != Link::Offline,
             has_tunnel: link == Link::TunnelUp,
-            activity: agent.and_then(|agent| Some(Diagnostic::redact(agent.activity.as_ref()?, actor))),
+            activity: agent
+                .and_then(|agent| Some(Diagnostic::redact(agent.activity.as_ref()?, actor))),
             versions: self.observer.versions_of(&record),
-            last_seen_at: if link == Link::Offline { last_seen_at } else { Some(self.clock.now()) },
+            last_seen_at: if link == Link::Offline {
+                last_seen_at
+            } else {
+                Some(self.clock.now())
+            },
             record,
         }
     }
@@ -191,11 +245,20 @@ impl Nodes {
 
     /// A gateway takes half a minute to miss an agent that has stopped, and the hub knows at once.
     fn link_of(&self, node: &NodeRecord) -> Link {
-        Link::of(self.is_connected(node), node.state.is_admitted() && self.presence.has_tunnel(&node.id))
+        Link::of(
+            self.is_connected(node),
+            node.state.is_admitted() && self.presence.has_tunnel(&node.id),
+        )
     }
 
     fn searchable(&self, node: &NodeRecord) -> String {
-        let NodeRecord { id, name, cluster, pool, .. } = node;
+        let NodeRecord {
+            id,
+            name,
+            cluster,
+            pool,
+            ..
+        } = node;
         let others = [
             node.hostname.clone(),
             node.enrolment_key.map(|key| fingerprint(&key)),
@@ -204,7 +267,12 @@ impl Nodes {
             node.tunnel_address.map(|address| address.to_string()),
         ];
         let others = others.map(Option::unwrap_or_default).join(" ");
-        format!("{id} {name} {cluster}/{pool} {} {} {others}", node.shown_state(), self.link_of(node)).to_lowercase()
+        format!(
+            "{id} {name} {cluster}/{pool} {} {} {others}",
+            node.shown_state(),
+            self.link_of(node)
+        )
+        .to_lowercase()
     }
 }
 

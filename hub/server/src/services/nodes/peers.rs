@@ -26,12 +26,21 @@ impl Nodes {
             .asking_for([format!("as a peer of {}/{}", peer.cluster, peer.pool)]);
         let add = async {
             actor.require(Permission::ManageTokens)?;
-            let NewPeer { name, cluster, pool, public_key } = peer;
+            let NewPeer {
+                name,
+                cluster,
+                pool,
+                public_key,
+            } = peer;
             check_name(&name).map_err(Error::Invalid)?;
             if name.starts_with("i-") {
-                return Err(Error::Invalid("names that start with `i-` are kept for instances".into()));
+                return Err(Error::Invalid(
+                    "names that start with `i-` are kept for instances".into(),
+                ));
             }
-            let key = public_key.try_into().map_err(|_| Error::Invalid("a WireGuard key has 32 bytes".into()))?;
+            let key = public_key
+                .try_into()
+                .map_err(|_| Error::Invalid("a WireGuard key has 32 bytes".into()))?;
 
             let mut tx = self.store.write().await?;
             let record = tx.cluster(&cluster).await?;
@@ -43,28 +52,46 @@ impl Nodes {
                 )));
             }
             if record.spec.egress.mode == Mode::Bypass {
-                return Err(Error::Conflict(format!("cluster {cluster} has `egress.mode: bypass`, and so no tunnel")));
+                return Err(Error::Conflict(format!(
+                    "cluster {cluster} has `egress.mode: bypass`, and so no tunnel"
+                )));
             }
             if record.spec.named_node(&name).is_some() {
-                return Err(Error::Conflict(format!("the cluster file gives the name {name} to a Talos node")));
+                return Err(Error::Conflict(format!(
+                    "the cluster file gives the name {name} to a Talos node"
+                )));
             }
             let named = tx.node_named(&cluster, &name).await?;
             let node = match (named, tx.node_with_wireguard_key(&key).await?) {
-                (Some(a), Some(b)) if a.id == b.id && a.pool == pool.name && a.state.is_admitted() => a,
-                (Some(NodeRecord { name: other, .. }), _) | (_, Some(NodeRecord { name: other, .. })) => {
+                (Some(a), Some(b))
+                    if a.id == b.id && a.pool == pool.name && a.state.is_admitted() =>
+                {
+                    a
+                }
+                (Some(NodeRecord { name: other, .. }), _)
+                | (_, Some(NodeRecord { name: other, .. })) => {
                     let advice = format!("`postern nodes forget {other}` frees them");
-                    return Err(Error::Conflict(format!("node {other} has this name or key; {advice}")));
+                    return Err(Error::Conflict(format!(
+                        "node {other} has this name or key; {advice}"
+                    )));
                 }
                 (None, None) => {
-                    let mut node =
-                        NodeRecord { name, wireguard_key: Some(key), ..NodeRecord::new(&cluster, pool, tx.now()) };
+                    let mut node = NodeRecord {
+                        name,
+                        wireguard_key: Some(key),
+                        ..NodeRecord::new(&cluster, pool, tx.now())
+                    };
                     let reason = format!("added as a peer by {}", actor.name());
                     approve(&mut tx, &mut node, self.tunnel_range, actor, reason).await?;
                     node
                 }
             };
-            let no_gateway = || Error::Conflict("no gateway has connected yet, so a peer has none to call".into());
-            let gateway = *gateways_for_node(&tx.gateways().await?, &node).first().ok_or_else(no_gateway)?;
+            let no_gateway = || {
+                Error::Conflict("no gateway has connected yet, so a peer has none to call".into())
+            };
+            let gateway = *gateways_for_node(&tx.gateways().await?, &node)
+                .first()
+                .ok_or_else(no_gateway)?;
             tx.commit().await?;
 
             let wg_quick = format!(
@@ -80,7 +107,9 @@ impl Nodes {
              Endpoint = {endpoint}\n\
              AllowedIPs = 0.0.0.0/0\n\
              PersistentKeepalive = 25\n",
-                address = node.tunnel_address.context("an admitted node has no tunnel address")?,
+                address = node
+                    .tunnel_address
+                    .context("an admitted node has no tunnel address")?,
                 resolver = self.tunnel_range.resolver(),
                 gateway_key = BASE64_STANDARD.encode(gateway.public_key),
                 endpoint = gateway.address,

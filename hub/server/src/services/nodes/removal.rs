@@ -3,7 +3,9 @@
 use std::collections::{HashMap, HashSet};
 
 use postern_cluster::Role;
-use postern_model::{Actor, AuditAction, ClusterName, DepartureCause, NodeId, NodeRecord, NodeState};
+use postern_model::{
+    Actor, AuditAction, ClusterName, DepartureCause, NodeId, NodeRecord, NodeState,
+};
 use postern_store::{ReadTx, WriteTx};
 
 use super::Nodes;
@@ -21,7 +23,10 @@ pub struct Line<'a> {
 
 impl<'a> Line<'a> {
     pub fn new(cloud: &'a CloudCache) -> Self {
-        Self { cloud, removals: HashMap::new() }
+        Self {
+            cloud,
+            removals: HashMap::new(),
+        }
     }
 
     /// Refuses now what could never be done.
@@ -43,13 +48,18 @@ impl<'a> Line<'a> {
             )));
         }
         if self.is_last_control_plane(tx, node).await? {
-            return Err(Error::Conflict(format!("node {name} is the last control plane; add another first")));
+            return Err(Error::Conflict(format!(
+                "node {name} is the last control plane; add another first"
+            )));
         }
         if cause == DepartureCause::Remove {
             let cloud = self.cloud.last_seen(&node.cluster);
             let removals = self.removals_in_pool_of(tx, node).await?;
             removals.insert(node.id.clone());
-            let group = node.instance.as_ref().and_then(|instance| cloud.group(&instance.group));
+            let group = node
+                .instance
+                .as_ref()
+                .and_then(|instance| cloud.group(&instance.group));
             if group.is_some_and(|group| group.desired < group.min + removals.len()) {
                 return Err(Error::Conflict(format!(
                     "without {name} its group would be below its minimum; lower that, or `postern nodes replace` it"
@@ -63,7 +73,10 @@ impl<'a> Line<'a> {
 
     pub fn leave(tx: &mut WriteTx, node: &mut NodeRecord, actor: &Actor, why: &str) -> Result<()> {
         if node.progress.departure.is_some() {
-            return Err(Error::Conflict(format!("node {} has begun to leave, and cannot be kept", node.name)));
+            return Err(Error::Conflict(format!(
+                "node {} has begun to leave, and cannot be kept",
+                node.name
+            )));
         }
         tx.audit(actor, AuditAction::Kept, &node.id, why);
         node.progress.removal = None;
@@ -76,17 +89,26 @@ impl<'a> Line<'a> {
         }
         let removals = self.removals_in_pool_of(tx, node).await?;
         let stays = |other: &NodeRecord| {
-            other.id != node.id && other.state == NodeState::Configured && !removals.contains(&other.id)
+            other.id != node.id
+                && other.state == NodeState::Configured
+                && !removals.contains(&other.id)
         };
         Ok(!tx.control_planes(&node.cluster).await?.iter().any(stays))
     }
 
-    async fn removals_in_pool_of(&mut self, tx: &mut ReadTx, node: &NodeRecord) -> Result<&mut HashSet<NodeId>> {
+    async fn removals_in_pool_of(
+        &mut self,
+        tx: &mut ReadTx,
+        node: &NodeRecord,
+    ) -> Result<&mut HashSet<NodeId>> {
         let pool = (node.cluster.clone(), node.pool.clone());
         if !self.removals.contains_key(&pool) {
             let mut nodes = tx.nodes_of_pool(&node.cluster, &node.pool).await?;
             nodes.retain(|node| matches!(node.progress.removal, Some((DepartureCause::Remove, _))));
-            self.removals.insert(pool.clone(), nodes.into_iter().map(|node| node.id).collect());
+            self.removals.insert(
+                pool.clone(),
+                nodes.into_iter().map(|node| node.id).collect(),
+            );
         }
         Ok(self.removals.entry(pool).or_default())
     }
@@ -98,7 +120,12 @@ impl Nodes {
         let mut tx = self.coordination.write_as_leader().await?;
         let oldest = tx.steady_time().await? - SECONDS_GONE_ARE_KEPT;
         for node in tx.gone_nodes().await? {
-            if node.progress.departure.as_ref().is_none_or(|departure| departure.since < oldest) {
+            if node
+                .progress
+                .departure
+                .as_ref()
+                .is_none_or(|departure| departure.since < oldest)
+            {
                 tx.forget_node(&node).await?;
             }
         }

@@ -25,8 +25,17 @@ pub struct RaisedAlerts {
 
 impl RaisedAlerts {
     /// `has_asked` is whether the nodes were asked in this pass.
-    pub async fn raise(&mut self, coordination: &Coordination, world: &World, has_asked: bool) -> Result<()> {
-        let mut alerts: Vec<(Alert, String)> = world.nodes.iter().flat_map(|node| about_node(world, node)).collect();
+    pub async fn raise(
+        &mut self,
+        coordination: &Coordination,
+        world: &World,
+        has_asked: bool,
+    ) -> Result<()> {
+        let mut alerts: Vec<(Alert, String)> = world
+            .nodes
+            .iter()
+            .flat_map(|node| about_node(world, node))
+            .collect();
         let quorum = Alert::new(AlertKind::QuorumAtRisk, &world.cluster.name, "");
         let mut is_safe_again = false;
         if has_asked {
@@ -34,7 +43,10 @@ impl RaisedAlerts {
             is_safe_again = risk.is_none() && !self.is_known_safe;
             self.is_known_safe = risk.is_none();
             self.at_risk_since = risk.as_ref().and(self.at_risk_since.or(Some(world.now)));
-            alerts.extend(risk.filter(|_| self.is_risk_lasting(world)).map(|why| (quorum.clone(), why)));
+            alerts.extend(
+                risk.filter(|_| self.is_risk_lasting(world))
+                    .map(|why| (quorum.clone(), why)),
+            );
         }
 
         let all = alerts.iter().map(|(alert, _)| alert.clone()).collect();
@@ -54,20 +66,48 @@ impl RaisedAlerts {
     }
 
     fn is_risk_lasting(&self, world: &World) -> bool {
-        let is_dead =
-            |node: &Node| node.record.progress.departure.as_ref().is_some_and(|it| it.cause == DepartureCause::Dead);
+        let is_dead = |node: &Node| {
+            node.record
+                .progress
+                .departure
+                .as_ref()
+                .is_some_and(|it| it.cause == DepartureCause::Dead)
+        };
         world.etcd_candidates().any(is_dead)
-            || self.at_risk_since.is_some_and(|since| world.now - since >= SECONDS_AT_RISK)
+            || self
+                .at_risk_since
+                .is_some_and(|since| world.now - since >= SECONDS_AT_RISK)
     }
 }
 
-fn about_node(world: &World, Node { record, seen, denied, .. }: &Node) -> Vec<(Alert, String)> {
+fn about_node(
+    world: &World,
+    Node {
+        record,
+        seen,
+        denied,
+        ..
+    }: &Node,
+) -> Vec<(Alert, String)> {
     let cluster = &world.cluster.name;
     if record.state == NodeState::Pending && world.now - record.created_at >= SECONDS_PENDING {
-        let alert = Alert::new(AlertKind::NodePending, cluster, &format!("{}/{}", record.id, record.generation));
-        return vec![(alert, format!("node {} waits for approval: {}", record.name, record.reason))];
+        let alert = Alert::new(
+            AlertKind::NodePending,
+            cluster,
+            &format!("{}/{}", record.id, record.generation),
+        );
+        return vec![(
+            alert,
+            format!("node {} waits for approval: {}", record.name, record.reason),
+        )];
     }
-    let event = seen.as_ref().ok().and_then(|seen| seen.trouble.as_ref()).map_or("", |trouble| &trouble.event);
+    let event = seen
+        .as_ref()
+        .ok()
+        .and_then(|seen| seen.trouble.as_ref())
+        .map_or("", |trouble| &trouble.event);
     let pulled_from = denied.iter().filter(|host| event.contains(*host));
-    pulled_from.map(|host| registry_denied(cluster, host, &record.name)).collect()
+    pulled_from
+        .map(|host| registry_denied(cluster, host, &record.name))
+        .collect()
 }

@@ -28,10 +28,19 @@ struct LastAnswer {
 }
 
 impl AnsweredHooks {
-    pub async fn answer(&mut self, coordination: &Coordination, cloud: &CloudCache, world: &World) -> Result<()> {
+    pub async fn answer(
+        &mut self,
+        coordination: &Coordination,
+        cloud: &CloudCache,
+        world: &World,
+    ) -> Result<()> {
         let due = self.due(cloud, world);
-        let Some(scope) = cloud_scope(&world.cluster.spec).filter(|_| !due.is_empty()) else { return Ok(()) };
-        let Some(hooks) = cloud.clouds.get(scope.provider)?.hooks() else { return Ok(()) };
+        let Some(scope) = cloud_scope(&world.cluster.spec).filter(|_| !due.is_empty()) else {
+            return Ok(());
+        };
+        let Some(hooks) = cloud.clouds.get(scope.provider)?.hooks() else {
+            return Ok(());
+        };
 
         let mut tx = coordination.write_as_leader().await?;
         for (reply, _) in &due {
@@ -41,15 +50,35 @@ impl AnsweredHooks {
         }
         tx.commit().await?;
 
-        let calls =
-            due.iter().map(|(reply, hook)| hooks.answer(&scope, &reply.group, hook, &reply.instance, reply.verdict));
+        let calls = due.iter().map(|(reply, hook)| {
+            hooks.answer(&scope, &reply.group, hook, &reply.instance, reply.verdict)
+        });
         let outcomes = join_all(calls).await;
-        for ((HookReply { instance, stage, verdict, .. }, _), outcome) in due.into_iter().zip(outcomes) {
+        for (
+            (
+                HookReply {
+                    instance,
+                    stage,
+                    verdict,
+                    ..
+                },
+                _,
+            ),
+            outcome,
+        ) in due.into_iter().zip(outcomes)
+        {
             if let Err(cause) = outcome {
                 tracing::warn!(%instance, cluster = %world.cluster.name, "{cause}");
             }
             // An answer that failed waits its turn too, or it would crowd out the heartbeats.
-            self.0.insert(instance, LastAnswer { stage, verdict, at: world.now });
+            self.0.insert(
+                instance,
+                LastAnswer {
+                    stage,
+                    verdict,
+                    at: world.now,
+                },
+            );
         }
         Ok(())
     }
@@ -57,12 +86,23 @@ impl AnsweredHooks {
     /// The replies to send in this pass. Verdicts come before heartbeats, and the longest waiting first.
     fn due(&mut self, cloud: &CloudCache, world: &World) -> Vec<(HookReply, Hook)> {
         self.0.retain(|id, _| world.cloud.stages.contains_key(id));
-        let with_hook =
-            |reply: HookReply| cloud.hook(&world.cluster.name, &reply.group, reply.stage).map(|hook| (reply, hook));
-        let mut due: Vec<_> = hook_replies(world).into_iter().filter_map(with_hook).collect();
+        let with_hook = |reply: HookReply| {
+            cloud
+                .hook(&world.cluster.name, &reply.group, reply.stage)
+                .map(|hook| (reply, hook))
+        };
+        let mut due: Vec<_> = hook_replies(world)
+            .into_iter()
+            .filter_map(with_hook)
+            .collect();
         due.retain(|(reply, hook)| {
-            let pause = if reply.verdict == HookVerdict::Hold { hook.seconds / 5 } else { SECONDS_TO_SHOW };
-            self.last_given(reply).is_none_or(|at| world.now - at >= pause)
+            let pause = if reply.verdict == HookVerdict::Hold {
+                hook.seconds / 5
+            } else {
+                SECONDS_TO_SHOW
+            };
+            self.last_given(reply)
+                .is_none_or(|at| world.now - at >= pause)
         });
         due.sort_by_key(|(reply, _)| (reply.verdict == HookVerdict::Hold, self.last_given(reply)));
         due.truncate(ANSWERS_IN_A_PASS);
@@ -85,7 +125,12 @@ async fn record(tx: &mut LeaderTx, world: &World, reply: &HookReply) -> Result<(
         (_, Stage::AtLaunchHook) => AuditAction::LaunchHookCompleted,
         _ => AuditAction::TerminateHookCompleted,
     };
-    tx.audit(&Actor::Hub, action, reply.node_id.as_deref().unwrap_or(instance), why);
+    tx.audit(
+        &Actor::Hub,
+        action,
+        reply.node_id.as_deref().unwrap_or(instance),
+        why,
+    );
     tracing::info!(%instance, cluster = %name, "{action}: {why}");
     let mut progress = tx.progress(name).await?;
     let pool = pool_of_group(&world.cluster.spec, &reply.group);
@@ -95,10 +140,15 @@ async fn record(tx: &mut LeaderTx, world: &World, reply: &HookReply) -> Result<(
         tx.save_progress(name, &progress).await?;
     }
     if let Some(pool) = &reply.counts_against {
-        progress.abandoned.entry(pool.clone()).or_default().insert(instance.clone());
+        progress
+            .abandoned
+            .entry(pool.clone())
+            .or_default()
+            .insert(instance.clone());
         tx.save_progress(name, &progress).await?;
         let alert = Alert::new(AlertKind::LaunchFailed, name, instance);
-        tx.raise(&alert, &format!("instance {instance} is abandoned: {why}")).await?;
+        tx.raise(&alert, &format!("instance {instance} is abandoned: {why}"))
+            .await?;
     }
     Ok(())
 }

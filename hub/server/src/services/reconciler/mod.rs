@@ -72,7 +72,13 @@ impl Reconciler {
             match self.fleet.read().await {
                 Ok(fleet) => {
                     for name in fleet.clusters().map(|cluster| &cluster.record.name) {
-                        let start = || tasks.spawn(lease.clone().run(ClusterReconciler::new(self, name, &lease).run()));
+                        let start = || {
+                            tasks.spawn(
+                                lease
+                                    .clone()
+                                    .run(ClusterReconciler::new(self, name, &lease).run()),
+                            )
+                        };
                         running.entry(name.clone()).or_insert_with(start);
                     }
                 }
@@ -104,7 +110,11 @@ impl ClusterReconciler {
 
     /// Ends when the cluster is deleted.
     async fn run(mut self) {
-        let mut news = self.shared.store.changes().subscribe(Topic::Activity(self.cluster.clone()));
+        let mut news = self
+            .shared
+            .store
+            .changes()
+            .subscribe(Topic::Activity(self.cluster.clone()));
         let mut last_news = Instant::now();
         loop {
             let has_work = match self.pass().await {
@@ -116,7 +126,11 @@ impl ClusterReconciler {
                 }
             };
             sleep(SHORTEST_PAUSE).await;
-            let pause = if has_work { LONGEST_PAUSE.min(last_news.elapsed() / 10) } else { LONGEST_PAUSE };
+            let pause = if has_work {
+                LONGEST_PAUSE.min(last_news.elapsed() / 10)
+            } else {
+                LONGEST_PAUSE
+            };
             tokio::select! {
                 _ = news.changed() => last_news = Instant::now(),
                 Some(_) = self.calls.join_next() => {}
@@ -130,8 +144,14 @@ impl ClusterReconciler {
         while self.calls.try_join_next().is_some() {}
         // This comes before the records are read, so that a node which is not busy has its last answer in its record.
         self.busy.retain(|_, call| !call.is_finished());
-        let purpose = Purpose::Deciding { wanted: &self.wanted };
-        let mut world = self.shared.observer.load_world(&self.cluster, purpose).await?;
+        let purpose = Purpose::Deciding {
+            wanted: &self.wanted,
+        };
+        let mut world = self
+            .shared
+            .observer
+            .load_world(&self.cluster, purpose)
+            .await?;
         for node in &mut world.nodes {
             node.is_busy = self.busy.contains_key(&node.record.id);
         }
@@ -141,11 +161,15 @@ impl ClusterReconciler {
             remembered = Some(self.shared.observer.observe(&mut world, purpose).await?);
             self.asked_at = Instant::now();
         }
-        self.alerts.raise(&self.shared.coordination, &world, remembered.is_some()).await?;
+        self.alerts
+            .raise(&self.shared.coordination, &world, remembered.is_some())
+            .await?;
         if let Some(remembered) = remembered {
             self.take_steps(&world, &remembered).await?;
         }
-        self.hooks.answer(&self.shared.coordination, &self.shared.cloud, &world).await?;
+        self.hooks
+            .answer(&self.shared.coordination, &self.shared.cloud, &world)
+            .await?;
         Ok(has_work)
     }
 
@@ -157,7 +181,14 @@ impl ClusterReconciler {
                 self.wanted.insert(step.node.id.clone());
                 continue;
             }
-            let Some(node) = self.shared.prepare(&basis, &step).await?.filter(|_| step.has_call()) else { continue };
+            let Some(node) = self
+                .shared
+                .prepare(&basis, &step)
+                .await?
+                .filter(|_| step.has_call())
+            else {
+                continue;
+            };
             let id = node.id.clone();
             let reconciler = self.shared.clone();
             let basis = basis.clone();
@@ -166,7 +197,8 @@ impl ClusterReconciler {
                     tracing::error!(node = node.name, "{cause}");
                 }
             };
-            self.busy.insert(id, self.calls.spawn(self.lease.clone().run(call)));
+            self.busy
+                .insert(id, self.calls.spawn(self.lease.clone().run(call)));
         }
         Ok(())
     }

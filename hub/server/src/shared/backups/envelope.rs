@@ -47,7 +47,11 @@ impl Key {
         let salt = random();
         file.write_all(&[&FORMAT[..], &salt].concat())?;
         Ok(GzEncoder::new(
-            Sealing { pieces: self.pieces(&salt, folder), unsealed: Vec::new(), file },
+            Sealing {
+                pieces: self.pieces(&salt, folder),
+                unsealed: Vec::new(),
+                file,
+            },
             Compression::fast(),
         ))
     }
@@ -55,8 +59,16 @@ impl Key {
     /// What is read is authentic. It is whole only once the end has been read with no error.
     pub fn open<R: Read>(&self, folder: &str, mut file: R) -> io::Result<impl Read + use<R>> {
         let (mut format, mut salt) = ([0; FORMAT.len()], [0; 32]);
-        if file.read_exact(&mut format).and_then(|()| file.read_exact(&mut salt)).is_err() || format != *FORMAT {
-            return Err(io::Error::new(ErrorKind::InvalidData, "it is no backup, or a newer Postern wrote it"));
+        if file
+            .read_exact(&mut format)
+            .and_then(|()| file.read_exact(&mut salt))
+            .is_err()
+            || format != *FORMAT
+        {
+            return Err(io::Error::new(
+                ErrorKind::InvalidData,
+                "it is no backup, or a newer Postern wrote it",
+            ));
         }
         Ok(MultiGzDecoder::new(Opening {
             pieces: self.pieces(&salt, folder),
@@ -66,10 +78,17 @@ impl Key {
     }
 
     fn pieces(&self, salt: &[u8], folder: &str) -> Pieces {
-        let (secret, purpose) =
-            (hkdf::Salt::new(hkdf::HKDF_SHA256, salt).extract(self.0.expose_secret()), [FORMAT, folder.as_bytes()]);
-        let key = secret.expand(&purpose, &AES_256_GCM).expect("HKDF can give 32 bytes");
-        Pieces { key: LessSafeKey::new(UnboundKey::from(key)), count: 0 }
+        let (secret, purpose) = (
+            hkdf::Salt::new(hkdf::HKDF_SHA256, salt).extract(self.0.expose_secret()),
+            [FORMAT, folder.as_bytes()],
+        );
+        let key = secret
+            .expand(&purpose, &AES_256_GCM)
+            .expect("HKDF can give 32 bytes");
+        Pieces {
+            key: LessSafeKey::new(UnboundKey::from(key)),
+            count: 0,
+        }
     }
 }
 
@@ -90,7 +109,10 @@ impl Pieces {
 
 impl<W: Write> Sealing<W> {
     fn write_piece(&mut self) -> io::Result<()> {
-        let (nonce, mut piece) = (self.pieces.next_nonce(self.unsealed.len()), std::mem::take(&mut self.unsealed));
+        let (nonce, mut piece) = (
+            self.pieces.next_nonce(self.unsealed.len()),
+            std::mem::take(&mut self.unsealed),
+        );
         self.pieces
             .key
             .seal_in_place_append_tag(nonce, Aad::empty(), &mut piece)
@@ -119,9 +141,17 @@ impl<R: Read> Read for Opening<R> {
         let is_used_up = self.opened.position() == self.opened.get_ref().len() as u64;
         if let Some(file) = self.file.as_mut().filter(|_| is_used_up) {
             let mut piece = Vec::new();
-            let len = file.take((PIECE + MAX_TAG_LEN) as u64).read_to_end(&mut piece)?.saturating_sub(MAX_TAG_LEN);
+            let len = file
+                .take((PIECE + MAX_TAG_LEN) as u64)
+                .read_to_end(&mut piece)?
+                .saturating_sub(MAX_TAG_LEN);
             let nonce = self.pieces.next_nonce(len);
-            if self.pieces.key.open_in_place(nonce, Aad::empty(), &mut piece).is_err() {
+            if self
+                .pieces
+                .key
+                .open_in_place(nonce, Aad::empty(), &mut piece)
+                .is_err()
+            {
                 return Err(io::Error::new(
                     ErrorKind::InvalidData,
                     "it is damaged, or was made with another secrets key",
@@ -141,7 +171,11 @@ mod tests {
 
     fn opened(key: u8, folder: &str, file: &[u8]) -> Option<Vec<u8>> {
         let mut contents = Vec::new();
-        Key::new([key; 32]).open(folder, file).and_then(|mut it| it.read_to_end(&mut contents)).ok().map(|_| contents)
+        Key::new([key; 32])
+            .open(folder, file)
+            .and_then(|mut it| it.read_to_end(&mut contents))
+            .ok()
+            .map(|_| contents)
     }
 
     #[test]
@@ -154,12 +188,20 @@ mod tests {
             sealing.write_all(&contents).unwrap();
             let file = finish(sealing).unwrap();
             assert_eq!(opened(1, "hub", &file), Some(contents));
-            assert_eq!((opened(2, "hub", &file), opened(1, "clusters/hub", &file)), (None, None));
+            assert_eq!(
+                (opened(2, "hub", &file), opened(1, "clusters/hub", &file)),
+                (None, None)
+            );
 
             let mut flipped = file.clone();
             flipped[random.usize(..file.len())] ^= 1;
             let whole_pieces = 49 + (file.len() - 50) / (PIECE + 16) * (PIECE + 16);
-            for damaged in [&flipped, &file[..file.len() - 1], &file[..whole_pieces], &[&file[..], &[0]].concat()] {
+            for damaged in [
+                &flipped,
+                &file[..file.len() - 1],
+                &file[..whole_pieces],
+                &[&file[..], &[0]].concat(),
+            ] {
                 assert_eq!(opened(1, "hub", damaged), None, "{len}");
             }
         }

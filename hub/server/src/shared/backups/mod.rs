@@ -43,11 +43,20 @@ impl Archive {
     }
 
     pub fn begin(&self, series: &Series) -> anyhow::Result<Draft> {
-        let file = self.key.seal(&series.folder, tempfile::tempfile_in(&self.scratch)?)?;
-        Ok(Draft { began: self.files.clock.now(), file })
+        let file = self
+            .key
+            .seal(&series.folder, tempfile::tempfile_in(&self.scratch)?)?;
+        Ok(Draft {
+            began: self.files.clock.now(),
+            file,
+        })
     }
 
-    pub async fn add(&self, series: &Series, Draft { began, file }: Draft) -> anyhow::Result<Backup> {
+    pub async fn add(
+        &self,
+        series: &Series,
+        Draft { began, file }: Draft,
+    ) -> anyhow::Result<Backup> {
         let mut file = envelope::finish(file)?;
         file.rewind()?;
         self.files.add(series, began, file).await
@@ -69,9 +78,16 @@ impl Archive {
 
 /// In this and the next, `cluster` is `None` for the hub's own store.
 pub fn backup_failed(cluster: Option<&ClusterName>) -> Alert {
-    Alert { kind: AlertKind::BackupFailed, cluster: cluster.cloned(), subject: String::new() }
+    Alert {
+        kind: AlertKind::BackupFailed,
+        cluster: cluster.cloned(),
+        subject: String::new(),
+    }
 }
 
 pub fn backups_not_pruned(cluster: Option<&ClusterName>) -> Alert {
-    Alert { kind: AlertKind::BackupsNotPruned, ..backup_failed(cluster) }
+    Alert {
+        kind: AlertKind::BackupsNotPruned,
+        ..backup_failed(cluster)
+    }
 }

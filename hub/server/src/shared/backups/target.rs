@@ -60,11 +60,17 @@ pub struct Series {
 
 impl Series {
     pub fn of_hub(owner: Option<String>) -> Self {
-        Self { folder: "hub".into(), owner }
+        Self {
+            folder: "hub".into(),
+            owner,
+        }
     }
 
     pub fn of_cluster(name: &str, owner: Option<String>) -> Self {
-        Self { folder: format!("clusters/{name}"), owner }
+        Self {
+            folder: format!("clusters/{name}"),
+            owner,
+        }
     }
 }
 
@@ -73,12 +79,18 @@ impl FromStr for BackupTarget {
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
         let Some(rest) = text.strip_prefix("s3://") else {
-            ensure!(!text.contains("://"), "give a folder, or s3://BUCKET/PREFIX");
+            ensure!(
+                !text.contains("://"),
+                "give a folder, or s3://BUCKET/PREFIX"
+            );
             return Ok(Self::Folder(std::path::absolute(text)?));
         };
         let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
         ensure!(!bucket.is_empty(), "give a bucket after s3://");
-        Ok(Self::S3 { bucket: bucket.into(), prefix: prefix.trim_matches('/').into() })
+        Ok(Self::S3 {
+            bucket: bucket.into(),
+            prefix: prefix.trim_matches('/').into(),
+        })
     }
 }
 
@@ -89,13 +101,18 @@ impl BackupFiles {
         let files = match self.bucket().await? {
             Some(bucket) => {
                 let objects = bucket.list(&folder).await?.into_iter();
-                objects.filter_map(|(key, size)| Some((key.strip_prefix(&folder)?.to_owned(), size))).collect()
+                objects
+                    .filter_map(|(key, size)| Some((key.strip_prefix(&folder)?.to_owned(), size)))
+                    .collect()
             }
             None => list_folder(&folder).with_context(|| format!("cannot read {folder}"))?,
         };
-        let describe = |(name, bytes): &(String, u64)| self.describe(series, name.strip_suffix(ENDING)?, *bytes);
+        let describe = |(name, bytes): &(String, u64)| {
+            self.describe(series, name.strip_suffix(ENDING)?, *bytes)
+        };
         let mut backups: Vec<Backup> = files.iter().filter_map(describe).collect();
-        backups.sort_by_cached_key(|backup| (self.is_dated_ahead(backup), Reverse(backup.id.clone())));
+        backups
+            .sort_by_cached_key(|backup| (self.is_dated_ahead(backup), Reverse(backup.id.clone())));
         Ok(backups)
     }
 
@@ -103,22 +120,39 @@ impl BackupFiles {
     pub async fn find(&self, series: &Series, id: &str) -> anyhow::Result<Backup> {
         let all = self.list(series).await?;
         let folder = self.location(series, "");
-        let owners = all.iter().map(|backup| backup.id.rsplit('-').next()).collect::<BTreeSet<_>>().len();
+        let owners = all
+            .iter()
+            .map(|backup| backup.id.rsplit('-').next())
+            .collect::<BTreeSet<_>>()
+            .len();
         // A hub that lost its folder and started anew has backed up an empty store.
         ensure!(
             id != "latest" || owners <= 1,
             "{folder} holds backups of {owners} owners, which an id's ending tells apart; name one"
         );
-        if let Some(Backup { id: ahead, .. }) = all.iter().find(|backup| id == "latest" && self.is_dated_ahead(backup))
+        if let Some(Backup { id: ahead, .. }) = all
+            .iter()
+            .find(|backup| id == "latest" && self.is_dated_ahead(backup))
         {
-            bail!("backup {ahead} is dated ahead of this machine's clock, so the latest is not known; name one");
+            bail!(
+                "backup {ahead} is dated ahead of this machine's clock, so the latest is not known; name one"
+            );
         }
-        let found = all.into_iter().find(|backup| backup.id == id || id == "latest");
-        found.with_context(|| format!("there is no backup {id:?} in {folder}; `postern backups list` shows them"))
+        let found = all
+            .into_iter()
+            .find(|backup| backup.id == id || id == "latest");
+        found.with_context(|| {
+            format!("there is no backup {id:?} in {folder}; `postern backups list` shows them")
+        })
     }
 
     /// The backup appears whole or not at all.
-    pub async fn add(&self, series: &Series, taken_at: Timestamp, mut file: File) -> anyhow::Result<Backup> {
+    pub async fn add(
+        &self,
+        series: &Series,
+        taken_at: Timestamp,
+        mut file: File,
+    ) -> anyhow::Result<Backup> {
         let owner = series.owner.as_deref().unwrap_or_default();
         let id = format!("{}-{owner}", taken_at.to_string().replace(['-', ':'], ""));
         let path = self.path(series, &id);
@@ -128,7 +162,8 @@ impl BackupFiles {
             None => block_in_place(|| write_file(&self.path(series, ""), &path, file))
                 .with_context(|| format!("cannot write {path}"))?,
         }
-        self.describe(series, &id, bytes).context("the backup has no name")
+        self.describe(series, &id, bytes)
+            .context("the backup has no name")
     }
 
     pub async fn fetch(&self, series: &Series, id: &str, scratch: &Path) -> anyhow::Result<File> {
@@ -137,7 +172,11 @@ impl BackupFiles {
             return File::open(&path).with_context(|| format!("cannot read {path}"));
         };
         let mut file = tempfile::tempfile_in(scratch)?;
-        ensure!(bucket.read(&path, &mut file).await?, "{} is gone", self.location(series, id));
+        ensure!(
+            bucket.read(&path, &mut file).await?,
+            "{} is gone",
+            self.location(series, id)
+        );
         file.rewind()?;
         Ok(file)
     }
@@ -156,20 +195,45 @@ impl BackupFiles {
 
     /// `None` if `id` is not that of one of the series's backups.
     fn describe(&self, series: &Series, id: &str, bytes: u64) -> Option<Backup> {
-        let (at, owner) = id.split_once('-').filter(|(at, _)| at.len() == 16 && at.is_ascii())?;
-        let at = format!("{}-{}-{}:{}:{}", &at[..4], &at[4..6], &at[6..11], &at[11..13], &at[13..]);
-        let created_at =
-            Timestamp(humantime::parse_rfc3339(&at).ok()?.duration_since(UNIX_EPOCH).ok()?.as_secs() as i64);
+        let (at, owner) = id
+            .split_once('-')
+            .filter(|(at, _)| at.len() == 16 && at.is_ascii())?;
+        let at = format!(
+            "{}-{}-{}:{}:{}",
+            &at[..4],
+            &at[4..6],
+            &at[6..11],
+            &at[11..13],
+            &at[13..]
+        );
+        let created_at = Timestamp(
+            humantime::parse_rfc3339(&at)
+                .ok()?
+                .duration_since(UNIX_EPOCH)
+                .ok()?
+                .as_secs() as i64,
+        );
         let is_of_it = series.owner.as_deref().is_none_or(|own| own == owner);
-        is_of_it.then(|| Backup { id: id.into(), created_at, bytes, location: self.location(series, id) })
+        is_of_it.then(|| Backup {
+            id: id.into(),
+            created_at,
+            bytes,
+            location: self.location(series, id),
+        })
     }
 
     /// A file's path or an object's key. With no `id`, that of the folder.
     fn path(&self, series: &Series, id: &str) -> String {
-        let name = format!("{}/{id}{}", series.folder, if id.is_empty() { "" } else { ENDING });
+        let name = format!(
+            "{}/{id}{}",
+            series.folder,
+            if id.is_empty() { "" } else { ENDING }
+        );
         match &self.target {
             BackupTarget::Folder(folder) => format!("{}/{name}", folder.display()),
-            BackupTarget::S3 { prefix, .. } => format!("{prefix}/{name}").trim_start_matches('/').into(),
+            BackupTarget::S3 { prefix, .. } => {
+                format!("{prefix}/{name}").trim_start_matches('/').into()
+            }
         }
     }
 
@@ -181,14 +245,21 @@ impl BackupFiles {
     }
 
     async fn bucket(&self) -> anyhow::Result<Option<Box<dyn Bucket>>> {
-        let BackupTarget::S3 { bucket, .. } = &self.target else { return Ok(None) };
+        let BackupTarget::S3 { bucket, .. } = &self.target else {
+            return Ok(None);
+        };
         Ok(Some(self.clouds.get(Provider::Aws)?.bucket(bucket).await?))
     }
 }
 
 /// Each file's name and size.
 fn list_folder(folder: &str) -> io::Result<Vec<(String, u64)>> {
-    let file = |entry: fs::DirEntry| Some((entry.file_name().into_string().ok()?, entry.metadata().ok()?.len()));
+    let file = |entry: fs::DirEntry| {
+        Some((
+            entry.file_name().into_string().ok()?,
+            entry.metadata().ok()?.len(),
+        ))
+    };
     match fs::read_dir(folder) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(Vec::new()),
         entries => Ok(entries?.flatten().filter_map(file).collect()),

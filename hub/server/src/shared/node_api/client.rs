@@ -55,19 +55,37 @@ pub struct Identity<'a> {
 
 impl NodeClient {
     pub fn new(relays: Arc<Relays>, presence: Arc<Presence>, secrets: Arc<ClusterSecrets>) -> Self {
-        Self { relays, presence, secrets, talos: Kept::default(), kubernetes: Kept::default() }
+        Self {
+            relays,
+            presence,
+            secrets,
+            talos: Kept::default(),
+            kubernetes: Kept::default(),
+        }
     }
 
     /// A client that has just answered, and the version that it gave.
     pub async fn talos(&self, node: NodeRef<'_>) -> Result<(Talos, String), NodeError> {
         let key = self.key(node);
-        let kept = self.talos.lock().get(&key).map(|(_, client)| client.clone());
+        let kept = self
+            .talos
+            .lock()
+            .get(&key)
+            .map(|(_, client)| client.clone());
         if let Some(client) = kept
             && let Ok(version) = in_time(client.version()).await
         {
             return Ok((client, version));
         }
-        let stream = self.talos_as(node, Identity { name: HUB, group: "os:admin" }).await?;
+        let stream = self
+            .talos_as(
+                node,
+                Identity {
+                    name: HUB,
+                    group: "os:admin",
+                },
+            )
+            .await?;
         let client = in_time(Talos::over(stream)).await?;
         {
             let mut kept = self.talos.lock();
@@ -82,20 +100,44 @@ impl NodeClient {
 
     pub(super) async fn kubernetes(&self, node: NodeRef<'_>) -> Result<Kubernetes, NodeError> {
         let key = self.key(node);
-        if let Some((_, kept)) = self.kubernetes.lock().get(&key).filter(|(_, kept)| kept.is_open()) {
+        if let Some((_, kept)) = self
+            .kubernetes
+            .lock()
+            .get(&key)
+            .filter(|(_, kept)| kept.is_open())
+        {
             return Ok(kept.clone());
         }
         // The hub must be able to act before any binding exists, since it makes them.
-        let stream = self.kubernetes_as(node, Identity { name: HUB, group: "system:masters" }, b"h2").await?;
+        let stream = self
+            .kubernetes_as(
+                node,
+                Identity {
+                    name: HUB,
+                    group: "system:masters",
+                },
+                b"h2",
+            )
+            .await?;
         let client = in_time(Kubernetes::over(stream)).await?;
-        self.kubernetes.lock().insert(key, (Instant::now(), client.clone()));
+        self.kubernetes
+            .lock()
+            .insert(key, (Instant::now(), client.clone()));
         Ok(client)
     }
 
-    pub async fn talos_as(&self, node: NodeRef<'_>, who: Identity<'_>) -> Result<TlsStream<DuplexStream>, NodeError> {
-        let addresses = node.node.addresses(&node.cluster.spec).map(|address| address.to_string());
+    pub async fn talos_as(
+        &self,
+        node: NodeRef<'_>,
+        who: Identity<'_>,
+    ) -> Result<TlsStream<DuplexStream>, NodeError> {
+        let addresses = node
+            .node
+            .addresses(&node.cluster.spec)
+            .map(|address| address.to_string());
         let names: Vec<String> = addresses.chain([node.node.name.clone()]).collect();
-        self.connect(node, RelayTarget::Talos, who, &names, b"h2").await
+        self.connect(node, RelayTarget::Talos, who, &names, b"h2")
+            .await
     }
 
     pub async fn kubernetes_as(
@@ -104,12 +146,23 @@ impl NodeClient {
         who: Identity<'_>,
         protocol: &[u8],
     ) -> Result<TlsStream<DuplexStream>, NodeError> {
-        self.connect(node, RelayTarget::Kubernetes, who, &[API_SERVER_NAME.into()], protocol).await
+        self.connect(
+            node,
+            RelayTarget::Kubernetes,
+            who,
+            &[API_SERVER_NAME.into()],
+            protocol,
+        )
+        .await
     }
 
     pub fn close_old_connections(&self) {
-        self.talos.lock().retain(|_, (opened, _)| opened.elapsed() < KEPT_FOR);
-        self.kubernetes.lock().retain(|_, (opened, _)| opened.elapsed() < KEPT_FOR);
+        self.talos
+            .lock()
+            .retain(|_, (opened, _)| opened.elapsed() < KEPT_FOR);
+        self.kubernetes
+            .lock()
+            .retain(|_, (opened, _)| opened.elapsed() < KEPT_FOR);
     }
 
     async fn connect(
@@ -124,13 +177,24 @@ impl NodeClient {
             return Err(NodeError::NotConfigured(node.state));
         }
         let secrets = self.secrets.of(cluster).map_err(failed)?;
-        let signer = if target == RelayTarget::Talos { &secrets.talos_signer } else { &secrets.kubernetes_signer };
+        let signer = if target == RelayTarget::Talos {
+            &secrets.talos_signer
+        } else {
+            &secrets.kubernetes_signer
+        };
         let relay = self.relays.open(&node.id, target).await?;
-        let mut config = signer.client((who.name, who.group), CERTIFICATE_LIFE, server_names).map_err(failed)?;
+        let mut config = signer
+            .client((who.name, who.group), CERTIFICATE_LIFE, server_names)
+            .map_err(failed)?;
         config.alpn_protocols = vec![protocol.into()];
-        let name = server_names[0].clone().try_into().map_err(|_| failed("it has no name that TLS can check"))?;
+        let name = server_names[0]
+            .clone()
+            .try_into()
+            .map_err(|_| failed("it has no name that TLS can check"))?;
         let handshake = TlsConnector::from(Arc::new(config)).connect(name, relay);
-        in_time(handshake).await.map_err(|why| failed(format_args!("TLS with it failed: {why}")))
+        in_time(handshake)
+            .await
+            .map_err(|why| failed(format_args!("TLS with it failed: {why}")))
     }
 
     fn key(&self, NodeRef { node, .. }: NodeRef<'_>) -> (NodeId, Option<String>) {
@@ -142,9 +206,15 @@ pub(super) fn failed(cause: impl ToString) -> NodeError {
     NodeError::Failed(cause.to_string())
 }
 
-pub async fn in_time<T, E: ToString>(call: impl Future<Output = Result<T, E>>) -> Result<T, NodeError> {
+pub async fn in_time<T, E: ToString>(
+    call: impl Future<Output = Result<T, E>>,
+) -> Result<T, NodeError> {
     let answer = tokio::time::timeout(ANSWER_TIMEOUT, call).await;
-    answer.map_err(|_| NodeError::Timeout { seconds: ANSWER_TIMEOUT.as_secs() })?.map_err(failed)
+    answer
+        .map_err(|_| NodeError::Timeout {
+            seconds: ANSWER_TIMEOUT.as_secs(),
+        })?
+        .map_err(failed)
 }
 
 /// The first of `attempts` to succeed. Each has a head start on the next, so a dead node costs little.
@@ -157,13 +227,21 @@ where
     let mut failures = Vec::new();
     loop {
         if let Some((node, attempt)) = waiting.next() {
-            running.push(async move { attempt.await.map_err(|why| format!("{}: {why}", node.name)) });
+            running
+                .push(async move { attempt.await.map_err(|why| format!("{}: {why}", node.name)) });
         }
         match tokio::time::timeout(HEAD_START, running.next()).await {
             Ok(Some(Ok(answer))) => return Ok(answer),
             Ok(Some(Err(why))) => failures.push(why),
-            Ok(None) if failures.is_empty() => return Err(failed("the cluster has no configured control plane")),
-            Ok(None) => return Err(failed(format!("no control plane answers ({})", failures.join("; ")))),
+            Ok(None) if failures.is_empty() => {
+                return Err(failed("the cluster has no configured control plane"));
+            }
+            Ok(None) => {
+                return Err(failed(format!(
+                    "no control plane answers ({})",
+                    failures.join("; ")
+                )));
+            }
             Err(_) => {}
         }
     }

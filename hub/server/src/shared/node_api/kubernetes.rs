@@ -39,11 +39,15 @@ pub enum Error {
 impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
         match error {
-            kube::Error::Api(status) => Self::Refused(status.code.try_into().unwrap_or_default(), status.message),
+            kube::Error::Api(status) => {
+                Self::Refused(status.code.try_into().unwrap_or_default(), status.message)
+            }
             kube::Error::BuildRequest(_) | kube::Error::Discovery(_) => {
                 Self::Refused(StatusCode::BAD_REQUEST, error.to_string())
             }
-            kube::Error::SerdeError(_) => Self::NoAnswer("its reply is not the JSON that was asked for".into()),
+            kube::Error::SerdeError(_) => {
+                Self::NoAnswer("its reply is not the JSON that was asked for".into())
+            }
             other => Self::NoAnswer(other.to_string()),
         }
     }
@@ -52,21 +56,34 @@ impl From<kube::Error> for Error {
 impl Error {
     /// Whether the object was deleted, or another has taken its name.
     fn means_gone(&self) -> bool {
-        matches!(self, Self::Refused(StatusCode::NOT_FOUND | StatusCode::CONFLICT, _))
+        matches!(
+            self,
+            Self::Refused(StatusCode::NOT_FOUND | StatusCode::CONFLICT, _)
+        )
     }
 }
 
 impl Kubernetes {
     /// `stream` has agreed on HTTP/2.
-    pub async fn over(stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static) -> hyper::Result<Self> {
-        let (connection, task) = http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
+    pub async fn over(
+        stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
+    ) -> hyper::Result<Self> {
+        let (connection, task) =
+            http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
         tokio::spawn(task);
         let mut sender = connection.clone();
         let send = tower::service_fn(move |request: Request<Body>| {
-            sender.send_request(request).map_ok(|reply| reply.map(|body| Limited::new(body, REPLY_LIMIT)))
+            sender
+                .send_request(request)
+                .map_ok(|reply| reply.map(|body| Limited::new(body, REPLY_LIMIT)))
         });
-        let base = kube::client::middleware::BaseUriLayer::new(Uri::from_static("https://kubernetes.default.svc"));
-        Ok(Self { client: kube::Client::new(tower::Layer::layer(&base, send), "default"), connection })
+        let base = kube::client::middleware::BaseUriLayer::new(Uri::from_static(
+            "https://kubernetes.default.svc",
+        ));
+        Ok(Self {
+            client: kube::Client::new(tower::Layer::layer(&base, send), "default"),
+            connection,
+        })
     }
 
     pub fn is_open(&self) -> bool {
@@ -78,9 +95,14 @@ impl Kubernetes {
         *request.uri_mut() = Uri::from_static("/readyz");
         match self.client.request_text(request).await.map_err(Error::from) {
             Err(Error::Refused(code, report)) => {
-                let failed: Vec<_> =
-                    report.lines().filter_map(|line| line.strip_prefix("[-]")?.split(' ').next()).collect();
-                Err(Error::Refused(code, format!("its API server is not ready ({})", failed.join(", "))))
+                let failed: Vec<_> = report
+                    .lines()
+                    .filter_map(|line| line.strip_prefix("[-]")?.split(' ').next())
+                    .collect();
+                Err(Error::Refused(
+                    code,
+                    format!("its API server is not ready ({})", failed.join(", ")),
+                ))
             }
             outcome => outcome.map(drop),
         }
@@ -92,7 +114,9 @@ impl Kubernetes {
         let mut params = ListParams::default().limit(NODES_IN_A_PAGE);
         loop {
             let page = Api::<Node>::all(self.client.clone()).list(&params).await?;
-            page.items.into_iter().for_each(|node| index(node, &mut nodes));
+            page.items
+                .into_iter()
+                .for_each(|node| index(node, &mut nodes));
             match page.metadata.continue_.filter(|token| !token.is_empty()) {
                 Some(token) => params = params.continue_token(&token),
                 None => return Ok(nodes),
@@ -103,15 +127,26 @@ impl Kubernetes {
     /// The image that the kubelet of `node` runs the API server from.
     pub async fn api_server_image(&self, node: &str) -> Result<String, Error> {
         let pod = self.system_pod("kube-apiserver", node).await?;
-        Ok(pod.spec.and_then(|spec| spec.containers.into_iter().next()?.image).unwrap_or_default())
+        Ok(pod
+            .spec
+            .and_then(|spec| spec.containers.into_iter().next()?.image)
+            .unwrap_or_default())
     }
 
     /// A controller that has no pod is turned off, or has not been shown yet.
     pub async fn failing_controller(&self, node: &str) -> Option<&'static str> {
         for name in ["kube-controller-manager", "kube-scheduler"] {
-            let Ok(pod) = self.system_pod(name, node).await else { continue };
-            let conditions = pod.status.and_then(|status| status.conditions).unwrap_or_default();
-            if !conditions.iter().any(|condition| condition.type_ == "Ready" && condition.status == "True") {
+            let Ok(pod) = self.system_pod(name, node).await else {
+                continue;
+            };
+            let conditions = pod
+                .status
+                .and_then(|status| status.conditions)
+                .unwrap_or_default();
+            if !conditions
+                .iter()
+                .any(|condition| condition.type_ == "Ready" && condition.status == "True")
+            {
                 return Some(name);
             }
         }
@@ -124,9 +159,18 @@ impl Kubernetes {
         let on_the_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
         let mut refused = None;
         let mut ending = None;
-        let pods = Api::<Pod>::all(self.client.clone()).list(&on_the_node).await?;
-        for pod in pods.into_iter().filter(|pod| is_evictable(pod) && !came_past_the_cordon(pod, since)) {
-            let title = format!("pod {}/{}", pod.namespace().unwrap_or_default(), pod.name_any());
+        let pods = Api::<Pod>::all(self.client.clone())
+            .list(&on_the_node)
+            .await?;
+        for pod in pods
+            .into_iter()
+            .filter(|pod| is_evictable(pod) && !came_past_the_cordon(pod, since))
+        {
+            let title = format!(
+                "pod {}/{}",
+                pod.namespace().unwrap_or_default(),
+                pod.name_any()
+            );
             match self.evict(&pod).await {
                 Ok(()) => ending = Some(format!("{title} is ending")),
                 Err(error) if error.means_gone() => {}
@@ -138,14 +182,20 @@ impl Kubernetes {
     }
 
     pub async fn uncordon(&self, node: &str) -> Result<(), Error> {
-        match Api::<Node>::all(self.client.clone()).uncordon(node).await.map_err(Error::from) {
+        match Api::<Node>::all(self.client.clone())
+            .uncordon(node)
+            .await
+            .map_err(Error::from)
+        {
             Err(Error::Refused(StatusCode::NOT_FOUND, _)) => Ok(()),
             outcome => outcome.map(drop),
         }
     }
 
     pub async fn delete_node(&self, name: &str, uid: &str) -> Result<(), Error> {
-        let deleted = Api::<Node>::all(self.client.clone()).delete(name, &only_with_uid(uid.into())).await;
+        let deleted = Api::<Node>::all(self.client.clone())
+            .delete(name, &only_with_uid(uid.into()))
+            .await;
         match deleted.map_err(Error::from) {
             Err(error) if !error.means_gone() => Err(error),
             _ => Ok(()),
@@ -154,33 +204,54 @@ impl Kubernetes {
 
     async fn evict(&self, pod: &Pod) -> Result<(), Error> {
         if pod.metadata.deletion_timestamp.is_none() {
-            let params = EvictParams { delete_options: pod.uid().map(only_with_uid), ..EvictParams::default() };
-            let pods = Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
+            let params = EvictParams {
+                delete_options: pod.uid().map(only_with_uid),
+                ..EvictParams::default()
+            };
+            let pods =
+                Api::<Pod>::namespaced(self.client.clone(), &pod.namespace().unwrap_or_default());
             pods.evict(&pod.name_any(), &params).await?;
         }
         Ok(())
     }
 
     async fn system_pod(&self, name: &str, node: &str) -> kube::Result<Pod> {
-        Api::namespaced(self.client.clone(), "kube-system").get(&format!("{name}-{node}")).await
+        Api::namespaced(self.client.clone(), "kube-system")
+            .get(&format!("{name}-{node}"))
+            .await
     }
 }
 
 fn index(node: Node, nodes: &mut HashMap<String, KubeNode>) {
     let status = node.status.unwrap_or_default();
-    let ready = status.conditions.into_iter().flatten().find(|it| it.type_ == "Ready").unwrap_or_default();
+    let ready = status
+        .conditions
+        .into_iter()
+        .flatten()
+        .find(|it| it.type_ == "Ready")
+        .unwrap_or_default();
     let found = KubeNode {
         name: node.metadata.name.unwrap_or_default(),
         uid: node.metadata.uid.unwrap_or_default(),
         ready: ready.status == "True",
         message: ready.message.unwrap_or_default(),
         kubelet: status.node_info.unwrap_or_default().kubelet_version,
-        is_cordoned: node.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true)),
+        is_cordoned: node
+            .spec
+            .as_ref()
+            .is_some_and(|spec| spec.unschedulable == Some(true)),
     };
     for address in status.addresses.into_iter().flatten() {
-        nodes.entry(address.address).or_insert_with(|| found.clone());
+        nodes
+            .entry(address.address)
+            .or_insert_with(|| found.clone());
     }
-    if let Some((_, instance)) = node.spec.and_then(|spec| spec.provider_id).unwrap_or_default().rsplit_once('/') {
+    if let Some((_, instance)) = node
+        .spec
+        .and_then(|spec| spec.provider_id)
+        .unwrap_or_default()
+        .rsplit_once('/')
+    {
         nodes.insert(instance.into(), found.clone());
     }
     nodes.insert(found.name.clone(), found);
@@ -188,21 +259,37 @@ fn index(node: Node, nodes: &mut HashMap<String, KubeNode>) {
 
 /// A pod stays if it has finished, or if it belongs to its node: a static pod, or a DaemonSet's.
 fn is_evictable(pod: &Pod) -> bool {
-    let is_the_nodes = pod.annotations().contains_key("kubernetes.io/config.mirror")
-        || pod.owner_references().iter().any(|owner| owner.kind == "DaemonSet");
-    let phase = pod.status.as_ref().and_then(|status| status.phase.as_deref());
+    let is_the_nodes = pod
+        .annotations()
+        .contains_key("kubernetes.io/config.mirror")
+        || pod
+            .owner_references()
+            .iter()
+            .any(|owner| owner.kind == "DaemonSet");
+    let phase = pod
+        .status
+        .as_ref()
+        .and_then(|status| status.phase.as_deref());
     !is_the_nodes && !matches!(phase, Some("Succeeded" | "Failed"))
 }
 
 /// A pod that tolerates the cordon may be put back on the node after each eviction, so it is evicted only once.
 fn came_past_the_cordon(pod: &Pod, since: Timestamp) -> bool {
-    let mut keys = pod.spec.iter().flat_map(|spec| spec.tolerations.iter().flatten()).map(|it| it.key.as_deref());
-    pod.creation_timestamp().is_some_and(|created| created.0.as_second() > since.0)
+    let mut keys = pod
+        .spec
+        .iter()
+        .flat_map(|spec| spec.tolerations.iter().flatten())
+        .map(|it| it.key.as_deref());
+    pod.creation_timestamp()
+        .is_some_and(|created| created.0.as_second() > since.0)
         && keys.any(|key| matches!(key, None | Some("" | "node.kubernetes.io/unschedulable")))
 }
 
 fn only_with_uid(uid: String) -> DeleteParams {
-    DeleteParams::default().preconditions(Preconditions { uid: Some(uid), resource_version: None })
+    DeleteParams::default().preconditions(Preconditions {
+        uid: Some(uid),
+        resource_version: None,
+    })
 }
 
 #[cfg(test)]
@@ -219,7 +306,10 @@ mod tests {
             came_past_the_cordon(&serde_json::from_value(pod).unwrap(), Timestamp(since))
         };
         assert!(is_left(json!({"operator": "Exists"}), 99));
-        assert!(is_left(json!({"key": "node.kubernetes.io/unschedulable"}), 99));
+        assert!(is_left(
+            json!({"key": "node.kubernetes.io/unschedulable"}),
+            99
+        ));
         assert!(!is_left(json!({"operator": "Exists"}), 100));
         assert!(!is_left(json!({"key": "node.kubernetes.io/not-ready"}), 99));
     }

@@ -20,13 +20,24 @@ use secrecy::SecretString;
 #[async_trait]
 pub trait NodeApi: Send + Sync {
     /// How the node is. The caller fills in the boot's id, and what only Kubernetes knows.
-    async fn observe(&self, node: NodeRef<'_>, asks_for_etcd_data: bool) -> Result<Observation, NodeError>;
+    async fn observe(
+        &self,
+        node: NodeRef<'_>,
+        asks_for_etcd_data: bool,
+    ) -> Result<Observation, NodeError>;
 
     /// `healthy` are the members that have just answered for themselves. The others are asked through `via`.
-    async fn etcd_members(&self, via: NodeRef<'_>, healthy: &[u64]) -> Result<Vec<Member>, NodeError>;
+    async fn etcd_members(
+        &self,
+        via: NodeRef<'_>,
+        healthy: &[u64],
+    ) -> Result<Vec<Member>, NodeError>;
 
     /// Each Node object, under its name, its instance's id and each of its addresses.
-    async fn kubernetes_nodes(&self, via: NodeRef<'_>) -> Result<HashMap<String, KubeNode>, NodeError>;
+    async fn kubernetes_nodes(
+        &self,
+        via: NodeRef<'_>,
+    ) -> Result<HashMap<String, KubeNode>, NodeError>;
 
     /// What Kubernetes shows of the static pods on the Node `name`.
     async fn control_plane_pods(&self, via: NodeRef<'_>, name: &str) -> ControlPlanePods;

@@ -31,19 +31,30 @@ const LIST_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[async_trait]
 impl NodeApi for NodeClient {
-    async fn observe(&self, node: NodeRef<'_>, asks_for_etcd_data: bool) -> Result<Observation, NodeError> {
+    async fn observe(
+        &self,
+        node: NodeRef<'_>,
+        asks_for_etcd_data: bool,
+    ) -> Result<Observation, NodeError> {
         let (talos, version) = self.talos(node).await?;
         let services = in_time(talos.services()).await?;
         let service = |id: &str| services.iter().find(|service| service.id == id);
         let is_control_plane = node.node.role == Role::ControlPlane;
-        let own = if is_control_plane { &["etcd", "kubelet"][..] } else { &["kubelet"] };
+        let own = if is_control_plane {
+            &["etcd", "kubelet"][..]
+        } else {
+            &["kubelet"]
+        };
         let troubles = own.iter().filter_map(|id| trouble(id, service(id)));
-        let etcd_state = service("etcd").filter(|_| is_control_plane).map_or("", |etcd| &etcd.state);
+        let etcd_state = service("etcd")
+            .filter(|_| is_control_plane)
+            .map_or("", |etcd| &etcd.state);
 
         let mut seen = Observation {
             boot_id: String::new(),
             talos: sanitize(&version).unwrap_or_default(),
-            trouble: troubles.min_by_key(|trouble| (!trouble.has_given_up(), trouble.service == "etcd")),
+            trouble: troubles
+                .min_by_key(|trouble| (!trouble.has_given_up(), trouble.service == "etcd")),
             // While Talos restarts etcd, the node is still a member that counts.
             etcd_runs: !["", "Waiting", "Preparing", "Failed", "Finished"].contains(&etcd_state),
             has_etcd_data: None,
@@ -53,43 +64,77 @@ impl NodeApi for NodeClient {
         };
         if asks_for_etcd_data && !etcd_state.is_empty() {
             let is_mounted = ["Preparing", "Failed"].contains(&etcd_state);
-            seen.has_etcd_data = in_time(talos.has_etcd_data()).await.ok().filter(|has| *has || is_mounted);
+            seen.has_etcd_data = in_time(talos.has_etcd_data())
+                .await
+                .ok()
+                .filter(|has| *has || is_mounted);
         }
         if etcd_state == "Running" {
-            seen.member_id = in_time(talos.etcd_status(None)).await.ok().filter(is_healthy).map(|it| it.member_id);
+            seen.member_id = in_time(talos.etcd_status(None))
+                .await
+                .ok()
+                .filter(is_healthy)
+                .map(|it| it.member_id);
             let ready = async { in_time(self.kubernetes(node).await?.check_ready()).await };
             seen.api_server = ready.await.map(|()| String::new());
         }
         Ok(seen)
     }
 
-    async fn etcd_members(&self, via: NodeRef<'_>, healthy: &[u64]) -> Result<Vec<Member>, NodeError> {
+    async fn etcd_members(
+        &self,
+        via: NodeRef<'_>,
+        healthy: &[u64],
+    ) -> Result<Vec<Member>, NodeError> {
         let (talos, _) = &self.talos(via).await?;
-        let check = |EtcdMember { id, hostname, peer_urls, is_learner, .. }: EtcdMember| async move {
-            let url = peer_urls.first().and_then(|url| url.parse::<hyper::Uri>().ok()).unwrap_or_default();
+        let check = |EtcdMember {
+                         id,
+                         hostname,
+                         peer_urls,
+                         is_learner,
+                         ..
+                     }: EtcdMember| async move {
+            let url = peer_urls
+                .first()
+                .and_then(|url| url.parse::<hyper::Uri>().ok())
+                .unwrap_or_default();
             let address = url.host().unwrap_or_default();
             let is_it = |status: EtcdMemberStatus| status.member_id == id && is_healthy(&status);
             Member {
                 id,
-                name: sanitize(&hostname).or_else(|| sanitize(address)).unwrap_or_default(),
+                name: sanitize(&hostname)
+                    .or_else(|| sanitize(address))
+                    .unwrap_or_default(),
                 address: address.into(),
                 is_learner,
-                is_healthy: healthy.contains(&id) || in_time(talos.etcd_status(Some(address))).await.is_ok_and(is_it),
+                is_healthy: healthy.contains(&id)
+                    || in_time(talos.etcd_status(Some(address)))
+                        .await
+                        .is_ok_and(is_it),
             }
         };
         Ok(join_all(in_time(talos.etcd_members()).await?.into_iter().map(check)).await)
     }
 
-    async fn kubernetes_nodes(&self, via: NodeRef<'_>) -> Result<HashMap<String, KubeNode>, NodeError> {
+    async fn kubernetes_nodes(
+        &self,
+        via: NodeRef<'_>,
+    ) -> Result<HashMap<String, KubeNode>, NodeError> {
         let listed = tokio::time::timeout(LIST_TIMEOUT, self.kubernetes(via).await?.nodes()).await;
-        Ok(listed.map_err(|_| NodeError::Timeout { seconds: LIST_TIMEOUT.as_secs() })??)
+        Ok(listed.map_err(|_| NodeError::Timeout {
+            seconds: LIST_TIMEOUT.as_secs(),
+        })??)
     }
 
     async fn control_plane_pods(&self, via: NodeRef<'_>, name: &str) -> ControlPlanePods {
-        let Ok(kubernetes) = self.kubernetes(via).await else { return ControlPlanePods::default() };
+        let Ok(kubernetes) = self.kubernetes(via).await else {
+            return ControlPlanePods::default();
+        };
         let controller = async { Ok::<_, NodeError>(kubernetes.failing_controller(name).await) };
         ControlPlanePods {
-            api_server_image: in_time(kubernetes.api_server_image(name)).await.unwrap_or_default(),
+            api_server_image: in_time(kubernetes.api_server_image(name))
+                .await
+                .unwrap_or_default(),
             failing_controller: in_time(controller).await.unwrap_or_default(),
         }
     }
@@ -109,39 +154,53 @@ impl NodeApi for NodeClient {
             NodeCall::Bootstrap(snapshot) => bootstrap(&talos().await?, snapshot).await,
             NodeCall::ApplyConfig(config) => apply_config(&talos().await?, &config, false).await,
             NodeCall::TryConfig(config) => apply_config(&talos().await?, &config, true).await,
-            NodeCall::Upgrade { installer } => {
-                Ok(match answer(talos().await?.upgrade(&installer).await, Answer::Reboots)? {
-                    Answer::Refused { why, is_invalid } => {
-                        Answer::Refused { why: why.about("Talos refused the upgrade"), is_invalid }
-                    }
+            NodeCall::Upgrade { installer } => Ok(
+                match answer(talos().await?.upgrade(&installer).await, Answer::Reboots)? {
+                    Answer::Refused { why, is_invalid } => Answer::Refused {
+                        why: why.about("Talos refused the upgrade"),
+                        is_invalid,
+                    },
                     other => other,
-                })
-            }
+                },
+            ),
             NodeCall::Reboot => answer(talos().await?.reboot().await, Answer::Reboots),
             NodeCall::Reset => answer(talos().await?.reset().await, Answer::Done),
             NodeCall::LeaveEtcd => answer(talos().await?.leave_etcd().await, Answer::Done),
-            NodeCall::RemoveMember(id) => answer(talos().await?.remove_etcd_member(id).await, Answer::Done),
+            NodeCall::RemoveMember(id) => {
+                answer(talos().await?.remove_etcd_member(id).await, Answer::Done)
+            }
             NodeCall::GrantAccess => {
                 let kubernetes = self.kubernetes(node).await?;
                 for (_, object) in manifests::objects(ACCESS).map_err(failed)? {
                     let applied = manifests::apply(&kubernetes, &object).await;
-                    applied.map_err(|cause| failed(format!("cannot bind users' roles: {cause}")))?;
+                    applied
+                        .map_err(|cause| failed(format!("cannot bind users' roles: {cause}")))?;
                 }
                 Ok(Answer::Done)
             }
             NodeCall::ApplyManifests { applied } => {
-                apply_manifests(&talos().await?, &self.kubernetes(node).await?, applied.as_ref()).await
+                apply_manifests(
+                    &talos().await?,
+                    &self.kubernetes(node).await?,
+                    applied.as_ref(),
+                )
+                .await
             }
-            NodeCall::Drain { name, since } => Ok(match self.kubernetes(node).await?.drain(&name, since).await? {
-                Some(why) => refused(&why, false),
-                None => Answer::Done,
-            }),
+            NodeCall::Drain { name, since } => Ok(
+                match self.kubernetes(node).await?.drain(&name, since).await? {
+                    Some(why) => refused(&why, false),
+                    None => Answer::Done,
+                },
+            ),
             NodeCall::Uncordon { name } => {
                 self.kubernetes(node).await?.uncordon(&name).await?;
                 Ok(Answer::Done)
             }
             NodeCall::DeleteNode { name, uid } => {
-                self.kubernetes(node).await?.delete_node(&name, &uid).await?;
+                self.kubernetes(node)
+                    .await?
+                    .delete_node(&name, &uid)
+                    .await?;
                 Ok(Answer::Done)
             }
         }
@@ -157,35 +216,60 @@ impl From<kubernetes::Error> for NodeError {
 fn answer(outcome: Result<(), TalosError>, success: Answer) -> Result<Answer, NodeError> {
     match outcome {
         Ok(()) => Ok(success),
-        Err(TalosError::Refused { code, message }) => Ok(refused(&message, code == Code::InvalidArgument)),
+        Err(TalosError::Refused { code, message }) => {
+            Ok(refused(&message, code == Code::InvalidArgument))
+        }
         Err(no_answer) => Err(failed(no_answer)),
     }
 }
 
 fn refused(why: &str, is_invalid: bool) -> Answer {
-    Answer::Refused { why: sanitize(why).unwrap_or_default().into(), is_invalid }
+    Answer::Refused {
+        why: sanitize(why).unwrap_or_default().into(),
+        is_invalid,
+    }
 }
 
-async fn apply_config(talos: &Talos, config: &SecretString, dry_run: bool) -> Result<Answer, NodeError> {
+async fn apply_config(
+    talos: &Talos,
+    config: &SecretString,
+    dry_run: bool,
+) -> Result<Answer, NodeError> {
     match talos.apply(config.expose_secret(), dry_run).await {
         // A config is checked whole before any of it is taken, so to ask again cannot help.
         Err(TalosError::Refused { message, .. }) => {
             let quote = sanitize(&message).unwrap_or_default();
-            Ok(Answer::Refused { why: Diagnostic::quoting("Talos refused the config", quote), is_invalid: true })
+            Ok(Answer::Refused {
+                why: Diagnostic::quoting("Talos refused the config", quote),
+                is_invalid: true,
+            })
         }
-        outcome => Ok(if outcome.map_err(failed)? { Answer::Reboots } else { Answer::Done }),
+        outcome => Ok(if outcome.map_err(failed)? {
+            Answer::Reboots
+        } else {
+            Answer::Done
+        }),
     }
 }
 
-async fn bootstrap(talos: &Talos, snapshot: Option<Box<dyn Read + Send>>) -> Result<Answer, NodeError> {
+async fn bootstrap(
+    talos: &Talos,
+    snapshot: Option<Box<dyn Read + Send>>,
+) -> Result<Answer, NodeError> {
     let is_from_snapshot = snapshot.is_some();
     if let Some(snapshot) = snapshot
         && let Err(cause) = send_snapshot(talos, snapshot).await
     {
-        return Ok(refused(&format!("cannot send it the backup: {cause:#}"), false));
+        return Ok(refused(
+            &format!("cannot send it the backup: {cause:#}"),
+            false,
+        ));
     }
     match talos.bootstrap(is_from_snapshot).await {
-        Err(TalosError::Refused { code: Code::AlreadyExists, .. }) => Ok(Answer::Done),
+        Err(TalosError::Refused {
+            code: Code::AlreadyExists,
+            ..
+        }) => Ok(Answer::Done),
         outcome => answer(outcome, Answer::Done),
     }
 }
@@ -195,7 +279,11 @@ async fn send_snapshot(talos: &Talos, mut snapshot: Box<dyn Read + Send>) -> any
     let reader = spawn_blocking(move || {
         loop {
             let mut bytes = Vec::new();
-            let is_at_the_end = snapshot.by_ref().take(SNAPSHOT_PIECE).read_to_end(&mut bytes)? == 0;
+            let is_at_the_end = snapshot
+                .by_ref()
+                .take(SNAPSHOT_PIECE)
+                .read_to_end(&mut bytes)?
+                == 0;
             if is_at_the_end || sender.blocking_send(Data { bytes }).is_err() {
                 return std::io::Result::Ok(());
             }
@@ -211,7 +299,10 @@ async fn apply_manifests(
     kubernetes: &kubernetes::Kubernetes,
     before: Option<&BTreeMap<String, String>>,
 ) -> Result<Answer, NodeError> {
-    let all = talos.manifests().await.map_err(|cause| failed(format!("cannot list its manifests: {cause}")))?;
+    let all = talos
+        .manifests()
+        .await
+        .map_err(|cause| failed(format!("cannot list its manifests: {cause}")))?;
     let mut applied = BTreeMap::new();
     let mut trouble = None;
     for (id, manifest) in all {
@@ -220,11 +311,18 @@ async fn apply_manifests(
             let key = format!("{id}: {title}");
             let hash = sha256_hex(&yaml::emit(std::slice::from_ref(&object)));
             let is_current = before.is_none_or(|before| before.get(&key) == Some(&hash));
-            match if is_current { Ok(()) } else { manifests::apply(kubernetes, &object).await } {
+            match if is_current {
+                Ok(())
+            } else {
+                manifests::apply(kubernetes, &object).await
+            } {
                 Ok(()) => drop(applied.insert(key, hash)),
                 Err(kubernetes::Error::Refused(_, why)) => {
                     let [key, why] = [key, why].map(|text| sanitize(&text).unwrap_or_default());
-                    trouble.get_or_insert(Diagnostic::quoting(format!("{key}: Kubernetes refused the object"), why));
+                    trouble.get_or_insert(Diagnostic::quoting(
+                        format!("{key}: Kubernetes refused the object"),
+                        why,
+                    ));
                 }
                 Err(no_answer) => return Err(no_answer.into()),
             }
@@ -239,7 +337,11 @@ fn trouble(id: &str, service: Option<&Service>) -> Option<ServiceTrouble> {
         Some(service) => (sanitize(&service.state)?, sanitize(service.last_event())),
         None => ("Not started".into(), None),
     };
-    Some(ServiceTrouble { service: id.into(), state, event: event.unwrap_or_default() })
+    Some(ServiceTrouble {
+        service: id.into(),
+        state,
+        event: event.unwrap_or_default(),
+    })
 }
 
 fn is_healthy(status: &EtcdMemberStatus) -> bool {

@@ -29,18 +29,32 @@ impl NodeClient {
             let (talos, _) = self.talos(NodeRef::new(cluster, node)).await?;
             let status = in_time(talos.etcd_status(None)).await?;
             let has_leader = status.leader != 0 && !status.is_learner;
-            has_leader.then_some(talos).ok_or_else(|| NodeError::Failed("its etcd has no leader".into()))
+            has_leader
+                .then_some(talos)
+                .ok_or_else(|| NodeError::Failed("its etcd has no leader".into()))
         };
-        let talos = first_to_answer(control_planes.iter().map(|node| (node, with_leader(node))).collect()).await?;
+        let talos = first_to_answer(
+            control_planes
+                .iter()
+                .map(|node| (node, with_leader(node)))
+                .collect(),
+        )
+        .await?;
 
         // etcd ends a snapshot with the hash of all that comes before it.
         let mut pieces = timeout(PIECE_TIMEOUT, talos.etcd_snapshot()).await??;
         let mut hash = digest::Context::new(&digest::SHA256);
         let mut tail = Vec::new();
-        while let Some(Data { bytes }) = timeout(PIECE_TIMEOUT, pieces.message()).await?.map_err(TalosError::from)? {
+        while let Some(Data { bytes }) = timeout(PIECE_TIMEOUT, pieces.message())
+            .await?
+            .map_err(TalosError::from)?
+        {
             block_in_place(|| into.write_all(&bytes))?;
             tail.extend(bytes);
-            hash.update(tail.drain(..tail.len().saturating_sub(SHA256_OUTPUT_LEN)).as_slice());
+            hash.update(
+                tail.drain(..tail.len().saturating_sub(SHA256_OUTPUT_LEN))
+                    .as_slice(),
+            );
         }
         ensure!(hash.finish().as_ref() == tail, "the snapshot is not whole");
         Ok(())

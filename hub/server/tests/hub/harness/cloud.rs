@@ -6,8 +6,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use postern_cloud::{
-    Account, Bucket, Cloud, Error, Group, GroupName, Instance, InstanceId, LifecycleHooks, Power, Proof,
-    ProvenInstance, Result, Scope, Stage, async_trait,
+    Account, Bucket, Cloud, Error, Group, GroupName, Instance, InstanceId, LifecycleHooks, Power,
+    Proof, ProvenInstance, Result, Scope, Stage, async_trait,
 };
 use postern_os::clock::Clock;
 use postern_proto::v1;
@@ -34,11 +34,22 @@ struct State {
 impl FakeCloud {
     pub fn new(clock: Arc<TestClock>) -> Self {
         let desired = [("control".into(), 0), ("workers".into(), 0)].into();
-        Self { clock, state: Mutex::new(State { instances: Vec::new(), desired }) }
+        Self {
+            clock,
+            state: Mutex::new(State {
+                instances: Vec::new(),
+                desired,
+            }),
+        }
     }
 
     pub fn scale_up(&self, group: &str, count: usize) -> Vec<Instance> {
-        *self.state.lock().desired.get_mut(&GroupName::from(group)).unwrap() += count;
+        *self
+            .state
+            .lock()
+            .desired
+            .get_mut(&GroupName::from(group))
+            .unwrap() += count;
         self.refill(group)
     }
 
@@ -48,11 +59,15 @@ impl FakeCloud {
         let mut state = self.state.lock();
         let mut launched = Vec::new();
         while state.running(&group).count() < state.desired[&group] {
-            let is_free = |name: &String| state.running(&group).all(|other| other.node_name != *name);
+            let is_free =
+                |name: &String| state.running(&group).all(|other| other.node_name != *name);
             let number = state.instances.len() as u32;
             let instance = Instance {
                 id: format!("i-{number:017x}").into(),
-                node_name: (0..).map(|index| format!("{group}-{index}")).find(is_free).unwrap(),
+                node_name: (0..)
+                    .map(|index| format!("{group}-{index}"))
+                    .find(is_free)
+                    .unwrap(),
                 account: ACCOUNT.into(),
                 power: Power::Running,
                 group: Some(group.clone()),
@@ -69,23 +84,40 @@ impl FakeCloud {
 
     /// Deletes an instance with no warning.
     pub fn terminate(&self, id: &InstanceId) {
-        self.state.lock().instances.iter_mut().find(|it| it.id == *id).unwrap().power = Power::Terminated;
+        self.state
+            .lock()
+            .instances
+            .iter_mut()
+            .find(|it| it.id == *id)
+            .unwrap()
+            .power = Power::Terminated;
     }
 
     pub fn is_running(&self, id: &InstanceId) -> bool {
-        self.state.lock().instances.iter().any(|it| it.id == *id && it.power == Power::Running)
+        self.state
+            .lock()
+            .instances
+            .iter()
+            .any(|it| it.id == *id && it.power == Power::Running)
     }
 
     /// What only that instance can make. Its signature is the binding itself.
     pub fn proof(id: &InstanceId, binding: String) -> v1::enrol_request::Proof {
         let (region, access_key_id) = (REGION.into(), id.to_string());
-        v1::enrol_request::Proof::Aws(v1::AwsProof { region, access_key_id, signature: binding, ..Default::default() })
+        v1::enrol_request::Proof::Aws(v1::AwsProof {
+            region,
+            access_key_id,
+            signature: binding,
+            ..Default::default()
+        })
     }
 }
 
 impl State {
     fn running<'a>(&'a self, group: &'a GroupName) -> impl Iterator<Item = &'a Instance> {
-        self.instances.iter().filter(move |it| it.group.as_ref() == Some(group) && it.power == Power::Running)
+        self.instances
+            .iter()
+            .filter(move |it| it.group.as_ref() == Some(group) && it.power == Power::Running)
     }
 }
 
@@ -100,23 +132,46 @@ impl Cloud for FakeCloud {
         if proof.signature != binding || !self.is_running(&id) {
             return Err(Error::Refused("the proof is no running instance's".into()));
         }
-        Ok(ProvenInstance { account: ACCOUNT.into(), id })
+        Ok(ProvenInstance {
+            account: ACCOUNT.into(),
+            id,
+        })
     }
 
     async fn instance(&self, _: &Scope, id: &InstanceId) -> Result<Option<Instance>> {
-        Ok(self.state.lock().instances.iter().find(|it| it.id == *id).cloned())
+        Ok(self
+            .state
+            .lock()
+            .instances
+            .iter()
+            .find(|it| it.id == *id)
+            .cloned())
     }
 
     async fn groups(&self, scope: &Scope) -> Result<Vec<Group>> {
         let state = self.state.lock();
         let group = |name: &GroupName| {
-            let instances = state.running(name).map(|it| (it.id.clone(), Stage::InService)).collect();
-            Some(Group { name: name.clone(), desired: *state.desired.get(name)?, instances, ..Group::default() })
+            let instances = state
+                .running(name)
+                .map(|it| (it.id.clone(), Stage::InService))
+                .collect();
+            Some(Group {
+                name: name.clone(),
+                desired: *state.desired.get(name)?,
+                instances,
+                ..Group::default()
+            })
         };
         Ok(scope.groups.iter().filter_map(group).collect())
     }
 
-    async fn remove(&self, _: &Scope, group: &GroupName, id: &InstanceId, shrink: bool) -> Result<()> {
+    async fn remove(
+        &self,
+        _: &Scope,
+        group: &GroupName,
+        id: &InstanceId,
+        shrink: bool,
+    ) -> Result<()> {
         if self.is_running(id) {
             self.terminate(id);
             *self.state.lock().desired.get_mut(group).unwrap() -= usize::from(shrink);
@@ -128,7 +183,13 @@ impl Cloud for FakeCloud {
         None
     }
 
-    async fn assume(&self, _: &Scope, _: &str, _: &str, _: Option<SecretString>) -> Result<Box<dyn Account>> {
+    async fn assume(
+        &self,
+        _: &Scope,
+        _: &str,
+        _: &str,
+        _: Option<SecretString>,
+    ) -> Result<Box<dyn Account>> {
         Err(Error::Refused("this cloud has no roles".into()))
     }
 

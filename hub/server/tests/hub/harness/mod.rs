@@ -90,7 +90,9 @@ impl TestHub {
         };
         let mut settings = settings(&data);
         change(&mut settings);
-        let hub = Hub::open(&settings, Listeners::bind(&settings).unwrap(), dependencies).await.unwrap();
+        let hub = Hub::open(&settings, Listeners::bind(&settings).unwrap(), dependencies)
+            .await
+            .unwrap();
         let (node_address, pin) = hub.local_access().unwrap();
         let mut running = JoinSet::new();
         running.spawn(async { hub.run(std::future::pending()).await.unwrap() });
@@ -99,8 +101,21 @@ impl TestHub {
         let config = yaml::parse(&config).unwrap().remove(0);
         let operator_address = config.text_at("hub").unwrap().to_string();
         let channel = connect(&operator_address, pin).await.unwrap();
-        let admin = OperatorServiceClient::with_interceptor(channel, Bearer(config.text_at("token").unwrap().into()));
-        Self { node_address, operator_address, pin, clock, cloud, nodes, admin, _running: running, _data: data }
+        let admin = OperatorServiceClient::with_interceptor(
+            channel,
+            Bearer(config.text_at("token").unwrap().into()),
+        );
+        Self {
+            node_address,
+            operator_address,
+            pin,
+            clock,
+            cloud,
+            nodes,
+            admin,
+            _running: running,
+            _data: data,
+        }
     }
 
     pub async fn with_cluster(file: &str) -> Self {
@@ -114,29 +129,51 @@ impl TestHub {
     }
 
     pub async fn new_user(&self, name: &str, role: &str) -> Operator {
-        let user = self.admin().create_user(v1::User { name: name.into(), role: role.into() }).await.unwrap();
+        let user = self
+            .admin()
+            .create_user(v1::User {
+                name: name.into(),
+                role: role.into(),
+            })
+            .await
+            .unwrap();
         let channel = connect(&self.operator_address, self.pin).await.unwrap();
         OperatorServiceClient::with_interceptor(channel, Bearer(user.into_inner().token.into()))
     }
 
     pub async fn apply(&self, file: &str) {
-        let request = v1::ApplyClusterRequest { text: file.into(), ..Default::default() };
+        let request = v1::ApplyClusterRequest {
+            text: file.into(),
+            ..Default::default()
+        };
         self.admin().apply_cluster(request).await.unwrap();
     }
 
     /// Adds instances to a group, and returns their agents once each has applied its config.
     pub async fn scale_up(&self, group: &str, count: usize) -> Vec<Agent> {
-        let joining = self.cloud.scale_up(group, count).into_iter().map(|instance| Agent::join(self, instance));
+        let joining = self
+            .cloud
+            .scale_up(group, count)
+            .into_iter()
+            .map(|instance| Agent::join(self, instance));
         futures_util::future::join_all(joining).await
     }
 
     pub async fn list_nodes(&self) -> Vec<v1::Node> {
-        self.admin().list_nodes(v1::ListNodesRequest::default()).await.unwrap().into_inner().nodes
+        self.admin()
+            .list_nodes(v1::ListNodesRequest::default())
+            .await
+            .unwrap()
+            .into_inner()
+            .nodes
     }
 
     pub async fn decide(&self, node: &str, decision: v1::Decision) {
-        let request =
-            v1::DecideNodesRequest { nodes: vec![node.into()], decision: decision.into(), ..Default::default() };
+        let request = v1::DecideNodesRequest {
+            nodes: vec![node.into()],
+            decision: decision.into(),
+            ..Default::default()
+        };
         self.admin().decide_nodes(request).await.unwrap();
     }
 
@@ -150,17 +187,35 @@ impl TestHub {
             ttl_seconds: 3600,
             node: None,
         };
-        self.admin().create_token(request).await.unwrap().into_inner()
+        self.admin()
+            .create_token(request)
+            .await
+            .unwrap()
+            .into_inner()
     }
 
     pub async fn health(&self) -> v1::Health {
-        self.admin().get_health(v1::ClusterName { name: "prod".into() }).await.unwrap().into_inner()
+        self.admin()
+            .get_health(v1::ClusterName {
+                name: "prod".into(),
+            })
+            .await
+            .unwrap()
+            .into_inner()
     }
 
     /// No packet passes here, so the check of egress does not count.
     pub async fn check_healthy(&self) -> Result<(), v1::Health> {
         let health = self.health().await;
-        if health.checks.iter().all(|check| check.ok || check.name == "egress") { Ok(()) } else { Err(health) }
+        if health
+            .checks
+            .iter()
+            .all(|check| check.ok || check.name == "egress")
+        {
+            Ok(())
+        } else {
+            Err(health)
+        }
     }
 
     pub async fn wait_until_healthy(&self) {
@@ -170,10 +225,23 @@ impl TestHub {
     /// Checks that the caller and the operator are both told why.
     pub async fn assert_refused<T: Debug>(&self, outcome: Result<T, Status>, reason: &str) {
         let refusal = outcome.unwrap_err();
-        assert!(refusal.message().contains(reason), "{refusal:?} does not say {reason:?}");
+        assert!(
+            refusal.message().contains(reason),
+            "{refusal:?} does not say {reason:?}"
+        );
         wait_for(async || {
-            let listed = self.admin().list_refusals(v1::ListRefusalsRequest {}).await.unwrap().into_inner().refusals;
-            if listed.iter().any(|it| it.reason.contains(reason)) { Ok(()) } else { Err(listed) }
+            let listed = self
+                .admin()
+                .list_refusals(v1::ListRefusalsRequest {})
+                .await
+                .unwrap()
+                .into_inner()
+                .refusals;
+            if listed.iter().any(|it| it.reason.contains(reason)) {
+                Ok(())
+            } else {
+                Err(listed)
+            }
         })
         .await;
     }
@@ -214,7 +282,10 @@ fn settings(data: &TempDir) -> Settings {
             drift_interval: Duration::ZERO,
         },
         backup_to: None,
-        backups: postern_cluster::Backups { every: None, keep: 1 },
+        backups: postern_cluster::Backups {
+            every: None,
+            keep: 1,
+        },
         webhook: None,
         tls: None,
     }

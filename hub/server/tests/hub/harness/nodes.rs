@@ -40,7 +40,10 @@ pub struct State {
 
 impl FakeNodes {
     pub fn new(cloud: Arc<FakeCloud>) -> Self {
-        Self { cloud, state: Mutex::default() }
+        Self {
+            cloud,
+            state: Mutex::default(),
+        }
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -48,15 +51,25 @@ impl FakeNodes {
     }
 
     fn reach<'a>(&self, node: NodeRef<'a>) -> Result<&'a InstanceId, NodeError> {
-        node.node.instance_id().filter(|id| self.cloud.is_running(id)).ok_or(NodeError::Timeout { seconds: 5 })
+        node.node
+            .instance_id()
+            .filter(|id| self.cloud.is_running(id))
+            .ok_or(NodeError::Timeout { seconds: 5 })
     }
 
     fn members(&self) -> Result<Vec<Member>, NodeError> {
-        let with_health =
-            |(id, member): &(_, Member)| Member { is_healthy: self.cloud.is_running(id), ..member.clone() };
+        let with_health = |(id, member): &(_, Member)| Member {
+            is_healthy: self.cloud.is_running(id),
+            ..member.clone()
+        };
         let members: Vec<Member> = self.state().members.iter().map(with_health).collect();
-        let has_quorum = members.iter().filter(|member| member.is_healthy).count() * 2 > members.len();
-        if has_quorum { Ok(members) } else { Err(NodeError::Failed("etcd has no quorum".into())) }
+        let has_quorum =
+            members.iter().filter(|member| member.is_healthy).count() * 2 > members.len();
+        if has_quorum {
+            Ok(members)
+        } else {
+            Err(NodeError::Failed("etcd has no quorum".into()))
+        }
     }
 }
 
@@ -76,7 +89,10 @@ impl State {
     }
 
     fn remove_member(&mut self, is_it: impl Fn(&InstanceId, &Member) -> bool, how: &str) {
-        for (_, member) in self.members.extract_if(.., |(id, member)| is_it(id, member)) {
+        for (_, member) in self
+            .members
+            .extract_if(.., |(id, member)| is_it(id, member))
+        {
             self.history.push(format!("{} {how} etcd", member.name));
         }
     }
@@ -96,23 +112,37 @@ impl NodeApi for FakeNodes {
             state.join_etcd(node);
         }
         if has_quorum && state.registered.insert(id.clone()) {
-            state.objects.entry(name.clone()).or_insert_with(|| id.clone());
+            state
+                .objects
+                .entry(name.clone())
+                .or_insert_with(|| id.clone());
             state.history.push(format!("{name} registers"));
         }
 
-        let member_id = state.members.iter().find(|(owner, _)| owner == id).map(|(_, member)| member.id);
-        let trouble =
-            |service: &str| ServiceTrouble { service: service.into(), state: "Waiting".into(), event: "".into() };
+        let member_id = state
+            .members
+            .iter()
+            .find(|(owner, _)| owner == id)
+            .map(|(_, member)| member.id);
+        let trouble = |service: &str| ServiceTrouble {
+            service: service.into(),
+            state: "Waiting".into(),
+            event: "".into(),
+        };
         let lacks_etcd = !is_worker && member_id.is_none();
         let serves_api = member_id.is_some() && has_quorum;
         Ok(Observation {
             boot_id: String::new(),
             talos: "v1.12.6".into(),
-            trouble: lacks_etcd.then(|| trouble("etcd")).or(state.failing.contains(name).then(|| trouble("kubelet"))),
+            trouble: lacks_etcd
+                .then(|| trouble("etcd"))
+                .or(state.failing.contains(name).then(|| trouble("kubelet"))),
             etcd_runs: member_id.is_some(),
             has_etcd_data: (!is_worker).then_some(member_id.is_some()),
             member_id,
-            api_server: serves_api.then(String::new).ok_or(NodeError::Failed("it has no API server".into())),
+            api_server: serves_api
+                .then(String::new)
+                .ok_or(NodeError::Failed("it has no API server".into())),
             failing_controller: None,
         })
     }
@@ -122,7 +152,10 @@ impl NodeApi for FakeNodes {
         self.members()
     }
 
-    async fn kubernetes_nodes(&self, via: NodeRef<'_>) -> Result<HashMap<String, KubeNode>, NodeError> {
+    async fn kubernetes_nodes(
+        &self,
+        via: NodeRef<'_>,
+    ) -> Result<HashMap<String, KubeNode>, NodeError> {
         self.reach(via)?;
         self.members()?;
         if self.state().is_kubernetes_down {
@@ -156,7 +189,11 @@ impl NodeApi for FakeNodes {
         _: &[NodeRecord],
         into: &mut (dyn Write + Send),
     ) -> anyhow::Result<()> {
-        Ok(write!(into, "{} members", self.members().map_err(anyhow::Error::msg)?.len())?)
+        Ok(write!(
+            into,
+            "{} members",
+            self.members().map_err(anyhow::Error::msg)?.len()
+        )?)
     }
 
     async fn call(&self, node: NodeRef<'_>, call: NodeCall) -> Result<Answer, NodeError> {
@@ -165,11 +202,19 @@ impl NodeApi for FakeNodes {
         match call {
             NodeCall::Bootstrap(_) => state.join_etcd(node),
             NodeCall::LeaveEtcd => state.remove_member(|owner, _| owner == id, "leaves"),
-            NodeCall::RemoveMember(id) => state.remove_member(|_, member| member.id == id, "is removed from"),
-            NodeCall::ApplyConfig(_) => state.history.push(format!("{} takes a config", node.node.name)),
+            NodeCall::RemoveMember(id) => {
+                state.remove_member(|_, member| member.id == id, "is removed from")
+            }
+            NodeCall::ApplyConfig(_) => state
+                .history
+                .push(format!("{} takes a config", node.node.name)),
             NodeCall::Drain { name, .. } => state.history.push(format!("{name} is drained")),
             NodeCall::DeleteNode { name, uid } => {
-                if state.objects.get(&name).is_some_and(|owner| owner.as_str() == uid) {
+                if state
+                    .objects
+                    .get(&name)
+                    .is_some_and(|owner| owner.as_str() == uid)
+                {
                     state.objects.remove(&name);
                     state.history.push(format!("{name} is deleted"));
                 }
@@ -177,7 +222,10 @@ impl NodeApi for FakeNodes {
             NodeCall::GrantAccess | NodeCall::TryConfig(_) | NodeCall::Uncordon { .. } => {}
             NodeCall::ApplyManifests { .. } => return Ok(Answer::Manifests(BTreeMap::new(), None)),
             NodeCall::Upgrade { .. } | NodeCall::Reboot | NodeCall::Reset => {
-                return Ok(Answer::Refused { why: "these nodes cannot reboot".into(), is_invalid: true });
+                return Ok(Answer::Refused {
+                    why: "these nodes cannot reboot".into(),
+                    is_invalid: true,
+                });
             }
         }
         Ok(Answer::Done)

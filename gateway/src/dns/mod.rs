@@ -162,7 +162,7 @@ impl Resolver {
             }
             // There is no IPv6 path; and HTTPS records carry addresses of their own, and keys that hide the name.
             (RecordType::AAAA | RecordType::HTTPS | RecordType::SVCB, _) => {
-                drop(reply.add_authority(root_soa()))
+                reply.add_authority(root_soa());
             }
             (RecordType::ANY | RecordType::AXFR | RecordType::IXFR, _) => {
                 return Err(Unanswered::Unsupported(ResponseCode::NotImp));

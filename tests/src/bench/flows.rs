@@ -25,6 +25,7 @@ pub fn send(lab: &Lab, nodes: &[Value]) {
         .collect();
     let flow = move |number: usize| {
         let [node_id, node] = owners[number % owners.len()].clone();
+        let is_denied = number % 50 == 7;
         Flow {
             id: format!("{number:016x}"),
             cluster: "prod".into(),
@@ -34,12 +35,10 @@ pub fn send(lab: &Lab, nodes: &[Value]) {
             address: Some("198.51.100.10".into()),
             port: Some(443),
             protocol: "tls".into(),
-            verdict: if number % 50 == 7 {
-                "denied"
-            } else {
-                "allowed"
-            }
-            .into(),
+            resolved: true,
+            verdict: if is_denied { "denied" } else { "allowed" }.into(),
+            code: is_denied.then(|| "no-rule".into()),
+            rule: (!is_denied).then(|| "{host: \"*.example.com\"}".into()),
             count: 1,
             bytes_received: 50_000,
             started_at: now(),

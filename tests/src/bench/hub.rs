@@ -12,6 +12,8 @@ use crate::talos::TalosNode;
 use crate::{DIR, Lab, demo, postgres, wait_until};
 
 const NODES: u32 = 10_000;
+/// At its default limit, the log is trimmed to a little under a million records.
+const KEEP_EVERY_FLOW: [&str; 2] = ["--flow-max-records", "2000000"];
 const PAGES: &str = "/ /nodes /nodes?skip=9950 /nodes?search=10.20.130. /egress /infra /tokens /backups /users /audit \
                      /audit?actor=admin /health?cluster=prod";
 
@@ -214,7 +216,7 @@ impl Store {
     fn start_afresh(self, lab: &mut Lab) {
         stop_everything(lab);
         match self {
-            Self::Sqlite => lab.start_hub(),
+            Self::Sqlite => lab.start_hub_with(|hub| _ = hub.args(KEEP_EVERY_FLOW)),
             Self::Postgres => {
                 let database = format!("hub_{}", postern_os::random::new_id());
                 let server = format!("postgres://postern@{}", postgres::ADDRESS);
@@ -224,6 +226,7 @@ impl Store {
                 );
                 std::fs::write(format!("{DIR}/secrets.key"), "5a".repeat(32)).unwrap();
                 lab.start_hub_with(|hub| {
+                    hub.args(KEEP_EVERY_FLOW);
                     hub.args(["--secrets-key-file", "../secrets.key"]);
                     hub.env(
                         "POSTERN_DATABASE_URL",

@@ -52,7 +52,7 @@ impl Keys {
     /// Reads the keys from the store, and makes them at a first start.
     pub async fn load(tx: &mut WriteTx) -> anyhow::Result<Self> {
         if !tx.has_setting(Setting::Ca).await? {
-            let key = KeyPair::generate()?;
+            let key = new_key()?;
             tx.set_setting(
                 Setting::Ca,
                 &hex::encode(ca_params().self_signed(&key)?.der()),
@@ -100,7 +100,7 @@ impl Keys {
         names: &[String],
         life: Range<SystemTime>,
     ) -> anyhow::Result<CertifiedKey> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         let mut params = CertificateParams::new(names)?;
         params.distinguished_name.push(DnType::CommonName, HUB_NAME);
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
@@ -173,6 +173,11 @@ fn signed_bytes(purpose: Purpose, claims: &[u8]) -> Vec<u8> {
 
 fn access(api: ClusterApi, cluster: &ClusterName, user: &UserRecord) -> String {
     format!("access/{api}/{cluster}/{}", user.token_hash)
+}
+
+/// P-256, since a handshake with rcgen's default of P-384 costs each side several times as much.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
 }
 
 fn ca_params() -> CertificateParams {

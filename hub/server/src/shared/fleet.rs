@@ -126,7 +126,7 @@ impl Update {
             match change {
                 Change::Node { id, .. } => ids.push(id.clone()),
                 Change::Cluster(name) | Change::Progress(name) => {
-                    drop(clusters.insert(name.clone()))
+                    clusters.insert(name.clone());
                 }
                 _ => {}
             }

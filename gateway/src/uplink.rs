@@ -39,7 +39,7 @@ pub struct Uplink {
 }
 
 impl Uplink {
-    /// Notes a new flow or a failed look-up. `server` is set for a TCP connection.
+    /// Notes a new flow, or a look-up that is slow or has failed. `server` is set for a TCP connection.
     pub fn note_call(&self, server: Option<SocketAddrV4>) {
         if let (Some(_), Ok(mut last)) = (server, self.last_called.try_lock()) {
             *last = server;

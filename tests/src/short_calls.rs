@@ -9,8 +9,6 @@ use crate::Host;
 use crate::internet::FILES;
 
 pub const PORT: u16 = 7100;
-/// For benchmarks. A lost SYN is sent again after a second, so a connection that has lost one counts as failed.
-const BENCH_TIMEOUT: Duration = Duration::from_millis(950);
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Calls {
@@ -18,15 +16,11 @@ pub struct Calls {
     pub failed: usize,
 }
 
-pub fn serve(internet: &Host) {
-    serve_with_timeout(internet, BENCH_TIMEOUT);
-}
-
-pub fn serve_with_timeout(internet: &Host, timeout: Duration) {
-    let listener = internet.inside(|| TcpListener::bind((FILES, PORT)).unwrap());
+pub fn serve(internet: &Host, port: u16, timeout: Duration) {
+    let listener = internet.inside(|| TcpListener::bind((FILES, port)).unwrap());
     // The default backlog of 128 would lose SYNs in a burst.
     nix::sys::socket::listen(&listener, nix::sys::socket::Backlog::MAXCONN).unwrap();
-    for listener in (0..16).map(|_| listener.try_clone().unwrap()) {
+    for listener in (0..4).map(|_| listener.try_clone().unwrap()) {
         let answer = move |mut stream: TcpStream| {
             stream.set_read_timeout(Some(timeout))?;
             stream.read_exact(&mut [0])?;
@@ -41,21 +35,39 @@ pub fn serve_with_timeout(internet: &Host, timeout: Duration) {
     }
 }
 
-/// Makes `count` connections, `a_second` of them each second if it can keep up.
-pub fn make(node: &Host, count: usize, a_second: usize) -> Calls {
-    make_with_timeout(node, count, a_second, BENCH_TIMEOUT)
+/// What one node is to call, and how often.
+pub struct Load {
+    /// The servers, which are called in turn.
+    pub ports: Vec<u16>,
+    pub count: usize,
+    pub a_second: usize,
+    /// For each step of a connection.
+    pub timeout: Duration,
+    /// No connection is begun after this, however few have been made.
+    pub longest: Duration,
 }
 
-pub fn make_with_timeout(node: &Host, count: usize, a_second: usize, timeout: Duration) -> Calls {
+pub fn make(node: &Host, load: &Load) -> Calls {
+    let Load {
+        ports,
+        count,
+        a_second,
+        timeout,
+        longest,
+    } = load;
+    let (count, a_second) = (*count, *a_second);
     let (callers, began) = (a_second.div_ceil(100), Instant::now());
     let call_in_turn = |first: usize| {
         let mut calls = Calls::default();
-        for number in (first..count).step_by(callers) {
+        for number in (first..count)
+            .step_by(callers)
+            .take_while(|_| began.elapsed() < *longest)
+        {
             thread::sleep(
                 (Duration::from_secs(number as u64) / a_second as u32)
                     .saturating_sub(began.elapsed()),
             );
-            match call(timeout) {
+            match call(ports[number % ports.len()], *timeout) {
                 Ok(()) => calls.completed += 1,
                 Err(_) => calls.failed += 1,
             }
@@ -76,8 +88,8 @@ pub fn make_with_timeout(node: &Host, count: usize, a_second: usize, timeout: Du
     })
 }
 
-fn call(timeout: Duration) -> io::Result<()> {
-    let mut stream = TcpStream::connect_timeout(&(FILES, PORT).into(), timeout)?;
+fn call(port: u16, timeout: Duration) -> io::Result<()> {
+    let mut stream = TcpStream::connect_timeout(&(FILES, port).into(), timeout)?;
     stream.set_read_timeout(Some(timeout))?;
     stream.write_all(b"?")?;
     let mut answer = Vec::new();

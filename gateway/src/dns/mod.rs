@@ -10,8 +10,9 @@ mod tests;
 mod upstream;
 
 use std::net::Ipv4Addr;
+use std::pin::pin;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use ahash::AHashMap;
 use hickory_proto::op::{Message, MessageType, OpCode, Query, ResponseCode};
@@ -19,6 +20,7 @@ use hickory_proto::rr::rdata::SOA;
 use hickory_proto::rr::{DNSClass, Name, RData, Record, RecordType};
 use postern_policy::{HostName, Reason, Scope, scope};
 use postern_proto::v1::Flow;
+use tokio::time::timeout;
 
 use self::cache::{Answer, Cache};
 pub use self::server::Server;
@@ -34,6 +36,8 @@ use crate::uplink::Uplink;
 const LONGEST_TTL: u32 = 30;
 /// The largest answer over UDP that fits the tunnel and any path with no fragments.
 const LARGEST_DATAGRAM: u16 = 1232;
+/// A look-up takes seconds to fail, and if the uplink is lost, nodes should leave sooner than that.
+const SLOW_LOOK_UP: Duration = Duration::from_millis(300);
 const LOOK_UP_FAILED: &str = "look-up-failed";
 
 pub struct Resolver {
@@ -245,27 +249,32 @@ impl Resolver {
         name: &HostName,
         kind: RecordType,
     ) -> Result<Arc<Answer>, Unanswered> {
-        self.cache
-            .look_up(name, kind, caller.share.turn_upstream())
-            .await
-            .map_err(|why| {
+        let mut look_up = pin!(self.cache.look_up(name, kind, caller.share.turn_upstream()));
+        let outcome = match timeout(SLOW_LOOK_UP, &mut look_up).await {
+            Ok(outcome) => outcome,
+            Err(_) => {
                 self.uplink.note_call(None);
-                let outcome = if caller.cluster.policy.knows(name) {
-                    Outcome::Failed
-                } else {
-                    Outcome::Observed
-                };
-                self.tally(
-                    caller,
-                    outcome,
-                    (name.to_string(), kind),
-                    LOOK_UP_FAILED,
-                    |record| {
-                        record.reason = format!("the look-up failed: {why}");
-                    },
-                );
-                Unanswered::Failed
-            })
+                look_up.await
+            }
+        };
+        outcome.map_err(|why| {
+            self.uplink.note_call(None);
+            let outcome = if caller.cluster.policy.knows(name) {
+                Outcome::Failed
+            } else {
+                Outcome::Observed
+            };
+            self.tally(
+                caller,
+                outcome,
+                (name.to_string(), kind),
+                LOOK_UP_FAILED,
+                |record| {
+                    record.reason = format!("the look-up failed: {why}");
+                },
+            );
+            Unanswered::Failed
+        })
     }
 
     /// Grants and returns those of `found` that may stand in an answer.

@@ -94,7 +94,11 @@ fn stop_everything(lab: &mut Lab) {
 fn cluster() -> String {
     let (files, iperf, sink) = (crate::internet::FILES, load::IPERF_PORT, load::SINK_PORT);
     let (by_name, by_range) = (policy::TLS_PORT, policy::CIDR_PORT);
-    let short = crate::short_calls::PORT;
+    let short = format!(
+        "\"{}-{}\"",
+        connections::QUIET_PORT,
+        connections::BUSY_PORTS.end()
+    );
     format!(
         "{{name: bench, network: {{nodes: 10.20.0.0/16}}, pools: {{name: hosts, role: host, approval: auto}}, egress: {{allow: [
            {{host: files.example.com, ports: [443, {by_name}], protocol: tls}}, {{cidr: {files}, ports: [{iperf}, {sink}, {by_range}, {short}]}},

@@ -46,8 +46,15 @@ fn a_flow_loses_its_entry_when_it_makes_room_is_cut_or_has_lost_its_gateway() {
 
         let mut quiet = open_one_of_each();
         let timeout = Duration::from_secs(10);
-        short_calls::serve_with_timeout(&lab.internet.host, timeout);
-        let calls = short_calls::make_with_timeout(&node, 500, 200, timeout);
+        short_calls::serve(&lab.internet.host, short_calls::PORT, timeout);
+        let load = short_calls::Load {
+            ports: vec![short_calls::PORT],
+            count: 500,
+            a_second: 200,
+            timeout,
+            longest: Duration::MAX,
+        };
+        let calls = short_calls::make(&node, &load);
         wait_until("the kernel holds no more than the gateway", || {
             entries(&site) <= 50
         });

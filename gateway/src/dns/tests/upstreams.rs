@@ -341,3 +341,19 @@ async fn a_failed_look_up_has_a_record_and_has_the_uplink_checked_and_a_denied_o
     };
     assert_eq!(["denied", "answered", "failed"].map(count), [1, 1, 1]);
 }
+
+#[tokio::test]
+async fn a_look_up_that_hangs_has_the_uplink_checked_before_it_fails() {
+    let bench = Bench::new(&[upstream(|_, _| Duration::from_secs(3600)).await]);
+    let uplink = &bench.resolver.uplink;
+    let checked = async {
+        while !uplink.is_lost() {
+            uplink.step(&mut 0, async { true }).await;
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+    };
+    tokio::select! {
+        () = checked => {}
+        _ = bench.resolve("slow.good.example.") => panic!("the look-up ended first"),
+    }
+}

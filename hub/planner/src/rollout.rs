@@ -63,6 +63,10 @@ pub fn plan(world: &World) -> Plan {
         });
         let outcome = match correction.map(|next| begin(world, &next)) {
             Some(Ok(action)) => Ok(action),
+            // The failure that the correction is for must not stop the rollout a second time.
+            Some(Err(why)) if waits_for_a_backup(world, node) && node.given_up().is_some() => {
+                Err(why)
+            }
             _ => follow(world, node, change, config),
         };
         let tell = |why: String| format!("{}, and {why}", describe(change, config));

@@ -325,3 +325,22 @@ fn no_change_begins_before_its_backup_or_while_pods_cannot_be_seen() {
         assert!(!begins(&world));
     }
 }
+
+#[test]
+fn the_undoing_of_a_failed_upgrade_is_not_stopped_while_it_waits_for_its_backup() {
+    let mut simulation = Simulation::running(1);
+    simulation.breaks = Box::new(|machine| machine.runs.talos.minor == 13);
+    simulation.apply(&[TALOS]);
+    simulation.roll();
+    simulation.apply(&[]);
+    let mut world = simulation.observe(&mut |_| {});
+    world.progress.backup_due = Some(world.cluster.revision.clone());
+    world.now += world.cluster.spec.rollout.settle + 1;
+    let trouble = &mut world.nodes[0].seen.as_mut().unwrap().trouble;
+    trouble.as_mut().unwrap().state = "Failed".into();
+
+    let plan = crate::rollout::plan(&world);
+
+    assert!(plan.steps.is_empty());
+    assert!(plan.waits[0].ends_with("etcd must be backed up first"));
+}

@@ -100,7 +100,7 @@ mod tests {
     fn files_from_anywhere_are_written_inside_the_folder_and_read_again() {
         let paths = [
             "own/a.yaml",
-            "../../shared/b.yaml",
+            "../../common/b.yaml",
             "/etc/postern/c.yaml",
             "own/../../d.yaml",
             "cluster.yaml",

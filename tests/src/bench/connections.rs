@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::report::{Report, Target};
 use crate::{Lab, short_calls};
@@ -38,7 +38,7 @@ pub fn measure(lab: &mut Lab, report: &mut Report) {
             .parse()
             .unwrap()
     };
-    let mut most_entries = 0_usize;
+    let (began, mut most_entries) = (Instant::now(), 0_usize);
     let [first, second, quiet] = thread::scope(|scope| {
         let callers = nodes
             .each_ref()
@@ -49,8 +49,8 @@ pub fn measure(lab: &mut Lab, report: &mut Report) {
         }
         callers.map(|caller| caller.join().unwrap())
     });
-    let rate =
-        (first.completed + first.failed + second.completed + second.failed) as f64 / SECONDS as f64;
+    // The last look at the threads may come up to a second late.
+    let rate = (first.completed + second.completed) as f64 / began.elapsed().as_secs() as f64;
     report.figure(
         "Short connections from two nodes, for five minutes",
         "a second",

@@ -50,6 +50,7 @@ const PRINTED: &[&str] = &[
     "Pool",
     "Refusal",
     "Revision",
+    "Stage",
     "SuggestRulesReply",
     "TemporaryRule",
     "Token",
@@ -57,6 +58,7 @@ const PRINTED: &[&str] = &[
 ];
 const TIMES: &[&str] = &[
     "at",
+    "began_at",
     "checked_at",
     "created_at",
     "ended_at",

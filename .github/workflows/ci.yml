@@ -50,6 +50,29 @@ jobs:
       # A release is also held to the slow stories.
       - run: ./dev test ${{ github.ref_type == 'tag' && '--all' || '' }}
 
+  # Real Talos, from Sidero's imager, under QEMU.
+  boot:
+    if: github.ref_type == 'tag' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-24.04
+    timeout-minutes: 120
+    env:
+      RUSTUP_TOOLCHAIN: "1.95"
+    steps:
+      - uses: actions/checkout@v6
+        with:
+          persist-credentials: false
+      - uses: mamba-org/setup-micromamba@v3
+        with:
+          init-shell: none
+      - name: Let the lab make its namespaces and use KVM
+        run: |
+          rustup toolchain install "$RUSTUP_TOOLCHAIN" --profile minimal
+          sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+          sudo chmod 666 /dev/kvm
+      - run: ./dev build
+      - run: target/release/postern image build nocloud --talos v1.12.6 --agent target/agent/postern-agent
+      - run: ./dev boot out/nocloud-amd64.raw.zst
+
   linux:
     if: github.ref_type == 'tag' || github.event_name == 'workflow_dispatch'
     strategy:

@@ -106,7 +106,19 @@ pub fn read(settings: &TunnelSettings) -> Option<(Layout, Vec<Gateway>)> {
             gateway.endpoint.parse().ok()?,
         ))
     });
-    Some((Layout { address, direct }, gateways.collect::<Option<_>>()?))
+    let nodes = settings
+        .nodes
+        .iter()
+        .map(|range| range.parse().ok())
+        .collect::<Option<_>>()?;
+    Some((
+        Layout {
+            address,
+            direct,
+            nodes,
+        },
+        gateways.collect::<Option<_>>()?,
+    ))
 }
 
 #[cfg(test)]

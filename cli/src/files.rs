@@ -117,3 +117,20 @@ fn included(folder: &Path, named: &str) -> Result<Vec<Included>, String> {
     };
     names.into_iter().map(load).collect()
 }
+
+/// A program on `PATH`, or at this very path if that has a folder in it.
+pub fn find_program(program: &Path) -> Option<PathBuf> {
+    let folders = match program.components().count() {
+        1 => std::env::var_os("PATH")?,
+        _ => ".".into(),
+    };
+    let mut candidates = std::env::split_paths(&folders).map(|folder| folder.join(program));
+    std::path::absolute(candidates.find(|path| path.is_file())?).ok()
+}
+
+/// The user's folder for what can be made again.
+#[cfg(feature = "aws")]
+pub fn cache() -> anyhow::Result<PathBuf> {
+    let home = std::env::home_dir().ok_or_else(|| anyhow::anyhow!("there is no home folder"))?;
+    Ok(home.join(".cache/postern"))
+}

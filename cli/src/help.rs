@@ -23,7 +23,10 @@ const GROUPS: [(&str, &[&str]); 7] = [
             "audit",
         ],
     ),
-    ("Infrastructure and images", &["edge", "infra", "image"]),
+    (
+        "Infrastructure and images",
+        &["doctor", "edge", "infra", "image"],
+    ),
     (
         "Hub and gateway servers",
         &[

@@ -23,8 +23,8 @@ use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use postern_proto::v1::Api;
 
 use crate::commands::{
-    access, apply, audit, backups, clusters, console, egress, flows, gateways, health, hubs, image,
-    infra, local, nodes, tokens, users,
+    access, apply, audit, backups, clusters, console, doctor, egress, flows, gateways, health,
+    hubs, image, infra, local, nodes, tokens, users,
 };
 use crate::failure::Outcome;
 
@@ -71,6 +71,8 @@ enum Command {
     Apply(apply::Apply),
     /// Check a cluster file for mistakes, without contacting a hub
     Validate(local::Validate),
+    /// Check this machine, an AWS account and a cluster file for anything that would stop a cluster from being made
+    Doctor(doctor::Doctor),
     /// Print a Talos machine config, with placeholders for the values that a hub fills in
     Render(local::Render),
     /// List, show and delete clusters, or get their files, history and secrets
@@ -161,6 +163,7 @@ async fn run(command: Command, global: &Global) -> Outcome {
         Command::Server(server) => server.run().await,
         Command::Apply(command) => command.run(global).await,
         Command::Validate(command) => command.run(global),
+        Command::Doctor(command) => command.run(global).await,
         Command::Render(command) => command.run(),
         Command::Clusters(command) => command.run(global).await,
         Command::Health(command) => command.run(global).await,

@@ -90,6 +90,11 @@ impl Cluster {
                     .map(|(key, value)| format!("pool {name}: label {key}={value}")),
             );
             lines.extend(
+                pool.taints
+                    .iter()
+                    .map(|(key, taint)| format!("pool {name}: taint {key}={taint}")),
+            );
+            lines.extend(
                 pool.install_disk
                     .iter()
                     .map(|disk| format!("pool {name}: installDisk {disk}")),

@@ -135,7 +135,7 @@ fn flatten(node: &Node, path: &str, is_secret: bool, fields: &mut Vec<Field>) {
         Value::Scalar { text, .. }
             if path.starts_with("cluster.inlineManifests[") && path.ends_with("].contents") =>
         {
-            for object in yaml::parse(text).unwrap_or_default() {
+            for object in yaml::parse_manifest(text).unwrap_or_default() {
                 let shown = format!("{}: {}", path.trim_end_matches(".contents"), title(&object));
                 fields.push(Field {
                     shown,

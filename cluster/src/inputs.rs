@@ -46,7 +46,7 @@ impl Inputs {
         ));
 
         let each = cluster.machines().map(|(pool, node)| {
-            let inputs = json!([
+            let mut inputs = json!([
                 shared,
                 (pool.role == Role::ControlPlane).then_some(&manifests),
                 pool.asg
@@ -69,6 +69,13 @@ impl Inputs {
                     texts(&node.patches)
                 ]),
             ]);
+            // A file that uses neither of these keeps the hash that it had before they were known.
+            if !pool.taints.is_empty() {
+                inputs = json!([inputs, pool.taints]);
+            }
+            if pool.asg.is_none() && !cluster.pins_time_server(pool) {
+                inputs = json!([inputs, "any time server"]);
+            }
             (
                 (pool.name.clone(), node.map(|node| node.name.clone())),
                 hash(inputs),

@@ -1,5 +1,6 @@
 //! What a new file no longer puts into Kubernetes. Neither Talos nor the hub ever deletes an object.
 
+use postern_talos::additions::find;
 use std::collections::BTreeSet;
 
 use postern_talos::Secrets;
@@ -25,26 +26,27 @@ impl Cluster {
             self.example_documents(pool, node, &Secrets::stand_in(), shape)
                 .ok()
         });
-        configs
-            .flatten()
-            .filter_map(|document| document.get("cluster").map(objects_in))
-            .flatten()
-            .collect()
+        configs.flat_map(|config| objects_in(&config)).collect()
     }
 }
 
-/// `section` is the `cluster` of a control plane's config.
-fn objects_in(section: &Node) -> Vec<String> {
+/// What a control plane with this config creates.
+fn objects_in(config: &[Node]) -> Vec<String> {
+    let Some(section) = find(config, None).and_then(|main| main.get("cluster")) else {
+        return Vec::new();
+    };
     let mut objects = Vec::new();
     for manifest in section.get("inlineManifests").map_or(&[][..], Node::items) {
-        let documents =
-            yaml::parse(manifest.text_at("contents").unwrap_or_default()).unwrap_or_default();
+        let documents = yaml::parse_manifest(manifest.text_at("contents").unwrap_or_default())
+            .unwrap_or_default();
         objects.extend(documents.iter().map(title));
     }
-    let is_off = |path: &str| {
+    let is_off = |path: &str, kind: &str| {
+        let enabled = find(config, Some(kind)).and_then(|document| document.get("enabled"));
         section
             .at(path)
             .is_some_and(|switch| switch.boolean() == Ok(true))
+            || enabled.is_some_and(|switch| switch.boolean() == Ok(false))
     };
     let add_ons = [
         (
@@ -53,8 +55,8 @@ fn objects_in(section: &Node) -> Vec<String> {
                 .text_at("network.cni.name")
                 .is_none_or(|name| name == "flannel"),
         ),
-        ("kube-proxy", !is_off("proxy.disabled")),
-        ("CoreDNS", !is_off("coreDNS.disabled")),
+        ("kube-proxy", !is_off("proxy.disabled", "KubeProxyConfig")),
+        ("CoreDNS", !is_off("coreDNS.disabled", "KubeCoreDNSConfig")),
     ];
     objects.extend(
         add_ons

@@ -1,5 +1,8 @@
 //! The user-data of a pool, and the machine config of a node.
 
+use postern_policy::presets;
+use postern_talos::additions::Patched;
+use postern_talos::marks::NodeMarks;
 use std::net::Ipv4Addr;
 
 use postern_os::environment::{ALL_DIRECT, HOST_STATE_DIR};
@@ -35,6 +38,8 @@ pub struct NodeConfigInputs<'a> {
     pub shape: Shape,
     pub hub: &'a HubAddress,
     pub resolver: Ipv4Addr,
+    /// Control planes to reach the endpoint by, while its load balancer leads to none.
+    pub detour: &'a [Ipv4Addr],
 }
 
 impl HubAddress {
@@ -84,7 +89,7 @@ impl Cluster {
     ) -> Result<SecretString, String> {
         let named = pool.node(node.name);
         as_text(
-            &self.patched(pool, named, self.base(pool, node)?)?,
+            &self.patched(pool, named, self.base(pool, node)?)?.0,
             pool,
             named,
         )
@@ -122,7 +127,43 @@ impl Cluster {
         secrets: &Secrets,
         shape: Option<Shape>,
     ) -> Result<Vec<Node>, String> {
-        self.patched(pool, named, self.example_base(pool, named, secrets, shape)?)
+        Ok(self
+            .patched(pool, named, self.example_base(pool, named, secrets, shape)?)?
+            .0)
+    }
+
+    /// What the hub must put on the Node of such a machine, after its patches.
+    pub fn marks(
+        &self,
+        pool: &Pool,
+        named: Option<&NamedNode>,
+        shape: Option<Shape>,
+    ) -> Result<NodeMarks, String> {
+        let base = self.example_base(pool, named, &Secrets::stand_in(), shape)?;
+        Ok(self.patched(pool, named, base)?.1)
+    }
+
+    /// Whether the machines of `pool` get their time from the server that the `talos` preset allows.
+    pub(crate) fn pins_time_server(&self, pool: &Pool) -> bool {
+        let has_preset = self
+            .egress
+            .presets
+            .iter()
+            .any(|name| name == presets::TALOS);
+        has_preset && pool.asg.is_none() && self.egress.mode != Mode::Bypass
+    }
+
+    /// The last steps for a config that has had its patches.
+    pub(crate) fn finish(&self, pool: &Pool, mut config: Patched) -> (Vec<Node>, NodeMarks) {
+        if self.pins_time_server(pool) {
+            config.pin_time_server();
+        }
+        let marks = match pool.role {
+            Role::Worker => config.take_marks(),
+            _ => NodeMarks::default(),
+        };
+        config.move_into_documents();
+        (config.documents, marks)
     }
 
     pub(crate) fn example_base(
@@ -143,6 +184,7 @@ impl Cluster {
             id: "i-00000000000000000",
             region,
             zone: &zone,
+            machine_type: None,
         });
         let node = NodeConfigInputs {
             name: named
@@ -161,6 +203,7 @@ impl Cluster {
                 pin: format!("sha256:{}", "0".repeat(64)),
             },
             resolver: Ipv4Addr::new(198, 18, 0, 1),
+            detour: &[],
         };
         self.base(pool, &node)
     }
@@ -170,15 +213,16 @@ impl Cluster {
         &self,
         pool: &Pool,
         named: Option<&NamedNode>,
-        mut config: Vec<Node>,
-    ) -> Result<Vec<Node>, String> {
+        base: Vec<Node>,
+    ) -> Result<(Vec<Node>, NodeMarks), String> {
+        let mut config = Patched::new(base);
         let shared = self.talos.iter().flat_map(|talos| &talos.patches);
         for patch in shared
             .chain(&pool.patches)
             .chain(named.iter().flat_map(|named| &named.patches))
         {
-            let outcome = yaml::parse(&patch.text)
-                .and_then(|documents| Patch(&documents).apply_guarded(&mut config));
+            let outcome =
+                yaml::parse(&patch.text).and_then(|documents| config.apply(Patch(&documents)));
             outcome.map_err(|fault| {
                 format!(
                     "the patch {} does not fit {}: {}",
@@ -188,7 +232,7 @@ impl Cluster {
                 )
             })?;
         }
-        Ok(config)
+        Ok(self.finish(pool, config))
     }
 
     fn base(&self, pool: &Pool, node: &NodeConfigInputs<'_>) -> Result<Vec<Node>, String> {
@@ -224,11 +268,13 @@ impl Cluster {
             endpoint_url: &talos.endpoint_url(),
             endpoint_host: &talos.endpoint_host,
             endpoint_addresses: &talos.endpoint_addresses,
+            detour: node.detour,
             node_subnets: &self.network.nodes,
             control_plane: pool.role == Role::ControlPlane,
             hostname: node.name,
             link: pool.link(named),
             labels: &labels,
+            taints: &pool.taints,
             install_image: talos.install_image.as_deref(),
             install_disk: named
                 .and_then(|named| named.install_disk.as_deref())

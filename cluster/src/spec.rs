@@ -101,6 +101,9 @@ pub struct Pool {
     pub asg: Option<String>,
     pub approval: Approval,
     pub labels: BTreeMap<String, String>,
+    /// Each is `VALUE:EFFECT`, or an effect alone.
+    #[serde(default)]
+    pub taints: BTreeMap<String, String>,
     pub install_disk: Option<String>,
     #[serde(default)]
     pub patches: Vec<Included>,
@@ -198,6 +201,23 @@ impl Cluster {
         Ipv4Net::aggregate(&ranges)
     }
 
+    /// The nodes' ranges, less those of pods and services that lie inside them.
+    pub fn node_ranges(&self) -> Vec<Ipv4Net> {
+        let subnets = self.talos.as_ref().map_or(&[][..], |talos| &talos.subnets);
+        let mut undecided = self.network.nodes.clone();
+        let mut ranges = Vec::new();
+        while let Some(range) = undecided.pop() {
+            match subnets.iter().find(|subnet| overlap(range, **subnet)) {
+                None => ranges.push(range),
+                Some(subnet) if subnet.contains(&range) => {}
+                Some(_) => {
+                    undecided.extend(range.subnets(range.prefix_len() + 1).into_iter().flatten())
+                }
+            }
+        }
+        Ipv4Net::aggregate(&ranges)
+    }
+
     /// Says why no rule can open `range`, if it lies among the cluster's own pods or services.
     pub fn check_range(&self, range: Ipv4Net) -> Result<(), String> {
         match self
@@ -248,6 +268,24 @@ impl Cluster {
                 .collect(),
             off_limits: Vec::new(),
         }
+    }
+
+    /// The rules that the `talos` preset has for an older Talos, and not for the file's.
+    pub fn rules_for_older_talos(&self, older: &Version) -> Vec<Rule> {
+        let rules = |context| {
+            let preset =
+                presets::named(presets::TALOS).filter(|it| self.egress.presets.contains(&it.name));
+            preset
+                .and_then(|it| it.rules(context).ok())
+                .unwrap_or_default()
+        };
+        let current = rules(self.preset_context());
+        let mut older = rules(Context {
+            talos_minor: Some(older.minor),
+            ..self.preset_context()
+        });
+        older.retain(|rule| !current.contains(rule));
+        older
     }
 
     pub fn preset_context(&self) -> Context<'_> {

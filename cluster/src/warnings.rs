@@ -52,7 +52,7 @@ impl Cluster {
             let texts = manifests
                 .flat_map(Node::items)
                 .filter_map(|manifest| manifest.text_at("contents"));
-            let objects: Vec<Node> = texts.flat_map(yaml::parse).flatten().collect();
+            let objects: Vec<Node> = texts.flat_map(yaml::parse_manifest).flatten().collect();
             warnings.extend(self.denied_registries(talos, &config, &objects));
             warnings.extend(objects.iter().flat_map(cilium));
         }
@@ -101,15 +101,16 @@ impl Cluster {
 impl Talos {
     /// Whether `installImage` can hold the agent. Neither Talos's own image nor its Image Factory's does.
     pub fn has_own_installer(&self) -> bool {
-        let is_stock = |image: &str| {
-            ["ghcr.io/siderolabs/", "factory.talos.dev/"]
-                .iter()
-                .any(|s| image.starts_with(s))
-        };
         self.install_image
             .as_deref()
-            .is_some_and(|image| !is_stock(image))
+            .is_some_and(|image| !is_stock_installer(image))
     }
+}
+
+pub(crate) fn is_stock_installer(image: &str) -> bool {
+    ["ghcr.io/siderolabs/", "factory.talos.dev/"]
+        .iter()
+        .any(|prefix| image.starts_with(prefix))
 }
 
 fn find_images<'a>(node: &'a Node, images: &mut Vec<&'a str>) {

@@ -23,6 +23,9 @@ pub struct Build {
     pub kind: Kind,
     pub talos: Version,
     pub arch: Arch,
+    /// The platform that an installer installs. Other kinds are their own.
+    pub platform: Option<Kind>,
+    pub kernel_arguments: Vec<String>,
     /// Whether to build an ISO instead of a disk image.
     pub iso: bool,
     /// The image references of the extensions to include besides Postern's own.
@@ -69,6 +72,17 @@ impl Build {
         self.talos
             .check_talos()
             .map_err(|cause| Error::Invalid(format!("{cause}, not {}", self.talos)))?;
+        match (self.kind, self.platform) {
+            (Kind::Installer, None | Some(Kind::Installer)) => {
+                return Err(Error::Invalid(
+                    "pass --platform with the kind of image that the nodes boot, such as nocloud on Proxmox; \
+                     an installer for another platform can rename a node's links and cut it off"
+                        .into(),
+                ));
+            }
+            (Kind::Installer, _) | (_, None) => {}
+            (_, Some(_)) => return Err(Error::Invalid("--platform is for an installer".into())),
+        }
         match self.iso && matches!(self.kind, Kind::Aws | Kind::Installer) {
             true => Err(Error::Invalid("--iso is for nocloud and metal".into())),
             false => Ok(()),
@@ -90,6 +104,12 @@ impl Build {
             "arch": self.arch.to_string(),
             "input": {"baseInstaller": {"imageRef": installer}, "systemExtensions": extensions},
         });
+        if let Some(platform) = self.platform {
+            profile["platform"] = json!(platform.name());
+        }
+        if !self.kernel_arguments.is_empty() {
+            profile["customization"] = json!({"extraKernelArgs": self.kernel_arguments});
+        }
         if self.iso {
             profile["output"] = json!({"kind": "iso", "outFormat": "raw"});
         }

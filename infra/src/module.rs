@@ -21,8 +21,8 @@ macro_rules! embed {
 
 impl Module {
     /// A module's version goes up with every change to its files.
-    pub const CLUSTER_VERSION: u32 = 1;
-    pub const EDGE_VERSION: u32 = 3;
+    pub const CLUSTER_VERSION: u32 = 2;
+    pub const EDGE_VERSION: u32 = 4;
 
     pub fn cluster() -> Self {
         let files = embed!("cluster":
@@ -83,7 +83,7 @@ mod tests {
         };
         assert_eq!(
             [Module::cluster(), Module::edge()].map(identity),
-            [(1, "3fae-e335".into()), (3, "85a0-c4a2".into())]
+            [(2, "29b8-113a".into()), (4, "8263-8eec".into())]
         );
     }
 

@@ -23,6 +23,8 @@ pub struct Change {
 struct Detail {
     actions: Vec<String>,
     before: Value,
+    #[serde(default)]
+    after: Value,
 }
 
 impl Plan {
@@ -30,6 +32,20 @@ impl Plan {
         self.resource_changes
             .iter()
             .filter(|change| !change.does("no-op") && !change.does("read"))
+    }
+
+    /// Whether it makes or changes anything that launches instances.
+    pub fn launches(&self) -> bool {
+        let kinds = ["aws_autoscaling_group", "aws_launch_template"];
+        self.changes()
+            .any(|change| kinds.contains(&change.kind.as_str()) && !change.change.after.is_null())
+    }
+
+    /// Whether it makes a group of this name that it has not had.
+    pub fn adds_group(&self, name: &str) -> bool {
+        let is_new = |it: &Change| it.kind == "aws_autoscaling_group" && it.change.before.is_null();
+        self.changes()
+            .any(|change| is_new(change) && change.change.after["name"] == name)
     }
 
     /// What it would delete, for good or to make anew, of the network that the nodes are in and of `control_groups`.

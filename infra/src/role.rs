@@ -16,16 +16,19 @@ pub enum Trusted<'a> {
 }
 
 pub fn role_documents(
-    partition: &str,
+    region: &str,
     account: &str,
     role: &str,
     trusted: Trusted<'_>,
 ) -> anyhow::Result<Value> {
+    let partition = postern_cloud::aws_partition(region);
     let files = Module::edge().files;
     let document = |name: &str| {
         let text = files[name]
             .replace("${partition}", partition)
             .replace("${account}", account)
+            .replace("${region}", region)
+            .replace("${edge}", role.trim_end_matches("-infra"))
             .replace("${role}", role);
         serde_json::from_str::<Value>(&text)
     };
@@ -54,4 +57,15 @@ pub fn role_documents(
         "node_boundary_name": format!("{role}-nodes"),
         "node_boundary": document("policies/nodes.json")?,
     }))
+}
+
+#[cfg(test)]
+#[test]
+fn with_the_longest_names_the_policy_is_within_iams_limit() {
+    let role = format!("{}-us-gov-east-1-infra", "e".repeat(24));
+    let documents =
+        role_documents("us-gov-east-1", "111122223333", &role, Trusted::Role("")).unwrap();
+    // The edge's own name is shorter than what follows from this role's.
+    let length = documents["permissions"].to_string().len() - "-us-gov-east-1".len();
+    assert!(length <= 6144, "{length}");
 }

@@ -18,6 +18,19 @@ pub struct Edge {
     rest: Map<String, Value>,
 }
 
+impl Edge {
+    pub fn network(&self) -> Option<&str> {
+        self.rest.get("vpc_id")?.as_str()
+    }
+
+    pub fn has_one_gateway(&self) -> bool {
+        self.rest
+            .get("gateway_addresses")
+            .and_then(Value::as_array)
+            .is_some_and(|all| all.len() == 1)
+    }
+}
+
 /// Only what the file sets, so that an older module takes it too. The error says why the file does not fit this hub.
 pub fn cluster_variables(
     cluster: &Cluster,
@@ -68,6 +81,9 @@ pub fn cluster_variables(
             control = without_empty(pool);
         } else {
             (pool["min"], pool["max"], pool["spot"]) = (json!(min), json!(max), json!(spot));
+            if let Some(own) = cluster.pool(name) {
+                (pool["labels"], pool["taints"]) = (json!(own.labels), json!(own.taints));
+            }
             workers.insert(name.clone(), without_empty(pool));
         }
     }

@@ -32,7 +32,12 @@ pub fn time(unix: i64) -> String {
 
 /// How long ago, in its largest unit.
 pub fn age(time: i64) -> String {
-    let seconds = now().saturating_sub(time).max(0);
+    span(now().saturating_sub(time))
+}
+
+/// A length of time, in its largest unit.
+pub fn span(seconds: i64) -> String {
+    let seconds = seconds.max(0);
     let (size, unit) = [(86_400, 'd'), (3600, 'h'), (60, 'm')]
         .into_iter()
         .find(|(size, _)| seconds >= *size)

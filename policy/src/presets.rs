@@ -23,7 +23,7 @@ pub struct Preset {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entry {
-    /// A host, in which `{region}` and `{account}` are the cluster's own; or `preset:` and another preset's name.
+    /// A host, in which `{region}`, `{account}` and `{domain}` are the cluster's own; or `preset:` and another preset's name.
     pub host: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
@@ -68,6 +68,15 @@ pub fn named(name: &str) -> Option<&'static Preset> {
     all().iter().find(|preset| preset.name == name)
 }
 
+/// The domain of AWS's APIs in a region.
+fn aws_domain(region: &str) -> &'static str {
+    match region.split('-').next() {
+        Some("cn") => "amazonaws.com.cn",
+        Some("eusc") => "amazonaws.eu",
+        _ => "amazonaws.com",
+    }
+}
+
 impl Preset {
     pub fn rules(&self, context: Context<'_>) -> Result<Vec<Rule>, NeedsAws> {
         let mut rules = Vec::new();
@@ -101,7 +110,8 @@ impl Entry {
             Some((account, region)) => self
                 .host
                 .replace("{account}", account)
-                .replace("{region}", region),
+                .replace("{region}", region)
+                .replace("{domain}", aws_domain(region)),
             None => self.host.clone(),
         };
         let ports = self

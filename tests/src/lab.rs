@@ -31,7 +31,9 @@ pub struct Lab {
 }
 
 impl Lab {
-    pub(crate) fn new() -> Self {
+    #[expect(clippy::new_without_default, reason = "it makes networks")]
+    /// Only inside the sandbox.
+    pub fn new() -> Self {
         // A bridge with no MAC address of its own borrows a port's, and changes it as machines come and go.
         sh("echo 1 > /proc/sys/net/ipv4/ip_forward
             for net in 10/24 20/16 99/24; do
@@ -175,8 +177,15 @@ impl Lab {
         serde_json::from_value(self.json(arguments)).unwrap()
     }
 
+    /// With real control planes, a file that has no `rollout` gets one under which new nodes settle in two seconds.
     pub fn apply(&self, cluster: &str) -> Output {
-        fs::write(format!("{DIR}/cluster.yaml"), cluster).unwrap();
+        let is_hastened = world::is_real() && !cluster.contains("rollout:");
+        let rollout = if is_hastened {
+            "\nrollout: {settle: 2s}\n"
+        } else {
+            ""
+        };
+        fs::write(format!("{DIR}/cluster.yaml"), format!("{cluster}{rollout}")).unwrap();
         self.cli("apply -f cluster.yaml")
     }
 

@@ -32,6 +32,7 @@ mod serve;
 pub mod short_calls;
 pub mod soak;
 pub mod talos;
+pub mod vm;
 pub mod wireguard;
 
 use std::time::{Duration, Instant};

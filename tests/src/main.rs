@@ -1,5 +1,6 @@
-//! `postern-lab`: the demo, the benchmark and the soak, as `./dev` runs them.
+//! `postern-lab`: the demo, the benchmark, the soak and the boot of an image, as `./dev` runs them.
 
+use postern_lab::vm::boot::Boot;
 use std::collections::BTreeMap;
 use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
@@ -8,7 +9,7 @@ use std::time::Duration;
 
 use clap::Parser;
 use nix::libc;
-use postern_lab::{bench, demo, fixture, sandbox, soak};
+use postern_lab::{Lab, bench, demo, fixture, sandbox, soak};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter,
     SeccompRule,
@@ -34,6 +35,8 @@ enum Cli {
         #[arg(default_value = "20m", value_parser = soak::parse_time)]
         time: Duration,
     },
+    /// Boot a disk image, and check that it joins, turns healthy and sends all through the tunnel
+    Boot(Boot),
     /// Write this build's stored data into a .tar.gz, for tests/fixtures/
     Fixture { file: PathBuf },
     /// Run a program under a kernel that refuses TUN and UDP offloads
@@ -79,6 +82,10 @@ fn main() -> anyhow::Result<ExitCode> {
             } else {
                 ExitCode::FAILURE
             });
+        }
+        Cli::Boot(boot) => {
+            sandbox::prepare_inside();
+            boot.run(&mut Lab::new());
         }
         Cli::Fixture { file } => fixture::write(&file),
         Cli::Bench { part, rounds } => bench::run(part, rounds.max(1)),

@@ -12,9 +12,9 @@ use ruzstd::decoding::StreamingDecoder;
 use serde_json::json;
 
 use super::Region;
-use crate::Global;
 use crate::failure::{Failure, Outcome};
 use crate::output::{lines, note};
+use crate::{Global, files};
 
 /// A GPT disk has this signature at the start of its second sector.
 const GPT_SIGNATURE: &[u8] = b"EFI PART";
@@ -71,7 +71,7 @@ impl Ami {
             }
         };
         let (account, name) = (
-            Account::of_caller(&self.region.region).await?,
+            Account::of_user(&self.region.region, &files::cache()?).await?,
             format!("postern-{arch}-{}", &sha256(&packed)[..16]),
         );
         let import = Import {

@@ -10,9 +10,9 @@ use postern_images::{Arch, Catalogue, Extension, Kind, name_of};
 use postern_talos::Version;
 use serde_json::json;
 
-use crate::Global;
 use crate::failure::{Failure, Outcome};
 use crate::output::{lines, note};
+use crate::{Global, files};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -60,6 +60,17 @@ pub struct Build {
     /// Add an extension, by its official name (such as iscsi-tools) or as an image. Repeat the flag for several
     #[arg(long = "extension", value_name = "NAME")]
     extensions: Vec<String>,
+    /// For an installer, the kind of image that its nodes boot: aws, nocloud or metal
+    #[arg(long, value_name = "KIND")]
+    platform: Option<Kind>,
+    /// Add kernel arguments, such as the output of `postern user-data --metal`. Repeat the flag, or separate them
+    /// with spaces
+    #[arg(
+        long = "kernel-arg",
+        value_name = "ARGUMENT",
+        allow_hyphen_values = true
+    )]
+    kernel_arguments: Vec<String>,
     /// Build an ISO that installs Talos to disk, instead of a disk image
     #[arg(long)]
     iso: bool,
@@ -103,6 +114,13 @@ impl Build {
             kind: *kind,
             talos,
             arch: *arch,
+            platform: self.platform,
+            kernel_arguments: self
+                .kernel_arguments
+                .iter()
+                .flat_map(|it| it.split_whitespace())
+                .map(Into::into)
+                .collect(),
             iso: *iso,
             extensions: Vec::new(),
             registry,
@@ -118,10 +136,9 @@ impl Build {
         extension.write(&layout)?;
 
         let (file, profile) = (self.dir.join(build.file_name()), build.profile());
-        let engine = self
-            .engine
-            .as_deref()
-            .or(ENGINES.into_iter().find(|engine| is_installed(engine)));
+        let engine = self.engine.as_deref().or(ENGINES
+            .into_iter()
+            .find(|engine| files::find_program(engine.as_ref()).is_some()));
         if self.dry_run {
             let command: Vec<&str> = [engine.unwrap_or(ENGINES[0])]
                 .into_iter()
@@ -152,7 +169,8 @@ impl Build {
     async fn resolve_extensions(&self) -> Outcome<Vec<String>> {
         let is_named = |name: &str| self.extensions.iter().any(|image| name_of(image) == name);
         let defaults = self
-            .kind
+            .platform
+            .unwrap_or(self.kind)
             .extensions()
             .iter()
             .copied()
@@ -181,13 +199,6 @@ impl Build {
         };
         wanted.into_iter().map(resolve).collect()
     }
-}
-
-fn is_installed(engine: &str) -> bool {
-    process::Command::new(engine)
-        .arg("--version")
-        .output()
-        .is_ok()
 }
 
 fn run_imager(engine: &str, arguments: &[String], profile: &str, file: &Path) -> Outcome {

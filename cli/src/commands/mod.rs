@@ -8,6 +8,7 @@ pub mod audit;
 pub mod backups;
 pub mod clusters;
 pub mod console;
+pub mod doctor;
 #[cfg(feature = "aws")]
 pub mod edge;
 pub mod egress;

@@ -135,6 +135,7 @@ const NODES: &[Column<Node>] = &[
                 .and_then(|claims| claims.hostname.as_ref()),
         )
     }),
+    ("STAGE", |node| or_dash(&stage(node))),
 ];
 
 const PENDING: &[Column<Node>] = &[
@@ -388,6 +389,7 @@ fn describe(node: &Node) -> String {
             )),
         ),
         ("state", Some(format!("{}: {}", node.state, node.reason))),
+        ("stage", stage(node)),
         ("ALERT", node.alert.clone()),
         ("ROLLOUT STOPPED", node.stop.clone()),
         ("connected", Some(yes_no(node.connected))),
@@ -415,6 +417,16 @@ fn describe(node: &Node) -> String {
         ("claims version", claims.agent_version),
         ("claims status", claims.status),
     ])
+}
+
+fn stage(node: &Node) -> Option<String> {
+    let stage = node.stage.as_ref()?;
+    let cause = stage
+        .cause
+        .as_ref()
+        .map(|cause| format!(": {cause}"))
+        .unwrap_or_default();
+    Some(format!("{} for {}{cause}", stage.name, age(stage.began_at)))
 }
 
 fn last_seen(node: &Node) -> String {

@@ -44,12 +44,7 @@ impl Role {
                 }
             }
         };
-        let documents = role_documents(
-            postern_cloud::aws_partition(&self.region.region),
-            &self.account,
-            &self.name,
-            trusted,
-        )?;
+        let documents = role_documents(&self.region.region, &self.account, &self.name, trusted)?;
         global.show(&documents, || format!("{documents:#}\n"))
     }
 }

@@ -1,10 +1,13 @@
 //! One region of one account, with credentials that have been seen to work there.
 
+use crate::groups::Groups;
 use aws_config::SdkConfig;
 use aws_config::retry::RetryConfig;
 use aws_credential_types::Credentials;
+use postern_cloud::GroupName;
 use secrecy::{ExposeSecret, SecretString};
 use serde_json::json;
+use std::path::PathBuf;
 
 use crate::client::{Client, Query};
 use crate::endpoint::Service;
@@ -18,6 +21,8 @@ pub struct Account {
     pub(crate) client: Client,
     /// Set if a role was assumed.
     credentials: Option<Credentials>,
+    /// Set if the credentials come from the AWS CLI, to a config file that says so.
+    pub(crate) cli_profile: Option<PathBuf>,
 }
 
 impl Account {
@@ -27,6 +32,10 @@ impl Account {
             .retry_config(RetryConfig::standard().with_max_attempts(5))
             .load()
             .await;
+        Self::with(config, region).await
+    }
+
+    pub(crate) async fn with(config: SdkConfig, region: &str) -> Result<Self, Error> {
         let caller = aws_sdk_sts::Client::new(&config)
             .get_caller_identity()
             .send()
@@ -41,6 +50,7 @@ impl Account {
             client: Client::new(&config)?,
             config,
             credentials: None,
+            cli_profile: None,
         })
     }
 
@@ -97,6 +107,7 @@ impl Account {
             client: Client::new(&config)?,
             config,
             credentials: Some(credentials),
+            cli_profile: None,
         })
     }
 
@@ -114,7 +125,8 @@ impl Account {
     }
 
     pub async fn zones(&self) -> Result<Vec<String>, Error> {
-        let call = Query::new(Service::Ec2, "DescribeAvailabilityZones");
+        let call = Query::new(Service::Ec2, "DescribeAvailabilityZones")
+            .filter("zone-type", ["availability-zone"]);
         let names = |page: Xml<'_>| {
             page.items("availabilityZoneInfo")
                 .filter_map(|it| it.parse("zoneName"))
@@ -137,6 +149,40 @@ impl Account {
                 .collect()
         };
         Ok(self.client.list(&call, ranges).await?)
+    }
+
+    /// The endpoints in a VPC. Each leads to a service outside it.
+    pub(crate) async fn endpoints_in(&self, vpc_id: &str) -> Result<Vec<String>, Error> {
+        let call = Query::new(Service::Ec2, "DescribeVpcEndpoints").filter("vpc-id", [vpc_id]);
+        let describe = |found: Xml<'_>| {
+            found
+                .text("state")
+                .filter(|state| !state.eq_ignore_ascii_case("deleted"))?;
+            Some(format!(
+                "VPC endpoint {} to {}",
+                found.text("vpcEndpointId")?,
+                found.text("serviceName")?
+            ))
+        };
+        let read = |page: Xml<'_>| page.items("vpcEndpointSet").filter_map(describe).collect();
+        Ok(self.client.list(&call, read).await?)
+    }
+
+    pub async fn has_role(&self, name: &str) -> Result<bool, Error> {
+        let call = Query::new(Service::Iam, "GetRole").with("RoleName", name);
+        match self.client.query(&call, |_| true).await {
+            Err(error) if error.code == "NoSuchEntity" => Ok(false),
+            outcome => Ok(outcome?),
+        }
+    }
+
+    /// For each of these groups that cannot launch an instance, its name and the cause.
+    pub async fn launch_failures(&self, groups: &[GroupName]) -> Result<Vec<String>, Error> {
+        let groups = Groups(self.client.clone()).list(groups).await?;
+        Ok(groups
+            .into_iter()
+            .filter_map(|it| Some(format!("{}: {}", it.name, it.launch_failure?)))
+            .collect())
     }
 
     /// A value from Secrets Manager, or `None` while the secret has none.

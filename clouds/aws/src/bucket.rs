@@ -2,11 +2,14 @@
 //!
 //! Anyone can guess its name and make it first, so every call names the owner that it expects.
 
+use aws_sdk_s3::error::ProvideErrorMetadata;
 use std::io::{Read, Write};
 
 use aws_sdk_s3::Client;
 use aws_sdk_s3::types::{
-    BucketVersioningStatus, CompletedMultipartUpload, CompletedPart, CreateBucketConfiguration,
+    AbortIncompleteMultipartUpload, BucketLifecycleConfiguration, BucketVersioningStatus,
+    CompletedMultipartUpload, CompletedPart, CreateBucketConfiguration, ExpirationStatus,
+    LifecycleExpiration, LifecycleRule, LifecycleRuleFilter, NoncurrentVersionExpiration,
     PublicAccessBlockConfiguration, ServerSideEncryption, ServerSideEncryptionByDefault,
     ServerSideEncryptionConfiguration, ServerSideEncryptionRule, VersioningConfiguration,
 };
@@ -16,6 +19,8 @@ use crate::{Account, Error, failed};
 
 const PART_SIZE: u64 = 16 << 20;
 const PARTS_AT_ONCE: usize = 4;
+const UPLOAD_DAYS: i32 = 7;
+const OLD_VERSION_DAYS: i32 = 90;
 
 pub struct Bucket {
     pub name: String,
@@ -230,6 +235,47 @@ impl Bucket {
     }
 
     /// Versioning comes last, so that it shows the rest to be done.
+    /// Has S3 delete unfinished uploads and old versions, unless the bucket has lifecycle rules already.
+    ///
+    /// This is for a person's credentials. A role that could write such rules could also expire the backups.
+    pub async fn tidy_by_rule(&self) -> Result<(), Error> {
+        match call!(self, get_bucket_lifecycle_configuration).send().await {
+            Err(cause) if cause.code() == Some("NoSuchLifecycleConfiguration") => {}
+            found => {
+                return found
+                    .map(drop)
+                    .map_err(failed("s3:GetLifecycleConfiguration"));
+            }
+        }
+        let rule = LifecycleRule::builder()
+            .id("postern")
+            .status(ExpirationStatus::Enabled)
+            .filter(LifecycleRuleFilter::builder().prefix("").build())
+            .abort_incomplete_multipart_upload(
+                AbortIncompleteMultipartUpload::builder()
+                    .days_after_initiation(UPLOAD_DAYS)
+                    .build(),
+            )
+            .noncurrent_version_expiration(
+                NoncurrentVersionExpiration::builder()
+                    .noncurrent_days(OLD_VERSION_DAYS)
+                    .build(),
+            )
+            .expiration(
+                LifecycleExpiration::builder()
+                    .expired_object_delete_marker(true)
+                    .build(),
+            );
+        let rules = BucketLifecycleConfiguration::builder()
+            .set_rules(rule.build().ok().map(|rule| vec![rule]));
+        let call = call!(self, put_bucket_lifecycle_configuration)
+            .set_lifecycle_configuration(rules.build().ok());
+        call.send()
+            .await
+            .map(drop)
+            .map_err(failed("s3:PutLifecycleConfiguration"))
+    }
+
     async fn secure(&self) -> Result<(), Error> {
         let block = PublicAccessBlockConfiguration::builder()
             .block_public_acls(true)

@@ -1,4 +1,4 @@
-//! Signed calls to EC2, Auto Scaling, IAM and Secrets Manager.
+//! Signed calls to EC2, Auto Scaling, IAM, Secrets Manager and Service Quotas.
 //!
 //! Postern makes some twenty calls to these, and their generated SDKs take longer to compile than all the rest of it.
 
@@ -162,7 +162,7 @@ impl Client {
         action: &'static str,
         input: &Value,
     ) -> Result<Value, CallError> {
-        let target = format!("{}.{action}", service.name());
+        let target = format!("{}.{action}", service.target_prefix());
         let headers = [("content-type", JSON), ("x-amz-target", &target)];
         let body = self
             .call(service, action, &headers, &input.to_string())

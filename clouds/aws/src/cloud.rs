@@ -3,8 +3,8 @@
 use std::io::{Read, Write};
 
 use postern_cloud::{
-    Cloud, Environment, Error, Group, GroupName, Hook, HookVerdict, Instance, InstanceId,
-    LifecycleHooks, Proof, ProvenInstance, Result, Scope, async_trait,
+    Cloud, Environment, Error, Finding, Group, GroupName, Hook, HookVerdict, Instance, InstanceId,
+    LifecycleHooks, Needs, Proof, ProvenInstance, Result, Scope, async_trait,
 };
 use postern_os::clock::Timestamp;
 use secrecy::SecretString;
@@ -118,6 +118,7 @@ impl postern_cloud::Account for Account {
     /// Unless a role was assumed, the other program finds its credentials as this one did.
     fn environment(&self) -> Environment {
         let mut sets = vec![("AWS_REGION", self.region.as_str().into())];
+        sets.extend(self.cli_environment().into_iter().flatten());
         let Some(role) = self.role_environment() else {
             return Environment {
                 removes: |_| false,
@@ -136,6 +137,14 @@ impl postern_cloud::Account for Account {
 
     async fn zones(&self) -> Result<Vec<String>> {
         Account::zones(self).await
+    }
+
+    async fn check(&self, needs: &Needs) -> Vec<Finding> {
+        Account::check(self, needs).await
+    }
+
+    async fn unmanaged_exits(&self, network: &str) -> Result<Vec<String>> {
+        self.endpoints_in(network).await
     }
 
     async fn state_bucket(&self) -> Result<Box<dyn postern_cloud::Bucket>> {

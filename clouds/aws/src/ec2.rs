@@ -17,7 +17,7 @@ const BATCH: usize = 200;
 /// So at most five requests a second, of the twenty that an account has.
 const GATHER: Duration = Duration::from_millis(200);
 /// Only Auto Scaling can write this tag, and it does so a moment after the launch.
-const GROUP_TAG: &str = "aws:autoscaling:groupName";
+pub const GROUP_TAG: &str = "aws:autoscaling:groupName";
 
 type Question = (String, oneshot::Sender<Result<Option<Instance>, Error>>);
 
@@ -84,9 +84,7 @@ fn reservation(found: Xml<'_>) -> impl Iterator<Item = Instance> {
 
 fn instance(found: Xml<'_>, account: &str) -> Option<Instance> {
     let id = found.text("instanceId")?;
-    let group = found
-        .items("tagSet")
-        .find(|tag| tag.text("key") == Some(GROUP_TAG));
+
     Some(Instance {
         id: id.into(),
         node_name: id.into(),
@@ -96,12 +94,21 @@ fn instance(found: Xml<'_>, account: &str) -> Option<Instance> {
             "shutting-down" | "terminated" => Power::Terminated,
             _ => Power::Stopped,
         },
-        group: group.and_then(|tag| tag.text("value")).map(Into::into),
+        group: tag(found, GROUP_TAG).map(Into::into),
         private_address: found.parse("privateIpAddress"),
         zone: found.text("placement/availabilityZone")?.into(),
         image: found.text("imageId").unwrap_or_default().into(),
+        machine_type: found.parse("instanceType"),
         first_launched_at: first_launch(found),
     })
+}
+
+/// The value of one of a resource's tags.
+pub fn tag<'a>(resource: Xml<'a>, key: &str) -> Option<&'a str> {
+    let found = resource
+        .items("tagSet")
+        .find(|tag| tag.text("key") == Some(key))?;
+    Some(found.text("value").unwrap_or_default())
 }
 
 /// When its first network interface was attached. `launchTime` moves when the instance is stopped and started.

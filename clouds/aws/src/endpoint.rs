@@ -9,6 +9,7 @@ pub enum Service {
     AutoScaling,
     Ec2,
     Iam,
+    Quotas,
     SecretsManager,
     Sts,
 }
@@ -25,8 +26,17 @@ impl Service {
             Self::AutoScaling => "autoscaling",
             Self::Ec2 => "ec2",
             Self::Iam => "iam",
+            Self::Quotas => "servicequotas",
             Self::SecretsManager => "secretsmanager",
             Self::Sts => "sts",
+        }
+    }
+
+    /// What stands before an action's name in the JSON protocol.
+    pub fn target_prefix(self) -> &'static str {
+        match self {
+            Self::Quotas => "ServiceQuotasV20190624",
+            other => other.name(),
         }
     }
 
@@ -35,6 +45,7 @@ impl Service {
             Self::AutoScaling => "2011-01-01",
             Self::Ec2 => "2016-11-15",
             Self::Iam => "2010-05-08",
+            Self::Quotas => "2019-06-24",
             Self::SecretsManager => "2017-10-17",
             Self::Sts => "2011-06-15",
         }
@@ -46,6 +57,7 @@ impl Service {
             Self::AutoScaling => "AWS_ENDPOINT_URL_AUTO_SCALING",
             Self::Ec2 => "AWS_ENDPOINT_URL_EC2",
             Self::Iam => "AWS_ENDPOINT_URL_IAM",
+            Self::Quotas => "AWS_ENDPOINT_URL_SERVICE_QUOTAS",
             Self::SecretsManager => "AWS_ENDPOINT_URL_SECRETS_MANAGER",
             Self::Sts => "AWS_ENDPOINT_URL_STS",
         }

@@ -27,7 +27,32 @@ impl Groups {
                     .await?,
             );
         }
+        for group in &mut groups {
+            let staying = group
+                .instances
+                .iter()
+                .filter(|(_, stage)| !stage.is_terminating());
+            if staying.count() < group.desired {
+                // A role that may not read the activities must still be told of the instances.
+                let failure = self.launch_failure(&group.name).await;
+                group.launch_failure =
+                    failure.unwrap_or_else(|why| Some(format!("the cause is unknown: {why}")));
+            }
+        }
         Ok(groups)
+    }
+
+    /// Why the group's latest activity failed, if it did. Nothing else shows that a launch was refused.
+    async fn launch_failure(&self, group: &str) -> Result<Option<String>, Error> {
+        let call = query("DescribeScalingActivities")
+            .with("AutoScalingGroupName", group)
+            .with("MaxRecords", 1);
+        let read = |reply: Xml<'_>| {
+            let latest = reply.items("Activities").next()?;
+            let has_failed = matches!(latest.text("StatusCode")?, "Failed" | "Cancelled");
+            latest.parse("StatusMessage").filter(|_| has_failed)
+        };
+        Ok(self.0.query(&call, read).await?)
     }
 
     /// The hub's hook at each stage: the one whose name starts with `postern`, or else the only one.
@@ -119,6 +144,10 @@ fn group(found: Xml<'_>) -> Group {
         min: count("MinSize"),
         desired: count("DesiredCapacity"),
         has_warm_pool: count("WarmPoolSize") > 0,
+        is_protected: found
+            .items("Instances")
+            .all(|it| it.parse("ProtectedFromScaleIn") == Some(true)),
+        launch_failure: None,
         instances: instances.collect(),
     }
 }

@@ -11,8 +11,11 @@ use crate::endpoint::Service;
 use crate::xml::Xml;
 use crate::{Account, Bucket, Error, aws_partition};
 
+/// The hub's role may launch only images and snapshots that have it.
+pub const IMAGE_TAG: &str = "postern:image";
 const ROLE: &str = "postern-vmimport";
 const DEVICE: &str = "/dev/xvda";
+const ATTEMPTS: usize = 20;
 const PAUSE: Duration = Duration::from_secs(3);
 
 pub struct Import<'a> {
@@ -42,6 +45,7 @@ impl Import<'_> {
             self.account.bucket().await?,
             format!("images/{}.raw", self.name),
         );
+        bucket.tidy_by_rule().await?;
         let image = match self.find_image().await? {
             Some(image) => image,
             None => {
@@ -59,10 +63,39 @@ impl Import<'_> {
                 self.register(&self.wait_for(&task).await?).await?
             }
         };
+        self.tag(&image).await?;
         if let Some(object) = bucket.find(&key).await? {
             bucket.delete(&key, object.version).await?;
         }
         Ok(image)
+    }
+
+    async fn tag(&self, image: &str) -> Result<(), Error> {
+        let snapshots = |page: Xml<'_>| {
+            let devices = page
+                .items("imagesSet")
+                .flat_map(|it| it.items("blockDeviceMapping"));
+            devices
+                .filter_map(|device| device.parse("ebs/snapshotId"))
+                .collect()
+        };
+        // A new image may take a moment to be listed.
+        for _ in 0..ATTEMPTS {
+            let call = ec2("DescribeImages").filter("image-id", [image]);
+            let snapshots: Vec<String> = self.account.client.list(&call, snapshots).await?;
+            if !snapshots.is_empty() {
+                let ids = snapshots.iter().map(String::as_str).chain([image]);
+                let call = ec2("CreateTags")
+                    .with_list("ResourceId", ids)
+                    .with("Tag.1.Key", IMAGE_TAG)
+                    .with("Tag.1.Value", true);
+                return Ok(self.account.client.query(&call, |_| ()).await?);
+            }
+            sleep(PAUSE).await;
+        }
+        Err(Error::Unavailable(format!(
+            "EC2 does not list {image} yet; run this again"
+        )))
     }
 
     async fn find_image(&self) -> Result<Option<String>, Error> {
@@ -151,7 +184,7 @@ impl Import<'_> {
             .with("DiskContainer.Format", "RAW")
             .with("DiskContainer.UserBucket.S3Bucket", &bucket.name)
             .with("DiskContainer.UserBucket.S3Key", key);
-        let mut attempts = 0..20;
+        let mut attempts = 0..ATTEMPTS;
         loop {
             match self
                 .account

@@ -4,12 +4,14 @@
 
 mod account;
 mod bucket;
+mod checks;
 mod client;
 mod cloud;
 mod ec2;
 mod endpoint;
 mod groups;
 mod import;
+mod login;
 mod sts;
 mod transport;
 mod xml;

@@ -33,6 +33,10 @@ impl<'a> Xml<'a> {
         self.find(path)?.0.text()
     }
 
+    pub fn own_text(self) -> Option<&'a str> {
+        self.0.text()
+    }
+
     pub fn parse<T: FromStr>(self, path: &str) -> Option<T> {
         self.text(path)?.parse().ok()
     }

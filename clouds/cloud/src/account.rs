@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use postern_os::clock::Timestamp;
 use secrecy::SecretString;
 
-use crate::{Result, async_trait};
+use crate::{Finding, Needs, Result, async_trait};
 
 /// One region of one account, with credentials that have been seen to work there.
 #[async_trait]
@@ -14,6 +14,12 @@ pub trait Account: Send + Sync {
     fn environment(&self) -> Environment;
 
     async fn zones(&self) -> Result<Vec<String>>;
+
+    /// What would stop this from being made, and what would not.
+    async fn check(&self, needs: &Needs) -> Vec<Finding>;
+
+    /// The ways out of a network that OpenTofu does not see, since no resource of its module holds them.
+    async fn unmanaged_exits(&self, network: &str) -> Result<Vec<String>>;
 
     /// Postern's own bucket in the region. It is made if need be: private, encrypted and versioned.
     async fn state_bucket(&self) -> Result<Box<dyn Bucket>>;

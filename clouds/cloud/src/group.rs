@@ -11,6 +11,10 @@ pub struct Group {
     pub desired: usize,
     /// Whether it keeps stopped instances in reserve.
     pub has_warm_pool: bool,
+    /// Whether every instance is protected from scale-in, so that the group terminates none when it shrinks.
+    pub is_protected: bool,
+    /// Why its last launch failed, while it has fewer instances than it wants.
+    pub launch_failure: Option<String>,
     pub instances: Vec<(InstanceId, Stage)>,
 }
 

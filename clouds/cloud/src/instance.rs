@@ -23,6 +23,7 @@ pub struct Instance {
     pub private_address: Option<Ipv4Addr>,
     pub zone: String,
     pub image: String,
+    pub machine_type: Option<String>,
     /// This does not move when the instance is stopped and started.
     pub first_launched_at: Option<Timestamp>,
 }

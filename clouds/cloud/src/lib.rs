@@ -1,6 +1,7 @@
 //! What Postern needs of any cloud, as plain types and traits. Each cloud's crate implements [`Cloud`].
 
 mod account;
+mod checks;
 mod group;
 mod instance;
 mod proof;
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 pub use account::{Account, Bucket, Environment};
 pub use async_trait::async_trait;
+pub use checks::{Finding, GroupNeeds, Needs, Verdict, heed};
 pub use group::{Group, GroupName, Hook, HookVerdict, LifecycleHooks, Stage};
 pub use instance::{Instance, InstanceId, Power};
 pub use proof::{AwsProof, Proof, ProvenInstance};

@@ -2,10 +2,11 @@
 
 use ipnet::{IpNet, Ipv4Net};
 use postern_talos::Secrets;
+use postern_talos::additions::{Patched, find};
 use postern_talos::yaml::{Error, Node};
 
 use super::included::Includer;
-use super::{list, range};
+use super::{clashes, list, range};
 use crate::machine::as_text;
 use crate::{Cluster, Role};
 
@@ -40,9 +41,13 @@ pub fn add_to(
         for (at, position, patches) in machines {
             let pool = &cluster.pools[index];
             let named = position.map(|position| &pool.nodes[position]);
-            let mut config = cluster
+            let base = cluster
                 .example_base(pool, named, &secrets, None)
                 .map_err(|why| at.error(why))?;
+            let installer =
+                find(&base, None).and_then(|main| main.text_at("machine.install.image"));
+            let installer = installer.map(str::to_owned);
+            let mut config = Patched::new(base);
             for patch in shared.iter().chain(&own).chain(&patches) {
                 let whose = |fault: Error| Error {
                     message: format!("{} (for {})", fault.message, pool.title(named)),
@@ -50,6 +55,10 @@ pub fn add_to(
                 };
                 patch.apply(&mut config).map_err(whose)?;
             }
+            let (config, _) = cluster.finish(pool, config);
+            clashes::check(&config, installer.as_deref()).map_err(|why| {
+                at.error(format!("in the patches of {}: {why}", pool.title(named)))
+            })?;
             as_text(&config, pool, named).map_err(|why| at.error(why))?;
             subnets.extend(
                 subnets_of(&config)

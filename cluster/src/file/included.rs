@@ -1,5 +1,6 @@
 //! `patches` and `manifests`: what a cluster file takes in from other files.
 
+use postern_talos::additions::Patched;
 use std::collections::HashSet;
 
 use postern_talos::patch::Patch;
@@ -49,7 +50,11 @@ impl<'a, 'b> Includer<'a, 'b> {
                 }
                 Value::Scalar { .. } => {
                     for Included { name, text } in self.files(item)? {
-                        let documents = documents_of(&name, yaml::parse(&text))?;
+                        // A patch of comments alone changes nothing.
+                        let documents = match yaml::parse(&text) {
+                            Ok(none) if none.is_empty() && !text.trim().is_empty() => none,
+                            parsed => documents_of(&name, parsed)?,
+                        };
                         patches.push(self.patch(item, Some(name), documents, text.len())?);
                     }
                 }
@@ -65,7 +70,8 @@ impl<'a, 'b> Includer<'a, 'b> {
         let mut names = HashSet::new();
         for item in list(root, "manifests") {
             for Included { name: file, text } in self.files(item)? {
-                let documents = documents_of(&file, yaml::parse_within(&text, &mut self.left))?;
+                let documents =
+                    documents_of(&file, yaml::parse_manifest_within(&text, &mut self.left))?;
                 let is_object = |document: &Node| {
                     document
                         .required("apiVersion")
@@ -144,8 +150,8 @@ fn too_large(item: &Node) -> Error {
 }
 
 impl ReadPatch {
-    pub fn apply(&self, config: &mut Vec<Node>) -> Result<(), Error> {
-        let outcome = Patch(&self.documents).apply_guarded(config);
+    pub fn apply(&self, config: &mut Patched) -> Result<(), Error> {
+        let outcome = config.apply(Patch(&self.documents));
         match &self.file {
             Some(file) => outcome.map_err(|fault| fault.within(file)),
             None => outcome,

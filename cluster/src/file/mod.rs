@@ -1,10 +1,13 @@
 //! Reads a cluster file. Whatever is wrong with it is refused with its line.
 
+mod clashes;
 mod configs;
 mod egress;
 mod included;
 mod infra;
 mod named;
+#[cfg(test)]
+mod ordinary_patches;
 mod pools;
 #[cfg(test)]
 mod tests;

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 
 use postern_policy::HostName;
-use postern_talos::yaml::{Entry, Error, Node};
+use postern_talos::marks::{TAINT_EFFECTS, taint_parts};
+use postern_talos::yaml::{Entry, Error, Node, nearest};
 
 use super::{list, name, named, word};
 use crate::{Approval, Pool, Role};
 
-const TALOS_KEYS: [&str; 6] = [
+const TALOS_KEYS: [&str; 7] = [
     "labels",
+    "taints",
     "installDisk",
     "patches",
     "nodes",
@@ -81,6 +83,7 @@ fn pool(node: &Node) -> Result<Pool, Error> {
             .get("approval")
             .map_or(Ok(Approval::Manual), |node| node.choice(&Approval::NAMES))?,
         labels: labels(node)?,
+        taints: map_of(node, "taints", taint)?,
         install_disk: install_disk(node)?,
         patches: Vec::new(),
         vip: node
@@ -93,14 +96,33 @@ fn pool(node: &Node) -> Result<Pool, Error> {
 }
 
 pub fn labels(owner: &Node) -> Result<BTreeMap<String, String>, Error> {
-    owner
-        .get("labels")
-        .map(Node::entries)
-        .transpose()?
-        .unwrap_or_default()
-        .iter()
-        .map(label)
-        .collect()
+    map_of(owner, "labels", label)
+}
+
+fn map_of(
+    owner: &Node,
+    key: &str,
+    read: fn(&Entry) -> Result<(String, String), Error>,
+) -> Result<BTreeMap<String, String>, Error> {
+    let entries = owner.get(key).map(Node::entries).transpose()?;
+    entries.unwrap_or_default().iter().map(read).collect()
+}
+
+/// A taint's key and value are spelt like a label's.
+fn taint(entry: &Entry) -> Result<(String, String), Error> {
+    let text = entry.node.text()?;
+    let (value, effect) = taint_parts(text);
+    if !TAINT_EFFECTS.contains(&effect) {
+        return Err(entry.node.error(format!(
+            "{text:?} is not a taint like \"true:NoSchedule\"; {}",
+            nearest(effect, &TAINT_EFFECTS)
+        )));
+    }
+    let as_label = Entry {
+        node: Node::from(serde_json::json!(value)).on_line(entry.line),
+        ..entry.clone()
+    };
+    label(&as_label).map(|(key, _)| (key, text.into()))
 }
 
 pub fn install_disk(owner: &Node) -> Result<Option<String>, Error> {

@@ -1,10 +1,12 @@
 //! A cluster, as it was last applied.
 
+use postern_talos::marks::NodeMarks;
+use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::OnceLock;
 
 use postern_cloud::{GroupName, Provider, Scope};
-use postern_cluster::{Cluster, Inputs, Pool};
+use postern_cluster::{Cluster, Inputs, Pool, Role};
 use postern_talos::config::Shape;
 
 use crate::Timestamp;
@@ -25,7 +27,11 @@ pub struct ClusterRecord {
     pub hubs: Vec<SocketAddr>,
     /// Slow to work out, and so kept from the first use.
     inputs: OnceLock<Inputs>,
+    marks: OnceLock<MarksByPool>,
 }
+
+/// For each pool of workers, by the name of each named node. Any other node of the pool has the empty name.
+type MarksByPool = HashMap<String, HashMap<String, NodeMarks>>;
 
 impl ClusterRecord {
     /// A new revision, with no secrets yet.
@@ -40,7 +46,30 @@ impl ClusterRecord {
             updated_at: now,
             hubs: Vec::new(),
             inputs: OnceLock::new(),
+            marks: OnceLock::new(),
         }
+    }
+
+    /// The labels and taints that the hub must put on a worker's Node.
+    pub fn marks_of(&self, pool: &str, node: &str) -> Option<&NodeMarks> {
+        let all = self.marks.get_or_init(|| {
+            let mut all = MarksByPool::new();
+            for (pool, named) in self
+                .spec
+                .machines()
+                .filter(|(pool, _)| pool.role == Role::Worker)
+            {
+                if let Ok(marks) = self.spec.marks(pool, named, self.shape) {
+                    let name = named.map(|named| named.name.clone()).unwrap_or_default();
+                    all.entry(pool.name.clone())
+                        .or_default()
+                        .insert(name, marks);
+                }
+            }
+            all
+        });
+        let of_pool = all.get(pool)?;
+        of_pool.get(node).or_else(|| of_pool.get(""))
     }
 
     /// A short name for all that goes into a node's config. It changes when a hub comes or goes for good.

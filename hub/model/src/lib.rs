@@ -9,6 +9,7 @@ mod audit;
 mod cluster;
 mod cluster_progress;
 mod diagnostic;
+mod first_start;
 mod gateway;
 mod hub;
 mod infra;
@@ -24,6 +25,7 @@ pub use audit::{AuditAction, AuditFilter, AuditOutcome, AuditRecord, Refusal};
 pub use cluster::{ClusterName, ClusterRecord, cloud_scope, group_of, pool_of_group};
 pub use cluster_progress::{BootstrapChoice, ClusterProgress, Formation, RolloutStop, Vacancy};
 pub use diagnostic::Diagnostic;
+pub use first_start::{FirstStart, StartStage};
 pub use gateway::{GatewayId, GatewayRecord, TunnelEndpoint, gateways_for_node};
 pub use hub::{HubRecord, TunnelRange};
 pub use infra::{

@@ -6,7 +6,7 @@ use postern_cloud::{GroupName, InstanceId};
 use postern_cluster::{Cluster, Pool, Role};
 use serde::{Deserialize, Serialize};
 
-use crate::{AuditAction, ClusterName, NodeProgress, Timestamp};
+use crate::{AuditAction, ClusterName, FirstStart, NodeProgress, Timestamp};
 
 postern_os::string_id!(NodeId);
 
@@ -47,6 +47,8 @@ pub struct InstanceRecord {
     pub zone: String,
     pub group: GroupName,
     pub image: String,
+    #[serde(default)]
+    pub machine_type: Option<String>,
     pub private_address: Ipv4Addr,
     pub launched_at: Timestamp,
 }
@@ -155,6 +157,12 @@ impl NodeRecord {
         self.state = state;
         self.reason = reason;
         Ok(action)
+    }
+
+    /// How far the node has got, while it is on its way from its first config to health.
+    pub fn first_start(&self) -> Option<&FirstStart> {
+        let is_starting = self.state == NodeState::Configured && self.progress.departure.is_none();
+        self.progress.first_start.as_ref().filter(|_| is_starting)
     }
 
     pub fn instance_id(&self) -> Option<&InstanceId> {

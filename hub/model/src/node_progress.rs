@@ -1,9 +1,10 @@
 //! How far the hub has got with a node.
 
 use postern_talos::Version;
+use postern_talos::marks::NodeMarks;
 use serde::{Deserialize, Serialize};
 
-use crate::Timestamp;
+use crate::{FirstStart, Timestamp};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -14,6 +15,14 @@ pub struct NodeProgress {
     pub change: Option<NodeChange>,
     /// Whether the node has ever been healthy.
     pub was_healthy: bool,
+    /// The id of the boot in which the node got its first config.
+    pub configured_in: Option<String>,
+    /// Set until the node has been healthy.
+    pub first_start: Option<FirstStart>,
+    /// Whether the node was unwell when its last change ended, so that it says nothing for that change.
+    pub took_change_unwell: bool,
+    /// The labels and taints that the hub has put on the node's Node, and the uid of that Node.
+    pub marked: Option<(String, NodeMarks)>,
     /// When the hub rebooted the node because its services had given up.
     #[serde(rename = "retried_at")]
     pub rebooted_at: Vec<Timestamp>,
@@ -83,6 +92,9 @@ pub struct NodeChange {
     /// Whether the node reboots for the change, once it has said so.
     pub reboots: Option<bool>,
     pub well_since: Option<Timestamp>,
+    /// The run of the node's services that has lasted since then.
+    #[serde(default)]
+    pub well_in: Option<String>,
     /// Set if the change reboots a node that may have pods.
     #[serde(default)]
     pub drain: Option<Drain>,

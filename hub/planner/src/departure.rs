@@ -1,8 +1,10 @@
 //! How a node leaves: its pods, its etcd member, its machine, its Node, and last its peer and its credential.
 //!
-//! Only three things start that: the cloud says that its instance is going or gone, its agent reports a Spot notice,
-//! or an admin asks. The hub never removes a node only because its agent is offline.
+//! Only four things start that: the cloud says that its instance is going or gone, its group wants fewer control planes,
+//! its agent reports a Spot notice, or an admin asks.
+//! The hub never removes a node only because its agent is offline.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 
 use postern_cloud::{GroupName, Stage};
@@ -34,20 +36,26 @@ pub fn plan(world: &World) -> Plan {
                 cause,
                 &in_the_clouds_words(world, cause),
             )),
-            (None, Some(departure)) => {
-                follow(world, node, departure).map_err(|why| format!("it is leaving, and {why}"))
-            }
+            (None, Some(departure)) => follow(world, &census, node, departure)
+                .map_err(|why| format!("it is leaving, and {why}")),
             (None, None) => continue,
         };
         plan.add_step(node, outcome);
         plan.unfinished += 1;
     }
 
-    let in_line: Vec<_> = world
+    let mut in_line: Vec<_> = world
         .nodes
         .iter()
         .filter_map(|node| Some((node, node.record.progress.removal.as_ref()?)))
         .collect();
+    let scale_in = (
+        DepartureCause::Remove,
+        "its group wants fewer control planes".to_owned(),
+    );
+    if in_line.is_empty() {
+        in_line.extend(surplus(world, &census).map(|node| (node, &scale_in)));
+    }
     // A node that is not well goes first: the others cannot be spared until it has.
     let next = in_line
         .iter()
@@ -101,6 +109,40 @@ impl<'a> Census<'a> {
         let others = self.0.get(&group.name).unwrap_or(&0) - usize::from(Self::counts(world, node));
         others >= group.desired
     }
+}
+
+pub fn has_surplus(world: &World) -> bool {
+    surplus(world, &Census::of(world)).is_some()
+}
+
+/// A control plane that its group no longer wants, and cannot terminate because all are protected from scale-in.
+fn surplus<'a>(world: &'a World, census: &Census<'_>) -> Option<&'a Node> {
+    let is_surplus = |node: &&Node| {
+        let group = node
+            .record
+            .instance
+            .as_ref()
+            .and_then(|it| world.cloud.group(&it.group));
+        group.is_some_and(|group| group.is_protected && group.desired > 0)
+            && world.cloud.stage(&node.record) == Some(Stage::InService)
+            && Census::counts(world, node)
+            && census.is_full_without(world, node)
+    };
+    let zone = |node: &'a Node| node.record.instance.as_ref().map(|it| &it.zone);
+    let in_its_zone = |node| {
+        world
+            .control_planes()
+            .filter(|other| zone(other) == zone(node))
+            .count()
+    };
+    let candidates = world.control_planes().filter(is_surplus);
+    candidates.min_by_key(|node| {
+        (
+            is_well(node),
+            Reverse(in_its_zone(node)),
+            node.record.created_at,
+        )
+    })
 }
 
 /// The approval of a pending node that takes the place of one that has left.
@@ -180,7 +222,9 @@ fn check_turn(world: &World, node: &Node, cause: DepartureCause) -> Result<(), S
             .ok_or("the cluster has not formed")?;
         etcd::check_can_leave(world, node, cause)?;
     }
-    if !is_well(node) {
+    // One call that goes unanswered says little of a node that is connected and Ready.
+    let missed_a_call = node.seen.is_err() && node.is_connected && node.condition().ready;
+    if !is_well(node) && !missed_a_call {
         let has_had_time = world.now - world.watched_since >= SECONDS_TO_RECONNECT;
         return has_had_time
             .then_some(())
@@ -230,12 +274,17 @@ fn is_well(node: &Node) -> bool {
     if node.record.role == Role::Host {
         node.record.state.is_admitted() && node.has_way_out
     } else {
-        node.condition().healthy
+        node.condition().healthy && node.record.progress.was_healthy
     }
 }
 
 /// The next step of a node that is leaving, or what that node waits for.
-fn follow(world: &World, node: &Node, departure: &Departure) -> Result<Step, String> {
+fn follow(
+    world: &World,
+    census: &Census<'_>,
+    node: &Node,
+    departure: &Departure,
+) -> Result<Step, String> {
     let Departure {
         cause,
         is_drained,
@@ -288,6 +337,7 @@ fn follow(world: &World, node: &Node, departure: &Departure) -> Result<Step, Str
         Some(instance) => {
             world.cloud.check_listed()?;
             let shrinks = *cause == DepartureCause::Remove
+                && !census.is_full_without(world, node)
                 && world
                     .cloud
                     .group(&instance.group)

@@ -9,9 +9,11 @@ mod cloud;
 mod departure;
 mod drain;
 mod etcd;
+mod first_start;
 mod goal;
 mod health;
 mod hooks;
+mod marks;
 mod plan;
 mod rollout;
 #[cfg(test)]
@@ -27,6 +29,6 @@ pub use health::{
     check_egress, health,
 };
 pub use hooks::{HookReply, hook_replies};
-pub use plan::{has_work, needs_every_node, next_steps, witnesses};
+pub use plan::{has_work, needs_every_node, needs_kubernetes, next_steps, witnesses};
 pub use step::{Action, Answer, Basis, Event, Step, begin_departure};
 pub use world::{KubeNode, Member, Node, NodeError, Observation, ServiceTrouble, World};

@@ -1,5 +1,6 @@
 //! All that is to be done next for a cluster.
 
+use postern_talos::Version;
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 
@@ -8,11 +9,9 @@ use postern_model::{ClusterProgress, NodeId, NodeRecord, NodeState};
 
 use crate::step::{Action, Step};
 use crate::world::{Node, World};
-use crate::{bootstrap, departure, etcd, rollout};
+use crate::{bootstrap, departure, etcd, first_start, marks, rollout};
 
 const WITNESSES_IN_A_POOL: usize = 10;
-const RETRIES: usize = 5;
-const SECONDS_BETWEEN_RETRIES: i64 = 10 * 60;
 
 /// At most one step for each node.
 pub fn next_steps(world: &World) -> Vec<Step> {
@@ -24,14 +23,10 @@ pub fn next_steps(world: &World) -> Vec<Step> {
     steps.extend(etcd::remove_stray(world));
     steps.extend(etcd::admit(world).and_then(Result::ok));
     steps.extend(rollout::plan(world).steps);
-    let control_planes: Vec<&Node> = world.control_planes().collect();
-    steps.extend(
-        world
-            .nodes
-            .iter()
-            .filter_map(|node| plan_new_node(world, &control_planes, node)),
-    );
+    steps.extend(marks::plan(world));
+    steps.extend(first_start::plan(world));
     steps.extend(plan_addons(world));
+    steps.extend(note_older_talos(world));
 
     let mut taken: HashSet<NodeId> = world
         .nodes
@@ -72,7 +67,10 @@ pub fn has_work(world: &World) -> bool {
         let is_due = goal
             .as_ref()
             .is_some_and(|goal| goal.next_change(record).is_some());
-        let is_unsettled = is_due || record.progress.is_changing() || !record.progress.was_healthy;
+        let is_unsettled = is_due
+            || record.progress.is_changing()
+            || !record.progress.was_healthy
+            || marks::are_due(world, node);
         match record.state {
             NodeState::Configured => {
                 is_unsettled || (node.is_control_plane() && !node.is_connected)
@@ -91,13 +89,24 @@ pub fn has_work(world: &World) -> bool {
 /// Whether the next steps rest on how the settled workers are: in a rollout, and while a node is in line to leave.
 pub fn needs_every_node(world: &World) -> bool {
     let goal = world.goal();
-    world.nodes.iter().any(|node @ Node { record, .. }| {
-        let is_due = || {
-            goal.as_ref()
-                .is_some_and(|goal| goal.next_change(record).is_some())
-        };
-        record.progress.removal.is_some()
-            || (node.stays() && (record.progress.is_changing() || is_due()))
+    departure::has_surplus(world)
+        || world.nodes.iter().any(|node @ Node { record, .. }| {
+            let is_due = || {
+                goal.as_ref()
+                    .is_some_and(|goal| goal.next_change(record).is_some())
+            };
+            record.progress.removal.is_some()
+                || (node.stays() && (record.progress.is_changing() || is_due()))
+        })
+}
+
+/// Whether a step rests on which Nodes Kubernetes has, although on no worker's health.
+pub fn needs_kubernetes(world: &World) -> bool {
+    world.nodes.iter().any(|node| {
+        let progress = &node.record.progress;
+        (!progress.was_healthy && node.condition().healthy)
+            || progress.marked.is_some()
+            || marks::are_due(world, node)
     })
 }
 
@@ -129,43 +138,24 @@ pub fn witnesses(world: &World) -> HashSet<NodeId> {
     by_pool.into_values().flat_map(newest).collect()
 }
 
-/// Looks after a node that has never been healthy. A node that has been may hold work, and is not rebooted unasked.
-fn plan_new_node(world: &World, control_planes: &[&Node], node: &Node) -> Option<Step> {
-    let seen = node.seen.as_ref().ok()?;
-    let progress = &node.record.progress;
-    if progress.was_healthy || progress.departure.is_some() {
-        return None;
-    }
-    let Some(trouble) = &seen.trouble else {
-        return Some(node.step(Action::NoteHealthy));
-    };
-    let has_etcd_to_join =
-        !world.progress.formation.is_done() || world.etcd.is_ok() || control_planes.len() == 1;
-    let cause_is_gone = node.has_way_out
-        && !node.denied.iter().any(|host| trouble.event.contains(host))
-        && (trouble.service != "etcd" || has_etcd_to_join);
-    let is_time = progress.rebooted_at.len() < RETRIES
-        && progress
-            .rebooted_at
-            .last()
-            .is_none_or(|last| world.now - *last >= SECONDS_BETWEEN_RETRIES);
-    let is_still = |other: &Node| {
-        other.stays() && other.record.progress.change.is_none() && !world.is_rebooting(other)
-    };
-    let no_change_is_near = progress.change.is_none()
-        && (!seen.etcd_runs || control_planes.iter().copied().all(is_still));
-    (trouble.has_given_up()
-        && cause_is_gone
-        && is_time
-        && no_change_is_near
-        && world.why_etcd_needs(node).is_none())
-    .then(|| node.step(Action::Reboot { at: world.now }))
+/// Keeps track of whether a control plane runs an older Talos than the file, whose registries must stay open.
+fn note_older_talos(world: &World) -> Option<Step> {
+    let wanted = &world.cluster.spec.talos.as_ref()?.version;
+    let versions: Option<Vec<Version>> = world.control_planes().map(Node::talos).collect();
+    let older = versions?
+        .into_iter()
+        .min()
+        .filter(|oldest| oldest.minor < wanted.minor);
+    let minor = |version: &Option<Version>| version.as_ref().map(|it| it.minor);
+    let is_news = minor(&older) != minor(&world.progress.older_talos);
+    let via = world.control_planes().last().filter(|_| is_news)?;
+    Some(via.step(Action::NoteOlderTalos(older)))
 }
 
 /// The next thing to put into Kubernetes. Manifests are read from a control plane, so all must have the new config first.
 fn plan_addons(world: &World) -> Option<Step> {
     let goal = world.goal()?;
-    let mut control_planes = world.control_planes();
+    let control_planes = world.control_planes();
     let is_done = |node: &Node| {
         node.record.progress.change.is_none() && goal.next_change(&node.record).is_none()
     };
@@ -185,9 +175,7 @@ fn plan_addons(world: &World) -> Option<Step> {
         }
         _ => Action::ApplyManifests { at: world.now },
     };
-    Some(
-        control_planes
-            .find(|node| node.condition().serves_api && node.stays())?
-            .step(action),
-    )
+    // Talos's own add-ons follow its version, and move only once the last older control plane has.
+    let serving = control_planes.filter(|node| node.condition().serves_api && node.stays());
+    Some(serving.min_by_key(|node| node.talos())?.step(action))
 }

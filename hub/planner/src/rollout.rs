@@ -119,7 +119,12 @@ fn begin_batch(world: &World, mut due: Vec<Due<'_>>, plan: &mut Plan) {
     // Each pool tries the change on one healthy node before it takes more.
     let still_due: HashSet<&NodeId> = now.iter().map(|due| &due.node.record.id).collect();
     let is_proof = |node: &&Node| {
-        node.condition().healthy && !node.is_remembered && !still_due.contains(&node.record.id)
+        let progress = &node.record.progress;
+        node.condition().healthy
+            && progress.was_healthy
+            && !progress.took_change_unwell
+            && !node.is_remembered
+            && !still_due.contains(&node.record.id)
     };
     let proofs = world.nodes.iter().filter(is_proof);
     let proven_pools: HashSet<&str> = proofs.map(|node| node.record.pool.as_str()).collect();
@@ -168,6 +173,7 @@ fn begin(world: &World, Due { node, kind, config }: &Due<'_>) -> Result<Action, 
         before: earlier.map_or(node.condition(), |earlier| earlier.before),
         reboots: None,
         well_since: None,
+        well_in: None,
         // No pod leaves a node that the earlier change has broken.
         drain: (earlier.is_some() && !node.condition().ready).then_some(Drain::Over),
     };
@@ -246,35 +252,22 @@ fn follow(
         }
         _ => {}
     }
-    let Err(why) = check_well(node, change, config) else {
-        let settle = if change.before.healthy {
-            settings.settle
-        } else {
-            0
-        };
-        return match change
-            .well_since
-            .map(|since| since.max(world.watched_since))
-        {
-            None => Ok(Action::NoteWell {
-                since: Some(world.now),
-            }),
-            Some(since) if world.now - since >= settle => Ok(Action::Finish),
-            Some(_) => Err(format!("it must stay healthy for {settle} s")),
-        };
-    };
     let waited = world.now
         - change
             .began_at
             .max(world.watched_since)
             .max(world.progress.resumed_at);
+    let Err(why) = check_well(node, change, config) else {
+        return settle(world, node, change, waited)
+            .ok_or_else(|| format!("it must stay healthy for {} s", settings.settle));
+    };
     // What failed before a reboot may be the very thing that the change cures.
     let has_failed = change
         .reboots
         .is_some_and(|reboots| !reboots || after_reboot.is_some())
         && node.given_up().is_some();
     if change.well_since.is_some() {
-        Ok(Action::NoteWell { since: None })
+        Ok(Action::NoteWell(None))
     } else if is_stopped {
         Err(why)
     } else if waited > settings.timeout || (waited > settings.settle && has_failed) {
@@ -286,6 +279,39 @@ fn follow(
         check_can_be_spared(world, node).map(|()| Action::Repeat)
     } else {
         Err(why)
+    }
+}
+
+/// The next action for a node that has made its change and is no worse for it, unless it must only wait.
+fn settle(world: &World, node: &Node, change: &NodeChange, waited: i64) -> Option<Action> {
+    let settings = world.cluster.spec.rollout;
+    let run = node.seen.as_ref().ok()?.run();
+    let since = change
+        .well_since
+        .filter(|_| change.well_in.as_ref() == Some(&run));
+    let has_restarted = change.well_since.is_some() && since.is_none();
+    let problem = node
+        .problem()
+        .or_else(|| has_restarted.then(|| "its services keep restarting".into()));
+    match (problem, since) {
+        // The change may be its cure, so it has had time to get well.
+        (Some(problem), _) if !change.before.healthy && waited >= settings.settle => {
+            Some(Action::Finish {
+                problem: Some(problem),
+            })
+        }
+        (Some(problem), _) if waited > settings.timeout && world.progress.stop.is_none() => {
+            Some(Action::Stop {
+                why: format!("{waited} s after its change, {problem}"),
+                is_undone: false,
+            })
+        }
+        _ if !node.condition().healthy => change.well_since.map(|_| Action::NoteWell(None)),
+        (_, None) => Some(Action::NoteWell(Some((world.now, run)))),
+        (_, Some(since)) => {
+            let has_settled = world.now - since.max(world.watched_since) >= settings.settle;
+            has_settled.then_some(Action::Finish { problem: None })
+        }
     }
 }
 

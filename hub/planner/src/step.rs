@@ -2,14 +2,16 @@
 //!
 //! The hub may die between any two of the three, and the next plan must still be right.
 
+use postern_talos::Version;
+use postern_talos::marks::NodeMarks;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use postern_cluster::Role;
 use postern_model::{
     Actor, AppliedConfig, AuditAction, BootstrapChoice, ChangeKind, ClusterProgress, ClusterRecord,
-    Departure, DepartureCause, Diagnostic, Drain, Formation, NodeChange, NodeEvent, NodeId,
-    NodeProgress, NodeRecord, RolloutStop, Timestamp, Vacancy,
+    Departure, DepartureCause, Diagnostic, Drain, FirstStart, Formation, NodeChange, NodeEvent,
+    NodeId, NodeProgress, NodeRecord, RolloutStop, Timestamp, Vacancy,
 };
 
 use crate::departure::SECONDS_A_VACANCY_LASTS;
@@ -31,7 +33,16 @@ pub enum Action {
         is_first: bool,
     },
     NoteFormed,
+    NoteStart(FirstStart),
     NoteHealthy,
+    NoteOlderTalos(Option<Version>),
+    /// Gives the Node these labels and taints, in place of those that the hub gave it before.
+    Mark {
+        via: NodeId,
+        name: String,
+        uid: String,
+        marks: NodeMarks,
+    },
     Reboot {
         at: Timestamp,
     },
@@ -54,10 +65,12 @@ pub enum Action {
         name: String,
     },
     NoteRebooted,
-    NoteWell {
-        since: Option<Timestamp>,
+    /// Since when the node has been well, and in which run of its services.
+    NoteWell(Option<(Timestamp, String)>),
+    Finish {
+        /// What is wrong with a node that was unwell before its change, and still is.
+        problem: Option<String>,
     },
-    Finish,
     Stop {
         why: String,
         is_undone: bool,
@@ -171,7 +184,7 @@ impl Step {
             )
             || matches!(
                 self.action,
-                DrainForChange { .. } | Proceed { .. } | Uncordon { .. }
+                DrainForChange { .. } | Proceed { .. } | Uncordon { .. } | Mark { .. }
             )
             || matches!(self.action, GrantAccess | ApplyManifests { .. } | Sweep)
     }
@@ -217,8 +230,14 @@ impl Step {
                 cluster.must_sweep = true;
                 return event(AuditAction::ClusterFormed, "etcd has run on it");
             }
+            Action::NoteStart(start) => node.first_start = Some(start.clone()),
+            Action::NoteOlderTalos(version) => cluster.older_talos.clone_from(version),
             Action::NoteHealthy => {
                 node.was_healthy = true;
+                node.first_start = None;
+                node.took_change_unwell = false;
+                // It may have brought another Talos, and with that other add-ons.
+                cluster.manifests_are_current &= self.node.role != Role::ControlPlane;
                 cluster.abandoned.remove(&self.node.pool);
                 return event(AuditAction::Healthy, "for the first time");
             }
@@ -243,14 +262,19 @@ impl Step {
                 change.began_at = *at;
             }
             Action::NoteRebooted => node.change.as_mut()?.reboots = Some(true),
-            Action::NoteWell { since } => node.change.as_mut()?.well_since = *since,
-            Action::Finish => {
+            Action::NoteWell(well) => {
+                let change = node.change.as_mut()?;
+                (change.well_since, change.well_in) = well.clone().unzip();
+            }
+            Action::Finish { problem } => {
+                node.took_change_unwell = problem.is_some();
                 // Talos's own manifests follow from a control plane's config.
                 cluster.manifests_are_current &= self.node.role != Role::ControlPlane;
-                return event(
-                    AuditAction::ChangeDone,
-                    describe(&node.change.take()?, node.config.as_ref()?),
-                );
+                let mut what = describe(&node.change.take()?, node.config.as_ref()?);
+                if let Some(problem) = problem {
+                    what += &format!("; the node is still unwell: {problem}");
+                }
+                return event(AuditAction::ChangeDone, what);
             }
             Action::Stop { why, is_undone } => {
                 return self.stop(why.as_str().into(), *is_undone, cluster, node);
@@ -295,6 +319,7 @@ impl Step {
                 return event(AuditAction::LeftEtcd, String::new());
             }
             Action::NoteGone => {
+                cluster.manifests_are_current &= self.node.role != Role::ControlPlane;
                 let reason = node.departure.as_ref()?.why.clone();
                 return event(record.apply(NodeEvent::Leave, reason.clone()).ok()?, reason);
             }
@@ -366,6 +391,9 @@ impl Step {
             ) => {
                 cluster.trouble = None;
                 return self.stop(why, true, cluster, node);
+            }
+            (Action::Mark { uid, marks, .. }, Answer::Done) => {
+                node.marked = Some((uid.clone(), marks.clone())).filter(|_| !marks.is_empty());
             }
             (Action::GrantAccess, Answer::Done) => cluster.access_is_granted = true,
             (Action::Sweep, Answer::Done) => cluster.must_sweep = false,

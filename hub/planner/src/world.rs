@@ -1,5 +1,7 @@
 //! A cluster as the store has it and as its nodes have described it: all that a decision may rest on.
 
+use postern_talos::Version;
+use std::fmt;
 use std::sync::Arc;
 
 use postern_cluster::Role;
@@ -32,6 +34,8 @@ pub struct Node {
     /// Whether the call of an earlier step for this node is still under way.
     pub is_busy: bool,
     pub is_connected: bool,
+    /// Until it has been healthy, the id of the boot that its agent is connected from.
+    pub boot_id: Option<String>,
     /// What its agent says that it is doing. Set only while the node waits for its config.
     pub agent_status: Option<Diagnostic>,
     pub seen: Result<Observation, NodeError>,
@@ -41,6 +45,8 @@ pub struct Node {
     pub has_way_out: bool,
     /// The hosts that the node was denied lately, and would be denied again.
     pub denied: Vec<String>,
+    /// While it installs, the host from which it has lately fetched the most, and how many bytes.
+    pub fetched: Option<(String, u64)>,
 }
 
 /// Why a node, or an API on it, gave no answer.
@@ -69,6 +75,8 @@ pub struct Observation {
     pub talos: String,
     /// The first of the node's own services that is not healthy.
     pub trouble: Option<ServiceTrouble>,
+    /// When the health of each of those services last changed, by the node's clock.
+    pub health_changes: String,
     /// This field and the rest are about control planes alone.
     pub etcd_runs: bool,
     /// Asked only until the cluster has formed, and unset if the node cannot tell yet.
@@ -117,6 +125,13 @@ impl From<&NodeError> for String {
     }
 }
 
+impl Observation {
+    /// Names this run of the node's services. Two answers have the same only if no service went down between them.
+    pub fn run(&self) -> String {
+        format!("{} {}", self.boot_id, self.health_changes)
+    }
+}
+
 impl World {
     pub fn goal(&self) -> Option<Goal<'_>> {
         Goal::new(&self.cluster, self.nodes.iter().map(|node| &*node.record))
@@ -160,6 +175,19 @@ impl World {
             Ok(members) => members,
             Err(why) => return Some(format!("etcd does not answer: {why}")),
         };
+        let crashes = |other: &&Node| {
+            let trouble = other
+                .seen
+                .as_ref()
+                .ok()
+                .and_then(|seen| seen.trouble.as_ref());
+            other.record.id != node.record.id
+                && trouble
+                    .is_some_and(|it| it.service == "etcd" && it.state == ServiceTrouble::CRASHING)
+        };
+        if let Some(other) = self.control_planes().find(crashes) {
+            return Some(format!("etcd keeps crashing on {}", other.record.name));
+        }
         let is_its_own = |member: &Member| {
             seen.member_id
                 .map_or(member.name == node.record.name, |id| id == member.id)
@@ -200,6 +228,11 @@ impl Node {
         }
     }
 
+    /// The version that the node has just said that it runs.
+    pub fn talos(&self) -> Option<Version> {
+        self.seen.as_ref().ok()?.talos.parse().ok()
+    }
+
     pub fn given_up(&self) -> Option<&ServiceTrouble> {
         self.seen
             .as_ref()
@@ -211,43 +244,60 @@ impl Node {
 
     /// Why the node is not healthy, if it is not.
     pub fn problem(&self) -> Option<String> {
-        let denial = match &self.denied[..] {
-            [] => String::new(),
-            hosts => format!(
-                "; the egress policy denies it {}",
+        let obstacle = self
+            .obstacle()
+            .map(|it| format!("; {it}"))
+            .unwrap_or_default();
+        Some(match &self.seen {
+            Ok(seen) => format!("{}{obstacle}", seen.trouble.as_ref()?),
+            Err(why) => format!("{why}{obstacle}"),
+        })
+    }
+
+    /// What keeps the node from its images, as far as the hub knows.
+    pub fn obstacle(&self) -> Option<String> {
+        match &self.denied[..] {
+            _ if self.is_connected && !self.has_way_out => {
+                Some("no gateway has a tunnel with it".into())
+            }
+            [] => None,
+            hosts => Some(format!(
+                "the egress policy denies it {}",
                 hosts[..hosts.len().min(3)].join(", ")
-            ),
-        };
-        let ServiceTrouble {
-            service,
-            state,
-            event,
-        } = match &self.seen {
-            Ok(seen) => seen.trouble.as_ref()?,
-            Err(why) => return Some(format!("{why}{denial}")),
-        };
-        let state = if state == "Running" {
-            "running and not healthy".into()
-        } else {
-            state.to_lowercase()
-        };
-        let event = if event.is_empty() {
-            String::new()
-        } else {
-            format!(" ({event})")
-        };
-        let cause = if self.has_way_out {
-            &denial
-        } else {
-            "; no gateway has a tunnel with it"
-        };
-        Some(format!("{service} is {state}{event}{cause}"))
+            )),
+        }
     }
 }
 
 impl ServiceTrouble {
+    /// The state of a service that Talos keeps having to restart. It is the hub's word, and none of Talos's.
+    pub const CRASHING: &str = "Crashing";
+
     /// Whether Talos has stopped trying to start the service. It tries again only after a reboot.
     pub fn has_given_up(&self) -> bool {
         self.state == "Failed"
+    }
+
+    /// Whether something has gone wrong, and the service is not only on its way.
+    pub fn is_failure(&self) -> bool {
+        self.has_given_up() || self.state == Self::CRASHING
+    }
+
+    /// etcd is also preparing while it waits for a cluster to join, so its state alone does not tell.
+    pub fn is_pulling(&self) -> bool {
+        self.event.contains("pull") || (self.service == "kubelet" && self.state == "Preparing")
+    }
+}
+
+impl fmt::Display for ServiceTrouble {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.state.as_str() {
+            "Running" => write!(f, "{} is running and not healthy", self.service)?,
+            state => write!(f, "{} is {}", self.service, state.to_lowercase())?,
+        }
+        if !self.event.is_empty() {
+            write!(f, " ({})", self.event)?;
+        }
+        Ok(())
     }
 }

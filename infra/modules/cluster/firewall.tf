@@ -4,11 +4,6 @@ locals {
   talos_port = 50000
 }
 
-# Left alone, it would let anything out.
-resource "aws_default_security_group" "this" {
-  vpc_id = aws_vpc.this.id
-}
-
 # It has no rule, and only tells control planes from workers.
 resource "aws_security_group" "control" {
   name        = "${local.title} control planes"

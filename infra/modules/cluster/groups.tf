@@ -4,6 +4,14 @@ locals {
     { (var.control.name) = merge(var.control, { role = "controlplane", min = var.control.size, max = var.control.size, spot = false }) },
   )
   is_mixed = { for name, pool in local.pools : name => pool.spot || length(pool.instance_types) > 1 }
+
+  # While a pool has no node to copy, the autoscaler reads from these what one would be like.
+  node_template = "k8s.io/cluster-autoscaler/node-template"
+  template_tags = { for name, pool in var.workers : name => merge(
+    { "${local.node_template}/resources/ephemeral-storage" = "${pool.disk_size - 2}Gi" },
+    { for key, value in pool.labels : "${local.node_template}/label/${key}" => value },
+    { for key, taint in pool.taints : "${local.node_template}/taint/${key}" => strcontains(taint, ":") ? taint : ":${taint}" },
+  ) }
 }
 
 resource "aws_launch_template" "pool" {
@@ -105,6 +113,7 @@ resource "aws_autoscaling_group" "pool" {
       local.kubernetes_tags,
       { Name = "${local.title}.${each.key}" },
       each.value.role == "worker" ? { "k8s.io/cluster-autoscaler/enabled" = "true", "k8s.io/cluster-autoscaler/${var.name}" = "owned" } : {},
+      lookup(local.template_tags, each.key, {}),
     )
     content {
       key                 = tag.key

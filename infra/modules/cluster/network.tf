@@ -2,7 +2,9 @@ data "aws_region" "this" {}
 
 locals {
   title = "postern.${var.name}"
-  tags  = { "postern:cluster" = var.name }
+  # The hub's role changes nothing that has another role's name, so the clusters of two edges are apart.
+  owner = var.permissions_boundary == null ? {} : { "postern:role" = trimsuffix(basename(var.permissions_boundary), "-nodes") }
+  tags  = merge({ "postern:cluster" = var.name }, local.owner)
   # The cloud controller finds its cluster by this.
   kubernetes_tags = merge(local.tags, { "kubernetes.io/cluster/${var.name}" = "owned" })
 

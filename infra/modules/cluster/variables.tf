@@ -87,7 +87,7 @@ variable "control" {
 }
 
 variable "workers" {
-  description = "The pools of workers, by name. Between `min` and `max` a pool's size is an autoscaler's business."
+  description = "The pools of workers, by name. Between `min` and `max` a pool's size is an autoscaler's business, and `labels` and `taints` tell it what a new node will have."
   type = map(object({
     min            = optional(number, 2)
     max            = optional(number)
@@ -95,6 +95,8 @@ variable "workers" {
     spot           = optional(bool, false)
     disk_size      = optional(number, 50)
     image          = optional(string)
+    labels         = optional(map(string), {})
+    taints         = optional(map(string), {})
   }))
   default = { workers = {} }
   validation {

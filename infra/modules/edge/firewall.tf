@@ -74,3 +74,20 @@ resource "aws_vpc_security_group_egress_rule" "gateway" {
   cidr_ipv4         = "0.0.0.0/0"
   ip_protocol       = "-1"
 }
+
+# Metrics need no sign-in, so only the operators' addresses may read them.
+locals {
+  metrics_ports = {
+    for role, settings in { hub = var.hub_settings, gateway = var.gateway_settings } :
+    role => regex("[0-9]+$", settings["POSTERN_METRICS_LISTEN"]) if contains(keys(settings), "POSTERN_METRICS_LISTEN")
+  }
+}
+
+resource "aws_vpc_security_group_ingress_rule" "metrics" {
+  for_each          = { for pair in setproduct(toset(keys(local.metrics_ports)), var.operators) : join(" ", pair) => pair }
+  security_group_id = aws_security_group.this[each.value[0]].id
+  cidr_ipv4         = each.value[1]
+  ip_protocol       = "tcp"
+  from_port         = local.metrics_ports[each.value[0]]
+  to_port           = local.metrics_ports[each.value[0]]
+}

@@ -18,7 +18,7 @@ locals {
   programs = { hub = var.programs, gateway = { postern = var.programs.postern } }
 
   settings = merge(
-    { for key in keys(local.hubs) : key => {
+    { for key in keys(local.hubs) : key => merge({
       POSTERN_OPERATOR_LISTEN    = "0.0.0.0:8443"
       POSTERN_OPERATOR_ADVERTISE = aws_eip.this[key].public_ip
       POSTERN_SECRETS_KEY_FILE   = "/run/postern-hub/secrets.key"
@@ -31,11 +31,12 @@ locals {
       DATABASE_SECRET            = local.has_database ? var.database_secret : ""
       IS_FIRST_HUB               = tostring(key == "hub")
       GATEWAYS                   = join(",", local.edge.gateway_addresses)
-    } },
-    { for key, it in local.gateways : key => {
+      SECRET_SETTINGS            = join(",", [for name, arn in var.hub_secrets : "${name}=${arn}"])
+    }, var.hub_settings) },
+    { for key, it in local.gateways : key => merge({
       POSTERN_HUB  = join(",", formatlist("%s:7443", values(local.hubs)[*].address))
       POSTERN_ZONE = it.zone
-    } },
+    }, var.gateway_settings) },
   )
 
   # A gateway's say nothing of the other gateways, so that it stays when one is added.

@@ -2,13 +2,28 @@ locals {
   partition = data.aws_partition.this.partition
   secrets   = { for name, secret in aws_secretsmanager_secret.this : name => secret.arn }
 
+  iam_name = coalesce(var.iam_name, var.name)
+  # A group or a role that its owner has opened to this edge.
+  is_opened = { StringEquals = { "aws:ResourceTag/postern:edge" = var.name } }
+  group_actions = [
+    "autoscaling:CompleteLifecycleAction", "autoscaling:RecordLifecycleActionHeartbeat", "autoscaling:TerminateInstanceInAutoScalingGroup",
+  ]
+
   statements = {
     hub = [
-      { Action = ["autoscaling:DescribeAutoScalingGroups", "autoscaling:DescribeLifecycleHooks", "ec2:DescribeInstances"], Resource = ["*"] },
       {
-        Action   = ["autoscaling:CompleteLifecycleAction", "autoscaling:RecordLifecycleActionHeartbeat", "autoscaling:TerminateInstanceInAutoScalingGroup"]
-        Resource = ["arn:${local.partition}:autoscaling:*:*:autoScalingGroup:*:autoScalingGroupName/postern.*"]
+        Action = [
+          "autoscaling:DescribeAutoScalingGroups", "autoscaling:DescribeLifecycleHooks", "autoscaling:DescribeScalingActivities",
+          "ec2:DescribeInstances",
+        ]
+        Resource = ["*"]
       },
+      {
+        Action    = local.group_actions
+        Resource  = ["arn:${local.partition}:autoscaling:*:*:autoScalingGroup:*:autoScalingGroupName/postern.*"]
+        Condition = { StringEqualsIfExists = { "aws:ResourceTag/postern:role" = local.infra_name } }
+      },
+      { Action = concat(local.group_actions, ["sts:AssumeRole"]), Resource = ["*"], Condition = local.is_opened },
       { Action = ["s3:ListBucket"], Resource = ["arn:${local.partition}:s3:::${local.bucket}"] },
       {
         Action   = ["s3:AbortMultipartUpload", "s3:DeleteObject", "s3:DeleteObjectVersion", "s3:GetObject", "s3:PutObject"]
@@ -17,7 +32,7 @@ locals {
       # As the admin, the first hub makes join tokens for the gateways of new zones.
       {
         Action   = ["secretsmanager:DescribeSecret", "secretsmanager:GetSecretValue"]
-        Resource = concat([local.secrets.key, local.secrets.admin], var.database_secret[*])
+        Resource = concat([local.secrets.key, local.secrets.admin], var.database_secret[*], values(var.hub_secrets))
       },
       { Action = ["secretsmanager:PutSecretValue"], Resource = values(local.secrets) },
     ]
@@ -27,15 +42,15 @@ locals {
   }
 
   # `postern infra role` prints these two as well.
-  infra_name = "${var.name}-infra"
+  infra_name = "${local.iam_name}-infra"
   documents = { for name in ["infra", "nodes"] : name => templatefile("${path.module}/policies/${name}.json", {
-    partition = local.partition, account = local.account, role = local.infra_name
+    partition = local.partition, account = local.account, region = local.region, edge = var.name, role = local.infra_name
   }) }
 }
 
 resource "aws_iam_role" "this" {
   for_each = local.roles
-  name     = "${var.name}-${each.key}"
+  name     = "${local.iam_name}-${each.key}"
   tags     = local.tags
   assume_role_policy = jsonencode({
     Version   = "2012-10-17"

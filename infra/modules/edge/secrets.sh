@@ -88,6 +88,18 @@ prepare_database() {
     touch "$in_database"
 }
 
+# Each of these is NAME=ARN. The hub gets a URL as it is, and anything else as a file.
+fetch_settings() {
+    local setting name value
+    for setting in ${SECRET_SETTINGS//,/ }; do
+        name=${setting%%=*}
+        value=$RUNTIME_DIRECTORY/$name
+        get "${setting#*=}" >"$value"
+        if [[ $name == *_URL ]]; then read -r value < <(tr -d '\r' <"$value"); fi
+        echo "$name='${value//\'/%27}'"
+    done >"$RUNTIME_DIRECTORY/settings"
+}
+
 as_admin() {
     postern --config <(echo 'hub: 127.0.0.1:8443' && grep -v '^hub:' <<<"$admin") "$@"
 }
@@ -116,6 +128,7 @@ before-hub)
         begin_store
     fi
     get "$KEY_SECRET" >"$POSTERN_SECRETS_KEY_FILE"
+    fetch_settings
     ;;
 after-hub)
     $IS_FIRST_HUB || exit 0

@@ -95,3 +95,41 @@ variable "image" {
   type        = string
   default     = null
 }
+
+variable "iam_name" {
+  description = "What the names of its IAM roles start with, if an edge in another region has taken `name`."
+  type        = string
+  default     = null
+}
+
+variable "hub_settings" {
+  description = "More of the hubs' POSTERN_* variables. They are in user-data, which is no secret."
+  type        = map(string)
+  default     = {}
+  validation {
+    condition     = alltrue([for name, value in var.hub_settings : can(regex("^POSTERN_[A-Z_]+=[A-Za-z0-9_+=.,:@/-]+$", "${name}=${value}"))])
+    error_message = "A name is like POSTERN_LOG_LEVEL, and a value has only letters, digits and _+=.,:@/-."
+  }
+}
+
+variable "gateway_settings" {
+  description = "The same for the gateways."
+  type        = map(string)
+  default     = {}
+  validation {
+    condition     = alltrue([for name, value in var.gateway_settings : can(regex("^POSTERN_[A-Z_]+=[A-Za-z0-9_+=.,:@/-]+$", "${name}=${value}"))])
+    error_message = "A name is like POSTERN_LOG_LEVEL, and a value has only letters, digits and _+=.,:@/-."
+  }
+}
+
+variable "hub_secrets" {
+  description = "For POSTERN_WEBHOOK_URL, and for each of the hubs' variables that names a file, the ARN of the secret that holds it."
+  type        = map(string)
+  default     = {}
+  validation {
+    condition = alltrue([
+      for name, arn in var.hub_secrets : can(regex("^POSTERN_[A-Z_]+=arn:[a-z-]+:secretsmanager:[A-Za-z0-9_+=.:@/-]+$", "${name}=${arn}"))
+    ])
+    error_message = "Give the ARN of a secret in Secrets Manager, and never the value itself."
+  }
+}

@@ -13,7 +13,7 @@ use crate::messages::resource::{self, state_client::StateClient};
 use crate::messages::{
     ApplyConfigurationRequest, ApplyMode, BootstrapRequest, Data, Empty, EtcdMember,
     EtcdMemberListRequest, EtcdMemberStatus, ListRequest, RemoveMemberRequest, Service,
-    UpgradeRequest,
+    ServiceEvent, UpgradeRequest,
 };
 
 /// Room for a config at its limit, as Talos writes it out again.
@@ -95,7 +95,9 @@ impl Client {
     }
 
     /// Talos pulls the installer before it answers, and reboots afterwards.
-    pub async fn upgrade(&self, image: &str) -> Result<()> {
+    ///
+    /// Unless the upgrade is `staged`, the node first drains itself. If it cannot, it reboots on its old version.
+    pub async fn upgrade(&self, image: &str, staged: bool) -> Result<()> {
         // Talos refuses while any etcd member is down, even this very one, whose reboot costs the quorum nothing.
         let is_down = |service: &Service| service.id == "etcd" && !service.is_healthy();
         let force = self.services().await?.iter().any(is_down);
@@ -103,6 +105,7 @@ impl Client {
             .machine()
             .upgrade(UpgradeRequest {
                 image: image.into(),
+                stage: staged,
                 force,
             })
             .await
@@ -250,12 +253,9 @@ impl Service {
         self.state == "Running" && self.health.is_some_and(|health| health.healthy)
     }
 
-    /// What Talos last said of the service.
-    pub fn last_event(&self) -> &str {
-        self.history
-            .as_ref()
-            .and_then(|history| history.events.last())
-            .map_or("", |event| &event.message)
+    /// What Talos has said of the service, oldest first.
+    pub fn events(&self) -> &[ServiceEvent] {
+        self.history.as_ref().map_or(&[], |history| &history.events)
     }
 }
 

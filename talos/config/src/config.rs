@@ -41,11 +41,14 @@ pub struct Machine<'a> {
     pub endpoint_url: &'a str,
     pub endpoint_host: &'a str,
     pub endpoint_addresses: &'a [Ipv4Addr],
+    /// Control planes that the node tries for the endpoint's name before the endpoint's own addresses.
+    pub detour: &'a [Ipv4Addr],
     pub node_subnets: &'a [Ipv4Net],
     pub control_plane: bool,
     pub hostname: &'a str,
     pub link: Option<Link<'a>>,
     pub labels: &'a BTreeMap<String, String>,
+    pub taints: &'a BTreeMap<String, String>,
     pub install_image: Option<&'a str>,
     pub install_disk: Option<&'a str>,
     /// The name and the text of each manifest. Only a control plane gets them.
@@ -62,6 +65,8 @@ pub struct Instance<'a> {
     pub id: &'a str,
     pub region: &'a str,
     pub zone: &'a str,
+    /// Unknown for an instance that an earlier release enrolled.
+    pub machine_type: Option<&'a str>,
 }
 
 impl Shape {
@@ -230,6 +235,14 @@ impl Machine<'_> {
         let machine = &mut config["machine"];
         // For the same reason Talos may wait for the time only so long.
         machine["time"] = json!({"bootTimeout": "2m0s"});
+        if self.control_plane {
+            // A worker asks trustd for its certificate at the endpoint, and checks trustd's against what it dialled.
+            let addresses = self.endpoint_addresses.iter().map(ToString::to_string);
+            machine["certSANs"] = [self.endpoint_host.to_owned()]
+                .into_iter()
+                .chain(addresses)
+                .collect();
+        }
         if self.shape == Shape::V1_11 {
             machine["network"]["hostname"] = json!(self.hostname);
         }
@@ -239,22 +252,35 @@ impl Machine<'_> {
         if let Some(resolver) = self.resolver {
             machine["network"]["nameservers"] = json!([resolver]);
         }
-        if !self.endpoint_addresses.is_empty() {
+        if self.detour.len() + self.endpoint_addresses.len() > 0 {
             let entries = self
-                .endpoint_addresses
+                .detour
                 .iter()
+                .chain(self.endpoint_addresses)
                 .map(|ip| json!({"ip": ip, "aliases": [self.endpoint_host]}));
             machine["network"]["extraHostEntries"] = entries.collect();
         }
-        if let Some(Instance { id, region, zone }) = self.instance {
+        if let Some(Instance {
+            id,
+            region,
+            zone,
+            machine_type,
+        }) = self.instance
+        {
             // AWS's cloud controller finds the instance by this.
             machine["kubelet"]["extraConfig"] =
                 json!({"providerID": format!("aws:///{zone}/{id}")});
             machine["nodeLabels"]["topology.kubernetes.io/region"] = json!(region);
             machine["nodeLabels"]["topology.kubernetes.io/zone"] = json!(zone);
+            if let Some(name) = machine_type {
+                machine["nodeLabels"]["node.kubernetes.io/instance-type"] = json!(name);
+            }
         }
         for (key, value) in self.labels {
             machine["nodeLabels"][key] = json!(value);
+        }
+        if !self.taints.is_empty() {
+            machine["nodeTaints"] = json!(self.taints);
         }
     }
 }

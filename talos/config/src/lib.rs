@@ -1,7 +1,9 @@
 //! Talos's secrets, machine configs and patches. Nothing here calls a machine.
 
+pub mod additions;
 pub mod boot;
 pub mod config;
+pub mod marks;
 pub mod patch;
 mod secrets;
 mod signer;

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 const TALOS_MINORS: RangeInclusive<u32> = 11..=14;
 
 /// A release of major version 1, which both projects are at.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub struct Version {
     pub minor: u32,

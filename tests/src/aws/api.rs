@@ -190,7 +190,7 @@ fn reservation(
          <instanceId>{id}</instanceId><imageId>ami-0a1b2c3d4e5f60718</imageId><launchTime>{now}</launchTime>\
          <instanceState><code>16</code><name>running</name></instanceState>\
          <placement><availabilityZone>{REGION}a</availabilityZone></placement>\
-         <privateIpAddress>{address}</privateIpAddress><tagSet>{tag}</tagSet><networkInterfaceSet>\
+         <instanceType>m6i.large</instanceType><privateIpAddress>{address}</privateIpAddress><tagSet>{tag}</tagSet><networkInterfaceSet>\
          <item><attachment><deviceIndex>1</deviceIndex><attachTime>{now}</attachTime></attachment></item>\
          <item><attachment><deviceIndex>0</deviceIndex><attachTime>{launched}</attachTime></attachment></item>\
          </networkInterfaceSet></item></instancesSet></item>"

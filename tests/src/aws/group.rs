@@ -113,10 +113,11 @@ impl Group {
             .filter(has_ended)
             .map(|instance| instance.id.clone())
             .collect();
+        let can_launch = cloud.launch_failure.is_none();
         drop(cloud);
 
         ended.iter().for_each(|id| self.kill(id));
-        if count < desired {
+        if count < desired && can_launch {
             let (mut machines, (name, fresh)) = (self.machines(), lab::next_machine());
             let host = Host::new(&name, machines.free_addresses.pop().unwrap_or(fresh)).plug_in();
             let node = TalosNode::boot(

@@ -51,6 +51,8 @@ pub struct Cloud {
     pub groups: HashMap<&'static str, GroupSettings>,
     /// While set, a listing of groups fails at its second page.
     pub breaks_listings: bool,
+    /// While set, every launch fails with this message.
+    pub launch_failure: Option<&'static str>,
     /// The role that the hub must have assumed, if it must.
     pub role: Option<&'static str>,
     /// How many of EC2's calls have been refused for their rate.
@@ -127,6 +129,11 @@ impl Aws {
             |from| from.ip() != ROUTER,
         );
         aws
+    }
+
+    /// Has an instance's group terminate it, as after a failed health check.
+    pub fn condemn(&self, id: &str) {
+        self.cloud().instance(id).begin_to_terminate(true);
     }
 
     pub fn cloud(&self) -> MutexGuard<'_, Cloud> {

@@ -1,4 +1,4 @@
-//! moto, an AWS that we did not write. In front of it are a record of the calls, and the one thing that it lacks.
+//! moto, an AWS that we did not write. In front of it are a record of the calls, and two things that it lacks: imports and EC2's quotas.
 
 use std::collections::HashMap;
 use std::net::{TcpListener, TcpStream};
@@ -13,7 +13,7 @@ use axum::response::{IntoResponse, Response};
 use hyper_util::rt::TokioIo;
 use serde_json::Value;
 
-use super::{ACCOUNT, REGION};
+use super::{ACCOUNT, HUB_KEY_ID, REGION, SECRET_KEY};
 use crate::{DIR, Output, Process, sandbox, serve, wait_until};
 
 const FRONT: &str = "10.10.0.1:4567";
@@ -26,10 +26,12 @@ pub struct Moto {
 
 #[derive(Default)]
 pub struct Front {
-    /// The parameters of each call to EC2, IAM, STS and their like, with the signer's key id as `KeyId`.
+    /// The parameters of each call to EC2, IAM, STS and their like, with the signer's key id as `KeyId`, and `Service`.
     pub calls: Vec<HashMap<String, String>>,
     /// The snapshot that every import ends in. Imports stay in progress until it is set.
     pub imported_snapshot: Option<String>,
+    /// The quota of standard vCPUs, if it is lower than any test needs.
+    pub vcpu_quota: Option<u32>,
 }
 
 impl Moto {
@@ -65,6 +67,16 @@ impl Moto {
             .env("AWS_ENDPOINT_URL", format!("http://{FRONT}"))
             .envs(region)
             .env("TF_CLI_CONFIG_FILE", tofu_config())
+    }
+
+    /// All that a program in a guest needs to call moto, and never a metadata service.
+    pub fn variables(&self) -> [String; 4] {
+        [
+            format!("AWS_ENDPOINT_URL=http://{FRONT}"),
+            format!("AWS_ACCESS_KEY_ID={HUB_KEY_ID}"),
+            format!("AWS_SECRET_ACCESS_KEY={SECRET_KEY}"),
+            "AWS_EC2_METADATA_DISABLED=true".into(),
+        ]
     }
 
     /// Runs AWS's own CLI, with arguments that are split at spaces.
@@ -103,6 +115,12 @@ pub(super) async fn answer(State(front): State<Arc<Mutex<Front>>>, request: Requ
             .get(name)
             .map_or("", |value| value.to_str().unwrap())
     };
+    if header("x-amz-target") == "ServiceQuotasV20190624.GetServiceQuota" {
+        let quota = front.lock().unwrap().vcpu_quota.unwrap_or(1000);
+        return serde_json::json!({"Quota": {"Value": f64::from(quota)}})
+            .to_string()
+            .into_response();
+    }
     if header("content-type").starts_with("application/x-www-form-urlencoded") {
         let mut call: HashMap<_, _> = form_urlencoded::parse(&body).into_owned().collect();
         let key_id = header("authorization")
@@ -110,6 +128,11 @@ pub(super) async fn answer(State(front): State<Arc<Mutex<Front>>>, request: Requ
             .nth(1)
             .unwrap_or_default();
         call.insert("KeyId".into(), key_id.into());
+        let service = header("authorization")
+            .split('/')
+            .nth(3)
+            .unwrap_or_default();
+        call.insert("Service".into(), service.into());
         let mut front = front.lock().unwrap();
         front.calls.push(call);
         if let Some(reply) = front.import() {

@@ -14,6 +14,12 @@ pub const HOOK_SECONDS: i64 = 60;
 pub fn call(cloud: &mut Cloud, action: &str, form: &HashMap<String, String>) -> Reply {
     let result = match action {
         "DescribeAutoScalingGroups" => describe_groups(cloud, form)?,
+        "DescribeScalingActivities" => {
+            let failed = cloud.launch_failure.map(|why| {
+                format!("<member><StatusCode>Failed</StatusCode><StatusMessage>{why}</StatusMessage></member>")
+            });
+            format!("<Activities>{}</Activities>", failed.unwrap_or_default())
+        }
         "DescribeLifecycleHooks" => {
             let hook = |(name, transition)| {
                 format!(

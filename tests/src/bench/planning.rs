@@ -46,6 +46,7 @@ fn world_with_a_change_due() -> World {
             boot_id: record.name.clone(),
             talos: "v1.12.6".into(),
             trouble: None,
+            health_changes: String::new(),
             etcd_runs: false,
             has_etcd_data: None,
             member_id: None,
@@ -62,6 +63,8 @@ fn world_with_a_change_due() -> World {
             in_kubernetes: None,
             has_way_out: true,
             denied: Vec::new(),
+            fetched: None,
+            boot_id: None,
         }
     };
     World {

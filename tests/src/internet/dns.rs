@@ -28,6 +28,7 @@ impl Zone {
             ("files.example.com", FILES),
             ("other.example.net", OTHER),
             ("registry.k8s.io", REGISTRIES),
+            ("gcr.io", REGISTRIES),
             ("ghcr.io", REGISTRIES),
             ("quay.io", REGISTRIES),
             ("registry.example.com", REGISTRIES),

@@ -205,7 +205,11 @@ impl MachineService for Api {
     }
 
     async fn upgrade(&self, request: Request<UpgradeRequest>) -> Reply<Acknowledgements> {
-        let UpgradeRequest { image, force } = request.into_inner();
+        let UpgradeRequest {
+            image,
+            stage,
+            force,
+        } = request.into_inner();
         self.blocking(move |system| {
             images::pull(system, &image, 10).map_err(Status::unknown)?;
             if system.config().is_control_plane() && !force {
@@ -216,7 +220,15 @@ impl MachineService for Api {
             }
             refuse_while_rebooting(system)?;
             world::record(system.hostname(), NodeEvent::Upgraded);
-            system.reboot_soon(Ending::Upgraded(image));
+            // A control plane drains itself through its own API server, and gives the upgrade up if that is down.
+            let lacks_api = world::is_real()
+                && system.config().is_control_plane()
+                && system.state().api_server.is_none();
+            system.reboot_soon(if lacks_api && !stage {
+                Ending::Reboot
+            } else {
+                Ending::Upgraded(image)
+            });
             Ok(acknowledged())
         })
         .await

@@ -37,7 +37,7 @@ pub fn run(system: &Arc<System>) {
     ]
     .concat();
     let identity = if config.is_control_plane() {
-        serve_trustd(system, &authority);
+        serve_trustd(system, &authority, &names);
         authority.issue("node", &names)
     } else {
         loop {
@@ -107,7 +107,7 @@ fn groups(certificate: &ClientCertificate) -> Option<Vec<String>> {
 }
 
 /// The protocol is the stand-in's own: a token and names in, a certificate and its key out.
-fn serve_trustd(system: &Arc<System>, authority: &Authority) {
+fn serve_trustd(system: &Arc<System>, authority: &Authority, names: &[String]) {
     let issue = async |State(system): State<Arc<System>>, body: String| {
         let (token, names): (String, Vec<String>) =
             serde_json::from_str(&body).map_err(|_| StatusCode::BAD_REQUEST)?;
@@ -124,7 +124,7 @@ fn serve_trustd(system: &Arc<System>, authority: &Authority) {
         .with_state(system.clone());
     system.serve(
         TRUSTD_PORT,
-        authority.issue("node", &["trustd".into()]).open_server(),
+        authority.issue("node", names).open_server(),
         routes,
         |_| true,
     );
@@ -133,13 +133,16 @@ fn serve_trustd(system: &Arc<System>, authority: &Authority) {
 
 fn ask_trustd(system: &System, authority: &Authority, names: &[String]) -> Option<Identity> {
     let config = system.config();
+    // A worker checks trustd's certificate against the address that it dialled.
+    let address = *fastrand::choice(&config.resolve(&config.endpoint().0))?;
     let trustd = Server {
         caller: system,
-        addresses: config.resolve(&config.endpoint().0),
+        addresses: vec![address],
         port: TRUSTD_PORT,
-        name: "trustd".into(),
+        name: address.to_string(),
         tls: authority.client(None).into(),
         token: None,
+        as_node: None,
         patience: Duration::from_secs(5),
     };
     let reply = trustd

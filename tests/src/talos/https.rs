@@ -22,6 +22,8 @@ pub struct Server<'a> {
     pub name: String,
     pub tls: Arc<ClientConfig>,
     pub token: Option<String>,
+    /// The node whose kubelet the call is made as.
+    pub as_node: Option<String>,
     pub patience: Duration,
 }
 
@@ -54,9 +56,12 @@ impl Server<'_> {
             .as_ref()
             .map(|token| format!("Authorization: Bearer {token}\r\n"))
             .unwrap_or_default();
+        let identity = self.as_node.iter().fold(token, |headers, name| {
+            format!("{headers}Impersonate-User: system:node:{name}\r\nImpersonate-Group: system:nodes\r\n")
+        });
         // In HTTP/1.0 no reply comes in chunks.
         let request = format!(
-            "{method} {path} HTTP/1.0\r\nHost: {}\r\n{token}Content-Type: {content_type}\r\nContent-Length: {}\r\n\r\n{body}",
+            "{method} {path} HTTP/1.0\r\nHost: {}\r\n{identity}Content-Type: {content_type}\r\nContent-Length: {}\r\n\r\n{body}",
             self.name,
             body.len()
         );

@@ -1,11 +1,12 @@
 //! Stands in for the kubelet: its service, its Node, and a control plane's mirror pods.
 
+use postern_talos::yaml::{Entry, Node};
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::https::Server;
+use super::https::{JSON, Server};
 use super::images::{self, Pulls};
 use super::system::{HEALTHY, Phase, System};
 use super::{Config, kubelet_api, kubernetes};
@@ -30,6 +31,16 @@ pub fn run(system: &Arc<System>) {
             ],
         ) {
             system.report("kubelet", HEALTHY, "Health check successful");
+            let flaps = system.status().flaps;
+            if flaps && system.pause(Duration::from_millis(700)) {
+                let log =
+                    json!({"ts": 1.7e12, "msg": "command failed", "err": "no \"cpuset\" cgroup"})
+                        .to_string();
+                let event = format!(
+                    "Error running Containerd(kubelet), going to restart forever: task \"kubelet\" failed: exit code 1 (last log {log:?})"
+                );
+                system.report("kubelet", Phase::Waiting, event);
+            }
         }
     }
 }
@@ -38,6 +49,7 @@ pub fn run(system: &Arc<System>) {
 pub fn register(system: &Arc<System>) {
     kubelet_api::serve(system);
     let (mut written, mut has_cilium) = (Vec::new(), false);
+    let mut marked_by = Arc::default();
     while system.pause(Duration::from_millis(500)) {
         let (config, api_server) = (system.config(), system.state().api_server.clone());
         let runs = system.phase("kubelet") == Some(HEALTHY)
@@ -57,7 +69,18 @@ pub fn register(system: &Arc<System>) {
             let found = api().get("/apis/apps/v1/daemonsets?fieldSelector=metadata.name%3Dcilium");
             has_cilium = found.is_ok_and(|list| list["items"][0].is_object());
         }
-        let mut wanted = vec![("nodes", node(system, &config, has_cilium || !needs_cilium))];
+        let has_cni = if needs_cilium {
+            has_cilium
+        } else {
+            system.has_default_route()
+        };
+        let mut wanted = vec![("nodes", node(system, &config, has_cni))];
+        if written.is_empty() {
+            // A kubelet's taints count only when it makes its Node.
+            let mut new = wanted[0].1.clone();
+            new["spec"]["taints"] = first_taints(&config);
+            let _ = api().call("POST", "/api/v1/nodes", JSON, &new.to_string());
+        }
         if let Some(image) = &api_server {
             let starts = config
                 .at("cluster.controllerManager.extraArgs.no-such-flag")
@@ -77,10 +100,63 @@ pub fn register(system: &Arc<System>) {
         {
             written = wanted;
         }
+        if !written.is_empty()
+            && !Arc::ptr_eq(&marked_by, &config)
+            && mark(system, &config, api()).is_ok()
+        {
+            marked_by = config;
+        }
         if needs_cilium && !has_cilium {
             system.pause(Duration::from_secs(1));
         }
     }
+}
+
+/// Writes the config's labels and taints in one update, as Talos does. A worker does so as its kubelet.
+fn mark(system: &System, config: &Config, api: Server<'_>) -> Result<(), String> {
+    let entries = |path| {
+        config
+            .at(path)
+            .and_then(|map| map.entries().ok())
+            .unwrap_or_default()
+            .iter()
+    };
+    let text = |entry: &Entry| entry.node.text().unwrap_or_default().to_owned();
+    let name = system.hostname();
+    let labels: Value = entries("machine.nodeLabels")
+        .map(|it| (it.key.clone(), text(it)))
+        .collect();
+    let mut node =
+        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}});
+    let taint = |entry: &Entry| {
+        let text = text(entry);
+        let (value, effect) = text.split_once(':').unwrap_or(("", &text));
+        json!({"key": entry.key, "value": value, "effect": effect})
+    };
+    if entries("machine.nodeTaints").len() > 0 {
+        node["spec"]["taints"] = entries("machine.nodeTaints").map(taint).collect();
+    }
+    let api = Server {
+        as_node: (!config.is_control_plane()).then(|| name.clone()),
+        ..api
+    };
+    let path = format!("/api/v1/nodes/{name}?fieldManager=talos&force=true");
+    api.call(
+        "PATCH",
+        &path,
+        "application/apply-patch+yaml",
+        &node.to_string(),
+    )
+    .map(drop)
+}
+
+fn first_taints(config: &Config) -> Value {
+    let taint = |it: &Node| json!({"key": it.text_at("key"), "value": it.text_at("value"), "effect": it.text_at("effect")});
+    config
+        .items_at("machine.kubelet.extraConfig.registerWithTaints")
+        .iter()
+        .map(taint)
+        .collect()
 }
 
 fn write(api: &Server<'_>, collection: &str, object: &Value) -> Result<(), String> {
@@ -100,13 +176,6 @@ fn write(api: &Server<'_>, collection: &str, object: &Value) -> Result<(), Strin
 fn node(system: &System, config: &Config, has_cni: bool) -> Value {
     let name = system.hostname();
     let mut labels = json!({"kubernetes.io/hostname": name, "kubernetes.io/os": "linux"});
-    for label in config
-        .at("machine.nodeLabels")
-        .and_then(|labels| labels.entries().ok())
-        .unwrap_or_default()
-    {
-        labels[&label.key] = json!(label.node.text().unwrap_or_default());
-    }
     if config.is_control_plane() {
         labels["node-role.kubernetes.io/control-plane"] = json!("");
     }

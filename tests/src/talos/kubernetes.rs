@@ -63,6 +63,7 @@ pub fn at_endpoint(system: &System) -> Server<'_> {
         name,
         tls: Authority::of(&config, "cluster.ca").client(None).into(),
         token: Some(config.text_at("cluster.token").into()),
+        as_node: None,
         patience: Duration::from_secs(10),
     }
 }
@@ -91,7 +92,7 @@ pub fn start_controller_manager(system: &System) {
         system.write("controller-manager.json", kubeconfig.to_string())
     ));
     command.args([
-        "--controllers=clusterrole-aggregation-controller,disruption-controller",
+        "--controllers=clusterrole-aggregation-controller,disruption-controller,endpointslice-controller",
         "--leader-elect=false",
         "--secure-port=0",
     ]);
@@ -160,6 +161,7 @@ fn start(system: &System, config: &Config, names: &[String]) {
     command.args([
         "--authorization-mode=Node,RBAC",
         "--anonymous-auth=false",
+        "--enable-admission-plugins=NodeRestriction",
         "--allow-privileged",
     ]);
     command.args([

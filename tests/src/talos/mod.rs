@@ -70,6 +70,8 @@ pub struct Status {
     pub breaks_on: Option<&'static str>,
     /// While set, a service whose pulls have failed for a few seconds stays failed until a reboot.
     pub gives_up: bool,
+    /// While set, the kubelet crashes each time that it has passed its check.
+    pub flaps: bool,
     pub holds_bootstrap: Option<Hold>,
     /// While set, nothing needs to be pulled.
     pub has_images: bool,
@@ -161,7 +163,7 @@ impl TalosNode {
         self.order(Order::PowerOn);
     }
 
-    /// Fills in aggregated roles such as `view` and keeps disruption budgets, until the next reboot. Only for a real control plane.
+    /// Fills in aggregated roles such as `view`, and keeps disruption budgets and endpoints, until the next reboot. Only for a real control plane.
     pub fn start_controller_manager(&self) {
         let system = world::control_planes()
             .into_iter()

@@ -8,11 +8,11 @@ use std::net::{Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::mpsc::Sender;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use axum::Router;
 use nix::sched::{CloneFlags, setns};
-use postern_talos_api::messages::{Service, ServiceEvent, ServiceHealth, ServiceHistory};
+use postern_talos_api::messages::{self, Service, ServiceEvent, ServiceHealth, ServiceHistory};
 use rustls::ServerConfig;
 use tokio::task::JoinHandle;
 
@@ -49,7 +49,7 @@ pub struct State {
     pub api_server: Option<String>,
     is_over: bool,
     config: Arc<Config>,
-    services: BTreeMap<&'static str, (Phase, String)>,
+    services: BTreeMap<&'static str, ServiceState>,
     programs: BTreeMap<&'static str, Process>,
     servers: Vec<JoinHandle<()>>,
 }
@@ -64,21 +64,66 @@ pub enum Phase {
     Finished,
 }
 
+struct ServiceState {
+    phase: Phase,
+    events: Vec<ServiceEvent>,
+    health_changed_at: messages::Instant,
+}
+
+impl ServiceState {
+    fn new(phase: Phase, message: impl Into<String>) -> Self {
+        let mut state = Self {
+            phase,
+            events: Vec::new(),
+            health_changed_at: clock(),
+        };
+        state.report(phase, message.into());
+        state
+    }
+
+    /// As in Talos, a check that gives the same result as the last makes no event.
+    fn report(&mut self, phase: Phase, message: String) {
+        if (phase == HEALTHY) != (self.phase == HEALTHY) {
+            self.health_changed_at = clock();
+        }
+        if phase != self.phase
+            || self
+                .events
+                .last()
+                .is_none_or(|last| last.message != message)
+        {
+            self.events
+                .drain(..self.events.len().saturating_sub(EVENTS_KEPT - 1));
+            self.events.push(ServiceEvent {
+                message,
+                at: Some(clock()),
+            });
+        }
+        self.phase = phase;
+    }
+}
+
+fn clock() -> messages::Instant {
+    let now = UNIX_EPOCH.elapsed().unwrap();
+    messages::Instant {
+        seconds: now.as_secs() as i64,
+        nanos: now.subsec_nanos() as i32,
+    }
+}
+
+const EVENTS_KEPT: usize = 64;
 pub const HEALTHY: Phase = Phase::Running(Some(true));
 
 impl System {
     pub fn new(machine: &Machine, config: Config, is_installing: bool) -> Arc<Self> {
         let mut services = BTreeMap::from([(
             "kubelet",
-            (Phase::Waiting, "Waiting for service \"cri\"".into()),
+            ServiceState::new(Phase::Waiting, "Waiting for service \"cri\""),
         )]);
         if config.is_control_plane() {
             services.insert(
                 "etcd",
-                (
-                    Phase::Waiting,
-                    "Waiting for volume \"ETCD\" to be mounted".into(),
-                ),
+                ServiceState::new(Phase::Waiting, "Waiting for volume \"ETCD\" to be mounted"),
             );
         }
         Arc::new(Self {
@@ -148,7 +193,7 @@ impl System {
     }
 
     pub fn phase(&self, id: &str) -> Option<Phase> {
-        self.state().services.get(id).map(|(phase, _)| *phase)
+        self.state().services.get(id).map(|service| service.phase)
     }
 
     /// The journal has a node's turn to health before any caller can see it.
@@ -157,12 +202,17 @@ impl System {
         if state.is_over {
             return;
         }
-        state.services.insert(id, (phase, event.into()));
+        let event = event.into();
+        state
+            .services
+            .entry(id)
+            .or_insert_with(|| ServiceState::new(phase, &event))
+            .report(phase, event);
         let is_healthy = |id| {
             state
                 .services
                 .get(id)
-                .is_none_or(|(phase, _)| *phase == HEALTHY)
+                .is_none_or(|service| service.phase == HEALTHY)
         };
         let healthy = is_healthy("kubelet") && (is_healthy("etcd") || !world::is_real());
         if !std::mem::replace(&mut self.status().healthy, healthy) && healthy {
@@ -174,13 +224,17 @@ impl System {
         let state = self.state();
         // An extension has no health check.
         let agent = match state.config.agent_environment {
-            Some(_) => (Phase::Running(None), "Started task ext-postern".into()),
-            None => (
-                Phase::Waiting,
-                "Waiting for extension service config".into(),
-            ),
+            Some(_) => ServiceState::new(Phase::Running(None), "Started task ext-postern"),
+            None => ServiceState::new(Phase::Waiting, "Waiting for extension service config"),
         };
-        let service = |(id, (phase, message)): (&&str, &(Phase, String))| Service {
+        let service = |(
+            id,
+            ServiceState {
+                phase,
+                events,
+                health_changed_at,
+            },
+        ): (&&str, &ServiceState)| Service {
             id: (*id).into(),
             state: if let Phase::Running(_) = phase {
                 "Running".into()
@@ -188,13 +242,12 @@ impl System {
                 format!("{phase:?}")
             },
             history: Some(ServiceHistory {
-                events: vec![ServiceEvent {
-                    message: message.clone(),
-                }],
+                events: events.clone(),
             }),
             health: Some(ServiceHealth {
                 unknown: !matches!(phase, Phase::Running(Some(_))),
                 healthy: *phase == HEALTHY,
+                last_change: Some(*health_changed_at),
             }),
         };
         state
@@ -275,6 +328,14 @@ impl System {
         if let Some(etcd) = etcd {
             etcd.stop_within(grace);
         }
+    }
+
+    /// Whether the main table has one. flannel finds its link by it.
+    pub fn has_default_route(&self) -> bool {
+        let routes = self.inside(|| fs::read_to_string("/proc/thread-self/net/route").unwrap());
+        routes
+            .lines()
+            .any(|line| line.split_whitespace().nth(7) == Some("00000000"))
     }
 
     fn inside<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {

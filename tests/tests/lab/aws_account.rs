@@ -11,9 +11,9 @@ use postern_lab::aws::moto::Moto;
 use postern_lab::{DIR, Host, Lab, Output, Process, internet, lab_test, sandbox, within};
 use serde_json::{Value, json};
 
-use crate::assert_has;
 use crate::clusters::write;
 use crate::infra_runs::{FILE, pin_module};
+use crate::{assert_has, iam};
 
 const APPLY_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -42,6 +42,16 @@ impl Account<'_> {
     pub fn apply(&self, file: &str) {
         write("cluster.yaml", file);
         self.cli("apply -f cluster.yaml").ok();
+    }
+
+    /// One of moto's own for amd64, tagged as `postern image ami` tags an image.
+    pub fn image(&self) -> String {
+        let image = self.moto.aws("ec2 describe-images --owners amazon --filters Name=architecture,Values=x86_64 --query Images[0].ImageId");
+        let image = image.as_str().unwrap();
+        self.moto.aws(&format!(
+            "ec2 create-tags --resources {image} --tags Key=postern:image,Value=true"
+        ));
+        image.into()
     }
 
     fn group(&self, name: &str) -> Value {
@@ -143,16 +153,19 @@ impl Account<'_> {
             json!([])
         );
         assert_eq!(self.in_vpc("nat-gateways", "vpc-id", vpc), json!([]));
-        let (routes, groups) = (
-            self.in_vpc("route-tables", "vpc-id", vpc),
-            self.in_vpc("security-groups", "vpc-id", vpc),
-        );
+        let routes = self.in_vpc("route-tables", "vpc-id", vpc);
+        let mut groups = self.in_vpc("security-groups", "vpc-id", vpc);
+        // No interface is in the VPC's default group.
+        groups
+            .as_array_mut()
+            .unwrap()
+            .retain(|group| group["GroupName"] != "default");
         assert_eq!(
             (
                 routes.to_string().matches("10.10.0.0/24").count(),
                 groups.as_array().unwrap().len()
             ),
-            (3, 4)
+            (3, 3)
         );
         assert!(
             ["10.10.0.10/32", "10.10.0.11/32"]
@@ -251,12 +264,12 @@ fn an_empty_account_gets_an_edge_and_an_air_gapped_cluster_and_is_emptied_again(
                 moto: Moto::start(),
             };
             let (moto, cli) = (&account.moto, |arguments: &str| account.cli(arguments));
-            let image = moto.aws("ec2 describe-images --owners amazon --query Images[0].ImageId");
-            let image = image.as_str().unwrap();
+            let image = &account.image();
 
             assert_has(&cli("edge up").stderr, "pass --operators");
-            let (edge, instances) =
-                account.bring_up(&format!("up --operators 203.0.113.7 --image {image}"));
+            let (edge, instances) = account.bring_up(&format!(
+                "up --operators 203.0.113.7 --zones a --image {image}"
+            ));
             assert_eq!(edge["config"], format!("{DIR}/.config/postern/config.yaml"));
             assert_has(&cli("gateways list").ok(), "10.10.0.11:51820");
             assert!(
@@ -274,15 +287,21 @@ fn an_empty_account_gets_an_edge_and_an_air_gapped_cluster_and_is_emptied_again(
             let calls_so_far = moto.front().calls.len();
             assert_has(&cli("infra apply prod --yes").ok(), "Resources: 1 added");
             // With its own key the hub only takes the role for the run, and watches the groups.
-            let is_the_hubs =
-                |action: &str| ["AssumeRole", "DescribeAutoScalingGroups"].contains(&action);
+            let is_the_hubs = |action: &str| {
+                [
+                    "AssumeRole",
+                    "DescribeAutoScalingGroups",
+                    "DescribeScalingActivities",
+                ]
+                .contains(&action)
+            };
             for call in &moto.front().calls[calls_so_far..] {
                 assert!(
                     is_the_hubs(&call["Action"]) || call["KeyId"].starts_with("ASIA"),
                     "{call:?}"
                 );
             }
-            assert_has(&cli("clusters list").ok(), "v0; v1 is available");
+            assert_has(&cli("clusters list").ok(), "v0; v2 is available");
             account.apply(&file.replace("10.20.0.0", "10.30.0.0"));
             assert_has(
                 &cli("infra apply prod --yes").stderr,
@@ -294,6 +313,12 @@ fn an_empty_account_gets_an_edge_and_an_air_gapped_cluster_and_is_emptied_again(
                 &cli("infra plan prod").stderr,
                 "module version 0 has no `ingress`",
             );
+            moto.front().vcpu_quota = Some(5);
+            assert_has(
+                &cli("infra upgrade prod --yes").stderr,
+                "quota: this needs 10 vCPUs",
+            );
+            moto.front().vcpu_quota = None;
             assert_has(
                 &cli("infra upgrade prod --yes").ok(),
                 "1 changed, 0 destroyed",
@@ -327,12 +352,17 @@ fn an_empty_account_gets_an_edge_and_an_air_gapped_cluster_and_is_emptied_again(
             moto.aws(&format!(
             "ec2 authorize-security-group-egress --group-id {nodes} --protocol tcp --port 443 --cidr 0.0.0.0/0"
         ));
+            let endpoint = moto.aws(&format!("ec2 create-vpc-endpoint --vpc-id {vpc} --service-name com.amazonaws.eu-west-1.s3 --query VpcEndpoint.VpcEndpointId"));
+            let endpoint = endpoint.as_str().unwrap();
             assert_eq!(cli("infra drift prod").code, Some(1));
             assert!(
                 cli("clusters list")
                     .ok()
-                    .ends_with(" v1; DRIFT: ~ aws_security_group.nodes\n")
+                    .ends_with(&format!(" v2; DRIFT: ~ aws_security_group.nodes, ! VPC endpoint {endpoint} to com.amazonaws.eu-west-1.s3\n"))
             );
+            moto.aws(&format!(
+                "ec2 delete-vpc-endpoints --vpc-endpoint-ids {endpoint}"
+            ));
 
             assert_has(
                 &cli("edge destroy --yes").stderr,
@@ -340,6 +370,8 @@ fn an_empty_account_gets_an_edge_and_an_air_gapped_cluster_and_is_emptied_again(
             );
             cli("infra destroy prod --yes").ok();
             assert_has(&cli("clusters list").ok(), "not made");
+            let calls = moto.front().calls[calls_so_far..].to_vec();
+            iam::assert_the_role_may_make(&calls);
             cli("edge destroy --yes").ok();
             assert_eq!(
                 moto.aws("ec2 describe-vpcs --query Vpcs[?!IsDefault]"),

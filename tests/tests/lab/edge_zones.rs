@@ -189,7 +189,7 @@ fn an_edge_in_one_zone_gains_a_zone_and_a_database_and_keeps_its_store() {
         let story = Story::new(lab);
         let (account, [hub, gateway, hub_b, gateway_b]) = (&story.account, &story.hosts);
         let up = account.launch(&format!(
-            "up --operators 203.0.113.7 --image {}",
+            "up --operators 203.0.113.7 --zones a --image {}",
             story.image
         ));
         let instances = [hub, gateway].map(|host| account.boot(host));
@@ -319,10 +319,7 @@ fn a_new_edge_starts_on_its_database_in_two_zones_and_is_upgraded_a_zone_at_a_ti
         let story = Story::new(lab);
         let account = &story.account;
         story.name_database("edge");
-        let flags = format!(
-            "--image {} --zones a,eu-west-1b --database-secret {}",
-            story.image, story.secret
-        );
+        let flags = format!("--image {} --database-secret {}", story.image, story.secret);
         let up = account.launch(&format!("up --operators 203.0.113.7 {flags}"));
         let instances = story.hosts.each_ref().map(|host| account.boot(host));
         assert_eq!(

@@ -265,8 +265,9 @@ fn machines_that_joined_by_a_token_are_removed_dead_or_alive() {
 
 #[test]
 fn a_launch_is_abandoned_for_cause_and_never_in_a_loop() {
-    lab_test(&[], |lab| {
-        lab.start(
+    lab_test(&KUBERNETES, |lab| {
+        start_real(
+            lab,
             &(AWS.replace("egress:", "egress:\n  talosPreset: false")
                 + "rollout: {settle: 1s, timeout: 8s}\n"),
         );
@@ -434,5 +435,43 @@ fn the_listing_calls_work_against_moto() {
                 Ok(None)
             );
         });
+    });
+}
+
+#[test]
+fn a_last_control_plane_that_its_group_terminates_hands_etcd_to_its_replacement() {
+    lab_test(&KUBERNETES, |lab| {
+        start_real(lab, &with_replacements());
+        let control = lab.group("prod-control", 1, 1, true);
+        approve_first(lab, &control, 1);
+        assert_settles(lab, &[&control], 1);
+        kubectl(lab, "create configmap kept").ok();
+        let old = control.nodes().remove(0);
+
+        lab.aws.condemn(&old.id);
+
+        wait_for_output(&old.id, || lab.cli("nodes list --gone"));
+        assert_settles(lab, &[&control], 1);
+        assert_has(&kubectl(lab, "get configmaps").ok(), "kept");
+        let config = control.nodes()[0].status().config.clone().unwrap().text;
+        assert!(
+            !config.contains(&old.host.address.to_string()),
+            "the detour is still there"
+        );
+    });
+}
+
+#[test]
+fn a_launch_that_fails_is_named_in_the_health() {
+    lab_test(&[], |lab| {
+        lab.start(AWS);
+        lab.aws.cloud().launch_failure =
+            Some("You have requested more vCPU capacity than your limit of 5 allows");
+        let _workers = lab.group("prod-workers", 0, 1, false);
+        wait_for_health(
+            lab,
+            "prod",
+            &["prod-workers: it cannot launch an instance: You have requested more vCPU"],
+        );
     });
 }

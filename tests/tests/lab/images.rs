@@ -189,7 +189,7 @@ fn the_imager_gets_a_profile_with_our_extension_and_the_official_ones_for_that_t
         for (kind, file) in [
             ("nocloud --iso", "nocloud-amd64.iso"),
             ("metal", "metal-amd64.raw.zst"),
-            ("installer", "installer-amd64.tar"),
+            ("installer --platform nocloud", "installer-amd64.tar"),
         ] {
             assert_eq!(build(file, kind).ok(), format!("out/{file}\n"));
             let given = given();
@@ -198,6 +198,16 @@ fn the_imager_gets_a_profile_with_our_extension_and_the_official_ones_for_that_t
                 (kind == "metal", false)
             );
         }
+        assert_has(&build("", "installer").stderr, "pass --platform");
+        build(
+            "installer-amd64.tar",
+            "installer --platform nocloud --kernel-arg 'a=b -console'",
+        )
+        .ok();
+        assert_has(
+            &words(&given()),
+            "platform: nocloud customization: extraKernelArgs: - a=b - -console",
+        );
         assert_has(
             &build("", "metal").stderr,
             "the imager did not write out/metal-amd64.raw.zst",
@@ -251,6 +261,19 @@ fn an_ami_is_made_once_however_often_the_command_is_cut_short_or_run_again() {
         moto.front().imported_snapshot = snapshot.as_str().map(Into::into);
         let id = Output::of(&mut ami("aws-amd64.raw.zst")).ok();
         assert!(id.starts_with("ami-"));
+        assert_has(
+            &moto
+                .aws(&format!("ec2 describe-images --image-ids {}", id.trim()))
+                .to_string(),
+            "postern:image",
+        );
+        let rules = moto.aws(
+            "s3api get-bucket-lifecycle-configuration --bucket postern-111122223333-eu-west-1",
+        );
+        assert_eq!(
+            rules["Rules"][0]["NoncurrentVersionExpiration"]["NoncurrentDays"],
+            90
+        );
         assert_eq!(Output::of(&mut ami("aws-amd64.raw.zst")).ok(), id);
 
         let (imports, registered) = {

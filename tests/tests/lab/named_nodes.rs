@@ -117,7 +117,15 @@ fn an_install_that_waits_for_a_denied_registry_says_so_and_goes_on_once_it_is_al
         wait_for_health(
             lab,
             "home",
-            &["the egress policy denies it registry.example.com"],
+            &[
+                "control01: installing for ",
+                "the egress policy denies it registry.example.com",
+            ],
+        );
+        wait_for_output("denies it registry.example.com", || lab.cli("nodes list"));
+        assert_eq!(
+            lab.json("nodes show control01")["stage"]["name"],
+            "installing"
         );
         lab.apply(&file).ok();
         assert_one_cluster(&[node]);
@@ -126,7 +134,8 @@ fn an_install_that_waits_for_a_denied_registry_says_so_and_goes_on_once_it_is_al
 
 #[test]
 fn a_name_stays_its_machines_while_that_is_away() {
-    lab_test(&[], |lab| {
+    lab_test(&KUBERNETES, |lab| {
+        lab.real_control_planes();
         lab.start(&example("proxmox"));
         let (_control, node) = (boot_named(lab, "control01"), boot_named(lab, "worker01"));
         wait_for_output("for the first time", || lab.cli("nodes show worker01"));

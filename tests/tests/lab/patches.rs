@@ -1,5 +1,6 @@
 //! Patches and manifests, with real talosctl as the reference.
 
+use crate::clusters::write;
 use std::fs;
 use std::path::{Path, PathBuf};
 
@@ -190,5 +191,34 @@ fn nodes_get_patches_and_control_planes_manifests_and_routes_follow_the_patched_
             );
             assert_has(&node.host.sh("ip route get 10.96.0.1").ok(), "postern0");
         }
+    });
+}
+
+#[test]
+fn talosctl_accepts_what_postern_makes_of_ordinary_patches() {
+    lab_test(&["talosctl"], |lab| {
+        let validate = |file: &str, patches: &str| {
+            let patches = patches
+                .split(' ')
+                .map(|name| format!("{PATCHES}/../ordinary-patches/{name}.yaml"));
+            write(
+                "cluster.yaml",
+                format!("{file}patches: {:?}\n", Vec::from_iter(patches)),
+            );
+            lab.cli("validate -f cluster.yaml").ok();
+        };
+        let off_aws = AWS.replace("    asg: prod-workers\n", "    taints: {gpu: NoSchedule}\n");
+        validate(
+            &off_aws,
+            "time-sync-document resolver-search-domains comments-only",
+        );
+        validate(
+            &off_aws,
+            "flow-list-at-key-indent delete-unset-fields zero-duration",
+        );
+        validate(
+            &off_aws.replace("v1.12.6", "v1.11.6"),
+            "json-add-whole-network json-replace-unset-field",
+        );
     });
 }

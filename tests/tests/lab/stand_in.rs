@@ -18,7 +18,7 @@ const VIP: &str = "10.20.8.10";
 pub fn desk(lab: &mut Lab, endpoint: &str, options: &str) -> Host {
     let desk = lab.machine();
     desk.sh(&format!(
-        "talosctl gen config lab https://{endpoint}:6443 --kubernetes-version 1.34.1 --with-docs=false \
+        "talosctl gen config lab https://{endpoint}:6443 --additional-sans {endpoint} --kubernetes-version 1.34.1 --with-docs=false \
          --with-examples=false --install-image registry.example.com/installer:v1.12.3 {options}"
     ))
     .ok();

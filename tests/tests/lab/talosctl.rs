@@ -14,7 +14,7 @@ use crate::{AWS, assert_has};
 const ADDITIONS: &str =
     "ExtensionServiceConfig.apiVersion ExtensionServiceConfig.environment ExtensionServiceConfig.kind
     ExtensionServiceConfig.name HostnameConfig.auto HostnameConfig.hostname cluster.discovery.enabled
-    cluster.etcd.advertisedSubnets machine.kubelet.extraConfig.providerID machine.kubelet.nodeIP.validSubnets
+    cluster.etcd.advertisedSubnets machine.certSANs machine.kubelet.extraConfig.providerID machine.kubelet.nodeIP.validSubnets
     machine.network.extraHostEntries machine.network.hostname machine.network.nameservers machine.nodeLabels.tier
     machine.nodeLabels.topology.kubernetes.io/region machine.nodeLabels.topology.kubernetes.io/zone
     machine.time.bootTimeout";
@@ -149,7 +149,7 @@ fn talosctl_and_postern_each_take_the_others_secrets_and_write_the_same_base() {
                     .collect();
                 differences.dedup();
                 let is_expected = |path: &&str| match *path {
-                    "cluster.etcd.advertisedSubnets" => pool == "control",
+                    "cluster.etcd.advertisedSubnets" | "machine.certSANs" => pool == "control",
                     "machine.nodeLabels.tier" => pool == "workers",
                     "machine.network.hostname" => minor == 11,
                     _ => minor > 11 || !path.starts_with("HostnameConfig"),

@@ -22,8 +22,13 @@ use crate::error::{During, Error};
 pub const DEVICE: &str = "postern0";
 const NFT_TABLE: &str = "postern";
 const ROUTE_TABLE: u32 = 7443;
-/// Marks a connection that came in on another link. KubeSpan, kube-proxy, Calico and Cilium use other bits.
+/// Marks a connection that came in on another link, and its packets.
+///
+/// Cilium keeps its cluster's id in the same byte of a packet's mark, and leaves no bit free. So the firewall trusts
+/// neither this bit nor the next as it finds them: it overwrites them on packets to or from the outside, and on no other.
 const INBOUND: u32 = 0x10;
+/// Marks a packet that netfilter has seen, and that belongs in the tunnel.
+const OUTBOUND: u32 = 0x08;
 const FIRST_EPHEMERAL_PORT: u16 = 32_768;
 
 const LINK_LOCAL: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(169, 254, 0, 0), 16);
@@ -37,6 +42,8 @@ pub struct Layout {
     pub address: Option<Ipv4Addr>,
     /// The ranges that stay off the tunnel.
     pub direct: Vec<IpNet>,
+    /// On a Kubernetes node, the ranges of its own and its neighbours' addresses, with no pod's among them.
+    pub nodes: Vec<Ipv4Net>,
 }
 
 /// Watches for the deletion of a routing rule or a route. Until that is restored, packets may find another way out.
@@ -93,6 +100,16 @@ impl Layout {
                     .during("install the routing rules")?;
             }
         }
+        changed |= routing
+            .set_rule_sources(&balanced_replies(), &self.nodes)
+            .during("install the routing rules")?;
+        if !self.nodes.is_empty() {
+            // On a network with no router, flannel finds no link and the range of services has no route.
+            routing
+                .link_in(&self.nodes)
+                .and_then(|link| routing.set_last_resort(link))
+                .during("add a default route for the cluster's own traffic")?;
+        }
         Ok(changed)
     }
 
@@ -141,6 +158,12 @@ impl Deletions {
 /// Undoes [`Layout::set_up`], or as much of it as was done.
 pub fn tear_down() -> Result<(), Error> {
     let routing = Routing::open().during("open a netlink socket")?;
+    routing
+        .set_rule_sources(&balanced_replies(), &[])
+        .during("remove the routing rules")?;
+    routing
+        .set_last_resort(None)
+        .during("remove the default route")?;
     for family in families() {
         for rule in rules().iter().rev() {
             routing
@@ -209,14 +232,24 @@ fn families() -> Vec<AddressFamily> {
 }
 
 /// The routing rules. They come after KubeSpan's rule, and before the main table's own.
-fn rules() -> [RoutingRule; 3] {
+fn rules() -> [RoutingRule; 4] {
     [
         RoutingRule::lookup(32600, MAIN_TABLE).with(RuleAttribute::SuppressPrefixLen(0)),
         RoutingRule::lookup(32605, MAIN_TABLE)
             .with(RuleAttribute::FwMark(INBOUND))
             .with(RuleAttribute::FwMask(INBOUND)),
+        // What the node itself sends never reaches the rule for balanced replies.
+        RoutingRule::lookup(32606, ROUTE_TABLE).with(RuleAttribute::Iifname("lo".into())),
         RoutingRule::lookup(32610, ROUTE_TABLE),
     ]
+}
+
+/// Cilium answers a client of a node port or a load balancer from BPF, which asks for a route with the address that
+/// the client called as the source. Netfilter never sees that packet, so it has neither mark.
+fn balanced_replies() -> RoutingRule {
+    RoutingRule::lookup(32607, MAIN_TABLE)
+        .with(RuleAttribute::FwMark(0))
+        .with(RuleAttribute::FwMask(OUTBOUND))
 }
 
 fn routes(family: AddressFamily, link: u32, direct: &[IpNet]) -> Vec<Route> {
@@ -312,6 +345,19 @@ fn firewall(direct: &[IpNet], is_closed: bool) -> Vec<Chain> {
             .add_ct_mark(INBOUND),
         rule().ct_mark(INBOUND).add_mark(INBOUND),
     ]);
+    replies.extend([
+        rule().ct_mark(INBOUND).accept(),
+        rule().set_mark(0, INBOUND),
+    ]);
+    let mut forwarded: Vec<_> = direct
+        .iter()
+        .map(|range| rule().daddr(*range).accept())
+        .collect();
+    forwarded.extend([
+        rule().ct_mark(INBOUND).accept(),
+        rule().fib_daddr_is_local().accept(),
+        rule().set_mark(OUTBOUND, INBOUND | OUTBOUND),
+    ]);
     let output = vec![rule().ct_mark(INBOUND).accept(), refusal.clone()];
     let forward = vec![
         refusal,
@@ -329,10 +375,18 @@ fn firewall(direct: &[IpNet], is_closed: bool) -> Vec<Chain> {
             rules: inbound,
         },
         Chain {
+            name: "forwarded",
+            kind: "filter",
+            hook: PreRouting,
+            priority: -80,
+            rules: forwarded,
+        },
+        // After iptables's mangle table, at -150, and destination NAT, so that the mark which counts is this chain's.
+        Chain {
             name: "replies",
             kind: "route",
             hook: LocalOut,
-            priority: -150,
+            priority: -90,
             rules: replies,
         },
         Chain {

@@ -26,6 +26,10 @@ use super::netlink::{Netlink, encode};
 pub const MAIN_TABLE: u32 = libc::RT_TABLE_MAIN as u32;
 pub const LOCAL_TABLE: u32 = libc::RT_TABLE_LOCAL as u32;
 
+const EVERY_LINK: u32 = 0;
+/// A metric above any that another program would choose.
+const LAST_RESORT: u32 = 0x7443_0000;
+
 pub struct Routing(Netlink);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -96,7 +100,6 @@ impl Routing {
     }
 
     pub fn local_addresses(&self) -> io::Result<Vec<Ipv4Addr>> {
-        const EVERY_LINK: u32 = 0;
         Ok(self
             .ipv4_addresses(EVERY_LINK)?
             .iter()
@@ -180,16 +183,86 @@ impl Routing {
 
     /// Whether some IPv4 rule has the priority and the action of `rule`.
     pub fn has_rule_like(&self, RoutingRule(rule): &RoutingRule) -> io::Result<bool> {
+        Ok(!self.rules_like(rule)?.is_empty())
+    }
+
+    /// Makes the IPv4 rules with the priority of `rule` be exactly one copy of it for each of `sources`.
+    pub fn set_rule_sources(&self, rule: &RoutingRule, sources: &[Ipv4Net]) -> io::Result<bool> {
+        let mut changed = false;
+        for found in self.rules_like(&rule.0)? {
+            let is_from = |range: &Ipv4Net| {
+                found.header.src_len == range.prefix_len()
+                    && found
+                        .attributes
+                        .contains(&RuleAttribute::Source(range.network().into()))
+            };
+            if !sources.iter().any(is_from) {
+                changed |= self.delete(Message::DelRule(found))?;
+            }
+        }
+        for range in sources {
+            changed |= self.add_rule(AddressFamily::Inet, &rule.clone().from(*range))?;
+        }
+        Ok(changed)
+    }
+
+    fn rules_like(&self, rule: &RuleMessage) -> io::Result<Vec<RuleMessage>> {
         let mut query = RuleMessage::default();
         query.header.family = AddressFamily::Inet;
-        let is_like = |found: &Message| {
-            matches!(found, Message::NewRule(found)
-                if found.header.action == rule.header.action && found.attributes.contains(&rule.attributes[0]))
+        let if_like = |found| match found {
+            Message::NewRule(found)
+                if found.header.action == rule.header.action
+                    && found.attributes.contains(&rule.attributes[0]) =>
+            {
+                Some(found)
+            }
+            _ => None,
         };
         Ok(self
             .ask(Message::GetRule(query), NLM_F_DUMP)?
+            .into_iter()
+            .filter_map(if_like)
+            .collect())
+    }
+
+    /// Gives the main table an IPv4 default route out of `link` if it has no other, and takes that away if it has.
+    pub fn set_last_resort(&self, link: Option<u32>) -> io::Result<()> {
+        let route = |link| Route {
+            destination: Ipv4Net::default().into(),
+            target: Target::Link(link),
+            metric: LAST_RESORT,
+        };
+        let (ours, others): (Vec<_>, Vec<_>) = self
+            .routes(AddressFamily::Inet, MAIN_TABLE)?
+            .into_iter()
+            .filter(|found| found.header.destination_prefix_length == 0)
+            .partition(|found| {
+                found
+                    .attributes
+                    .contains(&RouteAttribute::Priority(LAST_RESORT))
+            });
+        let wanted = link.filter(|_| others.is_empty()).map(route);
+        for mut stale in ours
+            .into_iter()
+            .filter(|found| wanted.is_none_or(|it| !it.is(found)))
+        {
+            stale.header.flags = Default::default();
+            self.delete(Message::DelRoute(stale))?;
+        }
+        wanted.map_or(Ok(()), |route| self.add_route(MAIN_TABLE, route).map(drop))
+    }
+
+    /// The first link that has an address in one of `ranges`.
+    pub fn link_in(&self, ranges: &[Ipv4Net]) -> io::Result<Option<u32>> {
+        let is_inside = |found: &&AddressMessage| {
+            local_address(found)
+                .is_some_and(|address| ranges.iter().any(|range| range.contains(&address)))
+        };
+        Ok(self
+            .ipv4_addresses(EVERY_LINK)?
             .iter()
-            .any(is_like))
+            .find(is_inside)
+            .map(|found| found.header.index))
     }
 
     fn routes(&self, family: AddressFamily, table: u32) -> io::Result<Vec<RouteMessage>> {
@@ -304,6 +377,11 @@ impl RoutingRule {
     pub fn to(mut self, range: Ipv4Net) -> Self {
         self.0.header.dst_len = range.prefix_len();
         self.with(RuleAttribute::Destination(range.network().into()))
+    }
+
+    pub fn from(mut self, range: Ipv4Net) -> Self {
+        self.0.header.src_len = range.prefix_len();
+        self.with(RuleAttribute::Source(range.network().into()))
     }
 
     pub fn inverted(mut self) -> Self {

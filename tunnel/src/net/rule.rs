@@ -122,11 +122,18 @@ impl Rule {
 
     /// Sets `bits` in the packet's mark, and keeps the rest.
     pub fn add_mark(self, bits: u32) -> Self {
+        self.set_mark(bits, bits)
+    }
+
+    /// Gives the bits of `mask` in the packet's mark those of `value`, and keeps the rest.
+    pub fn set_mark(self, value: u32, mask: u32) -> Self {
         let store = Expressions::Meta(vec![
             Meta::Key(MetaKey::Mark),
             Meta::SourceRegister(Register::Reg1),
         ]);
-        self.meta(MetaKey::Mark).or(bits).push("meta", store)
+        self.meta(MetaKey::Mark)
+            .bitwise(&(!mask).to_ne_bytes(), &value.to_ne_bytes())
+            .push("meta", store)
     }
 
     /// Lowers the MSS that a SYN offers. The kernel never raises it.

@@ -1,8 +1,11 @@
 //! `edge`: runs the edge module from this machine, with its state and its settings in S3.
 
+mod checks;
 mod database;
+mod programs;
 mod readiness;
 mod rollout;
+mod settings;
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -13,16 +16,17 @@ use anyhow::Context;
 use clap::{Args, Subcommand};
 use ipnet::Ipv4Net;
 use postern_aws::{Account, Bucket};
-use postern_images::{Binary, sha256};
 use postern_infra::{Module, Plan, Tofu, Workspace};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
+pub use self::checks::USUAL_ZONES;
+use self::settings::Setting;
 use super::{Region, label, seconds};
-use crate::Global;
 use crate::failure::{Failure, Outcome};
 use crate::output::{fields, note};
+use crate::{Global, files};
 
 /// The resource types that hold the hub's state, its pin and the addresses. An upgrade must never delete one.
 const PERSISTENT_RESOURCES: [&str; 6] = [
@@ -33,8 +37,6 @@ const PERSISTENT_RESOURCES: [&str; 6] = [
     "aws_subnet",
     "aws_vpc",
 ];
-/// OpenTofu's main package is under this path.
-const OPENTOFU_GO_MODULE: &str = "github.com/opentofu/opentofu/";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -87,13 +89,17 @@ pub struct Changes {
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = operators)]
     operators: Vec<Ipv4Net>,
     /// The availability zones that get a gateway, by name or letter, separated by commas. A zone cannot be
-    /// removed later
+    /// removed later [default for a new edge: the region's first two]
     #[arg(long, value_name = "ZONE", value_delimiter = ',', value_parser = label)]
     zones: Vec<String>,
     /// A Secrets Manager secret with the URL of an empty PostgreSQL database. The hub's data moves there, and
     /// each zone gets a hub
     #[arg(long, value_name = "ARN")]
     database_secret: Option<String>,
+    /// Give the hubs or the gateways a setting, such as POSTERN_FLOW_RETENTION=30d. An empty value removes it.
+    /// Repeat the flag for several
+    #[arg(long = "set", value_name = "NAME=VALUE", value_parser = Setting::parse)]
+    settings: Vec<Setting>,
     /// The Linux postern binary to install on the instances [default: this program]
     #[arg(long, value_name = "FILE")]
     binary: Option<PathBuf>,
@@ -134,16 +140,20 @@ impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
         let (Self::Up { target, .. } | Self::Upgrade { target, .. } | Self::Destroy(target)) =
             &self;
-        let program = &find_program(&target.tofu)?;
-        let account = &Account::of_caller(&target.region.region).await?;
+        let no_tofu = || {
+            Failure::Failed(format!(
+                "cannot find {}; install OpenTofu, or pass --tofu",
+                target.tofu.display()
+            ))
+        };
+        let program = &files::find_program(&target.tofu).ok_or_else(no_tofu)?;
+        let cache = files::cache()?;
+        let account = &Account::of_user(&target.region.region, &cache).await?;
         note(&format!(
             "Edge {} in account {}, {}",
             target.name, account.id, account.region
         ));
 
-        let cache = std::env::home_dir()
-            .context("there is no home folder")?
-            .join(".cache/postern");
         let output = &File::from(std::io::stderr().as_fd().try_clone_to_owned()?);
         let (stopper, stop) = watch::channel(false);
         let tofu = &Tofu {
@@ -187,7 +197,10 @@ impl Command {
                 },
                 earlier,
             ) => {
-                let mut variables = earlier.unwrap_or(json!({"name": target.name}));
+                let mut variables = match earlier {
+                    Some(variables) => variables,
+                    None => edge.first_variables(zone.as_ref()).await?,
+                };
                 set(
                     &mut variables,
                     [("range", json!(range)), ("zone", json!(zone))],
@@ -226,11 +239,23 @@ impl Edge<'_> {
             ));
         }
         self.set_zones_and_database(&mut variables, changes).await?;
-        self.upload_programs(&mut variables, changes, own_tofu)
-            .await?;
+        changes
+            .settings
+            .iter()
+            .for_each(|setting| setting.write_to(&mut variables));
+        let is_new = variables.get("programs").is_none();
+        let programs = programs::read(changes, own_tofu)?;
+        variables["arch"] = json!(programs[0].1.arch.to_string());
+        self.check(&variables, changes, is_new).await?;
+        self.bucket.tidy_by_rule().await?;
+        self.upload_programs(&mut variables, programs).await?;
 
         let plan = self.plan(&variables, false).await?;
         check_persistent_resources(&plan)?;
+        let before = self.workspace.outputs().await?;
+        if let Some(network) = before.get("edge").and_then(|edge| edge["vpc_id"].as_str()) {
+            self.check_volumes(&variables, network).await?;
+        }
         if let count @ 1.. = plan.changes().count() {
             self.global
                 .confirm(&format!("make these {count} changes to edge {}", self.name))?;
@@ -246,7 +271,6 @@ impl Edge<'_> {
                 &settings.map_err(anyhow::Error::from)?[..],
             )
             .await?;
-        let before = self.workspace.outputs().await?;
         self.roll_out(&plan, &before, changes.wait).await?;
 
         let mut outputs = self.workspace.outputs().await?;
@@ -370,57 +394,6 @@ impl Edge<'_> {
         }
     }
 
-    async fn upload_programs(
-        &self,
-        variables: &mut Value,
-        changes: &Changes,
-        own_tofu: &Path,
-    ) -> Outcome {
-        let read = |path: &Path, flag: &str| {
-            Binary::read(path)
-                .map_err(|cause| Failure::Invalid(format!("{cause}; pass one with {flag}")))
-        };
-        let postern = read(
-            &changes
-                .binary
-                .clone()
-                .map_or_else(std::env::current_exe, Ok)?,
-            "--binary",
-        )?;
-        let tofu = read(
-            changes.hub_tofu.as_deref().unwrap_or(own_tofu),
-            "--hub-tofu",
-        )?;
-        // The `tofu` on PATH may be only the launcher of a snap or of a version manager.
-        if !tofu
-            .go_package()
-            .is_some_and(|package| package.starts_with(OPENTOFU_GO_MODULE))
-        {
-            return Err(Failure::Invalid(
-                "the hub needs OpenTofu itself, and that is another program; pass --hub-tofu"
-                    .into(),
-            ));
-        }
-        if tofu.arch != postern.arch {
-            return Err(Failure::Invalid(format!(
-                "postern is for {}, and OpenTofu for {}; pass --hub-tofu",
-                postern.arch, tofu.arch
-            )));
-        }
-        variables["arch"] = json!(postern.arch.to_string());
-        for (name, Binary { bytes, .. }) in [("postern", postern), ("tofu", tofu)] {
-            let sha256 = sha256(&bytes);
-            let key = format!("programs/{name}-{sha256}");
-            if self.bucket.find(&key).await?.is_none() {
-                note(&format!("Uploading {name}, {} MiB", bytes.len() >> 20));
-                self.bucket.write(&key, &bytes[..]).await?;
-            }
-            variables["programs"][name] =
-                json!({"url": format!("s3://{}/{key}", self.bucket.name), "sha256": sha256});
-        }
-        Ok(())
-    }
-
     async fn plan(&self, variables: &Value, destroys: bool) -> Outcome<Plan> {
         self.workspace
             .init(
@@ -479,24 +452,6 @@ fn set<const N: usize>(map: &mut Value, values: [(&str, Value); N]) {
         .into_iter()
         .filter(|(_, value)| !value.is_null())
         .for_each(|(name, value)| map[name] = value);
-}
-
-fn find_program(program: &Path) -> Outcome<PathBuf> {
-    let folders = if program.components().count() > 1 {
-        ".".into()
-    } else {
-        std::env::var_os("PATH").unwrap_or_default()
-    };
-    let found = std::env::split_paths(&folders)
-        .map(|folder| folder.join(program))
-        .find(|path| path.is_file());
-    let missing = || {
-        Failure::Failed(format!(
-            "cannot find {}; install OpenTofu, or pass --tofu",
-            program.display()
-        ))
-    };
-    Ok(std::path::absolute(found.ok_or_else(missing)?)?)
 }
 
 fn operators(text: &str) -> Result<Ipv4Net, &'static str> {

@@ -1,6 +1,7 @@
 //! Waits for an edge's instances to start, and saves a CLI config that names each of its hubs.
 
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -25,14 +26,43 @@ impl Edge<'_> {
         wanted: &BTreeMap<&str, &str>,
         seconds: u64,
     ) -> Outcome<PathBuf> {
-        let timed_out = |_| {
-            Failure::Failed(
-                "they are not up yet, or --operators lacks this machine; run this again to go on waiting".into(),
-            )
+        let mut failures = Vec::new();
+        let waiting = async {
+            tokio::select! {
+                outcome = self.poll(outputs, wanted) => outcome,
+                never = self.watch_launches(wanted, &mut failures) => match never {},
+            }
         };
-        tokio::time::timeout(Duration::from_secs(seconds), self.poll(outputs, wanted))
-            .await
-            .map_err(timed_out)?
+        let outcome = tokio::time::timeout(Duration::from_secs(seconds), waiting).await;
+        outcome.unwrap_or_else(|_| {
+            let why = match &failures[..] {
+                [] => "they are not up yet, or --operators lacks this machine".into(),
+                failures => format!("an instance cannot be launched: {}", failures.join("; ")),
+            };
+            Err(Failure::Failed(format!(
+                "{why}; run this again to go on waiting"
+            )))
+        })
+    }
+
+    /// Keeps `failures` current. A first launch may fail while a role is new, so a failure does not end the wait.
+    async fn watch_launches(
+        &self,
+        wanted: &BTreeMap<&str, &str>,
+        failures: &mut Vec<String>,
+    ) -> Infallible {
+        let groups: Vec<_> = wanted
+            .keys()
+            .map(|key| format!("{}-{key}", self.name).into())
+            .collect();
+        loop {
+            if let Ok(found) = self.workspace.tofu.account.launch_failures(&groups).await {
+                let new = found.iter().filter(|failure| !failures.contains(failure));
+                new.for_each(|failure| note(&format!("warning: a launch failed in {failure}")));
+                *failures = found;
+            }
+            tokio::time::sleep(5 * POLL_INTERVAL).await;
+        }
     }
 
     async fn poll(&self, outputs: &Outputs, wanted: &BTreeMap<&str, &str>) -> Outcome<PathBuf> {

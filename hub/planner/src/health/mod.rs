@@ -13,7 +13,7 @@ use postern_model::{Diagnostic, Formation, NodeState, RolloutStop, group_of};
 use postern_os::text::sanitize;
 
 use crate::world::{Node, NodeError, World};
-use crate::{bootstrap, departure, etcd, hook_replies, rollout};
+use crate::{bootstrap, departure, etcd, first_start, hook_replies, marks, rollout};
 
 pub const PROBLEMS_SHOWN: usize = 20;
 
@@ -200,7 +200,9 @@ fn node_problem(world: &World, node: &Node) -> Option<Diagnostic> {
             .agent_status
             .clone()
             .unwrap_or_else(|| "it has no config yet, and is not connected".into()),
-        _ => node.problem()?.into(),
+        _ => first_start::describe(world, node)
+            .or_else(|| node.problem())?
+            .into(),
     })
 }
 
@@ -226,6 +228,14 @@ fn check_groups(world: &World) -> Check {
             &group.name,
             "it has a warm pool, so its instances are refused",
         ));
+    }
+    for group in groups {
+        if let Some(why) = group.launch_failure.as_deref().and_then(sanitize) {
+            problems.push(about(
+                &group.name,
+                format_args!("it cannot launch an instance: {why}"),
+            ));
+        }
     }
     for reply in hook_replies(world) {
         problems.push(about(
@@ -378,7 +388,9 @@ fn check_rollout(world: &World) -> Check {
     let plan = rollout::plan(world);
     let has_manifests_due =
         !progress.manifests_are_current && world.control_planes().next().is_some();
+    let has_marks_due = |node: &Node| node.in_kubernetes.is_some() && marks::are_due(world, node);
     let summary = match plan.unfinished {
+        0 if world.nodes.iter().any(has_marks_due) => "labels and taints to set".into(),
         0 if has_manifests_due => "manifests to apply".into(),
         0 => return Check::new(CheckKind::Rollout, "nothing to change", Vec::new()),
         1 => "1 node to change".into(),

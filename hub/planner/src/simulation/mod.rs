@@ -1,6 +1,7 @@
 //! The real plans and steps, run against model machines on a virtual clock, by a hub that may die at any point.
 
 mod bootstrap;
+mod flapping;
 mod lifecycle;
 mod rollout;
 
@@ -54,6 +55,14 @@ struct Machine {
     /// Pods come back as soon as it is uncordoned.
     is_drained: bool,
     has_a_pod_that_stays: bool,
+    flap: Option<Flap>,
+}
+
+/// Its kubelet crashes once in each `period` of seconds.
+#[derive(Clone, Copy)]
+struct Flap {
+    period: i64,
+    is_ever_seen_down: bool,
 }
 
 impl Simulation {
@@ -98,6 +107,7 @@ impl Simulation {
             is_cordoned: false,
             is_drained: false,
             has_a_pod_that_stays: false,
+            flap: None,
         })
     }
 
@@ -209,11 +219,18 @@ impl Simulation {
         };
         let waits =
             (machine.record.role == Role::ControlPlane && !is_member).then(|| trouble("Preparing"));
+        let is_between_runs = machine
+            .flap
+            .is_some_and(|flap| flap.is_ever_seen_down && self.now.0 % flap.period == 0);
         let serves = is_well && is_member && self.has_quorum();
         let seen = Observation {
             boot_id: machine.boots.to_string(),
             talos: machine.runs.talos.to_string(),
-            trouble: if is_well {
+            health_changes: machine
+                .flap
+                .map_or(0, |flap| self.now.0 / flap.period)
+                .to_string(),
+            trouble: if is_well && !is_between_runs {
                 waits
             } else {
                 Some(trouble("Waiting"))
@@ -251,6 +268,8 @@ impl Simulation {
             }),
             has_way_out: true,
             denied: Vec::new(),
+            fetched: None,
+            boot_id: None,
         }
     }
 

@@ -2,21 +2,25 @@
 
 use super::*;
 
-const PATCH: (&str, &str) = ("patches: []", "patches: [{machine: {sysctls: {a: b}}}]");
+pub const PATCH: (&str, &str) = ("patches: []", "patches: [{machine: {sysctls: {a: b}}}]");
 const TALOS: (&str, &str) = ("v1.12.6", "v1.13.1");
 const KUBERNETES: (&str, &str) = ("v1.33.2", "v1.34.3");
 
 impl Simulation {
-    fn running(seed: u64) -> Self {
+    pub fn running(seed: u64) -> Self {
         let mut simulation = Self::new(seed);
         simulation.progress.formation = Formation::Formed;
         simulation.frailty = 0.05;
         (0..3).for_each(|_| simulation.add("control").etcd = Some(1));
         (0..5).for_each(|_| _ = simulation.add("workers"));
         simulation
+            .machines
+            .iter_mut()
+            .for_each(|machine| machine.record.progress.was_healthy = true);
+        simulation
     }
 
-    fn apply(&mut self, changes: &[(&str, &str)]) {
+    pub fn apply(&mut self, changes: &[(&str, &str)]) {
         self.cluster = record(
             &changes
                 .iter()
@@ -59,7 +63,7 @@ impl Simulation {
         panic!("the rollout never ends");
     }
 
-    fn changed(&self) -> Vec<usize> {
+    pub fn changed(&self) -> Vec<usize> {
         let mut order: Vec<usize> = self.journal.iter().map(|(index, ..)| *index).collect();
         order.dedup();
         order
@@ -155,7 +159,10 @@ fn no_control_plane_changes_while_another_is_down_and_a_worker_that_is_away_hold
 
     simulation.frailty = 0.0;
     (0..300).for_each(|_| simulation.pass(|_| {}));
-    assert_eq!(simulation.changed(), [0, 1, 2, 3, 5, 6, 7]);
+    let mut changed = simulation.changed();
+    // These two are one batch.
+    changed[4..6].sort();
+    assert_eq!(changed, [0, 1, 2, 3, 5, 6, 7]);
     simulation.machines[4].is_connected = true;
     simulation.roll();
     assert_eq!(simulation.changed().last(), Some(&4));
@@ -343,4 +350,31 @@ fn the_undoing_of_a_failed_upgrade_is_not_stopped_while_it_waits_for_its_backup(
 
     assert!(plan.steps.is_empty());
     assert!(plan.waits[0].ends_with("etcd must be backed up first"));
+}
+
+#[test]
+fn add_ons_and_registries_follow_the_oldest_control_plane_as_instances_are_replaced() {
+    let mut simulation = Simulation::running(1);
+    simulation.frailty = 0.0;
+    let step = |simulation: &mut Simulation, is_it: fn(&Action) -> bool| {
+        let steps = (0..20).find_map(|_| {
+            let steps = plan::next_steps(&simulation.observe(&mut |_| {}));
+            simulation.pass(|_| {});
+            steps.into_iter().find(|step| is_it(&step.action))
+        });
+        steps.map(|step| step.node.name.clone())
+    };
+    let applies: fn(&Action) -> bool = |action| matches!(action, Action::ApplyManifests { .. });
+    simulation.machines[1].runs.talos = "v1.11.6".parse().unwrap();
+    assert_eq!(step(&mut simulation, applies).as_deref(), Some("control1"));
+    assert_eq!(step(&mut simulation, applies), None);
+    assert_eq!(
+        simulation.progress.older_talos.as_ref().map(|it| it.minor),
+        Some(11)
+    );
+
+    simulation.machines[1].is_forgotten = true;
+    simulation.add("control").etcd = Some(1);
+    assert_eq!(step(&mut simulation, applies).as_deref(), Some("control0"));
+    assert_eq!(simulation.progress.older_talos, None);
 }

@@ -184,6 +184,11 @@ impl From<NodeView> for v1::Node {
             alert: node.alert.clone(),
             created_at: node.created_at.0,
             stop: None,
+            stage: node.first_start().map(|start| v1::Stage {
+                name: start.stage.to_string(),
+                began_at: start.since.0,
+                cause: start.cause.clone(),
+            }),
             talos: versions.talos,
             kubernetes: versions.kubernetes,
             last_seen_at: last_seen_at.unwrap_or_default().0,

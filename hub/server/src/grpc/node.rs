@@ -214,7 +214,7 @@ impl From<v1::Hello> for Hello {
 impl From<ToAgent> for v1::HubMessage {
     fn from(message: ToAgent) -> Self {
         let kind = match message {
-            ToAgent::Assignment(assignment) => hub_message::Kind::Assignment(assignment.into()),
+            ToAgent::Assignment(assignment) => hub_message::Kind::Assignment((*assignment).into()),
             ToAgent::OpenRelay(RelayRequest { ticket, target }) => {
                 hub_message::Kind::OpenRelay(v1::OpenRelay {
                     ticket,
@@ -249,6 +249,7 @@ impl From<TunnelSettings> for v1::TunnelSettings {
             address: tunnel.address.to_string(),
             resolver: tunnel.resolver.to_string(),
             direct: tunnel.direct.iter().map(ToString::to_string).collect(),
+            nodes: tunnel.nodes.iter().map(ToString::to_string).collect(),
             gateways: gateways
                 .map(|it| v1::GatewayEndpoint {
                     public_key: it.public_key.into(),

@@ -321,6 +321,7 @@ fn every_silent_instance_has_its_turn_and_one_that_is_leaving_does_not_wait() {
             zone,
             group,
             image,
+            machine_type: None,
             private_address: number.into(),
             launched_at,
         }

@@ -1,5 +1,6 @@
 //! Makes a node's machine config.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use postern_cluster::{NodeConfigInputs, Role};
@@ -23,10 +24,13 @@ pub struct ConfigRenderer {
 
 impl ConfigRenderer {
     /// The config that the node's progress names, or why the node can have none.
+    ///
+    /// The node tries the addresses of `detour` for the endpoint's name, before the endpoint's own.
     pub async fn render(
         &self,
         cluster: Arc<ClusterRecord>,
         node: NodeRecord,
+        detour: Vec<Ipv4Addr>,
     ) -> Result<Result<SecretString, String>> {
         let Some(shape) = cluster.shape.filter(|_| node.role != Role::Host) else {
             return Ok(Err("it is in a host pool".into()));
@@ -47,12 +51,14 @@ impl ConfigRenderer {
                     id: &it.id,
                     region: &it.region,
                     zone: &it.zone,
+                    machine_type: it.machine_type.as_deref(),
                 }),
                 kubelet: node.progress.config.as_ref().map(|config| &config.kubelet),
                 secrets: &opened.secrets,
                 shape,
                 hub: &hub,
                 resolver,
+                detour: &detour,
             };
             cluster.spec.machine_config(
                 cluster.spec.pool(&node.pool).ok_or("its pool is gone")?,

@@ -170,6 +170,13 @@ impl ClusterState {
         }))
     }
 
+    /// All that gateways allow beside the file: temporary rules, and what an older Talos needs while it still runs.
+    pub fn added_rules(&self, now: Timestamp) -> Vec<Rule> {
+        let older = self.progress.older_talos.iter();
+        let for_older = older.flat_map(|version| self.record.spec.rules_for_older_talos(version));
+        for_older.chain(self.temporary_rules(now)).collect()
+    }
+
     /// The rules that have not ended, each with its `until`.
     pub fn temporary_rules(&self, now: Timestamp) -> Vec<Rule> {
         self.temporary_rules

@@ -35,7 +35,7 @@ pub struct InfraSettings {
 
 pub struct InfraSetup {
     pub settings: InfraSettings,
-    edge: Option<Edge>,
+    pub edge: Option<Edge>,
     dir: PathBuf,
     hubs: Arc<HubDirectory>,
 }

@@ -14,7 +14,9 @@ use postern_cluster::Role;
 use postern_model::{ClusterName, Diagnostic, NodeId, NodeRecord, NodeState, Timestamp};
 use postern_os::clock::Clock;
 use postern_os::text::sanitize;
-use postern_planner::{KubeNode, Node, NodeError, Observation, World, needs_every_node, witnesses};
+use postern_planner::{
+    KubeNode, Node, NodeError, Observation, World, needs_every_node, needs_kubernetes, witnesses,
+};
 use postern_policy::Mode;
 
 use crate::base::error::Result;
@@ -36,8 +38,6 @@ const KUBERNETES_NODES_FOR: i64 = 30;
 const CLOUD_FOR_A_READER: i64 = 10;
 /// After any longer wait for Kubernetes, the control planes are asked again, since a step may take one down.
 const ETCD_STANDS_FOR: Duration = Duration::from_secs(5);
-const NO_API_YET: &str =
-    "a worker's API starts once a control plane answers on TCP 50001 of the endpoint";
 
 pub struct Observer {
     pub fleet: Arc<Fleet>,
@@ -131,12 +131,16 @@ impl Observer {
                 is_busy: false,
                 is_remembered: false,
                 is_connected: agent.is_some(),
+                boot_id: (!record.progress.was_healthy)
+                    .then(|| self.presence.boot_id(&record.id))
+                    .flatten(),
                 agent_status: activity.and_then(Option::as_deref).map(Diagnostic::parse),
                 seen: Err(NodeError::NotAsked),
                 in_kubernetes: None,
                 has_way_out: cluster.spec.egress.mode == Mode::Bypass
                     || self.presence.has_tunnel(&record.id),
                 denied: Vec::new(),
+                fetched: None,
                 record,
             }
         };
@@ -206,6 +210,9 @@ impl Observer {
                 .any(|node| node.record.progress.departure.is_some())
         {
             self.add_kubernetes(world, purpose).await;
+        } else if needs_kubernetes(world) {
+            // No node is taken down on this, so in a large cluster a reader's recent list will do.
+            self.add_kubernetes(world, Purpose::Reporting).await;
         }
         self.add_denials(world).await?;
         if matches!(purpose, Purpose::Reporting) {
@@ -323,16 +330,12 @@ impl Observer {
         let at = self.clock.now();
         let boot_id = self.presence.boot_id(&node.id);
         let asks_for_etcd_data = !world.progress.formation.is_done();
-        let awaits_certificate = node.role == Role::Worker && !node.progress.was_healthy;
         let seen = match (
             self.node_api
                 .observe(NodeRef::new(&world.cluster, node), asks_for_etcd_data)
                 .await,
             &boot_id,
         ) {
-            (Err(why), _) if awaits_certificate => {
-                Err(NodeError::Failed(format!("{why} ({NO_API_YET})")))
-            }
             (Err(why), _) => Err(why),
             // Answers from two boots must not pass for one.
             (Ok(seen), Some(id)) if self.presence.boot_id(&node.id) == boot_id => Ok(Observation {
@@ -472,6 +475,9 @@ impl Observer {
                 .await?,
         ) {
             node.denied = hosts;
+            if node.seen.is_err() && node.record.instance.is_none() {
+                node.fetched = self.policies.largest_download(&node.record.id).await?;
+            }
         }
         Ok(())
     }

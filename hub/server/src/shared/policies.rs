@@ -19,8 +19,8 @@ use crate::shared::fleet::Fleet;
 
 /// How far back "lately" goes.
 const RECENT_SECONDS: i64 = 86_400;
-/// How many of a node's denials are read, to explain why it is stuck.
-const LATEST_DENIALS: u32 = 100;
+/// How many of a node's flows are read, to explain why it is stuck.
+const LATEST_FLOWS: u32 = 100;
 
 pub struct Policies {
     pub fleet: Arc<Fleet>,
@@ -35,10 +35,7 @@ impl Policies {
     pub async fn in_force(&self, cluster: &ClusterName) -> Result<Egress> {
         let fleet = self.fleet.read().await?;
         let cluster = fleet.cluster(cluster)?;
-        let mut egress = egress_of(
-            &cluster.record.spec,
-            &cluster.temporary_rules(self.clock.now()),
-        );
+        let mut egress = egress_of(&cluster.record.spec, &cluster.added_rules(self.clock.now()));
         egress.off_limits.push(self.tunnel_range.0);
         egress.off_limits.extend(
             self.addresses_of(fleet.gateways())
@@ -91,7 +88,7 @@ impl Policies {
         let (record, temporary) = {
             let fleet = self.fleet.read().await?;
             let cluster = fleet.cluster(cluster)?;
-            (cluster.record.clone(), cluster.temporary_rules(now))
+            (cluster.record.clone(), cluster.added_rules(now))
         };
         let policy =
             std::sync::LazyLock::new(|| Policy::new(egress_of(&record.spec, &temporary), now.0));
@@ -105,7 +102,7 @@ impl Policies {
                 since,
             };
             let mut hosts = Vec::new();
-            for flow in self.flows.latest(&denials, LATEST_DENIALS).await? {
+            for flow in self.flows.latest(&denials, LATEST_FLOWS).await? {
                 if let Some(host) = flow.host.as_ref().filter(|host| !hosts.contains(*host))
                     && is_still_denied(&policy, &flow, host)
                 {
@@ -117,6 +114,26 @@ impl Policies {
         Ok(all)
     }
 
+    /// The host from which a node has lately received the most, and how many bytes.
+    pub async fn largest_download(&self, node: &NodeId) -> Result<Option<(String, u64)>> {
+        let allowed = FlowFilter {
+            cluster: None,
+            node_id: Some(node.clone()),
+            verdict: Some("allowed"),
+            since: self.clock.now() - RECENT_SECONDS,
+        };
+        let mut by_host = BTreeMap::new();
+        for flow in self.flows.latest(&allowed, LATEST_FLOWS).await? {
+            if let Some(host) = flow
+                .host
+                .filter(|_| flow.protocol != "dns" && flow.protocol != "udp")
+            {
+                *by_host.entry(host).or_default() += flow.bytes_received;
+            }
+        }
+        Ok(by_host.into_iter().max_by_key(|(_, bytes)| *bytes))
+    }
+
     /// What passed lately, would pass under `old`, and would not under `new`. Like flows are counted together.
     pub async fn broken_flows(&self, old: &Cluster, new: &Cluster) -> Result<Vec<Flow>> {
         if new.egress.mode == Mode::Bypass {
@@ -124,12 +141,7 @@ impl Policies {
         }
         let name = new.name.as_str().into();
         let now = self.clock.now();
-        let temporary = self
-            .fleet
-            .read()
-            .await?
-            .cluster(&name)?
-            .temporary_rules(now);
+        let temporary = self.fleet.read().await?.cluster(&name)?.added_rules(now);
         let [old_policy, new_policy] =
             [old, new].map(|spec| Policy::new(egress_of(spec, &temporary), now.0));
         let denial = |policy: &Policy, attempt: &Attempt| match policy.replay(attempt) {

@@ -75,7 +75,12 @@ fn delete_key(map: Option<&mut Node>, entry: &Entry, parent: &str) -> Result<(),
         ..
     }) = map
     else {
-        return Err(absent());
+        // To Go, `registries` is always there. Any other section that is not set has no fields.
+        return if parent == "registries" {
+            Ok(())
+        } else {
+            Err(absent())
+        };
     };
     if entries
         .extract_if(.., |found| found.key == entry.key)

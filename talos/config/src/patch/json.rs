@@ -37,6 +37,17 @@ pub fn apply(operations: &[Node], root: &mut Node) -> Result<(), Error> {
     Ok(())
 }
 
+/// Whether an operation takes away what is at `keys`, or a part of it.
+pub fn removes(operations: &[Node], keys: &[String]) -> bool {
+    let taken = |operation: &Node| match operation.get("op")?.choice(&OPS).ok()? {
+        Op::Remove => Pointer::parse(operation.get("path")?).ok(),
+        Op::Move => Pointer::parse(operation.get("from")?).ok(),
+        _ => None,
+    };
+    let mut pointers = operations.iter().filter_map(taken);
+    pointers.any(|it| [it.parents, vec![it.last]].concat().starts_with(keys))
+}
+
 fn apply_one(operation: &Node, root: &mut Draft, left: &mut Allowance) -> Result<(), Error> {
     operation.only_keys(&["op", "path", "from", "value"])?;
     let pointer = |key: &str| operation.required(key).and_then(Pointer::parse);
@@ -58,8 +69,7 @@ fn apply_one(operation: &Node, root: &mut Draft, left: &mut Allowance) -> Result
     match operation.required("op")?.choice(&OPS)? {
         Op::Add => path.add(root, fitting(value()?)?),
         Op::Remove => path.remove(root).map(drop),
-        Op::Replace => fitting(value()?)
-            .and_then(|value| path.find(root).map(|old| *old = Draft::Whole(value))),
+        Op::Replace => path.replace(root, fitting(value()?)?),
         // What `move` and `copy` bring has no line in this patch, and an error about it needs one.
         Op::Move => {
             let moved = pointer("from")?.remove(root)?.to_node();
@@ -117,6 +127,19 @@ impl Pointer {
         self.parent(root)?
             .add(&self.last, self.absent.line, node)
             .ok_or_else(|| self.absent.clone())
+    }
+
+    /// talosctl also replaces a key that a map does not have.
+    fn replace(&self, root: &mut Draft, node: Node) -> Result<(), Error> {
+        let parent = self.parent(root)?;
+        if let Some(old) = parent.child(&self.last) {
+            *old = Draft::Whole(node);
+            return Ok(());
+        }
+        match parent {
+            Draft::Map { .. } => self.add(root, node),
+            _ => Err(self.absent.clone()),
+        }
     }
 
     fn remove(&self, root: &mut Draft) -> Result<Draft, Error> {

@@ -14,15 +14,19 @@ const REPLACED: [(&str, &str); 5] = [
     ("portSelector", "ports"),
 ];
 
+/// How the names of the fields end that hold one of Go's durations.
+const DURATIONS: [&str; 4] = ["Interval", "Lifetime", "Timeout", "timeout"];
+
 /// The limit on a keyed list's length, since each item of a list that merges by key is compared with every other.
 const KEYED_ITEMS: usize = 1000;
 const INDEX_THRESHOLD: usize = 16;
 
 /// Merges `right` into `left`, which stands under `key`, which stands under `parent`.
 pub fn merge(left: &mut Node, right: &Node, parent: &str, key: &str) -> Result<(), Error> {
-    let is_replaced = left.is_null() || REPLACED.contains(&(parent, key));
+    // From Talos 1.13 an argument is one value or a list of them, and either replaces the other.
+    let is_replaced = left.is_null() || REPLACED.contains(&(parent, key)) || parent == "extraArgs";
     match (&mut left.value, &right.value) {
-        _ if changes_nothing(right, parent) => {}
+        _ if changes_nothing(right, parent, key) => {}
         (Value::Scalar { .. }, Value::Scalar { .. }) => *left = right.clone(),
         _ if is_replaced => *left = right.clone(),
         (Value::Map(entries), Value::Map(more)) => {
@@ -57,11 +61,14 @@ pub fn places(entries: &[Entry], wanted: &[Entry]) -> Vec<Option<usize>> {
 }
 
 /// Whether `node` is one of Go's zero values other than `false`, which a merge skips.
-fn changes_nothing(node: &Node, parent: &str) -> bool {
+fn changes_nothing(node: &Node, parent: &str, key: &str) -> bool {
     let Value::Scalar { text, quoted } = &node.value else {
         return node.entries().is_ok_and(<[_]>::is_empty);
     };
-    node.is_null() || text.is_empty() || (text == "0" && !quoted && !TEXT_MAPS.contains(&parent))
+    let is_duration = DURATIONS.iter().any(|ending| key.ends_with(ending));
+    let is_no_time = text.starts_with('0') && text.chars().all(|c| "0.hmnsu".contains(c));
+    let is_zero = (text == "0" && !quoted) || (is_duration && is_no_time);
+    node.is_null() || text.is_empty() || (is_zero && !TEXT_MAPS.contains(&parent))
 }
 
 fn merge_entry(

@@ -11,6 +11,7 @@ mod merge;
 
 use std::collections::HashMap;
 
+pub(crate) use self::merge::canonical;
 use crate::yaml::{Error, Node, Value};
 
 /// A strategic merge patch of one document or several, or a list of JSON 6902 operations.
@@ -63,6 +64,17 @@ impl Patch<'_> {
         self.apply(config)?;
         guard::check_values(had_roles, config, self.0)?;
         guard::check_unchanged(&before, config, self.0)
+    }
+
+    /// Whether the patch deletes this very field of `v1alpha1`, or a part of it.
+    pub(crate) fn deletes(self, keys: &[String]) -> bool {
+        self.0.iter().any(|document| match &document.value {
+            Value::List(operations) => json::removes(operations, keys),
+            _ => {
+                let field = keys.iter().try_fold(document, |node, key| node.get(key));
+                field.and_then(delete::line_of_a_mark).is_some()
+            }
+        })
     }
 }
 

@@ -3,6 +3,7 @@
 //! A usual YAML value turns `1.10` into 1.1, `007` into 7 and `no` into false before anyone has said what the field is.
 //! Here the reader of a field decides.
 
+mod edit;
 mod emit;
 mod parse;
 mod read;
@@ -10,7 +11,9 @@ mod read;
 mod tests;
 
 pub use emit::{emit, emit_within};
-pub use parse::{Allowance, SIZE_LIMIT, decode, parse, parse_one, parse_within};
+pub use parse::{
+    Allowance, SIZE_LIMIT, decode, parse, parse_manifest, parse_manifest_within, parse_one,
+};
 pub(crate) use parse::{DEPTH_LIMIT, too_deep};
 pub use read::{closest, nearest};
 

@@ -11,6 +11,11 @@ pub const SIZE_LIMIT: usize = 16 << 20;
 pub const DEPTH_LIMIT: usize = 64;
 /// What a copied node counts for besides its text, so that a million empty lists are not free.
 const NODE_SIZE: usize = 8;
+const MISINDENTED: &str = "not valid YAML: invalid indentation";
+/// More than any key of a file within the depth limit is usually indented.
+const MARGIN: usize = 2 * DEPTH_LIMIT;
+/// How many bytes may be parsed again for lines that are indented too little.
+const REREAD_LIMIT: usize = 2 * SIZE_LIMIT;
 
 /// How many more bytes copies of nodes may take.
 pub struct Allowance(pub usize);
@@ -25,21 +30,37 @@ pub fn decode(bytes: &[u8]) -> Result<String, Error> {
     })
 }
 
-/// Every document that is not empty.
-pub fn parse(text: &str) -> Result<Vec<Node>, Error> {
-    let left = SIZE_LIMIT.checked_sub(text.len());
-    parse_within(
-        text,
-        &mut Allowance(left.ok_or_else(|| Error::new(1, "the file is over the limit of 16 MiB"))?),
-    )
+/// What becomes of a key that a map has twice.
+#[derive(Clone, Copy, PartialEq)]
+enum RepeatedKey {
+    Refused,
+    LastWins,
 }
 
-/// Parses one of several files that share the size limit. The caller counts the file's own text.
-pub fn parse_within(text: &str, left: &mut Allowance) -> Result<Vec<Node>, Error> {
+/// Every document that is not empty.
+pub fn parse(text: &str) -> Result<Vec<Node>, Error> {
+    parse_within(text, &mut Allowance::beside(text)?, RepeatedKey::Refused)
+}
+
+/// Parses Kubernetes objects. Charts often render a key twice, and as in kubectl the last one counts.
+pub fn parse_manifest(text: &str) -> Result<Vec<Node>, Error> {
+    parse_manifest_within(text, &mut Allowance::beside(text)?)
+}
+
+/// Parses one of several manifests that share the size limit. The caller counts the file's own text.
+pub fn parse_manifest_within(text: &str, left: &mut Allowance) -> Result<Vec<Node>, Error> {
+    parse_within(text, left, RepeatedKey::LastWins)
+}
+
+fn parse_within(
+    text: &str,
+    left: &mut Allowance,
+    repeated: RepeatedKey,
+) -> Result<Vec<Node>, Error> {
     // A no-break space that was pasted from a web page cannot be seen, and the parser trips over it only a line later.
     let has_hard_space =
         |line: &str| line.trim_start_matches(' ').starts_with('\u{a0}') || line.contains(":\u{a0}");
-    documents(text, left).map_err(|fault| {
+    as_go_reads_it(text, left, repeated).map_err(|fault| {
         match text.lines().take(fault.line).position(has_hard_space) {
             Some(index) => Error::new(
                 index + 1,
@@ -50,7 +71,44 @@ pub fn parse_within(text: &str, left: &mut Allowance) -> Result<Vec<Node>, Error
     })
 }
 
-fn documents(text: &str, left: &mut Allowance) -> Result<Vec<Node>, Error> {
+/// Go's parser, which Talos and kubectl use, takes any indentation between brackets or quotes, and ours follows the
+/// specification. Indentation means nothing there, so each line that is refused for it is indented and read again.
+fn as_go_reads_it(
+    text: &str,
+    left: &mut Allowance,
+    repeated: RepeatedKey,
+) -> Result<Vec<Node>, Error> {
+    let allowance = left.0;
+    let first_fault = match documents(text, left, repeated) {
+        Err(fault) if fault.message.contains(MISINDENTED) => fault,
+        outcome => return outcome,
+    };
+    let margin = " ".repeat(MARGIN);
+    let mut lines: Vec<String> = text.split_inclusive('\n').map(str::to_owned).collect();
+    let mut fault = first_fault.clone();
+    let mut read = 0;
+    while fault.message.contains(MISINDENTED) && read < REREAD_LIMIT {
+        // For text in quotes, the parser names the line on which the text starts.
+        let first = fault.line - usize::from(!fault.message.ends_with("quoted scalar"));
+        let reach = if first == fault.line { usize::MAX } else { 1 };
+        let mut candidates = lines.iter_mut().skip(first).take(reach);
+        let Some(line) = candidates.find(|line| !line.starts_with(&margin)) else {
+            break;
+        };
+        line.insert_str(0, &margin);
+        let indented = lines.concat();
+        read += indented.len();
+        left.0 = allowance;
+        match documents(&indented, left, repeated) {
+            Ok(documents) => return Ok(documents),
+            Err(next) => fault = next,
+        }
+    }
+    // A bracket or a quote that is never closed is best shown where the indentation first went wrong.
+    Err(first_fault)
+}
+
+fn documents(text: &str, left: &mut Allowance, repeated: RepeatedKey) -> Result<Vec<Node>, Error> {
     // The parser takes a NUL for the end of the file, and would drop the rest in silence.
     if let Some(line) = text.lines().position(|line| line.contains('\0')) {
         return Err(Error::new(
@@ -62,6 +120,7 @@ fn documents(text: &str, left: &mut Allowance) -> Result<Vec<Node>, Error> {
         parser: Parser::new_from_str(text),
         anchors: HashMap::new(),
         left,
+        repeated,
     };
     let mut documents = Vec::new();
     loop {
@@ -94,6 +153,7 @@ struct Loader<'a> {
     parser: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, Node>,
     left: &'a mut Allowance,
+    repeated: RepeatedKey,
 }
 
 impl<'a> Loader<'a> {
@@ -163,7 +223,7 @@ impl<'a> Loader<'a> {
     fn entries(&mut self, depth: usize) -> Result<Vec<Entry>, Error> {
         let mut entries = Vec::new();
         let mut merged = Vec::new();
-        let mut keys = HashSet::new();
+        let mut places = HashMap::new();
         while let Some(Node { value, line }) = self.node(depth)? {
             let Value::Scalar { text: key, quoted } = value else {
                 return Err(Error::new(line, "a key must be text"));
@@ -175,12 +235,20 @@ impl<'a> Loader<'a> {
                 node.items()
                     .iter()
                     .try_for_each(|map| map.entries().map(|from| merged.extend_from_slice(from)))?;
-            } else if keys.insert(key.clone()) {
-                entries.push(Entry { key, line, node });
-            } else {
-                return Err(Error::new(line, format!("the key {key:?} is given twice")));
+                continue;
+            }
+            match places.get(&key) {
+                None => {
+                    places.insert(key.clone(), entries.len());
+                    entries.push(Entry { key, line, node });
+                }
+                Some(place) if self.repeated == RepeatedKey::LastWins => {
+                    entries[*place] = Entry { key, line, node }
+                }
+                Some(_) => return Err(Error::new(line, format!("the key {key:?} is given twice"))),
             }
         }
+        let mut keys: HashSet<String> = places.into_keys().collect();
         entries.extend(
             merged
                 .into_iter()
@@ -191,6 +259,13 @@ impl<'a> Loader<'a> {
 }
 
 impl Allowance {
+    /// What the size limit leaves for a file with this text.
+    fn beside(text: &str) -> Result<Self, Error> {
+        let left = SIZE_LIMIT.checked_sub(text.len());
+        left.map(Self)
+            .ok_or_else(|| Error::new(1, "the file is over the limit of 16 MiB"))
+    }
+
     /// A copy for a place that is `depth` deep, and is asked for on `line`.
     pub fn copy(&mut self, node: &Node, depth: usize, line: usize) -> Result<Node, Error> {
         self.charge(node, depth, line).map(|()| node.clone())

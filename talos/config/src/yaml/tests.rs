@@ -63,6 +63,32 @@ fn what_would_lose_data_is_refused_with_its_line() {
 }
 
 #[test]
+fn indentation_between_brackets_and_quotes_means_nothing_as_in_go() {
+    for (loose, strict) in [
+        (
+            "a:\n  b: [\n  x,\n\"y\"\n  ]\n  c: 1\n",
+            "a: {b: [x, \"y\"], c: 1}",
+        ),
+        ("a:\n  b: {\nk: v\n}\n", "a: {b: {k: v}}"),
+        (
+            "a:\n  b: \"one\n\ntwo\nthree\"\n  c: |\n    kept\n",
+            "a: {b: \"one\\ntwo three\", c: \"kept\\n\"}",
+        ),
+    ] {
+        assert_eq!(again(loose), again(strict));
+    }
+    assert!(fault("a:\n  b: [x,\nc: 1\nd: 2\n").starts_with("line 3: not valid YAML"));
+}
+
+#[test]
+fn in_a_manifest_the_last_of_two_keys_counts() {
+    assert_eq!(
+        emit(&parse_manifest("{a: 1, b: 2, a: 3}").unwrap()),
+        "a: 3\nb: 2\n"
+    );
+}
+
+#[test]
 fn a_wildcard_with_no_quotes_is_told_to_get_them() {
     for text in [
         "a:\n  - host: *.example.com",

@@ -220,6 +220,7 @@ impl<'a> Client<'a> {
             name: address.to_string(),
             tls: self.tls.clone(),
             token: None,
+            as_node: None,
             patience: Duration::from_secs(3),
         }
     }

@@ -83,7 +83,7 @@ impl Account {
                 stage: Some(Stage::AtLaunchHook),
                 ..Machine::default()
             });
-        } else if count > self.desired[pool] {
+        } else if count > self.desired[pool] && pool != 0 {
             let index = self.in_group(pool).nth(random.usize(..count)).unwrap();
             self.condemn(index);
         }
@@ -185,8 +185,10 @@ impl Account {
                 name: POOLS[pool].into(),
                 min: 1,
                 desired: self.desired[pool],
-                has_warm_pool: false,
                 instances,
+                // The hub alone shrinks the control planes.
+                is_protected: pool == 0,
+                ..Group::default()
             }
         };
         (0..POOLS.len()).map(group).collect()

@@ -145,6 +145,7 @@ impl Hub {
                     zone: String::new(),
                     group: pool.into(),
                     image: String::new(),
+                    machine_type: None,
                     private_address: Ipv4Addr::new(10, 0, 0, machine.address),
                     launched_at: self.now,
                 });
@@ -204,6 +205,8 @@ impl Hub {
             in_kubernetes: None,
             has_way_out: true,
             denied: Vec::new(),
+            fetched: None,
+            boot_id: None,
             record,
         };
         World {
@@ -242,6 +245,7 @@ impl Hub {
                 boot_id: account.machines[index].boots.to_string(),
                 talos: String::new(),
                 trouble: (!is_well).then(trouble),
+                health_changes: String::new(),
                 etcd_runs: member.is_some(),
                 has_etcd_data: node
                     .is_control_plane()

@@ -223,3 +223,43 @@ fn a_broken_reconciler_is_caught() {
         );
     }
 }
+
+#[test]
+fn protected_control_planes_go_from_five_to_three_one_at_a_time() {
+    for seed in 0..50 {
+        let mut hub = Hub::new(seed, cluster(), |_| {});
+        let settle = |hub: &mut Hub| {
+            for _ in 0..200 {
+                hub.account.advance(&mut hub.random, 1.0).unwrap();
+                for record in hub
+                    .records
+                    .values_mut()
+                    .filter(|it| it.state == NodeState::Pending)
+                {
+                    record.state = NodeState::Approved;
+                }
+                hub.pass().unwrap();
+                assert!(
+                    hub.records
+                        .values()
+                        .filter(|it| it.shown_state() == "leaving")
+                        .count()
+                        <= 1
+                );
+            }
+            (
+                hub.account.in_group(0).count(),
+                hub.account.members.len(),
+                hub.account.desired[0],
+            )
+        };
+        hub.account.desired[0] = 5;
+        assert_eq!(settle(&mut hub), (5, 5, 5), "seed {seed}");
+        hub.account.desired[0] = 3;
+        hub.account
+            .machines
+            .iter_mut()
+            .for_each(|machine| machine.is_condemned = machine.pool == 0);
+        assert_eq!(settle(&mut hub), (3, 3, 3), "seed {seed}");
+    }
+}

@@ -4,6 +4,7 @@ use axum::response::Response;
 use maud::{Markup, html};
 use postern_model::{NodeKind, NodeRecord, NodeState, Permission};
 use postern_os::hash::fingerprint;
+use postern_os::text::age;
 use postern_store::FlowFilter;
 
 use crate::base::error::Result;
@@ -123,10 +124,20 @@ pub async fn decided(request: &PageRequest) -> Markup {
     html! { @if !lines.is_empty() { p.warning.good #decided role="status" { (lines.join(" ")) } } }
 }
 
-/// The node's state, which is not green while the node is offline.
+/// The node's state, which is not green while the node is offline. For a new node, the stage that it is in.
 pub fn standing(view: &NodeView) -> Markup {
     let name = view.record.shown_state();
-    if view.record.state.is_admitted() && !view.is_connected {
+    if let Some(start) = view.record.first_start() {
+        let tone = if start.cause.is_some() {
+            Tone::Bad
+        } else {
+            Tone::Waiting
+        };
+        html! {
+            (badge(tone, &format!("{} for {}", start.stage, age(start.since.0))))
+            @if let Some(cause) = &start.cause { " " small { (cause) } }
+        }
+    } else if view.record.state.is_admitted() && !view.is_connected {
         badge(Tone::Plain, name)
     } else {
         state(name)

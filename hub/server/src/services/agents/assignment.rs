@@ -38,6 +38,8 @@ pub struct TunnelSettings {
     pub address: Ipv4Addr,
     pub resolver: Ipv4Addr,
     pub direct: Vec<Ipv4Net>,
+    /// Empty for a plain host.
+    pub nodes: Vec<Ipv4Net>,
     /// Best first.
     pub gateways: Vec<TunnelEndpoint>,
 }
@@ -60,7 +62,7 @@ impl Agents {
             let assignment = self.assignment(node).await?;
             if sent.as_ref() != Some(&assignment) {
                 sent = Some(assignment.clone());
-                outbox.send(ToAgent::Assignment(assignment)).await;
+                outbox.send(ToAgent::Assignment(assignment.into())).await;
             }
             tokio::select! { _ = own.changed() => {}, _ = cluster.changed() => {}, _ = gateways.changed() => {} }
         }
@@ -80,6 +82,11 @@ impl Agents {
                 address,
                 resolver: self.tunnel_range.resolver(),
                 direct: cluster.spec.direct_ranges(node.role),
+                nodes: if is_talos {
+                    cluster.spec.node_ranges()
+                } else {
+                    Vec::new()
+                },
                 gateways: gateways_for_node(fleet.gateways(), &node),
             });
         let voucher = (is_admitted && !is_talos)

@@ -1,9 +1,9 @@
 //! Releases a node's first machine config, which holds its cluster's keys.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use postern_cluster::Role;
-use postern_model::{Actor, AuditAction, NodeRecord, NodeState};
+use postern_model::{Actor, AuditAction, DepartureCause, NodeRecord, NodeState};
 use postern_planner::Goal;
 use secrecy::SecretString;
 
@@ -37,9 +37,11 @@ impl Agents {
         drop(tx);
         let mut applied = Goal::new(&cluster, &control_planes).map(|goal| goal.config_for(&node));
         node.progress.config.clone_from(&applied);
+        let detour = detour(&node, &control_planes);
+        let is_temporary = !detour.is_empty();
         let config = self
             .renderer
-            .render(cluster, node.clone())
+            .render(cluster, node.clone(), detour)
             .await?
             .map_err(|why| denied(&node, &why))?;
 
@@ -48,12 +50,14 @@ impl Agents {
         let mut node = seen.check(tx.node(&seen.id).await?)?;
         check_may_have_config(&node)?;
         // Talos may have taken an earlier config. It is then not known which the node has, and a rollout mends that.
-        if node.progress.config.is_some() && node.progress.config != applied {
+        // A rollout takes a detour out again, too.
+        if is_temporary || (node.progress.config.is_some() && node.progress.config != applied) {
             applied
                 .iter_mut()
                 .for_each(|applied| applied.inputs.clear());
         }
         node.progress.config = applied;
+        node.progress.configured_in = self.presence.boot_id(&node.id);
         tx.save_progress_of(&[&node]).await?;
         tx.audit(
             &Actor::Node(Some(address)),
@@ -64,6 +68,29 @@ impl Agents {
         tx.commit().await?;
         Ok(config)
     }
+}
+
+/// The control planes by which a new one must find etcd, if the load balancer leads to none.
+///
+/// A group takes an instance out of its balancer before the terminate hook, and puts one in only after the launch hook.
+fn detour(node: &NodeRecord, control_planes: &[NodeRecord]) -> Vec<Ipv4Addr> {
+    let members = control_planes
+        .iter()
+        .filter(|it| it.state == NodeState::Configured && it.progress.was_healthy);
+    let cause = |it: &NodeRecord| {
+        it.progress
+            .departure
+            .as_ref()
+            .map(|departure| departure.cause)
+    };
+    let is_balanced = |it: &NodeRecord| cause(it) < Some(DepartureCause::Terminating);
+    if node.role != Role::ControlPlane || members.clone().any(is_balanced) {
+        return Vec::new();
+    }
+    let alive = members.filter(|it| cause(it) != Some(DepartureCause::Dead));
+    alive
+        .filter_map(|it| Some(it.instance.as_ref()?.private_address))
+        .collect()
 }
 
 /// Why an approved node must wait for its config, if it must.

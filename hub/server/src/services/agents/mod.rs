@@ -70,7 +70,7 @@ pub enum FromAgent {
 }
 
 pub enum ToAgent {
-    Assignment(Assignment),
+    Assignment(Box<Assignment>),
     OpenRelay(RelayRequest),
 }
 

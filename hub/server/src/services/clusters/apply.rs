@@ -191,6 +191,7 @@ impl Clusters {
             );
         }
         applied.revision = Some(revision);
+        keep_older_talos(&mut tx, old, &new).await?;
         restart_reconciling(&mut tx, actor, &new, formation, is_new, applied).await?;
         Ok(tx.commit().await?)
     }
@@ -369,6 +370,24 @@ async fn revoke_tokens_of_changed_pools(
             )
             .await?;
         }
+    }
+    Ok(())
+}
+
+/// The nodes still run the Talos that the file has left, and need its registries until the reconciler sees otherwise.
+async fn keep_older_talos(
+    tx: &mut WriteTx,
+    old: Option<&ClusterRecord>,
+    new: &ClusterRecord,
+) -> Result<()> {
+    let version = |record: &ClusterRecord| Some(record.spec.talos.as_ref()?.version.clone());
+    let Some((left, wanted)) = old.and_then(version).zip(version(new)) else {
+        return Ok(());
+    };
+    let mut progress = tx.progress(&new.name).await?;
+    if left.minor < wanted.minor && progress.older_talos.is_none() {
+        progress.older_talos = Some(left);
+        tx.save_progress(&new.name, &progress).await?;
     }
     Ok(())
 }

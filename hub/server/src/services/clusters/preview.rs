@@ -179,7 +179,12 @@ impl Clusters {
     ) -> Option<(K, String, Answer)> {
         let mut record = node.record.clone();
         record.progress.config = Some(node.config.clone());
-        let config = self.renderer.render(new.clone(), record).await.ok()?.ok()?;
+        let config = self
+            .renderer
+            .render(new.clone(), record, Vec::new())
+            .await
+            .ok()?
+            .ok()?;
         let call = self
             .node_api
             .call(NodeRef::new(new, &node.record), NodeCall::TryConfig(config));

@@ -97,6 +97,7 @@ pub fn place(
         zone: found.zone,
         group,
         image: found.image,
+        machine_type: found.machine_type,
         private_address: found.private_address.ok_or_else(not_yet)?,
         launched_at: found.first_launched_at.ok_or_else(not_yet)?,
     };
@@ -190,6 +191,7 @@ mod tests {
 
     fn instance() -> Instance {
         Instance {
+            machine_type: None,
             id: "i-1".into(),
             account: "111122223333".into(),
             node_name: "i-1".into(),

@@ -63,7 +63,7 @@ pub struct Sibling {
 /// What one gateway has been sent so far.
 #[derive(Default)]
 struct SentState {
-    /// What each policy was made from: its cluster's record, and its temporary rules.
+    /// What each policy was made from: its cluster's record, and the rules that are added to it.
     clusters: HashMap<ClusterName, (Arc<ClusterRecord>, Vec<Rule>)>,
     unconfirmed: HashSet<ClusterName>,
     peers: HashMap<NodeId, Peer>,
@@ -117,10 +117,12 @@ impl Gateways {
                     GatewayUpdate::empty(self.tunnel_range, self.clock.now(), restored_from);
                 update.removed_peers.append(&mut cut_off);
                 sent.update_siblings(fleet.gateways(), id, &mut update);
-                if changes
-                    .iter()
-                    .any(|change| matches!(change, Change::Cluster(_) | Change::Everything))
-                {
+                if changes.iter().any(|change| {
+                    matches!(
+                        change,
+                        Change::Cluster(_) | Change::Progress(_) | Change::Everything
+                    )
+                }) {
                     sent.update_clusters(&fleet, self.clock.now(), &mut update)?;
                 }
                 sent.update_peers(&fleet, changes, &mut update);
@@ -234,14 +236,12 @@ impl SentState {
             .extend(deleted.map(|(name, _)| name));
         for cluster in fleet.clusters() {
             let record = &cluster.record;
-            let temporary = cluster.temporary_rules(now);
+            let added = cluster.added_rules(now);
             let sent = self.clusters.get(&record.name);
-            if sent
-                .is_some_and(|(old, rules)| old.revision == record.revision && *rules == temporary)
-            {
+            if sent.is_some_and(|(old, rules)| old.revision == record.revision && *rules == added) {
                 continue;
             }
-            let egress = egress_of(&record.spec, &temporary);
+            let egress = egress_of(&record.spec, &added);
             if sent.is_none_or(|(old, rules)| egress_of(&old.spec, rules) != egress) {
                 let is_unconfirmed = cluster.progress.restored_from.is_some();
                 self.unconfirmed
@@ -254,7 +254,7 @@ impl SentState {
                 });
             }
             self.clusters
-                .insert(record.name.clone(), (record.clone(), temporary));
+                .insert(record.name.clone(), (record.clone(), added));
         }
         Ok(())
     }

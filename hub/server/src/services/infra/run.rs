@@ -1,5 +1,6 @@
 //! One run, from taking on the role to storing how it ended.
 
+use postern_os::text::printable;
 use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::fs::File;
@@ -8,9 +9,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use postern_cloud::Bucket;
-use postern_cluster::{Infra, Role};
-use postern_infra::{Killed, Module, Tofu, Workspace};
+use postern_cloud::{Account, Bucket, heed};
+use postern_cluster::{Infra, Role, WayOut};
+use postern_infra::{Edge, Killed, Module, Plan, Tofu, Workspace, cluster_needs};
 use postern_model::{
     Actor, AuditAction, ClusterName, ClusterRecord, Formation, InfraRecord, Recipe, RunEnd,
     RunRecord, SavedPlan, StoredModule, cloud_scope,
@@ -188,6 +189,9 @@ impl Run {
                     .init(&to_module(module), variables, bucket.name(), &key)
                     .await?;
                 let plan = planning.plan(*destroys).await?;
+                if plan.launches() {
+                    unless_halted(tofu.stop.clone(), self.check(&*account, &plan)).await?;
+                }
                 let replaces = if *destroys {
                     Vec::new()
                 } else {
@@ -218,16 +222,38 @@ impl Run {
                 comparing
                     .init(&to_module(module), variables, bucket.name(), &key)
                     .await?;
-                Ok(Outcome::Compared(
-                    comparing
-                        .plan(false)
-                        .await?
-                        .changes()
-                        .map(ToString::to_string)
-                        .collect(),
-                ))
+                let plan = comparing.plan(false).await?;
+                let mut drift: Vec<String> = plan.changes().map(ToString::to_string).collect();
+                let outputs = self.service.store.read().await?.infra(name).await?.outputs;
+                if let Some(network) = outputs.get("vpc_id").and_then(Value::as_str)
+                    && infra.egress == WayOut::Tunnel
+                {
+                    let exits = account.unmanaged_exits(network).await?;
+                    drift.extend(exits.iter().map(|exit| format!("! {}", printable(exit))));
+                }
+                Ok(Outcome::Compared(drift))
             }
         }
+    }
+
+    /// Fails for what would keep the plan's groups from launching their instances.
+    async fn check(&self, account: &dyn Account, plan: &Plan) -> anyhow::Result<()> {
+        let Some(mut needs) = cluster_needs(&self.cluster.spec, |name| plan.adds_group(name))
+        else {
+            return Ok(());
+        };
+        let edge = self.service.setup.edge.as_ref();
+        needs.edge_network = edge.and_then(Edge::network).map(Into::into);
+        let uses_gateways = self
+            .cluster
+            .spec
+            .infra
+            .as_ref()
+            .is_some_and(|it| it.egress == WayOut::Tunnel);
+        if uses_gateways && needs.zones.len() > 1 && edge.is_some_and(Edge::has_one_gateway) {
+            self.say("warning: the edge is in one zone, and all egress would be lost with it; `postern edge upgrade --zones` adds another");
+        }
+        Ok(heed(&account.check(&needs).await, |line| self.say(line))?)
     }
 
     /// Frees the state's lock if a run of this hub's took it and did not end well. A person may hold the lock too.

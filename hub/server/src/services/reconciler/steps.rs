@@ -134,6 +134,22 @@ impl Reconciler {
                     .call_via(cluster, &via, NodeCall::Uncordon { name })
                     .await;
             }
+            Action::Mark {
+                via, name, marks, ..
+            } => {
+                let (_, old) = node.progress.marked.clone().unwrap_or_default();
+                return self
+                    .call_via(
+                        cluster,
+                        &via,
+                        NodeCall::Mark {
+                            name,
+                            old,
+                            new: marks,
+                        },
+                    )
+                    .await;
+            }
             Action::DeleteNode { via, name, uid } => {
                 return self
                     .call_via(cluster, &via, NodeCall::DeleteNode { name, uid })
@@ -205,7 +221,7 @@ impl Reconciler {
         }
         let config = self
             .renderer
-            .render(cluster.clone(), node.clone())
+            .render(cluster.clone(), node.clone(), Vec::new())
             .await
             .map_err(failed)?
             .map_err(failed)?;

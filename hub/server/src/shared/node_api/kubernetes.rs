@@ -1,6 +1,8 @@
 //! The few things that the hub asks of a Kubernetes API server.
 
 use postern_model::Timestamp;
+use postern_talos::marks::{NodeMarks, taint_parts};
+use serde_json::{Map, Value, json};
 use std::collections::HashMap;
 
 use axum::http::{Request, StatusCode, Uri};
@@ -8,8 +10,8 @@ use futures_util::TryFutureExt;
 use http_body_util::Limited;
 use hyper::client::conn::http2::{self, SendRequest};
 use hyper_util::rt::{TokioExecutor, TokioIo};
-use k8s_openapi::api::core::v1::{Node, Pod};
-use kube::api::{DeleteParams, EvictParams, ListParams, Preconditions};
+use k8s_openapi::api::core::v1::{Node, Pod, Taint};
+use kube::api::{DeleteParams, EvictParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::client::Body;
 use kube::{Api, ResourceExt};
 use postern_planner::KubeNode;
@@ -192,6 +194,41 @@ impl Kubernetes {
         }
     }
 
+    /// Others' labels and taints stay. The taints are one list, so the call fails if the Node changes meanwhile.
+    pub async fn mark(&self, name: &str, old: &NodeMarks, new: &NodeMarks) -> Result<(), Error> {
+        let nodes = Api::<Node>::all(self.client.clone());
+        let found = nodes.get(name).await?;
+        let mut labels: Map<_, _> = old
+            .labels
+            .keys()
+            .map(|key| (key.clone(), Value::Null))
+            .collect();
+        labels.extend(
+            new.labels
+                .iter()
+                .map(|(key, value)| (key.clone(), json!(value))),
+        );
+        let mut taints = found.spec.and_then(|spec| spec.taints).unwrap_or_default();
+        taints.retain(|it| !old.taints.contains_key(&it.key) && !new.taints.contains_key(&it.key));
+        for (key, taint) in &new.taints {
+            let (value, effect) = taint_parts(taint);
+            taints.push(Taint {
+                key: key.clone(),
+                value: Some(value.into()),
+                effect: effect.into(),
+                time_added: None,
+            });
+        }
+        let patch = json!({
+            "metadata": {"resourceVersion": found.metadata.resource_version, "labels": labels},
+            "spec": {"taints": taints},
+        });
+        nodes
+            .patch(name, &PatchParams::default(), &Patch::Merge(patch))
+            .await?;
+        Ok(())
+    }
+
     pub async fn delete_node(&self, name: &str, uid: &str) -> Result<(), Error> {
         let deleted = Api::<Node>::all(self.client.clone())
             .delete(name, &only_with_uid(uid.into()))
@@ -294,8 +331,6 @@ fn only_with_uid(uid: String) -> DeleteParams {
 
 #[cfg(test)]
 mod tests {
-    use serde_json::json;
-
     use super::*;
 
     #[test]

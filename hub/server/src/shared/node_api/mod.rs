@@ -4,8 +4,10 @@ mod client;
 mod kubernetes;
 mod manifests;
 mod relayed;
+mod services;
 mod snapshot;
 
+use postern_talos::marks::NodeMarks;
 use std::collections::{BTreeMap, HashMap};
 use std::io::{Read, Write};
 
@@ -95,6 +97,12 @@ pub enum NodeCall {
     },
     Uncordon {
         name: String,
+    },
+    /// Takes the `old` labels and taints off a Node, and puts the `new` ones on it.
+    Mark {
+        name: String,
+        old: NodeMarks,
+        new: NodeMarks,
     },
     /// Deletes only the Node with this `uid`, since a new machine may have registered under the name.
     DeleteNode {

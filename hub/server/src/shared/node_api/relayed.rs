@@ -7,13 +7,13 @@ use std::time::Duration;
 use async_trait::async_trait;
 use futures_util::future::join_all;
 use postern_cluster::Role;
-use postern_model::{ClusterRecord, Diagnostic, NodeRecord};
+use postern_model::{ClusterRecord, Diagnostic, NodeRecord, Timestamp};
 use postern_os::hash::sha256_hex;
 use postern_os::text::sanitize;
-use postern_planner::{Answer, KubeNode, Member, NodeError, Observation, ServiceTrouble};
+use postern_planner::{Answer, KubeNode, Member, NodeError, Observation};
 use postern_talos::yaml;
 use postern_talos_api::client::{Client as Talos, Error as TalosError};
-use postern_talos_api::messages::{Data, EtcdMember, EtcdMemberStatus, Service};
+use postern_talos_api::messages::{Data, EtcdMember, EtcdMemberStatus};
 use secrecy::{ExposeSecret, SecretString};
 use tokio::sync::mpsc;
 use tokio::task::spawn_blocking;
@@ -21,7 +21,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::Code;
 
 use super::client::{NodeClient, failed, in_time};
-use super::{ControlPlanePods, NodeApi, NodeCall, NodeRef, kubernetes, manifests};
+use super::{ControlPlanePods, NodeApi, NodeCall, NodeRef, kubernetes, manifests, services};
 
 /// The roles that users have in Kubernetes.
 const ACCESS: &str = include_str!("access.yaml");
@@ -37,15 +37,18 @@ impl NodeApi for NodeClient {
         asks_for_etcd_data: bool,
     ) -> Result<Observation, NodeError> {
         let (talos, version) = self.talos(node).await?;
-        let services = in_time(talos.services()).await?;
-        let service = |id: &str| services.iter().find(|service| service.id == id);
+        let all = in_time(talos.services()).await?;
+        let now = Timestamp(postern_os::clock::now());
+        let service = |id: &str| all.iter().find(|service| service.id == id);
         let is_control_plane = node.node.role == Role::ControlPlane;
         let own = if is_control_plane {
             &["etcd", "kubelet"][..]
         } else {
             &["kubelet"]
         };
-        let troubles = own.iter().filter_map(|id| trouble(id, service(id)));
+        let troubles = own
+            .iter()
+            .filter_map(|id| services::trouble(id, service(id), now));
         let etcd_state = service("etcd")
             .filter(|_| is_control_plane)
             .map_or("", |etcd| &etcd.state);
@@ -54,7 +57,13 @@ impl NodeApi for NodeClient {
             boot_id: String::new(),
             talos: sanitize(&version).unwrap_or_default(),
             trouble: troubles
-                .min_by_key(|trouble| (!trouble.has_given_up(), trouble.service == "etcd")),
+                .min_by_key(|trouble| (!trouble.is_failure(), trouble.service == "etcd")),
+            health_changes: own
+                .iter()
+                .filter_map(|id| service(id))
+                .map(services::last_change)
+                .collect::<Vec<_>>()
+                .join(" "),
             // While Talos restarts etcd, the node is still a member that counts.
             etcd_runs: !["", "Waiting", "Preparing", "Failed", "Finished"].contains(&etcd_state),
             has_etcd_data: None,
@@ -154,15 +163,19 @@ impl NodeApi for NodeClient {
             NodeCall::Bootstrap(snapshot) => bootstrap(&talos().await?, snapshot).await,
             NodeCall::ApplyConfig(config) => apply_config(&talos().await?, &config, false).await,
             NodeCall::TryConfig(config) => apply_config(&talos().await?, &config, true).await,
-            NodeCall::Upgrade { installer } => Ok(
-                match answer(talos().await?.upgrade(&installer).await, Answer::Reboots)? {
+            NodeCall::Upgrade { installer } => {
+                let seen = self.observe(node, false).await?;
+                let lacks_api = node.node.role == Role::ControlPlane && seen.api_server.is_err();
+                let cannot_drain = seen.trouble.is_some() || lacks_api;
+                let outcome = talos().await?.upgrade(&installer, cannot_drain).await;
+                Ok(match answer(outcome, Answer::Reboots)? {
                     Answer::Refused { why, is_invalid } => Answer::Refused {
                         why: why.about("Talos refused the upgrade"),
                         is_invalid,
                     },
                     other => other,
-                },
-            ),
+                })
+            }
             NodeCall::Reboot => answer(talos().await?.reboot().await, Answer::Reboots),
             NodeCall::Reset => answer(talos().await?.reset().await, Answer::Done),
             NodeCall::LeaveEtcd => answer(talos().await?.leave_etcd().await, Answer::Done),
@@ -194,6 +207,10 @@ impl NodeApi for NodeClient {
             ),
             NodeCall::Uncordon { name } => {
                 self.kubernetes(node).await?.uncordon(&name).await?;
+                Ok(Answer::Done)
+            }
+            NodeCall::Mark { name, old, new } => {
+                self.kubernetes(node).await?.mark(&name, &old, &new).await?;
                 Ok(Answer::Done)
             }
             NodeCall::DeleteNode { name, uid } => {
@@ -236,6 +253,14 @@ async fn apply_config(
     dry_run: bool,
 ) -> Result<Answer, NodeError> {
     match talos.apply(config.expose_secret(), dry_run).await {
+        // Another config is being applied, or the node is rebooting for one. That may be this very config.
+        Err(TalosError::Refused {
+            code: Code::FailedPrecondition,
+            message,
+        }) => Err(failed(format_args!(
+            "Talos is busy: {}",
+            sanitize(&message).unwrap_or_default()
+        ))),
         // A config is checked whole before any of it is taken, so to ask again cannot help.
         Err(TalosError::Refused { message, .. }) => {
             let quote = sanitize(&message).unwrap_or_default();
@@ -329,19 +354,6 @@ async fn apply_manifests(
         }
     }
     Ok(Answer::Manifests(applied, trouble))
-}
-
-fn trouble(id: &str, service: Option<&Service>) -> Option<ServiceTrouble> {
-    let (state, event) = match service {
-        Some(service) if service.is_healthy() => return None,
-        Some(service) => (sanitize(&service.state)?, sanitize(service.last_event())),
-        None => ("Not started".into(), None),
-    };
-    Some(ServiceTrouble {
-        service: id.into(),
-        state,
-        event: event.unwrap_or_default(),
-    })
 }
 
 fn is_healthy(status: &EtcdMemberStatus) -> bool {

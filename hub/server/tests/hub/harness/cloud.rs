@@ -74,6 +74,7 @@ impl FakeCloud {
                 private_address: Some(Ipv4Addr::from(FIRST_ADDRESS.to_bits() + number)),
                 zone: format!("{REGION}a"),
                 image: "talos".into(),
+                machine_type: None,
                 first_launched_at: Some(self.clock.now()),
             };
             state.instances.push(instance.clone());

@@ -141,9 +141,15 @@ impl TestHub {
         OperatorServiceClient::with_interceptor(channel, Bearer(user.into_inner().token.into()))
     }
 
+    /// A file that has no `rollout` gets one under which new nodes settle in a second.
     pub async fn apply(&self, file: &str) {
+        let rollout = if file.contains("rollout:") {
+            ""
+        } else {
+            "\nrollout: {settle: 1s}\n"
+        };
         let request = v1::ApplyClusterRequest {
-            text: file.into(),
+            text: format!("{file}{rollout}"),
             ..Default::default()
         };
         self.admin().apply_cluster(request).await.unwrap();

@@ -137,6 +137,7 @@ impl NodeApi for FakeNodes {
             trouble: lacks_etcd
                 .then(|| trouble("etcd"))
                 .or(state.failing.contains(name).then(|| trouble("kubelet"))),
+            health_changes: String::new(),
             etcd_runs: member_id.is_some(),
             has_etcd_data: (!is_worker).then_some(member_id.is_some()),
             member_id,
@@ -219,7 +220,10 @@ impl NodeApi for FakeNodes {
                     state.history.push(format!("{name} is deleted"));
                 }
             }
-            NodeCall::GrantAccess | NodeCall::TryConfig(_) | NodeCall::Uncordon { .. } => {}
+            NodeCall::GrantAccess
+            | NodeCall::Mark { .. }
+            | NodeCall::TryConfig(_)
+            | NodeCall::Uncordon { .. } => {}
             NodeCall::ApplyManifests { .. } => return Ok(Answer::Manifests(BTreeMap::new(), None)),
             NodeCall::Upgrade { .. } | NodeCall::Reboot | NodeCall::Reset => {
                 return Ok(Answer::Refused {

@@ -1,0 +1,47 @@
+#!/bin/bash
+# User-data that makes the guest a Kubernetes node. Its seed holds agent.env, kubeconfig, kubelet and kube-proxy.
+set -euo pipefail
+install -m 600 /mnt/agent.env /etc/postern/
+install /mnt/kubelet /mnt/kube-proxy /usr/local/bin/
+install -D -m 600 -t /etc/kubernetes /mnt/kubeconfig
+install -D -m 644 /mnt/ca.pem /etc/lab-ca.pem
+
+echo br_netfilter >/etc/modules-load.d/kubernetes.conf
+echo net.ipv4.ip_forward=1 >/etc/sysctl.d/kubernetes.conf
+systemctl restart systemd-modules-load.service systemd-sysctl.service
+
+cat >/etc/containerd/config.toml <<'END'
+version = 2
+[plugins."io.containerd.grpc.v1.cri"]
+sandbox_image = "registry.example.com:5000/pause"
+cni.bin_dir = "/usr/lib/cni"
+containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
+containerd.runtimes.runc.options.SystemdCgroup = true
+registry.mirrors."registry.example.com:5000".endpoint = ["http://registry.example.com:5000"]
+END
+
+# With no masquerade of its own, and an MTU above the tunnel's.
+install -D /dev/stdin /etc/cni/net.d/10-pods.conflist <<'END'
+{"cniVersion": "1.0.0", "name": "pods", "plugins": [{
+  "type": "bridge", "bridge": "cni0", "isDefaultGateway": true,
+  "ipam": {"type": "host-local", "subnet": "10.244.50.0/24"}
+}]}
+END
+
+cat >/etc/kubernetes/kubelet.yaml <<'END'
+apiVersion: kubelet.config.k8s.io/v1beta1
+kind: KubeletConfiguration
+cgroupDriver: systemd
+clusterDNS: [10.96.0.10]
+authentication: {anonymous: {enabled: true}, webhook: {enabled: false}}
+authorization: {mode: AlwaysAllow}
+END
+
+service() {
+    printf '%s\n' '[Unit]' 'After=containerd.service postern-agent.service' '[Service]' Restart=always \
+        "ExecStart=/usr/local/bin/$* --kubeconfig /etc/kubernetes/kubeconfig" '[Install]' WantedBy=multi-user.target \
+        >"/etc/systemd/system/$1.service"
+}
+service kubelet --config /etc/kubernetes/kubelet.yaml
+service kube-proxy --cluster-cidr 10.244.0.0/16
+systemctl enable --now --no-block postern-agent.service containerd.service kubelet.service kube-proxy.service

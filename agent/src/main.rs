@@ -39,6 +39,7 @@ Settings:
   POSTERN_TOKEN        A join token, anywhere else
   POSTERN_CREDENTIAL   Written by the hub into a Talos machine config
   POSTERN_DIRECT       Ranges with commas: all else is closed until the hub admits the machine. `all` closes nothing
+  POSTERN_NODES        Also written by the hub: which of those ranges hold nodes
   POSTERN_STATE_DIR    Where its keys are. Default /run/postern; a plain host needs one that lasts
 ";
 

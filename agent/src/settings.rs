@@ -7,7 +7,7 @@ use anyhow::{Context, bail};
 use postern_proto::Pin;
 use secrecy::SecretString;
 
-use crate::way_out::WayOut;
+use crate::way_out::{self, WayOut};
 
 pub const DEFAULT_STATE_DIR: &str = "/run/postern";
 
@@ -56,7 +56,7 @@ impl Settings {
             }
         };
         let credential = variable("POSTERN_CREDENTIAL");
-        let way_out = match variable("POSTERN_DIRECT") {
+        let mut way_out = match variable("POSTERN_DIRECT") {
             Some(direct) => WayOut::parse(&direct).context("POSTERN_DIRECT")?,
             // A Talos node with no config needs only the hub. A node with a config would lose its cluster.
             None if credential.is_none() && variable("POSTERN_OS").as_deref() == Some("talos") => {
@@ -64,6 +64,9 @@ impl Settings {
             }
             None => WayOut::Untouched,
         };
+        if let (WayOut::Tunnel(own), Some(nodes)) = (&mut way_out, variable("POSTERN_NODES")) {
+            own.nodes = way_out::ranges(&nodes).context("POSTERN_NODES")?;
+        }
         Ok(Self {
             hubs: required("POSTERN_HUB")?
                 .split(',')

@@ -33,17 +33,8 @@ impl WayOut {
         if direct.eq_ignore_ascii_case(ALL_DIRECT) {
             return Ok(Self::Open);
         }
-        let range = |text: &str| {
-            text.trim()
-                .parse::<IpNet>()
-                .with_context(|| format!("{text:?} is not a range"))
-        };
-        let ranges = direct
-            .split(',')
-            .map(|text| Ok(range(text)?.to_string()))
-            .collect::<anyhow::Result<_>>()?;
         Ok(Self::Tunnel(TunnelSettings {
-            direct: ranges,
+            direct: ranges(direct)?,
             ..TunnelSettings::default()
         }))
     }
@@ -89,6 +80,18 @@ impl WayOut {
             Self::Tunnel(_) => "tunnel",
         }
     }
+}
+
+/// Checks a list of ranges with commas.
+pub fn ranges(list: &str) -> anyhow::Result<Vec<String>> {
+    let range = |text: &str| {
+        let range = text
+            .trim()
+            .parse::<IpNet>()
+            .with_context(|| format!("{text:?} is not a range"))?;
+        Ok(range.to_string())
+    };
+    list.split(',').map(range).collect()
 }
 
 /// Parses tunnel settings, or returns `None` if they are invalid.

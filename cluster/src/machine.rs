@@ -1,13 +1,13 @@
 //! The user-data of a pool, and the machine config of a node.
 
-use postern_policy::presets;
-use postern_talos::additions::Patched;
-use postern_talos::marks::NodeMarks;
 use std::net::Ipv4Addr;
 
+use ipnet::Ipv4Net;
 use postern_os::environment::{ALL_DIRECT, HOST_STATE_DIR};
-use postern_policy::Mode;
+use postern_policy::{Mode, presets};
+use postern_talos::additions::Patched;
 use postern_talos::config::{self, Instance, Machine, Shape};
+use postern_talos::marks::NodeMarks;
 use postern_talos::patch::Patch;
 use postern_talos::yaml::{self, Node};
 use postern_talos::{Secrets, Version};
@@ -40,6 +40,8 @@ pub struct NodeConfigInputs<'a> {
     pub resolver: Ipv4Addr,
     /// Control planes to reach the endpoint by, while its load balancer leads to none.
     pub detour: &'a [Ipv4Addr],
+    /// Whether the node may be running under another name than the hub's, which a patch left it with.
+    pub may_have_own_name: bool,
 }
 
 impl HubAddress {
@@ -71,11 +73,7 @@ impl Cluster {
         if self.egress.mode == Mode::Bypass {
             return ALL_DIRECT.into();
         }
-        self.direct_ranges(Role::Worker)
-            .iter()
-            .map(ToString::to_string)
-            .collect::<Vec<_>>()
-            .join(",")
+        with_commas(&self.direct_ranges(Role::Worker))
     }
 
     fn direct_variable(&self) -> String {
@@ -88,11 +86,12 @@ impl Cluster {
         node: &NodeConfigInputs<'_>,
     ) -> Result<SecretString, String> {
         let named = pool.node(node.name);
-        as_text(
-            &self.patched(pool, named, self.base(pool, node)?)?.0,
-            pool,
-            named,
-        )
+        let mut config = Patched::new(self.base(pool, node)?);
+        // A new name would register a second Node, and strand the first one's local volumes.
+        if node.may_have_own_name {
+            config.let_the_name_go();
+        }
+        as_text(&self.patched(pool, named, config)?.0, pool, named)
     }
 
     /// The config of a made-up node of a made-up hub. Unless a `shape` is given, it is that of a new cluster.
@@ -127,9 +126,8 @@ impl Cluster {
         secrets: &Secrets,
         shape: Option<Shape>,
     ) -> Result<Vec<Node>, String> {
-        Ok(self
-            .patched(pool, named, self.example_base(pool, named, secrets, shape)?)?
-            .0)
+        let base = self.example_base(pool, named, secrets, shape)?;
+        Ok(self.patched(pool, named, Patched::new(base))?.0)
     }
 
     /// What the hub must put on the Node of such a machine, after its patches.
@@ -140,7 +138,7 @@ impl Cluster {
         shape: Option<Shape>,
     ) -> Result<NodeMarks, String> {
         let base = self.example_base(pool, named, &Secrets::stand_in(), shape)?;
-        Ok(self.patched(pool, named, base)?.1)
+        Ok(self.patched(pool, named, Patched::new(base))?.1)
     }
 
     /// Whether the machines of `pool` get their time from the server that the `talos` preset allows.
@@ -155,8 +153,8 @@ impl Cluster {
 
     /// The last steps for a config that has had its patches.
     pub(crate) fn finish(&self, pool: &Pool, mut config: Patched) -> (Vec<Node>, NodeMarks) {
-        if self.pins_time_server(pool) {
-            config.pin_time_server();
+        if let Some(talos) = self.talos.as_ref().filter(|_| self.pins_time_server(pool)) {
+            config.pin_time_server(&talos.version);
         }
         let marks = match pool.role {
             Role::Worker => config.take_marks(),
@@ -204,6 +202,7 @@ impl Cluster {
             },
             resolver: Ipv4Addr::new(198, 18, 0, 1),
             detour: &[],
+            may_have_own_name: false,
         };
         self.base(pool, &node)
     }
@@ -213,9 +212,8 @@ impl Cluster {
         &self,
         pool: &Pool,
         named: Option<&NamedNode>,
-        base: Vec<Node>,
+        mut config: Patched,
     ) -> Result<(Vec<Node>, NodeMarks), String> {
-        let mut config = Patched::new(base);
         let shared = self.talos.iter().flat_map(|talos| &talos.patches);
         for patch in shared
             .chain(&pool.patches)
@@ -254,6 +252,10 @@ impl Cluster {
             ))
             .to_vec();
         environment.push(self.direct_variable());
+        environment.push(format!(
+            "POSTERN_NODES={}",
+            with_commas(&self.node_ranges())
+        ));
         // The platform is set so that the agent watches for a Spot notice.
         if node.instance.is_some() {
             environment.push(ON_AWS.into());
@@ -290,6 +292,10 @@ impl Cluster {
         };
         Ok(machine.documents())
     }
+}
+
+fn with_commas(ranges: &[Ipv4Net]) -> String {
+    Vec::from_iter(ranges.iter().map(ToString::to_string)).join(",")
 }
 
 pub(crate) fn as_text(

@@ -6,6 +6,7 @@ use serde_json::Value;
 
 // These are the modules' own defaults.
 const NODE_TYPE: &str = "m6i.large";
+const EDGE_RANGE: &str = "10.10.0.0/24";
 const CONTROL_PLANES: u32 = 3;
 const WORKERS: u32 = 2;
 /// By architecture, the hub's and the gateway's.
@@ -33,19 +34,16 @@ pub fn cluster_needs(cluster: &Cluster, is_new: impl Fn(&str) -> bool) -> Option
                 .clone()
                 .unwrap_or(vec![NODE_TYPE.into()]),
             image: Some(group.image.as_ref().unwrap_or(&infra.image).clone()),
-            on_demand: if group.spot {
-                0
-            } else {
-                group.size.map_or(usual, |(min, _)| min)
-            },
+            size: group.size.map_or(usual, |(min, _)| min),
+            is_spot: group.spot,
         });
     }
     Some(Needs {
         cluster: Some(cluster.name.clone()),
         range: Some(infra.range),
-        edge_network: None,
         zones: infra.zones.clone(),
         groups,
+        ..Needs::default()
     })
 }
 
@@ -81,11 +79,17 @@ pub fn edge_needs(variables: &Value, zones: Vec<String>, is_new: bool) -> Needs 
                         .into(),
                 ],
                 image: variables["image"].as_str().map(Into::into),
-                on_demand: 1,
+                size: 1,
+                is_spot: false,
             });
         }
     }
     Needs {
+        range: variables["range"]
+            .as_str()
+            .unwrap_or(EDGE_RANGE)
+            .parse()
+            .ok(),
         zones,
         groups,
         ..Needs::default()
@@ -103,6 +107,7 @@ fn the_defaults_are_those_of_the_modules() {
     ] {
         assert!(variables.contains(&default), "{default}");
     }
+    assert!(crate::Module::edge().files["variables.tf"].contains(&format!("= \"{EDGE_RANGE}\"")));
     for (arch, [hub, gateway]) in EDGE_TYPES {
         let line = format!("{arch} = {{ hub = \"{hub}\", gateway = \"{gateway}\" }}");
         assert!(

@@ -7,7 +7,7 @@ install -D -m 600 -t /etc/kubernetes /mnt/kubeconfig
 install -D -m 644 /mnt/ca.pem /etc/lab-ca.pem
 
 echo br_netfilter >/etc/modules-load.d/kubernetes.conf
-echo net.ipv4.ip_forward=1 >/etc/sysctl.d/kubernetes.conf
+install -D -m 644 /dev/stdin /etc/sysctl.d/kubernetes.conf <<<net.ipv4.ip_forward=1
 systemctl restart systemd-modules-load.service systemd-sysctl.service
 
 cat >/etc/containerd/config.toml <<'END'

@@ -76,6 +76,7 @@ fn check_file(cluster: &Cluster) -> Outcome<Vec<Finding>> {
 #[cfg(feature = "aws")]
 mod aws {
     use postern_aws::Account;
+    use postern_cloud::Needs;
     use postern_infra::{cluster_needs, edge_needs};
     use serde_json::json;
 
@@ -113,16 +114,32 @@ mod aws {
         let mut zones = account.zones().await?;
         zones.sort();
         zones.truncate(USUAL_ZONES);
-        let edge = edge_needs(&json!({"name": "postern"}), zones, edges.is_empty());
-        let needs = match cluster.and_then(|cluster| cluster_needs(cluster, |_| true)) {
-            Some(mut needs) => {
-                needs
-                    .groups
-                    .extend(edge.groups.into_iter().filter(|_| edges.is_empty()));
-                needs.edge_network = edges.pop().filter(|_| edges.is_empty()).map(|only| only.id);
-                needs
+        let edge = edge_needs(&json!({"name": "postern"}), zones, true);
+        let needs = match (
+            cluster.and_then(|cluster| cluster_needs(cluster, |_| true)),
+            &edges[..],
+        ) {
+            (None, []) => edge,
+            (None, _) => {
+                return Ok(vec![
+                    Verdict::Ok.on("edge", "the region has one; pass --file to check a cluster"),
+                ]);
             }
-            None => edge,
+            (Some(mut needs), []) => {
+                needs.groups.extend(edge.groups);
+                Needs {
+                    new_edge_range: edge.range,
+                    ..needs
+                }
+            }
+            (Some(needs), [only]) => Needs {
+                edge_network: Some(only.id.clone()),
+                ..needs
+            },
+            (Some(needs), _) => Needs {
+                has_unknown_edge: true,
+                ..needs
+            },
         };
         let mut findings = account.check(&needs).await;
         // Only the hub knows whether a group is this cluster's own.

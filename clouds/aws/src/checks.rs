@@ -6,7 +6,7 @@ use std::collections::{BTreeSet, HashMap};
 
 use ipnet::Ipv4Net;
 use postern_cloud::Verdict::{Blocker, Warning};
-use postern_cloud::{Finding, Needs, Result, Verdict};
+use postern_cloud::{Finding, GroupNeeds, Needs, Result, Verdict};
 use serde_json::json;
 
 use crate::Account;
@@ -17,8 +17,8 @@ use crate::groups::Groups;
 use crate::import::IMAGE_TAG;
 use crate::xml::Xml;
 
-/// "Running On-Demand Standard (A, C, D, H, I, M, R, T, Z) instances", which counts vCPUs.
-const VCPU_QUOTA: &str = "L-1216C47A";
+/// EC2's quotas of vCPUs in the standard families (A, C, D, H, I, M, R, T and Z), each with whether it is for Spot.
+const VCPU_QUOTAS: [(&str, bool); 2] = [("L-1216C47A", false), ("L-34B43A08", true)];
 /// Families that start with a standard letter, and have a quota of their own.
 const OTHER_FAMILIES: [&str; 5] = ["dl", "hpc", "inf", "mac", "trn"];
 
@@ -61,7 +61,7 @@ impl Account {
         note(
             "quota",
             self.check_quota(needs).await,
-            "no standard on-demand vCPUs are needed",
+            "no vCPUs are needed",
         );
         note(
             "ranges",
@@ -128,7 +128,7 @@ impl Account {
             if needs.cluster.is_some() && !is_tagged {
                 faults.insert(format!(
                     "{id} lacks the tag {IMAGE_TAG}, without which the hub's role may not launch it; \
-                     run `postern image ami` on its file again"
+                     run `postern image ami` on its file again, or put that tag on the image and its snapshot"
                 ));
             }
             let misfits = |name: &&String| {
@@ -145,49 +145,56 @@ impl Account {
 
     async fn check_quota(&self, needs: &Needs) -> Result<Vec<(Verdict, String)>> {
         let types = self.machine_types(needs).await?;
-        let vcpus = |names: &[String]| {
-            Some(
-                types
-                    .get(names.first().filter(|it| is_standard(it))?)?
-                    .vcpus,
-            )
+        let vcpus = |group: &GroupNeeds| {
+            let name = group.machine_types.first().filter(|it| is_standard(it))?;
+            Some(group.size * types.get(name)?.vcpus)
         };
-        let each = needs
-            .groups
-            .iter()
-            .map(|it| it.on_demand * vcpus(&it.machine_types).unwrap_or(0));
-        let needed: u32 = each.sum();
-        if needed == 0 {
-            return Ok(Vec::new());
+        let mut findings = Vec::new();
+        for group in &needs.groups {
+            if let Some(name) = group.machine_types.first().filter(|it| !is_standard(it)) {
+                findings.push((
+                    Warning,
+                    format!("not checked for {name}, whose family has a quota of its own"),
+                ));
+            }
         }
-        let input = json!({"ServiceCode": "ec2", "QuotaCode": VCPU_QUOTA});
-        let reply = self
-            .client
-            .json(Service::Quotas, "GetServiceQuota", &input)
-            .await?;
-        let unknown = || crate::Error::Unavailable("Service Quotas gave no value".into());
-        let quota = reply["Quota"]["Value"].as_f64().ok_or_else(unknown)? as u32;
-        let used = self.vcpus_of_others(needs).await?;
-        let sum = format!(
-            "this needs {needed} vCPUs, other instances use {used}, and the account may have {quota}"
-        );
-        Ok(vec![match needed + used <= quota {
-            true => (Verdict::Ok, sum),
-            false => (
-                Blocker,
-                format!(
-                    "{sum}; ask Service Quotas to raise EC2's quota {VCPU_QUOTA} in {}",
-                    self.region
+        for (code, is_spot) in VCPU_QUOTAS {
+            let groups = needs.groups.iter().filter(|it| it.is_spot == is_spot);
+            let needed: u32 = groups.filter_map(vcpus).sum();
+            if needed == 0 {
+                continue;
+            }
+            let input = json!({"ServiceCode": "ec2", "QuotaCode": code});
+            let reply = self
+                .client
+                .json(Service::Quotas, "GetServiceQuota", &input)
+                .await?;
+            let unknown = || crate::Error::Unavailable("Service Quotas gave no value".into());
+            let quota = reply["Quota"]["Value"].as_f64().ok_or_else(unknown)? as u32;
+            let used = self.vcpus_of_others(needs, is_spot).await?;
+            let kind = if is_spot { "Spot vCPUs" } else { "vCPUs" };
+            let sum = format!(
+                "this needs {needed} {kind}, other instances use {used}, and the account may have {quota}"
+            );
+            findings.push(match needed + used <= quota {
+                true => (Verdict::Ok, sum),
+                false => (
+                    Blocker,
+                    format!(
+                        "{sum}; ask Service Quotas to raise EC2's quota {code} in {}",
+                        self.region
+                    ),
                 ),
-            ),
-        }])
+            });
+        }
+        Ok(findings)
     }
 
-    async fn vcpus_of_others(&self, needs: &Needs) -> Result<u32> {
+    async fn vcpus_of_others(&self, needs: &Needs, is_spot: bool) -> Result<u32> {
         let vcpus = |instance: Xml<'_>| {
             let group = tag(instance, GROUP_TAG);
             let counts = is_standard(instance.text("instanceType")?)
-                && instance.text("instanceLifecycle").is_none()
+                && (instance.text("instanceLifecycle") == Some("spot")) == is_spot
                 && needs.groups.iter().all(|own| group != Some(&own.name));
             let cores = instance
                 .parse::<u32>("cpuOptions/coreCount")
@@ -215,6 +222,23 @@ impl Account {
             Some(edge) => self.peers_of(edge).await?,
             None => Vec::new(),
         };
+        if needs.has_unknown_edge {
+            return Ok(vec![(
+                Warning,
+                "not checked, since there are several edges; the hub checks its own".into(),
+            )]);
+        }
+        if let Some(edge) = needs
+            .new_edge_range
+            .filter(|edge| edge.contains(&range) || range.contains(edge))
+        {
+            return Ok(vec![(
+                Warning,
+                format!(
+                    "{range} overlaps {edge}, which a new edge takes unless it is given --range"
+                ),
+            )]);
+        }
         let clash = |other: Network| {
             let overlaps = other.range.contains(&range) || range.contains(&other.range);
             let meets = needs.edge_network.as_ref() == Some(&other.id)
@@ -250,7 +274,7 @@ impl Account {
         Ok(taken.into_iter().map(|group| fault(group.name)).collect())
     }
 
-    /// The volumes of Postern's clusters that the boundary of `role` would take away from their EBS drivers.
+    /// The volumes and snapshots of Postern's clusters that the boundary of `role` would take away from their EBS drivers.
     pub async fn check_volumes(&self, role: &str, edge_network: &str) -> Result<Option<Finding>> {
         let peers = self.peers_of(edge_network).await?;
         let mut networks = self.networks().await?;
@@ -263,19 +287,29 @@ impl Account {
             owners.iter().any(|key| tag(*volume, key).is_some())
                 && tag(*volume, "postern:role").is_none()
         };
-        let read = |page: Xml<'_>| {
-            page.items("volumeSet")
-                .filter(is_left_out)
-                .filter_map(|it| it.parse("volumeId"))
-                .collect()
-        };
-        let call = ec2("DescribeVolumes").filter("tag-key", ["ebs.csi.aws.com/cluster"]);
-        let volumes: Vec<String> = self.client.list(&call, read).await?;
+        let mut volumes: Vec<String> = Vec::new();
+        for (call, set, id) in [
+            (ec2("DescribeVolumes"), "volumeSet", "volumeId"),
+            (
+                ec2("DescribeSnapshots").with("Owner.1", "self"),
+                "snapshotSet",
+                "snapshotId",
+            ),
+        ] {
+            let read = |page: Xml<'_>| {
+                page.items(set)
+                    .filter(is_left_out)
+                    .filter_map(|it| it.parse(id))
+                    .collect()
+            };
+            let call = call.filter("tag-key", ["ebs.csi.aws.com/cluster"]);
+            volumes.extend(self.client.list::<String>(&call, read).await?);
+        }
         Ok((!volumes.is_empty()).then(|| {
             Blocker.on(
                 "volumes",
                 format!(
-                    "the EBS driver could no longer attach these; add postern:role={role} to its `extraVolumeTags`, and run \
+                    "the EBS driver could no longer use these; add postern:role={role} to its `extraVolumeTags`, and run \
                      `aws ec2 create-tags --tags Key=postern:role,Value={role} --resources {}`",
                     volumes.join(" ")
                 ),

@@ -11,6 +11,8 @@ use secrecy::SecretString;
 use crate::{Account, Error, loader};
 
 const EXPORT: &str = "aws configure export-credentials --format process";
+/// Not `default`, for which keys in `~/.aws/credentials` would win over the process.
+const PROFILE: &str = "postern-aws-cli";
 
 impl Account {
     /// The account of a person at a shell. `cache` is a folder of theirs, for a file that OpenTofu may need.
@@ -27,7 +29,7 @@ impl Account {
         let mut account = Self::with(config, region).await.map_err(|_| refusal)?;
         let file = cache.join("aws-cli.config");
         let profile = format!(
-            "[default]\ncredential_process = \
+            "[profile {PROFILE}]\ncredential_process = \
              env AWS_CONFIG_FILE=\"$POSTERN_AWS_CONFIG_FILE\" AWS_PROFILE=\"$POSTERN_AWS_PROFILE\" {EXPORT}\n"
         );
         std::fs::create_dir_all(cache)
@@ -50,7 +52,7 @@ impl Account {
                 "AWS_CONFIG_FILE",
                 self.cli_profile.as_ref()?.to_str()?.into(),
             ),
-            ("AWS_PROFILE", "default".into()),
+            ("AWS_PROFILE", PROFILE.into()),
             ("POSTERN_AWS_CONFIG_FILE", own.to_str()?.into()),
             (
                 "POSTERN_AWS_PROFILE",

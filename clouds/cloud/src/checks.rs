@@ -10,6 +10,10 @@ pub struct Needs {
     pub range: Option<Ipv4Net>,
     /// The id of the edge's network, which the cluster's will be peered to.
     pub edge_network: Option<String>,
+    /// The range of an edge that is yet to be made for the cluster.
+    pub new_edge_range: Option<Ipv4Net>,
+    /// Whether the cluster may be for any of several edges.
+    pub has_unknown_edge: bool,
     pub zones: Vec<String>,
     pub groups: Vec<GroupNeeds>,
 }
@@ -22,8 +26,9 @@ pub struct GroupNeeds {
     /// The group launches the first that it can.
     pub machine_types: Vec<String>,
     pub image: Option<String>,
-    /// How many instances it starts with, at the price that has no interruptions.
-    pub on_demand: u32,
+    /// How many instances it starts with.
+    pub size: u32,
+    pub is_spot: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -275,3 +275,32 @@ fn no_pod_has_an_address_in_the_ranges_of_nodes() {
         "[10.245.0.0/16, 10.246.0.0/15]"
     );
 }
+
+#[test]
+fn talosctls_own_label_goes_with_its_parent_and_a_new_talos_keeps_its_authenticated_time() {
+    let cluster = cluster(
+        "v1.14.0",
+        "patches: [[{op: remove, path: /machine/nodeLabels}]]",
+    )
+    .unwrap();
+    assert_eq!(value(&cluster, 0, None, "machine.nodeLabels"), None);
+    assert_eq!(value(&cluster, 0, None, "machine.time"), None);
+    assert_eq!(
+        value(&cluster, 0, Some("TimeSyncConfig"), "ntp").unwrap(),
+        "useNTS: true\nservers:\n  - time.cloudflare.com"
+    );
+}
+
+#[test]
+fn a_worker_gets_nothing_that_talos_takes_only_from_a_control_plane() {
+    let patches = "patches: [{cluster: {allowSchedulingOnControlPlanes: true}}, \
+                   {apiVersion: v1alpha1, kind: KubeCredentialProviderConfig}, {apiVersion: v1alpha1, kind: KubeCoreDNSConfig}]";
+    let cluster = cluster("v1.14.0", patches).unwrap();
+    for (kind, path) in [
+        (None, "cluster.allowSchedulingOnControlPlanes"),
+        (None, "machine.kubelet"),
+        (Some("KubeCoreDNSConfig"), "kind"),
+    ] {
+        assert_eq!(value(&cluster, 1, kind, path), None, "{path}");
+    }
+}

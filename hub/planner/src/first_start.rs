@@ -110,7 +110,9 @@ fn of(world: &World, node: &Node) -> Option<FirstStart> {
 
 fn stage(world: &World, node: &Node) -> Option<StartStage> {
     let record = &node.record;
+    let may_install = record.instance.is_none() && node.boot_id == record.progress.configured_in;
     Some(match &node.seen {
+        Ok(seen) if may_install && seen.is_early() => StartStage::Installing,
         Ok(seen) => match &seen.trouble {
             None => StartStage::Settling,
             Some(trouble) if trouble.is_pulling() => StartStage::PullingImages,
@@ -120,10 +122,8 @@ fn stage(world: &World, node: &Node) -> Option<StartStage> {
         Err(crate::NodeError::NotAsked) => return None,
         Err(_) if world.is_terminated(node) => return None,
         Err(_) if node.boot_id.is_none() => StartStage::Rebooting,
-        // Talos has no API from the moment that it takes its config until it has booted from its disk.
-        Err(_) if record.instance.is_none() && node.boot_id == record.progress.configured_in => {
-            StartStage::Installing
-        }
+        // Up to 1.12, Talos has no API from the moment that it takes its config until it has booted from its disk.
+        Err(_) if may_install => StartStage::Installing,
         Err(_) => StartStage::StartingApi,
     })
 }

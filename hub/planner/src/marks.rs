@@ -16,7 +16,7 @@ pub fn plan(world: &World) -> impl Iterator<Item = Step> {
             .marked
             .as_ref()
             .is_some_and(|(uid, _)| *uid != found.uid);
-        if !is_anew && !are_due(world, node) {
+        if !(is_anew || are_due(world, node)) || !has_current_config(world, node) {
             return None;
         }
         Some(node.step(Action::Mark {
@@ -34,6 +34,20 @@ pub fn are_due(world: &World, node: &Node) -> bool {
         Some((_, given)) => given != wanted,
         None => !wanted.is_empty(),
     })
+}
+
+/// Under an older config that names a mark, Talos would take it for its own, and later try in vain to remove it.
+fn has_current_config(world: &World, node: &Node) -> bool {
+    let (record, progress) = (&node.record, &node.record.progress);
+    let current = world.cluster.inputs_of(&record.pool, &record.name);
+    progress
+        .config
+        .as_ref()
+        .is_some_and(|config| config.inputs == current)
+        && progress
+            .change
+            .as_ref()
+            .is_none_or(|change| change.reboots.is_some())
 }
 
 fn wanted<'a>(world: &'a World, node: &Node) -> Option<&'a NodeMarks> {

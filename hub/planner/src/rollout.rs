@@ -236,8 +236,9 @@ fn follow(
         .as_ref()
         .ok()
         .filter(|seen| seen.boot_id != change.boot_id);
+    // A staged upgrade boots the old version once more, to install the new one.
     match after_reboot
-        .filter(|_| change.kind == ChangeKind::Upgrade)
+        .filter(|seen| change.kind == ChangeKind::Upgrade && !seen.is_early())
         .map(|seen| &seen.talos)
     {
         Some(version) if *version == config.talos.to_string() && change.reboots.is_none() => {
@@ -293,9 +294,16 @@ fn settle(world: &World, node: &Node, change: &NodeChange, waited: i64) -> Optio
     let problem = node
         .problem()
         .or_else(|| has_restarted.then(|| "its services keep restarting".into()));
+    // The change may be its cure, so it gets time to turn well. A reboot alone can use up the time to settle.
+    let trouble = node.seen.as_ref().ok()?.trouble.as_ref();
+    let is_starting = change.reboots == Some(true) && trouble.is_some_and(|it| !it.is_failure());
+    let patience = if is_starting {
+        settings.timeout
+    } else {
+        settings.settle
+    };
     match (problem, since) {
-        // The change may be its cure, so it has had time to get well.
-        (Some(problem), _) if !change.before.healthy && waited >= settings.settle => {
+        (Some(problem), _) if !change.before.healthy && waited >= patience => {
             Some(Action::Finish {
                 problem: Some(problem),
             })

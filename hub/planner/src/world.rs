@@ -1,6 +1,5 @@
 //! A cluster as the store has it and as its nodes have described it: all that a decision may rest on.
 
-use postern_talos::Version;
 use std::fmt;
 use std::sync::Arc;
 
@@ -8,6 +7,7 @@ use postern_cluster::Role;
 use postern_model::{
     ClusterProgress, ClusterRecord, Condition, Diagnostic, NodeId, NodeRecord, NodeState, Timestamp,
 };
+use postern_talos::Version;
 
 use crate::{CloudState, Goal};
 
@@ -126,6 +126,13 @@ impl From<&NodeError> for String {
 }
 
 impl Observation {
+    /// Whether Talos has yet to start the node's services, as while it installs itself.
+    pub fn is_early(&self) -> bool {
+        self.trouble
+            .as_ref()
+            .is_some_and(|it| it.state == ServiceTrouble::NOT_STARTED)
+    }
+
     /// Names this run of the node's services. Two answers have the same only if no service went down between them.
     pub fn run(&self) -> String {
         format!("{} {}", self.boot_id, self.health_changes)
@@ -272,6 +279,9 @@ impl Node {
 impl ServiceTrouble {
     /// The state of a service that Talos keeps having to restart. It is the hub's word, and none of Talos's.
     pub const CRASHING: &str = "Crashing";
+
+    /// The state of a service that Talos does not list. From 1.13 the API answers that early, also during an install.
+    pub const NOT_STARTED: &str = "Not started";
 
     /// Whether Talos has stopped trying to start the service. It tries again only after a reboot.
     pub fn has_given_up(&self) -> bool {

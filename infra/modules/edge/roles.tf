@@ -4,7 +4,7 @@ locals {
 
   iam_name = coalesce(var.iam_name, var.name)
   # A group or a role that its owner has opened to this edge.
-  is_opened = { StringEquals = { "aws:ResourceTag/postern:edge" = var.name } }
+  is_opened = { StringEquals = { "aws:ResourceTag/postern:hub" = "${local.iam_name}-hub" } }
   group_actions = [
     "autoscaling:CompleteLifecycleAction", "autoscaling:RecordLifecycleActionHeartbeat", "autoscaling:TerminateInstanceInAutoScalingGroup",
   ]

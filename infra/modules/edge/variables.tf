@@ -132,4 +132,11 @@ variable "hub_secrets" {
     ])
     error_message = "Give the ARN of a secret in Secrets Manager, and never the value itself."
   }
+  validation {
+    condition = alltrue([
+      for pair in [["POSTERN_TLS_CERT", "POSTERN_TLS_KEY"], ["POSTERN_WEBHOOK_URL", "POSTERN_WEBHOOK_SECRET_FILE"]] :
+      length(setintersection(pair, keys(var.hub_secrets))) != 1
+    ])
+    error_message = "A certificate needs its key, and a webhook its secret."
+  }
 }

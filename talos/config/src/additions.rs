@@ -1,5 +1,6 @@
 //! What Postern adds to a config must outlive the user's patches, and must fit the documents that those bring.
 
+use crate::Version;
 use serde_json::json;
 
 use crate::patch::{Patch, canonical};
@@ -48,12 +49,17 @@ const MOVES: [(&str, &str, Option<&str>); 19] = [
 ];
 
 /// Documents that only a control plane acts on. A patch for the whole cluster brings them to workers too.
-const FOR_CONTROL_PLANES: [&str; 3] = [
+const FOR_CONTROL_PLANES: [&str; 6] = [
+    "KubeAuthenticationConfig",
     "KubeControllerManagerConfig",
+    "KubeCoreDNSConfig",
     "KubeProxyConfig",
     "KubeSchedulerConfig",
+    "KubeTalosAPIAccessConfig",
 ];
 const CONTROL_PLANE_ROLE: &str = "node-role.kubernetes.io/control-plane";
+/// talosctl writes this label, so it is no addition of Postern's.
+const STOCK_LABEL: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
 /// Talos's own default, which the `talos` preset allows.
 const TIME_SERVER: &str = "time.cloudflare.com";
 
@@ -74,7 +80,8 @@ impl Patched {
             .collect();
         for path in MAPS {
             let entries = main.and_then(|main| main.at(path)?.entries().ok());
-            for entry in entries.unwrap_or_default() {
+            let entries = entries.unwrap_or_default().iter();
+            for entry in entries.filter(|entry| entry.key != STOCK_LABEL) {
                 let path = [keys(path), vec![entry.key.clone()]].concat();
                 additions.push((path, entry.node.clone()));
             }
@@ -83,6 +90,12 @@ impl Patched {
             documents: base,
             additions,
         }
+    }
+
+    /// Lets a patch that replaces `machine.network` take the host name away.
+    pub fn let_the_name_go(&mut self) {
+        self.additions
+            .retain(|(path, _)| path[..] != ["machine", "network", "hostname"]);
     }
 
     /// Applies a patch. An addition that goes only because the patch replaces its parent is put back.
@@ -111,7 +124,7 @@ impl Patched {
     }
 
     /// Names a time server, unless a patch has. Talos would otherwise take one from DHCP, which no rule allows.
-    pub fn pin_time_server(&mut self) {
+    pub fn pin_time_server(&mut self, talos: &Version) {
         let chooses = |document: &Node| {
             let keys: &[&str] = match document.text_at("kind") {
                 None => &["machine.time.servers", "machine.time.disabled"],
@@ -120,10 +133,15 @@ impl Patched {
             };
             keys.iter().any(|path| document.at(path).is_some())
         };
-        if !self.documents.iter().any(chooses)
-            && let Some(main) = find_mut(&mut self.documents, None)
-        {
+        if self.documents.iter().any(chooses) {
+            return;
+        }
+        if let Some(main) = find_mut(&mut self.documents, None) {
             main.fill("machine.time.servers", json!([TIME_SERVER]).into());
+        }
+        // From 1.14 Talos authenticates its default server, but one that a config names only if that says so.
+        if talos.minor >= 14 {
+            ensure(&mut self.documents, "TimeSyncConfig").fill("ntp.useNTS", json!(true).into());
         }
     }
 
@@ -136,14 +154,16 @@ impl Patched {
             config
                 .retain(|it| !FOR_CONTROL_PLANES.contains(&it.text_at("kind").unwrap_or_default()));
         }
-        // With a `KubeletConfig`, `machine.kubelet` must go whole, and its `nodeIP` belongs in this document.
-        if find(config, Some("KubeletConfig")).is_some()
-            && find(config, Some("KubeNodeConfig")).is_none()
+        // With either of these, `machine.kubelet` must go whole, and its `nodeIP` belongs in a `KubeNodeConfig`.
+        if ["KubeletConfig", "KubeCredentialProviderConfig"]
+            .iter()
+            .any(|kind| find(config, Some(kind)).is_some())
         {
-            config.push(json!({"apiVersion": "v1alpha1", "kind": "KubeNodeConfig"}).into());
+            ensure(config, "KubeletConfig");
+            ensure(config, "KubeNodeConfig");
         }
-        if is_control_plane && find(config, Some("KubeNodeConfig")).is_some() {
-            spell_out_the_role(config);
+        if find(config, Some("KubeNodeConfig")).is_some() {
+            spell_out_the_role(config, is_control_plane);
         }
         for (kind, from, to) in MOVES {
             move_field(config, kind, from, to);
@@ -167,6 +187,18 @@ pub fn find<'a>(config: &'a [Node], kind: Option<&str>) -> Option<&'a Node> {
 
 pub(crate) fn find_mut<'a>(config: &'a mut [Node], kind: Option<&str>) -> Option<&'a mut Node> {
     config.iter_mut().find(|it| it.text_at("kind") == kind)
+}
+
+/// The document of this kind, which is added if there is none.
+fn ensure<'a>(config: &'a mut Vec<Node>, kind: &str) -> &'a mut Node {
+    let place = config
+        .iter()
+        .position(|it| it.text_at("kind") == Some(kind));
+    let place = place.unwrap_or_else(|| {
+        config.push(json!({"apiVersion": "v1alpha1", "kind": kind}).into());
+        config.len() - 1
+    });
+    &mut config[place]
 }
 
 /// What the document already says wins.
@@ -197,7 +229,7 @@ fn move_nameservers(config: &mut [Node]) -> Option<()> {
 }
 
 /// `v1alpha1` implies a control plane's label and taint. A `KubeNodeConfig` must name them.
-fn spell_out_the_role(config: &mut [Node]) -> Option<()> {
+fn spell_out_the_role(config: &mut [Node], is_control_plane: bool) -> Option<()> {
     let main = find_mut(config, None)?;
     let switches = [
         "cluster.allowSchedulingOnControlPlanes",
@@ -208,6 +240,9 @@ fn spell_out_the_role(config: &mut [Node]) -> Option<()> {
         .iter()
         .flatten()
         .any(|switch| switch.boolean() == Ok(true));
+    if !is_control_plane {
+        return None;
+    }
     main.fill("machine.nodeLabels", json!({CONTROL_PLANE_ROLE: ""}).into());
     if !allows_pods {
         main.fill(

@@ -372,6 +372,7 @@ fn an_empty_account_gets_an_edge_and_an_air_gapped_cluster_and_is_emptied_again(
             assert_has(&cli("clusters list").ok(), "not made");
             let calls = moto.front().calls[calls_so_far..].to_vec();
             iam::assert_the_role_may_make(&calls);
+            iam::assert_the_hubs_access(&moto.aws("iam get-role-policy --role-name postern-hub --policy-name postern --query PolicyDocument"));
             cli("edge destroy --yes").ok();
             assert_eq!(
                 moto.aws("ec2 describe-vpcs --query Vpcs[?!IsDefault]"),

@@ -41,6 +41,8 @@ fn each_thing_that_would_stop_a_cluster_is_named_and_nothing_is_made() {
             &blockers(&file),
             "this needs 16 vCPUs, other instances use 0, and the account may have 5",
         );
+        let spot = file.replace("{size: {min: 2", "{spot: true, size: {min: 3");
+        assert_has(&blockers(&spot), "this needs 6 Spot vCPUs");
         moto.front().vcpu_quota = None;
         for (from, to, expected) in [
             (

@@ -84,7 +84,7 @@ impl Request {
         match service {
             _ if resource == "*" => "*".into(),
             "s3" => format!("arn:aws:s3:::{resource}"),
-            "iam" => format!("arn:aws:iam::{ACCOUNT}:{resource}"),
+            "iam" | "sts" => format!("arn:aws:iam::{ACCOUNT}:{resource}"),
             "ec2" if resource.starts_with("image/") || resource.starts_with("snapshot/") => {
                 format!("arn:aws:ec2:{REGION}::{resource}")
             }
@@ -103,9 +103,14 @@ fn assert_all(document: &str, is_allowed: bool, requests: &[Request]) {
         .ok()
         .parse()
         .unwrap();
+    assert_policy(&documents[document], is_allowed, requests);
+}
+
+#[track_caller]
+fn assert_policy(policy: &Value, is_allowed: bool, requests: &[Request]) {
     let simulation = |it: &Request| {
         json!({
-            "identityPolicies": [{"name": document, "policy": documents[document]}],
+            "identityPolicies": [{"name": "it", "policy": policy}],
             "serviceControlPolicies": [],
             "resourceControlPolicies": [],
             "request": {
@@ -153,6 +158,46 @@ pub fn assert_the_role_may_make(calls: &[HashMap<String, String>]) {
     assert!(own.len() > 200, "{}", own.len());
     let requests: Vec<_> = own.into_iter().flat_map(requests_of).collect();
     assert_all("permissions", true, &requests);
+}
+
+/// Asserts that an edge's hub has the access that the manual lists, and none to what is not opened to it.
+pub fn assert_the_hubs_access(policy: &Value) {
+    let own_group = "autoScalingGroup:1:autoScalingGroupName/mine";
+    let on_groups = [
+        "CompleteLifecycleAction",
+        "RecordLifecycleActionHeartbeat",
+        "TerminateInstanceInAutoScalingGroup",
+    ];
+    let on = |group: &str, tags: &str| {
+        on_groups.map(|action| request(&format!("autoscaling:{action}"), group, tags))
+    };
+    let looks = ["AutoScalingGroups", "LifecycleHooks", "ScalingActivities"]
+        .map(|what| request(&format!("autoscaling:Describe{what}"), "*", ""));
+    let mut allowed = vec![
+        request("ec2:DescribeInstances", "*", ""),
+        request("sts:AssumeRole", "role/theirs", "postern:hub=postern-hub"),
+    ];
+    allowed.extend(
+        [
+            looks,
+            on(GROUP, OWN),
+            on(own_group, "postern:hub=postern-hub"),
+        ]
+        .into_iter()
+        .flatten(),
+    );
+    assert_policy(policy, true, &allowed);
+    let mut denied = vec![request("sts:AssumeRole", "role/admin", "")];
+    denied.extend(
+        [
+            on(GROUP, OTHER_EDGES),
+            on(own_group, ""),
+            on(own_group, "postern:edge=postern"),
+        ]
+        .into_iter()
+        .flatten(),
+    );
+    assert_policy(policy, false, &denied);
 }
 
 /// What IAM would be asked. The tags of a new resource are those that the call itself has.
@@ -241,6 +286,14 @@ fn the_role_cannot_reach_past_its_own_clusters() {
                 request("autoscaling:UpdateAutoScalingGroup", GROUP, OWN),
                 // A cluster that was made before resources had their role's name.
                 request("ec2:CreateTags", "vpc/1", "postern:cluster=prod"),
+                // A new image, and a new zone of the edge.
+                request("ec2:CreateLaunchTemplateVersion", "launch-template/1", OWN),
+                request("ec2:ModifyLaunchTemplate", "launch-template/1", OWN),
+                request(
+                    "elasticloadbalancing:SetSubnets",
+                    "loadbalancer/net/a/1",
+                    OWN,
+                ),
                 request("ec2:RunInstances", "image/ami-1", "postern:image=true"),
                 request("ec2:RunInstances", "launch-template/1", OWN),
                 request("ec2:RunInstances", "subnet/1", OWN),

@@ -99,8 +99,8 @@ fn check_pods(lab: &Lab, boot: usize) {
     let script = format!(
         "until busybox nslookup -type=a files.example.com; do busybox sleep 2; done
          busybox wget -q -O - http://files.example.com/bytes/{DOWNLOAD} | busybox sha256sum
-         busybox wget -q -T 5 -O - http://other.example.net/ || echo no name
-         busybox wget -q -T 5 -O - http://{}/ || echo no address",
+         busybox wget -q -O - http://other.example.net/ || echo no name
+         busybox wget -q -O - http://{}/ || echo no address",
         internet::OTHER
     );
     let denials = || lab.cli("flows --denied").ok();
@@ -273,13 +273,18 @@ fn an_edges_boot_script_brings_up_its_hub_and_its_gateway_under_systemd() {
                 moto: Moto::start(),
             };
             let image = account.image();
-            let hook = account.moto.aws("secretsmanager create-secret --name hook --secret-string https://hooks.example.com/a?b=c --query ARN");
+            let [hook, key] = [("hook", "https://hooks.example.com/a?b=c"), ("key", "whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw")].map(|(name, value)| {
+                write(name, value);
+                account.moto.aws(&format!("secretsmanager create-secret --name {name} --secret-string file://{DIR}/{name} --query ARN"))
+            });
             lab.hub_host
                 .sh(&format!("strip -o {DIR}/postern {:?}", sandbox::postern()))
                 .ok();
             let flags = format!(
-                "--image {image} --zones a --binary postern --set POSTERN_FLOW_RETENTION=30d --set POSTERN_WEBHOOK_URL={}",
-                hook.as_str().unwrap()
+                "--image {image} --zones a --binary postern --set POSTERN_FLOW_RETENTION=30d --set POSTERN_WEBHOOK_URL={} \
+                 --set POSTERN_WEBHOOK_SECRET_FILE={}",
+                hook.as_str().unwrap(),
+                key.as_str().unwrap()
             );
             account
                 .cli(&format!(

@@ -32,6 +32,7 @@ impl Edge<'_> {
         changes: &Changes,
         is_new: bool,
     ) -> Outcome {
+        super::settings::check_together(variables).map_err(Failure::Invalid)?;
         let account = self.workspace.tofu.account;
         for arn in changes
             .settings

@@ -25,6 +25,13 @@ const SETTINGS: [(&str, Target); 17] = [
     ("POSTERN_WEBHOOK_URL", Target::HubBySecret),
 ];
 
+/// A hub does not start with one of a pair alone.
+const PAIRS: [[&str; 2]; 2] = [
+    ["POSTERN_TLS_CERT", "POSTERN_TLS_KEY"],
+    ["POSTERN_WEBHOOK_URL", "POSTERN_WEBHOOK_SECRET_FILE"],
+];
+const TAKEN_PORTS: [u16; 3] = [7443, 8443, 51820];
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Target {
     Hub,
@@ -99,12 +106,11 @@ impl Setting {
     /// A server that cannot read a setting does not start, and an edge has no shell to mend it from.
     fn check_value(&self) -> Result<(), String> {
         if self.name == "POSTERN_METRICS_LISTEN"
-            && !self
-                .value
-                .parse()
-                .is_ok_and(|it: SocketAddr| it.ip().is_unspecified())
+            && !self.value.parse().is_ok_and(|it: SocketAddr| {
+                it.ip().is_unspecified() && it.port() >= 1024 && !TAKEN_PORTS.contains(&it.port())
+            })
         {
-            return Err("give 0.0.0.0:PORT, since each instance has another address".into());
+            return Err("give 0.0.0.0:PORT, with a port from 1024 up that the servers do not use, such as 9464".into());
         }
         #[cfg(feature = "server")]
         if self.target != Target::HubBySecret {
@@ -131,6 +137,18 @@ impl Setting {
             })?;
         }
         Ok(())
+    }
+}
+
+/// Checks the settings that an edge would have in all.
+pub fn check_together(variables: &Value) -> Result<(), String> {
+    let is_set = |name| variables["hub_secrets"].get(name).is_some();
+    match PAIRS
+        .iter()
+        .find(|[one, other]| is_set(one) != is_set(other))
+    {
+        Some([one, other]) => Err(format!("set both {one} and {other}, or neither")),
+        None => Ok(()),
     }
 }
 
@@ -171,9 +189,19 @@ mod tests {
                 "the ARN of a secret",
             ),
             ("POSTERN_METRICS_LISTEN=10.10.0.10:9464", "0.0.0.0:PORT"),
+            (
+                "POSTERN_METRICS_LISTEN=0.0.0.0:8443",
+                "that the servers do not use",
+            ),
         ] {
             let found = Setting::parse(text).unwrap_err();
             assert!(found.contains(refusal), "{text}: {found}");
         }
+        let half = json!({"hub_secrets": {"POSTERN_TLS_KEY": "arn"}});
+        assert!(
+            check_together(&half)
+                .unwrap_err()
+                .contains("set both POSTERN_TLS_CERT")
+        );
     }
 }

@@ -86,3 +86,42 @@ fn a_change_to_a_flapping_node_proves_nothing_for_its_pool() {
         "{stopped} stopped, and {ended_unwell} ended unwell"
     );
 }
+
+#[test]
+fn the_boot_in_which_a_staged_upgrade_installs_is_not_taken_for_its_failure() {
+    let mut simulation = Simulation::running(1);
+    simulation.frailty = 0.0;
+    simulation.apply(&[super::rollout::TALOS]);
+    let is_upgrading = |machine: &Machine| {
+        machine
+            .record
+            .progress
+            .change
+            .as_ref()
+            .is_some_and(|it| it.reboots.is_some())
+    };
+    let mut world = simulation.observe(&mut |_| {});
+    let before = world.nodes[0].seen.clone().unwrap();
+    while !simulation.machines.iter().any(is_upgrading) {
+        simulation.pass(|_| {});
+    }
+    let index = simulation.machines.iter().position(is_upgrading).unwrap();
+    let mut stops = |state: &str| {
+        world = simulation.observe(&mut |_| {});
+        let trouble = ServiceTrouble {
+            service: "etcd".into(),
+            state: state.into(),
+            event: String::new(),
+        };
+        world.nodes[index].seen = Ok(Observation {
+            boot_id: "later".into(),
+            trouble: Some(trouble),
+            ..before.clone()
+        });
+        plan::next_steps(&world)
+            .iter()
+            .any(|it| matches!(it.action, Action::Stop { .. }))
+    };
+    assert!(!stops(ServiceTrouble::NOT_STARTED));
+    assert!(stops("Preparing"));
+}

@@ -3,7 +3,7 @@
 use super::*;
 
 pub const PATCH: (&str, &str) = ("patches: []", "patches: [{machine: {sysctls: {a: b}}}]");
-const TALOS: (&str, &str) = ("v1.12.6", "v1.13.1");
+pub const TALOS: (&str, &str) = ("v1.12.6", "v1.13.1");
 const KUBERNETES: (&str, &str) = ("v1.33.2", "v1.34.3");
 
 impl Simulation {

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use postern_cluster::{NodeConfigInputs, Role};
-use postern_model::{ClusterRecord, NodeRecord, TunnelRange};
+use postern_model::{ClusterRecord, NodeRecord, NodeState, TunnelRange};
 use postern_talos::config::Instance;
 use secrecy::SecretString;
 use tokio::task::spawn_blocking;
@@ -59,6 +59,9 @@ impl ConfigRenderer {
                 hub: &hub,
                 resolver,
                 detour: &detour,
+                // The hub has no record of the boot for a node that 0.2.0 configured, which let a patch drop the name.
+                may_have_own_name: node.state == NodeState::Configured
+                    && node.progress.configured_in.is_none(),
             };
             cluster.spec.machine_config(
                 cluster.spec.pool(&node.pool).ok_or("its pool is gone")?,

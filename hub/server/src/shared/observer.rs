@@ -475,7 +475,9 @@ impl Observer {
                 .await?,
         ) {
             node.denied = hosts;
-            if node.seen.is_err() && node.record.instance.is_none() {
+            if node.seen.as_ref().ok().is_none_or(|seen| seen.is_early())
+                && node.record.instance.is_none()
+            {
                 node.fetched = self.policies.largest_download(&node.record.id).await?;
             }
         }

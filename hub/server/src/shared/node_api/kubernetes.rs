@@ -1,9 +1,6 @@
 //! The few things that the hub asks of a Kubernetes API server.
 
-use postern_model::Timestamp;
-use postern_talos::marks::{NodeMarks, taint_parts};
-use serde_json::{Map, Value, json};
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
 use axum::http::{Request, StatusCode, Uri};
 use futures_util::TryFutureExt;
@@ -14,7 +11,10 @@ use k8s_openapi::api::core::v1::{Node, Pod, Taint};
 use kube::api::{DeleteParams, EvictParams, ListParams, Patch, PatchParams, Preconditions};
 use kube::client::Body;
 use kube::{Api, ResourceExt};
+use postern_model::Timestamp;
 use postern_planner::KubeNode;
+use postern_talos::marks::{NodeMarks, taint_parts};
+use serde_json::{Map, Value, json};
 use tokio::io::{AsyncRead, AsyncWrite};
 
 /// Every API server's certificate has this name, and no kubelet's does.
@@ -208,6 +208,7 @@ impl Kubernetes {
                 .iter()
                 .map(|(key, value)| (key.clone(), json!(value))),
         );
+        let annotations = disowned(found.annotations(), new);
         let mut taints = found.spec.and_then(|spec| spec.taints).unwrap_or_default();
         taints.retain(|it| !old.taints.contains_key(&it.key) && !new.taints.contains_key(&it.key));
         for (key, taint) in &new.taints {
@@ -220,7 +221,7 @@ impl Kubernetes {
             });
         }
         let patch = json!({
-            "metadata": {"resourceVersion": found.metadata.resource_version, "labels": labels},
+            "metadata": {"resourceVersion": found.metadata.resource_version, "labels": labels, "annotations": annotations},
             "spec": {"taints": taints},
         });
         nodes
@@ -257,6 +258,21 @@ impl Kubernetes {
             .get(&format!("{name}-{node}"))
             .await
     }
+}
+
+/// Talos's own lists of the labels and taints that it has set, less `marks`. It would otherwise try to remove those,
+/// and Kubernetes would refuse every one of its updates.
+fn disowned(annotations: &BTreeMap<String, String>, marks: &NodeMarks) -> Map<String, Value> {
+    let lists = [
+        ("talos.dev/owned-labels", &marks.labels),
+        ("talos.dev/owned-taints", &marks.taints),
+    ];
+    let without = |(name, ours): (&str, &BTreeMap<String, String>)| {
+        let mut keys: Vec<String> = serde_json::from_str(annotations.get(name)?).ok()?;
+        keys.retain(|key| !ours.contains_key(key));
+        Some((name.into(), json!(json!(keys).to_string())))
+    };
+    lists.into_iter().filter_map(without).collect()
 }
 
 fn index(node: Node, nodes: &mut HashMap<String, KubeNode>) {
@@ -332,6 +348,19 @@ fn only_with_uid(uid: String) -> DeleteParams {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn talos_no_longer_owns_what_the_hub_sets() {
+        let marks = NodeMarks {
+            labels: [("a".into(), String::new())].into(),
+            ..NodeMarks::default()
+        };
+        let found = [("talos.dev/owned-labels".into(), r#"["a","b"]"#.into())].into();
+        assert_eq!(
+            json!(disowned(&found, &marks)),
+            json!({"talos.dev/owned-labels": r#"["b"]"#})
+        );
+    }
 
     #[test]
     fn only_a_new_pod_that_tolerates_the_cordon_is_left_on_a_node() {

@@ -7,7 +7,6 @@ mod relayed;
 mod services;
 mod snapshot;
 
-use postern_talos::marks::NodeMarks;
 use std::collections::{BTreeMap, HashMap};
 use std::io::{Read, Write};
 
@@ -16,6 +15,7 @@ pub use client::{CERTIFICATE_LIFE, Identity, NodeClient, first_to_answer, in_tim
 pub use kubernetes::API_SERVER_NAME;
 use postern_model::{ClusterRecord, NodeRecord, Timestamp};
 use postern_planner::{Answer, KubeNode, Member, NodeError, Observation};
+use postern_talos::marks::NodeMarks;
 use secrecy::SecretString;
 
 /// The questions that a plan rests on, and the calls that carry it out.

@@ -21,7 +21,7 @@ pub fn trouble(id: &str, service: Option<&Service>, now: Timestamp) -> Option<Se
         })
     };
     let Some(service) = service else {
-        return trouble("Not started", None);
+        return trouble(ServiceTrouble::NOT_STARTED, None);
     };
     // The two clocks may differ. That only hides crashes from this check, and no decision rests on it alone.
     let is_recent = |event: &&ServiceEvent| {

@@ -341,7 +341,8 @@ fn a_stuck_node_says_why_and_is_rebooted_once_the_cause_is_gone() {
             lab,
             "prod",
             &[
-                &format!("{}: kubelet is failed", node.id),
+                &format!("{}: pulling images for ", node.id),
+                "kubelet is failed",
                 "denies it registry.k8s.io",
             ],
         );

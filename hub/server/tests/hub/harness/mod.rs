@@ -143,7 +143,7 @@ impl TestHub {
 
     /// A file that has no `rollout` gets one under which new nodes settle in a second.
     pub async fn apply(&self, file: &str) {
-        let rollout = if file.contains("rollout:") {
+        let rollout = if file.contains("rollout:") || !file.contains("talos:") {
             ""
         } else {
             "\nrollout: {settle: 1s}\n"

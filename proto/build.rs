@@ -10,6 +10,7 @@ const SECRET: &[&str] = &[
     "Access",
     "ApplyClusterRequest",
     "AwsProof",
+    "ClusterPolicy",
     "ConsoleLink",
     "EnrolRequest",
     "ExportSecretsReply",
@@ -24,6 +25,7 @@ const SECRET: &[&str] = &[
     "OpenRelay",
     "RegisterRequest",
     "RelayFrame",
+    "SetSecretRequest",
 ];
 
 /// The CLI prints these as JSON.
@@ -50,6 +52,7 @@ const PRINTED: &[&str] = &[
     "Pool",
     "Refusal",
     "Revision",
+    "Secret",
     "Stage",
     "SuggestRulesReply",
     "TemporaryRule",

@@ -9,6 +9,7 @@ mod control;
 mod hub;
 mod log;
 mod network;
+mod pods;
 mod relay;
 mod settings;
 mod state;
@@ -40,6 +41,7 @@ Settings:
   POSTERN_CREDENTIAL   Written by the hub into a Talos machine config
   POSTERN_DIRECT       Ranges with commas: all else is closed until the hub admits the machine. `all` closes nothing
   POSTERN_NODES        Also written by the hub: which of those ranges hold nodes
+  POSTERN_CRI_SOCKET   Where it asks which pod has an address. Default /run/containerd/containerd.sock
   POSTERN_STATE_DIR    Where its keys are. Default /run/postern; a plain host needs one that lasts
 ";
 

@@ -10,9 +10,10 @@ use postern_os::StateDir;
 use postern_proto::Backoff;
 use postern_proto::v1::TunnelSettings;
 use postern_tunnel::net::node::{self, Deletions, Layout};
-use postern_tunnel::{PeerStats, PrivateKey, Socket, Tun, Tunnel, Unfiltered};
+use postern_tunnel::{PeerStats, PrivateKey, Socket, Tun, Tunnel};
 use prost::Message;
 
+use crate::pods::{Asker, Labeller};
 use crate::settings::Settings;
 use crate::state::{Shared, TUNNEL_SETTINGS, WIREGUARD_KEY};
 use crate::way_out::{self, WayOut};
@@ -32,8 +33,9 @@ pub struct Network<'a> {
     dir: &'a StateDir,
     state: &'a Shared,
     deletions: Deletions,
+    pods: Asker<'a>,
     /// The running tunnel, and whether its socket is IPv4.
-    tunnel: Option<(Tunnel<Unfiltered>, bool)>,
+    tunnel: Option<(Tunnel<Labeller>, bool)>,
     applied: Option<(WayOut, Instant)>,
     layout: Option<Layout>,
     is_unsaved: bool,
@@ -63,6 +65,7 @@ impl<'a> Network<'a> {
             dir,
             state,
             deletions: Deletions::watch()?,
+pods: Asker::new(&settings.cri_socket),
             tunnel: None,
             applied: None,
             layout: None,
@@ -87,11 +90,17 @@ impl<'a> Network<'a> {
                 Ok(_) => Duration::from_secs(1),
                 Err(_) => backoff.next_pause(),
             };
-            tokio::time::sleep(MIN_STEP_INTERVAL).await;
-            tokio::select! {
-                () = tokio::time::sleep(pause) => {}
-                () = self.deletions.next() => {}
-                _ = changes.wait_for(|state| state.wanted != wanted) => {}
+            let next_step = async {
+                tokio::time::sleep(MIN_STEP_INTERVAL).await;
+                tokio::select! {
+                    () = tokio::time::sleep(pause) => {}
+                    () = self.deletions.next() => {}
+                    _ = changes.wait_for(|state| state.wanted != wanted) => {}
+                }
+            };
+            match &self.tunnel {
+                Some((tunnel, _)) => self.pods.answer_until(tunnel, next_step).await,
+                None => next_step.await,
             }
         }
     }
@@ -174,8 +183,12 @@ impl<'a> Network<'a> {
             }
             node::set_src_valid_mark(links, true)?;
         }
+        let resolver = settings.resolver.parse().ok();
         let told = tunnel
-            .with(move |engine| engine.set_gateways(&gateways))
+            .with(move |engine| {
+                engine.filter.resolver = resolver;
+                engine.set_gateways(&gateways)
+            })
             .await;
         Ok(told.map(drop).inspect_err(|_| self.tunnel = None)?)
     }
@@ -195,7 +208,7 @@ impl<'a> Network<'a> {
         self.is_unsaved = saved.is_err();
     }
 
-    fn start_tunnel(&self, ipv4: bool) -> anyhow::Result<Tunnel<Unfiltered>> {
+    fn start_tunnel(&mut self, ipv4: bool) -> anyhow::Result<Tunnel<Labeller>> {
         let any: IpAddr = if ipv4 {
             Ipv4Addr::UNSPECIFIED.into()
         } else {
@@ -207,7 +220,7 @@ impl<'a> Network<'a> {
         Ok(Tunnel::start(
             vec![(tun, socket)],
             self.state.borrow().wireguard_key.clone(),
-            || Ok(Unfiltered),
+            || self.pods.labeller(),
         )?)
     }
 

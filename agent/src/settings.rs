@@ -10,6 +10,7 @@ use secrecy::SecretString;
 use crate::way_out::{self, WayOut};
 
 pub const DEFAULT_STATE_DIR: &str = "/run/postern";
+const DEFAULT_CRI_SOCKET: &str = "/run/containerd/containerd.sock";
 
 pub struct Settings {
     pub hubs: Vec<SocketAddr>,
@@ -20,6 +21,8 @@ pub struct Settings {
     /// Where egress goes until the hub says otherwise.
     pub way_out: WayOut,
     pub state_dir: PathBuf,
+    /// The socket of the container runtime, if the machine has one.
+    pub cri_socket: PathBuf,
 }
 
 pub enum Proof {
@@ -78,6 +81,7 @@ impl Settings {
             proof,
             credential: credential.map(Into::into),
             way_out,
+cri_socket: variable("POSTERN_CRI_SOCKET").unwrap_or(DEFAULT_CRI_SOCKET.into()).into(),
             state_dir: state_dir().unwrap_or(DEFAULT_STATE_DIR.into()),
         })
     }

@@ -7,7 +7,9 @@ const GROUPS: [(&str, &[&str]); 7] = [
     (
         "Clusters",
         &[
-            "apply", "validate", "render", "clusters", "health", "backups",
+            "apply", "validate", "render", "clusters",
+"secrets",
+ "health", "backups",
         ],
     ),
     ("Nodes", &["nodes", "tokens", "user-data", "peers"]),

@@ -24,7 +24,7 @@ use postern_proto::v1::Api;
 
 use crate::commands::{
     access, apply, audit, backups, clusters, console, doctor, egress, flows, gateways, health,
-    hubs, image, infra, local, nodes, tokens, users,
+    hubs, image, infra, local, nodes, secrets, tokens, users,
 };
 use crate::failure::Outcome;
 
@@ -78,6 +78,9 @@ enum Command {
     /// List, show and delete clusters, or get their files, history and secrets
     #[command(subcommand)]
     Clusters(clusters::Command),
+    /// Set, list and delete the secrets that a cluster file names, such as logins for registries
+    #[command(subcommand)]
+    Secrets(secrets::Command),
     /// Check the health of a cluster's nodes, etcd and Kubernetes, and list any problems
     Health(health::Command),
     /// Print a kubeconfig with which kubectl reaches a cluster through the hub, as your user
@@ -166,6 +169,7 @@ async fn run(command: Command, global: &Global) -> Outcome {
         Command::Doctor(command) => command.run(global).await,
         Command::Render(command) => command.run(),
         Command::Clusters(command) => command.run(global).await,
+        Command::Secrets(command) => command.run(global).await,
         Command::Health(command) => command.run(global).await,
         Command::Kubeconfig(command) => command.run(global, Api::Kubernetes).await,
         Command::Talosconfig(command) => command.run(global, Api::Talos).await,

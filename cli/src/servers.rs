@@ -184,6 +184,9 @@ pub struct HubFlags {
     /// Where to store backups: a folder, or s3://BUCKET/PREFIX [default: DIR/backups]
     #[arg(long, env = "POSTERN_BACKUP_TO", value_name = "PLACE")]
     backup_to: Option<postern_hub::BackupTarget>,
+    /// Where to keep every flow record and audit record, as compressed JSON lines: a folder, or s3://BUCKET/PREFIX
+    #[arg(long, env = "POSTERN_ARCHIVE_TO", value_name = "PLACE")]
+    archive_to: Option<postern_hub::BackupTarget>,
     /// How often to back up the hub's own database; 0s turns this off
     #[arg(
         long,
@@ -256,6 +259,9 @@ pub struct GatewayFlags {
     /// The maximum number of grants (addresses allowed by a DNS lookup) for one cluster
     #[arg(long, env = "POSTERN_MAX_GRANTS", value_name = "N", default_value_t = 262_144, value_parser = at_least_one())]
     max_grants: usize,
+    /// The most disk space that the image mirror uses for its cache, such as 500MB or 20GiB; 0 turns the cache off
+    #[arg(long, env = "POSTERN_MIRROR_CACHE", value_name = "SIZE", default_value = "10GiB")]
+    mirror_cache: bytesize::ByteSize,
     /// The number of threads that forward packets. More than one requires CAP_BPF [default: one for each core]
     #[arg(long, env = "POSTERN_THREADS", value_name = "N", value_parser = at_least_one().range(1..=MAX_THREADS as u64))]
     threads: Option<usize>,
@@ -390,6 +396,7 @@ impl HubFlags {
             flow_retention: self.flow_retention,
             flow_max_records: self.flow_max_records,
             backup_to: self.backup_to,
+archive_to: self.archive_to,
             backups: postern_cluster::Backups {
                 every: Some(self.backup_every.as_secs() as i64).filter(|every| *every > 0),
                 keep: self.backup_keep,
@@ -418,6 +425,7 @@ impl GatewayFlags {
             flow_log: self.flow_log,
             max_flows_per_node: self.max_flows,
             max_grants_per_cluster: self.max_grants,
+mirror_cache: self.mirror_cache.as_u64(),
             threads: self.threads,
         }
     }

@@ -9,6 +9,7 @@ mod infra;
 mod inputs;
 mod left_behind;
 mod machine;
+mod policy;
 mod spec;
 mod warnings;
 

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
 use postern_os::environment::{ALL_DIRECT, HOST_STATE_DIR};
-use postern_policy::{Mode, presets};
+use postern_policy::{MIRROR_PORT, Mode};
 use postern_talos::additions::Patched;
 use postern_talos::config::{self, Instance, Machine, Shape};
 use postern_talos::marks::NodeMarks;
@@ -17,6 +17,7 @@ use crate::{Cluster, NamedNode, Pool, Role};
 
 /// The most that Talos takes in maintenance mode, less room for the call around it.
 const CONFIG_LIMIT: usize = (4 << 20) - 64;
+pub(crate) const EXAMPLE_RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
 const ON_AWS: &str = "POSTERN_PLATFORM=aws";
 
 /// How an agent finds the hub, and verifies it.
@@ -143,16 +144,12 @@ impl Cluster {
 
     /// Whether the machines of `pool` get their time from the server that the `talos` preset allows.
     pub(crate) fn pins_time_server(&self, pool: &Pool) -> bool {
-        let has_preset = self
-            .egress
-            .presets
-            .iter()
-            .any(|name| name == presets::TALOS);
-        has_preset && pool.asg.is_none() && self.egress.mode != Mode::Bypass
+        self.has_talos_preset() && pool.asg.is_none() && self.egress.mode != Mode::Bypass
     }
 
     /// The last steps for a config that has had its patches.
     pub(crate) fn finish(&self, pool: &Pool, mut config: Patched) -> (Vec<Node>, NodeMarks) {
+        config.pull_through_mirror(MIRROR_PORT);
         if let Some(talos) = self.talos.as_ref().filter(|_| self.pins_time_server(pool)) {
             config.pin_time_server(&talos.version);
         }
@@ -200,7 +197,7 @@ impl Cluster {
                 addresses: "192.0.2.1:7443".into(),
                 pin: format!("sha256:{}", "0".repeat(64)),
             },
-            resolver: Ipv4Addr::new(198, 18, 0, 1),
+            resolver: EXAMPLE_RESOLVER,
             detour: &[],
             may_have_own_name: false,
         };

@@ -5,8 +5,7 @@ use std::fmt;
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
-use postern_policy::presets::{self, Context};
-use postern_policy::{Egress, Endpoint, Mode, Rule};
+use postern_policy::{ImageRule, Mode, Rule};
 use postern_talos::Version;
 use postern_talos::boot::Link;
 use postern_talos::config::{POD_SUBNET, SERVICE_SUBNET};
@@ -149,6 +148,9 @@ pub struct EgressSection {
     /// The presets' names, with `talos` among them where it applies.
     pub presets: Vec<String>,
     pub allow: Vec<Rule>,
+    /// Unset if the file was last applied by a release that had no mirror.
+    #[serde(default)]
+    pub images: Option<Vec<ImageRule>>,
 }
 
 impl Cluster {
@@ -231,74 +233,6 @@ impl Cluster {
                  the cluster; a patch of `cluster.network` can move those"
             )),
             None => Ok(()),
-        }
-    }
-
-    /// The policy, with this release's presets spelt out.
-    pub fn policy(&self) -> Egress {
-        let presets = self
-            .egress
-            .presets
-            .iter()
-            .filter_map(|name| presets::named(name));
-        let preset_rules =
-            presets.flat_map(|preset| preset.rules(self.preset_context()).unwrap_or_default());
-        let endpoint = self.talos.as_ref().and_then(|talos| {
-            Some(Endpoint {
-                name: talos.endpoint_host.parse().ok()?,
-                addresses: talos.endpoint_addresses.clone(),
-            })
-        });
-        Egress {
-            mode: self.egress.mode,
-            rules: self
-                .egress
-                .allow
-                .iter()
-                .cloned()
-                .chain(preset_rules)
-                .collect(),
-            nodes: self.network.nodes.clone(),
-            direct: self.network.direct.clone(),
-            endpoint,
-            subnets: self
-                .talos
-                .iter()
-                .flat_map(|talos| talos.subnets.clone())
-                .collect(),
-            off_limits: Vec::new(),
-        }
-    }
-
-    /// The rules that the `talos` preset has for an older Talos, and not for the file's.
-    pub fn rules_for_older_talos(&self, older: &Version) -> Vec<Rule> {
-        let rules = |context| {
-            let preset =
-                presets::named(presets::TALOS).filter(|it| self.egress.presets.contains(&it.name));
-            preset
-                .and_then(|it| it.rules(context).ok())
-                .unwrap_or_default()
-        };
-        let current = rules(self.preset_context());
-        let mut older = rules(Context {
-            talos_minor: Some(older.minor),
-            ..self.preset_context()
-        });
-        older.retain(|rule| !current.contains(rule));
-        older
-    }
-
-    pub fn preset_context(&self) -> Context<'_> {
-        Context {
-            talos_minor: self.talos.as_ref().map(|talos| talos.version.minor),
-            off_aws: self
-                .pools
-                .iter()
-                .any(|pool| pool.role != Role::Host && pool.asg.is_none()),
-            aws: self
-                .aws
-                .as_ref()
-                .map(|aws| (aws.account.as_str(), aws.region.as_str())),
         }
     }
 }

@@ -1,12 +1,13 @@
 //! What is valid in a cluster file, and yet will probably not work.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 
 use postern_os::clock::now;
-use postern_policy::{Attempt, Mode, Policy, Verdict, presets};
+use postern_policy::{Fact, MIRROR_PORT, Mode, Policy, PullVerdict, Registry, Repository, Source};
 use postern_talos::Secrets;
 use postern_talos::yaml::{self, Node, Value};
 
+use crate::machine::EXAMPLE_RESOLVER;
 use crate::{Cluster, Role, Talos};
 
 impl Cluster {
@@ -53,48 +54,25 @@ impl Cluster {
                 .flat_map(Node::items)
                 .filter_map(|manifest| manifest.text_at("contents"));
             let objects: Vec<Node> = texts.flat_map(yaml::parse_manifest).flatten().collect();
-            warnings.extend(self.denied_registries(talos, &config, &objects));
+            warnings.extend(self.denied_images(talos, &config, &objects));
             warnings.extend(objects.iter().flat_map(cilium));
         }
         warnings
     }
 
-    fn denied_registries(&self, talos: &Talos, config: &[Node], objects: &[Node]) -> Vec<String> {
+    fn denied_images(&self, talos: &Talos, config: &[Node], objects: &[Node]) -> Vec<String> {
         let mut images: Vec<&str> = talos.install_image.as_deref().into_iter().collect();
         objects
             .iter()
             .for_each(|object| find_images(object, &mut images));
-        let by_registry: BTreeMap<&str, &str> = images
-            .iter()
-            .rev()
-            .map(|image| (registry(image), *image))
-            .collect();
-
         let policy = Policy::new(self.policy(), now());
-        let warning = |(registry, image): (&str, &str)| {
-            let host = if registry == "docker.io" {
-                "registry-1.docker.io"
-            } else {
-                registry
-            };
-            let attempt = Attempt::parse(host, None)
-                .ok()
-                .filter(|attempt| !policy.is_direct(attempt))?;
-            let Verdict::Deny(reason) = policy.replay(&attempt) else {
-                return None;
-            };
-            let cure = match presets::named(registry) {
-                Some(_) => format!("add {registry} to `egress.presets`"),
-                None => format!("add {} to `egress.allow`", attempt.rule()?.to_yaml()),
-            };
-            (!policy.overlooks(reason))
-                .then(|| format!("the policy denies {registry}, which has {image}; {cure}"))
+        let warning = |image: &str| {
+            let repository = Repository::of_image(image).ok().filter(|it| !has_own_mirror(&it.registry, config))?;
+            let from_some_node = Source { pool: Fact::Any, ..Source::default() };
+            (policy.judge_pull(&repository, from_some_node) == PullVerdict::Denied)
+                .then(|| format!("no rule covers the image {image}; add {repository} to `egress.images`"))
         };
-        by_registry
-            .into_iter()
-            .filter(|(registry, _)| !is_mirrored(registry, config))
-            .filter_map(warning)
-            .collect()
+        BTreeSet::from_iter(images).into_iter().filter_map(warning).collect()
     }
 }
 
@@ -134,27 +112,16 @@ fn find_images<'a>(node: &'a Node, images: &mut Vec<&'a str>) {
     }
 }
 
-/// An image's first part is a registry only if it looks like a host.
-fn registry(image: &str) -> &str {
-    image
-        .split_once('/')
-        .map(|(first, _)| first)
-        .filter(|first| first.contains(['.', ':']))
-        .unwrap_or("docker.io")
-}
-
-fn is_mirrored(registry: &str, config: &[Node]) -> bool {
+/// Whether the config sends pulls from `registry` anywhere but to the gateway.
+fn has_own_mirror(registry: &Registry, config: &[Node]) -> bool {
+    let name = registry.to_string();
+    let gateways = format!("http://{EXAMPLE_RESOLVER}:{MIRROR_PORT}");
+    let is_own = |mirror: &Node| mirror.get("endpoints").is_some_and(|all| all.items().iter().any(|it| it.text() != Ok(&gateways)));
     config.iter().any(|document| {
-        [registry, "*"]
-            .into_iter()
-            .any(|name| match document.text_at("kind") {
-                Some(kind) => {
-                    kind == "RegistryMirrorConfig" && document.text_at("name") == Some(name)
-                }
-                None => document
-                    .at("machine.registries.mirrors")
-                    .is_some_and(|mirrors| mirrors.get(name).is_some()),
-            })
+        [&name, "*"].into_iter().any(|name| match document.text_at("kind") {
+            Some(kind) => kind == "RegistryMirrorConfig" && document.text_at("name") == Some(name),
+            None => document.at("machine.registries.mirrors").and_then(|mirrors| mirrors.get(name)).is_some_and(is_own),
+        })
     })
 }
 
@@ -221,19 +188,19 @@ mod tests {
             (
                 "",
                 "quay.io/a/b:1",
-                "the policy denies quay.io, which has quay.io/a/b:1; add quay.io to `egress.presets`",
+                "no rule covers the image quay.io/a/b:1; add quay.io/a/b to `egress.images`",
             ),
             (
                 "",
                 "busybox",
-                "the policy denies docker.io, which has busybox; add docker.io to `egress.presets`",
+                "no rule covers the image busybox; add docker.io/library/busybox to `egress.images`",
             ),
             (
                 "installImage: 'r.example.com:5000/i'",
                 "ghcr.io/a",
-                "the policy denies r.example.com:5000, which has r.example.com:5000/i; \
-                 add {host: r.example.com, ports: [5000]} to `egress.allow`",
-            ),
+                "no rule covers the image ghcr.io/a; add ghcr.io/a to `egress.images`",
+),
+("egress: {images: [quay.io/a/*]}", "quay.io/a/b:1", ""),
             ("egress: {presets: [docker.io]}", "library/busybox", ""),
             ("egress: {mode: observe}", "quay.io/a", ""),
             (mirror, "quay.io/a", ""),

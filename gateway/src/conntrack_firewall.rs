@@ -1,9 +1,10 @@
 //! Keeps the kernel's table of connections in step with the firewall's: a flow that ends loses its entry.
 
+use std::net::Ipv4Addr;
 use std::time::Instant;
 
 use postern_tunnel::net::conntrack::{self, Conntrack};
-use postern_tunnel::{Filter, Injected};
+use postern_tunnel::{Filter, Injected, Label};
 
 use crate::firewall::{Firewall, FlowLimits};
 
@@ -39,6 +40,10 @@ impl Filter for ConntrackFirewall {
 
     fn admit_to_peer(&mut self, packet: &[u8], now: Instant, injected: &mut Injected) -> bool {
         self.firewall.admit_to_peer(packet, now, injected)
+    }
+
+    fn take_label(&mut self, node: Ipv4Addr, label: Label, now: Instant, injected: &mut Injected) {
+        self.firewall.take_label(node, label, now, injected);
     }
 
     fn tick(&mut self, now: Instant, injected: &mut Injected) {

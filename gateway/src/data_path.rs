@@ -1,4 +1,4 @@
-//! The running tunnel, firewall and resolver, kept in step with what the hub says.
+//! The running tunnel, firewall, resolver and mirror, kept in step with what the hub says.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -10,7 +10,8 @@ use postern_os::StateDir;
 use postern_os::clock::now;
 use postern_policy::{Egress, OffLimits, Policy};
 use postern_proto::Snapshot;
-use postern_proto::v1::{ClusterPolicy, GatewayStatus, GatewayUpdate, Sibling};
+use postern_proto::v1::{ClusterPolicy, GatewayStatus, GatewayUpdate, PodUpdate, Sibling};
+use postern_mirror::Mirror;
 use postern_tunnel::net::conntrack::Conntrack;
 use postern_tunnel::net::gateway::Forwarding;
 use postern_tunnel::{Engine, LastEndpoints, Peer, PrivateKey, Socket, Tun, Tunnel};
@@ -26,14 +27,16 @@ use crate::grant_store::GrantStore;
 use crate::health::Health;
 use crate::log::FlowLog;
 use crate::peer_changes::{PeerChanges, parse};
+use crate::placements::Placements;
 use crate::roster::{Cluster, Roster};
 use crate::siblings::{self, Feed, PendingSyncs, Siblings};
 use crate::uplink::Uplink;
 use crate::watchdog::Watchdog;
-use crate::{Settings, lock};
+use crate::{Settings, lock, mirror};
 
 /// A node sends a keepalive every 25 s, so one that has been silent for longer than this has no tunnel.
 const LONGEST_SILENCE: Duration = Duration::from_secs(35);
+const MIRROR_CACHE: &str = "mirror";
 const NO_WAY_OUT: &str = "it has lost its way out: no server answers that did before";
 /// A new peer costs its thread a key agreement, and packets wait meanwhile.
 const PEERS_AT_ONCE: usize = 8;
@@ -56,7 +59,7 @@ pub struct DataPath {
     pub snapshot: Snapshot,
     roster: Arc<Mutex<Roster>>,
     grants: Arc<Feed>,
-    off_limits: OffLimits,
+    pub placements: Arc<Placements>,
     siblings: watch::Sender<Vec<Sibling>>,
     pending_syncs: PendingSyncs,
     uplink: Arc<Uplink>,
@@ -77,6 +80,7 @@ impl DataPath {
             .parse()
             .context("the hub sent no tunnel range")?;
         let address = range.hosts().next().context("the tunnel range is empty")?;
+        let mirror = Mirror::new(dir.join(MIRROR_CACHE), settings.mirror_cache)?;
         let store = Arc::new(GrantStore::new(settings.max_grants_per_cluster));
         let grants = Arc::new(Feed::new(store.clone(), GrantFile::open(dir, store)?));
         let roster = Arc::<Mutex<Roster>>::default();
@@ -92,14 +96,10 @@ impl DataPath {
             &parts.pairs[0].0,
         )?;
         let mut tasks = JoinSet::new();
-        let resolver = Resolver::new(
-            roster.clone(),
-            parts.upstream.clone(),
-            grants.clone(),
-            uplink.clone(),
-            log,
-        );
-        tasks.spawn(Server::bind(address)?.serve(resolver.into()));
+        let resolver = Arc::new(Resolver::new(roster.clone(), parts.upstream.clone(), grants.clone(), uplink.clone(), log.clone()));
+        tasks.spawn(Server::bind(address)?.serve(resolver.clone()));
+        let mirror = mirror::Server { mirror, roster: roster.clone(), resolver, log };
+        tasks.spawn(mirror.serve(mirror::listen(address)?));
         let watchdog = Watchdog::start(forwarding, uplink.clone())?;
         let filter = || {
             Ok(ConntrackFirewall {
@@ -115,7 +115,7 @@ impl DataPath {
             snapshot: Snapshot::default(),
             roster,
             grants: grants.clone(),
-            off_limits: OffLimits::default(),
+placements: firewall.placements(),
             siblings: watch::Sender::default(),
             pending_syncs: PendingSyncs::default(),
             uplink: uplink.clone(),
@@ -168,8 +168,15 @@ impl DataPath {
                     .into_iter()
                     .map(|cluster| (cluster.name.clone(), cluster)),
             );
+            let is_changed = |name: &String| update.removed_clusters.contains(name) || update.clusters.iter().any(|it| it.name == *name);
+            roster.logins.retain(|(cluster, _), _| !is_changed(cluster));
+            for cluster in &update.clusters {
+                let logins = cluster.logins.iter();
+                roster.logins.extend(logins.map(|(name, value)| ((cluster.name.clone(), name.clone()), value.as_str().into())));
+            }
             for name in &update.removed_clusters {
                 roster.clusters.remove(name);
+                self.placements.forget(name);
                 self.grants.store.forget(name);
                 self.upstream.note_rules(name, &[]);
             }
@@ -209,6 +216,11 @@ impl DataPath {
         }
         self.snapshot.apply(update);
         Ok(())
+    }
+
+    pub async fn place_pods(&self, update: PodUpdate) -> anyhow::Result<()> {
+        self.placements.apply(update);
+        self.change(vec![Change::Pods]).await
     }
 
     pub async fn last_endpoints(&self) -> anyhow::Result<Vec<LastEndpoints>> {
@@ -332,7 +344,7 @@ impl DataPath {
             );
             Egress::default()
         });
-        tracing::info!(cluster = name, mode = %egress.mode, rules = egress.rules.len(), "policy in force");
+        tracing::info!(cluster = name, mode = %egress.mode, rules = egress.rules.len() + egress.scoped_rules.len(), "policy in force");
         self.upstream.note_rules(name, &egress.rules);
         Arc::new(Cluster {
             name: name.clone(),
@@ -357,8 +369,8 @@ impl DataPath {
         );
         ranges.push(self.range);
         let off_limits = OffLimits::new(&ranges);
-        if off_limits != self.off_limits {
-            self.off_limits = off_limits.clone();
+        let before = std::mem::replace(&mut lock(&self.roster).off_limits, off_limits.clone());
+        if off_limits != before {
             self.change(vec![Change::OffLimits(off_limits)]).await?;
         }
         Ok(())

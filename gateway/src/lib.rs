@@ -1,6 +1,6 @@
-//! The egress gateway: it ends the nodes' tunnels, answers their DNS, and judges each flow.
+//! The egress gateway: it ends the nodes' tunnels, answers their DNS, serves their images, and judges each flow.
 //!
-//! The hub says who the nodes are and what each cluster allows. The gateway holds no cluster secret, and goes on under
+//! The hub says who the nodes are and what each cluster allows. The gateway holds no key of a cluster, and goes on under
 //! the last policy that it received while the hub is down.
 
 mod conntrack_firewall;
@@ -14,8 +14,10 @@ mod health;
 mod last_endpoints;
 mod link;
 mod log;
+mod mirror;
 mod monitor;
 mod peer_changes;
+mod placements;
 mod restored_hub;
 mod roster;
 mod run;
@@ -54,6 +56,8 @@ pub struct Settings {
     pub flow_log: Option<PathBuf>,
     pub max_flows_per_node: usize,
     pub max_grants_per_cluster: usize,
+    /// The most bytes that the mirror keeps on disk.
+    pub mirror_cache: u64,
     /// How many threads move packets. By default there is one for each core.
     pub threads: Option<usize>,
 }

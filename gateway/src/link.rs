@@ -8,7 +8,7 @@ use postern_os::StateDir;
 use postern_proto::v1::gateway_report::Kind;
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
 use postern_proto::v1::{
-    FlowBatch, GatewayHello, GatewayReport, GatewayStatus, GatewayUpdate, RegisterRequest,
+    FlowBatch, GatewayHello, GatewayReport, GatewayStatus, GatewayUpdate, PodUpdate, RegisterRequest, WatchPodsRequest,
 };
 use postern_proto::{Backoff, Bearer, connect_any, describe};
 use secrecy::{ExposeSecret, SecretString};
@@ -28,6 +28,7 @@ const MAX_FLOWS_PER_REPORT: usize = 2048;
 pub enum HubEvent {
     Everything(GatewayUpdate),
     Changes(GatewayUpdate),
+    Pods(PodUpdate),
     /// The hub is there, and does not know this gateway.
     UnknownGateway,
 }
@@ -105,14 +106,20 @@ impl Link {
                 .is_ok()
         };
         report(Kind::Hello(self.hello.clone())).await;
-        let client =
-            GatewayServiceClient::with_interceptor(channel, Bearer(self.credential.clone()));
         // The first update is every cluster's policy, and nothing limits their sum. The pin vouches for the hub.
-        let stream = client
-            .max_decoding_message_size(usize::MAX)
-            .sync(ReceiverStream::new(outgoing))
-            .await;
-        let mut updates = stream?.into_inner();
+        let mut client = GatewayServiceClient::with_interceptor(channel, Bearer(self.credential.clone())).max_decoding_message_size(usize::MAX);
+        let mut updates = client.sync(ReceiverStream::new(outgoing)).await?.into_inner();
+        let receive_pods = async {
+            let mut updates = match client.watch_pods(WatchPodsRequest {}).await {
+                // Gateways may be upgraded before their hub.
+                Err(status) if status.code() == Code::Unimplemented => return std::future::pending().await,
+                stream => stream?.into_inner(),
+            };
+            while let Some(update) = updates.message().await? {
+                let _ = self.events.send(HubEvent::Pods(update)).await;
+            }
+            Ok(())
+        };
 
         // Updates are received apart from the reports, so that a hub that is slow to take flows delays no revocation.
         let receive = async {
@@ -147,6 +154,7 @@ impl Link {
         tracing::info!("connected to the hub");
         tokio::select! {
             ended = receive => ended,
+            ended = receive_pods => ended,
             never = send => never,
         }
     }

@@ -67,6 +67,9 @@ impl PeerChanges {
                 roster.members.insert(address, member.clone());
                 changes.joining.push((member, cluster.clone()));
             }
+            if !peer.pool.is_empty() {
+                roster.members[&address].pool.get_or_init(|| peer.pool.clone());
+            }
         }
         changes
     }
@@ -97,6 +100,7 @@ mod tests {
             |(keys, addresses, kinds)| {
                 let peer = |(node, kind): (usize, u8)| TunnelPeer {
                     unconfirmed: false,
+                    pool: String::new(),
                     node_id: node.to_string(),
                     name: node.to_string(),
                     cluster: if kind == 2 { "b" } else { "a" }.into(),

@@ -2,10 +2,11 @@
 
 use std::net::Ipv4Addr;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use ahash::AHashMap;
-use postern_policy::{Grants, Policy};
+use postern_policy::{Grants, OffLimits, Policy, Source};
+use secrecy::SecretString;
 
 #[derive(Debug)]
 pub struct Member {
@@ -13,6 +14,8 @@ pub struct Member {
     pub name: String,
     pub cluster: String,
     pub address: Ipv4Addr,
+    /// It never changes, but a state that 0.2.0 saved lacks it until the hub has been heard.
+    pub pool: OnceLock<String>,
     /// How many flow records the node has caused since the firewall's last sweep.
     pub recent_records: AtomicU32,
 }
@@ -25,12 +28,15 @@ pub struct Cluster {
     pub grants: Arc<Mutex<Grants>>,
 }
 
-/// The nodes and clusters, as the resolver reads them. The firewall is handed each change instead, so that packets
+/// The nodes and clusters, as the resolver and the mirror read them. The firewall is handed each change instead, so that packets
 /// never wait for this lock.
 #[derive(Default)]
 pub struct Roster {
     pub clusters: AHashMap<String, Arc<Cluster>>,
     pub members: AHashMap<Ipv4Addr, Arc<Member>>,
+    /// The logins for registries, by cluster and name.
+    pub logins: AHashMap<(String, String), SecretString>,
+    pub off_limits: OffLimits,
 }
 
 impl Member {
@@ -39,9 +45,15 @@ impl Member {
             id: id.into(),
             name: name.into(),
             cluster: cluster.into(),
-            address,
+address,
+pool: OnceLock::new(),
             recent_records: 0.into(),
         }
+    }
+
+    /// The node itself, with no pod.
+    pub fn source(&self) -> Source<'_> {
+        Source { pool: self.pool.get().into(), ..Source::default() }
     }
 }
 

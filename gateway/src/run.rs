@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use postern_os::StateDir;
-use postern_proto::v1::{GatewayHello, GatewayStatus, GatewayUpdate};
+use postern_proto::v1::{GatewayHello, GatewayStatus, GatewayUpdate, PodUpdate, SavedPods};
 use postern_proto::{Snapshot, connect_any};
 use postern_tunnel::net::gateway::DEVICE;
 use postern_tunnel::{LastEndpoints, MAX_THREADS, PrivateKey, Socket, Tun};
@@ -42,6 +42,12 @@ const LAST_ENDPOINTS: SavedFile<Vec<LastEndpoints>> = SavedFile {
     encode: |all| last_endpoints::encode(all),
     must_be_current: false,
     warning: "cannot save where the nodes are, so after a restart idle ones would come back late",
+};
+const PODS: SavedFile<SavedPods> = SavedFile {
+    name: "pods.pb",
+    encode: SavedPods::encode_to_vec,
+    must_be_current: true,
+    warning: "cannot save which pod is where, so after a restart rules for pods would wait for the hub",
 };
 /// How often temporary rules are expired and health is checked.
 const HEALTH_INTERVAL: Duration = Duration::from_millis(100);
@@ -103,6 +109,7 @@ impl Gateway {
     /// Serves until `stop` is ready.
     pub async fn run(self, hub: HubAccess, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
         let (dir, credential) = self.join(&hub).await?;
+        let id = self.id();
         let Self {
             settings,
             parts,
@@ -119,9 +126,11 @@ impl Gateway {
             zone: settings.zone.clone().unwrap_or_default(),
             version: env!("CARGO_PKG_VERSION").into(),
             run_id: format!("{:016x}", fastrand::u64(..)),
+has_mirror: true,
         };
 
         let mut log = FlowLog::default();
+log.gateway = id;
         let mut warnings: Vec<Warning> = Vec::new();
         if let Some(path) = &settings.flow_log {
             warnings.push(FlowFile::open(path)?.follow(monitor.reader(&mut log, "file")));
@@ -149,10 +158,12 @@ impl Gateway {
 
         let mut stop = std::pin::pin!(stop);
         let mut restored = RestoredHub::default();
+        let saved_pods = dir.read(PODS.name)?.and_then(|bytes| SavedPods::decode(&bytes[..]).ok());
+        let mut early_pods = saved_pods.unwrap_or_default().clusters;
         let everything = match load_snapshot(&dir)? {
             Some(saved) => saved,
             None => tokio::select! {
-                first = first_update(&mut events) => restored.amend_everything(&Snapshot::default(), first?),
+                first = first_update(&mut events, &mut early_pods) => restored.amend_everything(&Snapshot::default(), first?),
                 () = &mut stop => return Ok(()),
             },
         };
@@ -165,11 +176,14 @@ impl Gateway {
             log,
         )
         .await?;
+        early_pods.into_iter().for_each(|update| path.placements.apply(update));
         path.reconnect(last_endpoints::load(&dir)).await?;
         let snapshots = Saver::start(dir.clone(), SNAPSHOT);
         snapshots.save(path.snapshot.everything());
+        let pods = Saver::start(dir.clone(), PODS);
+        let mut are_pods_saved = false;
         let endpoints = Saver::start(dir, LAST_ENDPOINTS);
-        warnings.extend([snapshots.warning.clone(), endpoints.warning.clone()]);
+        warnings.extend([&snapshots.warning, &endpoints.warning, &pods.warning].map(Warning::clone));
         let mut health_ticks = tokio::time::interval(HEALTH_INTERVAL);
         let mut status_ticks = tokio::time::interval(STATUS_INTERVAL);
         let mut health = Health {
@@ -198,9 +212,17 @@ impl Gateway {
                     monitor.tunnels.set(counts.live_nodes.len() as i64);
                     publish(&status, &counts, &health);
                     endpoints.save_if_changed(path.last_endpoints().await?);
+                    if !std::mem::replace(&mut are_pods_saved, true) {
+                        pods.save(path.placements.to_saved());
+                    }
                 }
                 Some(event) = events.recv() => {
                     path.apply(match event {
+                        HubEvent::Pods(update) => {
+                            path.place_pods(update).await?;
+                            are_pods_saved = false;
+                            continue;
+                        }
                         HubEvent::Changes(changes) => restored.amend(&path.snapshot, changes),
                         HubEvent::Everything(everything) => {
                             path.snapshot.changes_to(restored.amend_everything(&path.snapshot, everything))
@@ -220,9 +242,11 @@ impl Gateway {
             ..health
         });
         endpoints.save_if_changed(path.last_endpoints().await?);
+        pods.save(path.placements.to_saved());
         path.stop().await?;
         tokio::time::sleep(SHUTDOWN_GRACE).await;
         snapshots.finish().await?;
+        pods.finish().await?;
         Ok(endpoints.finish().await?)
     }
 
@@ -267,14 +291,13 @@ fn load_snapshot(dir: &StateDir) -> anyhow::Result<Option<GatewayUpdate>> {
     Ok(saved)
 }
 
-async fn first_update(events: &mut mpsc::Receiver<HubEvent>) -> anyhow::Result<GatewayUpdate> {
+/// The updates of pods that come before it are added to `pods`.
+async fn first_update(events: &mut mpsc::Receiver<HubEvent>, pods: &mut Vec<PodUpdate>) -> anyhow::Result<GatewayUpdate> {
     loop {
-        if let HubEvent::Everything(everything) = events
-            .recv()
-            .await
-            .context("the link to the hub has stopped")?
-        {
-            return Ok(everything);
+        match events.recv().await.context("the link to the hub has stopped")? {
+            HubEvent::Everything(everything) => return Ok(everything),
+            HubEvent::Pods(update) => pods.push(update),
+            HubEvent::Changes(_) | HubEvent::UnknownGateway => {}
         }
     }
 }

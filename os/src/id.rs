@@ -48,3 +48,8 @@ macro_rules! string_id {
         }
     };
 }
+
+/// A Kubernetes UID as a number, which is how a node names a pod to a gateway.
+pub fn uid_as_number(uid: &str) -> Option<u128> {
+    u128::from_str_radix(&uid.replace('-', ""), 16).ok()
+}

@@ -9,5 +9,6 @@ mod state_dir;
 pub mod text;
 mod text_file;
 
+pub use id::uid_as_number;
 pub use state_dir::StateDir;
 pub use text_file::{NotText, decode_text, read_text};

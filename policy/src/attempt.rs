@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use crate::destination::ParsedDestination;
 use crate::{
     Destination, Hello, HostName, InvalidDestination, Policy, PortRange, Protocol, Reason, Rule,
-    RuleError, Target, Verdict,
+    RuleError, Scope, Sender, Target, Verdict, scope,
 };
 
 /// Stands for the address of a name that has not been resolved. It is public, and no server has it (RFC 7526).
@@ -22,6 +22,7 @@ pub struct Attempt {
     pub port: u16,
     /// TLS means a connection with a ClientHello that names `host`.
     pub protocol: Protocol,
+    pub from: Sender,
 }
 
 impl Attempt {
@@ -61,6 +62,7 @@ impl Attempt {
             address,
             port,
             protocol: protocol.unwrap_or(usual),
+from: Sender::default(),
         })
     }
 
@@ -69,8 +71,9 @@ impl Attempt {
         policy: &Policy,
         text: &str,
         protocol: Option<Protocol>,
+        from: Sender,
     ) -> Result<Self, InvalidDestination> {
-        let attempt = Self::parse(text, protocol)?;
+        let attempt = Self { from, ..Self::parse(text, protocol)? };
         let is_unsaid = protocol
             .or(ParsedDestination::parse(text)?.protocol)
             .is_none();
@@ -90,7 +93,7 @@ impl Attempt {
         matches!(self.port, 53 | 853)
     }
 
-    /// The narrowest rule that allows the attempt, if any can.
+    /// The narrowest rule that allows the attempt for its namespace, if any can.
     pub fn rule(&self) -> Option<Rule> {
         let (target, protocol) = match (&self.host, self.protocol) {
             (Some(host), protocol) => (Target::Host(host.into()), protocol),
@@ -103,11 +106,15 @@ impl Attempt {
             vec![PortRange(self.port, self.port)]
         };
         let usual = Rule::new(target.clone(), ports.clone(), None).ok()?;
-        if usual.protocol_on(self.port) == protocol {
-            Some(usual)
+        let mut rule = if usual.protocol_on(self.port) == protocol {
+            usual
         } else {
-            Rule::new(target, ports, Some(protocol)).ok()
-        }
+            Rule::new(target, ports, Some(protocol)).ok()?
+        };
+        rule.from.namespaces.extend(self.from.namespace.clone());
+        let private = self.address.filter(|address| matches!(scope(*address), Scope::Private(_)));
+        rule.within = private.filter(|_| self.host.is_some()).map(Into::into);
+        Some(rule)
     }
 }
 
@@ -122,11 +129,12 @@ impl fmt::Display for Attempt {
                 address.unwrap_or(SOME_PUBLIC_ADDRESS)
             )?,
         }
-        if self.protocol == Protocol::Icmp {
-            Ok(())
-        } else {
-            write!(f, ", port {}", self.port)
+        if self.protocol != Protocol::Icmp {
+            write!(f, ", port {}", self.port)?;
         }
+        let Sender { pool, namespace, service_account } = &self.from;
+        let facts = [("pool", pool), ("namespace", namespace), ("service account", service_account)];
+        facts.into_iter().filter_map(|(kind, name)| Some((kind, name.as_ref()?))).try_for_each(|(kind, name)| write!(f, ", from {kind} {name}"))
     }
 }
 
@@ -141,14 +149,15 @@ impl Policy {
             Some(host) if attempt.protocol == Protocol::Tls => Hello::Name(host.clone()),
             _ => Hello::NotTls,
         };
-        let address = attempt.address.unwrap_or(SOME_PUBLIC_ADDRESS);
-        let to = Destination {
-            address,
-            port: attempt.port,
-            transport: attempt.protocol.transport(),
-        };
+        let source = attempt.from.as_source();
+        let (transport, port) = (attempt.protocol.transport(), attempt.port);
         let granted: Vec<&HostName> = attempt.host.iter().collect();
-        self.decide(to, &self.off_limits, Some(&hello), &granted, |_| true)
+        // A name that has a rule with `within` is taken to lead there.
+        let is_private = |rule: &Rule| rule.within.is_some() && rule.admits(transport, port).is_some() && rule.from.admit(source);
+        let within = granted.first().and_then(|host| self.first_naming(host, is_private)?.within);
+        let address = attempt.address.or(within.map(|range| range.network())).unwrap_or(SOME_PUBLIC_ADDRESS);
+        let to = Destination { address, port, transport };
+        self.decide((source, to), &self.off_limits, Some(&hello), &granted, |_| true)
     }
 
     /// Whether the destination lies among the cluster's pods or services, where no tunnel leads and no rule applies.

@@ -50,6 +50,8 @@ pub enum InvalidDestination {
     Name(#[from] NameError),
     #[error(transparent)]
     Rule(#[from] RuleError),
+    #[error(transparent)]
+    Repository(#[from] crate::RepositoryError),
     #[error("it must be one host or address and one port, with no wildcard or range")]
     NotOne,
     #[error("the port of {0}:// is not known; add it, as in {0}://HOST:PORT")]

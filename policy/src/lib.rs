@@ -2,6 +2,7 @@
 //!
 //! An [`Egress`] is what a cluster allows, as data. A [`Policy`] is the same, indexed. It judges a look-up by its
 //! name, and a flow by its [`Destination`], the [`Grants`] that look-ups left, and for TLS by its [`Hello`].
+//! A rule may hold only for some [`Sources`]. The mirror asks it about a pull, by the image's [`Repository`].
 
 mod address;
 mod attempt;
@@ -9,23 +10,29 @@ mod destination;
 mod explain;
 mod grants;
 mod hello;
+mod images;
 mod index;
 mod name;
 mod policy;
 pub mod presets;
+mod repository;
 mod rule;
+mod source;
 mod suggest;
 
 pub use address::{OffLimits, Scope, USUAL_TUNNEL_RANGE, scope};
 pub use attempt::Attempt;
 pub use destination::InvalidDestination;
-pub use explain::{Explanation, explain};
+pub use explain::{Explanation, IMAGE_SCHEME, explain, explain_pull, explain_typed};
+pub use images::{ImageRule, MAX_IMAGE_RULES, MIRROR_PORT, PullVerdict};
+pub use repository::{Registry, Repository, RepositoryError, RepositoryPattern};
+pub use source::{Fact, Sender, Source, Sources};
 pub use grants::Grants;
 pub use hello::{Hello, HelloReader};
 pub use name::{HostName, HostPattern, NameError};
 pub use policy::{Destination, Egress, Endpoint, Mode, Policy, Reason, Transport, Verdict};
 pub use rule::{PortRange, Protocol, Rule, RuleError, Target};
-pub use suggest::{Suggestion, is_search_noise, suggest};
+pub use suggest::{Suggestion, is_search_noise, suggest, suggest_images};
 
 /// Unix seconds.
 pub type Timestamp = i64;

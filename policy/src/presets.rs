@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{PortRange, Protocol, Rule, Target};
+use crate::{PortRange, Protocol, RepositoryPattern, Rule, Target};
 
 /// The preset that Talos pools get unasked.
 pub const TALOS: &str = "talos";
@@ -18,12 +18,14 @@ pub struct Preset {
     /// What else the preset lets a cluster do.
     pub risk: String,
     pub entries: Vec<Entry>,
+    #[serde(default)]
+    pub images: Vec<RepositoryPattern>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entry {
-    /// A host, in which `{region}`, `{account}` and `{domain}` are the cluster's own; or `preset:` and another preset's name.
+    /// A host, in which `{region}`, `{account}` and `{domain}` are the cluster's own.
     pub host: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub port: Option<u16>,
@@ -38,8 +40,7 @@ pub struct Entry {
 pub enum Condition {
     /// Some Talos pool is not an Auto Scaling group.
     OffAws,
-    /// Talos is 1.N or older.
-    TalosUpTo(u32),
+    /// Talos is 1.N or newer.
     TalosFrom(u32),
     Regions(Vec<String>),
 }
@@ -79,28 +80,12 @@ fn aws_domain(region: &str) -> &'static str {
 
 impl Preset {
     pub fn rules(&self, context: Context<'_>) -> Result<Vec<Rule>, NeedsAws> {
-        let mut rules = Vec::new();
-        for entry in self
-            .entries
-            .iter()
-            .filter(|entry| entry.when.iter().all(|condition| condition.holds(context)))
-        {
-            match entry.host.strip_prefix("preset:").and_then(named) {
-                Some(included) => rules.extend(included.rules(context)?),
-                None => rules.push(
-                    entry
-                        .rule(context)
-                        .ok_or_else(|| NeedsAws(self.name.clone()))?,
-                ),
-            }
-        }
-        Ok(rules
-            .into_iter()
-            .map(|rule| Rule {
-                preset: Some(self.name.clone()),
-                ..rule
-            })
-            .collect())
+        let rule = |entry: &Entry| {
+            let rule = entry.rule(context).ok_or_else(|| NeedsAws(self.name.clone()))?;
+            Ok(Rule { preset: Some(self.name.clone()), ..rule })
+        };
+        let holds = |entry: &&Entry| entry.when.iter().all(|condition| condition.holds(context));
+        self.entries.iter().filter(holds).map(rule).collect()
     }
 }
 
@@ -132,7 +117,6 @@ impl fmt::Display for Entry {
             .try_for_each(|protocol| write!(f, " over {protocol}"))?;
         self.when.iter().try_for_each(|condition| match condition {
             Condition::OffAws => write!(f, ", off AWS"),
-            Condition::TalosUpTo(minor) => write!(f, ", up to Talos 1.{minor}"),
             Condition::TalosFrom(minor) => write!(f, ", from Talos 1.{minor}"),
             Condition::Regions(regions) if regions.len() > 3 => {
                 write!(f, ", in {} regions", regions.len())
@@ -146,7 +130,6 @@ impl Condition {
     fn holds(&self, context: Context<'_>) -> bool {
         match self {
             Self::OffAws => context.off_aws,
-            Self::TalosUpTo(last) => context.talos_minor.is_some_and(|minor| minor <= *last),
             Self::TalosFrom(first) => context.talos_minor.is_some_and(|minor| minor >= *first),
             Self::Regions(regions) => context
                 .aws

@@ -6,7 +6,7 @@ use std::str::FromStr;
 use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
-use crate::{HostPattern, Scope, Timestamp, Transport, scope};
+use crate::{HostPattern, Scope, Sources, Timestamp, Transport, scope};
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Rule {
@@ -16,6 +16,13 @@ pub struct Rule {
     pub ports: Vec<PortRange>,
     /// If unset, the protocol is TLS for a host on port 443 and TCP otherwise.
     pub protocol: Option<Protocol>,
+    #[serde(default, skip_serializing_if = "Sources::are_all")]
+    pub from: Sources,
+    /// For a host rule, the private range that its names must lead into. The range is open to no other rule.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub within: Option<Ipv4Net>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub description: Option<String>,
     /// The preset that the rule came from.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub preset: Option<String>,
@@ -87,6 +94,9 @@ impl Rule {
             target,
             ports,
             protocol,
+from: Sources::default(),
+within: None,
+description: None,
             preset: None,
             until: None,
         })
@@ -102,6 +112,19 @@ impl Rule {
                 .get(at_or_after)
                 .is_some_and(|range| range.0 <= port);
         (on_port && protocol.transport() == transport).then_some(protocol)
+    }
+
+    /// The range that the rule names, as its `cidr` or its `within`.
+    pub fn range(&self) -> Option<Ipv4Net> {
+        match self.target {
+            Target::Cidr(range) => Some(range),
+            Target::Host(_) => self.within,
+        }
+    }
+
+    /// Whether the rule has a key that makes it allow less.
+    pub fn is_scoped(&self) -> bool {
+        !self.from.are_all() || self.within.is_some()
     }
 
     pub(crate) fn protocol_on(&self, port: u16) -> Protocol {
@@ -125,6 +148,12 @@ impl Rule {
         if let Some(protocol) = self.protocol {
             yaml += &format!(", protocol: {protocol}");
         }
+        if let Some(range) = self.within {
+            yaml += &format!(", within: {range}");
+        }
+        if !self.from.are_all() {
+            yaml += &format!(", from: {}", self.from);
+        }
         yaml + "}"
     }
 }
@@ -137,6 +166,7 @@ impl fmt::Display for Rule {
         self.preset
             .iter()
             .try_for_each(|preset| write!(f, " of preset {preset}"))?;
+        self.description.iter().try_for_each(|text| write!(f, " ({text})"))?;
         self.until
             .iter()
             .try_for_each(|_| f.write_str(", temporary"))

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::presets::{self, Context};
-use crate::{Attempt, Egress, HostName, Policy, PortRange, Protocol, Reason, Rule, Verdict};
+use crate::{Attempt, Egress, HostName, Policy, PortRange, Protocol, PullVerdict, Reason, Repository, Rule, Scope, Sender, Verdict, scope};
 
 /// Names under these domains never leave a cluster or a VPC, whatever stands before them.
 const LOCAL_DOMAINS: [&str; 4] = [
@@ -20,36 +20,43 @@ pub(crate) const RESOLVER_RISK: &str = "Through an outside resolver a node can s
 pub struct Suggestion {
     pub presets: Vec<String>,
     pub rules: Vec<Rule>,
+    pub images: Vec<Repository>,
     /// The denials that get no rule, each with the reason.
     pub remarks: Vec<String>,
 }
 
-/// The rules to add to `policy`, so that these connections and look-ups pass.
+/// The repositories to add to `egress.images`, so that these pulls pass.
+pub fn suggest_images(policy: &Policy, pulls: &BTreeSet<(Repository, Sender)>) -> Vec<Repository> {
+    let is_denied = |(repository, from): &&(Repository, Sender)| {
+        matches!(policy.judge_pull(repository, from.as_source()), PullVerdict::Denied | PullVerdict::Observed)
+    };
+    let mut denied: Vec<_> = pulls.iter().filter(is_denied).map(|(repository, _)| repository.clone()).collect();
+    denied.dedup();
+    denied
+}
+
+/// The rules to add to `policy`, so that these connections and look-ups pass. What a pod did gets a rule for its
+/// namespace alone.
 pub fn suggest(
     policy: &Policy,
     context: Context<'_>,
     connections: &BTreeSet<Attempt>,
     look_ups: &BTreeSet<HostName>,
 ) -> Suggestion {
-    let mut by_address = BTreeSet::new();
-    let mut by_name = Vec::new();
+    let mut wanted = BTreeSet::new();
     for attempt in connections {
+        let from = Sender { namespace: attempt.from.namespace.clone(), ..Sender::default() };
+        let of_namespace = Attempt { from, ..attempt.clone() };
         match policy.replay(attempt) {
             Verdict::Allow(..) | Verdict::Deny(Reason::Forbidden) => {}
             _ if policy.is_in_cluster(attempt) => {}
-            // A name does not open a private address.
-            Verdict::Deny(reason) if reason != Reason::Private && attempt.host.is_some() => {
-                by_name.push(attempt)
-            }
-            _ => drop(by_address.insert(nameless(attempt))),
+            _ if attempt.host.is_none() => drop(wanted.insert(nameless(&of_namespace))),
+            _ => drop(wanted.insert(of_namespace)),
         }
     }
-    by_name.retain(|attempt| !by_address.contains(&nameless(attempt)));
-    let mut wanted = by_address;
-    wanted.extend(by_name.into_iter().map(|attempt| Attempt {
-        address: None,
-        ..attempt.clone()
-    }));
+    let by_address: BTreeSet<Attempt> = wanted.extract_if(.., |it| it.host.is_none()).collect();
+    let by_name = wanted.into_iter().filter(|it| !by_address.contains(&nameless(it))).map(without_public_address);
+    let mut wanted: BTreeSet<Attempt> = by_name.chain(by_address.iter().cloned()).collect();
 
     let mut remarks = Vec::new();
     for attempt in wanted.extract_if(.., Attempt::is_to_a_resolver) {
@@ -76,6 +83,7 @@ pub fn suggest(
                 address: None,
                 port: 443,
                 protocol: Protocol::Tls,
+                from: Sender::default(),
             });
         }
     }
@@ -96,16 +104,17 @@ pub fn suggest(
         .filter_map(Attempt::rule)
     {
         ports
-            .entry((rule.target, rule.protocol))
+            .entry((rule.from, rule.target, rule.protocol, rule.within))
             .or_default()
             .extend(rule.ports);
     }
     let rules = ports
         .into_iter()
-        .filter_map(|((target, protocol), ports)| Rule::new(target, ports, protocol).ok());
+        .filter_map(|((from, target, protocol, within), ports)| Some(Rule { from, within, ..Rule::new(target, ports, protocol).ok()? }));
     Suggestion {
         presets,
         rules: rules.collect(),
+images: Vec::new(),
         remarks,
     }
 }
@@ -120,12 +129,18 @@ fn nameless(attempt: &Attempt) -> Attempt {
     Attempt {
         host: None,
         protocol,
-        ..*attempt
+        ..attempt.clone()
     }
 }
 
+/// A private address stays, since the name's rule needs it as `within`.
+fn without_public_address(attempt: Attempt) -> Attempt {
+    let address = attempt.address.filter(|address| scope(*address) != Scope::Public);
+    Attempt { address, ..attempt }
+}
+
 /// Removes from `wanted` what presets cover, and names them. A preset is taken if its main host is wanted, or if it
-/// covers two attempts.
+/// covers two attempts. A preset is for every source, so it is not taken for what a pod did.
 fn take_presets(wanted: &mut BTreeSet<Attempt>, context: Context<'_>) -> Vec<String> {
     let as_policy = |rules: &[Rule]| {
         Policy::new(
@@ -137,7 +152,7 @@ fn take_presets(wanted: &mut BTreeSet<Attempt>, context: Context<'_>) -> Vec<Str
         )
     };
     let allows =
-        |policy: &Policy, attempt: &Attempt| matches!(policy.replay(attempt), Verdict::Allow(..));
+        |policy: &Policy, attempt: &Attempt| attempt.from.namespace.is_none() && matches!(policy.replay(attempt), Verdict::Allow(..));
     let mut taken = Vec::new();
     for preset in presets::all()
         .iter()

@@ -93,15 +93,15 @@ fn loopback_link_local_and_metadata_are_denied_by_any_rule_in_any_mode() {
         ] {
             let to = tcp(address, 80);
             assert_eq!(
-                policy.judge(to, [&name("a.example")]),
+                policy.judge(Source::default(), to, [&name("a.example")]),
                 Verdict::Deny(Reason::Forbidden),
                 "{address}"
             );
             assert_eq!(
-                policy.judge_hello(to, &Hello::Name(name("a.example")), |_| true),
+                policy.judge_hello(Source::default(), to, &Hello::Name(name("a.example")), |_| true),
                 Verdict::Deny(Reason::Forbidden)
             );
-            assert!(!policy.may_answer_with(to.address) && !policy.overlooks(Reason::Forbidden));
+            assert!(!policy.may_answer_with(&name("db.example"), to.address) && !policy.overlooks(Reason::Forbidden));
         }
     }
 }
@@ -111,21 +111,21 @@ fn a_private_address_needs_a_cidr_rule_inside_its_range() {
     let wide = policy(&["0.0.0.0/0:5432", "8.0.0.0/5:5432", "db.example:5432"]);
     let db = name("db.example");
     assert_eq!(
-        wide.judge(tcp("10.50.0.5", 5432), [&db]),
+        wide.judge(Source::default(), tcp("10.50.0.5", 5432), [&db]),
         Verdict::Deny(Reason::Private)
     );
     assert!(
-        !wide.may_answer_with([10, 50, 0, 5].into())
-            && allows(wide.judge(tcp("11.0.0.1", 5432), []))
+        !wide.may_answer_with(&name("db.example"), [10, 50, 0, 5].into())
+            && allows(wide.judge(Source::default(), tcp("11.0.0.1", 5432), []))
     );
 
     let narrow = policy(&["0.0.0.0/0:22", "10.50.0.0/24:443", "db.example:5432"]);
     assert!(
-        narrow.may_answer_with([10, 50, 0, 5].into())
-            && allows(narrow.judge(tcp("10.50.0.5", 5432), [&db]))
+        narrow.may_answer_with(&name("db.example"), [10, 50, 0, 5].into())
+            && allows(narrow.judge(Source::default(), tcp("10.50.0.5", 5432), [&db]))
     );
     assert_eq!(
-        narrow.judge(tcp("10.50.0.5", 22), []),
+        narrow.judge(Source::default(), tcp("10.50.0.5", 22), []),
         Verdict::Deny(Reason::NoGrant)
     );
 
@@ -136,17 +136,17 @@ fn a_private_address_needs_a_cidr_rule_inside_its_range() {
         },
         0,
     );
-    assert!(direct.may_answer_with([10, 50, 0, 5].into()));
+    assert!(direct.may_answer_with(&name("db.example"), [10, 50, 0, 5].into()));
 }
 
 #[test]
 fn tls_needs_the_name_to_be_allowed_and_granted_for_that_address() {
     let policy = policy(&["a.example", "b.example"]);
     let to = tcp("192.0.2.1", 443);
-    assert_eq!(policy.judge(to, []), Verdict::Deny(Reason::NoGrant));
-    assert_eq!(policy.judge(to, [&name("a.example")]), Verdict::NeedHello);
+    assert_eq!(policy.judge(Source::default(), to, []), Verdict::Deny(Reason::NoGrant));
+    assert_eq!(policy.judge(Source::default(), to, [&name("a.example")]), Verdict::NeedHello);
     let verdict =
-        |hello: Hello| policy.judge_hello(to, &hello, |granted| *granted == name("a.example"));
+        |hello: Hello| policy.judge_hello(Source::default(), to, &hello, |granted| *granted == name("a.example"));
     assert!(allows(verdict(Hello::Name(name("a.example")))));
     assert_eq!(
         verdict(Hello::Name(name("b.example"))),
@@ -161,7 +161,7 @@ fn tls_needs_the_name_to_be_allowed_and_granted_for_that_address() {
         [Reason::NoServerName, Reason::NotTls].map(Verdict::Deny)
     );
     assert_eq!(
-        policy.judge(
+        policy.judge(Source::default(), 
             Destination {
                 transport: Transport::Udp,
                 ..to
@@ -300,7 +300,7 @@ fn a_destination_is_judged_on_the_host_port_and_protocol_that_a_client_would_use
         ),
     ] {
         assert_eq!(
-            Attempt::parse_for(&policy, typed, None)
+            Attempt::parse_for(&policy, typed, None, Sender::default())
                 .unwrap()
                 .to_string(),
             judged
@@ -421,6 +421,7 @@ fn any_attempt() -> impl Strategy<Value = Attempt> {
         any_protocol(),
     )
         .prop_map(|(host, last, port, protocol)| Attempt {
+from: Sender::default(),
             host: host.map(|text| name(&text)),
             address: Some(Ipv4Addr::new(192, 0, 2, last)),
             port: if protocol == Protocol::Icmp { 0 } else { port },

@@ -18,6 +18,7 @@ debug_without_fields!(
     Access,
     ApplyClusterRequest,
     AwsProof,
+    ClusterPolicy,
     ConsoleLink,
     EnrolRequest,
     ExportSecretsReply,
@@ -31,7 +32,8 @@ debug_without_fields!(
     NewUser,
     OpenRelay,
     RegisterRequest,
-    RelayFrame
+    RelayFrame,
+    SetSecretRequest
 );
 
 impl Assignment {
@@ -54,12 +56,20 @@ impl Flow {
     }
 
     pub fn destination(&self) -> String {
+        if let Some(image) = &self.image {
+            return image.clone();
+        }
         let port = self.port.map(|port| format!(":{port}")).unwrap_or_default();
         match (&self.host, &self.address) {
             (Some(host), Some(address)) => format!("{host}{port} ({address})"),
             (Some(only), None) | (None, Some(only)) => format!("{only}{port}"),
             (None, None) => "-".into(),
         }
+    }
+
+    /// The pod as `NAMESPACE/NAME`.
+    pub fn pod_title(&self) -> Option<String> {
+        Some(format!("{}/{}", self.namespace.as_ref()?, self.pod.as_ref()?))
     }
 
     /// The verdict, as people are shown it.

@@ -36,6 +36,7 @@ pub struct Apply {
 const BROKEN_FLOWS: &[Column<Flow>] = &[
     ("DESTINATION", Flow::destination),
     ("PROTOCOL", |flow| flow.protocol.clone()),
+    ("NAMESPACE", |flow| crate::output::or_dash(&flow.namespace)),
     ("FLOWS", |flow| flow.count.to_string()),
     ("LAST", |flow| time(flow.last_at)),
     ("REASON", |flow| flow.reason.clone()),

@@ -7,8 +7,10 @@ use postern_proto::v1::{AuditRecord, ListAuditRequest};
 
 use super::seconds;
 use crate::Global;
-use crate::failure::Outcome;
-use crate::output::{Column, note, or_dash};
+use crate::failure::{Failure, Outcome};
+use crate::output::{Column, Format, lines, note, or_dash, print};
+
+const BETWEEN_POLLS: std::time::Duration = std::time::Duration::from_millis(500);
 
 #[derive(Args)]
 pub struct Command {
@@ -27,6 +29,9 @@ pub struct Command {
     /// Show at most this many of the newest records; 0 shows all
     #[arg(long, value_name = "N", default_value_t = 100)]
     limit: u32,
+    /// Keep printing new records as they are written. With `-o json`, each line is one JSON object
+    #[arg(short, long)]
+    follow: bool,
 }
 
 const RECORDS: &[Column<AuditRecord>] = &[
@@ -46,15 +51,17 @@ impl Command {
             action,
             subject,
             since,
-            limit,
-        } = self;
+limit,
+follow,
+} = self;
         let since = since.map_or(0, |seconds| now().saturating_sub_unsigned(seconds));
         let mut request = ListAuditRequest {
             actor,
             action,
             subject,
             since,
-            before: None,
+before: None,
+after: None,
             limit,
         };
         let (mut hub, mut records) = (global.hub().await?, Vec::new());
@@ -71,6 +78,29 @@ impl Command {
             ));
         }
         records.reverse();
-        global.list(&records, RECORDS, "No record matches.")
+        if !follow {
+            return global.list(&records, RECORDS, "No record matches.");
+        }
+        request = ListAuditRequest { before: None, after: Some(0), limit: 0, ..request };
+        loop {
+            for record in &records {
+                print(&line(record, global.output)?)?;
+                request.after = Some(record.number);
+            }
+            if records.is_empty() {
+                tokio::time::sleep(BETWEEN_POLLS).await;
+            }
+            records = hub.list_audit(request.clone()).await?.into_inner().records;
+            if records.first().is_some_and(|first| Some(first.number) <= request.after) {
+                return Err(Failure::Failed("the hub is too old for --follow; upgrade it".into()));
+            }
+        }
     }
+}
+
+fn line(record: &AuditRecord, format: Format) -> anyhow::Result<String> {
+    Ok(match format {
+        Format::Json => serde_json::to_string(record)? + "\n",
+        Format::Text => lines([Vec::from_iter(RECORDS.iter().map(|(_, cell)| cell(record))).join("  ")]),
+    })
 }

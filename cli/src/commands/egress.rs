@@ -7,7 +7,7 @@ use clap::{Args, Subcommand};
 use postern_os::clock::now;
 use postern_os::text::time;
 use postern_policy::presets::{self, Preset};
-use postern_policy::{Attempt, Egress, Policy, Protocol, USUAL_TUNNEL_RANGE, explain};
+use postern_policy::{Egress, Policy, Protocol, Sender, USUAL_TUNNEL_RANGE, explain_typed};
 use postern_proto::v1::{
     AllowForAWhileRequest, ClusterName, SuggestRulesReply, SuggestRulesRequest,
 };
@@ -21,7 +21,7 @@ use crate::{Global, files};
 pub enum Command {
     /// Test a destination against the policy, and show the rule that allows it or would. Exits with 1 if it is denied
     Explain(Explain),
-    /// Suggest presets and rules that would allow the denied traffic in the flow log, as YAML for the cluster file
+    /// Suggest presets, images and rules that would allow the denied traffic in the flow log, as YAML for the cluster file
     Suggest {
         /// The name of the cluster
         #[arg(long)]
@@ -56,8 +56,14 @@ pub struct Explain {
     /// Test against the policy in this cluster file, without contacting a hub
     #[arg(short, long)]
     file: Option<PathBuf>,
-    /// A host name, an IP address or a URL, with an optional :PORT
+    /// A host name, an IP address or a URL, with an optional :PORT; or image://REGISTRY/REPOSITORY
     destination: String,
+    /// Test it as from a node of this pool
+    #[arg(long)]
+    pool: Option<String>,
+    /// Test it as from a pod of this namespace, or with NAMESPACE/NAME, from a pod with that service account
+    #[arg(long)]
+    namespace: Option<String>,
     /// The protocol to test: tls, tcp, udp or icmp [default: from the URL, or tls on port 443 or under a tls
     /// rule, or tcp]
     #[arg(long)]
@@ -132,7 +138,13 @@ impl Explain {
             ))
         };
         // Parse the destination first, so that a typing mistake is reported even if no hub answers.
-        Attempt::parse(&self.destination, self.protocol).map_err(invalid)?;
+        let from = Sender {
+            pool: self.pool.clone(),
+            namespace: self.namespace.as_ref().and_then(|it| it.split('/').next()).map(Into::into),
+            service_account: self.namespace.clone().filter(|it| it.contains('/')),
+        };
+        let explain = |egress| explain_typed(&Policy::new(egress, now()), &self.destination, self.protocol, &from, time).map_err(invalid);
+        explain(Egress::default())?;
         let egress = match &self.file {
             Some(file) => Egress {
                 off_limits: vec![USUAL_TUNNEL_RANGE],
@@ -153,10 +165,8 @@ impl Explain {
                     .context("cannot read the hub's policy; upgrade this CLI")?
             }
         };
-        let policy = Policy::new(egress, now());
-        let attempt =
-            Attempt::parse_for(&policy, &self.destination, self.protocol).map_err(invalid)?;
-        let explanation = explain(&policy, &attempt, time);
+        let (judged, explanation) = explain(egress)?;
+        let key = if explanation.image.is_some() { "images" } else { "allow" };
         global.show(&explanation, || {
             let first = format!("{}: {}", explanation.verdict, explanation.reason);
             let observed = explanation
@@ -164,11 +174,11 @@ impl Explain {
                 .then(|| "`mode: observe` lets it through for now, and logs it.".into());
             let advice = explanation.suggestion.iter().flat_map(|rule| {
                 [
-                    "This under egress.allow would allow it:".into(),
+                    format!("This under egress.{key} would allow it:"),
                     format!("  - {rule}"),
                 ]
             });
-            let judged = format!("Judged as {attempt}.");
+            let judged = format!("Judged as {judged}.");
             lines(
                 [first, judged]
                     .into_iter()
@@ -189,17 +199,20 @@ fn as_yaml(
     SuggestRulesReply {
         presets,
         rules,
-        remarks,
-    }: &SuggestRulesReply,
+remarks,
+images,
+}: &SuggestRulesReply,
 ) -> String {
     let mut yaml: Vec<String> = remarks.iter().map(|remark| format!("# {remark}")).collect();
-    if !presets.is_empty() || !rules.is_empty() {
+    if !presets.is_empty() || !rules.is_empty() || !images.is_empty() {
         yaml.push(
             "# Nodes asked for these, so read them before you add them to the cluster file.".into(),
         );
         yaml.push("egress:".into());
     }
     yaml.extend((!presets.is_empty()).then(|| format!("  presets: [{}]", presets.join(", "))));
+    yaml.extend((!images.is_empty()).then(|| "  images:".into()));
+    yaml.extend(images.iter().map(|image| format!("    - {image}")));
     yaml.extend((!rules.is_empty()).then(|| "  allow:".into()));
     lines(
         yaml.into_iter()
@@ -214,6 +227,7 @@ fn describe(preset: &Preset) -> String {
     ];
     lines(
         head.into_iter()
-            .chain(preset.entries.iter().map(|entry| format!("  - {entry}"))),
+            .chain(preset.entries.iter().map(|entry| format!("  - {entry}")))
+            .chain(preset.images.iter().map(|image| format!("  - the image {image}"))),
     )
 }

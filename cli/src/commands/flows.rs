@@ -1,14 +1,15 @@
 //! `flows`.
 
 use clap::Args;
+use postern_os::clock::now;
 use postern_os::text::{size, time};
 use postern_proto::v1::{Flow, ListFlowsReply, ListFlowsRequest};
 use tonic::Streaming;
 
-use super::seconds;
+use super::moment;
 use crate::Global;
-use crate::failure::Outcome;
-use crate::output::{Column, Format, lines, note, print};
+use crate::failure::{Failure, Outcome};
+use crate::output::{Column, Format, lines, note, or_dash, print};
 
 #[derive(Args)]
 pub struct Flows {
@@ -21,9 +22,21 @@ pub struct Flows {
     /// Show only denied traffic, including what passed only because of `mode: observe`
     #[arg(long)]
     denied: bool,
-    /// How far back to look, such as 2h or 7d
-    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = seconds)]
-    since: u64,
+    /// Show only traffic to this host name or address
+    #[arg(long, value_parser = host)]
+    host: Option<String>,
+    /// Show only traffic from pods of this namespace
+    #[arg(long)]
+    namespace: Option<String>,
+    /// Show only traffic from pods of this name
+    #[arg(long)]
+    pod: Option<String>,
+    /// Where to begin: how long ago, such as 2h or 7d, or an RFC 3339 time [default: an hour before the end]
+    #[arg(long, value_name = "TIME", value_parser = moment)]
+    since: Option<i64>,
+    /// Where to end, in the same form [default: now]
+    #[arg(long, value_name = "TIME", value_parser = moment, conflicts_with = "follow")]
+    until: Option<i64>,
     /// Show at most this many of the newest records; 0 shows all
     #[arg(long, value_name = "N", default_value_t = 10_000)]
     limit: u32,
@@ -35,6 +48,7 @@ pub struct Flows {
 const FLOWS: &[Column<Flow>] = &[
     ("TIME", |flow| time(flow.last_at)),
     ("NODE", |flow| flow.node.clone()),
+    ("POD", |flow| or_dash(&flow.pod_title())),
     ("VERDICT", |flow| flow.outcome().into()),
     ("PROTOCOL", |flow| flow.protocol.clone()),
     ("DESTINATION", Flow::destination),
@@ -46,23 +60,25 @@ const FLOWS: &[Column<Flow>] = &[
 /// With `--limit 0`, more records than this are printed as they come.
 const LARGEST_TABLE: usize = 10_000;
 /// The column widths for a row that is printed before the later ones have been seen.
-const WIDTHS: [usize; 9] = [20, 20, 10, 8, 44, 5, 9, 9, 0];
+const WIDTHS: [usize; 10] = [20, 20, 30, 10, 8, 44, 5, 9, 9, 0];
 
 impl Flows {
     pub async fn run(self, global: &Global) -> Outcome {
-        let Self {
-            cluster,
-            node,
-            denied,
-            since,
-            limit,
-            follow,
-        } = self;
+        let Self { limit, follow, until, .. } = self;
+        let since = self.since.unwrap_or(until.unwrap_or(now()).saturating_sub(3600));
+        if until.is_some_and(|until| until < since) {
+            return Err(Failure::Invalid("--until is before --since".into()));
+        }
         let request = ListFlowsRequest {
-            cluster,
-            node,
-            denied,
-            since_seconds: since,
+            cluster: self.cluster,
+            node: self.node,
+            denied: self.denied,
+            host: self.host,
+            namespace: self.namespace,
+            pod: self.pod,
+            since_seconds: now().saturating_sub(since).max(0).unsigned_abs(),
+            since: Some(since),
+            until,
             limit,
             follow,
         };
@@ -87,6 +103,14 @@ impl Flows {
             FLOWS,
             "No such flow in that time; --since looks further back.",
         )
+    }
+}
+
+/// In the spelling that the log has.
+fn host(text: &str) -> Result<String, postern_policy::NameError> {
+    match text.parse::<postern_policy::HostName>() {
+        Err(postern_policy::NameError::Address) => Ok(text.into()),
+        name => name.map(Into::into),
     }
 }
 

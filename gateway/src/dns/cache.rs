@@ -120,6 +120,14 @@ impl Cache {
 }
 
 impl Answer {
+    pub fn addresses(&self) -> Vec<std::net::Ipv4Addr> {
+        let address = |record: &Record| match record.data {
+            RData::A(a) => Some(a.0),
+            _ => None,
+        };
+        self.records.iter().filter_map(address).collect()
+    }
+
     fn new(
         name_exists: bool,
         chain: Vec<Record>,

@@ -12,6 +12,7 @@ use postern_proto::v1::Flow as Record;
 use postern_tunnel::Injected;
 
 use super::connection::Connection;
+use super::origin::Origin;
 use super::packet::reset;
 use crate::lock;
 use crate::log::{self, FlowLog};
@@ -60,6 +61,7 @@ pub struct Flow {
     ended_by: Option<EndReason>,
     /// A name that was granted for the address when the flow was judged.
     granted: Option<HostName>,
+    pub origin: Origin,
     pub tcp: Option<Connection>,
     pub bytes_sent: u64,
     pub bytes_received: u64,
@@ -80,7 +82,7 @@ impl EndReason {
 }
 
 impl Flow {
-    pub fn new(id: u64, tcp: Option<Connection>, now: Instant) -> Self {
+    pub fn new(id: u64, origin: Origin, tcp: Option<Connection>, now: Instant) -> Self {
         Self {
             id,
             started_at: clock::now(),
@@ -88,7 +90,8 @@ impl Flow {
             decision: Decision::AwaitingHello,
             passed_as: None,
             ended_by: None,
-            granted: None,
+granted: None,
+origin,
             tcp,
             bytes_sent: 0,
             bytes_received: 0,
@@ -99,7 +102,7 @@ impl Flow {
     /// Judges the flow by all that is known of it, and returns how many granted names that took.
     ///
     /// The grant that let the flow in still counts after that grant has ended: only a policy ends a flow.
-    pub fn judge(&mut self, to: Destination, cluster: &Cluster, off_limits: &OffLimits) -> usize {
+    pub fn judge(&mut self, to: Destination, member: &Member, cluster: &Cluster, off_limits: &OffLimits) -> usize {
         let policy = &cluster.policy;
         let mut grants = lock(&cluster.grants);
         let now = clock::now();
@@ -107,7 +110,7 @@ impl Flow {
             self.granted.as_ref() == Some(name) || grants.holds(to.address, name, now)
         };
         let verdict_under = |names: &[&HostName]| {
-            policy.decide(to, off_limits, self.hello(), names, |name| {
+            policy.decide((self.origin.source(member), to), off_limits, self.hello(), names, |name| {
                 is_granted(&name)
             })
         };
@@ -129,6 +132,9 @@ impl Flow {
         let (decision, name) = match verdict {
             Verdict::Allow(rule, name) => (Decision::Allowed(rule), name),
             Verdict::NeedHello => (Decision::AwaitingHello, None),
+            Verdict::Deny(Reason::OtherSource) if self.origin.is_false() && !policy.overlooks(Reason::NotItsPod) => {
+                (Decision::Denied(Reason::NotItsPod), None)
+            }
             Verdict::Deny(reason) if policy.overlooks(reason) => (Decision::Observed(reason), None),
             Verdict::Deny(reason) => (Decision::Denied(reason), None),
         };
@@ -148,6 +154,16 @@ impl Flow {
             self.decision = decision;
             self.written = None;
         }
+    }
+
+    /// Has the next sweep write the record again.
+    pub fn note_news(&mut self) {
+        self.written = None;
+    }
+
+    /// Whether the flow passes only because of the pod that it comes from.
+    pub fn rests_on_its_pod(&self) -> bool {
+        matches!(&self.decision, Decision::Allowed(rule) if rule.from.name_pods())
     }
 
     /// Records why the gateway ends the flow. This changes nothing for a flow that is closed, or that never passed.
@@ -237,6 +253,7 @@ impl Flow {
     }
 
     pub fn describe(&self, to: Destination, record: &mut Record) {
+        self.origin.describe(to.transport, record);
         record.host = self.host().map(HostName::to_string);
         record.resolved = self.granted.is_some() && self.host() == self.granted.as_ref();
         record.address = Some(to.address.to_string());
@@ -258,7 +275,7 @@ impl Flow {
         let (verdict, reason) = match decision {
             Decision::AwaitingHello => ("allowed", "it ended before its ClientHello".into()),
             Decision::Allowed(rule) => {
-                record.rule = Some(rule.to_string());
+                record.rule = Some(rule.to_string().chars().take(log::LONGEST_RULE).collect());
                 ("allowed", "a rule allows it".into())
             }
             Decision::Observed(reason) | Decision::Denied(reason) => {

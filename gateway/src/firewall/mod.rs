@@ -5,6 +5,7 @@ mod connection;
 mod flow;
 mod fragments;
 mod node;
+mod origin;
 mod packet;
 #[cfg(test)]
 mod tests;
@@ -19,7 +20,7 @@ use std::time::{Duration, Instant};
 use ahash::AHashMap;
 use postern_policy::{OffLimits, Transport};
 use postern_tunnel::net::conntrack::Entry;
-use postern_tunnel::{Filter, Injected};
+use postern_tunnel::{Filter, Injected, Label};
 
 pub use self::capacity::FlowLimits;
 use self::capacity::{Capacity, STAGES};
@@ -27,6 +28,7 @@ use self::flow::{EndReason, Key};
 use self::node::Node;
 pub use self::packet::{Body, Packet};
 use crate::log::FlowLog;
+use crate::placements::Placements;
 use crate::roster::{Cluster, Member};
 use crate::uplink::Uplink;
 
@@ -45,6 +47,8 @@ pub enum Change {
     Join(Arc<Member>, Arc<Cluster>),
     Leave(Ipv4Addr),
     OffLimits(OffLimits),
+    /// The placements have changed.
+    Pods,
     /// The gateway is stopping, and every node leaves.
     Stop,
 }
@@ -58,6 +62,7 @@ struct Shared {
     ended: VecDeque<(Ipv4Addr, Key)>,
     log: FlowLog,
     uplink: Arc<Uplink>,
+    placements: Arc<Placements>,
 }
 
 /// All that a node's flows need from outside themselves.
@@ -75,6 +80,7 @@ impl Firewall {
             capacity: Capacity::new(limits).into(),
             ended: VecDeque::new(),
             uplink: Arc::default(),
+placements: Arc::default(),
             log,
         };
         Self {
@@ -97,6 +103,10 @@ impl Firewall {
 
     pub fn uplink(&self) -> Arc<Uplink> {
         self.shared.uplink.clone()
+    }
+
+    pub fn placements(&self) -> Arc<Placements> {
+        self.shared.placements.clone()
     }
 
     /// How many flows are open on this thread. Closed flows that are only remembered do not count.
@@ -163,6 +173,12 @@ impl Filter for Firewall {
             .is_some_and(|node| node.admit_inbound(&packet, context))
     }
 
+    fn take_label(&mut self, node: Ipv4Addr, label: Label, now: Instant, injected: &mut Injected) {
+        if let Some(node) = self.nodes.get_mut(&node) {
+            node.take_label(&label, &mut Context { shared: &mut self.shared, now, injected });
+        }
+    }
+
     fn tick(&mut self, now: Instant, injected: &mut Injected) {
         let context = &mut Context {
             shared: &mut self.shared,
@@ -203,6 +219,7 @@ impl Filter for Firewall {
                         .values_mut()
                         .for_each(|node| node.judge_again(context));
                 }
+                Change::Pods => self.nodes.values_mut().for_each(|node| node.release(context)),
                 Change::Stop => close_nodes(
                     self.nodes.drain().map(|(_, node)| node),
                     EndReason::GatewayStop,

@@ -7,14 +7,17 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use hashlink::LinkedHashMap;
-use postern_policy::{Destination, HostName, Reason, Transport};
+use postern_policy::{Destination, HostName, MIRROR_PORT, Mode, Reason, Transport};
+use postern_tunnel::Label;
 
 use super::Context;
 use super::capacity::Evictable;
 use super::connection::{Connection, Screened};
 use super::flow::{Decision, EndReason, Flow, Key};
 use super::fragments::Fragments;
+use super::origin::{Lobby, Origin, start_of};
 use super::packet::{Body, Packet, bare_syn};
+use crate::lock;
 use crate::log::{Outcome, Tallies};
 use crate::roster::{Cluster, Member};
 
@@ -36,7 +39,9 @@ pub struct Node {
     flows: LinkedHashMap<Key, Flow, ahash::RandomState>,
     /// The flows that have closed, oldest first. Some may have ended or been opened anew since the last sweep.
     closed: VecDeque<Key>,
-    denials: Tallies<(Destination, Option<HostName>, Reason)>,
+    /// By destination, name, reason and pod.
+    denials: Tallies<(Destination, Option<HostName>, Reason, Option<u128>)>,
+    lobby: Lobby,
     fragments: Fragments,
     held: usize,
     effort_left: i64,
@@ -50,7 +55,8 @@ impl Node {
             cluster,
             flows: LinkedHashMap::default(),
             closed: VecDeque::new(),
-            denials: Tallies::default(),
+denials: Tallies::default(),
+lobby: Lobby::default(),
             fragments: Fragments::default(),
             held: 0,
             effort_left: EFFORT_PER_SECOND,
@@ -65,7 +71,7 @@ impl Node {
                 self.unanswered_queries += u16::from(has_room);
                 has_room
             }
-            Some(Transport::Tcp) if packet.destination == context.shared.resolver => true,
+            Some(Transport::Tcp) if is_a_service(packet.destination, context) => true,
             Some(transport) => self.outbound(
                 key(transport, packet.source, packet.destination),
                 packet,
@@ -99,10 +105,9 @@ impl Node {
 
     pub fn admit_inbound(&mut self, packet: &Packet<'_>, context: &mut Context<'_>) -> bool {
         let admitted = match transport(packet) {
-            Some(transport) if packet.source == context.shared.resolver => {
-                self.unanswered_queries = self
-                    .unanswered_queries
-                    .saturating_sub((transport == Transport::Udp).into());
+            Some(Transport::Tcp) if is_a_service(packet.source, context) => true,
+            Some(Transport::Udp) if packet.source == context.shared.resolver => {
+                self.unanswered_queries = self.unanswered_queries.saturating_sub(1);
                 true
             }
             Some(transport) => self.inbound(
@@ -136,12 +141,35 @@ impl Node {
         admitted
     }
 
+    pub fn take_label(&mut self, label: &Label, context: &mut Context<'_>) {
+        let start @ (key, first_seq) = start_of(&label.opening);
+        let origin = Origin::of(label, context.now);
+        let is_its_flow = |flow: &&mut Flow| flow.tcp.as_ref().is_none_or(|tcp| tcp.first_seq == first_seq && !tcp.is_closed());
+        match self.flows.get_mut(&key).filter(is_its_flow).map(|flow| flow.origin.renew(origin.clone())) {
+            Some(Ok(())) => return,
+            // Another pod has come to have the flow's ports.
+            Some(Err(_)) => self.end(key, EndReason::Idle, context),
+            None => {}
+        }
+        self.lobby.add_label(start, origin);
+        self.release(context);
+    }
+
+    /// Judges the first packets that have waited long enough to learn their pods.
+    pub fn release(&mut self, context: &mut Context<'_>) {
+        for bytes in self.lobby.release(&self.member, &context.shared.placements, context.now) {
+            if Packet::parse(&bytes).is_some_and(|packet| self.admit_outbound(&packet, context)) {
+                context.injected.to_host.push(bytes);
+            }
+        }
+    }
+
     /// Ends the flows that may no longer pass, and only those.
     pub fn judge_again(&mut self, context: &mut Context<'_>) {
-        let cluster = self.cluster.clone();
+        let (member, cluster) = (self.member.clone(), self.cluster.clone());
         self.end_flows(context, |key, flow, context| {
             let before = flow.decision.clone();
-            judge(flow, key.to, &cluster, context);
+            judge(flow, key.to, &member, &cluster, context);
             let denied = matches!(flow.decision, Decision::Denied(_));
             // A denied flow that looks closed is ended too, since a node can fake that. Its record stays what it was.
             if flow.is_closed() {
@@ -154,9 +182,17 @@ impl Node {
     /// Expires flows, writes records and resets the node's rate limits. It is called once a second.
     pub fn sweep(&mut self, context: &mut Context<'_>) {
         self.member.recent_records.store(0, Ordering::Relaxed);
-        let member = self.member.clone();
+        self.release(context);
+        self.lobby.sweep(context.now);
+        let (member, cluster) = (self.member.clone(), self.cluster.clone());
         let overlooked = self.cluster.policy.overlooks(Reason::HelloTooSlow);
         self.end_flows(context, |key, flow, context| {
+            if flow.origin.check(&member, &context.shared.placements) {
+                flow.note_news();
+                if !flow.is_closed() {
+                    judge(flow, key.to, &member, &cluster, context);
+                }
+            }
             let is_late = flow.is_late_with_hello(context.now);
             if is_late && !flow.is_closed() {
                 let decision = if overlooked {
@@ -256,13 +292,16 @@ impl Node {
                 }
                 Screened::Drop => return false,
                 Screened::HelloRead => {
-                    self.effort_left -= judge(flow, key.to, &self.cluster, context)
+                    self.effort_left -= judge(flow, key.to, &self.member, &self.cluster, context)
                 }
                 Screened::Pass => {}
             }
         }
         if let Decision::Denied(_) = flow.decision {
             self.end(key, EndReason::Policy, context);
+            return false;
+        }
+        if flow.tcp.is_none() && flow.rests_on_its_pod() && flow.origin.is_stale(context.now) {
             return false;
         }
         flow.last_seen = context.now;
@@ -324,12 +363,17 @@ impl Node {
         }
         // A connection that began before this gateway did was never judged. The reset makes its client retry at once.
         if key.to.transport != Transport::Tcp || syn.is_some() {
-            let mut flow = Flow::new(
-                context.shared.log.new_id(),
-                syn.map(Connection::new),
-                context.now,
-            );
-            self.effort_left -= judge(&mut flow, key.to, &self.cluster, context);
+            let start = (key, syn.unwrap_or(0));
+            let label = self.lobby.take_label(&start);
+            let mut origin = label.unwrap_or_else(|| Origin::unlabelled(packet.source, context.now));
+            origin.check(&self.member, &context.shared.placements);
+            if origin.is_open() && self.depends_on_pod(key.to) {
+                self.effort_left -= EFFORT_PER_REFUSAL;
+                self.lobby.add_packet(start, origin, packet.bytes, context.now);
+                return false;
+            }
+            let mut flow = Flow::new(context.shared.log.new_id(), origin, syn.map(Connection::new), context.now);
+            self.effort_left -= judge(&mut flow, key.to, &self.member, &self.cluster, context);
             if !matches!(flow.decision, Decision::Denied(_)) && !self.make_room(context) {
                 flow.decision = Decision::Denied(Reason::TooManyFlows);
                 flow.passed_as = None;
@@ -348,6 +392,10 @@ impl Node {
                 return true;
             }
             self.log_last(key, &mut flow, context);
+            // The next packets of a flow without a SYN come with no label of their own.
+            if syn.is_none() && flow.origin.uid().is_some() {
+                self.lobby.add_label(start, flow.origin);
+            }
         }
         self.refuse(
             packet,
@@ -355,6 +403,13 @@ impl Node {
             &mut context.injected.to_peers,
         );
         false
+    }
+
+    fn depends_on_pod(&self, to: Destination) -> bool {
+        let policy = &self.cluster.policy;
+        policy.has_pod_rules()
+            && policy.mode == Mode::Enforce
+            && policy.depends_on_pod(self.member.source(), to, lock(&self.cluster.grants).names(to.address, postern_os::clock::now()))
     }
 
     fn make_room(&mut self, context: &mut Context<'_>) -> bool {
@@ -408,7 +463,7 @@ impl Node {
         let log = &context.shared.log;
         match flow.decision {
             Decision::Denied(reason) if flow.passed_as.is_none() => {
-                let kind = (Outcome::Denied, (key.to, flow.host().cloned(), reason));
+                let kind = (Outcome::Denied, (key.to, flow.host().cloned(), reason, flow.origin.uid()));
                 self.denials
                     .count(kind, member, context.now, log, |record| {
                         flow.describe(key.to, record)
@@ -431,8 +486,14 @@ impl Node {
 }
 
 /// Judges a flow, and returns the effort that took.
-fn judge(flow: &mut Flow, to: Destination, cluster: &Cluster, context: &Context<'_>) -> i64 {
-    1 + flow.judge(to, cluster, &context.shared.off_limits) as i64 / 4
+fn judge(flow: &mut Flow, to: Destination, member: &Member, cluster: &Cluster, context: &Context<'_>) -> i64 {
+    1 + flow.judge(to, member, cluster, &context.shared.off_limits) as i64 / 4
+}
+
+/// Whether a TCP end is the gateway's own resolver or its mirror, which judge each request themselves.
+fn is_a_service(end: SocketAddrV4, context: &Context<'_>) -> bool {
+    let resolver = context.shared.resolver;
+    end == resolver || end == SocketAddrV4::new(*resolver.ip(), MIRROR_PORT)
 }
 
 fn transport(packet: &Packet<'_>) -> Option<Transport> {

@@ -12,6 +12,8 @@ use tokio::sync::mpsc;
 
 use crate::roster::Member;
 
+/// A rule can list any number of ports and sources, and the hub has a limit on a record.
+pub const LONGEST_RULE: usize = 400;
 /// How many records wait for each reader.
 const BUFFER: usize = 32_768;
 /// Past this many records in a second, a node leaves the last quarter of a buffer to the others.
@@ -21,6 +23,8 @@ const SHARE: u32 = 500;
 pub struct FlowLog {
     /// The next record id. It starts at random, so that ids differ across gateways and restarts.
     next_id: Arc<AtomicU64>,
+    /// The id of this gateway, for each record.
+    pub gateway: Option<String>,
     readers: Vec<(mpsc::Sender<Flow>, Losses)>,
 }
 
@@ -37,7 +41,8 @@ impl Default for FlowLog {
     fn default() -> Self {
         Self {
             next_id: Arc::new(fastrand::u64(..).into()),
-            readers: Vec::new(),
+gateway: None,
+readers: Vec::new(),
         }
     }
 }
@@ -62,7 +67,7 @@ impl FlowLog {
                 .ok()
                 .filter(|_| !is_past_share || reader.capacity() >= BUFFER / 4)
             {
-                Some(room) => room.send(record.clone()),
+                Some(room) => room.send(Flow { gateway: self.gateway.clone(), ..record.clone() }),
                 None => losses.add(1),
             }
         }
@@ -86,6 +91,7 @@ pub fn record(id: u64, member: &Member) -> Flow {
         cluster: member.cluster.clone(),
         node: member.name.clone(),
         node_id: member.id.clone(),
+pool: member.pool.get().cloned(),
         count: 1,
         started_at: now(),
         last_at: now(),

@@ -5,6 +5,7 @@ use crate::{ClusterName, Timestamp};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display)]
 #[strum(serialize_all = "snake_case")]
 pub enum AlertKind {
+    ArchiveFailed,
     BackupFailed,
     BackupsNotPruned,
     GatewayLost,

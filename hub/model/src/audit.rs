@@ -118,6 +118,10 @@ pub enum AuditAction {
     UserCreated,
     #[strum(to_string = "user revoked")]
     UserRevoked,
+    #[strum(to_string = "secret set")]
+    SecretSet,
+    #[strum(to_string = "secret deleted")]
+    SecretDeleted,
     #[strum(to_string = "access given")]
     AccessGiven,
     #[strum(to_string = "console link given")]
@@ -197,6 +201,8 @@ pub struct AuditFilter {
     pub since: Timestamp,
     /// Only records with a lower number.
     pub before: Option<u64>,
+    /// Only records with a higher number. They then come oldest first.
+    pub after: Option<u64>,
     pub limit: u32,
 }
 

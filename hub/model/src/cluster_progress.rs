@@ -1,6 +1,5 @@
 //! How far the hub has got with a cluster.
 
-use postern_talos::Version;
 use std::collections::{BTreeMap, BTreeSet};
 
 use postern_cloud::InstanceId;
@@ -34,8 +33,6 @@ pub struct ClusterProgress {
     pub backup_due: Option<String>,
     /// When the backup was taken that the hub was restored from, until an admin applies the cluster's file.
     pub restored_from: Option<Timestamp>,
-    /// Set while a control plane may run an older minor version of Talos than the file has.
-    pub older_talos: Option<Version>,
     pub vacancies: Vec<Vacancy>,
     /// By pool, the instances whose launch was abandoned since one of its nodes last turned healthy.
     pub abandoned: BTreeMap<String, BTreeSet<InstanceId>>,

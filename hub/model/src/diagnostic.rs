@@ -56,6 +56,11 @@ impl Diagnostic {
         }
     }
 
+    /// A line of plain text, for where anyone may read it.
+    pub fn without_secrets(line: &str) -> String {
+        Self::parse(line).summary
+    }
+
     /// The same, with `subject` and a colon in front.
     pub fn about(&self, subject: &str) -> Self {
         Self {

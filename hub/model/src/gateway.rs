@@ -20,6 +20,8 @@ pub struct GatewayRecord {
     pub endpoint: Option<SocketAddr>,
     pub zone: Option<String>,
     pub version: Option<String>,
+    /// False for a gateway of 0.2.0.
+    pub has_mirror: bool,
     /// The key that other gateways know it by.
     pub sibling_key: Option<Vec<u8>>,
     pub created_at: Timestamp,

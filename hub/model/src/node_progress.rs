@@ -77,6 +77,9 @@ pub struct AppliedConfig {
     pub kubelet: Version,
     pub talos: Version,
     pub installer: Option<String>,
+    /// False for a config from 0.2.0, under which the node pulls from the registries themselves.
+    #[serde(default)]
+    pub has_mirror: bool,
 }
 
 /// An upgrade or a new config that a node is in the middle of.

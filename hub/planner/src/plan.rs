@@ -26,7 +26,6 @@ pub fn next_steps(world: &World) -> Vec<Step> {
     steps.extend(marks::plan(world));
     steps.extend(first_start::plan(world));
     steps.extend(plan_addons(world));
-    steps.extend(note_older_talos(world));
 
     let mut taken: HashSet<NodeId> = world
         .nodes
@@ -136,20 +135,6 @@ pub fn witnesses(world: &World) -> HashSet<NodeId> {
             .collect::<Vec<_>>()
     };
     by_pool.into_values().flat_map(newest).collect()
-}
-
-/// Keeps track of whether a control plane runs an older Talos than the file, whose registries must stay open.
-fn note_older_talos(world: &World) -> Option<Step> {
-    let wanted = &world.cluster.spec.talos.as_ref()?.version;
-    let versions: Option<Vec<Version>> = world.control_planes().map(Node::talos).collect();
-    let older = versions?
-        .into_iter()
-        .min()
-        .filter(|oldest| oldest.minor < wanted.minor);
-    let minor = |version: &Option<Version>| version.as_ref().map(|it| it.minor);
-    let is_news = minor(&older) != minor(&world.progress.older_talos);
-    let via = world.control_planes().last().filter(|_| is_news)?;
-    Some(via.step(Action::NoteOlderTalos(older)))
 }
 
 /// The next thing to put into Kubernetes. Manifests are read from a control plane, so all must have the new config first.

@@ -35,7 +35,6 @@ pub enum Action {
     NoteFormed,
     NoteStart(FirstStart),
     NoteHealthy,
-    NoteOlderTalos(Option<Version>),
     /// Gives the Node these labels and taints, in place of those that the hub gave it before.
     Mark {
         via: NodeId,
@@ -231,7 +230,6 @@ impl Step {
                 return event(AuditAction::ClusterFormed, "etcd has run on it");
             }
             Action::NoteStart(start) => node.first_start = Some(start.clone()),
-            Action::NoteOlderTalos(version) => cluster.older_talos.clone_from(version),
             Action::NoteHealthy => {
                 node.was_healthy = true;
                 node.first_start = None;

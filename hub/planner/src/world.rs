@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use postern_cluster::Role;
 use postern_model::{
-    ClusterProgress, ClusterRecord, Condition, Diagnostic, NodeId, NodeRecord, NodeState, Timestamp,
+    ClusterProgress, ClusterRecord, Condition, Diagnostic, GatewayId, NodeId, NodeRecord, NodeState, Timestamp,
 };
 use postern_talos::Version;
 
@@ -27,6 +27,8 @@ pub struct World {
     pub gone: Vec<Arc<NodeRecord>>,
     /// The control plane that has just listed Kubernetes's Nodes, if one has.
     pub kubernetes: Option<NodeId>,
+    /// A gateway from before the mirror, if there is one.
+    pub gateway_without_mirror: Option<GatewayId>,
 }
 
 pub struct Node {

@@ -183,6 +183,7 @@ async fn work(parts: &Parts, webhook: Option<&Webhook>) -> Infallible {
         never = parts.tasks.every(5, "sweep_nodes", || parts.observer.sweep()) => never,
         never = parts.tasks.every(30, "check_health", || parts.services.health.check_all()) => never,
         never = parts.tasks.every(60, "close_node_connections", close_connections) => never,
+        never = parts.placements.keep_up() => never,
         never = parts.peers.follow_all(), if parts.store.database().is_some() => never,
         never = lead(parts, webhook) => never,
     }
@@ -207,6 +208,7 @@ async fn lead(parts: &Parts, webhook: Option<&Webhook>) -> Infallible {
         never = parts.reconciler.run() => never,
         never = back_up(parts) => never,
         never = send_alerts => never,
+        never = tasks.every(60, "archive_records", || archive_records(parts)) => never,
         never = tasks.every(5, "check_drift", || services.infra.check_drift_when_due()) => never,
         never = tasks.every(30, "note_alive", || note_alive(parts)) => never,
         never = tasks.every(2, "watch_gateways", || services.gateways.alert_on_lost()) => never,
@@ -230,6 +232,14 @@ async fn back_up(parts: &Parts) -> Infallible {
         );
         task.join_next().await;
     }
+}
+
+/// On a task of its own, since writing a file blocks.
+async fn archive_records(parts: &Parts) -> Result<()> {
+    let archive = parts.services.archive.clone();
+    let mut task = JoinSet::new();
+    task.spawn(async move { archive.catch_up().await });
+    task.join_all().await.into_iter().collect()
 }
 
 async fn note_alive(parts: &Parts) -> Result<()> {

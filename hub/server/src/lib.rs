@@ -29,4 +29,4 @@ pub use postern_store::Database;
 pub use settings::{Dependencies, Settings};
 pub use shared::backups::{Backup, BackupTarget};
 pub use shared::infra_setup::InfraSettings;
-pub use shared::node_api::{ControlPlanePods, NodeApi, NodeCall, NodeRef};
+pub use shared::node_api::{ControlPlanePods, NodeApi, NodeCall, NodeRef, PlacedPod, PodEvent};

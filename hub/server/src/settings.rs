@@ -36,6 +36,8 @@ pub struct Settings {
     pub infra: InfraSettings,
     /// If unset, `backups` in the data folder.
     pub backup_to: Option<BackupTarget>,
+    /// Where flow records and audit records are kept for good, if anywhere.
+    pub archive_to: Option<BackupTarget>,
     /// The schedule for the hub's own store.
     pub backups: postern_cluster::Backups,
     /// The webhook's URL, and the file with its secret.

@@ -20,7 +20,7 @@ use crate::monitor::Monitor;
 use crate::proxy::Proxy;
 use crate::services::reconciler::Reconciler;
 use crate::services::{
-    Services, agents, audit, backups, clusters, egress, enrolment, gateways, health, hubs, infra,
+    Services, agents, archive, audit, backups, clusters, egress, enrolment, gateways, health, hubs, infra,
     nodes, sign_ins, tokens, users,
 };
 use crate::settings::{Dependencies, Settings};
@@ -35,6 +35,7 @@ use crate::shared::infra_setup::InfraSetup;
 use crate::shared::node_api::NodeClient;
 use crate::shared::node_auth::NodeAuth;
 use crate::shared::observer::Observer;
+use crate::shared::placements::Placements;
 use crate::shared::policies::Policies;
 use crate::shared::refusals::Refusals;
 use crate::shared::relays::Relays;
@@ -58,6 +59,7 @@ pub struct Parts {
     pub refusals: Arc<Refusals>,
     pub node_client: Arc<NodeClient>,
     pub observer: Arc<Observer>,
+    pub placements: Arc<Placements>,
     pub tasks: Arc<Tasks>,
     pub services: Arc<Services>,
     pub reconciler: Arc<Reconciler>,
@@ -169,7 +171,13 @@ pub fn wire(
         memory: Default::default(),
     });
 
+    let placements = Arc::new(Placements::new(fleet.clone(), presence.clone(), node_api.clone()));
     let services = Arc::new(Services {
+        archive: Arc::new(archive::RecordArchive {
+            store: store.clone(),
+            flows: flows.clone(),
+            files: settings.archive_to.clone().map(|target| BackupFiles { target, clouds: clouds.clone(), clock: clock.clone() }),
+        }),
         agents: agents::Agents {
             store: store.clone(),
             fleet: fleet.clone(),
@@ -228,7 +236,8 @@ pub fn wire(
             store: store.clone(),
             fleet: fleet.clone(),
             flows: flows.clone(),
-            auth: node_auth,
+auth: node_auth,
+placements: placements.clone(),
             presence: presence.clone(),
             clock: clock.clone(),
             tunnel_range,
@@ -339,8 +348,9 @@ pub fn wire(
         peers,
         refusals,
         node_client,
-        observer,
-        tasks,
+observer,
+placements,
+tasks,
         services,
         reconciler,
         monitor,

@@ -34,15 +34,16 @@ impl ReadTx {
 
     /// Newest first. A node is shown and found by its name, also after it was forgotten.
     pub async fn audit_records(&mut self, filter: &AuditFilter) -> Result<Vec<AuditRecord>> {
-        let sql = "SELECT number, at, actor, address, action, outcome, detail,
+        let order = if filter.after.is_some() { "ASC" } else { "DESC" };
+        let sql = format!("SELECT number, at, actor, address, action, outcome, detail,
                           COALESCE((SELECT name FROM nodes WHERE id = subject),
                                    (SELECT name FROM forgotten_nodes WHERE id = subject), subject) AS subject
-                   FROM audit WHERE number < $1 AND at >= $2 AND ($3 IS NULL OR actor = $3)
+                   FROM audit WHERE number < $1 AND number > $7 AND at >= $2 AND ($3 IS NULL OR actor = $3)
                      AND ($4 IS NULL OR REPLACE(action, $4, '') <> action)
                      AND ($5 IS NULL OR audit.subject = $5 OR audit.subject IN
                           (SELECT id FROM nodes WHERE name = $5 UNION SELECT id FROM forgotten_nodes WHERE name = $5))
-                   ORDER BY number DESC LIMIT $6";
-        let select = query(sql)
+                   ORDER BY number {order} LIMIT $6");
+        let select = query(AssertSqlSafe(sql))
             .bind(
                 filter
                     .before
@@ -53,7 +54,8 @@ impl ReadTx {
             .bind(&filter.actor)
             .bind(&filter.action)
             .bind(&filter.subject)
-            .bind(i64::from(filter.limit));
+            .bind(i64::from(filter.limit))
+.bind(filter.after.map_or(0, |number| number.try_into().unwrap_or(i64::MAX)));
         select
             .fetch_all(&mut *self.db)
             .await?

@@ -30,11 +30,12 @@ impl ReadTx {
 impl WriteTx {
     pub async fn save_gateway(&mut self, gateway: &GatewayRecord) -> Result<()> {
         let sql = "INSERT INTO gateways (id, hash, wireguard_key, endpoint, zone, version, created_at, sibling_key,
-                                         drained_at)
-                   VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
+                                         drained_at, has_mirror)
+                   VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
                    ON CONFLICT (id) DO UPDATE SET
                      wireguard_key = excluded.wireguard_key, endpoint = excluded.endpoint, zone = excluded.zone,
-                     version = excluded.version, sibling_key = excluded.sibling_key, drained_at = excluded.drained_at";
+                     version = excluded.version, sibling_key = excluded.sibling_key, drained_at = excluded.drained_at,
+                     has_mirror = excluded.has_mirror";
         query(sql)
             .bind(gateway.id.as_str())
             .bind(&gateway.credential_hash)
@@ -45,6 +46,7 @@ impl WriteTx {
             .bind(gateway.created_at.0)
             .bind(gateway.sibling_key.as_ref().map(hex::encode))
             .bind(gateway.drained_at.map(|time| time.0))
+.bind(i64::from(gateway.has_mirror))
             .execute(&mut *self.db)
             .await?;
         self.changes.push(Change::Gateways);
@@ -71,6 +73,7 @@ fn read(row: &Row) -> Result<GatewayRecord> {
         version: row.try_get("version")?,
         sibling_key: row.decoded("sibling_key", from_hex)?,
         drained_at: row.optional_time("drained_at")?,
+has_mirror: row.try_get::<i64, _>("has_mirror")? != 0,
         created_at: row.time("created_at")?,
     })
 }

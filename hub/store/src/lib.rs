@@ -24,6 +24,7 @@ mod refusals;
 mod revisions;
 mod rotation;
 mod sealer;
+mod secrets;
 mod sessions;
 mod settings;
 #[cfg(test)]
@@ -60,6 +61,7 @@ const STATE: Schema = Schema {
         include_str!("../migrations/state-0003.sql"),
         include_str!("../migrations/state-0004.sql"),
         include_str!("../migrations/state-0005.sql"),
+include_str!("../migrations/state-0006.sql"),
     ],
     // `hubs` and `sign_ins` tell of the processes that use a database, and would be wrong in any other.
     copied_tables: &[
@@ -80,6 +82,7 @@ const STATE: Schema = Schema {
         "forgotten_nodes",
         "revisions",
         "latest_backups",
+"secrets",
     ],
     // What the hub has acknowledged must outlive a power cut.
     sqlite_setup: "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL",

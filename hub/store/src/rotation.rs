@@ -7,6 +7,7 @@ use sqlx::{AssertSqlSafe, query, query_as, query_scalar, raw_sql};
 
 use crate::revisions::place_of_bundle;
 use crate::sealer::{SEALED_V1, place};
+use crate::secrets::place_of_secret;
 use crate::{LeaseConnection, Sealer, Setting, Store};
 
 const SEALED_COLUMNS: [&str; 4] = ["file", "spec", "secrets", "progress"];
@@ -88,11 +89,17 @@ impl Store {
                 .execute(&mut *tx.db)
                 .await?;
         }
+        let secrets: Vec<(String, String, String)> = query_as("SELECT cluster, name, value FROM secrets").fetch_all(&mut *tx.db).await?;
+        for (cluster, name, sealed) in &secrets {
+            let update = query("UPDATE secrets SET value = $3 WHERE cluster = $1 AND name = $2");
+            let resealed = reseal(&place_of_secret(cluster, name), sealed)?;
+            update.bind(cluster).bind(name).bind(resealed).execute(&mut *tx.db).await?;
+        }
         tx.audit(&Actor::Hub, AuditAction::SecretsKeyRotated, "hub", "");
         tx.commit().await?;
         // Free pages still hold what the old key opens.
         let wipe = raw_sql(if self.database().is_some() {
-            "VACUUM FULL settings, clusters, revisions"
+            "VACUUM FULL settings, clusters, revisions, secrets"
         } else {
             "VACUUM"
         });

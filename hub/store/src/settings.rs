@@ -16,6 +16,8 @@ use crate::{ReadTx, Result, WriteTx};
 pub enum Setting {
     /// When a hub last ran.
     AliveAt,
+    /// The number of the last audit record that the archive has.
+    ArchivedAudit,
     /// The certificate of the hub's CA, in hexadecimal.
     Ca,
     /// Sealed.

@@ -799,6 +799,7 @@ async fn a_node_has_a_hub_while_any_that_its_config_names_is_left() {
             let [kubernetes, kubelet, talos] =
                 ["v1.34.3", "v1.34.3", "v1.12.6"].map(|it| it.parse().unwrap());
             node.progress.config = Some(AppliedConfig {
+has_mirror: true,
                 inputs,
                 kubernetes,
                 kubelet,

@@ -35,8 +35,8 @@ attach() {
     [[ -e $device ]] || aws ec2 attach-volume --device /dev/sdf --volume-id "$volume" --instance-id "$(</var/lib/cloud/data/instance-id)"
 }
 retry attach
-# systemd makes a file system only where there is none.
-options=nofail,x-systemd.makefs,x-systemd.device-timeout=5min
+# systemd makes a file system only where there is none, and grows one whose volume has grown.
+options=nofail,x-systemd.makefs,x-systemd.growfs,x-systemd.device-timeout=5min
 echo "$device /var/lib/postern ext4 $options 0 2" >>/etc/fstab
 
 useradd --system --home-dir /var/lib/postern --shell /usr/sbin/nologin postern

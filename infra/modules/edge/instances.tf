@@ -25,6 +25,7 @@ locals {
       POSTERN_EDGE_FILE          = "/etc/postern/edge.json"
       POSTERN_INFRA_ROLE         = aws_iam_role.infra.name
       POSTERN_BACKUP_TO          = "s3://${local.bucket}/backups/${var.name}"
+      POSTERN_ARCHIVE_TO         = "s3://${local.bucket}/archive/${var.name}"
       AWS_REGION                 = local.region
       KEY_SECRET                 = aws_secretsmanager_secret.this["key"].arn
       ADMIN_SECRET               = aws_secretsmanager_secret.this["admin"].arn

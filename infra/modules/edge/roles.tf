@@ -29,6 +29,8 @@ locals {
         Action   = ["s3:AbortMultipartUpload", "s3:DeleteObject", "s3:DeleteObjectVersion", "s3:GetObject", "s3:PutObject"]
         Resource = ["arn:${local.partition}:s3:::${local.bucket}/backups/${var.name}/*"]
       },
+      # The hub may add to its archive, and neither read it nor delete from it.
+      { Action = ["s3:AbortMultipartUpload", "s3:PutObject"], Resource = ["arn:${local.partition}:s3:::${local.bucket}/archive/${var.name}/*"] },
       # As the admin, the first hub makes join tokens for the gateways of new zones.
       {
         Action   = ["secretsmanager:DescribeSecret", "secretsmanager:GetSecretValue"]

@@ -2,7 +2,7 @@ resource "aws_ebs_volume" "data" {
   for_each          = local.machines
   availability_zone = each.value.zone
   type              = "gp3"
-  size              = each.value.role == "hub" ? 20 : 1
+  size              = each.value.role == "hub" ? 20 : 12
   encrypted         = true
   final_snapshot    = each.key == "hub"
   tags              = merge(local.tags, { Name = "${var.name}-${each.key}" })

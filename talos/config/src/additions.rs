@@ -68,6 +68,8 @@ pub struct Patched {
     pub documents: Vec<Node>,
     /// The path and the first value of each addition that no patch has deleted by name.
     additions: Vec<(Vec<String>, Node)>,
+    /// The gateway's address inside the tunnel, unless the node has no tunnel.
+    pub(crate) gateway: Option<String>,
 }
 
 impl Patched {
@@ -86,7 +88,9 @@ impl Patched {
                 additions.push((path, entry.node.clone()));
             }
         }
+        let resolver = main.and_then(|main| main.at("machine.network.nameservers")?.items().first()?.text().ok());
         Self {
+            gateway: resolver.map(Into::into),
             documents: base,
             additions,
         }

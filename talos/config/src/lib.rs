@@ -4,6 +4,7 @@ pub mod additions;
 pub mod boot;
 pub mod config;
 pub mod marks;
+mod mirror;
 pub mod patch;
 mod secrets;
 mod signer;

@@ -5,6 +5,7 @@ mod filter;
 mod flow_affinity;
 mod gateway_health;
 mod handshake_gate;
+mod label;
 mod peer;
 mod peers;
 mod probe;
@@ -20,7 +21,8 @@ use std::time::{Duration, Instant};
 use boringtun::noise::{Packet, Tunn, TunnResult};
 
 use self::batch::Batch;
-pub use self::filter::{Filter, Injected, Unfiltered};
+pub use self::filter::{Filter, Injected, Labelling, Unfiltered};
+pub use self::label::{Label, Opening};
 pub use self::handshake_gate::{HandshakeGate, Identity, Initiation, PeerInitiation};
 pub use self::peer::{Peer, PeerStats};
 use self::peers::Peers;
@@ -178,11 +180,14 @@ impl<F: Filter> Engine<F> {
             return;
         };
         if self.filter.admit_to_peer(packet, now, &mut self.injected) {
+            let label = match self.filter.label(packet, frame, now) {
+                Labelling::None => None,
+                Labelling::Ahead(label) => Some(label),
+                Labelling::Later => return,
+            };
             peer.catch_up(wire);
-            peer.note_data(now, &mut self.awake);
-            offload::split(frame, peer.mtu.into(), |packet| {
-                peer.send(packet, &mut self.batch, wire)
-            });
+peer.note_data(now, &mut self.awake);
+peer.send_frame(label, frame, &mut self.batch, wire);
         }
     }
 
@@ -221,6 +226,9 @@ impl<F: Filter> Engine<F> {
                 peer.note_heard(path, now);
                 if let Some(probe) = Probe::parse(packet) {
                     return peer.take_probe(probe, now, self.is_ready, wire);
+                }
+                if let (Some(label), Peer::Node(node)) = (Label::parse(packet), peer.peer) {
+                    return self.filter.take_label(node, label, now, &mut self.injected);
                 }
                 peer.note_data(now, &mut self.awake);
                 if peer.may_send_from(source)
@@ -284,6 +292,13 @@ impl<F: Filter> Engine<F> {
                 peer.catch_up(wire);
                 peer.note_data(now, &mut self.awake);
                 peer.send(&packet, &mut self.batch, wire);
+            }
+        }
+        for (label, mut frame) in self.injected.labelled.drain(..) {
+            if let Some(peer) = self.peers.for_packet(&frame[offload::HEADER_LEN..], now) {
+                peer.catch_up(wire);
+                peer.note_data(now, &mut self.awake);
+                peer.send_frame(Some(label), &mut frame, &mut self.batch, wire);
             }
         }
         self.batch.flush(wire);

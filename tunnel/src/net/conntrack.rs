@@ -1,6 +1,6 @@
 //! The kernel's table of connections, which holds an entry for each flow that it masquerades.
 
-use std::net::{IpAddr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 
 use ipnet::Ipv4Net;
 use netlink_packet_netfilter::conntrack::{
@@ -13,10 +13,13 @@ use rtnetlink::packet_core::{DefaultNla, NLM_F_DUMP};
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
 use super::netlink::{Netlink, encode};
+use crate::Opening;
 use crate::error::{During, Error};
 
 /// How many deletions go in one datagram.
 const BATCH: usize = 256;
+const ECHO_REPLY: u8 = 0;
+const ECHO_REQUEST: u8 = 8;
 
 pub struct Conntrack(Netlink);
 
@@ -48,6 +51,33 @@ impl Conntrack {
 
     pub fn delete(&self, entries: &[Entry]) -> Result<(), Error> {
         self.delete_tuples(&entries.iter().map(Entry::tuple).collect::<Vec<_>>())
+    }
+
+    /// Where a flow comes from that leaves from `node`, before it was masqueraded.
+    pub fn original_source(&self, node: Ipv4Addr, opening: &Opening) -> Option<SocketAddrV4> {
+        let node = SocketAddrV4::new(node, opening.node_port);
+        let reply = match opening {
+            _ if opening.is_tcp() => Entry::Tcp(opening.to, node).tuple(),
+            _ if opening.is_udp() => Entry::Udp(opening.to, node).tuple(),
+            _ => Entry::Echo(SocketAddrV4::new(*opening.to.ip(), node.port()), node).tuple_of_type(ECHO_REPLY),
+        };
+        let question = request(ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleReply(reply)]), 0);
+        let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = self.0.ask::<NetfilterMessage>(&question)?.inner else {
+            return None;
+        };
+        let original = attributes.into_iter().find_map(|attribute| match attribute {
+            ConntrackAttribute::CtaTupleOrig(tuple) => Some(tuple),
+            _ => None,
+        });
+        let mut source = node;
+        for part in original? {
+            match part {
+                Tuple::Ip(ends) if let Some(IPTuple::SourceAddress(IpAddr::V4(address))) = ends.first() => source.set_ip(*address),
+                Tuple::Proto(ends) if let Some(ProtoTuple::SourcePort(port)) = ends.get(1) => source.set_port(*port),
+                _ => {}
+            }
+        }
+        Some(source)
     }
 
     /// Deletes the entry of every flow that began in `range`.
@@ -99,11 +129,14 @@ impl Conntrack {
 
 impl Entry {
     fn tuple(&self) -> Vec<Tuple> {
+        self.tuple_of_type(ECHO_REQUEST)
+    }
+
+    fn tuple_of_type(&self, icmp_type: u8) -> Vec<Tuple> {
         // From `linux/netfilter/nfnetlink_conntrack.h`.
         const ICMP_ID: u16 = 4;
         const ICMP_TYPE: u16 = 5;
         const ICMP_CODE: u16 = 6;
-        const ECHO_REQUEST: u8 = 8;
 
         let (Self::Tcp(from, to) | Self::Udp(from, to) | Self::Echo(from, to)) = self;
         let ports = |protocol| {
@@ -120,7 +153,7 @@ impl Entry {
             Self::Echo(..) => vec![
                 ProtoTuple::Protocol(Protocol::Icmp),
                 icmp(ICMP_ID, &from.port().to_be_bytes()),
-                icmp(ICMP_TYPE, &[ECHO_REQUEST]),
+                icmp(ICMP_TYPE, &[icmp_type]),
                 icmp(ICMP_CODE, &[0]),
             ],
         };

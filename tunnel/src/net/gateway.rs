@@ -280,6 +280,8 @@ fn firewall(resolver: Ipv4Net, sole_router: bool, timeouts: &[Timeouts]) -> Vec<
     let input = vec![
         from_node().daddr(dns).dport(IPPROTO_UDP, 53).accept(),
         from_node().daddr(dns).dport(IPPROTO_TCP, 53).accept(),
+        // The mirror.
+        from_node().daddr(dns).dport(IPPROTO_TCP, 5000).accept(),
         from_node().drop(),
     ];
     let counters = || [from_node().ct_state(NEW).counter(), to_node().counter()];

@@ -5,6 +5,7 @@
 pub mod conntrack;
 mod fence;
 pub mod gateway;
+pub mod links;
 mod netlink;
 mod nft;
 pub mod node;

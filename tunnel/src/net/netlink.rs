@@ -28,6 +28,17 @@ impl Netlink {
         self.0.send(requests, 0).map(drop)
     }
 
+    /// Sends one short request that has one short answer, in two system calls. Nothing else may be left to read.
+    pub fn ask<M: NetlinkDeserializable>(&self, request: &[u8]) -> Option<M> {
+        let mut answer = [0; 1024];
+        self.0.send(request, 0).ok()?;
+        let len = self.0.recv(&mut &mut answer[..], 0).ok()?;
+        match NetlinkMessage::deserialize(answer.get(..len)?).ok()?.payload {
+            NetlinkPayload::InnerMessage(message) => Some(message),
+            _ => None,
+        }
+    }
+
     /// Sends requests and reads up to the first acknowledgement, error or end of a dump.
     /// `each` gets every other message.
     pub fn exchange<M: NetlinkDeserializable>(

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use serde_json::{Value, json};
 
 /// The edge module decides every other setting.
-const SETTINGS: [(&str, Target); 17] = [
+const SETTINGS: [(&str, Target); 18] = [
     ("POSTERN_BACKUP_EVERY", Target::Hub),
     ("POSTERN_BACKUP_KEEP", Target::Hub),
     ("POSTERN_DNS_UPSTREAM", Target::Gateway),
@@ -17,6 +17,7 @@ const SETTINGS: [(&str, Target); 17] = [
     ("POSTERN_MAX_FLOWS", Target::Gateway),
     ("POSTERN_MAX_GRANTS", Target::Gateway),
     ("POSTERN_METRICS_LISTEN", Target::Both),
+    ("POSTERN_MIRROR_CACHE", Target::Gateway),
     ("POSTERN_OPERATOR_ADVERTISE", Target::Hub),
     ("POSTERN_THREADS", Target::Gateway),
     ("POSTERN_TLS_CERT", Target::HubBySecret),
@@ -30,7 +31,7 @@ const PAIRS: [[&str; 2]; 2] = [
     ["POSTERN_TLS_CERT", "POSTERN_TLS_KEY"],
     ["POSTERN_WEBHOOK_URL", "POSTERN_WEBHOOK_SECRET_FILE"],
 ];
-const TAKEN_PORTS: [u16; 3] = [7443, 8443, 51820];
+const TAKEN_PORTS: [u16; 4] = [5000, 7443, 8443, 51820];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Target {

@@ -98,7 +98,7 @@ proptest! {
         let egress = Egress { mode, rules: rules.into_iter().flatten().collect(), ..Egress::default() };
         let asked = Policy::new(Egress { off_limits: off_limits(), ..egress.clone() }, 0);
         // Some questions are invalid, such as ICMP with a port.
-        let Ok(mut attempt) = Attempt::parse_for(&asked, &destination, protocol) else { return Ok(()) };
+        let Ok(mut attempt) = Attempt::parse_for(&asked, &destination, protocol, Default::default()) else { return Ok(()) };
         // This is how the console asks about a flow in the log.
         if attempt.host.as_ref().is_some_and(|name| asked.knows(name)) {
             attempt.address = resolved_to.map(|address| address.parse().unwrap());

@@ -368,13 +368,8 @@ fn add_ons_and_registries_follow_the_oldest_control_plane_as_instances_are_repla
     simulation.machines[1].runs.talos = "v1.11.6".parse().unwrap();
     assert_eq!(step(&mut simulation, applies).as_deref(), Some("control1"));
     assert_eq!(step(&mut simulation, applies), None);
-    assert_eq!(
-        simulation.progress.older_talos.as_ref().map(|it| it.minor),
-        Some(11)
-    );
 
     simulation.machines[1].is_forgotten = true;
     simulation.add("control").etcd = Some(1);
     assert_eq!(step(&mut simulation, applies).as_deref(), Some("control0"));
-    assert_eq!(simulation.progress.older_talos, None);
 }

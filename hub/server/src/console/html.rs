@@ -265,27 +265,44 @@ pub fn explain_link(cluster: &str, destination: &str, label: Markup) -> Markup {
     html! { a href=(url("/egress", &[("cluster", cluster), ("explain", destination)])) title="Explain" { (label) } }
 }
 
+pub fn namespace_link(cluster: &str, namespace: &str, label: Markup) -> Markup {
+    html! { a href=(url("/egress", &[("cluster", cluster), ("namespace", namespace)])) { (label) } }
+}
+
+/// A flow's node, and its pod if that is known.
+pub fn sender(flow: &Flow) -> Markup {
+    html! {
+        (node_link(&flow.node_id, &flow.node))
+        @if let Some((namespace, pod)) = flow.namespace.as_ref().zip(flow.pod.as_ref()) {
+            br; (namespace_link(&flow.cluster, namespace, text(namespace))) span.quiet { "/" (text(pod)) }
+        }
+    }
+}
+
+/// The flow's destination, as `explain` takes it.
+fn question_about(flow: &Flow) -> Option<String> {
+    let port = flow.port.map(|port| format!(":{port}")).unwrap_or_default();
+    let image = flow.image.as_ref().map(|image| format!("{}{image}", postern_policy::IMAGE_SCHEME));
+    image.or_else(|| Some(format!("{}{port}", flow.host.as_ref().or(flow.address.as_ref())?)))
+}
+
 pub fn flows(flows: &[Flow]) -> Markup {
     table(
         flows,
-        ["When", "Node", "Verdict", "Destination", "Traffic", "Why"],
+        ["When", "From", "Verdict", "Destination", "Traffic", "Why"],
         |flow| {
             [
                 ago(Timestamp(flow.last_at)),
-                node_link(&flow.node_id, &flow.node),
-                match flow
-                    .host
-                    .as_ref()
-                    .or(flow.address.as_ref())
-                    .filter(|_| flow.verdict == "denied")
-                {
-                    Some(name) => {
-                        let port = flow.port.map(|port| format!(":{port}")).unwrap_or_default();
-                        explain_link(
-                            &flow.cluster,
-                            &format!("{name}{port}"),
-                            state(flow.outcome()),
-                        )
+                sender(flow),
+                match question_about(flow).filter(|_| flow.verdict == "denied") {
+                    Some(question) => {
+                        let query = [
+                            ("cluster", flow.cluster.as_str()),
+                            ("explain", &question),
+                            ("pool", flow.pool.as_deref().unwrap_or_default()),
+                            ("namespace", flow.namespace.as_deref().unwrap_or_default()),
+                        ];
+                        html! { a href=(url("/egress", &query)) title="Explain" { (state(flow.outcome())) } }
                     }
                     None => state(flow.outcome()),
                 },

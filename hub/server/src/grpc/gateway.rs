@@ -9,7 +9,7 @@ use super::gate::found;
 use super::{Api, Replies, Reply, inbox, invalid, replies, reply};
 use crate::base::error::Result;
 use crate::services::gateways::{
-    ClusterPolicy, FromGateway, GatewayHello, GatewayUpdate, Peer, SelfReport, Sibling,
+    ClusterPolicy, FromGateway, GatewayHello, GatewayUpdate, Peer, PodUpdate, SelfReport, Sibling,
 };
 use crate::shared::connection::ConnectionGuard;
 use crate::shared::outbox;
@@ -17,6 +17,13 @@ use crate::shared::outbox;
 #[tonic::async_trait]
 impl GatewayService for Api {
     type SyncStream = Replies<v1::GatewayUpdate>;
+    type WatchPodsStream = Replies<v1::PodUpdate>;
+
+    async fn watch_pods(&self, request: Request<v1::WatchPodsRequest>) -> Reply<Self::WatchPodsStream> {
+        let id = found(&request)?;
+        let services = self.services.clone();
+        replies(outbox::stream(|outbox| async move { services.gateways.send_pods(&id, outbox).await }))
+    }
 
     async fn register(&self, request: Request<v1::RegisterRequest>) -> Reply<v1::RegisterReply> {
         let connection: ConnectionGuard = found(&request)?;
@@ -64,8 +71,9 @@ fn read_hello(hello: v1::GatewayHello) -> Result<GatewayHello> {
         zone,
         version,
         sibling_key,
-        run_id,
-    } = hello;
+run_id,
+has_mirror,
+} = hello;
     let (Ok(wireguard_key), Ok(endpoint)) = (wireguard_public_key.try_into(), endpoint.parse())
     else {
         return Err(invalid("a gateway needs a WireGuard key and an endpoint"));
@@ -76,8 +84,9 @@ fn read_hello(hello: v1::GatewayHello) -> Result<GatewayHello> {
         zone,
         version,
         sibling_key,
-        run_id,
-    })
+run_id,
+has_mirror,
+})
 }
 
 fn from_gateway(report: v1::GatewayReport) -> Option<FromGateway> {
@@ -109,6 +118,7 @@ impl From<GatewayUpdate> for v1::GatewayUpdate {
             public_key: peer.public_key.into(),
             address: peer.address.to_string(),
             unconfirmed: peer.is_unconfirmed,
+pool: peer.pool,
         };
         let sibling = |Sibling { endpoint, key }| v1::Sibling {
             endpoint: endpoint.to_string(),
@@ -125,11 +135,13 @@ impl From<GatewayUpdate> for v1::GatewayUpdate {
                     |ClusterPolicy {
                          name,
                          egress,
-                         is_unconfirmed,
+logins,
+is_unconfirmed,
                      }| v1::ClusterPolicy {
                         name: name.into(),
                         egress,
-                        unconfirmed: is_unconfirmed,
+logins,
+unconfirmed: is_unconfirmed,
                     },
                 )
                 .collect(),
@@ -149,5 +161,18 @@ impl From<GatewayUpdate> for v1::GatewayUpdate {
                 gateways: all.into_iter().map(sibling).collect(),
             }),
         }
+    }
+}
+
+impl From<PodUpdate> for v1::PodUpdate {
+    fn from(update: PodUpdate) -> Self {
+        let placed = update.placed.iter().map(|pod| v1::PlacedPod {
+            uid: pod.uid.clone(),
+            node: pod.node.clone(),
+            namespace: pod.namespace.clone(),
+            name: pod.name.clone(),
+            service_account: pod.service_account.clone(),
+        });
+        Self { cluster: update.cluster.into(), is_complete: update.is_complete, placed: placed.collect(), removed_uids: update.removed_uids }
     }
 }

@@ -118,6 +118,25 @@ impl OperatorService for Api {
         })
     }
 
+    async fn set_secret(&self, request: Request<v1::SetSecretRequest>) -> Reply<v1::Secret> {
+        let (actor, v1::SetSecretRequest { cluster, name, value }) = open(request)?;
+        let at = self.services.clusters.set_secret(&actor, &cluster.into(), &name, value.into()).await?;
+        reply(v1::Secret { name, updated_at: at.0 })
+    }
+
+    async fn list_secrets(&self, request: Request<v1::ClusterName>) -> Reply<v1::ListSecretsReply> {
+        let (actor, cluster) = open_named(request)?;
+        let names = self.services.clusters.secret_names(&actor, &cluster).await?;
+        let secrets = names.into_iter().map(|(name, at)| v1::Secret { name, updated_at: at.0 });
+        reply(v1::ListSecretsReply { secrets: secrets.collect() })
+    }
+
+    async fn delete_secret(&self, request: Request<v1::DeleteSecretRequest>) -> Reply<v1::Secret> {
+        let (actor, v1::DeleteSecretRequest { cluster, name }) = open(request)?;
+        self.services.clusters.delete_secret(&actor, &cluster.into(), &name).await?;
+        reply(v1::Secret { name, updated_at: 0 })
+    }
+
     async fn get_health(&self, request: Request<v1::ClusterName>) -> Reply<v1::Health> {
         let (actor, name) = open_named(request)?;
         let health = self.services.health.check(&actor, &name).await?;
@@ -454,17 +473,19 @@ impl OperatorService for Api {
                 subject,
                 since,
                 before,
-                limit,
-            },
+limit,
+after,
+},
         ) = open(request)?;
         let filter = AuditFilter {
             actor,
             action,
             subject,
             since: Timestamp(since),
-            before,
-            limit,
-        };
+before,
+after,
+limit,
+};
         let records = self.services.audit.records(&caller, filter).await?;
         reply(v1::ListAuditReply {
             records: records.into_iter().map(messages::audit_record).collect(),
@@ -513,25 +534,22 @@ impl OperatorService for Api {
         &self,
         request: Request<v1::ListFlowsRequest>,
     ) -> Reply<Self::ListFlowsStream> {
-        let (
-            actor,
-            v1::ListFlowsRequest {
-                cluster,
-                node,
-                denied,
-                since_seconds,
-                limit,
-                follow,
-            },
-        ) = open(request)?;
-        let last = Some(limit).filter(|limit| *limit > 0);
+        let (actor, request) = open(request)?;
         let query = FlowQuery {
-            cluster: cluster.map(Into::into),
-            node,
-            only_denied: denied,
-            since_seconds,
-            last,
-            follow,
+            cluster: request.cluster.map(Into::into),
+            node: request.node,
+            since_seconds: request.since_seconds,
+            since: request.since.map(Timestamp),
+            filter: postern_store::FlowFilter {
+                verdict: request.denied.then_some("denied"),
+                until: request.until.map(Timestamp),
+                host: request.host,
+                namespace: request.namespace,
+                pod: request.pod,
+                ..Default::default()
+            },
+            last: Some(request.limit).filter(|limit| *limit > 0),
+            follow: request.follow,
         };
         replies(
             self.services
@@ -571,6 +589,7 @@ impl OperatorService for Api {
             presets: suggestion.presets,
             rules,
             remarks: suggestion.remarks,
+images: suggestion.images.iter().map(ToString::to_string).collect(),
         })
     }
 

@@ -9,7 +9,7 @@ use postern_model::{Actor, AuditAction, ClusterName, NodeId, NodeRecord, Permiss
 use postern_os::clock::Clock;
 use postern_os::text::time;
 use postern_policy::{
-    Attempt, MAX_RULES, Policy, Protocol, Reason, Rule, Suggestion, Target, explain, suggest,
+    Attempt, MAX_RULES, Policy, Protocol, Reason, Rule, Suggestion, Target, explain, explain_pull, suggest, suggest_images,
 };
 use postern_proto::Flow;
 use postern_store::{FlowFilter, FlowStore, Store};
@@ -19,7 +19,7 @@ use crate::shared::attempt;
 use crate::shared::fleet::Fleet;
 use crate::shared::outbox;
 use crate::shared::pick::pick_node;
-use crate::shared::policies::{Policies, attempt_in};
+use crate::shared::policies::{Policies, attempt_in, repository_in, sender_in};
 
 const LONGEST_TEMPORARY_SECONDS: u64 = 30 * 86_400;
 
@@ -34,8 +34,11 @@ pub struct Egress {
 pub struct FlowQuery {
     pub cluster: Option<ClusterName>,
     pub node: Option<String>,
-    pub only_denied: bool,
     pub since_seconds: u64,
+    /// It takes the place of `since_seconds`.
+    pub since: Option<Timestamp>,
+    /// Its cluster, node and start are set from the fields above.
+    pub filter: FlowFilter,
     /// Of the records that are already there, only this many of the latest.
     pub last: Option<u32>,
     /// Whether to go on with each record as it comes.
@@ -59,8 +62,9 @@ impl Egress {
         let FlowQuery {
             cluster,
             node,
-            only_denied,
-            since_seconds,
+since_seconds,
+since,
+filter,
             last,
             follow,
         } = query;
@@ -74,8 +78,8 @@ impl Egress {
         let filter = FlowFilter {
             cluster,
             node_id,
-            verdict: only_denied.then_some("denied"),
-            since: self.ago(since_seconds),
+since: since.unwrap_or(self.ago(since_seconds)),
+..filter
         };
         let flows = self.flows.clone();
         Ok(outbox::stream(move |pages| async move {
@@ -112,6 +116,7 @@ impl Egress {
         let record = self.fleet.read().await?.cluster(cluster)?.record.clone();
         let mut connections = BTreeSet::new();
         let mut look_ups = BTreeSet::new();
+        let mut pulls = BTreeSet::new();
         let mut unnamed = 0;
         // What a temporary rule let through needs a lasting one too, so allowed flows are read as well.
         let note = |flow: Flow| {
@@ -121,6 +126,8 @@ impl Egress {
             }
             if flow.code.as_deref() == Some(Flow::TOO_MANY_KINDS) {
                 unnamed += flow.count;
+            } else if let Some(repository) = repository_in(&flow) {
+                pulls.insert((repository, sender_in(&flow)));
             } else if flow.protocol == "dns" && flow.address.is_none() {
                 look_ups.extend(flow.host.and_then(|host| host.parse().ok()));
             } else {
@@ -137,6 +144,7 @@ impl Egress {
             &connections,
             &look_ups,
         );
+        suggestion.images = suggest_images(&policy, &pulls);
         if unnamed > 0 {
             let remark = format!(
                 "Left out: {unnamed} denials with no name, past a node's limit on kinds in a minute."
@@ -265,12 +273,22 @@ pub enum Remedy {
         yaml: String,
         guesses_port: bool,
     },
+    /// An entry of `egress.images`.
+    Image(String),
     AllowedNow,
     /// No rule can, or none should without a warning.
     None,
 }
 
 pub fn remedy_for(policy: &Policy, flow: &Flow) -> Remedy {
+    if flow.protocol == "image" {
+        let lacked_a_rule = flow.code.as_deref() == Some(Reason::NoRule.code());
+        let explain = |it| explain_pull(policy, &it, sender_in(flow).as_source()).suggestion;
+        return match repository_in(flow).filter(|_| lacked_a_rule).map(explain) {
+            Some(suggestion) => suggestion.map_or(Remedy::AllowedNow, Remedy::Image),
+            None => Remedy::None,
+        };
+    }
     let attempt = attempt_in(flow).or_else(|| Attempt::parse(flow.host.as_ref()?, None).ok());
     let Some(attempt) = attempt.filter(|_| !is_hopeless(flow)) else {
         return Remedy::None;
@@ -279,7 +297,7 @@ pub fn remedy_for(policy: &Policy, flow: &Flow) -> Remedy {
     let resolves_now =
         flow.address.is_none() && attempt.host.is_some_and(|name| policy.knows(&name));
     // Under a rule that allows the name, what was denied is something else, such as another name in the ClientHello.
-    let lacked_a_rule = [Reason::NoRule, Reason::Private]
+    let lacked_a_rule = [Reason::NoRule, Reason::Private, Reason::OtherSource]
         .iter()
         .any(|reason| flow.code.as_deref() == Some(reason.code()));
     match explanation

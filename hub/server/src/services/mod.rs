@@ -3,6 +3,7 @@
 //! A method that takes an [`postern_model::Actor`] checks that actor's permission itself, whichever front end calls it.
 
 pub mod agents;
+pub mod archive;
 pub mod audit;
 pub mod backups;
 pub mod clusters;
@@ -23,6 +24,7 @@ use std::sync::Arc;
 /// The services that the front ends offer.
 pub struct Services {
     pub agents: agents::Agents,
+    pub archive: Arc<archive::RecordArchive>,
     pub audit: audit::Audit,
     pub backups: Arc<backups::Backups>,
     pub clusters: clusters::Clusters,

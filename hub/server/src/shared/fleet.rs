@@ -12,6 +12,7 @@ use postern_model::{
     Timestamp,
 };
 use postern_policy::Rule;
+use secrecy::SecretString;
 use postern_store::{Change, Journal, ReadTx, Store};
 
 use crate::base::error::Result;
@@ -40,6 +41,8 @@ pub struct ClusterState {
     pub record: Arc<ClusterRecord>,
     pub progress: ClusterProgress,
     temporary_rules: Vec<Rule>,
+    /// The secrets that the policy names, by name.
+    pub logins: BTreeMap<String, SecretString>,
 }
 
 /// A node's pool, its time of enrolment, its name and its id.
@@ -163,18 +166,16 @@ impl ClusterState {
         let Some(record) = tx.find_cluster(name).await? else {
             return Ok(None);
         };
+        let mut logins = BTreeMap::new();
+        for login in record.spec.logins() {
+            logins.extend(tx.secret(name, login).await?.map(|value| (login.to_owned(), value)));
+        }
         Ok(Some(Self {
+            logins,
             record,
             progress: tx.progress(name).await?,
             temporary_rules: tx.temporary_rules(name).await?,
         }))
-    }
-
-    /// All that gateways allow beside the file: temporary rules, and what an older Talos needs while it still runs.
-    pub fn added_rules(&self, now: Timestamp) -> Vec<Rule> {
-        let older = self.progress.older_talos.iter();
-        let for_older = older.flat_map(|version| self.record.spec.rules_for_older_talos(version));
-        for_older.chain(self.temporary_rules(now)).collect()
     }
 
     /// The rules that have not ended, each with its `until`.
@@ -200,6 +201,16 @@ impl FleetState {
         self.clusters
             .get(name)
             .ok_or_else(|| postern_store::Error::NoSuchCluster(name.clone()).into())
+    }
+
+    /// All that gateways allow beside the file: temporary rules, and Talos's registries while a node has no mirror.
+    pub fn added_rules(&self, cluster: &ClusterState, now: Timestamp) -> Vec<Rule> {
+        let lacks_mirror = |node: &Arc<NodeRecord>| node.state.is_admitted() && node.progress.configs().any(|it| !it.has_mirror);
+        let mut rules = cluster.temporary_rules(now);
+        if self.nodes(Some(&cluster.record.name)).any(lacks_mirror) {
+            rules.extend(cluster.record.spec.rules_without_the_mirror());
+        }
+        rules
     }
 
     pub fn damaged_clusters(&self) -> impl Iterator<Item = &ClusterName> {

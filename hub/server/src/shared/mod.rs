@@ -19,6 +19,7 @@ pub mod observer;
 pub mod outbox;
 pub mod peer_hubs;
 pub mod pick;
+pub mod placements;
 pub mod policies;
 pub mod rate_limit;
 pub mod refusals;

@@ -9,7 +9,7 @@ use postern_cluster::Cluster;
 use postern_model::{Alert, AlertKind, ClusterName, GatewayRecord, NodeId, TunnelRange};
 use postern_os::clock::Clock;
 use postern_os::text::printable;
-use postern_policy::{Attempt, Egress, Mode, Policy, Protocol, Reason, Rule, Target, Verdict};
+use postern_policy::{Attempt, Egress, Mode, Policy, Protocol, PullVerdict, Reason, Repository, Rule, Sender, Verdict};
 use postern_proto::Flow;
 use postern_store::{FlowFilter, FlowStore};
 
@@ -35,7 +35,7 @@ impl Policies {
     pub async fn in_force(&self, cluster: &ClusterName) -> Result<Egress> {
         let fleet = self.fleet.read().await?;
         let cluster = fleet.cluster(cluster)?;
-        let mut egress = egress_of(&cluster.record.spec, &cluster.added_rules(self.clock.now()));
+        let mut egress = egress_of(&cluster.record.spec, &fleet.added_rules(cluster, self.clock.now()));
         egress.off_limits.push(self.tunnel_range.0);
         egress.off_limits.extend(
             self.addresses_of(fleet.gateways())
@@ -57,7 +57,7 @@ impl Policies {
         spec: &Cluster,
         gateways: &[GatewayRecord],
     ) -> Result<(), String> {
-        let Target::Cidr(range) = rule.target else {
+        let Some(range) = rule.range() else {
             return Ok(());
         };
         let is_direct = spec
@@ -78,7 +78,7 @@ impl Policies {
         spec.check_range(range)
     }
 
-    /// For each node, the hosts that it was denied lately and would be denied again, latest first.
+    /// For each node, the hosts and repositories that it was denied lately and would be denied again, latest first.
     pub async fn still_denied(
         &self,
         cluster: &ClusterName,
@@ -88,7 +88,7 @@ impl Policies {
         let (record, temporary) = {
             let fleet = self.fleet.read().await?;
             let cluster = fleet.cluster(cluster)?;
-            (cluster.record.clone(), cluster.added_rules(now))
+            (cluster.record.clone(), fleet.added_rules(cluster, now))
         };
         let policy =
             std::sync::LazyLock::new(|| Policy::new(egress_of(&record.spec, &temporary), now.0));
@@ -99,15 +99,13 @@ impl Policies {
                 cluster: None,
                 node_id: Some(id.clone()),
                 verdict: Some("denied"),
-                since,
+since,
+..FlowFilter::default()
             };
             let mut hosts = Vec::new();
             for flow in self.flows.latest(&denials, LATEST_FLOWS).await? {
-                if let Some(host) = flow.host.as_ref().filter(|host| !hosts.contains(*host))
-                    && is_still_denied(&policy, &flow, host)
-                {
-                    hosts.push(host.clone());
-                }
+                let name = repository_in(&flow).map(|it| it.to_string()).or(flow.host.clone());
+                hosts.extend(name.filter(|name| !hosts.contains(name) && is_still_denied(&policy, &flow, name)));
             }
             all.push(hosts);
         }
@@ -121,6 +119,7 @@ impl Policies {
             node_id: Some(node.clone()),
             verdict: Some("allowed"),
             since: self.clock.now() - RECENT_SECONDS,
+..FlowFilter::default()
         };
         let mut by_host = BTreeMap::new();
         for flow in self.flows.latest(&allowed, LATEST_FLOWS).await? {
@@ -141,7 +140,10 @@ impl Policies {
         }
         let name = new.name.as_str().into();
         let now = self.clock.now();
-        let temporary = self.fleet.read().await?.cluster(&name)?.added_rules(now);
+        let temporary = {
+let fleet = self.fleet.read().await?;
+fleet.added_rules(fleet.cluster(&name)?, now)
+};
         let [old_policy, new_policy] =
             [old, new].map(|spec| Policy::new(egress_of(spec, &temporary), now.0));
         let denial = |policy: &Policy, attempt: &Attempt| match policy.replay(attempt) {
@@ -152,7 +154,17 @@ impl Policies {
         };
 
         let mut broken: BTreeMap<Attempt, Flow> = BTreeMap::new();
+        let mut broken_pulls: BTreeMap<Repository, Flow> = BTreeMap::new();
         let note = |flow: Flow| {
+            if let Some(repository) = repository_in(&flow) {
+                let from = sender_in(&flow);
+                let is_denied = |policy: &Policy| policy.judge_pull(&repository, from.as_source()) == PullVerdict::Denied;
+                if (flow.verdict == "allowed" || flow.observed) && !is_denied(&old_policy) && is_denied(&new_policy) {
+                    let count = broken_pulls.get(&repository).map_or(0, |earlier| earlier.count);
+                    broken_pulls.insert(repository, as_denied(flow, Reason::NoRule, count));
+                }
+                return;
+            }
             let passed = flow.protocol != "dns" && (flow.rule.is_some() || flow.observed);
             let Some(attempt) =
                 attempt_in(&flow).filter(|it| passed && denial(&old_policy, it).is_none())
@@ -162,24 +174,15 @@ impl Policies {
             let Some(reason) = denial(&new_policy, &attempt) else {
                 return;
             };
-            let kind = Attempt {
-                address: attempt.address.filter(|_| attempt.host.is_none()),
-                ..attempt
-            };
-            let denied = Flow {
-                count: broken.get(&kind).map_or(0, |earlier| earlier.count) + flow.count,
-                verdict: "denied".into(),
-                code: Some(reason.code().into()),
-                reason: reason.to_string(),
-                observed: false,
-                ..flow
-            };
-            broken.insert(kind, denied);
+            let from = Sender { namespace: attempt.from.namespace.clone(), ..Sender::default() };
+            let kind = Attempt { address: attempt.address.filter(|_| attempt.host.is_none()), from, ..attempt };
+            let count = broken.get(&kind).map_or(0, |earlier| earlier.count);
+            broken.insert(kind, as_denied(flow, reason, count));
         };
         self.flows
             .each_kind(&name, now - RECENT_SECONDS, note)
             .await?;
-        Ok(broken.into_values().collect())
+        Ok(broken.into_values().chain(broken_pulls.into_values()).collect())
     }
 
     /// The addresses of the gateways themselves, as far as the hub knows them.
@@ -208,6 +211,31 @@ pub fn egress_of(spec: &Cluster, temporary: &[Rule]) -> Egress {
     egress
 }
 
+/// `earlier` is how many flows of its kind came before it.
+fn as_denied(flow: Flow, reason: Reason, earlier: u64) -> Flow {
+    Flow {
+        count: earlier + flow.count,
+        verdict: "denied".into(),
+        code: Some(reason.code().into()),
+        reason: reason.to_string(),
+        observed: false,
+        ..flow
+    }
+}
+
+pub fn repository_in(flow: &Flow) -> Option<Repository> {
+    Repository::of_image(flow.image.as_ref()?).ok()
+}
+
+pub fn sender_in(flow: &Flow) -> Sender {
+    let service_account = flow.namespace.as_ref().zip(flow.service_account.as_ref());
+    Sender {
+        pool: flow.pool.clone(),
+        namespace: flow.namespace.clone(),
+        service_account: service_account.map(|(namespace, name)| format!("{namespace}/{name}")),
+    }
+}
+
 /// What a node tried to do in `flow`. `None` for a look-up that gave no address.
 pub fn attempt_in(flow: &Flow) -> Option<Attempt> {
     let port = flow
@@ -232,14 +260,16 @@ pub fn attempt_in(flow: &Flow) -> Option<Attempt> {
     Some(Attempt {
         host,
         address: Some(flow.address.as_ref()?.parse().ok()?),
-        port,
-        protocol,
-    })
+port,
+protocol,
+from: sender_in(flow),
+})
 }
 
 /// The alert, and its message.
-pub fn registry_denied(cluster: &ClusterName, host: &str, node: &str) -> (Alert, String) {
-    let message = format!("the egress policy denies node {node} the registry {host}");
+pub fn registry_denied(cluster: &ClusterName, host: &str, node: &str, image: Option<&str>) -> (Alert, String) {
+    let what = image.map_or_else(|| format!("the registry {host}"), |image| format!("the image {image}"));
+    let message = format!("the egress policy denies node {node} {what}");
     (
         Alert::new(AlertKind::RegistryDenied, cluster, host),
         printable(&message),
@@ -247,6 +277,9 @@ pub fn registry_denied(cluster: &ClusterName, host: &str, node: &str) -> (Alert,
 }
 
 fn is_still_denied(policy: &Policy, flow: &Flow, host: &str) -> bool {
+    if let Some(repository) = repository_in(flow) {
+        return policy.judge_pull(&repository, sender_in(flow).as_source()) == PullVerdict::Denied;
+    }
     let denial = match attempt_in(flow).map(|attempt| policy.replay(&attempt)) {
         Some(Verdict::Deny(reason)) => Some(reason),
         Some(_) => None,

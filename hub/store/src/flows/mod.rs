@@ -1,5 +1,6 @@
 //! The flow log. It has a writer of its own, so that a flood of records never delays an approval.
 
+mod archive;
 mod read;
 mod tallies;
 
@@ -28,8 +29,9 @@ pub(crate) const FLOWS: Schema = Schema {
     migrations: &[
         include_str!("../../migrations/flows-0001.sql"),
         include_str!("../../migrations/flows-0002.sql"),
+include_str!("../../migrations/flows-0003.sql"),
     ],
-    copied_tables: &["flows", "traffic", "destinations"],
+    copied_tables: &["flows", "traffic", "destinations", "archived"],
     sqlite_setup: "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL",
     // Room for the inner pages of a full log, which one look-up after another would otherwise read again.
     sqlite_readers_cache: "PRAGMA cache_size = -2000",
@@ -37,7 +39,7 @@ pub(crate) const FLOWS: Schema = Schema {
     postgres_write: "BEGIN ISOLATION LEVEL READ COMMITTED; SELECT pg_advisory_xact_lock(2)",
 };
 /// No honest record is near this many bytes, and with it a limit on records is a limit on size.
-const RECORD_LIMIT: usize = 2048;
+const RECORD_LIMIT: usize = 3072;
 const PAGE: u32 = 2000;
 /// A gateway ends a flow that has been idle for four hours, and renews any other's record within an hour.
 const LONGEST_SILENCE: i64 = 5 * 3600 + 600;
@@ -68,7 +70,8 @@ impl FlowStore {
         clock: Arc<dyn Clock>,
     ) -> anyhow::Result<Self> {
         let engine = Engine::open(location, &FLOWS).await?;
-        let latest = query_scalar("SELECT COALESCE(MAX(number), 0) FROM flows")
+        // The log may have run empty, and no number that the archive has may be given out again.
+        let latest = query_scalar("SELECT COALESCE(MAX(number), 0) FROM (SELECT MAX(number) AS number FROM flows UNION SELECT number FROM archived) AS known")
             .fetch_one(&engine.readers())
             .await?;
         Ok(Self {
@@ -111,8 +114,9 @@ impl FlowStore {
     pub async fn drop_old(&self, now: Timestamp) -> Result<()> {
         let oldest = Timestamp(now.0.saturating_sub_unsigned(self.retention.as_secs()));
         let mut tx = self.engine.write().await?;
-        query("DELETE FROM flows WHERE last_at < $1")
+        query("DELETE FROM flows WHERE last_at < $1 AND number <= $2")
             .bind(oldest.0)
+            .bind(self.last_deletable(&mut tx).await?)
             .execute(&mut *tx)
             .await?;
         tallies::trim(&mut tx, now, oldest).await?;
@@ -190,16 +194,18 @@ impl FlowStore {
     async fn trim(&self, tx: &mut AnyConnection) -> Result<()> {
         let sql = "SELECT node_id, COUNT(*) FROM flows GROUP BY node_id ORDER BY 2";
         let counts: Vec<(String, i64)> = query_as(sql).fetch_all(&mut *tx).await?;
+        let deletable = self.last_deletable(tx).await?;
         let mut room = i64::from(self.max_records - self.max_records / 20);
         for (index, (node_id, count)) in counts.iter().enumerate() {
             let kept = (room / (counts.len() - index) as i64).min(*count);
             room -= kept;
             if kept < *count {
                 let sql = "DELETE FROM flows WHERE number IN
-                           (SELECT number FROM flows WHERE node_id = $1 ORDER BY number LIMIT $2)";
+                           (SELECT number FROM flows WHERE node_id = $1 AND number <= $3 ORDER BY number LIMIT $2)";
                 query(sql)
                     .bind(node_id)
                     .bind(count - kept)
+.bind(deletable)
                     .execute(&mut *tx)
                     .await?;
             }
@@ -239,6 +245,10 @@ fn kind_of(flow: &Flow) -> i64 {
         rule: flow.rule.clone(),
         code: flow.code.clone(),
         resolved: flow.resolved,
+pool: flow.pool.clone(),
+namespace: flow.namespace.clone(),
+service_account: flow.service_account.clone(),
+image: flow.image.clone(),
         bytes_sent: flow.bytes_sent.min(1),
         ..Flow::default()
     };
@@ -258,5 +268,6 @@ fn can_be_stored(flow: &Flow) -> bool {
         && !texts
             .chain(&flow.host)
             .chain(&flow.address)
+.chain(&flow.namespace)
             .any(|text| text.contains('\0'))
 }

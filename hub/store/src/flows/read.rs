@@ -3,7 +3,7 @@
 use futures_util::TryStreamExt;
 use postern_model::{ClusterName, NodeId, Timestamp};
 use postern_proto::Flow;
-use sqlx::{AssertSqlSafe, query_as, query_scalar};
+use sqlx::{AssertSqlSafe, Row, query, query_as, query_scalar};
 use tokio::sync::watch;
 
 use super::{FlowStore, PAGE};
@@ -16,6 +16,26 @@ pub struct FlowFilter {
     pub node_id: Option<NodeId>,
     pub verdict: Option<&'static str>,
     pub since: Timestamp,
+    /// This and the rest have no column, so a search for them reads each record.
+    pub until: Option<Timestamp>,
+    /// A name or an address.
+    pub host: Option<String>,
+    pub namespace: Option<String>,
+    pub pod: Option<String>,
+}
+
+impl FlowFilter {
+    fn reads_records(&self) -> bool {
+        self.until.is_some() || self.host.is_some() || self.namespace.is_some() || self.pod.is_some()
+    }
+
+    fn takes(&self, flow: &Flow) -> bool {
+        let is = |wanted: &Option<String>, found: &Option<String>| wanted.is_none() || wanted == found;
+        self.until.is_none_or(|until| flow.started_at <= until.0)
+            && (is(&self.host, &flow.host) || is(&self.host, &flow.address))
+            && is(&self.namespace, &flow.namespace)
+            && is(&self.pod, &flow.pod)
+    }
 }
 
 /// Reads the records that match a filter, oldest first, a page at a time.
@@ -137,17 +157,26 @@ impl FlowStore {
             .zip(4..)
             .map(|((column, _), n)| format!(" AND {column} = ${n}"))
             .collect();
-        let select = query_scalar(AssertSqlSafe(format!(
-            "SELECT number FROM flows WHERE number > $1 AND last_at + 0 >= $2{tests} ORDER BY number {order} LIMIT $3"
+        let (columns, rows) = match filter.reads_records() {
+            true => ("number, record", i64::MAX),
+            false => ("number", limit.into()),
+        };
+        let select = query(AssertSqlSafe(format!(
+            "SELECT {columns} FROM flows WHERE number > $1 AND last_at + 0 >= $2{tests} ORDER BY number {order} LIMIT $3"
         )));
-        let select = select
-            .bind(after)
-            .bind(filter.since.0)
-            .bind(i64::from(limit));
-        let select = given
-            .into_iter()
-            .fold(select, |select, (_, value)| select.bind(value));
-        Ok(select.fetch_all(&self.engine.readers()).await?)
+        let select = select.bind(after).bind(filter.since.0).bind(rows);
+        let select = given.into_iter().fold(select, |select, (_, value)| select.bind(value));
+        let readers = self.engine.readers();
+        let mut rows = select.fetch(&readers);
+        let mut numbers = Vec::new();
+        while numbers.len() < limit as usize
+            && let Some(row) = rows.try_next().await?
+        {
+            if !filter.reads_records() || filter.takes(&self.decode(&row.try_get::<Vec<u8>, _>(1)?)?) {
+                numbers.push(row.try_get(0)?);
+            }
+        }
+        Ok(numbers)
     }
 
     /// The records with these ascending numbers. One that was replaced since has a later number, and is left out.

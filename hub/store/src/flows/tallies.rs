@@ -27,6 +27,8 @@ impl FlowStore {
     }
 
     /// The hundred destinations with the most bytes if allowed, or the most attempts if denied.
+    ///
+    /// With `allowed from` or `denied from`, the same for namespaces.
     pub async fn top(&self, cluster: &ClusterName, verdict: &str) -> Result<Vec<(String, i64)>> {
         let sql = "SELECT name, CAST(SUM(amount) AS BIGINT) FROM destinations WHERE cluster = $1 AND verdict = $2
                    GROUP BY name ORDER BY 2 DESC, 1 LIMIT 100";
@@ -68,19 +70,19 @@ impl FlowStore {
             let Some(name) = flow.host.as_ref().or(flow.address.as_ref()) else {
                 continue;
             };
-            let mut add = |verdict: &'static str, amount: i64| {
-                if amount > 0 {
-                    *destinations
-                        .entry([&flow.cluster, verdict, name])
-                        .or_default() += amount;
+            let mut add = |verdicts: [&'static str; 2], amount: i64| {
+                for (verdict, name) in verdicts.into_iter().zip([Some(name), flow.namespace.as_ref()]) {
+                    if let Some(name) = name.filter(|_| amount > 0) {
+                        *destinations.entry([&flow.cluster, verdict, name]).or_default() += amount;
+                    }
                 }
             };
             // Under `observe`, what would be denied passes too, and its connection counts in place of its look-up.
             if flow.verdict != "denied" || flow.observed {
-                add("allowed", bytes);
+                add(["allowed", "allowed from"], bytes);
             }
             if flow.verdict == "denied" && !(flow.observed && flow.protocol == "dns") {
-                add("denied", new.times - old.times);
+                add(["denied", "denied from"], new.times - old.times);
             }
         }
 

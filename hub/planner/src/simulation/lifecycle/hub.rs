@@ -210,6 +210,7 @@ impl Hub {
             record,
         };
         World {
+gateway_without_mirror: None,
             now: self.now,
             watched_since: self.started_at,
             cluster: self.cluster.clone(),

@@ -8,7 +8,7 @@ use maud::{Markup, html};
 use postern_model::Timestamp;
 use postern_os::clock::now;
 use postern_os::text::{size, time};
-use postern_policy::{Attempt, HostName, Policy, explain, is_search_noise};
+use postern_policy::{HostName, Policy, Sender, explain_typed, is_search_noise};
 use postern_proto::Flow;
 use postern_store::FlowFilter;
 
@@ -16,11 +16,13 @@ use super::NO_CLUSTER;
 use crate::base::error::Result;
 use crate::console::PageRequest;
 use crate::console::html::{
-    self, Tone, ago, copyable, empty, node_link, prose, state, table, tabs, text,
+    self, Tone, ago, copyable, empty, prose, state, table, tabs, text,
 };
 use crate::services::egress::{Remedy, remedy_for};
 
 const FLOWS_SHOWN: u32 = 50;
+/// The latest flows of each verdict, among which those of one namespace are looked for.
+const FLOWS_SEARCHED: u32 = 2000;
 const DENIALS_SHOWN: usize = 15;
 const BARS_SHOWN: usize = 10;
 
@@ -51,12 +53,11 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         verdict: Some(verdict),
         ..FlowFilter::default()
     };
-    let mut flows = [
-        log.latest(&of("allowed"), FLOWS_SHOWN).await?,
-        log.latest(&of("denied"), FLOWS_SHOWN).await?,
-    ]
-    .concat();
+    let from = Sender { pool: request.given("pool"), namespace: request.given("namespace"), service_account: None };
+    let count = if from.namespace.is_some() { FLOWS_SEARCHED } else { FLOWS_SHOWN };
+    let mut flows = [log.latest(&of("allowed"), count).await?, log.latest(&of("denied"), count).await?].concat();
     let mut denials = log.latest_denial_of_each_kind(cluster).await?;
+    let by_namespace = [log.top(cluster, "allowed from").await?, log.top(cluster, "denied from").await?];
     let mut top_denials = log.top(cluster, "denied").await?;
     let all_denials = denials.len();
     if request.given("noise").is_none() {
@@ -67,12 +68,15 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         top_denials.retain(|(name, _)| !name.parse().is_ok_and(is_noise));
     }
     let noise = all_denials - denials.len();
+    for list in [&mut flows, &mut denials] {
+        list.retain(|flow| from.namespace.is_none() || flow.namespace == from.namespace);
+    }
     flows.sort_by_key(|flow| Reverse(flow.last_at));
     flows.truncate(FLOWS_SHOWN as usize);
 
     let wanted = request.field("filter").to_lowercase();
     let mut seen = HashSet::new();
-    denials.retain(|flow| flow.destination().contains(&wanted) && seen.insert(flow.destination()));
+    denials.retain(|flow| flow.destination().contains(&wanted) && seen.insert((flow.destination(), flow.namespace.clone())));
     let skip = request
         .number::<usize>("skip")?
         .unwrap_or(0)
@@ -83,6 +87,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         ("cluster", cluster.as_str()),
         ("filter", request.field("filter")),
         ("noise", request.field("noise")),
+        ("namespace", request.field("namespace")),
     ];
 
     let body = html! {
@@ -90,27 +95,35 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         form.row {
             input type="hidden" name="cluster" value=(cluster);
             input.wide name="explain" value=(request.field("explain")) required aria-label="Destination"
-                placeholder="Would it pass? A host, an address or a URL";
+                placeholder="Would it pass? A host, an address, a URL or image://REPOSITORY";
+            input name="namespace" value=(request.field("namespace")) aria-label="From the namespace" placeholder="From a namespace";
             button { "Explain" }
         }
-        @if let Some(destination) = request.given("explain") { (explanation(&policy, &destination)) }
+        @if let Some(destination) = request.given("explain") { (explanation(&policy, &destination, &from)) }
         h2 { "The last day" }
         div.grid #charts data-live {
-            (chart(cluster, "Top destinations", "", &log.top(cluster, "allowed").await?, size))
-            (chart(cluster, "Top denials", "bad", &top_denials, |times| format!("{times}×")))
+            @let destination = |name: &str| html::explain_link(cluster, name, text(name));
+            @let namespace = |name: &str| html::namespace_link(cluster, name, text(name));
+            (chart("Top destinations", "", &log.top(cluster, "allowed").await?, &destination, size))
+            (chart("Top denials", "bad", &top_denials, &destination, times))
+            @if by_namespace.iter().any(|amounts| !amounts.is_empty()) {
+                (chart("Traffic by namespace", "", &by_namespace[0], &namespace, size))
+                (chart("Denials by namespace", "bad", &by_namespace[1], &namespace, times))
+            }
         }
         h2 { "Latest denials" }
         form.row role="search" {
             (html::hidden("cluster", cluster))
             input.wide type="search" name="filter" value=(request.field("filter")) aria-label="Filter" placeholder="A part of the destination";
+            input type="search" name="namespace" value=(request.field("namespace")) aria-label="Namespace" placeholder="A namespace";
             label { input type="checkbox" name="noise" value="shown" checked[request.given("noise").is_some()]; "With search domains" }
             button { "Filter" }
         }
         div #denials data-live {
             @if denials.is_empty() && all_denials > 0 { (empty("No denial matches.")) } @else if denials.is_empty() { (empty("Nothing was denied. What is, shows here with the rule that would allow it.")) } @else {
-                (table(denials, ["When", "Node", "Destination", "Why", "To allow it"], |flow| [
+                (table(denials, ["When", "From", "Destination", "Why", "To allow it"], |flow| [
                     ago(Timestamp(flow.last_at)),
-                    node_link(&flow.node_id, &flow.node),
+                    html::sender(flow),
                     text(flow.destination()),
                     html! { @if flow.observed { (state(flow.outcome())) " " } span.quiet { (flow.reason) } },
                     remedy(&policy, flow),
@@ -132,7 +145,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
 fn looked_up(flow: &Flow) -> Option<HostName> {
     flow.host
         .as_ref()
-        .filter(|_| flow.verdict == "denied" && flow.address.is_none())?
+        .filter(|_| flow.verdict == "denied" && flow.protocol == "dns" && flow.address.is_none())?
         .parse()
         .ok()
 }
@@ -144,21 +157,21 @@ fn remedy(policy: &Policy, flow: &Flow) -> Markup {
                 (copyable(&format!("- {yaml}")))
                 @if guesses_port { span.quiet { "A look-up shows no port, so this rule guesses 443." } }
             }
+            Remedy::Image(repository) => { (copyable(&format!("- {repository}"))) span.quiet { (prose("It goes under `egress.images`.")) } }
             Remedy::AllowedNow => (html::badge(Tone::Good, "allowed now")),
             Remedy::None => span.quiet { "No new rule would change it" },
         }
     }
 }
 
-fn explanation(policy: &Policy, destination: &str) -> Markup {
+fn explanation(policy: &Policy, destination: &str, from: &Sender) -> Markup {
     html! {
         div.card #explanation {
-            @match Attempt::parse_for(policy, destination, None) {
+            @match explain_typed(policy, destination, None, from, time) {
                 Err(cause) => p { "That is not a destination: " (cause) },
-                Ok(attempt) => {
-                    @let it = explain(policy, &attempt, time);
+                Ok((judged, it)) => {
                     p { (state(if it.observed { "would deny" } else { it.verdict })) " " (prose(&it.reason)) }
-                    p.quiet { "Judged as " (attempt) "." }
+                    p.quiet { "Judged as " (judged) "." }
                     @if let Some(rule) = it.suggestion { (copyable(&format!("- {rule}"))) }
                     @if let Some(remark) = it.remark { p { (remark) } }
                 }
@@ -167,12 +180,16 @@ fn explanation(policy: &Policy, destination: &str) -> Markup {
     }
 }
 
+fn times(count: u64) -> String {
+    format!("{count}×")
+}
+
 /// `amounts` has the largest first.
 fn chart(
-    cluster: &str,
     title: &str,
     tone: &str,
     amounts: &[(String, i64)],
+    link: &(dyn Fn(&str) -> Markup + Sync),
     written: fn(u64) -> String,
 ) -> Markup {
     html! {
@@ -182,7 +199,7 @@ fn chart(
             ul.bars.(tone) {
                 @for (name, amount) in amounts.iter().take(BARS_SHOWN) {
                     li {
-                        div.row { (html::explain_link(cluster, name, text(name))) span.quiet.last { (written(amount.unsigned_abs())) } }
+                        div.row { (link(name)) span.quiet.last { (written(amount.unsigned_abs())) } }
                         svg aria-hidden="true" {
                             rect width=(format!("{:.1}%", (100.0 * *amount as f64 / amounts[0].1 as f64).max(0.5))) height="6" rx="3" {}
                         }

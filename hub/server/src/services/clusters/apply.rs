@@ -191,7 +191,6 @@ impl Clusters {
             );
         }
         applied.revision = Some(revision);
-        keep_older_talos(&mut tx, old, &new).await?;
         restart_reconciling(&mut tx, actor, &new, formation, is_new, applied).await?;
         Ok(tx.commit().await?)
     }
@@ -221,6 +220,11 @@ impl Clusters {
             self.policies
                 .check_rule(rule, &new.spec, &gateways)
                 .map_err(refusal)?;
+        }
+        for login in new.spec.logins() {
+            let value = tx.secret(name, login).await?;
+            let missing = || Error::Conflict(format!("cluster {name} has no secret {login}; run `postern secrets set {name} {login}` first"));
+            super::secrets::check_login(login, &value.ok_or_else(missing)?)?;
         }
         let nodes = tx.nodes(name).await?;
         let infra = tx.infra(name).await?;
@@ -370,24 +374,6 @@ async fn revoke_tokens_of_changed_pools(
             )
             .await?;
         }
-    }
-    Ok(())
-}
-
-/// The nodes still run the Talos that the file has left, and need its registries until the reconciler sees otherwise.
-async fn keep_older_talos(
-    tx: &mut WriteTx,
-    old: Option<&ClusterRecord>,
-    new: &ClusterRecord,
-) -> Result<()> {
-    let version = |record: &ClusterRecord| Some(record.spec.talos.as_ref()?.version.clone());
-    let Some((left, wanted)) = old.and_then(version).zip(version(new)) else {
-        return Ok(());
-    };
-    let mut progress = tx.progress(&new.name).await?;
-    if left.minor < wanted.minor && progress.older_talos.is_none() {
-        progress.older_talos = Some(left);
-        tx.save_progress(&new.name, &progress).await?;
     }
     Ok(())
 }

@@ -3,6 +3,7 @@
 mod apply;
 mod history;
 mod preview;
+mod secrets;
 mod validate;
 
 use std::collections::HashMap;

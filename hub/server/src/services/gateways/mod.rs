@@ -1,6 +1,7 @@
 //! Lets gateways in, lists them, and drains or removes one.
 
 mod alerts;
+mod pods;
 mod session;
 mod updates;
 
@@ -18,6 +19,7 @@ use postern_os::hash::sha256_hex;
 use postern_os::random::new_id;
 use postern_proto::token::Kind;
 use postern_store::{FlowStore, GatewayRun, Store};
+pub use pods::PodUpdate;
 pub use session::{FromGateway, GatewayHello, SelfReport};
 pub use updates::{ClusterPolicy, GatewayUpdate, Peer, Sibling};
 
@@ -28,6 +30,7 @@ use crate::shared::fleet::Fleet;
 use crate::shared::join_tokens::use_token;
 use crate::shared::node_auth::NodeAuth;
 use crate::shared::pick::pick;
+use crate::shared::placements::Placements;
 
 pub struct Gateways {
     pub store: Store,
@@ -35,6 +38,7 @@ pub struct Gateways {
     pub flows: Arc<FlowStore>,
     pub auth: Arc<NodeAuth>,
     pub presence: Arc<Presence>,
+    pub placements: Arc<Placements>,
     pub clock: Arc<dyn Clock>,
     pub tunnel_range: TunnelRange,
     /// Until then gateways keep the peers that they have, which may be more than a restored store knows.

@@ -28,6 +28,7 @@ pub struct GatewayHello {
     pub sibling_key: Vec<u8>,
     /// New at each start of the gateway. No flow of another run is still open.
     pub run_id: String,
+    pub has_mirror: bool,
 }
 
 pub enum FromGateway {
@@ -67,6 +68,7 @@ impl Gateways {
                     endpoint: Some(endpoint),
                     zone: sanitize(&hello.zone),
                     version: sanitize(&hello.version),
+has_mirror: hello.has_mirror,
                     sibling_key: Some(hello.sibling_key.clone())
                         .filter(|key| (1..=LONGEST_KEY).contains(&key.len())),
                     ..old.clone()
@@ -144,7 +146,8 @@ impl Gateways {
             match report {
                 FromGateway::Heartbeat => has_a_heartbeat = true,
                 FromGateway::Status(report) => presence.update(|status| report.write_into(status)),
-                FromGateway::Flows(flows, dropped) => {
+                FromGateway::Flows(mut flows, dropped) => {
+                    flows.iter_mut().for_each(|flow| flow.gateway = Some(run.gateway.to_string()));
                     self.alert_on_denied_registries(&flows).await;
                     // The session must go on after a failure, since it also carries revocations.
                     let lost = self.flows.add(run, &flows).await.unwrap_or_else(|cause| {
@@ -181,7 +184,7 @@ impl Gateways {
                 continue;
             };
             let cluster = ClusterName::from(flow.cluster.as_str());
-            let (alert, message) = registry_denied(&cluster, host, &flow.node);
+            let (alert, message) = registry_denied(&cluster, host, &flow.node, flow.image.as_deref());
             let raise = async {
                 let mut tx = self.store.write().await?;
                 tx.cluster(&cluster).await?;

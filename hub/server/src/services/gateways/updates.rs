@@ -1,6 +1,6 @@
 //! Tells a gateway who may go where. The first update is everything, and each later one is only what has changed.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use postern_model::{
     ClusterName, ClusterRecord, GatewayId, GatewayRecord, NodeId, Timestamp, TunnelRange,
 };
 use postern_policy::{Mode, Rule};
+use secrecy::ExposeSecret;
 use postern_store::{Change, Setting, Topic};
 
 use super::Gateways;
@@ -20,6 +21,9 @@ use crate::shared::policies::egress_of;
 /// A gateway saves its state after each update, so a crowd of changes is sent together.
 const BETWEEN_UPDATES: Duration = Duration::from_millis(50);
 const BETWEEN_LOOKS_AT_A_RESTORE: Duration = Duration::from_secs(10 * 60);
+
+/// `USER:PASSWORD` for each registry, by the secret's name.
+type Logins = BTreeMap<String, String>;
 
 pub struct GatewayUpdate {
     pub tunnel_range: TunnelRange,
@@ -40,6 +44,7 @@ pub struct ClusterPolicy {
     pub name: ClusterName,
     /// As JSON.
     pub egress: String,
+    pub logins: Logins,
     /// Whether it is from the backup that the hub was restored from, and no admin has applied it since.
     pub is_unconfirmed: bool,
 }
@@ -48,6 +53,7 @@ pub struct ClusterPolicy {
 pub struct Peer {
     pub name: String,
     pub cluster: ClusterName,
+    pub pool: String,
     pub public_key: [u8; 32],
     pub address: Ipv4Addr,
     /// Whether it may have been cut off after that backup.
@@ -63,8 +69,8 @@ pub struct Sibling {
 /// What one gateway has been sent so far.
 #[derive(Default)]
 struct SentState {
-    /// What each policy was made from: its cluster's record, and the rules that are added to it.
-    clusters: HashMap<ClusterName, (Arc<ClusterRecord>, Vec<Rule>)>,
+    /// What each policy was made from: its cluster's record, the rules that are added to it, and its logins.
+    clusters: HashMap<ClusterName, (Arc<ClusterRecord>, Vec<Rule>, Logins)>,
     unconfirmed: HashSet<ClusterName>,
     peers: HashMap<NodeId, Peer>,
     siblings: Option<Vec<Sibling>>,
@@ -117,7 +123,9 @@ impl Gateways {
                     GatewayUpdate::empty(self.tunnel_range, self.clock.now(), restored_from);
                 update.removed_peers.append(&mut cut_off);
                 sent.update_siblings(fleet.gateways(), id, &mut update);
-                if changes.iter().any(|change| {
+                // A node that gets the mirror may be the last that needed the registries themselves.
+                let awaits_nodes = sent.clusters.values().any(|(_, added, _)| added.iter().any(|rule| rule.until.is_none()));
+                if awaits_nodes || changes.iter().any(|change| {
                     matches!(
                         change,
                         Change::Cluster(_) | Change::Progress(_) | Change::Everything
@@ -236,25 +244,27 @@ impl SentState {
             .extend(deleted.map(|(name, _)| name));
         for cluster in fleet.clusters() {
             let record = &cluster.record;
-            let added = cluster.added_rules(now);
-            let sent = self.clusters.get(&record.name);
-            if sent.is_some_and(|(old, rules)| old.revision == record.revision && *rules == added) {
+            let added = fleet.added_rules(cluster, now);
+let logins: Logins = cluster.logins.iter().map(|(name, value)| (name.clone(), value.expose_secret().into())).collect();
+            let sent = self.clusters.get(&record.name).filter(|(.., old)| *old == logins);
+            if sent.is_some_and(|(old, rules, _)| old.revision == record.revision && *rules == added) {
                 continue;
             }
             let egress = egress_of(&record.spec, &added);
-            if sent.is_none_or(|(old, rules)| egress_of(&old.spec, rules) != egress) {
+            if sent.is_none_or(|(old, rules, _)| egress_of(&old.spec, rules) != egress) {
                 let is_unconfirmed = cluster.progress.restored_from.is_some();
                 self.unconfirmed
                     .extend(is_unconfirmed.then(|| record.name.clone()));
                 let egress = serde_json::to_string(&egress)?;
                 update.policies.push(ClusterPolicy {
                     name: record.name.clone(),
-                    egress,
-                    is_unconfirmed,
+egress,
+logins: logins.clone(),
+is_unconfirmed,
                 });
             }
             self.clusters
-                .insert(record.name.clone(), (record.clone(), added));
+                .insert(record.name.clone(), (record.clone(), added, logins));
         }
         Ok(())
     }
@@ -301,10 +311,11 @@ impl SentState {
         let node = fleet.node(id).filter(|node| node.state.is_admitted())?;
         self.clusters
             .get(&node.cluster)
-            .filter(|(cluster, _)| cluster.spec.egress.mode != Mode::Bypass)?;
+            .filter(|(cluster, ..)| cluster.spec.egress.mode != Mode::Bypass)?;
         Some(Peer {
             name: node.name.clone(),
             cluster: node.cluster.clone(),
+pool: node.pool.clone(),
             public_key: node.wireguard_key?,
             address: node.tunnel_address?,
             is_unconfirmed: node.progress.is_from_backup

@@ -108,6 +108,9 @@ fn about_node(
         .map_or("", |trouble| &trouble.event);
     let pulled_from = denied.iter().filter(|host| event.contains(*host));
     pulled_from
-        .map(|host| registry_denied(cluster, host, &record.name))
+        .map(|name| match name.split_once('/') {
+            Some((registry, _)) => registry_denied(cluster, registry, &record.name, Some(name)),
+            None => registry_denied(cluster, name, &record.name, None),
+        })
         .collect()
 }

@@ -5,7 +5,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Seek};
+use std::io::{self, ErrorKind, Read, Seek};
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
@@ -157,13 +157,21 @@ impl BackupFiles {
         let id = format!("{}-{owner}", taken_at.to_string().replace(['-', ':'], ""));
         let path = self.path(series, &id);
         let bytes = file.metadata()?.len();
-        match self.bucket().await? {
-            Some(bucket) => bucket.write(&path, &mut file).await?,
-            None => block_in_place(|| write_file(&self.path(series, ""), &path, file))
-                .with_context(|| format!("cannot write {path}"))?,
-        }
+        self.write(&path, &mut file).await?;
         self.describe(series, &id, bytes)
             .context("the backup has no name")
+    }
+
+    /// Adds a file that is no backup, under a `name` with folders in it. It appears whole or not at all.
+    pub async fn put(&self, name: &str, mut bytes: &[u8]) -> anyhow::Result<()> {
+        self.write(&self.path_of(name), &mut bytes).await
+    }
+
+    async fn write(&self, path: &str, contents: &mut (dyn Read + Send)) -> anyhow::Result<()> {
+        match self.bucket().await? {
+            Some(bucket) => Ok(bucket.write(path, contents).await?),
+            None => block_in_place(|| write_file(path.as_ref(), contents)).with_context(|| format!("cannot write {path}")),
+        }
     }
 
     pub async fn fetch(&self, series: &Series, id: &str, scratch: &Path) -> anyhow::Result<File> {
@@ -229,6 +237,10 @@ impl BackupFiles {
             series.folder,
             if id.is_empty() { "" } else { ENDING }
         );
+        self.path_of(&name)
+    }
+
+    fn path_of(&self, name: &str) -> String {
         match &self.target {
             BackupTarget::Folder(folder) => format!("{}/{name}", folder.display()),
             BackupTarget::S3 { prefix, .. } => {
@@ -266,10 +278,11 @@ fn list_folder(folder: &str) -> io::Result<Vec<(String, u64)>> {
     }
 }
 
-fn write_file(folder: &str, path: &str, mut contents: File) -> io::Result<()> {
+fn write_file(path: &Path, contents: &mut dyn Read) -> io::Result<()> {
+    let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;
     let mut draft = tempfile::NamedTempFile::new_in(folder)?;
-    io::copy(&mut contents, &mut draft)?;
+    io::copy(contents, &mut draft)?;
     draft.as_file().sync_all()?;
     draft.persist(path)?;
     File::open(folder)?.sync_all()

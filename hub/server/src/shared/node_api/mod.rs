@@ -3,6 +3,7 @@
 mod client;
 mod kubernetes;
 mod manifests;
+mod pods;
 mod relayed;
 mod services;
 mod snapshot;
@@ -13,6 +14,7 @@ use std::io::{Read, Write};
 use async_trait::async_trait;
 pub use client::{CERTIFICATE_LIFE, Identity, NodeClient, first_to_answer, in_time};
 pub use kubernetes::API_SERVER_NAME;
+pub use pods::{PlacedPod, PodEvent};
 use postern_model::{ClusterRecord, NodeRecord, Timestamp};
 use postern_planner::{Answer, KubeNode, Member, NodeError, Observation};
 use postern_talos::marks::NodeMarks;
@@ -43,6 +45,10 @@ pub trait NodeApi: Send + Sync {
 
     /// What Kubernetes shows of the static pods on the Node `name`.
     async fn control_plane_pods(&self, via: NodeRef<'_>, name: &str) -> ControlPlanePods;
+
+    /// Tells `each` of the pods that come and go after `version`, for some seconds, and moves `version` on. If that is
+    /// unset, the first event has all pods.
+    async fn follow_pods(&self, via: NodeRef<'_>, version: &mut Option<String>, each: &mut (dyn FnMut(PodEvent) + Send)) -> Result<(), NodeError>;
 
     /// Writes a snapshot of etcd, from whichever of the control planes has a current one.
     async fn etcd_snapshot(

@@ -65,7 +65,7 @@ impl<'a> Network<'a> {
             dir,
             state,
             deletions: Deletions::watch()?,
-pods: Asker::new(&settings.cri_socket),
+            pods: Asker::new(&settings.cri_socket),
             tunnel: None,
             applied: None,
             layout: None,

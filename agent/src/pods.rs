@@ -62,7 +62,13 @@ pub struct Asker<'a> {
 
 impl<'a> Asker<'a> {
     pub fn new(socket: &'a Path) -> Self {
-        Self { socket, runtime: Runtime::at(socket), wants_answer: Arc::default(), asking_since: None, has_answered: false }
+        Self {
+            socket,
+            runtime: Runtime::at(socket),
+            wants_answer: Arc::default(),
+            asking_since: None,
+            has_answered: false,
+        }
     }
 
     /// For a new tunnel.
@@ -104,13 +110,20 @@ impl<'a> Asker<'a> {
     async fn answer(&mut self, tunnel: &Tunnel<Labeller>) {
         let asked_at = Instant::now();
         let deadline = *self.asking_since.get_or_insert(asked_at) + RUNTIME_TIMEOUT;
-let found = timeout_at(deadline.into(), self.runtime.pods()).await;
-self.asking_since = None;
+        let found = timeout_at(deadline.into(), self.runtime.pods()).await;
+        self.asking_since = None;
         let by_number = |(address, uid): (Ipv4Addr, String)| (address, uid_as_number(&uid));
-        let answer = found.ok().and_then(Result::ok).map(|pods| Answer { asked_at, pods: pods.into_iter().map(by_number).collect() });
+        let answer = found.ok().and_then(Result::ok).map(|pods| Answer {
+            asked_at,
+            pods: pods.into_iter().map(by_number).collect(),
+        });
         match (self.has_answered, &answer) {
-            (false, Some(_)) => tracing::info!("the container runtime answers, so flows name their pods"),
-            (true, None) => tracing::warn!("the container runtime does not answer, so pods get only the rules that are for all"),
+            (false, Some(_)) => {
+                tracing::info!("the container runtime answers, so flows name their pods")
+            }
+            (true, None) => tracing::warn!(
+                "the container runtime does not answer, so pods get only the rules that are for all"
+            ),
             _ => {}
         }
         self.has_answered = answer.is_some();
@@ -120,14 +133,26 @@ self.asking_since = None;
 
 impl Labeller {
     fn take(&mut self, mut answer: Option<Answer>) {
-        let is_answered = |since: &Instant| answer.as_ref().is_none_or(|answer| *since <= answer.asked_at);
-        let answered: Vec<_> = self.waiting.extract_if(.., |(since, ..)| is_answered(since)).collect();
+        let is_answered = |since: &Instant| {
+            answer
+                .as_ref()
+                .is_none_or(|answer| *since <= answer.asked_at)
+        };
+        let answered: Vec<_> = self
+            .waiting
+            .extract_if(.., |(since, ..)| is_answered(since))
+            .collect();
         for (_, mut label, frame) in answered {
-            label.pod = answer.as_mut().and_then(|answer| *answer.pods.entry(*label.source.ip()).or_default());
+            label.pod = answer
+                .as_mut()
+                .and_then(|answer| *answer.pods.entry(*label.source.ip()).or_default());
             self.ready.push((label, frame));
         }
         // Otherwise two addresses that are no pod's would make each other be asked about, again and again.
-        let earlier = self.answer.take().filter(|it| it.asked_at > self.links_changed_at && it.pods.len() < REMEMBERED);
+        let earlier = self
+            .answer
+            .take()
+            .filter(|it| it.asked_at > self.links_changed_at && it.pods.len() < REMEMBERED);
         if let Some((answer, earlier)) = answer.as_mut().zip(earlier) {
             for (address, _) in earlier.pods.into_iter().filter(|(_, pod)| pod.is_none()) {
                 answer.pods.entry(address).or_default();
@@ -143,9 +168,15 @@ impl Labeller {
             self.labelled_at.clear();
         }
         let is_current = |answer: &&Answer| {
-            answer.asked_at > self.links_changed_at && now.saturating_duration_since(answer.asked_at) < ANSWER_LIFE
+            answer.asked_at > self.links_changed_at
+                && now.saturating_duration_since(answer.asked_at) < ANSWER_LIFE
         };
-        self.answer.as_ref().filter(is_current)?.pods.get(&address).copied()
+        self.answer
+            .as_ref()
+            .filter(is_current)?
+            .pods
+            .get(&address)
+            .copied()
     }
 }
 
@@ -161,17 +192,27 @@ impl Filter for Labeller {
 
     fn label(&mut self, packet: &[u8], frame: &[u8], now: Instant) -> Labelling {
         let opening = self.answer.as_ref().and_then(|_| Opening::of(packet));
-        let Some(opening) = opening.filter(|it| Some(*it.to.ip()) != self.resolver && !self.labelled_at.contains_key(it)) else {
+        let Some(opening) = opening
+            .filter(|it| Some(*it.to.ip()) != self.resolver && !self.labelled_at.contains_key(it))
+        else {
             return Labelling::None;
         };
         let node = Ipv4Addr::new(packet[12], packet[13], packet[14], packet[15]);
         let Some(source) = self.conntrack.original_source(node, &opening) else {
             return Labelling::None;
         };
-        let mut label = Label { opening, source, pod: None };
+        let mut label = Label {
+            opening,
+            source,
+            pod: None,
+        };
         if *source.ip() != node {
             let Some(pod) = self.pod_at(*source.ip(), now) else {
-                let bytes: usize = self.waiting.iter().map(|(.., frame)| frame.len().max(1024)).sum();
+                let bytes: usize = self
+                    .waiting
+                    .iter()
+                    .map(|(.., frame)| frame.len().max(1024))
+                    .sum();
                 if bytes < WAITING_BYTES {
                     self.waiting.push((Instant::now(), label, frame.to_vec()));
                 }
@@ -187,7 +228,8 @@ impl Filter for Labeller {
     }
 
     fn tick(&mut self, now: Instant, injected: &mut Injected) {
-        self.labelled_at.retain(|_, at| now.saturating_duration_since(*at) < LABEL_INTERVAL);
+        self.labelled_at
+            .retain(|_, at| now.saturating_duration_since(*at) < LABEL_INTERVAL);
         injected.labelled.append(&mut self.ready);
     }
 }

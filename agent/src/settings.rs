@@ -81,7 +81,9 @@ impl Settings {
             proof,
             credential: credential.map(Into::into),
             way_out,
-cri_socket: variable("POSTERN_CRI_SOCKET").unwrap_or(DEFAULT_CRI_SOCKET.into()).into(),
+            cri_socket: variable("POSTERN_CRI_SOCKET")
+                .unwrap_or(DEFAULT_CRI_SOCKET.into())
+                .into(),
             state_dir: state_dir().unwrap_or(DEFAULT_STATE_DIR.into()),
         })
     }

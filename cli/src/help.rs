@@ -7,9 +7,7 @@ const GROUPS: [(&str, &[&str]); 7] = [
     (
         "Clusters",
         &[
-            "apply", "validate", "render", "clusters",
-"secrets",
- "health", "backups",
+            "apply", "validate", "render", "clusters", "secrets", "health", "backups",
         ],
     ),
     ("Nodes", &["nodes", "tokens", "user-data", "peers"]),

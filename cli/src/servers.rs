@@ -260,7 +260,12 @@ pub struct GatewayFlags {
     #[arg(long, env = "POSTERN_MAX_GRANTS", value_name = "N", default_value_t = 262_144, value_parser = at_least_one())]
     max_grants: usize,
     /// The most disk space that the image mirror uses for its cache, such as 500MB or 20GiB; 0 turns the cache off
-    #[arg(long, env = "POSTERN_MIRROR_CACHE", value_name = "SIZE", default_value = "10GiB")]
+    #[arg(
+        long,
+        env = "POSTERN_MIRROR_CACHE",
+        value_name = "SIZE",
+        default_value = "10GiB"
+    )]
     mirror_cache: bytesize::ByteSize,
     /// The number of threads that forward packets. More than one requires CAP_BPF [default: one for each core]
     #[arg(long, env = "POSTERN_THREADS", value_name = "N", value_parser = at_least_one().range(1..=MAX_THREADS as u64))]
@@ -396,7 +401,7 @@ impl HubFlags {
             flow_retention: self.flow_retention,
             flow_max_records: self.flow_max_records,
             backup_to: self.backup_to,
-archive_to: self.archive_to,
+            archive_to: self.archive_to,
             backups: postern_cluster::Backups {
                 every: Some(self.backup_every.as_secs() as i64).filter(|every| *every > 0),
                 keep: self.backup_keep,
@@ -425,7 +430,7 @@ impl GatewayFlags {
             flow_log: self.flow_log,
             max_flows_per_node: self.max_flows,
             max_grants_per_cluster: self.max_grants,
-mirror_cache: self.mirror_cache.as_u64(),
+            mirror_cache: self.mirror_cache.as_u64(),
             threads: self.threads,
         }
     }

@@ -144,7 +144,11 @@ impl Cluster {
                 .iter()
                 .map(|rule| format!("egress.allow: {rule}")),
         );
-        lines.extend(self.own_images().iter().map(|rule| format!("egress.images: {rule}")));
+        lines.extend(
+            self.own_images()
+                .iter()
+                .map(|rule| format!("egress.images: {rule}")),
+        );
         lines
     }
 }

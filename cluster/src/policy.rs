@@ -10,11 +10,16 @@ const FORMER_REGISTRIES: [&str; 3] = ["registry.k8s.io", "ghcr.io", "gcr.io"];
 
 impl Cluster {
     pub fn policy(&self) -> Egress {
-        let of_presets = self.presets().flat_map(|preset| preset.rules(self.preset_context()).unwrap_or_default());
+        let of_presets = self
+            .presets()
+            .flat_map(|preset| preset.rules(self.preset_context()).unwrap_or_default());
         let all = self.egress.allow.iter().cloned().chain(of_presets);
         let (scoped_rules, rules) = all.partition(Rule::is_scoped);
         let endpoint = self.talos.as_ref().and_then(|talos| {
-            Some(Endpoint { name: talos.endpoint_host.parse().ok()?, addresses: talos.endpoint_addresses.clone() })
+            Some(Endpoint {
+                name: talos.endpoint_host.parse().ok()?,
+                addresses: talos.endpoint_addresses.clone(),
+            })
         });
         Egress {
             mode: self.egress.mode,
@@ -24,7 +29,11 @@ impl Cluster {
             nodes: self.network.nodes.clone(),
             direct: self.network.direct.clone(),
             endpoint,
-            subnets: self.talos.iter().flat_map(|talos| talos.subnets.clone()).collect(),
+            subnets: self
+                .talos
+                .iter()
+                .flat_map(|talos| talos.subnets.clone())
+                .collect(),
             off_limits: Vec::new(),
         }
     }
@@ -32,47 +41,94 @@ impl Cluster {
     /// The file's `egress.images`. A file from before the mirror may still pull all that it could, and push none of it.
     pub fn own_images(&self) -> Vec<ImageRule> {
         let whole = |registry: &Preset| {
-            let pattern: postern_policy::RepositoryPattern = format!("{}/**", registry.name).parse().ok()?;
-            Some(ImageRule { gives_way: true, ..ImageRule::new(pattern) })
+            let pattern: postern_policy::RepositoryPattern =
+                format!("{}/**", registry.name).parse().ok()?;
+            Some(ImageRule {
+                gives_way: true,
+                ..ImageRule::new(pattern)
+            })
         };
-        self.egress.images.clone().unwrap_or_else(|| self.former_registries().filter_map(whole).collect())
+        self.egress
+            .images
+            .clone()
+            .unwrap_or_else(|| self.former_registries().filter_map(whole).collect())
     }
 
     /// What a Talos node needs while its config does not name the mirror.
     pub fn rules_without_the_mirror(&self) -> Vec<Rule> {
-        let rules = self.former_registries().flat_map(|preset| preset.rules(self.preset_context()).unwrap_or_default());
-        rules.map(|rule| Rule { preset: Some(presets::TALOS.into()), ..rule }).collect()
+        let rules = self
+            .former_registries()
+            .flat_map(|preset| preset.rules(self.preset_context()).unwrap_or_default());
+        rules
+            .map(|rule| Rule {
+                preset: Some(presets::TALOS.into()),
+                ..rule
+            })
+            .collect()
     }
 
     /// The names of the secrets that the policy needs.
     pub fn logins(&self) -> impl Iterator<Item = &str> {
-        self.egress.images.iter().flatten().filter_map(|rule| rule.login.as_deref())
+        self.egress
+            .images
+            .iter()
+            .flatten()
+            .filter_map(|rule| rule.login.as_deref())
     }
 
     pub fn preset_context(&self) -> Context<'_> {
         Context {
             talos_minor: self.talos.as_ref().map(|talos| talos.version.minor),
-            off_aws: self.pools.iter().any(|pool| pool.role != Role::Host && pool.asg.is_none()),
-            aws: self.aws.as_ref().map(|aws| (aws.account.as_str(), aws.region.as_str())),
+            off_aws: self
+                .pools
+                .iter()
+                .any(|pool| pool.role != Role::Host && pool.asg.is_none()),
+            aws: self
+                .aws
+                .as_ref()
+                .map(|aws| (aws.account.as_str(), aws.region.as_str())),
         }
     }
 
     pub(crate) fn has_talos_preset(&self) -> bool {
-        self.egress.presets.iter().any(|name| name == presets::TALOS)
+        self.egress
+            .presets
+            .iter()
+            .any(|name| name == presets::TALOS)
     }
 
     fn presets(&self) -> impl Iterator<Item = &'static Preset> {
-        self.egress.presets.iter().filter_map(|name| presets::named(name))
+        self.egress
+            .presets
+            .iter()
+            .filter_map(|name| presets::named(name))
     }
 
     fn preset_images(&self) -> Vec<ImageRule> {
-        let of_preset = |preset: &Preset, rule| ImageRule { preset: Some(preset.name.clone()), ..rule };
+        let of_preset = |preset: &Preset, rule| ImageRule {
+            preset: Some(preset.name.clone()),
+            ..rule
+        };
         let mut rules = Vec::new();
         for preset in self.presets() {
-            rules.extend(preset.images.iter().map(|it| of_preset(preset, ImageRule::new(it.clone()))));
-            let installer = self.talos.as_ref().and_then(|talos| Repository::of_image(talos.install_image.as_ref()?).ok());
+            rules.extend(
+                preset
+                    .images
+                    .iter()
+                    .map(|it| of_preset(preset, ImageRule::new(it.clone()))),
+            );
+            let installer = self
+                .talos
+                .as_ref()
+                .and_then(|talos| Repository::of_image(talos.install_image.as_ref()?).ok());
             if let Some(installer) = installer.filter(|_| preset.name == presets::TALOS) {
-                rules.push(of_preset(preset, ImageRule { gives_way: true, ..ImageRule::new(installer) }));
+                rules.push(of_preset(
+                    preset,
+                    ImageRule {
+                        gives_way: true,
+                        ..ImageRule::new(installer)
+                    },
+                ));
             }
         }
         rules
@@ -84,6 +140,9 @@ impl Cluster {
             Some(talos) if self.has_talos_preset() => 2 + usize::from(talos.version.minor <= 11),
             _ => 0,
         };
-        FORMER_REGISTRIES.into_iter().take(count).filter_map(presets::named)
+        FORMER_REGISTRIES
+            .into_iter()
+            .take(count)
+            .filter_map(presets::named)
     }
 }

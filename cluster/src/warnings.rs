@@ -67,12 +67,21 @@ impl Cluster {
             .for_each(|object| find_images(object, &mut images));
         let policy = Policy::new(self.policy(), now());
         let warning = |image: &str| {
-            let repository = Repository::of_image(image).ok().filter(|it| !has_own_mirror(&it.registry, config))?;
-            let from_some_node = Source { pool: Fact::Any, ..Source::default() };
-            (policy.judge_pull(&repository, from_some_node) == PullVerdict::Denied)
-                .then(|| format!("no rule covers the image {image}; add {repository} to `egress.images`"))
+            let repository = Repository::of_image(image)
+                .ok()
+                .filter(|it| !has_own_mirror(&it.registry, config))?;
+            let from_some_node = Source {
+                pool: Fact::Any,
+                ..Source::default()
+            };
+            (policy.judge_pull(&repository, from_some_node) == PullVerdict::Denied).then(|| {
+                format!("no rule covers the image {image}; add {repository} to `egress.images`")
+            })
         };
-        BTreeSet::from_iter(images).into_iter().filter_map(warning).collect()
+        BTreeSet::from_iter(images)
+            .into_iter()
+            .filter_map(warning)
+            .collect()
     }
 }
 
@@ -116,12 +125,23 @@ fn find_images<'a>(node: &'a Node, images: &mut Vec<&'a str>) {
 fn has_own_mirror(registry: &Registry, config: &[Node]) -> bool {
     let name = registry.to_string();
     let gateways = format!("http://{EXAMPLE_RESOLVER}:{MIRROR_PORT}");
-    let is_own = |mirror: &Node| mirror.get("endpoints").is_some_and(|all| all.items().iter().any(|it| it.text() != Ok(&gateways)));
+    let is_own = |mirror: &Node| {
+        mirror
+            .get("endpoints")
+            .is_some_and(|all| all.items().iter().any(|it| it.text() != Ok(&gateways)))
+    };
     config.iter().any(|document| {
-        [&name, "*"].into_iter().any(|name| match document.text_at("kind") {
-            Some(kind) => kind == "RegistryMirrorConfig" && document.text_at("name") == Some(name),
-            None => document.at("machine.registries.mirrors").and_then(|mirrors| mirrors.get(name)).is_some_and(is_own),
-        })
+        [&name, "*"]
+            .into_iter()
+            .any(|name| match document.text_at("kind") {
+                Some(kind) => {
+                    kind == "RegistryMirrorConfig" && document.text_at("name") == Some(name)
+                }
+                None => document
+                    .at("machine.registries.mirrors")
+                    .and_then(|mirrors| mirrors.get(name))
+                    .is_some_and(is_own),
+            })
     })
 }
 
@@ -199,8 +219,8 @@ mod tests {
                 "installImage: 'r.example.com:5000/i'",
                 "ghcr.io/a",
                 "no rule covers the image ghcr.io/a; add ghcr.io/a to `egress.images`",
-),
-("egress: {images: [quay.io/a/*]}", "quay.io/a/b:1", ""),
+            ),
+            ("egress: {images: [quay.io/a/*]}", "quay.io/a/b:1", ""),
             ("egress: {presets: [docker.io]}", "library/busybox", ""),
             ("egress: {mode: observe}", "quay.io/a", ""),
             (mirror, "quay.io/a", ""),

@@ -6,12 +6,12 @@ use std::time::Duration;
 use ahash::AHashSet;
 use anyhow::{Context, ensure};
 use ipnet::Ipv4Net;
+use postern_mirror::Mirror;
 use postern_os::StateDir;
 use postern_os::clock::now;
 use postern_policy::{Egress, OffLimits, Policy};
 use postern_proto::Snapshot;
 use postern_proto::v1::{ClusterPolicy, GatewayStatus, GatewayUpdate, PodUpdate, Sibling};
-use postern_mirror::Mirror;
 use postern_tunnel::net::conntrack::Conntrack;
 use postern_tunnel::net::gateway::Forwarding;
 use postern_tunnel::{Engine, LastEndpoints, Peer, PrivateKey, Socket, Tun, Tunnel};
@@ -96,9 +96,20 @@ impl DataPath {
             &parts.pairs[0].0,
         )?;
         let mut tasks = JoinSet::new();
-        let resolver = Arc::new(Resolver::new(roster.clone(), parts.upstream.clone(), grants.clone(), uplink.clone(), log.clone()));
+        let resolver = Arc::new(Resolver::new(
+            roster.clone(),
+            parts.upstream.clone(),
+            grants.clone(),
+            uplink.clone(),
+            log.clone(),
+        ));
         tasks.spawn(Server::bind(address)?.serve(resolver.clone()));
-        let mirror = mirror::Server { mirror, roster: roster.clone(), resolver, log };
+        let mirror = mirror::Server {
+            mirror,
+            roster: roster.clone(),
+            resolver,
+            log,
+        };
         tasks.spawn(mirror.serve(mirror::listen(address)?));
         let watchdog = Watchdog::start(forwarding, uplink.clone())?;
         let filter = || {
@@ -115,7 +126,7 @@ impl DataPath {
             snapshot: Snapshot::default(),
             roster,
             grants: grants.clone(),
-placements: firewall.placements(),
+            placements: firewall.placements(),
             siblings: watch::Sender::default(),
             pending_syncs: PendingSyncs::default(),
             uplink: uplink.clone(),
@@ -168,11 +179,16 @@ placements: firewall.placements(),
                     .into_iter()
                     .map(|cluster| (cluster.name.clone(), cluster)),
             );
-            let is_changed = |name: &String| update.removed_clusters.contains(name) || update.clusters.iter().any(|it| it.name == *name);
+            let is_changed = |name: &String| {
+                update.removed_clusters.contains(name)
+                    || update.clusters.iter().any(|it| it.name == *name)
+            };
             roster.logins.retain(|(cluster, _), _| !is_changed(cluster));
             for cluster in &update.clusters {
                 let logins = cluster.logins.iter();
-                roster.logins.extend(logins.map(|(name, value)| ((cluster.name.clone(), name.clone()), value.as_str().into())));
+                roster.logins.extend(logins.map(|(name, value)| {
+                    ((cluster.name.clone(), name.clone()), value.as_str().into())
+                }));
             }
             for name in &update.removed_clusters {
                 roster.clusters.remove(name);

@@ -8,7 +8,8 @@ use postern_os::StateDir;
 use postern_proto::v1::gateway_report::Kind;
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
 use postern_proto::v1::{
-    FlowBatch, GatewayHello, GatewayReport, GatewayStatus, GatewayUpdate, PodUpdate, RegisterRequest, WatchPodsRequest,
+    FlowBatch, GatewayHello, GatewayReport, GatewayStatus, GatewayUpdate, PodUpdate,
+    RegisterRequest, WatchPodsRequest,
 };
 use postern_proto::{Backoff, Bearer, connect_any, describe};
 use secrecy::{ExposeSecret, SecretString};
@@ -107,12 +108,19 @@ impl Link {
         };
         report(Kind::Hello(self.hello.clone())).await;
         // The first update is every cluster's policy, and nothing limits their sum. The pin vouches for the hub.
-        let mut client = GatewayServiceClient::with_interceptor(channel, Bearer(self.credential.clone())).max_decoding_message_size(usize::MAX);
-        let mut updates = client.sync(ReceiverStream::new(outgoing)).await?.into_inner();
+        let mut client =
+            GatewayServiceClient::with_interceptor(channel, Bearer(self.credential.clone()))
+                .max_decoding_message_size(usize::MAX);
+        let mut updates = client
+            .sync(ReceiverStream::new(outgoing))
+            .await?
+            .into_inner();
         let receive_pods = async {
             let mut updates = match client.watch_pods(WatchPodsRequest {}).await {
                 // Gateways may be upgraded before their hub.
-                Err(status) if status.code() == Code::Unimplemented => return std::future::pending().await,
+                Err(status) if status.code() == Code::Unimplemented => {
+                    return std::future::pending().await;
+                }
                 stream => stream?.into_inner(),
             };
             while let Some(update) = updates.message().await? {

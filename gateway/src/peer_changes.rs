@@ -68,7 +68,9 @@ impl PeerChanges {
                 changes.joining.push((member, cluster.clone()));
             }
             if !peer.pool.is_empty() {
-                roster.members[&address].pool.get_or_init(|| peer.pool.clone());
+                roster.members[&address]
+                    .pool
+                    .get_or_init(|| peer.pool.clone());
             }
         }
         changes

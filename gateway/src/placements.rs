@@ -23,14 +23,24 @@ pub struct Pod {
 
 impl Placements {
     pub fn find(&self, cluster: &str, uid: u128) -> Option<Arc<Pod>> {
-        self.0.read().unwrap_or_else(PoisonError::into_inner).get(cluster)?.get(&uid).cloned()
+        self.0
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .get(cluster)?
+            .get(&uid)
+            .cloned()
     }
 
     pub fn apply(&self, update: PodUpdate) {
         // This is made before the lock is taken, which packet threads wait for.
         let numbered = |placed: PlacedPod| Some((uid_as_number(&placed.uid)?, Pod::new(placed)));
-        let placed: AHashMap<u128, Arc<Pod>> = update.placed.into_iter().filter_map(numbered).collect();
-        let mut removed: Vec<u128> = update.removed_uids.iter().filter_map(|uid| uid_as_number(uid)).collect();
+        let placed: AHashMap<u128, Arc<Pod>> =
+            update.placed.into_iter().filter_map(numbered).collect();
+        let mut removed: Vec<u128> = update
+            .removed_uids
+            .iter()
+            .filter_map(|uid| uid_as_number(uid))
+            .collect();
 
         let mut all = self.write();
         let pods = all.entry(update.cluster).or_default();
@@ -58,7 +68,9 @@ impl Placements {
             placed: pods.values().map(|pod| pod.placed.clone()).collect(),
             removed_uids: Vec::new(),
         });
-        SavedPods { clusters: clusters.collect() }
+        SavedPods {
+            clusters: clusters.collect(),
+        }
     }
 
     fn write(&self) -> RwLockWriteGuard<'_, ByCluster> {
@@ -69,7 +81,11 @@ impl Placements {
 impl Pod {
     fn new(placed: PlacedPod) -> Arc<Self> {
         let service_account = format!("{}/{}", placed.namespace, placed.service_account);
-        Arc::new(Self { placed, service_account, is_deleted: false.into() })
+        Arc::new(Self {
+            placed,
+            service_account,
+            is_deleted: false.into(),
+        })
     }
 
     pub fn is_deleted(&self) -> bool {
@@ -78,6 +94,10 @@ impl Pod {
 
     /// `node` with what this pod adds to it.
     pub fn on<'a>(&'a self, node: Source<'a>) -> Source<'a> {
-        Source { namespace: Fact::Is(&self.placed.namespace), service_account: Fact::Is(&self.service_account), ..node }
+        Source {
+            namespace: Fact::Is(&self.placed.namespace),
+            service_account: Fact::Is(&self.service_account),
+            ..node
+        }
     }
 }

@@ -45,15 +45,18 @@ impl Member {
             id: id.into(),
             name: name.into(),
             cluster: cluster.into(),
-address,
-pool: OnceLock::new(),
+            address,
+            pool: OnceLock::new(),
             recent_records: 0.into(),
         }
     }
 
     /// The node itself, with no pod.
     pub fn source(&self) -> Source<'_> {
-        Source { pool: self.pool.get().into(), ..Source::default() }
+        Source {
+            pool: self.pool.get().into(),
+            ..Source::default()
+        }
     }
 }
 

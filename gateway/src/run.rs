@@ -126,11 +126,11 @@ impl Gateway {
             zone: settings.zone.clone().unwrap_or_default(),
             version: env!("CARGO_PKG_VERSION").into(),
             run_id: format!("{:016x}", fastrand::u64(..)),
-has_mirror: true,
+            has_mirror: true,
         };
 
         let mut log = FlowLog::default();
-log.gateway = id;
+        log.gateway = id;
         let mut warnings: Vec<Warning> = Vec::new();
         if let Some(path) = &settings.flow_log {
             warnings.push(FlowFile::open(path)?.follow(monitor.reader(&mut log, "file")));
@@ -158,7 +158,9 @@ log.gateway = id;
 
         let mut stop = std::pin::pin!(stop);
         let mut restored = RestoredHub::default();
-        let saved_pods = dir.read(PODS.name)?.and_then(|bytes| SavedPods::decode(&bytes[..]).ok());
+        let saved_pods = dir
+            .read(PODS.name)?
+            .and_then(|bytes| SavedPods::decode(&bytes[..]).ok());
         let mut early_pods = saved_pods.unwrap_or_default().clusters;
         let everything = match load_snapshot(&dir)? {
             Some(saved) => saved,
@@ -176,14 +178,17 @@ log.gateway = id;
             log,
         )
         .await?;
-        early_pods.into_iter().for_each(|update| path.placements.apply(update));
+        early_pods
+            .into_iter()
+            .for_each(|update| path.placements.apply(update));
         path.reconnect(last_endpoints::load(&dir)).await?;
         let snapshots = Saver::start(dir.clone(), SNAPSHOT);
         snapshots.save(path.snapshot.everything());
         let pods = Saver::start(dir.clone(), PODS);
         let mut are_pods_saved = false;
         let endpoints = Saver::start(dir, LAST_ENDPOINTS);
-        warnings.extend([&snapshots.warning, &endpoints.warning, &pods.warning].map(Warning::clone));
+        warnings
+            .extend([&snapshots.warning, &endpoints.warning, &pods.warning].map(Warning::clone));
         let mut health_ticks = tokio::time::interval(HEALTH_INTERVAL);
         let mut status_ticks = tokio::time::interval(STATUS_INTERVAL);
         let mut health = Health {
@@ -292,9 +297,16 @@ fn load_snapshot(dir: &StateDir) -> anyhow::Result<Option<GatewayUpdate>> {
 }
 
 /// The updates of pods that come before it are added to `pods`.
-async fn first_update(events: &mut mpsc::Receiver<HubEvent>, pods: &mut Vec<PodUpdate>) -> anyhow::Result<GatewayUpdate> {
+async fn first_update(
+    events: &mut mpsc::Receiver<HubEvent>,
+    pods: &mut Vec<PodUpdate>,
+) -> anyhow::Result<GatewayUpdate> {
     loop {
-        match events.recv().await.context("the link to the hub has stopped")? {
+        match events
+            .recv()
+            .await
+            .context("the link to the hub has stopped")?
+        {
             HubEvent::Everything(everything) => return Ok(everything),
             HubEvent::Pods(update) => pods.push(update),
             HubEvent::Changes(_) | HubEvent::UnknownGateway => {}

@@ -52,8 +52,15 @@ struct Download {
 #[derive(Clone)]
 enum Progress {
     Asking,
-    Writing { file: Arc<File>, len: u64, written: u64 },
-    Verified { file: Arc<File>, len: u64 },
+    Writing {
+        file: Arc<File>,
+        len: u64,
+        written: u64,
+    },
+    Verified {
+        file: Arc<File>,
+        len: u64,
+    },
     /// There is no room on the disk, so each client needs a fetch of its own.
     Uncached {
         len: u64,
@@ -76,20 +83,42 @@ pub type Sender = mpsc::Sender<Result<Bytes, Error>>;
 
 impl Blobs {
     pub fn new(cache: Arc<Cache>, upstream: Arc<Upstream>) -> Self {
-        Self { cache, upstream, downloads: Mutex::default() }
+        Self {
+            cache,
+            upstream,
+            downloads: Mutex::default(),
+        }
     }
 
-    pub async fn open(&self, permit: Arc<dyn Permit>, pull: Pull, digest: Digest) -> Result<Blob, Error> {
-        let wanted = Wanted { upstream: self.upstream.clone(), permit, pull, digest };
+    pub async fn open(
+        &self,
+        permit: Arc<dyn Permit>,
+        pull: Pull,
+        digest: Digest,
+    ) -> Result<Blob, Error> {
+        let wanted = Wanted {
+            upstream: self.upstream.clone(),
+            permit,
+            pull,
+            digest,
+        };
         let download = self.download(&wanted);
         let mut progress = download.progress.clone();
-        let answered = progress.wait_for(|it| !matches!(it, Progress::Asking)).await;
+        let answered = progress
+            .wait_for(|it| !matches!(it, Progress::Asking))
+            .await;
         let len = match &*answered.map_err(unavailable)? {
-            Progress::Writing { len, .. } | Progress::Verified { len, .. } | Progress::Uncached { len, .. } => *len,
+            Progress::Writing { len, .. }
+            | Progress::Verified { len, .. }
+            | Progress::Uncached { len, .. } => *len,
             Progress::Failed(failure) => return Err(failure.clone()),
             Progress::Asking => 0,
         };
-        Ok(Blob { len, wanted, download })
+        Ok(Blob {
+            len,
+            wanted,
+            download,
+        })
     }
 
     /// The download that is under way, one that is already over for a cached blob, or a new one.
@@ -97,11 +126,25 @@ impl Blobs {
         let key = Key::new(&*wanted.permit, &wanted.pull);
         let mut downloads = self.downloads.lock();
         downloads.retain(|_, download| download.strong_count() > 0);
-        let is_of_use = |it: &Arc<Download>| !matches!(*it.progress.borrow(), Progress::Failed(_) | Progress::Uncached { .. });
-        if let Some(shared) = downloads.get(&key).and_then(Weak::upgrade).filter(is_of_use) {
+        let is_of_use = |it: &Arc<Download>| {
+            !matches!(
+                *it.progress.borrow(),
+                Progress::Failed(_) | Progress::Uncached { .. }
+            )
+        };
+        if let Some(shared) = downloads
+            .get(&key)
+            .and_then(Weak::upgrade)
+            .filter(is_of_use)
+        {
             return shared;
         }
-        let cached = self.cache.get(&key).and_then(|file| Some(Progress::Verified { len: file.metadata().ok()?.len(), file: file.into() }));
+        let cached = self.cache.get(&key).and_then(|file| {
+            Some(Progress::Verified {
+                len: file.metadata().ok()?.len(),
+                file: file.into(),
+            })
+        });
         let (sender, progress) = watch::channel(cached.clone().unwrap_or(Progress::Asking));
         let mut task = JoinSet::new();
         if cached.is_none() {
@@ -111,17 +154,27 @@ impl Blobs {
                 sender.send_replace(end.unwrap_or_else(Progress::Failed));
             });
         }
-        let download = Arc::new(Download { progress, _task: task });
+        let download = Arc::new(Download {
+            progress,
+            _task: task,
+        });
         downloads.insert(key, Arc::downgrade(&download));
         download
     }
 }
 
 /// Fetches a blob into the cache, and returns how that ended.
-async fn write(cache: &Arc<Cache>, wanted: &Wanted, key: Key, progress: &watch::Sender<Progress>) -> Result<Progress, Error> {
+async fn write(
+    cache: &Arc<Cache>,
+    wanted: &Wanted,
+    key: Key,
+    progress: &watch::Sender<Progress>,
+) -> Result<Progress, Error> {
     let mut fetch = Fetch::start(wanted).await?;
     let len = fetch.len;
-    let draft = cache.draft(len).and_then(|draft| Some((Arc::new(draft.file().ok()?), draft)));
+    let draft = cache
+        .draft(len)
+        .and_then(|draft| Some((Arc::new(draft.file().ok()?), draft)));
     let Some((file, draft)) = draft else {
         return Ok(Progress::Uncached { len, before: None });
     };
@@ -129,11 +182,18 @@ async fn write(cache: &Arc<Cache>, wanted: &Wanted, key: Key, progress: &watch::
     while let Some(chunk) = fetch.next().await? {
         let (to, at) = (file.clone(), written);
         written += chunk.len() as u64;
-        if !matches!(spawn_blocking(move || to.write_all_at(&chunk, at)).await, Ok(Ok(()))) {
+        if !matches!(
+            spawn_blocking(move || to.write_all_at(&chunk, at)).await,
+            Ok(Ok(()))
+        ) {
             let before = Some((written, fetch.hash.finish().into()));
             return Ok(Progress::Uncached { len, before });
         }
-        progress.send_replace(Progress::Writing { file: file.clone(), len, written });
+        progress.send_replace(Progress::Writing {
+            file: file.clone(),
+            len,
+            written,
+        });
     }
     if let Ok(Err(cause)) = spawn_blocking(move || draft.keep(key)).await {
         tracing::warn!("cannot cache a blob: {cause}");
@@ -160,35 +220,56 @@ impl Blob {
             let now = progress.borrow_and_update().clone();
             let (file, end) = match now {
                 Progress::Verified { file, .. } => (file, range.end),
-                Progress::Writing { file, written, .. } if range.start < written.min(range.end - 1) => (file, written.min(range.end - 1)),
+                Progress::Writing { file, written, .. }
+                    if range.start < written.min(range.end - 1) =>
+                {
+                    (file, written.min(range.end - 1))
+                }
                 Progress::Asking | Progress::Writing { .. } => {
                     progress.changed().await.map_err(unavailable)?;
                     continue;
                 }
-                Progress::Uncached { before, .. } => return self.send_from_registry(before, range, to).await,
+                Progress::Uncached { before, .. } => {
+                    return self.send_from_registry(before, range, to).await;
+                }
                 Progress::Failed(failure) => return Err(failure),
             };
             let (at, mut chunk) = (range.start, vec![0; CHUNK.min(end - range.start) as usize]);
-            let read = spawn_blocking(move || file.read_exact_at(&mut chunk, at).map(|()| chunk)).await;
-            self.pass_on(read.map_err(unavailable)?.map_err(unavailable)?.into(), range, to).await;
+            let read =
+                spawn_blocking(move || file.read_exact_at(&mut chunk, at).map(|()| chunk)).await;
+            self.pass_on(
+                read.map_err(unavailable)?.map_err(unavailable)?.into(),
+                range,
+                to,
+            )
+            .await;
         }
         Ok(())
     }
 
-    async fn send_from_registry(&self, before: Option<(u64, Digest)>, range: &mut Range<u64>, to: &Sender) -> Result<(), Error> {
+    async fn send_from_registry(
+        &self,
+        before: Option<(u64, Digest)>,
+        range: &mut Range<u64>,
+        to: &Sender,
+    ) -> Result<(), Error> {
         let mut fetch = Fetch::start(&self.wanted).await?;
         let (mut position, mut held) = (0, Bytes::new());
         let mut start = Context::new(&SHA256);
         while let Some(chunk) = fetch.next().await? {
-            let within = |offset: u64| offset.saturating_sub(position).min(chunk.len() as u64) as usize;
+            let within =
+                |offset: u64| offset.saturating_sub(position).min(chunk.len() as u64) as usize;
             start.update(&chunk[..within(before.map_or(0, |(len, _)| len))]);
             let piece = chunk.slice(within(range.start + held.len() as u64)..within(range.end));
             position += chunk.len() as u64;
             if !piece.is_empty() {
-                self.pass_on(std::mem::replace(&mut held, piece), range, to).await;
+                self.pass_on(std::mem::replace(&mut held, piece), range, to)
+                    .await;
             }
         }
-        if fetch.len != self.len || before.is_some_and(|(_, digest)| digest != start.finish().into()) {
+        if fetch.len != self.len
+            || before.is_some_and(|(_, digest)| digest != start.finish().into())
+        {
             return Err(Error::Corrupt);
         }
         self.pass_on(held, range, to).await;
@@ -206,14 +287,29 @@ impl Blob {
 
 impl Fetch {
     async fn start(wanted: &Wanted) -> Result<Self, Error> {
-        let body = wanted.upstream.ask(&*wanted.permit, &Method::GET, &wanted.pull).await?.into_body();
-        let len = body.size_hint().exact().ok_or(unavailable("it does not say how long the blob is"))?;
-        Ok(Self { body, len, hash: Context::new(&SHA256), digest: wanted.digest })
+        let body = wanted
+            .upstream
+            .ask(&*wanted.permit, &Method::GET, &wanted.pull)
+            .await?
+            .into_body();
+        let len = body
+            .size_hint()
+            .exact()
+            .ok_or(unavailable("it does not say how long the blob is"))?;
+        Ok(Self {
+            body,
+            len,
+            hash: Context::new(&SHA256),
+            digest: wanted.digest,
+        })
     }
 
     /// The end comes only if all that came before it matches the digest.
     async fn next(&mut self) -> Result<Option<Bytes>, Error> {
-        let frame = in_time(ANSWER_TIMEOUT, async { self.body.frame().await.transpose().map_err(unavailable) }).await?;
+        let frame = in_time(ANSWER_TIMEOUT, async {
+            self.body.frame().await.transpose().map_err(unavailable)
+        })
+        .await?;
         match frame.and_then(|frame| frame.into_data().ok()) {
             Some(chunk) => {
                 self.hash.update(&chunk);

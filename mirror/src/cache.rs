@@ -51,7 +51,9 @@ struct Room(Arc<Cache>, u64);
 
 impl Key {
     pub fn new(permit: &dyn Permit, pull: &Pull) -> Self {
-        let user = permit.login().and_then(|login| login.expose_secret().split(':').next());
+        let user = permit
+            .login()
+            .and_then(|login| login.expose_secret().split(':').next());
         Self(Digest::of(format!("{:?}", (permit.tenant(), user, pull.url())).as_bytes()).hex())
     }
 }
@@ -63,13 +65,26 @@ impl Cache {
         for entry in fs::read_dir(&dir).into_iter().flatten().flatten() {
             let name = entry.file_name().to_string_lossy().into_owned();
             match entry.metadata() {
-                Ok(metadata) if !name.starts_with('.') => found.push((metadata.modified().ok(), name, metadata.len())),
+                Ok(metadata) if !name.starts_with('.') => {
+                    found.push((metadata.modified().ok(), name, metadata.len()))
+                }
                 _ => drop(fs::remove_file(entry.path())),
             }
         }
         found.sort();
-        let files: LinkedHashMap<_, _> = found.into_iter().map(|(_, name, len)| (Key(name), on_disk(len))).collect();
-        let cache = Self { dir, limit, index: Mutex::new(Index { used: files.values().sum(), files, promised: 0 }) };
+        let files: LinkedHashMap<_, _> = found
+            .into_iter()
+            .map(|(_, name, len)| (Key(name), on_disk(len)))
+            .collect();
+        let cache = Self {
+            dir,
+            limit,
+            index: Mutex::new(Index {
+                used: files.values().sum(),
+                files,
+                promised: 0,
+            }),
+        };
         cache.evict_to(&mut cache.index.lock(), limit);
         cache.into()
     }
@@ -100,17 +115,26 @@ impl Cache {
         let size = on_disk(len);
         fs::create_dir_all(&self.dir).ok()?;
         let disk = statvfs(&self.dir).ok()?;
-        let [total, free] = [disk.blocks(), disk.blocks_available()].map(|blocks| blocks * disk.fragment_size());
+        let [total, free] =
+            [disk.blocks(), disk.blocks_available()].map(|blocks| blocks * disk.fragment_size());
         let room = {
             let mut index = self.index.lock();
-            let on_this_disk = (index.used - index.promised + free).saturating_sub(MOST_LEFT_FREE.min(total / 10));
-            let for_others = self.limit.min(on_this_disk).checked_sub(size).filter(|rest| *rest >= index.promised)?;
+            let on_this_disk =
+                (index.used - index.promised + free).saturating_sub(MOST_LEFT_FREE.min(total / 10));
+            let for_others = self
+                .limit
+                .min(on_this_disk)
+                .checked_sub(size)
+                .filter(|rest| *rest >= index.promised)?;
             self.evict_to(&mut index, for_others);
             index.used += size;
             index.promised += size;
             Room(self.clone(), size)
         };
-        Some(Draft { file: NamedTempFile::new_in(&self.dir).ok()?, room })
+        Some(Draft {
+            file: NamedTempFile::new_in(&self.dir).ok()?,
+            room,
+        })
     }
 
     fn evict_to(&self, index: &mut Index, size: u64) {
@@ -169,7 +193,10 @@ mod tests {
         assert_eq!(names(&cache), [true, false, true]);
 
         fs::write(dir.path().join(".tmp1"), "a draft that a crash left").unwrap();
-        assert_eq!(names(&Cache::open(dir.path().into(), 2 * BLOCK)), [true, false, true]);
+        assert_eq!(
+            names(&Cache::open(dir.path().into(), 2 * BLOCK)),
+            [true, false, true]
+        );
         assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 2);
         assert_eq!(names(&Cache::open(dir.path().into(), 0)), [false; 3]);
     }

@@ -60,7 +60,9 @@ pub trait Permit: Send + Sync {
 pub enum Error {
     #[error("the registry does not have it")]
     NotFound,
-    #[error("the registry refuses the mirror; the repository may not exist, or may need a `login` in `egress.images`")]
+    #[error(
+        "the registry refuses the mirror; the repository may not exist, or may need a `login` in `egress.images`"
+    )]
     Unauthorized,
     #[error("the registry limits the mirror's rate")]
     RateLimited,

@@ -50,18 +50,27 @@ impl Manifest {
     pub fn digests(&self) -> Vec<Digest> {
         let json: serde_json::Value = serde_json::from_slice(&self.body).unwrap_or_default();
         let listed = json["manifests"].as_array().into_iter().flatten().take(256);
-        listed.filter_map(|it| it["digest"].as_str()?.parse().ok()).chain([self.digest()]).collect()
+        listed
+            .filter_map(|it| it["digest"].as_str()?.parse().ok())
+            .chain([self.digest()])
+            .collect()
     }
 
     fn new(media_type: &[u8], body: Bytes) -> Option<Self> {
-        let media_type = MANIFEST_TYPES.into_iter().find(|known| media_type.starts_with(known.as_bytes()))?;
+        let media_type = MANIFEST_TYPES
+            .into_iter()
+            .find(|known| media_type.starts_with(known.as_bytes()))?;
         Some(Self { media_type, body })
     }
 }
 
 impl Manifests {
     pub fn new(cache: Arc<Cache>, upstream: Arc<Upstream>) -> Self {
-        Self { cache, upstream, checks: Mutex::new(LruCache::new(CHECKS_KEPT)) }
+        Self {
+            cache,
+            upstream,
+            checks: Mutex::new(LruCache::new(CHECKS_KEPT)),
+        }
     }
 
     pub async fn get(&self, permit: &dyn Permit, pull: &Pull) -> Result<Manifest, Error> {
@@ -77,23 +86,41 @@ impl Manifests {
         let cached = self.read(key.clone()).await;
         let shared = last.as_ref().filter(|check| came_at <= check.good_until);
         let outcome = match (&pull.object, &cached, shared) {
-            (Object::Manifest(digest), Some(cached), _) if cached.digest() == *digest => Ok(cached.clone()),
-            (_, _, Some(Check { failure: Some(failure), .. })) => Err(failure.clone()),
+            (Object::Manifest(digest), Some(cached), _) if cached.digest() == *digest => {
+                Ok(cached.clone())
+            }
+            (
+                _,
+                _,
+                Some(Check {
+                    failure: Some(failure),
+                    ..
+                }),
+            ) => Err(failure.clone()),
             (Object::Tag(_), Some(cached), Some(_)) => Ok(cached.clone()),
             _ => {
                 let asked_at = Instant::now();
                 let outcome = self.fetch(permit, pull, cached.as_ref()).await;
                 let good_until = match &outcome {
-                    Err(failure) if failure.is_outage() && cached.is_some() => Instant::now() + OUTAGE_TIMEOUT,
+                    Err(failure) if failure.is_outage() && cached.is_some() => {
+                        Instant::now() + OUTAGE_TIMEOUT
+                    }
                     Err(failure) if failure.is_outage() => Instant::now(),
                     _ => asked_at,
                 };
-                *last = Some(Check { good_until, failure: outcome.as_ref().err().cloned() });
+                *last = Some(Check {
+                    good_until,
+                    failure: outcome.as_ref().err().cloned(),
+                });
                 outcome
             }
         };
         match (outcome, cached) {
-            (Err(failure), Some(cached)) if failure.is_outage() && matches!(pull.object, Object::Tag(_)) => Ok(cached),
+            (Err(failure), Some(cached))
+                if failure.is_outage() && matches!(pull.object, Object::Tag(_)) =>
+            {
+                Ok(cached)
+            }
             // A tag that was deleted or closed must not come back in an outage.
             (Err(failure), Some(_)) => {
                 self.cache.remove(&key);
@@ -103,11 +130,27 @@ impl Manifests {
         }
     }
 
-    async fn fetch(&self, permit: &dyn Permit, pull: &Pull, cached: Option<&Manifest>) -> Result<Manifest, Error> {
-        let named = |headers: &http::HeaderMap| headers.get(DIGEST_HEADER)?.to_str().ok()?.parse::<Digest>().ok();
+    async fn fetch(
+        &self,
+        permit: &dyn Permit,
+        pull: &Pull,
+        cached: Option<&Manifest>,
+    ) -> Result<Manifest, Error> {
+        let named = |headers: &http::HeaderMap| {
+            headers
+                .get(DIGEST_HEADER)?
+                .to_str()
+                .ok()?
+                .parse::<Digest>()
+                .ok()
+        };
         // Registries do not count a HEAD against their limits.
         if let (Object::Tag(_), Some(cached)) = (&pull.object, cached) {
-            let head = in_time(OUTAGE_TIMEOUT, self.upstream.ask(permit, &Method::HEAD, pull)).await?;
+            let head = in_time(
+                OUTAGE_TIMEOUT,
+                self.upstream.ask(permit, &Method::HEAD, pull),
+            )
+            .await?;
             if named(head.headers()) == Some(cached.digest()) {
                 return Ok(cached.clone());
             }
@@ -124,11 +167,18 @@ impl Manifests {
         if expected.is_some_and(|digest| digest != manifest.digest()) {
             return Err(Error::Corrupt);
         }
-        let by_digest = Pull { object: Object::Manifest(manifest.digest()), ..pull.clone() };
+        let by_digest = Pull {
+            object: Object::Manifest(manifest.digest()),
+            ..pull.clone()
+        };
         let mut keys = vec![Key::new(permit, &by_digest), Key::new(permit, pull)];
         keys.dedup();
-        let (cache, stored) = (self.cache.clone(), [manifest.media_type.as_bytes(), b"\n", &manifest.body].concat());
-        let _ = spawn_blocking(move || keys.into_iter().for_each(|key| cache.put(key, &stored))).await;
+        let (cache, stored) = (
+            self.cache.clone(),
+            [manifest.media_type.as_bytes(), b"\n", &manifest.body].concat(),
+        );
+        let _ =
+            spawn_blocking(move || keys.into_iter().for_each(|key| cache.put(key, &stored))).await;
         Ok(manifest)
     }
 

@@ -44,7 +44,9 @@ pub enum BadRequest {
     TooLong,
     #[error(transparent)]
     Repository(#[from] RepositoryError),
-    #[error("a tag is up to 128 letters, digits, `_`, `.` and `-`, and a digest is `sha256:` with 64 hexadecimal digits")]
+    #[error(
+        "a tag is up to 128 letters, digits, `_`, `.` and `-`, and a digest is `sha256:` with 64 hexadecimal digits"
+    )]
     Reference,
 }
 
@@ -61,14 +63,19 @@ impl Request {
         if ["/v2", "/v2/"].contains(&path) {
             return Ok(Self::Ping);
         }
-        let parts = path.strip_prefix("/v2/").map(|rest| rest.rsplitn(3, '/').collect::<Vec<_>>());
+        let parts = path
+            .strip_prefix("/v2/")
+            .map(|rest| rest.rsplitn(3, '/').collect::<Vec<_>>());
         let (name, object) = match parts.as_deref() {
             Some(&[digest, "blobs", name]) => (name, Object::Blob(digest.parse()?)),
-            Some(&[digest, "manifests", name]) if digest.contains(':') => (name, Object::Manifest(digest.parse()?)),
+            Some(&[digest, "manifests", name]) if digest.contains(':') => {
+                (name, Object::Manifest(digest.parse()?))
+            }
             Some(&[tag, "manifests", name]) => (name, Object::tag(tag)?),
             _ => return Err(BadRequest::Unsupported),
         };
-        let repository = match form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "ns") {
+        let repository = match form_urlencoded::parse(query.as_bytes()).find(|(key, _)| key == "ns")
+        {
             Some((_, registry)) => Repository::new(registry.parse()?, name)?,
             None => {
                 let (registry, path) = name.split_once('/').ok_or(BadRequest::Unsupported)?;
@@ -83,13 +90,20 @@ impl Pull {
     /// Where its registry has it.
     pub fn url(&self) -> String {
         let (host, port) = self.repository.registry.server();
-        let port = if port == 443 { String::new() } else { format!(":{port}") };
+        let port = if port == 443 {
+            String::new()
+        } else {
+            format!(":{port}")
+        };
         let object = match &self.object {
             Object::Tag(tag) => format!("manifests/{tag}"),
             Object::Manifest(digest) => format!("manifests/{digest}"),
             Object::Blob(digest) => format!("blobs/{digest}"),
         };
-        format!("https://{host}{port}/v2/{}/{object}", self.repository.path())
+        format!(
+            "https://{host}{port}/v2/{}/{object}",
+            self.repository.path()
+        )
     }
 }
 
@@ -98,7 +112,9 @@ impl fmt::Display for Pull {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.object {
             Object::Tag(tag) => write!(f, "{}:{tag}", self.repository),
-            Object::Manifest(digest) | Object::Blob(digest) => write!(f, "{}@{digest}", self.repository),
+            Object::Manifest(digest) | Object::Blob(digest) => {
+                write!(f, "{}@{digest}", self.repository)
+            }
         }
     }
 }
@@ -106,8 +122,12 @@ impl fmt::Display for Pull {
 impl Object {
     fn tag(text: &str) -> Result<Self, BadRequest> {
         let is_word = |c: char| c.is_ascii_alphanumeric() || c == '_';
-        let is_valid = text.len() <= LONGEST_TAG && text.starts_with(is_word) && text.chars().all(|c| is_word(c) || ".-".contains(c));
-        is_valid.then(|| Self::Tag(text.into())).ok_or(BadRequest::Reference)
+        let is_valid = text.len() <= LONGEST_TAG
+            && text.starts_with(is_word)
+            && text.chars().all(|c| is_word(c) || ".-".contains(c));
+        is_valid
+            .then(|| Self::Tag(text.into()))
+            .ok_or(BadRequest::Reference)
     }
 }
 
@@ -182,10 +202,19 @@ mod tests {
 
     #[test]
     fn both_forms_of_a_pull_lead_to_the_same_place_and_carry_nothing_else_there() {
-        for target in ["/v2/library/a/manifests/1?ns=docker.io&secret=1", "/v2/docker.io/a/manifests/1?secret=1"] {
-            assert_eq!(url(target).unwrap(), "https://registry-1.docker.io/v2/library/a/manifests/1");
+        for target in [
+            "/v2/library/a/manifests/1?ns=docker.io&secret=1",
+            "/v2/docker.io/a/manifests/1?secret=1",
+        ] {
+            assert_eq!(
+                url(target).unwrap(),
+                "https://registry-1.docker.io/v2/library/a/manifests/1"
+            );
         }
-        assert_eq!(url("/v2/a/manifests/1?ns=r.example%3A5000").unwrap(), "https://r.example:5000/v2/a/manifests/1");
+        assert_eq!(
+            url("/v2/a/manifests/1?ns=r.example%3A5000").unwrap(),
+            "https://r.example:5000/v2/a/manifests/1"
+        );
     }
 
     #[test]
@@ -195,19 +224,31 @@ mod tests {
             ("/v2/r.example/a/../b/manifests/1", path.clone()),
             ("/v2/r.example/a/%2e%2e/b/manifests/1", path.clone()),
             ("/v2/r.example/a//b/manifests/1", path),
-            ("/v2/a/manifests/1?ns=me@r.example", RepositoryError::Registry.into()),
-            ("/v2/a/manifests/1?ns=r.example%2Fb", RepositoryError::Registry.into()),
+            (
+                "/v2/a/manifests/1?ns=me@r.example",
+                RepositoryError::Registry.into(),
+            ),
+            (
+                "/v2/a/manifests/1?ns=r.example%2Fb",
+                RepositoryError::Registry.into(),
+            ),
             ("/v2/r.example/a/manifests/..", BadRequest::Reference),
             ("/v2/r.example/a/blobs/uploads", BadRequest::Reference),
             ("/v2/r.example/a/blobs/sha256:00", BadRequest::Reference),
             ("/v2/r.example/a/tags/list", BadRequest::Unsupported),
             ("/v2/_catalog", BadRequest::Unsupported),
-            (&format!("/v2/r.example/{}/manifests/1", "a".repeat(256)), RepositoryError::TooLong.into()),
+            (
+                &format!("/v2/r.example/{}/manifests/1", "a".repeat(256)),
+                RepositoryError::TooLong.into(),
+            ),
             (&"/".repeat(1025), BadRequest::TooLong),
         ] {
             assert_eq!(url(target), Err(fault), "{target}");
         }
-        assert_eq!(Request::parse(&Method::PUT, "/v2/r.example/a/manifests/1"), Err(BadRequest::Push));
+        assert_eq!(
+            Request::parse(&Method::PUT, "/v2/r.example/a/manifests/1"),
+            Err(BadRequest::Push)
+        );
     }
 
     #[test]

@@ -24,7 +24,9 @@ use crate::blobs::Blobs;
 use crate::cache::Cache;
 use crate::manifests::{DIGEST_HEADER, Manifests};
 use crate::upstream::Upstream;
-use crate::{Admission, BadRequest, Digest, Error, Gatekeeper, Object, Permit, Pull, Request, byte_range};
+use crate::{
+    Admission, BadRequest, Digest, Error, Gatekeeper, Object, Permit, Pull, Request, byte_range,
+};
 
 /// For the head of a request, and for a reply that is on its way out.
 const BUFFER: usize = 64 << 10;
@@ -42,7 +44,10 @@ impl Mirror {
     /// The cache in `dir` takes `limit` bytes at most.
     pub fn new(dir: PathBuf, limit: u64) -> Result<Self, rustls::Error> {
         let (cache, upstream) = (Cache::open(dir, limit), Arc::new(Upstream::new()?));
-        Ok(Self { manifests: Manifests::new(cache.clone(), upstream.clone()), blobs: Blobs::new(cache, upstream) })
+        Ok(Self {
+            manifests: Manifests::new(cache.clone(), upstream.clone()),
+            blobs: Blobs::new(cache, upstream),
+        })
     }
 
     /// Serves one client's connection to its end.
@@ -63,7 +68,12 @@ impl Mirror {
         let target = request.uri.path_and_query().map_or("", |it| it.as_str());
         let pull = match Request::parse(&request.method, target) {
             Ok(Request::Pull(pull)) => pull,
-            Ok(Request::Ping) => return whole(head(StatusCode::OK).header(CONTENT_TYPE, "application/json"), "{}".into()),
+            Ok(Request::Ping) => {
+                return whole(
+                    head(StatusCode::OK).header(CONTENT_TYPE, "application/json"),
+                    "{}".into(),
+                );
+            }
             Err(why) => {
                 gatekeeper.note_refusal(&why);
                 return match why {
@@ -76,12 +86,23 @@ impl Mirror {
         };
         let permit = match gatekeeper.admit(&pull) {
             Admission::Serve(permit) => permit,
-            Admission::Redirect => return whole(head(StatusCode::TEMPORARY_REDIRECT).header(LOCATION, pull.url()), Bytes::new()),
+            Admission::Redirect => {
+                return whole(
+                    head(StatusCode::TEMPORARY_REDIRECT).header(LOCATION, pull.url()),
+                    Bytes::new(),
+                );
+            }
             Admission::Refuse(why) => return refusal(StatusCode::FORBIDDEN, "DENIED", why),
         };
         let (outcome, if_missing) = match pull.object {
-            Object::Blob(digest) => (self.blob(&request, permit.clone(), pull, digest).await, "BLOB_UNKNOWN"),
-            _ => (self.manifest(&request, &*permit, &pull).await, "MANIFEST_UNKNOWN"),
+            Object::Blob(digest) => (
+                self.blob(&request, permit.clone(), pull, digest).await,
+                "BLOB_UNKNOWN",
+            ),
+            _ => (
+                self.manifest(&request, &*permit, &pull).await,
+                "MANIFEST_UNKNOWN",
+            ),
         };
         outcome.unwrap_or_else(|failure| {
             permit.note_failure(&failure);
@@ -95,28 +116,49 @@ impl Mirror {
         })
     }
 
-    async fn manifest(&self, request: &Parts, permit: &dyn Permit, pull: &Pull) -> Result<Reply, Error> {
+    async fn manifest(
+        &self,
+        request: &Parts,
+        permit: &dyn Permit,
+        pull: &Pull,
+    ) -> Result<Reply, Error> {
         let manifest = self.manifests.get(permit, pull).await?;
         permit.note_manifest(manifest.digests());
         if request.method == Method::GET {
             permit.note_sent(manifest.body.len() as u64);
         }
-        let head = head(StatusCode::OK).header(CONTENT_TYPE, manifest.media_type).header(DIGEST_HEADER, manifest.digest().to_string());
+        let head = head(StatusCode::OK)
+            .header(CONTENT_TYPE, manifest.media_type)
+            .header(DIGEST_HEADER, manifest.digest().to_string());
         Ok(whole(head, manifest.body))
     }
 
-    async fn blob(&self, request: &Parts, permit: Arc<dyn Permit>, pull: Pull, digest: Digest) -> Result<Reply, Error> {
+    async fn blob(
+        &self,
+        request: &Parts,
+        permit: Arc<dyn Permit>,
+        pull: Pull,
+        digest: Digest,
+    ) -> Result<Reply, Error> {
         let blob = self.blobs.open(permit, pull, digest).await?;
         let len = blob.len;
-        let (head, range) = match request.headers.get(RANGE).and_then(|it| byte_range(it.to_str().ok()?, len)) {
+        let (head, range) = match request
+            .headers
+            .get(RANGE)
+            .and_then(|it| byte_range(it.to_str().ok()?, len))
+        {
             None => (head(StatusCode::OK), 0..len),
             Some(none) if none.is_empty() => {
-                let head = head(StatusCode::RANGE_NOT_SATISFIABLE).header(CONTENT_RANGE, format!("bytes */{len}"));
+                let head = head(StatusCode::RANGE_NOT_SATISFIABLE)
+                    .header(CONTENT_RANGE, format!("bytes */{len}"));
                 return Ok(whole(head, Bytes::new()));
             }
             Some(part) => {
                 let which = format!("bytes {}-{}/{len}", part.start, part.end - 1);
-                (head(StatusCode::PARTIAL_CONTENT).header(CONTENT_RANGE, which), part)
+                (
+                    head(StatusCode::PARTIAL_CONTENT).header(CONTENT_RANGE, which),
+                    part,
+                )
             }
         };
         let head = head
@@ -128,24 +170,36 @@ impl Mirror {
         if request.method == Method::GET {
             tokio::spawn(blob.send(range, sender));
         }
-        Ok(finish(head, StreamBody::new(ReceiverStream::new(chunks).map_ok(Frame::data)).boxed()))
+        Ok(finish(
+            head,
+            StreamBody::new(ReceiverStream::new(chunks).map_ok(Frame::data)).boxed(),
+        ))
     }
 }
 
 fn head(status: StatusCode) -> Builder {
-    Response::builder().status(status).header("docker-distribution-api-version", "registry/2.0")
+    Response::builder()
+        .status(status)
+        .header("docker-distribution-api-version", "registry/2.0")
 }
 
 fn whole(head: Builder, body: Bytes) -> Reply {
     let head = head.header(CONTENT_LENGTH, body.len());
-    finish(head, StreamBody::new(stream::iter([Ok(Frame::data(body))])).boxed())
+    finish(
+        head,
+        StreamBody::new(stream::iter([Ok(Frame::data(body))])).boxed(),
+    )
 }
 
 fn refusal(status: StatusCode, code: &str, why: impl ToString) -> Reply {
     let body = json!({"errors": [{"code": code, "message": why.to_string()}]});
-    whole(head(status).header(CONTENT_TYPE, "application/json"), body.to_string().into())
+    whole(
+        head(status).header(CONTENT_TYPE, "application/json"),
+        body.to_string().into(),
+    )
 }
 
 fn finish(head: Builder, body: BoxBody<Bytes, Error>) -> Reply {
-    head.body(body).expect("each header is made of checked ASCII")
+    head.body(body)
+        .expect("each header is made of checked ASCII")
 }

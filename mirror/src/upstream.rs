@@ -9,7 +9,7 @@ use std::time::Duration;
 use base64::prelude::{BASE64_STANDARD, Engine};
 use hashlink::LruCache;
 use http::header::{ACCEPT, AUTHORIZATION, HOST, LOCATION, USER_AGENT, WWW_AUTHENTICATE};
-use http::{Method, Response, StatusCode};
+use http::{HeaderMap, Method, Response, StatusCode};
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper::body::{Bytes, Incoming};
 use hyper_util::rt::TokioIo;
@@ -48,61 +48,86 @@ impl Upstream {
     pub fn new() -> Result<Self, rustls::Error> {
         let mut roots = RootCertStore::empty();
         roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
-        let config = ClientConfig::builder_with_provider(rustls::crypto::ring::default_provider().into())
-            .with_safe_default_protocol_versions()?
-            .with_root_certificates(roots)
-            .with_no_client_auth();
-        Ok(Self { tls: Arc::new(config).into(), authorizations: Mutex::new(LruCache::new(TOKENS_KEPT)) })
+        let config = ClientConfig::builder_with_provider(
+            rustls::crypto::aws_lc_rs::default_provider().into(),
+        )
+        .with_safe_default_protocol_versions()?
+        .with_root_certificates(roots)
+        .with_no_client_auth();
+        Ok(Self {
+            tls: Arc::new(config).into(),
+            authorizations: Mutex::new(LruCache::new(TOKENS_KEPT)),
+        })
     }
 
     /// The registry's answer, if it is a 200.
-    pub async fn ask(&self, permit: &dyn Permit, method: &Method, pull: &Pull) -> Result<Response<Incoming>, Error> {
+    pub async fn ask(
+        &self,
+        permit: &dyn Permit,
+        method: &Method,
+        pull: &Pull,
+    ) -> Result<Response<Incoming>, Error> {
         let ask = async {
             let mut url = Url::parse(&pull.url()).map_err(unavailable)?;
             let registry = url.origin();
             let login = permit.login().map(ExposeSecret::expose_secret);
-            let holder = Digest::of(format!("{:?}", (permit.tenant(), login, &pull.repository)).as_bytes());
-            let known = |url: &Url| self.authorizations.lock().get(&(holder, url.origin())).cloned();
+            let holder =
+                Digest::of(format!("{:?}", (permit.tenant(), login, &pull.repository)).as_bytes());
+            let known = |url: &Url| {
+                self.authorizations
+                    .lock()
+                    .get(&(holder, url.origin()))
+                    .cloned()
+            };
             // The registry may challenge, and so may a second one that it redirects to.
             let mut challengers = Vec::new();
             loop {
                 let response = self.follow(permit, method, &mut url, known).await?;
-                if response.status() != StatusCode::UNAUTHORIZED || challengers.contains(&url.origin()) || challengers.len() == 2 {
+                if response.status() != StatusCode::UNAUTHORIZED
+                    || challengers.contains(&url.origin())
+                    || challengers.len() == 2
+                {
                     return only_success(response);
                 }
                 challengers.push(url.origin());
                 let own = (url.origin() == registry).then_some(pull);
                 let authorization = self.meet_challenge(permit, &response, own).await?;
-                self.authorizations.lock().insert((holder, url.origin()), authorization);
+                self.authorizations
+                    .lock()
+                    .insert((holder, url.origin()), authorization);
             }
         };
         in_time(ANSWER_TIMEOUT, ask).await
     }
 
     /// `own` is set if the challenge is the registry's own. Only then is the login used.
-    async fn meet_challenge(&self, permit: &dyn Permit, response: &Response<Incoming>, own: Option<&Pull>) -> Result<SecretString, Error> {
+    async fn meet_challenge(
+        &self,
+        permit: &dyn Permit,
+        response: &Response<Incoming>,
+        own: Option<&Pull>,
+    ) -> Result<SecretString, Error> {
         let login = permit.login().filter(|_| own.is_some());
-        let basic: Option<SecretString> = login.map(|login| format!("Basic {}", BASE64_STANDARD.encode(login.expose_secret())).into());
-        let headers = response.headers().get_all(WWW_AUTHENTICATE).iter();
-        let mut challenges = headers.filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok()).flatten();
-        let Some(bearer) = challenges.find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer")) else {
+        let basic: Option<SecretString> = login
+            .map(|login| format!("Basic {}", BASE64_STANDARD.encode(login.expose_secret())).into());
+        let Some(mut url) = token_url(response.headers(), own) else {
             return basic.ok_or(Error::Unauthorized);
         };
-        let parameter = |name: &str| {
-            let found = bearer.params.iter().find(|(key, _)| key.eq_ignore_ascii_case(name));
-            found.map(|(_, value)| value.to_unescaped())
-        };
-        let mut url = Url::parse(&parameter("realm").unwrap_or_default()).or(Err(unavailable("it names no place to get a token")))?;
-        let scope = own.map(|pull| format!("repository:{}:pull", pull.repository.path())).or(parameter("scope"));
-        let query = [("service", parameter("service")), ("scope", scope)];
-        url.query_pairs_mut().extend_pairs(query.into_iter().filter_map(|(key, value)| Some((key, value?))));
-
         let realm = url.origin();
         let only_there = |url: &Url| basic.clone().filter(|_| url.origin() == realm);
-        let reply = only_success(self.follow(permit, &Method::GET, &mut url, only_there).await?)?;
-        let reply: serde_json::Value = serde_json::from_slice(&read_whole(reply, LARGEST_TOKEN_REPLY).await?).unwrap_or_default();
+        let reply = only_success(
+            self.follow(permit, &Method::GET, &mut url, only_there)
+                .await?,
+        )?;
+        let reply: serde_json::Value =
+            serde_json::from_slice(&read_whole(reply, LARGEST_TOKEN_REPLY).await?)
+                .unwrap_or_default();
         let token = reply["token"].as_str().or(reply["access_token"].as_str());
-        Ok(format!("Bearer {}", token.ok_or(unavailable("its token service gave no token"))?).into())
+        Ok(format!(
+            "Bearer {}",
+            token.ok_or(unavailable("its token service gave no token"))?
+        )
+        .into())
     }
 
     /// The first answer that is no redirect. `url` is left at where that came from.
@@ -118,13 +143,22 @@ impl Upstream {
             if !response.status().is_redirection() {
                 return Ok(response);
             }
-            let location = response.headers().get(LOCATION).and_then(|it| url.join(it.to_str().ok()?).ok());
+            let location = response
+                .headers()
+                .get(LOCATION)
+                .and_then(|it| url.join(it.to_str().ok()?).ok());
             *url = location.ok_or(unavailable("it redirects to nowhere"))?;
         }
         Err(unavailable("its redirects are over the limit of 10"))
     }
 
-    async fn send(&self, permit: &dyn Permit, method: &Method, url: &Url, authorization: Option<SecretString>) -> Result<Response<Incoming>, Error> {
+    async fn send(
+        &self,
+        permit: &dyn Permit,
+        method: &Method,
+        url: &Url,
+        authorization: Option<SecretString>,
+    ) -> Result<Response<Incoming>, Error> {
         let server = url.host_str().zip(url.port_or_known_default());
         let (host, port) = server.ok_or(unavailable("it leads to no host"))?;
         let addresses = permit.addresses(host, port).await?;
@@ -133,7 +167,11 @@ impl Upstream {
         }
         let mut connected = Err(unavailable(format!("{host} has no IPv4 address")));
         for address in addresses {
-            let connect = async { TcpStream::connect((address, port)).await.map_err(|cause| unavailable(format!("{host}: {cause}"))) };
+            let connect = async {
+                TcpStream::connect((address, port))
+                    .await
+                    .map_err(|cause| unavailable(format!("{host}: {cause}")))
+            };
             connected = in_time(CONNECT_TIMEOUT, connect).await;
             if connected.is_ok() {
                 break;
@@ -141,8 +179,11 @@ impl Upstream {
         }
         let name = ServerName::try_from(host.to_owned()).map_err(unavailable)?;
         let stream = self.tls.connect(name, connected?).await;
-        let stream = stream.map_err(|cause| unavailable(format!("TLS with {host} failed: {cause}")))?;
-        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await.map_err(unavailable)?;
+        let stream =
+            stream.map_err(|cause| unavailable(format!("TLS with {host} failed: {cause}")))?;
+        let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream))
+            .await
+            .map_err(unavailable)?;
         tokio::spawn(connection);
 
         let mut request = http::Request::builder()
@@ -154,17 +195,57 @@ impl Upstream {
         if let Some(value) = authorization {
             request = request.header(AUTHORIZATION, value.expose_secret());
         }
-        sender.send_request(request.body(Empty::<Bytes>::new()).map_err(unavailable)?).await.map_err(unavailable)
+        sender
+            .send_request(request.body(Empty::<Bytes>::new()).map_err(unavailable)?)
+            .await
+            .map_err(unavailable)
     }
 }
 
+/// Where to get a token, if the challenge is for one. The registry's own token is only ever asked for a pull.
+fn token_url(headers: &HeaderMap, own: Option<&Pull>) -> Option<Url> {
+    let headers = headers.get_all(WWW_AUTHENTICATE).iter();
+    let mut challenges = headers
+        .filter_map(|header| http_auth::parse_challenges(header.to_str().ok()?).ok())
+        .flatten();
+    let bearer = challenges.find(|challenge| challenge.scheme.eq_ignore_ascii_case("bearer"))?;
+    let parameter = |name: &str| {
+        let found = bearer
+            .params
+            .iter()
+            .find(|(key, _)| key.eq_ignore_ascii_case(name));
+        found.map(|(_, value)| value.to_unescaped())
+    };
+    let mut url = Url::parse(&parameter("realm")?).ok()?;
+    let scope = own
+        .map(|pull| format!("repository:{}:pull", pull.repository.path()))
+        .or(parameter("scope"));
+    let query = [("service", parameter("service")), ("scope", scope)];
+    url.query_pairs_mut().extend_pairs(
+        query
+            .into_iter()
+            .filter_map(|(key, value)| Some((key, value?))),
+    );
+    Some(url)
+}
+
 pub async fn read_whole(response: Response<Incoming>, limit: usize) -> Result<Bytes, Error> {
-    let read = async { Limited::new(response.into_body(), limit).collect().await.map_err(unavailable) };
+    let read = async {
+        Limited::new(response.into_body(), limit)
+            .collect()
+            .await
+            .map_err(unavailable)
+    };
     Ok(in_time(ANSWER_TIMEOUT, read).await?.to_bytes())
 }
 
-pub async fn in_time<T>(limit: Duration, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    timeout(limit, work).await.unwrap_or_else(|_| Err(unavailable(format!("no answer in {} s", limit.as_secs()))))
+pub async fn in_time<T>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, Error>>,
+) -> Result<T, Error> {
+    timeout(limit, work)
+        .await
+        .unwrap_or_else(|_| Err(unavailable(format!("no answer in {} s", limit.as_secs()))))
 }
 
 fn only_success(response: Response<Incoming>) -> Result<Response<Incoming>, Error> {

@@ -62,7 +62,7 @@ impl Attempt {
             address,
             port,
             protocol: protocol.unwrap_or(usual),
-from: Sender::default(),
+            from: Sender::default(),
         })
     }
 
@@ -73,7 +73,10 @@ from: Sender::default(),
         protocol: Option<Protocol>,
         from: Sender,
     ) -> Result<Self, InvalidDestination> {
-        let attempt = Self { from, ..Self::parse(text, protocol)? };
+        let attempt = Self {
+            from,
+            ..Self::parse(text, protocol)?
+        };
         let is_unsaid = protocol
             .or(ParsedDestination::parse(text)?.protocol)
             .is_none();
@@ -112,7 +115,9 @@ from: Sender::default(),
             Rule::new(target, ports, Some(protocol)).ok()?
         };
         rule.from.namespaces.extend(self.from.namespace.clone());
-        let private = self.address.filter(|address| matches!(scope(*address), Scope::Private(_)));
+        let private = self
+            .address
+            .filter(|address| matches!(scope(*address), Scope::Private(_)));
         rule.within = private.filter(|_| self.host.is_some()).map(Into::into);
         Some(rule)
     }
@@ -132,9 +137,20 @@ impl fmt::Display for Attempt {
         if self.protocol != Protocol::Icmp {
             write!(f, ", port {}", self.port)?;
         }
-        let Sender { pool, namespace, service_account } = &self.from;
-        let facts = [("pool", pool), ("namespace", namespace), ("service account", service_account)];
-        facts.into_iter().filter_map(|(kind, name)| Some((kind, name.as_ref()?))).try_for_each(|(kind, name)| write!(f, ", from {kind} {name}"))
+        let Sender {
+            pool,
+            namespace,
+            service_account,
+        } = &self.from;
+        let facts = [
+            ("pool", pool),
+            ("namespace", namespace),
+            ("service account", service_account),
+        ];
+        facts
+            .into_iter()
+            .filter_map(|(kind, name)| Some((kind, name.as_ref()?)))
+            .try_for_each(|(kind, name)| write!(f, ", from {kind} {name}"))
     }
 }
 
@@ -153,11 +169,30 @@ impl Policy {
         let (transport, port) = (attempt.protocol.transport(), attempt.port);
         let granted: Vec<&HostName> = attempt.host.iter().collect();
         // A name that has a rule with `within` is taken to lead there.
-        let is_private = |rule: &Rule| rule.within.is_some() && rule.admits(transport, port).is_some() && rule.from.admit(source);
-        let within = granted.first().and_then(|host| self.first_naming(host, is_private)?.within);
-        let address = attempt.address.or(within.map(|range| range.network())).unwrap_or(SOME_PUBLIC_ADDRESS);
-        let to = Destination { address, port, transport };
-        self.decide((source, to), &self.off_limits, Some(&hello), &granted, |_| true)
+        let is_private = |rule: &Rule| {
+            rule.within.is_some()
+                && rule.admits(transport, port).is_some()
+                && rule.from.admit(source)
+        };
+        let within = granted
+            .first()
+            .and_then(|host| self.first_naming(host, is_private)?.within);
+        let address = attempt
+            .address
+            .or(within.map(|range| range.network()))
+            .unwrap_or(SOME_PUBLIC_ADDRESS);
+        let to = Destination {
+            address,
+            port,
+            transport,
+        };
+        self.decide(
+            (source, to),
+            &self.off_limits,
+            Some(&hello),
+            &granted,
+            |_| true,
+        )
     }
 
     /// Whether the destination lies among the cluster's pods or services, where no tunnel leads and no rule applies.

@@ -5,7 +5,10 @@ use std::net::Ipv4Addr;
 use serde::Serialize;
 
 use crate::suggest::RESOLVER_RISK;
-use crate::{Attempt, HostName, InvalidDestination, Mode, Policy, Protocol, PullVerdict, Reason, Repository, Rule, Sender, Source, Timestamp, Verdict};
+use crate::{
+    Attempt, HostName, InvalidDestination, Mode, Policy, Protocol, PullVerdict, Reason, Repository,
+    Rule, Sender, Source, Timestamp, Verdict,
+};
 
 /// What a destination starts with if it is an image.
 pub const IMAGE_SCHEME: &str = "image://";
@@ -41,7 +44,10 @@ pub fn explain_typed(
 ) -> Result<(String, Explanation), InvalidDestination> {
     if let Some(image) = text.trim().strip_prefix(IMAGE_SCHEME) {
         let repository = Repository::of_image(image)?;
-        return Ok((format!("a pull from {repository}"), explain_pull(policy, &repository, from.as_source())));
+        return Ok((
+            format!("a pull from {repository}"),
+            explain_pull(policy, &repository, from.as_source()),
+        ));
     }
     let attempt = Attempt::parse_for(policy, text, protocol, from.clone())?;
     Ok((attempt.to_string(), explain(policy, &attempt, time)))
@@ -51,13 +57,25 @@ pub fn explain_pull(policy: &Policy, repository: &Repository, source: Source<'_>
     let (host, port) = repository.registry.server();
     let verdict = policy.judge_pull(repository, source);
     let (rule, reason) = match &verdict {
-        _ if policy.mode == Mode::Bypass => (None, "the cluster has `mode: bypass`, so no gateway sees it".into()),
-        PullVerdict::Mirrored(rule) => (Some(rule.to_string()), format!("through the mirror, by the rule {rule}")),
-        PullVerdict::Direct(Some(rule)) => (Some(rule.to_string()), format!("from the registry itself, by the rule {rule}")),
+        _ if policy.mode == Mode::Bypass => (
+            None,
+            "the cluster has `mode: bypass`, so no gateway sees it".into(),
+        ),
+        PullVerdict::Mirrored(rule) => (
+            Some(rule.to_string()),
+            format!("through the mirror, by the rule {rule}"),
+        ),
+        PullVerdict::Direct(Some(rule)) => (
+            Some(rule.to_string()),
+            format!("from the registry itself, by the rule {rule}"),
+        ),
         PullVerdict::Direct(None) => (None, "nodes reach its registry without the tunnel".into()),
-        PullVerdict::Observed | PullVerdict::Denied => (None, "no rule of `egress.images` covers it".into()),
+        PullVerdict::Observed | PullVerdict::Denied => {
+            (None, "no rule of `egress.images` covers it".into())
+        }
     };
-    let is_denied = policy.mode != Mode::Bypass && matches!(verdict, PullVerdict::Observed | PullVerdict::Denied);
+    let is_denied = policy.mode != Mode::Bypass
+        && matches!(verdict, PullVerdict::Observed | PullVerdict::Denied);
     Explanation {
         verdict: if is_denied { "denied" } else { "allowed" },
         reason,
@@ -86,7 +104,7 @@ pub fn explain(policy: &Policy, attempt: &Attempt, time: fn(Timestamp) -> String
         address: attempt.address,
         port: (attempt.protocol != Protocol::Icmp).then_some(attempt.port),
         protocol: attempt.protocol,
-image: None,
+        image: None,
     };
     match policy.replay(attempt) {
         _ if policy.mode == Mode::Bypass => plainly(
@@ -127,7 +145,10 @@ image: None,
 
 fn in_words(reason: Reason, policy: &Policy, attempt: &Attempt) -> String {
     let is_for_others = |rule: &Rule| {
-        !rule.from.admit(attempt.from.as_source()) && rule.admits(attempt.protocol.transport(), attempt.port).is_some()
+        !rule.from.admit(attempt.from.as_source())
+            && rule
+                .admits(attempt.protocol.transport(), attempt.port)
+                .is_some()
     };
     match &attempt.host {
         Some(host) if let Some(rule) = policy.first_naming(host, is_for_others) => {

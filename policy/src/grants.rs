@@ -91,7 +91,11 @@ impl Grants {
     }
 
     /// The names that were resolved to an address most lately, the latest first. [`Self::holds`] knows them all.
-    pub fn names(&self, address: Ipv4Addr, now: Timestamp) -> impl Iterator<Item = &HostName> + Clone {
+    pub fn names(
+        &self,
+        address: Ipv4Addr,
+        now: Timestamp,
+    ) -> impl Iterator<Item = &HostName> + Clone {
         let latest = self
             .names
             .range((address, 0)..=(address, u64::MAX))

@@ -24,14 +24,14 @@ pub use address::{OffLimits, Scope, USUAL_TUNNEL_RANGE, scope};
 pub use attempt::Attempt;
 pub use destination::InvalidDestination;
 pub use explain::{Explanation, IMAGE_SCHEME, explain, explain_pull, explain_typed};
-pub use images::{ImageRule, MAX_IMAGE_RULES, MIRROR_PORT, PullVerdict};
-pub use repository::{Registry, Repository, RepositoryError, RepositoryPattern};
-pub use source::{Fact, Sender, Source, Sources};
 pub use grants::Grants;
 pub use hello::{Hello, HelloReader};
+pub use images::{ImageRule, MAX_IMAGE_RULES, MIRROR_PORT, PullVerdict};
 pub use name::{HostName, HostPattern, NameError};
 pub use policy::{Destination, Egress, Endpoint, Mode, Policy, Reason, Transport, Verdict};
+pub use repository::{Registry, Repository, RepositoryError, RepositoryPattern};
 pub use rule::{PortRange, Protocol, Rule, RuleError, Target};
+pub use source::{Fact, Sender, Source, Sources};
 pub use suggest::{Suggestion, is_search_noise, suggest, suggest_images};
 
 /// Unix seconds.

@@ -8,7 +8,9 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::index::{CidrIndex, HostIndex};
-use crate::{Hello, HostName, ImageRule, OffLimits, Protocol, Rule, Scope, Source, Target, Timestamp, scope};
+use crate::{
+    Hello, HostName, ImageRule, OffLimits, Protocol, Rule, Scope, Source, Target, Timestamp, scope,
+};
 
 /// A cluster's policy as the hub sends it and a gateway stores it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -105,8 +107,8 @@ pub struct Policy {
     pub(crate) subnets: Vec<Ipv4Net>,
     pub(crate) off_limits: OffLimits,
     pub(crate) images: Vec<Arc<ImageRule>>,
- has_pod_rules: bool,
-   direct: Vec<Ipv4Net>,
+    has_pod_rules: bool,
+    direct: Vec<Ipv4Net>,
     rules: Vec<Arc<Rule>>,
     hosts: HostIndex,
     cidrs: CidrIndex,
@@ -118,8 +120,8 @@ impl Policy {
         let Egress {
             mode,
             mut rules,
-scoped_rules,
-images,
+            scoped_rules,
+            images,
             nodes,
             direct,
             endpoint,
@@ -144,8 +146,8 @@ images,
             good_until,
             subnets,
             off_limits: OffLimits::new(&off_limits),
-images: images.into_iter().map(Arc::new).collect(),
-has_pod_rules: rules.iter().any(|rule| rule.from.name_pods()),
+            images: images.into_iter().map(Arc::new).collect(),
+            has_pod_rules: rules.iter().any(|rule| rule.from.name_pods()),
             direct,
             rules: rules.into_iter().map(Arc::new).collect(),
             hosts,
@@ -199,7 +201,9 @@ has_pod_rules: rules.iter().any(|rule| rule.from.name_pods()),
             (verdict, _) => verdict,
         };
         match verdict_for(source) {
-            Verdict::Deny(Reason::NoRule | Reason::NoGrant) if !matches!(verdict_for(Source::ANY), Verdict::Deny(_)) => {
+            Verdict::Deny(Reason::NoRule | Reason::NoGrant)
+                if !matches!(verdict_for(Source::ANY), Verdict::Deny(_)) =>
+            {
                 Verdict::Deny(Reason::OtherSource)
             }
             verdict => verdict,
@@ -207,7 +211,12 @@ has_pod_rules: rules.iter().any(|rule| rule.from.name_pods()),
     }
 
     /// The verdict on a flow's first packet. `granted` are the names that were resolved to its address.
-    pub fn judge<'a>(&self, source: Source<'_>, to: Destination, granted: impl IntoIterator<Item = &'a HostName>) -> Verdict {
+    pub fn judge<'a>(
+        &self,
+        source: Source<'_>,
+        to: Destination,
+        granted: impl IntoIterator<Item = &'a HostName>,
+    ) -> Verdict {
         let mut verdict = match self.reach(to.address, source) {
             Reach::Forbidden => return Verdict::Deny(Reason::Forbidden),
             Reach::OnlyWithin => Verdict::Deny(Reason::Private),
@@ -220,7 +229,9 @@ has_pod_rules: rules.iter().any(|rule| rule.from.name_pods()),
             match self.host_rule(name, source, to) {
                 Some((_, Protocol::Tls)) => verdict = Verdict::NeedHello,
                 Some((rule, _)) => return Verdict::Allow(rule.clone(), Some(name.clone())),
-                None if verdict == Verdict::Deny(Reason::NoGrant) => verdict = Verdict::Deny(Reason::NoRule),
+                None if verdict == Verdict::Deny(Reason::NoGrant) => {
+                    verdict = Verdict::Deny(Reason::NoRule)
+                }
                 None => {}
             }
         }
@@ -228,7 +239,13 @@ has_pod_rules: rules.iter().any(|rule| rule.from.name_pods()),
     }
 
     /// The verdict once the ClientHello is read. Its name must be allowed, and granted for this very address.
-    pub fn judge_hello(&self, source: Source<'_>, to: Destination, hello: &Hello, is_granted: impl FnOnce(&HostName) -> bool) -> Verdict {
+    pub fn judge_hello(
+        &self,
+        source: Source<'_>,
+        to: Destination,
+        hello: &Hello,
+        is_granted: impl FnOnce(&HostName) -> bool,
+    ) -> Verdict {
         let reason = match hello {
             Hello::Name(name) => match (self.host_rule(name, source, to), is_granted(name)) {
                 (Some((rule, _)), true) => return Verdict::Allow(rule.clone(), Some(name.clone())),
@@ -249,9 +266,16 @@ has_pod_rules: rules.iter().any(|rule| rule.from.name_pods()),
     }
 
     /// Whether a flow from a pod that is not known yet might pass once it is.
-    pub fn depends_on_pod<'a>(&self, unknown: Source<'_>, to: Destination, granted: impl Iterator<Item = &'a HostName> + Clone) -> bool {
+    pub fn depends_on_pod<'a>(
+        &self,
+        unknown: Source<'_>,
+        to: Destination,
+        granted: impl Iterator<Item = &'a HostName> + Clone,
+    ) -> bool {
         let any = unknown.with_any_pod();
-        let is_for_pods = |name| self.host_rule(name, any, to).is_some() && self.host_rule(name, unknown, to).is_none();
+        let is_for_pods = |name| {
+            self.host_rule(name, any, to).is_some() && self.host_rule(name, unknown, to).is_none()
+        };
         !matches!(self.judge(unknown, to, granted.clone()), Verdict::Allow(..))
             && (self.cidr_rule(to, any).is_some() || granted.into_iter().any(is_for_pods))
     }
@@ -269,7 +293,12 @@ has_pod_rules: rules.iter().any(|rule| rule.from.name_pods()),
     }
 
     /// The first rule that allows `name` at `to`. A rule that needs no ClientHello comes before one that does.
-    pub fn host_rule(&self, name: &HostName, source: Source<'_>, to: Destination) -> Option<(&Arc<Rule>, Protocol)> {
+    pub fn host_rule(
+        &self,
+        name: &HostName,
+        source: Source<'_>,
+        to: Destination,
+    ) -> Option<(&Arc<Rule>, Protocol)> {
         let reach = self.reach(to.address, source);
         let mut best = None;
         self.hosts.find(name, &mut |id| {
@@ -284,7 +313,11 @@ has_pod_rules: rules.iter().any(|rule| rule.from.name_pods()),
     }
 
     /// The first of the rules for `name` that `is_wanted`.
-    pub(crate) fn first_naming(&self, name: &HostName, is_wanted: impl Fn(&Rule) -> bool) -> Option<&Arc<Rule>> {
+    pub(crate) fn first_naming(
+        &self,
+        name: &HostName,
+        is_wanted: impl Fn(&Rule) -> bool,
+    ) -> Option<&Arc<Rule>> {
         let mut first = None;
         self.hosts.find(name, &mut |id| {
             if first.is_none_or(|first| id < first) && is_wanted(&self.rules[id]) {
@@ -296,7 +329,8 @@ has_pod_rules: rules.iter().any(|rule| rule.from.name_pods()),
 
     /// The narrowest cidr rule that allows `to`.
     pub(crate) fn cidr_rule(&self, to: Destination, source: Source<'_>) -> Option<&Arc<Rule>> {
-        self.ranges_over(to.address, source).find(|rule| rule.admits(to.transport, to.port).is_some())
+        self.ranges_over(to.address, source)
+            .find(|rule| rule.admits(to.transport, to.port).is_some())
     }
 
     /// The first cidr rule for a port, whatever its range.
@@ -323,7 +357,11 @@ has_pod_rules: rules.iter().any(|rule| rule.from.name_pods()),
     }
 
     /// The cidr rules that hold `address`, for whatever port. For a private address, they must lie inside its range.
-    fn ranges_over(&self, address: Ipv4Addr, source: Source<'_>) -> impl Iterator<Item = &Arc<Rule>> {
+    fn ranges_over(
+        &self,
+        address: Ipv4Addr,
+        source: Source<'_>,
+    ) -> impl Iterator<Item = &Arc<Rule>> {
         let shortest = match scope(address) {
             Scope::Public => 0,
             Scope::Private(range) => range.prefix_len(),
@@ -397,8 +435,12 @@ impl fmt::Display for Reason {
             Self::NotTls => "the rule is for TLS, and this is not",
             Self::HelloTooLong => "the ClientHello is over the limit of 16 KiB",
             Self::HelloTooSlow => "no ClientHello came within the limit of 10 s",
-            Self::Private => "a private address needs a host rule with `within`, or a cidr rule inside its range",
-            Self::OtherSource => "the rules that allow it are for other pools, namespaces or service accounts",
+            Self::Private => {
+                "a private address needs a host rule with `within`, or a cidr rule inside its range"
+            }
+            Self::OtherSource => {
+                "the rules that allow it are for other pools, namespaces or service accounts"
+            }
             Self::NotItsPod => "the node named a pod that Kubernetes has placed on another node",
             Self::Forbidden => {
                 "no rule can allow a node, the gateway, loopback or a link-local address"

@@ -81,8 +81,13 @@ fn aws_domain(region: &str) -> &'static str {
 impl Preset {
     pub fn rules(&self, context: Context<'_>) -> Result<Vec<Rule>, NeedsAws> {
         let rule = |entry: &Entry| {
-            let rule = entry.rule(context).ok_or_else(|| NeedsAws(self.name.clone()))?;
-            Ok(Rule { preset: Some(self.name.clone()), ..rule })
+            let rule = entry
+                .rule(context)
+                .ok_or_else(|| NeedsAws(self.name.clone()))?;
+            Ok(Rule {
+                preset: Some(self.name.clone()),
+                ..rule
+            })
         };
         let holds = |entry: &&Entry| entry.when.iter().all(|condition| condition.holds(context));
         self.entries.iter().filter(holds).map(rule).collect()

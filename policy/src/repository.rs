@@ -35,7 +35,9 @@ pub struct RepositoryPattern(Repository);
 pub enum RepositoryError {
     #[error("a registry is a host name or an IPv4 address with an optional port, and no wildcard")]
     Registry,
-    #[error("each part of a path is lower-case letters and digits, with `.`, `_` or `-` between them")]
+    #[error(
+        "each part of a path is lower-case letters and digits, with `.`, `_` or `-` between them"
+    )]
     Path,
     #[error("a path is over the limit of 255 characters")]
     TooLong,
@@ -62,13 +64,26 @@ impl FromStr for Registry {
 
     fn from_str(text: &str) -> Result<Self, RepositoryError> {
         let (host, port) = text.split_once(':').unwrap_or((text, "443"));
-        let port = port.parse().ok().filter(|port| *port > 0).ok_or(RepositoryError::Registry)?;
+        let port = port
+            .parse()
+            .ok()
+            .filter(|port| *port > 0)
+            .ok_or(RepositoryError::Registry)?;
         let host = match host.parse::<Ipv4Addr>() {
             Ok(address) => address.to_string(),
-            Err(_) => HostName::from_wire(host.as_bytes()).or(Err(RepositoryError::Registry))?.into(),
+            Err(_) => HostName::from_wire(host.as_bytes())
+                .or(Err(RepositoryError::Registry))?
+                .into(),
         };
         let is_docker_hub = [DOCKER_HUB_SERVER, "index.docker.io"].contains(&host.as_str());
-        Ok(Self { host: if is_docker_hub { DOCKER_HUB.into() } else { host }, port })
+        Ok(Self {
+            host: if is_docker_hub {
+                DOCKER_HUB.into()
+            } else {
+                host
+            },
+            port,
+        })
     }
 }
 
@@ -87,9 +102,17 @@ impl Repository {
         &self.path
     }
 
-    fn with_parts(registry: Registry, path: &str, check: fn(&str) -> Result<(), RepositoryError>) -> Result<Self, RepositoryError> {
+    fn with_parts(
+        registry: Registry,
+        path: &str,
+        check: fn(&str) -> Result<(), RepositoryError>,
+    ) -> Result<Self, RepositoryError> {
         let is_official = registry.host == DOCKER_HUB && !path.contains('/') && path != "**";
-        let path = if is_official { format!("library/{path}") } else { path.into() };
+        let path = if is_official {
+            format!("library/{path}")
+        } else {
+            path.into()
+        };
         if path.len() > LONGEST_PATH {
             return Err(RepositoryError::TooLong);
         }
@@ -126,8 +149,15 @@ impl FromStr for RepositoryPattern {
 
     fn from_str(text: &str) -> Result<Self, RepositoryError> {
         let text = text.trim();
-        if !text.contains('/') && text.split(':').next().is_some_and(|host| host.contains('.')) {
-            return Err(RepositoryError::NoPath(text.parse::<Registry>()?.to_string()));
+        if !text.contains('/')
+            && text
+                .split(':')
+                .next()
+                .is_some_and(|host| host.contains('.'))
+        {
+            return Err(RepositoryError::NoPath(
+                text.parse::<Registry>()?.to_string(),
+            ));
         }
         let (registry, path) = split_registry(text)?;
         // With no registry before it, it would pass for all registries and mean only Docker Hub.
@@ -146,7 +176,9 @@ impl FromStr for RepositoryPattern {
 
 /// The first part of an image's name is a registry only if it looks like a host.
 fn split_registry(name: &str) -> Result<(Registry, &str), RepositoryError> {
-    let named = name.split_once('/').filter(|(first, _)| first.contains(['.', ':']) || *first == "localhost");
+    let named = name
+        .split_once('/')
+        .filter(|(first, _)| first.contains(['.', ':']) || *first == "localhost");
     let (registry, rest) = named.unwrap_or((DOCKER_HUB, name));
     Ok((registry.parse()?, rest))
 }
@@ -211,8 +243,18 @@ mod tests {
 
     #[test]
     fn every_spelling_of_an_image_has_the_same_repository() {
-        for image in ["busybox", "busybox:1", "library/busybox@sha256:0", "docker.io/busybox", "Index.Docker.io:443/library/busybox:1"] {
-            assert_eq!(Repository::of_image(image).unwrap().to_string(), "docker.io/library/busybox", "{image}");
+        for image in [
+            "busybox",
+            "busybox:1",
+            "library/busybox@sha256:0",
+            "docker.io/busybox",
+            "Index.Docker.io:443/library/busybox:1",
+        ] {
+            assert_eq!(
+                Repository::of_image(image).unwrap().to_string(),
+                "docker.io/library/busybox",
+                "{image}"
+            );
         }
     }
 
@@ -232,7 +274,11 @@ mod tests {
             ("docker.io/**", "acme/app", true),
         ] {
             let pattern: RepositoryPattern = pattern.parse().unwrap();
-            assert_eq!(pattern.matches(&Repository::of_image(image).unwrap()), is_match, "{pattern} {image}");
+            assert_eq!(
+                pattern.matches(&Repository::of_image(image).unwrap()),
+                is_match,
+                "{pattern} {image}"
+            );
         }
     }
 

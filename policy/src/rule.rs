@@ -94,9 +94,9 @@ impl Rule {
             target,
             ports,
             protocol,
-from: Sources::default(),
-within: None,
-description: None,
+            from: Sources::default(),
+            within: None,
+            description: None,
             preset: None,
             until: None,
         })
@@ -166,7 +166,9 @@ impl fmt::Display for Rule {
         self.preset
             .iter()
             .try_for_each(|preset| write!(f, " of preset {preset}"))?;
-        self.description.iter().try_for_each(|text| write!(f, " ({text})"))?;
+        self.description
+            .iter()
+            .try_for_each(|text| write!(f, " ({text})"))?;
         self.until
             .iter()
             .try_for_each(|_| f.write_str(", temporary"))

@@ -60,19 +60,35 @@ impl Sources {
 /// As it is written in a cluster file.
 impl fmt::Display for Sources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let lists = [("pools", &self.pools), ("namespaces", &self.namespaces), ("serviceAccounts", &self.service_accounts)];
+        let lists = [
+            ("pools", &self.pools),
+            ("namespaces", &self.namespaces),
+            ("serviceAccounts", &self.service_accounts),
+        ];
         let given = lists.into_iter().filter(|(_, names)| !names.is_empty());
-        let entries = given.map(|(key, names)| format!("{key}: [{}]", Vec::from_iter(names.iter().cloned()).join(", ")));
+        let entries = given.map(|(key, names)| {
+            format!(
+                "{key}: [{}]",
+                Vec::from_iter(names.iter().cloned()).join(", ")
+            )
+        });
         write!(f, "{{{}}}", Vec::from_iter(entries).join(", "))
     }
 }
 
 impl Source<'_> {
-    pub const ANY: Self = Self { pool: Fact::Any, namespace: Fact::Any, service_account: Fact::Any };
+    pub const ANY: Self = Self {
+        pool: Fact::Any,
+        namespace: Fact::Any,
+        service_account: Fact::Any,
+    };
 
     /// Whichever pod of the same pool gets furthest.
     pub fn with_any_pod(self) -> Self {
-        Self { pool: self.pool, ..Self::ANY }
+        Self {
+            pool: self.pool,
+            ..Self::ANY
+        }
     }
 }
 

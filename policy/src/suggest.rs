@@ -3,7 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::presets::{self, Context};
-use crate::{Attempt, Egress, HostName, Policy, PortRange, Protocol, PullVerdict, Reason, Repository, Rule, Scope, Sender, Verdict, scope};
+use crate::{
+    Attempt, Egress, HostName, Policy, PortRange, Protocol, PullVerdict, Reason, Repository, Rule,
+    Scope, Sender, Verdict, scope,
+};
 
 /// Names under these domains never leave a cluster or a VPC, whatever stands before them.
 const LOCAL_DOMAINS: [&str; 4] = [
@@ -28,9 +31,16 @@ pub struct Suggestion {
 /// The repositories to add to `egress.images`, so that these pulls pass.
 pub fn suggest_images(policy: &Policy, pulls: &BTreeSet<(Repository, Sender)>) -> Vec<Repository> {
     let is_denied = |(repository, from): &&(Repository, Sender)| {
-        matches!(policy.judge_pull(repository, from.as_source()), PullVerdict::Denied | PullVerdict::Observed)
+        matches!(
+            policy.judge_pull(repository, from.as_source()),
+            PullVerdict::Denied | PullVerdict::Observed
+        )
     };
-    let mut denied: Vec<_> = pulls.iter().filter(is_denied).map(|(repository, _)| repository.clone()).collect();
+    let mut denied: Vec<_> = pulls
+        .iter()
+        .filter(is_denied)
+        .map(|(repository, _)| repository.clone())
+        .collect();
     denied.dedup();
     denied
 }
@@ -45,8 +55,14 @@ pub fn suggest(
 ) -> Suggestion {
     let mut wanted = BTreeSet::new();
     for attempt in connections {
-        let from = Sender { namespace: attempt.from.namespace.clone(), ..Sender::default() };
-        let of_namespace = Attempt { from, ..attempt.clone() };
+        let from = Sender {
+            namespace: attempt.from.namespace.clone(),
+            ..Sender::default()
+        };
+        let of_namespace = Attempt {
+            from,
+            ..attempt.clone()
+        };
         match policy.replay(attempt) {
             Verdict::Allow(..) | Verdict::Deny(Reason::Forbidden) => {}
             _ if policy.is_in_cluster(attempt) => {}
@@ -55,7 +71,10 @@ pub fn suggest(
         }
     }
     let by_address: BTreeSet<Attempt> = wanted.extract_if(.., |it| it.host.is_none()).collect();
-    let by_name = wanted.into_iter().filter(|it| !by_address.contains(&nameless(it))).map(without_public_address);
+    let by_name = wanted
+        .into_iter()
+        .filter(|it| !by_address.contains(&nameless(it)))
+        .map(without_public_address);
     let mut wanted: BTreeSet<Attempt> = by_name.chain(by_address.iter().cloned()).collect();
 
     let mut remarks = Vec::new();
@@ -110,11 +129,17 @@ pub fn suggest(
     }
     let rules = ports
         .into_iter()
-        .filter_map(|((from, target, protocol, within), ports)| Some(Rule { from, within, ..Rule::new(target, ports, protocol).ok()? }));
+        .filter_map(|((from, target, protocol, within), ports)| {
+            Some(Rule {
+                from,
+                within,
+                ..Rule::new(target, ports, protocol).ok()?
+            })
+        });
     Suggestion {
         presets,
         rules: rules.collect(),
-images: Vec::new(),
+        images: Vec::new(),
         remarks,
     }
 }
@@ -135,7 +160,9 @@ fn nameless(attempt: &Attempt) -> Attempt {
 
 /// A private address stays, since the name's rule needs it as `within`.
 fn without_public_address(attempt: Attempt) -> Attempt {
-    let address = attempt.address.filter(|address| scope(*address) != Scope::Public);
+    let address = attempt
+        .address
+        .filter(|address| scope(*address) != Scope::Public);
     Attempt { address, ..attempt }
 }
 
@@ -151,8 +178,9 @@ fn take_presets(wanted: &mut BTreeSet<Attempt>, context: Context<'_>) -> Vec<Str
             0,
         )
     };
-    let allows =
-        |policy: &Policy, attempt: &Attempt| attempt.from.namespace.is_none() && matches!(policy.replay(attempt), Verdict::Allow(..));
+    let allows = |policy: &Policy, attempt: &Attempt| {
+        attempt.from.namespace.is_none() && matches!(policy.replay(attempt), Verdict::Allow(..))
+    };
     let mut taken = Vec::new();
     for preset in presets::all()
         .iter()

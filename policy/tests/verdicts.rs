@@ -98,10 +98,18 @@ fn loopback_link_local_and_metadata_are_denied_by_any_rule_in_any_mode() {
                 "{address}"
             );
             assert_eq!(
-                policy.judge_hello(Source::default(), to, &Hello::Name(name("a.example")), |_| true),
+                policy.judge_hello(
+                    Source::default(),
+                    to,
+                    &Hello::Name(name("a.example")),
+                    |_| true
+                ),
                 Verdict::Deny(Reason::Forbidden)
             );
-            assert!(!policy.may_answer_with(&name("db.example"), to.address) && !policy.overlooks(Reason::Forbidden));
+            assert!(
+                !policy.may_answer_with(&name("db.example"), to.address)
+                    && !policy.overlooks(Reason::Forbidden)
+            );
         }
     }
 }
@@ -143,10 +151,19 @@ fn a_private_address_needs_a_cidr_rule_inside_its_range() {
 fn tls_needs_the_name_to_be_allowed_and_granted_for_that_address() {
     let policy = policy(&["a.example", "b.example"]);
     let to = tcp("192.0.2.1", 443);
-    assert_eq!(policy.judge(Source::default(), to, []), Verdict::Deny(Reason::NoGrant));
-    assert_eq!(policy.judge(Source::default(), to, [&name("a.example")]), Verdict::NeedHello);
-    let verdict =
-        |hello: Hello| policy.judge_hello(Source::default(), to, &hello, |granted| *granted == name("a.example"));
+    assert_eq!(
+        policy.judge(Source::default(), to, []),
+        Verdict::Deny(Reason::NoGrant)
+    );
+    assert_eq!(
+        policy.judge(Source::default(), to, [&name("a.example")]),
+        Verdict::NeedHello
+    );
+    let verdict = |hello: Hello| {
+        policy.judge_hello(Source::default(), to, &hello, |granted| {
+            *granted == name("a.example")
+        })
+    };
     assert!(allows(verdict(Hello::Name(name("a.example")))));
     assert_eq!(
         verdict(Hello::Name(name("b.example"))),
@@ -161,7 +178,8 @@ fn tls_needs_the_name_to_be_allowed_and_granted_for_that_address() {
         [Reason::NoServerName, Reason::NotTls].map(Verdict::Deny)
     );
     assert_eq!(
-        policy.judge(Source::default(), 
+        policy.judge(
+            Source::default(),
             Destination {
                 transport: Transport::Udp,
                 ..to
@@ -421,7 +439,7 @@ fn any_attempt() -> impl Strategy<Value = Attempt> {
         any_protocol(),
     )
         .prop_map(|(host, last, port, protocol)| Attempt {
-from: Sender::default(),
+            from: Sender::default(),
             host: host.map(|text| name(&text)),
             address: Some(Ipv4Addr::new(192, 0, 2, last)),
             port: if protocol == Protocol::Icmp { 0 } else { port },
@@ -452,5 +470,80 @@ proptest! {
         for spare in 0..added.len() {
             prop_assert!(!passes_all(with(&[&added[..spare], &added[spare + 1..]].concat())), "{}", added[spare]);
         }
+    }
+}
+
+#[test]
+fn within_opens_a_private_address_to_its_own_name_and_port_alone_also_under_observe() {
+    let within = Some("10.50.0.0/24".parse().unwrap());
+    let scoped_rules = vec![Rule {
+        within,
+        ..egress(&["db.example"]).rules.remove(0)
+    }];
+    let policy = Policy::new(
+        Egress {
+            scoped_rules,
+            mode: Mode::Observe,
+            ..egress(&["a.example"])
+        },
+        0,
+    );
+    let [db, other] = ["db.example", "a.example"].map(name);
+    let verdict = |to, server: &HostName| {
+        policy.decide(
+            (Source::default(), to),
+            &OffLimits::default(),
+            Some(&Hello::Name(server.clone())),
+            &[&db, &other],
+            |_| true,
+        )
+    };
+    assert!(allows(verdict(tcp("10.50.0.5", 443), &db)));
+    for (to, server) in [
+        (tcp("10.50.0.5", 443), &other),
+        (tcp("10.50.0.5", 22), &db),
+        (tcp("10.50.1.5", 443), &db),
+    ] {
+        assert_eq!(verdict(to, server), Verdict::Deny(Reason::Private));
+    }
+    assert_eq!(
+        verdict(tcp("192.0.2.1", 443), &db),
+        Verdict::Deny(Reason::NoRule)
+    );
+    assert_eq!(
+        [&db, &other].map(|name| policy.may_answer_with(name, [10, 50, 0, 5].into())),
+        [true, false]
+    );
+}
+
+#[test]
+fn the_mirror_goes_nowhere_that_a_node_could_not() {
+    let policy = policy(&["10.60.0.0/24:443"]);
+    let within = Some("10.50.0.0/24".parse().unwrap());
+    let rule = ImageRule {
+        within,
+        ..ImageRule::new(Repository::of_image("r.example/a").unwrap())
+    };
+    let off_limits = OffLimits::new(&[
+        "10.50.0.9/32".parse().unwrap(),
+        "203.0.113.1/32".parse().unwrap(),
+    ]);
+    for (address, port, expected) in [
+        ("192.0.2.1", 443, Ok(())),
+        ("10.50.0.5", 443, Ok(())),
+        ("10.60.0.5", 443, Ok(())),
+        ("10.60.0.5", 22, Err(Reason::Private)),
+        ("10.70.0.5", 443, Err(Reason::Private)),
+        ("10.50.0.9", 443, Err(Reason::Forbidden)),
+        ("203.0.113.1", 443, Err(Reason::Forbidden)),
+        ("127.0.0.1", 443, Err(Reason::Forbidden)),
+        ("169.254.169.254", 443, Err(Reason::Forbidden)),
+        ("168.63.129.16", 443, Err(Reason::Forbidden)),
+    ] {
+        assert_eq!(
+            policy.check_mirror_target(&rule, tcp(address, port), &off_limits),
+            expected,
+            "{address}:{port}"
+        );
     }
 }

@@ -69,7 +69,11 @@ impl Flow {
 
     /// The pod as `NAMESPACE/NAME`.
     pub fn pod_title(&self) -> Option<String> {
-        Some(format!("{}/{}", self.namespace.as_ref()?, self.pod.as_ref()?))
+        Some(format!(
+            "{}/{}",
+            self.namespace.as_ref()?,
+            self.pod.as_ref()?
+        ))
     }
 
     /// The verdict, as people are shown it.

@@ -13,18 +13,27 @@ systemctl restart systemd-modules-load.service systemd-sysctl.service
 cat >/etc/containerd/config.toml <<'END'
 version = 2
 [plugins."io.containerd.grpc.v1.cri"]
-sandbox_image = "registry.example.com:5000/pause"
+sandbox_image = "registry.example.org/public/pause"
 cni.bin_dir = "/usr/lib/cni"
 containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
 containerd.runtimes.runc.options.SystemdCgroup = true
-registry.mirrors."registry.example.com:5000".endpoint = ["http://registry.example.com:5000"]
+registry.config_path = "/etc/containerd/hosts"
+END
+# As Talos writes it for a mirror of `*` with no fall-back.
+install -D /dev/stdin /etc/containerd/hosts/_default/hosts.toml <<'END'
+server = "http://198.18.0.1:5000"
+capabilities = ["pull", "resolve"]
+END
+install -D /dev/stdin /etc/systemd/system/containerd.service.d/lab.conf <<'END'
+[Service]
+Environment=SSL_CERT_FILE=/etc/lab-ca.pem
 END
 
-# With no masquerade of its own, and an MTU above the tunnel's.
+# With no masquerade of its own, an MTU above the tunnel's, and so few addresses that pods reuse them.
 install -D /dev/stdin /etc/cni/net.d/10-pods.conflist <<'END'
 {"cniVersion": "1.0.0", "name": "pods", "plugins": [{
   "type": "bridge", "bridge": "cni0", "isDefaultGateway": true,
-  "ipam": {"type": "host-local", "subnet": "10.244.50.0/24"}
+  "ipam": {"type": "host-local", "dataDir": "/run/addresses", "ranges": [[{"subnet": "10.244.50.0/24", "rangeEnd": "10.244.50.5"}]]}
 }]}
 END
 
@@ -44,4 +53,6 @@ service() {
 }
 service kubelet --config /etc/kubernetes/kubelet.yaml
 service kube-proxy --cluster-cidr 10.244.0.0/16
-systemctl enable --now --no-block postern-agent.service containerd.service kubelet.service kube-proxy.service
+# The test starts Kubernetes, once it knows the name that the hub gives the node.
+systemctl daemon-reload
+systemctl enable --now --no-block postern-agent.service containerd.service

@@ -5,7 +5,7 @@ metadata: {name: dns, labels: {app: dns}}
 spec:
   nodeName: guest
   dnsPolicy: Default
-  containers: [{name: dns, image: "registry.example.com:5000/coredns"}]
+  containers: [{name: dns, image: "registry.example.org/public/coredns"}]
 ---
 apiVersion: v1
 kind: Service
@@ -23,7 +23,7 @@ spec:
   terminationGracePeriodSeconds: 0
   containers:
     - name: web
-      image: registry.example.com:5000/busybox
+      image: registry.example.org/public/busybox
       args: [sh, -c, "echo from a pod >/index.html; exec busybox httpd -f -h /"]
 ---
 apiVersion: v1

@@ -25,6 +25,7 @@ pub mod internet;
 pub mod intruders;
 mod lab;
 pub mod pair;
+pub mod pods;
 pub mod postgres;
 mod process;
 pub mod sandbox;

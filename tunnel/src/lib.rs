@@ -16,7 +16,9 @@ mod shard;
 mod tun;
 mod udp;
 
-pub use engine::{Engine, Filter, Injected, Label, Labelling, LastEndpoints, Opening, Peer, PeerStats, Unfiltered};
+pub use engine::{
+    Engine, Filter, Injected, Label, Labelling, LastEndpoints, Opening, Peer, PeerStats, Unfiltered,
+};
 pub use error::Error;
 pub use key::{PrivateKey, PublicKey};
 pub use run::Tunnel;

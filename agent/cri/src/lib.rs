@@ -37,15 +37,24 @@ impl Runtime {
             async { connecting.await.map(TokioIo::new) }
         });
         let channel = Endpoint::from_static("http://runtime").connect_with_connector_lazy(connect);
-        Self { client: RuntimeServiceClient::new(channel).max_decoding_message_size(REPLY_LIMIT), addresses: HashMap::new() }
+        Self {
+            client: RuntimeServiceClient::new(channel).max_decoding_message_size(REPLY_LIMIT),
+            addresses: HashMap::new(),
+        }
     }
 
     /// The UID of the pod at each address. A sandbox stops before it gives its address back.
     pub async fn pods(&mut self) -> Result<Vec<(Ipv4Addr, String)>, Status> {
-        let mut sandboxes = self.client.list_pod_sandbox(ListRequest {}).await?.into_inner().sandboxes;
+        let mut sandboxes = self
+            .client
+            .list_pod_sandbox(ListRequest {})
+            .await?
+            .into_inner()
+            .sandboxes;
         sandboxes.retain(|sandbox| !sandbox.has_stopped);
         sandboxes.sort_by_key(|sandbox| sandbox.created_at);
-        self.addresses.retain(|id, _| sandboxes.iter().any(|sandbox| sandbox.id == *id));
+        self.addresses
+            .retain(|id, _| sandboxes.iter().any(|sandbox| sandbox.id == *id));
         let mut pods = Vec::new();
         for sandbox in sandboxes {
             let address = match self.addresses.get(&sandbox.id) {
@@ -59,12 +68,22 @@ impl Runtime {
     }
 
     async fn address_of(&mut self, id: &str) -> Result<Option<Ipv4Addr>, Status> {
-        let status = match self.client.pod_sandbox_status(StatusRequest { id: id.into() }).await {
+        let status = match self
+            .client
+            .pod_sandbox_status(StatusRequest { id: id.into() })
+            .await
+        {
             Err(gone) if gone.code() == Code::NotFound => None,
             reply => reply?.into_inner().status,
         };
         let network = status.and_then(|status| status.network).unwrap_or_default();
-        let more = network.more_addresses.into_iter().map(|address| address.text);
-        Ok([network.address].into_iter().chain(more).find_map(|text| text.parse().ok()))
+        let more = network
+            .more_addresses
+            .into_iter()
+            .map(|address| address.text);
+        Ok([network.address]
+            .into_iter()
+            .chain(more)
+            .find_map(|text| text.parse().ok()))
     }
 }

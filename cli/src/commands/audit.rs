@@ -51,17 +51,17 @@ impl Command {
             action,
             subject,
             since,
-limit,
-follow,
-} = self;
+            limit,
+            follow,
+        } = self;
         let since = since.map_or(0, |seconds| now().saturating_sub_unsigned(seconds));
         let mut request = ListAuditRequest {
             actor,
             action,
             subject,
             since,
-before: None,
-after: None,
+            before: None,
+            after: None,
             limit,
         };
         let (mut hub, mut records) = (global.hub().await?, Vec::new());
@@ -81,7 +81,12 @@ after: None,
         if !follow {
             return global.list(&records, RECORDS, "No record matches.");
         }
-        request = ListAuditRequest { before: None, after: Some(0), limit: 0, ..request };
+        request = ListAuditRequest {
+            before: None,
+            after: Some(0),
+            limit: 0,
+            ..request
+        };
         loop {
             for record in &records {
                 print(&line(record, global.output)?)?;
@@ -91,8 +96,13 @@ after: None,
                 tokio::time::sleep(BETWEEN_POLLS).await;
             }
             records = hub.list_audit(request.clone()).await?.into_inner().records;
-            if records.first().is_some_and(|first| Some(first.number) <= request.after) {
-                return Err(Failure::Failed("the hub is too old for --follow; upgrade it".into()));
+            if records
+                .first()
+                .is_some_and(|first| Some(first.number) <= request.after)
+            {
+                return Err(Failure::Failed(
+                    "the hub is too old for --follow; upgrade it".into(),
+                ));
             }
         }
     }
@@ -101,6 +111,8 @@ after: None,
 fn line(record: &AuditRecord, format: Format) -> anyhow::Result<String> {
     Ok(match format {
         Format::Json => serde_json::to_string(record)? + "\n",
-        Format::Text => lines([Vec::from_iter(RECORDS.iter().map(|(_, cell)| cell(record))).join("  ")]),
+        Format::Text => {
+            lines([Vec::from_iter(RECORDS.iter().map(|(_, cell)| cell(record))).join("  ")])
+        }
     })
 }

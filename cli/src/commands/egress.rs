@@ -140,10 +140,23 @@ impl Explain {
         // Parse the destination first, so that a typing mistake is reported even if no hub answers.
         let from = Sender {
             pool: self.pool.clone(),
-            namespace: self.namespace.as_ref().and_then(|it| it.split('/').next()).map(Into::into),
+            namespace: self
+                .namespace
+                .as_ref()
+                .and_then(|it| it.split('/').next())
+                .map(Into::into),
             service_account: self.namespace.clone().filter(|it| it.contains('/')),
         };
-        let explain = |egress| explain_typed(&Policy::new(egress, now()), &self.destination, self.protocol, &from, time).map_err(invalid);
+        let explain = |egress| {
+            explain_typed(
+                &Policy::new(egress, now()),
+                &self.destination,
+                self.protocol,
+                &from,
+                time,
+            )
+            .map_err(invalid)
+        };
         explain(Egress::default())?;
         let egress = match &self.file {
             Some(file) => Egress {
@@ -166,7 +179,11 @@ impl Explain {
             }
         };
         let (judged, explanation) = explain(egress)?;
-        let key = if explanation.image.is_some() { "images" } else { "allow" };
+        let key = if explanation.image.is_some() {
+            "images"
+        } else {
+            "allow"
+        };
         global.show(&explanation, || {
             let first = format!("{}: {}", explanation.verdict, explanation.reason);
             let observed = explanation
@@ -199,9 +216,9 @@ fn as_yaml(
     SuggestRulesReply {
         presets,
         rules,
-remarks,
-images,
-}: &SuggestRulesReply,
+        remarks,
+        images,
+    }: &SuggestRulesReply,
 ) -> String {
     let mut yaml: Vec<String> = remarks.iter().map(|remark| format!("# {remark}")).collect();
     if !presets.is_empty() || !rules.is_empty() || !images.is_empty() {
@@ -228,6 +245,11 @@ fn describe(preset: &Preset) -> String {
     lines(
         head.into_iter()
             .chain(preset.entries.iter().map(|entry| format!("  - {entry}")))
-            .chain(preset.images.iter().map(|image| format!("  - the image {image}"))),
+            .chain(
+                preset
+                    .images
+                    .iter()
+                    .map(|image| format!("  - the image {image}")),
+            ),
     )
 }

@@ -64,8 +64,15 @@ const WIDTHS: [usize; 10] = [20, 20, 30, 10, 8, 44, 5, 9, 9, 0];
 
 impl Flows {
     pub async fn run(self, global: &Global) -> Outcome {
-        let Self { limit, follow, until, .. } = self;
-        let since = self.since.unwrap_or(until.unwrap_or(now()).saturating_sub(3600));
+        let Self {
+            limit,
+            follow,
+            until,
+            ..
+        } = self;
+        let since = self
+            .since
+            .unwrap_or(until.unwrap_or(now()).saturating_sub(3600));
         if until.is_some_and(|until| until < since) {
             return Err(Failure::Invalid("--until is before --since".into()));
         }

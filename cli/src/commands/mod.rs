@@ -67,7 +67,10 @@ fn seconds(text: &str) -> Result<u64, String> {
 /// A time as RFC 3339, or as how long ago.
 fn moment(text: &str) -> Result<i64, String> {
     use time::{OffsetDateTime, format_description::well_known::Rfc3339};
-    let ago = seconds(text).map(|seconds| postern_os::clock::now().saturating_sub_unsigned(seconds));
+    let ago =
+        seconds(text).map(|seconds| postern_os::clock::now().saturating_sub_unsigned(seconds));
     let exact = || OffsetDateTime::parse(text, &Rfc3339).map(OffsetDateTime::unix_timestamp);
-    ago.or_else(|_| exact()).or(Err("give how long ago, like 2h or 7d, or a time like 2026-05-01T09:30:00Z".into()))
+    ago.or_else(|_| exact()).or(Err(
+        "give how long ago, like 2h or 7d, or a time like 2026-05-01T09:30:00Z".into(),
+    ))
 }

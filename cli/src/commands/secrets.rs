@@ -38,25 +38,49 @@ pub enum Command {
     },
 }
 
-const SECRETS: &[Column<Secret>] = &[("NAME", |secret| secret.name.clone()), ("SET", |secret| time(secret.updated_at))];
+const SECRETS: &[Column<Secret>] = &[
+    ("NAME", |secret| secret.name.clone()),
+    ("SET", |secret| time(secret.updated_at)),
+];
 
 impl Command {
     pub async fn run(self, global: &Global) -> Outcome {
         match self {
             Self::Set { cluster, name } => {
-                let request = SetSecretRequest { cluster, name, value: read_value()? };
+                let request = SetSecretRequest {
+                    cluster,
+                    name,
+                    value: read_value()?,
+                };
                 let secret = global.hub().await?.set_secret(request).await?.into_inner();
-                global.show(&secret, || lines([format!("secret {} is set", secret.name)]))
+                global.show(&secret, || {
+                    lines([format!("secret {} is set", secret.name)])
+                })
             }
             Self::List { cluster } => {
-                let reply = global.hub().await?.list_secrets(ClusterName { name: cluster }).await?;
-                global.list(&reply.into_inner().secrets, SECRETS, "The cluster has no secret.")
+                let reply = global
+                    .hub()
+                    .await?
+                    .list_secrets(ClusterName { name: cluster })
+                    .await?;
+                global.list(
+                    &reply.into_inner().secrets,
+                    SECRETS,
+                    "The cluster has no secret.",
+                )
             }
             Self::Delete { cluster, name } => {
                 global.confirm(&format!("delete the secret {name} of cluster {cluster}"))?;
                 let request = DeleteSecretRequest { cluster, name };
-                let secret = global.hub().await?.delete_secret(request).await?.into_inner();
-                global.show(&secret, || lines([format!("secret {} is deleted", secret.name)]))
+                let secret = global
+                    .hub()
+                    .await?
+                    .delete_secret(request)
+                    .await?
+                    .into_inner();
+                global.show(&secret, || {
+                    lines([format!("secret {} is deleted", secret.name)])
+                })
             }
         }
     }
@@ -65,10 +89,16 @@ impl Command {
 /// Without the line end that `echo` and editors add.
 fn read_value() -> Outcome<String> {
     if std::io::stdin().is_terminal() {
-        return Err(Failure::Invalid("a terminal would show the value; pipe it in, or redirect a file with <".into()));
+        return Err(Failure::Invalid(
+            "a terminal would show the value; pipe it in, or redirect a file with <".into(),
+        ));
     }
     let mut bytes = Vec::new();
-    std::io::stdin().take(MOST_READ).read_to_end(&mut bytes).context("cannot read standard input")?;
-    let text = decode_text(&bytes).map_err(|cause| Failure::Invalid(format!("standard input: {cause}")))?;
+    std::io::stdin()
+        .take(MOST_READ)
+        .read_to_end(&mut bytes)
+        .context("cannot read standard input")?;
+    let text = decode_text(&bytes)
+        .map_err(|cause| Failure::Invalid(format!("standard input: {cause}")))?;
     Ok(text.trim_end_matches('\n').into())
 }

@@ -4,7 +4,10 @@ use std::collections::BTreeSet;
 
 use ipnet::Ipv4Net;
 use postern_os::text::printable;
-use postern_policy::{HostPattern, ImageRule, MAX_IMAGE_RULES, MAX_RULES, Mode, NameError, Protocol, RepositoryPattern, Rule, Scope, Sources, Target, presets, scope};
+use postern_policy::{
+    HostPattern, ImageRule, MAX_IMAGE_RULES, MAX_RULES, Mode, NameError, Protocol,
+    RepositoryPattern, Rule, Scope, Sources, Target, presets, scope,
+};
 use postern_talos::yaml::{Error, Node, Value};
 
 use super::{list, name, range};
@@ -17,10 +20,13 @@ pub fn read(section: Option<&Node>, cluster: &Cluster) -> Result<EgressSection, 
         value: Value::Map(Vec::new()),
         line: 0,
     };
-    let section =
-        section
-            .unwrap_or(&empty)
-            .only_keys(&["mode", "presets", "talosPreset", "images", "allow"])?;
+    let section = section.unwrap_or(&empty).only_keys(&[
+        "mode",
+        "presets",
+        "talosPreset",
+        "images",
+        "allow",
+    ])?;
 
     let mut names = Vec::new();
     if section.get("talosPreset").map_or(Ok(true), Node::boolean)? && cluster.talos.is_some() {
@@ -53,7 +59,10 @@ pub fn read(section: Option<&Node>, cluster: &Cluster) -> Result<EgressSection, 
             .get("mode")
             .map_or(Ok(Mode::Enforce), |node| node.choice(&Mode::NAMES))?,
         presets: names,
-        allow: allow.iter().map(|node| rule(node, cluster)).collect::<Result<_, _>>()?,
+        allow: allow
+            .iter()
+            .map(|node| rule(node, cluster))
+            .collect::<Result<_, _>>()?,
         images: Some(images.iter().map(image_rule).collect::<Result<_, _>>()?),
     })
 }
@@ -81,7 +90,16 @@ fn rule(node: &Node, cluster: &Cluster) -> Result<Rule, Error> {
             rule_for(text).unwrap_or("{host: NAME}".into())
         )));
     }
-    node.only_keys(&["host", "cidr", "ports", "protocol", "publicSuffix", "from", "within", "description"])?;
+    node.only_keys(&[
+        "host",
+        "cidr",
+        "ports",
+        "protocol",
+        "publicSuffix",
+        "from",
+        "within",
+        "description",
+    ])?;
     let target = match (node.get("host"), node.get("cidr")) {
         (Some(at), None) => Target::Host(host(
             at,
@@ -119,14 +137,20 @@ fn image_rule(node: &Node) -> Result<ImageRule, Error> {
     let repository = |node: &Node| {
         let text = node.text()?;
         let fault = |cause| node.error(format!("{text:?} is not a repository: {cause}"));
-        text.parse::<RepositoryPattern>().map(ImageRule::new).map_err(fault)
+        text.parse::<RepositoryPattern>()
+            .map(ImageRule::new)
+            .map_err(fault)
     };
     if node.text().is_ok() {
         return repository(node);
     }
     node.only_keys(&["repository", "login", "within", "description"])?;
     // The value is not quoted back, in case it is the password itself.
-    let login = |node: &Node| name(node).or(Err(node.error("`login` is the name of a secret from `postern secrets set`, and not its value")));
+    let login = |node: &Node| {
+        name(node).or(Err(node.error(
+            "`login` is the name of a secret from `postern secrets set`, and not its value",
+        )))
+    };
     Ok(ImageRule {
         login: node.get("login").map(login).transpose()?,
         within: node.get("within").map(private_range).transpose()?,
@@ -137,34 +161,64 @@ fn image_rule(node: &Node) -> Result<ImageRule, Error> {
 
 /// An empty `from` or an empty list is refused, since it would open the rule to every source.
 fn sources(rule: &Node, cluster: &Cluster) -> Result<Sources, Error> {
-    let Some(from) = rule.entries()?.iter().find(|entry| entry.key == "from").map(|entry| &entry.node) else {
+    let Some(from) = rule
+        .entries()?
+        .iter()
+        .find(|entry| entry.key == "from")
+        .map(|entry| &entry.node)
+    else {
         return Ok(Sources::default());
     };
     if from.is_null() || from.entries().is_ok_and(<[_]>::is_empty) {
-        return Err(from.error("`from` is empty; give `pools`, `namespaces` or `serviceAccounts`, or leave it out"));
+        return Err(from.error(
+            "`from` is empty; give `pools`, `namespaces` or `serviceAccounts`, or leave it out",
+        ));
     }
     from.only_keys(&["pools", "namespaces", "serviceAccounts"])?;
-    if let Some(empty) = from.entries()?.iter().find(|entry| list(from, &entry.key).is_empty()) {
-        return Err(empty.node.error(format!("`{}` is empty; list some, or remove the rule", empty.key)));
+    if let Some(empty) = from
+        .entries()?
+        .iter()
+        .find(|entry| list(from, &entry.key).is_empty())
+    {
+        return Err(empty.node.error(format!(
+            "`{}` is empty; list some, or remove the rule",
+            empty.key
+        )));
     }
     let names = |key, check: &dyn Fn(&str) -> Result<(), String>| {
         let read = |node: &Node| {
             let text = node.text()?;
-            check(text).map(|()| text.to_owned()).map_err(|why| node.error(why))
+            check(text)
+                .map(|()| text.to_owned())
+                .map_err(|why| node.error(why))
         };
-        list(from, key).iter().map(read).collect::<Result<BTreeSet<_>, Error>>()
+        list(from, key)
+            .iter()
+            .map(read)
+            .collect::<Result<BTreeSet<_>, Error>>()
     };
     let sources = Sources {
         pools: names("pools", &|pool| cluster.pool_or_advice(pool).map(drop))?,
         namespaces: names("namespaces", &|text| {
-            is_kubernetes_name(text).then_some(()).ok_or_else(|| format!("{text:?} is not the name of a namespace"))
+            is_kubernetes_name(text)
+                .then_some(())
+                .ok_or_else(|| format!("{text:?} is not the name of a namespace"))
         })?,
         service_accounts: names("serviceAccounts", &|text| {
-            let is_valid = text.split_once('/').is_some_and(|(namespace, name)| is_kubernetes_name(namespace) && name.split('.').all(is_kubernetes_name));
-            is_valid.then_some(()).ok_or_else(|| format!("{text:?} is not a service account as NAMESPACE/NAME"))
+            let is_valid = text.split_once('/').is_some_and(|(namespace, name)| {
+                is_kubernetes_name(namespace) && name.split('.').all(is_kubernetes_name)
+            });
+            is_valid
+                .then_some(())
+                .ok_or_else(|| format!("{text:?} is not a service account as NAMESPACE/NAME"))
         })?,
     };
-    let is_elsewhere = |account: &&String| account.split('/').next().is_some_and(|it| !sources.namespaces.contains(it));
+    let is_elsewhere = |account: &&String| {
+        account
+            .split('/')
+            .next()
+            .is_some_and(|it| !sources.namespaces.contains(it))
+    };
     match sources.service_accounts.iter().find(is_elsewhere).filter(|_| !sources.namespaces.is_empty()) {
         Some(account) => Err(from.error(format!(
             "a flow must match every key of `from`, and {account} is in none of these `namespaces`; write two rules"
@@ -174,7 +228,9 @@ fn sources(rule: &Node, cluster: &Cluster) -> Result<Sources, Error> {
 }
 
 fn is_kubernetes_name(text: &str) -> bool {
-    let is_plain = text.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
+    let is_plain = text
+        .chars()
+        .all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '-');
     is_plain && (1..=253).contains(&text.len()) && !text.starts_with('-') && !text.ends_with('-')
 }
 
@@ -182,7 +238,9 @@ fn private_range(node: &Node) -> Result<Ipv4Net, Error> {
     let range = range(node)?;
     match scope(range) {
         Scope::Private(_) => Ok(range),
-        _ => Err(node.error(format!("`within` is for a private range, and {range} is not one"))),
+        _ => Err(node.error(format!(
+            "`within` is for a private range, and {range} is not one"
+        ))),
     }
 }
 
@@ -221,7 +279,10 @@ fn rule_for(text: &str) -> Option<String> {
 #[cfg(test)]
 mod tests {
     fn read(egress: &str) -> Result<crate::Cluster, String> {
-        crate::read(&format!("{{name: c, pools: [{{name: gpu, role: host}}], egress: {{{egress}}}}}")).map_err(|fault| fault.message)
+        crate::read(&format!(
+            "{{name: c, pools: [{{name: gpu, role: host}}], egress: {{{egress}}}}}"
+        ))
+        .map_err(|fault| fault.message)
     }
 
     #[test]
@@ -244,19 +305,49 @@ mod tests {
         for (egress, refusal) in [
             ("allow: [{host: a.example, from: }]", "`from` is empty"),
             ("allow: [{host: a.example, from: {}}]", "`from` is empty"),
-            ("allow: [{host: a.example, from: {namespaces: []}}]", "`namespaces` is empty"),
-            ("allow: [{host: a.example, from: {pools: [gpu], namespaces: }}]", "`namespaces` is empty"),
-            ("allow: [{host: a.example, from: {namespace: [a]}}]", "did you mean `namespaces`"),
-            ("allow: [{host: a.example, from: {pools: [gpus]}}]", "did you mean `gpu`"),
-            ("allow: [{host: a.example, from: {serviceAccounts: [a]}}]", "NAMESPACE/NAME"),
-            ("allow: [{host: a.example, from: {namespaces: [b], serviceAccounts: [a/a]}}]", "write two rules"),
-            ("allow: [{host: a.example, within: 0.0.0.0/0}]", "a private range"),
-            ("allow: [{cidr: 10.0.0.0/8, within: 10.0.0.0/8}]", "for a host rule"),
+            (
+                "allow: [{host: a.example, from: {namespaces: []}}]",
+                "`namespaces` is empty",
+            ),
+            (
+                "allow: [{host: a.example, from: {pools: [gpu], namespaces: }}]",
+                "`namespaces` is empty",
+            ),
+            (
+                "allow: [{host: a.example, from: {namespace: [a]}}]",
+                "did you mean `namespaces`",
+            ),
+            (
+                "allow: [{host: a.example, from: {pools: [gpus]}}]",
+                "did you mean `gpu`",
+            ),
+            (
+                "allow: [{host: a.example, from: {serviceAccounts: [a]}}]",
+                "NAMESPACE/NAME",
+            ),
+            (
+                "allow: [{host: a.example, from: {namespaces: [b], serviceAccounts: [a/a]}}]",
+                "write two rules",
+            ),
+            (
+                "allow: [{host: a.example, within: 0.0.0.0/0}]",
+                "a private range",
+            ),
+            (
+                "allow: [{cidr: 10.0.0.0/8, within: 10.0.0.0/8}]",
+                "for a host rule",
+            ),
             ("images: [quay.io]", "write quay.io/**"),
-            ("images: [{repository: quay.io/a, login: 'me:hunter2'}]", "the name of a secret"),
+            (
+                "images: [{repository: quay.io/a, login: 'me:hunter2'}]",
+                "the name of a secret",
+            ),
         ] {
             let found = read(egress).unwrap_err();
-            assert!(found.contains(refusal) && !found.contains("hunter2"), "{egress}: {found}");
+            assert!(
+                found.contains(refusal) && !found.contains("hunter2"),
+                "{egress}: {found}"
+            );
         }
     }
 }

@@ -308,15 +308,24 @@ fn a_worker_gets_nothing_that_talos_takes_only_from_a_control_plane() {
 #[test]
 fn every_registry_is_pulled_through_the_gateway_unless_a_patch_says_how_to_reach_it() {
     let mirrors = |rest: &str| {
-        let found = value(&cluster("v1.12.6", rest).unwrap(), 1, None, "machine.registries.mirrors");
+        let found = value(
+            &cluster("v1.12.6", rest).unwrap(),
+            1,
+            None,
+            "machine.registries.mirrors",
+        );
         found.map(|text| Vec::from_iter(text.split_whitespace()).join(" "))
     };
     let gateways = "*: endpoints: - http://198.18.0.1:5000 skipFallback: true";
     assert_eq!(mirrors("").unwrap(), gateways);
     assert_eq!(
-        mirrors("patches: [{apiVersion: v1alpha1, kind: RegistryTLSConfig, name: r.internal}]").unwrap(),
+        mirrors("patches: [{apiVersion: v1alpha1, kind: RegistryTLSConfig, name: r.internal}]")
+            .unwrap(),
         format!("{gateways} r.internal: endpoints: - https://r.internal skipFallback: true")
     );
-    assert_eq!(mirrors("patches: [{apiVersion: v1alpha1, kind: RegistryMirrorConfig, name: '*'}]"), None);
+    assert_eq!(
+        mirrors("patches: [{apiVersion: v1alpha1, kind: RegistryMirrorConfig, name: '*'}]"),
+        None
+    );
     assert_eq!(mirrors("egress: {mode: bypass}"), None);
 }

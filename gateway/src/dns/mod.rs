@@ -82,7 +82,11 @@ impl Resolver {
 
     /// The addresses of a name that the gateway itself wants. Nothing is granted.
     pub async fn addresses(&self, name: &HostName) -> Result<Vec<Ipv4Addr>, String> {
-        Ok(self.cache.look_up(name, RecordType::A, async {}).await?.addresses())
+        Ok(self
+            .cache
+            .look_up(name, RecordType::A, async {})
+            .await?
+            .addresses())
     }
 
     /// The tunnel holds each node to its own address, so the address says who asks.
@@ -189,7 +193,7 @@ impl Resolver {
                 // A chain of CNAMEs is folded into the asked name, so that no client comes back to ask for a link of it.
                 reply.answers = match kind {
                     RecordType::A => {
-let addresses = self.grant(caller, &name, answer.addresses(), ttl).await;
+                        let addresses = self.grant(caller, &name, answer.addresses(), ttl).await;
                         addresses
                             .into_iter()
                             .map(|address| folded(RData::A(address.into()), ttl))
@@ -289,7 +293,8 @@ let addresses = self.grant(caller, &name, answer.addresses(), ttl).await;
             .as_ref()
             .is_some_and(|endpoint| endpoint.name == *name);
         let (addresses, removed): (Vec<_>, Vec<_>) = found.into_iter().partition(|address| {
-            policy.may_answer_with(name, *address) || (is_endpoint && scope(*address) != Scope::Forbidden)
+            policy.may_answer_with(name, *address)
+                || (is_endpoint && scope(*address) != Scope::Forbidden)
         });
         if let Some(&address) = removed.first() {
             let reason = if scope(address) == Scope::Forbidden {

@@ -90,8 +90,8 @@ impl Flow {
             decision: Decision::AwaitingHello,
             passed_as: None,
             ended_by: None,
-granted: None,
-origin,
+            granted: None,
+            origin,
             tcp,
             bytes_sent: 0,
             bytes_received: 0,
@@ -102,7 +102,13 @@ origin,
     /// Judges the flow by all that is known of it, and returns how many granted names that took.
     ///
     /// The grant that let the flow in still counts after that grant has ended: only a policy ends a flow.
-    pub fn judge(&mut self, to: Destination, member: &Member, cluster: &Cluster, off_limits: &OffLimits) -> usize {
+    pub fn judge(
+        &mut self,
+        to: Destination,
+        member: &Member,
+        cluster: &Cluster,
+        off_limits: &OffLimits,
+    ) -> usize {
         let policy = &cluster.policy;
         let mut grants = lock(&cluster.grants);
         let now = clock::now();
@@ -110,9 +116,13 @@ origin,
             self.granted.as_ref() == Some(name) || grants.holds(to.address, name, now)
         };
         let verdict_under = |names: &[&HostName]| {
-            policy.decide((self.origin.source(member), to), off_limits, self.hello(), names, |name| {
-                is_granted(&name)
-            })
+            policy.decide(
+                (self.origin.source(member), to),
+                off_limits,
+                self.hello(),
+                names,
+                |name| is_granted(&name),
+            )
         };
         // The name that the flow is known by nearly always settles it, however many others the address has.
         let mut names: Vec<&HostName> = self
@@ -132,7 +142,9 @@ origin,
         let (decision, name) = match verdict {
             Verdict::Allow(rule, name) => (Decision::Allowed(rule), name),
             Verdict::NeedHello => (Decision::AwaitingHello, None),
-            Verdict::Deny(Reason::OtherSource) if self.origin.is_false() && !policy.overlooks(Reason::NotItsPod) => {
+            Verdict::Deny(Reason::OtherSource)
+                if self.origin.is_false() && !policy.overlooks(Reason::NotItsPod) =>
+            {
                 (Decision::Denied(Reason::NotItsPod), None)
             }
             Verdict::Deny(reason) if policy.overlooks(reason) => (Decision::Observed(reason), None),

@@ -80,7 +80,7 @@ impl Firewall {
             capacity: Capacity::new(limits).into(),
             ended: VecDeque::new(),
             uplink: Arc::default(),
-placements: Arc::default(),
+            placements: Arc::default(),
             log,
         };
         Self {
@@ -175,7 +175,14 @@ impl Filter for Firewall {
 
     fn take_label(&mut self, node: Ipv4Addr, label: Label, now: Instant, injected: &mut Injected) {
         if let Some(node) = self.nodes.get_mut(&node) {
-            node.take_label(&label, &mut Context { shared: &mut self.shared, now, injected });
+            node.take_label(
+                &label,
+                &mut Context {
+                    shared: &mut self.shared,
+                    now,
+                    injected,
+                },
+            );
         }
     }
 
@@ -219,7 +226,10 @@ impl Filter for Firewall {
                         .values_mut()
                         .for_each(|node| node.judge_again(context));
                 }
-                Change::Pods => self.nodes.values_mut().for_each(|node| node.release(context)),
+                Change::Pods => self
+                    .nodes
+                    .values_mut()
+                    .for_each(|node| node.release(context)),
                 Change::Stop => close_nodes(
                     self.nodes.drain().map(|(_, node)| node),
                     EndReason::GatewayStop,

@@ -55,8 +55,8 @@ impl Node {
             cluster,
             flows: LinkedHashMap::default(),
             closed: VecDeque::new(),
-denials: Tallies::default(),
-lobby: Lobby::default(),
+            denials: Tallies::default(),
+            lobby: Lobby::default(),
             fragments: Fragments::default(),
             held: 0,
             effort_left: EFFORT_PER_SECOND,
@@ -144,8 +144,17 @@ lobby: Lobby::default(),
     pub fn take_label(&mut self, label: &Label, context: &mut Context<'_>) {
         let start @ (key, first_seq) = start_of(&label.opening);
         let origin = Origin::of(label, context.now);
-        let is_its_flow = |flow: &&mut Flow| flow.tcp.as_ref().is_none_or(|tcp| tcp.first_seq == first_seq && !tcp.is_closed());
-        match self.flows.get_mut(&key).filter(is_its_flow).map(|flow| flow.origin.renew(origin.clone())) {
+        let is_its_flow = |flow: &&mut Flow| {
+            flow.tcp
+                .as_ref()
+                .is_none_or(|tcp| tcp.first_seq == first_seq && !tcp.is_closed())
+        };
+        match self
+            .flows
+            .get_mut(&key)
+            .filter(is_its_flow)
+            .map(|flow| flow.origin.renew(origin.clone()))
+        {
             Some(Ok(())) => return,
             // Another pod has come to have the flow's ports.
             Some(Err(_)) => self.end(key, EndReason::Idle, context),
@@ -157,7 +166,10 @@ lobby: Lobby::default(),
 
     /// Judges the first packets that have waited long enough to learn their pods.
     pub fn release(&mut self, context: &mut Context<'_>) {
-        for bytes in self.lobby.release(&self.member, &context.shared.placements, context.now) {
+        for bytes in self
+            .lobby
+            .release(&self.member, &context.shared.placements, context.now)
+        {
             if Packet::parse(&bytes).is_some_and(|packet| self.admit_outbound(&packet, context)) {
                 context.injected.to_host.push(bytes);
             }
@@ -365,14 +377,21 @@ lobby: Lobby::default(),
         if key.to.transport != Transport::Tcp || syn.is_some() {
             let start = (key, syn.unwrap_or(0));
             let label = self.lobby.take_label(&start);
-            let mut origin = label.unwrap_or_else(|| Origin::unlabelled(packet.source, context.now));
+            let mut origin =
+                label.unwrap_or_else(|| Origin::unlabelled(packet.source, context.now));
             origin.check(&self.member, &context.shared.placements);
             if origin.is_open() && self.depends_on_pod(key.to) {
                 self.effort_left -= EFFORT_PER_REFUSAL;
-                self.lobby.add_packet(start, origin, packet.bytes, context.now);
+                self.lobby
+                    .add_packet(start, origin, packet.bytes, context.now);
                 return false;
             }
-            let mut flow = Flow::new(context.shared.log.new_id(), origin, syn.map(Connection::new), context.now);
+            let mut flow = Flow::new(
+                context.shared.log.new_id(),
+                origin,
+                syn.map(Connection::new),
+                context.now,
+            );
             self.effort_left -= judge(&mut flow, key.to, &self.member, &self.cluster, context);
             if !matches!(flow.decision, Decision::Denied(_)) && !self.make_room(context) {
                 flow.decision = Decision::Denied(Reason::TooManyFlows);
@@ -409,7 +428,11 @@ lobby: Lobby::default(),
         let policy = &self.cluster.policy;
         policy.has_pod_rules()
             && policy.mode == Mode::Enforce
-            && policy.depends_on_pod(self.member.source(), to, lock(&self.cluster.grants).names(to.address, postern_os::clock::now()))
+            && policy.depends_on_pod(
+                self.member.source(),
+                to,
+                lock(&self.cluster.grants).names(to.address, postern_os::clock::now()),
+            )
     }
 
     fn make_room(&mut self, context: &mut Context<'_>) -> bool {
@@ -463,7 +486,10 @@ lobby: Lobby::default(),
         let log = &context.shared.log;
         match flow.decision {
             Decision::Denied(reason) if flow.passed_as.is_none() => {
-                let kind = (Outcome::Denied, (key.to, flow.host().cloned(), reason, flow.origin.uid()));
+                let kind = (
+                    Outcome::Denied,
+                    (key.to, flow.host().cloned(), reason, flow.origin.uid()),
+                );
                 self.denials
                     .count(kind, member, context.now, log, |record| {
                         flow.describe(key.to, record)
@@ -486,7 +512,13 @@ lobby: Lobby::default(),
 }
 
 /// Judges a flow, and returns the effort that took.
-fn judge(flow: &mut Flow, to: Destination, member: &Member, cluster: &Cluster, context: &Context<'_>) -> i64 {
+fn judge(
+    flow: &mut Flow,
+    to: Destination,
+    member: &Member,
+    cluster: &Cluster,
+    context: &Context<'_>,
+) -> i64 {
     1 + flow.judge(to, member, cluster, &context.shared.off_limits) as i64 / 4
 }
 

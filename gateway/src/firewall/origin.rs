@@ -55,11 +55,19 @@ pub struct Lobby {
 
 impl Origin {
     pub fn unlabelled(source: SocketAddrV4, now: Instant) -> Self {
-        Self { source, claim: Claim::Unlabelled, labelled_at: now, is_overdue: false }
+        Self {
+            source,
+            claim: Claim::Unlabelled,
+            labelled_at: now,
+            is_overdue: false,
+        }
     }
 
     pub fn of(label: &Label, now: Instant) -> Self {
-        Self { claim: label.pod.map_or(Claim::NoPod, Claim::Unconfirmed), ..Self::unlabelled(label.source, now) }
+        Self {
+            claim: label.pod.map_or(Claim::NoPod, Claim::Unconfirmed),
+            ..Self::unlabelled(label.source, now)
+        }
     }
 
     /// Checks the claim against what Kubernetes says now, and returns whether that changes anything.
@@ -110,7 +118,10 @@ impl Origin {
     pub fn uid(&self) -> Option<u128> {
         match self.claim {
             Claim::Unlabelled | Claim::NoPod => None,
-            Claim::Unconfirmed(uid) | Claim::Confirmed(uid, _) | Claim::Deleted(uid, _) | Claim::OnAnotherNode(uid) => Some(uid),
+            Claim::Unconfirmed(uid)
+            | Claim::Confirmed(uid, _)
+            | Claim::Deleted(uid, _)
+            | Claim::OnAnotherNode(uid) => Some(uid),
         }
     }
 
@@ -131,8 +142,18 @@ pub fn start_of(opening: &Opening) -> Start {
         _ if opening.is_udp() => Transport::Udp,
         _ => Transport::Icmp,
     };
-    let to = Destination { address: *opening.to.ip(), port: opening.to.port(), transport };
-    (Key { node_port: opening.node_port, to }, opening.first_seq)
+    let to = Destination {
+        address: *opening.to.ip(),
+        port: opening.to.port(),
+        transport,
+    };
+    (
+        Key {
+            node_port: opening.node_port,
+            to,
+        },
+        opening.first_seq,
+    )
 }
 
 impl Lobby {
@@ -148,7 +169,8 @@ impl Lobby {
 
     /// Keeps a first packet, and what is known of it. A SYN that is sent again is not kept twice.
     pub fn add_packet(&mut self, start: Start, origin: Origin, packet: &[u8], now: Instant) {
-        let is_repeated = start.0.to.transport == Transport::Tcp && self.packets.iter().any(|(_, other, _)| *other == start);
+        let is_repeated = start.0.to.transport == Transport::Tcp
+            && self.packets.iter().any(|(_, other, _)| *other == start);
         if !is_repeated && self.packets.len() < WAITING {
             self.packets.push_back((now, start, packet.to_vec()));
         }
@@ -156,11 +178,18 @@ impl Lobby {
     }
 
     /// The packets whose wait is over, one way or the other.
-    pub fn release(&mut self, member: &Member, placements: &Placements, now: Instant) -> Vec<Vec<u8>> {
+    pub fn release(
+        &mut self,
+        member: &Member,
+        placements: &Placements,
+        now: Instant,
+    ) -> Vec<Vec<u8>> {
         let mut released = Vec::new();
         self.packets.retain_mut(|(since, start, packet)| {
             // With no room for its label, the packet is lost.
-            let Some(origin) = self.labels.get_mut(start) else { return false };
+            let Some(origin) = self.labels.get_mut(start) else {
+                return false;
+            };
             origin.check(member, placements);
             origin.is_overdue |= now - *since >= LONGEST_WAIT;
             if !origin.is_open() {
@@ -172,7 +201,8 @@ impl Lobby {
     }
 
     pub fn sweep(&mut self, now: Instant) {
-        self.labels.retain(|_, origin| now - origin.labelled_at < LABEL_LIFE);
+        self.labels
+            .retain(|_, origin| now - origin.labelled_at < LABEL_LIFE);
         if self.labels.is_empty() {
             self.labels.shrink_to_fit();
             self.packets.shrink_to_fit();

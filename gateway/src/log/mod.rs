@@ -41,8 +41,8 @@ impl Default for FlowLog {
     fn default() -> Self {
         Self {
             next_id: Arc::new(fastrand::u64(..).into()),
-gateway: None,
-readers: Vec::new(),
+            gateway: None,
+            readers: Vec::new(),
         }
     }
 }
@@ -67,7 +67,10 @@ impl FlowLog {
                 .ok()
                 .filter(|_| !is_past_share || reader.capacity() >= BUFFER / 4)
             {
-                Some(room) => room.send(Flow { gateway: self.gateway.clone(), ..record.clone() }),
+                Some(room) => room.send(Flow {
+                    gateway: self.gateway.clone(),
+                    ..record.clone()
+                }),
                 None => losses.add(1),
             }
         }
@@ -91,7 +94,7 @@ pub fn record(id: u64, member: &Member) -> Flow {
         cluster: member.cluster.clone(),
         node: member.name.clone(),
         node_id: member.id.clone(),
-pool: member.pool.get().cloned(),
+        pool: member.pool.get().cloned(),
         count: 1,
         started_at: now(),
         last_at: now(),

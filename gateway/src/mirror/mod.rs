@@ -89,8 +89,12 @@ impl Server {
                 tokio::time::sleep(Duration::from_millis(100)).await;
                 continue;
             };
-            let IpAddr::V4(address) = from.ip() else { continue };
-            let Some((member, _)) = lock(&server.roster).at(address) else { continue };
+            let IpAddr::V4(address) = from.ip() else {
+                continue;
+            };
+            let Some((member, _)) = lock(&server.roster).at(address) else {
+                continue;
+            };
             let node = nodes.entry(member.id.clone()).or_insert_with(|| Client {
                 server: server.clone(),
                 pulls: Pulls::new(member, server.log.clone()).into(),
@@ -114,9 +118,21 @@ impl Gatekeeper for Client {
         };
         match cluster.policy.judge_pull(&pull.repository, member.source()) {
             PullVerdict::Mirrored(rule) => {
-                let login = rule.login.clone().and_then(|name| lock(&self.server.roster).logins.get(&(cluster.name.clone(), name)).cloned());
+                let login = rule.login.clone().and_then(|name| {
+                    lock(&self.server.roster)
+                        .logins
+                        .get(&(cluster.name.clone(), name))
+                        .cloned()
+                });
                 let (server, pulls) = (self.server.clone(), self.pulls.clone());
-                Admission::Serve(Arc::new(Admitted { server, pulls, cluster, rule, login, pull: pull.clone() }))
+                Admission::Serve(Arc::new(Admitted {
+                    server,
+                    pulls,
+                    cluster,
+                    rule,
+                    login,
+                    pull: pull.clone(),
+                }))
             }
             PullVerdict::Direct(rule) => {
                 self.pulls.note_redirect(pull, rule.as_deref());
@@ -128,7 +144,10 @@ impl Gatekeeper for Client {
             }
             PullVerdict::Denied => {
                 self.pulls.note_denial(pull, false);
-                Admission::Refuse(format!("the egress policy of cluster {} does not cover this image; add {} to `egress.images`", cluster.name, pull.repository))
+                Admission::Refuse(format!(
+                    "the egress policy of cluster {} does not cover this image; add {} to `egress.images`",
+                    cluster.name, pull.repository
+                ))
             }
         }
     }
@@ -151,16 +170,36 @@ impl Permit for Admitted {
     async fn addresses(&self, host: &str, port: u16) -> Result<Vec<Ipv4Addr>, Error> {
         let found = match (host.parse(), host.parse()) {
             (Ok(address), _) => vec![address],
-            (_, Ok(name)) => self.server.resolver.addresses(&name).await.map_err(|why| Error::Unavailable(format!("{name} does not resolve: {why}")))?,
-            _ => return Err(Error::Unavailable("it leads to neither a name nor an IPv4 address".into())),
+            (_, Ok(name)) => self
+                .server
+                .resolver
+                .addresses(&name)
+                .await
+                .map_err(|why| Error::Unavailable(format!("{name} does not resolve: {why}")))?,
+            _ => {
+                return Err(Error::Unavailable(
+                    "it leads to neither a name nor an IPv4 address".into(),
+                ));
+            }
         };
         let off_limits = lock(&self.server.roster).off_limits.clone();
         let check = |address: Ipv4Addr| {
-            let to = Destination { address, port, transport: Transport::Tcp };
-            self.cluster.policy.check_mirror_target(&self.rule, to, &off_limits).map(|()| address).map_err(|why| Error::Forbidden(address, why))
+            let to = Destination {
+                address,
+                port,
+                transport: Transport::Tcp,
+            };
+            self.cluster
+                .policy
+                .check_mirror_target(&self.rule, to, &off_limits)
+                .map(|()| address)
+                .map_err(|why| Error::Forbidden(address, why))
         };
-        let (allowed, refused): (Vec<_>, Vec<_>) = found.into_iter().map(check).partition(Result::is_ok);
-        if allowed.is_empty() { refused } else { allowed }.into_iter().collect()
+        let (allowed, refused): (Vec<_>, Vec<_>) =
+            found.into_iter().map(check).partition(Result::is_ok);
+        if allowed.is_empty() { refused } else { allowed }
+            .into_iter()
+            .collect()
     }
 
     fn note_manifest(&self, digests: Vec<Digest>) {

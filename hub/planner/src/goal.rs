@@ -52,7 +52,7 @@ impl<'a> Goal<'a> {
             kubelet: kubelet.clone(),
             talos: version.clone(),
             installer: install_image.clone(),
-has_mirror: true,
+            has_mirror: true,
         }
     }
 

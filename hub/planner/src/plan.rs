@@ -1,6 +1,5 @@
 //! All that is to be done next for a cluster.
 
-use postern_talos::Version;
 use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 

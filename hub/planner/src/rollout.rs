@@ -149,8 +149,14 @@ fn begin(world: &World, Due { node, kind, config }: &Due<'_>) -> Result<Action, 
         return Err("a change is due, but etcd must be backed up first".into());
     }
     let gets_mirror = config.has_mirror && node.record.progress.configs().any(|it| !it.has_mirror);
-    if let Some(gateway) = world.gateway_without_mirror.as_ref().filter(|_| gets_mirror) {
-        return Err(format!("a change is due, but gateway {gateway} has no mirror yet; upgrade it, or remove it"));
+    if let Some(gateway) = world
+        .gateway_without_mirror
+        .as_ref()
+        .filter(|_| gets_mirror)
+    {
+        return Err(format!(
+            "a change is due, but gateway {gateway} has no mirror yet; upgrade it, or remove it"
+        ));
     }
     if drain::cannot_be_planned(world, node) {
         return Err(

@@ -2,7 +2,6 @@
 //!
 //! The hub may die between any two of the three, and the next plan must still be right.
 
-use postern_talos::Version;
 use postern_talos::marks::NodeMarks;
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use postern_cluster::Role;
 use postern_model::{
-    ClusterProgress, ClusterRecord, Condition, Diagnostic, GatewayId, NodeId, NodeRecord, NodeState, Timestamp,
+    ClusterProgress, ClusterRecord, Condition, Diagnostic, GatewayId, NodeId, NodeRecord,
+    NodeState, Timestamp,
 };
 use postern_talos::Version;
 

@@ -20,8 +20,8 @@ use crate::monitor::Monitor;
 use crate::proxy::Proxy;
 use crate::services::reconciler::Reconciler;
 use crate::services::{
-    Services, agents, archive, audit, backups, clusters, egress, enrolment, gateways, health, hubs, infra,
-    nodes, sign_ins, tokens, users,
+    Services, agents, archive, audit, backups, clusters, egress, enrolment, gateways, health, hubs,
+    infra, nodes, sign_ins, tokens, users,
 };
 use crate::settings::{Dependencies, Settings};
 use crate::shared::admission::AdmissionQueue;
@@ -171,12 +171,20 @@ pub fn wire(
         memory: Default::default(),
     });
 
-    let placements = Arc::new(Placements::new(fleet.clone(), presence.clone(), node_api.clone()));
+    let placements = Arc::new(Placements::new(
+        fleet.clone(),
+        presence.clone(),
+        node_api.clone(),
+    ));
     let services = Arc::new(Services {
         archive: Arc::new(archive::RecordArchive {
             store: store.clone(),
             flows: flows.clone(),
-            files: settings.archive_to.clone().map(|target| BackupFiles { target, clouds: clouds.clone(), clock: clock.clone() }),
+            files: settings.archive_to.clone().map(|target| BackupFiles {
+                target,
+                clouds: clouds.clone(),
+                clock: clock.clone(),
+            }),
         }),
         agents: agents::Agents {
             store: store.clone(),
@@ -236,8 +244,8 @@ pub fn wire(
             store: store.clone(),
             fleet: fleet.clone(),
             flows: flows.clone(),
-auth: node_auth,
-placements: placements.clone(),
+            auth: node_auth,
+            placements: placements.clone(),
             presence: presence.clone(),
             clock: clock.clone(),
             tunnel_range,
@@ -348,9 +356,9 @@ placements: placements.clone(),
         peers,
         refusals,
         node_client,
-observer,
-placements,
-tasks,
+        observer,
+        placements,
+        tasks,
         services,
         reconciler,
         monitor,

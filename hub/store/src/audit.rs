@@ -34,7 +34,11 @@ impl ReadTx {
 
     /// Newest first. A node is shown and found by its name, also after it was forgotten.
     pub async fn audit_records(&mut self, filter: &AuditFilter) -> Result<Vec<AuditRecord>> {
-        let order = if filter.after.is_some() { "ASC" } else { "DESC" };
+        let order = if filter.after.is_some() {
+            "ASC"
+        } else {
+            "DESC"
+        };
         let sql = format!("SELECT number, at, actor, address, action, outcome, detail,
                           COALESCE((SELECT name FROM nodes WHERE id = subject),
                                    (SELECT name FROM forgotten_nodes WHERE id = subject), subject) AS subject
@@ -55,7 +59,11 @@ impl ReadTx {
             .bind(&filter.action)
             .bind(&filter.subject)
             .bind(i64::from(filter.limit))
-.bind(filter.after.map_or(0, |number| number.try_into().unwrap_or(i64::MAX)));
+            .bind(
+                filter
+                    .after
+                    .map_or(0, |number| number.try_into().unwrap_or(i64::MAX)),
+            );
         select
             .fetch_all(&mut *self.db)
             .await?

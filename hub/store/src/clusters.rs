@@ -135,7 +135,10 @@ impl WriteTx {
             .bind(name.as_str())
             .execute(&mut *self.db)
             .await?;
-        query("DELETE FROM secrets WHERE cluster = $1").bind(name.as_str()).execute(&mut *self.db).await?;
+        query("DELETE FROM secrets WHERE cluster = $1")
+            .bind(name.as_str())
+            .execute(&mut *self.db)
+            .await?;
         query("DELETE FROM latest_backups WHERE cluster = $1")
             .bind(name.as_str())
             .execute(&mut *self.db)

@@ -46,7 +46,7 @@ impl WriteTx {
             .bind(gateway.created_at.0)
             .bind(gateway.sibling_key.as_ref().map(hex::encode))
             .bind(gateway.drained_at.map(|time| time.0))
-.bind(i64::from(gateway.has_mirror))
+            .bind(i64::from(gateway.has_mirror))
             .execute(&mut *self.db)
             .await?;
         self.changes.push(Change::Gateways);
@@ -73,7 +73,7 @@ fn read(row: &Row) -> Result<GatewayRecord> {
         version: row.try_get("version")?,
         sibling_key: row.decoded("sibling_key", from_hex)?,
         drained_at: row.optional_time("drained_at")?,
-has_mirror: row.try_get::<i64, _>("has_mirror")? != 0,
+        has_mirror: row.try_get::<i64, _>("has_mirror")? != 0,
         created_at: row.time("created_at")?,
     })
 }

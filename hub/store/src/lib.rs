@@ -61,7 +61,7 @@ const STATE: Schema = Schema {
         include_str!("../migrations/state-0003.sql"),
         include_str!("../migrations/state-0004.sql"),
         include_str!("../migrations/state-0005.sql"),
-include_str!("../migrations/state-0006.sql"),
+        include_str!("../migrations/state-0006.sql"),
     ],
     // `hubs` and `sign_ins` tell of the processes that use a database, and would be wrong in any other.
     copied_tables: &[
@@ -82,7 +82,7 @@ include_str!("../migrations/state-0006.sql"),
         "forgotten_nodes",
         "revisions",
         "latest_backups",
-"secrets",
+        "secrets",
     ],
     // What the hub has acknowledged must outlive a power cut.
     sqlite_setup: "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL",

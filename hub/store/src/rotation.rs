@@ -89,11 +89,19 @@ impl Store {
                 .execute(&mut *tx.db)
                 .await?;
         }
-        let secrets: Vec<(String, String, String)> = query_as("SELECT cluster, name, value FROM secrets").fetch_all(&mut *tx.db).await?;
+        let secrets: Vec<(String, String, String)> =
+            query_as("SELECT cluster, name, value FROM secrets")
+                .fetch_all(&mut *tx.db)
+                .await?;
         for (cluster, name, sealed) in &secrets {
             let update = query("UPDATE secrets SET value = $3 WHERE cluster = $1 AND name = $2");
             let resealed = reseal(&place_of_secret(cluster, name), sealed)?;
-            update.bind(cluster).bind(name).bind(resealed).execute(&mut *tx.db).await?;
+            update
+                .bind(cluster)
+                .bind(name)
+                .bind(resealed)
+                .execute(&mut *tx.db)
+                .await?;
         }
         tx.audit(&Actor::Hub, AuditAction::SecretsKeyRotated, "hub", "");
         tx.commit().await?;

@@ -9,34 +9,76 @@ use crate::{Change, ReadTx, Result, WriteTx};
 
 impl ReadTx {
     /// Each name in order, with when its value was last set.
-    pub async fn secret_names(&mut self, cluster: &ClusterName) -> Result<Vec<(String, Timestamp)>> {
-        let select = query_as("SELECT name, updated_at FROM secrets WHERE cluster = $1 ORDER BY name");
-        let rows = select.bind(cluster.as_str()).fetch_all(&mut *self.db).await?;
-        Ok(rows.into_iter().map(|(name, at)| (name, Timestamp(at))).collect())
+    pub async fn secret_names(
+        &mut self,
+        cluster: &ClusterName,
+    ) -> Result<Vec<(String, Timestamp)>> {
+        let select =
+            query_as("SELECT name, updated_at FROM secrets WHERE cluster = $1 ORDER BY name");
+        let rows = select
+            .bind(cluster.as_str())
+            .fetch_all(&mut *self.db)
+            .await?;
+        Ok(rows
+            .into_iter()
+            .map(|(name, at)| (name, Timestamp(at)))
+            .collect())
     }
 
-    pub async fn secret(&mut self, cluster: &ClusterName, name: &str) -> Result<Option<SecretString>> {
+    pub async fn secret(
+        &mut self,
+        cluster: &ClusterName,
+        name: &str,
+    ) -> Result<Option<SecretString>> {
         let select = query_scalar("SELECT value FROM secrets WHERE cluster = $1 AND name = $2");
-        let sealed: Option<String> = select.bind(cluster.as_str()).bind(name).fetch_optional(&mut *self.db).await?;
-        let open = |sealed: String| self.sealer().open_text(&place_of_secret(cluster, name), &sealed);
-        let damaged = |_| crate::Error::DamagedCluster(cluster.clone(), format!("its secret {name} cannot be read"));
+        let sealed: Option<String> = select
+            .bind(cluster.as_str())
+            .bind(name)
+            .fetch_optional(&mut *self.db)
+            .await?;
+        let open = |sealed: String| {
+            self.sealer()
+                .open_text(&place_of_secret(cluster, name), &sealed)
+        };
+        let damaged = |_| {
+            crate::Error::DamagedCluster(
+                cluster.clone(),
+                format!("its secret {name} cannot be read"),
+            )
+        };
         sealed.map(open).transpose().map_err(damaged)
     }
 }
 
 impl WriteTx {
-    pub async fn save_secret(&mut self, cluster: &ClusterName, name: &str, value: &SecretString) -> Result<()> {
-        let sealed = self.sealer().seal(&place_of_secret(cluster, name), value.expose_secret().as_bytes())?;
+    pub async fn save_secret(
+        &mut self,
+        cluster: &ClusterName,
+        name: &str,
+        value: &SecretString,
+    ) -> Result<()> {
+        let sealed = self.sealer().seal(
+            &place_of_secret(cluster, name),
+            value.expose_secret().as_bytes(),
+        )?;
         let sql = "INSERT INTO secrets (cluster, name, value, updated_at) VALUES ($1, $2, $3, $4)
                    ON CONFLICT (cluster, name) DO UPDATE SET value = excluded.value, updated_at = excluded.updated_at";
-        query(sql).bind(cluster.as_str()).bind(name).bind(sealed).bind(self.now().0).execute(&mut *self.db).await?;
+        query(sql)
+            .bind(cluster.as_str())
+            .bind(name)
+            .bind(sealed)
+            .bind(self.now().0)
+            .execute(&mut *self.db)
+            .await?;
         self.changes.push(Change::Cluster(cluster.clone()));
         Ok(())
     }
 
     /// Returns whether it was there.
     pub async fn delete_secret(&mut self, cluster: &ClusterName, name: &str) -> Result<bool> {
-        let delete = query("DELETE FROM secrets WHERE cluster = $1 AND name = $2").bind(cluster.as_str()).bind(name);
+        let delete = query("DELETE FROM secrets WHERE cluster = $1 AND name = $2")
+            .bind(cluster.as_str())
+            .bind(name);
         Ok(delete.execute(&mut *self.db).await?.rows_affected() > 0)
     }
 }

@@ -532,6 +532,7 @@ async fn the_log_keeps_the_latest_of_each_record_within_its_age_and_size() {
             node_id: Some("flooder".into()),
             verdict: Some(""),
             since: Timestamp(1),
+            ..FlowFilter::default()
         };
         assert_eq!(
             store.latest(&own, 5).await.unwrap(),
@@ -799,7 +800,7 @@ async fn a_node_has_a_hub_while_any_that_its_config_names_is_left() {
             let [kubernetes, kubelet, talos] =
                 ["v1.34.3", "v1.34.3", "v1.12.6"].map(|it| it.parse().unwrap());
             node.progress.config = Some(AppliedConfig {
-has_mirror: true,
+                has_mirror: true,
                 inputs,
                 kubernetes,
                 kubelet,

@@ -88,7 +88,13 @@ impl Patched {
                 additions.push((path, entry.node.clone()));
             }
         }
-        let resolver = main.and_then(|main| main.at("machine.network.nameservers")?.items().first()?.text().ok());
+        let resolver = main.and_then(|main| {
+            main.at("machine.network.nameservers")?
+                .items()
+                .first()?
+                .text()
+                .ok()
+        });
         Self {
             gateway: resolver.map(Into::into),
             documents: base,

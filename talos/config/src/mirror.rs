@@ -25,7 +25,8 @@ impl Patched {
                 host => (host, host),
             };
             if name != ANY && mirrored.iter().all(|it| it != name) {
-                mirrors[name] = json!({"endpoints": [format!("https://{server}")], "skipFallback": true});
+                mirrors[name] =
+                    json!({"endpoints": [format!("https://{server}")], "skipFallback": true});
             }
         }
         find_mut(&mut self.documents, None)?.fill("machine.registries.mirrors", mirrors.into());
@@ -35,10 +36,14 @@ impl Patched {
     /// The registries that have `key` in this section of `machine.registries`, or a document of this kind.
     fn registries_with(&self, section: &str, key: &str, kind: &str) -> Vec<String> {
         let main = find(&self.documents, None);
-        let entries = main.and_then(|main| main.at("machine.registries")?.get(section)?.entries().ok());
+        let entries =
+            main.and_then(|main| main.at("machine.registries")?.get(section)?.entries().ok());
         let entries = entries.unwrap_or_default().iter();
         let is_set = entries.filter(|entry| entry.node.get(key).is_some());
-        let documents = self.documents.iter().filter(|it| it.text_at("kind") == Some(kind));
+        let documents = self
+            .documents
+            .iter()
+            .filter(|it| it.text_at("kind") == Some(kind));
         let named = documents.filter_map(|it| Some(it.text_at("name")?.to_owned()));
         is_set.map(|entry| entry.key.clone()).chain(named).collect()
     }

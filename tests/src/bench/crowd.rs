@@ -38,6 +38,7 @@ impl Crowd {
         )
         .unwrap();
         let peer = |(key, number): (_, u32)| TunnelPeer {
+            pool: "hosts".into(),
             node_id: format!("{number:016x}"),
             name: format!("idle-{number}"),
             cluster: "bench".into(),

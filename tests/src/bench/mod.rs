@@ -8,7 +8,9 @@ mod flows;
 mod hub;
 mod load;
 mod many;
+mod mirror;
 mod planning;
+mod pods;
 mod policy;
 mod report;
 mod routes;
@@ -31,7 +33,11 @@ pub enum Part {
     Failover,
     /// Five minutes of 5,000 short connections a second, beside a quiet node
     Connections,
-    /// The six above
+    /// Fifty nodes pull one image through the mirror
+    Mirror,
+    /// What rules for namespaces cost, with ten thousand pods
+    Pods,
+    /// The eight above
     Egress,
     /// A hub on SQLite, with crowds of instances and a million flow records
     Sqlite,
@@ -49,13 +55,15 @@ pub fn run(only: Option<Part>, rounds: usize) {
     sandbox::prepare_inside();
     let (mut lab, mut report) = (Lab::new(), Report::begin(rounds));
     let _server = load::serve_iperf(&lab);
-    let of_egress: [(Part, Measure); 6] = [
+    let of_egress: [(Part, Measure); 8] = [
         (Part::Tunnel, tunnel::compare),
         (Part::Many, many::measure),
         (Part::Restart, many::measure_restarts),
         (Part::Policy, policy::measure),
         (Part::Failover, failover::measure),
         (Part::Connections, connections::measure),
+        (Part::Mirror, mirror::measure),
+        (Part::Pods, pods::measure),
     ];
     for (part, measure) in of_egress {
         if only.is_none_or(|only| only == part || only == Part::Egress) {
@@ -100,8 +108,8 @@ fn cluster() -> String {
         connections::BUSY_PORTS.end()
     );
     format!(
-        "{{name: bench, network: {{nodes: 10.20.0.0/16}}, pools: {{name: hosts, role: host, approval: auto}}, egress: {{allow: [
-           {{host: files.example.com, ports: [443, {by_name}], protocol: tls}}, {{cidr: {files}, ports: [{iperf}, {sink}, {by_range}, {short}]}},
+        "{{name: bench, network: {{nodes: 10.20.0.0/16}}, pools: {{name: hosts, role: host, approval: auto}}, egress: {{images: quay.io/**, allow: [
+           {{host: files.example.com, ports: [443, {by_name}], protocol: tls}}, {{cidr: {files}, ports: [80, {iperf}, {sink}, {by_range}, {short}]}},
            {{cidr: {files}, ports: {iperf}, protocol: udp}}, {{cidr: {files}, protocol: icmp}}]}}}}"
     )
 }

@@ -68,7 +68,7 @@ fn world_with_a_change_due() -> World {
         }
     };
     World {
-gateway_without_mirror: None,
+        gateway_without_mirror: None,
         now,
         watched_since: now,
         cluster: read(&demo::CLUSTER.replace("tier: general", "tier: new")).into(),

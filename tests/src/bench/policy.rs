@@ -121,9 +121,13 @@ fn compare_verdicts(report: &mut Report) {
                 Instant::now(),
             );
             for name in names.iter().cycle().take(500_000) {
-                assert_eq!(policy.judge(Default::default(), to, [black_box(name)]), Verdict::NeedHello);
+                assert_eq!(
+                    policy.judge(Default::default(), to, [black_box(name)]),
+                    Verdict::NeedHello
+                );
                 assert!(matches!(
-                    policy.judge_hello(Default::default(), to, &Hello::Name(name.clone()), |_| true),
+                    policy
+                        .judge_hello(Default::default(), to, &Hello::Name(name.clone()), |_| true),
                     Verdict::Allow(..)
                 ));
             }

@@ -1,12 +1,15 @@
 //! The internet, on documentation addresses: a DNS server, web servers and echo servers.
 
 mod dns;
+pub mod guarded_registry;
+mod images;
 mod web;
 
 use std::io;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 
 pub use dns::Zone;
+pub use images::layer_fetches;
 pub use web::{CA_FILE, digest, serve_plain, slow_digest, slow_url};
 
 use crate::Host;

@@ -28,6 +28,13 @@ static BLOCK: LazyLock<Bytes> = LazyLock::new(|| {
     (0..262_139).map(|_| random.u8(..)).collect()
 });
 
+static CA: LazyLock<CertifiedIssuer<'static, KeyPair>> = LazyLock::new(|| {
+    let mut params = CertificateParams::default();
+    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    params.distinguished_name.push(DnType::CommonName, "Lab CA");
+    CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap()
+});
+
 /// The SHA-256 of what `/bytes/LEN` sends, in hexadecimal.
 pub fn digest(len: u64) -> String {
     hash(pieces(len))
@@ -42,16 +49,26 @@ pub fn slow_digest(seconds: u64) -> String {
 }
 
 pub(super) fn serve(host: &Host) {
-    let mut params = CertificateParams::default();
-    params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-    params.distinguished_name.push(DnType::CommonName, "Lab CA");
-    let ca = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
-    std::fs::write(CA_FILE, ca.pem()).unwrap();
-    let tls = serve::tls_builder().with_cert_resolver(Arc::new(AnyName(ca)));
+    std::fs::write(CA_FILE, CA.pem()).unwrap();
     for port in [443, 8443] {
-        serve::http(listen(host, port), Some(tls.clone()), routes(), |_| true);
+        serve_tls(host, port, routes());
     }
     serve_plain(host, 80);
+}
+
+pub(super) fn serve_tls(host: &Host, port: u16, routes: Router) {
+    let tls = serve::tls_builder().with_cert_resolver(Arc::new(AnyName));
+    serve::http(listen(host, port), Some(tls), routes, |_| true);
+}
+
+/// A certificate and its key, as PEM.
+pub(super) fn issue(name: &str) -> (String, String) {
+    let key = KeyPair::generate().unwrap();
+    let certificate = CertificateParams::new([name.to_owned()])
+        .unwrap()
+        .signed_by(&key, &*CA)
+        .unwrap();
+    (certificate.pem(), key.serialize_pem())
 }
 
 /// The same pages with no TLS, on any host.
@@ -82,7 +99,7 @@ fn routes() -> Router {
         }
         hex::encode(hash.finish())
     };
-    Router::new()
+    super::images::routes()
         .route(
             "/",
             get(async |Extension(from): Extension<SocketAddr>| {
@@ -99,7 +116,7 @@ fn routes() -> Router {
         .route("/sha256", put(upload))
 }
 
-fn pieces(len: u64) -> impl Iterator<Item = Bytes> {
+pub(super) fn pieces(len: u64) -> impl Iterator<Item = Bytes> {
     (0..len)
         .step_by(BLOCK.len())
         .map(move |sent| BLOCK.slice(..BLOCK.len().min((len - sent) as usize)))
@@ -116,7 +133,7 @@ fn hash(pieces: impl Iterator<Item = Bytes>) -> String {
 }
 
 #[derive(Debug)]
-struct AnyName(CertifiedIssuer<'static, KeyPair>);
+struct AnyName;
 
 impl ResolvesServerCert for AnyName {
     fn resolve(&self, hello: ClientHello<'_>) -> Option<Arc<CertifiedKey>> {
@@ -126,7 +143,7 @@ impl ResolvesServerCert for AnyName {
         );
         let certificate = CertificateParams::new([name.to_owned()])
             .ok()?
-            .signed_by(&key, &self.0)
+            .signed_by(&key, &*CA)
             .ok()?;
         let (key, provider) = (
             PrivatePkcs8KeyDer::from(key.serialize_der()),

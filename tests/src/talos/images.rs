@@ -1,4 +1,4 @@
-//! "Pulls" an image: a download by curl from its registry, which only the tunnel reaches.
+//! "Pulls" an image: curl downloads its manifest and its layer, from where the config says.
 
 use std::time::{Duration, Instant};
 
@@ -36,35 +36,58 @@ pub fn pull(system: &System, image: &str, seconds_to_connect: u64) -> Result<(),
     if has(system, image) {
         return Ok(());
     }
-    let is_host = |first: &&str| first.contains(['.', ':']);
-    let registry = image
-        .split_once('/')
-        .map(|(first, _)| first)
-        .filter(is_host)
-        .unwrap_or("registry-1.docker.io");
-    let mut curl = system.host.command("curl");
-    curl.args([
-        "--silent",
-        "--show-error",
-        "--fail",
-        "--max-time",
-        "30",
-        "--output",
-        "/dev/null",
-        "--connect-timeout",
-    ]);
-    let output = crate::Output::of(curl.args([
-        seconds_to_connect.to_string(),
-        format!("https://{registry}/bytes/1000000"),
-    ]));
-    if !output.succeeded() {
-        return Err(format!(
-            "failed to pull image {image:?}: {}",
-            output.stderr.trim()
+    let (registry, name) = match image.split_once('/') {
+        Some((first, rest)) if first.contains(['.', ':']) => (first, rest),
+        _ => ("docker.io", image),
+    };
+    let repository = name.split([':', '@']).next().unwrap();
+    let fetch = |object: &str, options: &str| {
+        let url = format!(
+            "{}/v2/{repository}/{object}?ns={registry}",
+            endpoint(system, registry)
+        );
+        let output = system.host.curl(&format!(
+            "--location --max-time 30 --connect-timeout {seconds_to_connect} {options} '{url}'"
         ));
-    }
+        match output.succeeded() {
+            true => Ok(output.stdout),
+            false => Err(format!(
+                "failed to pull image {image:?}: {}",
+                output.stderr.trim()
+            )),
+        }
+    };
+    let manifest: serde_json::Value =
+        fetch(&format!("manifests/{}", tag(image).unwrap_or("latest")), "")?
+            .parse()
+            .unwrap();
+    fetch(
+        &format!(
+            "blobs/{}",
+            manifest["layers"][0]["digest"].as_str().unwrap()
+        ),
+        "--output /dev/null",
+    )?;
     system.status().pulled.push(image.into());
     Ok(())
+}
+
+/// The first endpoint of the registry's own mirror or of the one for all, and otherwise the registry. There is no fall-back.
+fn endpoint(system: &System, registry: &str) -> String {
+    let config = system.config();
+    let of = |name| {
+        config
+            .at("machine.registries.mirrors")?
+            .get(name)?
+            .get("endpoints")?
+            .items()
+            .first()?
+            .text()
+            .ok()
+    };
+    of(registry)
+        .or(of("*"))
+        .map_or_else(|| format!("https://{registry}"), Into::into)
 }
 
 impl Pulls {

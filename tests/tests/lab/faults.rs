@@ -164,8 +164,9 @@ fn killing_the_hub_loses_nothing_that_it_acknowledged_and_egress_goes_on() {
             hub.kill();
         });
 
-        lab.internet.zone.point("cdn.registry.k8s.io", &[FILES]);
-        node.host.curl("https://cdn.registry.k8s.io/").ok();
+        node.host
+            .curl("http://198.18.0.1:5000/v2/registry.k8s.io/etcd/manifests/new")
+            .ok();
         assert_downloads(&node.host, 16 << 20);
         let control = Evidence::Control(&node.host, "https://files.example.com/");
         assert_denied(

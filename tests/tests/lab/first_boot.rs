@@ -75,21 +75,22 @@ fn a_worker_gets_the_labels_and_taints_that_its_kubelet_may_not_set_and_loses_th
 }
 
 #[test]
-fn the_registry_of_an_older_talos_stays_open_while_a_control_plane_runs_it() {
+fn a_new_cluster_pulls_what_each_talos_needs_and_has_no_way_to_a_registry() {
     lab_test(&[], |lab| {
-        lab.start(&unattended().replace("v1.12.6", "v1.11.6"));
+        lab.start(&unattended());
         let control = control_planes(lab, 1).remove(0);
         control.wait_until_healthy();
 
-        lab.apply(&(unattended() + "    - host: other.example.net\n"))
+        wait_for_output("ghcr.io/siderolabs/kubelet:v1.34.3", || lab.cli("flows"));
+        control
+            .host
+            .curl("http://198.18.0.1:5000/v2/gcr.io/etcd-development/etcd/manifests/v3.6.5")
             .ok();
-
-        wait_until("the gateway has the new file", || {
-            control
-                .host
-                .curl("https://other.example.net/bytes/1")
-                .succeeded()
-        });
-        control.host.curl("https://gcr.io/bytes/1").ok();
+        for registry in ["ghcr.io", "registry.k8s.io", "gcr.io"] {
+            assert_has(
+                &control.host.curl(&format!("https://{registry}/")).stderr,
+                "Could not resolve",
+            );
+        }
     });
 }

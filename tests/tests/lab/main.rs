@@ -2,6 +2,7 @@
 
 mod access;
 mod alerts;
+mod archive;
 mod aws_account;
 mod backups;
 mod changes;
@@ -36,6 +37,7 @@ mod join;
 mod keepalive;
 mod leaks;
 mod limits;
+mod mirror;
 mod modules;
 mod monitoring;
 mod named_nodes;
@@ -44,6 +46,7 @@ mod roles;
 mod rollouts;
 mod sandbox;
 mod self_tests;
+mod sources;
 mod stand_in;
 mod stored;
 mod talosctl;

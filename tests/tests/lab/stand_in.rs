@@ -104,7 +104,9 @@ fn real_control_planes_form_a_cluster_behind_the_balancer_and_start_cold() {
         let desk = desk(
             lab,
             "api.lab",
-            &format!("--additional-sans {BALANCER} --config-patch '{hosts}' --config-patch-control-plane '{cluster}'"),
+            &format!(
+                "--additional-sans {BALANCER} --config-patch '{hosts}' --config-patch-control-plane '{cluster}'"
+            ),
         );
         let nodes = [
             "controlplane.yaml",

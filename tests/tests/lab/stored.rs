@@ -93,6 +93,35 @@ pub fn hub_error(lab: &Lab) -> String {
 }
 
 #[test]
+fn a_cluster_of_0_2_0_keeps_its_registries_while_a_node_lacks_the_mirror_and_its_images_until_it_is_applied()
+ {
+    lab_test(&[], |lab| {
+        unpack("0.2.0.tar.gz");
+        lab.start_hub_with(stop_time);
+        let allowed = || {
+            ["ghcr.io", "image://ghcr.io/any/thing"].map(|what| {
+                lab.cli(&format!("egress explain --cluster prod {what}"))
+                    .succeeded()
+            })
+        };
+        assert_eq!(allowed(), [true, true]);
+
+        for node in lab.list("nodes list --cluster prod") {
+            lab.cli(&format!(
+                "nodes forget {} --yes",
+                node["id"].as_str().unwrap()
+            ))
+            .ok();
+        }
+        assert_eq!(allowed(), [false, true]);
+
+        let file = lab.cli("clusters get prod").ok();
+        assert_has(&lab.apply(&file).ok(), "- egress.images: ghcr.io/**");
+        assert_eq!(allowed(), [false, false]);
+    });
+}
+
+#[test]
 fn each_releases_store_backup_and_gateway_and_agent_folders_open_whole() {
     lab_test(&[], |lab| {
         for release in releases() {

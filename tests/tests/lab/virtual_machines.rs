@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use std::path::Path;
 
 use postern_lab::aws::moto::Moto;
+use postern_lab::internet::guarded_registry::{self, GuardedRegistry, NAME as REGISTRY};
 use postern_lab::talos::TalosNode;
 use postern_lab::vm::boot::Boot;
 use postern_lab::vm::registry::{self, Registry};
@@ -25,11 +26,14 @@ fn program(name: &str) -> std::path::PathBuf {
     sandbox::find_program(name).unwrap()
 }
 
-fn push_images(lab: &Lab) -> Registry {
+/// `public/busybox:index` is an index.
+fn push_images(lab: &Lab) -> (Registry, GuardedRegistry) {
     let (registry, busybox) = (Registry::start(lab), program("busybox"));
-    registry.build("busybox", &[(&busybox, "/bin/busybox")], &["/bin/busybox"]);
+    for name in ["public/busybox", "private/busybox"] {
+        registry.build(name, &[(&busybox, "/bin/busybox")], &["/bin/busybox"]);
+    }
     registry.build(
-        "pause",
+        "public/pause",
         &[(&busybox, "/bin/busybox")],
         &["/bin/busybox", "sleep", "infinity"],
     );
@@ -38,8 +42,25 @@ fn push_images(lab: &Lab) -> Registry {
         (&*program("coredns"), "/coredns"),
         (&*Path::new(DIR).join("Corefile"), "/Corefile"),
     ];
-    registry.build("coredns", &files, &["/coredns"]);
-    registry
+    registry.build("public/coredns", &files, &["/coredns"]);
+    let at = format!("{}:5000/public/busybox", internet::REGISTRIES);
+    lab.internet
+        .host
+        .sh(&format!(
+            "crane --insecure index append -m {at} -t {at}:index"
+        ))
+        .ok();
+    let guarded = GuardedRegistry::in_front_of(&registry, lab);
+    (registry, guarded)
+}
+
+fn node_name(lab: &Lab) -> String {
+    let node = within(PATIENCE, "it has joined", || {
+        lab.list("nodes list")
+            .into_iter()
+            .find(|it| it["pool"] == "vms")
+    });
+    node["name"].as_str().unwrap().into()
 }
 
 fn boot_node(lab: &Lab, control: &TalosNode) -> Vm {
@@ -68,21 +89,100 @@ fn boot_node(lab: &Lab, control: &TalosNode) -> Vm {
     }
     vm.start(&fs::read_to_string(format!("{GUEST_FILES}/join.sh")).unwrap());
     vm.sh("systemctl start seed.service").ok();
+    let name = node_name(lab);
+    vm.sh(&format!("echo {name} >/etc/hostname; hostname {name}; systemctl enable --now --no-block kubelet kube-proxy")).ok();
     vm
 }
 
-/// Runs a script in a new pod, whose image is pulled afresh, and returns what it printed.
-fn in_a_pod(lab: &Lab, name: &str, script: &str) -> String {
-    let container = json!({"name": "it", "image": format!("{}/busybox", registry::NAME), "args": ["sh", "-c", script]});
-    let spec = json!({"nodeName": "guest", "restartPolicy": "Never", "containers": [container]});
+/// Runs a script in a new pod, `NAMESPACE/NAME`, whose image is pulled afresh, and returns what it printed.
+fn in_a_pod(lab: &Lab, pod: &str, image: &str, script: &str) -> String {
+    let (namespace, name) = pod.split_once('/').unwrap();
+    let container = json!({"name": "it", "image": format!("{REGISTRY}/{image}"), "imagePullPolicy": "Always", "args": ["sh", "-c", script]});
+    let spec = json!({
+        "nodeName": node_name(lab), "restartPolicy": "Never", "automountServiceAccountToken": false,
+        "imagePullSecrets": [{"name": "robot"}], "containers": [container],
+    });
     write(
         "pod.json",
         json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
             .to_string(),
     );
-    kubectl(lab, "create -f pod.json").ok();
-    kubectl(lab, &format!("wait pod/{name} --for jsonpath={{.status.containerStatuses[0].state.terminated}} --timeout 9m")).ok();
-    kubectl(lab, &format!("logs {name}")).ok()
+    let kubectl = |arguments: &str| kubectl(lab, &format!("--namespace {namespace} {arguments}"));
+    within(PATIENCE, "its namespace has a service account", || {
+        kubectl("create -f pod.json").succeeded().then_some(())
+    });
+    let waited = kubectl(&format!(
+        "wait pod/{name} --for jsonpath={{.status.containerStatuses[0].state.terminated}} --timeout 3m"
+    ));
+    assert!(
+        waited.succeeded(),
+        "{}",
+        kubectl(&format!("describe pod {name}")).stdout
+    );
+    kubectl(&format!("logs {name}")).ok()
+}
+
+/// Each pod's first connection is judged by its own namespace, although there are only two addresses for them.
+fn check_namespaces(lab: &Lab) {
+    let index = lab
+        .internet
+        .host
+        .sh(&format!(
+            "crane --insecure digest {}:5000/public/busybox:index",
+            internet::REGISTRIES
+        ))
+        .ok();
+    let images = [
+        "public/busybox:index".into(),
+        format!("public/busybox@{}", index.trim()),
+    ];
+    kubectl(lab, "create namespace billing").ok();
+    let mut addresses = std::collections::HashSet::new();
+    for (number, namespace) in ["billing", "default", "default", "billing"]
+        .into_iter()
+        .enumerate()
+    {
+        let script = "busybox wget -q -O /dev/null http://pay.wild.example.com:8443/ 2>&1 | busybox grep -c refused";
+        let refusals = in_a_pod(
+            lab,
+            &format!("{namespace}/job{number}"),
+            &images[number % 2],
+            script,
+        );
+        let flow = within(PATIENCE, "the log names it", || {
+            lab.list(&format!("flows --namespace {namespace} --pod job{number}"))
+                .pop()
+        });
+        let expected = if namespace == "billing" {
+            ["0", "allowed"]
+        } else {
+            ["1", "denied"]
+        };
+        assert_eq!(
+            [refusals.trim(), flow["verdict"].as_str().unwrap()],
+            expected
+        );
+        addresses.insert(flow["source_address"].to_string());
+    }
+    assert!(addresses.len() <= 2, "{addresses:?}");
+    assert_has(
+        &lab.cli("flows").ok(),
+        &format!("{REGISTRY}/public/busybox:index"),
+    );
+}
+
+/// The mirror sends containerd on to a registry that host rules allow, and containerd logs in there.
+fn check_pull_secret(lab: &Lab, file: &str) {
+    lab.apply(&format!(
+        "{file}    - {{host: '*.example.org', ports: [443, 9443]}}\n"
+    ))
+    .ok();
+    let (user, password) = guarded_registry::LOGIN.split_once(':').unwrap();
+    kubectl(lab, &format!("create secret docker-registry robot --docker-server {REGISTRY} --docker-username {user} --docker-password {password}")).ok();
+    assert_eq!(
+        in_a_pod(lab, "default/private", "private/busybox", "echo pulled"),
+        "pulled\n"
+    );
 }
 
 fn check_pods(lab: &Lab, boot: usize) {
@@ -105,7 +205,12 @@ fn check_pods(lab: &Lab, boot: usize) {
     );
     let denials = || lab.cli("flows --denied").ok();
     let earlier = denials();
-    let printed = in_a_pod(lab, &format!("client{boot}"), &script);
+    let printed = in_a_pod(
+        lab,
+        &format!("default/client{boot}"),
+        "public/busybox",
+        &script,
+    );
     for expected in [
         "10.96.0.10:53",
         &internet::digest(DOWNLOAD),
@@ -126,7 +231,14 @@ fn check_pods(lab: &Lab, boot: usize) {
 #[test]
 #[ignore = "slow: ./dev test --all"]
 fn real_pods_leave_only_by_the_tunnel_and_answer_on_a_node_port_also_after_a_reboot() {
-    let programs = ["busybox", "coredns", "kubelet", "kube-proxy"];
+    let programs = [
+        "busybox",
+        "coredns",
+        "crane",
+        "kubelet",
+        "kube-proxy",
+        "nft",
+    ];
     lab_test(
         &[
             &KUBERNETES[..],
@@ -139,19 +251,16 @@ fn real_pods_leave_only_by_the_tunnel_and_answer_on_a_node_port_also_after_a_reb
             let file = unattended()
                 .replace(
                     "egress:",
-                    "  - {name: vms, role: host, approval: auto}\negress:",
+                    &format!("  - {{name: vms, role: host, approval: auto}}\negress:\n  images: [{REGISTRY}/public/*]"),
                 )
                 .replace(
                     "network:\n",
                     "network:\n  direct: [10.244.0.0/16, 10.96.0.0/12]\n",
                 );
-            start_real(
-                lab,
-                &format!(
-                    "{file}    - {}\n    - {{host: files.example.com, ports: [80]}}\n",
-                    registry::RULE
-                ),
-            );
+            let file = file
+                + "    - {host: files.example.com, ports: [80]}\n"
+                + "    - {host: pay.wild.example.com, ports: [8443], from: {namespaces: [billing]}}\n";
+            start_real(lab, &file);
             lab.let_the_router_out();
             let _registry = push_images(lab);
             let control = control_planes(lab, 1).remove(0);
@@ -160,9 +269,15 @@ fn real_pods_leave_only_by_the_tunnel_and_answer_on_a_node_port_also_after_a_reb
                 control.start_controller_manager();
                 boot_node(lab, &control)
             };
-            kubectl(lab, &format!("create -f {GUEST_FILES}/pods.yaml")).ok();
+            let pods = fs::read_to_string(format!("{GUEST_FILES}/pods.yaml")).unwrap();
+            write(
+                "pods.yaml",
+                pods.replace("nodeName: guest", &format!("nodeName: {}", node_name(lab))),
+            );
+            kubectl(lab, "create -f pods.yaml").ok();
 
             check_pods(lab, 1);
+            check_namespaces(lab);
             let over_tls = format!(
                 "curl -sS --cacert /etc/lab-ca.pem https://files.example.com/bytes/{} | sha256sum",
                 1 << 20
@@ -170,6 +285,7 @@ fn real_pods_leave_only_by_the_tunnel_and_answer_on_a_node_port_also_after_a_reb
             assert_has(&vm.sh(&over_tls).ok(), &internet::digest(1 << 20));
             vm.reboot();
             check_pods(lab, 2);
+            check_pull_secret(lab, &file);
 
             assert_eq!(
                 vm.sh("systemctl show postern-agent --property NRestarts")

@@ -19,7 +19,14 @@ pub trait Filter: Send + 'static {
     }
 
     /// On a gateway, takes a label from the node at this address.
-    fn take_label(&mut self, _node: Ipv4Addr, _label: Label, _now: Instant, _injected: &mut Injected) {}
+    fn take_label(
+        &mut self,
+        _node: Ipv4Addr,
+        _label: Label,
+        _now: Instant,
+        _injected: &mut Injected,
+    ) {
+    }
 
     /// Called a few times a second, and after each change to the engine.
     fn tick(&mut self, _now: Instant, _injected: &mut Injected) {}

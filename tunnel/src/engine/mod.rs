@@ -22,8 +22,8 @@ use boringtun::noise::{Packet, Tunn, TunnResult};
 
 use self::batch::Batch;
 pub use self::filter::{Filter, Injected, Labelling, Unfiltered};
-pub use self::label::{Label, Opening};
 pub use self::handshake_gate::{HandshakeGate, Identity, Initiation, PeerInitiation};
+pub use self::label::{Label, Opening};
 pub use self::peer::{Peer, PeerStats};
 use self::peers::Peers;
 use self::probe::Probe;
@@ -186,8 +186,8 @@ impl<F: Filter> Engine<F> {
                 Labelling::Later => return,
             };
             peer.catch_up(wire);
-peer.note_data(now, &mut self.awake);
-peer.send_frame(label, frame, &mut self.batch, wire);
+            peer.note_data(now, &mut self.awake);
+            peer.send_frame(label, frame, &mut self.batch, wire);
         }
     }
 

@@ -183,11 +183,19 @@ impl PeerState {
     }
 
     /// Sends a frame from the TUN device, cut to this peer's MTU, with its label ahead of it.
-    pub fn send_frame(&mut self, label: Option<super::Label>, frame: &mut [u8], batch: &mut Batch, wire: &mut impl Wire) {
+    pub fn send_frame(
+        &mut self,
+        label: Option<super::Label>,
+        frame: &mut [u8],
+        batch: &mut Batch,
+        wire: &mut impl Wire,
+    ) {
         if let Some(label) = label {
             self.send(&label.encode(), batch, wire);
         }
-        crate::offload::split(frame, self.mtu.into(), |packet| self.send(packet, batch, wire));
+        crate::offload::split(frame, self.mtu.into(), |packet| {
+            self.send(packet, batch, wire)
+        });
     }
 
     /// Sends the packets that waited for a session.

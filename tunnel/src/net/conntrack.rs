@@ -59,21 +59,35 @@ impl Conntrack {
         let reply = match opening {
             _ if opening.is_tcp() => Entry::Tcp(opening.to, node).tuple(),
             _ if opening.is_udp() => Entry::Udp(opening.to, node).tuple(),
-            _ => Entry::Echo(SocketAddrV4::new(*opening.to.ip(), node.port()), node).tuple_of_type(ECHO_REPLY),
+            _ => Entry::Echo(SocketAddrV4::new(*opening.to.ip(), node.port()), node)
+                .tuple_of_type(ECHO_REPLY),
         };
-        let question = request(ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleReply(reply)]), 0);
-        let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) = self.0.ask::<NetfilterMessage>(&question)?.inner else {
+        let question = request(
+            ConntrackMessage::Get(vec![ConntrackAttribute::CtaTupleReply(reply)]),
+            0,
+        );
+        let NetfilterMessageInner::Conntrack(ConntrackMessage::New(attributes)) =
+            self.0.ask::<NetfilterMessage>(&question)?.inner
+        else {
             return None;
         };
-        let original = attributes.into_iter().find_map(|attribute| match attribute {
-            ConntrackAttribute::CtaTupleOrig(tuple) => Some(tuple),
-            _ => None,
-        });
+        let original = attributes
+            .into_iter()
+            .find_map(|attribute| match attribute {
+                ConntrackAttribute::CtaTupleOrig(tuple) => Some(tuple),
+                _ => None,
+            });
         let mut source = node;
-        for part in original? {
+        for part in &original? {
             match part {
-                Tuple::Ip(ends) if let Some(IPTuple::SourceAddress(IpAddr::V4(address))) = ends.first() => source.set_ip(*address),
-                Tuple::Proto(ends) if let Some(ProtoTuple::SourcePort(port)) = ends.get(1) => source.set_port(*port),
+                Tuple::Ip(ends)
+                    if let Some(IPTuple::SourceAddress(IpAddr::V4(address))) = ends.first() =>
+                {
+                    source.set_ip(*address)
+                }
+                Tuple::Proto(ends) if let Some(ProtoTuple::SourcePort(port)) = ends.get(1) => {
+                    source.set_port(*port)
+                }
                 _ => {}
             }
         }

@@ -13,7 +13,10 @@ pub struct LinkChanges(Netlink);
 impl LinkChanges {
     pub fn watch() -> Result<Self, Error> {
         let netlink = Netlink::open(NETLINK_ROUTE).during("open a netlink socket")?;
-        netlink.0.add_membership(libc::RTNLGRP_LINK).during("watch the links")?;
+        netlink
+            .0
+            .add_membership(libc::RTNLGRP_LINK)
+            .during("watch the links")?;
         Ok(Self(netlink))
     }
 

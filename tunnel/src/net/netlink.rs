@@ -33,7 +33,10 @@ impl Netlink {
         let mut answer = [0; 1024];
         self.0.send(request, 0).ok()?;
         let len = self.0.recv(&mut &mut answer[..], 0).ok()?;
-        match NetlinkMessage::deserialize(answer.get(..len)?).ok()?.payload {
+        match NetlinkMessage::deserialize(answer.get(..len)?)
+            .ok()?
+            .payload
+        {
             NetlinkPayload::InnerMessage(message) => Some(message),
             _ => None,
         }

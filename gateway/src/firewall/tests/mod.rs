@@ -4,6 +4,7 @@ mod capacity;
 mod explain;
 mod flows;
 mod hellos;
+mod pods;
 mod records;
 
 use std::sync::Mutex;
@@ -167,7 +168,9 @@ impl Bench {
 
     /// The node's port and the sequence number of each reset since the last look: to nodes, and to servers.
     fn resets(&mut self) -> [Vec<(u16, u32)>; 2] {
-        let Injected { to_peers, to_host } = std::mem::take(&mut self.injected);
+        let Injected {
+            to_peers, to_host, ..
+        } = std::mem::take(&mut self.injected);
         [to_peers, to_host].map(|packets| {
             let reset = |packet: &Vec<u8>| match SlicedPacket::from_ip(packet).unwrap().transport {
                 Some(TransportSlice::Tcp(tcp)) if tcp.rst() => (

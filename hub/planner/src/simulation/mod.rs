@@ -193,7 +193,7 @@ impl Simulation {
         let serves = |node: &&Node| node.seen.as_ref().is_ok_and(|seen| seen.api_server.is_ok());
         let kubernetes = nodes.iter().find(serves).map(|node| node.record.id.clone());
         World {
-gateway_without_mirror: None,
+            gateway_without_mirror: None,
             now: self.now,
             watched_since: self.hub_started_at,
             cluster: self.cluster.clone(),

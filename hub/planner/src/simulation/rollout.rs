@@ -373,3 +373,23 @@ fn add_ons_and_registries_follow_the_oldest_control_plane_as_instances_are_repla
     simulation.add("control").etcd = Some(1);
     assert_eq!(step(&mut simulation, applies).as_deref(), Some("control0"));
 }
+
+#[test]
+fn no_node_is_pointed_at_the_mirror_while_a_gateway_lacks_one() {
+    let mut simulation = Simulation::running(1);
+    let configs = simulation
+        .machines
+        .iter_mut()
+        .flat_map(|it| &mut it.record.progress.config);
+    configs.for_each(|config| config.has_mirror = false);
+    let mut world = simulation.observe(&mut |_| {});
+    assert_eq!(crate::rollout::plan(&world).steps.len(), 1);
+
+    world.gateway_without_mirror = Some("old".into());
+    let plan = crate::rollout::plan(&world);
+    assert!(
+        plan.steps.is_empty() && plan.waits[0].contains("gateway old has no mirror yet"),
+        "{:?}",
+        plan.waits
+    );
+}

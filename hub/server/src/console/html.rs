@@ -282,8 +282,16 @@ pub fn sender(flow: &Flow) -> Markup {
 /// The flow's destination, as `explain` takes it.
 fn question_about(flow: &Flow) -> Option<String> {
     let port = flow.port.map(|port| format!(":{port}")).unwrap_or_default();
-    let image = flow.image.as_ref().map(|image| format!("{}{image}", postern_policy::IMAGE_SCHEME));
-    image.or_else(|| Some(format!("{}{port}", flow.host.as_ref().or(flow.address.as_ref())?)))
+    let image = flow
+        .image
+        .as_ref()
+        .map(|image| format!("{}{image}", postern_policy::IMAGE_SCHEME));
+    image.or_else(|| {
+        Some(format!(
+            "{}{port}",
+            flow.host.as_ref().or(flow.address.as_ref())?
+        ))
+    })
 }
 
 pub fn flows(flows: &[Flow]) -> Markup {

@@ -19,10 +19,15 @@ impl GatewayService for Api {
     type SyncStream = Replies<v1::GatewayUpdate>;
     type WatchPodsStream = Replies<v1::PodUpdate>;
 
-    async fn watch_pods(&self, request: Request<v1::WatchPodsRequest>) -> Reply<Self::WatchPodsStream> {
+    async fn watch_pods(
+        &self,
+        request: Request<v1::WatchPodsRequest>,
+    ) -> Reply<Self::WatchPodsStream> {
         let id = found(&request)?;
         let services = self.services.clone();
-        replies(outbox::stream(|outbox| async move { services.gateways.send_pods(&id, outbox).await }))
+        replies(outbox::stream(|outbox| async move {
+            services.gateways.send_pods(&id, outbox).await
+        }))
     }
 
     async fn register(&self, request: Request<v1::RegisterRequest>) -> Reply<v1::RegisterReply> {
@@ -71,9 +76,9 @@ fn read_hello(hello: v1::GatewayHello) -> Result<GatewayHello> {
         zone,
         version,
         sibling_key,
-run_id,
-has_mirror,
-} = hello;
+        run_id,
+        has_mirror,
+    } = hello;
     let (Ok(wireguard_key), Ok(endpoint)) = (wireguard_public_key.try_into(), endpoint.parse())
     else {
         return Err(invalid("a gateway needs a WireGuard key and an endpoint"));
@@ -84,9 +89,9 @@ has_mirror,
         zone,
         version,
         sibling_key,
-run_id,
-has_mirror,
-})
+        run_id,
+        has_mirror,
+    })
 }
 
 fn from_gateway(report: v1::GatewayReport) -> Option<FromGateway> {
@@ -118,7 +123,7 @@ impl From<GatewayUpdate> for v1::GatewayUpdate {
             public_key: peer.public_key.into(),
             address: peer.address.to_string(),
             unconfirmed: peer.is_unconfirmed,
-pool: peer.pool,
+            pool: peer.pool,
         };
         let sibling = |Sibling { endpoint, key }| v1::Sibling {
             endpoint: endpoint.to_string(),
@@ -135,13 +140,13 @@ pool: peer.pool,
                     |ClusterPolicy {
                          name,
                          egress,
-logins,
-is_unconfirmed,
+                         logins,
+                         is_unconfirmed,
                      }| v1::ClusterPolicy {
                         name: name.into(),
                         egress,
-logins,
-unconfirmed: is_unconfirmed,
+                        logins,
+                        unconfirmed: is_unconfirmed,
                     },
                 )
                 .collect(),
@@ -173,6 +178,11 @@ impl From<PodUpdate> for v1::PodUpdate {
             name: pod.name.clone(),
             service_account: pod.service_account.clone(),
         });
-        Self { cluster: update.cluster.into(), is_complete: update.is_complete, placed: placed.collect(), removed_uids: update.removed_uids }
+        Self {
+            cluster: update.cluster.into(),
+            is_complete: update.is_complete,
+            placed: placed.collect(),
+            removed_uids: update.removed_uids,
+        }
     }
 }

@@ -119,22 +119,51 @@ impl OperatorService for Api {
     }
 
     async fn set_secret(&self, request: Request<v1::SetSecretRequest>) -> Reply<v1::Secret> {
-        let (actor, v1::SetSecretRequest { cluster, name, value }) = open(request)?;
-        let at = self.services.clusters.set_secret(&actor, &cluster.into(), &name, value.into()).await?;
-        reply(v1::Secret { name, updated_at: at.0 })
+        let (
+            actor,
+            v1::SetSecretRequest {
+                cluster,
+                name,
+                value,
+            },
+        ) = open(request)?;
+        let at = self
+            .services
+            .clusters
+            .set_secret(&actor, &cluster.into(), &name, value.into())
+            .await?;
+        reply(v1::Secret {
+            name,
+            updated_at: at.0,
+        })
     }
 
     async fn list_secrets(&self, request: Request<v1::ClusterName>) -> Reply<v1::ListSecretsReply> {
         let (actor, cluster) = open_named(request)?;
-        let names = self.services.clusters.secret_names(&actor, &cluster).await?;
-        let secrets = names.into_iter().map(|(name, at)| v1::Secret { name, updated_at: at.0 });
-        reply(v1::ListSecretsReply { secrets: secrets.collect() })
+        let names = self
+            .services
+            .clusters
+            .secret_names(&actor, &cluster)
+            .await?;
+        let secrets = names.into_iter().map(|(name, at)| v1::Secret {
+            name,
+            updated_at: at.0,
+        });
+        reply(v1::ListSecretsReply {
+            secrets: secrets.collect(),
+        })
     }
 
     async fn delete_secret(&self, request: Request<v1::DeleteSecretRequest>) -> Reply<v1::Secret> {
         let (actor, v1::DeleteSecretRequest { cluster, name }) = open(request)?;
-        self.services.clusters.delete_secret(&actor, &cluster.into(), &name).await?;
-        reply(v1::Secret { name, updated_at: 0 })
+        self.services
+            .clusters
+            .delete_secret(&actor, &cluster.into(), &name)
+            .await?;
+        reply(v1::Secret {
+            name,
+            updated_at: 0,
+        })
     }
 
     async fn get_health(&self, request: Request<v1::ClusterName>) -> Reply<v1::Health> {
@@ -473,19 +502,19 @@ impl OperatorService for Api {
                 subject,
                 since,
                 before,
-limit,
-after,
-},
+                limit,
+                after,
+            },
         ) = open(request)?;
         let filter = AuditFilter {
             actor,
             action,
             subject,
             since: Timestamp(since),
-before,
-after,
-limit,
-};
+            before,
+            after,
+            limit,
+        };
         let records = self.services.audit.records(&caller, filter).await?;
         reply(v1::ListAuditReply {
             records: records.into_iter().map(messages::audit_record).collect(),
@@ -589,7 +618,7 @@ limit,
             presets: suggestion.presets,
             rules,
             remarks: suggestion.remarks,
-images: suggestion.images.iter().map(ToString::to_string).collect(),
+            images: suggestion.images.iter().map(ToString::to_string).collect(),
         })
     }
 

@@ -35,12 +35,25 @@ impl RecordArchive {
             return Ok(self.flows.note_no_archive().await?);
         };
         self.flows.note_archived(0).await?;
-        let outcome = self.write_audit(files).await.and(self.write_flows(files).await);
-        let alert = Alert { kind: AlertKind::ArchiveFailed, cluster: None, subject: String::new() };
+        let outcome = self
+            .write_audit(files)
+            .await
+            .and(self.write_flows(files).await);
+        let alert = Alert {
+            kind: AlertKind::ArchiveFailed,
+            cluster: None,
+            subject: String::new(),
+        };
         let mut tx = self.store.write().await?;
         match &outcome {
             Ok(()) => tx.resolve(&alert).await.map(drop)?,
-            Err(cause) => tx.raise(&alert, &printable(&format!("records are not archived: {cause}"))).await.map(drop)?,
+            Err(cause) => tx
+                .raise(
+                    &alert,
+                    &printable(&format!("records are not archived: {cause}")),
+                )
+                .await
+                .map(drop)?,
         }
         tx.commit().await?;
         outcome
@@ -49,7 +62,12 @@ impl RecordArchive {
     async fn write_flows(&self, files: &BackupFiles) -> Result<()> {
         while let Some((flows, last)) = self.flows.unarchived(RECORDS_IN_A_FILE).await? {
             let is_all = flows.len() < RECORDS_IN_A_FILE as usize;
-            write(files, "flows", flows.into_iter().map(|flow| (flow.last_at, flow)).collect()).await?;
+            write(
+                files,
+                "flows",
+                flows.into_iter().map(|flow| (flow.last_at, flow)).collect(),
+            )
+            .await?;
             self.flows.note_archived(last).await?;
             if is_all {
                 break;
@@ -63,21 +81,39 @@ impl RecordArchive {
             let records = {
                 let mut tx = self.store.read().await?;
                 let after = Some(tx.setting(Setting::ArchivedAudit).await?.unwrap_or(0));
-                tx.audit_records(&AuditFilter { after, limit: RECORDS_IN_A_FILE, ..AuditFilter::default() }).await?
+                tx.audit_records(&AuditFilter {
+                    after,
+                    limit: RECORDS_IN_A_FILE,
+                    ..AuditFilter::default()
+                })
+                .await?
             };
             let Some(last) = records.last().map(|record| record.number) else {
                 return Ok(());
             };
-            write(files, "audit", records.into_iter().map(|record| (record.at.0, as_json(record))).collect()).await?;
+            write(
+                files,
+                "audit",
+                records
+                    .into_iter()
+                    .map(|record| (record.at.0, as_json(record)))
+                    .collect(),
+            )
+            .await?;
             let mut tx = self.store.write().await?;
-            tx.set_setting(Setting::ArchivedAudit, &last.to_string()).await?;
+            tx.set_setting(Setting::ArchivedAudit, &last.to_string())
+                .await?;
             tx.commit().await?;
         }
     }
 }
 
 /// Writes a file for each hour of `records`, which come with their times. No name is ever used twice.
-async fn write(files: &BackupFiles, kind: &'static str, records: Vec<(i64, impl Serialize + Send + 'static)>) -> Result<()> {
+async fn write(
+    files: &BackupFiles,
+    kind: &'static str,
+    records: Vec<(i64, impl Serialize + Send + 'static)>,
+) -> Result<()> {
     let compress = move || {
         let mut hours = BTreeMap::new();
         for (at, record) in records {
@@ -88,7 +124,14 @@ async fn write(files: &BackupFiles, kind: &'static str, records: Vec<(i64, impl 
         let named = hours.into_values().map(|(first, file)| {
             let first = time(first);
             let hour = first[..13].replace(['-', 'T'], "/");
-            Ok((format!("{kind}/{hour}/{}-{}.jsonl.gz", first.replace(['-', ':'], ""), new_id()), file.finish()?))
+            Ok((
+                format!(
+                    "{kind}/{hour}/{}-{}.jsonl.gz",
+                    first.replace(['-', ':'], ""),
+                    new_id()
+                ),
+                file.finish()?,
+            ))
         });
         named.collect::<anyhow::Result<Vec<_>>>()
     };

@@ -9,7 +9,8 @@ use postern_model::{Actor, AuditAction, ClusterName, NodeId, NodeRecord, Permiss
 use postern_os::clock::Clock;
 use postern_os::text::time;
 use postern_policy::{
-    Attempt, MAX_RULES, Policy, Protocol, Reason, Rule, Suggestion, Target, explain, explain_pull, suggest, suggest_images,
+    Attempt, MAX_RULES, Policy, Protocol, Reason, Rule, Suggestion, Target, explain, explain_pull,
+    suggest, suggest_images,
 };
 use postern_proto::Flow;
 use postern_store::{FlowFilter, FlowStore, Store};
@@ -62,9 +63,9 @@ impl Egress {
         let FlowQuery {
             cluster,
             node,
-since_seconds,
-since,
-filter,
+            since_seconds,
+            since,
+            filter,
             last,
             follow,
         } = query;
@@ -78,8 +79,8 @@ filter,
         let filter = FlowFilter {
             cluster,
             node_id,
-since: since.unwrap_or(self.ago(since_seconds)),
-..filter
+            since: since.unwrap_or(self.ago(since_seconds)),
+            ..filter
         };
         let flows = self.flows.clone();
         Ok(outbox::stream(move |pages| async move {

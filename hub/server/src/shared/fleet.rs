@@ -12,8 +12,8 @@ use postern_model::{
     Timestamp,
 };
 use postern_policy::Rule;
-use secrecy::SecretString;
 use postern_store::{Change, Journal, ReadTx, Store};
+use secrecy::SecretString;
 
 use crate::base::error::Result;
 
@@ -168,7 +168,11 @@ impl ClusterState {
         };
         let mut logins = BTreeMap::new();
         for login in record.spec.logins() {
-            logins.extend(tx.secret(name, login).await?.map(|value| (login.to_owned(), value)));
+            logins.extend(
+                tx.secret(name, login)
+                    .await?
+                    .map(|value| (login.to_owned(), value)),
+            );
         }
         Ok(Some(Self {
             logins,
@@ -205,7 +209,9 @@ impl FleetState {
 
     /// All that gateways allow beside the file: temporary rules, and Talos's registries while a node has no mirror.
     pub fn added_rules(&self, cluster: &ClusterState, now: Timestamp) -> Vec<Rule> {
-        let lacks_mirror = |node: &Arc<NodeRecord>| node.state.is_admitted() && node.progress.configs().any(|it| !it.has_mirror);
+        let lacks_mirror = |node: &Arc<NodeRecord>| {
+            node.state.is_admitted() && node.progress.configs().any(|it| !it.has_mirror)
+        };
         let mut rules = cluster.temporary_rules(now);
         if self.nodes(Some(&cluster.record.name)).any(lacks_mirror) {
             rules.extend(cluster.record.spec.rules_without_the_mirror());

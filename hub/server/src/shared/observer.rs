@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 use futures_util::{StreamExt, stream};
 use parking_lot::Mutex;
 use postern_cluster::Role;
-use postern_model::{GatewayRecord, ClusterName, Diagnostic, NodeId, NodeRecord, NodeState, Timestamp};
+use postern_model::{
+    ClusterName, Diagnostic, GatewayRecord, NodeId, NodeRecord, NodeState, Timestamp,
+};
 use postern_os::clock::Clock;
 use postern_os::text::sanitize;
 use postern_planner::{
@@ -144,10 +146,19 @@ impl Observer {
                 record,
             }
         };
-        let lacks_mirror = |gateway: &&GatewayRecord| gateway.endpoint.is_some() && !gateway.has_mirror;
-        let old_gateway = self.fleet.read().await?.gateways().iter().find(lacks_mirror).map(|it| it.id.clone());
+        let lacks_mirror =
+            |gateway: &&GatewayRecord| gateway.endpoint.is_some() && !gateway.has_mirror;
+        let old_gateway = self
+            .fleet
+            .read()
+            .await?
+            .gateways()
+            .iter()
+            .find(lacks_mirror)
+            .map(|it| it.id.clone());
         Ok(World {
-            gateway_without_mirror: old_gateway.filter(|_| cluster.spec.egress.mode != Mode::Bypass),
+            gateway_without_mirror: old_gateway
+                .filter(|_| cluster.spec.egress.mode != Mode::Bypass),
             now: self.clock.now(),
             watched_since: self.hubs.watched_since(),
             nodes: records.into_iter().map(node).collect(),

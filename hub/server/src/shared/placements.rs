@@ -36,13 +36,24 @@ pub struct Placements {
 
 impl Placements {
     pub fn new(fleet: Arc<Fleet>, presence: Arc<Presence>, node_api: Arc<dyn NodeApi>) -> Self {
-        Self { fleet, presence, node_api, pods: Mutex::default(), news: broadcast::Sender::new(BACKLOG) }
+        Self {
+            fleet,
+            presence,
+            node_api,
+            pods: Mutex::default(),
+            news: broadcast::Sender::new(BACKLOG),
+        }
     }
 
     /// All that is known now, and what changes after that.
     pub fn subscribe(&self) -> (Vec<News>, broadcast::Receiver<News>) {
         let pods = self.pods.lock();
-        let all = pods.iter().map(|(name, pods)| (name.clone(), PodEvent::All(pods.values().cloned().collect())));
+        let all = pods.iter().map(|(name, pods)| {
+            (
+                name.clone(),
+                PodEvent::All(pods.values().cloned().collect()),
+            )
+        });
         (all.collect(), self.news.subscribe())
     }
 
@@ -51,8 +62,11 @@ impl Placements {
         let mut followers: HashMap<ClusterName, JoinSet<()>> = HashMap::new();
         loop {
             if let Ok(fleet) = self.fleet.read().await {
-                let wanted = fleet.clusters().filter(|it| it.progress.formation.is_done() && it.record.spec.egress.mode != Mode::Bypass);
-                let wanted: Vec<&ClusterName> = wanted.map(|cluster| &cluster.record.name).collect();
+                let wanted = fleet.clusters().filter(|it| {
+                    it.progress.formation.is_done() && it.record.spec.egress.mode != Mode::Bypass
+                });
+                let wanted: Vec<&ClusterName> =
+                    wanted.map(|cluster| &cluster.record.name).collect();
                 followers.retain(|name, _| wanted.contains(&name));
                 self.pods.lock().retain(|name, _| wanted.contains(&name));
                 for name in wanted {
@@ -69,7 +83,10 @@ impl Placements {
     async fn follow(self: Arc<Self>, name: ClusterName) {
         let (mut version, mut failures) = (None, 0);
         loop {
-            if !matches!(self.follow_for_a_while(&name, &mut version, failures).await, Ok(true)) {
+            if !matches!(
+                self.follow_for_a_while(&name, &mut version, failures).await,
+                Ok(true)
+            ) {
                 // After a restore of etcd the version is one of the future, and a watch from there would stay silent.
                 version = None;
                 failures += 1;
@@ -79,21 +96,37 @@ impl Placements {
     }
 
     /// Returns whether a control plane answered. After each failure, the next one is asked.
-    async fn follow_for_a_while(&self, name: &ClusterName, version: &mut Option<String>, failures: usize) -> Result<bool> {
+    async fn follow_for_a_while(
+        &self,
+        name: &ClusterName,
+        version: &mut Option<String>,
+        failures: usize,
+    ) -> Result<bool> {
         let (cluster, control_planes) = {
             let fleet = self.fleet.read().await?;
             let can_be_asked = |node: &&Arc<NodeRecord>| {
-                node.role == Role::ControlPlane && node.state == NodeState::Configured && self.presence.boot_id(&node.id).is_some()
+                node.role == Role::ControlPlane
+                    && node.state == NodeState::Configured
+                    && self.presence.boot_id(&node.id).is_some()
             };
-            let control_planes: Vec<_> = fleet.nodes(Some(name)).filter(can_be_asked).cloned().collect();
+            let control_planes: Vec<_> = fleet
+                .nodes(Some(name))
+                .filter(can_be_asked)
+                .cloned()
+                .collect();
             (fleet.cluster(name)?.record.clone(), control_planes)
         };
         let Some(via) = control_planes.get(failures % control_planes.len().max(1)) else {
             return Ok(false);
         };
         let note = &mut |event| self.note(name, event);
-        let outcome = self.node_api.follow_pods(NodeRef::new(&cluster, via), version, note).await;
-        Ok(outcome.inspect_err(|why| tracing::debug!(cluster = %name, "cannot follow its pods: {why}")).is_ok())
+        let outcome = self
+            .node_api
+            .follow_pods(NodeRef::new(&cluster, via), version, note)
+            .await;
+        Ok(outcome
+            .inspect_err(|why| tracing::debug!(cluster = %name, "cannot follow its pods: {why}"))
+            .is_ok())
     }
 
     /// Most of a pod's events change nothing that is kept here.
@@ -102,7 +135,10 @@ impl Placements {
         let pods = all.entry(cluster.clone()).or_default();
         let is_news = match &event {
             PodEvent::All(listed) => {
-                *pods = listed.iter().map(|pod| (pod.uid.clone(), pod.clone())).collect();
+                *pods = listed
+                    .iter()
+                    .map(|pod| (pod.uid.clone(), pod.clone()))
+                    .collect();
                 true
             }
             PodEvent::Placed(pod) => pods.insert(pod.uid.clone(), pod.clone()).is_none(),

@@ -9,7 +9,9 @@ use postern_cluster::Cluster;
 use postern_model::{Alert, AlertKind, ClusterName, GatewayRecord, NodeId, TunnelRange};
 use postern_os::clock::Clock;
 use postern_os::text::printable;
-use postern_policy::{Attempt, Egress, Mode, Policy, Protocol, PullVerdict, Reason, Repository, Rule, Sender, Verdict};
+use postern_policy::{
+    Attempt, Egress, Mode, Policy, Protocol, PullVerdict, Reason, Repository, Rule, Sender, Verdict,
+};
 use postern_proto::Flow;
 use postern_store::{FlowFilter, FlowStore};
 
@@ -35,7 +37,10 @@ impl Policies {
     pub async fn in_force(&self, cluster: &ClusterName) -> Result<Egress> {
         let fleet = self.fleet.read().await?;
         let cluster = fleet.cluster(cluster)?;
-        let mut egress = egress_of(&cluster.record.spec, &fleet.added_rules(cluster, self.clock.now()));
+        let mut egress = egress_of(
+            &cluster.record.spec,
+            &fleet.added_rules(cluster, self.clock.now()),
+        );
         egress.off_limits.push(self.tunnel_range.0);
         egress.off_limits.extend(
             self.addresses_of(fleet.gateways())
@@ -99,13 +104,19 @@ impl Policies {
                 cluster: None,
                 node_id: Some(id.clone()),
                 verdict: Some("denied"),
-since,
-..FlowFilter::default()
+                since,
+                ..FlowFilter::default()
             };
             let mut hosts = Vec::new();
             for flow in self.flows.latest(&denials, LATEST_FLOWS).await? {
-                let name = repository_in(&flow).map(|it| it.to_string()).or(flow.host.clone());
-                hosts.extend(name.filter(|name| !hosts.contains(name) && is_still_denied(&policy, &flow, name)));
+                let name = repository_in(&flow)
+                    .map(|it| it.to_string())
+                    .or(flow.host.clone());
+                hosts.extend(
+                    name.filter(|name| {
+                        !hosts.contains(name) && is_still_denied(&policy, &flow, name)
+                    }),
+                );
             }
             all.push(hosts);
         }
@@ -119,7 +130,7 @@ since,
             node_id: Some(node.clone()),
             verdict: Some("allowed"),
             since: self.clock.now() - RECENT_SECONDS,
-..FlowFilter::default()
+            ..FlowFilter::default()
         };
         let mut by_host = BTreeMap::new();
         for flow in self.flows.latest(&allowed, LATEST_FLOWS).await? {
@@ -141,9 +152,9 @@ since,
         let name = new.name.as_str().into();
         let now = self.clock.now();
         let temporary = {
-let fleet = self.fleet.read().await?;
-fleet.added_rules(fleet.cluster(&name)?, now)
-};
+            let fleet = self.fleet.read().await?;
+            fleet.added_rules(fleet.cluster(&name)?, now)
+        };
         let [old_policy, new_policy] =
             [old, new].map(|spec| Policy::new(egress_of(spec, &temporary), now.0));
         let denial = |policy: &Policy, attempt: &Attempt| match policy.replay(attempt) {
@@ -158,9 +169,16 @@ fleet.added_rules(fleet.cluster(&name)?, now)
         let note = |flow: Flow| {
             if let Some(repository) = repository_in(&flow) {
                 let from = sender_in(&flow);
-                let is_denied = |policy: &Policy| policy.judge_pull(&repository, from.as_source()) == PullVerdict::Denied;
-                if (flow.verdict == "allowed" || flow.observed) && !is_denied(&old_policy) && is_denied(&new_policy) {
-                    let count = broken_pulls.get(&repository).map_or(0, |earlier| earlier.count);
+                let is_denied = |policy: &Policy| {
+                    policy.judge_pull(&repository, from.as_source()) == PullVerdict::Denied
+                };
+                if (flow.verdict == "allowed" || flow.observed)
+                    && !is_denied(&old_policy)
+                    && is_denied(&new_policy)
+                {
+                    let count = broken_pulls
+                        .get(&repository)
+                        .map_or(0, |earlier| earlier.count);
                     broken_pulls.insert(repository, as_denied(flow, Reason::NoRule, count));
                 }
                 return;
@@ -174,15 +192,25 @@ fleet.added_rules(fleet.cluster(&name)?, now)
             let Some(reason) = denial(&new_policy, &attempt) else {
                 return;
             };
-            let from = Sender { namespace: attempt.from.namespace.clone(), ..Sender::default() };
-            let kind = Attempt { address: attempt.address.filter(|_| attempt.host.is_none()), from, ..attempt };
+            let from = Sender {
+                namespace: attempt.from.namespace.clone(),
+                ..Sender::default()
+            };
+            let kind = Attempt {
+                address: attempt.address.filter(|_| attempt.host.is_none()),
+                from,
+                ..attempt
+            };
             let count = broken.get(&kind).map_or(0, |earlier| earlier.count);
             broken.insert(kind, as_denied(flow, reason, count));
         };
         self.flows
             .each_kind(&name, now - RECENT_SECONDS, note)
             .await?;
-        Ok(broken.into_values().chain(broken_pulls.into_values()).collect())
+        Ok(broken
+            .into_values()
+            .chain(broken_pulls.into_values())
+            .collect())
     }
 
     /// The addresses of the gateways themselves, as far as the hub knows them.
@@ -260,15 +288,23 @@ pub fn attempt_in(flow: &Flow) -> Option<Attempt> {
     Some(Attempt {
         host,
         address: Some(flow.address.as_ref()?.parse().ok()?),
-port,
-protocol,
-from: sender_in(flow),
-})
+        port,
+        protocol,
+        from: sender_in(flow),
+    })
 }
 
 /// The alert, and its message.
-pub fn registry_denied(cluster: &ClusterName, host: &str, node: &str, image: Option<&str>) -> (Alert, String) {
-    let what = image.map_or_else(|| format!("the registry {host}"), |image| format!("the image {image}"));
+pub fn registry_denied(
+    cluster: &ClusterName,
+    host: &str,
+    node: &str,
+    image: Option<&str>,
+) -> (Alert, String) {
+    let what = image.map_or_else(
+        || format!("the registry {host}"),
+        |image| format!("the image {image}"),
+    );
     let message = format!("the egress policy denies node {node} {what}");
     (
         Alert::new(AlertKind::RegistryDenied, cluster, host),

@@ -179,6 +179,23 @@ async fn every_operation_is_recorded_when_it_is_done_is_refused_or_fails() {
             "allowed for a while | refused"
         );
     }
+    let (cluster, name) = (String::from("site"), String::from("robot"));
+    let secret = v1::SetSecretRequest {
+        cluster: cluster.clone(),
+        name: name.clone(),
+        value: "me:hunter2".into(),
+    };
+    step!(
+        "SetSecret",
+        set_secret(secret.clone()),
+        "secret set | succeeded | robot"
+    );
+    let secret = v1::DeleteSecretRequest { cluster, name };
+    step!(
+        "DeleteSecret",
+        delete_secret(secret.clone()),
+        "secret deleted | succeeded | robot"
+    );
     step!(
         "DeleteCluster",
         delete_cluster(named("site")),

@@ -12,14 +12,14 @@ pub const ROLES: [(&str, &str); 3] = [
     (
         "viewer",
         "CreateConsoleLink FollowInfraRun GetCluster GetHealth GetIssuer GetNode GetNodeLog GetPolicy ListAudit \
-         ListBackups ListClusters ListFlows ListGateways ListHubs ListInfraRuns ListNodes ListRefusals ListRevisions ListTokens \
+         ListBackups ListClusters ListFlows ListGateways ListHubs ListInfraRuns ListNodes ListRefusals ListRevisions ListSecrets ListTokens \
          ListUsers SuggestRules",
     ),
     ("operator", "AllowForAWhile DecideNodes GetAccess"),
     (
         "admin",
-        "AddPeer ApplyCluster CancelInfraRun CreateBackup CreateToken CreateUser DeleteCluster DrainGateway ExportSecrets \
-         GetRevision GetUserData RemoveGateway RemoveHub RestoreCluster RevokeToken RevokeUser StartInfraRun",
+        "AddPeer ApplyCluster CancelInfraRun CreateBackup CreateToken CreateUser DeleteCluster DeleteSecret DrainGateway ExportSecrets \
+         GetRevision GetUserData RemoveGateway RemoveHub RestoreCluster RevokeToken RevokeUser SetSecret StartInfraRun",
     ),
 ];
 const OPERATOR_SERVICE: &str = include_str!("../../../../proto/postern/v1/operator.proto");

@@ -29,7 +29,7 @@ pub(crate) const FLOWS: Schema = Schema {
     migrations: &[
         include_str!("../../migrations/flows-0001.sql"),
         include_str!("../../migrations/flows-0002.sql"),
-include_str!("../../migrations/flows-0003.sql"),
+        include_str!("../../migrations/flows-0003.sql"),
     ],
     copied_tables: &["flows", "traffic", "destinations", "archived"],
     sqlite_setup: "PRAGMA journal_mode = WAL; PRAGMA synchronous = NORMAL",
@@ -205,7 +205,7 @@ impl FlowStore {
                 query(sql)
                     .bind(node_id)
                     .bind(count - kept)
-.bind(deletable)
+                    .bind(deletable)
                     .execute(&mut *tx)
                     .await?;
             }
@@ -245,10 +245,10 @@ fn kind_of(flow: &Flow) -> i64 {
         rule: flow.rule.clone(),
         code: flow.code.clone(),
         resolved: flow.resolved,
-pool: flow.pool.clone(),
-namespace: flow.namespace.clone(),
-service_account: flow.service_account.clone(),
-image: flow.image.clone(),
+        pool: flow.pool.clone(),
+        namespace: flow.namespace.clone(),
+        service_account: flow.service_account.clone(),
+        image: flow.image.clone(),
         bytes_sent: flow.bytes_sent.min(1),
         ..Flow::default()
     };
@@ -268,6 +268,6 @@ fn can_be_stored(flow: &Flow) -> bool {
         && !texts
             .chain(&flow.host)
             .chain(&flow.address)
-.chain(&flow.namespace)
+            .chain(&flow.namespace)
             .any(|text| text.contains('\0'))
 }

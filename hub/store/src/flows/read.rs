@@ -26,11 +26,15 @@ pub struct FlowFilter {
 
 impl FlowFilter {
     fn reads_records(&self) -> bool {
-        self.until.is_some() || self.host.is_some() || self.namespace.is_some() || self.pod.is_some()
+        self.until.is_some()
+            || self.host.is_some()
+            || self.namespace.is_some()
+            || self.pod.is_some()
     }
 
     fn takes(&self, flow: &Flow) -> bool {
-        let is = |wanted: &Option<String>, found: &Option<String>| wanted.is_none() || wanted == found;
+        let is =
+            |wanted: &Option<String>, found: &Option<String>| wanted.is_none() || wanted == found;
         self.until.is_none_or(|until| flow.started_at <= until.0)
             && (is(&self.host, &flow.host) || is(&self.host, &flow.address))
             && is(&self.namespace, &flow.namespace)
@@ -165,14 +169,18 @@ impl FlowStore {
             "SELECT {columns} FROM flows WHERE number > $1 AND last_at + 0 >= $2{tests} ORDER BY number {order} LIMIT $3"
         )));
         let select = select.bind(after).bind(filter.since.0).bind(rows);
-        let select = given.into_iter().fold(select, |select, (_, value)| select.bind(value));
+        let select = given
+            .into_iter()
+            .fold(select, |select, (_, value)| select.bind(value));
         let readers = self.engine.readers();
         let mut rows = select.fetch(&readers);
         let mut numbers = Vec::new();
         while numbers.len() < limit as usize
             && let Some(row) = rows.try_next().await?
         {
-            if !filter.reads_records() || filter.takes(&self.decode(&row.try_get::<Vec<u8>, _>(1)?)?) {
+            if !filter.reads_records()
+                || filter.takes(&self.decode(&row.try_get::<Vec<u8>, _>(1)?)?)
+            {
                 numbers.push(row.try_get(0)?);
             }
         }

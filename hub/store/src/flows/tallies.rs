@@ -71,9 +71,14 @@ impl FlowStore {
                 continue;
             };
             let mut add = |verdicts: [&'static str; 2], amount: i64| {
-                for (verdict, name) in verdicts.into_iter().zip([Some(name), flow.namespace.as_ref()]) {
+                for (verdict, name) in verdicts
+                    .into_iter()
+                    .zip([Some(name), flow.namespace.as_ref()])
+                {
                     if let Some(name) = name.filter(|_| amount > 0) {
-                        *destinations.entry([&flow.cluster, verdict, name]).or_default() += amount;
+                        *destinations
+                            .entry([&flow.cluster, verdict, name])
+                            .or_default() += amount;
                     }
                 }
             };

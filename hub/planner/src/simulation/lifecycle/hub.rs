@@ -210,7 +210,7 @@ impl Hub {
             record,
         };
         World {
-gateway_without_mirror: None,
+            gateway_without_mirror: None,
             now: self.now,
             watched_since: self.started_at,
             cluster: self.cluster.clone(),

@@ -15,9 +15,7 @@ use postern_store::FlowFilter;
 use super::NO_CLUSTER;
 use crate::base::error::Result;
 use crate::console::PageRequest;
-use crate::console::html::{
-    self, Tone, ago, copyable, empty, prose, state, table, tabs, text,
-};
+use crate::console::html::{self, Tone, ago, copyable, empty, prose, state, table, tabs, text};
 use crate::services::egress::{Remedy, remedy_for};
 
 const FLOWS_SHOWN: u32 = 50;
@@ -53,11 +51,26 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         verdict: Some(verdict),
         ..FlowFilter::default()
     };
-    let from = Sender { pool: request.given("pool"), namespace: request.given("namespace"), service_account: None };
-    let count = if from.namespace.is_some() { FLOWS_SEARCHED } else { FLOWS_SHOWN };
-    let mut flows = [log.latest(&of("allowed"), count).await?, log.latest(&of("denied"), count).await?].concat();
+    let from = Sender {
+        pool: request.given("pool"),
+        namespace: request.given("namespace"),
+        service_account: None,
+    };
+    let count = if from.namespace.is_some() {
+        FLOWS_SEARCHED
+    } else {
+        FLOWS_SHOWN
+    };
+    let mut flows = [
+        log.latest(&of("allowed"), count).await?,
+        log.latest(&of("denied"), count).await?,
+    ]
+    .concat();
     let mut denials = log.latest_denial_of_each_kind(cluster).await?;
-    let by_namespace = [log.top(cluster, "allowed from").await?, log.top(cluster, "denied from").await?];
+    let by_namespace = [
+        log.top(cluster, "allowed from").await?,
+        log.top(cluster, "denied from").await?,
+    ];
     let mut top_denials = log.top(cluster, "denied").await?;
     let all_denials = denials.len();
     if request.given("noise").is_none() {
@@ -76,7 +89,10 @@ pub async fn page(request: PageRequest) -> Result<Response> {
 
     let wanted = request.field("filter").to_lowercase();
     let mut seen = HashSet::new();
-    denials.retain(|flow| flow.destination().contains(&wanted) && seen.insert((flow.destination(), flow.namespace.clone())));
+    denials.retain(|flow| {
+        flow.destination().contains(&wanted)
+            && seen.insert((flow.destination(), flow.namespace.clone()))
+    });
     let skip = request
         .number::<usize>("skip")?
         .unwrap_or(0)

@@ -223,7 +223,11 @@ impl Clusters {
         }
         for login in new.spec.logins() {
             let value = tx.secret(name, login).await?;
-            let missing = || Error::Conflict(format!("cluster {name} has no secret {login}; run `postern secrets set {name} {login}` first"));
+            let missing = || {
+                Error::Conflict(format!(
+                    "cluster {name} has no secret {login}; run `postern secrets set {name} {login}` first"
+                ))
+            };
             super::secrets::check_login(login, &value.ok_or_else(missing)?)?;
         }
         let nodes = tx.nodes(name).await?;

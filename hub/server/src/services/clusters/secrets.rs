@@ -13,12 +13,23 @@ const LARGEST_VALUE: usize = 16 << 10;
 
 impl Clusters {
     /// The cluster need not exist yet, since its first file may name the secret.
-    pub async fn set_secret(&self, actor: &Actor, cluster: &ClusterName, name: &str, value: SecretString) -> Result<Timestamp> {
+    pub async fn set_secret(
+        &self,
+        actor: &Actor,
+        cluster: &ClusterName,
+        name: &str,
+        value: SecretString,
+    ) -> Result<Timestamp> {
         let set = async {
             actor.require(Permission::ManageClusters)?;
-            [cluster, name].into_iter().try_for_each(check_name).map_err(Error::Invalid)?;
+            [cluster, name]
+                .into_iter()
+                .try_for_each(check_name)
+                .map_err(Error::Invalid)?;
             if !(1..=LARGEST_VALUE).contains(&value.expose_secret().len()) {
-                return Err(Error::Invalid("a secret's value may be neither empty nor over the limit of 16 KiB".into()));
+                return Err(Error::Invalid(
+                    "a secret's value may be neither empty nor over the limit of 16 KiB".into(),
+                ));
             }
             let mut tx = self.store.write().await?;
             if is_a_login(&mut tx, cluster, name).await? {
@@ -30,10 +41,16 @@ impl Clusters {
             tx.commit().await?;
             Ok(now)
         };
-        Attempt::new(&self.store, actor, AuditAction::SecretSet, cluster).run(set).await
+        Attempt::new(&self.store, actor, AuditAction::SecretSet, cluster)
+            .run(set)
+            .await
     }
 
-    pub async fn secret_names(&self, actor: &Actor, cluster: &ClusterName) -> Result<Vec<(String, Timestamp)>> {
+    pub async fn secret_names(
+        &self,
+        actor: &Actor,
+        cluster: &ClusterName,
+    ) -> Result<Vec<(String, Timestamp)>> {
         actor.require(Permission::Read)?;
         let mut tx = self.store.read().await?;
         let names = tx.secret_names(cluster).await?;
@@ -43,26 +60,41 @@ impl Clusters {
         Ok(names)
     }
 
-    pub async fn delete_secret(&self, actor: &Actor, cluster: &ClusterName, name: &str) -> Result<()> {
+    pub async fn delete_secret(
+        &self,
+        actor: &Actor,
+        cluster: &ClusterName,
+        name: &str,
+    ) -> Result<()> {
         let delete = async {
             actor.require(Permission::ManageClusters)?;
             let mut tx = self.store.write().await?;
             if is_a_login(&mut tx, cluster, name).await? {
-                return Err(Error::Conflict(format!("the file of cluster {cluster} names {name} as a login; apply it without that first")));
+                return Err(Error::Conflict(format!(
+                    "the file of cluster {cluster} names {name} as a login; apply it without that first"
+                )));
             }
             if !tx.delete_secret(cluster, name).await? {
-                return Err(Error::NotFound(format!("cluster {cluster} has no secret {name:?}")));
+                return Err(Error::NotFound(format!(
+                    "cluster {cluster} has no secret {name:?}"
+                )));
             }
             tx.audit(actor, AuditAction::SecretDeleted, cluster, name);
             Ok(tx.commit().await?)
         };
-        Attempt::new(&self.store, actor, AuditAction::SecretDeleted, cluster).run(delete).await
+        Attempt::new(&self.store, actor, AuditAction::SecretDeleted, cluster)
+            .run(delete)
+            .await
     }
 }
 
 pub(super) fn check_login(name: &str, value: &SecretString) -> Result<()> {
     let is_valid = value.expose_secret().contains(':');
-    is_valid.then_some(()).ok_or_else(|| Error::Invalid(format!("the secret {name} is a login, so it must hold USER:PASSWORD")))
+    is_valid.then_some(()).ok_or_else(|| {
+        Error::Invalid(format!(
+            "the secret {name} is a login, so it must hold USER:PASSWORD"
+        ))
+    })
 }
 
 async fn is_a_login(tx: &mut ReadTx, cluster: &ClusterName, name: &str) -> Result<bool> {

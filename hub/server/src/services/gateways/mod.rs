@@ -10,6 +10,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
+pub use pods::PodUpdate;
 use postern_model::{
     Actor, Alert, AuditAction, GatewayId, GatewayRecord, Permission, Timestamp, TokenPurpose,
     TunnelRange,
@@ -19,7 +20,6 @@ use postern_os::hash::sha256_hex;
 use postern_os::random::new_id;
 use postern_proto::token::Kind;
 use postern_store::{FlowStore, GatewayRun, Store};
-pub use pods::PodUpdate;
 pub use session::{FromGateway, GatewayHello, SelfReport};
 pub use updates::{ClusterPolicy, GatewayUpdate, Peer, Sibling};
 

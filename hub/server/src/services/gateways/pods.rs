@@ -28,7 +28,14 @@ impl Gateways {
     pub async fn send_pods(&self, id: &GatewayId, outbox: Outbox<PodUpdate>) -> Result<()> {
         let (mut events, mut news) = self.placements.subscribe();
         loop {
-            if self.fleet.read().await?.gateways().iter().all(|gateway| gateway.id != *id) {
+            if self
+                .fleet
+                .read()
+                .await?
+                .gateways()
+                .iter()
+                .all(|gateway| gateway.id != *id)
+            {
                 return Err(Error::Unauthenticated("this gateway was removed".into()));
             }
             for update in together(std::mem::take(&mut events)) {
@@ -54,7 +61,12 @@ fn together(events: Vec<News>) -> Vec<PodUpdate> {
         let is_complete = matches!(event, PodEvent::All(_));
         let mut update = updates
             .pop_if(|last| last.cluster == cluster && !is_complete)
-            .unwrap_or(PodUpdate { cluster, is_complete, placed: Vec::new(), removed_uids: Vec::new() });
+            .unwrap_or(PodUpdate {
+                cluster,
+                is_complete,
+                placed: Vec::new(),
+                removed_uids: Vec::new(),
+            });
         match event {
             PodEvent::All(pods) => update.placed = pods,
             PodEvent::Placed(pod) => update.placed.push(pod),

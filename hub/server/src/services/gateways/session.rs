@@ -68,7 +68,7 @@ impl Gateways {
                     endpoint: Some(endpoint),
                     zone: sanitize(&hello.zone),
                     version: sanitize(&hello.version),
-has_mirror: hello.has_mirror,
+                    has_mirror: hello.has_mirror,
                     sibling_key: Some(hello.sibling_key.clone())
                         .filter(|key| (1..=LONGEST_KEY).contains(&key.len())),
                     ..old.clone()
@@ -147,7 +147,9 @@ has_mirror: hello.has_mirror,
                 FromGateway::Heartbeat => has_a_heartbeat = true,
                 FromGateway::Status(report) => presence.update(|status| report.write_into(status)),
                 FromGateway::Flows(mut flows, dropped) => {
-                    flows.iter_mut().for_each(|flow| flow.gateway = Some(run.gateway.to_string()));
+                    flows
+                        .iter_mut()
+                        .for_each(|flow| flow.gateway = Some(run.gateway.to_string()));
                     self.alert_on_denied_registries(&flows).await;
                     // The session must go on after a failure, since it also carries revocations.
                     let lost = self.flows.add(run, &flows).await.unwrap_or_else(|cause| {
@@ -184,7 +186,8 @@ has_mirror: hello.has_mirror,
                 continue;
             };
             let cluster = ClusterName::from(flow.cluster.as_str());
-            let (alert, message) = registry_denied(&cluster, host, &flow.node, flow.image.as_deref());
+            let (alert, message) =
+                registry_denied(&cluster, host, &flow.node, flow.image.as_deref());
             let raise = async {
                 let mut tx = self.store.write().await?;
                 tx.cluster(&cluster).await?;

@@ -9,8 +9,8 @@ use postern_model::{
     ClusterName, ClusterRecord, GatewayId, GatewayRecord, NodeId, Timestamp, TunnelRange,
 };
 use postern_policy::{Mode, Rule};
-use secrecy::ExposeSecret;
 use postern_store::{Change, Setting, Topic};
+use secrecy::ExposeSecret;
 
 use super::Gateways;
 use crate::base::error::{Error, Result};
@@ -124,13 +124,18 @@ impl Gateways {
                 update.removed_peers.append(&mut cut_off);
                 sent.update_siblings(fleet.gateways(), id, &mut update);
                 // A node that gets the mirror may be the last that needed the registries themselves.
-                let awaits_nodes = sent.clusters.values().any(|(_, added, _)| added.iter().any(|rule| rule.until.is_none()));
-                if awaits_nodes || changes.iter().any(|change| {
-                    matches!(
-                        change,
-                        Change::Cluster(_) | Change::Progress(_) | Change::Everything
-                    )
-                }) {
+                let awaits_nodes = sent
+                    .clusters
+                    .values()
+                    .any(|(_, added, _)| added.iter().any(|rule| rule.until.is_none()));
+                if awaits_nodes
+                    || changes.iter().any(|change| {
+                        matches!(
+                            change,
+                            Change::Cluster(_) | Change::Progress(_) | Change::Everything
+                        )
+                    })
+                {
                     sent.update_clusters(&fleet, self.clock.now(), &mut update)?;
                 }
                 sent.update_peers(&fleet, changes, &mut update);
@@ -245,9 +250,18 @@ impl SentState {
         for cluster in fleet.clusters() {
             let record = &cluster.record;
             let added = fleet.added_rules(cluster, now);
-let logins: Logins = cluster.logins.iter().map(|(name, value)| (name.clone(), value.expose_secret().into())).collect();
-            let sent = self.clusters.get(&record.name).filter(|(.., old)| *old == logins);
-            if sent.is_some_and(|(old, rules, _)| old.revision == record.revision && *rules == added) {
+            let logins: Logins = cluster
+                .logins
+                .iter()
+                .map(|(name, value)| (name.clone(), value.expose_secret().into()))
+                .collect();
+            let sent = self
+                .clusters
+                .get(&record.name)
+                .filter(|(.., old)| *old == logins);
+            if sent
+                .is_some_and(|(old, rules, _)| old.revision == record.revision && *rules == added)
+            {
                 continue;
             }
             let egress = egress_of(&record.spec, &added);
@@ -258,9 +272,9 @@ let logins: Logins = cluster.logins.iter().map(|(name, value)| (name.clone(), va
                 let egress = serde_json::to_string(&egress)?;
                 update.policies.push(ClusterPolicy {
                     name: record.name.clone(),
-egress,
-logins: logins.clone(),
-is_unconfirmed,
+                    egress,
+                    logins: logins.clone(),
+                    is_unconfirmed,
                 });
             }
             self.clusters
@@ -315,7 +329,7 @@ is_unconfirmed,
         Some(Peer {
             name: node.name.clone(),
             cluster: node.cluster.clone(),
-pool: node.pool.clone(),
+            pool: node.pool.clone(),
             public_key: node.wireguard_key?,
             address: node.tunnel_address?,
             is_unconfirmed: node.progress.is_from_backup

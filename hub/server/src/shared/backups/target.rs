@@ -170,7 +170,8 @@ impl BackupFiles {
     async fn write(&self, path: &str, contents: &mut (dyn Read + Send)) -> anyhow::Result<()> {
         match self.bucket().await? {
             Some(bucket) => Ok(bucket.write(path, contents).await?),
-            None => block_in_place(|| write_file(path.as_ref(), contents)).with_context(|| format!("cannot write {path}")),
+            None => block_in_place(|| write_file(path.as_ref(), contents))
+                .with_context(|| format!("cannot write {path}")),
         }
     }
 

@@ -48,7 +48,12 @@ pub trait NodeApi: Send + Sync {
 
     /// Tells `each` of the pods that come and go after `version`, for some seconds, and moves `version` on. If that is
     /// unset, the first event has all pods.
-    async fn follow_pods(&self, via: NodeRef<'_>, version: &mut Option<String>, each: &mut (dyn FnMut(PodEvent) + Send)) -> Result<(), NodeError>;
+    async fn follow_pods(
+        &self,
+        via: NodeRef<'_>,
+        version: &mut Option<String>,
+        each: &mut (dyn FnMut(PodEvent) + Send),
+    ) -> Result<(), NodeError>;
 
     /// Writes a snapshot of etcd, from whichever of the control planes has a current one.
     async fn etcd_snapshot(

@@ -50,8 +50,13 @@ type PartialPod = Object<Placement, NotUsed>;
 
 impl Kubernetes {
     /// Tells `each` what has changed since `version`, for some seconds. With no `version`, it lists all first.
-    pub async fn follow_pods(&self, version: &mut Option<String>, each: &mut (dyn FnMut(PodEvent) + Send)) -> Result<(), Error> {
-        let api: Api<PartialPod> = Api::all_with(self.client.clone(), &ApiResource::erase::<Pod>(&()));
+    pub async fn follow_pods(
+        &self,
+        version: &mut Option<String>,
+        each: &mut (dyn FnMut(PodEvent) + Send),
+    ) -> Result<(), Error> {
+        let api: Api<PartialPod> =
+            Api::all_with(self.client.clone(), &ApiResource::erase::<Pod>(&()));
         let from = match version.clone() {
             Some(known) => known,
             None => version.insert(list(&api, each).await?).clone(),
@@ -63,7 +68,10 @@ impl Kubernetes {
                 match event {
                     WatchEvent::Added(pod) | WatchEvent::Modified(pod) => {
                         version.clone_from(&pod.metadata.resource_version);
-                        placed(pod).map(PodEvent::Placed).into_iter().for_each(&mut *each);
+                        placed(pod)
+                            .map(PodEvent::Placed)
+                            .into_iter()
+                            .for_each(&mut *each);
                     }
                     WatchEvent::Deleted(pod) => {
                         *version = pod.metadata.resource_version;
@@ -72,18 +80,25 @@ impl Kubernetes {
                     WatchEvent::Bookmark(mark) => *version = Some(mark.metadata.resource_version),
                     WatchEvent::Error(status) => {
                         *version = None;
-                        return if status.code == GONE { Ok(()) } else { Err(Error::NoAnswer(status.message)) };
+                        return if status.code == GONE {
+                            Ok(())
+                        } else {
+                            Err(Error::NoAnswer(status.message))
+                        };
                     }
                 }
             }
             Ok(())
         };
-in_time(watch).await
+        in_time(watch).await
     }
 }
 
 /// Returns the list's version.
-async fn list(api: &Api<PartialPod>, each: &mut (dyn FnMut(PodEvent) + Send)) -> Result<String, Error> {
+async fn list(
+    api: &Api<PartialPod>,
+    each: &mut (dyn FnMut(PodEvent) + Send),
+) -> Result<String, Error> {
     let mut pods = Vec::new();
     let mut params = ListParams::default().fields(PLACED).limit(PODS_IN_A_PAGE);
     loop {
@@ -102,7 +117,10 @@ async fn list(api: &Api<PartialPod>, each: &mut (dyn FnMut(PodEvent) + Send)) ->
 /// A kubelet may create the mirror of a static pod in any namespace, so such a pod proves nothing.
 fn placed(pod: PartialPod) -> Option<Arc<PlacedPod>> {
     let metadata = pod.metadata;
-    if metadata.annotations.is_some_and(|all| all.contains_key("kubernetes.io/config.mirror")) {
+    if metadata
+        .annotations
+        .is_some_and(|all| all.contains_key("kubernetes.io/config.mirror"))
+    {
         return None;
     }
     Some(Arc::new(PlacedPod {
@@ -115,5 +133,7 @@ fn placed(pod: PartialPod) -> Option<Arc<PlacedPod>> {
 }
 
 async fn in_time<T>(call: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
-    timeout(ANSWER_TIMEOUT, call).await.unwrap_or(Err(Error::NoAnswer("it has fallen silent".into())))
+    timeout(ANSWER_TIMEOUT, call)
+        .await
+        .unwrap_or(Err(Error::NoAnswer("it has fallen silent".into())))
 }

@@ -148,8 +148,17 @@ impl NodeApi for NodeClient {
         }
     }
 
-    async fn follow_pods(&self, via: NodeRef<'_>, version: &mut Option<String>, each: &mut (dyn FnMut(super::PodEvent) + Send)) -> Result<(), NodeError> {
-        self.kubernetes(via).await?.follow_pods(version, each).await.map_err(failed)
+    async fn follow_pods(
+        &self,
+        via: NodeRef<'_>,
+        version: &mut Option<String>,
+        each: &mut (dyn FnMut(super::PodEvent) + Send),
+    ) -> Result<(), NodeError> {
+        self.kubernetes(via)
+            .await?
+            .follow_pods(version, each)
+            .await
+            .map_err(failed)
     }
 
     async fn etcd_snapshot(

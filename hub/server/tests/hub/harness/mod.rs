@@ -288,7 +288,7 @@ fn settings(data: &TempDir) -> Settings {
             drift_interval: Duration::ZERO,
         },
         backup_to: None,
-archive_to: None,
+        archive_to: None,
         backups: postern_cluster::Backups {
             every: None,
             keep: 1,

@@ -10,7 +10,7 @@ use async_trait::async_trait;
 use parking_lot::{Mutex, MutexGuard};
 use postern_cloud::InstanceId;
 use postern_cluster::Role;
-use postern_hub::{PodEvent, ControlPlanePods, NodeApi, NodeCall, NodeRef};
+use postern_hub::{ControlPlanePods, NodeApi, NodeCall, NodeRef, PodEvent};
 use postern_model::{ClusterRecord, NodeRecord};
 use postern_planner::{Answer, KubeNode, Member, NodeError, Observation, ServiceTrouble};
 
@@ -184,7 +184,12 @@ impl NodeApi for FakeNodes {
         ControlPlanePods::default()
     }
 
-    async fn follow_pods(&self, _: NodeRef<'_>, _: &mut Option<String>, _: &mut (dyn FnMut(PodEvent) + Send)) -> Result<(), NodeError> {
+    async fn follow_pods(
+        &self,
+        _: NodeRef<'_>,
+        _: &mut Option<String>,
+        _: &mut (dyn FnMut(PodEvent) + Send),
+    ) -> Result<(), NodeError> {
         std::future::pending().await
     }
 

@@ -12,4 +12,4 @@ infra:
     control: {size: 3}
     workers: {size: {min: 2, max: 10}}
 egress:
-  presets: [docker.io]
+  images: [docker.io/library/*]

@@ -47,10 +47,10 @@ mod tests {
         let pin = format!("sha256:{}", "0".repeat(64));
         for line in EXAMPLES.lines() {
             let words = line
-                .split(" > ")
+                .split(['<', '>'])
                 .next()
                 .unwrap()
-                .split(' ')
+                .split_whitespace()
                 .map(|word| if word == "PIN" { &pin } else { word });
             problems.extend(
                 Cli::try_parse_from(words)

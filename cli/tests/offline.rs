@@ -29,8 +29,13 @@ fn explain_names_the_rule_or_the_reason_and_the_rule_that_would_do() {
         ),
         (
             "https://GHCR.io/v2/",
+            1,
+            "would allow it:\n  - {host: ghcr.io}\n",
+        ),
+        (
+            "image://GHCR.io/siderolabs/kubelet:v1.34.3",
             0,
-            "allowed: by the rule {host: ghcr.io} of preset talos\n",
+            "ghcr.io/siderolabs/kubelet of preset talos\n",
         ),
         (
             "10.20.3.4:22",

@@ -37,4 +37,5 @@ pools:
             extraConfig:
               registerWithTaints: [{key: tier, value: batch, effect: NoSchedule}]
 egress:
-  presets: [quay.io, aws]
+  presets: [aws]
+  images: [quay.io/cilium/*, registry.k8s.io/provider-aws/*]

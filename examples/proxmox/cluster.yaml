@@ -37,6 +37,4 @@ pools:
         patches:
           - machine: {sysctls: {vm.nr_hugepages: 1024}}
 egress:
-  presets: [quay.io]
-  allow:
-    - host: registry.example.com
+  images: [quay.io/cilium/*]

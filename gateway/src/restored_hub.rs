@@ -133,6 +133,7 @@ mod tests {
                     name: name.into(),
                     egress: egress.into(),
                     unconfirmed,
+                    ..Default::default()
                 });
             } else if let Some((cluster, id)) = item.split_once('/') {
                 let peer = TunnelPeer {

@@ -83,7 +83,7 @@ mod tests {
         };
         assert_eq!(
             [Module::cluster(), Module::edge()].map(identity),
-            [(2, "29b8-113a".into()), (4, "509e-e6a5".into())]
+            [(2, "29b8-113a".into()), (4, "bd2d-f247".into())]
         );
     }
 

@@ -282,20 +282,13 @@ fn the_talos_preset_is_what_this_version_and_platform_need() {
             .filter(|host| !usual.contains(host))
             .collect()
     };
-    assert_eq!(
-        usual,
-        [
-            "{host: registry.k8s.io}",
-            "{host: cdn.registry.k8s.io}",
-            "{host: \"*-docker.pkg.dev\"}",
-            "{host: prod-registry-k8s-io-eu-west-1.s3.dualstack.eu-west-1.amazonaws.com}",
-            "{host: ghcr.io}",
-            "{host: pkg-containers.githubusercontent.com}",
-        ]
-    );
-    assert_eq!(
-        extra(with("v1.12.6", "v1.11.6")),
-        ["{host: gcr.io}", "{host: storage.googleapis.com}"]
+    assert!(usual.is_empty(), "a node on AWS needs no host: {usual:?}");
+    let images = read(CLEAN).unwrap().policy().images;
+    let images = Vec::from_iter(images.iter().map(ToString::to_string));
+    assert!(
+        images.contains(&"registry.k8s.io/kube-apiserver of preset talos".into())
+            && images.iter().all(|rule| !rule.contains('*')),
+        "{images:?}"
     );
     assert_eq!(
         extra(with("asg: prod-control", "")),
@@ -316,13 +309,11 @@ fn the_talos_preset_is_what_this_version_and_platform_need() {
 #[test]
 fn every_preset_can_be_used_and_those_for_aws_say_what_they_need() {
     for preset in postern_policy::presets::all() {
-        let rules = with("[quay.io]", &preset.name).unwrap().policy().rules;
-        assert!(
-            rules
-                .iter()
-                .any(|rule| rule.preset.as_ref() == Some(&preset.name))
-                && !preset.risk.is_empty()
-        );
+        let policy = with("[quay.io]", &preset.name).unwrap().policy();
+        let of_hosts = policy.rules.into_iter().map(|rule| rule.preset);
+        let of_images = policy.images.into_iter().map(|rule| rule.preset);
+        let mut origins = of_hosts.chain(of_images).flatten();
+        assert!(origins.any(|name| name == preset.name) && !preset.risk.is_empty());
     }
     let error = read("name: a\npools: {name: b, role: host}\negress: {presets: ecr}").unwrap_err();
     assert!(error.message.ends_with("add an `aws` section"), "{error}");

@@ -7,6 +7,7 @@ use std::time::Duration;
 use postern_model::*;
 use postern_os::clock::{SystemClock, now};
 use postern_proto::Flow;
+use secrecy::ExposeSecret;
 use sqlx::postgres::PgConnectOptions;
 use sqlx::{AssertSqlSafe, ConnectOptions, query, query_scalar};
 
@@ -214,6 +215,7 @@ async fn fill(store: &Store) -> Result<NodeRecord> {
     )
     .await?;
     tx.note_latest_backup(Some(c), Timestamp(7)).await?;
+    tx.save_secret(c, "ghcr", &"me:hunter2".into()).await?;
     tx.prune_refusals().await?;
     tx.commit().await?;
     Ok(node)
@@ -309,6 +311,8 @@ async fn assert_filled(store: &Store, node: &NodeRecord) -> Result<()> {
         ),
         (Some(Timestamp(7)), None)
     );
+    let secret = tx.secret(c, "ghcr").await?.unwrap();
+    assert_eq!(secret.expose_secret(), "me:hunter2");
     assert_eq!(tx.open_alerts(Timestamp(0)).await?.len(), 1);
     assert_eq!(tx.count_open_alerts().await?, [("backup_failed".into(), 1)]);
     assert_eq!(

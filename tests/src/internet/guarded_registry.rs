@@ -92,7 +92,7 @@ impl GuardedRegistry {
 
 fn tokens(signer: &rcgen::CertifiedKey<rcgen::KeyPair>) -> Router {
     let key = EncodingKey::from_ec_der(&signer.signing_key.serialize_der());
-    let mut header = Header::new(Algorithm::ES256);
+    let mut header = Header::new(Algorithm::ES384);
     header.x5c = Some(vec![BASE64_STANDARD.encode(signer.cert.der())]);
     let issue = async move |RawQuery(query): RawQuery, headers: HeaderMap| {
         let has_login = headers

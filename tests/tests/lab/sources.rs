@@ -23,9 +23,10 @@ fn place(lab: &Lab, pods: &[(&str, String, &str)]) -> HashMap<String, String> {
     let mut items = Vec::new();
     for (namespace, name, node) in pods {
         let mut metadata = json!({"name": name, "namespace": namespace});
-        let spec = json!({"nodeName": node, "containers": [{"name": "it", "image": "it"}]});
+        let mut spec = json!({"nodeName": node, "serviceAccountName": "default", "containers": [{"name": "it", "image": "it"}]});
         if name == "static" {
             metadata["annotations"] = json!({"kubernetes.io/config.mirror": "1"});
+            spec["serviceAccountName"] = Value::Null;
         }
         items.push(json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}));
     }

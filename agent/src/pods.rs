@@ -192,8 +192,9 @@ impl Filter for Labeller {
 
     fn label(&mut self, packet: &[u8], frame: &[u8], now: Instant) -> Labelling {
         let opening = self.answer.as_ref().and_then(|_| Opening::of(packet));
-        let Some(opening) = opening
-            .filter(|it| Some(*it.to.ip()) != self.resolver && !self.labelled_at.contains_key(it))
+        let is_lookup = |it: &Opening| Some(*it.to.ip()) == self.resolver && it.to.port() == 53;
+        let Some(opening) =
+            opening.filter(|it| !is_lookup(it) && !self.labelled_at.contains_key(it))
         else {
             return Labelling::None;
         };
@@ -201,6 +202,14 @@ impl Filter for Labeller {
         let Some(source) = self.conntrack.original_source(node, &opening) else {
             return Labelling::None;
         };
+        // The mirror pulls with the cluster's logins, so it is for the node alone. A pod's packet waits for good.
+        if Some(*opening.to.ip()) == self.resolver {
+            return if *source.ip() == node {
+                Labelling::None
+            } else {
+                Labelling::Later
+            };
+        }
         let mut label = Label {
             opening,
             source,

@@ -133,10 +133,8 @@ impl Cluster {
         }
         lines.push(format!("egress.mode: {}", self.egress.mode));
         lines.extend(
-            self.egress
-                .presets
-                .iter()
-                .map(|preset| format!("egress.presets: {preset}")),
+            self.presets()
+                .map(|preset| format!("egress.presets: {}", preset.name)),
         );
         lines.extend(
             self.egress
@@ -145,8 +143,10 @@ impl Cluster {
                 .map(|rule| format!("egress.allow: {rule}")),
         );
         lines.extend(
-            self.own_images()
+            self.egress
+                .images
                 .iter()
+                .flatten()
                 .map(|rule| format!("egress.images: {rule}")),
         );
         lines

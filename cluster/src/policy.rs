@@ -15,6 +15,7 @@ impl Cluster {
             .flat_map(|preset| preset.rules(self.preset_context()).unwrap_or_default());
         let all = self.egress.allow.iter().cloned().chain(of_presets);
         let (scoped_rules, rules) = all.partition(Rule::is_scoped);
+        let own_images = self.egress.images.iter().flatten().cloned();
         let endpoint = self.talos.as_ref().and_then(|talos| {
             Some(Endpoint {
                 name: talos.endpoint_host.parse().ok()?,
@@ -25,7 +26,7 @@ impl Cluster {
             mode: self.egress.mode,
             rules,
             scoped_rules,
-            images: [self.own_images(), self.preset_images()].concat(),
+            images: own_images.chain(self.preset_images()).collect(),
             nodes: self.network.nodes.clone(),
             direct: self.network.direct.clone(),
             endpoint,
@@ -36,22 +37,6 @@ impl Cluster {
                 .collect(),
             off_limits: Vec::new(),
         }
-    }
-
-    /// The file's `egress.images`. A file from before the mirror may still pull all that it could, and push none of it.
-    pub fn own_images(&self) -> Vec<ImageRule> {
-        let whole = |registry: &Preset| {
-            let pattern: postern_policy::RepositoryPattern =
-                format!("{}/**", registry.name).parse().ok()?;
-            Some(ImageRule {
-                gives_way: true,
-                ..ImageRule::new(pattern)
-            })
-        };
-        self.egress
-            .images
-            .clone()
-            .unwrap_or_else(|| self.former_registries().filter_map(whole).collect())
     }
 
     /// What a Talos node needs while its config does not name the mirror.
@@ -97,11 +82,16 @@ impl Cluster {
             .any(|name| name == presets::TALOS)
     }
 
-    fn presets(&self) -> impl Iterator<Item = &'static Preset> {
-        self.egress
-            .presets
+    /// A file from before the mirror keeps its registries until it is applied again, since its pods may pull with logins.
+    pub(crate) fn presets(&self) -> impl Iterator<Item = &'static Preset> {
+        let named = &self.egress.presets;
+        let kept = self
+            .former_registries()
+            .filter(|preset| self.egress.images.is_none() && !named.contains(&preset.name));
+        named
             .iter()
             .filter_map(|name| presets::named(name))
+            .chain(kept)
     }
 
     fn preset_images(&self) -> Vec<ImageRule> {

@@ -66,14 +66,21 @@ impl Cluster {
             .iter()
             .for_each(|object| find_images(object, &mut images));
         let policy = Policy::new(self.policy(), now());
+        let from_some_node = Source {
+            pool: Fact::Any,
+            ..Source::default()
+        };
+        let unreachable = own_endpoints(config).filter(|registry| {
+            Repository::of_image(&format!("{registry}/any"))
+                .is_ok_and(|any| !policy.has_way_to_registry(&any, from_some_node))
+        });
+        let unreachable = unreachable.map(|registry| {
+            format!("a patch has nodes pull from {registry} themselves, and no rule allows that; add a host rule or its preset, or move its login to `egress.images`")
+        });
         let warning = |image: &str| {
             let repository = Repository::of_image(image)
                 .ok()
                 .filter(|it| !has_own_mirror(&it.registry, config))?;
-            let from_some_node = Source {
-                pool: Fact::Any,
-                ..Source::default()
-            };
             (policy.judge_pull(&repository, from_some_node) == PullVerdict::Denied).then(|| {
                 format!("no rule covers the image {image}; add {repository} to `egress.images`")
             })
@@ -81,6 +88,7 @@ impl Cluster {
         BTreeSet::from_iter(images)
             .into_iter()
             .filter_map(warning)
+            .chain(unreachable)
             .collect()
     }
 }
@@ -119,6 +127,18 @@ fn find_images<'a>(node: &'a Node, images: &mut Vec<&'a str>) {
         Value::List(items) => items.iter().for_each(|item| find_images(item, images)),
         Value::Scalar { .. } => {}
     }
+}
+
+/// The registries whose mirror is the registry itself, as it is for one with a login or TLS settings.
+fn own_endpoints(config: &[Node]) -> impl Iterator<Item = &str> {
+    let mirrors = config
+        .iter()
+        .filter_map(|document| document.at("machine.registries.mirrors")?.entries().ok());
+    mirrors.flatten().filter_map(|entry| {
+        let endpoint = entry.node.get("endpoints")?.items().first()?.text().ok()?;
+        let server: Registry = endpoint.strip_prefix("https://")?.parse().ok()?;
+        (server == entry.key.parse().ok()?).then_some(entry.key.as_str())
+    })
 }
 
 /// Whether the config sends pulls from `registry` anywhere but to the gateway.
@@ -204,6 +224,7 @@ mod tests {
             )
         };
         let mirror = "patches: [{machine: {registries: {mirrors: {quay.io: {endpoints: ['http://10.0.0.9']}}}}}]";
+        let login = "patches: [{machine: {registries: {config: {ghcr.io: {auth: {username: a, password: b}}}}}}]";
         for (settings, image, expected) in [
             (
                 "",
@@ -225,6 +246,18 @@ mod tests {
             ("egress: {mode: observe}", "quay.io/a", ""),
             (mirror, "quay.io/a", ""),
             ("", "10.0.0.9:5000/a", ""),
+            ("", "10.96.0.9:5000/a", ""),
+            ("", "localhost:5000/a", ""),
+            (
+                login,
+                "ghcr.io/a",
+                "a patch has nodes pull from ghcr.io themselves, and no rule allows that; add a host rule or its preset, or move its login to `egress.images`",
+            ),
+            (
+                &format!("{login}, egress: {{presets: ghcr.io}}"),
+                "ghcr.io/a",
+                "",
+            ),
         ] {
             assert_eq!(warnings(settings, &pod(image)), expected);
         }

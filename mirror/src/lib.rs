@@ -92,7 +92,9 @@ impl Error {
             Self::NotFound => StatusCode::NOT_FOUND,
             Self::Unauthorized | Self::Forbidden(..) => StatusCode::FORBIDDEN,
             Self::RateLimited => StatusCode::TOO_MANY_REQUESTS,
-            Self::Corrupt | Self::Unavailable(_) => StatusCode::BAD_GATEWAY,
+            Self::Corrupt => StatusCode::BAD_GATEWAY,
+            // containerd tries again after a 503, and not after a 502.
+            Self::Unavailable(_) => StatusCode::SERVICE_UNAVAILABLE,
         }
     }
 

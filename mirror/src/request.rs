@@ -87,6 +87,16 @@ impl Request {
 }
 
 impl Pull {
+    /// Where a node fetches it by itself. As in containerd, a registry on loopback needs no TLS.
+    pub(crate) fn url_for_node(&self) -> String {
+        let registry = &self.repository.registry;
+        if registry.is_loopback() && registry.server().1 != 443 {
+            self.url().replacen("https", "http", 1)
+        } else {
+            self.url()
+        }
+    }
+
     /// Where its registry has it.
     pub fn url(&self) -> String {
         let (host, port) = self.repository.registry.server();

@@ -88,7 +88,7 @@ impl Mirror {
             Admission::Serve(permit) => permit,
             Admission::Redirect => {
                 return whole(
-                    head(StatusCode::TEMPORARY_REDIRECT).header(LOCATION, pull.url()),
+                    head(StatusCode::TEMPORARY_REDIRECT).header(LOCATION, pull.url_for_node()),
                     Bytes::new(),
                 );
             }

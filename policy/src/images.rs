@@ -111,6 +111,11 @@ impl Policy {
         }
     }
 
+    /// Whether a node may fetch from the repository's registry without the mirror.
+    pub fn has_way_to_registry(&self, repository: &Repository, source: Source<'_>) -> bool {
+        self.mode == Mode::Observe || self.way_to_registry(repository, source).is_some()
+    }
+
     fn way_to_registry(
         &self,
         repository: &Repository,
@@ -118,7 +123,9 @@ impl Policy {
     ) -> Option<Option<Arc<Rule>>> {
         let (host, port) = repository.registry.server();
         match host.parse::<Ipv4Addr>() {
+            _ if repository.registry.is_loopback() => Some(None),
             Ok(address) if self.is_in_direct_range(address) => Some(None),
+            Ok(address) if self.subnets.iter().any(|range| range.contains(&address)) => Some(None),
             Ok(address) => {
                 let to = Destination {
                     address,

@@ -50,6 +50,11 @@ pub enum RepositoryError {
 }
 
 impl Registry {
+    /// Whether it is on the node itself.
+    pub fn is_loopback(&self) -> bool {
+        self.host == "localhost" || self.host.parse().is_ok_and(|it: Ipv4Addr| it.is_loopback())
+    }
+
     /// The host and the port that its API is at.
     pub fn server(&self) -> (&str, u16) {
         match self.host.as_str() {

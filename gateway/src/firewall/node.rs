@@ -413,7 +413,7 @@ impl Node {
             self.log_last(key, &mut flow, context);
             // The next packets of a flow without a SYN come with no label of their own.
             if syn.is_none() && flow.origin.uid().is_some() {
-                self.lobby.add_label(start, flow.origin);
+                self.lobby.keep_label(start, flow.origin);
             }
         }
         self.refuse(

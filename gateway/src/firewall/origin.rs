@@ -163,6 +163,13 @@ impl Lobby {
         }
     }
 
+    /// Keeps the label of a denied flow. Those get half of the room, so that one pod's denials cannot shut the others out.
+    pub fn keep_label(&mut self, start: Start, origin: Origin) {
+        if self.labels.len() < WAITING / 2 {
+            self.labels.insert(start, origin);
+        }
+    }
+
     pub fn take_label(&mut self, start: &Start) -> Option<Origin> {
         self.labels.remove(start)
     }

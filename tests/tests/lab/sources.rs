@@ -165,6 +165,10 @@ fn a_pod_has_the_rights_of_its_namespace_and_never_those_of_the_last_pod_at_its_
         assert_eq!(echoes("payer"), Ok(5));
         assert_eq!(echoes("cart"), Err(std::io::ErrorKind::HostUnreachable));
 
+        let ping_mirror = "--connect-timeout 2 http://198.18.0.1:5000/v2/";
+        worker.host.curl("http://198.18.0.1:5000/v2/").ok();
+        assert_eq!(run("payer").host.curl(ping_mirror).code, Some(28));
+
         assert!(!passes(&run("far")) && !passes(&run("static")));
         wait_for_output("has placed on another node", || lab.cli("flows --denied"));
         assert_has(

@@ -93,8 +93,7 @@ pub fn hub_error(lab: &Lab) -> String {
 }
 
 #[test]
-fn a_cluster_of_0_2_0_keeps_its_registries_while_a_node_lacks_the_mirror_and_its_images_until_it_is_applied()
- {
+fn a_cluster_of_0_2_0_keeps_its_registries_until_it_is_applied_and_each_node_has_the_mirror() {
     lab_test(&[], |lab| {
         unpack("0.2.0.tar.gz");
         lab.start_hub_with(stop_time);
@@ -106,6 +105,10 @@ fn a_cluster_of_0_2_0_keeps_its_registries_while_a_node_lacks_the_mirror_and_its
         };
         assert_eq!(allowed(), [true, true]);
 
+        let file = lab.cli("clusters get prod").ok();
+        assert_has(&lab.apply(&file).ok(), "- egress.presets: ghcr.io");
+        assert_eq!(allowed(), [true, false]);
+
         for node in lab.list("nodes list --cluster prod") {
             lab.cli(&format!(
                 "nodes forget {} --yes",
@@ -113,10 +116,6 @@ fn a_cluster_of_0_2_0_keeps_its_registries_while_a_node_lacks_the_mirror_and_its
             ))
             .ok();
         }
-        assert_eq!(allowed(), [false, true]);
-
-        let file = lab.cli("clusters get prod").ok();
-        assert_has(&lab.apply(&file).ok(), "- egress.images: ghcr.io/**");
         assert_eq!(allowed(), [false, false]);
     });
 }

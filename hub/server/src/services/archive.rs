@@ -1,6 +1,7 @@
 //! Writes every flow record and audit record to `--archive-to`, as compressed JSON lines by hour.
 //!
-//! The hub notes how far it has got only after a file is stored, so a record may be written twice and is never skipped.
+//! The hub notes how far it has got only after a file is stored, so a record may be written twice. The flow log keeps
+//! what the archive lacks, up to a limit.
 
 use std::collections::BTreeMap;
 use std::io::Write;

@@ -2,8 +2,9 @@
 //!
 //! A file gets its name only once it is whole and verified. Any failure here only means that something is not cached.
 
-use std::fs::{self, File};
+use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -113,7 +114,11 @@ impl Cache {
     /// Makes room for a file of `len` bytes, unless it could not fit even in an empty cache.
     pub fn draft(self: &Arc<Self>, len: u64) -> Option<Draft> {
         let size = on_disk(len);
-        fs::create_dir_all(&self.dir).ok()?;
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o700)
+            .create(&self.dir)
+            .ok()?;
         let disk = statvfs(&self.dir).ok()?;
         let [total, free] =
             [disk.blocks(), disk.blocks_available()].map(|blocks| blocks * disk.fragment_size());

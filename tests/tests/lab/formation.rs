@@ -328,7 +328,8 @@ fn imported_secrets_start_a_cluster_when_they_are_said_to_be_new() {
 
 #[test]
 fn a_stuck_node_says_why_and_is_rebooted_once_the_cause_is_gone() {
-    lab_test(&[], |lab| {
+    lab_test(&KUBERNETES, |lab| {
+        lab.real_control_planes();
         lab.start(&unattended().replace("egress:", "egress:\n  talosPreset: false"));
         let node = lab
             .scale_up("prod", "workers", &Launch::group("prod-workers"), 1)

@@ -109,9 +109,9 @@ fn an_install_that_waits_for_a_denied_registry_says_so_and_goes_on_once_it_is_al
         let file = example("proxmox");
         lab.start_hub();
         let warning = lab
-            .apply(&file.replace("host: registry.example.com", "host: files.example.com"))
+            .apply(&file.replace("egress:", "egress:\n  talosPreset: false"))
             .stderr;
-        assert_has(&warning, "the policy denies registry.example.com");
+        assert_has(&warning, "no rule covers the image registry.example.com/");
         lab.start_gateway(&[]);
         let node = boot_named(lab, "control01");
         wait_for_health(

@@ -17,7 +17,7 @@ const ADDITIONS: &str =
     cluster.etcd.advertisedSubnets machine.certSANs machine.kubelet.extraConfig.providerID machine.kubelet.nodeIP.validSubnets
     machine.network.extraHostEntries machine.network.hostname machine.network.nameservers machine.nodeLabels.tier
     machine.nodeLabels.topology.kubernetes.io/region machine.nodeLabels.topology.kubernetes.io/zone
-    machine.time.bootTimeout";
+    machine.registries.mirrors.*.endpoints machine.registries.mirrors.*.skipFallback machine.time.bootTimeout";
 
 /// Each scalar and each list of a config, with its path.
 fn values(config: &str) -> BTreeSet<(String, String)> {

@@ -19,10 +19,11 @@ containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
 containerd.runtimes.runc.options.SystemdCgroup = true
 registry.config_path = "/etc/containerd/hosts"
 END
-# As Talos writes a mirror with no fall-back. It names the registry, since this containerd is too old for `_default`.
-install -D /dev/stdin /etc/containerd/hosts/registry.example.org/hosts.toml <<'END'
+# As Talos writes it for a mirror of `*` with no fall-back.
+install -D /dev/stdin /etc/containerd/hosts/_default/hosts.toml <<'END'
 server = "http://198.18.0.1:5000"
 capabilities = ["pull", "resolve"]
+[host]
 END
 install -D /dev/stdin /etc/systemd/system/containerd.service.d/lab.conf <<'END'
 [Service]

@@ -19,7 +19,7 @@ containerd.runtimes.runc.runtime_type = "io.containerd.runc.v2"
 containerd.runtimes.runc.options.SystemdCgroup = true
 registry.config_path = "/etc/containerd/hosts"
 END
-# As Talos writes it for a mirror of `*` with no fall-back.
+# As Talos writes it for a mirror of `*` with no fall-back, but that containerd 1.7 needs the empty table.
 install -D /dev/stdin /etc/containerd/hosts/_default/hosts.toml <<'END'
 server = "http://198.18.0.1:5000"
 capabilities = ["pull", "resolve"]

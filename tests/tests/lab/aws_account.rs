@@ -352,7 +352,7 @@ fn an_empty_account_gets_an_edge_and_an_air_gapped_cluster_and_is_emptied_again(
             moto.aws(&format!(
             "ec2 authorize-security-group-egress --group-id {nodes} --protocol tcp --port 443 --cidr 0.0.0.0/0"
         ));
-            let endpoint = moto.aws(&format!("ec2 create-vpc-endpoint --vpc-id {vpc} --service-name com.amazonaws.eu-west-1.s3 --query VpcEndpoint.VpcEndpointId"));
+            let endpoint = moto.aws(&format!("ec2 create-vpc-endpoint --vpc-id {vpc} --vpc-endpoint-type Gateway --service-name com.amazonaws.eu-west-1.s3 --query VpcEndpoint.VpcEndpointId"));
             let endpoint = endpoint.as_str().unwrap();
             assert_eq!(cli("infra drift prod").code, Some(1));
             assert!(

@@ -129,6 +129,7 @@ impl Boot {
         let others = format!(
             "not ((host {HUB} and tcp port 7443) or (host {GATEWAY} and udp port 51820) {early})"
         );
+        assert_ne!(vm.sent("udp port 51820"), "", "the capture is unreadable");
         assert_eq!(vm.sent(&others), "");
     }
 }

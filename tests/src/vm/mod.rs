@@ -61,6 +61,8 @@ impl Vm {
             "--port=0",
             "--leasefile-ro",
             "--bind-interfaces",
+            // Another guest on this network has a server of its own.
+            "--dhcp-ignore=tag:!known",
         ]);
         dhcp.args([
             format!("--interface={bridge}"),
@@ -191,12 +193,13 @@ impl Vm {
         } else {
             "-accel tcg -cpu Westmere"
         };
+        // With `vnet_hdr`, an older QEMU puts that header into the capture, where no filter then matches.
         let arguments = format!(
             "-nodefaults -machine q35 {processor} -smp 2 -m 3G -display none -serial stdio \
              -monitor unix:monitor,server,nowait -device virtio-rng-pci \
              -drive if=none,id=disk,format=raw,cache=unsafe,file=disk.raw -device virtio-blk-pci,drive=disk,addr=0x8,bootindex=0 \
              -drive if=none,id=seed,format=raw,readonly=on,file=seed.iso -device virtio-blk-pci,drive=seed,addr=0x9 \
-             -netdev tap,id=link,ifname={},script=no,downscript=no -device virtio-net-pci,netdev=link,romfile=,mac={} \
+             -netdev tap,id=link,ifname={},script=no,downscript=no,vnet_hdr=off -device virtio-net-pci,netdev=link,romfile=,mac={} \
              -object filter-dump,id=capture,netdev=link,maxlen=96,file=boot{}.pcap \
              -chardev socket,id=agent,path=agent,server=on,wait=off -device virtio-serial \
              -device virtserialport,chardev=agent,name=org.qemu.guest_agent.0",

@@ -14,4 +14,5 @@ variable "permissions_boundary" { default = null }
 resource "aws_vpc" "this" {
   cidr_block         = var.range
   enable_dns_support = true
+  tags               = { "postern:cluster" = var.name, "postern:role" = "postern-infra" }
 }

@@ -26,6 +26,11 @@ pub fn measure(lab: &mut Lab, report: &mut Report) {
     let others = (1..NAMESPACES)
         .map(|n| format!("{{host: team{n}.example.com, from: {{namespaces: team{n}}}}}"));
     let rules = Vec::from_iter(others.chain([for_one(0)])).join(", ");
+    lab.apply(&super::cluster().replace(
+        "ports: [80,",
+        &format!("ports: ['{}-{}', 80,", PORTS.start(), PORTS.end()),
+    ))
+    .ok();
     lab.real_control_planes();
     lab.start_balancer();
     lab.apply(&format!(
@@ -33,11 +38,6 @@ pub fn measure(lab: &mut Lab, report: &mut Report) {
          aws: {{account: '{}', region: {}}}\negress: {{allow: [{rules}]}}\n\
          pools: [{{name: control, role: controlplane, asg: prod-control, approval: auto}}, {{name: hosts, role: host, approval: auto}}]\n",
         crate::BALANCER, crate::aws::ACCOUNT, crate::aws::REGION
-    ))
-    .ok();
-    lab.apply(&super::cluster().replace(
-        "ports: [80,",
-        &format!("ports: ['{}-{}', 80,", PORTS.start(), PORTS.end()),
     ))
     .ok();
     let _control = lab.scale_up("prod", "control", &Launch::group("prod-control"), 1);

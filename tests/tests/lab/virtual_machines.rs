@@ -295,8 +295,12 @@ fn real_pods_leave_only_by_the_tunnel_and_answer_on_a_node_port_also_after_a_reb
             let tunnel = format!("host {GATEWAY} and udp port 51820");
             assert!(vm.sent(&tunnel).lines().count() > 1000);
             let control = control.host.address;
+            // While it boots or stops, the guest refuses the client and the gateway, or passes the client on to a pod that is not there yet.
+            let refusals =
+                format!("icmp[0:2] = 0x0303 and (dst host {GATEWAY} or icmp[30:2] = 30080)");
+            let node_port = "tcp src port 30080 or (dst net 10.244.50.0/24 and tcp dst port 80)";
             let others = format!(
-                "not (({tunnel}) or (host {HUB} and tcp port 7443) or host {control} or tcp src port 30080)"
+                "not (({tunnel}) or (host {HUB} and tcp port 7443) or host {control} or {node_port} or ({refusals}))"
             );
             assert_eq!(vm.sent(&others), "");
         },

@@ -21,7 +21,8 @@ use tokio::time::timeout_at;
 const LABEL_INTERVAL: Duration = Duration::from_secs(1);
 /// In case a CNI gives a pod no link on the host.
 const ANSWER_LIFE: Duration = Duration::from_secs(10);
-const RUNTIME_TIMEOUT: Duration = Duration::from_secs(2);
+/// A busy node's runtime can take seconds. It is better that a new flow waits than that it goes without its pod's rights.
+const RUNTIME_TIMEOUT: Duration = Duration::from_secs(10);
 /// The frames that may wait for the runtime. Further ones are lost.
 const WAITING_BYTES: usize = 1 << 20;
 /// The most addresses, and the most flows without a SYN, that are remembered.

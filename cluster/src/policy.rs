@@ -26,7 +26,10 @@ impl Cluster {
             mode: self.egress.mode,
             rules,
             scoped_rules,
-            images: own_images.chain(self.preset_images()).collect(),
+            images: own_images
+                .chain(self.preset_images())
+                .chain(self.installer_rule())
+                .collect(),
             nodes: self.network.nodes.clone(),
             direct: self.network.direct.clone(),
             endpoint,
@@ -94,34 +97,24 @@ impl Cluster {
             .chain(kept)
     }
 
-    fn preset_images(&self) -> Vec<ImageRule> {
-        let of_preset = |preset: &Preset, rule| ImageRule {
-            preset: Some(preset.name.clone()),
-            ..rule
-        };
-        let mut rules = Vec::new();
-        for preset in self.presets() {
-            rules.extend(
-                preset
-                    .images
-                    .iter()
-                    .map(|it| of_preset(preset, ImageRule::new(it.clone()))),
-            );
-            let installer = self
-                .talos
-                .as_ref()
-                .and_then(|talos| Repository::of_image(talos.install_image.as_ref()?).ok());
-            if let Some(installer) = installer.filter(|_| preset.name == presets::TALOS) {
-                rules.push(of_preset(
-                    preset,
-                    ImageRule {
-                        gives_way: true,
-                        ..ImageRule::new(installer)
-                    },
-                ));
-            }
-        }
-        rules
+    fn preset_images(&self) -> impl Iterator<Item = ImageRule> {
+        self.presets().flat_map(|preset| {
+            preset.images.iter().map(|pattern| ImageRule {
+                preset: Some(preset.name.clone()),
+                ..ImageRule::new(pattern.clone())
+            })
+        })
+    }
+
+    /// The `talos` preset also covers `installImage`.
+    fn installer_rule(&self) -> Option<ImageRule> {
+        let talos = self.talos.as_ref().filter(|_| self.has_talos_preset())?;
+        let installer = Repository::of_image(talos.install_image.as_ref()?).ok()?;
+        Some(ImageRule {
+            preset: Some(presets::TALOS.into()),
+            gives_way: true,
+            ..ImageRule::new(installer)
+        })
     }
 
     /// Only Talos 1.11 had its etcd from gcr.io.

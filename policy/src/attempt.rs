@@ -199,7 +199,7 @@ impl Policy {
     pub fn is_in_cluster(&self, attempt: &Attempt) -> bool {
         attempt
             .address
-            .is_some_and(|address| self.subnets.iter().any(|range| range.contains(&address)))
+            .is_some_and(|address| self.is_in_subnet(address))
     }
 
     /// Whether nodes reach the destination without the tunnel, so that no rule applies.

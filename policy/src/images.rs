@@ -124,8 +124,9 @@ impl Policy {
         let (host, port) = repository.registry.server();
         match host.parse::<Ipv4Addr>() {
             _ if repository.registry.is_loopback() => Some(None),
-            Ok(address) if self.is_in_direct_range(address) => Some(None),
-            Ok(address) if self.subnets.iter().any(|range| range.contains(&address)) => Some(None),
+            Ok(address) if self.is_in_direct_range(address) || self.is_in_subnet(address) => {
+                Some(None)
+            }
             Ok(address) => {
                 let to = Destination {
                     address,

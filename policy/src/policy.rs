@@ -340,6 +340,11 @@ impl Policy {
         })
     }
 
+    /// Whether it is a pod's address or a service's.
+    pub(crate) fn is_in_subnet(&self, address: Ipv4Addr) -> bool {
+        self.subnets.iter().any(|range| range.contains(&address))
+    }
+
     pub(crate) fn is_in_direct_range(&self, address: Ipv4Addr) -> bool {
         self.nodes
             .iter()

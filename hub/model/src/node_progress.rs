@@ -152,6 +152,11 @@ impl NodeProgress {
             .map(|change| &change.from)
             .chain(&self.config)
     }
+
+    /// Whether the node may still run a config from before the mirror.
+    pub fn lacks_mirror(&self) -> bool {
+        self.configs().any(|config| !config.has_mirror)
+    }
 }
 
 impl Departure {

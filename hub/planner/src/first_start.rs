@@ -87,10 +87,7 @@ fn of(world: &World, node: &Node) -> Option<FirstStart> {
         noted_at: world.now,
         run,
     };
-    let has_failed = node
-        .seen
-        .as_ref()
-        .is_ok_and(|seen| seen.trouble.as_ref().is_some_and(|it| it.is_failure()));
+    let has_failed = node.trouble().is_some_and(|it| it.is_failure());
     let is_cut_off = node.is_connected && (!node.denied.is_empty() || !node.has_way_out);
     if has_failed || is_cut_off || world.now - start.since > SECONDS_UNTIL_STUCK {
         start.cause = match stage {

@@ -148,7 +148,7 @@ fn begin(world: &World, Due { node, kind, config }: &Due<'_>) -> Result<Action, 
     if waits_for_a_backup(world, node) {
         return Err("a change is due, but etcd must be backed up first".into());
     }
-    let gets_mirror = config.has_mirror && node.record.progress.configs().any(|it| !it.has_mirror);
+    let gets_mirror = config.has_mirror && node.record.progress.lacks_mirror();
     if let Some(gateway) = world
         .gateway_without_mirror
         .as_ref()
@@ -305,8 +305,8 @@ fn settle(world: &World, node: &Node, change: &NodeChange, waited: i64) -> Optio
         .problem()
         .or_else(|| has_restarted.then(|| "its services keep restarting".into()));
     // The change may be its cure, so it gets time to turn well. A reboot alone can use up the time to settle.
-    let trouble = node.seen.as_ref().ok()?.trouble.as_ref();
-    let is_starting = change.reboots == Some(true) && trouble.is_some_and(|it| !it.is_failure());
+    let is_starting =
+        change.reboots == Some(true) && node.trouble().is_some_and(|it| !it.is_failure());
     let patience = if is_starting {
         settings.timeout
     } else {

@@ -186,13 +186,9 @@ impl World {
             Err(why) => return Some(format!("etcd does not answer: {why}")),
         };
         let crashes = |other: &&Node| {
-            let trouble = other
-                .seen
-                .as_ref()
-                .ok()
-                .and_then(|seen| seen.trouble.as_ref());
             other.record.id != node.record.id
-                && trouble
+                && other
+                    .trouble()
                     .is_some_and(|it| it.service == "etcd" && it.state == ServiceTrouble::CRASHING)
         };
         if let Some(other) = self.control_planes().find(crashes) {
@@ -243,13 +239,13 @@ impl Node {
         self.seen.as_ref().ok()?.talos.parse().ok()
     }
 
+    /// What the node has just said is wrong with a service. `None` too if it did not answer.
+    pub fn trouble(&self) -> Option<&ServiceTrouble> {
+        self.seen.as_ref().ok()?.trouble.as_ref()
+    }
+
     pub fn given_up(&self) -> Option<&ServiceTrouble> {
-        self.seen
-            .as_ref()
-            .ok()?
-            .trouble
-            .as_ref()
-            .filter(|trouble| trouble.has_given_up())
+        self.trouble().filter(|trouble| trouble.has_given_up())
     }
 
     /// Why the node is not healthy, if it is not.

@@ -31,7 +31,7 @@ const PAIRS: [[&str; 2]; 2] = [
     ["POSTERN_TLS_CERT", "POSTERN_TLS_KEY"],
     ["POSTERN_WEBHOOK_URL", "POSTERN_WEBHOOK_SECRET_FILE"],
 ];
-const TAKEN_PORTS: [u16; 4] = [5000, 7443, 8443, 51820];
+const TAKEN_PORTS: [u16; 4] = [postern_policy::MIRROR_PORT, 7443, 8443, 51820];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Target {

@@ -209,9 +209,8 @@ impl FleetState {
 
     /// All that gateways allow beside the file: temporary rules, and Talos's registries while a node has no mirror.
     pub fn added_rules(&self, cluster: &ClusterState, now: Timestamp) -> Vec<Rule> {
-        let lacks_mirror = |node: &Arc<NodeRecord>| {
-            node.state.is_admitted() && node.progress.configs().any(|it| !it.has_mirror)
-        };
+        let lacks_mirror =
+            |node: &Arc<NodeRecord>| node.state.is_admitted() && node.progress.lacks_mirror();
         let mut rules = cluster.temporary_rules(now);
         if self.nodes(Some(&cluster.record.name)).any(lacks_mirror) {
             rules.extend(cluster.record.spec.rules_without_the_mirror());

@@ -6,8 +6,8 @@ use postern_lab::aws::Launch;
 use postern_lab::browser::{Browser, PROGRAMS};
 use postern_lab::console::Console;
 use postern_lab::denial::{Denial, Evidence, assert_denied};
-use postern_lab::{lab_test, sandbox};
-use serde_json::Value;
+use postern_lab::{lab_test, sandbox, wait_until};
+use serde_json::{Value, json};
 
 use crate::clusters::write;
 use crate::{AWS, HOSTS, assert_downloads, assert_has, infra_runs, worker};
@@ -88,11 +88,15 @@ fn an_operator_sees_a_node_come_approves_it_and_finds_the_rule_for_a_denial() {
         browser.click("button[value=approve]");
         browser.wait_for("#decided", &format!("{} is ", control.id));
         let id = lab.json(&format!("nodes show {}", control.id))["id"].clone();
-        browser.wait_for(
-            &format!("#others tbody tr:has(a[href$={id}])"),
-            "configured",
-        );
         control.wait_until_healthy();
+        // A new node's row has the stage of its first start in place of its state.
+        let row = json!(format!("#others tbody tr:has(a[href$={id}])"));
+        wait_until("its row follows it", || {
+            let node = lab.json(&format!("nodes show {}", control.id));
+            let standing = node["stage"]["name"].as_str().unwrap_or("configured");
+            let text = browser.script(&format!("document.querySelector({row})?.innerText"));
+            node["state"] == "configured" && text.as_str().is_some_and(|it| it.contains(standing))
+        });
 
         go("/egress");
         assert_downloads(&worker.host, 8 << 20);

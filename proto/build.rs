@@ -13,18 +13,22 @@ const SECRET: &[&str] = &[
     "ClusterPolicy",
     "ConsoleLink",
     "EnrolRequest",
+    "ExchangeIdTokenRequest",
     "ExportSecretsReply",
+    "FinishLoginRequest",
     "GetRevisionReply",
     "GetUserDataReply",
     "GetUserDataRequest",
     "Identity",
     "IncludedFile",
+    "LoginChallenge",
     "MachineConfig",
     "NewToken",
     "NewUser",
     "OpenRelay",
     "RegisterRequest",
     "RelayFrame",
+    "Session",
     "SetSecretRequest",
 ];
 
@@ -33,6 +37,7 @@ const PRINTED: &[&str] = &[
     "ApplyClusterReply",
     "AuditRecord",
     "Backup",
+    "Caller",
     "Check",
     "Claims",
     "Cluster",
@@ -45,6 +50,7 @@ const PRINTED: &[&str] = &[
     "Infra",
     "InfraRun",
     "Instance",
+    "Legacy",
     "NewToken",
     "NewUser",
     "Node",
@@ -52,6 +58,8 @@ const PRINTED: &[&str] = &[
     "Pool",
     "Refusal",
     "Revision",
+    "Role",
+    "RoleBinding",
     "Secret",
     "Stage",
     "SuggestRulesReply",
@@ -69,6 +77,7 @@ const TIMES: &[&str] = &[
     "first_at",
     "last_at",
     "last_seen_at",
+    "last_used_at",
     "launched_at",
     "started_at",
     "updated_at",
@@ -76,7 +85,7 @@ const TIMES: &[&str] = &[
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=postern");
-    let files = ["flow", "node", "gateway", "operator", "hub"]
+    let files = ["flow", "node", "gateway", "operator", "login", "hub"]
         .map(|name| format!("postern/v1/{name}.proto"));
     let path = |message: &str| format!(".postern.v1.{message}");
 
@@ -97,6 +106,12 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             );
         }
     }
+    builder = builder
+        .field_attribute(path("User.ttl_seconds"), "#[serde(skip)]")
+        .field_attribute(
+            path("User.left"),
+            r#"#[serde(skip_serializing_if = "Option::is_none")]"#,
+        );
     let descriptors = protox::compile(files, ["."])?;
     std::fs::write(
         Path::new(&std::env::var("OUT_DIR")?).join("wire.txt"),

@@ -15,11 +15,15 @@ const GROUPS: [(&str, &[&str]); 7] = [
     (
         "Users and access",
         &[
+            "login",
+            "logout",
+            "whoami",
             "kubeconfig",
             "talosconfig",
             "connect",
             "console",
             "users",
+            "roles",
             "audit",
         ],
     ),

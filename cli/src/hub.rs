@@ -3,9 +3,11 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use anyhow::Context;
 use postern_proto::v1::operator_service_client::OperatorServiceClient;
 use postern_proto::{Bearer, MESSAGE_LIMIT, Pin, connect_one_of};
 use postern_talos::yaml;
+use serde_json::json;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::Channel;
 
@@ -23,6 +25,8 @@ pub struct Config {
     first_reachable: Arc<OnceLock<String>>,
     pub pin: Pin,
     token: String,
+    /// Whether `postern login` wrote the file, and so may write it again.
+    pub is_session: bool,
 }
 
 impl Global {
@@ -37,8 +41,8 @@ impl Global {
         }
         let path = self.config.clone().or_else(|| default_path().filter(|path| path.exists())).ok_or_else(|| {
             Failure::Invalid(
-                "no config names a hub; pass --config or set POSTERN_CONFIG to the admin.yaml in the hub's --data-dir, \
-                 or copy that to ~/.config/postern/config.yaml"
+                "no config names a hub; run `postern login`, or pass --config or set POSTERN_CONFIG to the admin.yaml in \
+                 the hub's --data-dir, or copy that to ~/.config/postern/config.yaml"
                     .into(),
             )
         })?;
@@ -46,19 +50,20 @@ impl Global {
         Ok(self.hub_config.get_or_init(|| config).clone())
     }
 
+    /// Where the config is, or would be.
+    pub fn config_path(&self) -> Outcome<PathBuf> {
+        let path = self.config.clone().or_else(default_path);
+        Ok(std::path::absolute(
+            path.context("there is no home folder")?,
+        )?)
+    }
+
     /// Saves the config for the edge called `name`, unless a config with the same pin is already saved.
     ///
     /// If the default file belongs to another hub, the new config goes into a file beside it.
     #[cfg(feature = "aws")]
     pub fn save_config(&self, text: &str, name: &str) -> Outcome<Config> {
-        use anyhow::Context;
-
-        let first = std::path::absolute(
-            self.config
-                .clone()
-                .or_else(default_path)
-                .context("there is no home folder")?,
-        )?;
+        let first = self.config_path()?;
         let mut new = Config::parse(&first, text).context("the hub's admin config is damaged")?;
         let beside = first.with_file_name(format!(
             "{name}-{}.yaml",
@@ -88,7 +93,13 @@ impl Config {
             first_reachable,
             pin,
             token,
+            ..
         } = self;
+        if token.is_empty() {
+            return Err(Failure::Failed(
+                "you are signed out; run `postern login`".into(),
+            ));
+        }
         let channel = connect_one_of(addresses, *pin).await;
         let (address, channel) = channel.map_err(|cause| {
             Failure::Failed(format!(
@@ -106,6 +117,28 @@ impl Config {
     /// The hub that answered first, for a program that takes only one.
     pub fn address(&self) -> &str {
         self.first_reachable.get().unwrap_or(&self.addresses[0])
+    }
+
+    /// The config that a login would replace, if there is one. A user's token cannot be shown again, so it is never lost so.
+    pub fn read_for_login(path: &Path) -> Outcome<Option<Self>> {
+        if std::fs::metadata(path).is_ok_and(|file| file.len() > 0) {
+            let config = Self::read(path)?;
+            let advice = "move it away, or pass --config with another file";
+            let is_in_the_way =
+                || Failure::Invalid(format!("{} holds a user's token; {advice}", path.display()));
+            return config
+                .is_session
+                .then_some(Some(config))
+                .ok_or_else(is_in_the_way);
+        }
+        Ok(None)
+    }
+
+    /// With an empty `token`, the file only remembers the hub.
+    pub fn write_session(path: &Path, addresses: &[String], pin: Pin, token: &str) -> Outcome {
+        let config = json!({"hub": addresses.join(","), "pin": pin.to_string(), "token": token, "session": true});
+        let written = files::write_private(path, &yaml::emit(&[config.into()]));
+        Ok(written.with_context(|| format!("cannot write {}", path.display()))?)
     }
 
     fn read(path: &Path) -> Outcome<Self> {
@@ -126,6 +159,7 @@ impl Config {
             first_reachable: Arc::default(),
             pin,
             token: text("token")?,
+            is_session: config.get("session").is_some(),
         })
     }
 }

@@ -1,5 +1,6 @@
 //! `postern`: the operator's commands, and the servers.
 
+mod browser;
 mod commands;
 mod examples;
 mod failure;
@@ -24,7 +25,7 @@ use postern_proto::v1::Api;
 
 use crate::commands::{
     access, apply, audit, backups, clusters, console, doctor, egress, flows, gateways, health,
-    hubs, image, infra, local, nodes, secrets, tokens, users,
+    hubs, image, infra, local, login, nodes, roles, secrets, tokens, users,
 };
 use crate::failure::Outcome;
 
@@ -78,7 +79,7 @@ enum Command {
     /// List, show and delete clusters, or get their files, history and secrets
     #[command(subcommand)]
     Clusters(clusters::Command),
-    /// Set, list and delete the secrets that a cluster file names, such as logins for registries
+    /// Set, list and delete the secrets that a cluster file names, such as passwords
     #[command(subcommand)]
     Secrets(secrets::Command),
     /// Check the health of a cluster's nodes, etcd and Kubernetes, and list any problems
@@ -110,7 +111,16 @@ enum Command {
         /// The shell to print the script for
         shell: clap_complete::Shell,
     },
-    /// Create, list and revoke users
+    /// Sign in through single sign-on, or as a CI job
+    Login(login::Login),
+    /// End the session that `login` began
+    Logout,
+    /// Show who you are to the hub, and your roles
+    Whoami,
+    /// Give roles to the groups and people of single sign-on, and to CI jobs
+    #[command(subcommand)]
+    Roles(roles::Command),
+    /// Create, renew, list and revoke users
     #[command(subcommand)]
     Users(users::Command),
     /// List and inspect nodes, and approve, reject, replace or remove them
@@ -187,6 +197,10 @@ async fn run(command: Command, global: &Global) -> Outcome {
             clap_complete::generate(shell, &mut Cli::command(), "postern", &mut script);
             output::print(&String::from_utf8_lossy(&script))
         }
+        Command::Login(command) => command.run(global).await,
+        Command::Logout => login::logout(global).await,
+        Command::Whoami => login::whoami(global).await,
+        Command::Roles(command) => command.run(global).await,
         Command::Users(command) => command.run(global).await,
         Command::Nodes(command) => command.run(global).await,
         Command::Tokens(command) => command.run(global).await,

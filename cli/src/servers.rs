@@ -12,7 +12,9 @@ use ipnet::Ipv4Net;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use postern_cloud::{Clouds, Provider};
 use postern_gateway::{Gateway, HubAccess, MAX_THREADS};
-use postern_hub::{Database, Dependencies, Hub, InfraSettings, Listeners};
+use postern_hub::{
+    Database, Dependencies, Hub, InfraSettings, Listeners, LoginSettings, SsoSettings,
+};
 use postern_policy::{Scope, scope};
 use postern_proto::Pin;
 use tokio::signal::unix::{SignalKind, signal};
@@ -232,6 +234,37 @@ pub struct HubFlags {
         requires = "tls_cert"
     )]
     tls_key: Option<PathBuf>,
+    /// The issuer URL of an OpenID Connect provider, through which people sign in
+    #[arg(long, env = "POSTERN_SSO_ISSUER", value_name = "URL", requires = "sso_client_id", value_parser = trusted_issuer)]
+    sso_issuer: Option<String>,
+    /// The hub's client id at that provider
+    #[arg(
+        long,
+        env = "POSTERN_SSO_CLIENT_ID",
+        value_name = "ID",
+        requires = "sso_issuer"
+    )]
+    sso_client_id: Option<String>,
+    /// The file with the hub's client secret, unless it is a public client
+    #[arg(
+        long,
+        env = "POSTERN_SSO_CLIENT_SECRET_FILE",
+        value_name = "FILE",
+        requires = "sso_issuer"
+    )]
+    sso_client_secret_file: Option<PathBuf>,
+    /// The claim in which the provider lists a person's groups
+    #[arg(
+        long,
+        env = "POSTERN_SSO_GROUPS_CLAIM",
+        value_name = "CLAIM",
+        default_value = "groups"
+    )]
+    sso_groups_claim: String,
+    /// An issuer whose ID tokens CI jobs may sign in with, such as https://token.actions.githubusercontent.com.
+    /// Repeat the flag for several
+    #[arg(long, env = "POSTERN_CI_ISSUER", value_name = "URL", value_delimiter = ',', value_parser = trusted_issuer)]
+    ci_issuer: Vec<String>,
 }
 
 #[derive(Args)]
@@ -408,6 +441,18 @@ impl HubFlags {
             },
             webhook: self.webhook_url.zip(self.webhook_secret_file),
             tls: self.tls_cert.zip(self.tls_key),
+            logins: LoginSettings {
+                sso: self
+                    .sso_issuer
+                    .zip(self.sso_client_id)
+                    .map(|(issuer, client_id)| SsoSettings {
+                        issuer,
+                        client_id,
+                        client_secret_file: self.sso_client_secret_file,
+                        groups_claim: self.sso_groups_claim,
+                    }),
+                ci_issuers: self.ci_issuer,
+            },
             infra: InfraSettings {
                 tofu: self.tofu,
                 role: self.infra_role,
@@ -473,6 +518,10 @@ fn issuer(text: &str) -> anyhow::Result<String> {
         "AWS takes only an https URL with no port or query"
     );
     Ok(url.into())
+}
+
+fn trusted_issuer(text: &str) -> anyhow::Result<String> {
+    postern_hub::secure_url(text).map(|_| text.into())
 }
 
 fn resolver(text: &str) -> anyhow::Result<SocketAddr> {

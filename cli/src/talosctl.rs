@@ -4,7 +4,7 @@ use std::io::Write;
 use std::process::{Command, Stdio};
 
 use anyhow::Context;
-use postern_cluster::{Cluster, NamedNode, Pool};
+use postern_cluster::{Cluster, NamedNode, Pool, SecretValues};
 use postern_talos::{Secrets, Version};
 use secrecy::ExposeSecret;
 
@@ -33,7 +33,7 @@ pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
     let secrets = Secrets::generate().map_err(anyhow::Error::from)?;
     for (pool, node) in machines {
         let config = cluster
-            .example_config_of(pool, node, &secrets, None)
+            .trial_config(pool, node, &secrets, &SecretValues::stand_in(cluster))
             .map_err(Failure::Invalid)?;
         let mode = if pool.asg.is_some() { "cloud" } else { "metal" };
         match validation_error(config.expose_secret(), mode).context("cannot run talosctl")? {

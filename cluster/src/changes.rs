@@ -113,6 +113,9 @@ impl Cluster {
             lines.extend(pool.nodes.iter().flat_map(|node| node_settings(name, node)));
         }
         lines.extend(self.infra.iter().flat_map(Infra::settings));
+        if self.workload_identity {
+            lines.push("workloadIdentity: true".into());
+        }
         if self.rollout != RolloutSettings::default() {
             let RolloutSettings {
                 workers,

@@ -27,6 +27,7 @@ const ITEM_NAMES: [&str; 4] = ["name", "interface", "mountPath", "path"];
 
 #[derive(PartialEq, Eq, Hash)]
 struct Field {
+    path: String,
     shown: String,
     /// The real value, which is compared even when it is hidden.
     value: String,
@@ -34,7 +35,14 @@ struct Field {
 
 impl Cluster {
     /// A line for each field that goes (`-`), comes (`+`) or changes unseen (`~`), in the configs that both files have.
-    pub fn config_changes_from(&self, old: &Self, shape: Option<Shape>) -> Vec<String> {
+    ///
+    /// Unless `shows_old_patches`, every value that came from one of the old file's patches is hidden.
+    pub fn config_changes_from(
+        &self,
+        old: &Self,
+        shape: Option<Shape>,
+        shows_old_patches: bool,
+    ) -> Vec<String> {
         let mut lines = Vec::new();
         let mut of_pool = Vec::new();
         for (pool, node) in self.machines() {
@@ -45,9 +53,15 @@ impl Cluster {
             if node.is_some() && old_node.is_none() {
                 continue;
             }
+            let old_fields = old.fields(old_pool, old_node, shape);
+            let public = (!shows_old_patches).then(|| {
+                let unpatched = old.example_base(old_pool, old_node, &Secrets::stand_in(), shape);
+                fields_of(unpatched.unwrap_or_default())
+            });
             let mut changes = changes(
-                &old.fields(old_pool, old_node, shape),
+                &old_fields,
                 &self.fields(pool, node, shape),
+                public.as_deref(),
             );
             match node {
                 None => of_pool.clone_from(&changes),
@@ -63,43 +77,52 @@ impl Cluster {
     }
 
     fn fields(&self, pool: &Pool, node: Option<&NamedNode>, shape: Option<Shape>) -> Vec<Field> {
-        let mut fields = Vec::new();
-        for document in self
-            .example_documents(pool, node, &Secrets::stand_in(), shape)
-            .unwrap_or_default()
-        {
-            let id: Vec<&str> = ["kind", "name"]
-                .into_iter()
-                .filter_map(|key| document.text_at(key))
-                .collect();
-            flatten(&document, &id.join("/"), false, &mut fields);
-        }
-        fields
+        let documents = self.example_documents(pool, node, &Secrets::stand_in(), shape);
+        fields_of(documents.unwrap_or_default())
     }
 }
 
-fn changes(old: &[Field], new: &[Field]) -> Vec<(char, String)> {
-    fn only_in<'a>(these: &'a [Field], those: &[Field]) -> Vec<&'a String> {
+fn fields_of(documents: Vec<Node>) -> Vec<Field> {
+    let mut fields = Vec::new();
+    for document in documents {
+        let id: Vec<&str> = ["kind", "name"]
+            .into_iter()
+            .filter_map(|key| document.text_at(key))
+            .collect();
+        flatten(&document, &id.join("/"), false, &mut fields);
+    }
+    fields
+}
+
+/// With `public`, the value of any other old field is hidden.
+fn changes(old: &[Field], new: &[Field], public: Option<&[Field]>) -> Vec<(char, String)> {
+    fn only_in<'a>(these: &'a [Field], those: &[Field]) -> Vec<&'a Field> {
         let those: HashSet<&Field> = those.iter().collect();
         these
             .iter()
             .filter(|field| !those.contains(field))
-            .map(|field| &field.shown)
             .collect()
     }
     let gone = only_in(old, new);
     let come = only_in(new, old);
-    let all_gone: HashSet<_> = gone.iter().collect();
-    let all_come: HashSet<_> = come.iter().collect();
-    let gone = gone
-        .iter()
-        .filter(|shown| !all_come.contains(shown))
-        .map(|shown| ('-', shown));
-    let come = come
-        .iter()
-        .map(|shown| (if all_gone.contains(shown) { '~' } else { '+' }, shown));
-    gone.chain(come)
-        .map(|(sign, shown)| (sign, shown.to_string()))
+    let all_gone: HashSet<_> = gone.iter().map(|field| &field.shown).collect();
+    let all_come: HashSet<_> = come.iter().map(|field| &field.shown).collect();
+    let public: Option<HashSet<&Field>> = public.map(|fields| fields.iter().collect());
+    let old_line = |field: &&Field| match &public {
+        Some(public) if !public.contains(field) => ('-', format!("{}: (hidden)", field.path)),
+        _ => ('-', field.shown.clone()),
+    };
+    let new_line = |field: &&Field| {
+        let sign = if all_gone.contains(&field.shown) {
+            '~'
+        } else {
+            '+'
+        };
+        (sign, field.shown.clone())
+    };
+    let gone = gone.iter().filter(|field| !all_come.contains(&field.shown));
+    gone.map(old_line)
+        .chain(come.iter().map(new_line))
         .collect()
 }
 
@@ -138,6 +161,7 @@ fn flatten(node: &Node, path: &str, is_secret: bool, fields: &mut Vec<Field>) {
             for object in yaml::parse_manifest(text).unwrap_or_default() {
                 let shown = format!("{}: {}", path.trim_end_matches(".contents"), title(&object));
                 fields.push(Field {
+                    path: path.into(),
                     shown,
                     value: yaml::emit(&[object]),
                 });
@@ -150,6 +174,7 @@ fn flatten(node: &Node, path: &str, is_secret: bool, fields: &mut Vec<Field>) {
                 || (text.contains("://") && text.contains(['@', '?']));
             let shown = format!("{path}: {}", if is_secret { "(hidden)" } else { text });
             fields.push(Field {
+                path: path.into(),
                 shown,
                 value: text.clone(),
             });
@@ -176,7 +201,7 @@ mod tests {
             })
             .unwrap()
         };
-        cluster(new).config_changes_from(&cluster(old), None)
+        cluster(new).config_changes_from(&cluster(old), None, true)
     }
 
     const SECRET: &str = "{apiVersion: v1, kind: Secret, metadata: {name: s, namespace: n}, stringData: {a: hunter2}}";

@@ -9,20 +9,20 @@ use std::collections::HashMap;
 use postern_os::hash::fingerprint;
 use serde_json::{Value, json};
 
-use crate::{Cluster, Included, Role};
+use crate::{Aws, Cluster, Included, Role, SecretValues};
 
 /// The hashes, by pool and by the node's name if the file has it. The Kubernetes version is left out: it moves in its
 /// own steps.
 pub struct Inputs(HashMap<(String, Option<String>), String>);
 
 impl Inputs {
-    pub fn new(cluster: &Cluster) -> Self {
+    pub fn new(cluster: &Cluster, secrets: &SecretValues) -> Self {
         // `POSTERN_DIRECT` closes a node from its boot, so nodes that 0.2.0 configured must get it too.
-        Self::with_added_settings(cluster, &[json!(cluster.direct_setting())])
+        Self::with_added_settings(cluster, secrets, &[json!(cluster.direct_setting())])
     }
 
     /// Hashes what 0.2.0 hashed, followed by `added`: the settings that every node has had to get since then.
-    fn with_added_settings(cluster: &Cluster, added: &[Value]) -> Self {
+    fn with_added_settings(cluster: &Cluster, secrets: &SecretValues, added: &[Value]) -> Self {
         let Some(talos) = &cluster.talos else {
             return Self(HashMap::new());
         };
@@ -69,13 +69,33 @@ impl Inputs {
                     texts(&node.patches)
                 ]),
             ]);
-            // A file that uses neither of these keeps the hash that it had before they were known.
+            // A file that uses none of these keeps the hash that it had before they were known.
             if !pool.taints.is_empty() {
                 inputs = json!([inputs, pool.taints]);
             }
             if pool.asg.is_none() && !cluster.pins_time_server(pool) {
                 inputs = json!([inputs, "any time server"]);
             }
+            let is_control_plane = pool.role == Role::ControlPlane;
+            if is_control_plane && cluster.workload_identity {
+                inputs = json!([
+                    inputs,
+                    "workload identity",
+                    cluster.aws.as_ref().map(Aws::place)
+                ]);
+            }
+            let patches = talos
+                .patches
+                .iter()
+                .chain(&pool.patches)
+                .chain(node.iter().flat_map(|node| &node.patches));
+            let files = patches.chain(talos.manifests.iter().filter(|_| is_control_plane));
+            let versions =
+                secrets.versions_in(&Vec::from_iter(files.map(|file| file.text.as_str())));
+            if !versions.is_empty() {
+                inputs = json!([inputs, versions]);
+            }
+
             (
                 (pool.name.clone(), node.map(|node| node.name.clone())),
                 hash(inputs),
@@ -158,7 +178,7 @@ infra: {zones: [a, b], image: ami-0123456789abcdef0, range: 10.30.0.0/16, egress
     }
 
     fn inputs(file: &str) -> Inputs {
-        Inputs::new(&cluster(file))
+        Inputs::new(&cluster(file), &SecretValues::default())
     }
 
     #[test]
@@ -184,7 +204,8 @@ infra: {zones: [a, b], image: ami-0123456789abcdef0, range: 10.30.0.0/16, egress
             (WITH_INFRA, "workers", "i-0b", "b1a4-84bc-517d-b539-86b1"),
         ] {
             assert_eq!(
-                Inputs::with_added_settings(&cluster(file), &[]).of(pool, node),
+                Inputs::with_added_settings(&cluster(file), &SecretValues::default(), &[])
+                    .of(pool, node),
                 hash,
                 "{pool} {node}"
             );

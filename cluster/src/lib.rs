@@ -10,13 +10,16 @@ mod inputs;
 mod left_behind;
 mod machine;
 mod policy;
+mod secret_values;
 mod spec;
 mod warnings;
+mod workload_identity;
 
 pub use file::{Loader, check_name, read, read_with};
 pub use infra::{Group, Infra, WayOut};
 pub use inputs::Inputs;
 pub use machine::{HubAddress, NodeConfigInputs};
+pub use secret_values::{SecretValue, SecretValues};
 pub use spec::{
     Approval, Aws, Backups, Cluster, EgressSection, Included, NamedNode, Network, Pool, Role,
     RolloutSettings, Talos, overlap,

@@ -13,7 +13,7 @@ use postern_talos::yaml::{self, Node};
 use postern_talos::{Secrets, Version};
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::{Cluster, NamedNode, Pool, Role};
+use crate::{Cluster, NamedNode, Pool, Role, SecretValues};
 
 /// The most that Talos takes in maintenance mode, less room for the call around it.
 const CONFIG_LIMIT: usize = (4 << 20) - 64;
@@ -36,6 +36,7 @@ pub struct NodeConfigInputs<'a> {
     /// The kubelet's version, while it must stay behind the file's.
     pub kubelet: Option<&'a Version>,
     pub secrets: &'a Secrets,
+    pub secret_values: &'a SecretValues,
     pub shape: Shape,
     pub hub: &'a HubAddress,
     pub resolver: Ipv4Addr,
@@ -92,7 +93,22 @@ impl Cluster {
         if node.may_have_own_name {
             config.let_the_name_go();
         }
-        as_text(&self.patched(pool, named, config)?.0, pool, named)
+        let (mut documents, _) = self.patched(pool, named, config)?;
+        self.fill_secrets(&mut documents, node.secret_values)?;
+        as_text(&documents, pool, named)
+    }
+
+    /// Like [`Self::example_config_of`], with `values` in the place of `${secret:NAME}`.
+    pub fn trial_config(
+        &self,
+        pool: &Pool,
+        named: Option<&NamedNode>,
+        secrets: &Secrets,
+        values: &SecretValues,
+    ) -> Result<SecretString, String> {
+        let mut documents = self.example_documents(pool, named, secrets, None)?;
+        self.fill_secrets(&mut documents, values)?;
+        as_text(&documents, pool, named)
     }
 
     /// The config of a made-up node of a made-up hub. Unless a `shape` is given, it is that of a new cluster.
@@ -190,6 +206,7 @@ impl Cluster {
             instance,
             kubelet: None,
             secrets,
+            secret_values: &SecretValues::default(),
             shape: shape
                 .or(self.talos.as_ref().map(|talos| Shape::of(&talos.version)))
                 .unwrap_or(Shape::V1_12),
@@ -257,6 +274,7 @@ impl Cluster {
         if node.instance.is_some() {
             environment.push(ON_AWS.into());
         }
+        let issuer = self.issuer_url(node.secrets);
         let machine = Machine {
             secrets: node.secrets,
             shape: node.shape,
@@ -285,6 +303,7 @@ impl Cluster {
                 .collect::<Vec<_>>(),
             resolver: (self.egress.mode != Mode::Bypass).then_some(node.resolver),
             instance: node.instance,
+            issuer: issuer.as_deref(),
             agent_environment: &environment,
         };
         Ok(machine.documents())

@@ -1,6 +1,6 @@
 //! A cluster as its file describes it. The hub stores this as JSON, so a change here needs a default or a migration.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::Ipv4Addr;
 
@@ -29,6 +29,9 @@ pub struct Cluster {
     pub infra: Option<Infra>,
     #[serde(default)]
     pub backups: Backups,
+    /// Whether pods can trade their service account's token for a role in the cloud.
+    #[serde(default)]
+    pub workload_identity: bool,
 }
 
 /// How fast a change reaches the nodes that are running.
@@ -61,6 +64,9 @@ pub struct Talos {
     /// The ranges of pods and services, as they are after patches.
     #[serde(default = "default_subnets")]
     pub subnets: Vec<Ipv4Net>,
+    /// The names in `${secret:NAME}`. Unset if no config has that syntax, in which case nothing is filled in.
+    #[serde(default)]
+    pub secrets: Option<BTreeSet<String>>,
 }
 
 /// A patch or a manifest.

@@ -26,7 +26,7 @@ impl Module {
 
     pub fn cluster() -> Self {
         let files = embed!("cluster":
-            "balancer.tf" "edge.tf" "firewall.tf" "groups.tf" "ingress.tf" "internet.tf" "network.tf" "outputs.tf"
+            "balancer.tf" "edge.tf" "firewall.tf" "groups.tf" "identity.tf" "ingress.tf" "internet.tf" "network.tf" "outputs.tf"
             "roles.tf" "variables.tf" "versions.tf");
         Self {
             version: Self::CLUSTER_VERSION,
@@ -83,7 +83,7 @@ mod tests {
         };
         assert_eq!(
             [Module::cluster(), Module::edge()].map(identity),
-            [(2, "29b8-113a".into()), (4, "bd2d-f247".into())]
+            [(2, "756a-0b8c".into()), (4, "4cad-e127".into())]
         );
     }
 

@@ -30,7 +30,13 @@ pub fn role_documents(
             .replace("${region}", region)
             .replace("${edge}", role.trim_end_matches("-infra"))
             .replace("${role}", role);
-        serde_json::from_str::<Value>(&text)
+        let mut document: Value = serde_json::from_str(&text)?;
+        // IAM takes 6,144 characters in a policy, so the statements' names stay in the source.
+        let statements = document["Statement"].as_array_mut().into_iter().flatten();
+        for statement in statements.filter_map(Value::as_object_mut) {
+            statement.shift_remove("Sid");
+        }
+        anyhow::Ok(document)
     };
     let statement = match trusted {
         Trusted::Role(arn) => {

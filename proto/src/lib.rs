@@ -24,6 +24,11 @@ pub const KUBERNETES_NAME: &str = "kubernetes.postern.internal";
 /// The server name by which `postern console` asks for the console.
 pub const CONSOLE_NAME: &str = "console.postern.internal";
 
+/// Where a provider sends the browser back to in `postern login`. It is fixed, since providers want it registered.
+pub const LOGIN_PORT: u16 = 8444;
+/// The same path serves the console.
+pub const LOGIN_CALLBACK: &str = "/sso/callback";
+
 /// The node name that in a talosconfig stands for whichever control plane answers. Calls to it can only read.
 pub const ANY_CONTROL_PLANE: &str = "any-control-plane";
 

@@ -21,18 +21,22 @@ debug_without_fields!(
     ClusterPolicy,
     ConsoleLink,
     EnrolRequest,
+    ExchangeIdTokenRequest,
     ExportSecretsReply,
+    FinishLoginRequest,
     GetRevisionReply,
     GetUserDataReply,
     GetUserDataRequest,
     Identity,
     IncludedFile,
+    LoginChallenge,
     MachineConfig,
     NewToken,
     NewUser,
     OpenRelay,
     RegisterRequest,
     RelayFrame,
+    Session,
     SetSecretRequest
 );
 

@@ -26,8 +26,7 @@ impl Browser {
         let flags = "--headless --no-sandbox --disable-gpu --disable-quic --no-first-run --disable-dev-shm-usage \
                      --disable-background-networking --disable-component-update --disable-sync --hide-scrollbars";
         let options = json!({"binary": sandbox::find_program("chromium"), "args": flags.split(' ').collect::<Vec<_>>()});
-        let wanted =
-            json!({"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}});
+        let wanted = json!({"goog:chromeOptions": options, "goog:loggingPrefs": {"browser": "ALL"}, "acceptInsecureCerts": true});
         let made = post("/session", json!({"capabilities": {"alwaysMatch": wanted}})).unwrap();
         Self {
             session: format!("/session/{}", made["sessionId"].as_str().unwrap()),
@@ -74,6 +73,11 @@ impl Browser {
     #[track_caller]
     pub fn type_into(&self, selector: &str, text: &str) {
         self.act_on(selector, "value", json!({"text": text}));
+    }
+
+    /// Makes it a browser that is signed in nowhere.
+    pub fn forget_cookies(&self) {
+        self.devtools("Network.clearBrowserCookies", json!({}));
     }
 
     /// Says yes to what the page asks.

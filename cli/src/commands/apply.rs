@@ -188,6 +188,15 @@ fn describe(reply: &ApplyClusterReply, is_dry_run: bool, waits: bool) -> String 
             lines(&reply.left_behind)
         );
     }
+    if is_dry_run && !reply.temporary_rules.is_empty() {
+        text += "\nThese temporary rules are in force beside the file:\n";
+        text += &lines(
+            reply
+                .temporary_rules
+                .iter()
+                .map(super::egress::describe_temporary),
+        );
+    }
     if !reply.broken_flows.is_empty() {
         text += "\nThese passed in the last day, and would be denied:\n";
         text += &table(&reply.broken_flows, BROKEN_FLOWS);

@@ -186,7 +186,7 @@ fn describe(cluster: &Cluster) -> String {
     let temporary = cluster
         .temporary_rules
         .iter()
-        .map(|rule| format!("{} is allowed until {}", rule.rule, time(rule.expires_at)));
+        .map(super::egress::describe_temporary);
     let outputs = cluster
         .infra
         .iter()

@@ -2,7 +2,7 @@
 
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::process::Stdio;
+
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
@@ -14,7 +14,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use crate::failure::Outcome;
 use crate::output::{lines, note};
-use crate::{Global, hub};
+use crate::{Global, browser, hub};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -71,21 +71,8 @@ impl Command {
         crate::output::make_private()?;
         global.show(&serde_json::json!({"url": url}), || lines([url]))?;
         note("That link signs one browser in, within 10 minutes.");
-        let opener = if cfg!(target_os = "macos") {
-            "open"
-        } else {
-            "xdg-open"
-        };
-        let mut open = tokio::process::Command::new(opener);
-        if !self.no_open
-            && open
-                .arg(url)
-                .stdout(Stdio::null())
-                .stderr(Stdio::null())
-                .spawn()
-                .is_err()
-        {
-            note(&format!("There is no {opener} here, so open it yourself."));
+        if !self.no_open {
+            browser::open(url);
         }
         Ok(())
     }

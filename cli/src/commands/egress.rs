@@ -9,7 +9,7 @@ use postern_os::text::time;
 use postern_policy::presets::{self, Preset};
 use postern_policy::{Egress, Policy, Protocol, Sender, USUAL_TUNNEL_RANGE, explain_typed};
 use postern_proto::v1::{
-    AllowForAWhileRequest, ClusterName, SuggestRulesReply, SuggestRulesRequest,
+    AllowForAWhileRequest, ClusterName, SuggestRulesReply, SuggestRulesRequest, TemporaryRule,
 };
 
 use super::seconds;
@@ -37,7 +37,10 @@ pub enum Command {
         cluster: String,
         /// A host name, a wildcard pattern, an IP address or a CIDR range, with an optional :PORT
         destination: String,
-        /// How long the rule lasts, up to 30d; 0s removes the rule now
+        /// Why the rule is needed, for the audit trail. An operator must give it
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+        /// How long the rule lasts: up to 1d for an operator, and 30d for an admin; 0s removes the rule now
         #[arg(long = "for", value_name = "TIME", value_parser = seconds)]
         seconds: u64,
         /// The protocol to allow: tls, tcp, udp or icmp [default: tls for a host name on port 443, otherwise tcp]
@@ -96,11 +99,13 @@ impl Command {
             Self::Allow {
                 cluster,
                 destination,
+                reason,
                 seconds,
                 protocol,
             } => {
                 let request = AllowForAWhileRequest {
                     cluster,
+                    reason: reason.unwrap_or_default(),
                     destination,
                     protocol: protocol.map(|p| p.to_string()),
                     seconds,
@@ -234,6 +239,18 @@ fn as_yaml(
     lines(
         yaml.into_iter()
             .chain(rules.iter().map(|rule| format!("    - {rule}"))),
+    )
+}
+
+pub fn describe_temporary(rule: &TemporaryRule) -> String {
+    let by = rule.created_by.as_ref().map(|user| format!(", by {user}"));
+    let because = rule.reason.as_ref().map(|reason| format!(": {reason}"));
+    format!(
+        "{} is allowed until {}{}{}",
+        rule.rule,
+        time(rule.expires_at),
+        by.unwrap_or_default(),
+        because.unwrap_or_default()
     )
 }
 

@@ -61,8 +61,11 @@ pub enum Command {
     /// Print the trust policy and the permissions for the IAM role that OpenTofu assumes
     #[cfg(feature = "aws")]
     Role(super::role::Role),
-    /// Write the two OIDC files that you must publish at the URL of the hub's --oidc-issuer
+    /// Write the two OIDC files to publish at the URL of the hub's --oidc-issuer, or of a cluster's workload identity
     Issuer {
+        /// Write the files for the pods of this cluster
+        #[arg(long)]
+        cluster: Option<String>,
         /// The folder to write the files to, which you then serve at that URL
         #[arg(long = "output", value_name = "DIR")]
         dir: PathBuf,
@@ -185,7 +188,9 @@ impl Command {
             }
             #[cfg(feature = "aws")]
             Self::Role(role) => return role.run(global).await,
-            Self::Issuer { dir } => return write_issuer(global, dir.join(".well-known")).await,
+            Self::Issuer { cluster, dir } => {
+                return write_issuer(global, cluster.clone(), dir.join(".well-known")).await;
+            }
         };
         global.show(&ended, String::new)
     }
@@ -299,11 +304,11 @@ impl Runs<'_> {
     }
 }
 
-async fn write_issuer(global: &Global, dir: PathBuf) -> Outcome {
+async fn write_issuer(global: &Global, cluster: Option<String>, dir: PathBuf) -> Outcome {
     let issuer = global
         .hub()
         .await?
-        .get_issuer(GetIssuerRequest {})
+        .get_issuer(GetIssuerRequest { cluster })
         .await?
         .into_inner();
     let files = [

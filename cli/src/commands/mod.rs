@@ -19,9 +19,11 @@ pub mod hubs;
 pub mod image;
 pub mod infra;
 pub mod local;
+pub mod login;
 pub mod nodes;
 #[cfg(feature = "aws")]
 pub mod role;
+pub mod roles;
 pub mod secrets;
 #[cfg(feature = "server")]
 pub mod store;

@@ -34,7 +34,7 @@ impl Role {
                 issuer = global
                     .hub()
                     .await?
-                    .get_issuer(GetIssuerRequest {})
+                    .get_issuer(GetIssuerRequest::default())
                     .await?
                     .into_inner();
                 Trusted::WebIdentity {

@@ -1,6 +1,6 @@
 //! Patches that Talos would refuse, or that would cut a node off, because of what Postern itself puts into a config.
 
-use postern_talos::additions::find;
+use postern_talos::additions::{ISSUER_FIELD, find};
 use postern_talos::yaml::Node;
 
 use crate::warnings::is_stock_installer;
@@ -22,8 +22,9 @@ const OLDER_FIELDS: [(&str, &str); 7] = [
     ("UnattendedInstallConfig", "machine.install"),
 ];
 
-/// Says what is wrong with a patched config. `installer` is the image that it had before any patch.
-pub fn check(config: &[Node], installer: Option<&str>) -> Result<(), String> {
+/// Says what is wrong with a patched config. `installer` is the image that it had before any patch, and `issuer`
+/// that of workload identity.
+pub fn check(config: &[Node], installer: Option<&str>, issuer: Option<&str>) -> Result<(), String> {
     let field = |kind: Option<&str>, path: &str| find(config, kind)?.at(path);
     let text = |kind, path| field(kind, path)?.text().ok();
     let is_on = |kind, path| field(kind, path).is_some_and(|it| it.boolean() == Ok(true));
@@ -53,6 +54,12 @@ pub fn check(config: &[Node], installer: Option<&str>) -> Result<(), String> {
             "the installer {image} has no agent, so a node that installs it is cut off; \
              set `installImage` to one from `postern image build installer`"
         ));
+    }
+    if issuer.is_some()
+        && text(None, "machine.type") == Some("controlplane")
+        && text(None, ISSUER_FIELD) != issuer
+    {
+        return Err("`workloadIdentity` sets the API server's `service-account-issuer`; take one of the two out".into());
     }
     match OLDER_FIELDS
         .iter()

@@ -1,13 +1,17 @@
 //! Tries each pool's and each named node's config with its patches, so that a mistake shows now and not when a machine boots.
 
+use std::collections::BTreeSet;
+
 use ipnet::{IpNet, Ipv4Net};
 use postern_talos::Secrets;
 use postern_talos::additions::{Patched, find};
 use postern_talos::yaml::{Error, Node};
+use secrecy::ExposeSecret;
 
 use super::included::Includer;
 use super::{clashes, list, range};
 use crate::machine::as_text;
+use crate::secret_values::{OPENING, fill};
 use crate::{Cluster, Role};
 
 /// Adds the patches and manifests to `cluster`, and the ranges that its configs then give to pods and services.
@@ -25,6 +29,7 @@ pub fn add_to(
 
     let secrets = Secrets::stand_in();
     let mut subnets = Vec::new();
+    let mut secret_names: Option<BTreeSet<String>> = None;
     for (index, node) in list(root, "pools").iter().enumerate() {
         if cluster.pools[index].role == Role::Host {
             continue;
@@ -55,20 +60,35 @@ pub fn add_to(
                 };
                 patch.apply(&mut config).map_err(whose)?;
             }
-            let (config, _) = cluster.finish(pool, config);
-            clashes::check(&config, installer.as_deref()).map_err(|why| {
+            let (mut config, _) = cluster.finish(pool, config);
+            let issuer = cluster.issuer_url(&secrets);
+            clashes::check(&config, installer.as_deref(), issuer.as_deref()).map_err(|why| {
                 at.error(format!("in the patches of {}: {why}", pool.title(named)))
             })?;
-            as_text(&config, pool, named).map_err(|why| at.error(why))?;
+            let text = as_text(&config, pool, named).map_err(|why| at.error(why))?;
             subnets.extend(
                 subnets_of(&config)
                     .map_err(|fault| at.error(format!("after its patches, {}", fault.message)))?,
             );
+            if text.expose_secret().contains(OPENING) {
+                let names = secret_names.get_or_insert_default();
+                let mut note = |name: &str| {
+                    names.insert(name.into());
+                    Ok(String::new())
+                };
+                fill(&mut config, &mut note).map_err(|why| {
+                    at.error(format!(
+                        "in the patches or manifests of {}: {why}",
+                        pool.title(named)
+                    ))
+                })?;
+            }
         }
     }
     check_node_ranges(root.required("network")?, &subnets)?;
     if let Some(talos) = &mut cluster.talos {
         talos.subnets = Ipv4Net::aggregate(&subnets);
+        talos.secrets = secret_names;
     }
     Ok(())
 }

@@ -24,7 +24,7 @@ use self::included::Includer;
 pub use self::included::Loader;
 use crate::{Aws, Backups, Cluster, EgressSection, Network, Role, RolloutSettings, Talos};
 
-const TALOS_KEYS: [&str; 8] = [
+const TALOS_KEYS: [&str; 9] = [
     "talos",
     "kubernetes",
     "endpoint",
@@ -33,6 +33,7 @@ const TALOS_KEYS: [&str; 8] = [
     "patches",
     "manifests",
     "backups",
+    "workloadIdentity",
 ];
 
 /// Reads a file that names no other.
@@ -95,6 +96,11 @@ pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
         .map(backups)
         .transpose()?
         .unwrap_or_default();
+    let switch = root.get("workloadIdentity");
+    let workload_identity = switch.map(Node::boolean).transpose()?.unwrap_or_default();
+    if let Some(switch) = switch.filter(|_| workload_identity && aws.is_none()) {
+        return Err(switch.error("`workloadIdentity` needs an `aws` section, which names the account that trusts the cluster"));
+    }
     let mut cluster = Cluster {
         name,
         talos,
@@ -105,6 +111,7 @@ pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
         rollout,
         infra,
         backups,
+        workload_identity,
     };
     named::check_together(&cluster, list(&root, "pools"))?;
     cluster.egress = egress::read(root.get("egress"), &cluster)?;
@@ -303,6 +310,7 @@ fn talos(root: &Node) -> Result<Talos, Error> {
         patches: Vec::new(),
         manifests: Vec::new(),
         subnets: Vec::new(),
+        secrets: None,
     })
 }
 

@@ -1,6 +1,6 @@
 //! The audit trail, and the calls that were turned away.
 
-use crate::{RunKind, Timestamp};
+use crate::{ClusterName, RunKind, Timestamp};
 
 /// The words are stored, and users filter by them.
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
@@ -118,6 +118,14 @@ pub enum AuditAction {
     UserCreated,
     #[strum(to_string = "user revoked")]
     UserRevoked,
+    #[strum(to_string = "user renewed")]
+    UserRenewed,
+    #[strum(to_string = "role granted")]
+    RoleGranted,
+    #[strum(to_string = "role revoked")]
+    RoleRevoked,
+    #[strum(to_string = "session ended")]
+    SessionEnded,
     #[strum(to_string = "secret set")]
     SecretSet,
     #[strum(to_string = "secret deleted")]
@@ -157,6 +165,9 @@ pub enum AuditOutcome {
 }
 
 impl AuditAction {
+    /// The subject of a backup of the hub's own store.
+    pub const OF_THE_HUB: &str = "hub";
+
     /// The outcome that the action has unless another is given.
     pub fn outcome(self) -> AuditOutcome {
         match self {
@@ -166,6 +177,32 @@ impl AuditAction {
             }
             _ => AuditOutcome::Succeeded,
         }
+    }
+
+    /// Whether the subject of such a record is a cluster's name.
+    pub fn is_about_a_cluster(self) -> bool {
+        use AuditAction::*;
+        matches!(
+            self,
+            AccessGiven
+                | AllowedForAWhile
+                | ApplyEnded
+                | BackupTaken
+                | ClusterApplied
+                | ClusterDeleted
+                | FilesExported
+                | Infra(_)
+                | InfraPlanned(_)
+                | KubectlUsed
+                | RestoreBegun
+                | RolloutResumed
+                | RunCancelled
+                | SecretDeleted
+                | SecretSet
+                | SecretsExported
+                | TalosctlUsed
+                | UserDataGiven
+        )
     }
 
     pub fn of_run(kind: RunKind) -> Self {
@@ -190,10 +227,14 @@ pub struct AuditRecord {
     /// The name or id of what was acted on.
     pub subject: String,
     pub detail: String,
+    /// The cluster that the subject is, or belongs to.
+    pub cluster: Option<ClusterName>,
 }
 
 #[derive(Clone, Debug, Default)]
 pub struct AuditFilter {
+    /// Only records about one of these clusters.
+    pub clusters: Option<Vec<ClusterName>>,
     pub actor: Option<String>,
     /// A part of the action's words.
     pub action: Option<String>,

@@ -6,7 +6,8 @@ use std::net::SocketAddr;
 use std::sync::OnceLock;
 
 use postern_cloud::{GroupName, Provider, Scope};
-use postern_cluster::{Cluster, Inputs, Pool, Role};
+use postern_cluster::{Cluster, Inputs, Pool, Role, SecretValues};
+use postern_policy::Rule;
 use postern_talos::config::Shape;
 
 use crate::Timestamp;
@@ -16,18 +17,28 @@ postern_os::string_id!(ClusterName);
 pub struct ClusterRecord {
     pub name: ClusterName,
     pub spec: Cluster,
-    /// Random, and new whenever the file or `hubs` changes.
+    /// Random, and new whenever the file, `secret_values` or `hubs` changes.
     pub revision: String,
     /// The file's text.
     pub file: String,
     pub shape: Option<Shape>,
     pub sealed_secrets: Option<String>,
+    /// The stored secrets that its patches and manifests name.
+    pub secret_values: SecretValues,
     pub updated_at: Timestamp,
     /// The hubs that its nodes' configs name. Empty while the first hub is alone.
     pub hubs: Vec<SocketAddr>,
     /// Slow to work out, and so kept from the first use.
     inputs: OnceLock<Inputs>,
     marks: OnceLock<MarksByPool>,
+}
+
+pub struct TemporaryRule {
+    /// With its `until`.
+    pub rule: Rule,
+    /// Unset for a rule that release 0.2.0 stored.
+    pub created_by: Option<String>,
+    pub reason: Option<String>,
 }
 
 /// For each pool of workers, by the name of each named node. Any other node of the pool has the empty name.
@@ -43,6 +54,7 @@ impl ClusterRecord {
             file,
             shape: None,
             sealed_secrets: None,
+            secret_values: SecretValues::default(),
             updated_at: now,
             hubs: Vec::new(),
             inputs: OnceLock::new(),
@@ -76,7 +88,7 @@ impl ClusterRecord {
     pub fn inputs_of(&self, pool: &str, node: &str) -> String {
         let from_the_file = self
             .inputs
-            .get_or_init(|| Inputs::new(&self.spec))
+            .get_or_init(|| Inputs::new(&self.spec, &self.secret_values))
             .of(pool, node);
         self.hubs.iter().fold(from_the_file.into(), |inputs, hub| {
             format!("{inputs} {hub}")

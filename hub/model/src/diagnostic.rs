@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Actor, Permission};
+use crate::{Actor, ClusterName, ClusterRecord, Permission};
 
 /// It has no `Display`, so it cannot be shown without saying to whom.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -47,12 +47,27 @@ impl Diagnostic {
         }
     }
 
-    /// A line of plain text, without what `actor` may not see.
-    pub fn redact(line: &str, actor: &Actor) -> String {
-        if actor.may(Permission::ReadSecrets) {
+    /// A line of plain text about `cluster`, without what `actor` may not see.
+    pub fn redact(line: &str, actor: &Actor, cluster: Option<&ClusterName>) -> String {
+        if actor.may_in(Permission::ReadSecrets, cluster) {
             line.into()
         } else {
-            Self::parse(line).shown_to(actor)
+            Self::parse(line).for_anyone()
+        }
+    }
+
+    /// A line from an agent, which quotes Talos without knowing which parts of a config are stored secrets.
+    pub fn without_stored_secrets(line: &str, cluster: &ClusterRecord) -> String {
+        match Self::parse(line) {
+            Self {
+                summary,
+                sensitive: Some(_),
+            } if !cluster.secret_values.is_empty() => {
+                format!(
+                    "{summary}: its words may quote a secret, so only the machine's console has them"
+                )
+            }
+            _ => line.into(),
         }
     }
 
@@ -69,12 +84,25 @@ impl Diagnostic {
         }
     }
 
-    pub fn shown_to(&self, actor: &Actor) -> String {
+    pub fn shown_to(&self, actor: &Actor, cluster: &ClusterName) -> String {
+        if actor.may_in(Permission::ReadSecrets, cluster) {
+            self.in_full()
+        } else {
+            self.for_anyone()
+        }
+    }
+
+    /// Only for an admin's eyes.
+    pub fn in_full(&self) -> String {
         match &self.sensitive {
             None => self.summary.clone(),
-            Some(sensitive) if actor.may(Permission::ReadSecrets) => {
-                format!("{}: {sensitive}", self.summary)
-            }
+            Some(sensitive) => format!("{}: {sensitive}", self.summary),
+        }
+    }
+
+    fn for_anyone(&self) -> String {
+        match &self.sensitive {
+            None => self.summary.clone(),
             Some(_) => format!("{}; an admin can see why", self.summary),
         }
     }
@@ -123,11 +151,15 @@ mod tests {
             stored_by_the_last_release,
         ] {
             let shown_to = |role| {
-                diagnostic.shown_to(&Actor::User(Principal {
-                    name: "someone".into(),
-                    role,
-                    address: None,
-                }))
+                let roles = [
+                    (role, Some("c".into())),
+                    (UserRole::Admin, Some("other".into())),
+                ];
+                let user = Principal {
+                    roles: roles.into_iter().collect(),
+                    ..Principal::default()
+                };
+                diagnostic.shown_to(&Actor::User(user), &"c".into())
             };
             assert_eq!(shown_to(UserRole::Admin), line);
             assert_eq!(

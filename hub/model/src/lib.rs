@@ -18,11 +18,14 @@ mod node_progress;
 mod permission;
 mod revision;
 mod token;
+mod user;
 
-pub use actor::{Actor, Principal, UserRecord};
+pub use actor::{Actor, Principal};
 pub use alert::{Alert, AlertKind, RaisedAlert};
 pub use audit::{AuditAction, AuditFilter, AuditOutcome, AuditRecord, Refusal};
-pub use cluster::{ClusterName, ClusterRecord, cloud_scope, group_of, pool_of_group};
+pub use cluster::{
+    ClusterName, ClusterRecord, TemporaryRule, cloud_scope, group_of, pool_of_group,
+};
 pub use cluster_progress::{BootstrapChoice, ClusterProgress, Formation, RolloutStop, Vacancy};
 pub use diagnostic::Diagnostic;
 pub use first_start::{FirstStart, StartStage};
@@ -36,7 +39,8 @@ pub use node_progress::{
     AppliedConfig, ChangeKind, Condition, Departure, DepartureCause, Drain, NodeChange,
     NodeProgress,
 };
-pub use permission::{Forbidden, NodeKind, Permission, UserRole};
+pub use permission::{Forbidden, NodeKind, Permission, Roles, UserRole};
 pub use postern_os::clock::Timestamp;
 pub use revision::{Bundle, IncludedFile, Revision};
 pub use token::{TokenPurpose, TokenRecord, TokenState};
+pub use user::{Identity, RoleBinding, RoleHolder, SessionRecord, UserKind, UserRecord};

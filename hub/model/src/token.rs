@@ -13,6 +13,7 @@ pub struct TokenRecord {
     pub used: u32,
     pub expires_at: Timestamp,
     pub revoked_at: Option<Timestamp>,
+    pub created_by: Option<String>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -45,6 +46,15 @@ impl TokenRecord {
             TokenState::Expired
         } else {
             TokenState::Valid
+        }
+    }
+}
+
+impl TokenPurpose {
+    pub fn cluster(&self) -> Option<&ClusterName> {
+        match self {
+            Self::Gateway => None,
+            Self::Node { cluster, .. } => Some(cluster),
         }
     }
 }

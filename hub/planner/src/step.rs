@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use postern_cluster::Role;
 use postern_model::{
-    Actor, AppliedConfig, AuditAction, BootstrapChoice, ChangeKind, ClusterProgress, ClusterRecord,
+    AppliedConfig, AuditAction, BootstrapChoice, ChangeKind, ClusterProgress, ClusterRecord,
     Departure, DepartureCause, Diagnostic, Drain, FirstStart, Formation, NodeChange, NodeEvent,
     NodeId, NodeProgress, NodeRecord, RolloutStop, Timestamp, Vacancy,
 };
@@ -338,7 +338,7 @@ impl Step {
             return self.after_in_departure(&answer, node.departure.as_mut()?);
         }
         if let Action::DrainForChange { .. } = self.action {
-            let obstacle = answer.trouble().map(|why| why.shown_to(&Actor::Hub));
+            let obstacle = answer.trouble().map(|why| why.in_full());
             let drain = node.change.as_mut()?.drain.as_mut()?;
             *drain = if obstacle.is_some() {
                 Drain::Due { obstacle }
@@ -417,7 +417,7 @@ impl Step {
     }
 
     fn after_in_departure(&self, answer: &Answer, departure: &mut Departure) -> Option<Event> {
-        departure.trouble = answer.trouble().map(|why| why.shown_to(&Actor::Hub));
+        departure.trouble = answer.trouble().map(|why| why.in_full());
         let (action, detail) = match &self.action {
             _ if *answer != Answer::Done => return None,
             Action::Drain { .. } => {

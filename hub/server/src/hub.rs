@@ -167,6 +167,7 @@ impl Hub {
         parts.services.infra.stop().await;
         if is_in_touch {
             note_alive(&parts).await?;
+            parts.auth.write_last_uses().await?;
         }
         outcome
     }
@@ -180,6 +181,7 @@ async fn work(parts: &Parts, webhook: Option<&Webhook>) -> Infallible {
     };
     tokio::select! {
         never = parts.tasks.every(1, "write_refusals", || parts.refusals.flush()) => never,
+        never = parts.tasks.every(60, "write_last_uses", || parts.auth.write_last_uses()) => never,
         never = parts.tasks.every(5, "sweep_nodes", || parts.observer.sweep()) => never,
         never = parts.tasks.every(30, "check_health", || parts.services.health.check_all()) => never,
         never = parts.tasks.every(60, "close_node_connections", close_connections) => never,
@@ -208,6 +210,7 @@ async fn lead(parts: &Parts, webhook: Option<&Webhook>) -> Infallible {
         never = parts.reconciler.run() => never,
         never = back_up(parts) => never,
         never = send_alerts => never,
+        never = tasks.every(2, "renew_sessions", || services.logins.renew_sessions()) => never,
         never = tasks.every(60, "archive_records", || archive_records(parts)) => never,
         never = tasks.every(5, "check_drift", || services.infra.check_drift_when_due()) => never,
         never = tasks.every(30, "note_alive", || note_alive(parts)) => never,

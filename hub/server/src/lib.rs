@@ -30,3 +30,4 @@ pub use settings::{Dependencies, Settings};
 pub use shared::backups::{Backup, BackupTarget};
 pub use shared::infra_setup::InfraSettings;
 pub use shared::node_api::{ControlPlanePods, NodeApi, NodeCall, NodeRef, PlacedPod, PodEvent};
+pub use shared::oidc::{LoginSettings, SsoSettings, secure_url};

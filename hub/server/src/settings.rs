@@ -13,6 +13,7 @@ use postern_store::Database;
 use crate::shared::backups::BackupTarget;
 use crate::shared::infra_setup::InfraSettings;
 use crate::shared::node_api::NodeApi;
+use crate::shared::oidc::LoginSettings;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -34,6 +35,7 @@ pub struct Settings {
     pub flow_retention: Duration,
     pub flow_max_records: u32,
     pub infra: InfraSettings,
+    pub logins: LoginSettings,
     /// If unset, `backups` in the data folder.
     pub backup_to: Option<BackupTarget>,
     /// Where flow records and audit records are kept for good, if anywhere.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::ensure;
 use ipnet::Ipv4Net;
-use postern_model::{Actor, AuditAction, Timestamp, TunnelRange, UserRecord, UserRole};
+use postern_model::{Actor, AuditAction, Timestamp, TunnelRange, UserKind, UserRecord, UserRole};
 use postern_os::StateDir;
 use postern_os::clock::Clock;
 use postern_os::hash::sha256_hex;
@@ -82,7 +82,14 @@ pub async fn open(
     let keys = Keys::load(&mut tx).await?;
     let tunnel_range = tunnel_range(&mut tx, settings.tunnel_range).await?;
     let operator_address = operator_address(settings, operator_socket);
-    if settings.new_admin || tx.users().await?.is_empty() {
+    // So the hub always has a way in that needs no provider.
+    if settings.new_admin
+        || tx
+            .users()
+            .await?
+            .iter()
+            .all(|user| user.identity().is_some())
+    {
         write_admin(&mut tx, &dir, &operator_address, keys.pin).await?;
     }
     if tx.remove_setting(Setting::RestoredAt).await? {
@@ -161,12 +168,13 @@ async fn write_admin(
         ADMIN_CONFIG,
         postern_talos::yaml::emit(&[config.into()]).as_bytes(),
     )?;
-    let admin = UserRecord {
-        name: "admin".into(),
+    let kind = UserKind::Token {
         role: UserRole::Admin,
-        token_hash: sha256_hex(token.expose_secret()),
+        cluster: None,
     };
-    tx.save_user(&admin).await?;
+    let mut admin = UserRecord::new("admin", kind, sha256_hex(token.expose_secret()), tx.now());
+    admin.created_by = Some(Actor::Hub.name().into());
+    tx.add_user(&mut admin).await?;
     tx.audit(&Actor::Hub, AuditAction::UserCreated, &admin.name, "");
     tracing::info!(
         "to use the CLI: export POSTERN_CONFIG={}",

@@ -21,7 +21,7 @@ use crate::proxy::Proxy;
 use crate::services::reconciler::Reconciler;
 use crate::services::{
     Services, agents, archive, audit, backups, clusters, egress, enrolment, gateways, health, hubs,
-    infra, nodes, sign_ins, tokens, users,
+    infra, logins, nodes, roles, sign_ins, tokens, users,
 };
 use crate::settings::{Dependencies, Settings};
 use crate::shared::admission::AdmissionQueue;
@@ -35,8 +35,10 @@ use crate::shared::infra_setup::InfraSetup;
 use crate::shared::node_api::NodeClient;
 use crate::shared::node_auth::NodeAuth;
 use crate::shared::observer::Observer;
+use crate::shared::oidc::Issuers;
 use crate::shared::placements::Placements;
 use crate::shared::policies::Policies;
+use crate::shared::rate_limit::RateLimit;
 use crate::shared::refusals::Refusals;
 use crate::shared::relays::Relays;
 use crate::shared::tasks::Tasks;
@@ -56,6 +58,7 @@ pub struct Parts {
     pub hubs: Arc<HubDirectory>,
     pub coordination: Arc<Coordination>,
     pub peers: Arc<PeerHubClient>,
+    pub auth: Arc<Auth>,
     pub refusals: Arc<Refusals>,
     pub node_client: Arc<NodeClient>,
     pub observer: Arc<Observer>,
@@ -107,9 +110,12 @@ pub fn wire(
     });
 
     let fleet = Arc::new(Fleet::new(store.clone()));
+    let issuers = Arc::new(Issuers::new(&settings.logins)?);
     let auth = Arc::new(Auth {
         store: store.clone(),
         keys: keys.clone(),
+        issuers: issuers.clone(),
+        last_uses: Default::default(),
     });
     let node_auth = Arc::new(NodeAuth::new(keys.pin));
     let refusals = Arc::new(Refusals::new(store.clone()));
@@ -131,6 +137,7 @@ pub fn wire(
         &settings.infra,
         dir.join("infra"),
         hubs.clone(),
+        secrets.clone(),
     )?);
     let renderer = Arc::new(ConfigRenderer {
         keys: keys.clone(),
@@ -278,6 +285,13 @@ pub fn wire(
             clock: clock.clone(),
             stop: Default::default(),
         }),
+        logins: logins::Logins {
+            store: store.clone(),
+            issuers: issuers.clone(),
+            pin: keys.pin,
+            clock: clock.clone(),
+            attempts: RateLimit::new(10, "sign-ins"),
+        },
         nodes: nodes::Nodes {
             store: store.clone(),
             fleet: fleet.clone(),
@@ -290,6 +304,10 @@ pub fn wire(
             tunnel_range,
             attendance: Default::default(),
         },
+        roles: roles::RoleBindings {
+            store: store.clone(),
+            issuers,
+        },
         sign_ins: sign_ins::SignIns {
             store: store.clone(),
             serves_browsers: team_tls.is_some(),
@@ -300,6 +318,7 @@ pub fn wire(
         },
         users: users::Users {
             store: store.clone(),
+            auth: auth.clone(),
             keys: keys.clone(),
             hubs: hubs.clone(),
         },
@@ -331,7 +350,7 @@ pub fn wire(
     };
     let api = Api {
         services: services.clone(),
-        auth,
+        auth: auth.clone(),
         refusals: refusals.clone(),
         presence: presence.clone(),
         relays,
@@ -354,6 +373,7 @@ pub fn wire(
         hubs,
         coordination,
         peers,
+        auth,
         refusals,
         node_client,
         observer,
@@ -398,11 +418,15 @@ fn ports(
         b"http/1.1",
         pages.clone().layer(Extension(console::Forwarded)),
     )?;
+    let for_browsers = match team_tls {
+        Some(tls) => Site { tls, routes: pages },
+        None => site(hubs.operator_names(), b"http/1.1", console::directions())?,
+    };
     let operators = Port {
         grpc: site(hubs.operator_names(), b"h2", api.routes_for_operators())?,
         calls_on_a_connection: CALLS_OF_AN_OPERATOR,
         named: vec![(KUBERNETES_NAME, kubernetes), (CONSOLE_NAME, forwarded)],
-        for_browsers: team_tls.map(|tls| Site { tls, routes: pages }),
+        for_browsers: Some(for_browsers),
         auth: api.auth.clone(),
     };
     Ok(Ports { nodes, operators })

@@ -2,11 +2,11 @@
 //!
 //! The column `matter` holds an open alert's dedup key, and is null once the alert is resolved.
 
-use postern_model::{Alert, RaisedAlert, Timestamp};
+use postern_model::{Alert, ClusterName, RaisedAlert, Timestamp};
 use postern_os::random::new_id;
-use sqlx::{Row as _, query, query_as, query_scalar};
+use sqlx::{AssertSqlSafe, Row as _, query, query_as, query_scalar};
 
-use crate::columns::{Columns, Row};
+use crate::columns::{Columns, Row, one_of};
 use crate::{Change, LeaderTx, ReadTx, Result, WriteTx};
 
 /// After this, an alert that is still true is raised again.
@@ -26,12 +26,23 @@ impl ReadTx {
     }
 
     /// Ten at most: first those that last until they are resolved, and then others that were raised after `time`.
-    pub async fn open_alerts(&mut self, time: Timestamp) -> Result<Vec<RaisedAlert>> {
-        let sql = "SELECT * FROM alerts WHERE matter IS NOT NULL AND kind <> 'node_pending'
-                   AND (at > $1 OR kind IN ('backup_failed', 'gateway_lost', 'quorum_at_risk'))
-                   ORDER BY kind NOT IN ('backup_failed', 'gateway_lost', 'quorum_at_risk'), at DESC LIMIT 10";
-        query(sql)
-            .bind(time.0)
+    ///
+    /// With `only`, those about other clusters and about the hub itself are left out.
+    pub async fn open_alerts(
+        &mut self,
+        time: Timestamp,
+        only: Option<&[ClusterName]>,
+    ) -> Result<Vec<RaisedAlert>> {
+        let within = only
+            .map(|all| one_of("cluster", all.len(), 2))
+            .unwrap_or_default();
+        let sql = format!("SELECT * FROM alerts WHERE matter IS NOT NULL AND kind <> 'node_pending'
+                   AND (at > $1 OR kind IN ('backup_failed', 'gateway_lost', 'quorum_at_risk')){within}
+                   ORDER BY kind NOT IN ('backup_failed', 'gateway_lost', 'quorum_at_risk'), at DESC LIMIT 10");
+        let select = query(AssertSqlSafe(sql)).bind(time.0);
+        only.unwrap_or_default()
+            .iter()
+            .fold(select, |select, name| select.bind(name.as_str()))
             .fetch_all(&mut *self.db)
             .await?
             .iter()

@@ -3,7 +3,7 @@
 use postern_model::{Actor, AuditAction, AuditFilter, AuditOutcome, AuditRecord};
 use sqlx::{AssertSqlSafe, Row as _, query, query_scalar};
 
-use crate::columns::{Columns, Row, batches, placeholders};
+use crate::columns::{Columns, Row, batches, one_of, placeholders};
 use crate::{ReadTx, Result, WriteTx};
 
 /// So that a page of records stays small, however much one call changes.
@@ -39,13 +39,19 @@ impl ReadTx {
         } else {
             "DESC"
         };
-        let sql = format!("SELECT number, at, actor, address, action, outcome, detail,
+        let clusters = filter.clusters.as_deref().unwrap_or_default();
+        let within = filter
+            .clusters
+            .as_ref()
+            .map(|all| one_of("cluster", all.len(), 8))
+            .unwrap_or_default();
+        let sql = format!("SELECT number, at, actor, address, action, outcome, detail, cluster,
                           COALESCE((SELECT name FROM nodes WHERE id = subject),
                                    (SELECT name FROM forgotten_nodes WHERE id = subject), subject) AS subject
                    FROM audit WHERE number < $1 AND number > $7 AND at >= $2 AND ($3 IS NULL OR actor = $3)
                      AND ($4 IS NULL OR REPLACE(action, $4, '') <> action)
                      AND ($5 IS NULL OR audit.subject = $5 OR audit.subject IN
-                          (SELECT id FROM nodes WHERE name = $5 UNION SELECT id FROM forgotten_nodes WHERE name = $5))
+                          (SELECT id FROM nodes WHERE name = $5 UNION SELECT id FROM forgotten_nodes WHERE name = $5)){within}
                    ORDER BY number {order} LIMIT $6");
         let select = query(AssertSqlSafe(sql))
             .bind(
@@ -64,7 +70,9 @@ impl ReadTx {
                     .after
                     .map_or(0, |number| number.try_into().unwrap_or(i64::MAX)),
             );
-        select
+        clusters
+            .iter()
+            .fold(select, |select, name| select.bind(name.as_str()))
             .fetch_all(&mut *self.db)
             .await?
             .iter()
@@ -133,13 +141,14 @@ impl WriteTx {
             return Ok(());
         }
         let now = self.now();
-        let mut number: i64 = query_scalar("SELECT COALESCE(MAX(number), 0) FROM audit")
+        let last: i64 = query_scalar("SELECT COALESCE(MAX(number), 0) FROM audit")
             .fetch_one(&mut *self.db)
             .await?;
+        let mut number = last;
         for entries in batches(&entries) {
             let mut insert = query(AssertSqlSafe(format!(
-                "INSERT INTO audit (number, at, actor, address, action, outcome, subject, detail) VALUES {}",
-                placeholders(entries.len(), 8)
+                "INSERT INTO audit (number, at, actor, address, action, outcome, subject, detail, cluster) VALUES {}",
+                placeholders(entries.len(), 9)
             )));
             for AuditEntry {
                 actor,
@@ -151,15 +160,24 @@ impl WriteTx {
             } in entries
             {
                 number += 1;
+                let is_of_the_hub =
+                    *action == AuditAction::BackupTaken && subject == AuditAction::OF_THE_HUB;
+                let cluster = (action.is_about_a_cluster() && !is_of_the_hub).then_some(subject);
                 insert = insert.bind(number).bind(now.0).bind(actor).bind(address);
                 insert = insert
                     .bind(action.to_string())
                     .bind(outcome.to_string())
                     .bind(subject)
-                    .bind(detail);
+                    .bind(detail)
+                    .bind(cluster);
             }
             insert.execute(&mut *self.db).await?;
         }
+        let sql = "UPDATE audit SET cluster = COALESCE((SELECT cluster FROM nodes WHERE id = audit.subject),
+                                                       (SELECT cluster FROM forgotten_nodes WHERE id = audit.subject),
+                                                       (SELECT cluster FROM tokens WHERE id = audit.subject))
+                   WHERE number > $1 AND cluster IS NULL";
+        query(sql).bind(last).execute(&mut *self.db).await?;
         Ok(())
     }
 }
@@ -174,5 +192,6 @@ fn read(row: &Row) -> Result<AuditRecord> {
         outcome: row.try_get("outcome")?,
         subject: row.try_get("subject")?,
         detail: row.try_get("detail")?,
+        cluster: row.optional_id("cluster")?,
     })
 }

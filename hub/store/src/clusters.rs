@@ -1,10 +1,10 @@
-//! Clusters, their progress, and their temporary rules.
+//! Clusters and their progress.
 
 use std::sync::Arc;
 
 use anyhow::Context;
-use postern_model::{ClusterName, ClusterProgress, ClusterRecord, Timestamp};
-use postern_policy::Rule;
+use postern_model::{ClusterName, ClusterProgress, ClusterRecord};
+use postern_os::random::new_id;
 use secrecy::ExposeSecret;
 use sqlx::{Row as _, query, query_scalar};
 
@@ -33,6 +33,7 @@ impl ReadTx {
         let damaged = |cause: Error| Error::DamagedCluster(name.clone(), cause.to_string());
         let mut cluster = read(&row, name, self.sealer()).map_err(damaged)?;
         cluster.hubs = self.hubs_in_configs().await?;
+        cluster.secret_values = self.secret_values(name, &cluster.spec).await?;
         let cluster = Arc::new(cluster);
         self.shared
             .clusters
@@ -76,24 +77,6 @@ impl ReadTx {
         progress.ok_or_else(|| {
             Error::DamagedCluster(cluster.clone(), "its `progress` cannot be read".into())
         })
-    }
-
-    /// The rules that have not ended, each with its `until`.
-    pub async fn temporary_rules(&mut self, cluster: &ClusterName) -> Result<Vec<Rule>> {
-        let sql =
-            "SELECT * FROM temporary_rules WHERE cluster = $1 AND expires_at > $2 ORDER BY rule";
-        let rows = query(sql)
-            .bind(cluster.as_str())
-            .bind(self.now().0)
-            .fetch_all(&mut *self.db)
-            .await?;
-        let read = |row: &Row| {
-            Ok(Rule {
-                until: row.try_get("expires_at")?,
-                ..row.required("rule", from_json)?
-            })
-        };
-        rows.iter().map(read).collect()
     }
 }
 
@@ -170,24 +153,15 @@ impl WriteTx {
         Ok(())
     }
 
-    /// A rule that is there already gets the new end.
-    pub async fn save_temporary_rule(
-        &mut self,
-        cluster: &ClusterName,
-        rule: &Rule,
-        until: Timestamp,
-    ) -> Result<()> {
-        let sql = "INSERT INTO temporary_rules (cluster, rule, expires_at) VALUES ($1, $2, $3)
-                   ON CONFLICT (cluster, rule) DO UPDATE SET expires_at = excluded.expires_at";
-        query(sql)
-            .bind(cluster.as_str())
-            .bind(to_json(rule)?)
-            .bind(until.0)
+    /// Makes every hub read the cluster again, since something that its configs are made from has changed.
+    pub(crate) async fn revise_cluster(&mut self, name: &ClusterName) -> Result<()> {
+        let update = query("UPDATE clusters SET revision = $2 WHERE name = $1");
+        update
+            .bind(name.as_str())
+            .bind(new_id())
             .execute(&mut *self.db)
             .await?;
-        let delete = query("DELETE FROM temporary_rules WHERE expires_at <= $1");
-        delete.bind(self.now().0).execute(&mut *self.db).await?;
-        self.changes.push(Change::Cluster(cluster.clone()));
+        self.changes.push(Change::Cluster(name.clone()));
         Ok(())
     }
 }

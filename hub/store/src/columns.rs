@@ -28,6 +28,10 @@ pub trait Columns {
             .with_context(|| format!("the store lacks a `{column}`"))?)
     }
 
+    fn optional_id<T: for<'a> From<&'a str>>(&self, column: &str) -> Result<Option<T>> {
+        self.decoded(column, |text| Some(text.into()))
+    }
+
     fn id<T: for<'a> From<&'a str>>(&self, column: &str) -> Result<T> {
         self.required(column, |text| Some(text.into()))
     }
@@ -89,4 +93,10 @@ pub fn placeholders(rows: usize, width: usize) -> String {
         format!("({})", cells.join(", "))
     };
     (0..rows).map(row).collect::<Vec<_>>().join(", ")
+}
+
+/// ` AND column IN (…)`, with `count` parameters from the number `first` on. With none, it matches no row.
+pub fn one_of(column: &str, count: usize, first: usize) -> String {
+    let parameters: String = (first..first + count).map(|n| format!(", ${n}")).collect();
+    format!(" AND {column} IN (NULL{parameters})")
 }

@@ -5,7 +5,6 @@
 use std::net::SocketAddr;
 
 use postern_model::{AppliedConfig, HubRecord, NodeState};
-use postern_os::random::new_id;
 use sqlx::{Row as _, query};
 
 use crate::columns::{Columns, Row, parse};
@@ -127,13 +126,7 @@ impl WriteTx {
     /// Gives each cluster a new revision, since machine configs name the hubs.
     async fn revise_clusters(&mut self) -> Result<()> {
         for name in self.cluster_names().await? {
-            let update = query("UPDATE clusters SET revision = $2 WHERE name = $1");
-            update
-                .bind(name.as_str())
-                .bind(new_id())
-                .execute(&mut *self.db)
-                .await?;
-            self.changes.push(Change::Cluster(name));
+            self.revise_cluster(&name).await?;
         }
         Ok(())
     }

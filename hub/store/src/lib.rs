@@ -22,11 +22,14 @@ mod moving;
 mod nodes;
 mod refusals;
 mod revisions;
+mod role_bindings;
 mod rotation;
 mod sealer;
 mod secrets;
 mod sessions;
 mod settings;
+mod sign_ins;
+mod temporary_rules;
 #[cfg(test)]
 mod tests;
 mod tokens;
@@ -50,8 +53,8 @@ use postern_os::clock::Clock;
 use postern_os::random::new_id;
 pub use refusals::LONGEST_REFUSAL;
 pub use sealer::Sealer;
-pub use sessions::SessionToken;
 pub use settings::Setting;
+pub use sign_ins::ConsoleToken;
 pub use transaction::{LeaderTx, ReadTx, WriteTx};
 
 const STATE: Schema = Schema {
@@ -62,8 +65,10 @@ const STATE: Schema = Schema {
         include_str!("../migrations/state-0004.sql"),
         include_str!("../migrations/state-0005.sql"),
         include_str!("../migrations/state-0006.sql"),
+        include_str!("../migrations/state-0007.sql"),
     ],
     // `hubs` and `sign_ins` tell of the processes that use a database, and would be wrong in any other.
+    // A copy of `sessions` would bring back those that have been ended since.
     copied_tables: &[
         "settings",
         "clusters",
@@ -83,6 +88,8 @@ const STATE: Schema = Schema {
         "revisions",
         "latest_backups",
         "secrets",
+        "former_users",
+        "role_bindings",
     ],
     // What the hub has acknowledged must outlive a power cut.
     sqlite_setup: "PRAGMA journal_mode = WAL; PRAGMA synchronous = FULL",

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use futures_util::{StreamExt, TryStreamExt};
 use postern_cloud::InstanceId;
 use postern_cluster::Role;
-use postern_model::{ClusterName, NodeId, NodeRecord, Timestamp};
+use postern_model::{Actor, ClusterName, NodeId, NodeRecord, Permission, Timestamp};
 use sqlx::any::AnyArguments;
 use sqlx::query::Query;
 use sqlx::{Any, AssertSqlSafe, Row as _, query, query_as, query_scalar};
@@ -149,15 +149,15 @@ impl ReadTx {
     }
 
     /// The id of the node that was last forgotten under this name or id.
-    pub async fn forgotten_node(&mut self, wanted: &str) -> Result<Option<NodeId>> {
-        let select = query_scalar(
-            "SELECT id FROM forgotten_nodes WHERE name = $1 OR id = $1 ORDER BY at DESC LIMIT 1",
-        );
-        Ok(select
-            .bind(wanted)
-            .fetch_optional(&mut *self.db)
-            .await?
-            .map(|id: String| id.into()))
+    pub async fn forgotten_node(&mut self, wanted: &str, reader: &Actor) -> Result<Option<NodeId>> {
+        let select =
+            query("SELECT * FROM forgotten_nodes WHERE name = $1 OR id = $1 ORDER BY at DESC");
+        for row in select.bind(wanted).fetch_all(&mut *self.db).await? {
+            if reader.may_in(Permission::Read, row.optional_id("cluster")?.as_ref()) {
+                return row.id("id").map(Some);
+            }
+        }
+        Ok(None)
     }
 
     /// When each of these nodes was last known to be connected, if it ever was.
@@ -272,12 +272,13 @@ impl WriteTx {
             insert.bind(identity).execute(&mut *self.db).await?;
         }
         let insert = query(
-            "INSERT INTO forgotten_nodes (id, name, at) VALUES ($1, $2, $3) ON CONFLICT DO NOTHING",
+            "INSERT INTO forgotten_nodes (id, name, at, cluster) VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING",
         );
         insert
             .bind(node.id.as_str())
             .bind(&node.name)
             .bind(self.now().0)
+            .bind(node.cluster.as_str())
             .execute(&mut *self.db)
             .await?;
         self.note_change_to(node);

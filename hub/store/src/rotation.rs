@@ -103,11 +103,12 @@ impl Store {
                 .execute(&mut *tx.db)
                 .await?;
         }
+        tx.delete_all_sessions().await?;
         tx.audit(&Actor::Hub, AuditAction::SecretsKeyRotated, "hub", "");
         tx.commit().await?;
         // Free pages still hold what the old key opens.
         let wipe = raw_sql(if self.database().is_some() {
-            "VACUUM FULL settings, clusters, revisions, secrets"
+            "VACUUM FULL settings, clusters, revisions, secrets, sessions"
         } else {
             "VACUUM"
         });

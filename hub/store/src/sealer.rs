@@ -37,6 +37,15 @@ impl Sealer {
     }
 
     /// `place` is where the value belongs. It opens nowhere else, so rows cannot be swapped.
+    /// For what a caller carries from the start of a sign-in to its end, and must neither read nor change.
+    pub fn seal_login(&self, json: &str) -> anyhow::Result<String> {
+        self.seal("login", json.as_bytes())
+    }
+
+    pub fn open_login(&self, sealed: &str) -> anyhow::Result<SecretString> {
+        self.open_text("login", sealed)
+    }
+
     pub(crate) fn seal(&self, place: &str, secret: &[u8]) -> anyhow::Result<String> {
         let nonce = &random()[..NONCE_LEN];
         let mut sealed = secret.to_vec();

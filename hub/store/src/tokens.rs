@@ -27,8 +27,8 @@ impl ReadTx {
 
 impl WriteTx {
     pub async fn save_token(&mut self, token: &TokenRecord) -> Result<()> {
-        let sql = "INSERT INTO tokens (id, hash, cluster, pool, node, uses, used, expires_at, revoked_at)
-                   VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9)
+        let sql = "INSERT INTO tokens (id, hash, cluster, pool, node, uses, used, expires_at, revoked_at, created_by)
+                   VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10)
                    ON CONFLICT (id) DO UPDATE SET used = excluded.used, revoked_at = excluded.revoked_at";
         let (cluster, pool, node) = match &token.purpose {
             TokenPurpose::Gateway => (None, None, None),
@@ -48,6 +48,7 @@ impl WriteTx {
             .bind(i64::from(token.used))
             .bind(token.expires_at.0)
             .bind(token.revoked_at.map(|time| time.0))
+            .bind(&token.created_by)
             .execute(&mut *self.db)
             .await?;
         Ok(())
@@ -56,7 +57,7 @@ impl WriteTx {
 
 fn read(row: &Row) -> Result<TokenRecord> {
     let count = |column: &str| row.try_get::<i64, _>(column).map(|count| count as u32);
-    let purpose = match row.decoded("cluster", |name| Some(name.into()))? {
+    let purpose = match row.optional_id("cluster")? {
         Some(cluster) => TokenPurpose::Node {
             cluster,
             pool: row.try_get("pool")?,
@@ -72,5 +73,6 @@ fn read(row: &Row) -> Result<TokenRecord> {
         used: count("used")?,
         expires_at: row.time("expires_at")?,
         revoked_at: row.optional_time("revoked_at")?,
+        created_by: row.try_get("created_by")?,
     })
 }

@@ -32,3 +32,23 @@ output "ingress_name" {
   description = "The DNS name of the public load balancer, if there is one."
   value       = one(aws_lb.ingress[*].dns_name)
 }
+
+output "oidc_issuer" {
+  description = "With workload identity, the issuer of service accounts' tokens."
+  value       = one(var.workload_identity[*].issuer)
+}
+
+output "oidc_provider_arn" {
+  description = "The principal to trust in a role for pods."
+  value       = one(aws_iam_openid_connect_provider.issuer[*].arn)
+}
+
+output "ebs_driver_role_arn" {
+  description = "The role for the service account kube-system/ebs-csi-controller-sa."
+  value       = try(aws_iam_role.pod["ebs"].arn, null)
+}
+
+output "autoscaler_role_arn" {
+  description = "The role for the service account kube-system/cluster-autoscaler."
+  value       = try(aws_iam_role.pod["autoscaler"].arn, null)
+}

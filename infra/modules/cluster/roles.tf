@@ -1,4 +1,4 @@
-# The cloud controller, the EBS driver's controller and the autoscaler run on control planes, on the host's network.
+# A control plane's role is for the controllers that run on its own network, such as the cloud controller.
 
 locals {
   is_ours      = { StringEquals = { "aws:ResourceTag/kubernetes.io/cluster/${var.name}" = "owned" } }

@@ -140,3 +140,9 @@ variable "permissions_boundary" {
   type        = string
   default     = null
 }
+
+variable "workload_identity" {
+  description = "For a cluster with `workloadIdentity`: the URL and the two files that `postern infra issuer --cluster` gives."
+  type        = object({ issuer = string, discovery = string, keys = string })
+  default     = null
+}

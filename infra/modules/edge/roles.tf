@@ -45,9 +45,11 @@ locals {
 
   # `postern infra role` prints these two as well.
   infra_name = "${local.iam_name}-infra"
-  documents = { for name in ["infra", "nodes"] : name => templatefile("${path.module}/policies/${name}.json", {
+  templates = { for name in ["infra", "nodes"] : name => templatefile("${path.module}/policies/${name}.json", {
     partition = local.partition, account = local.account, region = local.region, edge = var.name, role = local.infra_name
   }) }
+  # IAM takes 6,144 characters in a policy, so the statements' names stay in the source.
+  documents = { for name, text in local.templates : name => replace(text, "/\"Sid\": \"[A-Za-z]+\",/", "") }
 }
 
 resource "aws_iam_role" "this" {

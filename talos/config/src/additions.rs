@@ -6,7 +6,10 @@ use serde_json::json;
 use crate::patch::{Patch, canonical};
 use crate::yaml::{Error, Node, Value};
 
-const FIELDS: [&str; 10] = [
+pub const ISSUER_FIELD: &str = "cluster.apiServer.extraArgs.service-account-issuer";
+const FIELDS: [&str; 12] = [
+    ISSUER_FIELD,
+    "cluster.apiServer.extraArgs.service_account_issuer",
     "cluster.etcd.advertisedSubnets",
     "machine.certSANs",
     "machine.kubelet.extraConfig.providerID",

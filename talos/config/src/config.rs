@@ -56,6 +56,8 @@ pub struct Machine<'a> {
     /// The gateway's resolver, unless the node has no tunnel.
     pub resolver: Option<Ipv4Addr>,
     pub instance: Option<Instance<'a>>,
+    /// The issuer of service accounts' tokens, if that is not the endpoint.
+    pub issuer: Option<&'a str>,
     /// `KEY=value` settings for the agent.
     pub agent_environment: &'a [String],
 }
@@ -228,6 +230,11 @@ impl Machine<'_> {
                 .iter()
                 .map(|(name, contents)| json!({"name": name, "contents": contents}));
             config["cluster"]["inlineManifests"] = manifests.collect();
+        }
+        if let Some(issuer) = self.issuer.filter(|_| self.control_plane) {
+            // The API server signs as the first issuer and accepts them all, so running pods keep their tokens. Talos before
+            // 1.13 gives a flag only once, but it sorts the flags, and the API server takes `_` for `-` in their names.
+            config["cluster"]["apiServer"]["extraArgs"] = json!({"service-account-issuer": issuer, "service_account_issuer": self.endpoint_url});
         }
         // The discovery service is on the internet, and a cluster must start with no way out.
         config["cluster"]["discovery"]["enabled"] = json!(false);

@@ -15,7 +15,7 @@ use secrecy::SecretString;
 use serde_json::json;
 use time::{Duration, OffsetDateTime};
 
-use crate::signer::{KeyError, Signer, decode};
+use crate::signer::{KeyError, Signer, decode, key_pair};
 use crate::yaml::{self, Node};
 
 /// Every certificate and key is base64 of PEM, as a machine config has it.
@@ -149,6 +149,11 @@ impl Secrets {
 
     pub fn kubernetes_signer(&self) -> Result<Signer, KeyError> {
         self.kubernetes.signer()
+    }
+
+    /// The key that signs service accounts' tokens.
+    pub fn service_account_key(&self) -> Option<rcgen::KeyPair> {
+        key_pair(&decode(&self.service_account_key)?)
     }
 
     pub fn to_yaml(&self) -> SecretString {

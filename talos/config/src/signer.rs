@@ -130,7 +130,7 @@ pub(crate) fn decode(text: &str) -> Option<pem::Pem> {
 }
 
 /// Talos keeps each kind of key in that kind's own form, and rcgen reads only PKCS#8.
-fn key_pair(pem: &pem::Pem) -> Option<KeyPair> {
+pub(crate) fn key_pair(pem: &pem::Pem) -> Option<KeyPair> {
     let der = pem.contents();
     let pkcs8 = match pem.tag() {
         "EC PRIVATE KEY" => {

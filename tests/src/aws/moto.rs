@@ -79,6 +79,16 @@ impl Moto {
         ]
     }
 
+    /// One of moto's own for amd64, tagged as `postern image ami` tags an image.
+    pub fn talos_image(&self) -> String {
+        let image = self.aws("ec2 describe-images --owners amazon --filters Name=architecture,Values=x86_64 --query Images[0].ImageId");
+        let image = image.as_str().unwrap();
+        self.aws(&format!(
+            "ec2 create-tags --resources {image} --tags Key=postern:image,Value=true"
+        ));
+        image.into()
+    }
+
     /// Runs AWS's own CLI, with arguments that are split at spaces.
     #[track_caller]
     pub fn aws(&self, arguments: &str) -> Value {

@@ -1,5 +1,6 @@
 //! Runs a control plane's real kube-apiserver, and lets a node call one.
 
+use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,6 +25,7 @@ pub fn run(system: &Arc<System>) {
         let wanted = (
             config.text_at("cluster.apiServer.image").to_owned(),
             names(system, &config),
+            Vec::from_iter(flags_that_a_config_may_replace(&config)),
         );
         if system.is_broken() || started_as.as_ref() != Some(&wanted) || !system.runs(PROGRAM) {
             system.state().api_server = None;
@@ -150,10 +152,6 @@ fn start(system: &System, config: &Config, names: &[String]) {
         format!("--advertise-address={}", system.host.address),
         format!("--etcd-servers=https://127.0.0.1:{}", etcd::CLIENT_PORT),
         format!(
-            "--service-account-issuer={}",
-            config.text_at("cluster.controlPlane.endpoint")
-        ),
-        format!(
             "--service-cluster-ip-range={}",
             config.texts_at("cluster.network.serviceSubnets").join(",")
         ),
@@ -168,6 +166,7 @@ fn start(system: &System, config: &Config, names: &[String]) {
         "--kubelet-preferred-address-types=InternalIP",
         "--enable-bootstrap-token-auth",
     ]);
+    command.args(flags_that_a_config_may_replace(config));
     // These plugins wait for controllers that do not run.
     command.arg("--disable-admission-plugins=ServiceAccount,TaintNodesByCondition");
     // The API server would speak SPDY to the kubelet, and the stand-in has only WebSocket.
@@ -181,4 +180,25 @@ fn start(system: &System, config: &Config, names: &[String]) {
         "--profiling=false",
     ]);
     system.start(PROGRAM, &mut command);
+}
+
+/// As in Talos, each of `extraArgs` takes the place of the flag with exactly its name, and the flags are sorted.
+fn flags_that_a_config_may_replace(config: &Config) -> impl Iterator<Item = String> {
+    let endpoint = config.text_at("cluster.controlPlane.endpoint");
+    let mut flags = BTreeMap::from([
+        ("api-audiences", endpoint),
+        ("service-account-issuer", endpoint),
+    ]);
+    let extra = config
+        .at("cluster.apiServer.extraArgs")
+        .and_then(|map| map.entries().ok());
+    flags.extend(
+        extra
+            .unwrap_or_default()
+            .iter()
+            .map(|it| (&*it.key, it.node.text().unwrap())),
+    );
+    flags
+        .into_iter()
+        .map(|(name, value)| format!("--{name}={value}"))
 }

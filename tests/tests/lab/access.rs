@@ -156,6 +156,15 @@ fn stock_clients_act_under_their_users_name_and_role_until_that_user_is_revoked(
         );
         kubectl(&operator, "get nodes").ok();
         assert_eq!(node.status().boots, 1);
+
+        // Nor does a namesake get what Kubernetes has bound to the name.
+        let bind = "connect prod -- kubectl create clusterrolebinding extra --clusterrole cluster-admin --user postern:on-call";
+        lab.cli(bind).ok();
+        wait_for_output("password", || kubectl(&operator, "get secrets"));
+        lab.cli("users revoke on-call --yes").ok();
+        let namesake = user(lab, "on-call", "operator");
+        let attempt = lab.cli(&format!("{namesake} connect prod -- kubectl get secrets"));
+        assert_has(&attempt.stderr, "User \"postern:on-call#");
     });
 }
 
@@ -258,7 +267,7 @@ fn each_role_may_do_its_own_and_no_more() {
         ];
         let operates = [
             format!("nodes approve {}", worker.id),
-            "egress allow --cluster prod other.example.net --for 1h".into(),
+            "egress allow --cluster prod other.example.net --for 1h --reason debugging".into(),
             "kubeconfig prod".into(),
         ];
         let administers = [

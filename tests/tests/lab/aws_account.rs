@@ -44,16 +44,6 @@ impl Account<'_> {
         self.cli("apply -f cluster.yaml").ok();
     }
 
-    /// One of moto's own for amd64, tagged as `postern image ami` tags an image.
-    pub fn image(&self) -> String {
-        let image = self.moto.aws("ec2 describe-images --owners amazon --filters Name=architecture,Values=x86_64 --query Images[0].ImageId");
-        let image = image.as_str().unwrap();
-        self.moto.aws(&format!(
-            "ec2 create-tags --resources {image} --tags Key=postern:image,Value=true"
-        ));
-        image.into()
-    }
-
     fn group(&self, name: &str) -> Value {
         self.moto.aws(&format!(
             "autoscaling describe-auto-scaling-groups --auto-scaling-group-names {name}"
@@ -264,7 +254,7 @@ fn an_empty_account_gets_an_edge_and_an_air_gapped_cluster_and_is_emptied_again(
                 moto: Moto::start(),
             };
             let (moto, cli) = (&account.moto, |arguments: &str| account.cli(arguments));
-            let image = &account.image();
+            let image = &account.moto.talos_image();
 
             assert_has(&cli("edge up").stderr, "pass --operators");
             let (edge, instances) = account.bring_up(&format!(

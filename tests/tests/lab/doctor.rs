@@ -15,7 +15,7 @@ fn each_thing_that_would_stop_a_cluster_is_named_and_nothing_is_made() {
             lab,
             moto: Moto::start(),
         };
-        let (moto, image) = (&account.moto, account.image());
+        let (moto, image) = (&account.moto, account.moto.talos_image());
         let file = FILE.replace("ami-0123456789abcdef0", &image);
         let blockers = |file: &str| {
             write("cluster.yaml", file);

@@ -12,6 +12,13 @@ use crate::clusters::write;
 const OWN: &str = "postern:cluster=prod postern:role=postern-infra";
 const OTHER_EDGES: &str = "postern:cluster=prod postern:role=second-infra";
 const GROUP: &str = "autoScalingGroup:1:autoScalingGroupName/postern.prod.workers";
+const ISSUER_BUCKET: &str = "postern-111122223333-oidc-0123456789abcdef";
+
+/// Takes a JSON list of simulations, and prints the list of their results.
+const SIMULATE: &str = r#"const { runSimulation } = require("@cloud-copilot/iam-simulate")
+const cases = JSON.parse(fs.readFileSync(process.argv[1]))
+Promise.all(cases.map((one) => runSimulation(one, {})))
+  .then((all) => console.log(JSON.stringify(all.map((one) => one.overallResult ?? one))))"#;
 
 /// For each call that changes something, the kinds of resource that IAM is asked about, from AWS's Service
 /// Authorization Reference. `+` marks the one that the call makes, and `@` one of the edge's.
@@ -125,8 +132,12 @@ fn assert_policy(policy: &Value, is_allowed: bool, requests: &[Request]) {
         "simulations.json",
         Value::from_iter(requests.iter().map(simulation)).to_string(),
     );
-    let results =
-        Output::of(Command::new("iam-simulate").arg(format!("{DIR}/simulations.json"))).ok();
+    let results = Output::of(
+        Command::new("iam-simulate")
+            .arg(SIMULATE)
+            .arg(format!("{DIR}/simulations.json")),
+    )
+    .ok();
     let results: Vec<Value> = serde_json::from_str(&results).unwrap();
     assert_eq!(results.len(), requests.len());
     let expected: &[&str] = if is_allowed {
@@ -298,6 +309,17 @@ fn the_role_cannot_reach_past_its_own_clusters() {
                 request("ec2:RunInstances", "launch-template/1", OWN),
                 request("ec2:RunInstances", "subnet/1", OWN),
                 request("ec2:RunInstances", "network-interface/1", ""),
+                request(
+                    "iam:CreateOpenIDConnectProvider",
+                    &format!("oidc-provider/{ISSUER_BUCKET}.s3.{REGION}.amazonaws.com"),
+                    "",
+                ),
+                request("s3:PutBucketPolicy", ISSUER_BUCKET, ""),
+                request(
+                    "s3:PutObject",
+                    &format!("{ISSUER_BUCKET}/.well-known/jwks.json"),
+                    "",
+                ),
                 request("ec2:CreateRoute", "route-table/1", "postern:edge=postern"),
                 tagged(request("ec2:CreateNatGateway", "natgateway/1", "")),
                 request("ec2:AttachInternetGateway", "internet-gateway/1", OWN),
@@ -315,6 +337,17 @@ fn the_role_cannot_reach_past_its_own_clusters() {
             "permissions",
             false,
             &[
+                request(
+                    "iam:CreateOpenIDConnectProvider",
+                    "oidc-provider/evil.example",
+                    "",
+                ),
+                request(
+                    "iam:DeleteOpenIDConnectProvider",
+                    "oidc-provider/token.actions.githubusercontent.com",
+                    "",
+                ),
+                request("s3:PutBucketPolicy", "postern-111122223333-eu-west-1", ""),
                 request("autoscaling:StartInstanceRefresh", GROUP, OWN),
                 request("autoscaling:AttachInstances", GROUP, OWN),
                 request("autoscaling:UpdateAutoScalingGroup", GROUP, OWN)

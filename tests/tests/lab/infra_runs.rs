@@ -4,7 +4,7 @@ use std::fs;
 use std::process::Command;
 
 use postern_lab::aws::moto::Moto;
-use postern_lab::{DIR, Lab, Output, lab_test, sandbox, wait_until};
+use postern_lab::{DIR, Lab, Output, lab_test, wait_until};
 use serde_json::json;
 
 use crate::assert_has;
@@ -289,26 +289,7 @@ fn a_hub_with_no_aws_key_assumes_the_role_by_a_token_that_another_library_verifi
             (&*call["RoleArn"], &*call["KeyId"]),
             ("arn:aws:iam::111122223333:role/postern-infra", "")
         );
-        let script = "import json, jwt, sys
-token, issuer = sys.argv[1:]
-fetch = lambda url: json.load(open(url.replace(issuer, 'site')))
-discovery = fetch(issuer + '/.well-known/openid-configuration')
-key = jwt.PyJWKSet.from_dict(fetch(discovery['jwks_uri']))[jwt.get_unverified_header(token)['kid']]
-algorithms = discovery['id_token_signing_alg_values_supported']
-print(jwt.decode(token, key, algorithms, audience='sts.amazonaws.com', issuer=discovery['issuer'])['sub'])";
-        // The one beside moto has PyJWT.
-        let python = sandbox::find_program("moto_server")
-            .unwrap()
-            .canonicalize()
-            .unwrap()
-            .with_file_name("python");
-        let verify = |token: &str| {
-            Output::of(
-                Command::new(&python)
-                    .args(["-c", script, token, ISSUER])
-                    .current_dir(DIR),
-            )
-        };
+        let verify = |token: &str| postern_lab::jwt::verify(token, "site");
         let token = &call["WebIdentityToken"];
         assert_eq!(verify(token).ok(), "postern:hub\n");
         let (signed, signature) = token.rsplit_once('.').unwrap();

@@ -45,14 +45,17 @@ mod patches;
 mod roles;
 mod rollouts;
 mod sandbox;
+mod secrets;
 mod self_tests;
 mod sources;
+mod sso;
 mod stand_in;
 mod stored;
 mod talosctl;
 mod trust;
 mod tunnel;
 mod virtual_machines;
+mod workload_identity;
 
 use postern_lab::aws::Launch;
 use postern_lab::talos::TalosNode;

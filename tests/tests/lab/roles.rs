@@ -9,17 +9,19 @@ use postern_lab::{DIR, HUB, Lab, Output, lab_test};
 use crate::clusters::write;
 use crate::{HOSTS, assert_has};
 
-const ROLES: [&str; 3] = ["viewer", "operator", "admin"];
+const ROLES: [&str; 4] = ["viewer", "planner", "operator", "admin"];
 /// The routes that each role adds to the role before it.
-const ROUTES: [&str; 3] = [
+const ROUTES: [&str; 4] = [
     "/ /audit /backups /egress /events /health /infra /infra/output /nodes /nodes/show /tokens /users",
+    "/infra/run",
     "/nodes/decide",
-    "/backups/create /infra/cancel /infra/run /tokens/create /tokens/revoke /users/create /users/revoke",
+    "/backups/create /infra/cancel /tokens/create /tokens/revoke /users/create /users/revoke",
 ];
-const OPEN_ROUTES: &str = "/console.css /console.js /icon.svg /sign-in /sign-out";
+const OPEN_ROUTES: &str =
+    "/console.css /console.js /icon.svg /sign-in /sign-out /sso/callback /sso/start";
 
 /// Each name with the index of the least role that may use it.
-fn with_ranks(lists: [&'static str; 3]) -> impl Iterator<Item = (&'static str, usize)> {
+fn with_ranks(lists: [&'static str; 4]) -> impl Iterator<Item = (&'static str, usize)> {
     lists
         .into_iter()
         .enumerate()
@@ -92,9 +94,98 @@ fn every_route_of_the_console_has_a_rule_and_holds_each_role_to_it() {
                 .iter()
                 .filter(|_| least > 0)
             {
-                let answer = consoles[2].send(path, &["--header", origin, "--data", ""]);
+                let answer = consoles[3].send(path, &["--header", origin, "--data", ""]);
                 assert_has(&answer.body, "not sent from the console");
             }
+        }
+    });
+}
+
+#[test]
+fn a_role_for_one_cluster_finds_nothing_of_another_on_any_route() {
+    lab_test(&["dig"], |lab| {
+        lab.start_hub();
+        lab.start_gateway(&[]);
+        let mut machines = Vec::new();
+        let [own, other] = ["okapi", "zebra"].map(|name| {
+            lab.apply(&HOSTS.replace("name: site", &format!("name: {name}")))
+                .ok();
+            let (host, agent) = lab.join_host(name, "hosts");
+            host.sh(&format!("dig +tries=1 {name}.example.net")).ok();
+            machines.push((host, agent));
+            postern_lab::wait_until("the denial is stored", || {
+                !lab.list(&format!("flows --cluster {name}")).is_empty()
+            });
+            let node = lab.list(&format!("nodes list --cluster {name}")).remove(0);
+            let token = lab.json(&format!("tokens create --cluster {name} --pool hosts"));
+            [
+                name,
+                node["id"].as_str().unwrap(),
+                token["id"].as_str().unwrap(),
+            ]
+            .map(str::to_owned)
+        });
+        let aimed_at = |[cluster, node, token]: &[String; 3], path: &str| {
+            let id = if path.starts_with("/tokens") {
+                token
+            } else {
+                node
+            };
+            format!(
+                "cluster={cluster}&id={id}&node={node}&decision=approve&for={cluster}/hosts&kind=drift&run=1&name=mole&role=admin"
+            )
+        };
+        let unmade = ["dodos", "0123456789ab", "ba9876543210"].map(str::to_owned);
+
+        for (rank, role) in ROLES.into_iter().enumerate() {
+            write(
+                "user.yaml",
+                lab.cli(&format!(
+                    "users create the-{role} --role {role} --cluster okapi"
+                ))
+                .ok(),
+            );
+            let console = Console::start(lab, role, "--config user.yaml");
+            console.sign_in();
+            for (path, least) in with_ranks(ROUTES).filter(|(path, _)| *path != "/events") {
+                let ask = |fields: &str| match least {
+                    0 => console.send(&format!("{path}?{fields}"), &["--max-time", "5"]),
+                    _ => console.post(path, fields),
+                };
+                let [plain, at_own] =
+                    [String::new(), aimed_at(&own, path)].map(|fields| ask(&fields));
+                for answer in [&plain, &at_own] {
+                    assert!(
+                        other.iter().all(|mark| !answer.body.contains(mark)),
+                        "{role} {path}: {}",
+                        answer.body
+                    );
+                }
+                let is_of_the_hub = path.starts_with("/users");
+                assert_eq!(
+                    at_own.status == 403,
+                    rank < least || is_of_the_hub,
+                    "{role} {path}"
+                );
+                if ["/", "/audit", "/egress", "/nodes", "/tokens"].contains(&path) {
+                    assert_has(&plain.body, "okapi");
+                }
+
+                let [at_other, at_unmade] = [&other, &unmade].map(|marks| {
+                    let answer = ask(&aimed_at(marks, path));
+                    let echoes = marks.iter().map(|mark| answer.body.matches(mark).count());
+                    (answer.status, echoes.collect::<Vec<_>>())
+                });
+                assert_eq!(at_other, at_unmade, "{role} {path}");
+                assert!(
+                    least == 0 || [403, 404].contains(&at_other.0),
+                    "{role} {path}"
+                );
+            }
+            assert_eq!(
+                console.send("/events", &["--max-time", "1"]).body.trim(),
+                "data: changed"
+            );
         }
     });
 }

@@ -166,6 +166,45 @@ fn each_releases_store_backup_and_gateway_and_agent_folders_open_whole() {
 }
 
 #[test]
+fn the_users_and_kubeconfigs_of_0_2_0_go_on_and_its_records_get_their_clusters() {
+    /// In the kubeconfig of the fixture's admin for the cluster `prod`.
+    const TOKEN: &str = "postern_access_54NdTeRD0-VYcq0qube4LcMV2bWhqa3yom4SK_fdh7pwcm9kL2FkbWlu";
+    lab_test(&["kubectl"], |lab| {
+        unpack("0.2.0.tar.gz");
+        lab.start_hub_with(stop_time);
+        assert_has(&lab.cli("kubeconfig prod").ok(), TOKEN);
+        let answer = lab.cli(&format!(
+            "connect prod -- kubectl --token {TOKEN} get --raw /version"
+        ));
+        assert_has(
+            &answer.stderr,
+            "the cluster has no configured control plane",
+        );
+        let deploy = lab.list("users list").remove(1);
+        assert_eq!(
+            ["role", "kubernetes_name", "created_by"].map(|field| &deploy[field]),
+            ["operator", "postern:deploy", "admin"]
+        );
+        assert!(deploy["expires_at"].is_null() && deploy["cluster"].is_null());
+        assert!(
+            lab.list("tokens list")
+                .iter()
+                .all(|token| token["created_by"] == "admin")
+        );
+
+        let config = lab
+            .cli("users create guest --role viewer --cluster site")
+            .ok();
+        crate::clusters::write("guest.yaml", config);
+        let trail = lab.list("--config guest.yaml audit");
+        assert_eq!(
+            Vec::from_iter(trail.iter().map(|record| &record["action"])),
+            ["cluster applied", "token created", "enrolled", "approved"]
+        );
+    });
+}
+
+#[test]
 fn a_store_from_a_newer_release_is_refused_untouched() {
     lab_test(&["python3"], |lab| {
         lab.start_hub();

@@ -392,7 +392,7 @@ fn an_edges_boot_script_brings_up_its_hub_and_its_gateway_under_systemd() {
                 lab,
                 moto: Moto::start(),
             };
-            let image = account.image();
+            let image = account.moto.talos_image();
             let [hook, key] = [("hook", "https://hooks.example.com/a?b=c"), ("key", "whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw")].map(|(name, value)| {
                 write(name, value);
                 account.moto.aws(&format!("secretsmanager create-secret --name {name} --secret-string file://{DIR}/{name} --query ARN"))

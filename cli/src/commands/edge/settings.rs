@@ -5,9 +5,10 @@ use std::net::SocketAddr;
 use serde_json::{Value, json};
 
 /// The edge module decides every other setting.
-const SETTINGS: [(&str, Target); 18] = [
+const SETTINGS: [(&str, Target); 23] = [
     ("POSTERN_BACKUP_EVERY", Target::Hub),
     ("POSTERN_BACKUP_KEEP", Target::Hub),
+    ("POSTERN_CI_ISSUER", Target::Hub),
     ("POSTERN_DNS_UPSTREAM", Target::Gateway),
     ("POSTERN_DRIFT_INTERVAL", Target::Hub),
     ("POSTERN_FLOW_MAX_RECORDS", Target::Hub),
@@ -19,6 +20,10 @@ const SETTINGS: [(&str, Target); 18] = [
     ("POSTERN_METRICS_LISTEN", Target::Both),
     ("POSTERN_MIRROR_CACHE", Target::Gateway),
     ("POSTERN_OPERATOR_ADVERTISE", Target::Hub),
+    ("POSTERN_SSO_CLIENT_ID", Target::Hub),
+    ("POSTERN_SSO_CLIENT_SECRET_FILE", Target::HubBySecret),
+    ("POSTERN_SSO_GROUPS_CLAIM", Target::Hub),
+    ("POSTERN_SSO_ISSUER", Target::Hub),
     ("POSTERN_THREADS", Target::Gateway),
     ("POSTERN_TLS_CERT", Target::HubBySecret),
     ("POSTERN_TLS_KEY", Target::HubBySecret),
@@ -27,7 +32,8 @@ const SETTINGS: [(&str, Target); 18] = [
 ];
 
 /// A hub does not start with one of a pair alone.
-const PAIRS: [[&str; 2]; 2] = [
+const PAIRS: [[&str; 2]; 3] = [
+    ["POSTERN_SSO_ISSUER", "POSTERN_SSO_CLIENT_ID"],
     ["POSTERN_TLS_CERT", "POSTERN_TLS_KEY"],
     ["POSTERN_WEBHOOK_URL", "POSTERN_WEBHOOK_SECRET_FILE"],
 ];
@@ -143,7 +149,14 @@ impl Setting {
 
 /// Checks the settings that an edge would have in all.
 pub fn check_together(variables: &Value) -> Result<(), String> {
-    let is_set = |name| variables["hub_secrets"].get(name).is_some();
+    let is_set = |name: &str| {
+        ["hub_secrets", "hub_settings"]
+            .iter()
+            .any(|map| variables[map].get(name).is_some())
+    };
+    if is_set("POSTERN_SSO_CLIENT_SECRET_FILE") && !is_set("POSTERN_SSO_ISSUER") {
+        return Err("POSTERN_SSO_CLIENT_SECRET_FILE needs POSTERN_SSO_ISSUER".into());
+    }
     match PAIRS
         .iter()
         .find(|[one, other]| is_set(one) != is_set(other))

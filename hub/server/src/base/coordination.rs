@@ -96,7 +96,7 @@ impl Coordination {
         let Some(database) = self.store.database() else {
             let mut tx = self.store.write().await?;
             tx.note_start().await?;
-            tx.delete_all_sessions().await?;
+            tx.delete_all_sign_ins().await?;
             tx.commit().await?;
             return Ok(None);
         };
@@ -304,7 +304,7 @@ impl Coordination {
         {
             tx.note_start().await?;
             if is_first {
-                tx.delete_all_sessions().await?;
+                tx.delete_all_sign_ins().await?;
             }
         }
         if tx.save_hub(own).await? {

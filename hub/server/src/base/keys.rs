@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::time::SystemTime;
 
 use anyhow::Context;
-use postern_model::{ClusterName, UserRecord};
+use postern_model::{ClusterName, Principal};
 use postern_os::random::random;
 use postern_proto::token::{self, Kind};
 use postern_proto::{HUB_NAME, Pin};
@@ -19,6 +19,8 @@ use rustls::sign::CertifiedKey;
 use secrecy::{ExposeSecret, SecretString};
 
 const TAG_LEN: usize = digest::SHA256_OUTPUT_LEN;
+/// No user who has a token has a colon in their name.
+const SESSION_PREFIX: &str = "session:";
 
 pub struct Keys {
     pub pin: Pin,
@@ -46,6 +48,13 @@ pub enum ClusterApi {
     Kubernetes,
     #[strum(to_string = "API_TALOS")]
     Talos,
+}
+
+/// Whose credential an access token is derived from.
+pub enum AccessHolder {
+    User(String),
+    /// By the hash of its token.
+    Session(String),
 }
 
 impl Keys {
@@ -129,27 +138,39 @@ impl Keys {
         Some(claims.into())
     }
 
-    /// Opens one API of one cluster, and not the hub's. It is derived from the user's own token, and ends with that.
+    /// Opens one API of one cluster, and not the hub's. It is derived from the user's credential, and ends with that.
     pub fn access_token(
         &self,
         api: ClusterApi,
         cluster: &ClusterName,
-        user: &UserRecord,
+        user: &Principal,
     ) -> SecretString {
-        let tag = hmac::sign(&self.signing_key, access(api, cluster, user).as_bytes());
+        let tag = hmac::sign(
+            &self.signing_key,
+            access(api, cluster, &user.credential).as_bytes(),
+        );
+        let holder = if user.is_session {
+            format!("{SESSION_PREFIX}{}", user.credential)
+        } else {
+            user.name.clone()
+        };
         token::format(
             Kind::Access,
-            &[tag.as_ref(), cluster.as_bytes(), b"/", user.name.as_bytes()].concat(),
+            &[tag.as_ref(), cluster.as_bytes(), b"/", holder.as_bytes()].concat(),
         )
     }
 
-    /// The cluster and the user that an access token claims to be for.
-    pub fn holder_of(token: &str) -> Option<(ClusterName, String)> {
+    /// The cluster and the holder that an access token claims to be for.
+    pub fn holder_of(token: &str) -> Option<(ClusterName, AccessHolder)> {
         let secret = token::secret(Kind::Access, token)?;
-        let (cluster, user) = str::from_utf8(secret.get(TAG_LEN..)?)
+        let (cluster, holder) = str::from_utf8(secret.get(TAG_LEN..)?)
             .ok()?
             .split_once('/')?;
-        Some((cluster.into(), user.into()))
+        let holder = match holder.strip_prefix(SESSION_PREFIX) {
+            Some(hash) => AccessHolder::Session(hash.into()),
+            None => AccessHolder::User(holder.into()),
+        };
+        Some((cluster.into(), holder))
     }
 
     pub fn is_access_token_of(
@@ -157,10 +178,10 @@ impl Keys {
         token: &str,
         api: ClusterApi,
         cluster: &ClusterName,
-        user: &UserRecord,
+        credential: &str,
     ) -> bool {
         let secret = token::secret(Kind::Access, token).unwrap_or_default();
-        let message = access(api, cluster, user);
+        let message = access(api, cluster, credential);
         secret
             .get(..TAG_LEN)
             .is_some_and(|tag| hmac::verify(&self.signing_key, message.as_bytes(), tag).is_ok())
@@ -171,8 +192,8 @@ fn signed_bytes(purpose: Purpose, claims: &[u8]) -> Vec<u8> {
     [format!("{purpose}/").as_bytes(), claims].concat()
 }
 
-fn access(api: ClusterApi, cluster: &ClusterName, user: &UserRecord) -> String {
-    format!("access/{api}/{cluster}/{}", user.token_hash)
+fn access(api: ClusterApi, cluster: &ClusterName, credential: &str) -> String {
+    format!("access/{api}/{cluster}/{credential}")
 }
 
 /// P-256, since a handshake with rcgen's default of P-384 costs each side several times as much.

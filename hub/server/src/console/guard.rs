@@ -73,7 +73,7 @@ pub async fn admit(
     Ok(PageRequest {
         services,
         auth,
-        actor: Actor::user(&user, connection.address),
+        actor: Actor::user(user, connection.address),
         path,
         fields,
     })
@@ -89,8 +89,7 @@ pub async fn sign_in(
         .find(|(name, _)| name == "code")
         .unwrap_or_default()
         .1;
-    let name = cookie_name(&request);
-    let flags = cookie_flags(&request);
+
     match console
         .services
         .sign_ins
@@ -98,7 +97,7 @@ pub async fn sign_in(
         .await
     {
         Ok(secret) => (
-            [(header::SET_COOKIE, format!("{name}={secret}; {flags}"))],
+            [(header::SET_COOKIE, session_cookie(&request, &secret))],
             Redirect::to("/"),
         )
             .into_response(),
@@ -119,7 +118,7 @@ pub async fn sign_out(State(console): State<Console>, request: Request) -> Respo
 }
 
 /// Whether the request came through `postern console`, to which the browser speaks plain HTTP.
-fn is_forwarded(request: &Request) -> bool {
+pub fn is_forwarded(request: &Request) -> bool {
     request.extensions().get::<super::Forwarded>().is_some()
 }
 
@@ -139,8 +138,20 @@ fn cookie_flags(request: &Request) -> String {
     )
 }
 
+/// The value of a `Set-Cookie` header.
+pub fn session_cookie(request: &Request, secret: &str) -> String {
+    format!(
+        "{}={secret}; {}",
+        cookie_name(request),
+        cookie_flags(request)
+    )
+}
+
 fn cookie(request: &Request) -> &str {
-    let name = cookie_name(request);
+    cookie_named(request, &cookie_name(request))
+}
+
+pub fn cookie_named<'a>(request: &'a Request, name: &str) -> &'a str {
     let pairs = value(request, header::COOKIE).split(';');
     pairs
         .filter_map(|pair| pair.trim().split_once('='))
@@ -155,7 +166,7 @@ fn query(request: &Request) -> Vec<(String, String)> {
         .collect()
 }
 
-fn value(request: &Request, name: HeaderName) -> &str {
+pub fn value(request: &Request, name: HeaderName) -> &str {
     request
         .headers()
         .get(name)

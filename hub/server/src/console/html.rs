@@ -3,7 +3,7 @@
 use axum::http::StatusCode;
 use axum::response::{Html, IntoResponse, Redirect, Response};
 use maud::{DOCTYPE, Markup, html};
-use postern_model::{Actor, Timestamp};
+use postern_model::{Actor, Permission, Timestamp};
 use postern_os::clock::now;
 use postern_os::random::new_id;
 use postern_os::text::{age, printable, size, time};
@@ -43,6 +43,11 @@ pub fn page(request: &PageRequest, title: &str, body: Markup) -> Result<Response
         title,
         body,
     )))
+}
+
+/// A page for someone who is not signed in.
+pub fn stranger_page(title: &str, body: Markup) -> Response {
+    render(frame(None, "", title, body))
 }
 
 pub fn render(markup: Markup) -> Response {
@@ -126,13 +131,13 @@ fn frame(actor: Option<&Actor>, path: &str, title: &str, body: Markup) -> Markup
                     a.brand href="/" { img src="/icon.svg" alt="" width="22" height="22"; "Postern" }
                     @if let Some(actor) = actor {
                         nav aria-label="Sections" {
-                            @for it @ (href, name) in &SECTIONS {
+                            @for it @ (href, name) in SECTIONS.iter().filter(|(href, _)| *href != "/users" || actor.may(Permission::Read)) {
                                 a href=(href) aria-current=[(section == Some(it)).then_some("page")] { (name) }
                             }
                         }
                         form.user method="post" action="/sign-out" {
                             (actor.name())
-                            @if let Actor::User(user) = actor { (badge(Tone::Plain, &user.role.to_string())) }
+                            @if let Actor::User(user) = actor { (badge(Tone::Plain, &user.roles.to_string())) }
                             button { "Sign out" }
                         }
                     }

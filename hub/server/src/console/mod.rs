@@ -7,12 +7,14 @@ mod guard;
 mod html;
 mod pages;
 mod routes;
+mod sso;
 mod streams;
 mod submissions;
 
 use std::sync::Arc;
 
-use postern_model::{Actor, Permission};
+use postern_model::{Actor, ClusterName, Permission};
+pub use routes::directions;
 
 use crate::base::error::{Error, Result};
 use crate::services::Services;
@@ -76,7 +78,7 @@ impl PageRequest {
     }
 
     /// Decides what a page offers. The service checks again when it is done.
-    fn may(&self, permission: Permission) -> bool {
-        self.actor.may(permission)
+    fn may<'a>(&self, permission: Permission, cluster: impl Into<Option<&'a ClusterName>>) -> bool {
+        self.actor.may_in(permission, cluster)
     }
 }

@@ -7,11 +7,11 @@ use axum::response::Response;
 use axum::routing::{MethodFilter, get, on, post};
 use axum::{Extension, Router};
 use postern_model::Permission::{
-    self, DecideOnNodes, ManageBackups, ManageTokens, ManageUsers, Read, RunInfra,
+    self, DecideOnNodes, ManageBackups, ManageTokens, ManageUsers, Plan, Read, RunInfra,
 };
 
 use super::pages::{audit, backups, egress, infra, node, nodes, overview, tokens, users};
-use super::{Console, PageRequest, guard, html, streams};
+use super::{Console, PageRequest, guard, html, sso, streams};
 use crate::base::error::{Error, Result};
 use crate::shared::connection::ConnectionGuard;
 
@@ -32,7 +32,7 @@ impl Console {
             .add(GET, "/egress", Read, egress::page)
             .add(GET, "/infra", Read, infra::page)
             .add(GET, "/infra/output", Read, streams::output)
-            .add(POST, "/infra/run", RunInfra, infra::run)
+            .add(POST, "/infra/run", Plan, infra::run)
             .add(POST, "/infra/cancel", RunInfra, infra::cancel)
             .add(GET, "/tokens", Read, tokens::page)
             .add(POST, "/tokens/create", ManageTokens, tokens::create)
@@ -43,32 +43,42 @@ impl Console {
             .add(POST, "/users/create", ManageUsers, users::create)
             .add(POST, "/users/revoke", ManageUsers, users::revoke)
             .add(GET, "/audit", Read, audit::page);
-        let file = |kind: &'static str, text: &'static str| {
-            get(async move || ([(CONTENT_TYPE, kind)], text))
-        };
-        routes
+        let routes = routes
             .route("/sign-in", get(guard::sign_in))
             .route("/sign-out", post(guard::sign_out))
-            .route(
-                "/console.css",
-                file("text/css", include_str!("console.css")),
-            )
-            .route(
-                "/console.js",
-                file("text/javascript", include_str!("console.js")),
-            )
-            .route("/icon.svg", file("image/svg+xml", include_str!("icon.svg")))
+            .route("/sso/start", get(sso::start))
+            .route("/sso/callback", get(sso::callback))
             .fallback(async || {
                 html::failure(None, Error::NotFound("the console has no such page".into()))
-            })
-            .layer(from_fn(guard::check_origin))
-            .layer(from_fn(guard::add_headers))
-            .with_state(self)
+            });
+        with_files(routes.with_state(self))
     }
 }
 
+/// All that a browser gets from a hub whose certificate it cannot verify.
+pub fn directions() -> Router {
+    with_files(Router::new().fallback(sso::directions))
+}
+
+fn with_files(pages: Router) -> Router {
+    let file =
+        |kind: &'static str, text: &'static str| get(async move || ([(CONTENT_TYPE, kind)], text));
+    pages
+        .route(
+            "/console.css",
+            file("text/css", include_str!("console.css")),
+        )
+        .route(
+            "/console.js",
+            file("text/javascript", include_str!("console.js")),
+        )
+        .route("/icon.svg", file("image/svg+xml", include_str!("icon.svg")))
+        .layer(from_fn(guard::check_origin))
+        .layer(from_fn(guard::add_headers))
+}
+
 impl Guarded {
-    /// Only a user with `permission` gets an answer.
+    /// Only a user with `permission` for some cluster gets an answer. The services keep that to their clusters.
     fn add<F>(
         self,
         verb: MethodFilter,
@@ -83,13 +93,15 @@ impl Guarded {
                                  Extension(connection): Extension<ConnectionGuard>,
                                  request: Request| {
             let submissions = console.submissions.clone();
+            let offers_sso = console.services.logins.offers_sso() && !guard::is_forwarded(&request);
             let request = match guard::admit(console, &connection, path, request).await {
                 Ok(request) => request,
+                Err(Error::Unauthenticated(_)) if offers_sso => return sso::invitation(),
                 Err(error) => return html::failure(None, error),
             };
             let actor = request.actor.clone();
             let answered = async {
-                let permitted = actor.require(permission).map_err(Error::from);
+                let permitted = actor.require_somewhere(permission).map_err(Error::from);
                 if verb == GET {
                     permitted?;
                     return answer(request).await;

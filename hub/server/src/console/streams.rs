@@ -5,6 +5,7 @@ use std::time::Duration;
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
+use postern_model::Permission;
 use postern_os::text::printable;
 use postern_store::Topic;
 use tokio::time::sleep;
@@ -17,20 +18,28 @@ use crate::shared::peer_hubs::RunId;
 const SHORTEST_PAUSE: Duration = Duration::from_millis(700);
 /// Who is connected is not stored, and so not announced.
 const LONGEST_PAUSE: Duration = Duration::from_secs(5);
+const STEADY_PAUSE: Duration = Duration::from_secs(2);
 
-/// Says only that something may have changed.
+/// Says only that something may have changed. To a user of some clusters it says so at a steady pace, since the times
+/// would tell of the others.
 pub async fn changes(request: PageRequest) -> Result<Response> {
-    let mut flows = request
-        .services
-        .egress
-        .flow_log(&request.actor)?
-        .subscribe();
+    let sees_all = request.may(Permission::Read, None);
+    let mut flows = request.services.egress.flows.subscribe();
     let mut store = request.auth.store.changes().subscribe(Topic::Anything);
-    Ok(events(outbox::stream(|events| async move {
+    let longest_pause = if sees_all {
+        LONGEST_PAUSE
+    } else {
+        STEADY_PAUSE
+    };
+    Ok(events(outbox::stream(move |events| async move {
         loop {
             events.send(Event::default().data("changed")).await;
             sleep(SHORTEST_PAUSE).await;
-            tokio::select! { _ = store.changed() => {}, _ = flows.changed() => {}, () = sleep(LONGEST_PAUSE) => {} }
+            tokio::select! {
+                _ = store.changed(), if sees_all => {}
+                _ = flows.changed(), if sees_all => {}
+                () = sleep(longest_pause) => {}
+            }
         }
     })))
 }

@@ -20,7 +20,7 @@ const ANSWER_REPEATED_FOR: Duration = Duration::from_secs(10 * 60);
 /// Longer than anyone stays signed in.
 const FORM_REMEMBERED_FOR: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// The user, the path and the fields.
+/// The user's credential, the path and the fields.
 type Form = (String, &'static str, Vec<(String, String)>);
 type Answer = (StatusCode, HeaderMap, Bytes);
 
@@ -47,7 +47,11 @@ impl Submissions {
             return handler(request).await;
         }
         let form = (
-            request.actor.name().to_owned(),
+            request
+                .actor
+                .principal()
+                .map(|user| user.credential.clone())
+                .unwrap_or_default(),
             request.path,
             request.fields.clone(),
         );

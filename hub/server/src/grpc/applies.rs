@@ -3,6 +3,7 @@
 use postern_model::{Bundle, IncludedFile, Revision};
 use postern_proto::v1;
 
+use super::messages::temporary_rule;
 use crate::services::clusters::{Applied, NodePreview};
 
 pub fn revision(
@@ -58,6 +59,7 @@ impl From<Applied> for v1::ApplyClusterReply {
             irreversible: applied.irreversible,
             infra_is_due: applied.infra_is_due,
             revision: applied.revision,
+            temporary_rules: applied.temporary_rules.iter().map(temporary_rule).collect(),
         }
     }
 }

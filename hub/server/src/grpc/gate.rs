@@ -96,6 +96,7 @@ async fn pass(
             connection.admit_as(api.auth.hub(&token).await?);
             Ok(next.run(request).await)
         }
+        ("postern.v1.LoginService", Side::Operator) => as_stranger(request, next).await,
         ("postern.v1.OperatorService", _) => {
             require_kind(&token, Kind::User, "an operator's")?;
             if side != Side::Operator {
@@ -109,7 +110,7 @@ async fn pass(
             api.auth.store.catch_up().await?;
             request
                 .extensions_mut()
-                .insert(Actor::user(&user, connection.address));
+                .insert(Actor::user(user, connection.address));
             let response = next.run(request).await;
             match Status::from_header_map(response.headers()) {
                 Some(status) if status.code() == Code::Unimplemented => denied(&format!(

@@ -1,5 +1,6 @@
 //! `HubService`, which the other hubs on the same database call.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use postern_model::Actor;
@@ -76,11 +77,14 @@ impl HubService for Api {
             user,
             address,
             request,
+            credential,
         } = request.into_inner();
-        let actor = self
-            .auth
-            .actor_named(&user, address.and_then(|address| address.parse().ok()))
-            .await?;
+        let actor = if user == Actor::Hub.name() {
+            Actor::Hub
+        } else {
+            let address = address.and_then(|address| address.parse::<IpAddr>().ok());
+            Actor::user(self.auth.with_credential(&credential).await?, address)
+        };
         let request = run_request(request.unwrap_or_default())?;
         reply(run(self.services.infra.start_here(actor, request).await?))
     }

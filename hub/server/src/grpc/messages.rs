@@ -2,11 +2,12 @@
 
 use postern_infra::Module;
 use postern_model::{
-    Actor, AuditRecord, ClusterName, InstanceRecord, Refusal, RunRecord, TokenPurpose, UserRecord,
+    Actor, AuditRecord, ClusterName, InstanceRecord, Refusal, RunRecord, TemporaryRule,
+    TokenPurpose,
 };
 use postern_os::hash::fingerprint;
 use postern_planner::{Check, Health};
-use postern_policy::Rule;
+
 use postern_proto::v1;
 use secrecy::ExposeSecret;
 use serde_json::Value;
@@ -15,10 +16,10 @@ use crate::base::error::{Error, Result};
 use crate::services::clusters::{ClusterView, InfraView};
 use crate::services::gateways::GatewayView;
 use crate::services::hubs::HubView;
-use crate::services::infra::Issuer;
+use crate::services::infra::PublishedIssuer;
 use crate::services::nodes::{NodeDetails, NodeView};
 use crate::services::tokens::{NewToken, TokenView, UserData};
-use crate::services::users::{ClusterAccess, NewUser};
+use crate::services::users::ClusterAccess;
 use crate::shared::backups::Backup;
 use crate::shared::peer_hubs::{RunId, RunOutput, RunRequest};
 
@@ -58,11 +59,11 @@ pub fn health(cluster: ClusterName, health: Health, actor: &Actor) -> v1::Health
         summary,
         problems: problems
             .iter()
-            .map(|problem| problem.shown_to(actor))
+            .map(|problem| problem.shown_to(actor, &cluster))
             .collect(),
     };
     v1::Health {
-        cluster: cluster.into(),
+        cluster: cluster.to_string(),
         healthy: health.is_healthy(),
         stopped: health.is_stopped,
         checks: health.checks.into_iter().map(check).collect(),
@@ -83,13 +84,6 @@ pub fn run(run: RunRecord) -> v1::InfraRun {
     }
 }
 
-pub fn user(user: UserRecord) -> v1::User {
-    v1::User {
-        name: user.name,
-        role: user.role.to_string(),
-    }
-}
-
 pub fn audit_record(
     AuditRecord {
         number,
@@ -100,6 +94,7 @@ pub fn audit_record(
         outcome,
         subject,
         detail,
+        cluster,
     }: AuditRecord,
 ) -> v1::AuditRecord {
     v1::AuditRecord {
@@ -111,6 +106,7 @@ pub fn audit_record(
         outcome,
         subject,
         detail,
+        cluster: cluster.map(Into::into),
     }
 }
 
@@ -132,10 +128,12 @@ pub fn refusal(
     }
 }
 
-pub fn temporary_rule(rule: &Rule) -> v1::TemporaryRule {
+pub fn temporary_rule(temporary: &TemporaryRule) -> v1::TemporaryRule {
     v1::TemporaryRule {
-        rule: rule.to_yaml(),
-        expires_at: rule.until.unwrap_or(0),
+        rule: temporary.rule.to_yaml(),
+        expires_at: temporary.rule.until.unwrap_or(0),
+        created_by: temporary.created_by.clone(),
+        reason: temporary.reason.clone(),
     }
 }
 
@@ -337,6 +335,7 @@ impl From<TokenView> for v1::Token {
             uses: record.uses,
             used: record.used,
             expires_at: record.expires_at.0,
+            created_by: record.created_by,
             ..Self::default()
         };
         match record.purpose {
@@ -396,25 +395,6 @@ impl From<UserData> for v1::GetUserDataReply {
     }
 }
 
-impl From<NewUser> for v1::NewUser {
-    fn from(
-        NewUser {
-            user,
-            hubs,
-            pin,
-            token,
-        }: NewUser,
-    ) -> Self {
-        Self {
-            name: user.name,
-            role: user.role.to_string(),
-            hub: hubs,
-            pin: pin.to_string(),
-            token: token.expose_secret().into(),
-        }
-    }
-}
-
 impl From<ClusterAccess> for v1::Access {
     fn from(
         ClusterAccess {
@@ -451,20 +431,20 @@ impl From<Backup> for v1::Backup {
     }
 }
 
-impl From<Issuer> for v1::Issuer {
+impl From<PublishedIssuer> for v1::Issuer {
     fn from(
-        Issuer {
-            url,
-            discovery,
-            keys,
-        }: Issuer,
+        PublishedIssuer {
+            documents,
+            audience,
+            subject,
+        }: PublishedIssuer,
     ) -> Self {
         Self {
-            url,
-            audience: Issuer::AUDIENCE.into(),
-            subject: Issuer::SUBJECT.into(),
-            discovery: format!("{discovery:#}\n"),
-            keys: format!("{keys:#}\n"),
+            url: documents.url,
+            audience: audience.into(),
+            subject: subject.into(),
+            discovery: documents.discovery,
+            keys: documents.keys,
         }
     }
 }

@@ -6,11 +6,13 @@ mod applies;
 mod gate;
 mod gateway;
 mod hub;
+mod login;
 mod messages;
 mod node;
 mod operator;
 mod peer_hubs;
 mod relay;
+mod users;
 
 use std::sync::Arc;
 
@@ -20,6 +22,7 @@ use futures_util::{Stream, StreamExt};
 pub use peer_hubs::PeerHubClient;
 use postern_proto::v1::gateway_service_server::GatewayServiceServer;
 use postern_proto::v1::hub_service_server::HubServiceServer;
+use postern_proto::v1::login_service_server::LoginServiceServer;
 use postern_proto::v1::node_service_server::NodeServiceServer;
 use postern_proto::v1::operator_service_server::OperatorServiceServer;
 use postern_proto::{ENROLMENT_MESSAGE_LIMIT, MESSAGE_LIMIT};
@@ -67,8 +70,12 @@ impl Api {
     pub fn routes_for_operators(&self) -> Router {
         let operators =
             OperatorServiceServer::new(self.clone()).max_decoding_message_size(MESSAGE_LIMIT);
+        let logins = LoginServiceServer::new(self.clone())
+            .max_decoding_message_size(ENROLMENT_MESSAGE_LIMIT);
         gate::guard(
-            Routes::new(operators).into_axum_router(),
+            Routes::new(operators)
+                .add_service(logins)
+                .into_axum_router(),
             self,
             gate::Side::Operator,
         )

@@ -12,7 +12,8 @@ use tonic::Request;
 
 use super::gate::found;
 use super::messages::{self, all_into, run_request};
-use super::{Api, Replies, Reply, applies, invalid, replies, reply};
+use super::{Api, Replies, Reply, applies, invalid, replies, reply, users};
+
 use crate::base::error::{Error, Result};
 use crate::base::keys::ClusterApi;
 use crate::services::clusters::ApplyRequest;
@@ -236,7 +237,9 @@ impl OperatorService for Api {
     }
 
     async fn get_issuer(&self, request: Request<v1::GetIssuerRequest>) -> Reply<v1::Issuer> {
-        reply(self.services.infra.issuer(&found(&request)?).await?)
+        let (actor, request) = open(request)?;
+        let cluster = request.cluster.map(Into::into);
+        reply(self.services.infra.issuer(&actor, cluster.as_ref()).await?)
     }
 
     async fn create_backup(&self, request: Request<v1::ClusterName>) -> Reply<v1::Backup> {
@@ -458,25 +461,77 @@ impl OperatorService for Api {
     }
 
     async fn create_user(&self, request: Request<v1::User>) -> Reply<v1::NewUser> {
-        let (actor, v1::User { name, role }) = open(request)?;
-        reply(self.services.users.create(&actor, &name, &role).await?)
+        let (actor, user) = open(request)?;
+        let new = self.services.users.create(
+            &actor,
+            &user.name,
+            &user.role,
+            user.cluster.as_deref(),
+            user.ttl_seconds,
+        );
+        reply(new.await?)
+    }
+
+    async fn renew_user(&self, request: Request<v1::RenewUserRequest>) -> Reply<v1::NewUser> {
+        let (actor, request) = open(request)?;
+        reply(
+            self.services
+                .users
+                .renew(&actor, &request.name, request.ttl_seconds)
+                .await?,
+        )
     }
 
     async fn list_users(
         &self,
         request: Request<v1::ListUsersRequest>,
     ) -> Reply<v1::ListUsersReply> {
-        let users = self.services.users.list(&found(&request)?).await?;
         reply(v1::ListUsersReply {
-            users: users.into_iter().map(messages::user).collect(),
+            users: all_into(self.services.users.list(&found(&request)?).await?),
         })
     }
 
     async fn revoke_user(&self, request: Request<v1::RevokeUserRequest>) -> Reply<v1::User> {
         let (actor, request) = open(request)?;
-        reply(messages::user(
-            self.services.users.revoke(&actor, &request.name).await?,
+        reply(self.services.users.revoke(&actor, &request.name).await?)
+    }
+
+    async fn grant_role(&self, request: Request<v1::RoleBinding>) -> Reply<v1::RoleBinding> {
+        let (actor, request) = open(request)?;
+        let Some(request) = users::grant_request(request) else {
+            return refuse(&actor, Permission::ManageUsers, "name a group or a subject");
+        };
+        reply(users::binding(
+            self.services.roles.grant(&actor, request).await?,
         ))
+    }
+
+    async fn list_roles(
+        &self,
+        request: Request<v1::ListRolesRequest>,
+    ) -> Reply<v1::ListRolesReply> {
+        let bindings = self.services.roles.list(&found(&request)?).await?;
+        reply(v1::ListRolesReply {
+            bindings: bindings.into_iter().map(users::binding).collect(),
+        })
+    }
+
+    async fn revoke_role(&self, request: Request<v1::RevokeRoleRequest>) -> Reply<v1::RoleBinding> {
+        let (actor, request) = open(request)?;
+        reply(users::binding(
+            self.services.roles.revoke(&actor, &request.id).await?,
+        ))
+    }
+
+    async fn who_am_i(&self, request: Request<v1::WhoAmIRequest>) -> Reply<v1::Caller> {
+        let actor: Actor = found(&request)?;
+        reply(actor.principal().map(users::caller).unwrap_or_default())
+    }
+
+    async fn logout(&self, request: Request<v1::LogoutRequest>) -> Reply<v1::Caller> {
+        let actor: Actor = found(&request)?;
+        self.services.logins.log_out(&actor).await?;
+        reply(actor.principal().map(users::caller).unwrap_or_default())
     }
 
     async fn create_console_link(
@@ -507,6 +562,7 @@ impl OperatorService for Api {
             },
         ) = open(request)?;
         let filter = AuditFilter {
+            clusters: None,
             actor,
             action,
             subject,
@@ -633,6 +689,7 @@ impl OperatorService for Api {
                 destination,
                 protocol,
                 seconds,
+                reason,
             },
         ) = open(request)?;
         let egress = &self.services.egress;
@@ -643,6 +700,7 @@ impl OperatorService for Api {
                 &destination,
                 protocol.as_deref(),
                 seconds,
+                &reason,
             )
             .await?;
         reply(messages::temporary_rule(&rule))
@@ -661,7 +719,7 @@ fn open_named(request: Request<v1::ClusterName>) -> Result<(Actor, ClusterName)>
 /// For a request that cannot be put to its service. A user who could not make it anyway is told that instead.
 fn refuse<T>(actor: &Actor, permission: Permission, why: &str) -> Reply<T> {
     Err(actor
-        .require(permission)
+        .require_somewhere(permission)
         .map_or_else(Into::into, |()| invalid(why))
         .into())
 }

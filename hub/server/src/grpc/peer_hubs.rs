@@ -94,6 +94,10 @@ impl PeerHubs for PeerHubClient {
         } = request;
         let run = v1::ForwardedRun {
             user: actor.name().into(),
+            credential: actor
+                .principal()
+                .map(|user| user.credential.clone())
+                .unwrap_or_default(),
             address: actor.address().map(|address| address.to_string()),
             request: Some(v1::StartInfraRunRequest {
                 cluster: cluster.into(),

@@ -114,6 +114,7 @@ async fn reset_after_restore(tx: &mut WriteTx, backup: &Backup) -> postern_store
         token.revoked_at = Some(now);
         tx.save_token(&token).await?;
     }
+    tx.delete_all_sessions().await?;
     for cluster in tx.clusters().await? {
         let mut progress = tx.progress(&cluster.name).await?;
         progress.restored_from = Some(backup.created_at);

@@ -20,7 +20,7 @@ use super::{Proxy, ProxyUser};
 use crate::base::error::{Error, Result};
 use crate::base::keys::ClusterApi;
 use crate::shared::attempt::{in_brief, outcome_of};
-use crate::shared::auth::Auth;
+use crate::shared::auth::{Auth, Caller};
 use crate::shared::connection::ConnectionGuard;
 use crate::shared::node_api::{
     API_SERVER_NAME, CERTIFICATE_LIFE, Identity, NodeRef, first_to_answer, in_time,
@@ -28,8 +28,8 @@ use crate::shared::node_api::{
 
 /// A connection to an API server.
 pub struct Upstream {
-    /// The cluster, and the hash of the token of the user whose certificate the connection has.
-    owner: (ClusterName, String),
+    /// The cluster, and the user whose certificate the connection has.
+    owner: (ClusterName, Caller),
     opened: Instant,
     sender: SendRequest<Body>,
 }
@@ -101,7 +101,7 @@ impl Proxy {
         caller: &ProxyUser,
         mut request: Request,
     ) -> Result<Response> {
-        let owner = (caller.cluster.name.clone(), caller.user.token_hash.clone());
+        let owner = (caller.cluster.name.clone(), Caller::user(&caller.user));
         let mut kept = caller.connection.upstream.lock().await;
         let mut reusable = kept
             .take()
@@ -160,7 +160,7 @@ impl Proxy {
         must_be_ready: bool,
     ) -> Result<SendRequest<Body>, NodeError> {
         let who = Identity {
-            name: &caller.name(),
+            name: &caller.user.name_in_clusters,
             group: if caller.is_admin() {
                 "postern:admins"
             } else {

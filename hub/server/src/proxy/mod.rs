@@ -11,7 +11,7 @@ use anyhow::Context;
 use axum::extract::Request;
 use axum::http::header::AUTHORIZATION;
 use postern_model::{
-    Actor, AuditAction, AuditOutcome, ClusterRecord, NodeRecord, NodeState, Permission, UserRecord,
+    Actor, AuditAction, AuditOutcome, ClusterRecord, NodeRecord, NodeState, Permission, Principal,
 };
 use postern_os::text::{printable, sanitize};
 use postern_store::Store;
@@ -46,7 +46,7 @@ pub struct ProxyConnection {
 
 /// A user on the way to one of a cluster's APIs.
 struct ProxyUser {
-    user: UserRecord,
+    user: Principal,
     actor: Actor,
     cluster: Arc<ClusterRecord>,
     guard: ConnectionGuard,
@@ -74,8 +74,8 @@ impl Proxy {
             .auth
             .cluster_user(&token.unwrap_or_default(), api)
             .await?;
-        let actor = Actor::user(&user, guard.address);
-        actor.require(Permission::ReachClusters)?;
+        let actor = Actor::user(user.clone(), guard.address);
+        actor.require_in(Permission::ReachClusters, &cluster.name)?;
         guard.admit_as(Caller::user(&user));
         Ok(ProxyUser {
             user,
@@ -103,7 +103,7 @@ impl Proxy {
             sanitize(call).unwrap_or_default()
         };
         let key = [
-            caller.user.token_hash.clone(),
+            caller.user.credential.clone(),
             cluster.to_string(),
             format!("{outcome} {call}"),
         ];
@@ -147,13 +147,10 @@ impl Proxy {
 }
 
 impl ProxyUser {
-    /// Its name in a certificate.
-    fn name(&self) -> String {
-        format!("postern:{}", self.user.name)
-    }
-
     /// Whoever may change a cluster and read its secrets is an admin inside it too. Anyone else only reads.
     fn is_admin(&self) -> bool {
-        self.actor.may(Permission::ManageClusters) && self.actor.may(Permission::ReadSecrets)
+        [Permission::ManageClusters, Permission::ReadSecrets]
+            .into_iter()
+            .all(|it| self.actor.may_in(it, &self.cluster.name))
     }
 }

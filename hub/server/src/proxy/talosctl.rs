@@ -13,7 +13,7 @@ use hyper::body::{Body as _, Bytes, Frame, Incoming};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use postern_cluster::Role;
-use postern_model::{AuditAction, AuditOutcome, NodeRecord, Permission};
+use postern_model::{AuditAction, AuditOutcome, NodeRecord};
 use postern_proto::ANY_CONTROL_PLANE;
 use tonic::{Code, Status};
 
@@ -130,7 +130,7 @@ impl Proxy {
         }
 
         let who = Identity {
-            name: &caller.name(),
+            name: &caller.user.name_in_clusters,
             group: if *may_change { "os:admin" } else { "os:reader" },
         };
         let attempts = nodes.iter().map(|node| {
@@ -172,7 +172,7 @@ impl Proxy {
                 "the hub bootstraps this cluster, and a second call would make a second one"
             }
             // Talos shows a reader its manifests, and with them the cluster's bootstrap token.
-            _ if path.starts_with("/cosi.") && !caller.actor.may(Permission::ReadSecrets) => {
+            _ if path.starts_with("/cosi.") && !caller.is_admin() => {
                 "Talos's resources hold secrets, so to read them takes the role admin"
             }
             _ => return Ok(()),

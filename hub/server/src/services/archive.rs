@@ -151,6 +151,7 @@ fn as_json(record: AuditRecord) -> serde_json::Value {
         "address": record.address,
         "action": record.action,
         "subject": record.subject,
+        "cluster": record.cluster,
         "detail": Diagnostic::without_secrets(&record.detail),
         "outcome": record.outcome,
     })

@@ -25,7 +25,8 @@ impl Audit {
         actor: &Actor,
         mut filter: AuditFilter,
     ) -> Result<Vec<AuditRecord>> {
-        actor.require(Permission::Read)?;
+        actor.require_somewhere(Permission::Read)?;
+        filter.clusters = actor.only_clusters();
         filter.limit = if filter.limit == 0 {
             LARGEST_PAGE
         } else {
@@ -33,7 +34,7 @@ impl Audit {
         };
         let mut records = self.store.read().await?.audit_records(&filter).await?;
         for record in &mut records {
-            record.detail = Diagnostic::redact(&record.detail, actor);
+            record.detail = Diagnostic::redact(&record.detail, actor, record.cluster.as_ref());
         }
         Ok(records)
     }
@@ -45,9 +46,11 @@ impl Audit {
     }
 
     pub async fn open_alerts(&self, actor: &Actor) -> Result<Vec<RaisedAlert>> {
-        actor.require(Permission::Read)?;
+        actor.require_somewhere(Permission::Read)?;
         let mut tx = self.store.read().await?;
         let since = tx.now() - SECONDS_AN_ALERT_IS_SHOWN;
-        Ok(tx.open_alerts(since).await?)
+        Ok(tx
+            .open_alerts(since, actor.only_clusters().as_deref())
+            .await?)
     }
 }

@@ -36,7 +36,7 @@ pub type Verdicts = BTreeMap<ClusterName, Vec<(CheckKind, bool)>>;
 impl HealthChecks {
     /// This asks the nodes, and takes some seconds if one does not answer.
     pub async fn check(&self, actor: &Actor, cluster: &ClusterName) -> Result<Health> {
-        actor.require(Permission::Read)?;
+        actor.require_in(Permission::Read, cluster)?;
         let mut world = self
             .observer
             .load_world(cluster, Purpose::Reporting)

@@ -1,6 +1,7 @@
 //! One service for each thing that a user, an agent or a gateway can ask of the hub, and the reconciler.
 //!
 //! A method that takes an [`postern_model::Actor`] checks that actor's permission itself, whichever front end calls it.
+//! `require` takes a role for all clusters, so a method must ask with `require_in` before one cluster's users can call it.
 
 pub mod agents;
 pub mod archive;
@@ -13,8 +14,10 @@ pub mod gateways;
 pub mod health;
 pub mod hubs;
 pub mod infra;
+pub mod logins;
 pub mod nodes;
 pub mod reconciler;
+pub mod roles;
 pub mod sign_ins;
 pub mod tokens;
 pub mod users;
@@ -34,7 +37,9 @@ pub struct Services {
     pub health: health::HealthChecks,
     pub hubs: hubs::Hubs,
     pub infra: Arc<infra::InfraRuns>,
+    pub logins: logins::Logins,
     pub nodes: nodes::Nodes,
+    pub roles: roles::RoleBindings,
     pub sign_ins: sign_ins::SignIns,
     pub tokens: tokens::Tokens,
     pub users: users::Users,

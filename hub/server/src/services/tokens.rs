@@ -16,6 +16,7 @@ use secrecy::{ExposeSecret, SecretString};
 use crate::base::error::{Error, Result};
 use crate::base::hub_directory::HubDirectory;
 use crate::shared::attempt::Attempt;
+use crate::shared::credentials::confirm;
 use crate::shared::join_tokens::{UNKNOWN_TOKEN, revoke_token, valid_token};
 use crate::shared::pick::{pick, pick_pool};
 
@@ -58,13 +59,16 @@ impl Tokens {
     ) -> Result<NewToken> {
         let request = format!("for {purpose}, {uses} uses, {seconds} s");
         let create = async {
-            actor.require(Permission::ManageTokens)?;
+            actor.require_in(Permission::ManageTokens, purpose.cluster())?;
             if uses == 0 || !(1..=LONGEST_LIFE).contains(&seconds) {
                 return Err(Error::Invalid(
                     "a token needs at least one use, and a life from a second to ten years".into(),
                 ));
             }
             let mut tx = self.store.write().await?;
+            if actor.principal().is_some() {
+                confirm(&mut tx, actor).await?;
+            }
             let in_words = match &purpose {
                 TokenPurpose::Gateway => "a gateway".into(),
                 TokenPurpose::Node { name: Some(_), .. } if uses > 1 => {
@@ -94,6 +98,7 @@ impl Tokens {
                 used: 0,
                 expires_at: tx.now() + seconds as i64,
                 revoked_at: None,
+                created_by: Some(actor.name().into()),
             };
             tx.save_token(&record).await?;
             tx.audit(
@@ -116,13 +121,14 @@ impl Tokens {
     }
 
     pub async fn list(&self, actor: &Actor) -> Result<Vec<TokenView>> {
-        actor.require(Permission::Read)?;
+        actor.require_somewhere(Permission::Read)?;
         let mut tx = self.store.read().await?;
         let now = tx.now();
         Ok(tx
             .tokens()
             .await?
             .into_iter()
+            .filter(|record| is_seen_by(actor, record))
             .map(|record| TokenView {
                 state: record.state(now),
                 record,
@@ -136,18 +142,20 @@ impl Tokens {
         let may_be_a_token = wanted.len() > new_id().len();
         let subject = if may_be_a_token { "a token" } else { wanted };
         let revoke = async {
-            actor.require(Permission::ManageTokens)?;
+            actor.require_somewhere(Permission::ManageTokens)?;
             let mut tx = self.store.write().await?;
+            let all = tx.tokens().await?;
+            let mut seen = all.iter().filter(|token| is_seen_by(actor, token));
             let mut record = match Kind::of(wanted) {
-                Some(_) => tx
-                    .token_with_hash(&sha256_hex(wanted))
-                    .await?
-                    .ok_or_else(|| Error::NotFound(UNKNOWN_TOKEN.into()))?,
-                None => pick(tx.tokens().await?.iter(), "token", wanted, |token| {
-                    [&token.id]
-                })?
-                .clone(),
-            };
+                Some(_) => {
+                    let hash = sha256_hex(wanted);
+                    seen.find(|token| token.hash == hash)
+                        .ok_or_else(|| Error::NotFound(UNKNOWN_TOKEN.into()))?
+                }
+                None => pick(seen, "token", wanted, |token| [&token.id])?,
+            }
+            .clone();
+            actor.require_in(Permission::ManageTokens, record.purpose.cluster())?;
             revoke_token(&mut tx, actor, &mut record, "").await?;
             tx.commit().await?;
             Ok(TokenView {
@@ -169,7 +177,7 @@ impl Tokens {
         token: Option<&str>,
     ) -> Result<UserData> {
         // User-data holds no secret that the caller did not bring, so only a refusal is of note.
-        let require = async { Ok(actor.require(Permission::ManageTokens)?) };
+        let require = async { Ok(actor.require_in(Permission::ManageTokens, cluster)?) };
         Attempt::new(&self.store, actor, AuditAction::UserDataGiven, cluster)
             .run(require)
             .await?;
@@ -226,4 +234,8 @@ impl Tokens {
             text,
         })
     }
+}
+
+fn is_seen_by(actor: &Actor, token: &TokenRecord) -> bool {
+    actor.may_in(Permission::Read, token.purpose.cluster())
 }

@@ -1,51 +1,60 @@
 //! Finds out which user, gateway or hub a token belongs to. Each answer comes from the database.
 
-use std::net::IpAddr;
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use postern_model::{Actor, ClusterRecord, GatewayId, UserRecord};
+use parking_lot::Mutex;
+use postern_model::{ClusterRecord, GatewayId, Principal, Roles, Timestamp};
 use postern_os::hash::sha256_hex;
 use postern_proto::token::Kind;
-use postern_store::{SessionToken, Store};
+use postern_store::{ConsoleToken, ReadTx, Store};
 
 use crate::base::error::{Error, Result};
-use crate::base::keys::{ClusterApi, Keys, Purpose};
+use crate::base::keys::{AccessHolder, ClusterApi, Keys, Purpose};
+use crate::shared::credentials::holder_of;
+use crate::shared::oidc::Issuers;
 
 pub struct Auth {
     pub store: Store,
     pub keys: Arc<Keys>,
+    pub issuers: Arc<Issuers>,
+    /// When each user last called, for as long as that is not written. So a call that only reads writes nothing.
+    pub last_uses: Mutex<HashMap<String, Timestamp>>,
 }
 
 /// A caller whose connection must not outlast its right to call.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Caller {
-    User { token_hash: String },
+    User { credential: String, roles: Roles },
     Hub { lease: String },
 }
 
 impl Auth {
-    pub async fn user(&self, token: &str) -> Result<UserRecord> {
-        let user = self
-            .store
-            .read()
-            .await?
-            .user_with_token(&sha256_hex(token))
-            .await?;
-        user.ok_or_else(|| Error::Unauthenticated("the hub does not know this user's token".into()))
+    pub async fn user(&self, token: &str) -> Result<Principal> {
+        self.with_credential(&sha256_hex(token)).await
+    }
+
+    /// Also for work that goes on in a user's name, at this hub or another, after their token was checked.
+    pub async fn with_credential(&self, credential: &str) -> Result<Principal> {
+        let mut tx = self.store.read().await?;
+        let unknown =
+            "the hub does not know this user's token: it was revoked, or its session has ended";
+        self.admit(&mut tx, Some(credential.into()), unknown).await
     }
 
     /// The user who is signed in to the console with this cookie.
-    pub async fn console_user(&self, cookie: &str) -> Result<UserRecord> {
-        let user = self
-            .store
-            .read()
-            .await?
-            .user_with_session(SessionToken::Cookie, &sha256_hex(cookie))
+    pub async fn console_user(&self, cookie: &str) -> Result<Principal> {
+        let mut tx = self.store.read().await?;
+        let credential = tx
+            .credential_of_sign_in(ConsoleToken::Cookie, &sha256_hex(cookie))
             .await?;
-        user.ok_or_else(|| {
-            Error::Unauthenticated("you are not signed in; run `postern console`".into())
-        })
+        self.admit(
+            &mut tx,
+            credential,
+            "you are not signed in; run `postern console`",
+        )
+        .await
     }
 
     /// The holder of a kubeconfig or a talosconfig, and the cluster that it is for.
@@ -53,31 +62,57 @@ impl Auth {
         &self,
         token: &str,
         api: ClusterApi,
-    ) -> Result<(UserRecord, Arc<ClusterRecord>)> {
-        let unknown = || {
-            Error::Unauthenticated(
-                "the hub knows no user by this token; `postern connect` has a current one".into(),
-            )
-        };
-        let (cluster, name) = Keys::holder_of(token).ok_or_else(unknown)?;
+    ) -> Result<(Principal, Arc<ClusterRecord>)> {
+        let unknown = "the hub knows no user by this token; `postern connect` has a current one";
+        let (cluster, holder) =
+            Keys::holder_of(token).ok_or(Error::Unauthenticated(unknown.into()))?;
         let mut tx = self.store.read().await?;
-        let user = tx
-            .user(&name)
-            .await?
-            .filter(|user| self.keys.is_access_token_of(token, api, &cluster, user));
-        Ok((user.ok_or_else(unknown)?, tx.cluster(&cluster).await?))
+        let credential = match holder {
+            AccessHolder::User(name) => tx.user(&name).await?.map(|user| user.token_hash),
+            AccessHolder::Session(hash) => Some(hash),
+        };
+        let credential =
+            credential.filter(|it| self.keys.is_access_token_of(token, api, &cluster, it));
+        let user = self.admit(&mut tx, credential, unknown).await?;
+        Ok((user, tx.cluster(&cluster).await?))
     }
 
-    /// For a call that another hub passes on. That hub has checked the user's token.
-    pub async fn actor_named(&self, name: &str, address: Option<IpAddr>) -> Result<Actor> {
-        if name == Actor::Hub.name() {
-            return Ok(Actor::Hub);
+    pub async fn write_last_uses(&self) -> Result<()> {
+        if self.last_uses.lock().is_empty() {
+            return Ok(());
         }
-        let user = self.store.read().await?.user(name).await?;
-        Ok(Actor::user(
-            &user.ok_or_else(|| Error::Unauthenticated("this user has been revoked".into()))?,
-            address,
-        ))
+        let mut tx = self.store.write().await?;
+        let uses = std::mem::take(&mut *self.last_uses.lock());
+        for (name, at) in uses {
+            tx.note_use(&name, at).await?;
+        }
+        Ok(tx.commit().await?)
+    }
+
+    async fn admit(
+        &self,
+        tx: &mut ReadTx,
+        credential: Option<String>,
+        if_unknown: &str,
+    ) -> Result<Principal> {
+        let unknown = || Error::Unauthenticated(if_unknown.into());
+        let user = self
+            .look_up(tx, &credential.ok_or_else(unknown)?)
+            .await?
+            .ok_or_else(unknown)?;
+        self.last_uses.lock().insert(user.name.clone(), tx.now());
+        Ok(user)
+    }
+
+    /// A session counts for nothing once the hub no longer trusts its issuer.
+    async fn look_up(&self, tx: &mut ReadTx, credential: &str) -> Result<Option<Principal>> {
+        let Some((user, principal)) = holder_of(tx, credential).await? else {
+            return Ok(None);
+        };
+        let is_trusted = user
+            .identity()
+            .is_none_or(|it| self.issuers.urls().any(|url| url == it.issuer));
+        Ok(is_trusted.then_some(principal))
     }
 
     pub async fn gateway(&self, token: &str) -> Result<GatewayId> {
@@ -111,7 +146,10 @@ impl Auth {
     pub async fn is_still_valid(&self, caller: &Caller) -> Result<bool> {
         let mut tx = self.store.read().await?;
         Ok(match caller {
-            Caller::User { token_hash } => tx.user_with_token(token_hash).await?.is_some(),
+            Caller::User { credential, roles } => self
+                .look_up(&mut tx, credential)
+                .await?
+                .is_some_and(|user| user.roles.covers(roles)),
             Caller::Hub { lease } => tx
                 .hubs()
                 .await?
@@ -122,9 +160,10 @@ impl Auth {
 }
 
 impl Caller {
-    pub fn user(user: &UserRecord) -> Self {
+    pub fn user(user: &Principal) -> Self {
         Self::User {
-            token_hash: user.token_hash.clone(),
+            credential: user.credential.clone(),
+            roles: user.roles.clone(),
         }
     }
 }

@@ -55,6 +55,7 @@ impl ConfigRenderer {
                 }),
                 kubelet: node.progress.config.as_ref().map(|config| &config.kubelet),
                 secrets: &opened.secrets,
+                secret_values: &cluster.secret_values,
                 shape,
                 hub: &hub,
                 resolver,

@@ -14,6 +14,9 @@ use crate::shared::auth::{Auth, Caller};
 
 /// How long a stranger may stay. That is enough to enrol, apart from any wait in a queue.
 const TIME_TO_ENROL: Duration = Duration::from_secs(30);
+/// No change is announced when a token expires or a session lapses, so users are also checked this often.
+const BETWEEN_CHECKS: Duration = Duration::from_secs(10);
+const TIME_FOR_AN_ANSWER: Duration = Duration::from_millis(500);
 
 #[derive(Clone)]
 pub struct ConnectionGuard {
@@ -78,15 +81,24 @@ impl ConnectionGuard {
             [Topic::Users, Topic::Hubs].map(|topic| auth.store.changes().subscribe(topic));
         loop {
             let current = callers.borrow_and_update().clone().unwrap_or_default();
+            let has_a_user = current
+                .iter()
+                .any(|caller| matches!(caller, Caller::User { .. }));
             for caller in current {
                 if !Box::pin(auth.is_still_valid(&caller))
                     .await
                     .unwrap_or(false)
                 {
-                    return;
+                    // The caller may have ended that right themselves, and be waiting for the answer. A new call is refused anyway.
+                    return sleep(TIME_FOR_AN_ANSWER).await;
                 }
             }
-            tokio::select! { _ = callers.changed() => {}, _ = users.changed() => {}, _ = hubs.changed() => {} }
+            tokio::select! {
+                _ = callers.changed() => {}
+                _ = users.changed() => {}
+                _ = hubs.changed() => {}
+                () = sleep(BETWEEN_CHECKS), if has_a_user => {}
+            }
         }
     }
 }

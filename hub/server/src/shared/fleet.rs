@@ -178,7 +178,12 @@ impl ClusterState {
             logins,
             record,
             progress: tx.progress(name).await?,
-            temporary_rules: tx.temporary_rules(name).await?,
+            temporary_rules: tx
+                .temporary_rules(name)
+                .await?
+                .into_iter()
+                .map(|it| it.rule)
+                .collect(),
         }))
     }
 

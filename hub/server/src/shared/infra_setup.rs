@@ -8,13 +8,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use postern_cluster::Cluster;
+
 use postern_infra::Edge;
-use postern_model::ClusterName;
-use serde_json::Value;
+use postern_model::{ClusterName, ClusterRecord};
+use serde_json::{Value, json};
 
 use crate::base::error::{Error, Result};
 use crate::base::hub_directory::HubDirectory;
+use crate::shared::cluster_secrets::ClusterSecrets;
+use crate::shared::issuer_documents::IssuerDocuments;
 
 /// For each cluster.
 pub const OUTPUTS_KEPT: u32 = 200;
@@ -38,6 +40,7 @@ pub struct InfraSetup {
     pub edge: Option<Edge>,
     dir: PathBuf,
     hubs: Arc<HubDirectory>,
+    secrets: Arc<ClusterSecrets>,
 }
 
 impl InfraSetup {
@@ -45,6 +48,7 @@ impl InfraSetup {
         settings: &InfraSettings,
         dir: PathBuf,
         hubs: Arc<HubDirectory>,
+        secrets: Arc<ClusterSecrets>,
     ) -> anyhow::Result<Self> {
         let read = |path: &PathBuf| {
             let edge = (|| anyhow::Ok(serde_json::from_str(&postern_os::read_text(path)?)?))();
@@ -66,22 +70,45 @@ impl InfraSetup {
             edge,
             dir: std::path::absolute(dir)?,
             hubs,
+            secrets,
         })
     }
 
     /// What the cluster module is given for a file. The error says why the file does not fit this hub.
-    pub fn variables(&self, spec: &Cluster) -> Result<Value> {
+    pub fn variables(&self, cluster: &ClusterRecord) -> Result<Value> {
+        let spec = &cluster.spec;
         let user_data = spec
             .machines()
             .next()
             .map(|(pool, _)| spec.user_data(pool, &self.hubs.address(), None));
-        postern_infra::cluster_variables(
+        let mut variables = postern_infra::cluster_variables(
             spec,
             self.edge.as_ref(),
             &user_data.unwrap_or_default(),
             &self.settings.role,
         )
-        .map_err(|why| Error::Conflict(format!("cluster {}: {why}", spec.name)))
+        .map_err(|why| Error::Conflict(format!("cluster {}: {why}", spec.name)))?;
+        if let Some(IssuerDocuments {
+            url,
+            discovery,
+            keys,
+        }) = self.issuer_of(cluster)?
+        {
+            variables["workload_identity"] =
+                json!({"issuer": url, "discovery": discovery, "keys": keys});
+        }
+        Ok(variables)
+    }
+
+    /// `None` without `workloadIdentity`, and in the dry run of a new cluster, which has no keys.
+    pub fn issuer_of(&self, cluster: &ClusterRecord) -> Result<Option<IssuerDocuments>> {
+        if !cluster.spec.workload_identity || cluster.sealed_secrets.is_none() {
+            return Ok(None);
+        }
+        Ok(IssuerDocuments::of_cluster(
+            &cluster.spec,
+            &self.secrets.of(cluster)?.secrets,
+        )?)
     }
 
     pub fn provider_cache(&self) -> PathBuf {

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use postern_cluster::{Cluster, Pool};
-use postern_model::NodeRecord;
+use postern_cluster::{Cluster, Pool, check_name};
+use postern_model::{ClusterName, NodeRecord, UserRole};
 
 use crate::base::error::{Error, Result};
 
@@ -58,6 +58,20 @@ pub fn pick_node<'a>(
 
 pub fn pick_pool<'a>(cluster: &'a Cluster, name: &str) -> Result<&'a Pool> {
     cluster.pool_or_advice(name).map_err(Error::NotFound)
+}
+
+/// A role, and the one cluster that it is for if it is not for all.
+pub fn pick_role(role: &str, cluster: Option<&str>) -> Result<(UserRole, Option<ClusterName>)> {
+    let unknown = |_| {
+        Error::Invalid(format!(
+            "{role:?} is not a role; expected admin, operator, planner or viewer"
+        ))
+    };
+    cluster
+        .map(check_name)
+        .transpose()
+        .map_err(Error::Invalid)?;
+    Ok((role.parse().map_err(unknown)?, cluster.map(Into::into)))
 }
 
 #[cfg(test)]

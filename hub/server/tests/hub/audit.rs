@@ -96,7 +96,9 @@ fn file(text: &str) -> v1::ApplyClusterRequest {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn every_operation_is_recorded_when_it_is_done_is_refused_or_fails() {
-    let hub = TestHub::with_cluster(CLUSTER).await;
+    let hub =
+        TestHub::start_with(|it| it.logins.ci_issuers = vec!["https://ci.example".into()]).await;
+    hub.apply(CLUSTER).await;
     let _updates = connect_a_gateway(&hub).await;
     let gateway = hub
         .admin()
@@ -158,6 +160,7 @@ async fn every_operation_is_recorded_when_it_is_done_is_refused_or_fails() {
         destination: "quay.io".into(),
         protocol: None,
         seconds: 60,
+        reason: String::new(),
     };
     step!(
         "AllowForAWhile",
@@ -307,9 +310,42 @@ async fn every_operation_is_recorded_when_it_is_done_is_refused_or_fails() {
         "CreateUser",
         create_user(v1::User {
             name: "temp".into(),
-            role: "admin".into()
+            role: "admin".into(),
+            ..Default::default()
         }),
         "user created | succeeded | admin"
+    );
+    let renewal = v1::RenewUserRequest {
+        name: "temp".into(),
+        ttl_seconds: None,
+    };
+    step!(
+        "RenewUser",
+        renew_user(renewal.clone()),
+        "user renewed | succeeded"
+    );
+    let binding = v1::RoleBinding {
+        role: "admin".into(),
+        subject: Some("job".into()),
+        ..Default::default()
+    };
+    step!(
+        "GrantRole",
+        grant_role(binding.clone()),
+        "role granted | succeeded | admin to subject job of https://ci.example"
+    );
+    let id = walk
+        .hub
+        .admin()
+        .grant_role(binding)
+        .await
+        .unwrap()
+        .into_inner()
+        .id;
+    step!(
+        "RevokeRole",
+        revoke_role(v1::RevokeRoleRequest { id: id.clone() }),
+        "role revoked | succeeded | admin to subject job"
     );
     step!(
         "RevokeUser",

@@ -6,12 +6,23 @@ use postern_proto::v1::gateway_service_client::GatewayServiceClient;
 use postern_proto::v1::{self, gateway_report};
 use postern_proto::{Bearer, connect};
 use secrecy::ExposeSecret;
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_stream::StreamExt;
+use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Streaming;
 
 use crate::harness::{CLUSTER, TestHub};
 
 pub async fn connect_a_gateway(hub: &TestHub) -> Streaming<v1::GatewayUpdate> {
+    connect_a_reporting_gateway(hub).await.0
+}
+
+pub async fn connect_a_reporting_gateway(
+    hub: &TestHub,
+) -> (
+    Streaming<v1::GatewayUpdate>,
+    UnboundedSender<gateway_report::Kind>,
+) {
     let channel = connect(&hub.node_address.to_string(), hub.pin)
         .await
         .unwrap();
@@ -29,15 +40,13 @@ pub async fn connect_a_gateway(hub: &TestHub) -> Streaming<v1::GatewayUpdate> {
         endpoint: "10.10.0.12:51820".into(),
         ..Default::default()
     };
-    let reports = tokio_stream::once(v1::GatewayReport {
-        kind: Some(gateway_report::Kind::Hello(hello)),
-    });
+    let (sender, reports) = unbounded_channel();
+    sender.send(gateway_report::Kind::Hello(hello)).unwrap();
+    let reports =
+        UnboundedReceiverStream::new(reports).map(|kind| v1::GatewayReport { kind: Some(kind) });
     let mut client = GatewayServiceClient::with_interceptor(channel, Bearer(credential));
-    client
-        .sync(reports.chain(tokio_stream::pending()))
-        .await
-        .unwrap()
-        .into_inner()
+    let updates = client.sync(reports.chain(tokio_stream::pending())).await;
+    (updates.unwrap().into_inner(), sender)
 }
 
 /// The next update, as the clusters and the peers that it brings, and how many peers it removes.

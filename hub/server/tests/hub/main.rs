@@ -5,11 +5,15 @@
 
 mod audit;
 mod clock;
+mod cluster_roles;
 mod gateways;
 mod harness;
 mod large_clusters;
 mod layers;
+mod logins;
+mod planners;
 mod replacement;
 mod roles;
 mod strangers;
 mod tokens;
+mod users;

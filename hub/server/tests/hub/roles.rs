@@ -2,24 +2,26 @@
 
 use std::collections::BTreeSet;
 
-use postern_proto::{Pin, connect, v1};
+use postern_proto::{Pin, connect};
 use tonic::Code;
 
 use crate::harness::TestHub;
 
 /// Each role, with the methods that it adds to the role before it.
-pub const ROLES: [(&str, &str); 3] = [
+pub const ROLES: [(&str, &str); 4] = [
     (
         "viewer",
         "CreateConsoleLink FollowInfraRun GetCluster GetHealth GetIssuer GetNode GetNodeLog GetPolicy ListAudit \
          ListBackups ListClusters ListFlows ListGateways ListHubs ListInfraRuns ListNodes ListRefusals ListRevisions ListSecrets ListTokens \
-         ListUsers SuggestRules",
+         ListRoles ListUsers Logout SuggestRules WhoAmI",
     ),
+    // These two only as a dry run, a plan or a check for drift.
+    ("planner", "ApplyCluster StartInfraRun"),
     ("operator", "AllowForAWhile DecideNodes GetAccess"),
     (
         "admin",
-        "AddPeer ApplyCluster CancelInfraRun CreateBackup CreateToken CreateUser DeleteCluster DeleteSecret DrainGateway ExportSecrets \
-         GetRevision GetUserData RemoveGateway RemoveHub RestoreCluster RevokeToken RevokeUser SetSecret StartInfraRun",
+        "AddPeer CancelInfraRun CreateBackup CreateToken CreateUser DeleteCluster DeleteSecret DrainGateway ExportSecrets \
+         GetRevision GetUserData GrantRole RemoveGateway RemoveHub RenewUser RestoreCluster RevokeRole RevokeToken RevokeUser SetSecret",
     ),
 ];
 const OPERATOR_SERVICE: &str = include_str!("../../../../proto/postern/v1/operator.proto");
@@ -49,18 +51,7 @@ fn methods_in(proto: &str) -> BTreeSet<&str> {
 async fn make_users(hub: &TestHub) -> Vec<String> {
     let mut tokens = Vec::new();
     for (role, _) in ROLES {
-        let user = v1::User {
-            name: format!("the-{role}"),
-            role: role.into(),
-        };
-        tokens.push(
-            hub.admin()
-                .create_user(user)
-                .await
-                .unwrap()
-                .into_inner()
-                .token,
-        );
+        tokens.push(hub.new_token(&format!("the-{role}"), role, None).await);
     }
     tokens
 }
@@ -101,6 +92,12 @@ async fn every_operator_method_has_a_rule_and_holds_each_role_to_it() {
 
     for (least, (_, methods)) in ROLES.iter().enumerate() {
         for method in methods.split(' ') {
+            // An empty message asks for the real thing.
+            let least = if ROLES[least].0 == "planner" {
+                ROLES.len() - 1
+            } else {
+                least
+            };
             let path = format!("OperatorService/{method}");
             assert_eq!(
                 call(operators, hub.pin, &path, None).await,

@@ -8,11 +8,13 @@ use tokio::sync::watch;
 
 use super::{FlowStore, PAGE};
 use crate::Result;
-use crate::columns::{batches, placeholders};
+use crate::columns::{batches, one_of, placeholders};
 
 #[derive(Clone, Debug, Default)]
 pub struct FlowFilter {
     pub cluster: Option<ClusterName>,
+    /// The clusters that the reader is confined to.
+    pub only_clusters: Option<Vec<ClusterName>>,
     pub node_id: Option<NodeId>,
     pub verdict: Option<&'static str>,
     pub since: Timestamp,
@@ -156,11 +158,14 @@ impl FlowStore {
             .into_iter()
             .filter_map(|(column, value)| Some((column, value?)))
             .collect();
-        let tests: String = given
+        let mut tests: String = given
             .iter()
             .zip(4..)
             .map(|((column, _), n)| format!(" AND {column} = ${n}"))
             .collect();
+        if let Some(clusters) = &filter.only_clusters {
+            tests += &one_of("cluster || ''", clusters.len(), 4 + given.len());
+        }
         let (columns, rows) = match filter.reads_records() {
             true => ("number, record", i64::MAX),
             false => ("number", limit.into()),
@@ -169,9 +174,13 @@ impl FlowStore {
             "SELECT {columns} FROM flows WHERE number > $1 AND last_at + 0 >= $2{tests} ORDER BY number {order} LIMIT $3"
         )));
         let select = select.bind(after).bind(filter.since.0).bind(rows);
-        let select = given
-            .into_iter()
-            .fold(select, |select, (_, value)| select.bind(value));
+        let clusters = filter
+            .only_clusters
+            .iter()
+            .flatten()
+            .map(ClusterName::as_str);
+        let values = given.into_iter().map(|(_, value)| value).chain(clusters);
+        let select = values.fold(select, |select, value| select.bind(value));
         let readers = self.engine.readers();
         let mut rows = select.fetch(&readers);
         let mut numbers = Vec::new();

@@ -17,13 +17,19 @@ const NAMES_KEPT: i64 = 200;
 
 impl FlowStore {
     /// The bytes in each bar of the chart that has any, by the bar's start.
-    pub async fn traffic(&self) -> Result<HashMap<Timestamp, i64>> {
-        let sql = "SELECT at, CAST(SUM(bytes) AS BIGINT) FROM traffic GROUP BY at";
-        let bars = query_as(sql).fetch_all(&self.engine.readers()).await?;
-        Ok(bars
-            .into_iter()
-            .map(|(at, bytes)| (Timestamp(at), bytes))
-            .collect())
+    pub async fn traffic(
+        &self,
+        includes: impl Fn(&ClusterName) -> bool,
+    ) -> Result<HashMap<Timestamp, i64>> {
+        let select = query_as("SELECT at, cluster, bytes FROM traffic");
+        let rows: Vec<(i64, String, i64)> = select.fetch_all(&self.engine.readers()).await?;
+        let mut bars = HashMap::new();
+        for (at, cluster, bytes) in rows {
+            if includes(&cluster.into()) {
+                *bars.entry(Timestamp(at)).or_default() += bytes;
+            }
+        }
+        Ok(bars)
     }
 
     /// The hundred destinations with the most bytes if allowed, or the most attempts if denied.

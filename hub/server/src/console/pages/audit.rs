@@ -18,6 +18,7 @@ const FILTERS: [(&str, &str); 3] = [
 pub async fn page(request: PageRequest) -> Result<Response> {
     let [actor, action, subject] = FILTERS.map(|(name, _)| request.given(name));
     let filter = AuditFilter {
+        clusters: None,
         after: None,
         actor,
         action,

@@ -19,7 +19,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         .filter(|cluster| cluster.spec.talos.is_some());
     let names: Vec<Option<&ClusterName>> = with_etcd
         .map(|cluster| Some(&cluster.name))
-        .chain([None])
+        .chain(request.may(Permission::Read, None).then_some(None))
         .collect();
     let lists = join_all(
         names
@@ -32,7 +32,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
             form.row method="post" action="/backups/create" {
                 (html::once())
                 h2 { @if let Some(name) = name { "etcd of " (name) } @else { "The hub" } }
-                @if request.may(Permission::ManageBackups) { button.last name="cluster" value=(name.map_or("", ClusterName::as_str)) { "Back up now" } }
+                @if request.may(Permission::ManageBackups, *name) { button.last name="cluster" value=(name.map_or("", ClusterName::as_str)) { "Back up now" } }
             }
             @match list {
                 Err(cause) => p.warning.bad.sentence { (cause.public_message()) },

@@ -26,7 +26,7 @@ const BARS_SHOWN: usize = 10;
 
 pub async fn page(request: PageRequest) -> Result<Response> {
     let clusters = request.services.clusters.records(&request.actor).await?;
-    let log = request.services.egress.flow_log(&request.actor)?;
+
     let names: Vec<&str> = clusters
         .iter()
         .map(|cluster| cluster.spec.name.as_str())
@@ -38,6 +38,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         return html::page(&request, "Egress", empty(NO_CLUSTER));
     };
     let cluster = &cluster.as_str().into();
+    let log = request.services.egress.flow_log(&request.actor, cluster)?;
     let policy = Policy::new(
         request
             .services

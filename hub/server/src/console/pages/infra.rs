@@ -5,7 +5,7 @@ use axum::response::Response;
 use futures_util::StreamExt;
 use maud::{Markup, html};
 use postern_infra::Module;
-use postern_model::{ClusterName, Permission, RunKind, RunRecord, RunState, Timestamp};
+use postern_model::{Actor, ClusterName, Permission, RunKind, RunRecord, RunState, Timestamp};
 
 use crate::base::error::{Error, Result};
 use crate::console::PageRequest;
@@ -38,8 +38,9 @@ pub async fn page(request: PageRequest) -> Result<Response> {
     let shown = runs
         .iter()
         .find(|run| wanted.is_none_or(|number| number == run.number));
-    let is_admin = request.may(Permission::RunInfra);
-    let may_run = is_admin && runs.iter().all(|run| run.end.is_some());
+    let name = ClusterName::from(cluster);
+    let is_admin = request.may(Permission::RunInfra, &name);
+    let may_plan = request.may(Permission::Plan, &name) && runs.iter().all(|run| run.end.is_some());
     let latest = runs.first().map_or(0, |run| run.number);
     let shown_number = shown.map_or(0, |run| run.number);
     // A form that is sent twice has the same latest run, and so counts once.
@@ -53,14 +54,14 @@ pub async fn page(request: PageRequest) -> Result<Response> {
     let body = html! {
         (tabs("/infra", &all.iter().map(|(name, _)| *name).collect::<Vec<_>>(), cluster))
         div #summary data-live data-source=(run_page(cluster, shown_number)) {
-            (summary(infra, may_run.then_some(&about)))
+            (summary(infra, may_plan.then_some(&about), is_admin))
             @if let Some(run) = runs.first().filter(|_| latest != shown_number) {
                 p.warning #newer { a href=(run_page(cluster, latest)) { "Run " (latest) ": " (run.kind) } ", by " (run.user) ", is the latest. " (state(&run.state().to_string())) }
             }
             @if let Some(run) = shown {
                 h2 { "Run " (run.number) ": " (run.kind) " " (state(&run.state().to_string())) }
                 @if let Some(error) = run.end.as_ref().and_then(|end| end.error.as_ref()) { p.warning.bad.sentence { (prose(error)) } }
-                @if may_run && plan == Some(run.number) { (offer(&about, run)) }
+                @if may_plan && is_admin && plan == Some(run.number) { (offer(&about, run)) }
                 @if is_admin && run.end.is_none() && run.cancelled_by.is_none() {
                     form.row method="post" action="/infra/cancel" {
                         (hidden("cluster", cluster))
@@ -122,7 +123,7 @@ pub async fn run(request: PageRequest) -> Result<Response> {
             .find(|run| run.number == start.plan)
             .map(RunRecord::deletions)
             .unwrap_or_default();
-        if !deletions.is_empty() && request.may(Permission::RunInfra) {
+        if !deletions.is_empty() && request.may(Permission::RunInfra, &cluster) {
             let question = format!("Plan {} deletes these. Apply it?", start.plan);
             return html::ask(
                 &request,
@@ -195,7 +196,8 @@ async fn apply_when_planned(request: PageRequest, cluster: ClusterName, plan: u3
             .is_some_and(|run| run.state() == RunState::Planned && run.deletions().is_empty())
         {
             // The user may have been revoked while the plan was made.
-            let actor = auth.actor_named(actor.name(), actor.address()).await?;
+            let credential = actor.principal().map_or("", |user| &user.credential);
+            let actor = Actor::user(auth.with_credential(credential).await?, actor.address());
             services
                 .infra
                 .start(
@@ -219,6 +221,7 @@ fn summary(
         ..
     }: &InfraView,
     form: Option<&Markup>,
+    may_upgrade: bool,
 ) -> Markup {
     let latest = Module::CLUSTER_VERSION;
     let version = infra.applied.as_ref().map(|applied| applied.module.version);
@@ -242,7 +245,7 @@ fn summary(
                     (fields)
                     button name="kind" value="plan" { "Plan" }
                     @if version.is_some() && !infra.is_unfinished { button name="kind" value="drift" { "Check for drift" } }
-                    @if is_behind {
+                    @if is_behind && may_upgrade {
                         button.main name="kind" value="upgrade"
                             data-confirm="Upgrade now? It stops at the plan if the file has changed, there is drift, or anything would be deleted." {
                             "Upgrade to version " (latest)

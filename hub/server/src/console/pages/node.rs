@@ -35,7 +35,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
     let flows = request
         .services
         .egress
-        .flow_log(&request.actor)?
+        .flow_log(&request.actor, &node.cluster)?
         .latest(&own, FLOWS_SHOWN)
         .await?;
     let body = html! {
@@ -99,7 +99,8 @@ fn actions(request: &PageRequest, node: &NodeRecord) -> Markup {
 
 pub fn may_decide_on(request: &PageRequest, node: &NodeRecord) -> bool {
     let kind = NodeKind::of(node);
-    request.may(Permission::Approve(kind)) && request.may(Permission::CutOff(kind))
+    request.may(Permission::Approve(kind), &node.cluster)
+        && request.may(Permission::CutOff(kind), &node.cluster)
 }
 
 /// Names a node together with its key, so that a decision is about the machine that was on the screen.

@@ -94,7 +94,7 @@ pub async fn decide(request: PageRequest) -> Result<Response> {
     if decision != Decision::Approve
         && nodes.len() > 1
         && !request.is_confirmed()
-        && request.may(Permission::DecideOnNodes)
+        && request.actor.may_somewhere(Permission::DecideOnNodes)
     {
         let mut names = Vec::new();
         for node in &nodes {
@@ -154,7 +154,7 @@ fn candidate(request: &PageRequest, view: &NodeView) -> Markup {
                 strong { (node_link(&node.id, &node.name)) }
                 span.quiet { (node.cluster) "/" (node.pool) }
                 @if node.role == Role::ControlPlane { (badge(Tone::Waiting, "control plane: gets every key")) }
-                @if request.may(Permission::DecideOnNodes) && !may_decide_on(request, node) { (badge(Tone::Plain, "an admin decides")) }
+                @if request.may(Permission::DecideOnNodes, &node.cluster) && !may_decide_on(request, node) { (badge(Tone::Plain, "an admin decides")) }
                 @if !view.is_connected { (badge(Tone::Bad, "not connected")) }
                 span.quiet.last { (ago(node.created_at)) }
             }

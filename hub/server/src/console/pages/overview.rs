@@ -5,7 +5,7 @@ use std::collections::HashMap;
 
 use axum::response::Response;
 use maud::{Markup, html};
-use postern_model::Timestamp;
+use postern_model::{Permission, Timestamp};
 use postern_os::clock::now;
 use postern_os::text::{size, time};
 use postern_policy::Mode;
@@ -23,9 +23,14 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         services, actor, ..
     } = &request;
     let clusters = services.clusters.list(actor).await?;
-    let gateways = services.gateways.list(actor).await?;
+    let sees_the_hub = request.may(Permission::Read, None);
+    let gateways = if sees_the_hub {
+        services.gateways.list(actor).await?
+    } else {
+        Vec::new()
+    };
     let alerts = services.audit.open_alerts(actor).await?;
-    let bytes = services.egress.flow_log(actor)?.traffic().await?;
+    let bytes = services.egress.traffic(actor).await?;
     let pending: u32 = clusters
         .iter()
         .flat_map(|cluster| cluster.counts.values())
@@ -48,8 +53,10 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         }
         h2 { "Traffic in the last day" }
         div #traffic data-live { (traffic(bytes)) }
-        h2 { "Gateways" }
-        div #gateways data-live { (gateway_list(&gateways)) }
+        @if sees_the_hub {
+            h2 { "Gateways" }
+            div #gateways data-live { (gateway_list(&gateways)) }
+        }
     };
     html::page(&request, "Overview", body)
 }
@@ -66,7 +73,7 @@ pub async fn health(request: PageRequest) -> Result<Response> {
         .list(
             actor,
             NodeFilter {
-                cluster: Some(cluster),
+                cluster: Some(cluster.clone()),
                 only_pending: false,
                 gone: false,
             },
@@ -83,7 +90,7 @@ pub async fn health(request: PageRequest) -> Result<Response> {
                 dt { (badge(if check.ok { Tone::Good } else { Tone::Bad }, &format!("{} {}", check.kind, if check.ok { "ok" } else { "not ok" }))) }
                 dd {
                     (check.summary)
-                    @if !check.problems.is_empty() { ul { @for line in &check.problems { li { (with_links(&line.shown_to(actor), &ids)) } } } }
+                    @if !check.problems.is_empty() { ul { @for line in &check.problems { li { (with_links(&line.shown_to(actor, &cluster), &ids)) } } } }
                     @for warning in check.warnings.iter().filter(|it| Some(*it) != shown_above.as_ref()) { p.warning.sentence { (prose(warning)) } }
                 }
             }

@@ -24,12 +24,14 @@ pub async fn page(request: PageRequest) -> Result<Response> {
         )
     });
     let body = html! {
-        @if request.may(Permission::ManageTokens) {
+        @if request.actor.may_somewhere(Permission::ManageTokens) {
             form.row method="post" action="/tokens/create" {
                 (html::once())
                 label { "For" select name="for" {
-                    @for cluster in &clusters { @for pool in &cluster.spec.pools { option { (cluster.name) "/" (pool.name) } } }
-                    option value="gateway" { "a gateway" }
+                    @for cluster in clusters.iter().filter(|it| request.may(Permission::ManageTokens, &it.name)) {
+                        @for pool in &cluster.spec.pools { option { (cluster.name) "/" (pool.name) } }
+                    }
+                    @if request.may(Permission::ManageTokens, None) { option value="gateway" { "a gateway" } }
                 } }
                 label { "Uses" input type="number" name="uses" value="1" min="1" required; }
                 label { "Hours" input type="number" name="hours" value="1" min="1" required; }
@@ -44,7 +46,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
                     state(&standing.to_string()),
                     html! { (token.used) " of " (token.uses) },
                     moment(token.expires_at),
-                    html! { @if *standing == TokenState::Valid && request.may(Permission::ManageTokens) {
+                    html! { @if *standing == TokenState::Valid && request.may(Permission::ManageTokens, token.purpose.cluster()) {
                         form method="post" action="/tokens/revoke" { button.bad name="id" value=(token.id) { "Revoke" } }
                     } },
                 ]))

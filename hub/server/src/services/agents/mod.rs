@@ -12,8 +12,8 @@ use futures_util::{Stream, StreamExt};
 pub use identify::NodeIdentity;
 use identify::{AuthMethod, Authenticated};
 use postern_model::{
-    Actor, AuditAction, Departure, DepartureCause, NodeEvent, NodeId, NodeRecord, NodeState,
-    TunnelRange,
+    Actor, AuditAction, Departure, DepartureCause, Diagnostic, NodeEvent, NodeId, NodeRecord,
+    NodeState, TunnelRange,
 };
 use postern_os::text::sanitize;
 use postern_planner::begin_departure;
@@ -134,7 +134,7 @@ impl Agents {
         };
         tokio::select! {
             ended = self.send_assignments(&node, &outbox) => ended,
-            ended = self.receive(&node.id, inbox, &presence) => ended,
+            ended = self.receive(&node, inbox, &presence) => ended,
             never = ask_for_relays => never,
         }
     }
@@ -203,19 +203,29 @@ impl Agents {
 
     async fn receive(
         &self,
-        id: &NodeId,
+        node: &Authenticated,
         mut inbox: impl Stream<Item = FromAgent> + Unpin,
         presence: &PresenceGuard<AgentStatus>,
     ) -> Result<()> {
         while let Some(message) = inbox.next().await {
             match message {
                 FromAgent::Activity(line) => {
+                    let cluster = self
+                        .fleet
+                        .read()
+                        .await?
+                        .cluster(&node.cluster)
+                        .map(|it| it.record.clone());
+                    let line = match cluster {
+                        Ok(cluster) => Diagnostic::without_stored_secrets(&line, &cluster),
+                        Err(_) => Diagnostic::without_secrets(&line),
+                    };
                     presence.update(|status| status.activity = sanitize(&line))
                 }
                 FromAgent::GatewayIsSilent(is_silent) => {
                     presence.update(|status| status.gateway_is_silent = is_silent)
                 }
-                FromAgent::SpotNotice => Box::pin(self.note_spot_notice(id)).await?,
+                FromAgent::SpotNotice => Box::pin(self.note_spot_notice(&node.id)).await?,
             }
         }
         Ok(())

@@ -49,7 +49,7 @@ impl Backups {
         let actor = actor.clone();
         let create = async move {
             let take = async {
-                actor.require(Permission::ManageBackups)?;
+                actor.require_in(Permission::ManageBackups, cluster.as_ref())?;
                 backups.take_and_record(&actor, cluster.as_ref()).await
             };
             Attempt::new(
@@ -66,7 +66,7 @@ impl Backups {
 
     /// Newest first.
     pub async fn list(&self, actor: &Actor, cluster: Option<&ClusterName>) -> Result<Vec<Backup>> {
-        actor.require(Permission::Read)?;
+        actor.require_in(Permission::Read, cluster)?;
         let (series, _) = self.series(cluster).await?;
         let silent = |_| {
             Error::TryAgain(format!(
@@ -83,7 +83,7 @@ impl Backups {
     /// Makes the next control plane start etcd from a backup. Every earlier control plane must be gone.
     pub async fn restore(&self, actor: &Actor, name: &ClusterName, id: &str) -> Result<Backup> {
         let restore = async {
-            actor.require(Permission::ManageBackups)?;
+            actor.require_in(Permission::ManageBackups, name)?;
             let (series, _) = self.series(Some(name)).await?;
             let backup = self
                 .find_and_verify(&series, id)
@@ -235,5 +235,5 @@ impl Backups {
 
 /// What a backup is of, in the audit trail.
 fn subject(cluster: Option<&ClusterName>) -> &str {
-    cluster.map_or("hub", ClusterName::as_str)
+    cluster.map_or(AuditAction::OF_THE_HUB, ClusterName::as_str)
 }

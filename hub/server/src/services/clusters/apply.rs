@@ -5,7 +5,7 @@ use std::sync::Arc;
 use postern_cluster::{Cluster, Included};
 use postern_model::{
     Actor, AuditAction, AuditOutcome, Bundle, ClusterName, ClusterRecord, Formation, IncludedFile,
-    Permission, TokenPurpose,
+    Permission, TemporaryRule, TokenPurpose,
 };
 use postern_os::text::printable;
 use postern_proto::Flow;
@@ -14,6 +14,7 @@ use postern_talos::config::Shape;
 use postern_talos::{Secrets, yaml};
 use tokio::task::spawn_blocking;
 
+use super::secrets::check_secrets_of;
 use super::{Clusters, NodePreview, history, preview, validate};
 use crate::base::error::{Error, Result};
 use crate::shared::attempt::Attempt;
@@ -46,6 +47,8 @@ pub struct Applied {
     pub nodes: Vec<NodePreview>,
     /// What the file no longer puts into Kubernetes.
     pub left_behind: Vec<String>,
+    /// They are in force beside the file's rules, and no apply ends them.
+    pub temporary_rules: Vec<TemporaryRule>,
     /// What cannot be undone, each in the words that follow "this would".
     pub irreversible: Vec<String>,
     /// The number that the files are kept under.
@@ -91,10 +94,15 @@ impl Clusters {
             dry_run,
             is_confirmed,
         } = request;
-        if let Err(denied) = actor.require(Permission::ManageClusters) {
-            applied.cluster = spawn_blocking(move || name_in(&text))
-                .await?
-                .unwrap_or_default();
+        let permission = if dry_run {
+            Permission::Plan
+        } else {
+            Permission::ManageClusters
+        };
+        if let Err(denied) = actor.require_somewhere(permission) {
+            let name = spawn_blocking(move || name_in(&text)).await?;
+            applied.cluster = name.clone().unwrap_or_default();
+            actor.require_in(permission, name.as_ref())?;
             return Err(denied.into());
         }
         // All that takes a while is done before the transaction.
@@ -115,7 +123,12 @@ impl Clusters {
         let (spec, bundle) = spawn_blocking(read).await??;
         let mut new = ClusterRecord::new(spec, bundle.text.clone(), self.clock.now());
         applied.cluster = new.name.clone();
-        let old = self.store.read().await?.find_cluster(&new.name).await?;
+        actor.require_in(permission, &new.name)?;
+        let reads_secrets = actor.may_in(Permission::ReadSecrets, &new.name);
+        let mut tx = self.store.read().await?;
+        let old = tx.find_cluster(&new.name).await?;
+        new.secret_values = tx.secret_values(&new.name, &new.spec).await?;
+        drop(tx);
         let formation = self.first_formation(&new.spec, old.as_deref(), given.as_ref(), is_new)?;
         if let Some(old) = &old {
             new.sealed_secrets.clone_from(&old.sealed_secrets);
@@ -135,7 +148,8 @@ impl Clusters {
         }
         let new = Arc::new(new);
         let files = (old.clone(), new.clone());
-        *applied = spawn_blocking(move || compare(files.0.as_deref(), &files.1)).await??;
+        *applied =
+            spawn_blocking(move || compare(files.0.as_deref(), &files.1, reads_secrets)).await??;
         if formation == Some(Formation::Imported) {
             applied.changes.push(
                 "+ secrets: imported; the cluster already runs, and is never bootstrapped".into(),
@@ -144,11 +158,14 @@ impl Clusters {
 
         let old = old.as_deref();
         if dry_run {
-            self.check(&mut self.store.read().await?, old, &new, applied)
+            self.check(&mut self.store.read().await?, actor, old, &new, applied)
                 .await?;
-            applied
-                .warnings
-                .extend(self.ask_about_reboots(&new, &mut applied.nodes).await);
+            // That renders configs with the real keys. A crafted patch could test them, or make Talos quote them.
+            if reads_secrets {
+                applied
+                    .warnings
+                    .extend(self.ask_about_reboots(&new, &mut applied.nodes).await);
+            }
             if let Some(old) = old {
                 applied.broken_flows = self.policies.broken_flows(&old.spec, &new.spec).await?;
             }
@@ -156,7 +173,7 @@ impl Clusters {
         }
 
         let mut tx = self.store.write().await?;
-        self.check(&mut tx, old, &new, applied).await?;
+        self.check(&mut tx, actor, old, &new, applied).await?;
         if !applied.irreversible.is_empty() && !is_confirmed {
             return Err(Error::Unconfirmed(applied.irreversible.join(", and ")));
         }
@@ -199,6 +216,7 @@ impl Clusters {
     async fn check(
         &self,
         tx: &mut ReadTx,
+        actor: &Actor,
         old: Option<&ClusterRecord>,
         new: &ClusterRecord,
         applied: &mut Applied,
@@ -221,21 +239,14 @@ impl Clusters {
                 .check_rule(rule, &new.spec, &gateways)
                 .map_err(refusal)?;
         }
-        for login in new.spec.logins() {
-            let value = tx.secret(name, login).await?;
-            let missing = || {
-                Error::Conflict(format!(
-                    "cluster {name} has no secret {login}; run `postern secrets set {name} {login}` first"
-                ))
-            };
-            super::secrets::check_login(login, &value.ok_or_else(missing)?)?;
-        }
+        check_secrets_of(tx, actor, new).await?;
+        applied.temporary_rules = tx.temporary_rules(name).await?;
         let nodes = tx.nodes(name).await?;
         let infra = tx.infra(name).await?;
         validate::check_on_infra(old.filter(|_| infra.applied.is_some()), &new.spec, &nodes)
             .map_err(Error::Conflict)?;
         if new.spec.infra.is_some() {
-            applied.infra_is_due = !infra.has_applied(&self.infra.variables(&new.spec)?);
+            applied.infra_is_due = !infra.has_applied(&self.infra.variables(new)?);
         }
         applied
             .warnings
@@ -332,6 +343,7 @@ fn compare(
     ClusterRecord {
         name, spec, shape, ..
     }: &ClusterRecord,
+    reads_secrets: bool,
 ) -> Result<Applied> {
     // The file was tried in the shape of a new cluster, and this cluster may keep an older shape.
     if *shape != newest_shape(spec) {
@@ -347,7 +359,7 @@ fn compare(
         created: old.is_none(),
         changes: spec.changes_from(old),
         config_changes: changed
-            .map(|old| spec.config_changes_from(old, *shape))
+            .map(|old| spec.config_changes_from(old, *shape, reads_secrets))
             .unwrap_or_default(),
         left_behind: changed
             .map(|old| spec.left_behind_by(old, *shape))

@@ -10,7 +10,7 @@ use crate::shared::attempt::Attempt;
 impl Clusters {
     /// Oldest first.
     pub async fn history(&self, actor: &Actor, name: &ClusterName) -> Result<Vec<Revision>> {
-        actor.require(Permission::Read)?;
+        actor.require_in(Permission::Read, name)?;
         let mut tx = self.store.read().await?;
         let cluster = tx.cluster(name).await?;
         let revisions = tx.revisions(name).await?;
@@ -29,7 +29,7 @@ impl Clusters {
         number: Option<u32>,
     ) -> Result<Bundle> {
         let export = async {
-            actor.require(Permission::ReadSecrets)?;
+            actor.require_in(Permission::ReadSecrets, name)?;
             let mut tx = self.store.write().await?;
             let cluster = tx.cluster(name).await?;
             let last = tx.last_revision(name).await?;

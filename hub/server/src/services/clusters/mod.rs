@@ -12,10 +12,10 @@ use std::sync::Arc;
 pub use apply::{Applied, ApplyRequest};
 use postern_model::{
     Actor, AuditAction, ClusterName, ClusterRecord, InfraRecord, NodeState, Permission, RunRecord,
-    TunnelRange,
+    TemporaryRule, TunnelRange,
 };
 use postern_os::clock::Clock;
-use postern_policy::Rule;
+
 use postern_store::Store;
 pub use preview::NodePreview;
 use secrecy::SecretString;
@@ -47,7 +47,7 @@ pub struct ClusterView {
     pub record: Arc<ClusterRecord>,
     /// By pool.
     pub counts: HashMap<String, NodeCounts>,
-    pub temporary_rules: Vec<Rule>,
+    pub temporary_rules: Vec<TemporaryRule>,
     /// Set if the file has an `infra` section.
     pub infra: Option<InfraView>,
 }
@@ -68,12 +68,13 @@ pub struct InfraView {
 impl Clusters {
     /// In the order of their names.
     pub async fn records(&self, actor: &Actor) -> Result<Vec<Arc<ClusterRecord>>> {
-        actor.require(Permission::Read)?;
+        actor.require_somewhere(Permission::Read)?;
         Ok(self
             .fleet
             .read()
             .await?
             .clusters()
+            .filter(|cluster| actor.sees(&cluster.record.name))
             .map(|cluster| cluster.record.clone())
             .collect())
     }
@@ -90,7 +91,7 @@ impl Clusters {
     }
 
     pub async fn get(&self, actor: &Actor, name: &ClusterName) -> Result<ClusterView> {
-        actor.require(Permission::Read)?;
+        actor.require_in(Permission::Read, name)?;
         let mut view = {
             let fleet = self.fleet.read().await?;
             let cluster = fleet.cluster(name)?;
@@ -100,18 +101,19 @@ impl Clusters {
                 counts.admitted += u32::from(node.state.is_admitted());
                 counts.pending += u32::from(node.state == NodeState::Pending);
             }
-            let temporary_rules = cluster.temporary_rules(self.clock.now());
+
             ClusterView {
                 record: cluster.record.clone(),
                 counts,
-                temporary_rules,
+                temporary_rules: Vec::new(),
                 infra: None,
             }
         };
+        let mut tx = self.store.read().await?;
+        view.temporary_rules = tx.temporary_rules(name).await?;
         if view.record.spec.infra.is_some() {
-            let mut tx = self.store.read().await?;
             let record = tx.infra(name).await?;
-            let wanted = self.infra.variables(&view.record.spec).ok();
+            let wanted = self.infra.variables(&view.record).ok();
             let file_changed = record.applied.is_some()
                 && wanted.is_none_or(|wanted| !record.has_applied(&wanted));
             view.infra = Some(InfraView {
@@ -125,7 +127,7 @@ impl Clusters {
 
     pub async fn delete(&self, actor: &Actor, name: &ClusterName) -> Result<()> {
         let delete = async {
-            actor.require(Permission::ManageClusters)?;
+            actor.require_in(Permission::ManageClusters, name)?;
             let mut tx = self.store.write().await?;
             tx.cluster(name).await?;
             if tx.infra(name).await?.applied.is_some()
@@ -159,7 +161,7 @@ impl Clusters {
     /// As talosctl's `secrets.yaml`.
     pub async fn export_secrets(&self, actor: &Actor, name: &ClusterName) -> Result<SecretString> {
         let export = async {
-            actor.require(Permission::ReadSecrets)?;
+            actor.require_in(Permission::ReadSecrets, name)?;
             let mut tx = self.store.write().await?;
             let opened = self.secrets.of(&*tx.cluster(name).await?)?;
             tx.audit(actor, AuditAction::SecretsExported, name, "");
@@ -176,7 +178,7 @@ impl ClusterView {
     /// The file as it was applied. A patch in it may hold a secret.
     pub fn file_for(&self, actor: &Actor) -> Option<&str> {
         actor
-            .may(Permission::ReadSecrets)
+            .may_in(Permission::ReadSecrets, &self.record.name)
             .then_some(&self.record.file)
     }
 }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
 use postern_cluster::Cluster;
-use postern_model::{Actor, AppliedConfig, ChangeKind, ClusterRecord, GatewayRecord, NodeRecord};
+use postern_model::{AppliedConfig, ChangeKind, ClusterRecord, GatewayRecord, NodeRecord};
 use postern_planner::{Answer, Goal};
 use postern_policy::Mode;
 use postern_talos::Version;
@@ -158,9 +158,7 @@ impl Clusters {
         let mut reboots = HashMap::new();
         for (key, name, answer) in answers.into_iter().flatten() {
             match answer {
-                Answer::Refused { why, .. } => {
-                    warnings.push(why.about(&name).shown_to(&Actor::Hub))
-                }
+                Answer::Refused { why, .. } => warnings.push(why.about(&name).in_full()),
                 answer => drop(reboots.insert(key, answer == Answer::Reboots)),
             }
         }

@@ -13,6 +13,7 @@ use postern_policy::Mode;
 
 use crate::base::error::{Error, Result};
 
+/// No error names another cluster, since the caller and the audit trail's readers may not know of it.
 pub fn check_on_hub(
     spec: &Cluster,
     tunnel: Ipv4Net,
@@ -42,8 +43,7 @@ pub fn check_on_hub(
         if let Some(asg) = shared.filter(|_| other.name != spec.name && place(other) == place(spec))
         {
             return Err(Error::Conflict(format!(
-                "the group {asg:?} already belongs to cluster {}",
-                other.name
+                "the group {asg:?} already belongs to another cluster"
             )));
         }
         // The edge can have only one route to an address.
@@ -52,15 +52,10 @@ pub fn check_on_hub(
             .as_ref()
             .map(|infra| infra.range)
             .filter(|_| other.name != spec.name);
-        if let Some((own, theirs)) = own.and_then(|own| {
-            Some((
-                own,
-                other.network.nodes.iter().find(|it| overlap(own, **it))?,
-            ))
-        }) {
+        if let Some(own) = own.filter(|own| other.network.nodes.iter().any(|it| overlap(*own, *it)))
+        {
             return Err(Error::Conflict(format!(
-                "`infra.range` {own} overlaps {theirs} of cluster {}",
-                other.name
+                "`infra.range` {own} overlaps the nodes' range of another cluster"
             )));
         }
     }
@@ -185,6 +180,9 @@ pub fn check_on_nodes(
             "service account tokens name the endpoint, so pods need a restart once it has changed"
                 .into(),
         );
+    }
+    if configured().next().is_some() && old.workload_identity && !new.workload_identity {
+        warnings.push("service account tokens name the issuer of `workloadIdentity`, so pods need a restart once that is off".into());
     }
     if configured().next().is_some() && was.subnets != talos.subnets {
         warnings.push(

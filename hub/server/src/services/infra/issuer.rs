@@ -3,55 +3,62 @@
 use anyhow::Context;
 use aws_lc_rs::encoding::AsDer;
 use aws_lc_rs::rsa::{KeyPair, KeySize};
-use jsonwebtoken::jwk::{AlgorithmParameters, Jwk, JwkSet, PublicKeyUse};
+use jsonwebtoken::jwk::{AlgorithmParameters, Jwk};
 use jsonwebtoken::{Algorithm, EncodingKey, Header};
-use postern_model::{Actor, Permission};
+use postern_model::{Actor, ClusterName, Permission};
 use postern_os::hash::sha256_hex;
 use postern_os::random::new_id;
 use postern_store::Setting;
 use secrecy::{ExposeSecret, SecretString};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use super::InfraRuns;
 use crate::base::error::{Error, Result};
+use crate::shared::issuer_documents::IssuerDocuments;
 
 const TOKEN_SECONDS: i64 = 5 * 60;
+const AUDIENCE: &str = "sts.amazonaws.com";
+const SUBJECT: &str = "postern:hub";
 
-/// What AWS must find at the issuer's URL.
-pub struct Issuer {
-    pub url: String,
-    /// For `URL/.well-known/openid-configuration`.
-    pub discovery: Value,
-    /// For `URL/.well-known/jwks.json`.
-    pub keys: Value,
-}
-
-impl Issuer {
-    pub const AUDIENCE: &str = "sts.amazonaws.com";
-    pub const SUBJECT: &str = "postern:hub";
+/// What AWS must find at an issuer's URL, and what a role's trust policy asks of its tokens.
+pub struct PublishedIssuer {
+    pub documents: IssuerDocuments,
+    pub audience: &'static str,
+    pub subject: &'static str,
 }
 
 impl InfraRuns {
-    pub async fn issuer(&self, actor: &Actor) -> Result<Issuer> {
-        actor.require(Permission::Read)?;
-        let unset =
-            || Error::Conflict("this hub is no issuer; start it with --oidc-issuer URL".into());
-        let url = self.setup.settings.oidc_issuer.clone().ok_or_else(unset)?;
-        let discovery = json!({
-            "issuer": url,
-            "jwks_uri": format!("{url}/.well-known/jwks.json"),
-            "response_types_supported": ["id_token"],
-            "subject_types_supported": ["public"],
-            "id_token_signing_alg_values_supported": ["RS256"],
-            "claims_supported": ["aud", "exp", "iat", "iss", "jti", "sub"],
-        });
-        let keys = JwkSet {
-            keys: vec![public_key(&self.issuer_key().await?)?],
+    /// The hub's own issuer, or with `cluster`, that of its pods.
+    pub async fn issuer(
+        &self,
+        actor: &Actor,
+        cluster: Option<&ClusterName>,
+    ) -> Result<PublishedIssuer> {
+        actor.require_in(Permission::Read, cluster)?;
+        let (documents, subject) = if let Some(name) = cluster {
+            let record = self.store.read().await?.cluster(name).await?;
+            let unset = || {
+                Error::Conflict(format!(
+                    "the file of cluster {name} has no `workloadIdentity: true`"
+                ))
+            };
+            (
+                self.setup.issuer_of(&record)?.ok_or_else(unset)?,
+                "system:serviceaccount:NAMESPACE:NAME",
+            )
+        } else {
+            let unset =
+                || Error::Conflict("this hub is no issuer; start it with --oidc-issuer URL".into());
+            let url = self.setup.settings.oidc_issuer.clone().ok_or_else(unset)?;
+            (
+                IssuerDocuments::new(url, public_key(&self.issuer_key().await?)?)?,
+                SUBJECT,
+            )
         };
-        Ok(Issuer {
-            url,
-            discovery,
-            keys: serde_json::to_value(keys)?,
+        Ok(PublishedIssuer {
+            documents,
+            audience: AUDIENCE,
+            subject,
         })
     }
 
@@ -65,7 +72,7 @@ impl InfraRuns {
         header.kid = public_key(&key)?.common.key_id;
         let now = self.clock.now();
         let claims = json!({
-            "iss": url, "sub": Issuer::SUBJECT, "aud": Issuer::AUDIENCE, "iat": now, "exp": now + TOKEN_SECONDS, "jti": new_id(),
+            "iss": url, "sub": SUBJECT, "aud": AUDIENCE, "iat": now, "exp": now + TOKEN_SECONDS, "jti": new_id(),
         });
         Ok(Some(
             jsonwebtoken::encode(&header, &claims, &key)
@@ -104,6 +111,6 @@ fn public_key(key: &EncodingKey) -> anyhow::Result<Jwk> {
         anyhow::bail!("the issuer's key is not RSA")
     };
     jwk.common.key_id = Some(sha256_hex(&rsa.n)[..16].into());
-    jwk.common.public_key_use = Some(PublicKeyUse::Signature);
+
     Ok(jwk)
 }

@@ -8,13 +8,13 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-pub use issuer::Issuer;
+pub use issuer::PublishedIssuer;
 use postern_cloud::Clouds;
-use postern_cluster::Cluster;
+
 use postern_infra::Module;
 use postern_model::{
-    Actor, AuditAction, AuditOutcome, ClusterName, InfraRecord, Permission, Recipe, RunKind,
-    RunRecord, StoredModule,
+    Actor, AuditAction, AuditOutcome, ClusterName, ClusterRecord, InfraRecord, Permission, Recipe,
+    RunKind, RunRecord, StoredModule,
 };
 use postern_os::clock::Clock;
 use postern_store::{ReadTx, Store};
@@ -54,7 +54,7 @@ pub struct RunList {
 
 impl InfraRuns {
     pub async fn list(&self, actor: &Actor, cluster: &ClusterName) -> Result<RunList> {
-        actor.require(Permission::Read)?;
+        actor.require_in(Permission::Read, cluster)?;
         let mut tx = self.store.read().await?;
         tx.cluster(cluster).await?;
         Ok(RunList {
@@ -87,7 +87,7 @@ impl InfraRuns {
         number: Option<u32>,
     ) -> Result<RunRecord> {
         let cancel = async {
-            actor.require(Permission::RunInfra)?;
+            actor.require_in(Permission::RunInfra, cluster)?;
             let mut tx = self.store.write().await?;
             tx.cluster(cluster).await?;
             let idle = || Error::Conflict(format!("no run of cluster {cluster} is under way"));
@@ -123,7 +123,7 @@ impl InfraRuns {
         actor: &Actor,
         request: RunRequest,
     ) -> Result<RunRecord> {
-        actor.require(Permission::RunInfra)?;
+        actor.require_in(Permission::for_run(request.kind), &request.cluster)?;
         let last = self.store.read().await?.last_run(&request.cluster).await?;
         match self
             .other_hub(last.and_then(|run| run.hub))
@@ -140,7 +140,7 @@ impl InfraRuns {
         actor: Actor,
         request: RunRequest,
     ) -> Result<RunRecord> {
-        actor.require(Permission::RunInfra)?;
+        actor.require_in(Permission::for_run(request.kind), &request.cluster)?;
         // On a task of its own, so that a caller who hangs up cannot leave a run recorded and not started.
         tokio::spawn(self.clone().record_and_start(actor, request)).await?
     }
@@ -216,7 +216,7 @@ impl InfraRuns {
                 plan.run
             )));
         }
-        let job = self.job(&cluster.spec, &mut infra, &request)?;
+        let job = self.job(&cluster, &mut infra, &request)?;
         let number = earlier.map_or(1, |run| run.number + 1);
         if number == 1 {
             // Another hub may have deleted an earlier cluster of this name.
@@ -272,8 +272,13 @@ impl InfraRuns {
     }
 
     /// What a run is to do. `infra` is changed to what must be stored before it does.
-    fn job(&self, spec: &Cluster, infra: &mut InfraRecord, request: &RunRequest) -> Result<Job> {
-        let name = &spec.name;
+    fn job(
+        &self,
+        cluster: &ClusterRecord,
+        infra: &mut InfraRecord,
+        request: &RunRequest,
+    ) -> Result<Job> {
+        let name = &cluster.name;
         let applied = infra.applied.clone();
         let unmade = || {
             Error::Conflict(format!(
@@ -297,7 +302,7 @@ impl InfraRuns {
                 destroys: true,
             }),
             RunKind::Plan | RunKind::Upgrade => {
-                let variables = self.setup.variables(spec)?;
+                let variables = self.setup.variables(cluster)?;
                 let module = match applied.map(|applied| applied.module) {
                     Some(module) if request.kind == RunKind::Plan => module,
                     Some(StoredModule { version, .. }) if version > Module::CLUSTER_VERSION => {
@@ -327,7 +332,7 @@ impl InfraRuns {
                     ))
                 };
                 let plan = saved.filter(|plan| plan.run == number).ok_or_else(gone)?;
-                if !plan.destroys && plan.recipe.variables != self.setup.variables(spec)? {
+                if !plan.destroys && plan.recipe.variables != self.setup.variables(cluster)? {
                     return Err(Error::Conflict(format!(
                         "the cluster file has changed since plan {number}; {again}"
                     )));

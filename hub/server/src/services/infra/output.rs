@@ -24,7 +24,7 @@ impl InfraRuns {
         actor: &Actor,
         id: RunId,
     ) -> Result<impl Stream<Item = Result<RunOutput>> + use<>> {
-        actor.require(Permission::Read)?;
+        actor.require_in(Permission::Read, &id.cluster)?;
         let service = self.clone();
         Ok(outbox::stream(|pages| async move {
             let run = service.record_of(&id).await?;

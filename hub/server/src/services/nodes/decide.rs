@@ -80,13 +80,15 @@ impl Nodes {
     }
 
     async fn carry_out(&self, actor: &Actor, request: DecideRequest) -> Result<Vec<NodeRecord>> {
-        actor.require(Permission::DecideOnNodes)?;
+        actor.require_somewhere(Permission::DecideOnNodes)?;
         let decision = request.decision;
-        if !matches!(
-            decision,
-            Decision::Approve | Decision::Reject | Decision::Revoke
-        ) {
-            actor.require(Permission::RemoveNodes)?;
+        let permission = match decision {
+            Decision::Approve | Decision::Reject | Decision::Revoke => Permission::DecideOnNodes,
+            _ => Permission::RemoveNodes,
+        };
+        actor.require_somewhere(permission)?;
+        if let Some((cluster, _)) = &request.pool {
+            actor.require_in(permission, cluster)?;
         }
         if decision == Decision::Remove && !self.coordination.leads() {
             let clusters: Vec<_> = self
@@ -101,13 +103,9 @@ impl Nodes {
         let mut named = Vec::new();
         for wanted in &request.nodes {
             let (name, fingerprint) = wanted.split_once('/').unwrap_or((wanted, ""));
-            named.push((
-                self.find(name, decision == Decision::Forget)
-                    .await?
-                    .id
-                    .clone(),
-                fingerprint,
-            ));
+            let node = self.find(actor, name, decision == Decision::Forget).await?;
+            actor.require_in(permission, &node.cluster)?;
+            named.push((node.id.clone(), fingerprint));
         }
 
         let mut tx = self.store.write().await?;
@@ -159,7 +157,7 @@ impl Nodes {
         actor: &Actor,
         by_whom: &str,
     ) -> Result<()> {
-        actor.require(Permission::Approve(NodeKind::of(node)))?;
+        actor.require_in(Permission::Approve(NodeKind::of(node)), &node.cluster)?;
         match node.state {
             NodeState::Pending => {
                 approve(
@@ -252,7 +250,7 @@ async fn cut_off(
     actor: &Actor,
     by_whom: &str,
 ) -> Result<()> {
-    actor.require(Permission::CutOff(NodeKind::of(node)))?;
+    actor.require_in(Permission::CutOff(NodeKind::of(node)), &node.cluster)?;
     if matches!(node.state, NodeState::Rejected | NodeState::Revoked) {
         return Ok(());
     }

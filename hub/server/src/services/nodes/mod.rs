@@ -84,7 +84,10 @@ impl Nodes {
             gone,
         }: NodeFilter,
     ) -> Result<Vec<NodeView>> {
-        actor.require(Permission::Read)?;
+        actor.require_somewhere(Permission::Read)?;
+        if let Some(cluster) = &cluster {
+            actor.require_in(Permission::Read, cluster)?;
+        }
         let mut records: Vec<Arc<NodeRecord>> = {
             let fleet = self.fleet.read().await?;
             let cluster = cluster.as_ref();
@@ -95,6 +98,7 @@ impl Nodes {
                 fleet.nodes(cluster).cloned().collect()
             }
         };
+        records.retain(|node| actor.sees(&node.cluster));
         records.retain(|node| !only_pending || node.state == NodeState::Pending);
         self.views(actor, records).await
     }
@@ -107,9 +111,10 @@ impl Nodes {
         text: &str,
         page: Range<usize>,
     ) -> Result<Vec<NodeView>> {
-        actor.require(Permission::Read)?;
+        actor.require_somewhere(Permission::Read)?;
         let mut records: Vec<Arc<NodeRecord>> =
             self.fleet.read().await?.nodes(cluster).cloned().collect();
+        records.retain(|node| actor.sees(&node.cluster));
         let text = text.to_lowercase();
         records.retain(|node| text.is_empty() || self.searchable(node).contains(&text));
         let place = |node: &NodeRecord| (node.state != NodeState::Pending, node.created_at);
@@ -130,10 +135,12 @@ impl Nodes {
     }
 
     pub async fn get(&self, actor: &Actor, wanted: &str) -> Result<NodeDetails> {
-        actor.require(Permission::Read)?;
-        let found = self.find(wanted, true).await;
+        actor.require_somewhere(Permission::Read)?;
+        let found = self.find(actor, wanted, true).await;
         let mut tx = self.store.read().await?;
-        if matches!(found, Err(Error::NotFound(_))) && tx.forgotten_node(wanted).await?.is_some() {
+        if matches!(found, Err(Error::NotFound(_)))
+            && tx.forgotten_node(wanted, actor).await?.is_some()
+        {
             return Err(Error::NotFound(format!(
                 "node {wanted} was forgotten; `postern audit --subject {wanted}` has its history"
             )));
@@ -153,6 +160,7 @@ impl Nodes {
             outcome: None,
             subject: node.id.to_string(),
             detail: format!("from {} in {}", instance.image, instance.zone),
+            cluster: Some(node.cluster.clone()),
         });
         let history = launch
             .into_iter()
@@ -160,16 +168,17 @@ impl Nodes {
             .collect();
         let last_seen_at = tx.last_seen(&[&node.id]).await?.remove(&node.id);
         Ok(NodeDetails {
+            stop: stop.map(|stop| stop.why.shown_to(actor, &node.cluster)),
             node: self.view(actor, node, last_seen_at),
-            stop: stop.map(|stop| stop.why.shown_to(actor)),
             history,
         })
     }
 
     /// The agent's log, which the agent keeps itself.
     pub async fn log(&self, actor: &Actor, wanted: &str) -> Result<Vec<String>> {
-        actor.require(Permission::Read)?;
-        let node = self.find(wanted, false).await?;
+        actor.require_somewhere(Permission::Read)?;
+        let node = self.find(actor, wanted, false).await?;
+        let cluster = self.store.read().await?.cluster(&node.cluster).await?;
         let mut log = Vec::new();
         let read = async {
             let relay = self.relays.open(&node.id, RelayTarget::Log).await?;
@@ -180,21 +189,26 @@ impl Nodes {
         })?;
         Ok(String::from_utf8_lossy(&log)
             .lines()
-            .map(|line| Diagnostic::redact(&printable(line), actor))
+            .map(|line| Diagnostic::without_stored_secrets(&printable(line), &cluster))
+            .map(|line| Diagnostic::redact(&line, actor, Some(&node.cluster)))
             .collect())
     }
 
-    /// With `or_gone`, a node that has left is found if no other fits.
-    async fn find(&self, wanted: &str, or_gone: bool) -> Result<Arc<NodeRecord>> {
+    /// With `or_gone`, a node that has left is found if no other fits. A node that `actor` may not see is never found.
+    async fn find(&self, actor: &Actor, wanted: &str, or_gone: bool) -> Result<Arc<NodeRecord>> {
         let fleet = self.fleet.read().await?;
+        let is_seen = |node: &&Arc<NodeRecord>| actor.sees(&node.cluster);
         if let Some(node) = fleet
             .node(&wanted.into())
+            .filter(is_seen)
             .filter(|node| or_gone || node.state != NodeState::Gone)
         {
             return Ok(node.clone());
         }
-        match pick_node(fleet.nodes(None), wanted) {
-            Err(Error::NotFound(_)) if or_gone => pick_node(fleet.gone_nodes(None), wanted),
+        match pick_node(fleet.nodes(None).filter(is_seen), wanted) {
+            Err(Error::NotFound(_)) if or_gone => {
+                pick_node(fleet.gone_nodes(None).filter(is_seen), wanted)
+            }
             found => found,
         }
     }
@@ -223,8 +237,13 @@ impl Nodes {
         NodeView {
             is_connected: link != Link::Offline,
             has_tunnel: link == Link::TunnelUp,
-            activity: agent
-                .and_then(|agent| Some(Diagnostic::redact(agent.activity.as_ref()?, actor))),
+            activity: agent.and_then(|agent| {
+                Some(Diagnostic::redact(
+                    agent.activity.as_ref()?,
+                    actor,
+                    Some(&record.cluster),
+                ))
+            }),
             versions: self.observer.versions_of(&record),
             last_seen_at: if link == Link::Offline {
                 last_seen_at

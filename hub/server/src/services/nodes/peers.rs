@@ -25,7 +25,7 @@ impl Nodes {
         let attempt = Attempt::new(&self.store, actor, AuditAction::Approved, &peer.name)
             .asking_for([format!("as a peer of {}/{}", peer.cluster, peer.pool)]);
         let add = async {
-            actor.require(Permission::ManageTokens)?;
+            actor.require_in(Permission::ManageTokens, &peer.cluster)?;
             let NewPeer {
                 name,
                 cluster,
@@ -67,6 +67,11 @@ impl Nodes {
                     if a.id == b.id && a.pool == pool.name && a.state.is_admitted() =>
                 {
                     a
+                }
+                (None, Some(other)) if other.cluster != cluster => {
+                    return Err(Error::Conflict(
+                        "a node of another cluster has this key".into(),
+                    ));
                 }
                 (Some(NodeRecord { name: other, .. }), _)
                 | (_, Some(NodeRecord { name: other, .. })) => {

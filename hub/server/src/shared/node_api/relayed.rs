@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use futures_util::future::join_all;
-use postern_cluster::Role;
+use postern_cluster::{Role, SecretValues};
 use postern_model::{ClusterRecord, Diagnostic, NodeRecord, Timestamp};
 use postern_os::hash::sha256_hex;
 use postern_os::text::sanitize;
@@ -71,6 +71,9 @@ impl NodeApi for NodeClient {
             api_server: Err(failed("it runs no etcd")),
             failing_controller: None,
         };
+        if let Some(trouble) = &mut seen.trouble {
+            trouble.event = node.cluster.secret_values.hide_in(&trouble.event);
+        }
         if asks_for_etcd_data && !etcd_state.is_empty() {
             let is_mounted = ["Preparing", "Failed"].contains(&etcd_state);
             seen.has_etcd_data = in_time(talos.has_etcd_data())
@@ -172,10 +175,15 @@ impl NodeApi for NodeClient {
 
     async fn call(&self, node: NodeRef<'_>, call: NodeCall) -> Result<Answer, NodeError> {
         let talos = async || self.talos(node).await.map(|(talos, _)| talos);
+        let secrets = &node.cluster.secret_values;
         match call {
             NodeCall::Bootstrap(snapshot) => bootstrap(&talos().await?, snapshot).await,
-            NodeCall::ApplyConfig(config) => apply_config(&talos().await?, &config, false).await,
-            NodeCall::TryConfig(config) => apply_config(&talos().await?, &config, true).await,
+            NodeCall::ApplyConfig(config) => {
+                apply_config(&talos().await?, &config, secrets, false).await
+            }
+            NodeCall::TryConfig(config) => {
+                apply_config(&talos().await?, &config, secrets, true).await
+            }
             NodeCall::Upgrade { installer } => {
                 let seen = self.observe(node, false).await?;
                 let lacks_api = node.node.role == Role::ControlPlane && seen.api_server.is_err();
@@ -209,6 +217,7 @@ impl NodeApi for NodeClient {
                     &talos().await?,
                     &self.kubernetes(node).await?,
                     applied.as_ref(),
+                    secrets,
                 )
                 .await
             }
@@ -253,6 +262,11 @@ fn answer(outcome: Result<(), TalosError>, success: Answer) -> Result<Answer, No
     }
 }
 
+/// Another program's words about a config or a manifest.
+fn quote(words: &str, secrets: &SecretValues) -> String {
+    sanitize(&secrets.hide_in(words)).unwrap_or_default()
+}
+
 fn refused(why: &str, is_invalid: bool) -> Answer {
     Answer::Refused {
         why: sanitize(why).unwrap_or_default().into(),
@@ -263,6 +277,7 @@ fn refused(why: &str, is_invalid: bool) -> Answer {
 async fn apply_config(
     talos: &Talos,
     config: &SecretString,
+    secrets: &SecretValues,
     dry_run: bool,
 ) -> Result<Answer, NodeError> {
     match talos.apply(config.expose_secret(), dry_run).await {
@@ -272,16 +287,13 @@ async fn apply_config(
             message,
         }) => Err(failed(format_args!(
             "Talos is busy: {}",
-            sanitize(&message).unwrap_or_default()
+            quote(&message, secrets)
         ))),
         // A config is checked whole before any of it is taken, so to ask again cannot help.
-        Err(TalosError::Refused { message, .. }) => {
-            let quote = sanitize(&message).unwrap_or_default();
-            Ok(Answer::Refused {
-                why: Diagnostic::quoting("Talos refused the config", quote),
-                is_invalid: true,
-            })
-        }
+        Err(TalosError::Refused { message, .. }) => Ok(Answer::Refused {
+            why: Diagnostic::quoting("Talos refused the config", quote(&message, secrets)),
+            is_invalid: true,
+        }),
         outcome => Ok(if outcome.map_err(failed)? {
             Answer::Reboots
         } else {
@@ -336,6 +348,7 @@ async fn apply_manifests(
     talos: &Talos,
     kubernetes: &kubernetes::Kubernetes,
     before: Option<&BTreeMap<String, String>>,
+    secrets: &SecretValues,
 ) -> Result<Answer, NodeError> {
     let all = talos
         .manifests()
@@ -356,7 +369,7 @@ async fn apply_manifests(
             } {
                 Ok(()) => drop(applied.insert(key, hash)),
                 Err(kubernetes::Error::Refused(_, why)) => {
-                    let [key, why] = [key, why].map(|text| sanitize(&text).unwrap_or_default());
+                    let [key, why] = [key, why].map(|text| quote(&text, secrets));
                     trouble.get_or_insert(Diagnostic::quoting(
                         format!("{key}: Kubernetes refused the object"),
                         why,

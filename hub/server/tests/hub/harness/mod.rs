@@ -3,6 +3,7 @@
 mod agent;
 mod cloud;
 mod nodes;
+mod provider;
 
 use std::fmt::Debug;
 use std::net::{Ipv4Addr, SocketAddr};
@@ -19,6 +20,7 @@ use postern_os::clock::{Clock, SystemClock, Timestamp};
 use postern_proto::v1::operator_service_client::OperatorServiceClient;
 use postern_proto::{Bearer, Pin, connect, v1};
 use postern_talos::yaml;
+pub use provider::{CLIENT_ID, FakeProvider};
 use tempfile::TempDir;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
@@ -129,16 +131,37 @@ impl TestHub {
     }
 
     pub async fn new_user(&self, name: &str, role: &str) -> Operator {
-        let user = self
-            .admin()
-            .create_user(v1::User {
-                name: name.into(),
-                role: role.into(),
-            })
+        self.client(&self.new_token(name, role, None).await).await
+    }
+
+    pub async fn new_token(&self, name: &str, role: &str, cluster: Option<&str>) -> String {
+        let user = v1::User {
+            name: name.into(),
+            role: role.into(),
+            cluster: cluster.map(Into::into),
+            ..Default::default()
+        };
+        self.admin()
+            .create_user(user)
             .await
-            .unwrap();
+            .unwrap()
+            .into_inner()
+            .token
+    }
+
+    /// On a connection of its own.
+    pub async fn client(&self, token: &str) -> Operator {
         let channel = connect(&self.operator_address, self.pin).await.unwrap();
-        OperatorServiceClient::with_interceptor(channel, Bearer(user.into_inner().token.into()))
+        OperatorServiceClient::with_interceptor(channel, Bearer(token.into()))
+    }
+
+    pub async fn whoami(&self, token: &str) -> Result<v1::Caller, Status> {
+        Ok(self
+            .client(token)
+            .await
+            .who_am_i(v1::WhoAmIRequest {})
+            .await?
+            .into_inner())
     }
 
     /// A file that has no `rollout` gets one under which new nodes settle in a second.
@@ -287,6 +310,7 @@ fn settings(data: &TempDir) -> Settings {
             oidc_issuer: None,
             drift_interval: Duration::ZERO,
         },
+        logins: Default::default(),
         backup_to: None,
         archive_to: None,
         backups: postern_cluster::Backups {

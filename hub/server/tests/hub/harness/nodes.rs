@@ -30,6 +30,7 @@ pub struct State {
     /// The names of the nodes whose kubelets are failing.
     pub failing: HashSet<String>,
     pub is_kubernetes_down: bool,
+    pub configs_tried: usize,
     members: Vec<(InstanceId, Member)>,
     /// Each control plane that has ever joined etcd. One that has left does not join again.
     joined: Vec<InstanceId>,
@@ -229,10 +230,8 @@ impl NodeApi for FakeNodes {
                     state.history.push(format!("{name} is deleted"));
                 }
             }
-            NodeCall::GrantAccess
-            | NodeCall::Mark { .. }
-            | NodeCall::TryConfig(_)
-            | NodeCall::Uncordon { .. } => {}
+            NodeCall::TryConfig(_) => state.configs_tried += 1,
+            NodeCall::GrantAccess | NodeCall::Mark { .. } | NodeCall::Uncordon { .. } => {}
             NodeCall::ApplyManifests { .. } => return Ok(Answer::Manifests(BTreeMap::new(), None)),
             NodeCall::Upgrade { .. } | NodeCall::Reboot | NodeCall::Reset => {
                 return Ok(Answer::Refused {

@@ -13,6 +13,8 @@ use sqlx::{AssertSqlSafe, ConnectOptions, query, query_scalar};
 
 use super::*;
 
+mod users;
+
 const FILE: &str =
     "{name: c, pools: [{name: p, role: host}], egress: {allow: [{host: a.example.com}]}}";
 const LONG: Duration = Duration::from_secs(3600);
@@ -86,11 +88,15 @@ async fn flow_log(location: Location, seconds: u64, max_records: u32) -> FlowSto
 }
 
 fn user() -> UserRecord {
-    UserRecord {
-        name: "u".into(),
-        role: UserRole::Viewer,
-        token_hash: "uh".into(),
-    }
+    UserRecord::new(
+        "u",
+        UserKind::Token {
+            role: UserRole::Viewer,
+            cluster: Some("c".into()),
+        },
+        "uh".into(),
+        Timestamp(1),
+    )
 }
 
 fn token() -> TokenRecord {
@@ -108,6 +114,7 @@ fn token() -> TokenRecord {
         used: 0,
         expires_at,
         revoked_at: None,
+        created_by: Some("u".into()),
     }
 }
 
@@ -129,8 +136,19 @@ async fn fill(store: &Store) -> Result<NodeRecord> {
         },
     )
     .await?;
-    tx.save_temporary_rule(c, &cluster.spec.egress.allow[0], Timestamp(i64::MAX))
-        .await?;
+    let rule = postern_policy::Rule {
+        until: Some(i64::MAX),
+        ..cluster.spec.egress.allow[0].clone()
+    };
+    tx.save_temporary_rule(
+        c,
+        &TemporaryRule {
+            rule,
+            created_by: None,
+            reason: None,
+        },
+    )
+    .await?;
     let mut node = NodeRecord::new(c, &cluster.spec.pools[0], tx.now());
     let other = NodeRecord {
         id: "other".into(),
@@ -159,9 +177,20 @@ async fn fill(store: &Store) -> Result<NodeRecord> {
     })
     .await?;
     tx.save_user(&user()).await?;
+    tx.delete_user("former").await?;
+    tx.add_role_binding(&RoleBinding {
+        id: "b".into(),
+        role: UserRole::Planner,
+        cluster: None,
+        issuer: "i".into(),
+        holder: RoleHolder::Group("g".into()),
+        created_by: "u".into(),
+        created_at: Timestamp(1),
+    })
+    .await?;
     for _ in 0..150 {
         tx.audit(
-            &Actor::user(&user(), None),
+            &Actor::User(Principal::of(user(), Roles::default())),
             AuditAction::Approved,
             &node.id,
             "ünï",
@@ -231,7 +260,7 @@ async fn assert_filled(store: &Store, node: &NodeRecord) -> Result<()> {
         ),
         (FILE, Formation::Formed)
     );
-    assert_eq!(tx.temporary_rules(c).await?[0].until, Some(i64::MAX));
+    assert_eq!(tx.temporary_rules(c).await?[0].rule.until, Some(i64::MAX));
     let ids = [node.id.clone(), "lost".into(), "none".into()];
     for found in [
         tx.nodes(c).await?,
@@ -258,14 +287,16 @@ async fn assert_filled(store: &Store, node: &NodeRecord) -> Result<()> {
         (TokenState::Expired, token().purpose)
     );
     assert_eq!(tx.gateways().await?[0].sibling_key, Some(vec![0, 1]));
+    assert_eq!(tx.user_with_token("uh").await?.unwrap().kind, user().kind);
     assert_eq!(
-        tx.user_with_token("uh").await?.unwrap().role,
-        UserRole::Viewer
+        tx.role_bindings().await?[0].to_string(),
+        "planner to group g of i"
     );
     let filter = |subject: &str| AuditFilter {
         actor: Some("u".into()),
         action: Some("prove".into()),
         subject: Some(subject.into()),
+        clusters: Some(vec!["other".into(), c.clone()]),
         before: Some(150),
         limit: 1000,
         ..Default::default()
@@ -313,7 +344,17 @@ async fn assert_filled(store: &Store, node: &NodeRecord) -> Result<()> {
     );
     let secret = tx.secret(c, "ghcr").await?.unwrap();
     assert_eq!(secret.expose_secret(), "me:hunter2");
-    assert_eq!(tx.open_alerts(Timestamp(0)).await?.len(), 1);
+    for (only, count) in [
+        (None, 1),
+        (Some(vec![c.clone()]), 1),
+        (Some(vec!["other".into()]), 0),
+        (Some(Vec::new()), 0),
+    ] {
+        assert_eq!(
+            tx.open_alerts(Timestamp(0), only.as_deref()).await?.len(),
+            count
+        );
+    }
     assert_eq!(tx.count_open_alerts().await?, [("backup_failed".into(), 1)]);
     assert_eq!(
         tx.unsent_alert(Timestamp(0)).await?.unwrap().message,
@@ -325,7 +366,10 @@ async fn assert_filled(store: &Store, node: &NodeRecord) -> Result<()> {
 #[tokio::test]
 async fn a_copy_takes_every_table_but_those_about_running_processes() {
     let dir = tempfile::tempdir().unwrap();
-    for (schema, left_behind) in [(&STATE, &["hubs", "sign_ins"][..]), (&flows::FLOWS, &[])] {
+    for (schema, left_behind) in [
+        (&STATE, &["hubs", "sessions", "sign_ins"][..]),
+        (&flows::FLOWS, &[]),
+    ] {
         let engine = Engine::open(
             Location::File(dir.path().join(schema.postgres_history)),
             schema,
@@ -430,48 +474,6 @@ async fn a_newer_store_is_refused() {
         query(sql).execute(&store.0.engine.writer()).await.unwrap();
         let refusal = Store::open(location, Sealer::new(&[1; 32]), Arc::new(SystemClock)).await.err().unwrap();
         assert!(format!("{refusal:#}").contains("a newer Postern wrote it"), "{refusal:#}");
-    })
-    .await;
-}
-
-#[tokio::test]
-async fn a_session_token_is_good_for_its_kind_its_time_and_its_user_and_a_user_has_only_so_many() {
-    on_both(async |location| {
-        let mut tx = open(&location).await.write().await.unwrap();
-        let user = user();
-        tx.save_user(&user).await.unwrap();
-        for number in 0..33 {
-            tx.add_session(
-                SessionToken::Link,
-                &number.to_string(),
-                &user,
-                1000 + number,
-            )
-            .await
-            .unwrap();
-        }
-        tx.add_session(SessionToken::Cookie, "ended", &user, 0)
-            .await
-            .unwrap();
-        for (kind, hash, is_good) in [
-            (SessionToken::Link, "1", true),
-            (SessionToken::Link, "0", false),
-            (SessionToken::Cookie, "1", false),
-            (SessionToken::Cookie, "ended", false),
-        ] {
-            assert_eq!(
-                tx.user_with_session(kind, hash).await.unwrap().is_some(),
-                is_good,
-                "{hash}"
-            );
-        }
-        tx.delete_user("u").await.unwrap();
-        assert!(
-            tx.user_with_session(SessionToken::Link, "1")
-                .await
-                .unwrap()
-                .is_none()
-        );
     })
     .await;
 }
@@ -668,7 +670,10 @@ async fn a_record_that_replaces_another_counts_for_what_it_adds() {
             .unwrap();
         store.drop_old(Timestamp(now())).await.unwrap();
 
-        assert_eq!(store.traffic().await.unwrap().values().sum::<i64>(), 70);
+        assert_eq!(
+            store.traffic(|_| true).await.unwrap().values().sum::<i64>(),
+            70
+        );
         assert_eq!(
             store.top(&"".into(), "allowed").await.unwrap(),
             [("a.example".into(), 70)]

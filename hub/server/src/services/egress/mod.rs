@@ -1,28 +1,27 @@
 //! Reads the flow log, suggests rules from it, and adds temporary rules.
 
-use std::collections::BTreeSet;
-use std::fmt::Display;
+mod temporary;
+
+use std::collections::{BTreeSet, HashMap};
+
 use std::sync::Arc;
 
 use futures_util::Stream;
-use postern_model::{Actor, AuditAction, ClusterName, NodeId, NodeRecord, Permission, Timestamp};
+use postern_model::{Actor, ClusterName, NodeId, NodeRecord, Permission, Timestamp};
 use postern_os::clock::Clock;
 use postern_os::text::time;
 use postern_policy::{
-    Attempt, MAX_RULES, Policy, Protocol, Reason, Rule, Suggestion, Target, explain, explain_pull,
-    suggest, suggest_images,
+    Attempt, Policy, Reason, Suggestion, explain, explain_pull, suggest, suggest_images,
 };
 use postern_proto::Flow;
 use postern_store::{FlowFilter, FlowStore, Store};
 
-use crate::base::error::{Error, Result};
-use crate::shared::attempt;
+use crate::base::error::Result;
+
 use crate::shared::fleet::Fleet;
 use crate::shared::outbox;
 use crate::shared::pick::pick_node;
 use crate::shared::policies::{Policies, attempt_in, repository_in, sender_in};
-
-const LONGEST_TEMPORARY_SECONDS: u64 = 30 * 86_400;
 
 pub struct Egress {
     pub store: Store,
@@ -47,10 +46,16 @@ pub struct FlowQuery {
 }
 
 impl Egress {
-    /// The log itself, for the console's lists and charts.
-    pub fn flow_log(&self, actor: &Actor) -> Result<&FlowStore> {
-        actor.require(Permission::Read)?;
+    /// The log itself, for the console's lists and charts of `cluster`.
+    pub fn flow_log(&self, actor: &Actor, cluster: &ClusterName) -> Result<&FlowStore> {
+        actor.require_in(Permission::Read, cluster)?;
         Ok(&self.flows)
+    }
+
+    /// The bytes of the last day, by the start of each bar of the chart.
+    pub async fn traffic(&self, actor: &Actor) -> Result<HashMap<Timestamp, i64>> {
+        actor.require_somewhere(Permission::Read)?;
+        Ok(self.flows.traffic(|cluster| actor.sees(cluster)).await?)
     }
 
     /// Pages of records, oldest first. Only one page is in memory at a time.
@@ -59,7 +64,7 @@ impl Egress {
         actor: &Actor,
         query: FlowQuery,
     ) -> Result<impl Stream<Item = Result<Vec<Flow>>> + use<>> {
-        actor.require(Permission::Read)?;
+        actor.require_somewhere(Permission::Read)?;
         let FlowQuery {
             cluster,
             node,
@@ -70,14 +75,16 @@ impl Egress {
             follow,
         } = query;
         if let Some(name) = &cluster {
+            actor.require_in(Permission::Read, name)?;
             self.fleet.read().await?.cluster(name)?;
         }
         let node_id = match node {
-            Some(wanted) => Some(self.find_node(cluster.as_ref(), &wanted).await?),
+            Some(wanted) => Some(self.find_node(actor, cluster.as_ref(), &wanted).await?),
             None => None,
         };
         let filter = FlowFilter {
             cluster,
+            only_clusters: actor.only_clusters(),
             node_id,
             since: since.unwrap_or(self.ago(since_seconds)),
             ..filter
@@ -103,7 +110,7 @@ impl Egress {
         actor: &Actor,
         cluster: &ClusterName,
     ) -> Result<postern_policy::Egress> {
-        actor.require(Permission::Read)?;
+        actor.require_in(Permission::Read, cluster)?;
         self.policies.in_force(cluster).await
     }
 
@@ -113,7 +120,7 @@ impl Egress {
         cluster: &ClusterName,
         since_seconds: u64,
     ) -> Result<Suggestion> {
-        actor.require(Permission::Read)?;
+        actor.require_in(Permission::Read, cluster)?;
         let record = self.fleet.read().await?.cluster(cluster)?.record.clone();
         let mut connections = BTreeSet::new();
         let mut look_ups = BTreeSet::new();
@@ -155,110 +162,32 @@ impl Egress {
         Ok(suggestion)
     }
 
-    /// Returns the rule, with its `until`. Zero seconds end the rule now.
-    pub async fn allow_for_a_while(
+    /// A node's records outlive it, so this also finds one that has left or was forgotten.
+    async fn find_node(
         &self,
         actor: &Actor,
-        cluster: &ClusterName,
-        destination: &str,
-        protocol: Option<&str>,
-        seconds: u64,
-    ) -> Result<Rule> {
-        // A URL may hold a password, so only the rule that is made of it is recorded.
-        let wanted = Rule::for_destination(
-            destination,
-            protocol.and_then(|protocol| protocol.parse().ok()),
-        );
-        let request = wanted
-            .map(|rule| format!("{rule} for {seconds} s"))
-            .unwrap_or_default();
-        let allow = async {
-            actor.require(Permission::AllowOneHost)?;
-            let invalid = |cause: &dyn Display| {
-                Error::Invalid(format!("cannot allow {destination:?}: {cause}"))
-            };
-            let protocol = protocol
-                .map(str::parse::<Protocol>)
-                .transpose()
-                .map_err(|cause| invalid(&cause))?;
-            let rule =
-                Rule::for_destination(destination, protocol).map_err(|cause| invalid(&cause))?;
-            match &rule.target {
-                Target::Host(pattern) if pattern.public_suffix().is_some() => {
-                    return Err(invalid(
-                        &"anyone can get a name that matches; only a cluster file can allow that",
-                    ));
-                }
-                Target::Host(pattern) if !pattern.as_str().contains('*') => {}
-                _ => actor.require(Permission::AllowManyHosts)?,
-            }
-            if seconds > LONGEST_TEMPORARY_SECONDS {
-                return Err(invalid(
-                    &"a temporary rule lasts 30 days at most; put a lasting one in the cluster file",
-                ));
-            }
-            let mut tx = self.store.write().await?;
-            let record = tx.cluster(cluster).await?;
-            if tx.progress(cluster).await?.restored_from.is_some() {
-                let why = "the hub was restored, and gateways keep their own policy";
-                return Err(Error::Conflict(format!(
-                    "{why} until the next `postern apply` of cluster {cluster}"
-                )));
-            }
-            let temporary = tx.temporary_rules(cluster).await?;
-            if seconds > 0 {
-                let gateways = tx.gateways().await?;
-                self.policies
-                    .check_rule(&rule, &record.spec, &gateways)
-                    .map_err(|why| invalid(&why))?;
-            }
-            let is_new = temporary
-                .iter()
-                .all(|known| known.to_yaml() != rule.to_yaml());
-            if is_new && seconds == 0 {
-                return Err(Error::NotFound(format!(
-                    "cluster {cluster} has no temporary rule {rule}"
-                )));
-            }
-            if is_new && record.spec.egress.allow.len() + temporary.len() >= MAX_RULES {
-                return Err(Error::OverLimit(format!(
-                    "cluster {cluster} is at the limit of 50,000 rules"
-                )));
-            }
-            let until = tx.now() + seconds as i64;
-            tx.save_temporary_rule(cluster, &rule, until).await?;
-            tx.audit(
-                actor,
-                AuditAction::AllowedForAWhile,
-                cluster,
-                &format!("{rule} for {seconds} s"),
-            );
-            tx.commit().await?;
-            Ok(Rule {
-                until: Some(until.0),
-                ..rule
-            })
-        };
-        attempt::Attempt::new(&self.store, actor, AuditAction::AllowedForAWhile, cluster)
-            .may_quote_a_secret(destination.contains(['@', '?', '/']))
-            .asking_for([request])
-            .run(allow)
-            .await
-    }
-
-    /// A node's records outlive it, so this also finds one that has left or was forgotten.
-    async fn find_node(&self, cluster: Option<&ClusterName>, wanted: &str) -> Result<NodeId> {
-        let forgotten = self.store.read().await?.forgotten_node(wanted).await?;
+        cluster: Option<&ClusterName>,
+        wanted: &str,
+    ) -> Result<NodeId> {
+        let forgotten = self
+            .store
+            .read()
+            .await?
+            .forgotten_node(wanted, actor)
+            .await?;
         let fleet = self.fleet.read().await?;
         let is_named = |node: &&Arc<NodeRecord>| node.name == wanted || node.id.as_str() == wanted;
+        let is_seen = |node: &&Arc<NodeRecord>| actor.sees(&node.cluster);
+        let present = fleet.nodes(cluster).filter(is_seen);
         let former = fleet
             .gone_nodes(cluster)
+            .filter(is_seen)
             .find(is_named)
             .map(|node| node.id.clone())
             .or(forgotten);
         match former {
-            Some(id) if !fleet.nodes(cluster).any(|node| is_named(&node)) => Ok(id),
-            _ => Ok(pick_node(fleet.nodes(cluster), wanted)?.id.clone()),
+            Some(id) if !present.clone().any(|node| is_named(&node)) => Ok(id),
+            _ => Ok(pick_node(present, wanted)?.id.clone()),
         }
     }
 

@@ -92,16 +92,22 @@ impl Inputs {
             let files = patches.chain(talos.manifests.iter().filter(|_| is_control_plane));
             let versions =
                 secrets.versions_in(&Vec::from_iter(files.map(|file| file.text.as_str())));
+            let mut inputs = hash(inputs);
             if !versions.is_empty() {
-                inputs = json!([inputs, versions]);
+                inputs = format!("{inputs}+{}", hash(json!(versions)));
             }
 
             (
                 (pool.name.clone(), node.map(|node| node.name.clone())),
-                hash(inputs),
+                inputs,
             )
         });
         Self(each.collect())
+    }
+
+    /// The part of a node's hash that stands for its secrets' values, if its config has any.
+    pub fn secrets_in(hash: &str) -> Option<&str> {
+        hash.split(['+', ' ']).nth(1).filter(|_| hash.contains('+'))
     }
 
     /// The hash for a node, or an empty string for a machine that gets no config.

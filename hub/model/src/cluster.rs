@@ -10,7 +10,7 @@ use postern_cluster::{Cluster, Inputs, Pool, Role, SecretValues};
 use postern_policy::Rule;
 use postern_talos::config::Shape;
 
-use crate::Timestamp;
+use crate::{NodeRecord, Timestamp};
 
 postern_os::string_id!(ClusterName);
 
@@ -84,6 +84,16 @@ impl ClusterRecord {
         of_pool.get(node).or_else(|| of_pool.get(""))
     }
 
+    /// Whether the node may run a config with a secret's value that the hub no longer has.
+    pub fn may_hold_earlier_secret(&self, node: &NodeRecord) -> bool {
+        let current = self.inputs_of(&node.pool, &node.name);
+        let mut held = node
+            .progress
+            .configs()
+            .filter_map(|config| Inputs::secrets_in(&config.inputs));
+        held.any(|secrets| Some(secrets) != Inputs::secrets_in(&current))
+    }
+
     /// A short name for all that goes into a node's config. It changes when a hub comes or goes for good.
     pub fn inputs_of(&self, pool: &str, node: &str) -> String {
         let from_the_file = self
@@ -117,4 +127,45 @@ pub fn pool_of_group<'a>(spec: &'a Cluster, group: &GroupName) -> Option<&'a Poo
     spec.pools
         .iter()
         .find(|pool| pool.asg.as_deref() == Some(group))
+}
+
+#[cfg(test)]
+mod tests {
+    use postern_cluster::SecretValue;
+
+    use super::*;
+    use crate::AppliedConfig;
+
+    fn cluster(patch: &str, version: &str) -> ClusterRecord {
+        let file = format!(
+            "{{name: c, talos: v1.12.6, kubernetes: v1.34.3, endpoint: 'https://10.0.0.1', network: {{nodes: 10.0.0.0/16}},
+              pools: {{name: p, role: worker}}, patches: {{machine: {{env: {patch}}}}}}}"
+        );
+        let mut cluster =
+            ClusterRecord::new(postern_cluster::read(&file).unwrap(), file, Timestamp(0));
+        let secret = SecretValue {
+            value: "v".into(),
+            version: version.into(),
+        };
+        cluster.secret_values = [("a".into(), secret)].into_iter().collect();
+        cluster
+    }
+
+    #[test]
+    fn a_node_holds_an_earlier_secret_once_its_value_or_its_reference_has_gone() {
+        let first = cluster("{A: '${secret:a}'}", "1");
+        let mut node = NodeRecord::new(&first.name, &first.spec.pools[0], Timestamp(0));
+        let version: postern_talos::Version = "v1.12.6".parse().unwrap();
+        node.progress.config = Some(AppliedConfig {
+            inputs: first.inputs_of("p", &node.name),
+            kubernetes: version.clone(),
+            kubelet: version.clone(),
+            talos: version,
+            installer: None,
+            has_mirror: true,
+        });
+        assert!(!cluster("{A: '${secret:a}', B: b}", "1").may_hold_earlier_secret(&node));
+        assert!(cluster("{A: '${secret:a}'}", "2").may_hold_earlier_secret(&node));
+        assert!(cluster("{B: b}", "1").may_hold_earlier_secret(&node));
+    }
 }

@@ -97,6 +97,8 @@ pub struct ServiceTrouble {
     /// The service's state and its last event, in Talos's words.
     pub state: String,
     pub event: String,
+    /// What people are shown in place of `event`, if that may quote a secret.
+    pub masked_event: Option<String>,
 }
 
 /// A member of etcd.
@@ -305,7 +307,11 @@ impl fmt::Display for ServiceTrouble {
             state => write!(f, "{} is {}", self.service, state.to_lowercase())?,
         }
         if !self.event.is_empty() {
-            write!(f, " ({})", self.event)?;
+            write!(
+                f,
+                " ({})",
+                self.masked_event.as_ref().unwrap_or(&self.event)
+            )?;
         }
         Ok(())
     }

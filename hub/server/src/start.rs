@@ -83,13 +83,16 @@ pub async fn open(
     let tunnel_range = tunnel_range(&mut tx, settings.tunnel_range).await?;
     let operator_address = operator_address(settings, operator_socket);
     // So the hub always has a way in that needs no provider.
-    if settings.new_admin
-        || tx
-            .users()
-            .await?
-            .iter()
-            .all(|user| user.identity().is_some())
-    {
+    let is_a_way_in = |user: &UserRecord| {
+        matches!(
+            user.kind,
+            UserKind::Token {
+                role: UserRole::Admin,
+                cluster: None
+            }
+        ) && user.expires_at.is_none_or(|end| clock.now() < end)
+    };
+    if settings.new_admin || !tx.users().await?.iter().any(is_a_way_in) {
         write_admin(&mut tx, &dir, &operator_address, keys.pin).await?;
     }
     if tx.remove_setting(Setting::RestoredAt).await? {

@@ -244,7 +244,7 @@ fn a_file_that_cannot_work_is_refused_before_any_plan() {
         assert_has(
             &lab.apply(&with_nat().replace("name: prod", "name: other"))
                 .stderr,
-            "overlaps 10.20.0.0/16 of cluster prod",
+            "10.20.0.0/16 overlaps the nodes' range of another cluster",
         );
         lab.apply(&with_nat().replace("[a, b, c]", "[a, g]")).ok();
         let plan = lab.cli("infra plan prod");

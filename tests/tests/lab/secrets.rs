@@ -125,6 +125,21 @@ fn a_secret_reaches_the_node_as_a_value_rolls_out_and_is_in_no_output_log_record
         assert_arrives("Zq7xVk: \"first\"\n---\nkind: Other #é");
         assert_arrives("Zq7xVk-second");
 
+        write(
+            "operator.yaml",
+            lab.cli("users create oncall --role operator").ok(),
+        );
+        let as_operator = |command: &str| {
+            lab.cli(&format!(
+                "--config operator.yaml connect prod -- talosctl {command}"
+            ))
+        };
+        as_operator("version").ok();
+        assert_has(
+            &as_operator("services").stderr,
+            "may quote one of the cluster's secrets",
+        );
+
         // Kubernetes quotes one to the hub, and then Talos does.
         set(lab, "label", "Zq7xVk Zq7xVk");
         wait_for_health(lab, "prod", &["Kubernetes refused the object", "(hidden)"]);

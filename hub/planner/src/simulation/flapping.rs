@@ -112,6 +112,7 @@ fn the_boot_in_which_a_staged_upgrade_installs_is_not_taken_for_its_failure() {
             service: "etcd".into(),
             state: state.into(),
             event: String::new(),
+            masked_event: None,
         };
         world.nodes[index].seen = Ok(Observation {
             boot_id: "later".into(),

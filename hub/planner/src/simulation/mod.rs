@@ -217,6 +217,7 @@ impl Simulation {
             service: "etcd".into(),
             state: state.into(),
             event: String::new(),
+            masked_event: None,
         };
         let waits =
             (machine.record.role == Role::ControlPlane && !is_member).then(|| trouble("Preparing"));

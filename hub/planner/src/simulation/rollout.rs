@@ -202,6 +202,7 @@ fn new_control_planes_whose_kubelets_gave_up_are_not_rebooted_together() {
             service: "kubelet".into(),
             state: "Failed".into(),
             event: String::new(),
+            masked_event: None,
         };
         node.seen.as_mut().unwrap().trouble = Some(trouble);
     }
@@ -250,6 +251,7 @@ fn a_failure_from_before_an_upgrades_reboot_does_not_stop_the_rollout() {
         service: "kubelet".into(),
         state: "Failed".into(),
         event: String::new(),
+        masked_event: None,
     });
     let progress = world.nodes[index].record.progress.clone();
     (seen.boot_id, seen.talos) = (

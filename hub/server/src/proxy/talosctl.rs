@@ -171,6 +171,11 @@ impl Proxy {
             {
                 "the hub bootstraps this cluster, and a second call would make a second one"
             }
+            Some("Dmesg" | "Events" | "Logs" | "Processes" | "ServiceList")
+                if !caller.is_admin() && !caller.cluster.secret_values.is_empty() =>
+            {
+                "Talos may quote one of the cluster's secrets there, so that takes the role admin"
+            }
             // Talos shows a reader its manifests, and with them the cluster's bootstrap token.
             _ if path.starts_with("/cosi.") && !caller.is_admin() => {
                 "Talos's resources hold secrets, so to read them takes the role admin"

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use postern_model::{
-    Actor, AuditAction, ClusterName, Permission, RoleHolder, Roles, Timestamp, UserKind, UserRecord,
+    Actor, AuditAction, ClusterName, Permission, Roles, Timestamp, UserKind, UserRecord,
 };
 use postern_os::hash::sha256_hex;
 use postern_proto::token::{self, Kind};
@@ -163,21 +163,8 @@ impl Users {
                 ));
             }
             let record = find(&mut tx, name).await?;
-            for binding in tx.role_bindings().await? {
-                if matches!(binding.holder, RoleHolder::Subject(_))
-                    && record.identity().is_some_and(|it| binding.is_for(it))
-                {
-                    tx.delete_role_binding(&binding.id).await?;
-                    tx.audit(
-                        actor,
-                        AuditAction::RoleRevoked,
-                        &binding.id,
-                        &binding.to_string(),
-                    );
-                }
-            }
-            let roles = record.roles(&tx.role_bindings().await?);
             let legacy = remove_user(&mut tx, actor, name, "").await?;
+            let roles = record.roles(&tx.role_bindings().await?);
             tx.commit().await?;
             Ok(RevokedUser {
                 user: UserView { record, roles },

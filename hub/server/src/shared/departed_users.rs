@@ -1,6 +1,6 @@
 //! Removes a user, with all that would go on working in their name.
 
-use postern_model::{Actor, AuditAction, TokenState};
+use postern_model::{Actor, AuditAction, RoleHolder, TokenState, UserRecord};
 use postern_store::WriteTx;
 
 use crate::base::error::Result;
@@ -35,6 +35,21 @@ pub async fn remove_user(tx: &mut WriteTx, actor: &Actor, name: &str, why: &str)
             &format!("{rule} for 0 s: {consequence}"),
         );
         legacy.rules.push(format!("{rule} of cluster {cluster}"));
+    }
+    let user = tx.user(name).await?;
+    let identity = user.as_ref().and_then(UserRecord::identity);
+    for binding in tx.role_bindings().await? {
+        if matches!(binding.holder, RoleHolder::Subject(_))
+            && identity.is_some_and(|it| binding.is_for(it))
+        {
+            tx.delete_role_binding(&binding.id).await?;
+            tx.audit(
+                actor,
+                AuditAction::RoleRevoked,
+                &binding.id,
+                &binding.to_string(),
+            );
+        }
     }
     tx.delete_user(name).await?;
     let others = tx.users().await?.into_iter();

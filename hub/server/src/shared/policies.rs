@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use ipnet::Ipv4Net;
 use postern_cluster::Cluster;
-use postern_model::{Alert, AlertKind, ClusterName, GatewayRecord, NodeId, TunnelRange};
+use postern_model::{Actor, Alert, AlertKind, ClusterName, GatewayRecord, NodeId, TunnelRange};
 use postern_os::clock::Clock;
 use postern_os::text::printable;
 use postern_policy::{
@@ -33,8 +33,9 @@ pub struct Policies {
 }
 
 impl Policies {
-    /// With what the gateways add of their own, so that its verdicts are theirs.
-    pub async fn in_force(&self, cluster: &ClusterName) -> Result<Egress> {
+    /// With what the gateways add of their own, so that its verdicts are theirs. The ranges of clusters that `actor`
+    /// may not see are left out.
+    pub async fn in_force(&self, actor: &Actor, cluster: &ClusterName) -> Result<Egress> {
         let fleet = self.fleet.read().await?;
         let cluster = fleet.cluster(cluster)?;
         let mut egress = egress_of(
@@ -50,6 +51,7 @@ impl Policies {
         egress.off_limits.extend(
             fleet
                 .clusters()
+                .filter(|other| actor.sees(&other.record.name))
                 .flat_map(|other| &other.record.spec.network.nodes),
         );
         Ok(egress)

@@ -498,3 +498,52 @@ async fn a_file_that_clashes_with_another_cluster_is_not_told_which() {
         "the group \"control\" already belongs to another cluster"
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn one_clusters_admin_neither_sees_nor_closes_the_ranges_of_another() {
+    let file = |name: &str, rest: &str| {
+        format!("{{name: {name}, pools: {{name: p, role: host}}, {rest}}}")
+    };
+    let theirs =
+        "network: {nodes: 10.77.0.0/16}, egress: {allow: {cidr: 10.50.0.0/24, ports: 5432}}";
+    let hub = TestHub::with_cluster(&file("zebra", theirs)).await;
+    let mut owner = hub
+        .client(&hub.new_token("owner", "admin", Some("dev")).await)
+        .await;
+    let mut apply = async |range: &str| {
+        let text = file("dev", &format!("network: {{nodes: {range}}}"));
+        owner
+            .apply_cluster(v1::ApplyClusterRequest {
+                text,
+                ..Default::default()
+            })
+            .await
+    };
+    for range in ["52.0.0.0/8", "10.50.0.0/16"] {
+        let refusal = apply(range).await.unwrap_err();
+        assert!(
+            refusal.message().contains("takes a role for all clusters"),
+            "{refusal}"
+        );
+    }
+    apply("10.60.0.0/16").await.unwrap();
+    let dev = || v1::ClusterName { name: "dev".into() };
+    assert!(
+        !owner
+            .get_policy(dev())
+            .await
+            .unwrap()
+            .into_inner()
+            .egress
+            .contains("10.77.")
+    );
+    assert!(
+        hub.admin()
+            .get_policy(dev())
+            .await
+            .unwrap()
+            .into_inner()
+            .egress
+            .contains("10.77.")
+    );
+}

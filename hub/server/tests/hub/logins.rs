@@ -423,3 +423,15 @@ async fn revoking_a_person_takes_their_own_roles_and_tells_of_their_groups() {
         .unwrap();
     assert_eq!(again.roles[0].role, "operator");
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn someone_who_is_given_a_former_colleagues_address_gets_none_of_their_roles() {
+    let team = Team::start().await;
+    team.grant("admin", None, Some("dev@example.com")).await;
+    team.sign_in("dev").await.unwrap();
+    team.provider.add("newcomer", "dev@example.com", &[]);
+    for _ in 0..2 {
+        let refusal = team.sign_in("newcomer").await.unwrap_err();
+        assert!(refusal.message().contains("has no role"), "{refusal}");
+    }
+}

@@ -185,4 +185,15 @@ async fn an_operators_rule_has_a_reason_one_port_and_a_day_and_a_dry_run_shows_i
         .await
         .unwrap();
     assert_eq!(temporary_rules(&mut operator).await, []);
+
+    let longer = rule("db.example.com:5432", 20 * DAY, "a migration");
+    hub.admin().allow_for_a_while(longer).await.unwrap();
+    operator
+        .allow_for_a_while(rule("db.example.com:5432", 60, "mine"))
+        .await
+        .unwrap();
+    assert_eq!(
+        temporary_rules(&mut operator).await[0].created_by(),
+        "admin"
+    );
 }

@@ -241,6 +241,7 @@ impl Hub {
                 service: String::new(),
                 state: "Preparing".into(),
                 event: String::new(),
+                masked_event: None,
             };
             node.seen = Ok(Observation {
                 boot_id: account.machines[index].boots.to_string(),

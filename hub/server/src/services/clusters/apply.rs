@@ -230,7 +230,11 @@ impl Clusters {
             )));
         }
         let old = old.map(|old| &old.spec);
-        validate::check_on_hub(&new.spec, self.tunnel_range.0, &tx.clusters().await?)?;
+        let clusters = tx.clusters().await?;
+        validate::check_on_hub(&new.spec, self.tunnel_range.0, &clusters)?;
+        if !actor.may(Permission::ManageClusters) {
+            validate::check_harms_no_other(old, &new.spec, &clusters)?;
+        }
         let gateways = tx.gateways().await?;
         for rule in &new.spec.egress.allow {
             let refusal =

@@ -9,7 +9,7 @@ use ipnet::{IpNet, Ipv4Net};
 use postern_cluster::{Aws, Cluster, Role, Talos, overlap};
 use postern_model::{AppliedConfig, ClusterRecord, NodeRecord, NodeState};
 use postern_planner::oldest_api_server;
-use postern_policy::Mode;
+use postern_policy::{Mode, Rule, Scope, scope};
 
 use crate::base::error::{Error, Result};
 
@@ -60,6 +60,34 @@ pub fn check_on_hub(
         }
     }
     Ok(())
+}
+
+/// Gateways let no cluster reach any cluster's `network.nodes`. So a range there can close what another cluster needs.
+pub fn check_harms_no_other(
+    old: Option<&Cluster>,
+    new: &Cluster,
+    clusters: &[Arc<ClusterRecord>],
+) -> Result<()> {
+    let is_new = |range: &&Ipv4Net| {
+        old.is_none_or(|old| !old.network.nodes.iter().any(|it| it.contains(*range)))
+    };
+    let others = clusters.iter().filter(|other| other.spec.name != new.name);
+    let reached: Vec<Ipv4Net> = others
+        .flat_map(|other| &other.spec.egress.allow)
+        .filter_map(Rule::range)
+        .collect();
+    let may_be_needed = |range: &&Ipv4Net| {
+        !matches!(scope(**range), Scope::Private(_))
+            || reached
+                .iter()
+                .any(|it| overlap(*it, **range) && scope(*it) != Scope::Public)
+    };
+    match new.network.nodes.iter().filter(is_new).find(may_be_needed) {
+        Some(range) => Err(Error::Denied(format!(
+            "{range} in `network.nodes` would be closed to every other cluster, so adding it takes a role for all clusters"
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// `made` is the last file, if the hub has made infrastructure for it.

@@ -111,7 +111,7 @@ impl Egress {
         cluster: &ClusterName,
     ) -> Result<postern_policy::Egress> {
         actor.require_in(Permission::Read, cluster)?;
-        self.policies.in_force(cluster).await
+        self.policies.in_force(actor, cluster).await
     }
 
     pub async fn suggest_rules(

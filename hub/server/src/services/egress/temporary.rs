@@ -98,9 +98,19 @@ impl Egress {
                     "cluster {cluster} is at the limit of 50,000 rules"
                 )));
             }
+            // Or an operator could make another's rule their own, and so end it early or with their own revocation.
+            let until = tx.now().0 + seconds as i64;
+            let outlasts = |known: &TemporaryRule| {
+                known.rule.to_yaml() == rule.to_yaml()
+                    && known.rule.until > Some(until)
+                    && known.created_by.as_deref() != Some(actor.name())
+            };
+            if let Some(kept) = temporary.into_iter().find(|it| seconds > 0 && outlasts(it)) {
+                return Ok(kept);
+            }
             let added = TemporaryRule {
                 rule: Rule {
-                    until: Some(tx.now().0 + seconds as i64),
+                    until: Some(until),
                     ..rule.clone()
                 },
                 created_by: Some(actor.name().into()),

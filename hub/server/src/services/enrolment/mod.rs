@@ -158,7 +158,10 @@ impl Enrolment {
             past.token_node = tx
                 .token_node_at(instance.private_address)
                 .await?
-                .map(|node| node.name);
+                .map(|other| match other.cluster == node.cluster {
+                    true => other.name,
+                    false => "of another cluster".into(),
+                });
         }
         match decide::reason_to_wait(&node, pool, &past) {
             None => {

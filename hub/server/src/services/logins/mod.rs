@@ -218,6 +218,34 @@ impl Logins {
             ))
     }
 
+    /// Removes another person who had this email address, with their own roles. Returns whether there was one.
+    async fn remove_namesake(&self, identity: &Identity) -> Result<bool> {
+        let name = identity.user_name();
+        let mut tx = self.store.write().await?;
+        let user = tx.user(&name).await?;
+        if user
+            .as_ref()
+            .and_then(UserRecord::identity)
+            .is_none_or(|known| known.is_same_as(identity))
+        {
+            return Ok(false);
+        }
+        if identity.email.is_none() {
+            return Err(Error::Conflict(format!(
+                "a job of another issuer is the user {name}; `postern users revoke` frees the name"
+            )));
+        }
+        remove_user(
+            &mut tx,
+            &Actor::Hub,
+            &name,
+            "someone else has signed in under this name",
+        )
+        .await?;
+        tx.commit().await?;
+        Ok(true)
+    }
+
     /// `tokens` are those of a person.
     async fn start_session(
         &self,
@@ -233,7 +261,10 @@ impl Logins {
             ));
         }
         // This is only read, since a public issuer vouches for anyone.
-        let roles = identity.roles(&self.store.read().await?.role_bindings().await?);
+        let mut roles = identity.roles(&self.store.read().await?.role_bindings().await?);
+        if !roles.is_empty() && self.remove_namesake(&identity).await? {
+            roles = identity.roles(&self.store.read().await?.role_bindings().await?);
+        }
         if roles.is_empty() {
             return Err(no_role(&identity));
         }
@@ -298,7 +329,7 @@ fn extend(session: &mut SessionRecord, tokens: &Tokens, now: Timestamp) {
     session.valid_until = session.ends_at.min(now + lease);
 }
 
-/// Returns the user for `identity`. Whoever had the same name before is removed, and hands nothing down.
+/// Returns the user for `identity`.
 async fn save_identity(tx: &mut WriteTx, identity: Identity) -> Result<UserRecord> {
     let name = identity.user_name();
     match tx.user(&name).await? {
@@ -311,15 +342,11 @@ async fn save_identity(tx: &mut WriteTx, identity: Identity) -> Result<UserRecor
             tx.save_user(&user).await?;
             return Ok(user);
         }
-        Some(_) => drop(
-            remove_user(
-                tx,
-                &Actor::Hub,
-                &name,
-                "someone else has signed in under this name",
-            )
-            .await?,
-        ),
+        Some(_) => {
+            return Err(Error::TryAgain(
+                "someone else is signing in under this name".into(),
+            ));
+        }
         None => {}
     }
     let mut user = UserRecord::new(

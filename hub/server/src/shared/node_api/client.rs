@@ -8,7 +8,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use postern_cluster::Role;
-use postern_model::{NodeId, NodeRecord, NodeState};
+use postern_model::{ClusterRecord, NodeId, NodeRecord, NodeState};
 use postern_planner::NodeError;
 use postern_talos_api::client::Client as Talos;
 use tokio::io::DuplexStream;
@@ -54,6 +54,15 @@ pub struct Identity<'a> {
 }
 
 impl NodeClient {
+    /// What the stored hash of a manifest's object is salted with, so that a copy of the store does not confirm a guess
+    /// of a secret in it.
+    pub(super) fn salt_for(&self, cluster: &ClusterRecord) -> crate::base::error::Result<String> {
+        if cluster.secret_values.is_empty() {
+            return Ok(String::new());
+        }
+        Ok(self.secrets.of(cluster)?.secrets.cluster_id().into())
+    }
+
     pub fn new(relays: Arc<Relays>, presence: Arc<Presence>, secrets: Arc<ClusterSecrets>) -> Self {
         Self {
             relays,

@@ -72,7 +72,12 @@ impl NodeApi for NodeClient {
             failing_controller: None,
         };
         if let Some(trouble) = &mut seen.trouble {
-            trouble.event = node.cluster.secret_values.hide_in(&trouble.event);
+            trouble.masked_event = Some(if node.cluster.may_hold_earlier_secret(node.node) {
+                "Talos's words may quote a secret's earlier value; `talosctl services` has them"
+                    .into()
+            } else {
+                node.cluster.secret_values.hide_in(&trouble.event)
+            });
         }
         if asks_for_etcd_data && !etcd_state.is_empty() {
             let is_mounted = ["Preparing", "Failed"].contains(&etcd_state);
@@ -218,6 +223,7 @@ impl NodeApi for NodeClient {
                     &self.kubernetes(node).await?,
                     applied.as_ref(),
                     secrets,
+                    &self.salt_for(node.cluster).map_err(failed)?,
                 )
                 .await
             }
@@ -349,6 +355,7 @@ async fn apply_manifests(
     kubernetes: &kubernetes::Kubernetes,
     before: Option<&BTreeMap<String, String>>,
     secrets: &SecretValues,
+    salt: &str,
 ) -> Result<Answer, NodeError> {
     let all = talos
         .manifests()
@@ -360,7 +367,7 @@ async fn apply_manifests(
         // An object that is refused holds up no other, since a later one may be what it needs.
         for (title, object) in manifests::objects(&manifest).map_err(failed)? {
             let key = format!("{id}: {title}");
-            let hash = sha256_hex(&yaml::emit(std::slice::from_ref(&object)));
+            let hash = sha256_hex(&(yaml::emit(std::slice::from_ref(&object)) + salt));
             let is_current = before.is_none_or(|before| before.get(&key) == Some(&hash));
             match if is_current {
                 Ok(())

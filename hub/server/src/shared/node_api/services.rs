@@ -15,6 +15,7 @@ pub fn trouble(id: &str, service: Option<&Service>, now: Timestamp) -> Option<Se
         Some(ServiceTrouble {
             service: id.into(),
             state: sanitize(state).unwrap_or_default(),
+            masked_event: None,
             event: event
                 .and_then(|it| sanitize(&in_words(&it.message)))
                 .unwrap_or_default(),

@@ -294,6 +294,10 @@ impl SsoClient {
                     String::from_iter(form_urlencoded::byte_serialize(text.as_bytes()))
                 };
                 request = request.basic_auth(encode(&self.id), Some(encode(secret)));
+                // Okta takes an id in a token request's form for a second credential.
+                if form.iter().any(|(name, _)| *name == "grant_type") {
+                    form.retain(|(name, _)| *name != "client_id");
+                }
             }
             Some(secret) => form.push(("client_secret", secret)),
             None => {}

@@ -129,6 +129,7 @@ impl NodeApi for FakeNodes {
             service: service.into(),
             state: "Waiting".into(),
             event: "".into(),
+            masked_event: None,
         };
         let lacks_etcd = !is_worker && member_id.is_none();
         let serves_api = member_id.is_some() && has_quorum;

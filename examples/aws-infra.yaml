@@ -6,7 +6,7 @@ aws: {account: "111122223333", region: eu-west-1}
 infra:
   zones: [a, b, c]
   range: 10.20.0.0/16
-  image: ami-0123456789abcdef0 # what `postern image ami` printed
+  image: ami-0123456789abcdef0 # what `postern image upload` printed
   instanceTypes: [m6i.large]
   pools:
     control: {size: 3}

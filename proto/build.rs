@@ -30,6 +30,7 @@ const SECRET: &[&str] = &[
     "RelayFrame",
     "Session",
     "SetSecretRequest",
+    "SignedProof",
 ];
 
 /// The CLI prints these as JSON.

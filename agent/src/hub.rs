@@ -19,11 +19,12 @@ use tokio_stream::wrappers::ReceiverStream;
 use tonic::transport::Channel;
 use tonic::{Code, Status, Streaming};
 
+use crate::cloud::Notice;
+use crate::config;
 use crate::log::Log;
 use crate::relay::Relays;
 use crate::settings::{Proof, Settings};
 use crate::state::{Shared, watch_status_line};
-use crate::{aws, config};
 
 const ENROLMENT_KEY: &str = "enrolment.key";
 const BOOT_ID: &str = "boot.id";
@@ -135,16 +136,17 @@ impl Session<'_> {
                     .await;
             }
         };
-        let warn_of_spot = async {
-            if let Some(Proof::Aws(metadata_service)) = self.settings.proof {
-                aws::spot_notice(metadata_service).await;
-                tracing::warn!("EC2 is about to take this Spot instance away");
-                let _ = outbox
-                    .send(AgentMessage {
-                        kind: Some(agent_message::Kind::SpotNotice(true)),
-                    })
-                    .await;
-            }
+        let relay_notice = async {
+            let _ = self
+                .state
+                .subscribe()
+                .wait_for(|state| state.notice.is_some())
+                .await;
+            let kind = match self.state.borrow().notice {
+                Some(Notice::Terminate) => agent_message::Kind::TerminateNotice(true),
+                _ => agent_message::Kind::SpotNotice(true),
+            };
+            let _ = outbox.send(AgentMessage { kind: Some(kind) }).await;
             std::future::pending().await
         };
         let mut changes = self.state.subscribe();
@@ -152,7 +154,7 @@ impl Session<'_> {
             ended = listen => ended,
             never = report => Ok(never),
             never = report_silence => Ok(never),
-            never = warn_of_spot => Ok(never),
+            never = relay_notice => Ok(never),
             failed = config::deliver(&self, self.state) => failed,
             _ = changes.wait_for(|state| state.wireguard_key.public() != key) => bail!("it must hear of a new key"),
         }
@@ -224,18 +226,18 @@ impl Session<'_> {
         let key = self.enrolment_key()?;
         let pin = &self.settings.pin;
         let unprovable =
-            "this machine has not enrolled; set POSTERN_TOKEN, or on EC2 POSTERN_PLATFORM=aws";
+            "this machine has not enrolled; set POSTERN_TOKEN, or in a cloud POSTERN_PLATFORM";
         let (challenge, proof) = match self.settings.proof.as_ref().context(unprovable)? {
             Proof::Token(token) => (
                 self.challenge("").await?,
                 enrol_request::Proof::Token(token.expose_secret().into()),
             ),
-            Proof::Aws(metadata_service) => {
-                let identity = aws::Identity::fetch(*metadata_service).await?;
-                let challenge = self.challenge(&identity.region).await?;
-                let proof =
-                    identity.sign(&challenge, &binding(pin, &challenge.nonce, key.public()))?;
-                (challenge, enrol_request::Proof::Aws(proof))
+            Proof::Cloud(cloud) => {
+                let bind =
+                    |challenge: &ChallengeReply| binding(pin, &challenge.nonce, key.public());
+                cloud
+                    .prove(async |aws_region| self.challenge(aws_region).await, bind)
+                    .await?
             }
         };
         let hostname = std::fs::read_to_string("/proc/sys/kernel/hostname")

@@ -3,7 +3,7 @@
 //! Its parts run side by side and share one [`state::State`]: `hub` writes what the hub wants, `network` applies that,
 //! and `control` answers `status` and `down`.
 
-mod aws;
+mod cloud;
 mod config;
 mod control;
 mod hub;
@@ -36,7 +36,7 @@ Usage:
 Settings:
   POSTERN_HUB          IP:PORT, or several with commas
   POSTERN_HUB_PIN      sha256:...
-  POSTERN_PLATFORM     `aws` to enrol as an EC2 instance
+  POSTERN_PLATFORM     `aws`, `gcp` or `azure`, to enrol as an instance there
   POSTERN_TOKEN        A join token, anywhere else
   POSTERN_CREDENTIAL   Written by the hub into a Talos machine config
   POSTERN_DIRECT       Ranges with commas: all else is closed until the hub admits the machine. `all` closes nothing
@@ -101,6 +101,7 @@ async fn run(settings: Settings) -> anyhow::Result<()> {
         _ = interrupt.recv() => return Ok(()),
         never = hub::stay_connected(&settings, &dir, &state, &log) => match never {},
         never = network.keep_up() => match never {},
+        never = cloud::watch_for_notice(settings.cloud(), &state) => match never {},
         never = state::log_status(&state) => match never {},
         asked_down = control.serve(&state) => asked_down,
     };

@@ -9,10 +9,12 @@ use ipnet::IpNet;
 use postern_os::StateDir;
 use postern_proto::Backoff;
 use postern_proto::v1::TunnelSettings;
+use postern_tunnel::net::metadata;
 use postern_tunnel::net::node::{self, Deletions, Layout};
 use postern_tunnel::{PeerStats, PrivateKey, Socket, Tun, Tunnel};
 use prost::Message;
 
+use crate::cloud::Cloud;
 use crate::pods::{Asker, Labeller};
 use crate::settings::Settings;
 use crate::state::{Shared, TUNNEL_SETTINGS, WIREGUARD_KEY};
@@ -46,6 +48,11 @@ pub struct Network<'a> {
 
 /// Undoes all that the agent has set up. Its keys stay, so that it can come back as the same node.
 pub fn take_down(dir: &StateDir) -> anyhow::Result<()> {
+    metadata::unguard()?;
+    remove_tunnel(dir)
+}
+
+fn remove_tunnel(dir: &StateDir) -> anyhow::Result<()> {
     node::tear_down()?;
     node::set_src_valid_mark(&changed_links(dir)?, false)?;
     dir.remove(CHANGED_LINKS)?;
@@ -108,12 +115,28 @@ impl<'a> Network<'a> {
     /// Does what is due, notes how the gateway is answering, and returns what it worked toward.
     async fn step(&mut self) -> WayOut {
         let wanted = self.state.borrow().wanted.clone();
-        let outcome = self
-            .reconcile(&wanted)
-            .await
+        let guarded = self.guard_metadata(&wanted);
+        let outcome = guarded
+            .and(self.reconcile(&wanted).await)
             .map_err(|cause| format!("{cause:#}"));
         self.state.send_modify(|state| state.tunnel = outcome);
         wanted
+    }
+
+    /// This holds with or without a tunnel. With none, pods may still use the platform's resolver.
+    fn guard_metadata(&self, wanted: &WayOut) -> anyhow::Result<()> {
+        match &self
+            .settings
+            .cloud()
+            .map(Cloud::closed_to_pods)
+            .unwrap_or_default()[..]
+        {
+            [] => Ok(()),
+            servers => Ok(metadata::guard(
+                servers,
+                !matches!(wanted, WayOut::Tunnel(_)),
+            )?),
+        }
     }
 
     async fn reconcile(&mut self, wanted: &WayOut) -> anyhow::Result<Option<PeerStats>> {
@@ -134,7 +157,7 @@ impl<'a> Network<'a> {
             (WayOut::Open, _) if node::is_set_up() || self.dir.read(TUNNEL_SETTINGS)?.is_some() => {
                 self.tunnel = None;
                 self.layout = None;
-                take_down(self.dir)?;
+                remove_tunnel(self.dir)?;
             }
             (WayOut::Open | WayOut::Untouched, _) => {}
         }
@@ -159,8 +182,8 @@ impl<'a> Network<'a> {
         let ends = self
             .settings
             .direct_servers()
-            .chain(gateways.iter().map(|(_, endpoint)| *endpoint));
-        layout.direct.extend(ends.map(|end| IpNet::from(end.ip())));
+            .chain(gateways.iter().map(|(_, endpoint)| endpoint.ip()));
+        layout.direct.extend(ends.map(IpNet::from));
 
         let ipv4 = gateways
             .first()

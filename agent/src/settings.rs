@@ -1,12 +1,13 @@
 //! The agent's settings, which all come from its environment.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use anyhow::{Context, bail};
 use postern_proto::Pin;
 use secrecy::SecretString;
 
+use crate::cloud::{Cloud, Metadata, Platform};
 use crate::way_out::{self, WayOut};
 
 pub const DEFAULT_STATE_DIR: &str = "/run/postern";
@@ -26,8 +27,7 @@ pub struct Settings {
 }
 
 pub enum Proof {
-    /// The EC2 instance's identity, with the address of the instance metadata service.
-    Aws(SocketAddr),
+    Cloud(Cloud),
     Token(SecretString),
 }
 
@@ -50,13 +50,8 @@ impl Settings {
             variable("POSTERN_TOKEN"),
         ) {
             (None, token) => token.map(|token| Proof::Token(token.into())),
-            (Some("aws"), None) => Some(Proof::Aws(metadata_service()?)),
-            (Some("aws"), Some(_)) => bail!("set POSTERN_PLATFORM=aws or POSTERN_TOKEN, not both"),
-            (Some(other), _) => {
-                bail!(
-                    "POSTERN_PLATFORM: {other:?} is unknown; off AWS leave it unset, and set POSTERN_TOKEN"
-                )
-            }
+            (Some(platform), None) => Some(Proof::Cloud(cloud(platform)?)),
+            (Some(_), Some(_)) => bail!("set POSTERN_PLATFORM or POSTERN_TOKEN, not both"),
         };
         let credential = variable("POSTERN_CREDENTIAL");
         let mut way_out = match variable("POSTERN_DIRECT") {
@@ -88,14 +83,19 @@ impl Settings {
         })
     }
 
-    /// The hubs and the metadata service, which the agent reaches with no tunnel.
-    pub fn direct_servers(&self) -> impl Iterator<Item = SocketAddr> {
-        let metadata_service = if let Some(Proof::Aws(address)) = self.proof {
-            Some(address)
-        } else {
-            None
-        };
-        self.hubs.iter().copied().chain(metadata_service)
+    pub fn cloud(&self) -> Option<Cloud> {
+        match self.proof {
+            Some(Proof::Cloud(cloud)) => Some(cloud),
+            _ => None,
+        }
+    }
+
+    /// The hubs and the platform's own servers, which the agent reaches with no tunnel.
+    pub fn direct_servers(&self) -> impl Iterator<Item = IpAddr> {
+        self.hubs
+            .iter()
+            .map(SocketAddr::ip)
+            .chain(self.cloud().into_iter().flat_map(Cloud::servers))
     }
 }
 
@@ -109,10 +109,17 @@ fn variable(name: &str) -> Option<String> {
         .filter(|value| !value.is_empty())
 }
 
-/// The metadata service's address. The variable is the one that AWS's SDKs read, as for the service's IPv6 address.
-fn metadata_service() -> anyhow::Result<SocketAddr> {
-    const NAME: &str = "AWS_EC2_METADATA_SERVICE_ENDPOINT";
-    let url = variable(NAME).unwrap_or("http://169.254.169.254".into());
+/// The variable that gives the metadata service another address is the one that the cloud's own libraries read.
+fn cloud(platform: &str) -> anyhow::Result<Cloud> {
+    let (platform, name) = match platform {
+        "aws" => (Platform::Aws, "AWS_EC2_METADATA_SERVICE_ENDPOINT"),
+        "gcp" => (Platform::Gcp, "GCE_METADATA_HOST"),
+        "azure" => (Platform::Azure, "AZURE_POD_IDENTITY_AUTHORITY_HOST"),
+        other => bail!(
+            "POSTERN_PLATFORM: {other:?} is unknown; off aws, gcp and azure leave it unset, and set POSTERN_TOKEN"
+        ),
+    };
+    let url = variable(name).unwrap_or("http://169.254.169.254".into());
     let authority = url
         .strip_prefix("http://")
         .unwrap_or(&url)
@@ -120,7 +127,11 @@ fn metadata_service() -> anyhow::Result<SocketAddr> {
     let address = authority
         .parse()
         .or_else(|_| format!("{authority}:80").parse());
-    address
+    let address = address
         .ok()
-        .with_context(|| format!("{NAME}: {url:?} is not http://IP[:PORT]"))
+        .with_context(|| format!("{name}: {url:?} is not http://IP[:PORT]"))?;
+    Ok(Cloud {
+        platform,
+        metadata: Metadata::at(address),
+    })
 }

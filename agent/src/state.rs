@@ -8,6 +8,7 @@ use postern_proto::v1::Assignment;
 use postern_tunnel::{PeerStats, PrivateKey};
 use tokio::sync::watch;
 
+use crate::cloud::Notice;
 use crate::settings::Settings;
 use crate::way_out::WayOut;
 
@@ -27,6 +28,8 @@ pub struct State {
     pub tunnel: Result<Option<PeerStats>, String>,
     /// The progress of giving Talos its config.
     pub config: Option<String>,
+    /// Set once the cloud has said that it will take the machine away.
+    pub notice: Option<Notice>,
 }
 
 impl State {
@@ -41,6 +44,7 @@ impl State {
                 .map_or_else(|| settings.way_out.clone(), |saved| WayOut::decode(&saved)),
             tunnel: Ok(None),
             config: None,
+            notice: None,
         })
     }
 

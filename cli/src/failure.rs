@@ -52,7 +52,7 @@ impl From<postern_images::Error> for Failure {
     }
 }
 
-#[cfg(feature = "aws")]
+#[cfg(feature = "clouds")]
 impl From<postern_cloud::Error> for Failure {
     fn from(error: postern_cloud::Error) -> Self {
         Self::Failed(error.to_string())

@@ -129,7 +129,7 @@ pub fn find_program(program: &Path) -> Option<PathBuf> {
 }
 
 /// The user's folder for what can be made again.
-#[cfg(feature = "aws")]
+#[cfg(feature = "clouds")]
 pub fn cache() -> anyhow::Result<PathBuf> {
     let home = std::env::home_dir().ok_or_else(|| anyhow::anyhow!("there is no home folder"))?;
     Ok(home.join(".cache/postern"))

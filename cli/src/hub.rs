@@ -61,7 +61,7 @@ impl Global {
     /// Saves the config for the edge called `name`, unless a config with the same pin is already saved.
     ///
     /// If the default file belongs to another hub, the new config goes into a file beside it.
-    #[cfg(feature = "aws")]
+    #[cfg(feature = "clouds")]
     pub fn save_config(&self, text: &str, name: &str) -> Outcome<Config> {
         let first = self.config_path()?;
         let mut new = Config::parse(&first, text).context("the hub's admin config is damaged")?;

@@ -72,7 +72,7 @@ enum Command {
     Apply(apply::Apply),
     /// Check a cluster file for mistakes, without contacting a hub
     Validate(local::Validate),
-    /// Check this machine, an AWS account and a cluster file for anything that would stop a cluster from being made
+    /// Check this machine, a cloud account and a cluster file for anything that would stop a cluster from being made
     Doctor(doctor::Doctor),
     /// Print a Talos machine config, with placeholders for the values that a hub fills in
     Render(local::Render),
@@ -142,14 +142,14 @@ enum Command {
     /// Test a destination against the policy, suggest rules, or add a temporary rule
     #[command(subcommand)]
     Egress(egress::Command),
-    /// Manage a cluster's AWS network and Auto Scaling groups, by running OpenTofu on the hub
+    /// Manage a cluster's cloud network and scaling groups, by running OpenTofu on the hub
     #[command(subcommand)]
     Infra(infra::Command),
     /// Build Talos images that include the Postern agent
     #[command(subcommand)]
     Image(image::Command),
-    /// Create, upgrade or delete an edge: an AWS VPC that runs your hubs and gateways
-    #[cfg(feature = "aws")]
+    /// Create, upgrade or delete an edge: a cloud network that runs your hubs and gateways
+    #[cfg(feature = "clouds")]
     #[command(subcommand)]
     Edge(commands::edge::Command),
 }
@@ -211,7 +211,7 @@ async fn run(command: Command, global: &Global) -> Outcome {
         Command::Egress(command) => command.run(global).await,
         Command::Infra(command) => command.run(global).await,
         Command::Image(command) => command.run(global).await,
-        #[cfg(feature = "aws")]
+        #[cfg(feature = "clouds")]
         Command::Edge(command) => command.run(global).await,
     }
 }

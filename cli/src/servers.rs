@@ -10,6 +10,7 @@ use clap::builder::RangedU64ValueParser;
 use clap::{Args, Subcommand};
 use ipnet::Ipv4Net;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use postern_azure::{Azure, Verifier};
 use postern_cloud::{Clouds, Provider};
 use postern_gateway::{Gateway, HubAccess, MAX_THREADS};
 use postern_hub::{
@@ -17,6 +18,7 @@ use postern_hub::{
 };
 use postern_policy::{Scope, scope};
 use postern_proto::Pin;
+use rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::Level;
 
@@ -165,16 +167,16 @@ pub struct HubFlags {
         default_value = "tofu"
     )]
     tofu: PathBuf,
-    /// The name of the IAM role that OpenTofu assumes in each cluster's AWS account
+    /// The name of the IAM role or the service account that OpenTofu runs as, in each cluster's account on AWS or GCP
     #[arg(long, env = "POSTERN_INFRA_ROLE", value_name = "NAME", default_value = DEFAULT_ROLE)]
     infra_role: String,
     /// A JSON file with the output `edge` of the edge module, if this hub runs in an edge
     #[arg(long, env = "POSTERN_EDGE_FILE", value_name = "FILE")]
     edge_file: Option<PathBuf>,
-    /// Assume --infra-role with an OIDC token. Publish the files from `postern infra issuer` at this URL
+    /// Prove this hub to clouds with OIDC tokens. Publish the files from `postern infra issuer` at this URL
     #[arg(long, env = "POSTERN_OIDC_ISSUER", value_name = "URL", value_parser = issuer)]
     oidc_issuer: Option<String>,
-    /// How often to check each cluster's AWS resources for changes made outside Postern; 0s turns this off
+    /// How often to check each cluster's cloud resources for changes made outside Postern; 0s turns this off
     #[arg(
         long,
         env = "POSTERN_DRIFT_INTERVAL",
@@ -183,10 +185,14 @@ pub struct HubFlags {
     )]
     #[arg(value_parser = humantime::parse_duration)]
     drift_interval: Duration,
-    /// Where to store backups: a folder, or s3://BUCKET/PREFIX [default: DIR/backups]
+    /// More root certificates for Azure's attested documents, as PEM, for when Azure moves to a new root
+    #[arg(long, env = "POSTERN_AZURE_ROOTS", value_name = "FILE")]
+    azure_roots: Option<PathBuf>,
+    /// Where to store backups: a folder, s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://ACCOUNT/CONTAINER/PREFIX
+    /// [default: DIR/backups]
     #[arg(long, env = "POSTERN_BACKUP_TO", value_name = "PLACE")]
     backup_to: Option<postern_hub::BackupTarget>,
-    /// Where to keep every flow record and audit record, as compressed JSON lines: a folder, or s3://BUCKET/PREFIX
+    /// Where to keep every flow record and audit record, as compressed JSON lines: a place as for --backup-to
     #[arg(long, env = "POSTERN_ARCHIVE_TO", value_name = "PLACE")]
     archive_to: Option<postern_hub::BackupTarget>,
     /// How often to back up the hub's own database; 0s turns this off
@@ -325,11 +331,12 @@ impl Command {
         );
         match self {
             Self::Hub { common, hub } => {
+                let clouds = clouds(hub.azure_roots()?);
                 let settings = hub.settings(&common, database);
                 let hub = Hub::open(
                     &settings,
                     Listeners::bind(&settings)?,
-                    Dependencies::new(clouds()),
+                    Dependencies::new(clouds),
                 )
                 .await?;
                 probes.serve(Some(hub.monitor()), None);
@@ -361,13 +368,14 @@ impl Command {
                 hub,
                 gateway,
             } => {
+                let clouds = clouds(hub.azure_roots()?);
                 let settings = hub.settings(&common, database);
                 let listeners = Listeners::bind(&settings)?;
                 let gateway = Gateway::bind(gateway.settings(&CommonFlags {
                     data_dir: common.data_dir.join("gateway"),
                     ..common
                 }))?;
-                let hub = Hub::open(&settings, listeners, Dependencies::new(clouds())).await?;
+                let hub = Hub::open(&settings, listeners, Dependencies::new(clouds)).await?;
                 probes.serve(Some(hub.monitor()), Some(gateway.monitor()));
                 serve(hub, gateway, stop).await
             }
@@ -376,8 +384,14 @@ impl Command {
 }
 
 /// The clouds that a hub can call. Only this crate names them.
-pub fn clouds() -> Clouds {
-    Clouds::default().with(Provider::Aws, Arc::new(postern_aws::Aws::default()))
+pub fn clouds(azure_roots: Vec<CertificateDer<'static>>) -> Clouds {
+    Clouds::default()
+        .with(Provider::Aws, Arc::new(postern_aws::Aws::default()))
+        .with(Provider::Gcp, Arc::new(postern_gcp::Gcp::default()))
+        .with(
+            Provider::Azure,
+            Arc::new(Azure::new(Verifier::new(azure_roots))),
+        )
 }
 
 /// Runs both servers. The gateway stops first, so that the hub can still store the gateway's last flow records.
@@ -420,6 +434,19 @@ fn prepare_process() -> anyhow::Result<impl Future<Output = ()>> {
 }
 
 impl HubFlags {
+    fn azure_roots(&self) -> anyhow::Result<Vec<CertificateDer<'static>>> {
+        let Some(path) = &self.azure_roots else {
+            return Ok(Vec::new());
+        };
+        let read = || {
+            let roots = CertificateDer::pem_slice_iter(postern_os::read_text(path)?.as_bytes())
+                .collect::<Result<Vec<_>, _>>()?;
+            ensure!(!roots.is_empty(), "it holds no certificate");
+            Ok(roots)
+        };
+        read().with_context(|| format!("cannot read {}", path.display()))
+    }
+
     fn settings(self, common: &CommonFlags, database: Option<&Database>) -> postern_hub::Settings {
         postern_hub::Settings {
             database: database.cloned(),
@@ -515,7 +542,7 @@ fn issuer(text: &str) -> anyhow::Result<String> {
     };
     ensure!(
         url.strip_prefix("https://").is_some_and(is_plain),
-        "AWS takes only an https URL with no port or query"
+        "a cloud takes only an https URL with no port or query"
     );
     Ok(url.into())
 }

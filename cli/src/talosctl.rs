@@ -35,7 +35,11 @@ pub fn validate(cluster: &Cluster) -> Outcome<Option<String>> {
         let config = cluster
             .trial_config(pool, node, &secrets, &SecretValues::stand_in(cluster))
             .map_err(Failure::Invalid)?;
-        let mode = if pool.asg.is_some() { "cloud" } else { "metal" };
+        let mode = if pool.group.is_some() {
+            "cloud"
+        } else {
+            "metal"
+        };
         match validation_error(config.expose_secret(), mode).context("cannot run talosctl")? {
             None => {}
             Some(why) if version.minor < talos.version.minor => {

@@ -2,7 +2,9 @@
 
 use std::collections::HashSet;
 
-use crate::{Backups, Cluster, Infra, NamedNode, RolloutSettings};
+use postern_cloud::Facts;
+
+use crate::{Backups, CloudSection, Cluster, Infra, NamedNode, RolloutSettings};
 
 impl Cluster {
     /// A line for each setting that goes (`-`) or comes (`+`), from `before` to this.
@@ -63,22 +65,31 @@ impl Cluster {
                 .iter()
                 .map(|range| format!("network.direct: {range}")),
         );
-        lines.extend(
-            self.aws
-                .iter()
-                .map(|aws| format!("aws: account {} in {}", aws.account, aws.region)),
-        );
-        lines.extend(
-            self.aws
-                .iter()
-                .filter_map(|aws| Some(format!("aws: role {}", aws.role.as_ref()?))),
-        );
+        if let Some(CloudSection {
+            provider,
+            account,
+            region,
+            resource_group,
+            role,
+        }) = &self.cloud
+        {
+            let Facts {
+                key, account_noun, ..
+            } = provider.facts();
+            lines.push(format!("{key}: {account_noun} {account} in {region}"));
+            lines.extend(
+                resource_group
+                    .iter()
+                    .map(|name| format!("{key}: resource group {name}")),
+            );
+            lines.extend(role.iter().map(|role| format!("{key}: role {role}")));
+        }
         for pool in &self.pools {
             let name = &pool.name;
             let group = pool
-                .asg
+                .group
                 .as_ref()
-                .map(|asg| format!(", asg {asg}"))
+                .map(|group| format!(", {} {group}", self.provider().facts().group_key))
                 .unwrap_or_default();
             lines.push(format!(
                 "pool {name}: {}, approval {}{group}",

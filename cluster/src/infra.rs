@@ -1,10 +1,11 @@
-//! What the hub is to make in AWS for a cluster. Whatever is unset here is left to the module's own default.
+//! What the hub is to make in its cloud for a cluster. Whatever is unset here is left to the module's own default.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
+use postern_cloud::Provider;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -14,7 +15,7 @@ pub struct Infra {
     pub range: Ipv4Net,
     pub image: String,
     pub egress: WayOut,
-    /// The groups, by the name of each pool that gets an Auto Scaling group.
+    /// The groups, by the name of each pool that gets a scaling group.
     pub groups: BTreeMap<String, Group>,
     /// Maps a public port to a node port.
     pub ingress: BTreeMap<u16, u16>,
@@ -45,13 +46,20 @@ impl Infra {
     /// The zones that a range has room for.
     pub const ZONE_LETTERS: &str = "abcdefg";
 
-    /// The name that the module gives a pool's Auto Scaling group.
-    pub fn group_name(cluster: &str, pool: &str) -> String {
-        format!("postern.{cluster}.{pool}")
+    /// The name that the module gives a pool's scaling group.
+    pub fn group_name(provider: Provider, cluster: &str, pool: &str) -> String {
+        match provider {
+            Provider::Aws => format!("postern.{cluster}.{pool}"),
+            // It becomes the start of host names.
+            Provider::Gcp | Provider::Azure => format!("postern-{cluster}-{pool}"),
+        }
     }
 
-    /// The endpoint's addresses, as the module places them: the tenth address of each zone's eighth of the range.
-    pub fn endpoint_addresses(&self) -> Vec<Ipv4Addr> {
+    /// The endpoint's addresses, as the module places them: the tenth of the range, or on AWS of each zone's eighth.
+    pub fn endpoint_addresses(&self, provider: Provider) -> Vec<Ipv4Addr> {
+        if provider != Provider::Aws {
+            return vec![(self.range.network().to_bits() + 10).into()];
+        }
         let eighth = 1 << (29 - self.range.prefix_len());
         let slots = self
             .zones

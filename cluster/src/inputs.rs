@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use postern_os::hash::fingerprint;
 use serde_json::{Value, json};
 
-use crate::{Aws, Cluster, Included, Role, SecretValues};
+use crate::{CloudSection, Cluster, Included, Role, SecretValues};
 
 /// The hashes, by pool and by the node's name if the file has it. The Kubernetes version is left out: it moves in its
 /// own steps.
@@ -49,7 +49,7 @@ impl Inputs {
             let mut inputs = json!([
                 shared,
                 (pool.role == Role::ControlPlane).then_some(&manifests),
-                pool.asg
+                pool.group
                     .is_none()
                     .then_some((&talos.version, &talos.install_image)),
                 [
@@ -73,7 +73,7 @@ impl Inputs {
             if !pool.taints.is_empty() {
                 inputs = json!([inputs, pool.taints]);
             }
-            if pool.asg.is_none() && !cluster.pins_time_server(pool) {
+            if pool.group.is_none() && !cluster.pins_time_server(pool) {
                 inputs = json!([inputs, "any time server"]);
             }
             let is_control_plane = pool.role == Role::ControlPlane;
@@ -81,7 +81,7 @@ impl Inputs {
                 inputs = json!([
                     inputs,
                     "workload identity",
-                    cluster.aws.as_ref().map(Aws::place)
+                    cluster.cloud.as_ref().map(CloudSection::place)
                 ]);
             }
             let patches = talos

@@ -21,6 +21,6 @@ pub use inputs::Inputs;
 pub use machine::{HubAddress, NodeConfigInputs};
 pub use secret_values::{SecretValue, SecretValues};
 pub use spec::{
-    Approval, Aws, Backups, Cluster, EgressSection, Included, NamedNode, Network, Pool, Role,
-    RolloutSettings, Talos, overlap,
+    Approval, Backups, CloudSection, Cluster, EgressSection, Included, NamedNode, Network, Pool,
+    Role, RolloutSettings, Talos, overlap,
 };

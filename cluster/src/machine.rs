@@ -3,6 +3,7 @@
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
+use postern_cloud::Provider;
 use postern_os::environment::{ALL_DIRECT, HOST_STATE_DIR};
 use postern_policy::{MIRROR_PORT, Mode};
 use postern_talos::additions::Patched;
@@ -13,12 +14,11 @@ use postern_talos::yaml::{self, Node};
 use postern_talos::{Secrets, Version};
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::{Cluster, NamedNode, Pool, Role, SecretValues};
+use crate::{CloudSection, Cluster, NamedNode, Pool, Role, SecretValues};
 
 /// The most that Talos takes in maintenance mode, less room for the call around it.
 const CONFIG_LIMIT: usize = (4 << 20) - 64;
 pub(crate) const EXAMPLE_RESOLVER: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 1);
-const ON_AWS: &str = "POSTERN_PLATFORM=aws";
 
 /// How an agent finds the hub, and verifies it.
 #[derive(Clone, Debug)]
@@ -57,10 +57,10 @@ impl HubAddress {
 }
 
 impl Cluster {
-    /// A partial Talos config; for a `host` pool, an environment file. With no token the node proves itself by AWS.
+    /// A partial Talos config; for a `host` pool, an environment file. With no token the node proves itself by its cloud.
     pub fn user_data(&self, pool: &Pool, hub: &HubAddress, token: Option<&str>) -> String {
-        let environment =
-            hub.environment(token.map_or(ON_AWS.into(), |t| format!("POSTERN_TOKEN={t}")));
+        let environment = hub
+            .environment(token.map_or(self.platform_variable(), |t| format!("POSTERN_TOKEN={t}")));
         match pool.role {
             Role::Host => format!(
                 "{}\nPOSTERN_STATE_DIR={HOST_STATE_DIR}\n",
@@ -76,6 +76,10 @@ impl Cluster {
             return ALL_DIRECT.into();
         }
         with_commas(&self.direct_ranges(Role::Worker))
+    }
+
+    fn platform_variable(&self) -> String {
+        format!("POSTERN_PLATFORM={}", self.provider().facts().key)
     }
 
     fn direct_variable(&self) -> String {
@@ -160,14 +164,19 @@ impl Cluster {
 
     /// Whether the machines of `pool` get their time from the server that the `talos` preset allows.
     pub(crate) fn pins_time_server(&self, pool: &Pool) -> bool {
-        self.has_talos_preset() && pool.asg.is_none() && self.egress.mode != Mode::Bypass
+        self.has_talos_preset() && pool.group.is_none() && self.egress.mode != Mode::Bypass
     }
 
     /// The last steps for a config that has had its patches.
     pub(crate) fn finish(&self, pool: &Pool, mut config: Patched) -> (Vec<Node>, NodeMarks) {
         config.pull_through_mirror(MIRROR_PORT);
-        if let Some(talos) = self.talos.as_ref().filter(|_| self.pins_time_server(pool)) {
-            config.pin_time_server(&talos.version);
+        let platforms = pool.group.as_ref().and(self.provider().facts().time_source);
+        if let Some(talos) = self
+            .talos
+            .as_ref()
+            .filter(|_| self.pins_time_server(pool) || platforms.is_some())
+        {
+            config.pin_time_server(&talos.version, platforms);
         }
         let marks = match pool.role {
             Role::Worker => config.take_marks(),
@@ -184,24 +193,23 @@ impl Cluster {
         secrets: &Secrets,
         shape: Option<Shape>,
     ) -> Result<Vec<Node>, String> {
-        let region = pool
-            .asg
-            .as_ref()
-            .and(self.aws.as_ref())
-            .map(|aws| aws.region.as_str());
-        let zone = format!("{}a", region.unwrap_or_default());
-        let name = format!("{}-000000000000", pool.name);
-        let instance = region.map(|region| Instance {
-            id: "i-00000000000000000",
-            region,
+        let cloud = pool.group.as_ref().and(self.cloud.as_ref());
+        let [name, zone, provider_id] = match cloud {
+            Some(cloud) => example_instance(cloud),
+            None => [
+                format!("{}-000000000000", pool.name),
+                String::new(),
+                String::new(),
+            ],
+        };
+        let instance = cloud.map(|cloud| Instance {
+            provider_id: &provider_id,
+            region: &cloud.region,
             zone: &zone,
             machine_type: None,
         });
         let node = NodeConfigInputs {
-            name: named
-                .map(|named| named.name.as_str())
-                .or(instance.map(|instance| instance.id))
-                .unwrap_or(&name),
+            name: named.map_or(&name, |named| &named.name),
             credential: &"stand-in".into(),
             instance,
             kubelet: None,
@@ -270,9 +278,9 @@ impl Cluster {
             "POSTERN_NODES={}",
             with_commas(&self.node_ranges())
         ));
-        // The platform is set so that the agent watches for a Spot notice.
+        // The platform is set so that the agent watches for a Spot notice, and keeps pods from the metadata.
         if node.instance.is_some() {
-            environment.push(ON_AWS.into());
+            environment.push(self.platform_variable());
         }
         let issuer = self.issuer_url(node.secrets);
         let machine = Machine {
@@ -307,6 +315,43 @@ impl Cluster {
             agent_environment: &environment,
         };
         Ok(machine.documents())
+    }
+}
+
+/// The name, the zone and the provider id of a made-up instance.
+fn example_instance(
+    CloudSection {
+        provider,
+        account,
+        region,
+        resource_group,
+        ..
+    }: &CloudSection,
+) -> [String; 3] {
+    match provider {
+        Provider::Aws => [
+            "i-00000000000000000".into(),
+            format!("{region}a"),
+            format!("aws:///{region}a/i-00000000000000000"),
+        ],
+        Provider::Gcp => [
+            "group-0000".into(),
+            format!("{region}-b"),
+            format!("gce://{account}/{region}-b/group-0000"),
+        ],
+        Provider::Azure => {
+            let group = format!(
+                "/subscriptions/{account}/resourceGroups/{}",
+                resource_group.as_deref().unwrap_or_default()
+            );
+            let machine =
+                "providers/Microsoft.Compute/virtualMachineScaleSets/set/virtualMachines/0";
+            [
+                "set000000".into(),
+                format!("{region}-1"),
+                format!("azure://{group}/{machine}"),
+            ]
+        }
     }
 }
 

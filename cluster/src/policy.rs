@@ -1,6 +1,6 @@
 //! A cluster's egress policy: what its file says, with this release's presets spelt out.
 
-use postern_policy::presets::{self, Context, Preset};
+use postern_policy::presets::{self, Context, Place, Preset};
 use postern_policy::{Egress, Endpoint, ImageRule, Repository, Rule};
 
 use crate::{Cluster, Role};
@@ -67,14 +67,15 @@ impl Cluster {
     pub fn preset_context(&self) -> Context<'_> {
         Context {
             talos_minor: self.talos.as_ref().map(|talos| talos.version.minor),
-            off_aws: self
+            off_cloud: self
                 .pools
                 .iter()
-                .any(|pool| pool.role != Role::Host && pool.asg.is_none()),
-            aws: self
-                .aws
-                .as_ref()
-                .map(|aws| (aws.account.as_str(), aws.region.as_str())),
+                .any(|pool| pool.role != Role::Host && pool.group.is_none()),
+            cloud: self.cloud.as_ref().map(|it| Place {
+                cloud: it.provider.facts().key,
+                account: &it.account,
+                region: &it.region,
+            }),
         }
     }
 

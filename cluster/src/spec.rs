@@ -5,6 +5,7 @@ use std::fmt;
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
+use postern_cloud::Provider;
 use postern_policy::{ImageRule, Mode, Rule};
 use postern_talos::Version;
 use postern_talos::boot::Link;
@@ -20,7 +21,8 @@ pub struct Cluster {
     /// The Talos settings, present if there are Talos pools.
     pub talos: Option<Talos>,
     pub network: Network,
-    pub aws: Option<Aws>,
+    #[serde(alias = "aws")]
+    pub cloud: Option<CloudSection>,
     pub pools: Vec<Pool>,
     pub egress: EgressSection,
     #[serde(default)]
@@ -83,10 +85,15 @@ pub struct Network {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Aws {
+pub struct CloudSection {
+    #[serde(default)]
+    pub provider: Provider,
+    /// An AWS account, a GCP project or an Azure subscription.
     pub account: String,
     pub region: String,
-    /// The name of an IAM role in that account, which the hub assumes to see instances and groups.
+    #[serde(default)]
+    pub resource_group: Option<String>,
+    /// The identity that the hub takes on to see instances and groups: `aws.role`, or another cloud's `identity`.
     #[serde(default)]
     pub role: Option<String>,
 }
@@ -103,7 +110,9 @@ pub struct Backups {
 pub struct Pool {
     pub name: String,
     pub role: Role,
-    pub asg: Option<String>,
+    /// The scaling group whose instances are the pool's nodes.
+    #[serde(alias = "asg")]
+    pub group: Option<String>,
     pub approval: Approval,
     pub labels: BTreeMap<String, String>,
     /// Each is `VALUE:EFFECT`, or an effect alone.
@@ -160,6 +169,14 @@ pub struct EgressSection {
 }
 
 impl Cluster {
+    /// With no cloud's section, the file has nothing that depends on this.
+    pub fn provider(&self) -> Provider {
+        self.cloud
+            .as_ref()
+            .map(|cloud| cloud.provider)
+            .unwrap_or_default()
+    }
+
     pub fn pool(&self, name: &str) -> Option<&Pool> {
         self.pools.iter().find(|pool| pool.name == name)
     }
@@ -285,9 +302,15 @@ impl Default for Backups {
     }
 }
 
-impl Aws {
-    pub fn place(&self) -> (&str, &str) {
-        (&self.account, &self.region)
+impl CloudSection {
+    /// All that tells one place from another.
+    pub fn place(&self) -> (Provider, &str, &str, Option<&str>) {
+        (
+            self.provider,
+            &self.account,
+            &self.region,
+            self.resource_group.as_deref(),
+        )
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use postern_cloud::Provider;
 use postern_os::clock::now;
 use postern_policy::{Fact, MIRROR_PORT, Mode, Policy, PullVerdict, Registry, Repository, Source};
 use postern_talos::Secrets;
@@ -32,12 +33,14 @@ impl Cluster {
                 .filter(|pool| pool.role == Role::ControlPlane)
         };
         let count: usize = control_planes().map(|pool| pool.nodes.len()).sum();
-        if count == 2 && control_planes().all(|pool| pool.asg.is_none()) {
+        if count == 2 && control_planes().all(|pool| pool.group.is_none()) {
             warnings.push(
                 "with two control planes etcd stops whenever either does; have one or three".into(),
             );
         }
-        if self.egress.mode != Mode::Bypass {
+        let has_tunnel = self.egress.mode != Mode::Bypass;
+        let guards_metadata = self.provider() != Provider::Aws;
+        if has_tunnel || guards_metadata {
             // The manifests are read from the config, since a patch can add manifests and mirrors too.
             let pool = control_planes()
                 .next()
@@ -54,8 +57,14 @@ impl Cluster {
                 .flat_map(Node::items)
                 .filter_map(|manifest| manifest.text_at("contents"));
             let objects: Vec<Node> = texts.flat_map(yaml::parse_manifest).flatten().collect();
-            warnings.extend(self.denied_images(talos, &config, &objects));
-            warnings.extend(objects.iter().flat_map(cilium));
+            if has_tunnel {
+                warnings.extend(self.denied_images(talos, &config, &objects));
+            }
+            warnings.extend(
+                objects
+                    .iter()
+                    .flat_map(|object| cilium(object, has_tunnel, guards_metadata)),
+            );
         }
         warnings
     }
@@ -166,7 +175,7 @@ fn has_own_mirror(registry: &Registry, config: &[Node]) -> bool {
 }
 
 /// What is wrong with Cilium's settings, if `object` is Cilium's ConfigMap.
-fn cilium(object: &Node) -> Vec<String> {
+fn cilium(object: &Node, has_tunnel: bool, guards_metadata: bool) -> Vec<String> {
     if (object.text_at("kind"), object.text_at("metadata.name"))
         != (Some("ConfigMap"), Some("cilium-config"))
     {
@@ -183,11 +192,15 @@ fn cilium(object: &Node) -> Vec<String> {
     let takes_mtu = setting("devices").is_empty() && ["", "0"].contains(&setting("mtu"));
     let faults = [
         (
-            bypasses,
+            bypasses && guards_metadata,
+            "let pods reach the metadata service, and prove themselves as the node; set `bpf.hostLegacyRouting: true`",
+        ),
+        (
+            bypasses && has_tunnel,
             "route pods past netfilter, and so past the tunnel's masquerade; set `bpf.hostLegacyRouting: true`",
         ),
         (
-            takes_mtu,
+            takes_mtu && has_tunnel,
             "take the tunnel for one of the node's links, and its MTU for all pods; set `devices`",
         ),
     ];

@@ -14,6 +14,8 @@ const EXTENSION: &str = "/postern-extension";
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Aws,
+    Gcp,
+    Azure,
     Nocloud,
     Metal,
     Installer,
@@ -35,8 +37,10 @@ pub struct Build {
 }
 
 impl Kind {
-    const NAMES: [(&str, Self); 4] = [
+    const NAMES: [(&str, Self); 6] = [
         ("aws", Self::Aws),
+        ("gcp", Self::Gcp),
+        ("azure", Self::Azure),
         ("nocloud", Self::Nocloud),
         ("metal", Self::Metal),
         ("installer", Self::Installer),
@@ -63,7 +67,7 @@ impl FromStr for Kind {
         let found = Self::NAMES.into_iter().find(|(name, _)| *name == text);
         found
             .map(|(_, kind)| kind)
-            .ok_or("give aws, nocloud, metal or installer")
+            .ok_or("give aws, gcp, azure, nocloud, metal or installer")
     }
 }
 
@@ -83,7 +87,7 @@ impl Build {
             (Kind::Installer, _) | (_, None) => {}
             (_, Some(_)) => return Err(Error::Invalid("--platform is for an installer".into())),
         }
-        match self.iso && matches!(self.kind, Kind::Aws | Kind::Installer) {
+        match self.iso && !matches!(self.kind, Kind::Nocloud | Kind::Metal) {
             true => Err(Error::Invalid("--iso is for nocloud and metal".into())),
             false => Ok(()),
         }
@@ -147,6 +151,8 @@ impl Build {
     pub fn file_name(&self) -> String {
         let ending = match self.kind {
             Kind::Installer => "tar",
+            Kind::Gcp => "raw.tar.gz",
+            Kind::Azure => "vhd.zst",
             _ if self.iso => "iso",
             _ => "raw.zst",
         };

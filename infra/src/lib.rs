@@ -5,6 +5,7 @@
 mod module;
 mod needs;
 mod plan;
+mod resources;
 mod role;
 mod variables;
 mod workspace;
@@ -12,6 +13,7 @@ mod workspace;
 pub use module::Module;
 pub use needs::{cluster_needs, edge_needs};
 pub use plan::{Change, Plan};
-pub use role::{Trusted, role_documents};
-pub use variables::{Edge, cluster_variables};
+pub use resources::Resources;
+pub use role::{Trusted, WebIdentity, azure_roles, gcp_roles, role_documents};
+pub use variables::{Edge, cluster_variables, network_in};
 pub use workspace::{Killed, Tofu, Workspace};

@@ -1,26 +1,40 @@
 //! What each module will ask of an account, so that it can be checked before anything is made.
 
-use postern_cloud::{GroupNeeds, Needs};
+use postern_cloud::{GroupNeeds, Needs, Provider};
 use postern_cluster::{Cluster, Infra, Role};
 use serde_json::Value;
 
 // These are the modules' own defaults.
-const NODE_TYPE: &str = "m6i.large";
 const EDGE_RANGE: &str = "10.10.0.0/24";
 const CONTROL_PLANES: u32 = 3;
 const WORKERS: u32 = 2;
-/// By architecture, the hub's and the gateway's.
-const EDGE_TYPES: [(&str, [&str; 2]); 2] = [
-    ("amd64", ["t3.medium", "c6i.large"]),
-    ("arm64", ["t4g.medium", "c7g.large"]),
-];
+
+fn node_type(provider: Provider) -> &'static str {
+    match provider {
+        Provider::Aws => "m6i.large",
+        Provider::Gcp => "e2-standard-2",
+        Provider::Azure => "Standard_D2s_v5",
+    }
+}
+
+/// The hub's and the gateway's.
+fn edge_types(provider: Provider, is_arm: bool) -> [&'static str; 2] {
+    match (provider, is_arm) {
+        (Provider::Aws, false) => ["t3.medium", "c6i.large"],
+        (Provider::Aws, true) => ["t4g.medium", "c7g.large"],
+        (Provider::Gcp, false) => ["e2-medium", "n2-highcpu-2"],
+        (Provider::Gcp, true) => ["t2a-standard-1", "t2a-standard-2"],
+        (Provider::Azure, false) => ["Standard_D2ls_v5", "Standard_D2ls_v5"],
+        (Provider::Azure, true) => ["Standard_D2pls_v5", "Standard_D2pls_v5"],
+    }
+}
 
 /// `is_new` says which groups are yet to be made. `None` for a file with no `infra`.
 pub fn cluster_needs(cluster: &Cluster, is_new: impl Fn(&str) -> bool) -> Option<Needs> {
     let infra = cluster.infra.as_ref()?;
     let mut groups = Vec::new();
     for (pool, group) in &infra.groups {
-        let name = Infra::group_name(&cluster.name, pool);
+        let name = Infra::group_name(cluster.provider(), &cluster.name, pool);
         let usual = if cluster.pool(pool)?.role == Role::ControlPlane {
             CONTROL_PLANES
         } else {
@@ -32,7 +46,7 @@ pub fn cluster_needs(cluster: &Cluster, is_new: impl Fn(&str) -> bool) -> Option
             machine_types: group
                 .instance_types
                 .clone()
-                .unwrap_or(vec![NODE_TYPE.into()]),
+                .unwrap_or(vec![node_type(cluster.provider()).into()]),
             image: Some(group.image.as_ref().unwrap_or(&infra.image).clone()),
             size: group.size.map_or(usual, |(min, _)| min),
             is_spot: group.spot,
@@ -48,12 +62,13 @@ pub fn cluster_needs(cluster: &Cluster, is_new: impl Fn(&str) -> bool) -> Option
 }
 
 /// `variables` are the edge module's, and `zones` all that the edge is in, with its first zone first.
-pub fn edge_needs(variables: &Value, zones: Vec<String>, is_new: bool) -> Needs {
-    let types = EDGE_TYPES
-        .iter()
-        .find(|(arch, _)| variables["arch"] == *arch)
-        .unwrap_or(&EDGE_TYPES[0])
-        .1;
+pub fn edge_needs(
+    provider: Provider,
+    variables: &Value,
+    zones: Vec<String>,
+    is_new: bool,
+) -> Needs {
+    let types = edge_types(provider, variables["arch"] == "arm64");
     let mut groups = Vec::new();
     for (role, usual) in ["hub", "gateway"].into_iter().zip(types) {
         let is_in_each_zone = role == "gateway" || variables["database_secret"].is_string();
@@ -99,20 +114,21 @@ pub fn edge_needs(variables: &Value, zones: Vec<String>, is_new: bool) -> Needs 
 #[cfg(test)]
 #[test]
 fn the_defaults_are_those_of_the_modules() {
-    let variables = &crate::Module::cluster().files["variables.tf"];
-    for default in [
-        format!("[\"{NODE_TYPE}\"]"),
-        format!("number, {CONTROL_PLANES})"),
-        format!("number, {WORKERS})"),
-    ] {
-        assert!(variables.contains(&default), "{default}");
-    }
-    assert!(crate::Module::edge().files["variables.tf"].contains(&format!("= \"{EDGE_RANGE}\"")));
-    for (arch, [hub, gateway]) in EDGE_TYPES {
-        let line = format!("{arch} = {{ hub = \"{hub}\", gateway = \"{gateway}\" }}");
-        assert!(
-            crate::Module::edge().files["instances.tf"].contains(&line),
-            "{line}"
-        );
+    for provider in Provider::ALL {
+        let [cluster, edge] = [crate::Module::cluster, crate::Module::edge]
+            .map(|module| String::from_iter(module(provider).files.into_values()));
+        for default in [
+            format!("[\"{}\"]", node_type(provider)),
+            format!("number, {CONTROL_PLANES})"),
+            format!("number, {WORKERS})"),
+        ] {
+            assert!(cluster.contains(&default), "{default}");
+        }
+        assert!(edge.contains(&format!("= \"{EDGE_RANGE}\"")));
+        for arch in ["amd64", "arm64"] {
+            let [hub, gateway] = edge_types(provider, arch == "arm64");
+            let line = format!("{arch} = {{ hub = \"{hub}\", gateway = \"{gateway}\" }}");
+            assert!(edge.contains(&line), "{line}");
+        }
     }
 }

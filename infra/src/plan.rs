@@ -5,6 +5,8 @@ use std::fmt;
 use serde::Deserialize;
 use serde_json::Value;
 
+use crate::Resources;
+
 #[derive(Debug, Default, Deserialize)]
 pub struct Plan {
     #[serde(default)]
@@ -36,27 +38,33 @@ impl Plan {
 
     /// Whether it makes or changes anything that launches instances.
     pub fn launches(&self) -> bool {
-        let kinds = ["aws_autoscaling_group", "aws_launch_template"];
+        let launches = |it: &Change| {
+            it.is_group()
+                || Resources::with_type(&it.kind)
+                    .templates
+                    .contains(&it.kind.as_str())
+        };
         self.changes()
-            .any(|change| kinds.contains(&change.kind.as_str()) && !change.change.after.is_null())
+            .any(|change| launches(change) && !change.change.after.is_null())
     }
 
     /// Whether it makes a group of this name that it has not had.
     pub fn adds_group(&self, name: &str) -> bool {
-        let is_new = |it: &Change| it.kind == "aws_autoscaling_group" && it.change.before.is_null();
+        let is_new = |it: &Change| it.is_group() && it.change.before.is_null();
         self.changes()
             .any(|change| is_new(change) && change.change.after["name"] == name)
     }
 
     /// What it would delete, for good or to make anew, of the network that the nodes are in and of `control_groups`.
     pub fn uproots(&self, control_groups: &[String]) -> Vec<String> {
-        let is_vital = |change: &&Change| match change.kind.as_str() {
-            "aws_vpc" => true,
-            "aws_subnet" => !change.address.starts_with("aws_subnet.nat["),
-            "aws_autoscaling_group" => control_groups
+        let is_vital = |change: &&Change| match change.is_group() {
+            true => control_groups
                 .iter()
                 .any(|name| change.change.before["name"] == **name),
-            _ => false,
+            false => Resources::with_type(&change.kind)
+                .node_network
+                .iter()
+                .any(|start| change.address.starts_with(start)),
         };
         self.changes()
             .filter(|change| change.deletes())
@@ -73,6 +81,18 @@ impl Change {
 
     pub fn deletes(&self) -> bool {
         self.does("delete")
+    }
+
+    /// Whether it deletes what an edge's clusters rest on.
+    pub fn harms_an_edge(&self) -> bool {
+        self.deletes()
+            && Resources::with_type(&self.kind)
+                .persistent
+                .contains(&self.kind.as_str())
+    }
+
+    fn is_group(&self) -> bool {
+        self.kind == Resources::with_type(&self.kind).group
     }
 
     fn does(&self, action: &str) -> bool {

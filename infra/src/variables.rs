@@ -1,6 +1,7 @@
 //! From a cluster file to the cluster module's variables.
 
 use ipnet::Ipv4Net;
+use postern_cloud::Provider;
 use postern_cluster::{Cluster, Group, Infra, Role, WayOut, overlap};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -20,7 +21,7 @@ pub struct Edge {
 
 impl Edge {
     pub fn network(&self) -> Option<&str> {
-        self.rest.get("vpc_id")?.as_str()
+        network_in(|name| self.rest.get(name))
     }
 
     pub fn has_one_gateway(&self) -> bool {
@@ -31,6 +32,11 @@ impl Edge {
     }
 }
 
+/// The id of a module's network, among its outputs or in the `edge` output.
+pub fn network_in<'a>(output: impl Fn(&str) -> Option<&'a Value>) -> Option<&'a str> {
+    output("vpc_id").or_else(|| output("network_id"))?.as_str()
+}
+
 /// Only what the file sets, so that an older module takes it too. The error says why the file does not fit this hub.
 pub fn cluster_variables(
     cluster: &Cluster,
@@ -38,18 +44,20 @@ pub fn cluster_variables(
     user_data: &str,
     role: &str,
 ) -> Result<Value, String> {
-    let (infra, aws) = cluster
+    let (infra, cloud) = cluster
         .infra
         .as_ref()
-        .zip(cluster.aws.as_ref())
+        .zip(cluster.cloud.as_ref())
         .ok_or("its file has no `infra` section")?;
-    let edge = edge.filter(|edge| (&edge.account, &edge.region) == (&aws.account, &aws.region));
+    let edge = edge.filter(|edge| (&edge.account, &edge.region) == (&cloud.account, &cloud.region));
     match edge {
         None if infra.egress == WayOut::Tunnel || !infra.ingress.is_empty() => {
             return Err(format!(
-                "the tunnel and `ingress` need an edge in account {} and {}, and this hub is in none there; \
+                "the tunnel and `ingress` need an edge in {} {} and {}, and this hub is in none there; \
                  `postern edge up` makes one with its own hub",
-                aws.account, aws.region
+                cloud.provider.facts().account_noun,
+                cloud.account,
+                cloud.region
             ));
         }
         Some(edge) if overlap(edge.range, infra.range) => {
@@ -96,16 +104,25 @@ pub fn cluster_variables(
         routes,
         ..
     } = infra;
-    let boundary = format!(
-        "arn:{}:iam::{}:policy/{role}-nodes",
-        postern_cloud::aws_partition(&aws.region),
-        aws.account
-    );
     let mut variables = without_empty(json!({
         "name": cluster.name, "zones": zones, "range": range, "image": image, "user_data": user_data, "edge": edge,
         "egress": egress, "control": control, "direct": cluster.network.direct, "routes": routes, "ingress": ingress,
-        "permissions_boundary": boundary,
+
     }));
+    let account = &cloud.account;
+    match cloud.provider {
+        Provider::Aws => {
+            let partition = postern_cloud::aws_partition(&cloud.region);
+            variables["permissions_boundary"] = json!(format!(
+                "arn:{partition}:iam::{account}:policy/{role}-nodes"
+            ));
+        }
+        Provider::Gcp => {
+            variables["service_account"] =
+                json!(format!("{role}-nodes@{account}.iam.gserviceaccount.com"))
+        }
+        Provider::Azure => variables["resource_group"] = json!(cloud.resource_group),
+    }
     // Also when there are none: the module's default is one pool.
     variables["workers"] = workers.into();
     Ok(variables)

@@ -30,7 +30,7 @@ const TIME_TO_END: Duration = Duration::from_secs(10);
 pub struct Tofu<'a, A: ?Sized> {
     pub program: &'a Path,
     pub account: &'a A,
-    /// The AWS provider is over a gigabyte, so workspaces share it.
+    /// A provider may be over a gigabyte, so workspaces share it.
     pub provider_cache: &'a Path,
     /// For all that it prints. Being no pipe, it does not end OpenTofu should this process die.
     pub output: &'a File,
@@ -49,13 +49,12 @@ pub struct Workspace<'a, A: ?Sized> {
 }
 
 impl<A: Account + ?Sized> Workspace<'_, A> {
-    /// Starts afresh, with the state at `key` in `bucket`.
+    /// Starts afresh, with the state where `backend` says.
     pub async fn init(
         &self,
         module: &Module,
         variables: &Value,
-        bucket: &str,
-        key: &str,
+        backend: &Value,
     ) -> anyhow::Result<()> {
         self.send_unsent_state().await?;
         let write = || {
@@ -71,11 +70,9 @@ impl<A: Account + ?Sized> Workspace<'_, A> {
                 self.dir.join("terraform.tfvars.json"),
                 variables.to_string(),
             )?;
-            let backend =
-                json!({"bucket": bucket, "key": key, "encrypt": true, "use_lockfile": true});
             fs::write(
                 self.dir.join("backend.tf.json"),
-                json!({"terraform": {"backend": {"s3": backend}}}).to_string(),
+                json!({"terraform": {"backend": backend}}).to_string(),
             )?;
             fs::create_dir_all(self.tofu.provider_cache)
         };

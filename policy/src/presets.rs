@@ -17,6 +17,9 @@ pub struct Preset {
     pub purpose: String,
     /// What else the preset lets a cluster do.
     pub risk: String,
+    /// The section of the cluster file whose account and region the hosts are made from.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cloud: Option<String>,
     pub entries: Vec<Entry>,
     #[serde(default)]
     pub images: Vec<RepositoryPattern>,
@@ -38,8 +41,8 @@ pub struct Entry {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Condition {
-    /// Some Talos pool is not an Auto Scaling group.
-    OffAws,
+    /// Some Talos pool is in no scaling group.
+    OffCloud,
     /// Talos is 1.N or newer.
     TalosFrom(u32),
     Regions(Vec<String>),
@@ -49,14 +52,24 @@ pub enum Condition {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Context<'a> {
     pub talos_minor: Option<u32>,
-    pub off_aws: bool,
-    /// The account and the region.
-    pub aws: Option<(&'a str, &'a str)>,
+    pub off_cloud: bool,
+    pub cloud: Option<Place<'a>>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Place<'a> {
+    /// The key of its section in the cluster file.
+    pub cloud: &'a str,
+    pub account: &'a str,
+    pub region: &'a str,
 }
 
 #[derive(Debug, PartialEq, thiserror::Error)]
-#[error("the preset `{0}` needs the cluster's account and region; add an `aws` section")]
-pub struct NeedsAws(String);
+#[error("the preset `{preset}` needs the cluster's account and region; add the `{cloud}` section")]
+pub struct NeedsCloud {
+    preset: String,
+    cloud: String,
+}
 
 pub fn all() -> &'static [Preset] {
     static PRESETS: LazyLock<Vec<Preset>> = LazyLock::new(|| {
@@ -79,11 +92,17 @@ fn aws_domain(region: &str) -> &'static str {
 }
 
 impl Preset {
-    pub fn rules(&self, context: Context<'_>) -> Result<Vec<Rule>, NeedsAws> {
+    pub fn rules(&self, mut context: Context<'_>) -> Result<Vec<Rule>, NeedsCloud> {
+        context.cloud.take_if(|place| {
+            self.cloud
+                .as_ref()
+                .is_some_and(|cloud| cloud != place.cloud)
+        });
         let rule = |entry: &Entry| {
-            let rule = entry
-                .rule(context)
-                .ok_or_else(|| NeedsAws(self.name.clone()))?;
+            let rule = entry.rule(context).ok_or_else(|| NeedsCloud {
+                preset: self.name.clone(),
+                cloud: self.cloud.clone().unwrap_or_default(),
+            })?;
             Ok(Rule {
                 preset: Some(self.name.clone()),
                 ..rule
@@ -96,8 +115,10 @@ impl Preset {
 
 impl Entry {
     fn rule(&self, context: Context<'_>) -> Option<Rule> {
-        let host = match context.aws {
-            Some((account, region)) => self
+        let host = match context.cloud {
+            Some(Place {
+                account, region, ..
+            }) => self
                 .host
                 .replace("{account}", account)
                 .replace("{region}", region)
@@ -121,7 +142,7 @@ impl fmt::Display for Entry {
             .iter()
             .try_for_each(|protocol| write!(f, " over {protocol}"))?;
         self.when.iter().try_for_each(|condition| match condition {
-            Condition::OffAws => write!(f, ", off AWS"),
+            Condition::OffCloud => write!(f, ", off a cloud"),
             Condition::TalosFrom(minor) => write!(f, ", from Talos 1.{minor}"),
             Condition::Regions(regions) if regions.len() > 3 => {
                 write!(f, ", in {} regions", regions.len())
@@ -134,11 +155,11 @@ impl fmt::Display for Entry {
 impl Condition {
     fn holds(&self, context: Context<'_>) -> bool {
         match self {
-            Self::OffAws => context.off_aws,
+            Self::OffCloud => context.off_cloud,
             Self::TalosFrom(first) => context.talos_minor.is_some_and(|minor| minor >= *first),
             Self::Regions(regions) => context
-                .aws
-                .is_some_and(|(_, ours)| regions.iter().any(|region| region == ours)),
+                .cloud
+                .is_some_and(|ours| regions.iter().any(|region| region == ours.region)),
         }
     }
 }

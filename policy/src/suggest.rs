@@ -9,8 +9,10 @@ use crate::{
 };
 
 /// Names under these domains never leave a cluster or a VPC, whatever stands before them.
-const LOCAL_DOMAINS: [&str; 4] = [
+const LOCAL_DOMAINS: [&str; 6] = [
     ".cluster.local",
+    ".google.internal",
+    ".internal.cloudapp.net",
     ".compute.internal",
     ".ec2.internal",
     ".arpa",

@@ -2,6 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use postern_os::hash::sha256_hex;
 use ring::signature::{ED25519, Ed25519KeyPair, KeyPair, UnparsedPublicKey};
 
 use crate::Pin;
@@ -19,6 +20,16 @@ pub const STS_SIGNED_HEADERS: &str =
 pub fn binding(pin: &Pin, nonce: &[u8], public_key: &[u8]) -> String {
     let [nonce, key] = [nonce, public_key].map(|bytes| BASE64_URL_SAFE_NO_PAD.encode(bytes));
     format!("postern-v1;hub={pin};nonce={nonce};key={key}")
+}
+
+/// The audience of the identity token that GCP is asked for.
+pub fn gcp_audience(binding: &str) -> String {
+    format!("postern:{}", sha256_hex(binding))
+}
+
+/// The nonce of the document that Azure is asked for. It takes 32 letters and digits.
+pub fn azure_nonce(binding: &str) -> String {
+    sha256_hex(binding)[..32].into()
 }
 
 /// The key that a node is known by until it has a credential.

@@ -37,7 +37,8 @@ debug_without_fields!(
     RegisterRequest,
     RelayFrame,
     Session,
-    SetSecretRequest
+    SetSecretRequest,
+    SignedProof
 );
 
 impl Assignment {

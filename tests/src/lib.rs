@@ -3,17 +3,18 @@
 //! ```text
 //!  nodes 10.20.0.0/16 ── router ── edge 10.10.0.0/24: hub, gateway ── internet 198.51.100.0/24: DNS, web
 //!                          ├────── office 10.99.0.0/24
-//!                          └────── AWS stand-in
+//!                          └────── stand-ins for AWS, GCP and Azure
 //! ```
 //!
 //! The router has no default route, so only the gateway reaches the internet. The hub, the gateway and the agent are
-//! the shipped binaries. AWS and Talos are stand-ins, which run inside this process.
+//! the shipped binaries. The clouds and Talos are stand-ins, which run inside this process.
 
 pub mod aws;
 mod balancer;
 pub mod bench;
 pub mod browser;
 pub mod clients;
+pub mod clouds;
 pub mod console;
 mod console_relay;
 pub mod demo;

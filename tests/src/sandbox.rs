@@ -140,6 +140,15 @@ pub fn prepare_inside() {
     write_script(&Path::new(DIR).join("enter"), &enter);
 }
 
+/// Gives names an address, for every process of this lab.
+pub fn add_hosts(address: &str, names: &[&str]) {
+    let file = format!("{DIR}/hosts");
+    sh(&format!(
+        "[ -e {file} ] || {{ cp /etc/hosts {file} && mount --bind {file} /etc/hosts; }}; echo '{address} {}' >> {file}",
+        names.join(" ")
+    ));
+}
+
 /// Raises this process's limit on open files as far as it may.
 pub fn allow_many_sockets() {
     let (_, most) = getrlimit(Resource::RLIMIT_NOFILE).unwrap();
@@ -166,6 +175,11 @@ pub fn environment() -> Vec<(&'static str, String)> {
         (
             "AWS_EC2_METADATA_SERVICE_ENDPOINT",
             crate::aws::METADATA_URL,
+        ),
+        ("GCE_METADATA_HOST", crate::clouds::gcp::METADATA),
+        (
+            "AZURE_POD_IDENTITY_AUTHORITY_HOST",
+            crate::clouds::azure::METADATA_URL,
         ),
         ("POSTERN_CONFIG", crate::lab::ADMIN_CONFIG),
     ];

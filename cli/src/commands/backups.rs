@@ -204,5 +204,5 @@ impl Command {
 
 #[cfg(feature = "server")]
 pub fn stored_in(target: BackupTarget) -> StoredBackups {
-    StoredBackups::new(target, crate::servers::clouds())
+    StoredBackups::new(target, crate::servers::clouds(Vec::new()))
 }

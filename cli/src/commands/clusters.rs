@@ -89,7 +89,7 @@ const REVISIONS: &[Column<Revision>] = &[
 const POOLS: &[Column<Pool>] = &[
     ("POOL", |pool| pool.name.clone()),
     ("ROLE", |pool| pool.role.clone()),
-    ("ASG", |pool| or_dash(&pool.asg)),
+    ("GROUP", |pool| or_dash(&pool.group)),
     ("APPROVAL", |pool| pool.approval.clone()),
     ("NODES", |pool| pool.nodes.to_string()),
     ("PENDING", |pool| pool.pending.to_string()),

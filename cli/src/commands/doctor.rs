@@ -26,13 +26,13 @@ const COLUMNS: &[Column<Finding>] = &[
 
 #[derive(Args)]
 pub struct Doctor {
-    /// A cluster file to check, with the AWS account that it names
+    /// A cluster file to check, with the account that it names
     #[arg(short, long)]
     file: Option<PathBuf>,
-    /// The AWS region to check for an edge, if there is no file
-    #[cfg(feature = "aws")]
-    #[arg(long, env = "AWS_REGION", value_parser = super::label)]
-    region: Option<String>,
+    /// Where to check for an edge, if there is no file
+    #[cfg(feature = "clouds")]
+    #[command(flatten)]
+    place: super::place::Place,
 }
 
 impl Doctor {
@@ -42,8 +42,8 @@ impl Doctor {
         if let Some(cluster) = &cluster {
             findings.extend(check_file(cluster)?);
         }
-        #[cfg(feature = "aws")]
-        findings.extend(aws::check(cluster.as_ref(), self.region.as_deref()).await?);
+        #[cfg(feature = "clouds")]
+        findings.extend(account::check(cluster.as_ref(), &self.place).await?);
         global.list(&findings, COLUMNS, "")?;
         let is_clear = findings.iter().all(|it| it.verdict != Verdict::Blocker);
         is_clear.then_some(()).ok_or(Failure::No)
@@ -73,48 +73,68 @@ fn check_file(cluster: &Cluster) -> Outcome<Vec<Finding>> {
         .collect())
 }
 
-#[cfg(feature = "aws")]
-mod aws {
-    use postern_aws::Account;
-    use postern_cloud::Needs;
+#[cfg(feature = "clouds")]
+mod account {
+    use postern_cloud::{Admin, Needs, Provider};
     use postern_infra::{cluster_needs, edge_needs};
     use serde_json::json;
 
     use super::*;
     use crate::commands::edge::USUAL_ZONES;
+    use crate::commands::place::{Place, open};
 
-    pub async fn check(cluster: Option<&Cluster>, region: Option<&str>) -> Outcome<Vec<Finding>> {
-        let wanted = cluster.and_then(|cluster| cluster.aws.as_ref());
-        let region = wanted
-            .map(|aws| aws.region.as_str())
-            .or(region.filter(|_| cluster.is_none()));
-        let Some(region) = region else {
-            return Ok(Vec::new());
+    pub async fn check(cluster: Option<&Cluster>, place: &Place) -> Outcome<Vec<Finding>> {
+        let wanted = cluster.and_then(|cluster| cluster.cloud.as_ref());
+        let provider = wanted.map_or(place.provider(), |it| it.provider);
+        let opened = match wanted {
+            Some(it) => {
+                open(
+                    provider,
+                    Some(&it.account),
+                    &it.region,
+                    it.resource_group.as_deref(),
+                )
+                .await
+            }
+            None if cluster.is_none()
+                && (place.cloud.is_some() || place.region_if_known().is_some()) =>
+            {
+                place.open().await
+            }
+            None => return Ok(Vec::new()),
         };
-        let account = match Account::of_user(region, &files::cache()?).await {
-            Ok(account) => account,
-            Err(cause) => return Ok(vec![Verdict::Blocker.on("credentials", cause.to_string())]),
+        let account = match opened {
+            Err(Failure::Failed(why)) => return Ok(vec![Verdict::Blocker.on("credentials", why)]),
+            other => other?,
         };
-        let whose = format!("they are for account {}", account.id);
-        if let Some(aws) = wanted.filter(|aws| aws.account != account.id) {
-            let detail = format!("{whose}, and the file is for {}", aws.account);
+        let whose = format!(
+            "they are for {} {}",
+            provider.facts().account_noun,
+            account.id()
+        );
+        if let Some(wanted) = wanted.filter(|it| it.account != account.id()) {
+            let detail = format!("{whose}, and the file is for {}", wanted.account);
             return Ok(vec![Verdict::Blocker.on("credentials", detail)]);
         }
         let mut findings = vec![Verdict::Ok.on("credentials", whose)];
         if cluster.is_none_or(|cluster| cluster.infra.is_some()) {
-            findings.extend(check_account(&account, cluster).await?);
+            findings.extend(check_account(&*account, provider, cluster).await?);
         }
         Ok(findings)
     }
 
     /// A region with no edge needs room for one too.
-    async fn check_account(account: &Account, cluster: Option<&Cluster>) -> Outcome<Vec<Finding>> {
+    async fn check_account(
+        account: &dyn Admin,
+        provider: Provider,
+        cluster: Option<&Cluster>,
+    ) -> Outcome<Vec<Finding>> {
         let mut edges = account.networks().await?;
         edges.retain(|network| network.cluster.is_none());
         let mut zones = account.zones().await?;
         zones.sort();
         zones.truncate(USUAL_ZONES);
-        let edge = edge_needs(&json!({"name": "postern"}), zones, true);
+        let edge = edge_needs(provider, &json!({"name": "postern"}), zones, true);
         let needs = match (
             cluster.and_then(|cluster| cluster_needs(cluster, |_| true)),
             &edges[..],

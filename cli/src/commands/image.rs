@@ -30,9 +30,10 @@ pub enum Command {
     },
     /// Build a disk image, an ISO or an installer, by running Talos's imager in docker or podman
     Build(Build),
-    /// Create an AMI from the disk image of `postern image build aws`, and print its id. It is safe to run again
-    #[cfg(feature = "aws")]
-    Ami(super::ami::Ami),
+    /// Turn the disk of `postern image build` into an image in its cloud, and print its id. It is safe to run again
+    #[cfg(feature = "clouds")]
+    #[command(visible_alias = "ami")]
+    Upload(super::upload::Upload),
 }
 
 #[derive(Args)]
@@ -47,7 +48,7 @@ pub struct Agent {
 
 #[derive(Args)]
 pub struct Build {
-    /// The kind of image: aws, nocloud (for Proxmox), metal or installer
+    /// The kind of image: aws, gcp, azure, nocloud (for Proxmox), metal or installer
     kind: Kind,
     /// The version of Talos, such as v1.12.6
     #[arg(long, value_name = "VERSION")]
@@ -60,7 +61,7 @@ pub struct Build {
     /// Add an extension, by its official name (such as iscsi-tools) or as an image. Repeat the flag for several
     #[arg(long = "extension", value_name = "NAME")]
     extensions: Vec<String>,
-    /// For an installer, the kind of image that its nodes boot: aws, nocloud or metal
+    /// For an installer, the kind of image that its nodes boot: aws, gcp, azure, nocloud or metal
     #[arg(long, value_name = "KIND")]
     platform: Option<Kind>,
     /// Add kernel arguments, such as the output of `postern user-data --metal`. Repeat the flag, or separate them
@@ -100,8 +101,8 @@ impl Command {
                 global.show(&result, || lines([image.unwrap_or(extension.digest())]))
             }
             Self::Build(build) => build.run(global).await,
-            #[cfg(feature = "aws")]
-            Self::Ami(ami) => ami.run(global).await,
+            #[cfg(feature = "clouds")]
+            Self::Upload(upload) => upload.run(global).await,
         }
     }
 }

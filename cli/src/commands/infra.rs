@@ -58,8 +58,8 @@ pub enum Command {
         /// The name of the cluster
         cluster: String,
     },
-    /// Print the trust policy and the permissions for the IAM role that OpenTofu assumes
-    #[cfg(feature = "aws")]
+    /// Print the least rights that the hub needs to run OpenTofu in a cloud, and how the cloud is to trust the hub
+    #[cfg(feature = "clouds")]
     Role(super::role::Role),
     /// Write the two OIDC files to publish at the URL of the hub's --oidc-issuer, or of a cluster's workload identity
     Issuer {
@@ -186,7 +186,7 @@ impl Command {
                     format!("There has been no run; `postern infra apply {cluster}` starts one.");
                 return global.list(&runs_of(cluster).await?.list().await?.runs, RUNS, &if_empty);
             }
-            #[cfg(feature = "aws")]
+            #[cfg(feature = "clouds")]
             Self::Role(role) => return role.run(global).await,
             Self::Issuer { cluster, dir } => {
                 return write_issuer(global, cluster.clone(), dir.join(".well-known")).await;

@@ -1,15 +1,14 @@
 //! The operator's commands, a file for each subject.
 
 pub mod access;
-#[cfg(feature = "aws")]
-mod ami;
+
 pub mod apply;
 pub mod audit;
 pub mod backups;
 pub mod clusters;
 pub mod console;
 pub mod doctor;
-#[cfg(feature = "aws")]
+#[cfg(feature = "clouds")]
 pub mod edge;
 pub mod egress;
 pub mod flows;
@@ -21,13 +20,17 @@ pub mod infra;
 pub mod local;
 pub mod login;
 pub mod nodes;
-#[cfg(feature = "aws")]
+#[cfg(feature = "clouds")]
+mod place;
+#[cfg(feature = "clouds")]
 pub mod role;
 pub mod roles;
 pub mod secrets;
 #[cfg(feature = "server")]
 pub mod store;
 pub mod tokens;
+#[cfg(feature = "clouds")]
+mod upload;
 pub mod users;
 
 #[derive(clap::Args)]
@@ -47,15 +50,7 @@ pub struct InPool {
     pool: String,
 }
 
-#[cfg(feature = "aws")]
-#[derive(clap::Args)]
-pub struct Region {
-    /// The AWS region. Credentials are found as the AWS CLI finds them, for example through AWS_PROFILE
-    #[arg(long, env = "AWS_REGION", value_parser = label)]
-    region: String,
-}
-
-#[cfg(feature = "aws")]
+#[cfg(feature = "clouds")]
 fn label(text: &str) -> Result<String, String> {
     postern_cluster::check_name(text).map(|()| text.into())
 }

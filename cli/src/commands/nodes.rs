@@ -55,7 +55,7 @@ pub enum Command {
     /// Remove nodes from Kubernetes and etcd, one at a time. A cloud instance is terminated, and any other
     /// machine is wiped
     Remove(NodesOrPool),
-    /// Remove nodes one at a time, and have their Auto Scaling group launch replacements
+    /// Remove nodes one at a time, and have their scaling group launch replacements
     Replace(NodesOrPool),
     /// Cancel the removal or replacement of nodes, if it has not started yet
     Keep(NodesOrPool),

@@ -1,24 +1,26 @@
 //! `infra role`.
 
 use clap::Args;
-use postern_infra::{Trusted, role_documents};
+use postern_cloud::Provider;
+use postern_infra::{Trusted, WebIdentity, azure_roles, gcp_roles, role_documents};
 use postern_proto::v1::GetIssuerRequest;
 
-use super::Region;
+use super::place::Place;
 use crate::Global;
-use crate::failure::Outcome;
+use crate::failure::{Failure, Outcome};
 
 pub const DEFAULT_ROLE: &str = "postern-infra";
 
 #[derive(Args)]
+#[command(mut_arg("account", |flag| flag.required(true).help("The AWS account, the GCP project or the Azure subscription in which the clusters run")))]
 pub struct Role {
-    /// The id of the AWS account in which the clusters run
-    #[arg(long, value_parser = account)]
-    account: String,
     #[command(flatten)]
-    region: Region,
-    /// The ARN of the hub's own IAM role, which may then assume this role [default: trust the hub as an OIDC issuer]
-    #[arg(long, value_name = "ARN")]
+    place: Place,
+    /// On Azure, the resource group in which the clusters run
+    #[arg(long, value_name = "NAME", required_if_eq("cloud", "azure"))]
+    resource_group: Option<String>,
+    /// The hub's own identity in that cloud, such as the ARN of its IAM role [default: trust the hub as an OIDC issuer]
+    #[arg(long, value_name = "ID")]
     hub_role: Option<String>,
     /// The name of the role, which must match the hub's --infra-role
     #[arg(long, default_value = DEFAULT_ROLE, value_parser = super::label)]
@@ -27,32 +29,47 @@ pub struct Role {
 
 impl Role {
     pub async fn run(&self, global: &Global) -> Outcome {
-        let issuer;
-        let trusted = match &self.hub_role {
-            Some(arn) => Trusted::Role(arn),
-            None => {
-                issuer = global
+        let provider = self.place.provider();
+        let mut account = self.place.account.clone().unwrap_or_default();
+        if provider == Provider::Aws {
+            account.retain(|c| c != '-');
+            if account.len() != 12 || !account.bytes().all(|byte| byte.is_ascii_digit()) {
+                return Err(Failure::Invalid(
+                    "--account takes the account's 12 digits".into(),
+                ));
+            }
+        }
+        let issuer = match self.hub_role {
+            Some(_) => None,
+            None => Some(
+                global
                     .hub()
                     .await?
                     .get_issuer(GetIssuerRequest::default())
                     .await?
-                    .into_inner();
-                Trusted::WebIdentity {
-                    issuer: &issuer.url,
-                    audience: &issuer.audience,
-                    subject: &issuer.subject,
-                }
-            }
+                    .into_inner(),
+            ),
         };
-        let documents = role_documents(&self.region.region, &self.account, &self.name, trusted)?;
+        let hub = issuer.as_ref().map(|it| WebIdentity {
+            issuer: &it.url,
+            subject: &it.subject,
+        });
+        let documents = match provider {
+            Provider::Aws => {
+                let trusted = hub.map_or(
+                    Trusted::Role(self.hub_role.as_deref().unwrap_or_default()),
+                    Trusted::WebIdentity,
+                );
+                role_documents(&self.place.region()?, &account, &self.name, trusted)
+            }
+            Provider::Gcp => gcp_roles(&account, &self.name, hub),
+            Provider::Azure => azure_roles(
+                &account,
+                self.resource_group.as_deref().unwrap_or_default(),
+                &self.name,
+                hub,
+            ),
+        }?;
         global.show(&documents, || format!("{documents:#}\n"))
     }
-}
-
-fn account(text: &str) -> Result<String, &'static str> {
-    let is_one =
-        |digits: &String| digits.len() == 12 && digits.bytes().all(|byte| byte.is_ascii_digit());
-    Some(text.replace('-', ""))
-        .filter(is_one)
-        .ok_or("give its 12 digits")
 }

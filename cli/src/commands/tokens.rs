@@ -51,7 +51,7 @@ pub enum Command {
 pub struct UserData {
     #[command(flatten)]
     pool: InPool,
-    /// A join token, for machines that are not in the pool's Auto Scaling group
+    /// A join token, for machines that are not in the pool's scaling group
     #[arg(long)]
     token: Option<String>,
     /// Write the files for a nocloud volume to this folder, including the node's static address if it has one

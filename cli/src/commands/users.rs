@@ -23,7 +23,7 @@ pub enum Command {
         /// A name for the new user
         name: String,
         /// The user's role. A viewer can only read. A planner can also dry-run and plan. An operator can also approve
-        /// and cut off AWS workers and hosts, allow a host for a day, and read clusters with kubectl and talosctl. An
+        /// and cut off hosts and a cloud's workers, allow a host for a day, and read clusters with kubectl and talosctl. An
         /// admin can do everything
         #[arg(long, value_parser = ROLES)]
         role: String,

@@ -4,9 +4,8 @@
 
 use std::collections::{BTreeSet, HashMap};
 
-use ipnet::Ipv4Net;
 use postern_cloud::Verdict::{Blocker, Warning};
-use postern_cloud::{Finding, GroupNeeds, Needs, Result, Verdict};
+use postern_cloud::{Finding, Findings, GroupNeeds, Needs, Network, Result, Verdict, check_ranges};
 use serde_json::json;
 
 use crate::Account;
@@ -27,53 +26,35 @@ struct MachineType {
     architectures: Vec<String>,
 }
 
-/// A VPC that Postern has made.
-pub struct Network {
-    pub id: String,
-    pub range: Ipv4Net,
-    /// Unset for an edge's.
-    pub cluster: Option<String>,
-}
-
 impl Account {
-    /// A check that cannot be made is a warning, since a role may be allowed to make what it cannot list.
     pub async fn check(&self, needs: &Needs) -> Vec<Finding> {
-        let mut findings = Vec::new();
-        let mut note = |check, outcome: Result<Vec<(Verdict, String)>>, if_none: &str| match outcome
-        {
-            Ok(none) if none.is_empty() => findings.push(Verdict::Ok.on(check, if_none)),
-            Ok(all) => findings.extend(
-                all.into_iter()
-                    .map(|(verdict, detail)| verdict.on(check, detail)),
-            ),
-            Err(cause) => findings.push(Warning.on(check, format!("not checked: {cause}"))),
-        };
-        note(
+        let mut findings = Findings::default();
+        findings.note(
             "instance types",
             self.check_offerings(needs).await,
             "each zone has one for each group",
         );
-        note(
+        findings.note(
             "image",
             self.check_images(needs).await,
             "each fits its instance types",
         );
-        note(
+        findings.note(
             "quota",
             self.check_quota(needs).await,
             "no vCPUs are needed",
         );
-        note(
+        findings.note(
             "ranges",
-            self.check_ranges(needs).await,
+            check_ranges(self, needs).await,
             "no other of Postern's networks overlaps",
         );
-        note(
+        findings.note(
             "names",
             self.check_names(needs).await,
             "no group's name is taken",
         );
-        findings
+        findings.0
     }
 
     async fn check_offerings(&self, needs: &Needs) -> Result<Vec<(Verdict, String)>> {
@@ -128,7 +109,7 @@ impl Account {
             if needs.cluster.is_some() && !is_tagged {
                 faults.insert(format!(
                     "{id} lacks the tag {IMAGE_TAG}, without which the hub's role may not launch it; \
-                     run `postern image ami` on its file again, or put that tag on the image and its snapshot"
+                     run `postern image upload` on its file again, or put that tag on the image and its snapshot"
                 ));
             }
             let misfits = |name: &&String| {
@@ -211,54 +192,6 @@ impl Account {
             .with("MaxResults", 1000)
             .filter("instance-state-name", ["pending", "running"]);
         Ok(self.client.list(&call, read).await?.into_iter().sum())
-    }
-
-    /// Only the networks that meet in one edge must differ.
-    async fn check_ranges(&self, needs: &Needs) -> Result<Vec<(Verdict, String)>> {
-        let (Some(range), Some(_)) = (needs.range, &needs.cluster) else {
-            return Ok(Vec::new());
-        };
-        let peers = match &needs.edge_network {
-            Some(edge) => self.peers_of(edge).await?,
-            None => Vec::new(),
-        };
-        if needs.has_unknown_edge {
-            return Ok(vec![(
-                Warning,
-                "not checked, since there are several edges; the hub checks its own".into(),
-            )]);
-        }
-        if let Some(edge) = needs
-            .new_edge_range
-            .filter(|edge| edge.contains(&range) || range.contains(edge))
-        {
-            return Ok(vec![(
-                Warning,
-                format!(
-                    "{range} overlaps {edge}, which a new edge takes unless it is given --range"
-                ),
-            )]);
-        }
-        let clash = |other: Network| {
-            let overlaps = other.range.contains(&range) || range.contains(&other.range);
-            let meets = needs.edge_network.as_ref() == Some(&other.id)
-                || peers.contains(&other.range.to_string());
-            let owner = other
-                .cluster
-                .as_ref()
-                .map_or("the edge".into(), |name| format!("cluster {name}"));
-            let detail = format!(
-                "{range} overlaps {} of {owner}; choose another `infra.range`",
-                other.range
-            );
-            (overlaps && meets && other.cluster != needs.cluster).then_some((Blocker, detail))
-        };
-        Ok(self
-            .networks()
-            .await?
-            .into_iter()
-            .filter_map(clash)
-            .collect())
     }
 
     async fn check_names(&self, needs: &Needs) -> Result<Vec<(Verdict, String)>> {

@@ -1,15 +1,20 @@
 //! AWS as a [`Cloud`].
 
 use std::io::{Read, Write};
+use std::sync::Arc;
 
 use postern_cloud::{
-    Cloud, Environment, Error, Finding, Group, GroupName, Hook, HookVerdict, Instance, InstanceId,
-    LifecycleHooks, Needs, Proof, ProvenInstance, Result, Scope, async_trait,
+    Cloud, Environment, Error, Fate, Finding, Group, GroupName, Hook, HookVerdict, Instance,
+    InstanceId, InstanceRecord, LifecycleHooks, Needs, Power, Proof, ProvenInstance, Provider,
+    Result, Scope, TokenIssuer, async_trait,
 };
 use postern_os::clock::Timestamp;
-use secrecy::SecretString;
+use serde_json::{Value, json};
 
 use crate::{Access, Account, Aws, Bucket};
+
+/// The hub's own token is traded at once.
+const TOKEN_SECONDS: i64 = 5 * 60;
 
 #[async_trait]
 impl Cloud for Aws {
@@ -23,7 +28,9 @@ impl Cloud for Aws {
     }
 
     async fn verify(&self, proof: &Proof, binding: &str) -> Result<ProvenInstance> {
-        let Proof::Aws(proof) = proof;
+        let Proof::Aws(proof) = proof else {
+            return Err(Error::Refused("that is no proof of AWS's".into()));
+        };
         self.clients(&Access::as_the_hub(&proof.region))
             .await?
             .sts
@@ -47,22 +54,33 @@ impl Cloud for Aws {
             .await
     }
 
-    async fn remove(
-        &self,
-        scope: &Scope,
-        _: &GroupName,
-        id: &InstanceId,
-        shrink: bool,
-    ) -> Result<()> {
+    async fn fate(&self, scope: &Scope, instance: &InstanceRecord) -> Result<Fate> {
+        Ok(match self.instance(scope, &instance.id).await? {
+            Some(found) if found.power == Power::Terminated => Fate::Ended,
+            Some(_) => Fate::Exists,
+            None => Fate::NotShown,
+        })
+    }
+
+    async fn remove(&self, scope: &Scope, instance: &InstanceRecord, shrink: bool) -> Result<()> {
         self.clients(&Access::to(scope))
             .await?
             .groups
-            .terminate(id, shrink)
+            .terminate(&instance.id, shrink)
             .await
+    }
+
+    /// An Auto Scaling group keeps its own size.
+    async fn refill(&self, _: &Scope, _: &GroupName, _: usize) -> Result<()> {
+        Ok(())
     }
 
     fn hooks(&self) -> Option<&dyn LifecycleHooks> {
         Some(self)
+    }
+
+    fn use_issuer(&self, issuer: Arc<dyn TokenIssuer>) {
+        let _ = self.issuer.set(issuer);
     }
 
     async fn assume(
@@ -70,8 +88,15 @@ impl Cloud for Aws {
         scope: &Scope,
         role: &str,
         session: &str,
-        token: Option<SecretString>,
     ) -> Result<Box<dyn postern_cloud::Account>> {
+        let token = match self.issuer.get() {
+            Some(issuer) => Some(
+                issuer
+                    .token(Provider::Aws.facts().token_audience, TOKEN_SECONDS)
+                    .await?,
+            ),
+            None => None,
+        };
         Ok(Box::new(
             Account::assume(&scope.account, &scope.region, role, session, token).await?,
         ))
@@ -154,8 +179,20 @@ impl postern_cloud::Account for Account {
 
 #[async_trait]
 impl postern_cloud::Bucket for Bucket {
-    fn name(&self) -> &str {
-        &self.name
+    fn url(&self) -> String {
+        format!("s3://{}", self.name)
+    }
+
+    fn backend(&self, key: &str) -> Value {
+        json!({"s3": {"bucket": self.name, "key": key, "encrypt": true, "use_lockfile": true}})
+    }
+
+    async fn locked_at(&self, key: &str) -> Result<Option<Timestamp>> {
+        self.written_at(&format!("{key}.tflock")).await
+    }
+
+    async fn unlock(&self, key: &str) -> Result<()> {
+        Bucket::delete(self, &format!("{key}.tflock"), None).await
     }
 
     async fn list(&self, prefix: &str) -> Result<Vec<(String, u64)>> {

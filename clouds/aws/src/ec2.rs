@@ -84,6 +84,7 @@ fn reservation(found: Xml<'_>) -> impl Iterator<Item = Instance> {
 
 fn instance(found: Xml<'_>, account: &str) -> Option<Instance> {
     let id = found.text("instanceId")?;
+    let zone = found.text("placement/availabilityZone")?;
 
     Some(Instance {
         id: id.into(),
@@ -96,7 +97,8 @@ fn instance(found: Xml<'_>, account: &str) -> Option<Instance> {
         },
         group: tag(found, GROUP_TAG).map(Into::into),
         private_address: found.parse("privateIpAddress"),
-        zone: found.text("placement/availabilityZone")?.into(),
+        zone: zone.into(),
+        provider_id: format!("aws:///{zone}/{id}"),
         image: found.text("imageId").unwrap_or_default().into(),
         machine_type: found.parse("instanceType"),
         first_launched_at: first_launch(found),

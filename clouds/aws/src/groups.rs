@@ -28,11 +28,7 @@ impl Groups {
             );
         }
         for group in &mut groups {
-            let staying = group
-                .instances
-                .iter()
-                .filter(|(_, stage)| !stage.is_terminating());
-            if staying.count() < group.desired {
+            if group.staying().count() < group.desired {
                 // A role that may not read the activities must still be told of the instances.
                 let failure = self.launch_failure(&group.name).await;
                 group.launch_failure =
@@ -143,12 +139,12 @@ fn group(found: Xml<'_>) -> Group {
             .into(),
         min: count("MinSize"),
         desired: count("DesiredCapacity"),
-        has_warm_pool: count("WarmPoolSize") > 0,
+        flaw: (count("WarmPoolSize") > 0).then_some("has a warm pool"),
         is_protected: found
             .items("Instances")
             .all(|it| it.parse("ProtectedFromScaleIn") == Some(true)),
-        launch_failure: None,
         instances: instances.collect(),
+        ..Group::default()
     }
 }
 

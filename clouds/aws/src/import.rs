@@ -24,7 +24,7 @@ pub struct Import<'a> {
     pub name: &'a str,
     pub is_arm: bool,
     /// Is told each step, and how far it has got.
-    pub progress: &'a dyn Fn(&str),
+    pub progress: &'a (dyn Fn(&str) + Sync),
 }
 
 /// An import of a snapshot, as EC2 describes it. What EC2 leaves out is empty.

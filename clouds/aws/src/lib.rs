@@ -3,6 +3,7 @@
 //! The SDK finds credentials and speaks to S3, and no type of it leaves this crate. `client` calls the other services.
 
 mod account;
+mod admin;
 mod bucket;
 mod checks;
 mod client;
@@ -17,7 +18,7 @@ mod transport;
 mod xml;
 
 use std::collections::HashMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use account::Account;
@@ -27,8 +28,8 @@ use aws_config::{BehaviorVersion, ConfigLoader, Region};
 use aws_sdk_s3::error::ProvideErrorMetadata;
 use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 pub use bucket::{Bucket, Object};
-pub use import::Import;
-use postern_cloud::{Error, Scope, aws_partition};
+
+use postern_cloud::{Error, Scope, TokenIssuer, aws_partition};
 use tokio::sync::Mutex;
 
 /// Short enough that an agent hears why before its own call ends.
@@ -41,6 +42,7 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 #[derive(Default)]
 pub struct Aws {
     known: Mutex<HashMap<Access, Arc<Clients>>>,
+    issuer: OnceLock<Arc<dyn TokenIssuer>>,
 }
 
 /// Where calls go, and as whom.

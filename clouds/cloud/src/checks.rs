@@ -3,6 +3,8 @@
 use ipnet::Ipv4Net;
 use serde::Serialize;
 
+use crate::Admin;
+
 #[derive(Debug, Default)]
 pub struct Needs {
     /// The cluster that this is for. Unset for an edge.
@@ -48,6 +50,39 @@ pub enum Verdict {
     Blocker,
 }
 
+/// A network that Postern has made.
+pub struct Network {
+    pub id: String,
+    pub range: Ipv4Net,
+    /// Unset for an edge's.
+    pub cluster: Option<String>,
+}
+
+/// Gathers the outcomes of an account's checks.
+#[derive(Default)]
+pub struct Findings(pub Vec<Finding>);
+
+impl Findings {
+    /// A check that cannot be made is a warning, since a role may be allowed to make what it cannot list.
+    pub fn note(
+        &mut self,
+        check: &'static str,
+        outcome: crate::Result<Vec<(Verdict, String)>>,
+        if_none: &str,
+    ) {
+        match outcome {
+            Ok(none) if none.is_empty() => self.0.push(Verdict::Ok.on(check, if_none)),
+            Ok(all) => self.0.extend(
+                all.into_iter()
+                    .map(|(verdict, detail)| verdict.on(check, detail)),
+            ),
+            Err(cause) => self
+                .0
+                .push(Verdict::Warning.on(check, format!("not checked: {cause}"))),
+        }
+    }
+}
+
 impl Verdict {
     pub fn on(self, check: &'static str, detail: impl Into<String>) -> Finding {
         Finding {
@@ -69,4 +104,53 @@ pub fn heed(findings: &[Finding], warn: impl Fn(&str)) -> crate::Result<()> {
         none if none.is_empty() => Ok(()),
         blockers => Err(crate::Error::Refused(blockers)),
     }
+}
+
+/// Only the networks that meet in one edge must differ.
+pub async fn check_ranges(
+    account: &impl Admin,
+    needs: &Needs,
+) -> crate::Result<Vec<(Verdict, String)>> {
+    let (Some(range), Some(_)) = (needs.range, &needs.cluster) else {
+        return Ok(Vec::new());
+    };
+    let peers = match &needs.edge_network {
+        Some(edge) => account.peers_of(edge).await?,
+        None => Vec::new(),
+    };
+    if needs.has_unknown_edge {
+        return Ok(vec![(
+            Verdict::Warning,
+            "not checked, since there are several edges; the hub checks its own".into(),
+        )]);
+    }
+    if let Some(edge) = needs
+        .new_edge_range
+        .filter(|edge| edge.contains(&range) || range.contains(edge))
+    {
+        return Ok(vec![(
+            Verdict::Warning,
+            format!("{range} overlaps {edge}, which a new edge takes unless it is given --range"),
+        )]);
+    }
+    let clash = |other: Network| {
+        let overlaps = other.range.contains(&range) || range.contains(&other.range);
+        let meets = needs.edge_network.as_ref() == Some(&other.id)
+            || peers.contains(&other.range.to_string());
+        let owner = other
+            .cluster
+            .as_ref()
+            .map_or("the edge".into(), |name| format!("cluster {name}"));
+        let detail = format!(
+            "{range} overlaps {} of {owner}; choose another `infra.range`",
+            other.range
+        );
+        (overlaps && meets && other.cluster != needs.cluster).then_some((Verdict::Blocker, detail))
+    };
+    Ok(account
+        .networks()
+        .await?
+        .into_iter()
+        .filter_map(clash)
+        .collect())
 }

@@ -8,11 +8,19 @@ postern_os::string_id!(GroupName);
 pub struct Group {
     pub name: GroupName,
     pub min: usize,
+    /// Set only if it is the hub that must keep it.
+    pub max: Option<usize>,
     pub desired: usize,
-    /// Whether it keeps stopped instances in reserve.
-    pub has_warm_pool: bool,
+    /// What it does that would take nodes away unasked, such as "has a warm pool". Its instances are then refused.
+    pub flaw: Option<&'static str>,
     /// Whether every instance is protected from scale-in, so that the group terminates none when it shrinks.
     pub is_protected: bool,
+    /// Whether it is above its maximum, and leaves it to the hub to remove instances.
+    pub is_oversized: bool,
+    /// Whether it lacks instances that it will not launch unless it is [refilled](crate::Cloud::refill).
+    pub is_stalled: bool,
+    /// Whether it wants one instance fewer each time that it loses one.
+    pub shrinks_on_loss: bool,
     /// Why its last launch failed, while it has fewer instances than it wants.
     pub launch_failure: Option<String>,
     pub instances: Vec<(InstanceId, Stage)>,
@@ -60,6 +68,36 @@ pub trait LifecycleHooks: Send + Sync {
         instance: &InstanceId,
         verdict: HookVerdict,
     ) -> Result<()>;
+}
+
+impl Group {
+    /// A group of `size` whose cloud keeps no limits, so that its owner has written them on it for the hub to keep.
+    pub fn within_limits(
+        name: GroupName,
+        size: usize,
+        min: Option<usize>,
+        max: Option<usize>,
+    ) -> Self {
+        let min = min.unwrap_or(0);
+        let desired = size.min(max.unwrap_or(size)).max(min);
+        Self {
+            name,
+            min,
+            max,
+            desired,
+            is_oversized: size > desired,
+            is_stalled: size < desired,
+            ..Self::default()
+        }
+    }
+
+    /// Its instances that are not on their way out.
+    pub fn staying(&self) -> impl Iterator<Item = &InstanceId> {
+        self.instances
+            .iter()
+            .filter(|(_, stage)| !stage.is_terminating())
+            .map(|(id, _)| id)
+    }
 }
 
 impl Stage {

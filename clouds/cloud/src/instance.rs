@@ -3,11 +3,12 @@
 use std::net::Ipv4Addr;
 
 use postern_os::clock::Timestamp;
+use serde::{Deserialize, Serialize};
 
-use crate::GroupName;
+use crate::{GroupName, Provider};
 
 postern_os::string_id!(
-    /// The cloud never gives it to another instance.
+    /// With the time of its launch, it tells an instance from every other.
     InstanceId
 );
 
@@ -16,6 +17,8 @@ pub struct Instance {
     pub id: InstanceId,
     /// Its name as a node. Some clouds give the same name to the instance that replaces it.
     pub node_name: String,
+    /// What a cloud controller finds it by.
+    pub provider_id: String,
     pub account: String,
     pub power: Power,
     /// From a source that the instance's owner cannot edit. It may be unset for a moment after the launch.
@@ -28,6 +31,37 @@ pub struct Instance {
     pub first_launched_at: Option<Timestamp>,
 }
 
+/// What the cloud vouched for when the node enrolled.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct InstanceRecord {
+    #[serde(default)]
+    pub provider: Provider,
+    pub id: InstanceId,
+    /// Unset for an instance that release 0.2.0 enrolled.
+    #[serde(default)]
+    pub provider_id: Option<String>,
+    pub account: String,
+    pub region: String,
+    pub zone: String,
+    pub group: GroupName,
+    pub image: String,
+    #[serde(default)]
+    pub machine_type: Option<String>,
+    pub private_address: Ipv4Addr,
+    pub launched_at: Timestamp,
+}
+
+/// What has become of an instance that once ran.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fate {
+    Exists,
+    Ended,
+    /// The cloud says that there is no such instance. For a moment it may say so of one that runs.
+    Missing,
+    /// The cloud does not show it, and that may only be a delay.
+    NotShown,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, strum::Display)]
 #[strum(serialize_all = "lowercase")]
 pub enum Power {
@@ -37,4 +71,13 @@ pub enum Power {
     Stopped,
     /// It is deleted, or is being deleted.
     Terminated,
+}
+
+impl InstanceRecord {
+    /// What a cloud controller finds the instance by.
+    pub fn provider_id(&self) -> String {
+        self.provider_id
+            .clone()
+            .unwrap_or_else(|| format!("aws:///{}/{}", self.zone, self.id))
+    }
 }

@@ -6,6 +6,12 @@ use crate::{InstanceId, Provider};
 
 pub enum Proof {
     Aws(AwsProof),
+    /// An identity token, or an attested document. Its cloud has signed it.
+    Signed {
+        provider: Provider,
+        region: String,
+        document: String,
+    },
 }
 
 /// The parts of a signed `sts:GetCallerIdentity` that the hub cannot make for itself.
@@ -28,13 +34,14 @@ impl Proof {
     pub fn provider(&self) -> Provider {
         match self {
             Self::Aws(_) => Provider::Aws,
+            Self::Signed { provider, .. } => *provider,
         }
     }
 
     /// The region that the instance claims to be in.
     pub fn region(&self) -> &str {
         match self {
-            Self::Aws(proof) => &proof.region,
+            Self::Aws(AwsProof { region, .. }) | Self::Signed { region, .. } => region,
         }
     }
 }

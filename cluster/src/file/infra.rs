@@ -4,21 +4,25 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
+use postern_cloud::Provider;
 use postern_policy::{Mode, Scope, scope};
 use postern_talos::yaml::{Entry, Error, Node, Value, nearest};
 use serde_json::json;
 
-use super::{list, range};
-use crate::{Aws, Cluster, Group, Infra, Role, WayOut, overlap};
+use super::{cloud, list, range};
+use crate::{CloudSection, Cluster, Group, Infra, Role, WayOut, overlap};
 
 const DEFAULT_RANGE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 20, 0, 0), 16);
+
+/// Off AWS, the names of instances and of other resources start with a group's, and end at 63.
+const LONGEST_GROUP_NAME: usize = 48;
 
 /// Reads `section`, and writes into `root` what follows from it, as if the file had said so there.
 pub fn expand(
     root: &mut Node,
     section: &Node,
     cluster: &str,
-    aws: Option<&Aws>,
+    cloud: Option<&CloudSection>,
 ) -> Result<Infra, Error> {
     section.only_keys(&[
         "zones",
@@ -30,9 +34,14 @@ pub fn expand(
         "ingress",
         "routes",
     ])?;
-    let aws = aws.ok_or_else(|| {
-        section.error("`infra` needs the `aws` section, with `account` and `region`")
-    })?;
+    let cloud =
+        cloud.ok_or_else(|| section.error("`infra` needs an `aws`, `gcp` or `azure` section"))?;
+    if let Some(routes) = section
+        .get("routes")
+        .filter(|_| cloud.provider != Provider::Aws)
+    {
+        return Err(routes.error("`routes` is for AWS; peer the cluster's network yourself, and keep the range in `network.direct`"));
+    }
     for path in ["endpoint", "endpointAddresses", "network.nodes"] {
         if let Some(node) = root.at(path) {
             return Err(node.error(format!("`{path}` follows from `infra`; leave it out")));
@@ -44,13 +53,13 @@ pub fn expand(
     ]);
     fill(root, "pools", default_pools, section.line)?;
     let infra = Infra {
-        zones: zones(section.required("zones")?, &aws.region)?,
+        zones: zones(section.required("zones")?, cloud)?,
         range: section.get("range").map_or(Ok(DEFAULT_RANGE), vpc_range)?,
-        image: id(section.required("image")?, &["ami-"])?,
+        image: cloud::image(section.required("image")?, cloud)?,
         egress: section
             .get("egress")
             .map_or(Ok(WayOut::Tunnel), |node| node.choice(&WayOut::NAMES))?,
-        groups: groups(root, section, cluster)?,
+        groups: groups(root, section, cluster, cloud)?,
         ingress: entries(section, "ingress")?
             .iter()
             .map(ingress)
@@ -71,7 +80,7 @@ pub fn expand(
     fill(
         root,
         "endpointAddresses",
-        json!(infra.endpoint_addresses()),
+        json!(infra.endpoint_addresses(cloud.provider)),
         line,
     )?;
     fill(
@@ -155,22 +164,15 @@ fn entries<'a>(section: &'a Node, key: &str) -> Result<&'a [Entry], Error> {
     section.get(key).map_or(Ok(&[]), Node::entries)
 }
 
-fn zones(node: &Node, region: &str) -> Result<Vec<String>, Error> {
+fn zones(node: &Node, cloud: &CloudSection) -> Result<Vec<String>, Error> {
     let mut zones = BTreeSet::new();
     for item in node.items() {
-        let text = item.text()?.to_ascii_lowercase();
-        let letter = text.strip_prefix(region).unwrap_or(&text);
-        if letter.len() != 1 || !Infra::ZONE_LETTERS.contains(letter) {
-            return Err(item.error(format!(
-                "{text:?} is not a zone of {region}; write {region}a, or only its letter"
-            )));
-        }
-        if !zones.insert(format!("{region}{letter}")) {
-            return Err(item.error(format!("zone {region}{letter} is named twice")));
+        if let Some(zone) = zones.replace(cloud::zone(item, cloud)?) {
+            return Err(item.error(format!("zone {zone} is named twice")));
         }
     }
     if zones.is_empty() {
-        Err(node.error("`zones` is empty; [a, b, c] is usual"))
+        Err(node.error("`zones` is empty; three are usual"))
     } else {
         Ok(zones.into_iter().collect())
     }
@@ -188,30 +190,18 @@ fn vpc_range(node: &Node) -> Result<Ipv4Net, Error> {
     }
 }
 
-/// An AWS resource id, which starts with its kind.
-fn id(node: &Node, kinds: &[&str]) -> Result<String, Error> {
-    let text = node.text()?;
-    let digits = kinds.iter().find_map(|kind| text.strip_prefix(kind));
-    match digits.is_some_and(|digits| {
-        digits.len() >= 8 && digits.bytes().all(|digit| digit.is_ascii_hexdigit())
-    }) {
-        true => Ok(text.to_ascii_lowercase()),
-        false => Err(node.error(format!(
-            "{text:?} is not an id like {}0123456789abcdef0",
-            kinds[0]
-        ))),
-    }
-}
-
-/// Gives an `asg` to each Talos pool that has no machines of its own.
+/// Gives a scaling group to each Talos pool that has no machines of its own.
 fn groups(
     root: &mut Node,
     section: &Node,
     cluster: &str,
+    cloud: &CloudSection,
 ) -> Result<BTreeMap<String, Group>, Error> {
+    let provider = cloud.provider;
+    let group_key = provider.facts().group_key;
     let default_types = section
         .get("instanceTypes")
-        .map(instance_types)
+        .map(|node| instance_types(node, provider))
         .transpose()?;
     let mut groups = BTreeMap::new();
     let mut roles = BTreeMap::new();
@@ -225,13 +215,12 @@ fn groups(
     for pool in pools {
         let name = super::name(pool.required("name")?)?;
         let role = pool.required("role")?.choice(&Role::NAMES)?;
-        if role != Role::Host && pool.get("asg").is_none() && list(pool, "nodes").is_empty() {
-            fill(
-                pool,
-                "asg",
-                json!(Infra::group_name(cluster, &name)),
-                pool.line,
-            )?;
+        if role != Role::Host && pool.get(group_key).is_none() && list(pool, "nodes").is_empty() {
+            let group = Infra::group_name(provider, cluster, &name);
+            if provider != Provider::Aws && group.len() > LONGEST_GROUP_NAME {
+                return Err(pool.error(format!("the group {group} has over {LONGEST_GROUP_NAME} characters; shorten the cluster's name or the pool's")));
+            }
+            fill(pool, group_key, json!(group), pool.line)?;
             groups.insert(
                 name.clone(),
                 Group {
@@ -248,9 +237,9 @@ fn groups(
         .count()
         != 1
     {
-        return Err(section.error(
-            "`infra` needs exactly one controlplane pool that has no `asg` and no `nodes`",
-        ));
+        return Err(section.error(format!(
+            "`infra` needs exactly one controlplane pool that has no `{group_key}` and no `nodes`"
+        )));
     }
     for Entry { key, line, node } in entries(section, "pools")? {
         let Some(role) = roles.get(key) else {
@@ -261,13 +250,21 @@ fn groups(
             ));
         };
         if !node.is_null() {
-            groups.insert(key.clone(), group(node, *role, default_types.clone())?);
+            groups.insert(
+                key.clone(),
+                group(node, *role, default_types.clone(), cloud)?,
+            );
         }
     }
     Ok(groups)
 }
 
-fn group(node: &Node, role: Role, default_types: Option<Vec<String>>) -> Result<Group, Error> {
+fn group(
+    node: &Node,
+    role: Role,
+    default_types: Option<Vec<String>>,
+    cloud: &CloudSection,
+) -> Result<Group, Error> {
     node.only_keys(&["size", "instanceTypes", "spot", "diskSize", "image"])?;
     let disk_size = |node: &Node| {
         let number = node
@@ -283,14 +280,14 @@ fn group(node: &Node, role: Role, default_types: Option<Vec<String>>) -> Result<
         size: node.get("size").map(size).transpose()?,
         instance_types: node
             .get("instanceTypes")
-            .map(instance_types)
+            .map(|node| instance_types(node, cloud.provider))
             .transpose()?
             .or(default_types),
         spot: node.get("spot").map_or(Ok(false), Node::boolean)?,
         disk_size: node.get("diskSize").map(disk_size).transpose()?,
         image: node
             .get("image")
-            .map(|node| id(node, &["ami-"]))
+            .map(|node| cloud::image(node, cloud))
             .transpose()?,
     };
     match group {
@@ -325,21 +322,16 @@ fn size(node: &Node) -> Result<(u32, u32), Error> {
     }
 }
 
-fn instance_types(node: &Node) -> Result<Vec<String>, Error> {
-    let one = |item: &Node| {
-        let text = item.text()?.to_ascii_lowercase();
-        match text.split_once('.').is_some_and(|(family, size)| {
-            [family, size]
-                .iter()
-                .all(|part| super::check_name(part).is_ok())
-        }) {
-            true => Ok(text),
-            false => Err(item.error(format!("{text:?} is not an instance type like m6i.large"))),
-        }
-    };
+fn instance_types(node: &Node, provider: Provider) -> Result<Vec<String>, Error> {
     match node.items() {
         [] => Err(node.error("`instanceTypes` is empty")),
-        items => items.iter().map(one).collect(),
+        [_, second, ..] if provider != Provider::Aws => {
+            Err(second.error(format!("a group on {provider} has one instance type")))
+        }
+        items => items
+            .iter()
+            .map(|item| cloud::instance_type(item, provider))
+            .collect(),
     }
 }
 
@@ -360,7 +352,7 @@ fn ingress(Entry { key, line, node }: &Entry) -> Result<(u16, u16), Error> {
 fn route(Entry { key, line, node }: &Entry) -> Result<(Ipv4Net, String), Error> {
     Ok((
         range(&Node::from(json!(key)).on_line(*line))?,
-        id(node, &["tgw-", "pcx-"])?,
+        cloud::aws_id(node, &["tgw-", "pcx-"])?,
     ))
 }
 

@@ -1,6 +1,7 @@
 //! Reads a cluster file. Whatever is wrong with it is refused with its line.
 
 mod clashes;
+mod cloud;
 mod configs;
 mod egress;
 mod included;
@@ -22,7 +23,7 @@ use postern_talos::yaml::{self, Error, Node};
 
 use self::included::Includer;
 pub use self::included::Loader;
-use crate::{Aws, Backups, Cluster, EgressSection, Network, Role, RolloutSettings, Talos};
+use crate::{Backups, Cluster, EgressSection, Network, Role, RolloutSettings, Talos};
 
 const TALOS_KEYS: [&str; 9] = [
     "talos",
@@ -48,20 +49,23 @@ pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
     let keys = [
         &TALOS_KEYS[..],
         &[
-            "name", "network", "aws", "pools", "egress", "infra", "rollout",
+            "name", "network", "aws", "gcp", "azure", "pools", "egress", "infra", "rollout",
         ],
     ]
     .concat();
     root.only_keys(&keys)?;
 
     let name = name(root.required("name")?)?;
-    let aws = root.get("aws").map(aws).transpose()?;
+    let cloud = cloud::read(&root)?;
     let section = root.get("infra").cloned();
     let infra = section
         .as_ref()
-        .map(|section| infra::expand(&mut root, section, &name, aws.as_ref()))
+        .map(|section| infra::expand(&mut root, section, &name, cloud.as_ref()))
         .transpose()?;
-    let pools = pools::read(root.required("pools")?, aws.is_some())?;
+    let pools = pools::read(
+        root.required("pools")?,
+        cloud.as_ref().map(|it| it.provider),
+    )?;
     let network = root
         .get("network")
         .map(network)
@@ -98,14 +102,14 @@ pub fn read_with(text: &str, load: &mut Loader<'_>) -> Result<Cluster, Error> {
         .unwrap_or_default();
     let switch = root.get("workloadIdentity");
     let workload_identity = switch.map(Node::boolean).transpose()?.unwrap_or_default();
-    if let Some(switch) = switch.filter(|_| workload_identity && aws.is_none()) {
-        return Err(switch.error("`workloadIdentity` needs an `aws` section, which names the account that trusts the cluster"));
+    if let Some(switch) = switch.filter(|_| workload_identity && cloud.is_none()) {
+        return Err(switch.error("`workloadIdentity` needs an `aws`, `gcp` or `azure` section, which names the account that trusts the cluster"));
     }
     let mut cluster = Cluster {
         name,
         talos,
         network,
-        aws,
+        cloud,
         pools,
         egress: EgressSection::default(),
         rollout,
@@ -178,47 +182,6 @@ fn network(node: &Node) -> Result<Network, Error> {
     Ok(Network {
         nodes: ranges("nodes")?,
         direct: ranges("direct")?,
-    })
-}
-
-fn aws(node: &Node) -> Result<Aws, Error> {
-    node.only_keys(&["account", "region", "role"])?;
-    let account_node = node.required("account")?;
-    let region_node = node.required("region")?;
-    // AWS's console shows an account as 1111-2222-3333.
-    let account = account_node.text()?.replace('-', "");
-    if account.len() != 12 || !account.bytes().all(|byte| byte.is_ascii_digit()) {
-        return Err(account_node.error(format!(
-            "{account:?} is not an AWS account: 12 digits, with any leading zeros"
-        )));
-    }
-    let region = region_node.text()?.to_ascii_lowercase();
-    if check_name(&region).is_err()
-        || region.split('-').count() < 3
-        || !region.ends_with(|c: char| c.is_ascii_digit())
-    {
-        return Err(region_node.error(format!("{region:?} is not an AWS region like eu-west-1")));
-    }
-    let role = node.get("role").map(|at| {
-        let text = at.text()?;
-        let name = text
-            .split_once(&format!(":iam::{account}:role/"))
-            .map_or(text, |(_, name)| name);
-        match !name.is_empty()
-            && name
-                .chars()
-                .all(|c| c.is_ascii_alphanumeric() || "+=,.@_-/".contains(c))
-        {
-            true => Ok(name.to_owned()),
-            false => Err(at.error(format!(
-                "{text:?} is not the name or the ARN of a role in account {account}"
-            ))),
-        }
-    });
-    Ok(Aws {
-        role: role.transpose()?,
-        account,
-        region,
     })
 }
 

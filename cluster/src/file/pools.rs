@@ -2,11 +2,12 @@
 
 use std::collections::BTreeMap;
 
+use postern_cloud::{Facts, Provider};
 use postern_policy::HostName;
 use postern_talos::marks::{TAINT_EFFECTS, taint_parts};
 use postern_talos::yaml::{Entry, Error, Node, nearest};
 
-use super::{list, name, named, word};
+use super::{cloud, list, name, named, word};
 use crate::{Approval, Pool, Role};
 
 const TALOS_KEYS: [&str; 7] = [
@@ -19,25 +20,25 @@ const TALOS_KEYS: [&str; 7] = [
     "vip",
 ];
 
-pub fn read(section: &Node, has_aws: bool) -> Result<Vec<Pool>, Error> {
+pub fn read(section: &Node, cloud: Option<Provider>) -> Result<Vec<Pool>, Error> {
     let mut pools: Vec<Pool> = Vec::new();
     for node in section.items() {
-        let pool = pool(node)?;
+        let pool = pool(node, cloud)?;
         if pools.iter().any(|other| other.name == pool.name) {
             return Err(node.error(format!("there is already a pool named {}", pool.name)));
         }
-        if let (Some(asg), Some(at)) = (&pool.asg, node.get("asg")) {
-            if !has_aws {
-                return Err(at.error(
-                    "a pool with an `asg` needs the `aws` section, with `account` and `region`",
-                ));
-            }
-            if let Some(other) = pools.iter().find(|other| other.asg == pool.asg) {
-                return Err(at.error(format!(
-                    "the group {asg:?} already belongs to pool {}",
-                    other.name
-                )));
-            }
+        if let Some((group, (provider, at))) = pool.group.as_ref().zip(group_of(node))
+            && let Some(other) = pools.iter().find(|other| {
+                other
+                    .group
+                    .iter()
+                    .any(|it| provider.is_same_group(it, group))
+            })
+        {
+            return Err(at.error(format!(
+                "the group {group:?} already belongs to pool {}",
+                other.name
+            )));
         }
         pools.push(pool);
     }
@@ -48,8 +49,21 @@ pub fn read(section: &Node, has_aws: bool) -> Result<Vec<Pool>, Error> {
     }
 }
 
-fn pool(node: &Node) -> Result<Pool, Error> {
-    node.only_keys(&[&["name", "role", "asg", "approval"][..], &TALOS_KEYS].concat())?;
+/// The group that a pool names, and the cloud whose key it uses for that.
+pub fn group_of(pool: &Node) -> Option<(Provider, &Node)> {
+    Provider::ALL
+        .into_iter()
+        .find_map(|provider| Some((provider, pool.get(provider.facts().group_key)?)))
+}
+
+fn pool(node: &Node, cloud: Option<Provider>) -> Result<Pool, Error> {
+    node.only_keys(
+        &[
+            &["name", "role", "asg", "mig", "vmss", "approval"][..],
+            &TALOS_KEYS,
+        ]
+        .concat(),
+    )?;
     let role = node.required("role")?.choice(&Role::NAMES)?;
     let first_of = |keys: &[&'static str]| {
         keys.iter()
@@ -60,9 +74,9 @@ fn pool(node: &Node) -> Result<Pool, Error> {
             "a host pool gets no Talos config, so it takes no `{key}`"
         )));
     }
-    if let Some((key, at)) = first_of(&["nodes", "vip"]).filter(|_| node.get("asg").is_some()) {
+    if let Some((key, at)) = first_of(&["nodes", "vip"]).filter(|_| group_of(node).is_some()) {
         return Err(at.error(format!(
-            "`{key}` is for machines off AWS, and this pool has an `asg`"
+            "`{key}` is for machines of your own, and this pool has a scaling group"
         )));
     }
     if let Some(at) = node.get("vip").filter(|_| role != Role::ControlPlane) {
@@ -78,7 +92,7 @@ fn pool(node: &Node) -> Result<Pool, Error> {
     Ok(Pool {
         name: name(node.required("name")?)?,
         role,
-        asg: node.get("asg").map(group).transpose()?,
+        group: group(node, cloud)?,
         approval: node
             .get("approval")
             .map_or(Ok(Approval::Manual), |node| node.choice(&Approval::NAMES))?,
@@ -148,13 +162,27 @@ pub fn interface(owner: &Node) -> Result<Option<String>, Error> {
     }
 }
 
-fn group(node: &Node) -> Result<String, Error> {
-    match node.text()? {
-        name if (1..=255).contains(&name.len()) && !name.contains(char::is_control) => {
-            Ok(name.into())
+fn group(pool: &Node, cloud: Option<Provider>) -> Result<Option<String>, Error> {
+    for other in Provider::ALL
+        .into_iter()
+        .filter(|provider| Some(*provider) != cloud)
+    {
+        let Facts {
+            key,
+            group_key,
+            account_noun,
+            ..
+        } = other.facts();
+        if let Some(at) = pool.get(group_key) {
+            return Err(at.error(match cloud {
+                None => format!("a pool with `{group_key}` needs the `{key}` section, with `{account_noun}` and `region`"),
+                Some(own) => format!("a pool on {own} names its group with `{}`", own.facts().group_key),
+            }));
         }
-        name => Err(node.error(format!("{name:?} is not the name of an Auto Scaling group"))),
     }
+    group_of(pool)
+        .map(|(provider, at)| cloud::group(at, provider))
+        .transpose()
 }
 
 /// Kubernetes' rules for labels, which Talos would otherwise apply only at boot.

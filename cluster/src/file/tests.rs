@@ -123,7 +123,7 @@ fn a_mistake_is_refused_with_its_line_and_its_fix() {
         (
             "labels:",
             "vip: 10.20.0.9\n    labels:",
-            "line 14: `vip` is for machines off AWS",
+            "line 14: `vip` is for machines of your own",
         ),
         (
             "asg: prod-control",
@@ -316,7 +316,7 @@ fn every_preset_can_be_used_and_those_for_aws_say_what_they_need() {
         assert!(origins.any(|name| name == preset.name) && !preset.risk.is_empty());
     }
     let error = read("name: a\npools: {name: b, role: host}\negress: {presets: ecr}").unwrap_err();
-    assert!(error.message.ends_with("add an `aws` section"), "{error}");
+    assert!(error.message.ends_with("add the `aws` section"), "{error}");
 }
 
 #[test]

@@ -31,7 +31,7 @@ pub struct Principal {
 
 impl Actor {
     /// The audit trail and nodes' histories have these for actors that are not people, so no user may take one.
-    pub const RESERVED_NAMES: [&str; 4] = ["aws", "gateway", "hub", "node"];
+    pub const RESERVED_NAMES: [&str; 6] = ["aws", "azure", "gateway", "gcp", "hub", "node"];
 
     pub fn user(principal: Principal, address: impl Into<Option<IpAddr>>) -> Self {
         Self::User(Principal {

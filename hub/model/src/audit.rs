@@ -41,6 +41,8 @@ pub enum AuditAction {
     RemovedAMember,
     #[strum(to_string = "terminating")]
     Terminating,
+    #[strum(to_string = "group refilled")]
+    GroupRefilled,
     #[strum(to_string = "reset")]
     Reset,
     #[strum(to_string = "Node deleted")]

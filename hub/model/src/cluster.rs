@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use std::net::SocketAddr;
 use std::sync::OnceLock;
 
-use postern_cloud::{GroupName, Provider, Scope};
-use postern_cluster::{Cluster, Inputs, Pool, Role, SecretValues};
+use postern_cloud::{GroupName, Scope};
+use postern_cluster::{CloudSection, Cluster, Inputs, Pool, Role, SecretValues};
 use postern_policy::Rule;
 use postern_talos::config::Shape;
 
@@ -108,25 +108,32 @@ impl ClusterRecord {
 
 /// Where a cluster's instances are, if it is in a cloud.
 pub fn cloud_scope(spec: &Cluster) -> Option<Scope> {
-    let aws = spec.aws.as_ref()?;
+    let CloudSection {
+        provider,
+        account,
+        region,
+        resource_group,
+        role,
+    } = spec.cloud.clone()?;
     Some(Scope {
-        provider: Provider::Aws,
-        account: aws.account.clone(),
-        region: aws.region.clone(),
-        role: aws.role.clone(),
+        provider,
+        account,
+        region,
+        resource_group,
+        role,
         groups: spec.pools.iter().filter_map(group_of).collect(),
     })
 }
 
 /// The scaling group whose instances are the pool's nodes, if it has one.
 pub fn group_of(pool: &Pool) -> Option<GroupName> {
-    pool.asg.as_deref().map(Into::into)
+    pool.group.as_deref().map(Into::into)
 }
 
 pub fn pool_of_group<'a>(spec: &'a Cluster, group: &GroupName) -> Option<&'a Pool> {
     spec.pools
         .iter()
-        .find(|pool| pool.asg.as_deref() == Some(group))
+        .find(|pool| pool.group.as_deref() == Some(group))
 }
 
 #[cfg(test)]

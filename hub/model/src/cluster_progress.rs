@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use postern_cloud::InstanceId;
+use postern_cloud::{GroupName, InstanceId};
 use serde::{Deserialize, Serialize};
 
 use crate::{Diagnostic, NodeId, Timestamp};
@@ -36,6 +36,17 @@ pub struct ClusterProgress {
     pub vacancies: Vec<Vacancy>,
     /// By pool, the instances whose launch was abandoned since one of its nodes last turned healthy.
     pub abandoned: BTreeMap<String, BTreeSet<InstanceId>>,
+    pub refills: BTreeMap<GroupName, Refill>,
+}
+
+/// What the hub owes a group that shrinks when it loses an instance.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Refill {
+    /// How many instances the group had, and is to have again.
+    pub size: usize,
+    /// The instances that must be gone first, since the group counts them until then.
+    pub after: BTreeSet<InstanceId>,
+    pub since: Timestamp,
 }
 
 /// The place of an approved node that has left. A new node may take it with no approval.

@@ -26,7 +26,9 @@ pub use audit::{AuditAction, AuditFilter, AuditOutcome, AuditRecord, Refusal};
 pub use cluster::{
     ClusterName, ClusterRecord, TemporaryRule, cloud_scope, group_of, pool_of_group,
 };
-pub use cluster_progress::{BootstrapChoice, ClusterProgress, Formation, RolloutStop, Vacancy};
+pub use cluster_progress::{
+    BootstrapChoice, ClusterProgress, Formation, Refill, RolloutStop, Vacancy,
+};
 pub use diagnostic::Diagnostic;
 pub use first_start::{FirstStart, StartStage};
 pub use gateway::{GatewayId, GatewayRecord, TunnelEndpoint, gateways_for_node};
@@ -34,12 +36,13 @@ pub use hub::{HubRecord, TunnelRange};
 pub use infra::{
     InfraRecord, Recipe, RunEnd, RunKind, RunRecord, RunState, SavedPlan, StoredModule,
 };
-pub use node::{IllegalTransition, InstanceRecord, NodeEvent, NodeId, NodeRecord, NodeState};
+pub use node::{IllegalTransition, NodeEvent, NodeId, NodeRecord, NodeState};
 pub use node_progress::{
     AppliedConfig, ChangeKind, Condition, Departure, DepartureCause, Drain, NodeChange,
     NodeProgress,
 };
 pub use permission::{Forbidden, NodeKind, Permission, Roles, UserRole};
+pub use postern_cloud::InstanceRecord;
 pub use postern_os::clock::Timestamp;
 pub use revision::{Bundle, IncludedFile, Revision};
 pub use token::{TokenPurpose, TokenRecord, TokenState};

@@ -2,9 +2,8 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
-use postern_cloud::{GroupName, InstanceId};
+use postern_cloud::{InstanceId, InstanceRecord};
 use postern_cluster::{Cluster, Pool, Role};
-use serde::{Deserialize, Serialize};
 
 use crate::{AuditAction, ClusterName, FirstStart, NodeProgress, Timestamp};
 
@@ -36,21 +35,6 @@ pub struct NodeRecord {
     /// The id of the join token that the node came by.
     pub token_id: Option<String>,
     pub progress: NodeProgress,
-}
-
-/// What the cloud vouched for when the node enrolled.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct InstanceRecord {
-    pub id: InstanceId,
-    pub account: String,
-    pub region: String,
-    pub zone: String,
-    pub group: GroupName,
-    pub image: String,
-    #[serde(default)]
-    pub machine_type: Option<String>,
-    pub private_address: Ipv4Addr,
-    pub launched_at: Timestamp,
 }
 
 #[derive(

@@ -53,6 +53,9 @@ pub struct Departure {
     /// Whether the node's history says that it has left etcd.
     #[serde(default, rename = "is_out")]
     pub has_left_etcd: bool,
+    /// Whether another instance is to take its place, and its group may need the hub for that.
+    #[serde(default)]
+    pub wants_refill: bool,
     /// Why the latest call of the departure failed.
     pub trouble: Option<String>,
 }
@@ -174,6 +177,7 @@ impl Departure {
             is_drained: false,
             was_asked_to_leave_etcd: false,
             has_left_etcd: false,
+            wants_refill: matches!(cause, DepartureCause::Replace | DepartureCause::Spot),
             trouble: None,
         }
     }

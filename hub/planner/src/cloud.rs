@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use postern_cloud::{Group, GroupName, InstanceId, Stage};
-use postern_model::{NodeRecord, Timestamp};
+use postern_model::{NodeId, NodeRecord, Timestamp};
 
 #[derive(Clone)]
 pub struct CloudState {
@@ -11,8 +11,8 @@ pub struct CloudState {
     pub groups: postern_cloud::Result<Vec<Group>>,
     /// Each listed instance's stage, and when the hub first saw it at that stage.
     pub stages: HashMap<InstanceId, (Stage, Timestamp)>,
-    /// Instances that the cloud has reported as terminated. To be missing from a listing is not enough.
-    pub terminated: HashSet<InstanceId>,
+    /// The nodes whose instances the cloud has reported as terminated. To be missing from a listing is not enough.
+    pub terminated: HashSet<NodeId>,
 }
 
 impl Default for CloudState {
@@ -35,14 +35,14 @@ impl CloudState {
     }
 
     pub fn stage(&self, node: &NodeRecord) -> Option<Stage> {
-        self.stages
-            .get(node.instance_id()?)
-            .map(|(stage, _)| *stage)
+        let instance = node.instance.as_ref()?;
+        let (stage, since) = *self.stages.get(&instance.id)?;
+        // An old listing may tell of an earlier instance with the same id.
+        (!stage.is_terminating() || since >= instance.launched_at).then_some(stage)
     }
 
     pub fn is_terminated(&self, node: &NodeRecord) -> bool {
-        node.instance_id()
-            .is_some_and(|id| self.terminated.contains(id))
+        self.terminated.contains(&node.id)
     }
 
     /// Fails, with the cause, if the groups could not be listed.

@@ -1,7 +1,7 @@
 //! How a node leaves: its pods, its etcd member, its machine, its Node, and last its peer and its credential.
 //!
-//! Only four things start that: the cloud says that its instance is going or gone, its group wants fewer control planes,
-//! its agent reports a Spot notice, or an admin asks.
+//! Only four things start that: the cloud says that its instance is going or gone, its group is too large and leaves the
+//! choice to the hub, its agent relays the cloud's notice, or an admin asks.
 //! The hub never removes a node only because its agent is offline.
 
 use std::cmp::Reverse;
@@ -11,10 +11,10 @@ use postern_cloud::{GroupName, Stage};
 use postern_cluster::{Approval, Role};
 use postern_model::{Departure, DepartureCause, Formation, NodeState, cloud_scope};
 
-use crate::etcd;
 use crate::rollout::Plan;
 use crate::step::{Action, Step};
 use crate::world::{Node, World};
+use crate::{etcd, refill};
 
 /// Long enough for a zone that has no capacity.
 pub const SECONDS_A_VACANCY_LASTS: i64 = 24 * 60 * 60;
@@ -36,6 +36,7 @@ pub fn plan(world: &World) -> Plan {
                 cause,
                 &in_the_clouds_words(world, cause),
             )),
+            (None, Some(_)) if let Some(step) = refill::note(world, node) => Ok(step),
             (None, Some(departure)) => follow(world, &census, node, departure)
                 .map_err(|why| format!("it is leaving, and {why}")),
             (None, None) => continue,
@@ -51,7 +52,7 @@ pub fn plan(world: &World) -> Plan {
         .collect();
     let scale_in = (
         DepartureCause::Remove,
-        "its group wants fewer control planes".to_owned(),
+        "its group wants fewer instances".to_owned(),
     );
     if in_line.is_empty() {
         in_line.extend(surplus(world, &census).map(|node| (node, &scale_in)));
@@ -107,7 +108,7 @@ impl<'a> Census<'a> {
             return false;
         };
         let others = self.0.get(&group.name).unwrap_or(&0) - usize::from(Self::counts(world, node));
-        others >= group.desired
+        others >= world.size_of(group)
     }
 }
 
@@ -115,7 +116,8 @@ pub fn has_surplus(world: &World) -> bool {
     surplus(world, &Census::of(world)).is_some()
 }
 
-/// A control plane that its group no longer wants, and cannot terminate because all are protected from scale-in.
+/// A node that its group no longer wants, and does not terminate. On AWS that is a control plane, since all are
+/// protected from scale-in.
 fn surplus<'a>(world: &'a World, census: &Census<'_>) -> Option<&'a Node> {
     let is_surplus = |node: &&Node| {
         let group = node
@@ -123,23 +125,29 @@ fn surplus<'a>(world: &'a World, census: &Census<'_>) -> Option<&'a Node> {
             .instance
             .as_ref()
             .and_then(|it| world.cloud.group(&it.group));
-        group.is_some_and(|group| group.is_protected && group.desired > 0)
+        group.is_some_and(|group| match node.is_control_plane() {
+            true => (group.is_protected || group.is_oversized) && group.desired > 0,
+            false => group.is_oversized,
+        }) && node.record.state == NodeState::Configured
             && world.cloud.stage(&node.record) == Some(Stage::InService)
             && Census::counts(world, node)
             && census.is_full_without(world, node)
     };
-    let zone = |node: &'a Node| node.record.instance.as_ref().map(|it| &it.zone);
-    let in_its_zone = |node| {
-        world
-            .control_planes()
-            .filter(|other| zone(other) == zone(node))
-            .count()
+    let candidates: Vec<&Node> = world.nodes.iter().filter(is_surplus).collect();
+    let place = |node: &'a Node| {
+        node.record
+            .instance
+            .as_ref()
+            .map(|it| (&it.group, &it.zone))
     };
-    let candidates = world.control_planes().filter(is_surplus);
-    candidates.min_by_key(|node| {
+    let mut crowds = HashMap::<_, usize>::new();
+    for node in &candidates {
+        *crowds.entry(place(node)).or_default() += 1;
+    }
+    candidates.into_iter().min_by_key(|node| {
         (
             is_well(node),
-            Reverse(in_its_zone(node)),
+            Reverse(crowds[&place(node)]),
             node.record.created_at,
         )
     })
@@ -186,7 +194,7 @@ fn in_the_clouds_words(world: &World, cause: DepartureCause) -> String {
         return "its group is terminating it".into();
     }
     let cloud = cloud_scope(&world.cluster.spec)
-        .map_or("the cloud", |scope| scope.provider.compute_service());
+        .map_or("the cloud", |scope| scope.provider.facts().compute_service);
     format!("{cloud} says that its instance is terminated")
 }
 
@@ -262,9 +270,9 @@ fn check_turn(world: &World, node: &Node, cause: DepartureCause) -> Result<(), S
         other.stays() && world.cloud.stage(&other.record) == Some(Stage::InService)
     });
     match serving.count() {
-        count if count < group.desired => Err(format!(
+        count if count < world.size_of(group) => Err(format!(
             "its group has {count} of {} nodes in service",
-            group.desired
+            world.size_of(group)
         )),
         _ => Ok(()),
     }

@@ -38,12 +38,20 @@ pub fn remove_stray(world: &World) -> Option<Step> {
             let has_waited = world.now - node.record.created_at > SECONDS_TO_JOIN;
             member.is_learner && has_waited && node.seen.as_ref().is_ok_and(|seen| !seen.etcd_runs)
         };
+        // The record of a node that has left goes when a namesake enrols, and the namesake then stands for it.
+        let is_heir = |node: &&NodeRecord| {
+            node.role == postern_cluster::Role::ControlPlane
+                && node.instance.is_some()
+                && node.progress.config.is_none()
+        };
+        let heirs = world.nodes.iter().map(|node| &*node.record).filter(is_heir);
         !member.is_healthy
             && world
                 .gone
                 .iter()
                 .map(|gone| &**gone)
                 .filter(was_a_control_plane)
+                .chain(heirs)
                 .any(|gone| may_be(member, gone))
             && !world
                 .etcd_candidates()

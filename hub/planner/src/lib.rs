@@ -15,6 +15,7 @@ mod health;
 mod hooks;
 mod marks;
 mod plan;
+mod refill;
 mod rollout;
 #[cfg(test)]
 mod simulation;
@@ -30,5 +31,6 @@ pub use health::{
 };
 pub use hooks::{HookReply, hook_replies};
 pub use plan::{has_work, needs_every_node, needs_kubernetes, next_steps, witnesses};
+pub use refill::{due_refills, finished_refills};
 pub use step::{Action, Answer, Basis, Event, Step, begin_departure};
 pub use world::{KubeNode, Member, Node, NodeError, Observation, ServiceTrouble, World};

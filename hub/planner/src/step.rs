@@ -87,6 +87,11 @@ pub enum Action {
         departure: Departure,
         leaves_vacancy: bool,
     },
+    /// Stores that the node's group is to have `size` instances once the node's own is gone.
+    NoteRefill {
+        size: usize,
+        at: Timestamp,
+    },
     /// `via` is the control plane to call, and `name` is that of the Node object.
     Drain {
         via: NodeId,
@@ -305,6 +310,14 @@ impl Step {
                 leaves_vacancy,
             } => {
                 return begin_departure(&self.node, departure, *leaves_vacancy, cluster, node);
+            }
+            Action::NoteRefill { size, at } => {
+                node.departure.as_mut()?.wants_refill = false;
+                let instance = self.node.instance.as_ref()?;
+                let refill = cluster.refills.entry(instance.group.clone()).or_default();
+                refill.size = refill.size.max(*size);
+                refill.after.insert(instance.id.clone());
+                refill.since = *at;
             }
             Action::LeaveEtcd => node.departure.as_mut()?.was_asked_to_leave_etcd = true,
             // These come only once the node's member is gone. A member that leaves may stop before it can say so.

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
+use postern_cloud::Group;
 use postern_cluster::Role;
 use postern_model::{
     ClusterProgress, ClusterRecord, Condition, Diagnostic, GatewayId, NodeId, NodeRecord,
@@ -161,6 +162,17 @@ impl World {
         self.nodes
             .iter()
             .filter(|node| node.is_control_plane() && node.record.progress.config.is_some())
+    }
+
+    /// How many instances a group is to have, with those that the hub owes it.
+    pub fn size_of(&self, group: &Group) -> usize {
+        group.desired.max(self.owed_to(group).unwrap_or(0))
+    }
+
+    /// The size that a group is to be refilled to. Its owner may have lowered its maximum since that was stored.
+    pub(crate) fn owed_to(&self, group: &Group) -> Option<usize> {
+        let size = self.progress.refills.get(&group.name)?.size;
+        Some(group.max.map_or(size, |max| max.min(size)))
     }
 
     pub fn is_terminated(&self, node: &Node) -> bool {

@@ -31,6 +31,7 @@ use crate::shared::cloud_cache::CloudCache;
 use crate::shared::cluster_secrets::ClusterSecrets;
 use crate::shared::config_renderer::ConfigRenderer;
 use crate::shared::fleet::Fleet;
+use crate::shared::hub_issuer::HubIssuer;
 use crate::shared::infra_setup::InfraSetup;
 use crate::shared::node_api::NodeClient;
 use crate::shared::node_auth::NodeAuth;
@@ -121,6 +122,16 @@ pub fn wire(
     let refusals = Arc::new(Refusals::new(store.clone()));
     let tasks = Arc::new(Tasks::default());
     let secrets = Arc::new(ClusterSecrets::new(store.sealer().clone()));
+    let own_issuer = settings.infra.oidc_issuer.clone().map(|url| {
+        Arc::new(HubIssuer {
+            url,
+            store: store.clone(),
+            clock: clock.clone(),
+        })
+    });
+    if let Some(issuer) = &own_issuer {
+        clouds.use_issuer(issuer.clone());
+    }
     let cloud = Arc::new(CloudCache::new(
         clouds.clone(),
         presence.clone(),
@@ -282,6 +293,7 @@ pub fn wire(
             peers: peers.clone(),
             keys: keys.clone(),
             clouds,
+            own_issuer,
             clock: clock.clone(),
             stop: Default::default(),
         }),

@@ -125,7 +125,9 @@ impl ReadTx {
 
     /// Whether a node with this one's instance or enrolment key was forgotten.
     pub async fn was_machine_forgotten(&mut self, node: &NodeRecord) -> Result<bool> {
-        for identity in machine_identities(node) {
+        // Release 0.2.0 kept only an instance's id.
+        for identity in machine_identities(node).chain(node.instance_id().map(ToString::to_string))
+        {
             if self.has_forgotten(&identity).await? {
                 return Ok(true);
             }
@@ -310,8 +312,11 @@ impl WriteTx {
 
 /// What the node's machine would be known by, were it to enrol again.
 fn machine_identities(node: &NodeRecord) -> impl Iterator<Item = String> + use<> {
-    node.instance_id()
-        .map(ToString::to_string)
+    let instance = node
+        .instance
+        .as_ref()
+        .map(|it| format!("{}@{}", it.id, it.launched_at.0));
+    instance
         .into_iter()
         .chain(node.enrolment_key.map(hex::encode))
 }

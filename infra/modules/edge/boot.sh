@@ -1,12 +1,17 @@
 # shellcheck shell=bash
 # The end of an instance's user-data, which has just written the files in /etc/postern.
 set -euo pipefail
-# This runs only once. If it fails, the group replaces an instance that is off, and the console says why until then.
+# A cloud may run this at each start.
+[[ ! -e /etc/systemd/system/multi-user.target.wants/postern.service ]] || exit 0
+
+# If it fails, the console says why. On AWS the group then replaces the instance, and elsewhere the next start tries again.
 trap '(($? == 0)) || shutdown --poweroff +5' EXIT
 set -a
 # shellcheck source=/dev/null
 . /etc/postern/environment
 set +a
+# shellcheck source=/dev/null
+. /etc/postern/cloud.sh
 
 # A new role takes a while to work, and the last instance may still hold the volume.
 retry() {
@@ -18,23 +23,21 @@ retry() {
 }
 
 systemctl mask --now ssh.service ssh.socket
-command -v aws >/dev/null || { retry apt-get update && retry apt-get install --yes awscli; }
+prepare
 [[ -z ${DATABASE_SECRET:-} ]] || command -v psql >/dev/null || { retry apt-get update && retry apt-get install --yes postgresql-client; }
 
 while read -r name url sha256; do
     draft=/usr/local/bin/.$name
-    retry aws s3 cp --only-show-errors "$url" "$draft"
+    retry download "$url" "$draft"
     sha256sum --check <<<"$sha256  $draft"
     chmod 755 "$draft"
     mv "$draft" "/usr/local/bin/$name"
 done </etc/postern/programs
 
 volume=$(</etc/postern/volume)
-device=/dev/disk/by-id/nvme-Amazon_Elastic_Block_Store_${volume/-/}
-attach() {
-    [[ -e $device ]] || aws ec2 attach-volume --device /dev/sdf --volume-id "$volume" --instance-id "$(</var/lib/cloud/data/instance-id)"
-}
-retry attach
+device=$(device_of "$volume")
+retry attach "$volume"
+
 # systemd makes a file system only where there is none, and grows one whose volume has grown.
 options=nofail,x-systemd.makefs,x-systemd.growfs,x-systemd.device-timeout=5min
 echo "$device /var/lib/postern ext4 $options 0 2" >>/etc/fstab

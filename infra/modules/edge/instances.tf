@@ -14,59 +14,17 @@ locals {
     amd64 = { hub = "t3.medium", gateway = "c6i.large" }
     arm64 = { hub = "t4g.medium", gateway = "c7g.large" }
   }
-  bucket   = split("/", var.programs.postern.url)[2]
-  programs = { hub = var.programs, gateway = { postern = var.programs.postern } }
 
-  settings = merge(
-    { for key in keys(local.hubs) : key => merge({
-      POSTERN_OPERATOR_LISTEN    = "0.0.0.0:8443"
-      POSTERN_OPERATOR_ADVERTISE = aws_eip.this[key].public_ip
-      POSTERN_SECRETS_KEY_FILE   = "/run/postern-hub/secrets.key"
-      POSTERN_EDGE_FILE          = "/etc/postern/edge.json"
-      POSTERN_INFRA_ROLE         = aws_iam_role.infra.name
-      POSTERN_BACKUP_TO          = "s3://${local.bucket}/backups/${var.name}"
-      POSTERN_ARCHIVE_TO         = "s3://${local.bucket}/archive/${var.name}"
-      AWS_REGION                 = local.region
-      KEY_SECRET                 = aws_secretsmanager_secret.this["key"].arn
-      ADMIN_SECRET               = aws_secretsmanager_secret.this["admin"].arn
-      DATABASE_SECRET            = local.has_database ? var.database_secret : ""
-      IS_FIRST_HUB               = tostring(key == "hub")
-      GATEWAYS                   = join(",", local.edge.gateway_addresses)
-      SECRET_SETTINGS            = join(",", [for name, arn in var.hub_secrets : "${name}=${arn}"])
-    }, var.hub_settings) },
-    { for key, it in local.gateways : key => merge({
-      POSTERN_HUB  = join(",", formatlist("%s:7443", values(local.hubs)[*].address))
-      POSTERN_ZONE = it.zone
-    }, var.gateway_settings) },
-  )
+  bucket = split("/", var.programs.postern.url)[2]
 
-  # A gateway's say nothing of the other gateways, so that it stays when one is added.
-  files = { for key, it in local.machines : key => merge(
-    {
-      "/etc/postern/environment" = join("", [for name, value in merge(local.settings[key], {
-        AWS_DEFAULT_REGION = local.region
-        JOIN_SECRET        = aws_secretsmanager_secret.this["join"].arn
-        POSTERN_ADVERTISE  = it.address
-        POSTERN_DATA_DIR   = "/var/lib/postern/data"
-      }) : "${name}=${value}\n"])
-      "/etc/postern/programs"               = join("", [for name, program in local.programs[it.role] : "${name} ${program.url} ${program.sha256}\n"])
-      "/etc/postern/volume"                 = "${aws_ebs_volume.data[key].id}\n"
-      "/etc/postern/secrets.sh"             = file("${path.module}/secrets.sh")
-      "/etc/systemd/system/postern.service" = file("${path.module}/${it.role}.service")
-    },
-    it.role == "hub" ? { "/etc/postern/edge.json" = "${jsonencode(local.edge)}\n" } : {},
-  ) }
-
-  user_data = { for key, files in local.files : key => join("\n", concat(
-    ["#!/bin/bash"],
-    [for name, text in files : "install -D -m 644 /dev/stdin ${name} <<'END_OF_FILE'\n${text}END_OF_FILE\n"],
-    [file("${path.module}/boot.sh")],
-  )) }
-}
-
-resource "terraform_data" "release" {
-  for_each         = local.machines
-  triggers_replace = sha256(local.user_data[each.key])
+  # What startup.tf needs of a cloud.
+  public_addresses = { for key, address in aws_eip.this : key => address.public_ip }
+  volumes          = { for key, volume in aws_ebs_volume.data : key => volume.id }
+  storage          = { backups = "s3://${local.bucket}/backups/${var.name}", archive = "s3://${local.bucket}/archive/${var.name}" }
+  cloud_settings = {
+    hub     = { AWS_DEFAULT_REGION = local.region, AWS_REGION = local.region, POSTERN_INFRA_ROLE = aws_iam_role.infra.name }
+    gateway = { AWS_DEFAULT_REGION = local.region }
+  }
 }
 
 resource "aws_launch_template" "this" {

@@ -114,3 +114,18 @@ resource "aws_eip" "this" {
   tags              = merge(local.tags, { Name = "${var.name}-${each.key}" })
   depends_on        = [aws_route.internet]
 }
+
+locals {
+  edge = {
+    account                   = local.account
+    region                    = local.region
+    vpc_id                    = aws_vpc.this.id
+    range                     = var.range
+    route_table_id            = aws_route_table.this.id
+    subnet_ids                = concat([aws_subnet.this.id], values(aws_subnet.other)[*].id)
+    hub_addresses             = values(local.hubs)[*].address
+    hub_security_group_id     = aws_security_group.this["hub"].id
+    gateway_addresses         = values(local.gateways)[*].address
+    gateway_security_group_id = aws_security_group.this["gateway"].id
+  }
+}

@@ -1,28 +1,16 @@
 #!/bin/bash
-# Moves the edge's secrets between AWS's secret store and a service, around that service's start.
+# Moves the edge's secrets between the cloud's secret store and a service, around that service's start.
 set -euo pipefail
 umask 077
+
+# shellcheck source=/dev/null
+. /etc/postern/cloud.sh
 unpublished=$STATE_DIRECTORY/unpublished
 in_database=$STATE_DIRECTORY/in-database
 
 fail() {
     echo "error: $1" >&2
     exit 1
-}
-
-get() {
-    aws secretsmanager get-secret-value --secret-id "$1" --query SecretString --output text
-}
-
-put() {
-    aws secretsmanager put-secret-value --secret-id "$1" --secret-string "file://$2" >/dev/null
-}
-
-is_empty() {
-    local versions
-    # shellcheck disable=SC2016 # The backticks are JMESPath's.
-    versions=$(aws secretsmanager describe-secret --secret-id "$1" --query 'length(VersionIdsToStages || `[]`)') || exit
-    ((versions == 0))
 }
 
 begin_store() {
@@ -88,7 +76,7 @@ prepare_database() {
     touch "$in_database"
 }
 
-# Each of these is NAME=ARN. The hub gets a URL as it is, and anything else as a file.
+# Each of these is NAME=SECRET. The hub gets a URL as it is, and anything else as a file.
 fetch_settings() {
     local setting name value
     for setting in ${SECRET_SETTINGS//,/ }; do
@@ -150,7 +138,7 @@ after-hub)
     fi
     ;;
 before-gateway)
-    # Once it has joined, it starts with AWS's APIs down.
+    # Once it has joined, it starts with the cloud's APIs down.
     [[ -e $POSTERN_DATA_DIR/gateway.id ]] || get "$JOIN_SECRET" >"$STATE_DIRECTORY/join"
     ;;
 esac

@@ -136,8 +136,10 @@ impl Patched {
         Ok(())
     }
 
-    /// Names a time server, unless a patch has. Talos would otherwise take one from DHCP, which no rule allows.
-    pub fn pin_time_server(&mut self, talos: &Version) {
+    /// Names a time server, unless a patch has. Talos would otherwise take one that no rule allows.
+    ///
+    /// `platforms` is a source that the machine's cloud offers with no way out.
+    pub fn pin_time_server(&mut self, talos: &Version, platforms: Option<&str>) {
         let chooses = |document: &Node| {
             let keys: &[&str] = match document.text_at("kind") {
                 None => &["machine.time.servers", "machine.time.disabled"],
@@ -150,10 +152,13 @@ impl Patched {
             return;
         }
         if let Some(main) = find_mut(&mut self.documents, None) {
-            main.fill("machine.time.servers", json!([TIME_SERVER]).into());
+            main.fill(
+                "machine.time.servers",
+                json!([platforms.unwrap_or(TIME_SERVER)]).into(),
+            );
         }
         // From 1.14 Talos authenticates its default server, but one that a config names only if that says so.
-        if talos.minor >= 14 {
+        if talos.minor >= 14 && platforms.is_none() {
             ensure(&mut self.documents, "TimeSyncConfig").fill("ntp.useNTS", json!(true).into());
         }
     }

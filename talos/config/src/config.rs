@@ -64,7 +64,8 @@ pub struct Machine<'a> {
 
 #[derive(Clone, Copy)]
 pub struct Instance<'a> {
-    pub id: &'a str,
+    /// What the cloud's controller finds the instance by.
+    pub provider_id: &'a str,
     pub region: &'a str,
     pub zone: &'a str,
     /// Unknown for an instance that an earlier release enrolled.
@@ -268,15 +269,13 @@ impl Machine<'_> {
             machine["network"]["extraHostEntries"] = entries.collect();
         }
         if let Some(Instance {
-            id,
+            provider_id,
             region,
             zone,
             machine_type,
         }) = self.instance
         {
-            // AWS's cloud controller finds the instance by this.
-            machine["kubelet"]["extraConfig"] =
-                json!({"providerID": format!("aws:///{zone}/{id}")});
+            machine["kubelet"]["extraConfig"] = json!({"providerID": provider_id});
             machine["nodeLabels"]["topology.kubernetes.io/region"] = json!(region);
             machine["nodeLabels"]["topology.kubernetes.io/zone"] = json!(zone);
             if let Some(name) = machine_type {

@@ -10,6 +10,8 @@ variable "egress" { default = null }
 variable "control" { default = null }
 variable "workers" { default = null }
 variable "permissions_boundary" { default = null }
+variable "service_account" { default = null }
+variable "resource_group" { default = null }
 
 resource "terraform_data" "quick" {
   input = var.image

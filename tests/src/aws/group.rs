@@ -7,6 +7,7 @@ use postern_os::clock::now;
 
 use super::scaling::HOOK_SECONDS;
 use super::{Aws, GroupSettings, Instance, Launch, Lifecycle};
+use crate::clouds::ScalingGroup;
 use crate::talos::TalosNode;
 use crate::{Host, lab};
 
@@ -131,5 +132,29 @@ impl Group {
 
     fn machines(&self) -> MutexGuard<'_, Machines> {
         self.machines.lock().unwrap()
+    }
+}
+
+impl ScalingGroup for Group {
+    fn nodes(&self) -> Vec<Arc<TalosNode>> {
+        Group::nodes(self)
+    }
+
+    fn resize(&self, size: usize) {
+        self.set_desired(size);
+    }
+
+    fn kill(&self, node: &TalosNode) {
+        Group::kill(self, &node.id);
+    }
+
+    fn delete(&self, node: &TalosNode) {
+        let mut cloud = self.aws.cloud();
+        cloud.groups.get_mut(self.name).unwrap().desired -= 1;
+        cloud.instance(&node.id).begin_to_terminate(true);
+    }
+
+    fn give_spot_notice(&self, node: &TalosNode) {
+        self.aws.cloud().instance(&node.id).has_spot_notice = true;
     }
 }

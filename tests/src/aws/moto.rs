@@ -17,6 +17,7 @@ use super::{ACCOUNT, HUB_KEY_ID, REGION, SECRET_KEY};
 use crate::{DIR, Output, Process, sandbox, serve, wait_until};
 
 const FRONT: &str = "10.10.0.1:4567";
+const S3_CONTROL: &str = "s3-control.eu-west-1.amazonaws.com";
 const BACK: &str = "127.0.0.1:5000";
 
 pub struct Moto {
@@ -43,6 +44,8 @@ impl Moto {
         std::fs::create_dir(format!("{DIR}/moto")).unwrap();
         let server = Process::start(&mut command, format!("{DIR}/moto/moto.log").into());
         wait_until("moto listens", || TcpStream::connect(BACK).is_ok());
+        // The SDK puts the account in front of this service's host, so that must be a name.
+        sandbox::add_hosts("10.10.0.1", &[&format!("{ACCOUNT}.{S3_CONTROL}")]);
         let front = Arc::<Mutex<Front>>::default();
         serve::http(
             TcpListener::bind(FRONT).unwrap(),
@@ -65,6 +68,10 @@ impl Moto {
         let region = ["AWS_REGION", "AWS_DEFAULT_REGION"].map(|name| (name, REGION));
         command
             .env("AWS_ENDPOINT_URL", format!("http://{FRONT}"))
+            .env(
+                "AWS_ENDPOINT_URL_S3_CONTROL",
+                format!("http://{S3_CONTROL}:4567"),
+            )
             .envs(region)
             .env("TF_CLI_CONFIG_FILE", tofu_config())
     }
@@ -79,7 +86,7 @@ impl Moto {
         ]
     }
 
-    /// One of moto's own for amd64, tagged as `postern image ami` tags an image.
+    /// One of moto's own for amd64, tagged as `postern image upload` tags an image.
     pub fn talos_image(&self) -> String {
         let image = self.aws("ec2 describe-images --owners amazon --filters Name=architecture,Values=x86_64 --query Images[0].ImageId");
         let image = image.as_str().unwrap();
@@ -98,7 +105,7 @@ impl Moto {
     }
 }
 
-/// OpenTofu's CLI config, which names the folder where `./dev` has put the AWS provider, if it has.
+/// OpenTofu's CLI config, which names the folder where `./dev` has put the providers, if it has.
 pub fn tofu_config() -> PathBuf {
     let binary =
         sandbox::find_program("terraform-provider-aws").and_then(|link| link.canonicalize().ok());

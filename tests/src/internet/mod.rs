@@ -11,6 +11,7 @@ use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 pub use dns::Zone;
 pub use images::layer_fetches;
 pub use web::{CA_FILE, digest, serve_plain, slow_digest, slow_url};
+pub(crate) use web::{issue, serve_any_name};
 
 use crate::Host;
 use crate::host::sh;

@@ -57,12 +57,16 @@ pub(super) fn serve(host: &Host) {
 }
 
 pub(super) fn serve_tls(host: &Host, port: u16, routes: Router) {
+    serve_any_name(listen(host, port), routes);
+}
+
+pub(crate) fn serve_any_name(listener: TcpListener, routes: Router) {
     let tls = serve::tls_builder().with_cert_resolver(Arc::new(AnyName));
-    serve::http(listen(host, port), Some(tls), routes, |_| true);
+    serve::http(listener, Some(tls), routes, |_| true);
 }
 
 /// A certificate and its key, as PEM.
-pub(super) fn issue(name: &str) -> (String, String) {
+pub(crate) fn issue(name: &str) -> (String, String) {
     let key = KeyPair::generate().unwrap();
     let certificate = CertificateParams::new([name.to_owned()])
         .unwrap()

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use nix::sched::{CloneFlags, unshare};
 use postern_talos::yaml;
 
-use crate::{DIR, Host, Output, Process, aws, sandbox};
+use crate::{DIR, Host, Output, Process, sandbox};
 
 /// The files that `postern image extension` adds to Talos's `/usr/local`.
 static EXTENSION: LazyLock<String> = LazyLock::new(|| {
@@ -97,10 +97,10 @@ pub fn start(host: &Host, environment: &[String]) -> Process {
             .map(|own| own.text().unwrap()),
     );
     command.args(environment);
-    command.arg(format!(
-        "AWS_EC2_METADATA_SERVICE_ENDPOINT={}",
-        aws::METADATA_URL
-    ));
+    let of_metadata = sandbox::environment()
+        .into_iter()
+        .filter(|(name, _)| name.contains("METADATA") || name.starts_with("AZURE_"));
+    command.args(of_metadata.map(|(name, value)| format!("{name}={value}")));
     host.inside(|| {
         unshare(CloneFlags::CLONE_NEWPID).unwrap();
         host.start("agent", &mut command)

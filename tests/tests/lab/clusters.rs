@@ -3,7 +3,8 @@
 use std::fs;
 use std::time::Duration;
 
-use postern_lab::aws::{Group, Launch};
+use postern_lab::aws::Launch;
+use postern_lab::clouds::ScalingGroup;
 use postern_lab::talos::{Hold, TalosNode};
 use postern_lab::{DIR, Lab, Output, wait_until, within};
 
@@ -119,7 +120,7 @@ pub fn kubectl(lab: &Lab, arguments: &str) -> Output {
 }
 
 /// Approves the control planes that the group has launched, once it has `count`.
-pub fn approve_first(lab: &Lab, group: &Group, count: usize) {
+pub fn approve_first(lab: &Lab, group: &(impl ScalingGroup + ?Sized), count: usize) {
     wait_until("they are launched", || group.nodes().len() == count);
     for node in group.nodes() {
         lab.wait_for_node(&node.id, "pending");
@@ -129,7 +130,7 @@ pub fn approve_first(lab: &Lab, group: &Group, count: usize) {
 
 /// Waits until all is well but for a CNI, with so many nodes. The hub, the gateway and Kubernetes then know just those.
 #[track_caller]
-pub fn assert_settles(lab: &Lab, groups: &[&Group], count: usize) {
+pub fn assert_settles(lab: &Lab, groups: &[&(impl ScalingGroup + ?Sized)], count: usize) {
     let [nodes, instances] = [
         format!("ok   {count} of {count} configured"),
         format!("ok   {count} of {count} instances"),

@@ -1,6 +1,6 @@
 //! Clusters that follow their Auto Scaling groups.
 
-use postern_cloud::{Cloud as _, Power, Provider, Scope, Stage};
+use postern_cloud::{Cloud as _, InstanceRecord, Power, Provider, Scope, Stage};
 use postern_lab::aws::Lifecycle;
 use postern_lab::aws::moto::Moto;
 use postern_lab::talos::TalosNode;
@@ -391,6 +391,7 @@ fn the_listing_calls_work_against_moto() {
                 provider: Provider::Aws,
                 account: "111122223333".into(),
                 region: "eu-west-1".into(),
+                resource_group: None,
                 role: Some("watcher".into()),
                 groups: ["group0", "group1", "absent"].map(Into::into).into(),
             };
@@ -424,7 +425,20 @@ fn the_listing_calls_work_against_moto() {
                 (Stage::InService, Power::Running, Some("group0"))
             );
             assert!(found.private_address.is_some() && found.first_launched_at.is_some());
-            aws.remove(&scope, &groups[0].name, id, true).await.unwrap();
+            let record = InstanceRecord {
+                provider: scope.provider,
+                id: found.id,
+                provider_id: Some(found.provider_id),
+                account: found.account,
+                region: scope.region.clone(),
+                zone: found.zone,
+                group: groups[0].name.clone(),
+                image: found.image,
+                machine_type: found.machine_type,
+                private_address: found.private_address.unwrap(),
+                launched_at: found.first_launched_at.unwrap(),
+            };
+            aws.remove(&scope, &record, true).await.unwrap();
             assert_eq!(
                 aws.instance(&scope, id).await.unwrap().unwrap().power,
                 Power::Terminated

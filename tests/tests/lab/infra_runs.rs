@@ -104,7 +104,7 @@ fn only_the_plan_that_was_shown_is_applied_and_a_run_goes_on_by_itself() {
         assert_has(
             &lab.apply(&with_nat().replace("eu-west-1", "eu-west-2"))
                 .stderr,
-            "`aws` cannot change",
+            "the account and the region cannot change",
         );
 
         let bucket = |call: &str| {

@@ -10,7 +10,13 @@ use crate::assert_has;
 #[test]
 #[ignore = "slow: ./dev test --all"]
 fn each_module_is_formatted_and_valid_and_passes_its_own_tests() {
-    lab_test(&["tofu", "terraform-provider-aws"], |_| {
+    let programs = [
+        "tofu",
+        "terraform-provider-aws",
+        "terraform-provider-azurerm",
+        "terraform-provider-google",
+    ];
+    lab_test(&programs, |_| {
         let sh = |script: &str| {
             let mut command = Command::new("sh");
             command
@@ -21,11 +27,20 @@ fn each_module_is_formatted_and_valid_and_passes_its_own_tests() {
         sh(
             "for folder in infra/modules examples tests/modules; do tofu fmt -check -diff -recursive $folder; done",
         );
-        for (module, runs) in [("cluster", 5), ("edge", 6)] {
+        for (module, runs) in [
+            ("cluster", 5),
+            ("edge", 6),
+            ("gcp/cluster", 8),
+            ("gcp/edge", 6),
+            ("azure/cluster", 9),
+            ("azure/edge", 6),
+        ] {
+            // Some of a module's files are links into another's folder.
+            let copy = format!("{DIR}/{}", module.replace('/', "-"));
             let report = sh(&format!(
-                "cp -r infra/modules/{module} {DIR}; cd {DIR}/{module}; tofu init; tofu validate; tofu test -no-color"
+                "cp -rL infra/modules/{module} {copy}; cd {copy}; tofu init; tofu validate; tofu test -no-color"
             ));
-            assert_has(&report, &format!("{runs} passed, 0 failed"));
+            assert_has(&report, &format!("Success! {runs} passed, 0 failed"));
         }
     });
 }

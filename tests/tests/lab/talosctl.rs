@@ -41,7 +41,7 @@ fn values(config: &str) -> BTreeSet<(String, String)> {
 }
 
 #[track_caller]
-fn assert_valid(host: &Host, config: &str) {
+pub fn assert_valid(host: &Host, config: &str) {
     fs::write(host.path("config.yaml"), config).unwrap();
     host.sh("for mode in cloud metal; do talosctl validate --strict --mode $mode --config config.yaml; done").ok();
 }

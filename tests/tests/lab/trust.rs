@@ -1,125 +1,18 @@
 //! Who gets no config and no tunnel, and what the operator reads about it.
 
-use postern_lab::aws::{self, Launch};
+use postern_lab::aws::Launch;
+use postern_lab::lab_test;
 use postern_lab::talos::TalosNode;
-use postern_lab::{HUB, Host, Lab, lab_test};
-use postern_os::random::random;
 use postern_proto::enrolment::{EnrolmentKey, binding};
 use postern_proto::v1::gateway_service_client::GatewayServiceClient;
-use postern_proto::v1::node_service_client::NodeServiceClient;
+
 use postern_proto::v1::operator_service_client::OperatorServiceClient;
 use postern_proto::v1::*;
-use postern_proto::{Bearer, Pin, connect};
-use tonic::transport::Channel;
-use tonic::{Code, Status};
+use postern_proto::{Bearer, Pin};
+use tonic::Code;
 
+use crate::caller::{Caller, assert_refused, new_key};
 use crate::{AWS, HOSTS, assert_downloads, assert_has, worker};
-
-/// A machine that speaks the protocol by hand.
-struct Caller {
-    host: Host,
-    pin: Pin,
-}
-
-impl Caller {
-    fn on(host: &Host, lab: &Lab) -> Self {
-        Self {
-            host: host.clone(),
-            pin: lab.pin().parse().unwrap(),
-        }
-    }
-
-    fn call<T: Send, F>(
-        &self,
-        port: u16,
-        call: impl FnOnce(Channel) -> F + Send,
-    ) -> Result<T, Status>
-    where
-        F: Future<Output = Result<tonic::Response<T>, Status>> + Send,
-    {
-        self.host.block_on(async {
-            Ok(
-                call(connect(&format!("{HUB}:{port}"), self.pin).await.unwrap())
-                    .await?
-                    .into_inner(),
-            )
-        })
-    }
-
-    fn challenge(&self) -> ChallengeReply {
-        let request = ChallengeRequest {
-            aws_region: aws::REGION.into(),
-        };
-        self.call(7443, async |hub| {
-            NodeServiceClient::new(hub).challenge(request).await
-        })
-        .unwrap()
-    }
-
-    /// A request from `key`, with an AWS proof that is signed over what `bind` makes of the challenge.
-    fn request(
-        &self,
-        instance: &str,
-        key: &EnrolmentKey,
-        bind: impl FnOnce(&[u8]) -> String,
-    ) -> EnrolRequest {
-        let challenge = self.challenge();
-        let proof = aws::proof(instance, &bind(&challenge.nonce));
-        EnrolRequest {
-            key: Some(key.prove(&self.pin, &challenge.nonce)),
-            proof: Some(enrol_request::Proof::Aws(proof)),
-            hostname: "".into(),
-        }
-    }
-
-    fn honest_request(&self, instance: &str, key: &EnrolmentKey) -> EnrolRequest {
-        self.request(instance, key, |nonce| {
-            binding(&self.pin, nonce, key.public())
-        })
-    }
-
-    fn enrol(&self, request: EnrolRequest) -> Result<EnrolReply, Status> {
-        self.call(7443, async |hub| {
-            NodeServiceClient::new(hub).enrol(request).await
-        })
-    }
-
-    fn by_key(&self, key: &EnrolmentKey) -> Option<Identity> {
-        Some(Identity {
-            kind: Some(identity::Kind::Key(
-                key.prove(&self.pin, &self.challenge().nonce),
-            )),
-        })
-    }
-
-    fn config(&self, identity: Option<Identity>) -> Result<MachineConfig, Status> {
-        self.call(7443, async |hub| {
-            NodeServiceClient::new(hub)
-                .get_config(GetConfigRequest { identity })
-                .await
-        })
-    }
-
-    fn attend(&self, identity: Option<Identity>) -> Result<(), Status> {
-        let hello = Hello {
-            identity,
-            wireguard_public_key: random().into(),
-            agent_version: "".into(),
-            ..Hello::default()
-        };
-        let messages = tokio_stream::once(AgentMessage {
-            kind: Some(agent_message::Kind::Hello(hello)),
-        });
-        self.call(7443, async |hub| {
-            NodeServiceClient::new(hub).attend(messages).await
-        })
-        .map(drop)
-    }
-}
-
-fn new_key() -> EnrolmentKey {
-    EnrolmentKey::from_seed(&random())
-}
 
 fn enrolment_key_of(node: &TalosNode) -> EnrolmentKey {
     EnrolmentKey::from_seed(
@@ -144,13 +37,6 @@ fn by_credential(credential: &str) -> Option<Identity> {
     Some(Identity {
         kind: Some(identity::Kind::Credential(credential.into())),
     })
-}
-
-/// The caller and the operator are both told why.
-#[track_caller]
-fn assert_refused<T: std::fmt::Debug>(lab: &Lab, outcome: Result<T, Status>, reason: &str) {
-    assert_has(outcome.unwrap_err().message(), reason);
-    lab.wait_for_refusal(reason);
 }
 
 #[track_caller]

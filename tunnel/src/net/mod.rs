@@ -6,6 +6,7 @@ pub mod conntrack;
 mod fence;
 pub mod gateway;
 pub mod links;
+pub mod metadata;
 mod netlink;
 mod nft;
 pub mod node;

@@ -13,17 +13,12 @@ pub const USUAL_ZONES: usize = 2;
 
 impl Edge<'_> {
     /// Chooses what is fixed once an edge exists.
-    pub(super) async fn first_variables(&self, zone: Option<&String>) -> Outcome<Value> {
-        let account = self.workspace.tofu.account;
-        let mut zones = account.zones().await?;
-        zones.sort_by_key(|it| (Some(it) != zone, it.clone()));
+    pub(super) async fn first_variables(&self, zone: Option<&str>) -> Outcome<Value> {
+        let zone = zone.map(|zone| self.zone_in_full(zone));
+        let mut zones = self.workspace.tofu.account.zones().await?;
+        zones.sort_by_key(|it| (Some(it) != zone.as_ref(), it.clone()));
         zones.truncate(USUAL_ZONES);
-        let mut variables = json!({"name": self.name, "zones": zones});
-        // IAM's names hold for every region, so another region's edge may have the plain ones.
-        if account.has_role(&format!("{}-hub", self.name)).await? {
-            variables["iam_name"] = json!(format!("{}-{}", self.name, account.region));
-        }
-        Ok(variables)
+        Ok(json!({"name": self.name, "zones": zones}))
     }
 
     pub(super) async fn check(
@@ -34,18 +29,17 @@ impl Edge<'_> {
     ) -> Outcome {
         super::settings::check_together(variables).map_err(Failure::Invalid)?;
         let account = self.workspace.tofu.account;
-        for arn in changes
+        for name in changes
             .settings
             .iter()
             .filter_map(|setting| setting.secret())
         {
-            let missing = || {
-                Failure::Invalid(format!(
-                    "the secret {arn} has no value in {}",
-                    account.region
-                ))
-            };
-            account.secret(arn).await?.ok_or_else(missing)?;
+            account
+                .check_secret_name(name)
+                .map_err(|form| Failure::Invalid(format!("--set takes {form}")))?;
+            let missing =
+                || Failure::Invalid(format!("the secret {name} has no value in {}", self.region));
+            account.secret(name).await?.ok_or_else(missing)?;
         }
         let mut zones = strings(&variables["zones"]);
         zones.extend(variables["zone"].as_str());
@@ -61,23 +55,10 @@ impl Edge<'_> {
             );
         }
         Ok(heed(
-            &account.check(&edge_needs(variables, zones, is_new)).await,
+            &account
+                .check(&edge_needs(self.provider, variables, zones, is_new))
+                .await,
             note,
         )?)
-    }
-
-    /// The boundary of the nodes' roles is part of the edge, and holds for the clusters that it has already.
-    pub(super) async fn check_volumes(&self, variables: &Value, network: &str) -> Outcome {
-        let role = format!(
-            "{}-infra",
-            variables["iam_name"].as_str().unwrap_or(self.name)
-        );
-        let finding = self
-            .workspace
-            .tofu
-            .account
-            .check_volumes(&role, network)
-            .await?;
-        Ok(heed(finding.as_slice(), note)?)
     }
 }

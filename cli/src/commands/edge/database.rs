@@ -1,6 +1,6 @@
 //! Checks the secret that holds an edge's database URL, so that a mistake is found before any hub is stopped.
 
-use postern_aws::Account;
+use postern_cloud::Admin;
 use secrecy::ExposeSecret;
 
 use crate::failure::{Failure, Outcome};
@@ -8,21 +8,19 @@ use crate::failure::{Failure, Outcome};
 const DEFAULT_PORT: u16 = 5432;
 
 /// Returns the database's port, the only part of the URL that the module gets. No error quotes the URL or its password.
-pub async fn port(account: &Account, arn: &str) -> Outcome<u16> {
-    let parts: Vec<&str> = arn.split(':').collect();
-    if !matches!(parts[..], ["arn", _, "secretsmanager", region, _, "secret", _] if region == account.region)
-    {
-        return Err(Failure::Invalid(format!(
-            "--database-secret takes the ARN of a secret in {}, and never the URL itself",
-            account.region
-        )));
-    }
-    let secret = account.secret(arn).await?;
+pub async fn port(account: &dyn Admin, name: &str) -> Outcome<u16> {
+    let refusal = |form| {
+        Failure::Invalid(format!(
+            "--database-secret takes {form}, which holds the database's URL, and never the URL itself"
+        ))
+    };
+    account.check_secret_name(name).map_err(refusal)?;
+    let secret = account.secret(name).await?;
     let secret = secret
-        .ok_or_else(|| Failure::Invalid(format!("there is no secret {arn}, or it is empty")))?;
+        .ok_or_else(|| Failure::Invalid(format!("there is no secret {name}, or it is empty")))?;
     port_in(secret.expose_secret()).ok_or_else(|| {
         Failure::Invalid(format!(
-            "the first line of {arn} must be like postgres://USER:PASSWORD@HOST/DATABASE, \
+            "the first line of {name} must be like postgres://USER:PASSWORD@HOST/DATABASE, \
              with odd characters percent-encoded"
         ))
     })

@@ -1,4 +1,4 @@
-//! `edge`: runs the edge module from this machine, with its state and its settings in S3.
+//! `edge`: runs the edge module from this machine, with its state and its settings in Postern's bucket.
 
 mod checks;
 mod database;
@@ -15,38 +15,29 @@ use std::path::{Path, PathBuf};
 use anyhow::Context;
 use clap::{Args, Subcommand};
 use ipnet::Ipv4Net;
-use postern_aws::{Account, Bucket};
-use postern_infra::{Module, Plan, Tofu, Workspace};
+use postern_cloud::{Admin, Bucket, Provider, heed};
+use postern_infra::{Module, Plan, Tofu, Workspace, network_in};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
 pub use self::checks::USUAL_ZONES;
 use self::settings::Setting;
-use super::{Region, label, seconds};
+use super::place::Place;
+use super::{label, seconds};
 use crate::failure::{Failure, Outcome};
 use crate::output::{fields, note};
 use crate::{Global, files};
 
-/// The resource types that hold the hub's state, its pin and the addresses. An upgrade must never delete one.
-const PERSISTENT_RESOURCES: [&str; 6] = [
-    "aws_ebs_volume",
-    "aws_eip",
-    "aws_network_interface",
-    "aws_secretsmanager_secret",
-    "aws_subnet",
-    "aws_vpc",
-];
-
 #[derive(Subcommand)]
 pub enum Command {
-    /// Create a VPC with a hub and a gateway, and save a CLI config for that hub. It is safe to run again
+    /// Create a network with a hub and a gateway, and save a CLI config for that hub. It is safe to run again
     Up {
         #[command(flatten)]
         target: Target,
         #[command(flatten)]
         changes: Changes,
-        /// The VPC's address range, which must not overlap any cluster's range [default: 10.10.0.0/24]
+        /// The network's address range, which must not overlap any cluster's range [default: 10.10.0.0/24]
         #[arg(long, value_name = "CIDR")]
         range: Option<Ipv4Net>,
         /// The availability zone of the first hub and gateway [default: the alphabetically first in --zones or
@@ -68,8 +59,8 @@ pub enum Command {
 #[derive(Args)]
 pub struct Target {
     #[command(flatten)]
-    region: Region,
-    /// The name of the edge, which distinguishes several edges in one AWS account
+    place: Place,
+    /// The name of the edge, which distinguishes several edges in one account
     #[arg(long, default_value = "postern", value_parser = label)]
     name: String,
     /// The OpenTofu program to run on this machine, version 1.10 or later
@@ -88,14 +79,17 @@ pub struct Changes {
     /// The IP addresses or ranges from which users may reach the hub, separated by commas. Required the first time
     #[arg(long, value_name = "CIDR", value_delimiter = ',', value_parser = operators)]
     operators: Vec<Ipv4Net>,
-    /// The availability zones that get a gateway, by name or letter, separated by commas. A zone cannot be
+    /// The availability zones that get a gateway, by name, letter or digit, separated by commas. A zone cannot be
     /// removed later [default for a new edge: the region's first two]
     #[arg(long, value_name = "ZONE", value_delimiter = ',', value_parser = label)]
     zones: Vec<String>,
-    /// A Secrets Manager secret with the URL of an empty PostgreSQL database. The hub's data moves there, and
+    /// A secret in the cloud's secret store with the URL of an empty PostgreSQL database. The hub's data moves there, and
     /// each zone gets a hub
-    #[arg(long, value_name = "ARN")]
+    #[arg(long, value_name = "SECRET")]
     database_secret: Option<String>,
+    /// On Azure, the resource groups in which the hub may make clusters, separated by commas. Required the first time
+    #[arg(long = "resource-group", value_name = "NAME", value_delimiter = ',', value_parser = resource_group)]
+    resource_groups: Vec<String>,
     /// Give the hubs or the gateways a setting, such as POSTERN_FLOW_RETENTION=30d. An empty value removes it.
     /// Repeat the flag for several
     #[arg(long = "set", value_name = "NAME=VALUE", value_parser = Setting::parse)]
@@ -106,21 +100,21 @@ pub struct Changes {
     /// The Linux OpenTofu binary to install on the hub [default: the program given by --tofu]
     #[arg(long, value_name = "FILE")]
     hub_tofu: Option<PathBuf>,
-    /// The EC2 instance type for hubs [default: t3.medium, or t4g.medium on arm64]
+    /// The instance type for hubs [default: a small one]
     #[arg(long, value_name = "TYPE")]
     hub_type: Option<String>,
-    /// The EC2 instance type for gateways [default: c6i.large, or c7g.large on arm64]
+    /// The instance type for gateways [default: one with 2 vCPUs]
     #[arg(long, value_name = "TYPE")]
     gateway_type: Option<String>,
-    /// The AMI for the instances, which must be compatible with Debian 13 [default: the latest Debian 13 AMI]
-    #[arg(long, value_name = "AMI")]
+    /// The image for the instances, which must be like Debian 13's [default: the latest of those]
+    #[arg(long, value_name = "ID")]
     image: Option<String>,
     /// How long to wait for the hubs and gateways to start. With 0s, do not wait, and replace all zones at once
     #[arg(long, value_name = "TIME", default_value = "15m", value_parser = seconds)]
     wait: u64,
 }
 
-/// The module's version and variables from the last run. They are saved in S3, beside OpenTofu's state.
+/// The module's version and variables from the last run. They are saved beside OpenTofu's state.
 #[derive(Serialize, Deserialize)]
 struct Settings {
     module_version: u32,
@@ -132,8 +126,10 @@ type Outputs = BTreeMap<String, Value>;
 struct Edge<'a> {
     global: &'a Global,
     name: &'a str,
-    bucket: Bucket,
-    workspace: Workspace<'a, Account>,
+    provider: Provider,
+    region: &'a str,
+    bucket: Box<dyn Bucket>,
+    workspace: Workspace<'a, dyn Admin>,
 }
 
 impl Command {
@@ -148,12 +144,16 @@ impl Command {
         };
         let program = &files::find_program(&target.tofu).ok_or_else(no_tofu)?;
         let cache = files::cache()?;
-        let account = &Account::of_user(&target.region.region, &cache).await?;
+        let provider = target.place.provider();
+        let region = &target.place.region()?;
+        let account = target.place.open().await?;
+        let account = &*account;
         note(&format!(
-            "Edge {} in account {}, {}",
-            target.name, account.id, account.region
+            "Edge {} in {} {}, {region}",
+            target.name,
+            provider.facts().account_noun,
+            account.id()
         ));
-
         let output = &File::from(std::io::stderr().as_fd().try_clone_to_owned()?);
         let (stopper, stop) = watch::channel(false);
         let tofu = &Tofu {
@@ -163,14 +163,13 @@ impl Command {
             output,
             stop,
         };
-        let dir = cache.join(format!(
-            "edge/{}-{}-{}",
-            account.id, account.region, target.name
-        ));
+        let dir = cache.join(format!("edge/{}-{region}-{}", account.id(), target.name));
         let edge = Edge {
             global,
             name: &target.name,
-            bucket: account.bucket().await?,
+            provider,
+            region,
+            bucket: account.state_bucket().await?,
             workspace: Workspace { tofu, dir },
         };
         // The first Ctrl-C is passed to OpenTofu, which then saves its state. The second exits at once.
@@ -199,8 +198,9 @@ impl Command {
             ) => {
                 let mut variables = match earlier {
                     Some(variables) => variables,
-                    None => edge.first_variables(zone.as_ref()).await?,
+                    None => edge.first_variables(zone.as_deref()).await?,
                 };
+                let zone = zone.as_deref().map(|zone| edge.zone_in_full(zone));
                 set(
                     &mut variables,
                     [("range", json!(range)), ("zone", json!(zone))],
@@ -226,6 +226,14 @@ impl Edge<'_> {
                 ("image", json!(changes.image)),
             ],
         );
+        if !changes.resource_groups.is_empty() {
+            if self.provider != Provider::Azure {
+                return Err(Failure::Invalid(
+                    "--resource-group is for --cloud azure".into(),
+                ));
+            }
+            variables["cluster_resource_groups"] = json!(changes.resource_groups);
+        }
         set(
             &mut variables["instance_types"],
             [
@@ -247,14 +255,25 @@ impl Edge<'_> {
         let programs = programs::read(changes, own_tofu)?;
         variables["arch"] = json!(programs[0].1.arch.to_string());
         self.check(&variables, changes, is_new).await?;
-        self.bucket.tidy_by_rule().await?;
+        if is_new && variables["zone"].is_null() {
+            // The first hub's disk is there, whichever zone comes first later.
+            variables["zone"] = json!(strings(&variables["zones"]).into_iter().min());
+        }
+        let account = self.workspace.tofu.account;
+        account.prepare_edge(&mut variables, is_new).await?;
         self.upload_programs(&mut variables, programs).await?;
 
         let plan = self.plan(&variables, false).await?;
         check_persistent_resources(&plan)?;
         let before = self.workspace.outputs().await?;
-        if let Some(network) = before.get("edge").and_then(|edge| edge["vpc_id"].as_str()) {
-            self.check_volumes(&variables, network).await?;
+        if let Some(network) = network_of(&before) {
+            heed(
+                account
+                    .check_edge_change(&variables, network)
+                    .await?
+                    .as_slice(),
+                note,
+            )?;
         }
         if let count @ 1.. = plan.changes().count() {
             self.global
@@ -262,13 +281,13 @@ impl Edge<'_> {
         }
         // Save the settings before applying, so that `destroy` can find an edge that was only half created.
         let settings = serde_json::to_vec(&Settings {
-            module_version: Module::EDGE_VERSION,
+            module_version: Module::edge(self.provider).version,
             variables,
         });
         self.bucket
             .write(
                 &self.key("json"),
-                &settings.map_err(anyhow::Error::from)?[..],
+                &mut &settings.map_err(anyhow::Error::from)?[..],
             )
             .await?;
         self.roll_out(&plan, &before, changes.wait).await?;
@@ -283,9 +302,14 @@ impl Edge<'_> {
             );
         }
         if changes.wait > 0 {
-            note(
-                "Waiting for the hub and the gateway. `aws ec2 get-console-output` shows how an instance boots.",
-            );
+            let command = match self.provider {
+                Provider::Aws => "aws ec2 get-console-output",
+                Provider::Gcp => "gcloud compute instances get-serial-port-output",
+                Provider::Azure => "az vm boot-diagnostics get-boot-log",
+            };
+            note(&format!(
+                "Waiting for the hub and the gateway. `{command}` shows how an instance boots."
+            ));
             let path = self
                 .wait_until_ready(&outputs, &instances(&outputs), changes.wait)
                 .await?;
@@ -307,17 +331,12 @@ impl Edge<'_> {
     async fn set_zones_and_database(&self, variables: &mut Value, changes: &Changes) -> Outcome {
         let account = self.workspace.tofu.account;
         if !changes.zones.is_empty() {
-            let in_full = |zone: &String| {
-                if zone.len() == 1 {
-                    account.region.clone() + zone
-                } else {
-                    zone.clone()
-                }
-            };
-            let (zones, known): (Vec<_>, _) = (
-                changes.zones.iter().map(in_full).collect(),
-                account.zones().await?,
-            );
+            let zones: Vec<String> = changes
+                .zones
+                .iter()
+                .map(|zone| self.zone_in_full(zone))
+                .collect();
+            let known = account.zones().await?;
             if let Some(zone) = zones.iter().find(|zone| !known.contains(zone)) {
                 return Err(Failure::Invalid(format!(
                     "there is no zone {zone}; there are {}",
@@ -330,15 +349,15 @@ impl Edge<'_> {
             .get("database_secret")
             .and_then(Value::as_str)
             .map(str::to_owned);
-        if let Some(arn) = changes.database_secret.as_ref().or(earlier.as_ref()) {
-            let port = database::port(account, arn).await?;
+        if let Some(secret) = changes.database_secret.as_ref().or(earlier.as_ref()) {
+            let port = database::port(account, secret).await?;
             if earlier.is_none() && variables.get("programs").is_some() {
                 note("The hub's store will be moved to the database, and cannot be moved back.");
             }
             set(
                 variables,
                 [
-                    ("database_secret", json!(arn)),
+                    ("database_secret", json!(secret)),
                     ("database_port", json!(port)),
                 ],
             );
@@ -346,11 +365,20 @@ impl Edge<'_> {
         Ok(())
     }
 
+    /// A zone may be given by the letter or the digit that it ends in.
+    fn zone_in_full(&self, zone: &str) -> String {
+        match (zone.len(), self.provider) {
+            (1, Provider::Aws) => format!("{}{zone}", self.region),
+            (1, _) => format!("{}-{zone}", self.region),
+            _ => zone.into(),
+        }
+    }
+
     async fn destroy(&self, variables: &Value) -> Outcome {
         let plan = self.plan(variables, true).await?;
         let outputs = self.workspace.outputs().await?;
-        if let Some(vpc) = outputs.get("edge").and_then(|edge| edge["vpc_id"].as_str())
-            && let peers @ [_, ..] = &self.workspace.tofu.account.peers_of(vpc).await?[..]
+        if let Some(network) = network_of(&outputs)
+            && let peers @ [_, ..] = &self.workspace.tofu.account.peers_of(network).await?[..]
         {
             return Err(Failure::Failed(format!(
                 "{} is still peered to it; `postern infra destroy` each cluster first",
@@ -363,16 +391,25 @@ impl Edge<'_> {
             self.name
         ))?;
         self.workspace.apply().await?;
-        self.bucket.delete(&self.key("json"), None).await?;
+        self.bucket.delete(&self.key("json")).await?;
         note(&format!(
-            "The bucket {} and a last snapshot of the hub's volume stay.",
-            self.bucket.name
+            "The hub's backups stay, in or beside {}.",
+            self.bucket.url()
         ));
         if variables.get("database_secret").is_some() {
-            note(
-                "So does the database, which opens only with the key that Secrets Manager deletes in 30 days.",
-            );
+            note("So does the database.");
         }
+        note(match self.provider {
+            Provider::Aws => {
+                "So does a last snapshot of the hub's volume. They open only with the key that Secrets Manager deletes in 30 days."
+            }
+            Provider::Gcp => {
+                "So do a last snapshot of the hub's disk, and the secret with the key that opens them."
+            }
+            Provider::Azure => {
+                "They open only with the key in the edge's vault, which `az keyvault recover` brings back for 90 days."
+            }
+        });
         self.global.show(&json!({"name": self.name}), || {
             format!("edge {} is destroyed\n", self.name)
         })
@@ -384,8 +421,8 @@ impl Edge<'_> {
             return Ok(None);
         }
         let settings: Settings = serde_json::from_slice(&text)
-            .with_context(|| format!("{} in S3 is damaged", self.key("json")))?;
-        match settings.module_version <= Module::EDGE_VERSION {
+            .with_context(|| format!("{}/{} is damaged", self.bucket.url(), self.key("json")))?;
+        match settings.module_version <= Module::edge(self.provider).version {
             true => Ok(Some(settings.variables)),
             false => Err(Failure::Failed(format!(
                 "a newer Postern made edge {}; upgrade this one",
@@ -397,10 +434,9 @@ impl Edge<'_> {
     async fn plan(&self, variables: &Value, destroys: bool) -> Outcome<Plan> {
         self.workspace
             .init(
-                &Module::edge(),
+                &Module::edge(self.provider),
                 variables,
-                &self.bucket.name,
-                &self.key("tfstate"),
+                &self.bucket.backend(&self.key("tfstate")),
             )
             .await?;
         Ok(self.workspace.plan(destroys).await?)
@@ -412,16 +448,17 @@ impl Edge<'_> {
 }
 
 fn check_persistent_resources(plan: &Plan) -> Outcome {
-    match plan
-        .changes()
-        .find(|change| change.deletes() && PERSISTENT_RESOURCES.contains(&change.kind.as_str()))
-    {
+    match plan.changes().find(|change| change.harms_an_edge()) {
         Some(lost) => Err(Failure::Failed(format!(
             "this would delete {}, which the hub's clusters rest on; nothing was changed",
             lost.address
         ))),
         None => Ok(()),
     }
+}
+
+fn network_of(outputs: &Outputs) -> Option<&str> {
+    network_in(|name| outputs.get("edge")?.get(name))
 }
 
 /// The private address of each instance, by its name. It is empty until the module has been applied.
@@ -462,4 +499,14 @@ fn operators(text: &str) -> Result<Ipv4Net, &'static str> {
         .ok()
         .filter(|range| *range == range.trunc())
         .ok_or("give an IPv4 address, or a whole range like 203.0.113.0/24")
+}
+
+fn resource_group(text: &str) -> Result<String, &'static str> {
+    let is_plain = text
+        .chars()
+        .all(|c| c.is_ascii_alphanumeric() || "-_.()".contains(c));
+    let is_one = is_plain && !text.is_empty() && !text.ends_with('.');
+    is_one
+        .then(|| text.to_ascii_lowercase())
+        .ok_or("a resource group's name has letters, digits and -_.()")
 }

@@ -58,12 +58,12 @@ impl Edge<'_> {
         for (name, Binary { bytes, .. }) in programs {
             let sha256 = sha256(&bytes);
             let key = format!("programs/{name}-{sha256}");
-            if self.bucket.find(&key).await?.is_none() {
+            if self.bucket.written_at(&key).await?.is_none() {
                 note(&format!("Uploading {name}, {} MiB", bytes.len() >> 20));
-                self.bucket.write(&key, &bytes[..]).await?;
+                self.bucket.write(&key, &mut &bytes[..]).await?;
             }
             variables["programs"][name] =
-                json!({"url": format!("s3://{}/{key}", self.bucket.name), "sha256": sha256});
+                json!({"url": format!("{}/{key}", self.bucket.url()), "sha256": sha256});
         }
         Ok(())
     }

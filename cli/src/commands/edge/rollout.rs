@@ -2,24 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use postern_infra::Plan;
+use postern_infra::{Plan, Resources};
 
 use super::{Edge, Outputs, check_persistent_resources, instances};
 use crate::failure::Outcome;
 use crate::output::note;
-
-const GROUP: &str = "aws_autoscaling_group.this";
-/// The resources that exist once for each instance. All three are targeted by name, or OpenTofu would change them for
-/// every instance.
-const PER_INSTANCE_RESOURCES: [&str; 3] =
-    ["terraform_data.release", "aws_launch_template.this", GROUP];
-/// The resources that are applied before any instance is replaced. An account's quota may refuse a new address, and the
-/// firewall must admit the caller, who waits for the new instances.
-const PREREQUISITES: [&str; 3] = [
-    "aws_eip.this",
-    "aws_ebs_volume.data",
-    "aws_vpc_security_group_ingress_rule.operators",
-];
 
 impl Edge<'_> {
     /// Applies `plan`, which must be the workspace's saved plan.
@@ -27,7 +14,14 @@ impl Edge<'_> {
     /// No zone is changed while an instance that needs no change is down. So a release that fails to start takes down
     /// only one zone, however often the command is run.
     pub(super) async fn roll_out(&self, plan: &Plan, before: &Outputs, wait: u64) -> Outcome {
-        let (known, zones) = (instances(before), zones_to_start(plan));
+        let Resources {
+            instance,
+            with_instance,
+            prerequisites,
+            ..
+        } = Resources::of(self.provider);
+        let known = instances(before);
+        let zones = zones_to_start(plan, instance);
         let has_spare = known
             .keys()
             .filter(|name| name.starts_with("gateway"))
@@ -35,15 +29,15 @@ impl Edge<'_> {
             > 1;
         let replaces = plan
             .changes()
-            .any(|it| it.deletes() && it.address.starts_with(GROUP));
+            .any(|it| it.deletes() && it.address.starts_with(instance));
         if replaces
             && plan.changes().any(|it| {
-                PREREQUISITES
+                prerequisites
                     .iter()
                     .any(|kind| it.address.starts_with(kind))
             })
         {
-            let targets = PREREQUISITES.map(String::from);
+            let targets = Vec::from_iter(prerequisites.iter().map(ToString::to_string));
             check_persistent_resources(&self.workspace.plan_only(&targets).await?)?;
             self.workspace.apply().await?;
             check_persistent_resources(&self.workspace.plan(false).await?)?;
@@ -64,7 +58,13 @@ impl Edge<'_> {
                 self.wait_until_ready(before, &unchanged, wait).await?;
             }
             note(&format!("Starting a new {title}"));
-            let addresses = |name| PER_INSTANCE_RESOURCES.map(|kind| format!("{kind}[\"{name}\"]"));
+            // Each is targeted by name, or OpenTofu would change it for every instance.
+            let addresses = |name| {
+                with_instance
+                    .iter()
+                    .chain([instance])
+                    .map(move |kind| format!("{kind}[\"{name}\"]"))
+            };
             // The last zone has no targets, so its step applies all the remaining changes.
             let targets: Vec<_> = names
                 .iter()
@@ -79,12 +79,12 @@ impl Edge<'_> {
 }
 
 /// The instances that `plan` starts, by zone. The edge's first zone comes first, since its hub sets up the database.
-fn zones_to_start(plan: &Plan) -> Vec<BTreeSet<&str>> {
+fn zones_to_start<'a>(plan: &'a Plan, instance: &str) -> Vec<BTreeSet<&'a str>> {
     let mut zones = BTreeMap::<_, BTreeSet<_>>::new();
     for change in plan.changes().filter(|change| change.creates()) {
         if let Some(name) = change
             .address
-            .strip_prefix(GROUP)
+            .strip_prefix(instance)
             .and_then(|key| key.split('"').nth(1))
         {
             zones
@@ -117,7 +117,7 @@ mod tests {
         ]});
         let plan = serde_json::from_value(plan).unwrap();
         assert_eq!(
-            zones_to_start(&plan),
+            zones_to_start(&plan, "aws_autoscaling_group.this"),
             [
                 BTreeSet::from(["hub"]),
                 BTreeSet::from(["gateway-a", "hub-a"])

@@ -5,7 +5,8 @@ use std::net::SocketAddr;
 use serde_json::{Value, json};
 
 /// The edge module decides every other setting.
-const SETTINGS: [(&str, Target); 23] = [
+const SETTINGS: [(&str, Target); 24] = [
+    ("POSTERN_AZURE_ROOTS", Target::HubBySecret),
     ("POSTERN_BACKUP_EVERY", Target::Hub),
     ("POSTERN_BACKUP_KEEP", Target::Hub),
     ("POSTERN_CI_ISSUER", Target::Hub),
@@ -81,9 +82,7 @@ impl Setting {
         match value {
             "" => Ok(setting),
             _ if target == Target::HubBySecret
-                && value.split(':').nth(2) != Some("secretsmanager") =>
-            {
-                Err("give the ARN of a secret in Secrets Manager that holds it".into())
+                && !value.contains(":secretsmanager:") && !value.contains("/secrets/") => { Err("give the ARN of a secret that holds it, or on GCP its name, or on Azure its URL".into())
             }
             _ => setting.check_value().map(|()| setting),
         }

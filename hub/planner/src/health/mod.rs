@@ -223,13 +223,13 @@ fn check_groups(world: &World) -> Check {
             problems.push(about(&name, "there is no such group"));
         }
     }
-    for group in groups.iter().filter(|group| group.has_warm_pool) {
-        problems.push(about(
-            &group.name,
-            "it has a warm pool, so its instances are refused",
-        ));
-    }
     for group in groups {
+        if let Some(flaw) = group.flaw {
+            problems.push(about(
+                &group.name,
+                format_args!("it {flaw}, so its instances are refused"),
+            ));
+        }
         if let Some(why) = group.launch_failure.as_deref().and_then(sanitize) {
             problems.push(about(
                 &group.name,
@@ -255,7 +255,7 @@ fn check_groups(world: &World) -> Check {
         .flat_map(|group| &group.instances)
         .filter(|(_, stage)| *stage == Stage::InService);
     let (nodes, strangers): (Vec<_>, Vec<_>) = in_service.partition(|(id, _)| known.contains(id));
-    let wanted: usize = groups.iter().map(|group| group.desired).sum();
+    let wanted: usize = groups.iter().map(|group| world.size_of(group)).sum();
     let is_short = nodes.len() < wanted;
     if is_short {
         problems.extend(

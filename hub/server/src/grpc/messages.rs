@@ -1,6 +1,7 @@
 //! What the services return, as the messages of `OperatorService`.
 
-use postern_infra::Module;
+use postern_cloud::Provider;
+
 use postern_model::{
     Actor, AuditRecord, ClusterName, InstanceRecord, Refusal, RunRecord, TemporaryRule,
     TokenPurpose,
@@ -242,7 +243,11 @@ impl From<ClusterView> for v1::Cluster {
             v1::Pool {
                 name: pool.name.clone(),
                 role: pool.role.to_string(),
-                asg: pool.asg.clone(),
+                asg: pool
+                    .group
+                    .clone()
+                    .filter(|_| spec.provider() == Provider::Aws),
+                group: pool.group.clone(),
                 approval: pool.approval.to_string(),
                 nodes: counts.admitted,
                 pending: counts.pending,
@@ -266,6 +271,7 @@ impl From<InfraView> for v1::Infra {
     fn from(
         InfraView {
             record,
+            latest_module_version,
             file_changed,
             last_run,
         }: InfraView,
@@ -277,7 +283,7 @@ impl From<InfraView> for v1::Infra {
         };
         Self {
             module_version: record.applied.map(|applied| applied.module.version),
-            latest_module_version: Module::CLUSTER_VERSION,
+            latest_module_version,
             file_changed,
             unfinished: record.is_unfinished,
             drift: record.drift,

@@ -11,7 +11,7 @@ use super::gate::{Deadline, found};
 use super::{Api, Replies, Reply, inbox, invalid, relay, replies, reply};
 use crate::base::error::Result;
 use crate::services::agents::{
-    Assignment, FromAgent, Hello, NodeIdentity, ToAgent, TunnelSettings,
+    Assignment, FromAgent, Hello, NodeIdentity, Notice, ToAgent, TunnelSettings,
 };
 use crate::services::enrolment::{Challenge, Evidence};
 use crate::shared::connection::ConnectionGuard;
@@ -151,7 +151,12 @@ fn identity(identity: Option<v1::Identity>) -> Option<NodeIdentity> {
 fn from_agent(message: v1::AgentMessage) -> Option<FromAgent> {
     match message.kind? {
         agent_message::Kind::Status(line) => Some(FromAgent::Activity(line)),
-        agent_message::Kind::SpotNotice(is_given) => is_given.then_some(FromAgent::SpotNotice),
+        agent_message::Kind::SpotNotice(is_given) => {
+            is_given.then_some(FromAgent::Notice(Notice::Spot))
+        }
+        agent_message::Kind::TerminateNotice(is_given) => {
+            is_given.then_some(FromAgent::Notice(Notice::Terminate))
+        }
         agent_message::Kind::GatewayIsSilent(is_silent) => {
             Some(FromAgent::GatewayIsSilent(is_silent))
         }
@@ -177,8 +182,17 @@ impl From<v1::KeyProof> for KeyProof {
 
 impl From<enrol_request::Proof> for Evidence {
     fn from(proof: enrol_request::Proof) -> Self {
+        let signed = |provider, v1::SignedProof { region, document }| {
+            Self::Cloud(Proof::Signed {
+                provider,
+                region,
+                document,
+            })
+        };
         match proof {
             enrol_request::Proof::Token(token) => Self::Token(token),
+            enrol_request::Proof::Gcp(proof) => signed(Provider::Gcp, proof),
+            enrol_request::Proof::Azure(proof) => signed(Provider::Azure, proof),
             enrol_request::Proof::Aws(v1::AwsProof {
                 region,
                 date,

@@ -188,7 +188,7 @@ impl Tokens {
         let text = record.spec.user_data(pool, &self.hubs.address(), token);
         let token = match token {
             Some(token) => valid_token(&mut tx, token).await?,
-            None if pool.asg.is_some() => {
+            None if pool.group.is_some() => {
                 return Ok(UserData {
                     text,
                     ..UserData::default()
@@ -196,7 +196,7 @@ impl Tokens {
             }
             None => {
                 return Err(Error::Invalid(format!(
-                    "pool {0} names no `asg`, so its machines need --token; \
+                    "pool {0} names no scaling group, so its machines need --token; \
                      `postern tokens create --cluster {cluster} --pool {0}` makes one",
                     pool.name
                 )));

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use futures_util::future::join_all;
 use parking_lot::Mutex;
-use postern_cloud::{Clouds, Group, GroupName, Hook, InstanceId, Power, Scope, Stage};
+use postern_cloud::{Clouds, Fate, Group, GroupName, Hook, InstanceId, Scope, Stage};
 use postern_model::{
-    ClusterName, ClusterRecord, InstanceRecord, NodeRecord, Timestamp, cloud_scope,
+    ClusterName, ClusterRecord, InstanceRecord, NodeId, NodeRecord, Timestamp, cloud_scope,
 };
 use postern_os::clock::Clock;
 use postern_planner::CloudState;
@@ -19,6 +19,8 @@ pub const SECONDS_FRESH: i64 = 2;
 const SECONDS_HOOKS_ARE_KEPT: i64 = 60;
 /// By then a group shows a new instance.
 const SECONDS_TO_BE_LISTED: i64 = 10;
+/// For this long a cloud must keep saying that there is no such instance.
+const SECONDS_MISSING: i64 = 10;
 /// EC2 shows a terminated instance for about this long, and a new one long before.
 const SECONDS_TO_VANISH: i64 = 60 * 60;
 /// One call's worth of instances. Enrolments wait in the same queue, so the other suspects wait for later looks.
@@ -39,8 +41,15 @@ pub struct CloudCache {
 struct Look {
     state: Arc<CloudState>,
     hooks: HooksByGroup,
+    inquiries: Inquiries,
+}
+
+#[derive(Default)]
+struct Inquiries {
     /// When the cloud was last asked about each suspect.
     asked: HashMap<InstanceId, Timestamp>,
+    /// Since when it has said of one that there is no such instance.
+    missing: HashMap<InstanceId, Timestamp>,
 }
 
 /// The hub's own hooks, with the time when they were listed.
@@ -48,6 +57,7 @@ type HooksByGroup = HashMap<GroupName, (Timestamp, Vec<Hook>)>;
 
 /// An instance that may have been terminated.
 struct Suspect<'a> {
+    node: &'a NodeId,
     instance: &'a InstanceRecord,
     is_silent: bool,
     is_unlisted: bool,
@@ -140,7 +150,7 @@ impl CloudCache {
                 .stages
                 .insert(id.clone(), unchanged.copied().unwrap_or((*stage, state.at)));
         }
-        let asked = self.find_terminated(&scope, nodes, &mut state, &last).await;
+        let inquiries = self.find_terminated(&scope, nodes, &mut state, &last).await;
         if state.groups.is_err() {
             state.stages.clone_from(&last.state.stages);
         }
@@ -151,7 +161,7 @@ impl CloudCache {
             Look {
                 state: state.clone(),
                 hooks,
-                asked,
+                inquiries,
             }
             .into(),
         );
@@ -189,14 +199,14 @@ impl CloudCache {
         Ok(groups)
     }
 
-    /// A missing entry or a silent agent is only a reason to ask about an instance. Returns when each was asked about.
+    /// A missing entry or a silent agent is only a reason to ask about an instance.
     async fn find_terminated(
         &self,
         scope: &Scope,
         nodes: &[Arc<NodeRecord>],
         state: &mut CloudState,
         last: &Look,
-    ) -> HashMap<InstanceId, Timestamp> {
+    ) -> Inquiries {
         let mut suspects = Vec::new();
         for node in nodes {
             let Some(instance) = &node.instance else {
@@ -208,10 +218,11 @@ impl CloudCache {
             let is_terminating = stage.is_some_and(Stage::is_terminating);
             let was_listed = last.state.stages.contains_key(&instance.id)
                 || state.at - node.created_at > SECONDS_TO_BE_LISTED;
-            if last.state.terminated.contains(&instance.id) {
-                state.terminated.insert(instance.id.clone());
+            if last.state.is_terminated(node) {
+                state.terminated.insert(node.id.clone());
             } else if is_terminating || (was_listed && (is_unlisted || is_silent)) {
                 suspects.push(Suspect {
+                    node: &node.id,
                     instance,
                     is_silent,
                     is_unlisted,
@@ -219,18 +230,16 @@ impl CloudCache {
                 });
             }
         }
-        let asked = take_turns(&mut suspects, &last.asked, state.at);
+        let asked = take_turns(&mut suspects, &last.inquiries.asked, state.at);
+        let mut missing = last.inquiries.missing.clone();
+        missing.retain(|id, _| asked.contains_key(id));
 
         let describe =
-            |id| async move { self.clouds.get(scope.provider)?.instance(scope, id).await };
-        let answers = join_all(
-            suspects
-                .iter()
-                .map(|suspect| describe(&suspect.instance.id)),
-        )
-        .await;
+            |instance| async move { self.clouds.get(scope.provider)?.fate(scope, instance).await };
+        let answers = join_all(suspects.iter().map(|suspect| describe(suspect.instance))).await;
         for (
             Suspect {
+                node,
                 instance,
                 is_silent,
                 is_unlisted,
@@ -240,9 +249,13 @@ impl CloudCache {
         ) in suspects.into_iter().zip(answers)
         {
             let is_terminated = match answer {
-                Ok(Some(found)) => found.power == Power::Terminated,
+                Ok(Fate::Ended) => true,
+                Ok(Fate::Missing) => {
+                    let since = *missing.entry(instance.id.clone()).or_insert(state.at);
+                    is_silent && state.at - since >= SECONDS_MISSING
+                }
                 // It died while the hub was down. That its group is listed shows that this is the right account.
-                Ok(None) => {
+                Ok(Fate::NotShown) => {
                     let is_here =
                         instance.account == scope.account && instance.region == scope.region;
                     let is_old = state.at - instance.launched_at > SECONDS_TO_VANISH;
@@ -252,13 +265,17 @@ impl CloudCache {
                         && is_unlisted
                         && state.group(&instance.group).is_some()
                 }
+                Ok(Fate::Exists) => {
+                    missing.remove(&instance.id);
+                    false
+                }
                 Err(_) => false,
             };
             if is_terminated {
-                state.terminated.insert(instance.id.clone());
+                state.terminated.insert(node.clone());
             }
         }
-        asked
+        Inquiries { asked, missing }
     }
 }
 
@@ -315,6 +332,8 @@ fn every_silent_instance_has_its_turn_and_one_that_is_leaving_does_not_wait() {
         let (account, region, zone, group, image, launched_at) = Default::default();
         let id = format!("i-{number}").into();
         InstanceRecord {
+            provider: Default::default(),
+            provider_id: None,
             id,
             account,
             region,
@@ -327,11 +346,13 @@ fn every_silent_instance_has_its_turn_and_one_that_is_leaving_does_not_wait() {
         }
     };
     let instances: Vec<_> = (0..10_000).map(instance).collect();
+    let node = NodeId::default();
     for (leaving, looks) in [(1, 51), (1000, 180)] {
         let mut asked = HashMap::new();
         let mut seen = BTreeSet::new();
         for look in 0..looks {
             let suspect = |(instance, place)| Suspect {
+                node: &node,
                 instance,
                 is_silent: true,
                 is_unlisted: false,

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use postern_cluster::{NodeConfigInputs, Role};
-use postern_model::{ClusterRecord, NodeRecord, NodeState, TunnelRange};
+use postern_model::{ClusterRecord, InstanceRecord, NodeRecord, NodeState, TunnelRange};
 use postern_talos::config::Instance;
 use secrecy::SecretString;
 use tokio::task::spawn_blocking;
@@ -44,11 +44,16 @@ impl ConfigRenderer {
         };
         let resolver = self.tunnel_range.resolver();
         let render = move || {
+            let provider_id = node
+                .instance
+                .as_ref()
+                .map(InstanceRecord::provider_id)
+                .unwrap_or_default();
             let inputs = NodeConfigInputs {
                 name: &node.name,
                 credential: &credential,
                 instance: node.instance.as_ref().map(|it| Instance {
-                    id: &it.id,
+                    provider_id: &provider_id,
                     region: &it.region,
                     zone: &it.zone,
                     machine_type: it.machine_type.as_deref(),

@@ -25,11 +25,11 @@ pub const OUTPUTS_KEPT: u32 = 200;
 #[derive(Clone, Debug)]
 pub struct InfraSettings {
     pub tofu: PathBuf,
-    /// The name of the IAM role that OpenTofu runs as, in each cluster's account.
+    /// The name of the IAM role or the service account that OpenTofu runs as, in each cluster's account.
     pub role: String,
     /// Holds the edge module's output `edge`, as JSON.
     pub edge_file: Option<PathBuf>,
-    /// If set, the role is assumed by web identity.
+    /// If set, the hub signs tokens with which it can prove itself to a cloud.
     pub oidc_issuer: Option<String>,
     /// Zero for never.
     pub drift_interval: Duration,

@@ -13,6 +13,7 @@ pub mod connection;
 pub mod credentials;
 pub mod departed_users;
 pub mod fleet;
+pub mod hub_issuer;
 pub mod infra_setup;
 pub mod issuer_documents;
 pub mod join_tokens;

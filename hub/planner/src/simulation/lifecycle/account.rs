@@ -1,12 +1,17 @@
-//! Two Auto Scaling groups, their machines and their etcd. Unlike the real etcd, this one lets its quorum be thrown away.
+//! Two scaling groups, their machines and their etcd. Unlike the real etcd, this one lets its quorum be thrown away.
 
 use fastrand::Rng;
-use postern_cloud::{Group, Stage};
+use postern_cloud::{Group, Provider, Stage};
 
 pub const POOLS: [&str; 2] = ["control", "workers"];
 
 #[derive(Default)]
 pub struct Account {
+    pub provider: Provider,
+    /// Off AWS, the fewest and the most instances that each pool's owner allows.
+    pub limits: [(usize, usize); 2],
+    /// On GCP, how many control planes have gone and will not be made anew unless the hub asks.
+    pub vacant: usize,
     /// For each of the pools.
     pub desired: [usize; 2],
     /// An instance's id is its index.
@@ -23,7 +28,7 @@ pub struct Machine {
     pub address: u8,
     /// Unset once it is terminated.
     pub stage: Option<Stage>,
-    /// AWS or an admin wants it gone.
+    /// The cloud or an admin wants it gone.
     pub is_condemned: bool,
     pub is_cut_off: bool,
     pub is_rebooting: bool,
@@ -70,7 +75,8 @@ impl Account {
 
     fn scale(&mut self, pool: usize, random: &mut Rng) {
         let count = self.in_group(pool).count();
-        if count < self.desired[pool] {
+        let vacant = if pool == 0 { self.vacant } else { 0 };
+        if count + vacant < self.desired[pool] {
             let is_free = |address: &u8| {
                 self.machines
                     .iter()
@@ -80,16 +86,25 @@ impl Account {
             self.machines.push(Machine {
                 pool,
                 address,
-                stage: Some(Stage::AtLaunchHook),
+                stage: Some(if self.provider == Provider::Aws {
+                    Stage::AtLaunchHook
+                } else {
+                    Stage::InService
+                }),
                 ..Machine::default()
             });
         } else if count > self.desired[pool] && pool != 0 {
             let index = self.in_group(pool).nth(random.usize(..count)).unwrap();
-            self.condemn(index);
+            self.begin_to_delete(index);
         }
     }
 
     fn run(&mut self, index: usize) -> Result<(), &'static str> {
+        // With no hook, it waits for nobody.
+        if self.machines[index].stage == Some(Stage::Terminating) {
+            self.terminate(index);
+            self.upsets += 1;
+        }
         let (has_quorum, has_learner) = (
             self.has_quorum(),
             self.members.iter().any(|member| member.is_learner),
@@ -136,17 +151,51 @@ impl Account {
         Ok(())
     }
 
+    /// Has the group replace a machine, as far as its cloud does that.
     pub fn condemn(&mut self, index: usize) {
+        if self.provider == Provider::Azure {
+            self.note_loss(index);
+        }
+        self.begin_to_delete(index);
+    }
+
+    pub fn begin_to_delete(&mut self, index: usize) {
+        let stage = if self.provider == Provider::Aws {
+            Stage::AtTerminateHook
+        } else {
+            Stage::Terminating
+        };
         let machine = &mut self.machines[index];
-        (machine.is_condemned, machine.stage) =
-            (true, machine.stage.and(Some(Stage::AtTerminateHook)));
+        (machine.is_condemned, machine.stage) = (true, machine.stage.and(Some(stage)));
     }
 
     pub fn terminate(&mut self, index: usize) {
+        self.note_loss(index);
         (
             self.machines[index].is_condemned,
             self.machines[index].stage,
         ) = (true, None);
+    }
+
+    fn note_loss(&mut self, index: usize) {
+        let machine = &self.machines[index];
+        match self.provider {
+            _ if !machine.counts() => {}
+            Provider::Azure => {
+                self.desired[machine.pool] = self.desired[machine.pool].saturating_sub(1)
+            }
+            Provider::Gcp if machine.pool == 0 => self.vacant += 1,
+            _ => {}
+        }
+    }
+
+    /// Off AWS, a machine takes the name of an earlier one.
+    pub fn name_of(&self, index: usize) -> String {
+        let Machine { pool, address, .. } = self.machines[index];
+        match self.provider {
+            Provider::Aws => index.to_string(),
+            _ => format!("{pool}-{address}"),
+        }
     }
 
     pub fn in_group(&self, pool: usize) -> impl Iterator<Item = usize> {
@@ -181,6 +230,21 @@ impl Account {
             let instances = own
                 .filter_map(|(index, machine)| Some((index.to_string().into(), machine.stage?)))
                 .collect();
+            if self.provider != Provider::Aws {
+                let (min, max) = self.limits[pool];
+                let group = Group::within_limits(
+                    POOLS[pool].into(),
+                    self.desired[pool],
+                    Some(min),
+                    Some(max),
+                );
+                return Group {
+                    instances,
+                    is_stalled: group.is_stalled || (pool == 0 && self.vacant > 0),
+                    shrinks_on_loss: self.provider == Provider::Azure,
+                    ..group
+                };
+            }
             Group {
                 name: POOLS[pool].into(),
                 min: 1,

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use postern_cloud::{HookVerdict, Stage};
+use postern_cloud::{HookVerdict, Provider, Stage};
 use postern_model::{
     ClusterProgress, ClusterRecord, InstanceRecord, NodeRecord, NodeState, Timestamp,
 };
@@ -13,7 +13,7 @@ use postern_model::{
 use super::account::{Account, Membership, POOLS};
 use crate::{
     Action, Answer, Basis, CloudState, Goal, HookReply, KubeNode, Member, Node, NodeError,
-    Observation, ServiceTrouble, Step, World, hook_replies, plan,
+    Observation, ServiceTrouble, Step, World, due_refills, finished_refills, hook_replies, plan,
 };
 
 /// The rule that was broken.
@@ -29,6 +29,8 @@ pub struct Hub {
     pub progress: ClusterProgress,
     /// By machine.
     pub records: BTreeMap<usize, NodeRecord>,
+    /// How many control planes have ever enrolled.
+    enrolled: usize,
     cluster: Arc<ClusterRecord>,
     now: Timestamp,
     started_at: Timestamp,
@@ -44,11 +46,14 @@ impl Hub {
             frailty: 0.0,
             flaw,
             account: Account {
+                provider: cluster.spec.provider(),
+                limits: [(3, 3), (1, 9)],
                 desired: [3, 1],
                 ..Account::default()
             },
             progress: ClusterProgress::default(),
             records: BTreeMap::new(),
+            enrolled: 0,
             cluster,
             now: Timestamp(0),
             started_at: Timestamp(0),
@@ -60,7 +65,7 @@ impl Hub {
     /// Returns whether it found anything to do.
     pub fn pass(&mut self) -> Result<bool, &'static str> {
         self.now += 10;
-        self.serve_agents();
+        self.serve_agents()?;
         self.look_at_cloud();
         let mut world = self.load_world();
         let has_work = plan::has_work(&world);
@@ -77,6 +82,7 @@ impl Hub {
             self.answer_hook(reply)?;
         }
 
+        let refills = self.refill(&world);
         let restarts = self.random.f32() < self.frailty / 2.0;
         for (step, upsets) in std::mem::take(&mut self.calls) {
             if self.fails() {
@@ -89,8 +95,10 @@ impl Hub {
             } else {
                 answer
             };
-            if !restarts {
-                let node = &mut self.records.get_mut(&index(&step.node)).unwrap().progress;
+            if !restarts
+                && let Some(NodeRecord { progress: node, .. }) =
+                    self.records.get_mut(&index(&step.node))
+            {
                 step.after(
                     &Basis::of(&world),
                     &self.cluster.revision,
@@ -103,7 +111,28 @@ impl Hub {
         if restarts {
             (self.started_at, self.cloud, self.calls) = (self.now, Arc::default(), Vec::new());
         }
-        Ok(has_work || !replies.is_empty())
+        Ok(has_work || refills || !replies.is_empty())
+    }
+
+    /// Returns whether any group is owed instances.
+    fn refill(&mut self, world: &World) -> bool {
+        let due = due_refills(world);
+        for (group, size) in &due {
+            let pool = POOLS
+                .iter()
+                .position(|name| *name == group.as_str())
+                .unwrap();
+            if !self.fails() {
+                self.account.desired[pool] = self.account.desired[pool].max(*size);
+                self.account.vacant *= pool;
+            }
+        }
+        for group in finished_refills(world) {
+            if self.progress.refills.get(group) == world.progress.refills.get(group) {
+                self.progress.refills.remove(group);
+            }
+        }
+        !due.is_empty() || !self.progress.refills.is_empty()
     }
 
     fn fails(&mut self) -> bool {
@@ -111,20 +140,28 @@ impl Hub {
     }
 
     /// An admin approves the first three control planes, and nobody any other.
-    fn serve_agents(&mut self) {
-        for (index, machine) in self
-            .account
-            .machines
-            .iter_mut()
-            .enumerate()
-            .filter(|(_, it)| it.answers())
-        {
-            let pool = POOLS[machine.pool];
-            let enrolled = self
+    fn serve_agents(&mut self) -> Outcome {
+        for index in 0..self.account.machines.len() {
+            let name = self.account.name_of(index);
+            if !self.account.machines[index].answers() {
+                continue;
+            }
+            let namesake = self
                 .records
-                .values()
-                .filter(|record| record.pool == pool)
-                .count();
+                .iter()
+                .find(|(other, record)| **other != index && record.name == name);
+            match namesake.map(|(other, record)| (*other, record.state)) {
+                Some((other, NodeState::Gone)) => drop(self.records.remove(&other)),
+                Some(_) => continue,
+                None => {}
+            }
+            let shares_a_member = self
+                .account
+                .members
+                .iter()
+                .any(|it| it.machine != index && self.account.name_of(it.machine) == name);
+            let machine = &mut self.account.machines[index];
+            let pool = POOLS[machine.pool];
             let record = self.records.entry(index).or_insert_with(|| {
                 let mut record = NodeRecord::new(
                     &self.cluster.name,
@@ -132,13 +169,16 @@ impl Hub {
                     self.now,
                 );
                 (record.id, record.name, record.progress.may_replace) =
-                    (index.to_string().into(), index.to_string(), true);
-                record.state = if machine.pool == 0 && enrolled >= 3 {
+                    (index.to_string().into(), name, true);
+                self.enrolled += usize::from(machine.pool == 0);
+                record.state = if machine.pool == 0 && self.enrolled > 3 {
                     NodeState::Pending
                 } else {
                     NodeState::Approved
                 };
                 record.instance = Some(InstanceRecord {
+                    provider: self.account.provider,
+                    provider_id: None,
                     id: index.to_string().into(),
                     account: String::new(),
                     region: String::new(),
@@ -159,8 +199,12 @@ impl Hub {
                 record.progress.config =
                     Some(Goal::new(&self.cluster, []).unwrap().config_for(record));
                 (record.state, machine.has_config) = (NodeState::Configured, true);
+                if shares_a_member && self.progress.formation.is_done() {
+                    return Err("a namesake joined beside the old member");
+                }
             }
         }
+        Ok(())
     }
 
     fn look_at_cloud(&mut self) {
@@ -275,7 +319,7 @@ impl Hub {
             name: if is_learner {
                 String::new()
             } else {
-                machine.to_string()
+                account.name_of(machine)
             },
             address: Ipv4Addr::new(10, 0, 0, account.machines[machine].address).to_string(),
             is_learner,
@@ -352,8 +396,18 @@ impl Hub {
         let machine = &mut account.machines[index];
         match step.action {
             Action::Terminate { shrinks } if machine.counts() => {
-                account.desired[machine.pool] -= usize::from(shrinks);
-                account.condemn(index);
+                let pool = machine.pool;
+                let is_oversized = account.desired[pool] > account.limits[pool].1;
+                let lowers = match account.provider {
+                    Provider::Aws => shrinks,
+                    Provider::Gcp => shrinks || is_oversized,
+                    Provider::Azure => true,
+                };
+                account.desired[pool] = account.desired[pool].saturating_sub(lowers.into());
+                account.begin_to_delete(index);
+                if account.provider != Provider::Aws && self.random.bool() {
+                    account.terminate(index);
+                }
             }
             Action::Terminate { .. } => {}
             Action::Bootstrap { .. } if answers => {

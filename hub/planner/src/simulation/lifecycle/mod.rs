@@ -1,20 +1,20 @@
-//! Groups that launch, scale and lose instances, under a hub that restarts and an AWS that is late or throttles.
+//! Groups that launch, scale and lose instances, under a hub that restarts and a cloud that is late or throttles.
 
 mod account;
 mod hub;
 
 use std::sync::Arc;
 
-use postern_cloud::Stage;
+use postern_cloud::{Provider, Stage};
 use postern_model::{ClusterRecord, DepartureCause, Formation, NodeRecord, NodeState};
 
 use self::hub::{Hub, Outcome};
 use crate::World;
 
 const FILE: &str = "{name: c, talos: v1.12.6, kubernetes: v1.33.2, endpoint: 'https://10.0.0.1',
-    network: {nodes: [10.0.0.0/16]}, aws: {account: '111122223333', region: eu-west-1},
-    pools: [{name: control, role: controlplane, asg: control, approval: replacements},
-            {name: workers, role: worker, asg: workers, approval: auto}]}";
+    network: {nodes: [10.0.0.0/16]}, CLOUD,
+    pools: [{name: control, role: controlplane, GROUP: control, approval: replacements},
+            {name: workers, role: worker, GROUP: workers, approval: auto}]}";
 
 impl Hub {
     fn mishap(&mut self) {
@@ -31,7 +31,12 @@ impl Hub {
             return;
         };
         let account = &mut self.account;
-        let is_spared = |other: usize| other != index && account.machines[other].stage.is_some();
+        let is_spared = |other: usize| {
+            other != index
+                && account.machines[other]
+                    .stage
+                    .is_some_and(|stage| stage != Stage::Terminating)
+        };
         // Deaths that leave no majority are rare, since little can be checked after them.
         let may_die = account.membership(index).is_none()
             || account.has_majority(is_spared)
@@ -55,7 +60,8 @@ impl Hub {
                 account.terminate(index);
                 account.upsets += 1;
             }
-            8 => account.condemn(index),
+            // Where no hook waits for the hub, this is as good as a death.
+            8 if may_die || account.provider == Provider::Aws => account.condemn(index),
             9 => account.desired[1] = self.random.usize(1..4),
             cause @ 10..13 => {
                 let cause = if cause == 10 && machine.pool != 0 {
@@ -156,13 +162,42 @@ impl Hub {
 }
 
 fn cluster() -> Arc<ClusterRecord> {
-    super::record(FILE)
+    cluster_on(Provider::Aws)
+}
+
+fn cluster_on(provider: Provider) -> Arc<ClusterRecord> {
+    let section = match provider {
+        Provider::Aws => "aws: {account: '111122223333', region: eu-west-1}",
+        Provider::Gcp => "gcp: {project: acme-prod, region: europe-west1}",
+        Provider::Azure => {
+            "azure: {subscription: 11111111-2222-3333-4444-555555555555, resourceGroup: prod, region: westeurope}"
+        }
+    };
+    super::record(
+        &FILE
+            .replace("CLOUD", section)
+            .replace("GROUP", provider.facts().group_key),
+    )
 }
 
 #[test]
-fn ten_thousand_stormy_runs_break_no_rule_and_settle() {
-    let (cluster, mut lost, mut replaced) = (cluster(), 0, 0);
-    for seed in 0..10_000 {
+fn ten_thousand_stormy_runs_break_no_rule_and_settle_on_aws() {
+    storm(Provider::Aws, 10_000);
+}
+
+#[test]
+fn stormy_runs_break_no_rule_and_settle_on_gcp() {
+    storm(Provider::Gcp, 4000);
+}
+
+#[test]
+fn stormy_runs_break_no_rule_and_settle_on_azure() {
+    storm(Provider::Azure, 4000);
+}
+
+fn storm(provider: Provider, runs: u64) {
+    let (cluster, mut lost, mut replaced) = (cluster_on(provider), 0, 0);
+    for seed in 0..runs {
         let mut hub = Hub::new(seed, cluster.clone(), |_| {});
         assert_eq!(hub.live(), Ok(()), "seed {seed}\n{}", hub.describe());
         lost += usize::from(hub.needs_restore());
@@ -174,7 +209,7 @@ fn ten_thousand_stormy_runs_break_no_rule_and_settle() {
         );
     }
     assert!(
-        lost < 1000 && replaced > 4000,
+        lost < runs as usize / 10 && replaced > runs as usize * 4 / 10,
         "{lost} runs lost etcd, and {replaced} a member of it"
     );
 }
@@ -204,7 +239,7 @@ fn a_broken_reconciler_is_caught() {
             .nodes
             .iter()
             .filter(|node| !node.is_connected)
-            .filter_map(|node| node.record.instance_id().cloned());
+            .map(|node| node.record.id.clone());
         Arc::make_mut(&mut world.cloud).terminated.extend(silent);
     };
     let never_hears_of_deaths: fn(&mut World) =
@@ -224,42 +259,85 @@ fn a_broken_reconciler_is_caught() {
     }
 }
 
-#[test]
-fn protected_control_planes_go_from_five_to_three_one_at_a_time() {
-    for seed in 0..50 {
-        let mut hub = Hub::new(seed, cluster(), |_| {});
-        let settle = |hub: &mut Hub| {
-            for _ in 0..200 {
-                hub.account.advance(&mut hub.random, 1.0).unwrap();
-                for record in hub
-                    .records
-                    .values_mut()
-                    .filter(|it| it.state == NodeState::Pending)
-                {
-                    record.state = NodeState::Approved;
-                }
-                hub.pass().unwrap();
-                assert!(
-                    hub.records
-                        .values()
-                        .filter(|it| it.shown_state() == "leaving")
-                        .count()
-                        <= 1
-                );
+impl Hub {
+    /// Runs for long, with an admin who approves everyone. Returns the sizes of the groups, and that of etcd.
+    fn settle(&mut self) -> ([usize; 2], usize) {
+        for _ in 0..200 {
+            self.account.advance(&mut self.random, 1.0).unwrap();
+            for record in self
+                .records
+                .values_mut()
+                .filter(|it| it.state == NodeState::Pending)
+            {
+                record.state = NodeState::Approved;
             }
-            (
-                hub.account.in_group(0).count(),
-                hub.account.members.len(),
-                hub.account.desired[0],
-            )
-        };
-        hub.account.desired[0] = 5;
-        assert_eq!(settle(&mut hub), (5, 5, 5), "seed {seed}");
-        hub.account.desired[0] = 3;
+            self.pass().unwrap();
+            assert!(
+                self.records
+                    .values()
+                    .filter(|it| it.shown_state() == "leaving")
+                    .count()
+                    <= 1
+            );
+        }
+        let sizes = [0, 1].map(|pool| self.account.in_group(pool).count());
+        (sizes, self.account.members.len())
+    }
+}
+
+#[test]
+fn control_planes_go_from_five_to_three_one_at_a_time() {
+    for (provider, seed) in Provider::ALL
+        .into_iter()
+        .flat_map(|provider| (0..30).map(move |seed| (provider, seed)))
+    {
+        let mut hub = Hub::new(seed, cluster_on(provider), |_| {});
+        for size in [5, 3] {
+            hub.account.limits[0] = (size, size);
+            if provider == Provider::Aws {
+                hub.account.desired[0] = size;
+            }
+            hub.account
+                .machines
+                .iter_mut()
+                .for_each(|machine| machine.is_condemned = machine.pool == 0);
+            assert_eq!(hub.settle(), ([size, 1], size), "{provider} {seed}");
+            assert_eq!(hub.account.desired[0], size);
+        }
+    }
+}
+
+#[test]
+fn a_pool_that_is_replaced_under_a_frail_hub_keeps_its_size_and_one_over_its_maximum_is_drained_down_to_that()
+ {
+    for (provider, seed) in [Provider::Gcp, Provider::Azure]
+        .into_iter()
+        .flat_map(|provider| (0..40).map(move |seed| (provider, seed)))
+    {
+        let mut hub = Hub::new(seed, cluster_on(provider), |_| {});
+        hub.account.desired[1] = 4;
+        hub.settle();
+        let old: Vec<usize> = hub.account.in_group(1).collect();
+        for index in &old {
+            hub.account.machines[*index].is_condemned = true;
+            hub.records.get_mut(index).unwrap().progress.removal =
+                Some((DepartureCause::Replace, String::new()));
+        }
+        hub.frailty = 0.2;
+        hub.settle();
+        hub.frailty = 0.0;
+        assert_eq!(hub.settle(), ([3, 4], 3), "{provider} {seed}");
+        assert!(
+            hub.account.machines.len() == 11
+                && hub.account.in_group(1).all(|index| !old.contains(&index)),
+            "{provider} {seed}"
+        );
+
+        hub.account.limits[1] = (1, 2);
         hub.account
             .machines
             .iter_mut()
-            .for_each(|machine| machine.is_condemned = machine.pool == 0);
-        assert_eq!(settle(&mut hub), (3, 3, 3), "seed {seed}");
+            .for_each(|machine| machine.is_condemned |= machine.pool == 1);
+        assert_eq!(hub.settle(), ([3, 2], 3), "{provider} {seed}");
     }
 }

@@ -1,4 +1,4 @@
-//! Backups of each cluster and of the hub. It is not live, since a listing may cost a call to S3.
+//! Backups of each cluster and of the hub. It is not live, since a listing may cost a call to a bucket.
 
 use axum::response::Response;
 use futures_util::future::join_all;

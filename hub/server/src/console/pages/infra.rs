@@ -4,7 +4,7 @@ use crate::console::submissions::ONCE;
 use axum::response::Response;
 use futures_util::StreamExt;
 use maud::{Markup, html};
-use postern_infra::Module;
+
 use postern_model::{Actor, ClusterName, Permission, RunKind, RunRecord, RunState, Timestamp};
 
 use crate::base::error::{Error, Result};
@@ -217,13 +217,14 @@ async fn apply_when_planned(request: PageRequest, cluster: ClusterName, plan: u3
 fn summary(
     InfraView {
         record: infra,
+        latest_module_version,
         file_changed,
         ..
     }: &InfraView,
     form: Option<&Markup>,
     may_upgrade: bool,
 ) -> Markup {
-    let latest = Module::CLUSTER_VERSION;
+    let latest = *latest_module_version;
     let version = infra.applied.as_ref().map(|applied| applied.module.version);
     let is_behind = version.is_some_and(|version| version < latest);
     let module = html! {

@@ -155,7 +155,7 @@ pub fn evidence(
 ) -> Markup {
     let instance = node.instance.as_ref();
     let proof = match (instance, node.enrolment_key) {
-        (Some(_), _) => "its AWS identity",
+        (Some(instance), _) => &format!("its {} identity", instance.provider),
         (None, Some(_)) => "a join token, which anyone may have copied",
         (None, None) => "none: an admin added its key",
     };
@@ -175,7 +175,7 @@ pub fn evidence(
                     ("Address", node.address.as_ref().map(|address| html! {
                         (address)
                         @if let Some(own) = instance.map(|it| it.private_address).filter(|own| own != address) {
-                            " " (badge(Tone::Bad, &format!("EC2 says {own}")))
+                            " " (badge(Tone::Bad, &format!("its cloud says {own}")))
                         }
                     })),
                     ("Fingerprint", node.enrolment_key.map(|key| html! { code { (fingerprint(&key)) } })),

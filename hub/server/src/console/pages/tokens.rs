@@ -39,7 +39,7 @@ pub async fn page(request: PageRequest) -> Result<Response> {
             }
         }
         div #tokens data-live {
-            @if tokens.is_empty() { (empty("There is none. A machine off AWS needs one to join, and so does a gateway; an admin makes them here.")) } @else {
+            @if tokens.is_empty() { (empty("There is none. A machine in no scaling group needs one to join, and so does a gateway; an admin makes them here.")) } @else {
                 (table(&tokens[..tokens.len().min(SHOWN)], ["Id", "For", "State", "Used", "Expires", ""], |TokenView { record: token, state: standing }| [
                     html! { code { (token.id) } },
                     text(&token.purpose),

@@ -3,6 +3,7 @@
 mod assignment;
 mod identify;
 mod machine_config;
+mod notice;
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -11,12 +12,11 @@ pub use assignment::{Assignment, TunnelSettings};
 use futures_util::{Stream, StreamExt};
 pub use identify::NodeIdentity;
 use identify::{AuthMethod, Authenticated};
+pub use notice::Notice;
 use postern_model::{
-    Actor, AuditAction, Departure, DepartureCause, Diagnostic, NodeEvent, NodeId, NodeRecord,
-    NodeState, TunnelRange,
+    Actor, AuditAction, Diagnostic, NodeEvent, NodeId, NodeRecord, NodeState, TunnelRange,
 };
 use postern_os::text::sanitize;
-use postern_planner::begin_departure;
 use postern_store::{Store, Topic};
 
 use crate::base::error::{Error, Result};
@@ -32,8 +32,6 @@ use crate::shared::relays::{RelayRequest, Relays};
 
 /// Enough to keep the store's writer busy.
 pub const AGENT_CALLS_AT_ONCE: usize = 64;
-/// Of EC2's two minutes.
-const SECONDS_AFTER_SPOT_NOTICE: i64 = 90;
 
 pub struct Agents {
     pub store: Store,
@@ -66,7 +64,7 @@ pub enum FromAgent {
     /// One line on what the agent is doing.
     Activity(String),
     GatewayIsSilent(bool),
-    SpotNotice,
+    Notice(Notice),
 }
 
 pub enum ToAgent {
@@ -225,55 +223,10 @@ impl Agents {
                 FromAgent::GatewayIsSilent(is_silent) => {
                     presence.update(|status| status.gateway_is_silent = is_silent)
                 }
-                FromAgent::SpotNotice => Box::pin(self.note_spot_notice(&node.id)).await?,
+                FromAgent::Notice(notice) => Box::pin(self.heed(&node.id, notice)).await?,
             }
         }
         Ok(())
-    }
-
-    /// A node's word is enough, since it can only ever be about itself.
-    async fn note_spot_notice(&self, id: &NodeId) -> Result<()> {
-        let is_news = |node: &NodeRecord| {
-            node.instance.is_some()
-                && node.state.is_admitted()
-                && node
-                    .progress
-                    .departure
-                    .as_ref()
-                    .is_none_or(|it| it.cause < DepartureCause::Spot)
-        };
-        let mut tx = self.store.write().await?;
-        let Some(record) = tx.node(id).await?.filter(is_news) else {
-            return Ok(());
-        };
-        let mut node = record.clone();
-        let mut progress = tx.progress(&node.cluster).await?;
-        let drain = tx
-            .cluster(&node.cluster)
-            .await?
-            .spec
-            .rollout
-            .drain
-            .min(SECONDS_AFTER_SPOT_NOTICE);
-        let departure = Departure::new(
-            DepartureCause::Spot,
-            "its agent reports a Spot notice".into(),
-            tx.now(),
-            drain,
-        );
-        let leaves_vacancy = record.progress.departure.is_none();
-        if let Some(event) = begin_departure(
-            &record,
-            &departure,
-            leaves_vacancy,
-            &mut progress,
-            &mut node.progress,
-        ) {
-            tx.audit(&Actor::Node(node.address), event.action, id, &event.detail);
-        }
-        tx.save_progress(&node.cluster, &progress).await?;
-        tx.save_progress_of(&[&node]).await?;
-        Ok(tx.commit().await?)
     }
 }
 

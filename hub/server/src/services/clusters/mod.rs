@@ -10,6 +10,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 pub use apply::{Applied, ApplyRequest};
+use postern_infra::Module;
 use postern_model::{
     Actor, AuditAction, ClusterName, ClusterRecord, InfraRecord, NodeState, Permission, RunRecord,
     TemporaryRule, TunnelRange,
@@ -60,6 +61,8 @@ pub struct NodeCounts {
 
 pub struct InfraView {
     pub record: InfraRecord,
+    /// That of the module in this release.
+    pub latest_module_version: u32,
     /// Whether the file asks for something else than was last applied.
     pub file_changed: bool,
     pub last_run: Option<RunRecord>,
@@ -118,6 +121,7 @@ impl Clusters {
                 && wanted.is_none_or(|wanted| !record.has_applied(&wanted));
             view.infra = Some(InfraView {
                 record,
+                latest_module_version: Module::cluster(view.record.spec.provider()).version,
                 file_changed,
                 last_run: tx.last_run(name).await?,
             });

@@ -6,7 +6,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use ipnet::{IpNet, Ipv4Net};
-use postern_cluster::{Aws, Cluster, Role, Talos, overlap};
+use postern_cloud::Provider;
+use postern_cluster::{CloudSection, Cluster, Role, Talos, overlap};
 use postern_model::{AppliedConfig, ClusterRecord, NodeRecord, NodeState};
 use postern_planner::oldest_api_server;
 use postern_policy::{Mode, Rule, Scope, scope};
@@ -29,21 +30,23 @@ pub fn check_on_hub(
         )));
     }
     for other in clusters.iter().map(|other| &other.spec) {
-        let is_theirs = |asg: &&String| {
+        let is_theirs = |group: &&String| {
             other
                 .pools
                 .iter()
-                .any(|pool| pool.asg.as_ref() == Some(asg))
+                .flat_map(|pool| &pool.group)
+                .any(|theirs| spec.provider().is_same_group(theirs, group))
         };
         let shared = spec
             .pools
             .iter()
-            .filter_map(|pool| pool.asg.as_ref())
+            .filter_map(|pool| pool.group.as_ref())
             .find(is_theirs);
-        if let Some(asg) = shared.filter(|_| other.name != spec.name && place(other) == place(spec))
+        if let Some(group) =
+            shared.filter(|_| other.name != spec.name && place(other) == place(spec))
         {
             return Err(Error::Conflict(format!(
-                "the group {asg:?} already belongs to another cluster"
+                "the group {group:?} already belongs to another cluster"
             )));
         }
         // The edge can have only one route to an address.
@@ -99,6 +102,7 @@ pub fn check_on_infra(
     let Some(old) = made else { return Ok(()) };
     let range = |spec: &Cluster| spec.infra.as_ref().map(|infra| infra.range);
     let egress = |spec: &Cluster| spec.infra.as_ref().map(|infra| infra.egress);
+    let zones = |spec: &Cluster| spec.infra.as_ref().map(|infra| infra.zones.len());
     let loses_a_zone = old
         .infra
         .iter()
@@ -106,7 +110,9 @@ pub fn check_on_infra(
         .any(|(old, new)| old.zones.iter().any(|zone| !new.zones.contains(zone)));
     let what = match range(new) {
         None => "`infra` must stay while there is infrastructure",
-        _ if place(old) != place(new) => "`aws` cannot change while there is infrastructure",
+        _ if place(old) != place(new) => {
+            "the account and the region cannot change while there is infrastructure"
+        }
         // Their configs would change at once, to a network that they are not in.
         _ if range(old) != range(new) && !nodes.is_empty() => {
             "`infra.range` cannot change while there are nodes"
@@ -114,6 +120,10 @@ pub fn check_on_infra(
         // AWS deletes no subnet and no internet gateway that an instance uses, and the apply would stop half way.
         _ if loses_a_zone && !nodes.is_empty() => {
             "a zone cannot be taken away while there are nodes"
+        }
+        // A managed instance group's zones are fixed, so the provider would replace each group.
+        _ if new.provider() == Provider::Gcp && zones(old) != zones(new) && !nodes.is_empty() => {
+            "on GCP, `infra.zones` cannot change while there are nodes"
         }
         _ if egress(old) != egress(new) && !nodes.is_empty() => {
             "`infra.egress` cannot change while there are nodes"
@@ -153,6 +163,16 @@ pub fn check_on_nodes(
         if !was_named && new.named_node(name).is_some() {
             return Err(format!("the name {name} is taken by a node of pool {pool}"));
         }
+    }
+    if let Some(instance) = nodes
+        .iter()
+        .flat_map(|node| &node.instance)
+        .find(|it| it.provider != new.provider())
+    {
+        return Err(format!(
+            "the `{}` section must stay while the cluster has instances there",
+            instance.provider.facts().key
+        ));
     }
     check_network(old, new, nodes)?;
     let configured = || {
@@ -271,8 +291,8 @@ fn address_in(spec: &Cluster, node: &NodeRecord) -> Option<IpAddr> {
     })
 }
 
-fn place(spec: &Cluster) -> Option<(&str, &str)> {
-    spec.aws.as_ref().map(Aws::place)
+fn place(spec: &Cluster) -> Option<impl PartialEq> {
+    spec.cloud.as_ref().map(CloudSection::place)
 }
 
 fn check_kubernetes(node: &NodeRecord, has: &AppliedConfig, talos: &Talos) -> Result<(), String> {

@@ -39,8 +39,9 @@ pub fn clusters_for(
         .cloned()
         .collect();
     if theirs.is_empty() {
+        let noun = provider.facts().account_noun;
         let why = format!(
-            "instance {id} is in account {account}, and no cluster in {region} is in that account"
+            "instance {id} is in {noun} {account}, and no cluster in {region} is in that {noun}"
         );
         return Err(Error::Denied(why));
     }
@@ -56,10 +57,10 @@ pub fn place(
     found: Option<Instance>,
 ) -> Result<Placement> {
     let id = &proven.id;
-    let service = provider.compute_service();
+    let service = provider.facts().compute_service;
     let not_yet = || {
         Error::TryAgain(format!(
-            "{service} does not show instance {id} to the hub yet"
+            "{service} does not show instance {id} to the hub yet, or it is in no pool's group"
         ))
     };
     let found = found
@@ -71,7 +72,7 @@ pub fn place(
     let no_group = || {
         Error::TryAgain(format!(
             "instance {id} is in no {}, as far as {service} shows",
-            provider.group_noun()
+            provider.facts().group_noun
         ))
     };
     let group = found.group.ok_or_else(no_group)?;
@@ -91,7 +92,9 @@ pub fn place(
         .find_map(with_pool)
         .ok_or_else(no_pool)?;
     let instance = InstanceRecord {
+        provider,
         id: id.clone(),
+        provider_id: Some(found.provider_id),
         account: found.account,
         region: region.into(),
         zone: found.zone,
@@ -195,6 +198,7 @@ mod tests {
             id: "i-1".into(),
             account: "111122223333".into(),
             node_name: "i-1".into(),
+            provider_id: String::new(),
             power: Power::Running,
             group: Some("group-b".into()),
             private_address: Some([10, 0, 0, 5].into()),

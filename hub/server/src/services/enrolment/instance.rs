@@ -53,7 +53,7 @@ impl Enrolment {
             .verify(proof, binding)
             .await?;
         let likely = decide::clusters_for(&in_region, &proven, provider, region)?;
-        let found = self.find_instance(&likely, &proven.id).await?;
+        let (found, likely) = self.find_instance(likely, &proven.id).await?;
         if !self.coordination.leads() {
             self.cloud.refresh(&likely).await;
         }
@@ -61,6 +61,10 @@ impl Enrolment {
         let mut tx = self.store.write().await?;
         match tx.node_on_instance(&proven.id).await? {
             Some(bound) if bound.enrolment_key == Some(applicant.key) => return Ok(bound.id),
+            // An instance that was made anew under the same id is another machine.
+            Some(earlier) if is_earlier_than(&earlier, found.as_ref()) => {
+                make_way(&mut tx, &earlier).await?
+            }
             Some(bound) => return Err(refuse_second_key(tx, bound, &applicant).await?),
             None => {}
         }
@@ -75,15 +79,15 @@ impl Enrolment {
             name,
             instance,
         } = decide::place(&clusters, &proven, provider, region, found)?;
-        if self
+        if let Some(flaw) = self
             .cloud
             .last_seen(&cluster.name)
             .group(&instance.group)
-            .is_some_and(|group| group.has_warm_pool)
+            .and_then(|group| group.flaw)
         {
+            let group = instance.group.as_str();
             return Err(Error::Denied(format!(
-                "the group {:?} has a warm pool, which would stop instances that have joined",
-                instance.group.as_str()
+                "the group {group:?} {flaw}, which would stop instances that have joined"
             )));
         }
         let words = format!("as instance {} of group {}", instance.id, instance.group);
@@ -92,50 +96,63 @@ impl Enrolment {
             instance: Some(instance),
             ..NodeRecord::new(&cluster.name, &pool, tx.now())
         };
-        free_the_name(&mut tx, &node).await?;
+        if let Some(namesake) = tx.node_named(&node.cluster, &node.name).await? {
+            make_way(&mut tx, &namesake).await?;
+        }
         self.add_node(tx, node, &pool, applicant, &words).await
     }
 
-    /// Which cluster an instance belongs to shows only in the answer, so each cluster's role is tried in turn.
+    /// Which cluster an instance belongs to shows only in the answer, so each cluster's scope is tried in turn. Also
+    /// returns the clusters of the place where it was found.
     async fn find_instance(
         &self,
-        clusters: &[Arc<ClusterRecord>],
+        mut clusters: Vec<Arc<ClusterRecord>>,
         id: &InstanceId,
-    ) -> Result<Option<Instance>> {
-        let mut outcome = Ok(None);
-        let mut tried = Vec::new();
-        for scope in clusters
-            .iter()
-            .filter_map(|cluster| cloud_scope(&cluster.spec))
-        {
-            if tried.contains(&scope.role) {
-                continue;
-            }
-            outcome = self
+    ) -> Result<(Option<Instance>, Vec<Arc<ClusterRecord>>)> {
+        let mut outcome = Ok(());
+        for scope in Vec::from_iter(
+            clusters
+                .iter()
+                .filter_map(|cluster| cloud_scope(&cluster.spec)),
+        ) {
+            match self
                 .cloud
                 .clouds
                 .get(scope.provider)?
                 .instance(&scope, id)
-                .await;
-            if outcome.is_ok() {
-                break;
+                .await
+            {
+                Ok(Some(found)) => {
+                    clusters.retain(|cluster| {
+                        cloud_scope(&cluster.spec).is_some_and(|it| it.is_same_place(&scope))
+                    });
+                    return Ok((Some(found), clusters));
+                }
+                Ok(None) => {}
+                Err(cause) => outcome = Err(cause),
             }
-            tried.push(scope.role);
         }
-        Ok(outcome?)
+        Ok(outcome.map(|()| (None, clusters))?)
     }
+}
+
+fn is_earlier_than(node: &NodeRecord, found: Option<&Instance>) -> bool {
+    let launches = node
+        .instance
+        .as_ref()
+        .zip(found.and_then(|found| found.first_launched_at));
+    launches.is_some_and(|(own, other)| own.launched_at < other)
 }
 
 /// Some clouds give an instance the name of the one that it replaces. That one must have left the cluster first, or the
 /// hub would take the new node's etcd member and Node object for the old one's.
-async fn free_the_name(tx: &mut WriteTx, node: &NodeRecord) -> Result<()> {
-    match tx.node_named(&node.cluster, &node.name).await? {
-        Some(earlier) if earlier.state == NodeState::Gone => Ok(tx.forget_node(&earlier).await?),
-        Some(earlier) => Err(Error::TryAgain(format!(
+async fn make_way(tx: &mut WriteTx, earlier: &NodeRecord) -> Result<()> {
+    match earlier.state {
+        NodeState::Gone => Ok(tx.forget_node(earlier).await?),
+        _ => Err(Error::TryAgain(format!(
             "an earlier node named {} has not left yet",
             earlier.name
         ))),
-        None => Ok(()),
     }
 }
 

@@ -113,7 +113,7 @@ impl Enrolment {
                 }
                 Some(Evidence::Token(token)) => self.enrol_by_token(applicant, &token).await,
                 None => Err(Error::Invalid(
-                    "the request has neither an AWS proof nor a token".into(),
+                    "the request has neither a cloud's proof nor a token".into(),
                 )),
             }
         };

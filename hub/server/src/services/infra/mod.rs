@@ -25,6 +25,7 @@ use crate::base::error::{Error, Result};
 use crate::base::hub_directory::HubDirectory;
 use crate::base::keys::Keys;
 use crate::shared::attempt::Attempt;
+use crate::shared::hub_issuer::HubIssuer;
 use crate::shared::infra_setup::{InfraSetup, OUTPUTS_KEPT};
 use crate::shared::peer_hubs::{PeerHubs, RunRequest};
 
@@ -40,6 +41,7 @@ pub struct InfraRuns {
     pub peers: Arc<dyn PeerHubs>,
     pub keys: Arc<Keys>,
     pub clouds: Clouds,
+    pub own_issuer: Option<Arc<HubIssuer>>,
     pub clock: Arc<dyn Clock>,
     /// Each run holds a receiver.
     pub stop: watch::Sender<bool>,
@@ -303,14 +305,17 @@ impl InfraRuns {
             }),
             RunKind::Plan | RunKind::Upgrade => {
                 let variables = self.setup.variables(cluster)?;
+                let provider = cluster.spec.provider();
                 let module = match applied.map(|applied| applied.module) {
                     Some(module) if request.kind == RunKind::Plan => module,
-                    Some(StoredModule { version, .. }) if version > Module::CLUSTER_VERSION => {
+                    Some(StoredModule { version, .. })
+                        if version > Module::cluster(provider).version =>
+                    {
                         return Err(Error::Conflict(format!(
                             "cluster {name} has module version {version}, which is newer than this hub's"
                         )));
                     }
-                    _ => to_stored(Module::cluster()),
+                    _ => to_stored(Module::cluster(provider)),
                 };
                 match to_module(&module).lacks(&variables) {
                     Some(variable) => Err(Error::Conflict(format!(

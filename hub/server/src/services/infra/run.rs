@@ -11,7 +11,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use postern_cloud::{Account, Bucket, heed};
 use postern_cluster::{Infra, Role, WayOut};
-use postern_infra::{Edge, Killed, Module, Plan, Tofu, Workspace, cluster_needs};
+use postern_infra::{Edge, Killed, Module, Plan, Tofu, Workspace, cluster_needs, network_in};
 use postern_model::{
     Actor, AuditAction, ClusterName, ClusterRecord, Formation, InfraRecord, Recipe, RunEnd,
     RunRecord, SavedPlan, StoredModule, cloud_scope,
@@ -141,10 +141,9 @@ impl Run {
         // Another hub's cluster of the same name is another cluster.
         let key = format!("clusters/{}/{name}.tfstate", keys.short_pin(12));
         let prepare = async {
-            let token = self.service.web_identity_token().await?;
             let account = clouds
                 .get(scope.provider)?
-                .assume(&scope, &setup.settings.role, &session, token)
+                .assume(&scope, &setup.settings.role, &session)
                 .await?;
             let bucket = account.state_bucket().await?;
             self.free_lock(&*bucket, &key).await?;
@@ -181,12 +180,12 @@ impl Run {
                 }
 
                 self.say(&format!(
-                    "Module version {}, with its state at s3://{}/{key}",
+                    "Module version {}, with its state at {}/{key}",
                     module.version,
-                    bucket.name()
+                    bucket.url()
                 ));
                 planning
-                    .init(&to_module(module), variables, bucket.name(), &key)
+                    .init(&to_module(module), variables, &bucket.backend(&key))
                     .await?;
                 let plan = planning.plan(*destroys).await?;
                 if plan.launches() {
@@ -220,12 +219,12 @@ impl Run {
             Job::Drift(Recipe { module, variables }) => {
                 planning.send_unsent_state().await?;
                 comparing
-                    .init(&to_module(module), variables, bucket.name(), &key)
+                    .init(&to_module(module), variables, &bucket.backend(&key))
                     .await?;
                 let plan = comparing.plan(false).await?;
                 let mut drift: Vec<String> = plan.changes().map(ToString::to_string).collect();
                 let outputs = self.service.store.read().await?.infra(name).await?.outputs;
-                if let Some(network) = outputs.get("vpc_id").and_then(Value::as_str)
+                if let Some(network) = network_in(|name| outputs.get(name))
                     && infra.egress == WayOut::Tunnel
                 {
                     let exits = account.unmanaged_exits(network).await?;
@@ -259,8 +258,7 @@ impl Run {
     /// Frees the state's lock if a run of this hub's took it and did not end well. A person may hold the lock too.
     async fn free_lock(&self, bucket: &dyn Bucket, key: &str) -> anyhow::Result<()> {
         const CLOCKS_DIFFER_BY: i64 = 5;
-        let key = format!("{key}.tflock");
-        let Some(locked_at) = bucket.written_at(&key).await? else {
+        let Some(locked_at) = bucket.locked_at(key).await? else {
             return Ok(());
         };
         let took_it = |run: &RunRecord| {
@@ -286,7 +284,7 @@ impl Run {
                 "Freeing the state's lock, which run {} left behind",
                 run.number
             ));
-            bucket.delete(&key).await?;
+            bucket.unlock(key).await?;
         }
         Ok(())
     }
@@ -297,6 +295,7 @@ impl Run {
         let applied = self.service.store.read().await?.infra(name).await?.applied;
         let earlier = applied.iter().filter_map(|applied| {
             Some(Infra::group_name(
+                self.cluster.spec.provider(),
                 name,
                 applied.variables["control"]["name"].as_str()?,
             ))
@@ -308,7 +307,7 @@ impl Run {
             .iter()
             .filter(|pool| pool.role == Role::ControlPlane);
         Ok(pools
-            .filter_map(|pool| pool.asg.clone())
+            .filter_map(|pool| pool.group.clone())
             .chain(earlier)
             .collect())
     }
@@ -377,12 +376,23 @@ async fn unless_halted<T>(
 
 /// Forgets the nodes whose groups were destroyed. If those held every control plane, the next apply makes a new cluster.
 async fn forget_instances(tx: &mut WriteTx, cluster: &ClusterName) -> Result<()> {
-    let groups = Infra::group_name(cluster, "");
+    let spec = &tx.cluster(cluster).await?.spec;
+    let prefix = Infra::group_name(spec.provider(), cluster, "");
+    // A group that the user made may have such a name too.
+    let is_users = |group: &str| {
+        spec.pools.iter().any(|pool| {
+            pool.group.as_deref() == Some(group)
+                && spec
+                    .infra
+                    .iter()
+                    .all(|infra| infra.groups.iter().all(|(name, _)| *name != pool.name))
+        })
+    };
     let nodes = tx.nodes(cluster).await?.into_iter();
     let (gone, kept): (Vec<_>, Vec<_>) = nodes.partition(|node| {
         node.instance
             .as_ref()
-            .is_some_and(|it| it.group.starts_with(&groups))
+            .is_some_and(|it| it.group.starts_with(&prefix) && !is_users(&it.group))
     });
     for node in gone {
         tx.audit(

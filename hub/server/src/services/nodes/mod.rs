@@ -154,7 +154,7 @@ impl Nodes {
         let launch = node.instance.as_ref().map(|instance| AuditRecord {
             number: 0,
             at: instance.launched_at,
-            actor: "aws".into(),
+            actor: instance.provider.facts().key.into(),
             address: None,
             action: "launched".into(),
             outcome: None,

@@ -4,6 +4,7 @@
 
 mod alerts;
 mod hooks;
+mod refills;
 mod steps;
 
 use std::collections::{HashMap, HashSet};
@@ -57,6 +58,7 @@ struct ClusterReconciler {
     wanted: HashSet<NodeId>,
     asked_at: Instant,
     hooks: hooks::AnsweredHooks,
+    refills: refills::Refills,
     alerts: alerts::RaisedAlerts,
 }
 
@@ -104,6 +106,7 @@ impl ClusterReconciler {
             wanted: HashSet::new(),
             asked_at: Instant::now(),
             hooks: Default::default(),
+            refills: Default::default(),
             alerts: Default::default(),
         }
     }
@@ -169,6 +172,9 @@ impl ClusterReconciler {
         }
         self.hooks
             .answer(&self.shared.coordination, &self.shared.cloud, &world)
+            .await?;
+        self.refills
+            .carry_out(&self.shared.coordination, &self.shared.cloud, &world)
             .await?;
         Ok(has_work)
     }

@@ -248,13 +248,13 @@ impl Reconciler {
         node: &NodeRecord,
         shrinks: bool,
     ) -> Result<Answer, NodeError> {
-        let no_cloud = || failed("the file has no `aws` section");
+        let no_cloud = || failed("the file names no cloud");
         let (scope, instance) = cloud_scope(&cluster.spec)
             .zip(node.instance.as_ref())
             .ok_or_else(no_cloud)?;
         let cloud = self.cloud.clouds.get(scope.provider).map_err(failed)?;
         cloud
-            .remove(&scope, &instance.group, &instance.id, shrinks)
+            .remove(&scope, instance, shrinks)
             .await
             .map_err(failed)?;
         Ok(Answer::Done)

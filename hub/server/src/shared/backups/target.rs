@@ -23,8 +23,9 @@ const SECONDS_CLOCKS_MAY_DIFFER: i64 = 5 * 60;
 #[derive(Clone, Debug)]
 pub enum BackupTarget {
     Folder(PathBuf),
-    /// A bucket of the hub's own account, in the region that `AWS_REGION` names.
-    S3 {
+    /// A bucket that the hub's own identity may use. One of S3 is in the region that `AWS_REGION` names.
+    Bucket {
+        provider: Provider,
         bucket: String,
         prefix: String,
     },
@@ -47,7 +48,7 @@ pub struct Backup {
     pub id: String,
     pub created_at: Timestamp,
     pub bytes: u64,
-    /// A path, or an `s3://` URL.
+    /// A path, or the URL of a bucket's object.
     pub location: String,
 }
 
@@ -78,18 +79,23 @@ impl FromStr for BackupTarget {
     type Err = anyhow::Error;
 
     fn from_str(text: &str) -> anyhow::Result<Self> {
-        let Some(rest) = text.strip_prefix("s3://") else {
-            ensure!(
-                !text.contains("://"),
-                "give a folder, or s3://BUCKET/PREFIX"
-            );
+        let Some((scheme, rest)) = text.split_once("://") else {
             return Ok(Self::Folder(std::path::absolute(text)?));
         };
-        let (bucket, prefix) = rest.split_once('/').unwrap_or((rest, ""));
-        ensure!(!bucket.is_empty(), "give a bucket after s3://");
-        Ok(Self::S3 {
-            bucket: bucket.into(),
-            prefix: prefix.trim_matches('/').into(),
+        let advice = "give a folder, s3://BUCKET/PREFIX, gs://BUCKET/PREFIX or az://ACCOUNT/CONTAINER/PREFIX";
+        let provider = Provider::ALL
+            .into_iter()
+            .find(|it| it.facts().bucket_scheme == scheme)
+            .context(advice)?;
+        let parts: Vec<&str> = rest.split('/').collect();
+        let (bucket, prefix) = parts
+            .split_at_checked(provider.facts().bucket_name_parts)
+            .context(advice)?;
+        ensure!(!bucket.contains(&""), advice);
+        Ok(Self::Bucket {
+            provider,
+            bucket: bucket.join("/"),
+            prefix: prefix.join("/").trim_matches('/').into(),
         })
     }
 }
@@ -244,7 +250,7 @@ impl BackupFiles {
     fn path_of(&self, name: &str) -> String {
         match &self.target {
             BackupTarget::Folder(folder) => format!("{}/{name}", folder.display()),
-            BackupTarget::S3 { prefix, .. } => {
+            BackupTarget::Bucket { prefix, .. } => {
                 format!("{prefix}/{name}").trim_start_matches('/').into()
             }
         }
@@ -253,15 +259,24 @@ impl BackupFiles {
     fn location(&self, series: &Series, id: &str) -> String {
         match &self.target {
             BackupTarget::Folder(_) => self.path(series, id),
-            BackupTarget::S3 { bucket, .. } => format!("s3://{bucket}/{}", self.path(series, id)),
+            BackupTarget::Bucket {
+                provider, bucket, ..
+            } => format!(
+                "{}://{bucket}/{}",
+                provider.facts().bucket_scheme,
+                self.path(series, id)
+            ),
         }
     }
 
     async fn bucket(&self) -> anyhow::Result<Option<Box<dyn Bucket>>> {
-        let BackupTarget::S3 { bucket, .. } = &self.target else {
+        let BackupTarget::Bucket {
+            provider, bucket, ..
+        } = &self.target
+        else {
             return Ok(None);
         };
-        Ok(Some(self.clouds.get(Provider::Aws)?.bucket(bucket).await?))
+        Ok(Some(self.clouds.get(*provider)?.bucket(bucket).await?))
     }
 }
 

@@ -6,12 +6,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use postern_cloud::{
-    Account, Bucket, Cloud, Error, Group, GroupName, Instance, InstanceId, LifecycleHooks, Power,
-    Proof, ProvenInstance, Result, Scope, Stage, async_trait,
+    Account, Bucket, Cloud, Error, Fate, Group, GroupName, Instance, InstanceId, InstanceRecord,
+    Power, Proof, ProvenInstance, Result, Scope, Stage, TokenIssuer, async_trait,
 };
 use postern_os::clock::Clock;
 use postern_proto::v1;
-use secrecy::SecretString;
 
 use super::TestClock;
 
@@ -68,6 +67,7 @@ impl FakeCloud {
                     .map(|index| format!("{group}-{index}"))
                     .find(is_free)
                     .unwrap(),
+                provider_id: format!("aws:///{REGION}a/{number}"),
                 account: ACCOUNT.into(),
                 power: Power::Running,
                 group: Some(group.clone()),
@@ -124,11 +124,10 @@ impl State {
 
 #[async_trait]
 impl Cloud for FakeCloud {
-    async fn proof_host(&self, _: &str) -> Result<String> {
-        Ok(String::new())
-    }
-
-    async fn verify(&self, Proof::Aws(proof): &Proof, binding: &str) -> Result<ProvenInstance> {
+    async fn verify(&self, proof: &Proof, binding: &str) -> Result<ProvenInstance> {
+        let Proof::Aws(proof) = proof else {
+            panic!("the harness makes no other proof")
+        };
         let id = InstanceId::from(proof.access_key_id.as_str());
         if proof.signature != binding || !self.is_running(&id) {
             return Err(Error::Refused("the proof is no running instance's".into()));
@@ -166,31 +165,29 @@ impl Cloud for FakeCloud {
         Ok(scope.groups.iter().filter_map(group).collect())
     }
 
-    async fn remove(
-        &self,
-        _: &Scope,
-        group: &GroupName,
-        id: &InstanceId,
-        shrink: bool,
-    ) -> Result<()> {
-        if self.is_running(id) {
-            self.terminate(id);
-            *self.state.lock().desired.get_mut(group).unwrap() -= usize::from(shrink);
+    async fn fate(&self, _: &Scope, instance: &InstanceRecord) -> Result<Fate> {
+        Ok(if self.is_running(&instance.id) {
+            Fate::Exists
+        } else {
+            Fate::Ended
+        })
+    }
+
+    async fn remove(&self, _: &Scope, instance: &InstanceRecord, shrink: bool) -> Result<()> {
+        if self.is_running(&instance.id) {
+            self.terminate(&instance.id);
+            *self.state.lock().desired.get_mut(&instance.group).unwrap() -= usize::from(shrink);
         }
         Ok(())
     }
 
-    fn hooks(&self) -> Option<&dyn LifecycleHooks> {
-        None
+    async fn refill(&self, _: &Scope, _: &GroupName, _: usize) -> Result<()> {
+        Err(Error::Refused("this cloud's groups keep their size".into()))
     }
 
-    async fn assume(
-        &self,
-        _: &Scope,
-        _: &str,
-        _: &str,
-        _: Option<SecretString>,
-    ) -> Result<Box<dyn Account>> {
+    fn use_issuer(&self, _: Arc<dyn TokenIssuer>) {}
+
+    async fn assume(&self, _: &Scope, _: &str, _: &str) -> Result<Box<dyn Account>> {
         Err(Error::Refused("this cloud has no roles".into()))
     }
 

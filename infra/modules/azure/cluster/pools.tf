@@ -1,0 +1,1 @@
+../../gcp/cluster/pools.tf

@@ -1,0 +1,1 @@
+../cluster/no-login.tf

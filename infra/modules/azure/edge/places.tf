@@ -1,0 +1,1 @@
+../../gcp/edge/places.tf

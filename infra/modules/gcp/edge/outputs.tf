@@ -1,0 +1,1 @@
+../../edge/outputs.tf

@@ -156,6 +156,7 @@ fn report(state: &State) -> serde_json::Value {
         "gateway": gateway.and_then(|gateway| gateway.endpoint).map(|endpoint| endpoint.to_string()),
         "seconds_since_handshake": gateway.and_then(|gateway| gateway.since_handshake).map(|age| age.as_secs()),
         "path_mtu": gateway.map(|gateway| gateway.mtu),
+        "long_packet_mtu": gateway.and_then(|gateway| gateway.long_mtu),
         "bytes_sent": gateway.map(|gateway| gateway.bytes_sent),
         "bytes_received": gateway.map(|gateway| gateway.bytes_received),
     })

@@ -6,9 +6,11 @@ use std::io::IoSlice;
 
 use postern_fuzz::wire::{self, ACK, FIN, PSH, TCP, UDP, put, word};
 use postern_fuzz::{seeds, within_memory};
-use postern_tunnel::fuzzing::{HEADER_LEN, Merger, Merging, split};
+use postern_tunnel::fuzzing::{HEADER_LEN, Limits, Merger, Merging, Probe, split};
 
 const CWR: u8 = 0x80;
+/// The flag of IPv4's that marks a long packet.
+const RESERVED: u8 = 0x80;
 const GSO_TCP: u8 = 1;
 const GSO_UDP: u8 = 5;
 /// A flag in a step's action. The action's other bits say how many packets like it follow.
@@ -21,12 +23,15 @@ thread_local! {
 
 libfuzzer_sys::fuzz_target!(init: seeds::write("offload", examples()), |input: &[u8]| match input {
     [0..=2, script @ ..] => check_merge(input[0].into(), script),
+    [3, packet @ ..] => check_probe(packet),
     [kind, narrowing, frame @ ..] => {
         let mut frame = frame.to_vec();
         if kind & REPAIR != 0 && frame.len() > HEADER_LEN {
             wire::repair(&mut frame[HEADER_LEN..]);
         }
-        check_split(&frame, 516.max(1420 - 4 * usize::from(*narrowing)));
+        let mtu = 516.max(1420 - 4 * usize::from(*narrowing));
+        check_split(&frame, mtu);
+        check_long(&frame, Limits { mtu, long: Some(70 * usize::from(kind & !REPAIR)) });
     }
     _ => {}
 });
@@ -39,7 +44,7 @@ fn examples() -> Vec<Vec<u8>> {
     let udp = wire::udp(node, server, b"datagram");
     let frame = |flags: u8, gso: u8, size: u16, checksum_at: u16, packet: &[u8]| {
         [
-            &[REPAIR, 255, flags, gso][..],
+            &[REPAIR | 127, 200, flags, gso][..],
             [40, size, 20, checksum_at]
                 .map(u16::to_ne_bytes)
                 .as_flattened(),
@@ -49,8 +54,25 @@ fn examples() -> Vec<Vec<u8>> {
     };
     vec![
         frame(1, GSO_TCP, 100, 16, &tcp(350, ACK | PSH | FIN | CWR)),
-        frame(0, 0, 0, 0, &tcp(600, ACK)),
+        frame(1, GSO_TCP, 540, 16, &tcp(3000, ACK | PSH)),
+        [
+            vec![1],
+            wire::step(REPAIR | 2, &marked(tcp(2048, ACK), 512)),
+            wire::step(0, &udp),
+        ]
+        .concat(),
+        frame(0, 0, 0, 0, &tcp(700, ACK)),
         frame(1, 0, 0, 6, &udp),
+        [vec![3], Probe::Receipt { of_len: 8921 }.encode()].concat(),
+        [
+            vec![3],
+            Probe::Ask {
+                len: 3820,
+                mtu: 1420,
+            }
+            .encode(),
+        ]
+        .concat(),
         [
             vec![2],
             wire::step(REPAIR | 3, &tcp(30, ACK)),
@@ -68,10 +90,11 @@ fn examples() -> Vec<Vec<u8>> {
 }
 
 fn check_split(frame: &[u8], mtu: usize) {
+    let limits = Limits { mtu, long: None };
     let mut copy = frame.to_vec();
     let mut packets = Vec::new();
-    within_memory(0, || split(&mut copy, mtu, |_| {}));
-    split(&mut frame.to_vec(), mtu, |packet| {
+    within_memory(0, || split(&mut copy, limits, |_| {}));
+    split(&mut frame.to_vec(), limits, |packet| {
         packets.push(packet.to_vec())
     });
     let Some((header, packet)) = frame.split_at_checked(HEADER_LEN) else {
@@ -108,6 +131,86 @@ fn check_split(frame: &[u8], mtu: usize) {
     }
 }
 
+/// An answer is as long as what it answers, so a probe must not claim more than its own length.
+fn check_probe(packet: &[u8]) {
+    if let Some(probe) = Probe::parse(packet) {
+        assert!(probe.encode().len() <= packet.len() && packet[12..20] == [0; 8]);
+        assert_eq!(Probe::parse(&probe.encode()), Some(probe));
+    }
+}
+
+/// Long packets stand for the very segments that would have been sent without them.
+fn check_long(frame: &[u8], limits: Limits) {
+    let [plain, long] = [
+        Limits {
+            long: None,
+            ..limits
+        },
+        limits,
+    ]
+    .map(|limits| {
+        let mut packets = Vec::new();
+        split(&mut frame.to_vec(), limits, |packet| {
+            packets.push(packet.to_vec())
+        });
+        packets
+    });
+    if long == plain {
+        return;
+    }
+    let mut rest = &plain[..];
+    for packet in &long {
+        assert!(packet.len() <= limits.long.unwrap().max(limits.mtu) && wire::is_sound(packet));
+        match unmarked(packet) {
+            Some((whole, size)) => {
+                let count = (whole.len() - headers_len(&whole).unwrap()).div_ceil(size);
+                assert_cut(&whole, size, rest.split_off(..count).unwrap());
+            }
+            None => assert_eq!(rest.split_off_first().unwrap(), packet),
+        }
+    }
+    assert!(rest.is_empty(), "segments were lost");
+}
+
+fn marked(mut packet: Vec<u8>, segment_size: u16) -> Vec<u8> {
+    packet[6] |= RESERVED;
+    put(&mut packet, 38, segment_size);
+    packet
+}
+
+/// A long packet without its marks, and the size of its segments. `None` for any other packet.
+fn unmarked(packet: &[u8]) -> Option<(Vec<u8>, usize)> {
+    let headers_len = headers_len(packet).filter(|_| packet[0] == 0x45 && packet[9] == TCP)?;
+    let size = usize::from(word(packet, 38));
+    let is_long = word(packet, 6) & 0xbfff == 0x8000
+        && packet[33] & !PSH == ACK
+        && (512..packet.len() - headers_len).contains(&size)
+        && wire::is_sound(packet);
+    is_long.then(|| {
+        let mut whole = marked(packet.to_vec(), 0);
+        whole[6] &= !RESERVED;
+        (whole, size)
+    })
+}
+
+/// What a packet stands for: its segments if it is a long one, and otherwise itself.
+fn segments_of(packet: &[u8]) -> Vec<Vec<u8>> {
+    let Some((whole, size)) = unmarked(packet) else {
+        return vec![packet.to_vec()];
+    };
+    let (headers, payload) = whole.split_at(headers_len(&whole).unwrap());
+    let segment = |(index, part): (usize, &[u8])| {
+        let mut segment = [headers, part].concat();
+        advance(&mut segment, index, index * size);
+        if (index + 1) * size < payload.len() {
+            segment[33] &= !PSH;
+        }
+        wire::repair(&mut segment);
+        segment
+    };
+    payload.chunks(size).enumerate().map(segment).collect()
+}
+
 fn check_merge(merging: usize, script: &[u8]) {
     let packets = packets_of(script);
     let mut frames = Vec::<Vec<u8>>::new();
@@ -127,6 +230,15 @@ fn check_merge(merging: usize, script: &[u8]) {
         merger.flush(&mut deliver);
     });
 
+    // With nothing merged, a long packet is passed on as it is.
+    let packets: Vec<_> = if merging == 0 {
+        packets
+    } else {
+        packets
+            .iter()
+            .flat_map(|packet| segments_of(packet))
+            .collect()
+    };
     let mut rest = &packets[..];
     for frame in &frames {
         let (header, packet) = frame.split_at(HEADER_LEN);
@@ -156,7 +268,14 @@ fn check_merge(merging: usize, script: &[u8]) {
             wire::sum(&wire::pseudo_header(ip, packet.len() - 20))
         );
         let count = (packet.len() - headers_len).div_ceil(size);
-        assert!((2..=64).contains(&count));
+        assert!(
+            (2..=if size < 512 || gso == GSO_UDP {
+                64
+            } else {
+                128
+            })
+                .contains(&count)
+        );
         assert_cut(packet, size, rest.split_off(..count).unwrap());
     }
     assert!(rest.is_empty(), "packets were lost");

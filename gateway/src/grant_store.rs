@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 
 use ahash::AHashMap;
 use postern_os::clock::now;
-use postern_policy::{Grants, HostName, Timestamp};
+use postern_policy::{Grants, HostName, Sweep, Timestamp};
 
 use crate::lock;
 
@@ -61,24 +61,23 @@ impl GrantStore {
             .collect()
     }
 
-    /// The lines of every grant that has not ended. Grants that have ended are dropped.
+    /// The lines of every grant that has not ended, those that end first at the top. Grants that have ended are dropped.
+    ///
+    /// Packet threads need a cluster's lock to judge a flow, so it is held for only a few grants at a time.
     pub fn lines(&self) -> String {
         let clusters = lock(&self.clusters).clone();
-        let mut text = String::new();
+        let mut lines = Vec::new();
         for (cluster, grants) in clusters {
-            let mut grants = lock(&grants);
-            grants.sweep(now());
-            let copy: Vec<_> = grants
-                .iter()
-                .map(|(address, name, end)| (address, name.clone(), end))
-                .collect();
-            drop(grants);
-            text.extend(
-                copy.iter()
-                    .map(|(address, name, end)| line(&cluster, *address, name, *end)),
-            );
+            let mut sweep = Sweep::default();
+            for part in std::iter::from_fn(|| lock(&grants).sweep_some(&mut sweep, now())) {
+                lines.extend(
+                    part.iter()
+                        .map(|(address, name, end)| (*end, line(&cluster, *address, name, *end))),
+                );
+            }
         }
-        text
+        lines.sort_by_key(|(end, _)| *end);
+        lines.into_iter().map(|(_, line)| line).collect()
     }
 }
 

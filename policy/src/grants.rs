@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
+use std::ops::Bound;
 
 use hashlink::LinkedHashMap;
 
@@ -12,6 +13,8 @@ const SHORTEST_LIFE: Timestamp = 3600;
 /// The most names that a verdict weighs, so that no verdict takes long, however many names a node has pointed at one
 /// address.
 const MAX_NAMES_PER_ADDRESS: usize = 64;
+
+const SWEPT_AT_ONCE: usize = 256;
 
 type Key = (Ipv4Addr, HostName);
 
@@ -24,6 +27,10 @@ pub struct Grants {
     names: BTreeMap<(Ipv4Addr, u64), HostName>,
     last_sequence: u64,
 }
+
+/// How far a sweep has got.
+#[derive(Default)]
+pub struct Sweep(Option<(Ipv4Addr, u64)>);
 
 #[derive(Debug)]
 struct Grant {
@@ -106,11 +113,29 @@ impl Grants {
             .filter(move |name| self.holds(address, name, now))
     }
 
-    /// Frees the grants that have ended.
-    pub fn sweep(&mut self, now: Timestamp) {
-        self.grants.retain(|key, grant| {
-            now < grant.end || self.names.remove(&(key.0, grant.sequence)).is_none()
-        });
+    /// Visits a few grants from where `sweep` has got to. Those that have ended are freed, and the others are returned
+    /// with their ends. Between two calls the caller can let others at the grants. `None` once all have been visited.
+    pub fn sweep_some(
+        &mut self,
+        sweep: &mut Sweep,
+        now: Timestamp,
+    ) -> Option<Vec<(Ipv4Addr, HostName, Timestamp)>> {
+        let start = sweep.0.map_or(Bound::Unbounded, Bound::Excluded);
+        let next = self
+            .names
+            .range((start, Bound::Unbounded))
+            .take(SWEPT_AT_ONCE);
+        let next: Vec<_> = next.map(|(place, name)| (*place, name.clone())).collect();
+        sweep.0 = Some(next.last()?.0);
+        let mut kept = Vec::new();
+        for ((address, _), name) in next {
+            let key = (address, name);
+            match self.grants.get(&key).filter(|grant| now < grant.end) {
+                Some(grant) => kept.push((address, key.1, grant.end)),
+                None => _ = self.remove(&key),
+            }
+        }
+        Some(kept)
     }
 
     /// Every grant, the longest idle first.
@@ -148,8 +173,25 @@ mod tests {
         assert_eq!(grants.names(ADDRESS, 4999).collect::<Vec<_>>(), [&long]);
 
         grants.renew(ADDRESS, &short, 3000);
-        grants.sweep(6599);
+        grants.sweep_some(&mut Sweep::default(), 6599);
         assert_eq!(grants.iter().collect::<Vec<_>>(), [(ADDRESS, &short, 6600)]);
+    }
+
+    #[test]
+    fn a_sweep_in_parts_misses_no_grant_that_is_renewed_meanwhile() {
+        let (mut grants, name) = (Grants::new(2000), name("a.test"));
+        for number in 0..1000_u32 {
+            grants.insert(number.into(), &name, if number % 2 == 0 { 100 } else { 5 });
+        }
+        let (mut sweep, mut seen) = (Sweep::default(), Vec::new());
+        while let Some(part) = grants.sweep_some(&mut sweep, 10) {
+            seen.extend(part.iter().map(|(address, ..)| address.to_bits()));
+            if seen.len() < 400 {
+                grants.insert(998.into(), &name, 200);
+            }
+        }
+        assert_eq!(seen, Vec::from_iter((0..1000).step_by(2)));
+        assert_eq!((grants.grants.len(), grants.names.len()), (500, 500));
     }
 
     #[test]

@@ -24,7 +24,7 @@ pub use address::{OffLimits, Scope, USUAL_TUNNEL_RANGE, scope};
 pub use attempt::Attempt;
 pub use destination::InvalidDestination;
 pub use explain::{Explanation, IMAGE_SCHEME, explain, explain_pull, explain_typed};
-pub use grants::Grants;
+pub use grants::{Grants, Sweep};
 pub use hello::{Hello, HelloReader};
 pub use images::{ImageRule, MAX_IMAGE_RULES, MIRROR_PORT, PullVerdict};
 pub use name::{HostName, HostPattern, NameError};

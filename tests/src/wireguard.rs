@@ -22,7 +22,7 @@ pub fn start(program: Option<&str>, host: &Host, config: &str, address: &str) ->
         let mut command = host.command(program);
         command
             .arg("--foreground")
-            .args((program != "wireguard-go").then_some("--disable-drop-privileges"));
+            .args((!program.ends_with("wireguard-go")).then_some("--disable-drop-privileges"));
         // Otherwise wireguard-go stands aside where the kernel has WireGuard.
         host.start(
             program,

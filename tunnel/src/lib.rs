@@ -33,10 +33,12 @@ pub mod drive {
     pub use crate::run::TICK;
 }
 
-/// What the fuzz targets need to split and merge packets without a TUN device.
+/// What the fuzz targets need to split, merge and read packets without a TUN device.
 pub mod fuzzing {
-    pub use crate::offload::{HEADER_LEN, Merger, Merging, split};
+    pub use crate::engine::Probe;
+    pub use crate::offload::{HEADER_LEN, Limits, Merger, Merging, split};
 }
 
-/// The tunnel's MTU: 1500, less WireGuard's framing inside IPv6. A larger one would not help: the internet's is 1500.
+/// The tunnel's MTU: 1500, less WireGuard's framing inside IPv6. A larger one would not help, since the internet's is
+/// 1500. Where a path is wider, a packet in the tunnel holds several segments.
 pub const MTU: u16 = 1420;

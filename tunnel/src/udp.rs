@@ -17,6 +17,7 @@ use crate::shard;
 /// How many buffers one receive call fills. With GRO each holds up to 64 datagrams.
 pub(crate) const BATCH: usize = 16;
 const KERNEL_BUFFER_LEN: usize = 4 << 20;
+const LONGEST_ORDINARY_DATAGRAM: usize = crate::MTU as usize + 32;
 
 // quinn-udp forbids fragments, as QUIC must. WireGuard allows them, and what is not TCP may need them.
 // The kernel must not learn a path MTU from a probe either: it would refuse batches, which quinn-udp takes as final.
@@ -31,6 +32,9 @@ sockopt_impl!(
 pub struct Socket {
     socket: UdpSocket,
     state: UdpSocketState,
+    /// On some kernels a batch that is too wide for the link turns segmentation off for good. A node can ask for such
+    /// batches of long packets, so they have a switch of their own.
+    long_state: UdpSocketState,
 }
 
 /// Room for one batch of received datagrams.
@@ -83,10 +87,15 @@ impl Socket {
 
     fn new(socket: UdpSocket) -> io::Result<Self> {
         let state = UdpSocketState::new((&socket).into())?;
+        let long_state = UdpSocketState::new((&socket).into())?;
         setsockopt(&socket, MtuDiscovery, &libc::IP_PMTUDISC_OMIT)?;
         setsockopt(&socket, sockopt::ReceiveTimestampns, &false)?;
         enlarge_buffers(&socket)?;
-        Ok(Self { socket, state })
+        Ok(Self {
+            socket,
+            state,
+            long_state,
+        })
     }
 
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
@@ -117,11 +126,12 @@ impl Socket {
 
     /// Sends `datagrams`, each `stride` bytes long but the last. What cannot be sent is lost, as on any link.
     pub(crate) fn send(&self, path: Path, datagrams: &[u8], stride: usize) {
-        if datagrams.len() > stride && self.state.max_gso_segments() > 1 {
+        let state = self.state_for(stride);
+        if datagrams.len() > stride && state.max_gso_segments() > 1 {
             let Err(cause) = self.transmit(path, datagrams, Some(stride)) else {
                 return;
             };
-            if self.state.max_gso_segments() == 1 {
+            if state.max_gso_segments() == 1 {
                 tracing::warn!(
                     "a segmented UDP send was refused ({cause}); going on without, more slowly"
                 );
@@ -152,7 +162,16 @@ impl Socket {
             segment_size,
             src_ip: path.local,
         };
-        self.state.try_send((&self.socket).into(), &transmit)
+        self.state_for(segment_size.unwrap_or(contents.len()))
+            .try_send((&self.socket).into(), &transmit)
+    }
+
+    fn state_for(&self, stride: usize) -> &UdpSocketState {
+        if stride > LONGEST_ORDINARY_DATAGRAM {
+            &self.long_state
+        } else {
+            &self.state
+        }
     }
 }
 

@@ -31,6 +31,13 @@ pub fn all() -> Vec<Vec<u8>> {
     vec![
         connection(node, https, &hello(NAME)),
         connection(node, https, &hello("evil.example")),
+        // These two are as long as the tunnel's long packets.
+        connection(node, https, &[hello(NAME), vec![23; 4000]].concat()),
+        connection(
+            node,
+            https,
+            &[hello("evil.example"), vec![23; 4000]].concat(),
+        ),
         connection(node, ssh, b"SSH-2.0-client"),
         [
             step(OUT, &wire::udp(node, dns, b"?")),

@@ -1,4 +1,4 @@
-//! One gateway with many nodes: fifty that all send, and ten thousand that idle or must come back after a restart.
+//! One gateway with ten thousand nodes, which idle or must come back after a restart.
 
 use std::fs;
 use std::thread;
@@ -8,12 +8,11 @@ use postern_proto::v1::GatewayUpdate;
 use prost::Message;
 
 use super::crowd::{Crowd, PEERS};
-use super::load::{self, Sink};
+use super::load;
 use super::report::Report;
 use super::report::Target::{self, AtLeast, AtMost};
 use crate::{Host, Lab, Process, wait_until, within};
 
-const SENDERS: usize = 50;
 /// The crowd's sessions all begin together, so this must hold a renewal of each, which comes after two minutes.
 const IDLE_FOR: Duration = Duration::from_secs(140);
 
@@ -23,41 +22,6 @@ struct Saved {
     arguments: Vec<String>,
     alone: GatewayUpdate,
     crowded: GatewayUpdate,
-}
-
-pub fn measure(lab: &mut Lab, report: &mut Report) {
-    let (sink, (hosts, mut agents)): (_, (Vec<_>, Vec<_>)) = (
-        Sink::serve(lab),
-        (0..SENDERS)
-            .map(|_| lab.join_host("bench", "hosts"))
-            .unzip(),
-    );
-    let runs = report.in_turns(&[&hosts[..], &hosts[..1]], |hosts| sink.upload_from(hosts));
-    let [all, one] = [0, 1].map(|side| {
-        runs[side]
-            .iter()
-            .map(|run| run.iter().sum())
-            .collect::<Vec<f64>>()
-    });
-    report.ratio(
-        "50 nodes uploading at once",
-        "Gbit/s",
-        &all,
-        ("one node", &one),
-        AtLeast(0.8),
-    );
-    let jain = |(run, sum): (&Vec<f64>, f64)| {
-        sum * sum / (SENDERS as f64 * run.iter().map(|it| it * it).sum::<f64>())
-    };
-    report.figure(
-        "Jain's index of those",
-        "",
-        &runs[0].iter().zip(all).map(jain).collect::<Vec<_>>(),
-        AtLeast(0.9),
-    );
-
-    agents.truncate(1);
-    with_idle_peers(lab, &hosts[0], report);
 }
 
 /// Timed from the kill until the gateway's report to its hub has every node, and every ping has been answered.
@@ -111,11 +75,18 @@ pub fn measure_restarts(lab: &mut Lab, report: &mut Report) {
         "10,000 nodes that all send at once are back after `kill -9`",
         "s",
         &times[1],
-        AtMost(15.0),
+        Target::None,
+    );
+    report.figure(
+        "The worst round of those",
+        "s",
+        &[times[1].iter().copied().fold(0.0, f64::max)],
+        AtMost(10.0),
     );
 }
 
-fn with_idle_peers(lab: &mut Lab, node: &Host, report: &mut Report) {
+pub fn measure(lab: &mut Lab, report: &mut Report) {
+    let (node, _agent) = lab.join_host("bench", "hosts");
     let saved = Saved::new(lab);
     let (mut memory, mut cores, mut handshakes) = (Vec::new(), Vec::new(), Vec::new());
     let speeds = report.in_turns(&[true, false], |&is_crowded| {
@@ -125,7 +96,7 @@ fn with_idle_peers(lab: &mut Lab, node: &Host, report: &mut Report) {
                 node.sh(&format!("ping -c 1 -W 1 {}", crate::internet::FILES))
                     .succeeded()
             });
-            load::tcp(node, "--reverse").0
+            load::tcp(&node, "--reverse").0
         };
         if !is_crowded {
             return download();

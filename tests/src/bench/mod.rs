@@ -1,9 +1,12 @@
 //! The benchmark. A machine's speed drifts, so what is compared is measured in turns, and only ratios are judged.
 
 mod agents;
+mod chart;
+mod cloud;
 mod connections;
 mod crowd;
 mod failover;
+mod fifty;
 mod flows;
 mod hub;
 mod load;
@@ -21,9 +24,13 @@ use crate::{Lab, sandbox};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
-    /// The tunnel, against other WireGuards and against none
+    /// The tunnel on a cloud's links, against wireguard-go. It also draws target/bench.svg
+    Cloud,
+    /// The tunnel over veth, against other WireGuards and against none
     Tunnel,
-    /// A gateway with many nodes
+    /// Fifty nodes that all send
+    Fifty,
+    /// A gateway with ten thousand idle nodes
     Many,
     /// How fast ten thousand nodes are back after a gateway's restart
     Restart,
@@ -37,7 +44,7 @@ pub enum Part {
     Mirror,
     /// What rules for namespaces cost, with ten thousand pods
     Pods,
-    /// The eight above
+    /// The ten above
     Egress,
     /// A hub on SQLite, with crowds of instances and a million flow records
     Sqlite,
@@ -55,8 +62,10 @@ pub fn run(only: Option<Part>, rounds: usize) {
     sandbox::prepare_inside();
     let (mut lab, mut report) = (Lab::new(), Report::begin(rounds));
     let _server = load::serve_iperf(&lab);
-    let of_egress: [(Part, Measure); 8] = [
+    let of_egress: [(Part, Measure); 10] = [
+        (Part::Cloud, cloud::compare),
         (Part::Tunnel, tunnel::compare),
+        (Part::Fifty, fifty::measure),
         (Part::Many, many::measure),
         (Part::Restart, many::measure_restarts),
         (Part::Policy, policy::measure),

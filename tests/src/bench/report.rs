@@ -146,6 +146,10 @@ impl Spread {
     }
 }
 
+pub fn median(values: &[f64]) -> f64 {
+    Spread::of(values).median
+}
+
 fn round(value: f64) -> String {
     format!(
         "{value:.0$}",

@@ -1,9 +1,10 @@
 //! Node → tunnel → gateway with masquerade → server, built alike for Postern and for what it is compared with.
 
 use std::net::Ipv4Addr;
+use std::sync::atomic::{AtomicU8, Ordering};
 
 use crate::internet::FILES;
-use crate::{Host, Lab, Process, on_router, wireguard};
+use crate::{Host, Lab, Process, on_router, sandbox, wireguard};
 
 pub const POSTERN: &str = "Postern";
 pub const GO: &str = "wireguard-go";
@@ -54,28 +55,38 @@ impl Route {
 
     pub fn others(lab: &mut Lab) -> Vec<Self> {
         let kernel = wireguard::is_in_kernel(&lab.hub_host).then_some(KERNEL_WIREGUARD);
-        let names = [GO, GOTATUN, BORINGTUN, NO_TUNNEL]
+        let installed = [GOTATUN, BORINGTUN]
             .into_iter()
-            .chain(kernel);
-        names
-            .zip(0..)
-            .map(|(name, number)| Self::other(lab, name, number))
-            .collect()
+            .filter(|program| sandbox::has_program(program));
+        let names = [GO, NO_TUNNEL].into_iter().chain(installed).chain(kernel);
+        names.map(|name| Self::other(lab, name)).collect()
     }
 
-    /// With segmentation off, the kernel cuts what these hosts send into packets of the wire's size, as a real card
-    /// would.
     pub fn set_segmentation(&self, is_on: bool) {
-        for host in self.nodes.iter().chain([&self.gateway]) {
-            host.sh(&format!(
-                "ip link set eth0 gso_max_segs {}",
-                if is_on { 65_535 } else { 1 }
-            ))
-            .ok();
-        }
+        self.ends().for_each(|host| set_segmentation(host, is_on));
     }
 
-    fn other(lab: &mut Lab, name: &'static str, number: u8) -> Self {
+    pub fn set_link_mtu(&self, mtu: u16) {
+        self.ends().for_each(|host| set_link_mtu(host, mtu));
+    }
+
+    /// Sets the MTU of a stock WireGuard's devices.
+    pub fn with_mtu(self, mtu: u16) -> Self {
+        self.ends().for_each(|host| {
+            _ = host
+                .sh(&format!("ip link set {} mtu {mtu}", host.name))
+                .ok()
+        });
+        self
+    }
+
+    fn ends(&self) -> impl Iterator<Item = &Host> {
+        self.nodes.iter().chain([&self.gateway])
+    }
+
+    pub fn other(lab: &mut Lab, name: &'static str) -> Self {
+        static NEXT: AtomicU8 = AtomicU8::new(0);
+        let number = NEXT.fetch_add(1, Ordering::Relaxed);
         let gateway =
             Host::new(&format!("gateway{number}"), [10, 10, 0, 20 + number].into()).plug_in();
         let [near, far] = [1, 2].map(|host| Ipv4Addr::new(192, 0, 2, number * 4 + host));
@@ -98,6 +109,7 @@ impl Route {
         match name {
             NO_TUNNEL => route.forward_plainly(),
             KERNEL_WIREGUARD => route.start_tunnels(None),
+            GO => route.start_tunnels(Some("newest-wireguard-go")),
             program => route.start_tunnels(Some(program)),
         }
         route
@@ -137,4 +149,17 @@ impl Route {
             wireguard::start(program, &self.gateway, &config, "100.64.0.1/24"),
         );
     }
+}
+
+/// With segmentation off, the kernel cuts what a host sends into packets of the wire's size, as a real card would.
+pub fn set_segmentation(host: &Host, is_on: bool) {
+    host.sh(&format!(
+        "ip link set eth0 gso_max_segs {}",
+        if is_on { 65_535 } else { 1 }
+    ))
+    .ok();
+}
+
+pub fn set_link_mtu(host: &Host, mtu: u16) {
+    host.sh(&format!("ip link set eth0 mtu {mtu}")).ok();
 }

@@ -1,4 +1,4 @@
-//! Postern's tunnel, with policy enforced and flows logged, against other ways to the same server.
+//! Postern's tunnel over veth at 1,500 bytes, with policy enforced and flows logged, against other ways to the same server.
 
 use std::hint::black_box;
 use std::time::Instant;
@@ -11,7 +11,7 @@ use super::report::Target::{self, AtLeast, AtMost};
 use super::routes::{BORINGTUN, GO, GOTATUN, NO_TUNNEL, POSTERN, Route};
 use crate::{Lab, sandbox};
 
-const TCP: [(&str, &str); 4] = [
+pub const TCP: [(&str, &str); 4] = [
     ("Download, 1 stream", "--reverse"),
     ("Download, 4 streams", "--reverse --parallel 4"),
     ("Upload, 1 stream", ""),
@@ -21,6 +21,7 @@ const TCP: [(&str, &str); 4] = [
 pub fn compare(lab: &mut Lab, report: &mut Report) {
     let mut routes = vec![Route::postern(lab)];
     routes.extend(Route::others(lab));
+    routes.iter().for_each(|route| route.set_link_mtu(1500));
     let with = |other: &str| {
         [POSTERN, other].map(|name| routes.iter().find(|route| route.name == name).unwrap())
     };
@@ -34,40 +35,7 @@ pub fn compare(lab: &mut Lab, report: &mut Report) {
         Target::None,
     );
 
-    with(GO)
-        .iter()
-        .for_each(|route| route.set_segmentation(false));
-    for (title, flags) in TCP {
-        let speeds = report.in_turns(&with(GO), |route| load::tcp(&route.nodes[0], flags).0);
-        report.ratio(
-            &format!("{title}, segmentation off"),
-            "Gbit/s",
-            &speeds[0],
-            (GO, &speeds[1]),
-            AtLeast(1.6),
-        );
-    }
-    with(GO)
-        .iter()
-        .for_each(|route| route.set_segmentation(true));
-
-    let pings = report.in_turns(&with(GO), |route| {
-        load::pings_beside_a_download(&route.nodes)
-    });
-    for (node, (from, limit)) in [("the same node", 0.5), ("another node", 0.25)]
-        .into_iter()
-        .enumerate()
-    {
-        let [ours, theirs] =
-            [0, 1].map(|side| pings[side].iter().map(|it| it[node]).collect::<Vec<_>>());
-        report.ratio(
-            &format!("Ping beside a download, p99, from {from}"),
-            "ms",
-            &ours,
-            (GO, &theirs),
-            AtMost(limit),
-        );
-    }
+    compare_pings(report, "", with(GO));
     let rates = report.in_turns(&with(GO), |route| load::small_packets(&route.nodes[0]));
     report.ratio(
         "64-byte packets",
@@ -107,9 +75,18 @@ pub fn compare(lab: &mut Lab, report: &mut Report) {
         &peak(0),
         AtMost(48.0),
     );
+    routes[0].set_link_mtu(9001);
 }
 
-fn compare_tcp(report: &mut Report, routes: &[Route], title: &str, flags: &str) {
+/// A route's figures in each round.
+pub struct Runs {
+    /// In Gbit/s.
+    pub speeds: Vec<f64>,
+    /// The gateway's seconds of CPU for a gigabyte.
+    pub costs: Vec<f64>,
+}
+
+pub fn run_tcp(report: &Report, routes: &[Route], flags: &str) -> Vec<Runs> {
     let runs = report.in_turns(routes, |route| {
         let cpu = || {
             route
@@ -118,14 +95,37 @@ fn compare_tcp(report: &mut Report, routes: &[Route], title: &str, flags: &str) 
                 .map_or(0.0, |gateway| gateway.cpu_seconds())
         };
         let (before, (speed, gigabytes)) = (cpu(), load::tcp(&route.nodes[0], flags));
-        [speed, (cpu() - before) / gigabytes]
+        (speed, (cpu() - before) / gigabytes)
     });
-    let column = |route: usize, column: usize| {
-        runs[route]
-            .iter()
-            .map(|run| run[column])
-            .collect::<Vec<_>>()
-    };
+    runs.into_iter()
+        .map(|rounds| {
+            let (speeds, costs) = rounds.into_iter().unzip();
+            Runs { speeds, costs }
+        })
+        .collect()
+}
+
+/// The routes are Postern's and wireguard-go's.
+pub fn compare_pings(report: &mut Report, prefix: &str, routes: [&Route; 2]) {
+    let pings = report.in_turns(&routes, |route| load::pings_beside_a_download(&route.nodes));
+    for (node, (from, limit)) in [("the same node", 0.5), ("another node", 0.25)]
+        .into_iter()
+        .enumerate()
+    {
+        let [ours, theirs] =
+            [0, 1].map(|side| pings[side].iter().map(|it| it[node]).collect::<Vec<_>>());
+        report.ratio(
+            &format!("{prefix}Ping beside a download, p99, from {from}"),
+            "ms",
+            &ours,
+            (GO, &theirs),
+            AtMost(limit),
+        );
+    }
+}
+
+fn compare_tcp(report: &mut Report, routes: &[Route], title: &str, flags: &str) {
+    let runs = run_tcp(report, routes, flags);
     for (index, route) in routes.iter().enumerate().skip(1) {
         let target = match route.name {
             GO => AtLeast(2.0),
@@ -136,16 +136,16 @@ fn compare_tcp(report: &mut Report, routes: &[Route], title: &str, flags: &str) 
         report.ratio(
             title,
             "Gbit/s",
-            &column(0, 0),
-            (route.name, &column(index, 0)),
+            &runs[0].speeds,
+            (route.name, &runs[index].speeds),
             target,
         );
         if route.name == GO {
             report.ratio(
                 &format!("{title}: gateway's CPU"),
                 "s/GB",
-                &column(0, 1),
-                (GO, &column(index, 1)),
+                &runs[0].costs,
+                (GO, &runs[index].costs),
                 AtMost(0.5),
             );
         }

@@ -1,4 +1,4 @@
-//! The tunnel against a stock WireGuard, without its offloads, on several threads and over a narrow path.
+//! The tunnel against a stock WireGuard, without its offloads, on several threads, and over narrow and wide paths.
 
 use std::fs;
 
@@ -60,7 +60,16 @@ fn wireguard_go_set_up_from_peers_add_moves_256_mib_each_way_under_the_policy() 
         );
 
         lab.wait_for_node("laptop", "approved");
+        for end in [&host, &lab.gateway_host] {
+            end.sh("ip link set eth0 gso_max_segs 1").ok();
+        }
+        on_router(&count_longer_than(1500));
         assert_moves_each_way(&host, 256 << 20);
+        assert_eq!(
+            counted(&on_router("nft list table ip sizes")),
+            0,
+            "a stock peer was sent a long packet"
+        );
         assert_denied(
             &host,
             &format!("-k https://{OTHER}/"),
@@ -160,6 +169,75 @@ fn a_path_of_1280_bytes_that_drops_fragments_and_sends_no_icmp_carries_bulk_each
             assert_downloads(&host, 100_000);
             status(&host)["path_mtu"] == 1420
         });
+    });
+}
+
+/// Counts the IP packets longer than `len` that a namespace takes in.
+fn count_longer_than(len: u16) -> String {
+    format!(
+        "nft 'table ip sizes {{ chain every {{ type filter hook prerouting priority -600; ip length > {len} counter; }}; }}'"
+    )
+}
+
+fn counted(table: &str) -> u64 {
+    table
+        .split("packets ")
+        .nth(1)
+        .unwrap()
+        .split(' ')
+        .next()
+        .unwrap()
+        .parse()
+        .unwrap()
+}
+
+#[test]
+fn long_packets_cross_a_clouds_path_and_leave_it_as_segments_and_a_download_outlasts_its_narrowing()
+{
+    lab_test(&["nft"], |lab| {
+        const LEN: u64 = 256 << 20;
+        let (host, _agent) = one_host(lab, &[]);
+        let pod = host.add_pod();
+        // So that each namespace takes in packets as they would be on a wire.
+        for end in [&host, &lab.gateway_host] {
+            end.sh("for link in $(ls /proc/sys/net/ipv4/conf | grep -E '^(eth|cni)'); do ip link set $link gso_max_segs 1 gso_max_size 1420; done").ok();
+        }
+        let ends = [&pod, &lab.internet.host];
+        ends.iter()
+            .for_each(|end| _ = end.sh(&count_longer_than(1420)).ok());
+        on_router(&count_longer_than(8000));
+        let long_packets = || counted(&on_router("nft list table ip sizes"));
+        wait_until("the path is found", || {
+            status(&host)["long_packet_mtu"] == 8921
+        });
+
+        let before = long_packets();
+        assert_moves_each_way(&pod, 32 << 20);
+        assert!(long_packets() - before > 1000);
+        assert_eq!(
+            ends.map(|end| counted(&end.sh("nft list table ip sizes").ok())),
+            [0, 0]
+        );
+
+        let fetch =
+            format!("curl -sS --limit-rate 30M https://files.example.com/bytes/{LEN} | sha256sum");
+        let (before, mut download) = (
+            long_packets(),
+            host.start("download", host.command("sh").args(["-c", &fetch])),
+        );
+        wait_until("it comes in long packets", || long_packets() - before > 500);
+        let rules = "ip protocol udp ip length > 1280 drop; ip frag-off & 0x3fff != 0 drop";
+        on_router(&format!(
+            "nft 'table ip narrow {{ chain every {{ type filter hook prerouting priority -500; {rules}; }}; }}'"
+        ));
+        assert!(download.is_running());
+        download.finish();
+        assert_has(&download.log(), &internet::digest(LEN));
+        let status = status(&host);
+        assert!(
+            status["path_mtu"] == 1220 && status["long_packet_mtu"].is_null(),
+            "{status}"
+        );
     });
 }
 

@@ -6,6 +6,7 @@ mod flow_affinity;
 mod gateway_health;
 mod handshake_gate;
 mod label;
+mod long_path;
 mod peer;
 mod peers;
 mod probe;
@@ -26,11 +27,11 @@ pub use self::handshake_gate::{HandshakeGate, Identity, Initiation, PeerInitiati
 pub use self::label::{Label, Opening};
 pub use self::peer::{Peer, PeerStats};
 use self::peers::Peers;
-use self::probe::Probe;
+pub use self::probe::Probe;
 pub use self::reconnect::LastEndpoints;
 use self::reconnect::ReconnectQueue;
 use crate::offload::{self, Merger, Merging};
-use crate::{PublicKey, Shard};
+use crate::{MTU, PublicKey, Shard};
 
 /// The length of the keepalive that answers a valid handshake response. A cookie reply is longer.
 const KEEPALIVE_LEN: usize = 32;
@@ -49,6 +50,8 @@ pub struct Engine<F> {
     reconnects: ReconnectQueue,
     batch: Batch,
     merger: Merger,
+    /// Whether the device can cut a long packet. If not, no peer is told that it may send one.
+    takes_long: bool,
     injected: Injected,
 }
 
@@ -85,6 +88,7 @@ impl<F: Filter> Engine<F> {
             reconnects: ReconnectQueue::default(),
             batch: Batch::default(),
             merger: Merger::new(merging),
+            takes_long: merging != Merging::Nothing,
             injected: Injected::default(),
         }
     }
@@ -187,7 +191,7 @@ impl<F: Filter> Engine<F> {
             };
             peer.catch_up(wire);
             peer.note_data(now, &mut self.awake);
-            peer.send_frame(label, frame, &mut self.batch, wire);
+            peer.send_frame(label, frame, now, &mut self.batch, wire);
         }
     }
 
@@ -225,7 +229,10 @@ impl<F: Filter> Engine<F> {
             (_, TunnResult::WriteToTunnelV4(packet, source)) => {
                 peer.note_heard(path, now);
                 if let Some(probe) = Probe::parse(packet) {
-                    return peer.take_probe(probe, now, self.is_ready, wire);
+                    if self.takes_long || packet.len() <= MTU.into() {
+                        peer.take_probe(probe, now, self.is_ready, wire);
+                    }
+                    return;
                 }
                 if let (Some(label), Peer::Node(node)) = (Label::parse(packet), peer.peer) {
                     return self.filter.take_label(node, label, now, &mut self.injected);
@@ -298,7 +305,7 @@ impl<F: Filter> Engine<F> {
             if let Some(peer) = self.peers.for_packet(&frame[offload::HEADER_LEN..], now) {
                 peer.catch_up(wire);
                 peer.note_data(now, &mut self.awake);
-                peer.send_frame(Some(label), &mut frame, &mut self.batch, wire);
+                peer.send_frame(Some(label), &mut frame, now, &mut self.batch, wire);
             }
         }
         self.batch.flush(wire);
@@ -334,7 +341,7 @@ impl<F: Filter> Engine<F> {
             let Some((gateway, best)) = self.peers.with_index(index).zip(best) else {
                 continue;
             };
-            gateway.tick_gateway(now, has_data, wire);
+            gateway.tick_gateway(now, has_data, self.takes_long, wire);
             has_lost_one |= gateway.health.compare(now, best);
             if gateway.health.take_flows_lost(now) {
                 self.peers.affinity.mark_stale(index);

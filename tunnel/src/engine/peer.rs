@@ -9,8 +9,10 @@ use boringtun::noise::{Tunn, TunnResult};
 
 use super::batch::Batch;
 use super::gateway_health::{GatewayHealth, HealthState};
+use super::long_path::LongPath;
 use super::probe::{self, EchoLimiter, MtuSearch, Probe, Step};
 use super::{Identity, Path, Wire};
+use crate::offload::{self, Limits};
 use crate::{MTU, PublicKey, key};
 
 /// What WireGuard adds to a packet.
@@ -47,6 +49,8 @@ pub struct PeerStats {
     pub bytes_received: u64,
     /// The largest packet that the path to the peer carries in one piece.
     pub mtu: u16,
+    /// The longest long packet that it carried when that was last tried, if any.
+    pub long_mtu: Option<u16>,
 }
 
 pub struct PeerState {
@@ -61,6 +65,7 @@ pub struct PeerState {
     heard_at: Option<Instant>,
     busy_until: Option<Instant>,
     search: MtuSearch,
+    long_path: LongPath,
     echoes: EchoLimiter,
     pub health: GatewayHealth,
     /// When to retry the handshake with a gateway that has no session or is silent, and the pause before that retry.
@@ -100,6 +105,7 @@ impl PeerState {
             heard_at: None,
             busy_until: None,
             search,
+            long_path: LongPath::default(),
             echoes: EchoLimiter::default(),
             health: GatewayHealth::default(),
             retry: None,
@@ -182,20 +188,23 @@ impl PeerState {
         });
     }
 
-    /// Sends a frame from the TUN device, cut to this peer's MTU, with its label ahead of it.
+    /// Sends a frame from the TUN device, cut to what this peer's path carries, with its label ahead of it.
     pub fn send_frame(
         &mut self,
         label: Option<super::Label>,
         frame: &mut [u8],
+        now: Instant,
         batch: &mut Batch,
         wire: &mut impl Wire,
     ) {
         if let Some(label) = label {
             self.send(&label.encode(), batch, wire);
         }
-        crate::offload::split(frame, self.mtu.into(), |packet| {
-            self.send(packet, batch, wire)
-        });
+        let limits = Limits {
+            mtu: self.mtu.into(),
+            long: self.long_path.lease(now).map(usize::from),
+        };
+        offload::split(frame, limits, |packet| self.send(packet, batch, wire));
     }
 
     /// Sends the packets that waited for a session.
@@ -229,8 +238,14 @@ impl PeerState {
     }
 
     /// Runs a gateway's timers, and retries the handshake while it has no session or is silent. `has_data` says whether
-    /// any gateway has carried data lately.
-    pub fn tick_gateway(&mut self, now: Instant, has_data: bool, wire: &mut impl Wire) {
+    /// any gateway has carried data lately, and `takes_long` whether this end's device can cut a long packet.
+    pub fn tick_gateway(
+        &mut self,
+        now: Instant,
+        has_data: bool,
+        takes_long: bool,
+        wire: &mut impl Wire,
+    ) {
         self.run_timers(wire);
         let is_suspect = self.health.tick(now);
         if self.has_session() && self.health.state(now) != HealthState::Silent {
@@ -244,6 +259,9 @@ impl PeerState {
                     },
                     wire,
                 );
+            }
+            if takes_long {
+                self.probe_long_path(now, wire);
             }
             self.search_path(now, has_data, wire);
         } else if self.retry.is_none_or(|(due, _)| now >= due) {
@@ -273,6 +291,12 @@ impl PeerState {
             (Probe::Echo { len, is_ready }, Peer::Gateway(_)) => {
                 self.search.note_echo(len);
                 self.health.note_readiness(is_ready);
+                if self.long_path.note_proof(len, now) {
+                    self.send_probe(Probe::Receipt { of_len: len }, wire);
+                }
+            }
+            (Probe::Receipt { of_len }, Peer::Node(_)) => {
+                _ = self.long_path.note_proof(of_len, now)
             }
             _ => {}
         }
@@ -289,6 +313,7 @@ impl PeerState {
             bytes_sent: sent as u64,
             bytes_received: received as u64,
             mtu: self.mtu,
+            long_mtu: self.long_path.last_known(),
         }
     }
 
@@ -311,6 +336,19 @@ impl PeerState {
         };
         wire.send(path, datagram, datagram.len());
         true
+    }
+
+    fn probe_long_path(&mut self, now: Instant, wire: &mut impl Wire) {
+        let (_, sent, received, ..) = self.tunn.stats();
+        let round = self.long_path.next(now, (sent + received) as u64);
+        let ordinary = if round.is_in_doubt {
+            self.search.hurry()
+        } else {
+            &[]
+        };
+        for &len in round.lengths_to_try.iter().chain(ordinary) {
+            self.send_probe(Probe::Ask { len, mtu: self.mtu }, wire);
+        }
     }
 
     fn search_path(&mut self, now: Instant, has_data: bool, wire: &mut impl Wire) {
@@ -336,11 +374,11 @@ impl PeerState {
     }
 
     fn send_probe(&mut self, probe: Probe, wire: &mut impl Wire) {
-        let mut scratch = [0; MTU as usize + OVERHEAD];
-        if let (TunnResult::WriteToNetwork(datagram), Some(path)) = (
-            self.tunn.encapsulate(&probe.encode(), &mut scratch),
-            self.path,
-        ) {
+        let packet = probe.encode();
+        let mut scratch = vec![0; packet.len() + SHORT];
+        if let (TunnResult::WriteToNetwork(datagram), Some(path)) =
+            (self.tunn.encapsulate(&packet, &mut scratch), self.path)
+        {
             wire.send_whole(path, datagram);
         }
     }

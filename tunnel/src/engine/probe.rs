@@ -5,6 +5,7 @@
 
 use std::time::{Duration, Instant};
 
+use super::long_path;
 use crate::MTU;
 
 /// The packet lengths to try. The last is what the tunnel leaves of the 576 bytes that every IPv4 path carries.
@@ -12,6 +13,7 @@ const LENGTHS: [u16; 16] = [
     MTU, 1400, 1380, 1360, 1340, 1320, 1300, 1280, 1260, 1240, 1220, 1200, 1100, 960, 740, 516,
 ];
 pub const SHORTEST: u16 = 24;
+pub const LONGEST: u16 = long_path::LENGTHS[0];
 const ECHO_TIMEOUT: Duration = Duration::from_millis(200);
 /// The pause between rounds while data flows. A path that narrows silently loses large packets for this long.
 const ROUND_INTERVAL: Duration = Duration::from_secs(3);
@@ -26,6 +28,8 @@ pub enum Probe {
     Ask { len: u16, mtu: u16 },
     /// A gateway's reply. A gateway that is not ready also sends echoes unasked.
     Echo { len: u16, is_ready: bool },
+    /// A node's word that a long echo has reached it. The length is where an `Ask` has its MTU.
+    Receipt { of_len: u16 },
 }
 
 impl Probe {
@@ -33,16 +37,20 @@ impl Probe {
         let head = packet
             .first_chunk::<{ SHORTEST as usize }>()
             .filter(|it| it[9] == PROTOCOL && it[12..20] == [0; 8])?;
-        let len = u16::try_from(packet.len()).ok().filter(|len| *len <= MTU)?;
+        let len = u16::try_from(packet.len())
+            .ok()
+            .filter(|len| *len <= LONGEST)?;
+        let number = u16::from_be_bytes([head[22], head[23]]);
         match head[20] {
             1 => Some(Self::Ask {
                 len,
-                mtu: u16::from_be_bytes([head[22], head[23]]).clamp(LENGTHS[15], MTU),
+                mtu: number.clamp(LENGTHS[15], MTU),
             }),
             2 => Some(Self::Echo {
                 len,
                 is_ready: head[21] == 0,
             }),
+            3 => Some(Self::Receipt { of_len: number }),
             _ => None,
         }
     }
@@ -51,6 +59,7 @@ impl Probe {
         let (kind, len, mtu) = match self {
             Self::Ask { len, mtu } => (1, len, mtu),
             Self::Echo { len, .. } => (2, len, 0),
+            Self::Receipt { of_len } => (3, SHORTEST, of_len),
         };
         let mut packet = vec![0; len.into()];
         packet[0] = 0x45;
@@ -104,6 +113,16 @@ impl MtuSearch {
         }
         self.longest = None;
         Some(Step::Try(&LENGTHS[..1]))
+    }
+
+    /// Begins a round that makes both tries of every length at once. Returns the lengths of the first.
+    pub fn hurry(&mut self) -> &'static [u16] {
+        *self = Self {
+            due: None,
+            tries: 2,
+            longest: None,
+        };
+        &LENGTHS
     }
 
     pub fn note_echo(&mut self, len: u16) {

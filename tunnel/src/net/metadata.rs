@@ -29,7 +29,7 @@ pub fn guard(servers: &[IpAddr], allows_dns: bool) -> Result<(), Error> {
     }
     let install = || {
         let nftables = Nftables::open()?;
-        if nftables.rules(TABLE)?.len() == rules.len() {
+        if nftables.count_rules(TABLE)? == rules.len() {
             return Ok(());
         }
         let chain = Chain {

@@ -11,6 +11,17 @@ use rtnetlink::sys::Socket;
 
 pub struct Netlink(pub Socket);
 
+/// Any message, for a caller that only counts them.
+pub struct Unread;
+
+impl NetlinkDeserializable for Unread {
+    type Error = std::convert::Infallible;
+
+    fn deserialize(_: &NetlinkHeader, _: &[u8]) -> Result<Self, Self::Error> {
+        Ok(Self)
+    }
+}
+
 impl Netlink {
     pub fn open(protocol: isize) -> io::Result<Self> {
         let mut socket = Socket::new(protocol)?;

@@ -18,7 +18,7 @@ use rtnetlink::packet_core::{
 };
 use rtnetlink::sys::protocols::NETLINK_NETFILTER;
 
-use super::netlink::{Netlink, encode};
+use super::netlink::{Netlink, Unread, encode};
 use super::rule::{CT_TIMEOUT, Rule, number, text};
 
 pub struct Nftables(Netlink);
@@ -140,10 +140,7 @@ impl Nftables {
 
     pub fn rules(&self, table: &str) -> io::Result<Vec<FoundRule>> {
         let mut rules = Vec::new();
-        let request = RuleMessage {
-            attributes: vec![RuleAttribute::Table(table.into())],
-        };
-        self.dump(NfTablesMessage::GetRule(request), |_, message| {
+        self.dump(rules_of(table), |_, message| {
             let NfTablesMessage::NewRule(found) = message else {
                 return;
             };
@@ -163,6 +160,14 @@ impl Nftables {
             rules.push(rule);
         })?;
         Ok(rules)
+    }
+
+    /// How many rules a table has. It is for a check each second: the library takes milliseconds to read them.
+    pub fn count_rules(&self, table: &str) -> io::Result<usize> {
+        let mut count = 0;
+        self.0
+            .exchange(&dump_request(rules_of(table)), |Unread| count += 1)?;
+        Ok(count)
     }
 
     /// Sends one transaction. The kernel answers each failure, and the last message in any case.
@@ -203,17 +208,24 @@ impl Nftables {
         request: NfTablesMessage,
         mut each: impl FnMut(NetfilterProtoFamily, NfTablesMessage),
     ) -> io::Result<()> {
-        let request = NetfilterMessage::new(
-            NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0),
-            request,
-        );
         self.0
-            .exchange(&encode(request, NLM_F_DUMP), |message: NetfilterMessage| {
+            .exchange(&dump_request(request), |message: NetfilterMessage| {
                 if let NetfilterMessageInner::NfTables(inner) = message.inner {
                     each(message.header.family, inner);
                 }
             })
     }
+}
+
+fn rules_of(table: &str) -> NfTablesMessage {
+    NfTablesMessage::GetRule(RuleMessage {
+        attributes: vec![RuleAttribute::Table(table.into())],
+    })
+}
+
+fn dump_request(request: NfTablesMessage) -> Vec<u8> {
+    let header = NetfilterHeader::new(NetfilterProtoFamily::Unspec, 0, 0);
+    encode(NetfilterMessage::new(header, request), NLM_F_DUMP)
 }
 
 impl Chain {

@@ -61,9 +61,9 @@ impl Layout {
     pub fn mend(&self) -> Result<bool, Error> {
         let was_unrouted = self.route()?;
         let found = Nftables::open()
-            .and_then(|nftables| nftables.rules(NFT_TABLE))
+            .and_then(|nftables| nftables.count_rules(NFT_TABLE))
             .during("read the nftables rules")?;
-        let was_flushed = found.len() < self.firewall().iter().map(|chain| chain.rules.len()).sum();
+        let was_flushed = found < self.firewall().iter().map(|chain| chain.rules.len()).sum();
         if was_flushed {
             self.install_firewall()?;
         }

@@ -7,9 +7,7 @@ use super::*;
 use crate::checksum;
 
 const MAX_PACKET: usize = u16::MAX as usize;
-const MAX_SEGMENTS: usize = 64;
-/// Only packets with no IP options are merged.
-const IP: usize = 20;
+const MAX_PIECES: usize = 64;
 
 /// Which protocols the TUN device accepts as merged packets.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -27,17 +25,19 @@ pub struct Merger {
     pieces: Vec<Range<usize>>,
     headers_len: usize,
     payload_len: usize,
+    segment_size: usize,
 }
 
 impl Merger {
     pub fn new(merging: Merging) -> Self {
-        let longest_run = MAX_PACKET + MAX_SEGMENTS * (IP + 60);
+        let longest_run = MAX_PACKET + MAX_PIECES * (IP + 60);
         Self {
             merging,
             buffer: vec![0; longest_run + MAX_PACKET + 1].into(),
-            pieces: Vec::with_capacity(MAX_SEGMENTS),
+            pieces: Vec::with_capacity(MAX_PIECES),
             headers_len: 0,
             payload_len: 0,
+            segment_size: 0,
         }
     }
 
@@ -50,7 +50,7 @@ impl Merger {
     /// Takes the `len` bytes at the start of the slot as a packet. `deliver` gets each frame that is complete.
     pub fn commit(&mut self, len: usize, deliver: &mut impl FnMut(&[IoSlice<'_>])) {
         let range = self.end()..self.end() + len;
-        let packet = &self.buffer[range.clone()];
+        let packet = &mut self.buffer[range.clone()];
         let Some(headers_len) = mergeable(packet, self.merging) else {
             self.flush(deliver);
             return deliver(&[
@@ -61,7 +61,8 @@ impl Merger {
         let push = packet[IP_PROTOCOL] == TCP && packet[IP + TCP_FLAGS] & TCP_PSH != 0;
         let payload_len = len - headers_len;
 
-        if self.is_continued_by(packet, headers_len) {
+        let of_long_packet = long::unmark(packet, payload_len);
+        if self.is_continued_by(&self.buffer[range.clone()], headers_len, of_long_packet) {
             self.pieces.push(range.start + headers_len..range.end);
             self.payload_len += payload_len;
             if push {
@@ -73,8 +74,10 @@ impl Merger {
             self.pieces.push(0..len);
             self.headers_len = headers_len;
             self.payload_len = payload_len;
+            self.segment_size = of_long_packet.unwrap_or(payload_len);
         }
-        if push || payload_len < self.segment_size() || self.pieces.len() == MAX_SEGMENTS {
+        if push || !payload_len.is_multiple_of(self.segment_size) || self.pieces.len() == MAX_PIECES
+        {
             self.flush(deliver);
         }
     }
@@ -83,11 +86,11 @@ impl Merger {
     pub fn flush(&mut self, deliver: &mut impl FnMut(&[IoSlice<'_>])) {
         let header = match self.pieces.len() {
             0 => return,
-            1 => Header::default(),
+            _ if self.payload_len == self.segment_size => Header::default(),
             _ => self.seal(),
         }
         .encode();
-        let mut slices = [IoSlice::new(&header); MAX_SEGMENTS + 1];
+        let mut slices = [IoSlice::new(&header); MAX_PIECES + 1];
         for (slice, piece) in slices[1..].iter_mut().zip(&self.pieces) {
             *slice = IoSlice::new(&self.buffer[piece.clone()]);
         }
@@ -99,17 +102,19 @@ impl Merger {
         self.pieces.last().map_or(0, |piece| piece.end)
     }
 
-    fn segment_size(&self) -> usize {
-        self.pieces[0].len() - self.headers_len
-    }
-
-    fn is_continued_by(&self, packet: &[u8], headers_len: usize) -> bool {
+    /// `of_long_packet` is the size of the packet's segments, if it has several.
+    fn is_continued_by(
+        &self,
+        packet: &[u8],
+        headers_len: usize,
+        of_long_packet: Option<usize>,
+    ) -> bool {
         if self.pieces.is_empty() || headers_len != self.headers_len {
             return false;
         }
         let first = &self.buffer[..headers_len];
         let same = |range: Range<usize>| packet[range.clone()] == first[range];
-        let may_fragment = first[6] & 0x40 == 0;
+        let may_fragment = first[IP_FLAGS] & 0x40 == 0;
         let is_next_segment = || {
             same(IP + 8..IP + TCP_FLAGS) // acknowledgement
                 && same(IP + 14..IP + TCP_CHECKSUM) // window
@@ -120,8 +125,8 @@ impl Merger {
             && same(6..IP_CHECKSUM) // fragment flags, TTL, protocol
             && same(12..IP + 4) // addresses and ports
             && (first[IP_PROTOCOL] == UDP || is_next_segment())
-            && (!may_fragment || be16(packet, IP_ID) == be16(first, IP_ID).wrapping_add(self.pieces.len() as u16))
-            && packet.len() - headers_len <= self.segment_size()
+            && (!may_fragment || be16(packet, IP_ID) == be16(first, IP_ID).wrapping_add((self.payload_len / self.segment_size) as u16))
+            && of_long_packet.map_or(packet.len() - headers_len <= self.segment_size, |size| size == self.segment_size)
             && packet.len() + self.payload_len <= MAX_PACKET
     }
 
@@ -148,7 +153,7 @@ impl Merger {
             flags: NEEDS_CHECKSUM,
             gso_type,
             headers_len: self.headers_len as u16,
-            segment_size: self.segment_size() as u16,
+            segment_size: self.segment_size as u16,
             checksum_start: IP as u16,
             checksum_offset: checksum_at as u16,
         }

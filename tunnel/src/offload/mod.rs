@@ -3,13 +3,14 @@
 //! The kernel hands over and takes TCP packets of up to 64 KiB, behind a `virtio_net_hdr`. Crossing into the kernel
 //! once for forty packets in place of forty times is most of what makes the tunnel fast.
 
+mod long;
 mod merge;
 mod split;
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;
 
 pub use merge::{Merger, Merging};
-pub use split::split;
+pub use split::{Limits, split};
 
 /// The length of the header before every packet on the TUN device.
 pub const HEADER_LEN: usize = 10;
@@ -30,9 +31,13 @@ pub const TCP_ACK: u8 = 0x10;
 const TCP_URG: u8 = 0x20;
 const TCP_CWR: u8 = 0x80;
 
+/// The length of an IPv4 header with no options. No other packet is merged, or made long.
+const IP: usize = 20;
+
 // Offsets into the IPv4 header.
 const IP_LEN: usize = 2;
 const IP_ID: usize = 4;
+const IP_FLAGS: usize = 6;
 const IP_PROTOCOL: usize = 9;
 const IP_CHECKSUM: usize = 10;
 // Offsets into the TCP header.

@@ -3,18 +3,27 @@
 use super::*;
 use crate::checksum;
 
+/// What a path to a peer carries in one piece.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The longest ordinary packet.
+    pub mtu: usize,
+    /// The longest [long packet](super::long), if the peer takes those.
+    pub long: Option<usize>,
+}
+
 /// Calls `emit` with each packet in `frame`, checksums complete. A malformed frame gives none.
 ///
-/// TCP is cut to `mtu` whatever its ends have agreed, so a narrow path needs no help from the ends. No payload is
+/// TCP is cut to the limits whatever its ends have agreed, so a narrow path needs no help from the ends. No payload is
 /// copied: each segment's headers overwrite the end of the segment before it.
-pub fn split(frame: &mut [u8], mtu: usize, mut emit: impl FnMut(&[u8])) {
+pub fn split(frame: &mut [u8], limits: Limits, mut emit: impl FnMut(&[u8])) {
     let Some((header, packet)) = frame.split_first_chunk_mut() else {
         return;
     };
     let header = Header::decode(header);
     match header.gso_type {
-        GSO_NONE if packet.len() > mtu && may_be_cut(&header, packet) => {
-            split_tcp(packet, mtu, mtu, emit)
+        GSO_NONE if packet.len() > limits.mtu && may_be_cut(&header, packet) => {
+            split_tcp(packet, limits.mtu, limits, emit)
         }
         GSO_NONE if header.flags & NEEDS_CHECKSUM == 0 => emit(packet),
         GSO_NONE => {
@@ -23,7 +32,7 @@ pub fn split(frame: &mut [u8], mtu: usize, mut emit: impl FnMut(&[u8])) {
             }
         }
         GSO_TCPV4 if header.segment_size > 0 => {
-            split_tcp(packet, header.segment_size.into(), mtu, emit)
+            split_tcp(packet, header.segment_size.into(), limits, emit)
         }
         _ => {}
     }
@@ -56,7 +65,7 @@ fn finish_checksum<'a>(header: &Header, packet: &'a mut [u8]) -> Option<&'a [u8]
     Some(packet)
 }
 
-fn split_tcp(packet: &mut [u8], segment_size: usize, mtu: usize, mut emit: impl FnMut(&[u8])) {
+fn split_tcp(packet: &mut [u8], segment_size: usize, limits: Limits, mut emit: impl FnMut(&[u8])) {
     let Some((ip_len, headers_len)) = tcp_headers(packet) else {
         return;
     };
@@ -64,13 +73,24 @@ fn split_tcp(packet: &mut [u8], segment_size: usize, mtu: usize, mut emit: impl 
     let original = &mut original[..headers_len];
     original.copy_from_slice(&packet[..headers_len]);
     let payload_len = packet.len() - headers_len;
-    let segment_size = segment_size.min(mtu - headers_len);
+    let segment_size = segment_size.min(limits.mtu - headers_len);
+    let segments_in_a_packet = limits
+        .long
+        .filter(|_| long::may_hold(original, segment_size))
+        .map_or(1, |longest| {
+            (longest.max(limits.mtu) - headers_len) / segment_size
+        });
+    let step = segment_size * segments_in_a_packet;
 
-    for (index, start) in (0..payload_len).step_by(segment_size).enumerate() {
-        let end = payload_len.min(start + segment_size);
+    for start in (0..payload_len).step_by(step) {
+        let index = start / segment_size;
+        let end = payload_len.min(start + step);
         let segment = &mut packet[start..end + headers_len];
         let len = segment.len();
         put(segment, 0, original);
+        if end - start > segment_size {
+            long::mark(segment, segment_size);
+        }
 
         let (ip, tcp) = segment.split_at_mut(ip_len);
         put(ip, IP_LEN, &(len as u16).to_be_bytes());

@@ -10,6 +10,11 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::checksum;
 
+const LONG: Limits = Limits {
+    mtu: 1420,
+    long: Some(8921),
+};
+
 #[derive(Clone, Debug)]
 struct Burst {
     port: u16,
@@ -106,9 +111,13 @@ fn split_all(frames: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
 }
 
 fn split_to(mtu: usize, frames: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
+    split_within(Limits { mtu, long: None }, frames)
+}
+
+fn split_within(limits: Limits, frames: impl IntoIterator<Item = Vec<u8>>) -> Vec<Vec<u8>> {
     let mut packets = Vec::new();
     for mut frame in frames {
-        split(&mut frame, mtu, |packet| packets.push(packet.to_vec()));
+        split(&mut frame, limits, |packet| packets.push(packet.to_vec()));
     }
     packets
 }
@@ -144,6 +153,31 @@ proptest! {
     fn on_a_narrow_path_segments_are_what_a_smaller_mss_would_give(burst in burst(), mtu in 516..1420usize) {
         let segment_size = burst.segment_size.min(mtu - burst.packet(0, &[], false).len());
         prop_assert_eq!(split_to(mtu, [burst.frame()]), Burst { segment_size, ..burst }.segments());
+    }
+
+    /// The last split does what the far end's kernel would.
+    #[test]
+    fn on_any_path_long_packets_come_out_as_the_segments_that_went_in(
+        bursts in vec(burst(), 1..4), mtu in 516..=1420usize, long in 0..=9000usize,
+    ) {
+        let frames = || bursts.iter().map(Burst::frame);
+        let packets = split_within(Limits { mtu, long: Some(long) }, frames());
+        prop_assert!(packets.iter().all(|packet| packet.len() <= mtu.max(long)));
+        prop_assert_eq!(split_all(merge_all(true, &packets)), split_to(mtu, frames()));
+    }
+
+    #[test]
+    fn a_damaged_long_packet_gets_no_new_checksum_and_a_lost_one_leaves_only_its_gap(
+        burst in burst(), which in any::<prop::sample::Index>(), byte in any::<prop::sample::Index>(),
+    ) {
+        let mut packets = split_within(LONG, [burst.frame()]);
+        let which = which.index(packets.len());
+        let [before, after] = [&packets[..which], &packets[which + 1..]].map(|run| split_all(merge_all(true, run)));
+        *byte.get_mut(&mut packets[which]) ^= 0x04;
+        let mut frames = merge_all(true, &packets);
+        let damaged = [&[0; HEADER_LEN][..], &packets[which]].concat();
+        prop_assert_eq!(frames.extract_if(.., |frame| *frame == damaged).count(), 1);
+        prop_assert_eq!(split_all(frames), [before, after].concat());
     }
 
     #[test]
@@ -250,4 +284,46 @@ fn udp_is_merged_while_it_is_one_flow_of_one_size_and_sound() {
         frames[1..],
         rest.map(|packet| [&[0; HEADER_LEN][..], &packet].concat())
     );
+}
+
+fn full_burst(segment_size: usize, segments: usize) -> Burst {
+    Burst {
+        port: 1,
+        id: 0,
+        seq: 0,
+        timestamps: true,
+        push: false,
+        segment_size,
+        payload: vec![7; segment_size * segments],
+    }
+}
+
+/// A frame of full segments from the first node.
+pub fn full_frame(segments: usize) -> Vec<u8> {
+    full_burst(1368, segments).frame()
+}
+
+#[test]
+fn six_full_segments_share_a_packet_and_the_kernel_gets_one_frame_again() {
+    let burst = full_burst(1368, 47);
+    let packets = split_within(LONG, [burst.frame()]);
+    assert_eq!(packets.len(), 8);
+    assert_eq!(merge_all(true, &packets), [burst.frame()]);
+}
+
+#[test]
+fn a_peer_cannot_have_a_long_packet_cut_into_crumbs() {
+    for (claimed, pieces) in [(0, 1), (1, 1), (511, 1), (512, 16), (8192, 1), (65_535, 1)] {
+        let burst = full_burst(8192, 1);
+        let mut packet = burst.packet(0, &burst.payload, false);
+        long::mark(&mut packet, claimed);
+        let (ip, tcp) = packet.split_at_mut(IP);
+        checksum::fill(ip, IP_CHECKSUM, 0);
+        checksum::fill(tcp, TCP_CHECKSUM, checksum::pseudo_header(ip, tcp.len()));
+        assert_eq!(
+            split_to(9000, merge_all(true, &[packet])).len(),
+            pieces,
+            "{claimed}"
+        );
+    }
 }

@@ -11,8 +11,11 @@ use crate::offload::LONGEST_FRAME;
 const LANES: usize = 1024;
 /// A lane's turn is one full batch.
 const QUANTUM: isize = 64 << 10;
-/// The most weight that the backlog holds: a few milliseconds of work at full speed.
+/// The most weight that the backlog holds for a few lanes: some milliseconds of work at full speed.
 const LIMIT: usize = 2 << 20;
+/// Many busy lanes get more. With room for only a frame or two each, a fifth of what they sent would be dropped.
+const LIMIT_OF_A_LANE: usize = 384 << 10;
+const LIMIT_OF_ALL: usize = 12 << 20;
 
 /// The cost of handling `bytes` in this many packets. Each packet has a fixed cost besides its length.
 pub fn weight(bytes: usize, packets: usize) -> usize {
@@ -104,7 +107,11 @@ impl<T> Backlog<T> {
             lane.credit = Some(QUANTUM);
             self.fresh.push_back(index);
         }
-        while self.weight > LIMIT {
+        let limit =
+            ((self.fresh.len() + self.busy.len()) * LIMIT_OF_A_LANE).clamp(LIMIT, LIMIT_OF_ALL);
+        // When lanes leave and the limit falls, the backlog shrinks by degrees.
+        let limit = limit.max(self.weight.saturating_sub(2 * weight));
+        while self.weight > limit {
             let in_line = self.fresh.iter().chain(&self.busy).copied();
             let longest = in_line
                 .max_by_key(|index| self.lanes[*index].weight)
@@ -200,8 +207,20 @@ mod tests {
         push(&mut backlog, 5, "look-up", &[0; 80]);
         (0..1000).for_each(|number| push(&mut backlog, number % 5, "download", &FRAME));
         assert_eq!(served(&mut backlog, 1), ["look-up"]);
-        assert_eq!(served(&mut backlog, usize::MAX).len(), LIMIT / FRAME.len());
+        assert_eq!(
+            served(&mut backlog, usize::MAX).len(),
+            6 * LIMIT_OF_A_LANE / FRAME.len()
+        );
         assert!(backlog.is_empty());
+    }
+
+    #[test]
+    fn the_backlog_grows_with_its_lanes_and_only_so_far() {
+        for (lanes, limit) in [(1, LIMIT), (1000, LIMIT_OF_ALL)] {
+            let mut backlog = Backlog::default();
+            (0..2000).for_each(|number| push(&mut backlog, number % lanes, (), &FRAME));
+            assert_eq!(served(&mut backlog, usize::MAX).len(), limit / FRAME.len());
+        }
     }
 
     #[test]

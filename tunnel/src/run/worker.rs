@@ -94,10 +94,9 @@ impl<F: Filter> Worker<F> {
         loop {
             let has_backlog = !self.datagrams.is_empty() || !self.frames.is_empty();
             let has_reconnect = self.engine.has_reconnect_due(Instant::now());
-            let [datagrams, frames, wakeup] = self.wait(
-                &inputs.wakeup,
-                has_backlog || has_initiations || has_reconnect,
-            )?;
+            let has_work = has_backlog || has_initiations || has_reconnect;
+            let [datagrams, frames, wakeup] =
+                self.wait(&inputs.wakeup, (!has_work).then_some(next_tick))?;
             let now = Instant::now();
             if now >= next_tick {
                 self.engine.tick(now, &mut &self.kernel);
@@ -133,17 +132,18 @@ impl<F: Filter> Worker<F> {
         }
     }
 
-    fn wait(&self, wakeup: &EventFd, has_work: bool) -> io::Result<[bool; 3]> {
+    /// With no deadline it does not wait.
+    fn wait(&self, wakeup: &EventFd, deadline: Option<Instant>) -> io::Result<[bool; 3]> {
+        let milliseconds = deadline.map_or(0, |at| {
+            at.saturating_duration_since(Instant::now()).as_millis() as u16 + 1
+        });
         let sources = [
             self.kernel.socket.as_fd(),
             self.kernel.tun.as_fd(),
             wakeup.as_fd(),
         ];
         let mut sources = sources.map(|source| PollFd::new(source, PollFlags::POLLIN));
-        match poll(
-            &mut sources,
-            if has_work { 0 } else { TICK.as_millis() as u16 },
-        ) {
+        match poll(&mut sources, milliseconds) {
             Ok(_) | Err(Errno::EINTR) => Ok(sources.map(|source| source.any().unwrap_or(true))),
             Err(cause) => Err(cause.into()),
         }

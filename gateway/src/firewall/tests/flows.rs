@@ -32,7 +32,7 @@ fn a_grant_that_ends_leaves_its_flows_open_and_lets_no_new_one_in() {
         bench.connect_tls(tcp(1, 443), "good.example"),
         bench.connect(tcp(2, 22)),
     ];
-    lock(&bench.grants).sweep(now() + 10_000);
+    lock(&bench.grants).sweep_some(&mut Default::default(), now() + 10_000);
     bench.set_policy(
         Mode::Enforce,
         &["good.example", "good.example:22", "new.example"],

@@ -61,7 +61,7 @@ fn check(cluster: &Cluster) {
     assert!(stored.changes_from(Some(cluster)).is_empty());
     cluster.warnings();
 
-    let inputs = Inputs::new(&stored);
+    let inputs = Inputs::new(&stored, &Default::default());
     for (pool, node) in stored.machines() {
         let config = stored
             .example_config_of(pool, node, &Secrets::stand_in(), None)

@@ -347,7 +347,7 @@ mod tests {
             (
                 GCP,
                 "infra:",
-                "pools: {name: a, role: controlplane, asg: a}\ninfra:",
+                "pools: [{name: control, role: controlplane}, {name: workers, role: worker}, {name: a, role: worker, asg: a}]\ninfra:",
                 "a pool on GCP names its group with `mig`",
             ),
             (

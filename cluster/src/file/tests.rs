@@ -307,9 +307,18 @@ fn the_talos_preset_is_what_this_version_and_platform_need() {
 }
 
 #[test]
-fn every_preset_can_be_used_and_those_for_aws_say_what_they_need() {
+fn every_preset_can_be_used_and_those_for_a_cloud_say_what_they_need() {
     for preset in postern_policy::presets::all() {
-        let policy = with("[quay.io]", &preset.name).unwrap().policy();
+        let file = match preset.cloud.as_deref() {
+            Some("gcp") => include_str!("../../../examples/gcp-infra.yaml")
+                .replace("egress:", "egress:\n  presets: [quay.io]"),
+            Some("azure") => include_str!("../../../examples/azure-infra.yaml")
+                .replace("egress:", "egress:\n  presets: [quay.io]"),
+            _ => CLEAN.into(),
+        };
+        let policy = read(&file.replace("[quay.io]", &preset.name))
+            .unwrap()
+            .policy();
         let of_hosts = policy.rules.into_iter().map(|rule| rule.preset);
         let of_images = policy.images.into_iter().map(|rule| rule.preset);
         let mut origins = of_hosts.chain(of_images).flatten();

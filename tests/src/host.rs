@@ -82,6 +82,9 @@ impl Host {
         sh(&format!("ip netns add {name}; ip -n {name} link set lo up"));
         // A new namespace takes this from the machine.
         host.sh("echo 0 > /proc/sys/net/ipv4/ip_forward").ok();
+        // Talos's two ports are in the ephemeral range, and an outgoing connection must not take one from a listener.
+        host.sh("echo 50000,50001 > /proc/sys/net/ipv4/ip_local_reserved_ports")
+            .ok();
         host
     }
 

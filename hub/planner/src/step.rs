@@ -292,9 +292,12 @@ impl Step {
                 );
             }
             Action::Approve { in_place_of } => {
-                cluster
+                // Where names are used again, several vacancies may have this one.
+                let filled = cluster
                     .vacancies
-                    .retain(|vacancy| vacancy.node != *in_place_of);
+                    .iter()
+                    .position(|vacancy| vacancy.node == *in_place_of)?;
+                cluster.vacancies.remove(filled);
                 let reason = format!("it takes the place of {in_place_of}");
                 return event(
                     record.apply(NodeEvent::Approve, reason.clone()).ok()?,

@@ -49,7 +49,7 @@ fn an_invalid_cluster_file_gives_one_error_and_changes_nothing() {
             (
                 AWS.replace("name: prod", "name: twin"),
                 1,
-                "the group \"prod-control\" already belongs to cluster prod",
+                "the group \"prod-control\" already belongs to another cluster",
             ),
         ] {
             assert_one_error(&lab.apply(&file), code, message);

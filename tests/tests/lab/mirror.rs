@@ -286,7 +286,7 @@ fn all_but_an_allowed_pull_fails_with_a_record_and_nothing_corrupt_is_kept() {
         });
         assert_has(
             &lab.cli("secrets delete site robot --yes").stderr,
-            "names robot as a login",
+            "the file of cluster site names robot",
         );
         assert_has(&lab.cli("secrets list site").ok(), "robot");
         let shown = ["flows -o json", "audit", "clusters show site"]

@@ -113,9 +113,9 @@ fn an_agent_with_bad_settings_names_the_variable_and_exits() {
             &[
                 ("POSTERN_HUB", "127.0.0.1:1"),
                 ("POSTERN_HUB_PIN", &pin),
-                ("POSTERN_PLATFORM", "gcp"),
+                ("POSTERN_PLATFORM", "ec2"),
             ],
-            "\"gcp\" is unknown",
+            "\"ec2\" is unknown",
         ),
     ] {
         let mut unshare = Command::new("unshare");

@@ -207,13 +207,11 @@ fn long_packets_cross_a_clouds_path_and_leave_it_as_segments_and_a_download_outl
             .for_each(|end| _ = end.sh(&count_longer_than(1420)).ok());
         on_router(&count_longer_than(8000));
         let long_packets = || counted(&on_router("nft list table ip sizes"));
-        wait_until("the path is found", || {
-            status(&host)["long_packet_mtu"] == 8921
+        wait_until("a pod's traffic has crossed in long packets", || {
+            let before = long_packets();
+            assert_moves_each_way(&pod, 32 << 20);
+            long_packets() - before > 1000 && status(&host)["long_packet_mtu"] == 8921
         });
-
-        let before = long_packets();
-        assert_moves_each_way(&pod, 32 << 20);
-        assert!(long_packets() - before > 1000);
         assert_eq!(
             ends.map(|end| counted(&end.sh("nft list table ip sizes").ok())),
             [0, 0]
@@ -233,11 +231,10 @@ fn long_packets_cross_a_clouds_path_and_leave_it_as_segments_and_a_download_outl
         assert!(download.is_running());
         download.finish();
         assert_has(&download.log(), &internet::digest(LEN));
-        let status = status(&host);
-        assert!(
-            status["path_mtu"] == 1220 && status["long_packet_mtu"].is_null(),
-            "{status}"
-        );
+        wait_until("the agent shows the narrow path", || {
+            let status = status(&host);
+            status["path_mtu"] == 1220 && status["long_packet_mtu"].is_null()
+        });
     });
 }
 

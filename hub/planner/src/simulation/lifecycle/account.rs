@@ -38,6 +38,8 @@ pub struct Machine {
     pub has_etcd_data: bool,
     pub has_left_etcd: bool,
     pub has_node: bool,
+    /// It began to leave before the hub could ask Kubernetes anything.
+    pub left_early: bool,
 }
 
 #[derive(Clone, Copy, Debug)]

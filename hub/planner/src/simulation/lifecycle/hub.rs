@@ -7,7 +7,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use postern_cloud::{HookVerdict, Provider, Stage};
 use postern_model::{
-    ClusterProgress, ClusterRecord, InstanceRecord, NodeRecord, NodeState, Timestamp,
+    ClusterProgress, ClusterRecord, Formation, InstanceRecord, NodeRecord, NodeState, Timestamp,
 };
 
 use super::account::{Account, Membership, POOLS};
@@ -141,6 +141,10 @@ impl Hub {
 
     /// An admin approves the first three control planes, and nobody any other.
     fn serve_agents(&mut self) -> Outcome {
+        for (index, record) in &self.records {
+            self.account.machines[*index].left_early |=
+                record.progress.departure.is_some() && self.progress.formation != Formation::Formed;
+        }
         for index in 0..self.account.machines.len() {
             let name = self.account.name_of(index);
             if !self.account.machines[index].answers() {
@@ -151,7 +155,12 @@ impl Hub {
                 .iter()
                 .find(|(other, record)| **other != index && record.name == name);
             match namesake.map(|(other, record)| (*other, record.state)) {
-                Some((other, NodeState::Gone)) => drop(self.records.remove(&other)),
+                Some((other, NodeState::Gone)) => {
+                    self.records.remove(&other);
+                    // The namesake takes over a Node that the hub had no way to delete. Any other must be gone.
+                    let earlier = &mut self.account.machines[other];
+                    earlier.has_node &= !earlier.left_early;
+                }
                 Some(_) => continue,
                 None => {}
             }

@@ -77,14 +77,31 @@ fn the_module_publishes_the_keys_registers_the_issuer_and_takes_both_away() {
             let output = |name: &str| outputs[name].as_str().unwrap();
             let host = output("oidc_issuer").trim_start_matches("https://");
             let bucket = host.split('.').next().unwrap();
+            // moto takes an anonymous call for these paths to be for Cognito. So the files and the policy are read apart.
             for name in ["jwks.json", "openid-configuration"] {
-                let url = format!("http://10.10.0.1:4567/{bucket}/.well-known/{name}");
-                let public = lab.hub_host.curl(&format!("--fail {url}")).ok();
-                assert_eq!(
-                    public,
-                    fs::read_to_string(format!("{DIR}/site/.well-known/{name}")).unwrap()
-                );
+                moto.aws(&format!(
+                    "s3 cp s3://{bucket}/.well-known/{name} {DIR}/published"
+                ));
+                let [published, ours] = ["published".into(), format!("site/.well-known/{name}")]
+                    .map(|path: String| fs::read_to_string(format!("{DIR}/{path}")).unwrap());
+                assert_eq!(published, ours);
             }
+            let policy = moto.aws(&format!(
+                "s3api get-bucket-policy --bucket {bucket} --query Policy"
+            ));
+            let policy: Value = policy.as_str().unwrap().parse().unwrap();
+            let is_public_read = |it: &Value| {
+                it["Effect"] == "Allow" && it["Principal"] == "*" && it["Action"] == "s3:GetObject"
+            };
+            assert!(
+                policy["Statement"]
+                    .as_array()
+                    .unwrap()
+                    .iter()
+                    .any(is_public_read),
+                "{policy}"
+            );
+
             let provider = moto.aws(&format!(
                 "iam get-open-id-connect-provider --open-id-connect-provider-arn {}",
                 output("oidc_provider_arn")

@@ -1,5 +1,8 @@
 //! A machine that speaks the agent's protocol by hand.
 
+use std::thread::sleep;
+use std::time::Duration;
+
 use postern_lab::{HUB, Host, Lab, aws};
 use postern_os::random::random;
 use postern_proto::enrolment::{EnrolmentKey, binding};
@@ -85,7 +88,9 @@ impl Caller {
         })
     }
 
+    /// Keeps under the hub's ten attempts a second, so that a refusal is always for the request itself.
     pub fn enrol(&self, request: EnrolRequest) -> Result<EnrolReply, Status> {
+        sleep(Duration::from_millis(125));
         self.call(7443, async |hub| {
             NodeServiceClient::new(hub).enrol(request).await
         })

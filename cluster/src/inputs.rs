@@ -84,14 +84,7 @@ impl Inputs {
                     cluster.cloud.as_ref().map(CloudSection::place)
                 ]);
             }
-            let patches = talos
-                .patches
-                .iter()
-                .chain(&pool.patches)
-                .chain(node.iter().flat_map(|node| &node.patches));
-            let files = patches.chain(talos.manifests.iter().filter(|_| is_control_plane));
-            let versions =
-                secrets.versions_in(&Vec::from_iter(files.map(|file| file.text.as_str())));
+            let versions = secrets.versions_of(|name| cluster.names_secret(pool, node, name));
             let mut inputs = hash(inputs);
             if !versions.is_empty() {
                 inputs = format!("{inputs}+{}", hash(json!(versions)));

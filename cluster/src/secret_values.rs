@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 use postern_talos::yaml::{self, Node, Value};
 use secrecy::{ExposeSecret, SecretString};
 
-use crate::{Cluster, check_name};
+use crate::{Cluster, NamedNode, Pool, Role, check_name};
 
 pub(crate) const OPENING: &str = "${secret:";
 /// Another program may shorten or escape what it quotes, so any piece of a secret of this length is hidden.
@@ -37,6 +37,22 @@ impl Cluster {
             .flat_map(|talos| &talos.secrets)
             .flatten()
             .map(String::as_str)
+    }
+
+    /// Whether a machine's patches or manifests have a reference to this secret, letter for letter.
+    pub(crate) fn names_secret(&self, pool: &Pool, node: Option<&NamedNode>, name: &str) -> bool {
+        let reference = format!("{OPENING}{name}}}");
+        self.talos.iter().any(|talos| {
+            let manifests = talos
+                .manifests
+                .iter()
+                .filter(|_| pool.role == Role::ControlPlane);
+            manifests
+                .chain(&talos.patches)
+                .chain(&pool.patches)
+                .chain(node.iter().flat_map(|node| &node.patches))
+                .any(|file| file.text.contains(&reference))
+        })
     }
 
     /// Fills `values` into a config. A file that an earlier release stored has `${secret:` as plain text.
@@ -83,12 +99,7 @@ impl SecretValues {
         self.0.contains_key(name)
     }
 
-    /// The versions of the secrets that any of `texts` names.
-    pub(crate) fn versions_in(&self, texts: &[&str]) -> Vec<&str> {
-        let is_named = |name: &str| {
-            let reference = format!("{OPENING}{name}}}");
-            texts.iter().any(|text| text.contains(&reference))
-        };
+    pub(crate) fn versions_of(&self, is_named: impl Fn(&str) -> bool) -> Vec<&str> {
         self.0
             .iter()
             .filter(|(name, _)| is_named(name))
@@ -220,6 +231,10 @@ mod tests {
 {apiVersion: v1, kind: Secret, metadata: {name: s}, stringData: {a: '${secret:b}', b: '$${secret:text}'}}";
 
     fn cluster(patch: &str) -> Result<Cluster, yaml::Error> {
+        cluster_with(patch, MANIFEST)
+    }
+
+    fn cluster_with(patch: &str, manifest: &str) -> Result<Cluster, yaml::Error> {
         let file = format!(
             "{{name: c, talos: v1.12.6, kubernetes: v1.34.3, endpoint: 'https://10.0.0.1', manifests: [m.yaml],
               network: {{nodes: [10.0.0.0/16]}},
@@ -228,7 +243,7 @@ mod tests {
         read_with(&file, &mut |name| {
             Ok(vec![Included {
                 name: name.into(),
-                text: MANIFEST.into(),
+                text: manifest.into(),
             }])
         })
     }
@@ -296,6 +311,24 @@ mod tests {
         ] {
             let fault = cluster(&format!("{{machine: {{env: {map}}}}}")).unwrap_err();
             assert!(fault.message.contains(why), "{fault}");
+        }
+    }
+
+    #[test]
+    fn a_reference_that_escapes_hide_is_refused() {
+        for reference in [
+            r"${secret:a} \x24{secret:b}",
+            "${secret:\\\n  b}",
+            r"${secret:\x62}",
+        ] {
+            let manifest = format!(
+                "{{apiVersion: v1, kind: Secret, metadata: {{name: s}}, stringData: {{a: \"{reference}\"}}}}"
+            );
+            let fault = cluster_with("", &manifest).unwrap_err();
+            assert!(
+                fault.message.contains("write `${secret:b}` on one line"),
+                "{fault}"
+            );
         }
     }
 

@@ -73,6 +73,12 @@ pub fn add_to(
             if text.expose_secret().contains(OPENING) {
                 let names = secret_names.get_or_insert_default();
                 let mut note = |name: &str| {
+                    // Or a new value would not find this config, and the old one would stay in it.
+                    if !cluster.names_secret(pool, named, name) {
+                        return Err(format!(
+                            "write `{OPENING}{name}}}` on one line, with no escapes"
+                        ));
+                    }
                     names.insert(name.into());
                     Ok(String::new())
                 };

@@ -151,6 +151,7 @@ fn a_cluster_forms_through_hooks_scales_within_its_budgets_and_heals_a_dead_cont
 }
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn pools_are_replaced_one_node_at_a_time_and_a_spot_notice_is_heeded_with_no_hook() {
     lab_test(&KUBERNETES, |lab| {
         start_real(lab, &with_replacements());

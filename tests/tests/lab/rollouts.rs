@@ -75,6 +75,7 @@ fn assert_in_order(mut order: Vec<String>, expected: &[&str]) {
 }
 
 #[test]
+#[ignore = "slow: ./dev test --all"]
 fn a_patch_a_manifest_and_new_versions_roll_out_in_order() {
     lab_test(&KUBERNETES, |lab| {
         let (file, nodes) = start(lab);

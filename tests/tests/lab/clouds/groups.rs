@@ -124,6 +124,7 @@ fn a_throttled_or_partial_listing_removes_nobody(lab: &mut Lab, cloud: Cloud) {
 }
 
 on_clouds!(
+    #[ignore = "slow: ./dev test --all"]
     a_node_whose_agent_is_there_outlives_its_clouds_word_that_it_is_not,
     [],
     Gcp,

@@ -277,6 +277,17 @@ mod tests {
     }
 
     #[test]
+    fn cilium_is_warned_of_where_it_would_pass_the_metadata_guard_even_with_no_tunnel() {
+        let manifest = "{apiVersion: v1, kind: ConfigMap, metadata: {name: cilium-config}, data: {enable-bpf-masquerade: 'true'}}";
+        let on = |cloud: &str| warnings(&format!("{cloud}, egress: {{mode: bypass}}"), manifest);
+        assert!(
+            on("gcp: {project: acme-prod, region: europe-west1}")
+                .contains("reach the metadata service")
+        );
+        assert_eq!(on("aws: {account: '123456789012', region: eu-west-1}"), "");
+    }
+
+    #[test]
     fn cilium_is_warned_of_where_it_would_skip_the_masquerade_or_take_the_tunnels_mtu() {
         let with = |data: &str| {
             warnings(

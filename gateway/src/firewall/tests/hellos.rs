@@ -27,6 +27,28 @@ fn a_hello_in_pieces_passes_as_it_comes_and_only_the_last_piece_waits_for_the_ve
     assert_eq!(bench.denials(), ["no-rule"]);
 }
 
+/// Sets the marks of a long packet: the reserved flag, and the size of its segments as the urgent pointer.
+fn as_long_packet(mut packet: Vec<u8>) -> Vec<u8> {
+    packet[6] |= 0x80;
+    packet[38..40].copy_from_slice(&512_u16.to_be_bytes());
+    packet
+}
+
+#[test]
+fn a_long_packet_is_judged_by_its_bytes_and_cannot_replace_a_hello() {
+    let mut bench = Bench::new(&["good.example"]);
+    let (good, evil) = good_and_evil();
+    let long = |tcp: Tcp, hello: &[u8]| as_long_packet(tcp.data(0, &[hello, &[0; 4000]].concat()));
+
+    let denied = bench.connect(tcp(1, 443));
+    assert!(!bench.out(&long(denied, &evil)));
+    assert_eq!(bench.denials(), ["no-rule"]);
+
+    let allowed = bench.connect(tcp(2, 443));
+    assert!(bench.out(&long(allowed, &good)));
+    assert!(!bench.out(&long(allowed, &evil)));
+}
+
 #[test]
 fn no_name_no_tls_and_no_hello_in_ten_seconds_are_denials() {
     let mut bench = Bench::new(&["good.example"]);

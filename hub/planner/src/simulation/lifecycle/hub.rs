@@ -32,7 +32,7 @@ pub struct Hub {
     /// How many control planes have ever enrolled.
     enrolled: usize,
     cluster: Arc<ClusterRecord>,
-    now: Timestamp,
+    pub now: Timestamp,
     started_at: Timestamp,
     cloud: Arc<CloudState>,
     /// The calls under way, each with the account's count of upsets when it was planned.

@@ -6,7 +6,7 @@ mod hub;
 use std::sync::Arc;
 
 use postern_cloud::{Provider, Stage};
-use postern_model::{ClusterRecord, DepartureCause, Formation, NodeRecord, NodeState};
+use postern_model::{ClusterRecord, DepartureCause, Formation, NodeRecord, NodeState, Refill};
 
 use self::hub::{Hub, Outcome};
 use crate::World;
@@ -340,4 +340,19 @@ fn a_pool_that_is_replaced_under_a_frail_hub_keeps_its_size_and_one_over_its_max
             .for_each(|machine| machine.is_condemned |= machine.pool == 1);
         assert_eq!(hub.settle(), ([3, 2], 3), "{provider} {seed}");
     }
+}
+
+#[test]
+fn a_set_is_refilled_only_to_a_maximum_that_was_lowered_meanwhile() {
+    let mut hub = Hub::new(0, cluster_on(Provider::Azure), |_| {});
+    hub.settle();
+    hub.account.limits[1] = (1, 2);
+    let owed = Refill {
+        size: 4,
+        after: Default::default(),
+        since: hub.now,
+    };
+    hub.progress.refills.insert(account::POOLS[1].into(), owed);
+    assert_eq!(hub.settle(), ([3, 2], 3));
+    assert!(hub.account.machines.len() == 5 && hub.progress.refills.is_empty());
 }

@@ -371,6 +371,31 @@ mod tests {
     }
 
     #[test]
+    fn while_there_are_nodes_no_cloud_loses_a_zone_and_gcp_gains_none() {
+        let aws = include_str!("../../../../../examples/aws-infra.yaml")
+            .replace("[a, b, c]", "[b, c, d]");
+        let gcp = include_str!("../../../../../examples/gcp-infra.yaml");
+        for (file, zones, expected) in [
+            (&*aws, "[a, b, c, d]", ""),
+            (&*aws, "[b, c]", "a zone cannot be taken away"),
+            (gcp, "[a, b, c, d]", "`infra.zones` cannot change"),
+            (gcp, "[d, c, b]", ""),
+        ] {
+            let [old, new] = ["[b, c, d]", zones]
+                .map(|zones| postern_cluster::read(&file.replace("[b, c, d]", zones)).unwrap());
+            let node = NodeRecord::new(&"prod".into(), &old.pools[0], Timestamp(0));
+            let refusal = check_on_infra(Some(&old), &new, &[node])
+                .err()
+                .unwrap_or_default();
+            assert!(
+                refusal.contains(expected) && refusal.is_empty() == expected.is_empty(),
+                "{zones}: {refusal}"
+            );
+            assert_eq!(check_on_infra(Some(&old), &new, &[]), Ok(()));
+        }
+    }
+
+    #[test]
     fn a_narrower_network_asks_first_only_if_a_node_is_behind_nat() {
         let spec = |range| postern_cluster::read(&FILE.replace("10.0.0.0/16", range)).unwrap();
         let old = spec("10.0.0.0/16");

@@ -63,18 +63,28 @@ impl LongPath {
         renews
     }
 
-    /// What a node is to do at a tick. `bytes` is all that it has sent to this gateway and received from it.
+    /// Whether bulk has begun since the last look. It is then probed for at once, as many downloads end within a tick.
+    pub fn has_new_bulk(&self, bytes: u64) -> bool {
+        !self.had_bulk && !self.is_unanswered && self.misses < MISSES && self.has_bulk(bytes)
+    }
+
+    fn has_bulk(&self, bytes: u64) -> bool {
+        self.looked
+            .is_some_and(|(_, earlier)| bytes - earlier >= BULK)
+    }
+
+    /// What a node is to do now. `bytes` is all that it has sent to this gateway and received from it.
     pub fn next(&mut self, now: Instant, bytes: u64) -> Round {
         let interval = if self.misses < MISSES {
             PROBE_INTERVAL
         } else {
             NARROW_PROBE_INTERVAL
         };
-        if self.looked.is_some_and(|(at, _)| now - at < interval) {
+        if self.looked.is_some_and(|(at, _)| now - at < interval) && !self.has_new_bulk(bytes) {
             return Round::default();
         }
+        let has_bulk = self.has_bulk(bytes);
         let earlier = self.looked.replace((now, bytes));
-        let has_bulk = earlier.is_some_and(|(_, earlier)| bytes - earlier >= BULK);
         // Bulk that has just stopped may have been stopped by the path.
         let is_wanted =
             std::mem::replace(&mut self.had_bulk, has_bulk) || has_bulk || earlier.is_none();

@@ -309,6 +309,11 @@ impl<F: Filter> Engine<F> {
             }
         }
         self.batch.flush(wire);
+        if self.takes_long && !self.peers.gateways.is_empty() {
+            self.peers
+                .iter_mut()
+                .for_each(|gateway| gateway.probe_for_new_bulk(now, wire));
+        }
     }
 
     pub fn tick(&mut self, now: Instant, wire: &mut impl Wire) {

@@ -338,9 +338,20 @@ impl PeerState {
         true
     }
 
-    fn probe_long_path(&mut self, now: Instant, wire: &mut impl Wire) {
+    /// Probes a gateway's path between two ticks, if bulk has just begun on it.
+    pub fn probe_for_new_bulk(&mut self, now: Instant, wire: &mut impl Wire) {
+        if self.long_path.has_new_bulk(self.bytes_moved()) {
+            self.probe_long_path(now, wire);
+        }
+    }
+
+    fn bytes_moved(&self) -> u64 {
         let (_, sent, received, ..) = self.tunn.stats();
-        let round = self.long_path.next(now, (sent + received) as u64);
+        (sent + received) as u64
+    }
+
+    fn probe_long_path(&mut self, now: Instant, wire: &mut impl Wire) {
+        let round = self.long_path.next(now, self.bytes_moved());
         let ordinary = if round.is_in_doubt {
             self.search.hurry()
         } else {

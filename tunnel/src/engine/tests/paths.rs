@@ -81,7 +81,12 @@ fn a_node_cannot_have_its_segments_cut_to_nothing_or_have_echoes_without_end() {
 /// An upload for one tick, over a path that drops a datagram longer than `widest`. Returns the longest that was sent.
 fn upload(node: &mut End, gateway: &mut End, clock: &mut Instant, widest: usize) -> usize {
     *clock += Duration::from_millis(250);
-    let now = *clock;
+    node.engine.tick(*clock, &mut node.out);
+    burst(node, gateway, *clock, widest)
+}
+
+/// Half a megabyte of that, with no tick.
+fn burst(node: &mut End, gateway: &mut End, now: Instant, widest: usize) -> usize {
     let cross = |from: &mut End, to: &mut End| {
         let path = Path {
             remote: from.endpoint,
@@ -97,7 +102,6 @@ fn upload(node: &mut End, gateway: &mut End, clock: &mut Instant, widest: usize)
         }
         to.engine.flush(now, &mut to.out);
     };
-    node.engine.tick(now, &mut node.out);
     for _ in 0..2 {
         cross(node, gateway);
         cross(gateway, node);
@@ -107,11 +111,17 @@ fn upload(node: &mut End, gateway: &mut End, clock: &mut Instant, widest: usize)
             .transmit(&mut offload::tests::full_frame(47), now, &mut node.out);
     }
     node.engine.flush(now, &mut node.out);
+    let is_a_probe = |len: &usize| {
+        long_path::LENGTHS
+            .iter()
+            .any(|it| usize::from(*it) + 32 == *len)
+    };
     let longest = node
         .out
         .datagrams
         .iter()
         .map(|(_, it)| it.len())
+        .filter(|len| !is_a_probe(len))
         .max()
         .unwrap();
     cross(node, gateway);
@@ -142,6 +152,16 @@ fn long_packets_fit_each_clouds_path_and_end_within_a_second_when_it_narrows() {
 
     let sent = [(); 4].map(|()| upload(&mut node, &mut gateway, &mut clock, 1252));
     assert!(sent[0] > 8000 && sent[3] <= 1252, "{sent:?}");
+}
+
+#[test]
+fn a_transfer_after_a_pause_has_long_packets_before_the_next_tick() {
+    let mut gateway = End::new(1);
+    let mut node = End::joined(2, &mut gateway);
+    let mut clock = Instant::now();
+    mtus_after_a_while(&mut node, &mut gateway, &mut clock);
+    let sent = [(); 2].map(|()| burst(&mut node, &mut gateway, clock, 9000));
+    assert_eq!(sent, [1452, 32 + 52 + 6 * 1368]);
 }
 
 #[test]

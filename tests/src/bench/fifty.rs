@@ -18,6 +18,8 @@ pub fn measure(lab: &mut Lab, report: &mut Report) {
             set_link_mtu(host, mtu);
             set_segmentation(host, segments);
         }
+        // Agents take some seconds to find that their path has widened.
+        sink.upload_from(&hosts);
         let runs = report.in_turns(&[&hosts[..], &hosts[..1]], |hosts| sink.upload_from(hosts));
         let [all, one] = [0, 1].map(|side| {
             runs[side]

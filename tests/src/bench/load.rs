@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use nix::sys::socket::{setsockopt, sockopt};
 use serde_json::Value;
 
 use crate::clients::tls_config;
@@ -125,6 +126,10 @@ impl Sink {
             .iter()
             .map(|host| host.inside(|| TcpStream::connect((FILES, SINK_PORT)).unwrap()))
             .collect();
+        // As for iperf3, whatever the machine's default.
+        for stream in &streams {
+            setsockopt(stream, sockopt::TcpCongestion, &"cubic".into()).unwrap();
+        }
         let counters = eventually("all have connected", || {
             let mut counters = self.0.lock().unwrap();
             (counters.len() == hosts.len()).then(|| std::mem::take(&mut *counters))

@@ -173,9 +173,7 @@ fn fill_vacancy(world: &World, census: &Census<'_>, node: &Node) -> Option<Step>
     let mut vacancies = world.progress.vacancies.iter();
     let vacancy = vacancies
         .find(|it| it.pool == record.pool && world.now - it.since < SECONDS_A_VACANCY_LASTS)?;
-    Some(node.step(Action::Approve {
-        in_place_of: vacancy.node.clone(),
-    }))
+    Some(node.step(Action::Approve(vacancy.clone())))
 }
 
 fn cause_in_the_cloud(world: &World, node: &Node) -> Option<DepartureCause> {

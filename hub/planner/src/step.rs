@@ -77,9 +77,7 @@ pub enum Action {
     GrantAccess,
     /// Deletes the Node objects of the nodes that are gone.
     Sweep,
-    Approve {
-        in_place_of: String,
-    },
+    Approve(Vacancy),
     /// Lets a control plane have its config.
     Admit,
     /// Begins a departure, or gives one a graver cause.
@@ -200,7 +198,7 @@ impl Step {
         cluster: &ClusterProgress,
         node: &NodeRecord,
     ) -> bool {
-        let fills_a_vacancy = matches!(self.action, Action::Approve { .. });
+        let fills_a_vacancy = matches!(self.action, Action::Approve(_));
         revision != basis.cluster.revision
             || cluster.formation != basis.progress.formation
             || cluster.stop != basis.progress.stop
@@ -291,14 +289,10 @@ impl Step {
                     "Kubernetes keeps refusing an object of the manifests",
                 );
             }
-            Action::Approve { in_place_of } => {
-                // Where names are used again, several vacancies may have this one.
-                let filled = cluster
-                    .vacancies
-                    .iter()
-                    .position(|vacancy| vacancy.node == *in_place_of)?;
+            Action::Approve(vacancy) => {
+                let filled = cluster.vacancies.iter().position(|it| it == vacancy)?;
                 cluster.vacancies.remove(filled);
-                let reason = format!("it takes the place of {in_place_of}");
+                let reason = format!("it takes the place of {}", vacancy.node);
                 return event(
                     record.apply(NodeEvent::Approve, reason.clone()).ok()?,
                     reason,

@@ -6,10 +6,13 @@ mod hub;
 use std::sync::Arc;
 
 use postern_cloud::{Provider, Stage};
-use postern_model::{ClusterRecord, DepartureCause, Formation, NodeRecord, NodeState, Refill};
+use postern_model::{
+    ClusterRecord, DepartureCause, Formation, NodeRecord, NodeState, Refill, Timestamp, Vacancy,
+};
 
 use self::hub::{Hub, Outcome};
 use crate::World;
+use crate::departure::SECONDS_A_VACANCY_LASTS;
 
 const FILE: &str = "{name: c, talos: v1.12.6, kubernetes: v1.33.2, endpoint: 'https://10.0.0.1',
     network: {nodes: [10.0.0.0/16]}, CLOUD,
@@ -355,4 +358,30 @@ fn a_set_is_refilled_only_to_a_maximum_that_was_lowered_meanwhile() {
     hub.progress.refills.insert(account::POOLS[1].into(), owed);
     assert_eq!(hub.settle(), ([3, 2], 3));
     assert!(hub.account.machines.len() == 5 && hub.progress.refills.is_empty());
+}
+
+#[test]
+fn an_approval_uses_up_its_own_vacancy_and_not_an_expired_one_of_the_same_name() {
+    let mut hub = Hub::new(0, cluster_on(Provider::Gcp), |_| {});
+    hub.settle();
+    let [expired, open] =
+        [Timestamp(hub.now.0 - 2 * SECONDS_A_VACANCY_LASTS), hub.now].map(|since| Vacancy {
+            pool: "control".into(),
+            node: "n".into(),
+            since,
+        });
+    hub.progress.vacancies = vec![expired.clone(), open];
+    (hub.account.limits[0], hub.account.desired[0]) = ((5, 5), 5);
+    for _ in 0..50 {
+        hub.account.advance(&mut hub.random, 1.0).unwrap();
+        hub.pass().unwrap();
+    }
+    let pending = hub
+        .records
+        .values()
+        .filter(|it| it.state == NodeState::Pending);
+    assert_eq!(
+        (pending.count(), hub.progress.vacancies),
+        (1, vec![expired])
+    );
 }

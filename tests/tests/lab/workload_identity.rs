@@ -90,8 +90,13 @@ fn the_module_publishes_the_keys_registers_the_issuer_and_takes_both_away() {
                 "s3api get-bucket-policy --bucket {bucket} --query Policy"
             ));
             let policy: Value = policy.as_str().unwrap().parse().unwrap();
+            let files = ["jwks.json", "openid-configuration"]
+                .map(|name| format!("arn:aws:s3:::{bucket}/.well-known/{name}"));
             let is_public_read = |it: &Value| {
-                it["Effect"] == "Allow" && it["Principal"] == "*" && it["Action"] == "s3:GetObject"
+                it["Effect"] == "Allow"
+                    && it["Principal"] == "*"
+                    && it["Action"] == "s3:GetObject"
+                    && it["Resource"] == serde_json::json!(files)
             };
             assert!(
                 policy["Statement"]

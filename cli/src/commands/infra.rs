@@ -16,7 +16,7 @@ use crate::{Global, hub};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Show the changes that would make AWS match the cluster file, and save them as a plan
+    /// Show the changes that would make the cloud match the cluster file, and save them as a plan
     Plan {
         /// The name of the cluster
         cluster: String,
@@ -29,14 +29,14 @@ pub enum Command {
         #[arg(long, value_name = "RUN")]
         plan: Option<u32>,
     },
-    /// Check for changes made to the cluster's AWS resources outside Postern. Exits with 1 if there are any
+    /// Check for changes made to the cluster's cloud resources outside Postern. Exits with 1 if there are any
     Drift {
         /// The name of the cluster
         cluster: String,
     },
-    /// Upgrade a cluster's AWS resources to this hub's version of the OpenTofu module
+    /// Upgrade a cluster's cloud resources to this hub's version of the OpenTofu module
     Upgrade(Target),
-    /// Delete all AWS resources that Postern created for a cluster, including its instances
+    /// Delete all cloud resources that Postern created for a cluster, including its instances
     Destroy {
         /// The name of the cluster
         cluster: String,

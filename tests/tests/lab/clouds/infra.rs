@@ -43,6 +43,8 @@ fn a_hub_with_no_key_plans_applies_and_destroys_with_its_state_in_the_cloud(
         format!("subscriptions/{}/resourcegroups/prod", azure::SUBSCRIPTION),
         json!({}),
     );
+    // This has the hub make its key now. Later, that long transaction would meet the write from outside below.
+    lab.cli("infra issuer --output site").ok();
     lab.apply(&file).ok();
     pin_module(&format!("{DIR}/hub/data/hub.db"), "slow");
     let state = || match cloud.provider {
@@ -74,7 +76,6 @@ fn a_hub_with_no_key_plans_applies_and_destroys_with_its_state_in_the_cloud(
     assert_has(&state(), "postern-amd64-0123456789abcdef");
     lab.cli("infra drift prod").ok();
 
-    lab.cli("infra issuer --output site").ok();
     let token = cloud.state().secrets["the hub's own token"].clone();
     assert_eq!(
         jwt::verify_for(cloud.provider.facts().token_audience, &token, "site").ok(),
